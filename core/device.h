@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "core/ops.h"
+#include "core/tier.h"
+
+namespace strata {
+
+// One allocation: 4 KiB-aligned, with undefined contents. Free it only once no stream uses it.
+class Arena {
+ public:
+  virtual ~Arena() = default;
+  virtual std::span<std::byte> bytes() const = 0;
+};
+
+// A point in a stream. Waiting binds to the latest record at the time of the call; an event that was never
+// recorded counts as reached.
+class Event {
+ public:
+  virtual ~Event() = default;
+
+  // Sleeps until the point is reached. Throws the Error of any stream of the device that has failed.
+  virtual void synchronize() = 0;
+
+  // Both events are timed, and reached.
+  virtual double seconds_since(const Event& earlier) const = 0;
+};
+
+// A first-in, first-out queue of work, fed by one thread. Every call but `synchronize` returns once the work
+// is queued: keep its memory alive and unchanged until the stream has passed that point.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  // Compute streams only. Operands lie in the device tier.
+  virtual void launch(const Op& op) = 0;
+
+  // Device memory that later launches may overwrite, of at least Device::scratch_bytes for each of them.
+  virtual void set_scratch(std::span<std::byte> scratch) = 0;
+
+  // Both ends lie in arenas of this device, in any tier.
+  virtual void copy(const std::byte* from, std::byte* to, int64_t bytes) = 0;
+
+  virtual void record(Event& event) = 0;
+  virtual void wait(const Event& event) = 0;
+
+  // Sleeps until the queue is empty. Throws the Error of any stream of the device that has failed.
+  virtual void synchronize() = 0;
+};
+
+struct DeviceInfo {
+  std::string kind;         // as the job's `device` key spells it: cpu, cuda or cuda-emulated
+  std::string description;  // for people: "NVIDIA H100 80GB HBM3", "CPU, 8 threads, AVX2"
+  int64_t total_bytes = 0;  // of the device tier
+  int64_t free_bytes = 0;   // of the device tier, when the device was opened
+  bool shares_host_memory = false;
+  bool has_bf16 = false;  // in hardware; bf16 works everywhere, but elsewhere it is no faster than fp32
+};
+
+enum class Timing : uint8_t { untimed, timed };
+
+// Arenas, streams and events must not outlive their device. A stream's destructor waits for its work.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+  virtual std::unique_ptr<Arena> allocate(Tier tier, int64_t bytes) = 0;
+  virtual std::unique_ptr<Stream> create_stream(StreamKind kind) = 0;
+  virtual std::unique_ptr<Event> create_event(Timing timing) = 0;
+
+  // Enough scratch for `op`, for the same op on fewer tokens, and for any documents within its max_length.
+  // Reads shapes, strides and dtypes only; the pointers lead nowhere.
+  virtual int64_t scratch_bytes(const Op& op) = 0;
+
+  // For people: the implementation that runs attention of this shape, and whether it is not deterministic.
+  virtual std::string describe_attention(const ops::AttentionShape& shape, DType dtype) = 0;
+};
+
+}  // namespace strata

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <string_view>
+
+namespace strata {
+
+// Kernels compute on f32 and bf16. f16 appears only in files, i32 in token ids and f64 in sums.
+enum class DType : uint8_t { f32, bf16, f16, i32, f64 };
+
+constexpr int64_t size_of(DType dtype) {
+  return dtype == DType::f64 ? 8 : dtype == DType::bf16 || dtype == DType::f16 ? 2 : 4;
+}
+
+std::string_view name_of(DType dtype);
+
+inline float bf16_to_float(uint16_t value) {
+  const uint32_t bits = static_cast<uint32_t>(value) << 16;
+  float result = 0;
+  std::memcpy(&result, &bits, sizeof result);
+  return result;
+}
+
+// Rounds to nearest, ties to even. NaN stays NaN.
+inline uint16_t float_to_bf16(float value) {
+  uint32_t bits = 0;
+  std::memcpy(&bits, &value, sizeof bits);
+  if ((bits & 0x7fffffffU) > 0x7f800000U) return 0x7fff;
+  return static_cast<uint16_t>((bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16);
+}
+
+// Convert `count` elements in host memory between fp32 and f32, bf16 or f16. `stored` may be unaligned.
+void decode_floats(const void* stored, DType dtype, int64_t count, float* values);
+void encode_floats(const float* values, DType dtype, int64_t count, void* stored);
+
+}  // namespace strata

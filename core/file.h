@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace strata {
+
+// An open file. Failing to open for reading is an InputError and any other failure an Error; each names the
+// path and the cause.
+class File {
+ public:
+  static File open(const std::filesystem::path& path);    // a regular file, for reading
+  static File create(const std::filesystem::path& path);  // for writing; empties an existing file
+  static File append_to(const std::filesystem::path& path);
+
+  File(File&& other) noexcept;
+  File& operator=(File&& other) noexcept;
+  ~File();
+
+  const std::filesystem::path& path() const { return path_; }
+  int descriptor() const { return descriptor_; }
+  int64_t size() const;
+
+  // Reads exactly `bytes`. Safe from several threads at once.
+  void read_at(int64_t offset, void* into, int64_t bytes) const;
+  void write(const void* from, int64_t bytes);
+  void write(std::string_view text) { write(text.data(), static_cast<int64_t>(text.size())); }
+  void sync();
+
+ private:
+  File(std::filesystem::path path, int descriptor) : path_(std::move(path)), descriptor_(descriptor) {}
+
+  std::filesystem::path path_;
+  int descriptor_ = -1;
+};
+
+// The whole file. One larger than `limit_bytes` is refused unread.
+std::string read_file(const std::filesystem::path& path, int64_t limit_bytes);
+
+// After a crash the path holds its old contents or the new.
+void write_file_atomically(const std::filesystem::path& path, std::string_view contents);
+
+}  // namespace strata

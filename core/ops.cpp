@@ -1,0 +1,29 @@
+#include "core/ops.h"
+
+#include <iterator>
+
+namespace strata {
+
+std::string_view name_of(const Op& op) {
+  constexpr std::string_view names[] = {"linear",
+                                        "linear_backward_input",
+                                        "linear_backward_weights",
+                                        "norm",
+                                        "norm_backward",
+                                        "rope",
+                                        "attention",
+                                        "attention_backward",
+                                        "activation",
+                                        "activation_backward",
+                                        "embedding",
+                                        "embedding_backward",
+                                        "cross_entropy",
+                                        "sum",
+                                        "adamw",
+                                        "convert",
+                                        "zero"};
+  static_assert(std::size(names) == std::variant_size_v<Op>);
+  return names[op.index()];
+}
+
+}  // namespace strata

@@ -1,0 +1,214 @@
+#pragma once
+
+// Every kernel of a back end, as plain data. Shapes use T for tokens.
+//
+// "Working" tensors of one op (activations, their gradients, weights) share a dtype, fp32 or bf16. Sums are
+// taken in fp32 or better and rounded once. Gradients of weights are always fp32. Any matrix may have a
+// stride and any size, and is aligned only to its element; back ends are fastest at multiples of 16 bytes.
+// Outputs hold garbage, NaN included, unless the op accumulates. Operands overlap only where stated.
+// The same op on the same device and thread count gives the same bits, unless the device says otherwise.
+
+#include <cstdint>
+#include <string_view>
+#include <variant>
+
+#include "core/tensor.h"
+
+namespace strata {
+
+constexpr int32_t kNoTarget = -100;
+
+namespace ops {
+
+// y = x weight^T + bias + residual
+struct Linear {
+  ConstTensor x;         // [T, in]
+  ConstTensor weight;    // [out, in]
+  ConstTensor bias;      // [out], optional
+  ConstTensor residual;  // [T, out], optional
+  Tensor y;              // [T, out]
+};
+
+// dx = dy weight
+struct LinearBackwardInput {
+  ConstTensor dy;      // [T, out]
+  ConstTensor weight;  // [out, in]
+  Tensor dx;           // [T, in]
+};
+
+// dweight (+)= dy^T x, and dbias (+)= the column sums of dy.
+struct LinearBackwardWeights {
+  ConstTensor dy;  // [T, out]
+  ConstTensor x;   // [T, in]
+  Tensor dweight;  // [out, in] fp32
+  Tensor dbias;    // [out] fp32, optional
+  bool accumulate = false;
+};
+
+enum class NormKind : uint8_t { rms, layer };
+
+// Normalises each run of `width` columns, so one op serves a whole row or each head in it.
+struct Norm {
+  NormKind kind = NormKind::rms;
+  float epsilon = 0;
+  ConstTensor x;       // [T, n * width]
+  ConstTensor weight;  // [width]
+  ConstTensor bias;    // [width], optional
+  Tensor y;            // [T, n * width]
+};
+
+// dx = the norm's gradient + dresidual. The statistics are taken from x again, which is read anyway.
+struct NormBackward {
+  NormKind kind = NormKind::rms;
+  float epsilon = 0;
+  ConstTensor x;            // [T, n * width]
+  ConstTensor weight;       // [width]
+  ConstTensor dy;           // [T, n * width]
+  ConstTensor dresidual;    // [T, n * width], optional
+  Tensor dx;                // [T, n * width], may be dy
+  Tensor dweight;           // [width] fp32
+  Tensor dbias;             // [width] fp32, optional
+  bool accumulate = false;  // into dweight and dbias
+};
+
+// Rotates each head in place: with h = head_size / 2, elements (i, i + h) go from (a, b) to
+// (a cos - b sin, b cos + a sin). `backward` negates sin.
+struct Rope {
+  Tensor x;               // [T, heads * head_size]
+  ConstTensor positions;  // [T] i32
+  ConstTensor table;      // [positions, head_size] fp32: h cosines, then h sines
+  bool backward = false;
+};
+
+// Where each document of a micro-batch starts: count + 1 increasing offsets, from 0 to T.
+struct Documents {
+  ConstTensor offsets;                    // [count + 1] i32, on the device
+  const int32_t* host_offsets = nullptr;  // the same on the host; valid until the stream has passed the op
+  int64_t max_length = 0;                 // no document of this job is longer
+
+  int64_t count() const { return offsets.columns - 1; }
+};
+
+struct AttentionShape {
+  int64_t heads = 0;
+  int64_t kv_heads = 0;   // query head h uses key/value head h / (heads / kv_heads)
+  int64_t head_size = 0;  // any even number
+  int64_t window = 0;     // a query sees this many positions, ending at its own; 0: all earlier ones
+  float scale = 0;        // multiplies the scores
+};
+
+// Causal attention within each document.
+struct Attention {
+  AttentionShape shape;
+  Documents documents;
+  ConstTensor q;      // [T, heads * head_size]
+  ConstTensor k;      // [T, kv_heads * head_size]
+  ConstTensor v;      // [T, kv_heads * head_size]
+  Tensor y;           // [T, heads * head_size]
+  Tensor statistics;  // [T, heads] fp32, contiguous; only the same device's AttentionBackward reads it
+};
+
+struct AttentionBackward {
+  AttentionShape shape;
+  Documents documents;
+  ConstTensor q, k, v, y, statistics;  // as in Attention
+  ConstTensor dy;
+  Tensor dq, dk, dv;
+};
+
+enum class ActivationKind : uint8_t { gelu_tanh, silu };
+
+// y = f(x) when x is as wide as y. When it is twice as wide it is [gate | up], and y = f(gate) * up.
+struct Activation {
+  ActivationKind kind = ActivationKind::silu;
+  ConstTensor x;  // [T, width] or [T, 2 * width]
+  Tensor y;       // [T, width]
+};
+
+struct ActivationBackward {
+  ActivationKind kind = ActivationKind::silu;
+  ConstTensor x;
+  ConstTensor dy;
+  Tensor dx;  // shaped as x; without a gate it may be dy
+};
+
+// y[t] (+)= table[ids[t]]
+struct Embedding {
+  ConstTensor ids;    // [T] i32
+  ConstTensor table;  // [entries, width]
+  Tensor y;           // [T, width]
+  bool accumulate = false;
+};
+
+// dtable[ids[t]] += dy[t], in a fixed order. Other rows are left alone.
+struct EmbeddingBackward {
+  ConstTensor ids;  // [T] i32
+  ConstTensor dy;   // [T, width]
+  Tensor dtable;    // [entries, width] fp32
+};
+
+// losses[t] = -log softmax(logits[t, :classes])[targets[t]], or 0 for kNoTarget. With `backward`, the
+// logits are replaced by gradient_scale * d losses[t] / d logits, which is 0 in the padding columns.
+struct CrossEntropy {
+  Tensor logits;        // [T, classes + padding]
+  ConstTensor targets;  // [T] i32
+  int64_t classes = 0;
+  Tensor losses;  // [T] fp32
+  bool backward = false;
+  float gradient_scale = 1;
+};
+
+// total (+)= the sum of x, or of its squares: fixed chunks in a fixed order, whatever the thread count.
+// A NaN or infinity in x gives a total that is not finite.
+struct Sum {
+  ConstTensor x;  // [n] fp32
+  bool squares = false;
+  Tensor total;  // [1] f64
+  bool accumulate = false;
+};
+
+// One update. Every back end performs exactly these fp32 operations, each rounded, none fused:
+//   g = gradient * gradient_scale
+//   m = m + (g - m) * one_minus_beta1
+//   v = v * beta2 + (g * g) * one_minus_beta2
+//   w = w * decay                                  (the first `decayed_elements` only)
+//   w = w - step_size * (m / (sqrt(v) * inverse_sqrt_correction2 + epsilon))
+struct AdamWCoefficients {
+  float gradient_scale = 1;
+  float one_minus_beta1 = 0;
+  float beta2 = 0;
+  float one_minus_beta2 = 0;
+  float decay = 1;                     // 1 - rate * weight decay
+  float step_size = 0;                 // rate / (1 - beta1^t)
+  float inverse_sqrt_correction2 = 1;  // 1 / sqrt(1 - beta2^t)
+  float epsilon = 0;
+};
+
+struct AdamW {
+  AdamWCoefficients coefficients;
+  int64_t decayed_elements = 0;
+  ConstTensor gradient;  // [n] fp32
+  Tensor master, m, v;   // [n] fp32
+  Tensor working;        // [n] bf16, optional: receives the new master weights, rounded
+};
+
+// y = x, between any two of fp32 and bf16.
+struct Convert {
+  ConstTensor x;  // [rows, columns]
+  Tensor y;
+};
+
+struct Zero {
+  Tensor y;  // contiguous, any dtype
+};
+
+}  // namespace ops
+
+using Op = std::variant<ops::Linear, ops::LinearBackwardInput, ops::LinearBackwardWeights, ops::Norm,
+                        ops::NormBackward, ops::Rope, ops::Attention, ops::AttentionBackward, ops::Activation,
+                        ops::ActivationBackward, ops::Embedding, ops::EmbeddingBackward, ops::CrossEntropy,
+                        ops::Sum, ops::AdamW, ops::Convert, ops::Zero>;
+
+std::string_view name_of(const Op& op);
+
+}  // namespace strata

@@ -1,0 +1,22 @@
+#pragma once
+
+// Pieces of messages.
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace strata {
+
+std::string format_bytes(int64_t bytes);      // "1.50 GiB"
+std::string format_count(int64_t count);      // "124.4M"
+std::string format_duration(double seconds);  // "4m05s"
+
+// Users' text in a message: in quotes, on one line, with control characters escaped, and cut if long.
+std::string quote(std::string_view text);
+
+// The candidate that `word` is probably a misspelling of, or "" if none is near.
+std::string nearest_word(std::string_view word, const std::vector<std::string>& candidates);
+
+}  // namespace strata

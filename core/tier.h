@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdint>
+
+namespace strata {
+
+// Where bytes live. Host memory that a Device hands out is page-aligned and ready for asynchronous copies.
+enum class Tier : uint8_t { device, host };
+constexpr int kTierCount = 2;
+
+// Work on different streams may overlap. `host` is no queue: it is the thread that issues the others' work.
+enum class StreamKind : uint8_t { compute, upload, download, communication, host };
+constexpr int kStreamCount = 5;
+
+}  // namespace strata

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace strata {
+
+// Every method is safe from several threads at once.
+class Tokenizer {
+ public:
+  virtual ~Tokenizer() = default;
+
+  // As the `tokenizers` library encodes with its special tokens: a start token is added if the file says so.
+  virtual std::vector<int32_t> encode(std::string_view text) const = 0;
+
+  // The bytes of the tokens, special ones included. An id without a token gives nothing.
+  virtual std::string decode(std::span<const int32_t> ids) const = 0;
+
+  virtual int64_t vocabulary_size() const = 0;  // the highest id + 1
+  virtual std::optional<int32_t> end_of_sequence() const = 0;
+
+  // Differs whenever the ids of some text would.
+  virtual std::string fingerprint() const = 0;
+
+  // Writes the files from which `transformers`, and load_tokenizer, load this tokenizer.
+  virtual void save(const std::filesystem::path& folder) const = 0;
+};
+
+// Ids 0 to 255 are bytes, and 256 ends a sequence.
+std::unique_ptr<Tokenizer> make_bytes_tokenizer();
+
+// `path` is a tokenizer.json, or a folder with one. The end-of-sequence token comes from the
+// tokenizer_config.json or special_tokens_map.json beside it, else from the config.json beside it.
+std::unique_ptr<Tokenizer> load_tokenizer(const std::filesystem::path& path);
+
+}  // namespace strata

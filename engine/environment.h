@@ -1,0 +1,18 @@
+#pragma once
+
+#include <filesystem>
+
+#include "models/files/hub.h"
+
+namespace strata {
+
+// What the engine takes from outside the job.
+struct Environment {
+  HubSettings hub;
+  std::filesystem::path cache_folder;  // for tokenized data
+
+  // The cache is STRATA_CACHE, else XDG_CACHE_HOME/strata, else ~/.cache/strata.
+  static Environment from_process();
+};
+
+}  // namespace strata

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "core/dtype.h"
+#include "core/json.h"
+#include "core/recompute.h"
+
+namespace strata {
+
+enum class DeviceChoice : uint8_t { cpu, cuda, cuda_emulated };
+enum class RateSchedule : uint8_t { constant, linear, cosine, wsd };
+
+// A value that the job may leave to Strata: empty means `auto`.
+template <typename T>
+using Auto = std::optional<T>;
+
+// What the user asks for. Members are named after the keys of the job file, and paths are ready to open.
+struct Job {
+  std::filesystem::path output;
+  int64_t seed = 0;
+  Auto<DeviceChoice> device;
+  Auto<int64_t> threads;
+  bool deterministic = false;  // on a GPU: avoid attention kernels whose bits differ from run to run
+
+  struct Model {
+    std::string from;                   // a folder or a Hub id
+    std::filesystem::path config_path;  // `config` as a path
+    Json config;                        // `config` inline
+    std::string tokenizer;              // "bytes", a file, a folder or a Hub id; empty: the model's own
+  } model;
+
+  struct Data {
+    std::string train;
+    std::string eval;
+    Auto<int64_t> sequence_length;  // auto: 1024, or the model's limit if that is less
+    bool shuffle = true;
+    bool packing = true;
+  } data;
+
+  struct Train {
+    std::optional<int64_t> steps;
+    std::optional<double> epochs;
+    std::optional<int64_t> tokens;
+    int64_t global_batch = 32;
+    Auto<int64_t> micro_batch;
+    Auto<DType> precision;
+    int64_t eval_every = 0;  // 0: only before the first step and after the last
+  } train;
+
+  struct Optimizer {
+    double lr = 3e-4;
+    std::array<double, 2> betas = {0.9, 0.95};
+    double eps = 1e-8;
+    double weight_decay = 0.1;
+    double clip_norm = 1.0;
+    RateSchedule schedule = RateSchedule::cosine;
+    int64_t warmup_steps = 0;
+    Auto<int64_t> decay_steps;  // wsd: the last steps, in which the rate falls; auto: a tenth of all
+    double min_lr = 0;
+  } optimizer;
+
+  struct Offload {
+    Auto<Recompute> recompute;
+  } offload;
+
+  struct Memory {
+    Auto<int64_t> device;  // bytes
+    Auto<int64_t> host;
+  } memory;
+
+  struct Recovery {
+    int64_t max_skipped_steps = 10;
+  } recovery;
+
+  struct Export {
+    bool at_end = true;
+    Auto<DType> dtype;
+  } export_;
+
+  // Where each key was set, such as "job.yaml:14".
+  std::map<std::string, std::string, std::less<>> origins;
+
+  // The start of a message about a key: "job.yaml:14: data.sequence_length", or the bare key.
+  std::string locate(std::string_view key) const;
+};
+
+enum class JobUse : uint8_t { train, evaluate, show_data };
+
+// Throws an InputError for a missing key, a value out of range or keys that contradict each other.
+void validate(const Job& job, JobUse use);
+
+// A job file that reads back as this job, from any folder.
+std::string to_yaml(const Job& job);
+
+}  // namespace strata

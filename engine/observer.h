@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/reporter.h"
+
+namespace strata {
+
+struct StepMetrics {
+  int64_t step = 0;  // from 1
+  int64_t total_steps = 0;
+  double loss = 0;
+  double grad_norm = 0;  // before clipping
+  double lr = 0;
+  int64_t tokens = 0;  // in this step, padding aside
+  int64_t target_tokens = 0;
+  double epoch = 0;  // epochs done when this step ends
+  double step_seconds = 0;
+  double tokens_per_second = 0;
+  double flops_per_second = 0;  // causal attention counts half, and recomputation nothing
+  bool skipped = false;
+};
+
+struct Evaluation {
+  double loss = 0;
+  double perplexity = 0;
+  int64_t tokens = 0;  // the targets that were scored
+};
+
+// Follows a training run.
+class Observer : public Reporter {
+ public:
+  virtual void step_finished(const StepMetrics& /*metrics*/) {}
+
+  // `step` is 0 before training.
+  virtual void evaluated(int64_t /*step*/, const Evaluation& /*evaluation*/) {}
+};
+
+}  // namespace strata

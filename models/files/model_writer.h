@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "core/dtype.h"
+#include "core/json.h"
+#include "models/parameter.h"
+
+namespace strata {
+
+// Fills `values` with elements [first, first + values.size()) of the parameter as it lies in memory.
+using ReadParameter = std::function<void(const Parameter& parameter, int64_t first, std::span<float> values)>;
+
+struct ModelExport {
+  Json config;  // written as it is, but for its dtype keys
+  std::vector<Parameter> parameters;
+  DType dtype = DType::f32;
+  std::filesystem::path source_folder;  // its generation_config.json is copied; empty for random weights
+  int64_t shard_bytes = int64_t{5'000'000'000};
+};
+
+// Writes config.json and safetensors weights into an existing folder, in bounded memory, and syncs them.
+void write_model(const std::filesystem::path& folder, const ModelExport& model, const ReadParameter& read);
+
+}  // namespace strata

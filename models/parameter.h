@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace strata {
+
+// Random weights are mean + deviation * a standard normal.
+struct Initializer {
+  float mean = 0;
+  float deviation = 0;
+};
+
+// One tensor of a Hugging Face model.
+struct Parameter {
+  std::string name;            // as `transformers` saves it, prefix included
+  std::vector<int64_t> shape;  // in memory: [n] or [rows, columns]. Only matrices are decayed
+  Initializer initializer;
+  bool stored_transposed = false;  // files hold [columns, rows]
+
+  int64_t elements() const { return shape.size() == 1 ? shape[0] : shape[0] * shape[1]; }
+};
+
+// How a family's files differ from the names of its parameters.
+struct FileNaming {
+  std::string optional_prefix;  // files may leave it out, as GPT-2's do "transformer."
+  std::string tied_copy;        // may be present though it is no parameter: "lm_head.weight" if tied, else ""
+  std::string tied_source;      // the parameter that tied_copy repeats
+};
+
+}  // namespace strata

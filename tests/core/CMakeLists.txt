@@ -1,0 +1,6 @@
+strata_test(core SOURCES core_test.cpp)
+
+add_subdirectory(cpu)
+add_subdirectory(conformance)
+add_subdirectory(communicator)
+add_subdirectory(cuda)
