@@ -3,14 +3,18 @@
 #include <cuda_runtime.h>
 
 #include "core/cuda/check.h"
+#include "core/cuda/geometry.h"
 #include "core/cuda/view.h"
 
 namespace strata::cuda {
 
-struct Geometry {
-  dim3 grid;
-  dim3 block;
-};
+// CUDA loads a kernel at its first launch unless asked earlier, and loading waits for the kernels that are
+// running: for ever, if one of them is a collective that depends on this launch.
+template <typename... Parameters>
+void preload(void (*kernel)(Parameters...)) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)), "loading a kernel");
+}
 
 // The one way to start a kernel, so that the same sources build for the emulator. Shared memory is static.
 template <typename... Parameters, typename... Arguments>

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <string>
 
@@ -18,6 +19,20 @@ struct CudaOptions {
   int local_rank = 0;     // chooses the GPU
   CudaAttention attention = CudaAttention::fastest;
 };
+
+struct CudaPlugin;
+
+// The files that the loader opens. Tests name others.
+struct CudaFiles {
+  std::string driver = "libcuda.so.1";
+  std::filesystem::path plugin_folder;  // empty: ../lib/strata beside the running program
+};
+
+// False on a machine that simply has no NVIDIA driver. Loads nothing but the driver's library.
+bool has_nvidia_driver(const CudaFiles& files = {});
+
+// The plug-in stays loaded until the process ends.
+const CudaPlugin& load_cuda_plugin(bool emulated, const CudaFiles& files = {});
 
 // Loads the plug-in from ../lib/strata beside the running program, and opens a GPU. An InputError says what
 // is missing: the plug-in, one of NVIDIA's libraries, the driver, a new enough driver, or a GPU.

@@ -1,0 +1,219 @@
+// cuBLAS is column-major, so it sees each of our matrices transposed. We ask it for d^T = b^T a^T: its A is
+// our b, and its B is our a.
+
+#include "core/cuda/blas.h"
+
+#include <cublasLt.h>
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+#include <type_traits>
+
+namespace strata::cuda {
+namespace {
+
+// Each token count brings new shapes. A plan that was forgotten is made again, and is the same.
+constexpr size_t kMaxPlans = 4096;
+
+void check_blas(cublasStatus_t status, const char* what) {
+  if (status != CUBLAS_STATUS_SUCCESS) {
+    throw Error("cuBLAS failed in {}: {}.", what, cublasLtGetStatusString(status));
+  }
+}
+
+template <auto destroy>
+struct Destroyer {
+  template <typename Handle>
+  void operator()(Handle handle) const {
+    destroy(handle);
+  }
+};
+
+template <typename Handle, auto destroy>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<destroy>>;
+using Library = Owned<cublasLtHandle_t, cublasLtDestroy>;
+using Operation = Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy>;
+using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
+using Preference = Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy>;
+
+template <typename T>
+void set(const Operation& operation, cublasLtMatmulDescAttributes_t attribute, T value) {
+  check_blas(cublasLtMatmulDescSetAttribute(operation.get(), attribute, &value, sizeof(T)),
+             "cublasLtMatmulDescSetAttribute");
+}
+
+template <typename T>
+void set(const Layout& layout, cublasLtMatrixLayoutAttribute_t attribute, T value) {
+  check_blas(cublasLtMatrixLayoutSetAttribute(layout.get(), attribute, &value, sizeof(T)),
+             "cublasLtMatrixLayoutSetAttribute");
+}
+
+template <typename T>
+void set(const Preference& preference, cublasLtMatmulPreferenceAttributes_t attribute, T value) {
+  check_blas(cublasLtMatmulPreferenceSetAttribute(preference.get(), attribute, &value, sizeof(T)),
+             "cublasLtMatmulPreferenceSetAttribute");
+}
+
+// All that the choice of an algorithm may know of one matrix.
+struct Operand {
+  DType dtype;
+  int64_t rows;
+  int64_t columns;
+  int64_t stride;
+  int64_t step;
+  uint32_t alignment;  // bytes
+
+  auto fields() const { return std::tie(dtype, rows, columns, stride, step, alignment); }
+};
+
+// No algorithm asks for more than 16 bytes. Stopping there keeps results independent of where a buffer lies.
+uint32_t alignment_of(const ConstTensor& tensor, int64_t step) {
+  const uintptr_t bits = reinterpret_cast<uintptr_t>(tensor.data) | step * size_of(tensor.dtype) | 16U;
+  return static_cast<uint32_t>(bits & -bits);
+}
+
+Operand operand_of(const ConstTensor& tensor, int64_t step) {
+  const int64_t stride = std::max(tensor.stride, tensor.columns);  // a single row's may be anything
+  return {tensor.dtype, tensor.rows, tensor.columns, stride, step, alignment_of(tensor, step)};
+}
+
+struct Problem {
+  Operand a, b, c, d;
+  bool transpose_a;
+  bool transpose_b;
+  bool has_bias;
+  int64_t batches;
+  uint64_t workspace_bytes;
+
+  auto fields() const {
+    return std::tuple_cat(a.fields(), b.fields(), c.fields(), d.fields(),
+                          std::tie(transpose_a, transpose_b, has_bias, batches, workspace_bytes));
+  }
+  bool operator<(const Problem& other) const { return fields() < other.fields(); }
+};
+
+Problem problem_of(const Product& product, const ConstTensor& c, uint64_t workspace_bytes) {
+  const Product::Batch batch = product.batch.count > 1 ? product.batch : Product::Batch{};
+  Problem problem{.a = operand_of(product.a, batch.a_step),
+                  .b = operand_of(product.b, batch.b_step),
+                  .c = operand_of(c, batch.d_step),
+                  .d = operand_of(product.d, batch.d_step),
+                  .transpose_a = product.transpose_a,
+                  .transpose_b = product.transpose_b,
+                  .has_bias = !product.bias.empty(),
+                  .batches = batch.count,
+                  .workspace_bytes = workspace_bytes};
+  if (problem.has_bias) {  // it has no alignment setting of its own, and is read as the outputs are
+    problem.c.alignment = std::min(problem.c.alignment, alignment_of(product.bias, 0));
+    problem.d.alignment = std::min(problem.d.alignment, alignment_of(product.bias, 0));
+  }
+  return problem;
+}
+
+Layout layout_of(const Operand& operand, int64_t batches) {
+  STRATA_CHECK(operand.dtype == DType::f32 || operand.dtype == DType::bf16);
+  cublasLtMatrixLayout_t handle = nullptr;
+  check_blas(cublasLtMatrixLayoutCreate(&handle, operand.dtype == DType::f32 ? CUDA_R_32F : CUDA_R_16BF,
+                                        operand.columns, operand.rows, operand.stride),
+             "cublasLtMatrixLayoutCreate");
+  Layout layout(handle);
+  if (batches > 1) {
+    set<int32_t>(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batches));
+    set<int64_t>(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, operand.step);
+  }
+  return layout;
+}
+
+// CUBLAS_COMPUTE_32F rules out TF32.
+Operation operation_of(const Problem& problem) {
+  cublasLtMatmulDesc_t handle = nullptr;
+  check_blas(cublasLtMatmulDescCreate(&handle, CUBLAS_COMPUTE_32F, CUDA_R_32F), "cublasLtMatmulDescCreate");
+  Operation operation(handle);
+  set<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSA, problem.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
+  set<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSB, problem.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
+  if (problem.has_bias) set<uint32_t>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+  return operation;
+}
+
+Preference preference_of(const Problem& problem) {
+  cublasLtMatmulPreference_t handle = nullptr;
+  check_blas(cublasLtMatmulPreferenceCreate(&handle), "cublasLtMatmulPreferenceCreate");
+  Preference preference(handle);
+  set<uint64_t>(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, problem.workspace_bytes);
+  // The other schemes add the parts of a split sum in the output's dtype.
+  set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+  set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.b.alignment);
+  set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.a.alignment);
+  set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.c.alignment);
+  set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem.d.alignment);
+  return preference;
+}
+
+struct Plan {
+  Operation operation;
+  Layout a, b, c, d;
+  cublasLtMatmulAlgo_t algorithm;
+};
+
+Plan make_plan(const Library& library, const Problem& problem, const void* bias) {
+  Plan plan{.operation = operation_of(problem),
+            .a = layout_of(problem.a, problem.batches),
+            .b = layout_of(problem.b, problem.batches),
+            .c = layout_of(problem.c, problem.batches),
+            .d = layout_of(problem.d, problem.batches)};
+  if (problem.has_bias) set(plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+
+  cublasLtMatmulHeuristicResult_t best{};
+  int found = 0;
+  const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+      library.get(), plan.operation.get(), plan.b.get(), plan.a.get(), plan.c.get(), plan.d.get(),
+      preference_of(problem).get(), 1, &best, &found);
+  if (status != CUBLAS_STATUS_NOT_SUPPORTED) check_blas(status, "cublasLtMatmulAlgoGetHeuristic");
+  if (status != CUBLAS_STATUS_SUCCESS || found == 0) {
+    throw Error("cuBLAS has no algorithm that multiplies {} matrices of {} x {} and {} x {} into {}.",
+                name_of(problem.a.dtype), problem.a.rows, problem.a.columns, problem.b.rows,
+                problem.b.columns, name_of(problem.d.dtype));
+  }
+  plan.algorithm = best.algo;
+  return plan;
+}
+
+}  // namespace
+
+struct Blas::State {
+  cudaStream_t stream;
+  Library library;
+  std::map<Problem, Plan> plans;
+};
+
+Blas::Blas(cudaStream_t stream) {
+  cublasLtHandle_t handle = nullptr;
+  check_blas(cublasLtCreate(&handle), "cublasLtCreate");
+  state_ = std::make_unique<State>(State{stream, Library(handle), {}});
+}
+
+Blas::~Blas() = default;
+
+void Blas::multiply(const Product& product, std::span<std::byte> workspace) {
+  const ConstTensor c = product.c.empty() ? product.d : product.c;
+  const Problem problem = problem_of(product, c, workspace.size());
+  auto entry = state_->plans.find(problem);
+  if (entry == state_->plans.end()) {
+    if (state_->plans.size() == kMaxPlans) state_->plans.clear();
+    entry = state_->plans.emplace(problem, make_plan(state_->library, problem, product.bias.data)).first;
+  }
+  const Plan& plan = entry->second;
+
+  if (problem.has_bias)
+    set<const void*>(plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
+  const float beta = product.c.empty() ? 0 : 1;
+  check_blas(
+      cublasLtMatmul(state_->library.get(), plan.operation.get(), &product.alpha, product.b.data,
+                     plan.b.get(), product.a.data, plan.a.get(), &beta, c.data, plan.c.get(), product.d.data,
+                     plan.d.get(), &plan.algorithm, workspace.data(), workspace.size(), state_->stream),
+      "cublasLtMatmul");
+}
+
+}  // namespace strata::cuda

@@ -1,0 +1,78 @@
+#include "core/cuda/plugin_loader.h"
+
+#include <dlfcn.h>
+
+#include "core/cuda/plugin.h"
+#include "core/error.h"
+
+#define STRATA_QUOTE(name) #name
+#define STRATA_NAME_OF(macro) STRATA_QUOTE(macro)
+
+namespace strata {
+namespace {
+
+std::filesystem::path plugin_path(bool emulated, const CudaFiles& files) {
+  std::filesystem::path folder = files.plugin_folder;
+  if (folder.empty()) {
+    std::error_code error;
+    const std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe", error);
+    if (error)
+      throw InputError("The CUDA plug-in cannot be found without /proc/self/exe: {}.", error.message());
+    folder = program.parent_path().parent_path() / "lib" / "strata";
+  }
+  return folder / (emulated ? "libstrata_cuda_emulated.so" : "libstrata_cuda.so");
+}
+
+void require_plugin_file(const std::filesystem::path& path, bool emulated) {
+  std::error_code error;
+  if (std::filesystem::exists(path, error)) return;
+  if (emulated) {
+    throw InputError(
+        "The emulated CUDA plug-in {} is missing. Only a build tree with tests and a CUDA toolkit has it.",
+        path.string());
+  }
+  throw InputError(
+      "The CUDA plug-in {} is missing. Build Strata with the CUDA toolkit (12 or newer) installed, or set "
+      "device: cpu.",
+      path.string());
+}
+
+}  // namespace
+
+bool has_nvidia_driver(const CudaFiles& files) {
+  return dlopen(files.driver.c_str(), RTLD_LAZY | RTLD_LOCAL) != nullptr;
+}
+
+const CudaPlugin& load_cuda_plugin(bool emulated, const CudaFiles& files) {
+  if (!emulated && !has_nvidia_driver(files)) {
+    throw InputError(
+        "No NVIDIA driver is installed ({}). Install one, give the container its GPUs (docker run --gpus "
+        "all), "
+        "or set device: cpu.",
+        dlerror());
+  }
+  const std::filesystem::path path = plugin_path(emulated, files);
+  require_plugin_file(path, emulated);
+
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) {
+    throw InputError(
+        "The CUDA plug-in {} cannot be loaded: {}. If one of NVIDIA's libraries is missing, install it or "
+        "add its "
+        "folder to LD_LIBRARY_PATH.",
+        path.string(), dlerror());
+  }
+  void* entry_point = dlsym(library, STRATA_NAME_OF(STRATA_CUDA_ENTRY_POINT));
+  if (entry_point == nullptr) {
+    throw InputError(
+        "The CUDA plug-in {} belongs to another version of Strata. Build or install both together.",
+        path.string());
+  }
+  return *reinterpret_cast<const CudaPlugin* (*)()>(entry_point)();
+}
+
+std::unique_ptr<Device> open_cuda_device(const CudaOptions& options) {
+  return load_cuda_plugin(options.emulated).open_device(options);
+}
+
+}  // namespace strata
