@@ -142,9 +142,10 @@ struct Embedding {
 
 // dtable[ids[t]] += dy[t], in a fixed order. Other rows are left alone.
 struct EmbeddingBackward {
-  ConstTensor ids;  // [T] i32
-  ConstTensor dy;   // [T, width]
-  Tensor dtable;    // [entries, width] fp32
+  ConstTensor ids;          // [T] i32
+  ConstTensor dy;           // [T, width]
+  Tensor dtable;            // [entries, width] fp32
+  int32_t skipped_id = -1;  // tokens with this id add nothing
 };
 
 // losses[t] = -log softmax(logits[t, :classes])[targets[t]], or 0 for kNoTarget. With `backward`, the
