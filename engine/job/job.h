@@ -84,7 +84,9 @@ struct Job {
     Auto<DType> dtype;
   } export_;
 
-  // Where each key was set, such as "job.yaml:14".
+  std::filesystem::path file;  // the job file, if there is one
+
+  // Where each key was set, such as "job.yaml:14". A key left `auto` has no entry.
   std::map<std::string, std::string, std::less<>> origins;
 
   // The start of a message about a key: "job.yaml:14: data.sequence_length", or the bare key.

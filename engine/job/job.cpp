@@ -1,0 +1,104 @@
+#include "engine/job/job.h"
+
+#include "core/error.h"
+#include "engine/job/key_types.h"
+#include "engine/job/keys.h"
+
+namespace strata {
+namespace {
+
+bool is_set(const Job& job, std::string_view key) {
+  return !find_job_key(key)->type.write(job).is_empty();
+}
+
+void require_one_of(const Job& job, const std::vector<std::string_view>& keys, std::string_view purpose) {
+  for (const std::string_view key : keys) {
+    if (is_set(job, key)) return;
+  }
+  throw InputError("{}{}{} is missing. Set {} to {}.", job.file.string(), job.file.empty() ? "" : ": ",
+                   key_types::list_of(keys), keys.size() == 1 ? "it" : "one", purpose);
+}
+
+// A job made in C++ has met no parser, so each value is read back from its own text.
+void check_ranges(const Job& job) {
+  Job scratch;
+  for (const JobKey& key : job_keys()) {
+    if (!key.type.missing_feature.empty()) continue;
+    Setting value = key.type.write(job);
+    if (const auto origin = job.origins.find(key.name); origin != job.origins.end())
+      value.origin = origin->second;
+    key.assign(value, {}, scratch);
+  }
+}
+
+void check_alternatives(const Job& job) {
+  for (const auto& group : alternative_keys()) {
+    std::string_view chosen;
+    for (const std::string_view key : group) {
+      if (!is_set(job, key)) continue;
+      if (!chosen.empty()) {
+        throw InputError("{} contradicts {}. Keep one of {}.", job.locate(key), job.locate(chosen),
+                         key_types::list_of(group));
+      }
+      chosen = key;
+    }
+  }
+  if (!job.model.config.is_null() && !job.model.config_path.empty()) {
+    throw InputError("model.config is given both inline and as a path. Keep one.");
+  }
+}
+
+void check_training(const Job& job) {
+  require_one_of(job, {"train.steps", "train.epochs", "train.tokens"}, "say how long to train");
+  require_one_of(job, {"output"}, "the folder for this run's results");
+  if (job.train.micro_batch > job.train.global_batch) {
+    throw InputError("{} is {}, more than the {} sequences of train.global_batch. Use auto, or at most {}.",
+                     job.locate("train.micro_batch"), *job.train.micro_batch, job.train.global_batch,
+                     job.train.global_batch);
+  }
+  if (job.optimizer.min_lr > job.optimizer.lr && job.optimizer.schedule != RateSchedule::constant) {
+    throw InputError(
+        "{} is {}, above optimizer.lr, which is {}. Lower it: it is the rate that the decay ends at.",
+        job.locate("optimizer.min_lr"), job.optimizer.min_lr, job.optimizer.lr);
+  }
+  if (job.train.eval_every > 0 && job.data.eval.empty()) {
+    throw InputError("{} is {}, but there is nothing to evaluate on. Set data.eval, or use 0.",
+                     job.locate("train.eval_every"), job.train.eval_every);
+  }
+}
+
+}  // namespace
+
+std::string Job::locate(std::string_view key) const {
+  const auto origin = origins.find(key);
+  if (origin == origins.end() || origin->second.empty()) return std::string(key);
+  return fmt::format("{}: {}", origin->second, key);
+}
+
+void validate(const Job& job, JobUse use) {
+  check_ranges(job);
+  check_alternatives(job);
+  require_one_of(job, {"model.from", "model.config"},
+                 "a model folder or Hub id, or to a config for random weights");
+  if (use == JobUse::evaluate) {
+    require_one_of(job, {"data.eval"}, "the file, folder or glob to evaluate on");
+  } else {
+    require_one_of(job, {"data.train"}, "the file, folder or glob to train on");
+  }
+  if (use == JobUse::train) check_training(job);
+}
+
+std::string to_yaml(const Job& job) {
+  std::string yaml;
+  std::string_view section;
+  for (const JobKey& key : job_keys()) {
+    const Setting value = key.type.write(job);
+    if (value.kind == Setting::Kind::null) continue;
+    if (key.section() != section) yaml += fmt::format("\n{}:\n", key.section());
+    section = key.section();
+    yaml += fmt::format("{}{}: {}\n", section.empty() ? "" : "  ", key.leaf(), to_flow_yaml(value));
+  }
+  return yaml;
+}
+
+}  // namespace strata

@@ -1,0 +1,189 @@
+#include "engine/job/keys.h"
+
+#include "core/error.h"
+#include "engine/job/key_types.h"
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a chain of member names.
+#define FIELD(member)                           \
+  Field<decltype(std::declval<Job>().member)> { \
+    [](Job & job) -> auto& {                    \
+      return job.member;                        \
+    }                                           \
+    , [](const Job& job) -> const auto& {       \
+      return job.member;                        \
+    }                                           \
+  }
+// NOLINTEND(bugprone-macro-parentheses)
+
+namespace strata {
+namespace {
+
+using namespace key_types;
+
+constexpr int64_t kMostSequences = int64_t{1} << 24;
+constexpr int64_t kMostSteps = 1'000'000'000'000;
+constexpr bool kHowNotWhat = false;  // for JobKey::identifies_job
+
+std::vector<JobKey> make_keys() {
+  const auto devices = choice<DeviceChoice>({{"cpu", DeviceChoice::cpu},
+                                             {"cuda", DeviceChoice::cuda},
+                                             {"cuda-emulated", DeviceChoice::cuda_emulated}});
+  const auto dtypes = choice<DType>({{"fp32", DType::f32}, {"bf16", DType::bf16}});
+  const auto schedules = choice<RateSchedule>({{"constant", RateSchedule::constant},
+                                               {"linear", RateSchedule::linear},
+                                               {"cosine", RateSchedule::cosine},
+                                               {"wsd", RateSchedule::wsd}});
+  const auto recomputations = choice<Recompute>(
+      {{"none", Recompute::none}, {"selective", Recompute::selective}, {"full", Recompute::full}});
+
+  return {
+      {"output", plain(FIELD(output), folder()), "The run folder.", kHowNotWhat},
+      {"seed", plain(FIELD(seed), whole(0)), "Decides random weights and the order of the data."},
+      {"device", automatic(FIELD(device), devices),
+       "auto takes a GPU if there is one. Only a build tree has cuda-emulated.", kHowNotWhat},
+      {"threads", automatic(FIELD(threads), whole(1, 4096)), "Compute threads; auto uses every core allowed.",
+       kHowNotWhat},
+      {"deterministic", plain(FIELD(deterministic), flag()),
+       "On a GPU, avoid attention kernels whose bits differ from run to run.", kHowNotWhat},
+
+      {"model.from", plain(FIELD(model.from), model_source()), "The Hugging Face model to start from."},
+      {"model.config", model_config(), "Instead of from: the shape of a model with random weights."},
+      {"model.tokenizer", plain(FIELD(model.tokenizer), tokenizer_source()), "Replaces the model's own."},
+      {"model.freeze", lacking("frozen tensors", "[]")},
+      {"model.lora", lacking_lora()},
+
+      {"data.train", plain(FIELD(data.train), data_files()), "Text or JSONL to train on."},
+      {"data.eval", plain(FIELD(data.eval), data_files()), "Held-out text or JSONL."},
+      {"data.sequence_length", automatic(FIELD(data.sequence_length), whole(2, kMostSequences)),
+       "Tokens in a sequence; auto is 1024, or the model's limit if that is less."},
+      {"data.shuffle", plain(FIELD(data.shuffle), flag()), "false keeps file order."},
+      {"data.packing", plain(FIELD(data.packing), flag()), "false gives each document its own sequence."},
+
+      {"train.steps", optional(FIELD(train.steps), whole(1, kMostSteps)),
+       "Steps to train for, running on into further epochs."},
+      {"train.epochs", optional(FIELD(train.epochs), positive()),
+       "Instead of steps: passes over the data. The last step may be short."},
+      {"train.tokens", optional(FIELD(train.tokens), whole(1)), "Instead of steps: tokens to train on."},
+      {"train.global_batch", plain(FIELD(train.global_batch), whole(1, kMostSequences)),
+       "Sequences in a step."},
+      {"train.micro_batch", automatic(FIELD(train.micro_batch), whole(1, kMostSequences)),
+       "Sequences computed at once.", kHowNotWhat},
+      {"train.precision", automatic(FIELD(train.precision), dtypes),
+       "bf16 keeps fp32 master weights; auto is bf16 where the hardware has it."},
+      {"train.eval_every", plain(FIELD(train.eval_every), whole(0, kMostSteps)),
+       "Steps between held-out losses; 0: only before the first step and after the last.", kHowNotWhat},
+      {"train.stop_after", lacking("stopping at a checkpoint")},
+      {"train.time_limit", lacking("stopping at a checkpoint")},
+
+      {"optimizer.lr", plain(FIELD(optimizer.lr), non_negative()), "AdamW's peak learning rate."},
+      {"optimizer.betas", plain(FIELD(optimizer.betas), two_fractions()), "Decay rates of the two moments."},
+      {"optimizer.eps", plain(FIELD(optimizer.eps), positive()), "Added to the root of the second moment."},
+      {"optimizer.weight_decay", plain(FIELD(optimizer.weight_decay), non_negative()),
+       "Applies to tensors of two or more dimensions."},
+      {"optimizer.clip_norm", plain(FIELD(optimizer.clip_norm), non_negative()),
+       "Gradients are scaled by min(1, clip_norm / (norm + 1e-6)); 0 turns it off."},
+      {"optimizer.schedule", plain(FIELD(optimizer.schedule), schedules),
+       "The rate after warm-up. wsd holds it, then lowers it over decay_steps."},
+      {"optimizer.warmup_steps", plain(FIELD(optimizer.warmup_steps), whole(0, kMostSteps)),
+       "Up to this step, step s uses lr * s / warmup_steps."},
+      {"optimizer.decay_steps", automatic(FIELD(optimizer.decay_steps), whole(0, kMostSteps)),
+       "For wsd only: the last steps, in which the rate falls; auto is a tenth of all."},
+      {"optimizer.min_lr", plain(FIELD(optimizer.min_lr), non_negative()), "The rate that a decay ends at."},
+      {"optimizer.state", lacking("optimizer state in bf16", "fp32")},
+
+      {"parallel.data", lacking("data parallelism", "1")},
+      {"parallel.tensor", lacking("tensor parallelism", "1")},
+      {"parallel.pipeline", lacking("pipeline parallelism", "1")},
+      {"parallel.zero", lacking("ZeRO sharding", "0")},
+      {"parallel.shard_group", lacking("ZeRO sharding", "1")},
+      {"parallel.sequence", lacking("sequence parallelism", "false")},
+      {"parallel.schedule", lacking("other orders of compute", "1f1b")},
+      {"parallel.virtual_stages", lacking("pipeline parallelism", "1")},
+      {"parallel.wave", lacking("layer-major order", "1")},
+      {"parallel.stages", lacking("pipeline parallelism")},
+
+      {"offload.parameters", lacking("offloading", "device")},
+      {"offload.gradients", lacking("offloading", "device")},
+      {"offload.optimizer", lacking("offloading", "device")},
+      {"offload.activations", lacking("offloading", "device")},
+      {"offload.recompute", automatic(FIELD(offload.recompute), recomputations),
+       "Activations to compute again in the backward pass instead of keeping them.", kHowNotWhat},
+      {"offload.nvme_paths", lacking("offloading to NVMe", "[]")},
+      {"offload.io", lacking("offloading to NVMe")},
+
+      {"memory.device", automatic(FIELD(memory.device), size()), "Budget on the GPU; auto is what it allows.",
+       kHowNotWhat},
+      {"memory.host", automatic(FIELD(memory.host), size()),
+       "Budget in RAM; auto is what the machine or container allows. On the CPU it bounds everything.",
+       kHowNotWhat},
+
+      {"checkpoint.every", lacking("checkpoints", "0")},
+      {"checkpoint.keep", idle("checkpoints", whole(0))},
+      {"checkpoint.resume", lacking("checkpoints", "never")},
+      {"checkpoint.memory_every", lacking("checkpoints")},
+      {"checkpoint.local_path", lacking("checkpoints")},
+      {"checkpoint.local_every", lacking("checkpoints")},
+
+      {"recovery.timeout", lacking("a watch for stalled jobs")},
+      {"recovery.max_skipped_steps", plain(FIELD(recovery.max_skipped_steps), whole(0, kMostSteps)),
+       "Steps with a non-finite loss or gradient are skipped; more than this many in a row end the job.",
+       kHowNotWhat},
+
+      {"export.at_end", plain(FIELD(export_.at_end), flag()), "Write the trained model into the run folder.",
+       kHowNotWhat},
+      {"export.dtype", automatic(FIELD(export_.dtype), dtypes),
+       "Of the exported weights; auto is the source's.", kHowNotWhat},
+  };
+}
+
+}  // namespace
+
+std::string_view JobKey::section() const {
+  const size_t dot = name.find('.');
+  return name.substr(0, dot == std::string_view::npos ? 0 : dot);
+}
+
+std::string_view JobKey::leaf() const {
+  return name.substr(section().empty() ? 0 : section().size() + 1);
+}
+
+void JobKey::assign(const Setting& value, const PathRules& paths, Job& job) const {
+  // An empty value is no error where leaving the key out says the same. `clip_norm:` could mean 0 or 1.
+  const Setting usual = default_value();
+  if (value.is_auto() || (value.is_empty() && (usual.is_empty() || usual.is_auto()))) {
+    type.reset(job);
+    job.origins.erase(std::string(name));
+    return;
+  }
+  if (type.read(value, paths, job)) {
+    job.origins[std::string(name)] = value.origin;
+    return;
+  }
+  const std::string subject =
+      fmt::format("{}{}{} is {}", value.origin, value.origin.empty() ? "" : ": ", name, describe(value));
+  if (!type.missing_feature.empty()) {
+    throw InputError("{}, but this version of Strata does not support {}. Remove the key, or use {}.",
+                     subject, type.missing_feature, type.accepts);
+  }
+  throw InputError("{}, but it takes {}{}.", subject, usual.is_auto() ? "auto, or " : "", type.accepts);
+}
+
+const std::vector<JobKey>& job_keys() {
+  static const std::vector<JobKey> keys = make_keys();
+  return keys;
+}
+
+const JobKey* find_job_key(std::string_view name) {
+  for (const JobKey& key : job_keys()) {
+    if (key.name == name) return &key;
+  }
+  return nullptr;
+}
+
+const std::vector<std::vector<std::string_view>>& alternative_keys() {
+  static const std::vector<std::vector<std::string_view>> groups = {
+      {"model.from", "model.config"}, {"train.steps", "train.epochs", "train.tokens"}};
+  return groups;
+}
+
+}  // namespace strata
