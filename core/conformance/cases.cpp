@@ -1,0 +1,294 @@
+// The table of kernel cases.
+
+#include <fmt/core.h>
+
+#include <limits>
+#include <numeric>
+#include <string_view>
+#include <utility>
+
+#include "core/conformance/checks.h"
+#include "core/conformance/conformance.h"
+#include "core/random.h"
+
+namespace strata::conformance {
+namespace {
+
+constexpr auto kRms = ops::NormKind::rms;
+constexpr auto kLayer = ops::NormKind::layer;
+constexpr auto kGelu = ops::ActivationKind::gelu_tanh;
+constexpr auto kSilu = ops::ActivationKind::silu;
+constexpr auto kDense = Layout::dense;
+constexpr auto kStrided = Layout::strided;
+constexpr auto kMisaligned = Layout::misaligned;
+
+struct Size {
+  int64_t tokens = 0;
+  Layout layout = kDense;
+  int64_t repeats = 1;
+};
+
+// Each method adds one row of the table: a case in each of the dtypes for each op of a family.
+class Table {
+ public:
+  explicit Table(std::vector<DType> dtypes) : dtypes_(std::move(dtypes)) {}
+
+  std::vector<Case> take() { return std::move(cases_); }
+
+  void linear(std::string_view label, Size size, const LinearCase& c) {
+    add("linear", label, size, check_linear, c);
+    add("linear_backward_input", label, size, check_linear_backward_input, c);
+    add("linear_backward_weights", label, size, check_linear_backward_weights, c);
+  }
+  void norm(std::string_view label, Size size, const NormCase& c) {
+    add("norm", label, size, check_norm, c);
+    add("norm_backward", label, size, check_norm_backward, c);
+  }
+  void rope(std::string_view label, Size size, const RopeCase& c) { add("rope", label, size, check_rope, c); }
+  void attention(std::string_view label, Layout layout, AttentionCase c, int64_t repeats = 1) {
+    if (c.shape.scale == 0) c.shape.scale = 1 / std::sqrt(static_cast<float>(c.shape.head_size));
+    const int64_t tokens = std::accumulate(c.lengths.begin(), c.lengths.end(), int64_t{0});
+    add("attention", label, {tokens, layout, repeats}, check_attention, c);
+  }
+  void activation(std::string_view label, Size size, const ActivationCase& c) {
+    add("activation", label, size, check_activation, c);
+    add("activation_backward", label, size, check_activation_backward, c);
+  }
+  void embedding(std::string_view label, Size size, const EmbeddingCase& c) {
+    add("embedding", label, size, check_embedding, c);
+    add("embedding_backward", label, size, check_embedding_backward, c);
+  }
+  void cross_entropy(std::string_view label, Size size, const CrossEntropyCase& c) {
+    add("cross_entropy", label, size, check_cross_entropy, c);
+  }
+  void sum(std::string_view label, Size size, const SumCase& c) {
+    add_one("sum", label, DType::f32, size, check_sum, c);
+  }
+  void adamw(std::string_view label, Size size, const AdamWCase& c) {
+    add("adamw", label, size, check_adamw, c);
+  }
+  void convert(std::string_view label, Size size, int64_t columns) {
+    for (const DType to : {DType::f32, DType::bf16}) {
+      add("convert", fmt::format("{}_to_{}_from", label, name_of(to)), size, check_convert,
+          ConvertCase{columns, to});
+    }
+  }
+  void zero(std::string_view label, DType dtype, Size size, int64_t columns) {
+    add_one("zero", label, dtype, size, check_zero, ZeroCase{columns});
+  }
+
+ private:
+  template <typename Details>
+  using Check = void (*)(Trial&, const Details&);
+
+  template <typename Details>
+  void add(std::string_view op, std::string_view label, Size size, Check<Details> check,
+           const Details& details) {
+    for (const DType dtype : dtypes_) add_one(op, label, dtype, size, check, details);
+  }
+
+  template <typename Details>
+  void add_one(std::string_view op, std::string_view label, DType dtype, Size size, Check<Details> check,
+               const Details& details) {
+    std::string name = fmt::format("{}_{}_{}", op, label, name_of(dtype));
+    const uint64_t seed = random_key(0, name);
+    cases_.push_back({std::move(name), op == "attention", [=](Device& device) {
+                        Trial trial(device, {dtype, size.layout, size.tokens, size.repeats}, seed);
+                        check(trial, details);
+                      }});
+  }
+
+  std::vector<DType> dtypes_;
+  std::vector<Case> cases_;
+};
+
+// Each op has a case that its fast path takes, and an odd one.
+void add_quick(Table& t) {
+  t.linear("aligned", {48}, {.in = 64, .out = 96, .bias = true, .accumulate = true});
+  t.linear("odd", {7, kMisaligned}, {.in = 13, .out = 19, .residual = true});
+  t.norm("rms", {9}, {.kind = kRms, .width = 896, .residual = true, .accumulate = true});
+  t.norm("layer_odd", {5, kMisaligned}, {.kind = kLayer, .width = 77, .bias = true});
+  t.norm("per_head", {5, kStrided}, {.kind = kRms, .width = 128, .heads = 3, .in_place = true});
+  t.rope("aligned", {9, kStrided}, {.heads = 3, .head_size = 64});
+  t.rope("odd_backward", {5, kMisaligned}, {.heads = 3, .head_size = 6, .backward = true});
+  t.attention("head_64_grouped", kDense, {{4, 2, 64}, {70, 1, 25}, true});
+  t.attention("head_128_window", kDense, {{2, 1, 128, 24}, {5, 67}, true});
+  t.attention("head_6", kMisaligned, {{3, 3, 6}, {9, 1, 4}});
+  t.activation("gated_silu", {6}, {.kind = kSilu, .width = 256, .gated = true});
+  t.activation("gelu_odd", {5, kMisaligned}, {.kind = kGelu, .width = 37, .in_place = true});
+  t.embedding("aligned", {40}, {.entries = 23, .width = 64});
+  t.embedding("odd", {9, kMisaligned}, {.entries = 50, .width = 13, .accumulate = true});
+  t.cross_entropy("padded", {6}, {.classes = 1003, .padding = 21, .backward = true});
+  t.cross_entropy("odd_forward", {4, kMisaligned}, {.classes = 37});
+  t.sum("squares", {20000}, {.squares = true, .accumulate = true});
+  t.sum("nan", {77, kMisaligned}, {.last = std::numeric_limits<double>::quiet_NaN()});
+  t.adamw("aligned", {2048}, {.decayed_elements = 1001});
+  t.adamw("odd_first_step", {77, kMisaligned}, {.decayed_elements = 77, .first_step = true});
+  t.convert("aligned", {5}, 64);
+  t.zero("odd", DType::bf16, {3, kMisaligned}, 37);
+}
+
+void add_linear(Table& t) {
+  t.linear("one_element", {1}, {.in = 1, .out = 1, .bias = true});
+  t.linear("one_row", {1}, {.in = 40, .out = 24, .residual = true, .accumulate = true});
+  t.linear("one_column", {9, kStrided}, {.in = 17, .out = 1, .bias = true});
+  t.linear("plain", {32}, {.in = 32, .out = 16});
+  t.linear("strided", {33, kStrided}, {.in = 48, .out = 72, .bias = true, .residual = true});
+  t.linear("misaligned", {16, kMisaligned},
+           {.in = 32, .out = 64, .bias = true, .residual = true, .accumulate = true});
+  t.linear("deep", {3}, {.in = 2051, .out = 10});
+  t.linear("wide", {3}, {.in = 10, .out = 2051, .bias = true});
+  t.linear("many_rows", {531}, {.in = 8, .out = 24, .bias = true, .accumulate = true});
+}
+
+void add_norm(Table& t) {
+  for (const ops::NormKind kind : {kRms, kLayer}) {
+    const bool bias = kind == kLayer;
+    const auto label = [&](std::string_view rest) {
+      return fmt::format("{}_{}", bias ? "layer" : "rms", rest);
+    };
+    t.norm(label("one_row"), {1}, {.kind = kind, .width = 6, .bias = bias});
+    t.norm(label("768"), {5, kStrided},
+           {.kind = kind, .width = 768, .bias = bias, .residual = true, .in_place = true});
+    t.norm(label("2050"), {3}, {.kind = kind, .width = 2050, .bias = !bias, .accumulate = true});
+    t.norm(label("4096"), {2}, {.kind = kind, .width = 4096, .bias = bias, .in_place = true});
+    t.norm(label("8192"), {2}, {.kind = kind, .width = 8192, .bias = bias, .residual = true});
+    t.norm(label("many_rows"), {261}, {.kind = kind, .width = 16, .bias = bias, .accumulate = true});
+    t.norm(label("misaligned_heads"), {3, kMisaligned},
+           {.kind = kind, .width = 16, .heads = 5, .bias = bias, .residual = true, .in_place = true});
+    t.norm(label("below_epsilon"), {3}, {.kind = kind, .width = 64, .radius = 1e-3, .centre = 0});
+  }
+  t.norm("layer_large_mean", {3}, {.kind = kLayer, .width = 256, .bias = true, .centre = 30});
+  t.norm("rms_zeros", {2}, {.kind = kRms, .width = 24, .radius = 0, .centre = 0});
+}
+
+void add_attention(Table& t) {
+  t.attention("one_token", kDense, {{2, 1, 64}, {1}});
+  t.attention("single_tokens", kStrided, {{2, 2, 8}, {1, 1, 1, 1, 1}});
+  t.attention("head_2", kDense, {{3, 1, 2}, {17, 2}, true});
+  t.attention("head_80", kStrided, {{2, 2, 80}, {33, 8}});
+  t.attention("head_64_misaligned", kMisaligned, {{2, 1, 64}, {19, 6}, true});
+  t.attention("head_128", kDense, {{1, 1, 128}, {40}});
+  t.attention("head_256", kDense, {{2, 1, 256}, {11, 3}});
+  t.attention("groups_of_three", kStrided, {{6, 2, 16, 0, 0.4F}, {12, 21}, true});
+  t.attention("tile_edges", kDense, {{1, 1, 8}, {63, 64, 1, 65, 129}});
+  t.attention("long", kDense, {{2, 1, 8}, {3, 530}, true});
+  t.attention("long_window", kDense, {{1, 1, 8, 130}, {530, 7}});
+  t.attention("window_1", kDense, {{2, 1, 8, 1}, {9, 4}});
+  t.attention("window_5", kMisaligned, {{2, 2, 6, 5}, {4, 5, 6, 70}, true});
+  t.attention("window_unreached", kDense, {{2, 1, 16, 4096}, {20, 3}});
+  t.attention("large_scores", kDense, {{2, 1, 16}, {70, 5}, false, 12});
+}
+
+void add_elementwise(Table& t) {
+  t.rope("one_row", {1}, {.heads = 1, .head_size = 2});
+  t.rope("head_80", {7}, {.heads = 2, .head_size = 80});
+  t.rope("head_128_backward", {35}, {.heads = 5, .head_size = 128, .backward = true});
+  t.rope("misaligned", {4, kMisaligned}, {.heads = 2, .head_size = 64});
+  for (const ops::ActivationKind kind : {kGelu, kSilu}) {
+    const auto label = [&](std::string_view rest) {
+      return fmt::format("{}_{}", kind == kGelu ? "gelu" : "silu", rest);
+    };
+    t.activation(label("one_element"), {1}, {.kind = kind, .width = 1});
+    t.activation(label("in_place"), {3}, {.kind = kind, .width = 2304, .in_place = true});
+    t.activation(label("gated_odd"), {7, kStrided}, {.kind = kind, .width = 21, .gated = true});
+    t.activation(label("gated_misaligned"), {3, kMisaligned}, {.kind = kind, .width = 32, .gated = true});
+    t.activation(label("saturated"), {4, kStrided},
+                 {.kind = kind, .width = 64, .gated = true, .radius = 200});
+  }
+  t.convert("one_row", {1}, 4099);
+  t.convert("strided", {7, kStrided}, 24);
+  t.convert("misaligned", {5, kMisaligned}, 19);
+  t.zero("aligned", DType::f32, {9}, 512);
+  t.zero("one_element", DType::f64, {1}, 1);
+  t.zero("odd", DType::i32, {1, kMisaligned}, 5);
+}
+
+void add_vocabulary(Table& t) {
+  t.embedding("one_row", {1}, {.entries = 3, .width = 1});
+  t.embedding("one_id", {70, kStrided}, {.entries = 1, .width = 24, .accumulate = true});
+  t.embedding("many_rows", {1100}, {.entries = 300, .width = 8});
+  t.embedding("wide", {5}, {.entries = 3, .width = 2056, .accumulate = true});
+  t.cross_entropy("one_class", {1}, {.classes = 1, .padding = 7, .backward = true});
+  t.cross_entropy("unpadded", {33, kStrided}, {.classes = 64, .backward = true});
+  t.cross_entropy("padded_forward", {5}, {.classes = 250, .padding = 6});
+  t.cross_entropy("misaligned", {7, kMisaligned}, {.classes = 301, .padding = 2, .backward = true});
+  t.cross_entropy("gpt2", {3}, {.classes = 50257, .padding = 47, .backward = true});
+  t.cross_entropy("large_logits", {5}, {.classes = 200, .backward = true, .radius = 300});
+  t.cross_entropy("negative_logits", {5}, {.classes = 99, .padding = 29, .backward = true, .centre = -200});
+}
+
+void add_optimizer(Table& t) {
+  t.sum("one_element", {1}, {});
+  t.sum("odd", {1031, kMisaligned}, {.accumulate = true});
+  t.sum("long", {300007}, {.squares = true, .last = 30});
+  t.sum("infinity", {4096}, {.squares = true, .last = -std::numeric_limits<double>::infinity()});
+  t.sum("squares_nan", {70001},
+        {.squares = true, .accumulate = true, .last = std::numeric_limits<double>::quiet_NaN()});
+  t.adamw("one_element", {1}, {.decayed_elements = 1});
+  t.adamw("no_decay", {515}, {.first_step = true});
+  t.adamw("long", {70003}, {.decayed_elements = 40002});
+}
+
+// Small enough for any device, and built as the large cases are.
+void add_repeated(Table& t) {
+  t.linear("repeated", {3, kStrided, 11}, {.in = 8, .out = 16, .bias = true, .accumulate = true});
+  t.attention("repeated", kDense, {{2, 1, 8}, {5, 2}, true}, 6);
+  t.cross_entropy("repeated", {3, kDense, 5}, {.classes = 30, .padding = 2, .backward = true});
+  t.adamw("repeated", {33, kDense, 7}, {.decayed_elements = 33});
+}
+
+// Widths are those of Qwen2.5-1.5B and Llama-3-70B. Repeats are not a power of two bytes apart, so an index
+// that wraps around meets other values.
+void add_large(Table& t) {
+  t.linear("qwen_mlp", {5, kDense, 3277}, {.in = 1536, .out = 17920, .accumulate = true});
+  t.linear("qwen_qkv", {5, kDense, 3277}, {.in = 1536, .out = 2048, .bias = true, .residual = true});
+  t.linear("past_2_31", {4, kDense, 4096}, {.in = 64, .out = 151936, .bias = true});
+  t.norm("qwen", {61, kDense, 269}, {.kind = kRms, .width = 1536, .residual = true, .accumulate = true});
+  t.norm("gpt2", {61, kDense, 269}, {.kind = kLayer, .width = 768, .bias = true, .residual = true});
+  t.norm("heads", {61, kStrided, 269}, {.kind = kRms, .width = 128, .heads = 64, .in_place = true});
+  t.norm("past_2_31", {61, kDense, 4400}, {.kind = kRms, .width = 8192, .in_place = true});
+  t.rope("past_2_31", {61, kStrided, 4000}, {.heads = 72, .head_size = 128});
+  t.attention("qwen", kDense, {{12, 2, 128}, {300, 1, 211}, true}, 32);
+  t.attention("4096", kDense, {{1, 1, 64}, {4096, 3}, true}, 4);
+  t.attention("window_1024", kDense, {{2, 1, 64, 1024}, {2100}, true}, 4);
+  t.attention("past_2_31", kDense, {{64, 8, 128}, {255}, true}, 830);
+  t.activation("past_2_31", {13, kDense, 5800}, {.kind = kSilu, .width = 28672, .gated = true});
+  t.embedding("qwen_vocabulary", {1021, kDense, 16}, {.entries = 151936, .width = 64});
+  t.embedding("past_2_31", {61, kDense, 4400}, {.entries = 100, .width = 8192});
+  t.cross_entropy("16384_by_151936", {16, kDense, 1024},
+                  {.classes = 151665, .padding = 271, .backward = true});
+  t.sum("past_2_31", {8000008, kDense, 270}, {.squares = true});
+  t.adamw("past_2_31", {1000008, kDense, 2150}, {.decayed_elements = 1000008});
+  t.convert("past_2_31", {61, kDense, 4400}, 8192);
+  t.zero("past_2_31", DType::bf16, {61, kDense, 4400}, 8192);
+}
+
+}  // namespace
+
+std::vector<Case> kernel_cases(Depth depth) {
+  if (depth == Depth::large) {
+    Table table({DType::bf16});
+    add_large(table);
+    return table.take();
+  }
+  Table table({DType::f32, DType::bf16});
+  add_quick(table);
+  if (depth == Depth::full) {
+    for (const auto add : {add_linear, add_norm, add_attention, add_elementwise, add_vocabulary,
+                           add_optimizer, add_repeated}) {
+      add(table);
+    }
+  }
+  return table.take();
+}
+
+std::vector<Case> attention_cases(const ops::AttentionShape& shape, DType dtype) {
+  Table table({dtype});
+  // The first document crosses the edge of a 128-token tile, unless so many heads would slow the reference.
+  const int32_t length = shape.heads * shape.head_size <= 4096 ? 133 : 69;
+  table.attention("job_shape", kDense, {shape, {length, 1, 26}, true});
+  return table.take();
+}
+
+}  // namespace strata::conformance

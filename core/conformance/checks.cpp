@@ -1,0 +1,284 @@
+#include "core/conformance/checks.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <string>
+#include <utility>
+
+#include "core/conformance/reference.h"
+
+namespace strata::conformance {
+namespace {
+
+using Ops = std::vector<Op>;
+
+constexpr float kNormEpsilon = 1e-5F;
+
+// Integers below `limit`. The first two are the extremes.
+Fill indices_below(int64_t limit) {
+  return [limit](int64_t index, double random) {
+    if (index < 2) return index == 0 ? static_cast<double>(limit - 1) : 0.0;
+    return std::floor((random + 1) / 2 * limit);
+  };
+}
+
+Operand parameter(Trial& trial, const std::string& name, int64_t rows, int64_t columns) {
+  return trial.matrix(name, trial.setting().dtype, rows, columns, uniform());
+}
+
+// Declares an output that sums over tokens, given the sum over one repeat.
+Operand total(Trial& trial, const std::string& name, Expected sum, bool accumulate,
+              DType dtype = DType::f32) {
+  const Operand output = trial.matrix(name, dtype, sum.rows, sum.columns, accumulate ? uniform() : poison());
+  const Matrix initial = output.values();
+  const auto repeats = static_cast<double>(trial.setting().repeats);
+  // Equal terms round alike, so over repeats the errors add up in a line and not in a random walk.
+  const double growth = 1 + (repeats - 1) / 4;
+  const double error = sum_error(trial.setting().tokens) * growth;
+  for (size_t i = 0; i < sum.cells.size(); ++i) {
+    Bounded& cell = sum.cells[i];
+    cell = {cell.value * repeats, cell.error * repeats * growth};
+    if (accumulate) cell += {initial.cells[i], cell.error == 0 ? 0 : error * std::abs(initial.cells[i])};
+  }
+  trial.expect(name, output, std::move(sum));
+  return output;
+}
+
+Operand per_token_output(Trial& trial, const std::string& name, Expected expected) {
+  const Operand output = trial.per_token(name, expected.columns, poison());
+  trial.expect(name, output, std::move(expected));
+  return output;
+}
+
+// An output that replaces `input`, or has memory of its own.
+Operand replacing(Trial& trial, const std::string& name, Expected expected, const Operand& input,
+                  bool in_place) {
+  if (!in_place) return per_token_output(trial, name, std::move(expected));
+  trial.expect(name, input, std::move(expected));
+  return input;
+}
+
+struct Projections {
+  Operand q, k, v;
+};
+
+Projections projections(Trial& trial, const AttentionCase& c, const std::string& prefix, const Fill& fill) {
+  const int64_t width = c.shape.heads * c.shape.head_size;
+  const int64_t kv_width = c.shape.kv_heads * c.shape.head_size;
+  if (!c.fused) {
+    return {trial.per_token(prefix + "q", width, fill), trial.per_token(prefix + "k", kv_width, fill),
+            trial.per_token(prefix + "v", kv_width, fill)};
+  }
+  const Operand all = trial.per_token(prefix + "qkv", width + 2 * kv_width, fill);
+  return {all.slice(0, width), all.slice(width, kv_width), all.slice(width + kv_width, kv_width)};
+}
+
+}  // namespace
+
+void check_linear(Trial& trial, const LinearCase& c) {
+  const Operand x = trial.per_token("x", c.in, uniform());
+  const Operand weight = parameter(trial, "weight", c.out, c.in);
+  const Operand bias = c.bias ? parameter(trial, "bias", 1, c.out) : Operand{};
+  const Operand residual = c.residual ? trial.per_token("residual", c.out, uniform()) : Operand{};
+  const Operand y = per_token_output(
+      trial, "y", reference::linear(x.values(), weight.values(), bias.values(), residual.values()));
+  trial.run([&] { return Ops{ops::Linear{x, weight, bias, residual, y}}; });
+}
+
+void check_linear_backward_input(Trial& trial, const LinearCase& c) {
+  const Operand dy = trial.per_token("dy", c.out, uniform());
+  const Operand weight = parameter(trial, "weight", c.out, c.in);
+  const Operand dx =
+      per_token_output(trial, "dx", reference::linear(dy.values(), reference::transposed(weight.values())));
+  trial.run([&] { return Ops{ops::LinearBackwardInput{dy, weight, dx}}; });
+}
+
+void check_linear_backward_weights(Trial& trial, const LinearCase& c) {
+  const Operand dy = trial.per_token("dy", c.out, uniform());
+  const Operand x = trial.per_token("x", c.in, uniform());
+  Expected product = reference::linear(reference::transposed(dy.values()), reference::transposed(x.values()));
+  const Operand dweight = total(trial, "dweight", std::move(product), c.accumulate);
+  const Operand dbias =
+      c.bias ? total(trial, "dbias", reference::column_sums(dy.values()), c.accumulate) : Operand{};
+  trial.run([&] { return Ops{ops::LinearBackwardWeights{dy, x, dweight, dbias, c.accumulate}}; });
+}
+
+void check_norm(Trial& trial, const NormCase& c) {
+  const Operand x = trial.per_token("x", c.heads * c.width, uniform(c.radius, c.centre));
+  const Operand weight = parameter(trial, "weight", 1, c.width);
+  const Operand bias = c.bias ? parameter(trial, "bias", 1, c.width) : Operand{};
+  const Operand y = per_token_output(
+      trial, "y", reference::norm(c.kind, kNormEpsilon, x.values(), weight.values(), bias.values()));
+  trial.run([&] { return Ops{ops::Norm{c.kind, kNormEpsilon, x, weight, bias, y}}; });
+}
+
+void check_norm_backward(Trial& trial, const NormCase& c) {
+  const int64_t columns = c.heads * c.width;
+  const Operand x = trial.per_token("x", columns, uniform(c.radius, c.centre));
+  const Operand weight = parameter(trial, "weight", 1, c.width);
+  const Operand dy = trial.per_token("dy", columns, uniform());
+  const Operand dresidual = c.residual ? trial.per_token("dresidual", columns, uniform()) : Operand{};
+  reference::NormGradients expected = reference::norm_backward(
+      c.kind, kNormEpsilon, x.values(), weight.values(), dy.values(), dresidual.values());
+  const Operand dx = replacing(trial, "dx", std::move(expected.dx), dy, c.in_place);
+  const Operand dweight = total(trial, "dweight", std::move(expected.dweight), c.accumulate);
+  const Operand dbias = c.bias ? total(trial, "dbias", std::move(expected.dbias), c.accumulate) : Operand{};
+  trial.run([&] {
+    return Ops{
+        ops::NormBackward{c.kind, kNormEpsilon, x, weight, dy, dresidual, dx, dweight, dbias, c.accumulate}};
+  });
+}
+
+void check_rope(Trial& trial, const RopeCase& c) {
+  constexpr int64_t kPositions = 50;
+  const Operand x = trial.per_token("x", c.heads * c.head_size, uniform());
+  const Operand positions = trial.token_vector("positions", DType::i32, indices_below(kPositions));
+  const Operand table = trial.matrix("table", DType::f32, kPositions, c.head_size, uniform());
+  trial.expect("x", x, reference::rope(x.values(), positions.values(), table.values(), c.backward));
+  trial.run([&] { return Ops{ops::Rope{x, positions, table, c.backward}}; });
+}
+
+void check_attention(Trial& trial, const AttentionCase& c) {
+  std::vector<int32_t> starts{0};
+  for (int64_t repeat = 0; repeat < trial.setting().repeats; ++repeat) {
+    for (const int32_t length : c.lengths) starts.push_back(starts.back() + length);
+  }
+  const Operand offsets = trial.matrix("offsets", DType::i32, 1, std::ssize(starts),
+                                       [&](int64_t index, double) { return starts[index]; });
+  const int64_t max_length = *std::max_element(c.lengths.begin(), c.lengths.end());
+  const Projections in = projections(trial, c, "", uniform(c.radius));
+  const Operand dy = trial.per_token("dy", in.q.columns, uniform());
+
+  const DType dtype = trial.setting().dtype;
+  reference::AttentionResults expected = reference::attention(c.shape, dtype, c.lengths, in.q.values(),
+                                                              in.k.values(), in.v.values(), dy.values());
+  const Operand y = per_token_output(trial, "y", std::move(expected.y));
+  const Operand statistics =
+      trial.per_token("statistics", DType::f32, c.shape.heads, poison(), Layout::dense);
+  const Projections out = projections(trial, c, "d", poison());
+  trial.expect("statistics", statistics, {});
+  trial.expect("dq", out.q, std::move(expected.dq));
+  trial.expect("dk", out.k, std::move(expected.dk));
+  trial.expect("dv", out.v, std::move(expected.dv));
+
+  const std::string description = trial.device().describe_attention(c.shape, dtype);
+  trial.run(
+      [&] {
+        const ops::Documents documents{offsets, starts.data(), max_length};
+        return Ops{ops::Attention{c.shape, documents, in.q, in.k, in.v, y, statistics},
+                   ops::AttentionBackward{c.shape, documents, in.q, in.k, in.v, y, statistics, dy, out.q,
+                                          out.k, out.v}};
+      },
+      description.find("not deterministic") == std::string::npos);
+}
+
+void check_activation(Trial& trial, const ActivationCase& c) {
+  const Operand x = trial.per_token("x", c.gated ? 2 * c.width : c.width, uniform(c.radius));
+  const Operand y = per_token_output(trial, "y", reference::activation(c.kind, x.values(), c.width));
+  trial.run([&] { return Ops{ops::Activation{c.kind, x, y}}; });
+}
+
+void check_activation_backward(Trial& trial, const ActivationCase& c) {
+  const Operand x = trial.per_token("x", c.gated ? 2 * c.width : c.width, uniform(c.radius));
+  const Operand dy = trial.per_token("dy", c.width, uniform());
+  const Operand dx =
+      replacing(trial, "dx", reference::activation_backward(c.kind, x.values(), dy.values()), dy, c.in_place);
+  trial.run([&] { return Ops{ops::ActivationBackward{c.kind, x, dy, dx}}; });
+}
+
+void check_embedding(Trial& trial, const EmbeddingCase& c) {
+  const Operand ids = trial.token_vector("ids", DType::i32, indices_below(c.entries));
+  const Operand table = parameter(trial, "table", c.entries, c.width);
+  const Operand y = trial.per_token("y", c.width, c.accumulate ? uniform() : poison());
+  trial.expect("y", y,
+               reference::embedding(ids.values(), table.values(), c.accumulate ? y.values() : Matrix{}));
+  trial.run([&] { return Ops{ops::Embedding{ids, table, y, c.accumulate}}; });
+}
+
+void check_embedding_backward(Trial& trial, const EmbeddingCase& c) {
+  const Operand ids = trial.token_vector("ids", DType::i32, indices_below(c.entries));
+  const Operand dy = trial.per_token("dy", c.width, uniform());
+  const Operand dtable =
+      total(trial, "dtable", reference::embedding_backward(ids.values(), dy.values(), c.entries), true);
+  trial.run([&] { return Ops{ops::EmbeddingBackward{ids, dy, dtable}}; });
+}
+
+void check_cross_entropy(Trial& trial, const CrossEntropyCase& c) {
+  constexpr float kGradientScale = 0.37F;
+  const int64_t columns = c.classes + c.padding;
+  const Operand logits = trial.per_token("logits", columns, [&](int64_t index, double random) {
+    return index % columns < c.classes ? c.centre + c.radius * random
+                                       : std::numeric_limits<double>::quiet_NaN();
+  });
+  const Fill any_class = indices_below(c.classes);
+  const Operand targets = trial.token_vector("targets", DType::i32, [&](int64_t index, double random) {
+    return index % 5 == 2 ? kNoTarget : any_class(index, random);
+  });
+  const Operand losses = trial.token_vector("losses", DType::f32, poison());
+  reference::CrossEntropyResults expected =
+      reference::cross_entropy(logits.values(), targets.values(), c.classes, kGradientScale);
+  trial.expect("losses", losses, std::move(expected.losses));
+  if (c.backward) trial.expect("logits", logits, std::move(expected.dlogits));
+  trial.run([&] {
+    return Ops{ops::CrossEntropy{logits, targets, c.classes, losses, c.backward, kGradientScale}};
+  });
+}
+
+void check_sum(Trial& trial, const SumCase& c) {
+  const Operand x = trial.token_vector("x", DType::f32, [&](int64_t index, double random) {
+    return index + 1 == trial.setting().tokens ? c.last : random + 0.25;
+  });
+  const Operand sum = total(trial, "total", reference::sum(x.values(), c.squares), c.accumulate, DType::f64);
+  trial.run([&] { return Ops{ops::Sum{x, c.squares, sum, c.accumulate}}; });
+}
+
+void check_adamw(Trial& trial, const AdamWCase& c) {
+  const ops::AdamWCoefficients coefficients{.gradient_scale = 0.7F,
+                                            .one_minus_beta1 = 0.1F,
+                                            .beta2 = 0.95F,
+                                            .one_minus_beta2 = 0.05F,
+                                            .decay = 0.999F,
+                                            .step_size = 0.037F,
+                                            .inverse_sqrt_correction2 = 2.65F,
+                                            .epsilon = 1e-8F};
+  // The smallest have subnormal squares, which a back end must not flush to zero.
+  const Operand gradient = trial.token_vector("gradient", DType::f32, [](int64_t index, double random) {
+    constexpr std::array kScales{1.0, 1e-3, 1e-8, 0.0, 1e-20, 30.0, 0.1};
+    return random * kScales[index % kScales.size()];
+  });
+  const Operand master = trial.token_vector("master", DType::f32, uniform());
+  const Operand m = trial.token_vector("m", DType::f32, uniform(c.first_step ? 0 : 0.1));
+  const Operand v = trial.token_vector("v", DType::f32, c.first_step ? uniform(0) : uniform(0.01, 0.01));
+  const Operand working =
+      trial.setting().dtype == DType::bf16 ? trial.token_vector("working", DType::bf16, poison()) : Operand{};
+  reference::AdamWResults expected = reference::adamw(coefficients, c.decayed_elements, gradient.values(),
+                                                      master.values(), m.values(), v.values());
+  if (working.storage != nullptr) trial.expect("working", working, expected.master);
+  trial.expect("master", master, std::move(expected.master));
+  trial.expect("m", m, std::move(expected.m));
+  trial.expect("v", v, std::move(expected.v));
+  const int64_t decayed_elements = c.decayed_elements * trial.setting().repeats;
+  trial.run([&] { return Ops{ops::AdamW{coefficients, decayed_elements, gradient, master, m, v, working}}; });
+}
+
+void check_convert(Trial& trial, const ConvertCase& c) {
+  const Operand x = trial.per_token("x", c.columns, [](int64_t index, double random) {
+    using Limits = std::numeric_limits<float>;
+    // Two ties, one of which rounds down to even and one up; then overflow, a subnormal and the non-finite.
+    constexpr std::array kEdges{0x1.01p0F, 0x1.03p0F,           Limits::max(),
+                                0x1p-130F, -Limits::infinity(), Limits::quiet_NaN()};
+    return index % 3 == 1 ? kEdges[index / 3 % kEdges.size()] : 100 * random;
+  });
+  const Operand y = trial.per_token("y", c.to, c.columns, poison(), trial.setting().layout);
+  trial.expect("y", y, reference::exactly(x.values()));
+  trial.run([&] { return Ops{ops::Convert{x, y}}; });
+}
+
+void check_zero(Trial& trial, const ZeroCase& c) {
+  const Operand y = trial.per_token("y", trial.setting().dtype, c.columns, uniform(1, 3), Layout::dense);
+  trial.expect("y", y, Expected(trial.setting().tokens, c.columns));
+  trial.run([&] { return Ops{ops::Zero{y}}; });
+}
+
+}  // namespace strata::conformance

@@ -1,0 +1,106 @@
+#pragma once
+
+// One function per op: it declares the operands, asks the reference for the outputs and runs the trial.
+
+#include <cstdint>
+#include <vector>
+
+#include "core/conformance/trial.h"
+
+namespace strata::conformance {
+
+struct LinearCase {
+  int64_t in = 0;
+  int64_t out = 0;
+  bool bias = false;
+  bool residual = false;
+  bool accumulate = false;
+};
+void check_linear(Trial& trial, const LinearCase& c);
+void check_linear_backward_input(Trial& trial, const LinearCase& c);
+void check_linear_backward_weights(Trial& trial, const LinearCase& c);
+
+struct NormCase {
+  ops::NormKind kind = ops::NormKind::rms;
+  int64_t width = 0;
+  int64_t heads = 1;
+  bool bias = false;
+  bool residual = false;
+  bool in_place = false;
+  bool accumulate = false;
+  double radius = 2;  // of x
+  double centre = 0.5;
+};
+void check_norm(Trial& trial, const NormCase& c);
+void check_norm_backward(Trial& trial, const NormCase& c);
+
+struct RopeCase {
+  int64_t heads = 0;
+  int64_t head_size = 0;
+  bool backward = false;
+};
+void check_rope(Trial& trial, const RopeCase& c);
+
+struct AttentionCase {
+  ops::AttentionShape shape;
+  std::vector<int32_t> lengths;  // of the documents; they add up to the trial's tokens
+  bool fused = false;            // q, k and v are columns of one matrix, as are their gradients
+  double radius = 2;             // of q and k
+};
+// Forward and then backward, which reads what the forward pass wrote.
+void check_attention(Trial& trial, const AttentionCase& c);
+
+struct ActivationCase {
+  ops::ActivationKind kind = ops::ActivationKind::silu;
+  int64_t width = 0;
+  bool gated = false;
+  bool in_place = false;
+  double radius = 6;
+};
+void check_activation(Trial& trial, const ActivationCase& c);
+void check_activation_backward(Trial& trial, const ActivationCase& c);
+
+struct EmbeddingCase {
+  int64_t entries = 0;
+  int64_t width = 0;
+  bool accumulate = false;
+};
+void check_embedding(Trial& trial, const EmbeddingCase& c);
+void check_embedding_backward(Trial& trial, const EmbeddingCase& c);
+
+struct CrossEntropyCase {
+  int64_t classes = 0;
+  int64_t padding = 0;
+  bool backward = false;
+  double radius = 6;
+  double centre = 0;
+};
+void check_cross_entropy(Trial& trial, const CrossEntropyCase& c);
+
+// In the next two, the trial's tokens are the vectors' elements.
+struct SumCase {
+  bool squares = false;
+  bool accumulate = false;
+  double last = 1;  // the last element
+};
+void check_sum(Trial& trial, const SumCase& c);
+
+struct AdamWCase {
+  int64_t decayed_elements = 0;  // with repeats: none or all
+  bool first_step = false;
+};
+// The trial's dtype says whether there is a bf16 copy to write.
+void check_adamw(Trial& trial, const AdamWCase& c);
+
+struct ConvertCase {
+  int64_t columns = 0;
+  DType to = DType::f32;
+};
+void check_convert(Trial& trial, const ConvertCase& c);
+
+struct ZeroCase {
+  int64_t columns = 0;
+};
+void check_zero(Trial& trial, const ZeroCase& c);
+
+}  // namespace strata::conformance

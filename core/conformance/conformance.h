@@ -1,0 +1,46 @@
+#pragma once
+
+// Checks any Device against plain double-precision code. It serves the tests of every back end, and the
+// self-test that runs on a GPU before a job does.
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "core/device.h"
+
+namespace strata::conformance {
+
+enum class Depth : uint8_t {
+  quick,  // each op on its fast and its general path
+  full,   // those, and every awkward shape and option
+  large,  // other cases, at real models' sizes and past 2^31 elements; they need a GPU of 40 GiB or more
+};
+
+struct Case {
+  std::string name;                    // letters, digits and underscores; it starts with the op's name
+  bool attention = false;              // whether another implementation of attention could mend a failure
+  std::function<void(Device&)> check;  // throws an Error that says what is wrong
+};
+
+std::vector<Case> kernel_cases(Depth depth);
+
+// Forward and backward attention of exactly this shape, on a few short documents.
+std::vector<Case> attention_cases(const ops::AttentionShape& shape, DType dtype);
+
+// What core/device.h promises of arenas, copies, streams and events.
+std::vector<Case> stream_cases();
+
+// Returns what is wrong, or "" if the case passes.
+std::string run_case(Device& device, const Case& test_case);
+
+struct Failure {
+  std::string name;
+  std::string message;
+  bool attention = false;
+};
+
+std::vector<Failure> run_cases(Device& device, const std::vector<Case>& cases);
+
+}  // namespace strata::conformance

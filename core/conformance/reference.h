@@ -1,0 +1,60 @@
+#pragma once
+
+// What each op of core/ops.h computes, written for reading, in double precision. Each result comes with the
+// error that fp32 arithmetic can account for.
+
+#include <cstdint>
+#include <vector>
+
+#include "core/conformance/matrix.h"
+#include "core/ops.h"
+
+namespace strata::conformance::reference {
+
+Matrix transposed(const Matrix& x);
+
+// x weight^T + bias + residual. The backward products are this one, on transposed operands.
+Expected linear(const Matrix& x, const Matrix& weight, const Matrix& bias = {}, const Matrix& residual = {});
+Expected column_sums(const Matrix& x);
+
+Expected norm(ops::NormKind kind, double epsilon, const Matrix& x, const Matrix& weight, const Matrix& bias);
+
+struct NormGradients {
+  Expected dx, dweight, dbias;
+};
+NormGradients norm_backward(ops::NormKind kind, double epsilon, const Matrix& x, const Matrix& weight,
+                            const Matrix& dy, const Matrix& dresidual);
+
+Expected rope(const Matrix& x, const Matrix& positions, const Matrix& table, bool backward);
+
+struct AttentionResults {
+  Expected y, dq, dk, dv;
+};
+AttentionResults attention(const ops::AttentionShape& shape, DType dtype, const std::vector<int32_t>& lengths,
+                           const Matrix& q, const Matrix& k, const Matrix& v, const Matrix& dy);
+
+Expected activation(ops::ActivationKind kind, const Matrix& x, int64_t width);
+Expected activation_backward(ops::ActivationKind kind, const Matrix& x, const Matrix& dy);
+
+// `initial` is added if it is there.
+Expected embedding(const Matrix& ids, const Matrix& table, const Matrix& initial);
+Expected embedding_backward(const Matrix& ids, const Matrix& dy, int64_t entries);
+
+struct CrossEntropyResults {
+  Expected losses, dlogits;
+};
+CrossEntropyResults cross_entropy(const Matrix& logits, const Matrix& targets, int64_t classes,
+                                  double gradient_scale);
+
+Expected sum(const Matrix& x, bool squares);
+
+// In fp32, since the op is defined to the bit.
+struct AdamWResults {
+  Expected master, m, v;
+};
+AdamWResults adamw(const ops::AdamWCoefficients& coefficients, int64_t decayed_elements,
+                   const Matrix& gradient, const Matrix& master, const Matrix& m, const Matrix& v);
+
+Expected exactly(const Matrix& x);
+
+}  // namespace strata::conformance::reference
