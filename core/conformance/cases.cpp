@@ -116,7 +116,7 @@ void add_quick(Table& t) {
   t.attention("head_6", kMisaligned, {{3, 3, 6}, {9, 1, 4}});
   t.activation("gated_silu", {6}, {.kind = kSilu, .width = 256, .gated = true});
   t.activation("gelu_odd", {5, kMisaligned}, {.kind = kGelu, .width = 37, .in_place = true});
-  t.embedding("aligned", {40}, {.entries = 23, .width = 64});
+  t.embedding("aligned", {40}, {.entries = 23, .width = 64, .skipped_id = 22});
   t.embedding("odd", {9, kMisaligned}, {.entries = 50, .width = 13, .accumulate = true});
   t.cross_entropy("padded", {6}, {.classes = 1003, .padding = 21, .backward = true});
   t.cross_entropy("odd_forward", {4, kMisaligned}, {.classes = 37});
@@ -207,6 +207,7 @@ void add_elementwise(Table& t) {
 void add_vocabulary(Table& t) {
   t.embedding("one_row", {1}, {.entries = 3, .width = 1});
   t.embedding("one_id", {70, kStrided}, {.entries = 1, .width = 24, .accumulate = true});
+  t.embedding("skipped_zero", {30, kMisaligned}, {.entries = 4, .width = 5, .skipped_id = 0});
   t.embedding("many_rows", {1100}, {.entries = 300, .width = 8});
   t.embedding("wide", {5}, {.entries = 3, .width = 2056, .accumulate = true});
   t.cross_entropy("one_class", {1}, {.classes = 1, .padding = 7, .backward = true});

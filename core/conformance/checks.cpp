@@ -200,8 +200,9 @@ void check_embedding_backward(Trial& trial, const EmbeddingCase& c) {
   const Operand ids = trial.token_vector("ids", DType::i32, indices_below(c.entries));
   const Operand dy = trial.per_token("dy", c.width, uniform());
   const Operand dtable =
-      total(trial, "dtable", reference::embedding_backward(ids.values(), dy.values(), c.entries), true);
-  trial.run([&] { return Ops{ops::EmbeddingBackward{ids, dy, dtable}}; });
+      total(trial, "dtable",
+            reference::embedding_backward(ids.values(), dy.values(), c.entries, c.skipped_id), true);
+  trial.run([&] { return Ops{ops::EmbeddingBackward{ids, dy, dtable, c.skipped_id}}; });
 }
 
 void check_cross_entropy(Trial& trial, const CrossEntropyCase& c) {

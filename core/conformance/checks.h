@@ -64,6 +64,7 @@ struct EmbeddingCase {
   int64_t entries = 0;
   int64_t width = 0;
   bool accumulate = false;
+  int32_t skipped_id = -1;
 };
 void check_embedding(Trial& trial, const EmbeddingCase& c);
 void check_embedding_backward(Trial& trial, const EmbeddingCase& c);

@@ -200,10 +200,11 @@ Expected embedding(const Matrix& ids, const Matrix& table, const Matrix& initial
   return y;
 }
 
-Expected embedding_backward(const Matrix& ids, const Matrix& dy, int64_t entries) {
+Expected embedding_backward(const Matrix& ids, const Matrix& dy, int64_t entries, int32_t skipped_id) {
   Expected dtable(entries, dy.columns);
   const double error = sum_error(dy.rows);
   for (int64_t t = 0; t < dy.rows; ++t) {
+    if (ids(0, t) == skipped_id) continue;
     for (int64_t i = 0; i < dy.columns; ++i) {
       dtable(static_cast<int64_t>(ids(0, t)), i) += times({1, error}, dy(t, i));
     }

@@ -38,7 +38,7 @@ Expected activation_backward(ops::ActivationKind kind, const Matrix& x, const Ma
 
 // `initial` is added if it is there.
 Expected embedding(const Matrix& ids, const Matrix& table, const Matrix& initial);
-Expected embedding_backward(const Matrix& ids, const Matrix& dy, int64_t entries);
+Expected embedding_backward(const Matrix& ids, const Matrix& dy, int64_t entries, int32_t skipped_id);
 
 struct CrossEntropyResults {
   Expected losses, dlogits;
