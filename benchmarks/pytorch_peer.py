@@ -1,0 +1,101 @@
+"""Times training steps of a `transformers` model in PyTorch, and prints them as one JSON line.
+
+The model has random weights, SDPA attention, no dropout and no key/value cache. A step is forward and
+backward over each micro-batch, global clipping and fused AdamW: the same work as a step of Strata.
+"""
+
+import argparse
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", type=Path, help="a Hugging Face config.json")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument(
+        "--precision", choices=["fp32", "bf16"], required=True, help="bf16 is autocast over fp32 weights"
+    )
+    parser.add_argument("--compile", action="store_true", help="use torch.compile on the model and its loss")
+    parser.add_argument("--length", type=int, default=512, help="tokens in a sequence")
+    parser.add_argument("--micro-batch", type=int, default=4, help="sequences in a micro-batch")
+    parser.add_argument("--accumulation", type=int, default=1, help="micro-batches in a step")
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--threads", type=int, help="default: PyTorch's choice")
+    return parser.parse_args()
+
+
+def build_model(config_path: Path, device: str) -> Any:
+    keys = json.loads(config_path.read_text())
+    keys.update({key: 0.0 for key in keys if key.endswith(("pdrop", "dropout"))}, use_cache=False)
+    if keys["model_type"] == "gpt2":
+        keys.update(attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
+    config = transformers.AutoConfig.for_model(**keys)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, attn_implementation="sdpa", dtype=torch.float32
+        )
+    model.loss_type = "ForCausalLM"  # GPT-2 has none, and the warning about that would split the compiled graph
+    return model.train()
+
+
+def build_optimizer(model: torch.nn.Module) -> torch.optim.Optimizer:
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": 0.1},
+        {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, lr=3e-4, betas=(0.9, 0.95), eps=1e-8, fused=True)
+
+
+def main() -> None:
+    options = parse_arguments()
+    transformers.logging.set_verbosity_error()
+    torch.manual_seed(0)
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    model = build_model(options.config, options.device)
+    optimizer = build_optimizer(model)
+
+    # Returning the loss alone lets the compiler drop the logits as early as it can.
+    def loss_of(tokens: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(options.device, torch.bfloat16, enabled=options.precision == "bf16"):
+            loss: torch.Tensor = model(input_ids=tokens, labels=tokens).loss
+        return loss
+
+    forward: Callable[[torch.Tensor], torch.Tensor] = torch.compile(loss_of) if options.compile else loss_of
+    shape = (options.accumulation, options.micro_batch, options.length)
+    seconds, losses = [], []
+    for _ in range(options.steps):
+        batch = torch.randint(model.config.vocab_size, shape, device=options.device)
+        start = time.perf_counter()
+        total = torch.zeros((), device=options.device)
+        for tokens in batch:
+            loss = forward(tokens.clone()) / options.accumulation
+            loss.backward()
+            total += loss.detach()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(total.item())  # waits for the device
+        seconds.append(time.perf_counter() - start)
+
+    result = {
+        "step_seconds": seconds,
+        "loss": losses,
+        "tokens_per_step": options.accumulation * options.micro_batch * options.length,
+        "torch": torch.__version__,
+        "transformers": transformers.__version__,
+    }
+    if options.device == "cuda":
+        result["peak_device_bytes"] = torch.cuda.max_memory_reserved()
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()
