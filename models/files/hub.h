@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <filesystem>
 #include <string>
 
@@ -12,8 +13,13 @@ struct HubSettings {
   std::string endpoint = "https://huggingface.co";
   std::string token;
   bool offline = false;
+  std::string ca_bundle;  // empty: the system's certificates
+  std::string ca_folder;
+  std::chrono::seconds stall_limit{60};         // a request that is silent for this long has failed
+  std::chrono::milliseconds retry_pause{1000};  // doubles with each failure in a row
 
-  // From HF_HOME, HF_HUB_CACHE, HF_TOKEN, HF_ENDPOINT, HF_HUB_OFFLINE and the token file.
+  // From HF_HOME, HF_HUB_CACHE, HF_TOKEN, HF_ENDPOINT, HF_HUB_OFFLINE, the token file and the others that
+  // docs/models.md lists.
   static HubSettings from_environment();
 };
 

@@ -24,6 +24,7 @@ struct ModelExport {
 };
 
 // Writes config.json and safetensors weights into an existing folder, in bounded memory, and syncs them.
-void write_model(const std::filesystem::path& folder, const ModelExport& model, const ReadParameter& read);
+// Returns the dtype written: the one asked for, or f32 if that was f16 and a weight lies beyond its range.
+DType write_model(const std::filesystem::path& folder, const ModelExport& model, const ReadParameter& read);
 
 }  // namespace strata

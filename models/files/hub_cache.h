@@ -1,0 +1,49 @@
+#pragma once
+
+// One model's part of the cache that huggingface_hub keeps:
+//   models--ORG--NAME/blobs/ETAG               a file's contents
+//                    /snapshots/COMMIT/NAME    a link to a blob
+//                    /.no_exist/COMMIT/NAME    says that the commit has no such file
+//                    /refs/main                the newest commit seen
+//   .locks/models--ORG--NAME/ETAG.lock         held while the blob is written
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+#include "core/file.h"
+#include "core/reporter.h"
+
+namespace strata {
+
+// Commits and ETags come from a server and become file names, so they must pass these.
+bool is_commit(std::string_view text);
+bool is_blob_name(std::string_view text);
+
+// Whether the file has the hash that `etag` states: SHA-256 for large files, Git's SHA-1 for others. An ETag
+// of neither form, as a mirror may send, states none and matches any file.
+bool matches_etag(const File& file, const std::string& etag);
+
+class HubCache {
+ public:
+  HubCache(const std::filesystem::path& cache_folder, const std::string& id);
+
+  std::string main_commit() const;  // empty if there is none
+  std::filesystem::path snapshot(const std::string& commit) const { return root_ / "snapshots" / commit; }
+  std::filesystem::path blob(const std::string& etag) const { return root_ / "blobs" / etag; }
+  bool has(const std::string& commit, const std::string& name) const;
+  bool lacks_for_certain(const std::string& commit, const std::string& name) const;
+
+  // These two only save later requests, so a cache that cannot be written is no error.
+  void note_main_commit(const std::string& commit) const;
+  void note_absent(const std::string& commit, const std::string& name) const;
+
+  // Waits for other processes that write this blob. Closing the file lets the next one in.
+  File lock_blob(const std::string& etag, Reporter& reporter) const;
+  void link(const std::string& commit, const std::string& name, const std::string& etag) const;
+
+ private:
+  std::filesystem::path root_;
+};
+
+}  // namespace strata

@@ -1,0 +1,154 @@
+#include "models/files/model_writer.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.h"
+#include "core/file.h"
+#include "models/files/safetensors.h"
+#include "models/files/transpose.h"
+#include "models/files/weight_files.h"
+
+namespace strata {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int64_t kChunkElements = int64_t{1} << 18;
+constexpr int64_t kBandElements = int64_t{1} << 22;
+
+using Shard = std::span<const Parameter>;
+
+// Takes the next values in the file's order.
+using Emit = std::function<void(std::span<const float> values)>;
+
+// A band of the file's rows is a band of columns in memory, so each band takes a pass over the matrix.
+void stream_transposed(const Parameter& parameter, const ReadParameter& read, const Emit& emit) {
+  const int64_t rows = parameter.shape[0], columns = parameter.shape[1];
+  const int64_t band_columns = std::clamp<int64_t>(kBandElements / rows, 1, columns);
+  const int64_t chunk_rows = std::clamp<int64_t>(kChunkElements / columns, 1, rows);
+  std::vector<float> band(band_columns * rows), chunk(chunk_rows * columns);
+  for (int64_t left = 0; left < columns; left += band_columns) {
+    const int64_t width = std::min(band_columns, columns - left);
+    for (int64_t top = 0; top < rows; top += chunk_rows) {
+      const int64_t height = std::min(chunk_rows, rows - top);
+      read(parameter, top * columns, std::span(chunk).first(height * columns));
+      transpose(chunk.data() + left, columns, height, width, band.data() + top, rows);
+    }
+    emit(std::span(band).first(width * rows));
+  }
+}
+
+void stream(const Parameter& parameter, const ReadParameter& read, const Emit& emit) {
+  if (parameter.stored_transposed) return stream_transposed(parameter, read, emit);
+  std::vector<float> chunk;
+  for (int64_t first = 0; first < parameter.elements(); first += kChunkElements) {
+    chunk.resize(std::min(kChunkElements, parameter.elements() - first));
+    read(parameter, first, chunk);
+    emit(chunk);
+  }
+}
+
+bool fits_f16(const std::vector<Parameter>& parameters, const ReadParameter& read) {
+  constexpr float kRoundsToInfinity = 65520;
+  bool fits = true;
+  for (const Parameter& parameter : parameters) {
+    stream(parameter, read, [&](std::span<const float> values) {
+      for (const float value : values) fits &= !(std::fabs(value) >= kRoundsToInfinity);
+    });
+  }
+  return fits;
+}
+
+// A tensor is never split, so one that exceeds the limit has a shard of its own.
+std::vector<Shard> split_into_shards(Shard parameters, DType dtype, int64_t limit_bytes) {
+  std::vector<Shard> shards;
+  size_t first = 0;
+  int64_t filled = 0;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const int64_t bytes = parameters[i].elements() * size_of(dtype);
+    if (i > first && filled + bytes > limit_bytes) {
+      shards.push_back(parameters.subspan(first, i - first));
+      first = i;
+      filled = 0;
+    }
+    filled += bytes;
+  }
+  shards.push_back(parameters.subspan(first));
+  return shards;
+}
+
+void write_shard(const fs::path& path, Shard shard, DType dtype, const ReadParameter& read) {
+  std::vector<StoredTensor> tensors;
+  for (const Parameter& parameter : shard) {
+    tensors.push_back({.name = parameter.name,
+                       .type = safetensors_type_of(dtype),
+                       .shape = parameter.shape,
+                       .bytes = parameter.elements() * size_of(dtype)});
+    if (parameter.stored_transposed) std::swap(tensors.back().shape[0], tensors.back().shape[1]);
+  }
+  File file = File::create(path);
+  file.write(make_safetensors_header(tensors));
+  std::vector<uint16_t> halves;
+  for (const Parameter& parameter : shard) {
+    stream(parameter, read, [&](std::span<const float> values) {
+      const int64_t bytes = std::ssize(values) * size_of(dtype);
+      if (dtype == DType::f32) return file.write(values.data(), bytes);
+      halves.resize(values.size());
+      encode_floats(values.data(), dtype, std::ssize(values), halves.data());
+      file.write(halves.data(), bytes);
+    });
+  }
+  file.sync();
+}
+
+void write_weights(const fs::path& folder, const ModelExport& model, DType dtype, const ReadParameter& read) {
+  // An earlier export in the other form would hide this one, or be mistaken for it.
+  std::error_code ignored;
+  fs::remove(folder / kWeightsName, ignored);
+  fs::remove(folder / kIndexName, ignored);
+
+  const std::vector<Shard> shards = split_into_shards(model.parameters, dtype, model.shard_bytes);
+  if (shards.size() == 1) return write_shard(folder / kWeightsName, shards[0], dtype, read);
+  Json::Object weight_map;
+  int64_t total_bytes = 0;
+  for (size_t i = 0; i < shards.size(); ++i) {
+    const std::string name = fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
+    write_shard(folder / name, shards[i], dtype, read);
+    for (const Parameter& parameter : shards[i]) {
+      weight_map.emplace_back(parameter.name, name);
+      total_bytes += parameter.elements() * size_of(dtype);
+    }
+  }
+  const Json index = Json::Object{{"metadata", Json::Object{{"total_size", total_bytes}}},
+                                  {"weight_map", std::move(weight_map)}};
+  write_file_atomically(folder / kIndexName, index.dump(2) + "\n");
+}
+
+// `transformers` 4 reads torch_dtype and 5 reads dtype. The source's spelling is kept, if it has one.
+Json with_dtype(Json config, DType dtype) {
+  const char* name = dtype == DType::f32 ? "float32" : dtype == DType::bf16 ? "bfloat16" : "float16";
+  const bool has_neither = !config.find("torch_dtype") && !config.find("dtype");
+  for (const char* key : {"torch_dtype", "dtype"}) {
+    if (has_neither || config.find(key)) config.set(key, name);
+  }
+  return config;
+}
+
+}  // namespace
+
+DType write_model(const fs::path& folder, const ModelExport& model, const ReadParameter& read) {
+  const bool overflows = model.dtype == DType::f16 && !fits_f16(model.parameters, read);
+  const DType dtype = overflows ? DType::f32 : model.dtype;
+  write_weights(folder, model, dtype, read);
+  write_file_atomically(folder / "config.json", with_dtype(model.config, dtype).dump(2) + "\n");
+
+  const fs::path generation = model.source_folder / "generation_config.json";
+  std::error_code ignored;
+  if (!model.source_folder.empty() && fs::is_regular_file(generation, ignored)) {
+    write_file_atomically(folder / generation.filename(), read_file(generation, Json::kMaxFileBytes));
+  }
+  return dtype;
+}
+
+}  // namespace strata

@@ -1,0 +1,169 @@
+#include "models/files/weight_reader.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "models/files/transpose.h"
+
+namespace strata {
+namespace {
+
+constexpr int64_t kChunkElements = int64_t{1} << 17;  // small enough to stay in cache between two passes
+
+// Takes away what DistributedDataParallel, torch.compile and PEFT add to a name.
+std::string unwrap(std::string name) {
+  constexpr std::string_view kCompiled = "_orig_mod.";  // blocks may be compiled one by one
+  for (size_t at = 0; (at = name.find(kCompiled, at)) != std::string::npos;) name.erase(at, kCompiled.size());
+  for (const std::string_view wrapper : {"module.", "base_model.model.", "module."}) {
+    if (name.starts_with(wrapper)) name.erase(0, wrapper.size());
+  }
+  return name;
+}
+
+// Masks and tables that old releases of `transformers` saved. The first dot keeps "c_attn.bias" out.
+bool is_buffer(std::string_view name) {
+  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
+         name.ends_with("rotary_emb.inv_freq");
+}
+
+void check_tensor(const File& file, const StoredTensor& tensor, const Parameter& parameter) {
+  if (!float_dtype_of(tensor.type)) {
+    throw InputError("{}: tensor {} has dtype {}. Strata reads F32, F16 and BF16: use unquantized weights.",
+                     file.path().string(), quote(tensor.name), quote(tensor.type));
+  }
+  std::vector<int64_t> expected = parameter.shape;
+  if (parameter.stored_transposed) std::reverse(expected.begin(), expected.end());
+  if (tensor.shape != expected) {
+    throw InputError(
+        "{}: tensor {} has shape {}, but config.json implies {}. Use the config.json of these weights.",
+        file.path().string(), quote(tensor.name), format_shape(tensor.shape), format_shape(expected));
+  }
+}
+
+}  // namespace
+
+WeightReader::WeightReader(const std::filesystem::path& folder, const std::vector<Parameter>& parameters,
+                           const FileNaming& naming, Reporter& reporter)
+    : files_(open_weight_files(folder, reporter)) {
+  locate_tensors(parameters, naming);
+  resolve_tie(naming);
+  std::vector<std::string> missing;
+  for (const Parameter& parameter : parameters) {
+    if (!locations_.contains(parameter.name)) missing.push_back(parameter.name);
+  }
+  if (missing.empty()) return;
+  const bool only_head = missing == std::vector<std::string>{"lm_head.weight"};
+  throw InputError("{}: the weights lack {} of the model's {} tensors, starting with {}. {}", folder.string(),
+                   missing.size(), parameters.size(), quote(missing.front()),
+                   only_head
+                       ? "If the head shares the embedding, set tie_word_embeddings to true in config.json."
+                       : "Use the config.json of these weights.");
+}
+
+void WeightReader::locate_tensors(const std::vector<Parameter>& parameters, const FileNaming& naming) {
+  std::map<std::string, const Parameter*> wanted;
+  for (const Parameter& parameter : parameters) wanted[parameter.name] = &parameter;
+  if (!naming.tied_copy.empty()) wanted[naming.tied_copy] = wanted.at(naming.tied_source);
+
+  for (const WeightFile& weights : files_) {
+    const std::string path = weights.file.path();
+    for (const StoredTensor& tensor : weights.tensors) {
+      const std::string name = unwrap(tensor.name);
+      auto match = wanted.find(name);
+      if (match == wanted.end()) match = wanted.find(naming.optional_prefix + name);
+      if (match == wanted.end() && is_buffer(name)) continue;
+      if (match == wanted.end()) {
+        throw InputError(
+            "{}: tensor {} is not part of the model that config.json describes. Use the config.json of these "
+            "weights, which must be those of a causal language model.",
+            path, quote(tensor.name));
+      }
+      check_tensor(weights.file, tensor, *match->second);
+      const auto [earlier, is_new] = locations_.emplace(match->first, Location{&weights.file, &tensor});
+      if (!is_new) {
+        throw InputError("{}: tensors {} and {} name the same parameter. Keep one.", path,
+                         quote(earlier->second.tensor->name), quote(tensor.name));
+      }
+    }
+  }
+}
+
+// Either name may stand for a tied matrix. If both are stored and differ, `transformers` unties them, so
+// training them as one would be training another model.
+void WeightReader::resolve_tie(const FileNaming& naming) {
+  const auto stored_copy = locations_.extract(naming.tied_copy);
+  if (stored_copy.empty()) return;
+  const Location copy = stored_copy.mapped();
+  const auto [source, was_missing] = locations_.emplace(naming.tied_source, copy);
+  if (was_missing) return;
+
+  const int64_t elements = copy.tensor->bytes / size_of(copy.dtype());
+  std::vector<float> of_copy, of_source;
+  for (int64_t first = 0; first < elements; first += kChunkElements) {
+    of_copy.resize(std::min(kChunkElements, elements - first));
+    of_source.resize(of_copy.size());
+    copy.read(first, of_copy);
+    source->second.read(first, of_source);
+    if (std::memcmp(of_copy.data(), of_source.data(), of_copy.size() * sizeof(float)) != 0) {
+      throw InputError(
+          "{}: config.json ties {} to {}, but their values differ. Set tie_word_embeddings to false there to "
+          "train both.",
+          copy.file->path().string(), quote(naming.tied_copy), quote(naming.tied_source));
+    }
+  }
+}
+
+DType WeightReader::stored_dtype() const {
+  std::map<DType, int64_t> elements;
+  DType commonest = DType::f32;
+  for (const auto& [name, location] : locations_) {
+    const DType dtype = location.dtype();
+    elements[dtype] += location.tensor->bytes / size_of(dtype);
+    if (elements[dtype] > elements[commonest]) commonest = dtype;
+  }
+  return commonest;
+}
+
+void WeightReader::read(const Parameter& parameter, int64_t first, std::span<float> values) const {
+  STRATA_CHECK(first >= 0 && first + std::ssize(values) <= parameter.elements());
+  const Location& location = locations_.at(parameter.name);
+  if (!parameter.stored_transposed) return location.read(first, values);
+
+  // The wanted rows are a band of the file's columns. Take it a block of the file's rows at a time.
+  const int64_t rows = parameter.shape[0], columns = parameter.shape[1];
+  STRATA_CHECK(first % columns == 0 && std::ssize(values) % columns == 0);
+  const int64_t band_start = first / columns, band = std::ssize(values) / columns;
+  constexpr int64_t kBlockRows = 32;
+  std::vector<float> block(kBlockRows * band);
+  for (int64_t top = 0; top < columns; top += kBlockRows) {
+    const int64_t count = std::min(kBlockRows, columns - top);
+    if (band == rows) {
+      location.read(top * rows, std::span(block).first(count * band));
+    } else {
+      for (int64_t row = 0; row < count; ++row) {
+        location.read((top + row) * rows + band_start, std::span(block).subspan(row * band, band));
+      }
+    }
+    transpose(block.data(), band, count, band, values.data() + top, columns);
+  }
+}
+
+DType WeightReader::Location::dtype() const {
+  return *float_dtype_of(tensor->type);
+}
+
+void WeightReader::Location::read(int64_t first, std::span<float> values) const {
+  const DType stored = dtype();
+  const int64_t width = size_of(stored), start = tensor->offset + first * width, total = std::ssize(values);
+  if (stored == DType::f32) return file->read_at(start, values.data(), total * width);
+  std::vector<uint16_t> halves(std::min(kChunkElements, total));
+  for (int64_t done = 0; done < total; done += kChunkElements) {
+    const int64_t count = std::min(kChunkElements, total - done);
+    file->read_at(start + done * width, halves.data(), count * width);
+    decode_floats(halves.data(), stored, count, values.data() + done);
+  }
+}
+
+}  // namespace strata
