@@ -41,7 +41,9 @@ def build_model(config_path: Path, device: str) -> Any:
         model = transformers.AutoModelForCausalLM.from_config(
             config, attn_implementation="sdpa", dtype=torch.float32
         )
-    model.loss_type = "ForCausalLM"  # GPT-2 has none, and the warning about that would split the compiled graph
+    model.loss_type = (
+        "ForCausalLM"  # GPT-2 has none, and the warning about that would split the compiled graph
+    )
     return model.train()
 
 

@@ -1,0 +1,185 @@
+"""Remakes the files in this folder with `transformers` and `torch.optim.AdamW`, in fp32.
+
+rows.jsonl          pre-tokenized rows; step s (from 0) trains on rows 4s to 4s + 3
+CASE/model/         the initial model
+CASE/final/         its weights after ten steps
+CASE/expected.json  loss, grad_norm (before clipping) and lr of each step; and of the initial model,
+                    eval_loss over all rows and the greedy ids that follow the first row's first five
+"""
+
+import copy
+import json
+import random
+import shutil
+from pathlib import Path
+
+import torch
+import transformers
+from cases import CASES, VOCABULARY
+from safetensors.torch import save_file
+
+FOLDER = Path(__file__).parent
+STEPS, BATCH, LONGEST_ROW = 10, 4, 24
+LR, BETAS, EPS, DECAY, CLIP, WARMUP_STEPS = 1e-3, (0.9, 0.95), 1e-6, 0.1, 1.0, 2
+PROMPT_TOKENS, GREEDY_TOKENS = 5, 8
+LEAST_EFFECT = 2e-4  # of a mistake on the loss: twenty times the tests' tolerance
+
+
+def make_rows():
+    chance = random.Random(0)
+    rows = []
+    for number in range(STEPS * BATCH):
+        length = {0: LONGEST_ROW, 6: 2}.get(number, chance.randint(4, LONGEST_ROW))
+        ids = [chance.randrange(VOCABULARY) for _ in range(length)]
+        rows.append({"input_ids": ids})
+        if number % 3 == 1:  # a prompt without loss, and some holes
+            rows[-1]["labels"] = [
+                -100 if i < length // 3 or (chance.random() < 0.15 and i < length - 1) else token
+                for i, token in enumerate(ids)
+            ]
+    return rows
+
+
+def random_weights(config, seed):
+    """Large enough that attention is far from uniform, and with no tensor left at zero or one."""
+    generator = torch.Generator().manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(make_config(config))
+    weights = {}
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        is_norm_weight = parameter.dim() == 1 and name.endswith("weight")
+        weights[name] = 1 + 0.3 * noise if is_norm_weight else 0.3 * noise
+    return weights
+
+
+def make_config(keys):
+    return transformers.AutoConfig.for_model(**copy.deepcopy(keys))
+
+
+def write_json(path, value):
+    path.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def save_weights(folder, weights, shards=1):
+    folder.mkdir(parents=True)
+    if shards == 1:
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+        return
+    files = [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)]
+    weight_map = {name: files[i * shards // len(weights)] for i, name in enumerate(weights)}
+    for file in files:
+        save_file(
+            {n: w for n, w in weights.items() if weight_map[n] == file}, folder / file, {"format": "pt"}
+        )
+    metadata = {"total_size": sum(weight.nbytes for weight in weights.values())}
+    index = {"metadata": metadata, "weight_map": dict(sorted(weight_map.items()))}
+    write_json(folder / "model.safetensors.index.json", index)
+
+
+def save_initial_model(folder, case, seed):
+    dtype = getattr(torch, case.stored)
+    weights = {name: weight.to(dtype) for name, weight in random_weights(case.config, seed).items()}
+    if case.config["model_type"] == "gpt2":  # like the published files: no prefix, and a stored mask
+        weights = {name.removeprefix("transformer."): weight for name, weight in weights.items()}
+        positions = case.config["n_positions"]
+        for layer in range(case.config["n_layer"]):
+            weights[f"h.{layer}.attn.bias"] = torch.ones(1, 1, positions, positions).tril()
+    save_weights(folder, weights, case.shards)
+    write_json(folder / "config.json", case.config)
+
+
+def load(folder, config=None):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=make_config(config) if config else None,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        output_loading_info=True,
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def mean_loss(model, rows):
+    """The sum over all targets, divided by their count. Each row runs alone, so there is no padding."""
+    logits = [model(torch.tensor([row["input_ids"]]), use_cache=False).logits[0, :-1] for row in rows]
+    targets = [label for row in rows for label in row.get("labels", row["input_ids"])[1:]]
+    return torch.nn.functional.cross_entropy(torch.cat(logits), torch.tensor(targets))
+
+
+@torch.no_grad()
+def check_mistakes_show(folder, case, rows):
+    def first_losses(model):
+        return torch.stack([mean_loss(model, rows[s * BATCH : (s + 1) * BATCH]) for s in range(3)])
+
+    right = first_losses(load(folder))
+    for mistake in case.mistakes:
+        effect = (first_losses(load(folder, case.config | mistake)) / right - 1).abs().max().item()
+        assert effect > LEAST_EFFECT, f"{folder}: {mistake} moves the loss by only {effect}"
+
+
+@torch.no_grad()
+def greedy(model, prompt):
+    """Stops early at a near tie, which rounding could decide either way, and before a stop token."""
+    stops = torch.tensor(model.config.eos_token_id)
+    ids = []
+    while len(ids) < GREEDY_TOKENS:
+        best = model(torch.tensor([prompt + ids]), use_cache=False).logits[0, -1].topk(2)
+        if best.values[0] - best.values[1] < 1e-3 or torch.isin(best.indices[0], stops):
+            break
+        ids.append(best.indices[0].item())
+    assert len(ids) >= 4, ids
+    return ids
+
+
+def train(model, rows):
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": DECAY},
+        {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=BETAS, eps=EPS)
+    history = {"loss": [], "grad_norm": [], "lr": []}
+    model.train()
+    for step in range(STEPS):
+        lr = LR * min(1, (step + 1) / WARMUP_STEPS)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        loss = mean_loss(model, rows[step * BATCH : (step + 1) * BATCH])
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP).item()
+        assert norm > CLIP, "clipping must be active"
+        optimizer.step()
+        optimizer.zero_grad()
+        history["loss"].append(loss.item())
+        history["grad_norm"].append(norm)
+        history["lr"].append(lr)
+    return history
+
+
+def main():
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+    rows = make_rows()
+    assert any(CASES["llama2"].config["pad_token_id"] in row["input_ids"][:-1] for row in rows)
+    (FOLDER / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for seed, (name, case) in enumerate(CASES.items()):
+        folder = FOLDER / name
+        shutil.rmtree(folder, ignore_errors=True)
+        save_initial_model(folder / "model", case, seed)
+        check_mistakes_show(folder / "model", case, rows)
+        model = load(folder / "model")
+        with torch.no_grad():
+            initial = {
+                "eval_loss": mean_loss(model, rows).item(),
+                "greedy": greedy(model, rows[0]["input_ids"][:PROMPT_TOKENS]),
+            }
+        expected = train(model, rows) | initial
+        expected["made_with"] = f"torch {torch.__version__}, transformers {transformers.__version__}"
+        write_json(folder / "expected.json", expected)
+        save_weights(folder / "final", {name: p.detach() for name, p in model.named_parameters()})
+        print(name, expected["loss"][0], expected["grad_norm"][0], expected["greedy"])
+
+
+if __name__ == "__main__":
+    main()
