@@ -47,7 +47,9 @@ else()
 endif()
 set(CMAKE_CUDA_EXTENSIONS OFF)
 
-set(nvcc_options --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers
+# fmt 9 turns constexpr off under nvcc, and then fails to compile as C++20.
+set(nvcc_options --expt-relaxed-constexpr -DFMT_USE_CONSTEXPR=1
+                 -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers
                  -Xptxas=--warn-on-spills)
 if(STRATA_WARNINGS_AS_ERRORS)
   list(APPEND nvcc_options --Werror=all-warnings -Xptxas=--warning-as-error -Xcompiler=-Werror)

@@ -1,25 +1,14 @@
 #pragma once
 
-#include <cublas_v2.h>
-#include <cuda_runtime_api.h>
-
-#include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <span>
 #include <string>
 
+#include "core/cuda/context.h"
 #include "core/cuda/plugin_loader.h"
 #include "core/ops.h"
 
 namespace strata::cuda {
-
-// Where an attention op runs.
-struct AttentionContext {
-  cudaStream_t stream = nullptr;
-  cublasHandle_t blas = nullptr;  // bound to `stream`, with host pointer mode
-  std::span<std::byte> scratch;   // at least AttentionKernels::scratch_bytes
-};
 
 class FusedAttention;
 
@@ -30,8 +19,8 @@ class AttentionKernels {
   explicit AttentionKernels(CudaAttention choice);
   ~AttentionKernels();
 
-  void launch(const ops::Attention& op, const AttentionContext& context);
-  void launch(const ops::AttentionBackward& op, const AttentionContext& context);
+  void launch(const ops::Attention& op, const LaunchContext& context);
+  void launch(const ops::AttentionBackward& op, const LaunchContext& context);
 
   // As Device::scratch_bytes and Device::describe_attention.
   int64_t scratch_bytes(const ops::Attention& op);
