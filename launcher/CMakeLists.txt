@@ -1,0 +1,19 @@
+find_package(CLI11 REQUIRED)
+find_package(yaml-cpp REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
+
+# yaml-cpp 0.8 moved its target into a namespace.
+strata_library(launcher
+  SOURCES console.cpp data_view.cpp job_file.cpp ranks.cpp terminal_text.cpp yaml.cpp yaml_text.cpp
+  PUBLIC strata_job
+  PRIVATE $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp> PkgConfig::utf8proc)
+
+if(TARGET strata_engine)
+add_executable(strata command_line.cpp main.cpp)
+target_link_libraries(strata PRIVATE strata_launcher strata_engine CLI11::CLI11)
+# CLI11 is slow to optimise, and runs once.
+set_source_files_properties(command_line.cpp PROPERTIES
+  COMPILE_OPTIONS -O0
+  COMPILE_DEFINITIONS STRATA_VERSION="${PROJECT_VERSION}")
+endif()

@@ -1,0 +1,16 @@
+#pragma once
+
+// What `strata data show` prints.
+
+#include <string>
+
+#include "engine/commands.h"
+
+namespace strata {
+
+// Trained tokens stand between ⟦ and ⟧. Long documents are cut.
+std::string preview_as_text(const DataPreview& preview);
+
+std::string preview_as_json(const DataPreview& preview);
+
+}  // namespace strata

@@ -1,0 +1,59 @@
+#include "launcher/job_file.h"
+
+#include <cstdlib>
+
+#include "core/error.h"
+#include "core/file.h"
+#include "core/text.h"
+#include "engine/job/settings_reader.h"
+#include "launcher/yaml.h"
+
+namespace strata {
+namespace {
+
+constexpr const char* kCommandLine = "command line";
+
+void set_origins(Setting& setting) {
+  setting.origin = kCommandLine;
+  for (Setting& item : setting.items) set_origins(item);
+}
+
+// Only a list, a map or quoted text is YAML. The rest is taken as it stands, so that *.txt and a#b are paths.
+Setting parse_override_value(const std::string& text) {
+  if (text.empty() || text == "null" || text == "~") return {};
+  const std::string ends = {text.front(), text.back()};
+  const bool is_yaml = ends == "[]" || ends == "{}" || ends == "\"\"" || ends == "''";
+  return is_yaml ? parse_yaml(text, kCommandLine) : Setting::bare(text);
+}
+
+Setting parse_override(const std::string& text) {
+  const size_t equals = text.find('=');
+  if (equals == 0 || equals == std::string::npos) {
+    throw InputError("{}: {} is not of the form KEY=VALUE, such as optimizer.lr=1e-4.", kCommandLine,
+                     quote(text));
+  }
+  Setting settings{.kind = Setting::Kind::map, .items = {parse_override_value(text.substr(equals + 1))}};
+  settings.items.front().name = text.substr(0, equals);
+  set_origins(settings);
+  return settings;
+}
+
+}  // namespace
+
+Job read_job(const std::filesystem::path& path, const std::vector<std::string>& overrides) {
+  const char* variable = std::getenv("HOME");
+  const std::filesystem::path home = variable != nullptr ? variable : "";
+  Job job;
+  job.file = path;
+  const Setting settings = parse_yaml(read_file(path, kMaxYamlBytes), path.string());
+  if (settings.kind == Setting::Kind::map) {
+    apply_settings(settings, {.base = path.parent_path(), .home = home}, job);
+  } else if (settings.kind != Setting::Kind::null) {
+    throw InputError("{}: expected job keys such as 'output: runs/demo', but found {}.", settings.origin,
+                     describe(settings));
+  }
+  for (const std::string& text : overrides) apply_settings(parse_override(text), {.home = home}, job);
+  return job;
+}
+
+}  // namespace strata
