@@ -69,7 +69,10 @@ function(strata_cuda_sources)
   set(STRATA_CUDA_SOURCES "${paths}" CACHE INTERNAL "")
 endfunction()
 
-strata_cuda_sources(blas.cpp)
+strata_cuda_sources(
+  arenas.cpp blas.cpp cuda_device.cpp cuda_stream.cpp plugin.cpp requirements.cpp
+  kernels/cross_entropy.cu kernels/elementwise.cu kernels/embedding.cu kernels/linear.cpp kernels/norm.cu
+  kernels/sums.cu kernels/weights.cu)
 
 if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/attention/CMakeLists.txt)
   add_subdirectory(attention)

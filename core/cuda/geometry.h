@@ -4,6 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 
@@ -14,6 +15,9 @@ namespace strata::cuda {
 
 constexpr int kWarpSize = 32;
 constexpr int kMaxBlockThreads = 1024;
+
+// Kernels that give a row to one block count its columns in 32 bits. All other indices have 64.
+constexpr int64_t kMaxRowColumns = int64_t{1} << 30;
 
 struct Geometry {
   dim3 grid;
@@ -26,6 +30,11 @@ inline dim3 grid_of(int64_t blocks) {
   if (blocks > limit) throw Error("A kernel needs {} blocks, and CUDA allows {}.", blocks, limit);
   STRATA_CHECK(blocks > 0);
   return {static_cast<unsigned>(blocks)};
+}
+
+// The whole warps that cover `threads`, up to `limit`.
+inline dim3 block_of(int64_t threads, int64_t limit) {
+  return {static_cast<unsigned>(std::clamp<int64_t>(round_up(threads, kWarpSize), kWarpSize, limit))};
 }
 
 constexpr int kElementwiseThreads = 256;

@@ -24,6 +24,11 @@ struct Floats {
 
   __device__ float& operator[](int index) { return values[index]; }
   __device__ float operator[](int index) const { return values[index]; }
+
+  __device__ void operator+=(const Floats& other) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] += other[i];
+  }
 };
 
 // N elements as they lie in memory. Two bf16 values share a word, and so a register.
@@ -65,6 +70,14 @@ __device__ __forceinline__ Pack<T, N> pack_as(const Floats<N>& floats) {
   return pack;
 }
 
+template <typename T, int N>
+__device__ __forceinline__ Pack<T, N> filled_pack(float value) {
+  Floats<N> floats;
+#pragma unroll
+  for (int i = 0; i < N; ++i) floats[i] = value;
+  return pack_as<T>(floats);
+}
+
 template <int N, typename T>
 __device__ __forceinline__ Pack<T, N> load_pack(const T* from) {
   return *reinterpret_cast<const Pack<T, N>*>(from);
@@ -78,6 +91,22 @@ __device__ __forceinline__ Floats<N> load(const T* from) {
 template <int N, typename T>
 __device__ __forceinline__ void store(T* to, const Floats<N>& floats) {
   *reinterpret_cast<Pack<T, N>*>(to) = pack_as<T>(floats);
+}
+
+// Adds the packs fetch(first), fetch(first + step), ... to `sum` in order, with several loads in flight.
+template <int N, typename Fetch>
+__device__ __forceinline__ void add_packs(Floats<N>& sum, int64_t first, int64_t end, int64_t step,
+                                          const Fetch& fetch) {
+  constexpr int in_flight = 4;
+  for (int64_t at = first; at < end; at += in_flight * step) {
+    decltype(fetch(at)) packs[in_flight] = {};
+#pragma unroll
+    for (int i = 0; i < in_flight; ++i) {
+      if (at + i * step < end) packs[i] = fetch(at + i * step);
+    }
+#pragma unroll
+    for (int i = 0; i < in_flight; ++i) sum += unpack(packs[i]);
+  }
 }
 
 // The elements of a full pack.
@@ -105,6 +134,12 @@ void with_access(DType dtype, bool packed, const Action& action) {
   STRATA_CHECK(dtype == DType::f32 || dtype == DType::bf16);
   if (dtype == DType::f32) return packed ? action(Access<float, 4>{}) : action(Access<float, 1>{});
   return packed ? action(Access<Bf16, 8>{}) : action(Access<Bf16, 1>{});
+}
+
+template <typename Action>
+void with_element(DType dtype, const Action& action) {
+  STRATA_CHECK(dtype == DType::f32 || dtype == DType::bf16);
+  return dtype == DType::f32 ? action(Access<float, 1>{}) : action(Access<Bf16, 1>{});
 }
 
 template <typename Action>

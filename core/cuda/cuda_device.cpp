@@ -1,0 +1,103 @@
+#include "core/cuda/cuda_device.h"
+
+#include <variant>
+
+#include "core/cuda/arenas.h"
+#include "core/cuda/cuda_stream.h"
+#include "core/cuda/kernels/kernels.h"
+#include "core/cuda/requirements.h"
+
+namespace strata::cuda {
+namespace {
+
+class CudaDevice final : public Device {
+ public:
+  CudaDevice(const Gpu& gpu, const std::string& name, const CudaOptions& options)
+      : gpu_(gpu), attention_(options.attention) {
+    size_t free_bytes = 0, total_bytes = 0;
+    check(cudaMemGetInfo(&free_bytes, &total_bytes), "cudaMemGetInfo");
+    info_ = {.kind = options.emulated ? "cuda-emulated" : "cuda",
+             .description = name,
+             .total_bytes = static_cast<int64_t>(total_bytes),
+             .free_bytes = static_cast<int64_t>(free_bytes),
+             .shares_host_memory = false,
+             .has_bf16 = true};
+  }
+
+  const DeviceInfo& info() const override { return info_; }
+
+  std::unique_ptr<Arena> allocate(Tier tier, int64_t bytes) override {
+    make_current(gpu_);
+    return tier == Tier::device ? allocate_device_arena(bytes) : allocate_pinned_arena(bytes);
+  }
+
+  std::unique_ptr<Stream> create_stream(StreamKind kind) override {
+    return std::make_unique<CudaStream>(gpu_, kind, attention_);
+  }
+
+  std::unique_ptr<Event> create_event(Timing timing) override {
+    return std::make_unique<CudaEvent>(gpu_, timing);
+  }
+
+  int64_t scratch_bytes(const Op& op) override {
+    make_current(gpu_);
+    return std::visit([&](const auto& each) { return scratch_bytes_of(each); }, op);
+  }
+
+  std::string describe_attention(const ops::AttentionShape& shape, DType dtype) override {
+    make_current(gpu_);
+    return attention_.describe(shape, dtype);
+  }
+
+ private:
+  template <typename EachOp>
+  int64_t scratch_bytes_of(const EachOp& op) {
+    if constexpr (requires { attention_.scratch_bytes(op); }) return attention_.scratch_bytes(op);
+    if constexpr (requires { cuda::scratch_bytes(op, gpu_); }) return cuda::scratch_bytes(op, gpu_);
+    return 0;
+  }
+
+  Gpu gpu_;
+  AttentionKernels attention_;
+  DeviceInfo info_;
+};
+
+DriverReport ask_driver() {
+  DriverReport report;
+  report.status = cudaGetDeviceCount(&report.gpus);
+  report.status_text = cudaGetErrorString(report.status);
+  cudaDriverGetVersion(&report.driver_version);
+  forget_last_error();
+  return report;
+}
+
+void preload_kernels() {
+  preload_cross_entropy();
+  preload_elementwise();
+  preload_embedding();
+  preload_norm();
+  preload_sums();
+  preload_weights();
+}
+
+}  // namespace
+
+std::unique_ptr<Device> open_device(const CudaOptions& options) {
+  const int ordinal = choose_gpu(ask_driver(), options.local_rank);
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, ordinal), "cudaGetDeviceProperties");
+  const Gpu gpu{ordinal, properties.major * 10 + properties.minor, properties.multiProcessorCount};
+  require_supported_gpu(properties.name, gpu.architecture);
+
+  if (const cudaError_t status = cudaSetDevice(ordinal); status != cudaSuccess) {
+    forget_last_error();
+    throw InputError(
+        "GPU {} ({}) cannot be opened: {}. Check with nvidia-smi whether another program holds it.", ordinal,
+        std::string_view(properties.name), cudaGetErrorString(status));
+  }
+  require_kernels_for_gpu(properties.name, gpu.architecture, try_loading_a_kernel());
+  preload_kernels();
+  return std::make_unique<CudaDevice>(gpu, properties.name, options);
+}
+
+}  // namespace strata::cuda

@@ -1,0 +1,88 @@
+#include "core/cuda/cuda_stream.h"
+
+#include <variant>
+
+#include "core/cuda/kernels/kernels.h"
+
+namespace strata::cuda {
+
+CudaEvent::CudaEvent(const Gpu& gpu, Timing timing) : gpu_(gpu) {
+  make_current(gpu_);
+  const unsigned flags = cudaEventBlockingSync | (timing == Timing::timed ? 0U : cudaEventDisableTiming);
+  check(cudaEventCreateWithFlags(&handle_, flags), "cudaEventCreateWithFlags");
+}
+
+CudaEvent::~CudaEvent() {
+  cudaEventDestroy(handle_);
+}
+
+void CudaEvent::synchronize() {
+  make_current(gpu_);
+  check(cudaEventSynchronize(handle_), "work on the GPU");
+}
+
+double CudaEvent::seconds_since(const Event& earlier) const {
+  make_current(gpu_);
+  float milliseconds = 0;
+  check(cudaEventElapsedTime(&milliseconds, static_cast<const CudaEvent&>(earlier).handle_, handle_),
+        "cudaEventElapsedTime");
+  return milliseconds / 1e3;
+}
+
+void CudaStream::FinishAndDestroy::operator()(cudaStream_t stream) const {
+  cudaStreamSynchronize(stream);
+  cudaStreamDestroy(stream);
+}
+
+CudaStream::CudaStream(const Gpu& gpu, StreamKind kind, AttentionKernels& attention)
+    : gpu_(gpu), attention_(attention), end_(gpu, Timing::untimed) {
+  // A collective holds up other ranks until it starts, so its blocks go ahead of those of compute.
+  int lowest = 0, highest = 0;
+  check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "cudaDeviceGetStreamPriorityRange");
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking,
+                                     kind == StreamKind::compute ? lowest : highest),
+        "cudaStreamCreateWithPriority");
+  handle_.reset(stream);
+  if (kind == StreamKind::compute) blas_.emplace(stream);
+}
+
+void CudaStream::launch(const Op& op) {
+  STRATA_CHECK(blas_.has_value());
+  make_current(gpu_);
+  const LaunchContext context{gpu_, handle(), *blas_, scratch_};
+  std::visit(
+      [&](const auto& each) {
+        if constexpr (requires { attention_.launch(each, context); }) {
+          attention_.launch(each, context);
+        } else {
+          run(each, context);
+        }
+      },
+      op);
+}
+
+// Between two host arenas CUDA keeps the order, but copies before it returns.
+void CudaStream::copy(const std::byte* from, std::byte* to, int64_t bytes) {
+  if (bytes == 0) return;
+  make_current(gpu_);
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, handle()), "cudaMemcpyAsync");
+}
+
+void CudaStream::record(Event& event) {
+  make_current(gpu_);
+  check(cudaEventRecord(static_cast<CudaEvent&>(event).handle(), handle()), "cudaEventRecord");
+}
+
+void CudaStream::wait(const Event& event) {
+  make_current(gpu_);
+  check(cudaStreamWaitEvent(handle(), static_cast<const CudaEvent&>(event).handle(), 0),
+        "cudaStreamWaitEvent");
+}
+
+void CudaStream::synchronize() {
+  record(end_);
+  end_.synchronize();
+}
+
+}  // namespace strata::cuda

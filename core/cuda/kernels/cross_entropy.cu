@@ -1,0 +1,127 @@
+// A block takes one row, in tiles that fill its registers. The first pass runs from the row's end to its
+// start and the second back again, so the second finds its first tile in registers and the next ones in the
+// caches.
+
+#include <cfloat>
+#include <cmath>
+
+#include "core/cuda/kernels/kernels.h"
+#include "core/cuda/launch.cuh"
+#include "core/cuda/pack.cuh"
+#include "core/cuda/reduce.cuh"
+
+namespace strata::cuda {
+namespace {
+
+constexpr int kRowThreads = 1024;
+constexpr int kTilePacks = 6;  // for each thread
+
+// The sum of exp(logit - max) over some logits.
+struct Normaliser {
+  float max = -FLT_MAX;  // finite, so that a padding logit of -infinity adds 0
+  float sum = 0;
+
+  __device__ void raise_max(float new_max) {
+    sum *= __expf(max - new_max);
+    max = new_max;
+  }
+
+  template <int N>
+  __device__ void add(const Floats<N>& logits) {
+    float new_max = max;
+#pragma unroll
+    for (int i = 0; i < N; ++i) new_max = fmaxf(new_max, logits[i]);
+    raise_max(new_max);
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum += __expf(logits[i] - max);
+  }
+};
+
+// One thread's packs of a tile.
+template <typename T, int N>
+struct Tile {
+  Pack<T, N> packs[kTilePacks];
+
+  __device__ static int columns() { return static_cast<int>(blockDim.x) * N * kTilePacks; }
+  __device__ static int column(int start, int pack) { return start + (pack * blockDim.x + threadIdx.x) * N; }
+
+  __device__ void read(const T* row, int start, int end) {
+#pragma unroll
+    for (int pack = 0; pack < kTilePacks; ++pack) {
+      if (column(start, pack) < end) packs[pack] = load_pack<N>(row + column(start, pack));
+    }
+  }
+};
+
+// The tiles cover the whole packs of real classes. The few columns after them are taken one by one.
+template <typename T, int N>
+__global__ void __launch_bounds__(kRowThreads, 1)
+    cross_entropy_kernel(View<T> logits, View<const int32_t> targets, View<float> losses, int classes,
+                         bool backward, float gradient_scale) {
+  T* row = logits.row(blockIdx.x);
+  const int32_t target = targets.data[blockIdx.x];
+  const int columns = static_cast<int>(logits.columns);
+  if (target == kNoTarget) {
+    if (threadIdx.x == 0) losses.data[blockIdx.x] = 0;
+    for (int at = threadIdx.x * N; backward && at < columns; at += blockDim.x * N)
+      store(row + at, Floats<N>{});
+    return;
+  }
+  const float target_logit = threadIdx.x == 0 ? static_cast<float>(row[target]) : 0;
+  const int packed = classes - classes % N;
+
+  Normaliser normaliser;
+  if (packed + static_cast<int>(threadIdx.x) < classes) normaliser.add(load<1>(row + packed + threadIdx.x));
+  Tile<T, N> tile{};
+  for (int start = packed - packed % tile.columns(); start >= 0; start -= tile.columns()) {
+    tile.read(row, start, packed);
+#pragma unroll
+    for (int pack = 0; pack < kTilePacks; ++pack) {
+      if (tile.column(start, pack) < packed) normaliser.add(unpack(tile.packs[pack]));
+    }
+  }
+  normaliser.raise_max(block_reduce(normaliser.max, Max{}));
+  const float max = normaliser.max;
+  const float sum = block_reduce(normaliser.sum, Add{});
+  if (threadIdx.x == 0) losses.data[blockIdx.x] = logf(sum) + (max - target_logit);
+  if (!backward) return;
+
+  __syncthreads();  // thread 0 has read the target's logit
+  const float factor = gradient_scale / sum;
+  for (int start = 0; start < packed; start += tile.columns()) {
+    if (start > 0) tile.read(row, start, packed);
+#pragma unroll
+    for (int pack = 0; pack < kTilePacks; ++pack) {
+      if (tile.column(start, pack) >= packed) break;
+      Floats<N> values = unpack(tile.packs[pack]);
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = __expf(values[i] - max) * factor;
+      store(row + tile.column(start, pack), values);
+    }
+  }
+  for (int at = packed + threadIdx.x; at < columns; at += blockDim.x) {
+    row[at] = static_cast<T>(at < classes ? __expf(static_cast<float>(row[at]) - max) * factor : 0.0F);
+  }
+  __syncthreads();  // the target's column has been written as any other
+  if (threadIdx.x == 0) row[target] = static_cast<T>((__expf(target_logit - max) / sum - 1) * gradient_scale);
+}
+
+}  // namespace
+
+void run(const ops::CrossEntropy& op, const LaunchContext& context) {
+  STRATA_CHECK(op.logits.columns <= kMaxRowColumns);
+  const bool packed = op.logits.columns % pack_width(op.logits.dtype) == 0 && rows_aligned(op.logits);
+  with_access(op.logits.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
+    const Geometry geometry{grid_of(op.logits.rows),
+                            block_of(divide_up(op.classes, N * kTilePacks), kRowThreads)};
+    launch("cross_entropy", cross_entropy_kernel<T, N>, geometry, context.stream, view_of<T>(op.logits),
+           view_of<const int32_t>(op.targets), view_of<float>(op.losses), static_cast<int>(op.classes),
+           op.backward, op.gradient_scale);
+  });
+}
+
+void preload_cross_entropy() {
+  for_each_access([]<typename T, int N>(Access<T, N>) { preload(cross_entropy_kernel<T, N>); });
+}
+
+}  // namespace strata::cuda

@@ -1,0 +1,125 @@
+// RoPE and the activations: one thread for each pack.
+
+#include "core/cuda/kernels/kernels.h"
+#include "core/cuda/launch.cuh"
+#include "core/cuda/pack.cuh"
+
+namespace strata::cuda {
+namespace {
+
+// A thread takes a pack from the first half of a head, and its partner from the second.
+template <typename T, int N>
+__global__ void rope_kernel(View<T> x, View<const int32_t> positions, View<const float> table, float sign) {
+  const auto [row, pair] = pack_position(blockIdx.x, threadIdx.x, x.columns / 2, N);
+  if (row >= x.rows) return;
+  const int64_t half = table.columns / 2;
+  const int64_t within_half = pair % half;
+  T* first = x.row(row) + 2 * pair - within_half;
+  const Floats<N> a = load<N>(first);
+  const Floats<N> b = load<N>(first + half);
+  const float* angles = table.row(positions.data[row]) + within_half;
+  const Floats<N> cosine = load<N>(angles);
+  const Floats<N> sine = load<N>(angles + half);
+
+  Floats<N> new_a, new_b;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    new_a[i] = a[i] * cosine[i] - b[i] * (sign * sine[i]);
+    new_b[i] = b[i] * cosine[i] + a[i] * (sign * sine[i]);
+  }
+  store(first, new_a);
+  store(first + half, new_b);
+}
+
+// Both activations are x * sigmoid(x * (linear + cubic * x^2)), since (1 + tanh u) / 2 = sigmoid(2 u).
+struct Curve {
+  float linear;
+  float cubic;
+
+  __device__ float sigmoid(float x) const { return __fdividef(1, 1 + __expf(-x * (linear + cubic * x * x))); }
+  __device__ float value(float x) const { return x * sigmoid(x); }
+  __device__ float slope(float x) const {
+    const float s = sigmoid(x);
+    return s + x * s * (1 - s) * (linear + 3 * cubic * x * x);
+  }
+};
+
+Curve curve_of(ops::ActivationKind kind) {
+  constexpr double scale = 2 * 0.7978845608028654;  // 2 sqrt(2 / pi)
+  if (kind == ops::ActivationKind::silu) return {1, 0};
+  return {static_cast<float>(scale), static_cast<float>(scale * 0.044715)};
+}
+
+template <typename T, int N>
+__global__ void activation_kernel(View<const T> x, View<T> y, Curve curve) {
+  const auto [row, column] = pack_position(blockIdx.x, threadIdx.x, y.columns, N);
+  if (row >= y.rows) return;
+  const bool gated = x.columns > y.columns;
+  const Pack<T, N> gate_pack = load_pack<N>(x.row(row) + column);
+  const Floats<N> up = unpack(gated ? load_pack<N>(x.row(row) + y.columns + column) : filled_pack<T, N>(1));
+  const Floats<N> gate = unpack(gate_pack);
+
+  Floats<N> result;
+#pragma unroll
+  for (int i = 0; i < N; ++i) result[i] = curve.value(gate[i]) * up[i];
+  store(y.row(row) + column, result);
+}
+
+template <typename T, int N>
+__global__ void activation_backward_kernel(View<const T> x, View<const T> dy, View<T> dx, Curve curve) {
+  const auto [row, column] = pack_position(blockIdx.x, threadIdx.x, dy.columns, N);
+  if (row >= dy.rows) return;
+  const bool gated = x.columns > dy.columns;
+  const Pack<T, N> gate_pack = load_pack<N>(x.row(row) + column);
+  const Pack<T, N> gradient_pack = load_pack<N>(dy.row(row) + column);
+  const Floats<N> up = unpack(gated ? load_pack<N>(x.row(row) + dy.columns + column) : filled_pack<T, N>(1));
+  const Floats<N> gate = unpack(gate_pack);
+  const Floats<N> gradient = unpack(gradient_pack);
+
+  Floats<N> dgate, dup;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    dgate[i] = gradient[i] * up[i] * curve.slope(gate[i]);
+    dup[i] = gradient[i] * curve.value(gate[i]);
+  }
+  store(dx.row(row) + column, dgate);
+  if (gated) store(dx.row(row) + dy.columns + column, dup);
+}
+
+}  // namespace
+
+void run(const ops::Rope& op, const LaunchContext& context) {
+  const bool packed = op.table.columns / 2 % pack_width(op.x.dtype) == 0 && rows_aligned(op.x, op.table);
+  with_access(op.x.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
+    launch("rope", rope_kernel<T, N>, thread_per_pack(op.x.rows, op.x.columns / 2, N), context.stream,
+           view_of<T>(op.x), view_of<const int32_t>(op.positions), view_of<const float>(op.table),
+           op.backward ? -1.0F : 1.0F);
+  });
+}
+
+void run(const ops::Activation& op, const LaunchContext& context) {
+  const bool packed = op.y.columns % pack_width(op.y.dtype) == 0 && rows_aligned(op.x, op.y);
+  with_access(op.y.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
+    launch("activation", activation_kernel<T, N>, thread_per_pack(op.y.rows, op.y.columns, N), context.stream,
+           view_of<const T>(op.x), view_of<T>(op.y), curve_of(op.kind));
+  });
+}
+
+void run(const ops::ActivationBackward& op, const LaunchContext& context) {
+  const bool packed = op.dy.columns % pack_width(op.dy.dtype) == 0 && rows_aligned(op.x, op.dy, op.dx);
+  with_access(op.dy.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
+    launch("activation_backward", activation_backward_kernel<T, N>,
+           thread_per_pack(op.dy.rows, op.dy.columns, N), context.stream, view_of<const T>(op.x),
+           view_of<const T>(op.dy), view_of<T>(op.dx), curve_of(op.kind));
+  });
+}
+
+void preload_elementwise() {
+  for_each_access([]<typename T, int N>(Access<T, N>) {
+    preload(rope_kernel<T, N>);
+    preload(activation_kernel<T, N>);
+    preload(activation_backward_kernel<T, N>);
+  });
+}
+
+}  // namespace strata::cuda

@@ -1,0 +1,50 @@
+#include <algorithm>
+
+#include "core/cuda/blas.h"
+#include "core/cuda/kernels/kernels.h"
+
+namespace strata::cuda {
+namespace {
+
+// The workspace has one size however large the scratch is, since its size affects the algorithm.
+void multiply(const Product& product, const LaunchContext& context) {
+  context.blas.multiply(product,
+                        ScratchSpace(context.scratch).take_bytes(Blas::workspace_bytes(context.gpu)));
+}
+
+int64_t product_scratch_bytes(const Gpu& gpu) {
+  return ScratchSpace::cost(Blas::workspace_bytes(gpu));
+}
+
+}  // namespace
+
+void run(const ops::Linear& op, const LaunchContext& context) {
+  multiply({.a = op.x, .b = op.weight, .transpose_b = true, .c = op.residual, .bias = op.bias, .d = op.y},
+           context);
+}
+
+void run(const ops::LinearBackwardInput& op, const LaunchContext& context) {
+  multiply({.a = op.dy, .b = op.weight, .d = op.dx}, context);
+}
+
+void run(const ops::LinearBackwardWeights& op, const LaunchContext& context) {
+  if (!op.dbias.empty())
+    sum_columns(op.dy, op.dbias, op.accumulate, ScratchSpace(context.scratch), context.stream);
+  const Tensor earlier = op.accumulate ? op.dweight : Tensor{};
+  multiply({.a = op.dy, .transpose_a = true, .b = op.x, .c = earlier, .d = op.dweight}, context);
+}
+
+int64_t scratch_bytes(const ops::Linear& /*op*/, const Gpu& gpu) {
+  return product_scratch_bytes(gpu);
+}
+
+int64_t scratch_bytes(const ops::LinearBackwardInput& /*op*/, const Gpu& gpu) {
+  return product_scratch_bytes(gpu);
+}
+
+int64_t scratch_bytes(const ops::LinearBackwardWeights& op, const Gpu& gpu) {
+  const int64_t for_bias = op.dbias.empty() ? 0 : sum_columns_scratch_bytes(op.dy.rows, op.dy.columns);
+  return std::max(product_scratch_bytes(gpu), for_bias);
+}
+
+}  // namespace strata::cuda

@@ -1,0 +1,291 @@
+// A run is the `width` columns that are normalised together. A team, the threads that share threadIdx.y,
+// takes one run and holds it in registers, so memory is read once. The part of a run beyond 16 KiB is read
+// again.
+
+#include <algorithm>
+#include <bit>
+
+#include "core/cuda/kernels/kernels.h"
+#include "core/cuda/launch.cuh"
+#include "core/cuda/pack.cuh"
+#include "core/cuda/reduce.cuh"
+
+namespace strata::cuda {
+namespace {
+
+constexpr int kHeldPacks = 2;  // of each operand, by each thread
+constexpr int kNotHeld = -1;
+constexpr int kMaxTeamThreads = 512;
+constexpr int kSmallBlockThreads = 128;  // small teams share a block of about this size
+
+struct Runs {
+  int64_t count;
+  int64_t per_row;
+  int width;
+  float inverse_width;
+  float epsilon;
+  bool centered;  // subtracts the mean
+
+  // Null past the last run, and for an operand that is left out.
+  template <typename T>
+  __device__ T* find(const View<T>& matrix, int64_t run) const {
+    if (run >= count || matrix.data == nullptr) return nullptr;
+    return per_row == 1 ? matrix.row(run) : matrix.row(run / per_row) + run % per_row * width;
+  }
+};
+
+// Calls visit(slot, column) for this thread's packs that are held in registers.
+template <int N, typename Visit>
+__device__ __forceinline__ void for_held_packs(int width, const Visit& visit) {
+#pragma unroll
+  for (int slot = 0; slot < kHeldPacks; ++slot) {
+    const int column = (slot * blockDim.x + threadIdx.x) * N;
+    if (column < width) visit(slot, column);
+  }
+}
+
+// The same for all of its packs.
+template <int N, typename Visit>
+__device__ __forceinline__ void for_packs(int width, const Visit& visit) {
+  for_held_packs<N>(width, visit);
+#pragma unroll 1
+  for (int column = (kHeldPacks * blockDim.x + threadIdx.x) * N; column < width; column += blockDim.x * N) {
+    visit(kNotHeld, column);
+  }
+}
+
+// A thread's share of one run of one operand. A null run reads as zeros.
+template <typename T, int N>
+class Share {
+ public:
+  __device__ Share(const T* run, int width) : run_(run) {
+    for_held_packs<N>(run == nullptr ? 0 : width,
+                      [&](int slot, int column) { held_[slot] = load_pack<N>(run + column); });
+  }
+
+  __device__ Floats<N> get(int slot, int column) const {
+    if (slot != kNotHeld) return unpack(held_[slot]);
+    return run_ == nullptr ? Floats<N>{} : load<N>(run_ + column);
+  }
+
+ private:
+  const T* run_;
+  Pack<T, N> held_[kHeldPacks] = {};
+};
+
+template <typename T, int N>
+__device__ __forceinline__ float mean_of(const Share<T, N>& x, const Runs& runs) {
+  if (!runs.centered) return 0;
+  float sum = 0;
+  for_packs<N>(runs.width, [&](int slot, int column) {
+    const Floats<N> values = x.get(slot, column);
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum += values[i];
+  });
+  return block_reduce(sum, Add{}) / static_cast<float>(runs.width);
+}
+
+template <typename T, int N>
+__global__ void __launch_bounds__(kMaxTeamThreads, 2)
+    norm_kernel(View<const T> all_x, View<const T> weight, View<const T> bias, View<T> all_y, Runs runs) {
+  const int64_t run = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  const Share<T, N> x(runs.find(all_x, run), runs.width);
+  const float mean = mean_of(x, runs);
+  float squares = 0;
+  for_packs<N>(runs.width, [&](int slot, int column) {
+    const Floats<N> values = x.get(slot, column);
+#pragma unroll
+    for (int i = 0; i < N; ++i) squares += (values[i] - mean) * (values[i] - mean);
+  });
+  const float scale = rsqrtf(block_reduce(squares, Add{}) * runs.inverse_width + runs.epsilon);
+
+  T* y = runs.find(all_y, run);
+  if (y == nullptr) return;
+  for_packs<N>(runs.width, [&](int slot, int column) {
+    Floats<N> values = x.get(slot, column);
+    const Floats<N> w = load<N>(weight.data + column);
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = (values[i] - mean) * scale * w[i];
+    if (bias.data != nullptr) values += load<N>(bias.data + column);
+    store(y + column, values);
+  });
+}
+
+// A thread's columns of its team's sum over runs, which ends up in `row`. With a null row it is dropped.
+template <int N>
+class TeamSum {
+ public:
+  __device__ TeamSum(float* row, int width) : row_(row) {
+    for_packs<N>(row == nullptr ? 0 : width, [&](int slot, int column) {
+      if (slot == kNotHeld) store(row + column, Floats<N>{});
+    });
+  }
+
+  __device__ void add(int slot, int column, Floats<N> values) {
+    if (slot != kNotHeld) {
+      held_[slot] += values;
+    } else if (row_ != nullptr) {
+      values += load<N>(row_ + column);
+      store(row_ + column, values);
+    }
+  }
+
+  __device__ void finish(int width) {
+    for_held_packs<N>(row_ == nullptr ? 0 : width,
+                      [&](int slot, int column) { store(row_ + column, held_[slot]); });
+  }
+
+ private:
+  float* row_;
+  Floats<N> held_[kHeldPacks] = {};
+};
+
+// With n = (x - mean) * scale and g = dy * weight: dx = (g - mean(g) - n * mean(g * n)) * scale, where RMS
+// norm leaves out mean(g).
+struct RunStatistics {
+  float mean;
+  float scale;
+  float mean_g;
+  float mean_gn;
+};
+
+template <typename T, int N>
+__device__ __forceinline__ RunStatistics statistics_of(const Share<T, N>& x, const Share<T, N>& dy,
+                                                       const T* weight, const Runs& runs) {
+  const float mean = mean_of(x, runs);
+  float sums[3] = {};
+  for_packs<N>(runs.width, [&](int slot, int column) {
+    const Floats<N> values = x.get(slot, column), gradient = dy.get(slot, column),
+                    w = load<N>(weight + column);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      sums[0] += (values[i] - mean) * (values[i] - mean);
+      sums[1] += gradient[i] * w[i];
+      sums[2] += gradient[i] * w[i] * (values[i] - mean);
+    }
+  });
+  block_reduce_each(sums, Add{});
+  const float scale = rsqrtf(sums[0] * runs.inverse_width + runs.epsilon);
+  return {mean, scale, runs.centered ? sums[1] * runs.inverse_width : 0,
+          sums[2] * runs.inverse_width * scale};
+}
+
+// Each team takes many runs, and leaves their weight gradients summed in its row of `dweights` and `dbiases`.
+// It starts to load the next run before it works on this one, which keeps the memory busy.
+template <typename T, int N>
+__global__ void __launch_bounds__(kMaxTeamThreads, 1)
+    norm_backward_kernel(View<const T> all_x, View<const T> weight, View<const T> all_dy,
+                         View<const T> all_dresidual, View<T> all_dx, View<float> dweights,
+                         View<float> dbiases, Runs runs) {
+  const int64_t team = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  TeamSum<N> dweight(dweights.row(team), runs.width);
+  TeamSum<N> dbias(dbiases.data == nullptr ? nullptr : dbiases.row(team), runs.width);
+  Share<T, N> next_x(runs.find(all_x, team), runs.width);
+  Share<T, N> next_dy(runs.find(all_dy, team), runs.width);
+
+  for (int64_t run = team; run - threadIdx.y < runs.count; run += dweights.rows) {
+    const Share<T, N> x = next_x, dy = next_dy;
+    const Share<T, N> dresidual(runs.find(all_dresidual, run), runs.width);
+    next_x = Share<T, N>(runs.find(all_x, run + dweights.rows), runs.width);
+    next_dy = Share<T, N>(runs.find(all_dy, run + dweights.rows), runs.width);
+    const RunStatistics statistics = statistics_of(x, dy, weight.data, runs);
+
+    T* dx = runs.find(all_dx, run);
+    for_packs<N>(dx == nullptr ? 0 : runs.width, [&](int slot, int column) {
+      const Floats<N> values = x.get(slot, column), gradient = dy.get(slot, column);
+      const Floats<N> w = load<N>(weight.data + column);
+      Floats<N> result = dresidual.get(slot, column), for_weight;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const float n = (values[i] - statistics.mean) * statistics.scale;
+        result[i] += (gradient[i] * w[i] - statistics.mean_g - n * statistics.mean_gn) * statistics.scale;
+        for_weight[i] = gradient[i] * n;
+      }
+      store(dx + column, result);
+      dweight.add(slot, column, for_weight);
+      dbias.add(slot, column, gradient);
+    });
+  }
+  dweight.finish(runs.width);
+  dbias.finish(runs.width);
+}
+
+template <typename NormOp>
+Runs runs_of(const NormOp& op) {
+  const int64_t width = op.weight.columns;
+  STRATA_CHECK(width <= kMaxRowColumns);
+  return {.count = op.x.elements() / width,
+          .per_row = op.x.columns / width,
+          .width = static_cast<int>(width),
+          .inverse_width = 1.0F / static_cast<float>(width),
+          .epsilon = op.epsilon,
+          .centered = op.kind == ops::NormKind::layer};
+}
+
+// A team for each run.
+Geometry forward_geometry(const Runs& runs, int64_t pack_width) {
+  const auto wanted = static_cast<unsigned>(divide_up(runs.width, pack_width * kHeldPacks));
+  const unsigned team = wanted < kWarpSize ? std::bit_ceil(wanted) : block_of(wanted, kMaxTeamThreads).x;
+  const unsigned teams = std::max(1U, kSmallBlockThreads / team);
+  return {grid_of(divide_up(runs.count, teams)), dim3(team, teams)};
+}
+
+// No more teams than the GPU runs at once: the launch bounds leave registers for kMaxTeamThreads threads.
+Geometry backward_geometry(const Runs& runs, int64_t pack_width, const Gpu& gpu) {
+  Geometry geometry = forward_geometry(runs, pack_width);
+  const unsigned resident = kMaxTeamThreads / (geometry.block.x * geometry.block.y) * gpu.multiprocessors;
+  geometry.grid.x = std::min(geometry.grid.x, resident);
+  return geometry;
+}
+
+int64_t teams_in(const Geometry& geometry) {
+  return int64_t{geometry.grid.x} * geometry.block.y;
+}
+
+}  // namespace
+
+void run(const ops::Norm& op, const LaunchContext& context) {
+  const Runs runs = runs_of(op);
+  const bool packed =
+      runs.width % pack_width(op.x.dtype) == 0 && rows_aligned(op.x, op.weight, op.bias, op.y);
+  with_access(op.x.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
+    launch("norm", norm_kernel<T, N>, forward_geometry(runs, N), context.stream, view_of<const T>(op.x),
+           view_of<const T>(op.weight), view_of<const T>(op.bias), view_of<T>(op.y), runs);
+  });
+}
+
+void run(const ops::NormBackward& op, const LaunchContext& context) {
+  const Runs runs = runs_of(op);
+  const bool packed =
+      runs.width % pack_width(op.x.dtype) == 0 && rows_aligned(op.x, op.weight, op.dy, op.dresidual, op.dx);
+  const Geometry geometry = backward_geometry(runs, packed ? pack_width(op.x.dtype) : 1, context.gpu);
+  ScratchSpace scratch(context.scratch);
+  const Tensor dweights = scratch.take(DType::f32, teams_in(geometry), runs.width);
+  const Tensor dbiases = scratch.take(DType::f32, teams_in(geometry), op.dbias.elements());
+
+  with_access(op.x.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
+    launch("norm_backward", norm_backward_kernel<T, N>, geometry, context.stream, view_of<const T>(op.x),
+           view_of<const T>(op.weight), view_of<const T>(op.dy), view_of<const T>(op.dresidual),
+           view_of<T>(op.dx), view_of<float>(dweights), view_of<float>(dbiases), runs);
+  });
+  sum_columns(dweights, op.dweight, op.accumulate, scratch, context.stream);
+  if (!dbiases.empty()) sum_columns(dbiases, op.dbias, op.accumulate, scratch, context.stream);
+}
+
+int64_t scratch_bytes(const ops::NormBackward& op, const Gpu& gpu) {
+  if (op.x.empty()) return 0;
+  const Runs runs = runs_of(op);
+  const int64_t teams = std::max(teams_in(backward_geometry(runs, pack_width(op.x.dtype), gpu)),
+                                 teams_in(backward_geometry(runs, 1, gpu)));
+  return (op.dbias.empty() ? 1 : 2) * ScratchSpace::cost(teams * runs.width * size_of(DType::f32)) +
+         sum_columns_scratch_bytes(teams, runs.width);
+}
+
+void preload_norm() {
+  for_each_access([]<typename T, int N>(Access<T, N>) {
+    preload(norm_kernel<T, N>);
+    preload(norm_backward_kernel<T, N>);
+  });
+}
+
+}  // namespace strata::cuda
