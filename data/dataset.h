@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/reporter.h"
+#include "data/token_cache.h"
 #include "data/tokenizer.h"
 
 namespace strata {
@@ -38,6 +39,13 @@ class Dataset {
 
   // Of the files' contents and the tokenizer.
   const std::string& fingerprint() const;
+
+  // For reading part of a document.
+  const TokenCache& cache() const { return *cache_; }
+
+ private:
+  std::shared_ptr<const TokenCache> cache_;
+  std::string fingerprint_;
 };
 
 }  // namespace strata

@@ -31,6 +31,22 @@ class Sampler {
 
   // Numbers run on into further epochs. Reuses the capacity of `sequence`, and allocates nothing else.
   void read(int64_t sample_number, Sequence& sequence) const;
+
+ private:
+  struct Position {
+    int64_t document = 0;
+    int64_t offset = 0;
+  };
+  class Packer;
+
+  // Documents are packed once, in file order; shuffling orders the sequences. A sequence is found by packing
+  // on from the nearest bookmark.
+  static constexpr int64_t kSequencesPerBookmark = 64;
+
+  const Dataset& dataset_;
+  SamplerOptions options_;
+  std::vector<Position> bookmarks_;
+  int64_t sequences_per_epoch_ = 0;
 };
 
 }  // namespace strata

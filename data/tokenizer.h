@@ -11,13 +11,30 @@
 
 namespace strata {
 
+// Which ends of its document a stretch of text touches.
+struct DocumentEnds {
+  bool start = true;
+  bool end = true;
+};
+
 // Every method is safe from several threads at once.
 class Tokenizer {
  public:
   virtual ~Tokenizer() = default;
 
   // As the `tokenizers` library encodes with its special tokens: a start token is added if the file says so.
-  virtual std::vector<int32_t> encode(std::string_view text) const = 0;
+  std::vector<int32_t> encode(std::string_view text) const {
+    std::vector<int32_t> ids;
+    encode_part(text, {}, ids);
+    return ids;
+  }
+
+  // Appends the ids of one part of a document. Parts made with find_cut give the ids of the whole.
+  virtual void encode_part(std::string_view text, DocumentEnds ends, std::vector<int32_t>& ids) const = 0;
+
+  // An offset, late in `text`, at which any document that contains `text` may be cut; 0 if none is found.
+  // `text` may begin and end in the middle of a character.
+  virtual size_t find_cut(std::string_view text) const = 0;
 
   // The bytes of the tokens, special ones included. An id without a token gives nothing.
   virtual std::string decode(std::span<const int32_t> ids) const = 0;

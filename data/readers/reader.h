@@ -1,0 +1,61 @@
+#pragma once
+
+// What a file format implements. To add one, write its reader and name it in format.cpp.
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include "core/error.h"
+#include "data/token_batch.h"
+#include "data/tokenizer.h"
+
+namespace strata {
+
+// A line of a file, for messages.
+struct FileLine {
+  const std::filesystem::path& path;
+  int64_t number;
+
+  template <typename... Args>
+  [[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) const {
+    throw InputError("{}:{}: {}", path.string(), number, fmt::format(format, std::forward<Args>(args)...));
+  }
+};
+
+struct Encoding {
+  const Tokenizer* tokenizer;  // may be null
+  int64_t vocabulary_size;     // the model's
+
+  // Refuses unless there is a tokenizer that can end a document.
+  const Tokenizer& text_tokenizer(const FileLine& line) const;
+
+  // Appends the ids of a document's text, or of a part, and the end-of-sequence token after its end.
+  void append_text(std::string_view text, DocumentEnds ends, const FileLine& line, TokenBatch& batch) const;
+};
+
+// A part of a file that has been read, and can be encoded on any thread.
+struct Chunk {
+  int64_t file_offset;  // how far the file has been read, for progress
+  std::function<void(TokenBatch&)> encode;
+};
+
+// Divides a file into chunks. One thread at a time calls it, so all that is slow belongs in Chunk::encode.
+class Reader {
+ public:
+  static constexpr int64_t kChunkBytes = int64_t{256} << 10;
+  static constexpr int64_t kMaxChunkBytes = int64_t{64} << 20;  // a row, or text that cannot be cut
+
+  virtual ~Reader() = default;
+
+  // Nothing after the last. A chunk may outlive its reader.
+  virtual std::optional<Chunk> next() = 0;
+};
+
+std::unique_ptr<Reader> open_text(const std::filesystem::path& path, const Encoding& encoding);
+std::unique_ptr<Reader> open_jsonl(const std::filesystem::path& path, const Encoding& encoding);
+
+}  // namespace strata

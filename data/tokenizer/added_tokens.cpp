@@ -1,0 +1,100 @@
+#include "data/tokenizer/added_tokens.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "data/tokenizer/unicode.h"
+
+namespace strata {
+namespace {
+
+bool touches_word(std::string_view text, size_t begin, size_t end) {
+  return (begin > 0 && is_word_character(character_before(text, begin).code)) ||
+         (end < text.size() && is_word_character(character_at(text, end).code));
+}
+
+size_t skip_space_leftward(std::string_view text, size_t offset, size_t limit) {
+  while (offset > limit && is_white_space(character_before(text, offset).code)) {
+    offset -= character_before(text, offset).bytes;
+  }
+  return offset;
+}
+
+size_t skip_space_rightward(std::string_view text, size_t offset) {
+  while (offset < text.size() && is_white_space(character_at(text, offset).code)) {
+    offset += character_at(text, offset).bytes;
+  }
+  return offset;
+}
+
+}  // namespace
+
+std::vector<AddedToken> read_added_tokens(const Section& list, const Vocabulary& vocabulary) {
+  std::vector<AddedToken> tokens;
+  std::unordered_set<std::string> seen;
+  auto next_id = static_cast<int32_t>(vocabulary.token_count());
+  for (const Section& item : list.items()) {
+    AddedToken token{.content = item["content"].text(), .special = item["special"].flag(false)};
+    if (token.content.empty()) continue;
+    if (token.content.size() > AddedToken::kMaxBytes) {
+      item.refuse(
+          fmt::format("has {} bytes, and the limit is {}", token.content.size(), AddedToken::kMaxBytes));
+    }
+    if (!seen.insert(token.content).second) item.refuse(fmt::format("repeats {}", quote(token.content)));
+    token.normalized = item["normalized"].flag(!token.special);
+    token.lstrip = item["lstrip"].flag(false);
+    token.rstrip = item["rstrip"].flag(false);
+    token.single_word = item["single_word"].flag(false);
+    token.id = vocabulary.find(token.content);
+    if (token.id == Vocabulary::kNone) token.id = next_id++;
+    tokens.push_back(std::move(token));
+  }
+  return tokens;
+}
+
+AddedTokenFinder::AddedTokenFinder(std::vector<AddedToken> tokens) : tokens_(std::move(tokens)) {
+  std::stable_sort(tokens_.begin(), tokens_.end(),
+                   [](const auto& a, const auto& b) { return a.content < b.content; });
+  for (const AddedToken& token : tokens_) first_bytes_.set(static_cast<unsigned char>(token.content[0]));
+}
+
+const AddedToken* AddedTokenFinder::longest_at_start(std::string_view text) const {
+  const AddedToken* longest = nullptr;
+  auto first = tokens_.begin(), last = tokens_.end();  // those that agree with the text so far
+  for (size_t i = 0; i < text.size() && first != last; ++i) {
+    const auto byte_of = [&](const AddedToken& token) {
+      return i < token.content.size() ? static_cast<unsigned char>(token.content[i]) : -1;
+    };
+    const int byte = static_cast<unsigned char>(text[i]);
+    first = std::partition_point(first, last, [&](const AddedToken& token) { return byte_of(token) < byte; });
+    last = std::partition_point(first, last, [&](const AddedToken& token) { return byte_of(token) == byte; });
+    if (first != last && first->content.size() == i + 1) longest = &*first;
+  }
+  return longest;
+}
+
+void AddedTokenFinder::split(Stretch stretch, const std::function<void(Stretch)>& on_text,
+                             const std::function<void(int32_t)>& on_token) const {
+  const std::string_view text = stretch.text;
+  size_t done = 0;
+  for (size_t offset = 0; offset < text.size() && !tokens_.empty();) {
+    const bool may_start = first_bytes_[static_cast<unsigned char>(text[offset])];
+    const AddedToken* token = may_start ? longest_at_start(text.substr(offset)) : nullptr;
+    if (token == nullptr) {
+      ++offset;
+      continue;
+    }
+    size_t begin = offset;
+    offset += token->content.size();
+    if (token->single_word && touches_word(text, begin, offset)) continue;
+    if (token->lstrip) begin = skip_space_leftward(text, begin, done);
+    if (begin > done) on_text(stretch.slice(done, begin));
+    on_token(token->id);
+    done = token->rstrip ? skip_space_rightward(text, std::max(offset, done)) : offset;
+  }
+  if (done < text.size()) on_text(stretch.slice(done, text.size()));
+}
+
+}  // namespace strata

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <bitset>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "data/tokenizer/section.h"
+#include "data/tokenizer/stretch.h"
+#include "data/tokenizer/vocabulary.h"
+
+namespace strata {
+
+// A token that is found in the text whole, before any splitting.
+struct AddedToken {
+  static constexpr size_t kMaxBytes = 1024;
+
+  std::string content;
+  int32_t id = 0;
+  bool special = false;
+  bool normalized = false;   // looked for after the normalizer has run, not before
+  bool lstrip = false;       // swallows the white space on its left
+  bool rstrip = false;       // and on its right
+  bool single_word = false;  // not found inside a word
+};
+
+// As `tokenizers` does, gives a token its id in the vocabulary or else the next free one.
+std::vector<AddedToken> read_added_tokens(const Section& list, const Vocabulary& vocabulary);
+
+// Finds added tokens: the leftmost first, and of those the longest.
+class AddedTokenFinder {
+ public:
+  AddedTokenFinder() = default;
+  explicit AddedTokenFinder(std::vector<AddedToken> tokens);
+
+  // Reports the tokens and the text between them, in order.
+  void split(Stretch stretch, const std::function<void(Stretch)>& on_text,
+             const std::function<void(int32_t)>& on_token) const;
+
+ private:
+  const AddedToken* longest_at_start(std::string_view text) const;
+
+  std::vector<AddedToken> tokens_;  // sorted by content
+  std::bitset<256> first_bytes_;
+};
+
+}  // namespace strata

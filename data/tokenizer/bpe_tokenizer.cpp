@@ -1,0 +1,254 @@
+// The tokenizer that a tokenizer.json describes. Text goes through
+//   added tokens -> normalizer -> normalized added tokens -> pre-tokenizer -> BPE -> template.
+
+#include <algorithm>
+#include <mutex>
+#include <unordered_map>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "data/hash.h"
+#include "data/tokenizer.h"
+#include "data/tokenizer/added_tokens.h"
+#include "data/tokenizer/bpe.h"
+#include "data/tokenizer/companions.h"
+#include "data/tokenizer/normalizer.h"
+#include "data/tokenizer/pre_tokenizer.h"
+
+namespace strata {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kAlgorithmVersion = 1;  // raise it when a change here alters any ids
+constexpr size_t kMaxTextBytes = size_t{256} << 20;
+
+// The special tokens that the "post_processor" puts around a document.
+struct Template {
+  std::vector<int32_t> before;
+  std::vector<int32_t> after;
+};
+
+Template read_template(const Section& post_processor) {
+  Template result;
+  int texts = 0;
+  for (const Section& step : post_processor.steps("processors")) {
+    const std::string type = step["type"].text();
+    if (type == "ByteLevel") continue;  // it changes only offsets
+    if (type != "TemplateProcessing") step["type"].refuse_unsupported("ByteLevel and TemplateProcessing");
+    for (const Section& piece : step["single"].items()) {
+      if (!piece["Sequence"].is_null()) {
+        ++texts;
+        continue;
+      }
+      const Section ids = step["special_tokens"][piece["SpecialToken"]["id"].text()]["ids"];
+      if (ids.is_null()) ids.refuse("is missing");
+      for (const Section& id : ids.items())
+        (texts == 0 ? result.before : result.after).push_back(id.token_id());
+    }
+    if (texts != 1) step["single"].refuse_unsupported("one template that has the text once");
+  }
+  return result;
+}
+
+// Where no family's pattern has a match that runs across, or looks across, whatever is further away.
+bool is_plain_word_end(char32_t before, char32_t after) {
+  if (after == ' ') return !is_white_space(before);
+  return is_letter_or_number(before) && (is_white_space(after) || (is_punctuation(after) && after != '\''));
+}
+
+class BpeTokenizer final : public Tokenizer {
+ public:
+  BpeTokenizer(std::string contents, TokenizerFile& file, const Section& root, const Companions& companions)
+      : normalizer_(root["normalizer"]),
+        pre_tokenizer_(root["pre_tokenizer"]),
+        bpe_(root["model"], std::move(file.vocabulary), file.merges, pre_tokenizer_.is_byte_level()),
+        template_(read_template(root["post_processor"])),
+        space_marker_(normalizer_.space_marker().empty() ? pre_tokenizer_.space_marker()
+                                                         : normalizer_.space_marker()),
+        vocabulary_size_(bpe_.vocabulary().id_limit()) {
+    add_tokens(read_added_tokens(root["added_tokens"], bpe_.vocabulary()),
+               companions.splits_special_tokens());
+    for (const auto* ids : {&template_.before, &template_.after}) {
+      for (const int32_t id : *ids) vocabulary_size_ = std::max<int64_t>(vocabulary_size_, id + 1);
+    }
+    end_of_sequence_ = find_end_of_sequence(companions, root);
+    fingerprint_ = digest(fmt::format("{} {} {} {} {}", kAlgorithmVersion, digest(contents),
+                                      end_of_sequence_.value_or(-1), companions.splits_special_tokens(),
+                                      Pattern::unicode_version()));
+    files_ =
+        companions.standalone(end_of_sequence_ ? std::optional(spelling(*end_of_sequence_)) : std::nullopt);
+    files_["tokenizer.json"] = std::move(contents);
+  }
+
+  void encode_part(std::string_view text, DocumentEnds ends, std::vector<int32_t>& ids) const override {
+    if (text.size() > kMaxTextBytes) {
+      throw InputError("The text is {}, and the limit for encoding at once is {}.",
+                       format_bytes(std::ssize(text)), format_bytes(kMaxTextBytes));
+    }
+    if (const size_t valid = valid_utf8_bytes(text); valid < text.size()) {
+      throw InputError("The text is not valid UTF-8 at byte {}.", valid + 1);
+    }
+    std::unique_ptr<Bpe::Workspace> workspace = borrow_workspace();
+    if (ends.start) ids.insert(ids.end(), template_.before.begin(), template_.before.end());
+    split(
+        {text, ends.start ? Stretch::After::kNothing : Stretch::After::kCut},
+        [&](std::string_view word) { bpe_.encode(word, *workspace, ids); },
+        [&](int32_t id) { ids.push_back(id); });
+    if (ends.end) ids.insert(ids.end(), template_.after.begin(), template_.after.end());
+    const std::lock_guard lock(mutex_);
+    idle_workspaces_.push_back(std::move(workspace));
+  }
+
+  size_t find_cut(std::string_view text) const override {
+    constexpr int kMaxTrials = 64;
+    int trials = 0;
+    for (size_t cut = text.size() - std::min(text.size(), reach_); cut >= reach_ && trials < kMaxTrials;
+         --cut) {
+      if (is_continuation_byte(text[cut])) continue;
+      const std::string_view around = whole_characters(text.substr(cut - reach_, 2 * reach_));
+      const size_t middle = text.data() + cut - around.data();
+      const std::string_view near = whole_characters(text.substr(cut - 8, 16));
+      if (valid_utf8_bytes(near) < near.size()) return 0;
+      if (!is_plain_word_end(character_before(text, cut).code, character_at(text, cut).code)) continue;
+      if (valid_utf8_bytes(around) < around.size()) return 0;
+      if (outline(around) == outline(around.substr(0, middle)) + outline(around.substr(middle))) return cut;
+      ++trials;
+    }
+    return 0;
+  }
+
+  std::string decode(std::span<const int32_t> ids) const override {
+    std::string text, token;
+    for (const int32_t id : ids) {
+      if (const auto added = added_contents_.find(id); added != added_contents_.end()) {
+        text += added->second;
+        continue;
+      }
+      token.clear();
+      bpe_.append_text(id, token);
+      text += space_marker_.empty() ? token : replace_all(token, space_marker_, " ");
+    }
+    return text;
+  }
+
+  int64_t vocabulary_size() const override { return vocabulary_size_; }
+  std::optional<int32_t> end_of_sequence() const override { return end_of_sequence_; }
+  std::string fingerprint() const override { return fingerprint_; }
+  void save(const fs::path& folder) const override { write_folder(folder, files_); }
+
+ private:
+  void add_tokens(std::vector<AddedToken> tokens, bool splits_special_tokens) {
+    std::vector<AddedToken> raw, normalized;
+    for (AddedToken& token : tokens) {
+      added_contents_[token.id] = token.content;
+      vocabulary_size_ = std::max<int64_t>(vocabulary_size_, token.id + 1);
+      if (token.special && splits_special_tokens) continue;
+      std::string storage;
+      if (token.normalized) token.content = std::string(normalizer_.apply({token.content}, storage));
+      reach_ = std::max(reach_, 4 * token.content.size());  // normalizing may shorten text threefold
+      (token.normalized ? normalized : raw).push_back(std::move(token));
+    }
+    raw_tokens_ = AddedTokenFinder(std::move(raw));
+    normalized_tokens_ = AddedTokenFinder(std::move(normalized));
+  }
+
+  std::string spelling(int32_t id) const {
+    const auto added = added_contents_.find(id);
+    return added != added_contents_.end() ? added->second : std::string(bpe_.vocabulary().spelling(id));
+  }
+
+  std::optional<int32_t> find_end_of_sequence(const Companions& companions, const Section& root) const {
+    if (!companions.end_token()) {
+      const std::optional<int32_t> id = companions.end_id();
+      return id && !spelling(*id).empty() ? id : std::nullopt;
+    }
+    const std::string& token = *companions.end_token();
+    for (const auto& [id, content] : added_contents_) {
+      if (content == token) return id;
+    }
+    const int32_t id = bpe_.vocabulary().find(token);
+    if (id == Vocabulary::kNone) {
+      root.refuse(fmt::format("has no token {}, which the files beside it name as eos_token", quote(token)));
+    }
+    return id;
+  }
+
+  // Everything before BPE: reports the words and the added tokens, in order.
+  void split(Stretch whole, const PreTokenizer::WordSink& on_word,
+             const std::function<void(int32_t)>& on_token) const {
+    const PreTokenizer::WordSink on_long_word = [&](std::string_view word) {
+      for (size_t bytes = 0; !word.empty(); word.remove_prefix(bytes)) {
+        bytes = bpe_.independent_prefix(word);
+        on_word(word.substr(0, bytes));
+      }
+    };
+    const auto on_normalized = [&](Stretch stretch) {
+      pre_tokenizer_.split(stretch, pre_tokenizer_.makes_short_words() ? on_word : on_long_word);
+    };
+    const auto on_raw = [&](Stretch stretch) {
+      std::string storage;
+      normalized_tokens_.split({normalizer_.apply(stretch, storage), stretch.after}, on_normalized, on_token);
+    };
+    raw_tokens_.split(whole, on_raw, on_token);
+  }
+
+  // The words and added tokens of text from the middle of a document, written so that they can be compared.
+  std::string outline(std::string_view text) const {
+    std::string outline;
+    split(
+        {text, Stretch::After::kCut}, [&](std::string_view word) { outline.append(word) += '\xff'; },
+        [&](int32_t id) { outline.append(std::to_string(id)) += '\xfe'; });
+    return outline;
+  }
+
+  std::unique_ptr<Bpe::Workspace> borrow_workspace() const {
+    std::unique_lock lock(mutex_);
+    if (idle_workspaces_.empty()) {
+      lock.unlock();
+      return std::make_unique<Bpe::Workspace>();
+    }
+    std::unique_ptr<Bpe::Workspace> workspace = std::move(idle_workspaces_.back());
+    idle_workspaces_.pop_back();
+    return workspace;
+  }
+
+  Normalizer normalizer_;
+  PreTokenizer pre_tokenizer_;
+  Bpe bpe_;
+  Template template_;
+  AddedTokenFinder raw_tokens_;
+  AddedTokenFinder normalized_tokens_;
+  std::unordered_map<int32_t, std::string> added_contents_;
+  std::string space_marker_;
+  int64_t vocabulary_size_;
+  size_t reach_ = 256;  // how many bytes on each side of a cut are tried
+  std::optional<int32_t> end_of_sequence_;
+  std::string fingerprint_;
+  FolderContents files_;
+
+  mutable std::mutex mutex_;
+  mutable std::vector<std::unique_ptr<Bpe::Workspace>> idle_workspaces_;
+};
+
+}  // namespace
+
+std::unique_ptr<Tokenizer> load_tokenizer(const fs::path& path) {
+  std::error_code ignored;
+  const bool is_folder = fs::is_directory(path, ignored);
+  const fs::path json = is_folder ? path / "tokenizer.json" : path;
+  if (is_folder ? !fs::exists(json, ignored) : json.extension() == ".model") {
+    throw InputError(
+        "{}: a tokenizer.json is needed. If there is only a tokenizer.model or vocab.json, `transformers` "
+        "converts it: AutoTokenizer.from_pretrained(folder).save_pretrained(folder).",
+        path.string());
+  }
+  std::string contents = read_tokenizer_file(json);
+  TokenizerFile file = TokenizerFile::parse(contents, json.string());
+  if (contents.starts_with(kByteOrderMark))
+    contents.erase(0, kByteOrderMark.size());  // Python would refuse it
+  return std::make_unique<BpeTokenizer>(std::move(contents), file, Section(file.settings, json.string()),
+                                        Companions(json.parent_path()));
+}
+
+}  // namespace strata
