@@ -1,0 +1,113 @@
+// The CUDA runtime's functions for memory. Copies and fills on stream 0 are left out, so they fail to link.
+
+#include <cstring>
+
+#include "tests/emulator/machine.h"
+
+using namespace strata::emulator;
+
+namespace {
+
+// With Settings::edge_blocks, a copy or fill leaves out all but this much at each end.
+constexpr size_t kSparseEdgeBytes = 16 << 20;
+
+cudaError_t allocate(const char* name, Space space, void** address, size_t bytes) {
+  *address = nullptr;
+  const cudaError_t status = call(name, [&](Machine& machine) {
+    if (bytes == 0) return;
+    ++machine.counts.allocations;
+    *address = machine.memory.allocate(space, static_cast<int64_t>(bytes), machine.settings.edge_blocks > 0);
+  });
+  const bool full = status == cudaSuccess && bytes > 0 && *address == nullptr;
+  return full ? fail_once(cudaErrorMemoryAllocation) : status;
+}
+
+cudaError_t release(const char* name, Space space, void* address) {
+  return call_to_release(name, [&](Machine& machine) {
+    if (address == nullptr && space != Space::registered) return;
+    const Allocation& allocation = machine.memory.starting_at(address, space);
+    const Access range = Access::writing(address, allocation.bytes);
+    machine.memory.release(allocation);
+    machine.streams.require_idle(range);
+  });
+}
+
+// An operation that calls `move(offset, bytes)` for the parts of a transfer that are carried out.
+template <typename Move>
+std::function<bool()> transfer(const Machine& machine, size_t bytes, Move move) {
+  const bool edges_only = machine.settings.edge_blocks > 0 && bytes > 2 * kSparseEdgeBytes;
+  return [=] {
+    if (bytes > 0) move(0, edges_only ? kSparseEdgeBytes : bytes);
+    if (edges_only) move(bytes - kSparseEdgeBytes, kSparseEdgeBytes);
+    return true;
+  };
+}
+
+cudaMemcpyKind direction(Space from, Space to) {
+  if (from == Space::device) return to == Space::device ? cudaMemcpyDeviceToDevice : cudaMemcpyDeviceToHost;
+  return to == Space::device ? cudaMemcpyHostToDevice : cudaMemcpyHostToHost;
+}
+
+}  // namespace
+
+cudaError_t cudaMalloc(void** address, size_t bytes) {
+  return allocate(__func__, Space::device, address, bytes);
+}
+
+cudaError_t cudaFree(void* address) {
+  return release(__func__, Space::device, address);
+}
+
+cudaError_t cudaHostAlloc(void** address, size_t bytes, unsigned /*flags*/) {
+  return allocate(__func__, Space::pinned, address, bytes);
+}
+
+cudaError_t cudaFreeHost(void* address) {
+  return release(__func__, Space::pinned, address);
+}
+
+cudaError_t cudaHostRegister(void* address, size_t bytes, unsigned /*flags*/) {
+  return call(__func__, [&](Machine& machine) {
+    ++machine.counts.allocations;
+    machine.memory.register_host(address, static_cast<int64_t>(bytes));
+  });
+}
+
+cudaError_t cudaHostUnregister(void* address) {
+  return release(__func__, Space::registered, address);
+}
+
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  return call(__func__, [&](Machine& machine) {
+    *free = machine.memory.free_bytes();
+    *total = Memory::kDeviceBytes;
+  });
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+  return call(__func__, [&](Machine& machine) {
+    const Access source = Access::reading(from, static_cast<int64_t>(bytes));
+    const Access target = Access::writing(to, static_cast<int64_t>(bytes));
+    if (bytes > 0) {
+      const auto actual = direction(machine.memory.holder(source).space, machine.memory.holder(target).space);
+      require(kind == cudaMemcpyDefault || kind == actual, "the direction does not match the pointers");
+      require(!overlap(source, target), "source and destination overlap");
+    }
+    const auto move = [to = backing(to), from = backing(from)](size_t offset, size_t count) {
+      std::memcpy(to + offset, from + offset, count);
+    };
+    machine.enqueue(stream, {"cudaMemcpyAsync", {source, target}, transfer(machine, bytes, move)});
+  });
+}
+
+cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
+  return call(__func__, [&](Machine& machine) {
+    const Access target = Access::writing(to, static_cast<int64_t>(bytes));
+    machine.require_on_device(target);
+    const auto move = [to = backing(to), value](size_t offset, size_t count) {
+      std::memset(to + offset, value, count);
+    };
+    machine.enqueue(stream, {"cudaMemsetAsync", {target}, transfer(machine, bytes, move)});
+  });
+}

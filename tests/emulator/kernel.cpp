@@ -1,0 +1,298 @@
+// Runs a kernel: its blocks one after another, and their threads as fibers, both in shuffled order.
+
+#include "tests/emulator/kernel.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+#include <optional>
+#include <utility>
+
+#include "core/random.h"
+#include "tests/emulator/edges.h"
+#include "tests/emulator/fibers.h"
+#include "tests/emulator/machine.h"
+#include "tests/emulator/shared_memory.h"
+
+// threadIdx, blockIdx, blockDim and gridDim.
+extern "C" {
+uint3 strata_emulator_thread_index, strata_emulator_block_index;
+uint3 strata_emulator_block_size, strata_emulator_grid_size;
+}
+
+namespace strata::emulator {
+namespace {
+
+constexpr int kWarpSize = 32;
+
+struct Lane {
+  WarpCall call = WarpCall::barrier;
+  uint32_t mask = 0;
+  int source = 0;
+  uint64_t value = 0;
+  uint64_t result = 0;
+};
+
+void resume_thread(int thread);
+void run_thread();
+
+// Intrinsics take no context, so there is one of these. The machine's lock guards it.
+struct Running {
+  Fibers fibers{resume_thread, run_thread};
+  SharedMemory shared;
+
+  const Launch* launch = nullptr;
+  Module module;
+  std::vector<Access> views;  // at their backing addresses
+  int threads = 0;
+  std::array<uint3, Fibers::kMaxThreads> thread_indices{};
+  std::optional<Fault> fault;
+
+  std::vector<int> at_barrier;
+  int barrier_line = 0;
+  std::array<uint32_t, Fibers::kMaxThreads / kWarpSize> waiting_lanes{};
+  std::array<Lane, Fibers::kMaxThreads> lanes;
+} running;
+
+void resume_thread(int thread) {
+  strata_emulator_thread_index = running.thread_indices[thread];
+}
+
+void run_thread() {
+  running.launch->run_thread(running.launch->parameters.data());
+}
+
+bool in_kernel() {
+  return running.fibers.on_a_stack(reinterpret_cast<uintptr_t>(__builtin_frame_address(0)));
+}
+
+uint3 index_in(dim3 size, int64_t flat) {
+  return {static_cast<unsigned>(flat % size.x), static_cast<unsigned>(flat / size.x % size.y),
+          static_cast<unsigned>(flat / size.x / size.y)};
+}
+
+std::string text_of(uint3 index) {
+  return fmt::format("({}, {}, {})", index.x, index.y, index.z);
+}
+
+// The fibers' frames are dropped without unwinding, so no argument may own memory.
+template <typename... Args>
+[[noreturn, gnu::noinline]] void fail(cudaError_t code, fmt::format_string<Args...> format, Args&&... args) {
+  running.fault =
+      Fault(code, "thread {} of block {}: {}", running.fibers.current(), text_of(strata_emulator_block_index),
+            fmt::format(format, std::forward<Args>(args)...));
+  running.fibers.abandon();
+}
+
+[[noreturn, gnu::noinline]] void fail_access(uintptr_t address, uint64_t bytes, bool writes) {
+  const auto offset_in = [&](const Access& view) { return static_cast<int64_t>(address - view.address); };
+  const auto distance = [&](const Access& view) {
+    return std::max({-offset_in(view), offset_in(view) - view.extent_bytes() + 1, int64_t{0}});
+  };
+  const auto nearest =
+      std::min_element(running.views.begin(), running.views.end(),
+                       [&](const Access& a, const Access& b) { return distance(a) < distance(b); });
+  const char* kind = writes ? "write" : "read";
+  if (nearest == running.views.end())
+    fail(cudaErrorIllegalAddress, "a {} in a launch that has no View", kind);
+  fail(cudaErrorIllegalAddress,
+       "out-of-bounds {} of {} bytes at byte {} of the nearest View, a {} one of {} rows of {} bytes, {} "
+       "apart",
+       kind, bytes, offset_in(*nearest), nearest->writes ? "writable" : "constant", nearest->rows,
+       nearest->row_bytes, nearest->stride_bytes);
+}
+
+Fault stall() {
+  const std::string block = text_of(strata_emulator_block_index);
+  for (int thread = 0; thread < running.threads; ++thread) {
+    const uint32_t waiting = running.waiting_lanes[thread / kWarpSize];
+    if ((waiting >> (thread % kWarpSize) & 1) == 0) continue;
+    return {cudaErrorLaunchFailure,
+            "block {} stalls: warp {} waits for lanes {:#x}, which exited or wait elsewhere", block,
+            thread / kWarpSize, running.lanes[thread].mask & ~waiting};
+  }
+  return {cudaErrorLaunchFailure,
+          "block {} stalls: {} of {} threads reached the barrier at line {}, and the others exited",
+          block,
+          running.at_barrier.size(),
+          running.threads,
+          running.barrier_line};
+}
+
+template <typename T>
+void shuffle_order(std::vector<T>& items, uint64_t key) {
+  for (size_t i = items.size(); i > 1; --i) std::swap(items[i - 1], items[random_bits(key, i) % i]);
+}
+
+// A warp's lanes stay together, so that a warp which waits only for itself is done before the next starts.
+std::vector<int> thread_order(int threads, uint64_t key) {
+  std::vector<int> warps((threads + kWarpSize - 1) / kWarpSize);
+  std::vector<int> lanes(kWarpSize);
+  std::iota(warps.begin(), warps.end(), 0);
+  std::iota(lanes.begin(), lanes.end(), 0);
+  shuffle_order(warps, random_key(key, "warps"));
+  std::vector<int> order;
+  for (const int warp : warps) {
+    shuffle_order(lanes, key + warp);
+    for (const int lane : lanes) {
+      if (warp * kWarpSize + lane < threads) order.push_back(warp * kWarpSize + lane);
+    }
+  }
+  return order;
+}
+
+std::vector<int64_t> block_order(dim3 grid, int64_t edge_blocks, uint64_t key) {
+  std::vector<int64_t> order = indices_at_edges(int64_t{grid.x} * grid.y * grid.z, edge_blocks);
+  shuffle_order(order, random_key(key, "blocks"));
+  return order;
+}
+
+void run_grid(const Launch& launch, int64_t edge_blocks, uint64_t key) {
+  running.launch = &launch;
+  running.module = launch.module();
+  running.views = launch.views;
+  running.threads = static_cast<int>(launch.block.x * launch.block.y * launch.block.z);
+  for (int i = 0; i < running.threads; ++i) running.thread_indices[i] = index_in(launch.block, i);
+  running.fault.reset();
+  running.at_barrier.clear();
+  running.waiting_lanes = {};
+  strata_emulator_block_size = launch.block;
+  strata_emulator_grid_size = launch.grid;
+
+  const std::vector<int> threads = thread_order(running.threads, key);
+  const std::vector<int64_t> blocks = block_order(launch.grid, edge_blocks, key);
+  running.shared.begin_launch(running.module.shared);
+  for (const int64_t block : blocks) {
+    strata_emulator_block_index = index_in(launch.grid, block);
+    running.shared.begin_block();
+    if (!running.fibers.run(threads) && !running.fault) running.fault = stall();
+    if (running.fault) break;
+  }
+  running.shared.end_launch();
+  if (running.fault) throw Fault(*running.fault);
+}
+
+void check_geometry(dim3 grid, dim3 block) {
+  const auto within = [](dim3 size, dim3 limit) {
+    return std::min({size.x, size.y, size.z}) >= 1 && size.x <= limit.x && size.y <= limit.y &&
+           size.z <= limit.z;
+  };
+  if (!within(grid, {0x7fffffff, 65535, 65535})) {
+    throw Fault(cudaErrorInvalidConfiguration, "the grid {} is empty or exceeds (2147483647, 65535, 65535)",
+                text_of(grid));
+  }
+  if (!within(block, {1024, 1024, 64}) || block.x * block.y * block.z > Fibers::kMaxThreads) {
+    throw Fault(cudaErrorInvalidConfiguration, "the block {} is empty, or exceeds 1024 threads or 64 in z",
+                text_of(block));
+  }
+}
+
+// The last lane of `mask` has arrived.
+void complete_meeting(int warp, WarpCall call, uint32_t mask) {
+  Lane* lanes = &running.lanes[warp * kWarpSize];
+  uint32_t votes = 0;
+  for (uint32_t rest = mask; rest != 0 && call == WarpCall::ballot; rest &= rest - 1) {
+    votes |= lanes[std::countr_zero(rest)].value << std::countr_zero(rest);
+  }
+  for (uint32_t rest = mask; rest != 0; rest &= rest - 1) {
+    const int index = std::countr_zero(rest);
+    Lane& lane = lanes[index];
+    if (lane.call != call || lane.mask != mask) {
+      fail(cudaErrorLaunchFailure, "lane {} joins mask {:#x} with mask {:#x} or another intrinsic", index,
+           mask, lane.mask);
+    }
+    lane.result = call == WarpCall::shuffle ? lanes[lane.source].value : votes;
+    if (index != lane_index()) running.fibers.wake(warp * kWarpSize + index);
+  }
+  running.waiting_lanes[warp] &= ~mask;
+  if (call == WarpCall::barrier) running.shared.pass_warp_barrier(warp);
+}
+
+}  // namespace
+
+void enqueue_kernel(cudaStream_t stream, Launch launch) {
+  const std::string name = launch.name;
+  call(name, [&](Machine& machine) {
+    check_geometry(launch.grid, launch.block);
+    std::erase_if(launch.views, [](const Access& view) { return view.empty(); });
+    std::vector<Access> accesses = launch.views;
+    for (Access& view : launch.views) {
+      machine.require_on_device(view);
+      const Allocation& allocation = machine.memory.holder(view);
+      view.address += allocation.backing - allocation.address;
+    }
+    const uint64_t key = random_bits(machine.settings.seed, machine.counts.launches++);
+    auto run = [launch = std::move(launch), edge_blocks = machine.settings.edge_blocks, key] {
+      run_grid(launch, edge_blocks, key);
+      return true;
+    };
+    machine.enqueue(stream, {name, std::move(accesses), std::move(run)});
+  });
+}
+
+void block_barrier(int line) {
+  if (!running.at_barrier.empty() && line != running.barrier_line) {
+    fail(cudaErrorLaunchFailure, "divergent barriers, at lines {} and {}", running.barrier_line, line);
+  }
+  running.barrier_line = line;
+  if (std::ssize(running.at_barrier) + 1 < running.threads) {
+    running.at_barrier.push_back(running.fibers.current());
+    return running.fibers.sleep();
+  }
+  for (const int thread : running.at_barrier) running.fibers.wake(thread);
+  running.at_barrier.clear();
+  running.shared.pass_block_barrier();
+}
+
+int lane_index() {
+  return running.fibers.current() & (kWarpSize - 1);
+}
+
+uint64_t meet_warp(WarpCall call, uint32_t mask, uint64_t value, int source) {
+  const int thread = running.fibers.current();
+  const int warp = thread / kWarpSize;
+  if (const int lanes = running.threads - warp * kWarpSize; lanes < kWarpSize) mask &= (1U << lanes) - 1;
+  if ((mask >> lane_index() & 1) == 0)
+    fail(cudaErrorLaunchFailure, "its own lane is not in mask {:#x}", mask);
+  if (call == WarpCall::shuffle && (mask >> source & 1) == 0) {
+    fail(cudaErrorLaunchFailure, "a shuffle reads lane {}, which is not among the lanes {:#x}", source, mask);
+  }
+  running.lanes[thread] = {call, mask, source, value};
+  running.waiting_lanes[warp] |= 1U << lane_index();
+  if ((running.waiting_lanes[warp] & mask) == mask) {
+    complete_meeting(warp, call, mask);
+  } else {
+    running.fibers.sleep();
+  }
+  return running.lanes[thread].result;
+}
+
+void check_access(uintptr_t address, uint64_t bytes, bool writes) {
+  if (running.fibers.on_a_stack(address) || !in_kernel()) return;
+  for (const Access& view : running.views) {
+    if (view.contains(address, bytes) && (view.writes || !writes)) return;
+  }
+  if (running.shared.contains(address)) {
+    const int other = running.shared.touch(address, bytes, writes, running.fibers.current());
+    if (other == SharedMemory::kNoRace) return;
+    fail(cudaErrorLaunchFailure, "missing barrier: its {} of shared memory races with thread {}",
+         writes ? "write" : "read", other);
+  }
+  const auto within = [&](std::span<const std::byte> range) {
+    return address - reinterpret_cast<uintptr_t>(range.data()) < range.size();
+  };
+  if (writes || !(within(running.module.image) || within(running.launch->parameters))) {
+    fail_access(address, bytes, writes);
+  }
+}
+
+void trap(cudaError_t code, const char* what, const char* file, int line) {
+  if (in_kernel()) fail(code, "{} at {}:{}", what, file, line);
+  std::fprintf(stderr, "%s:%d: %s in host code\n", file, line, what);
+  std::abort();
+}
+
+}  // namespace strata::emulator
