@@ -7,6 +7,7 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 #include "core/error.h"
@@ -88,9 +89,22 @@ __device__ __forceinline__ Floats<N> load(const T* from) {
   return unpack(load_pack<N>(from));
 }
 
+// `to` lies in global memory.
 template <int N, typename T>
 __device__ __forceinline__ void store(T* to, const Floats<N>& floats) {
-  *reinterpret_cast<Pack<T, N>*>(to) = pack_as<T>(floats);
+  const Pack<T, N> pack = pack_as<T>(floats);
+#ifdef __CUDA_ARCH__
+  // nvcc often splits a plain assignment into four 4-byte stores. This is the same store, kept whole.
+  if constexpr (sizeof pack >= kPackBytes) {
+    uint4 parts[sizeof pack / kPackBytes];
+    memcpy(parts, &pack, sizeof pack);
+#pragma unroll
+    for (unsigned i = 0; i < sizeof pack / kPackBytes; ++i)
+      __stwb(reinterpret_cast<uint4*>(to) + i, parts[i]);
+    return;
+  }
+#endif
+  *reinterpret_cast<Pack<T, N>*>(to) = pack;
 }
 
 // Adds the packs fetch(first), fetch(first + step), ... to `sum` in order, with several loads in flight.

@@ -13,8 +13,8 @@
 namespace strata::cuda {
 namespace {
 
-constexpr int kRowThreads = 1024;
-constexpr int kTilePacks = 6;  // for each thread
+constexpr int kRowThreads = 512;
+constexpr int kTilePacks = 14;  // for each thread
 
 // The sum of exp(logit - max) over some logits.
 struct Normaliser {

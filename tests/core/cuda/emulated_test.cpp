@@ -1,0 +1,81 @@
+#include "core/conformance/conformance.h"
+#include "core/cuda/plugin_loader.h"
+#include "core/cuda/requirements.h"
+#include "tests/emulator/emulator.h"
+#include "tests/support.h"
+
+namespace strata {
+namespace {
+
+using conformance::Depth;
+
+std::unique_ptr<Device> fresh_device(uint64_t seed = 0) {
+  emulator::reset({.seed = seed});
+  return open_cuda_device({.emulated = true});
+}
+
+// A fault fails every later call, so each case gets a device of its own.
+void expect_pass(const std::vector<conformance::Case>& cases, uint64_t seed) {
+  for (const conformance::Case& each : cases) {
+    EXPECT_EQ(conformance::run_case(*fresh_device(seed), each), "") << each.name << ", seed " << seed;
+  }
+}
+
+TEST(EmulatedCuda, KernelsConform) {
+  expect_pass(conformance::kernel_cases(Depth::full), 0);
+}
+
+TEST(EmulatedCuda, KernelsConformInRandomOrder) {
+  expect_pass(conformance::kernel_cases(Depth::quick), 1);
+}
+
+TEST(EmulatedCuda, StreamsConform) {
+  for (const uint64_t seed : {0, 1, 2}) expect_pass(conformance::stream_cases(), seed);
+}
+
+TEST(EmulatedCuda, WorksOnAfterRefusingAnAllocation) {
+  const std::unique_ptr<Device> device = fresh_device();
+  for (const auto& [tier, words] : {std::pair{Tier::device, "no room"}, {Tier::host, "host memory"}}) {
+    try {
+      device->allocate(tier, int64_t{1} << 60);
+      ADD_FAILURE() << "The allocation succeeded.";
+    } catch (const std::exception& error) {
+      EXPECT_TRUE(mentions(error.what(), {words}));
+    }
+  }
+  const std::unique_ptr<Arena> arena = device->allocate(Tier::device, 8);
+  const std::unique_ptr<Stream> stream = device->create_stream(StreamKind::compute);
+  const Tensor values = Tensor::vector(arena->bytes().data(), DType::f32, 2);
+  EXPECT_NO_THROW(stream->launch(ops::Convert{values.slice_columns(0, 1), values.slice_columns(1, 1)}));
+}
+
+TEST(CudaRequirements, TellDriverFaultsApart) {
+  const auto says = [](const cuda::DriverReport& report, std::initializer_list<std::string_view> parts) {
+    return refused([&] { cuda::choose_gpu(report, 0); }, parts);
+  };
+  EXPECT_TRUE(says({.status = cudaErrorInsufficientDriver}, {"No NVIDIA driver"}));
+  EXPECT_TRUE(says({.status = cudaErrorInsufficientDriver, .driver_version = 12040, .runtime_version = 13000},
+                   {"too old", "CUDA 12.4", "CUDA 13.0"}));
+  EXPECT_TRUE(says({.status = cudaErrorStubLibrary}, {"stub", "LD_LIBRARY_PATH"}));
+  EXPECT_TRUE(
+      says({.status = cudaErrorNoDevice, .driver_version = 13000}, {"no GPU", "CUDA_VISIBLE_DEVICES"}));
+  EXPECT_TRUE(
+      says({.status = cudaErrorSystemDriverMismatch, .status_text = "mismatch"}, {"mismatch", "nvidia-smi"}));
+}
+
+TEST(CudaRequirements, GiveEachRankItsGpu) {
+  EXPECT_EQ(cuda::choose_gpu({.gpus = 8}, 5), 5);
+  EXPECT_EQ(cuda::choose_gpu({.gpus = 1}, 5), 0);
+  EXPECT_TRUE(refused([] { cuda::choose_gpu({.gpus = 2}, 3); }, {"2 GPUs", "4 ranks"}));
+}
+
+TEST(CudaRequirements, RefuseGpusWithoutKernels) {
+  EXPECT_NO_THROW(cuda::require_supported_gpu("A100", 80));
+  EXPECT_TRUE(refused([] { cuda::require_supported_gpu("Tesla T4", 75); }, {"Tesla T4", "7.5", "8.0"}));
+  EXPECT_NO_THROW(cuda::require_kernels_for_gpu("A100", 80, cudaSuccess));
+  EXPECT_TRUE(refused([] { cuda::require_kernels_for_gpu("A100", 80, cudaErrorNoKernelImageForDevice); },
+                      {"A100", "-DSTRATA_CUDA_ARCHITECTURE=80"}));
+}
+
+}  // namespace
+}  // namespace strata
