@@ -37,20 +37,34 @@ struct Normaliser {
   }
 };
 
-// One thread's packs of a tile.
+// One thread's packs of a tile. A warp's packs are neighbours, so each lies at a constant offset from the
+// first.
 template <typename T, int N>
-struct Tile {
-  Pack<T, N> packs[kTilePacks];
-
+class Tile {
+ public:
   __device__ static int columns() { return static_cast<int>(blockDim.x) * N * kTilePacks; }
-  __device__ static int column(int start, int pack) { return start + (pack * blockDim.x + threadIdx.x) * N; }
 
-  __device__ void read(const T* row, int start, int end) {
+  // Reads the tile that starts at column `start`, as far as column `end`.
+  __device__ void read(T* row, int start, int end) {
+    const int column =
+        start + (threadIdx.x / kWarpSize * kWarpSize * kTilePacks + threadIdx.x % kWarpSize) * N;
+    first_ = row + column;
+    remaining_ = end - column;
+    for_each([](T* place, Pack<T, N>& pack) { pack = load_pack<N>(place); });
+  }
+
+  template <typename Visit>
+  __device__ void for_each(const Visit& visit) {
 #pragma unroll
-    for (int pack = 0; pack < kTilePacks; ++pack) {
-      if (column(start, pack) < end) packs[pack] = load_pack<N>(row + column(start, pack));
+    for (int i = 0; i < kTilePacks; ++i) {
+      if (i * kWarpSize * N < remaining_) visit(first_ + i * kWarpSize * N, packs_[i]);
     }
   }
+
+ private:
+  T* first_ = nullptr;
+  int remaining_ = 0;
+  Pack<T, N> packs_[kTilePacks] = {};
 };
 
 // The tiles cover the whole packs of real classes. The few columns after them are taken one by one.
@@ -72,13 +86,10 @@ __global__ void __launch_bounds__(kRowThreads, 1)
 
   Normaliser normaliser;
   if (packed + static_cast<int>(threadIdx.x) < classes) normaliser.add(load<1>(row + packed + threadIdx.x));
-  Tile<T, N> tile{};
+  Tile<T, N> tile;
   for (int start = packed - packed % tile.columns(); start >= 0; start -= tile.columns()) {
     tile.read(row, start, packed);
-#pragma unroll
-    for (int pack = 0; pack < kTilePacks; ++pack) {
-      if (tile.column(start, pack) < packed) normaliser.add(unpack(tile.packs[pack]));
-    }
+    tile.for_each([&](T* /*place*/, const Pack<T, N>& pack) { normaliser.add(unpack(pack)); });
   }
   normaliser.raise_max(block_reduce(normaliser.max, Max{}));
   const float max = normaliser.max;
@@ -90,14 +101,12 @@ __global__ void __launch_bounds__(kRowThreads, 1)
   const float factor = gradient_scale / sum;
   for (int start = 0; start < packed; start += tile.columns()) {
     if (start > 0) tile.read(row, start, packed);
-#pragma unroll
-    for (int pack = 0; pack < kTilePacks; ++pack) {
-      if (tile.column(start, pack) >= packed) break;
-      Floats<N> values = unpack(tile.packs[pack]);
+    tile.for_each([&](T* place, const Pack<T, N>& pack) {
+      Floats<N> values = unpack(pack);
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = __expf(values[i] - max) * factor;
-      store(row + tile.column(start, pack), values);
-    }
+      store(place, values);
+    });
   }
   for (int at = packed + threadIdx.x; at < columns; at += blockDim.x) {
     row[at] = static_cast<T>(at < classes ? __expf(static_cast<float>(row[at]) - max) * factor : 0.0F);

@@ -44,13 +44,15 @@ __device__ __forceinline__ void for_held_packs(int width, const Visit& visit) {
   }
 }
 
-// The same for all of its packs.
-template <int N, typename Visit>
+// The same for all of its packs. Only a wide run has more than are held.
+template <int N, bool kWide, typename Visit>
 __device__ __forceinline__ void for_packs(int width, const Visit& visit) {
   for_held_packs<N>(width, visit);
+  if constexpr (kWide) {
 #pragma unroll 1
-  for (int column = (kHeldPacks * blockDim.x + threadIdx.x) * N; column < width; column += blockDim.x * N) {
-    visit(kNotHeld, column);
+    for (int column = (kHeldPacks * blockDim.x + threadIdx.x) * N; column < width; column += blockDim.x * N) {
+      visit(kNotHeld, column);
+    }
   }
 }
 
@@ -73,11 +75,11 @@ class Share {
   Pack<T, N> held_[kHeldPacks] = {};
 };
 
-template <typename T, int N>
+template <bool kWide, typename T, int N>
 __device__ __forceinline__ float mean_of(const Share<T, N>& x, const Runs& runs) {
   if (!runs.centered) return 0;
   float sum = 0;
-  for_packs<N>(runs.width, [&](int slot, int column) {
+  for_packs<N, kWide>(runs.width, [&](int slot, int column) {
     const Floats<N> values = x.get(slot, column);
 #pragma unroll
     for (int i = 0; i < N; ++i) sum += values[i];
@@ -85,14 +87,14 @@ __device__ __forceinline__ float mean_of(const Share<T, N>& x, const Runs& runs)
   return block_reduce(sum, Add{}) / static_cast<float>(runs.width);
 }
 
-template <typename T, int N>
+template <typename T, int N, bool kWide>
 __global__ void __launch_bounds__(kMaxTeamThreads, 2)
     norm_kernel(View<const T> all_x, View<const T> weight, View<const T> bias, View<T> all_y, Runs runs) {
   const int64_t run = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const Share<T, N> x(runs.find(all_x, run), runs.width);
-  const float mean = mean_of(x, runs);
+  const float mean = mean_of<kWide>(x, runs);
   float squares = 0;
-  for_packs<N>(runs.width, [&](int slot, int column) {
+  for_packs<N, kWide>(runs.width, [&](int slot, int column) {
     const Floats<N> values = x.get(slot, column);
 #pragma unroll
     for (int i = 0; i < N; ++i) squares += (values[i] - mean) * (values[i] - mean);
@@ -101,7 +103,7 @@ __global__ void __launch_bounds__(kMaxTeamThreads, 2)
 
   T* y = runs.find(all_y, run);
   if (y == nullptr) return;
-  for_packs<N>(runs.width, [&](int slot, int column) {
+  for_packs<N, kWide>(runs.width, [&](int slot, int column) {
     Floats<N> values = x.get(slot, column);
     const Floats<N> w = load<N>(weight.data + column);
 #pragma unroll
@@ -112,11 +114,11 @@ __global__ void __launch_bounds__(kMaxTeamThreads, 2)
 }
 
 // A thread's columns of its team's sum over runs, which ends up in `row`. With a null row it is dropped.
-template <int N>
+template <int N, bool kWide>
 class TeamSum {
  public:
   __device__ TeamSum(float* row, int width) : row_(row) {
-    for_packs<N>(row == nullptr ? 0 : width, [&](int slot, int column) {
+    for_packs<N, kWide>(row == nullptr ? 0 : width, [&](int slot, int column) {
       if (slot == kNotHeld) store(row + column, Floats<N>{});
     });
   }
@@ -149,14 +151,14 @@ struct RunStatistics {
   float mean_gn;
 };
 
-template <typename T, int N>
+template <bool kWide, typename T, int N>
 __device__ __forceinline__ RunStatistics statistics_of(const Share<T, N>& x, const Share<T, N>& dy,
-                                                       const T* weight, const Runs& runs) {
-  const float mean = mean_of(x, runs);
+                                                       const Share<T, N>& weight, const Runs& runs) {
+  const float mean = mean_of<kWide>(x, runs);
   float sums[3] = {};
-  for_packs<N>(runs.width, [&](int slot, int column) {
+  for_packs<N, kWide>(runs.width, [&](int slot, int column) {
     const Floats<N> values = x.get(slot, column), gradient = dy.get(slot, column),
-                    w = load<N>(weight + column);
+                    w = weight.get(slot, column);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       sums[0] += (values[i] - mean) * (values[i] - mean);
@@ -171,29 +173,35 @@ __device__ __forceinline__ RunStatistics statistics_of(const Share<T, N>& x, con
 }
 
 // Each team takes many runs, and leaves their weight gradients summed in its row of `dweights` and `dbiases`.
-// It starts to load the next run before it works on this one, which keeps the memory busy.
-template <typename T, int N>
+// It starts to load the next run before it works on this one, which keeps the memory busy; wide runs leave no
+// registers for that.
+template <typename T, int N, bool kWide>
 __global__ void __launch_bounds__(kMaxTeamThreads, 1)
-    norm_backward_kernel(View<const T> all_x, View<const T> weight, View<const T> all_dy,
+    norm_backward_kernel(View<const T> all_x, View<const T> all_weight, View<const T> all_dy,
                          View<const T> all_dresidual, View<T> all_dx, View<float> dweights,
                          View<float> dbiases, Runs runs) {
   const int64_t team = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  TeamSum<N> dweight(dweights.row(team), runs.width);
-  TeamSum<N> dbias(dbiases.data == nullptr ? nullptr : dbiases.row(team), runs.width);
-  Share<T, N> next_x(runs.find(all_x, team), runs.width);
-  Share<T, N> next_dy(runs.find(all_dy, team), runs.width);
+  TeamSum<N, kWide> dweight(dweights.row(team), runs.width);
+  TeamSum<N, kWide> dbias(dbiases.data == nullptr ? nullptr : dbiases.row(team), runs.width);
+  const auto share = [&](const View<const T>& matrix, int64_t run) {
+    return Share<T, N>(runs.find(matrix, run), runs.width);
+  };
+  const Share<T, N> weight(all_weight.data, runs.width);
+  Share<T, N> next_x = share(all_x, team), next_dy = share(all_dy, team);
 
   for (int64_t run = team; run - threadIdx.y < runs.count; run += dweights.rows) {
-    const Share<T, N> x = next_x, dy = next_dy;
-    const Share<T, N> dresidual(runs.find(all_dresidual, run), runs.width);
-    next_x = Share<T, N>(runs.find(all_x, run + dweights.rows), runs.width);
-    next_dy = Share<T, N>(runs.find(all_dy, run + dweights.rows), runs.width);
-    const RunStatistics statistics = statistics_of(x, dy, weight.data, runs);
+    const Share<T, N> x = next_x, dy = next_dy, dresidual = share(all_dresidual, run);
+    const auto load_next = [&] {
+      next_x = share(all_x, run + dweights.rows);
+      next_dy = share(all_dy, run + dweights.rows);
+    };
+    if (!kWide) load_next();
+    const RunStatistics statistics = statistics_of<kWide>(x, dy, weight, runs);
 
     T* dx = runs.find(all_dx, run);
-    for_packs<N>(dx == nullptr ? 0 : runs.width, [&](int slot, int column) {
+    for_packs<N, kWide>(dx == nullptr ? 0 : runs.width, [&](int slot, int column) {
       const Floats<N> values = x.get(slot, column), gradient = dy.get(slot, column);
-      const Floats<N> w = load<N>(weight.data + column);
+      const Floats<N> w = weight.get(slot, column);
       Floats<N> result = dresidual.get(slot, column), for_weight;
 #pragma unroll
       for (int i = 0; i < N; ++i) {
@@ -205,6 +213,7 @@ __global__ void __launch_bounds__(kMaxTeamThreads, 1)
       dweight.add(slot, column, for_weight);
       dbias.add(slot, column, gradient);
     });
+    if (kWide) load_next();
   }
   dweight.finish(runs.width);
   dbias.finish(runs.width);
@@ -220,6 +229,10 @@ Runs runs_of(const NormOp& op) {
           .inverse_width = 1.0F / static_cast<float>(width),
           .epsilon = op.epsilon,
           .centered = op.kind == ops::NormKind::layer};
+}
+
+bool is_wide(const Runs& runs, int pack_width) {
+  return runs.width > kMaxTeamThreads * kHeldPacks * pack_width;
 }
 
 // A team for each run.
@@ -249,7 +262,8 @@ void run(const ops::Norm& op, const LaunchContext& context) {
   const bool packed =
       runs.width % pack_width(op.x.dtype) == 0 && rows_aligned(op.x, op.weight, op.bias, op.y);
   with_access(op.x.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
-    launch("norm", norm_kernel<T, N>, forward_geometry(runs, N), context.stream, view_of<const T>(op.x),
+    const auto kernel = is_wide(runs, N) ? norm_kernel<T, N, true> : norm_kernel<T, N, false>;
+    launch("norm", kernel, forward_geometry(runs, N), context.stream, view_of<const T>(op.x),
            view_of<const T>(op.weight), view_of<const T>(op.bias), view_of<T>(op.y), runs);
   });
 }
@@ -264,7 +278,9 @@ void run(const ops::NormBackward& op, const LaunchContext& context) {
   const Tensor dbiases = scratch.take(DType::f32, teams_in(geometry), op.dbias.elements());
 
   with_access(op.x.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
-    launch("norm_backward", norm_backward_kernel<T, N>, geometry, context.stream, view_of<const T>(op.x),
+    const auto kernel =
+        is_wide(runs, N) ? norm_backward_kernel<T, N, true> : norm_backward_kernel<T, N, false>;
+    launch("norm_backward", kernel, geometry, context.stream, view_of<const T>(op.x),
            view_of<const T>(op.weight), view_of<const T>(op.dy), view_of<const T>(op.dresidual),
            view_of<T>(op.dx), view_of<float>(dweights), view_of<float>(dbiases), runs);
   });
@@ -283,8 +299,10 @@ int64_t scratch_bytes(const ops::NormBackward& op, const Gpu& gpu) {
 
 void preload_norm() {
   for_each_access([]<typename T, int N>(Access<T, N>) {
-    preload(norm_kernel<T, N>);
-    preload(norm_backward_kernel<T, N>);
+    preload(norm_kernel<T, N, false>);
+    preload(norm_kernel<T, N, true>);
+    preload(norm_backward_kernel<T, N, false>);
+    preload(norm_backward_kernel<T, N, true>);
   });
 }
 
