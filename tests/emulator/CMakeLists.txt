@@ -14,7 +14,7 @@ endif()
 # which keeps them apart from NVIDIA's in a process that loads both.
 add_library(strata_emulator SHARED
   access.cpp cublas_descriptors.cpp cublas_matmul.cpp cudart_device.cpp cudart_memory.cpp cudart_streams.cpp
-  fibers.cpp kernel.cpp machine.cpp matmul.cpp memory.cpp shared_memory.cpp streams.cpp)
+  fibers.cpp kernel.cpp machine.cpp matmul.cpp memory.cpp races.cpp streams.cpp)
 target_include_directories(strata_emulator SYSTEM PUBLIC ${STRATA_CUDA_INCLUDE_DIRS})
 target_link_libraries(strata_emulator PUBLIC strata_core PRIVATE Boost::context)
 target_compile_options(strata_emulator PRIVATE -fno-semantic-interposition -fno-plt)
@@ -25,7 +25,7 @@ add_library(strata_emulator_hooks OBJECT hooks.cpp)
 target_link_libraries(strata_emulator_hooks PUBLIC strata_emulator)
 
 # What runs on fibers must not use AddressSanitizer, and the inner loops work on ranges already checked.
-set_source_files_properties(fibers.cpp hooks.cpp kernel.cpp matmul.cpp shared_memory.cpp PROPERTIES
+set_source_files_properties(fibers.cpp hooks.cpp kernel.cpp matmul.cpp races.cpp PROPERTIES
   COMPILE_OPTIONS "-O2;-fno-plt;-fno-sanitize=all")
 
 # strata_emulate(TARGET SOURCE...) adds CUDA sources to a target of the current folder, built for the emulator.

@@ -15,6 +15,7 @@
 #include "tests/emulator/edges.h"
 #include "tests/emulator/fibers.h"
 #include "tests/emulator/machine.h"
+#include "tests/emulator/races.h"
 #include "tests/emulator/shared_memory.h"
 
 // threadIdx, blockIdx, blockDim and gridDim.
@@ -43,10 +44,11 @@ void run_thread();
 struct Running {
   Fibers fibers{resume_thread, run_thread};
   SharedMemory shared;
+  Races races;
 
   const Launch* launch = nullptr;
   Module module;
-  std::vector<Access> views;  // at their backing addresses
+  std::vector<Access> views;  // at their backing addresses, the writable ones first
   int threads = 0;
   std::array<uint3, Fibers::kMaxThreads> thread_indices{};
   std::optional<Fault> fault;
@@ -105,6 +107,18 @@ template <typename... Args>
        nearest->row_bytes, nearest->stride_bytes);
 }
 
+void check_race(Scope scope, uintptr_t address, uint64_t bytes, bool writes) {
+  const std::optional<Race> race =
+      running.races.touch(scope, address, bytes, writes, running.fibers.current());
+  if (!race) return;
+  const char* kind = writes ? "write" : "read";
+  if (race->in_another_block) {
+    fail(cudaErrorLaunchFailure, "its {} races with thread {} of another block", kind, race->thread);
+  }
+  fail(cudaErrorLaunchFailure, "missing barrier: its {} of {} memory races with thread {}", kind,
+       scope == Scope::block ? "shared" : "device", race->thread);
+}
+
 Fault stall() {
   const std::string block = text_of(strata_emulator_block_index);
   for (int thread = 0; thread < running.threads; ++thread) {
@@ -154,6 +168,7 @@ void run_grid(const Launch& launch, int64_t edge_blocks, uint64_t key) {
   running.launch = &launch;
   running.module = launch.module();
   running.views = launch.views;
+  std::partition(running.views.begin(), running.views.end(), [](const Access& view) { return view.writes; });
   running.threads = static_cast<int>(launch.block.x * launch.block.y * launch.block.z);
   for (int i = 0; i < running.threads; ++i) running.thread_indices[i] = index_in(launch.block, i);
   running.fault.reset();
@@ -165,9 +180,11 @@ void run_grid(const Launch& launch, int64_t edge_blocks, uint64_t key) {
   const std::vector<int> threads = thread_order(running.threads, key);
   const std::vector<int64_t> blocks = block_order(launch.grid, edge_blocks, key);
   running.shared.begin_launch(running.module.shared);
+  running.races.begin_launch();
   for (const int64_t block : blocks) {
     strata_emulator_block_index = index_in(launch.grid, block);
     running.shared.begin_block();
+    running.races.begin_block();
     if (!running.fibers.run(threads) && !running.fault) running.fault = stall();
     if (running.fault) break;
   }
@@ -208,7 +225,7 @@ void complete_meeting(int warp, WarpCall call, uint32_t mask) {
     if (index != lane_index()) running.fibers.wake(warp * kWarpSize + index);
   }
   running.waiting_lanes[warp] &= ~mask;
-  if (call == WarpCall::barrier) running.shared.pass_warp_barrier(warp);
+  if (call == WarpCall::barrier) running.races.pass_warp_barrier(warp);
 }
 
 }  // namespace
@@ -244,7 +261,7 @@ void block_barrier(int line) {
   }
   for (const int thread : running.at_barrier) running.fibers.wake(thread);
   running.at_barrier.clear();
-  running.shared.pass_block_barrier();
+  running.races.pass_block_barrier();
 }
 
 int lane_index() {
@@ -273,14 +290,11 @@ uint64_t meet_warp(WarpCall call, uint32_t mask, uint64_t value, int source) {
 void check_access(uintptr_t address, uint64_t bytes, bool writes) {
   if (running.fibers.on_a_stack(address) || !in_kernel()) return;
   for (const Access& view : running.views) {
-    if (view.contains(address, bytes) && (view.writes || !writes)) return;
+    if (!view.contains(address, bytes)) continue;
+    if (view.writes) return check_race(Scope::launch, address, bytes, writes);
+    if (!writes) return;
   }
-  if (running.shared.contains(address)) {
-    const int other = running.shared.touch(address, bytes, writes, running.fibers.current());
-    if (other == SharedMemory::kNoRace) return;
-    fail(cudaErrorLaunchFailure, "missing barrier: its {} of shared memory races with thread {}",
-         writes ? "write" : "read", other);
-  }
+  if (running.shared.touch(address, bytes)) return check_race(Scope::block, address, bytes, writes);
   const auto within = [&](std::span<const std::byte> range) {
     return address - reinterpret_cast<uintptr_t>(range.data()) < range.size();
   };

@@ -50,6 +50,22 @@ TEST_F(Kernels, BarrierFlawsAreCaughtInEveryOrder) {
   }
 }
 
+TEST_F(Kernels, RacesInDeviceMemoryAreCaughtInEveryOrder) {
+  for (uint64_t seed = 0; seed < kSeeds; ++seed) {
+    const Output y = counting(3, 64);
+    const auto run = [&](Input first, Flaw flaw) {
+      return error_of([&] { subtract_from_rows(stream_, first, y, flaw); }, {.seed = seed});
+    };
+    const Input own_row{y.data, 3, 1, 64};
+    const Input first_row{y.data, 3, 1, 0};
+    ASSERT_EQ(run(own_row, Flaw::none), "");
+    EXPECT_EQ(at(y, 2, 63), 63);
+    EXPECT_TRUE(
+        mentions(run(own_row, Flaw::no_barrier_before_overwrite), {"missing barrier", "device memory"}));
+    EXPECT_TRUE(mentions(run(first_row, Flaw::none), {"another block"}));
+  }
+}
+
 TEST_F(Kernels, FreshMemoryIsNaNOnEveryHostThread) {
   const Output x = counting(1, 64);
   const Output y = fresh(1, 64);

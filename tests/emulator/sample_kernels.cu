@@ -47,6 +47,12 @@ __global__ void copy_kernel(Input x, Output y, Flaw flaw) {
   if (flaw == Flaw::write_past_row && blockIdx.x == 0 && threadIdx.x == 0) to[y.columns] = 0;
 }
 
+__global__ void subtract_kernel(Input first, Output y, Flaw flaw) {
+  const float subtrahend = first.row(blockIdx.x)[0];
+  if (flaw != Flaw::no_barrier_before_overwrite) __syncthreads();
+  y.row(blockIdx.x)[threadIdx.x] -= subtrahend;
+}
+
 __global__ void probe_kernel(Output y) {
   const auto lane = static_cast<float>(threadIdx.x);
   float* row = y.row(threadIdx.x);
@@ -57,8 +63,8 @@ __global__ void probe_kernel(Output y) {
   row[4] = static_cast<float>(__ballot_sync(kAllLanes, threadIdx.x % 3 == 0) & 0xffffU);
 }
 
-// Only an emulator that runs one thread at a time makes this meaningful.
-__global__ void order_kernel(Output y) {
+// A deliberate race, so its accesses go unchecked.
+[[gnu::no_sanitize("thread")]] __global__ void order_kernel(Output y) {
   const unsigned block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
   const unsigned thread = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
   y.data[static_cast<int>(++y.data[0])] =
@@ -77,6 +83,11 @@ void sum_rows(cudaStream_t stream, Input x, Output y, Flaw flaw) {
 
 void copy_rows(cudaStream_t stream, Input x, Output y, Flaw flaw) {
   cuda::launch("copy_rows", copy_kernel, {dim3(x.rows), dim3(32)}, stream, x, y, flaw);
+}
+
+void subtract_from_rows(cudaStream_t stream, Input first, Output y, Flaw flaw) {
+  cuda::launch("subtract_from_rows", subtract_kernel, {dim3(y.rows), dim3(y.columns)}, stream, first, y,
+               flaw);
 }
 
 void probe_warp(cudaStream_t stream, Output y) {

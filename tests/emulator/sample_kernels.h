@@ -28,6 +28,8 @@ enum class Flaw : uint8_t {
   read_before_start,
   write_to_input,
   index_in_32_bits,
+  // subtract_from_rows
+  no_barrier_before_overwrite,
 };
 
 using Input = cuda::View<const float>;
@@ -41,6 +43,9 @@ void sum_rows(cudaStream_t stream, Input x, Output y, Flaw flaw);
 
 // Four columns at a time, a block for each row.
 void copy_rows(cudaStream_t stream, Input x, Output y, Flaw flaw);
+
+// first: [rows, 1], which may lie in y. A block for each row.
+void subtract_from_rows(cudaStream_t stream, Input first, Output y, Flaw flaw);
 
 // y: [32, 5]. For each lane, in segments of 8: the lane that it gets from a shuffle by index 3, up 2, down 2
 // and xor 5; then the low half of a ballot on multiples of 3.

@@ -1,53 +1,50 @@
 #pragma once
 
-#include <array>
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
 
+#include "tests/emulator/memory.h"
+
 namespace strata::emulator {
 
-// Gives each block NaN for shared memory, and finds two of its threads that touch the same bytes, one of them
-// writing, with no barrier between them. Shuffles order nothing.
+// Gives each block NaN for shared memory.
 class SharedMemory {
  public:
-  static constexpr int kNoRace = -1;
-
   // `memory` may hold variables of the host too, so `end_launch` puts its contents back.
-  void begin_launch(std::span<std::byte> memory);
-  void end_launch();
-  void begin_block();
+  void begin_launch(std::span<std::byte> memory) {
+    memory_ = memory;
+    saved_.assign(memory.begin(), memory.end());
+    touched_begin_ = 0;
+    touched_end_ = memory.size();
+  }
 
-  void pass_block_barrier() { block_barrier_ = ++now_; }
-  void pass_warp_barrier(int warp) { warp_barriers_[warp] = ++now_; }
+  void end_launch() { std::copy(saved_.begin(), saved_.end(), memory_.begin()); }
 
-  bool contains(uintptr_t address) const { return address - start() < memory_.size(); }
+  void begin_block() {
+    if (touched_begin_ < touched_end_) {
+      std::fill(memory_.data() + touched_begin_, memory_.data() + touched_end_, std::byte{kPoison});
+    }
+    touched_begin_ = memory_.size();
+    touched_end_ = 0;
+  }
 
-  // Returns the thread that this access races with.
-  int touch(uintptr_t address, uint64_t bytes, bool writes, int thread);
+  // False if this is not shared memory.
+  bool touch(uintptr_t address, uint64_t bytes) {
+    const uint64_t offset = address - reinterpret_cast<uintptr_t>(memory_.data());
+    if (offset >= memory_.size() || bytes > memory_.size() - offset) return false;
+    touched_begin_ = std::min(touched_begin_, offset);
+    touched_end_ = std::max(touched_end_, offset + bytes);
+    return true;
+  }
 
  private:
-  struct Touch {
-    int64_t time = -1;
-    int thread = 0;
-  };
-  // Three readers stand for all: whoever races with any reader races with one of them.
-  struct History {
-    Touch write, read, read_by_other_lane, read_by_other_warp;
-  };
-
-  uintptr_t start() const { return reinterpret_cast<uintptr_t>(memory_.data()); }
-  bool races(const Touch& earlier, int thread) const;
-
   std::span<std::byte> memory_;
   std::vector<std::byte> saved_;
-  std::vector<History> history_;  // by byte; a wider access looks at the even ones only
   uint64_t touched_begin_ = 0;
   uint64_t touched_end_ = 0;
-  int64_t now_ = 0;
-  int64_t block_barrier_ = 0;
-  std::array<int64_t, 32> warp_barriers_{};
 };
 
 }  // namespace strata::emulator
