@@ -1,0 +1,2 @@
+add_executable(cuda_attention cuda_attention.cpp)
+target_link_libraries(cuda_attention PRIVATE strata_cuda_loader)
