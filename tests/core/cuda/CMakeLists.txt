@@ -23,6 +23,8 @@ if(NOT STRATA_CUDA_FOUND)
   return()
 endif()
 
+add_subdirectory(attention)
+
 # Links nothing from NVIDIA, so it can be carried to a machine with a GPU.
 strata_test(cuda_gpu SOURCES gpu_test.cpp LIBRARIES strata_cuda_loader strata_conformance)
 add_dependencies(cuda_gpu_test strata_cuda)

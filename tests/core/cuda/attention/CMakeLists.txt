@@ -1,5 +1,3 @@
-if(STRATA_CUDA_FOUND)
-  strata_test(attention_division
-    SOURCES division_test.cpp ${PROJECT_SOURCE_DIR}/core/cuda/attention/tiles.cpp
-    LIBRARIES strata_cudnn_batches)
-endif()
+strata_test(attention_division
+  SOURCES division_test.cpp ${PROJECT_SOURCE_DIR}/core/cuda/attention/tiles.cpp
+  LIBRARIES strata_cudnn_batches)
