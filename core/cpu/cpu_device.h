@@ -15,6 +15,9 @@ struct CpuOptions {
 
   // For tests: streams pause at random before their work, and new memory is filled with NaN.
   std::optional<uint64_t> disturbance_seed;
+
+  // For tests: whether bf16 products go to oneDNN. By default they do where the hardware has bf16.
+  std::optional<bool> native_bf16;
 };
 
 std::unique_ptr<Device> open_cpu_device(const CpuOptions& options);

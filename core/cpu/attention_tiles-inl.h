@@ -1,0 +1,133 @@
+// The pieces of attention that work on one tile: a few keys against kQueries queries of one head.
+//
+// Scores are kept as [keys, kQueries], with a query in each lane. So the softmax needs no sums across lanes,
+// and keys and values, which only get broadcast, are never transposed.
+
+#if defined(STRATA_CPU_ATTENTION_TILES_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef STRATA_CPU_ATTENTION_TILES_INL_H
+#undef STRATA_CPU_ATTENTION_TILES_INL_H
+#else
+#define STRATA_CPU_ATTENTION_TILES_INL_H
+#endif
+
+#include "core/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace strata::cpu::HWY_NAMESPACE {
+
+constexpr int kQueryVectors = kHas32Registers ? 4 : 2;
+constexpr int64_t kQueries = kQueryVectors * kLanes;
+constexpr int64_t kKeys = 96;
+
+// c (+)= a b, on small fp32 matrices. `columns` is a whole number of vectors.
+struct SmallProduct {
+  const float* a;  // element (row, k) is at row * a_stride + k * a_step
+  int64_t a_stride, a_step;
+  const float* b;  // [depth, columns]
+  float* c;        // [rows, columns]
+  int64_t rows, columns, depth;
+  bool accumulate;
+};
+
+template <int Rows, int Vectors>
+HWY_NOINLINE void multiply_tile(const SmallProduct& p, int64_t top, int64_t left) {
+  const int64_t a_stride = p.a_stride, a_step = p.a_step, stride = p.columns;
+  const float* a = p.a + top * a_stride;
+  const float* b = p.b + left;
+  float* c = p.c + top * stride + left;
+  Tile<Rows, Vectors> tile;
+  tile.clear();
+  for (int64_t k = p.depth; k > 0; --k, a += a_step, b += stride) tile.add_outer_product(a, a_stride, b);
+  if (p.accumulate) {
+    tile.for_each([&](Vector& sum, int64_t i, int64_t j)
+                      STRATA_INLINE { sum = sum + load(c + i * stride + j); });
+  }
+  tile.for_each([&](Vector& sum, int64_t i, int64_t j) STRATA_INLINE { store(sum, c + i * stride + j); });
+}
+
+template <int Vectors>
+void multiply_columns(const SmallProduct& p, int64_t left) {
+  int64_t top = 0;
+  for (; top + 6 <= p.rows; top += 6) multiply_tile<6, Vectors>(p, top, left);
+  for (; top + 2 <= p.rows; top += 2) multiply_tile<2, Vectors>(p, top, left);
+  if (top < p.rows) multiply_tile<1, Vectors>(p, top, left);
+}
+
+inline void multiply(const SmallProduct& p) {
+  int64_t left = 0;
+  for (; left + kQueries <= p.columns; left += kQueries) multiply_columns<kQueryVectors>(p, left);
+  for (; left < p.columns; left += kLanes) multiply_columns<1>(p, left);
+}
+
+// Positions count from the start of the document.
+struct TileSpan {
+  int64_t first_query, first_key, keys;
+};
+
+// Sets the score of each key that a query does not see to minus infinity.
+inline void mask(const TileSpan& span, int64_t window, float* scores) {
+  const Vector hidden = broadcast(-kInfinity);
+  for (int64_t key = 0; key < span.keys; ++key, scores += kQueries) {
+    const int64_t first_lane = span.first_key + key - span.first_query;
+    const int64_t end_lane = window > 0 ? first_lane + window : kQueries;
+    if (first_lane <= 0 && end_lane >= kQueries) continue;
+    for (int64_t j = 0; j < kQueries; j += kLanes) {
+      const auto before = hn::FirstN(kFloats, std::clamp<int64_t>(first_lane - j, 0, kLanes));
+      const auto within = hn::FirstN(kFloats, std::clamp<int64_t>(end_lane - j, 0, kLanes));
+      store(hn::IfThenElse(hn::AndNot(before, within), load(scores + j), hidden), scores + j);
+    }
+  }
+}
+
+// A softmax that sees its keys a tile at a time.
+struct RunningSoftmax {
+  HWY_ALIGN float largest[kQueries];
+  HWY_ALIGN float total[kQueries] = {};  // of e^(score - largest)
+
+  RunningSoftmax() { std::fill_n(largest, kQueries, std::numeric_limits<float>::lowest()); }
+
+  // Turns scores into e^(score - largest), and rescales `output` [head_size, kQueries] to the new largest.
+  void absorb(float* scores, int64_t keys, float* output, int64_t head_size) {
+    Tile<1, kQueryVectors> peaks, sums;
+    peaks.for_each([&](Vector& peak, int64_t, int64_t j) STRATA_INLINE { peak = load(largest + j); });
+    for (const float* row = scores; row < scores + keys * kQueries; row += kQueries) {
+      peaks.for_each([&](Vector& peak, int64_t, int64_t j)
+                         STRATA_INLINE { peak = hn::Max(peak, load(row + j)); });
+    }
+    sums.for_each([&](Vector& sum, int64_t, int64_t j) STRATA_INLINE {
+      const Vector peak = peaks.sums[0][j / kLanes];
+      const Vector correction = exponential(load(largest + j) - peak);
+      store(peak, largest + j);
+      sum = load(total + j) * correction;
+      for (int64_t i = j; i < head_size * kQueries; i += kQueries)
+        store(load(output + i) * correction, output + i);
+    });
+    for (float* row = scores; row < scores + keys * kQueries; row += kQueries) {
+      sums.for_each([&](Vector& sum, int64_t, int64_t j) STRATA_INLINE {
+        const Vector weight = exponential(load(row + j) - load(largest + j));
+        store(weight, row + j);
+        sum = sum + weight;
+      });
+    }
+    sums.for_each([&](Vector& sum, int64_t, int64_t j) STRATA_INLINE { store(sum, total + j); });
+  }
+};
+
+// Turns scores into probabilities, and the probabilities' gradients into those of the scores.
+// log_totals and mean_gradients (dy . y) hold a value for each query.
+inline void softmax_backward(const float* log_totals, const float* mean_gradients, int64_t keys,
+                             float* scores, float* gradients) {
+  for (int64_t row = 0; row < keys * kQueries; row += kQueries) {
+    STRATA_UNROLL
+    for (int64_t j = 0; j < kQueries; j += kLanes) {
+      const Vector probability = exponential(load(scores + row + j) - load(log_totals + j));
+      store(probability, scores + row + j);
+      store(probability * (load(gradients + row + j) - load(mean_gradients + j)), gradients + row + j);
+    }
+  }
+}
+
+}  // namespace strata::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,127 @@
+#include "core/cpu/cpu_device.h"
+
+#include <hwy/targets.h>
+#include <sanitizer/asan_interface.h>
+#include <sys/mman.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstring>
+
+#include "core/cpu/cpu_stream.h"
+#include "core/error.h"
+#include "core/random.h"
+#include "core/text.h"
+
+namespace strata {
+namespace {
+
+constexpr int64_t kHugePageBytes = int64_t{2} << 20;
+
+std::string instruction_set_name(int64_t target) {
+  if (target == HWY_AVX3) return "AVX-512";
+  if (target == HWY_SCALAR || target == HWY_EMU128) return "portable";
+  return hwy::TargetName(target);
+}
+
+// Starts on a huge page. The slack around it is never touched, so it takes no memory.
+class CpuArena final : public Arena {
+ public:
+  explicit CpuArena(int64_t bytes) : mapped_bytes_(bytes + 2 * kHugePageBytes) {
+    mapping_ = mmap(nullptr, mapped_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping_ == MAP_FAILED) {
+      throw Error("Cannot allocate {} of host memory: {}.", format_bytes(bytes), std::strerror(errno));
+    }
+    const uintptr_t gap = kHugePageBytes - reinterpret_cast<uintptr_t>(mapping_) % kHugePageBytes;
+    bytes_ = {static_cast<std::byte*>(mapping_) + gap, static_cast<size_t>(bytes)};
+    madvise(bytes_.data(), bytes_.size(), MADV_HUGEPAGE);  // only a hint; ordinary pages work too
+    ASAN_POISON_MEMORY_REGION(mapping_, gap);
+    ASAN_POISON_MEMORY_REGION(bytes_.data() + bytes, 2 * kHugePageBytes - gap);
+  }
+  CpuArena(const CpuArena&) = delete;
+  CpuArena& operator=(const CpuArena&) = delete;
+
+  ~CpuArena() override {
+    ASAN_UNPOISON_MEMORY_REGION(mapping_, mapped_bytes_);
+    munmap(mapping_, mapped_bytes_);
+  }
+
+  std::span<std::byte> bytes() const override { return bytes_; }
+
+ private:
+  int64_t mapped_bytes_;
+  void* mapping_;
+  std::span<std::byte> bytes_;
+};
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(const CpuOptions& options)
+      : threads_(options.threads > 0 ? options.threads : usable_cores()),
+        disturbance_seed_(options.disturbance_seed) {
+    const std::string instruction_set = cpu_instruction_sets().front();
+    const bool has_bf16 = instruction_set == "AVX-512" && cpu::has_native_bf16();
+    native_bf16_ = options.native_bf16.value_or(has_bf16);
+    const HostMemory memory = host_memory();
+    info_ = {.kind = "cpu",
+             .description = fmt::format("CPU, {} thread{}, {}{}", threads_, threads_ == 1 ? "" : "s",
+                                        instruction_set, has_bf16 ? " with bf16" : ""),
+             .total_bytes = memory.total_bytes,
+             .free_bytes = memory.free_bytes,
+             .shares_host_memory = true,
+             .has_bf16 = has_bf16};
+  }
+
+  const DeviceInfo& info() const override { return info_; }
+
+  std::unique_ptr<Arena> allocate(Tier, int64_t bytes) override {
+    STRATA_CHECK(bytes >= 0);
+    auto arena = std::make_unique<CpuArena>(bytes);
+    if (disturbance_seed_) std::memset(arena->bytes().data(), 0xff, bytes);  // NaN in every float type
+    return arena;
+  }
+
+  std::unique_ptr<Stream> create_stream(StreamKind) override {
+    std::optional<uint64_t> key;
+    if (disturbance_seed_) key = random_bits(*disturbance_seed_, streams_created_++);
+    return std::make_unique<cpu::CpuStream>(group_, threads_, native_bf16_, key);
+  }
+
+  std::unique_ptr<Event> create_event(Timing) override { return std::make_unique<cpu::CpuEvent>(group_); }
+
+  int64_t scratch_bytes(const Op& op) override { return cpu::Kernels::scratch_bytes(op, threads_); }
+
+  std::string describe_attention(const ops::AttentionShape&, DType) override { return "tiled"; }
+
+ private:
+  int threads_;
+  std::optional<uint64_t> disturbance_seed_;
+  bool native_bf16_ = false;
+  DeviceInfo info_;
+  cpu::StreamGroup group_;
+  std::atomic<uint64_t> streams_created_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> open_cpu_device(const CpuOptions& options) {
+  return std::make_unique<CpuDevice>(options);
+}
+
+std::vector<std::string> cpu_instruction_sets() {
+  std::vector<std::string> names;
+  for (const int64_t target : hwy::SupportedAndGeneratedTargets())
+    names.push_back(instruction_set_name(target));
+  return names;
+}
+
+void select_cpu_instruction_set(const std::string& name) {
+  hwy::SetSupportedTargetsForTest(0);
+  if (name.empty()) return;
+  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    if (instruction_set_name(target) == name) return hwy::SetSupportedTargetsForTest(target);
+  }
+  throw InputError("This machine has no instruction set named {}.", quote(name));
+}
+
+}  // namespace strata

@@ -1,0 +1,144 @@
+// The kernels that only move, add or rotate rows.
+
+#include "core/cpu/kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "core/cpu/elementwise.cpp"
+#include <hwy/foreach_target.h>
+
+#include "core/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace strata::cpu::HWY_NAMESPACE {
+namespace {
+
+template <typename T>
+void rotate_heads(T* x, int64_t columns, const float* angles, int64_t half, bool backward) {
+  for (T* head = x; head < x + columns; head += 2 * half) {
+    for_each_vector(half, [&](int64_t i, int64_t n) STRATA_INLINE {
+      const Vector cosine = load(angles + i, n);
+      const Vector sine = load(angles + half + i, n) * broadcast(backward ? -1 : 1);
+      const Vector a = load(head + i, n), b = load(head + half + i, n);
+      store(hn::NegMulAdd(b, sine, a * cosine), head + i, n);
+      store(hn::MulAdd(a, sine, b * cosine), head + half + i, n);
+    });
+  }
+}
+
+void rope(const ops::Rope& op, const Workers& workers) {
+  with_type(op.x.dtype, [&]<typename T>(T) {
+    workers.for_each_row(op.x, [&](int64_t t) {
+      const float* angles = row_of<float>(op.table, op.positions.as<int32_t>()[t]);
+      rotate_heads(row_of<T>(op.x, t), op.x.columns, angles, op.table.columns / 2, op.backward);
+    });
+  });
+}
+
+void embedding(const ops::Embedding& op, const Workers& workers) {
+  with_type(op.y.dtype, [&]<typename T>(T) {
+    workers.for_each_row(op.y, [&](int64_t t) HWY_ATTR {
+      const T* entry = row_of<T>(op.table, op.ids.as<int32_t>()[t]);
+      T* y = row_of<T>(op.y, t);
+      if (op.accumulate) {
+        add_to(entry, y, op.y.columns);
+      } else {
+        std::copy_n(entry, op.y.columns, y);
+      }
+    });
+  });
+}
+
+// Each entry belongs to one task, which adds its tokens in order.
+void embedding_backward(const ops::EmbeddingBackward& op, const Workers& workers) {
+  const int64_t tasks =
+      std::min<int64_t>(workers.threads(), divide_up(op.dy.elements(), Workers::kTaskElements));
+  with_type(op.dy.dtype, [&]<typename T>(T) {
+    workers.for_each_task(tasks, [&](int64_t task, int) HWY_ATTR {
+      for (int64_t t = 0; t < op.dy.rows; ++t) {
+        const int32_t id = op.ids.as<int32_t>()[t];
+        if (id == op.skipped_id || id % tasks != task) continue;
+        add_to(row_of<T>(op.dy, t), row_of<float>(op.dtable, id), op.dy.columns);
+      }
+    });
+  });
+}
+
+// Long rows are cut up too, since a whole parameter group is one row.
+void convert_matrix(const ops::Convert& op, const Workers& workers) {
+  const int64_t columns = op.x.columns;
+  with_type(op.x.dtype, [&]<typename From>(From) {
+    with_type(op.y.dtype, [&]<typename To>(To) {
+      workers.for_each_range(op.x.elements(), 1, [&](int64_t first, int64_t end) HWY_ATTR {
+        while (first < end) {
+          const int64_t row = first / columns, column = first % columns;
+          const int64_t count = std::min(end - first, columns - column);
+          convert(row_of<From>(op.x, row) + column, row_of<To>(op.y, row) + column, count);
+          first += count;
+        }
+      });
+    });
+  });
+}
+
+void column_sums(const ConstTensor& x, const Tensor& sums, bool accumulate, const Workers& workers) {
+  constexpr int64_t kRowsPerSum = 64;  // summing in two levels keeps long columns accurate
+  constexpr int64_t kWidest = 1024;
+  const int64_t width = std::clamp<int64_t>(round_up(x.columns / workers.threads(), 64), 64, kWidest);
+  with_type(x.dtype, [&]<typename T>(T) {
+    workers.for_each_task(divide_up(x.columns, width), [&](int64_t task, int) HWY_ATTR {
+      const int64_t first = task * width, count = std::min(width, x.columns - first);
+      float* total = sums.as<float>() + first;
+      if (!accumulate) std::fill_n(total, count, 0.0F);
+      for (int64_t top = 0; top < x.rows; top += kRowsPerSum) {
+        HWY_ALIGN float partial[kWidest] = {};
+        for (int64_t t = top; t < std::min(x.rows, top + kRowsPerSum); ++t) {
+          add_to(row_of<T>(x, t) + first, partial, count);
+        }
+        add_to(partial, total, count);
+      }
+    });
+  });
+}
+
+}  // namespace
+}  // namespace strata::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace strata::cpu {
+
+HWY_EXPORT(rope);
+HWY_EXPORT(embedding);
+HWY_EXPORT(embedding_backward);
+HWY_EXPORT(convert_matrix);
+HWY_EXPORT(column_sums);
+
+void run(const ops::Rope& op, const Workers& workers) {
+  HWY_DYNAMIC_DISPATCH(rope)(op, workers);
+}
+
+void run(const ops::Embedding& op, const Workers& workers) {
+  HWY_DYNAMIC_DISPATCH(embedding)(op, workers);
+}
+
+void run(const ops::EmbeddingBackward& op, const Workers& workers) {
+  HWY_DYNAMIC_DISPATCH(embedding_backward)(op, workers);
+}
+
+void run(const ops::Convert& op, const Workers& workers) {
+  HWY_DYNAMIC_DISPATCH(convert_matrix)(op, workers);
+}
+
+void run(const ops::Zero& op, const Workers& workers) {
+  const int64_t element_bytes = size_of(op.y.dtype);
+  workers.for_each_range(op.y.elements(), 1, [&](int64_t first, int64_t end) {
+    std::memset(op.y.data + first * element_bytes, 0, (end - first) * element_bytes);
+  });
+}
+
+void sum_columns(const ConstTensor& x, const Tensor& sums, bool accumulate, const Workers& workers) {
+  HWY_DYNAMIC_DISPATCH(column_sums)(x, sums, accumulate, workers);
+}
+
+}  // namespace strata::cpu
+#endif

@@ -1,0 +1,64 @@
+#include "core/cpu/kernels.h"
+
+#include "core/error.h"
+
+namespace strata::cpu {
+namespace {
+
+void check_indices(const ConstTensor& indices, int64_t limit, std::string_view what, bool may_be_absent) {
+  for (const int32_t index : std::span(indices.as<int32_t>(), indices.elements())) {
+    if ((index < 0 || index >= limit) && !(may_be_absent && index == kNoTarget)) {
+      throw Error("A kernel was given the {} {}, outside the range 0 to {}.", what, index, limit - 1);
+    }
+  }
+}
+
+// Indices come from data, so a wrong one fails the stream before it can reach memory.
+void check_indices(const Op& op) {
+  if (const auto* rope = std::get_if<ops::Rope>(&op)) {
+    check_indices(rope->positions, rope->table.rows, "position", false);
+  } else if (const auto* forward = std::get_if<ops::Embedding>(&op)) {
+    check_indices(forward->ids, forward->table.rows, "token id", false);
+  } else if (const auto* backward = std::get_if<ops::EmbeddingBackward>(&op)) {
+    check_indices(backward->ids, backward->dtable.rows, "token id", false);
+  } else if (const auto* loss = std::get_if<ops::CrossEntropy>(&op)) {
+    check_indices(loss->targets, loss->classes, "target", true);
+  }
+}
+
+template <typename Kind>
+int64_t aligned_scratch_bytes(const Kind& op, int threads) {
+  if constexpr (requires { scratch_bytes(op, threads); }) {
+    return scratch_bytes(op, threads) + kCacheLineBytes;
+  } else {
+    return 0;
+  }
+}
+
+template <typename Kind>
+void run_kernel(const Kind& op, const Workers& workers, NativeProducts& native) {
+  if constexpr (requires { run(op, workers, native); }) {
+    run(op, workers, native);
+  } else {
+    run(op, workers);
+  }
+}
+
+}  // namespace
+
+int64_t Kernels::scratch_bytes(const Op& op, int threads) {
+  return std::visit([&](const auto& kind) { return aligned_scratch_bytes(kind, threads); }, op);
+}
+
+void Kernels::run(const Op& op, std::span<std::byte> scratch) {
+  const int64_t needed_bytes = scratch_bytes(op, threads_);
+  if (std::ssize(scratch) < needed_bytes) {
+    throw Error("The {} kernel needs {} bytes of scratch, and its stream has {}.", name_of(op), needed_bytes,
+                scratch.size());
+  }
+  check_indices(op);
+  const Workers workers(threads_, scratch);
+  std::visit([&](const auto& kind) { run_kernel(kind, workers, native_); }, op);
+}
+
+}  // namespace strata::cpu

@@ -1,0 +1,69 @@
+#pragma once
+
+// The CPU's kernel for each op. Each returns when its work is done.
+
+#include <cstdint>
+#include <span>
+
+#include "core/cpu/native_products.h"
+#include "core/cpu/workers.h"
+#include "core/ops.h"
+
+namespace strata::cpu {
+
+// Runs ops for one stream, on that stream's thread.
+class Kernels {
+ public:
+  Kernels(int threads, bool native_bf16) : threads_(threads), native_(threads, native_bf16) {}
+
+  void run(const Op& op, std::span<std::byte> scratch);
+
+  static int64_t scratch_bytes(const Op& op, int threads);
+
+ private:
+  int threads_;
+  NativeProducts native_;
+};
+
+// linear.cpp
+void run(const ops::Linear& op, const Workers& workers, NativeProducts& native);
+void run(const ops::LinearBackwardInput& op, const Workers& workers, NativeProducts& native);
+void run(const ops::LinearBackwardWeights& op, const Workers& workers, NativeProducts& native);
+int64_t scratch_bytes(const ops::Linear& op, int threads);
+int64_t scratch_bytes(const ops::LinearBackwardInput& op, int threads);
+int64_t scratch_bytes(const ops::LinearBackwardWeights& op, int threads);
+
+// norm.cpp
+void run(const ops::Norm& op, const Workers& workers);
+void run(const ops::NormBackward& op, const Workers& workers);
+int64_t scratch_bytes(const ops::NormBackward& op, int threads);
+
+// attention.cpp
+void run(const ops::Attention& op, const Workers& workers);
+void run(const ops::AttentionBackward& op, const Workers& workers);
+int64_t scratch_bytes(const ops::Attention& op, int threads);
+int64_t scratch_bytes(const ops::AttentionBackward& op, int threads);
+
+// activation.cpp
+void run(const ops::Activation& op, const Workers& workers);
+void run(const ops::ActivationBackward& op, const Workers& workers);
+
+// cross_entropy.cpp
+void run(const ops::CrossEntropy& op, const Workers& workers);
+
+// optimizer.cpp
+void run(const ops::Sum& op, const Workers& workers);
+void run(const ops::AdamW& op, const Workers& workers);
+int64_t scratch_bytes(const ops::Sum& op, int threads);
+
+// elementwise.cpp
+void run(const ops::Rope& op, const Workers& workers);
+void run(const ops::Embedding& op, const Workers& workers);
+void run(const ops::EmbeddingBackward& op, const Workers& workers);
+void run(const ops::Convert& op, const Workers& workers);
+void run(const ops::Zero& op, const Workers& workers);
+
+// sums (+)= the column sums of x. sums: [columns] fp32.
+void sum_columns(const ConstTensor& x, const Tensor& sums, bool accumulate, const Workers& workers);
+
+}  // namespace strata::cpu
