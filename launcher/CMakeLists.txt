@@ -17,3 +17,14 @@ set_source_files_properties(command_line.cpp PROPERTIES
   COMPILE_OPTIONS -O0
   COMPILE_DEFINITIONS STRATA_VERSION="${PROJECT_VERSION}")
 endif()
+
+# `plugins` builds those that this machine can. The emulated one is declared later, with the tests.
+add_custom_target(plugins)
+function(strata_collect_plugins)
+  foreach(plugin strata_cuda strata_cuda_emulated)
+    if(TARGET ${plugin})
+      add_dependencies(plugins ${plugin})
+    endif()
+  endforeach()
+endfunction()
+cmake_language(DEFER DIRECTORY ${PROJECT_SOURCE_DIR} CALL strata_collect_plugins)
