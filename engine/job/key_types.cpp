@@ -29,13 +29,7 @@ Format<double> real(std::string accepts, bool (*is_allowed)(double)) {
 
 // A blend of one source is that source, whatever its weight.
 const Setting* only_source(const Setting& blend) {
-  if (blend.items.size() > 1) {
-    throw InputError(
-        "{}: a list of {} data sources asks for a weighted blend, which this version of Strata cannot do. "
-        "Give "
-        "one file, folder or glob.",
-        blend.origin, blend.items.size());
-  }
+  if (blend.items.size() != 1) return nullptr;
   const Setting& source = blend.items.front();
   if (source.kind != Setting::Kind::map) return &source;
   const Setting* weight = source.find("weight");
@@ -132,8 +126,7 @@ Format<fs::path> folder() {
 
 Format<std::string> data_files() {
   const auto parse = [](const Setting& value, const PathRules& paths) -> std::optional<std::string> {
-    const Setting* source =
-        value.kind == Setting::Kind::list && !value.is_empty() ? only_source(value) : &value;
+    const Setting* source = value.kind == Setting::Kind::list ? only_source(value) : &value;
     if (source == nullptr || !is_path(*source)) return std::nullopt;
     return paths.resolve_glob(source->text);
   };
@@ -141,7 +134,7 @@ Format<std::string> data_files() {
     return files.empty() ? Setting{}
                          : Setting::quoted(PathRules{.base = fs::current_path()}.resolve_glob(files));
   };
-  return {"a file, a folder or a glob", parse, print};
+  return {"one file, folder or glob (this version has no weighted blends)", parse, print};
 }
 
 Format<std::string> model_source() {

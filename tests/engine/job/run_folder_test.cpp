@@ -1,0 +1,150 @@
+#include "engine/job/run_folder.h"
+
+#include <cmath>
+
+#include "core/error.h"
+#include "tests/support.h"
+
+namespace strata {
+namespace {
+
+namespace fs = std::filesystem;
+
+class RunFolderTest : public testing::Test {
+ protected:
+  RunFolderTest() {
+    job.output = folder.path() / "runs" / "a";
+    job.model.from = "owner/name";
+    job.data.train = "/data/train.txt";
+    job.train.steps = 10;
+  }
+
+  std::string contents(const char* name) const { return read_file(job.output / name, 1 << 20); }
+
+  void leave_unfinished(const Job& resolved) {
+    RunFolder(resolved, reporter).append({.step = 1, .loss = 5.5});
+  }
+
+  void expect_refused(std::initializer_list<std::string_view> parts) {
+    EXPECT_TRUE(refused([&] { RunFolder::check(job); }, parts));
+    EXPECT_TRUE(refused([&] { RunFolder(job, reporter).finish(); }, parts));
+  }
+
+  TemporaryFolder folder;
+  Job job;
+  RecordingReporter reporter;
+};
+
+TEST_F(RunFolderTest, CheckWritesNothing) {
+  RunFolder::check(job);
+  EXPECT_TRUE(fs::is_empty(folder.path()));
+}
+
+TEST_F(RunFolderTest, LinesCanBeReadAtOnceAndKeepEveryBit) {
+  RunFolder run(job, reporter);
+  EXPECT_EQ(contents("job.yaml"), to_yaml(job));
+  run.append(
+      {.step = 1, .loss = 1.0 / 3, .grad_norm = std::nan(""), .tokens = int64_t{1} << 40, .skipped = true});
+  const Json line = Json::parse(contents("metrics.jsonl"), "metrics");
+  EXPECT_EQ(*line.find("loss")->real(), 1.0 / 3);
+  EXPECT_TRUE(line.find("grad_norm")->is_null());
+  EXPECT_EQ(*line.find("tokens")->integer(), int64_t{1} << 40);
+  EXPECT_TRUE(*line.find("skipped")->boolean());
+  run.append(0, {.loss = 2.5, .perplexity = 12.5, .tokens = 7});
+  EXPECT_EQ(contents("eval.jsonl"), "{\"step\":0,\"loss\":2.5,\"perplexity\":12.5,\"tokens\":7}\n");
+  EXPECT_TRUE(reporter.notices.empty());
+}
+
+TEST_F(RunFolderTest, TheModelAppearsOnlyWhenComplete) {
+  RunFolder run(job, reporter);
+  const auto write = [&](const fs::path& into) {
+    EXPECT_TRUE(fs::is_empty(into));
+    File::create(into / "weights").write("abc");
+    EXPECT_FALSE(fs::exists(job.output / "model"));
+  };
+  const auto fail = [&](const fs::path& into) {
+    write(into);
+    throw Error("disk full");
+  };
+  EXPECT_THROW(run.publish_model(fail), Error);
+  EXPECT_FALSE(fs::exists(job.output / "model"));
+  run.publish_model(write);
+  EXPECT_EQ(contents("model/weights"), "abc");
+}
+
+TEST_F(RunFolderTest, RefusesALiveRun) {
+  const RunFolder live(job, reporter);
+  expect_refused({"a running job"});
+}
+
+TEST_F(RunFolderTest, RefusesAFinishedRun) {
+  {
+    RunFolder run(job, reporter);
+    run.append({.step = 1, .loss = 5.5});
+    run.finish();
+  }
+  expect_refused({"finished run", "output=FOLDER"});
+  EXPECT_TRUE(mentions(contents("metrics.jsonl"), {"5.5"}));
+}
+
+TEST_F(RunFolderTest, KeepsTheModelOfARunThatDiedJustAfterExport) {
+  RunFolder(job, reporter).publish_model([](const fs::path& /*into*/) {});
+  expect_refused({"finished run"});
+}
+
+TEST_F(RunFolderTest, RefusesAnotherJobsRun) {
+  leave_unfinished(job);
+  job.optimizer.lr = 0.5;
+  expect_refused({"another job", "optimizer.lr", "0.0003", "0.5"});
+  EXPECT_TRUE(mentions(contents("metrics.jsonl"), {"5.5"}));
+}
+
+TEST_F(RunFolderTest, RefusesForeignFilesAndAddsNone) {
+  folder.write("runs/a/metrics.jsonl", "mine");
+  expect_refused({"no run folder", "metrics.jsonl"});
+  EXPECT_EQ(contents("metrics.jsonl"), "mine");
+  EXPECT_EQ(std::distance(fs::directory_iterator(job.output), {}), 1);
+}
+
+TEST_F(RunFolderTest, RefusesARecordThatItCannotRead) {
+  for (const char* record : {"{", "[]", R"({"format": 2, "finished": false, "job": {}})"}) {
+    folder.write("runs/a/run.json", record);
+    expect_refused({"run.json"});
+  }
+}
+
+TEST_F(RunFolderTest, RefusesAFileInTheWay) {
+  folder.write("runs", "");
+  expect_refused({"is a file"});
+}
+
+TEST_F(RunFolderTest, RestartsTheSameJobHoweverItsAutosResolve) {
+  Job resolved = job;
+  resolved.train.precision = DType::bf16;
+  resolved.threads = 8;
+  leave_unfinished(resolved);
+  folder.write("runs/a/notes.txt", "mine");
+  folder.write("runs/a/model.partial/half", "");
+
+  job.train.micro_batch = 1;
+  RunFolder::check(job);
+  resolved.train.precision = DType::f32;
+  resolved.threads = 2;
+  const RunFolder again(resolved, reporter);
+  ASSERT_EQ(reporter.notices.size(), 1U);
+  EXPECT_TRUE(mentions(reporter.notices[0], {"restarts from step 0"}));
+  EXPECT_EQ(contents("metrics.jsonl"), "");
+  EXPECT_EQ(contents("notes.txt"), "mine");
+  EXPECT_FALSE(fs::exists(job.output / "model.partial"));
+}
+
+TEST_F(RunFolderTest, AValueThatWasAskedForIsNoAuto) {
+  job.data.sequence_length = 128;
+  leave_unfinished(job);
+  job.data.sequence_length = 256;
+  job.origins["data.sequence_length"] = "job.yaml:3";
+  expect_refused({"data.sequence_length", "128", "256"});
+}
+
+}  // namespace
+}  // namespace strata

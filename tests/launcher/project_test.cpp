@@ -1,0 +1,170 @@
+// Rules about the repository itself.
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <sstream>
+
+#include "core/file.h"
+#include "engine/job/reference.h"
+#include "launcher/job_file.h"
+#include "tests/support.h"
+
+namespace strata {
+namespace {
+
+namespace fs = std::filesystem;
+
+using Includes = std::map<std::string, std::vector<std::string>>;  // by file
+
+// What each folder may include besides itself. The rest of the tree may include anything.
+const std::map<std::string, std::set<std::string>>& folder_table() {
+  static const std::map<std::string, std::set<std::string>> table = {
+      {"core", {}},
+      {"data", {"core"}},
+      {"models", {"core"}},
+      {"parallel", {"core"}},
+      {"offload", {"core"}},
+      {"checkpoint", {"core"}},
+      {"planner", {"core", "parallel"}},
+      {"engine", {"core", "data", "models", "parallel", "offload", "checkpoint"}},
+      {"launcher", {"core", "data", "models", "parallel", "offload", "checkpoint", "planner", "engine"}},
+  };
+  return table;
+}
+
+struct Vendor {
+  std::string_view header;  // how the names of its headers start
+  std::string_view folder;  // the only one that may see them
+  bool is_heavy;            // too slow to compile for a project header
+};
+
+constexpr Vendor kVendors[] = {
+    {"cuda", "core/cuda/", false},
+    {"cublas", "core/cuda/", false},
+    {"cub/", "core/cuda/", false},
+    {"cudnn", "core/cuda/", false},
+    {"cudnn_frontend", "core/cuda/", true},
+    {"nccl", "core/cuda/", false},
+    {"dnnl", "core/cpu/", true},
+    {"oneapi/", "core/cpu/", true},
+    {"hwy/", "core/cpu/", false},
+    {"mpi.h", "core/mpi/", true},
+    {"yaml-cpp/", "launcher/", true},
+    {"CLI/", "launcher/", true},
+    {"nlohmann/", "", true},
+    {"simdjson", "", true},
+    {"curl/", "", true},
+};
+
+std::string top_folder(const std::string& path) {
+  return path.substr(0, path.find('/'));
+}
+
+// Names keep their first delimiter: `<vector` or `"core/file.h`.
+std::vector<std::string> includes_in(const std::string& text) {
+  std::vector<std::string> names;
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) {
+    const size_t open = line.find_first_of("<\"");
+    if (!line.starts_with("#include") || open == std::string::npos) continue;
+    names.push_back(line.substr(open, line.find_first_of(">\"", open + 1) - open));
+  }
+  return names;
+}
+
+// Also through other project files.
+std::set<std::string> all_included_by(const std::string& file, const Includes& includes) {
+  std::set<std::string> seen;
+  for (std::vector<std::string> waiting = {file}; !waiting.empty();) {
+    const auto found = includes.find(waiting.back());
+    waiting.pop_back();
+    if (found == includes.end()) continue;
+    for (const std::string& name : found->second) {
+      if (seen.insert(name.substr(1)).second) waiting.push_back(name.substr(1));
+    }
+  }
+  return seen;
+}
+
+std::vector<std::string> find_violations(const Includes& includes) {
+  std::vector<std::string> violations;
+  for (const auto& [file, names] : includes) {
+    const std::string folder = top_folder(file);
+    for (const std::string& name : names) {
+      const std::string other = top_folder(name.substr(1));
+      const bool is_ours = folder_table().contains(other) || other == "tests" || other == "benchmarks";
+      const bool is_allowed = !is_ours || other == folder || folder_table().at(folder).contains(other);
+      if (!is_allowed || name.find("..") != std::string::npos) {
+        violations.push_back(fmt::format("{} includes {}", file, name.substr(1)));
+      }
+    }
+    const bool is_header = file.ends_with(".h") || file.ends_with(".cuh");
+    for (const std::string& name : all_included_by(file, includes)) {
+      const auto forbids = [&, &path = file](const Vendor& vendor) {
+        return name.starts_with(vendor.header) &&
+               (!path.starts_with(vendor.folder) || (vendor.is_heavy && is_header));
+      };
+      if (std::any_of(std::begin(kVendors), std::end(kVendors), forbids)) {
+        violations.push_back(fmt::format("{} sees {}", file, name));
+      }
+    }
+  }
+  return violations;
+}
+
+TEST(Includes, FollowTheFolderTable) {
+  Includes includes;
+  for (const auto& [folder, allowed] : folder_table()) {
+    if (!fs::exists(folder)) continue;
+    for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
+      const fs::path extension = entry.path().extension();
+      if (extension == ".cpp" || extension == ".h" || extension == ".cu" || extension == ".cuh") {
+        includes[entry.path()] = includes_in(read_file(entry.path(), 1 << 20));
+      }
+    }
+  }
+  ASSERT_FALSE(includes["launcher/main.cpp"].empty());
+  EXPECT_EQ(find_violations(includes), std::vector<std::string>{});
+}
+
+TEST(Includes, PlantedViolationsAreFound) {
+  const Includes includes = {
+      {"core/a.cpp", includes_in("#include \"tests/support.h\"\n#include \"../data/b.h\"\n")},
+      {"core/cuda/a.h", includes_in("#include <cuda_runtime.h>\n")},
+      {"data/a.h", includes_in("#include \"models/a.h\"\n#include <simdjson.h>\n#include \"core/file.h\"\n")},
+      {"engine/a.cpp", includes_in("#include \"core/cuda/a.h\"\n")},
+  };
+  EXPECT_EQ(find_violations(includes),
+            (std::vector<std::string>{"core/a.cpp includes tests/support.h",
+                                      "core/a.cpp includes ../data/b.h", "data/a.h includes models/a.h",
+                                      "data/a.h sees simdjson.h", "engine/a.cpp sees cuda_runtime.h"}));
+}
+
+TEST(Reference, AgreesWithTheKeyTable) {
+  const std::string page = read_file("docs/reference.md", 1 << 20);
+  for (const std::string& table : {job_keys_as_markdown(), unsupported_keys_as_markdown()}) {
+    EXPECT_TRUE(page.find("\n\n" + table + "\n") != std::string::npos)
+        << "docs/reference.md needs this table:\n"
+        << table;
+  }
+}
+
+TEST(Configs, AreCompleteAndNameFilesThatExist) {
+  int count = 0;
+  for (const fs::directory_entry& entry : fs::directory_iterator("configs")) {
+    if (entry.path().extension() != ".yaml") continue;
+    const Job job = read_job(entry.path());
+    validate(job, JobUse::train);
+    EXPECT_TRUE(fs::exists(job.data.train)) << entry.path();
+    EXPECT_TRUE(job.data.eval.empty() || fs::exists(job.data.eval)) << entry.path();
+    EXPECT_EQ(job.output, "runs" / entry.path().stem());
+    ++count;
+  }
+  EXPECT_GE(count, 4);
+}
+
+}  // namespace
+}  // namespace strata
