@@ -139,6 +139,7 @@ void add_linear(Table& t) {
   t.linear("deep", {3}, {.in = 2051, .out = 10});
   t.linear("wide", {3}, {.in = 10, .out = 2051, .bias = true});
   t.linear("many_rows", {531}, {.in = 8, .out = 24, .bias = true, .accumulate = true});
+  t.linear("very_many_rows", {2051}, {.in = 2, .out = 72, .bias = true, .accumulate = true});
 }
 
 void add_norm(Table& t) {
@@ -158,6 +159,9 @@ void add_norm(Table& t) {
            {.kind = kind, .width = 16, .heads = 5, .bias = bias, .residual = true, .in_place = true});
     t.norm(label("below_epsilon"), {3}, {.kind = kind, .width = 64, .radius = 1e-3, .centre = 0});
   }
+  t.norm("layer_12288", {7},
+         {.kind = kLayer, .width = 12288, .bias = true, .residual = true, .in_place = true});
+  t.norm("rms_1536", {43}, {.kind = kRms, .width = 1536, .residual = true, .in_place = true});
   t.norm("layer_large_mean", {3}, {.kind = kLayer, .width = 256, .bias = true, .centre = 30});
   t.norm("rms_zeros", {2}, {.kind = kRms, .width = 24, .radius = 0, .centre = 0});
 }
@@ -209,12 +213,14 @@ void add_vocabulary(Table& t) {
   t.embedding("one_id", {70, kStrided}, {.entries = 1, .width = 24, .accumulate = true});
   t.embedding("skipped_zero", {30, kMisaligned}, {.entries = 4, .width = 5, .skipped_id = 0});
   t.embedding("many_rows", {1100}, {.entries = 300, .width = 8});
+  t.embedding("frequent_ids", {900}, {.entries = 3, .width = 16, .skipped_id = 1});
   t.embedding("wide", {5}, {.entries = 3, .width = 2056, .accumulate = true});
   t.cross_entropy("one_class", {1}, {.classes = 1, .padding = 7, .backward = true});
   t.cross_entropy("unpadded", {33, kStrided}, {.classes = 64, .backward = true});
   t.cross_entropy("padded_forward", {5}, {.classes = 250, .padding = 6});
   t.cross_entropy("misaligned", {7, kMisaligned}, {.classes = 301, .padding = 2, .backward = true});
   t.cross_entropy("gpt2", {3}, {.classes = 50257, .padding = 47, .backward = true});
+  t.cross_entropy("qwen", {2}, {.classes = 151665, .padding = 271, .backward = true});
   t.cross_entropy("large_logits", {5}, {.classes = 200, .backward = true, .radius = 300});
   t.cross_entropy("negative_logits", {5}, {.classes = 99, .padding = 29, .backward = true, .centre = -200});
 }

@@ -58,7 +58,7 @@ endif()
 add_library(strata_cuda MODULE)
 target_compile_options(strata_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_options}>")
 target_link_libraries(strata_cuda PRIVATE strata_core CUDA::cudart_static CUDA::cublasLt)
-target_link_options(strata_cuda PRIVATE LINKER:--exclude-libs,ALL)
+target_link_options(strata_cuda PRIVATE LINKER:--exclude-libs,ALL,--no-undefined)
 set_target_properties(strata_cuda PROPERTIES CUDA_RUNTIME_LIBRARY None)
 
 # strata_cuda_sources(FILE...) adds sources to the plug-in, and to the list that the emulator compiles again.
@@ -74,6 +74,4 @@ strata_cuda_sources(
   kernels/cross_entropy.cu kernels/elementwise.cu kernels/embedding.cu kernels/linear.cpp kernels/norm.cu
   kernels/sums.cu kernels/weights.cu)
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/attention/CMakeLists.txt)
-  add_subdirectory(attention)
-endif()
+add_subdirectory(attention)

@@ -82,13 +82,14 @@ struct Problem {
   Operand a, b, c, d;
   bool transpose_a;
   bool transpose_b;
-  bool has_bias;
+  uint32_t bias_alignment;  // 0: no bias
   int64_t batches;
   uint64_t workspace_bytes;
 
+  bool has_bias() const { return bias_alignment != 0; }
   auto fields() const {
     return std::tuple_cat(a.fields(), b.fields(), c.fields(), d.fields(),
-                          std::tie(transpose_a, transpose_b, has_bias, batches, workspace_bytes));
+                          std::tie(transpose_a, transpose_b, bias_alignment, batches, workspace_bytes));
   }
   bool operator<(const Problem& other) const { return fields() < other.fields(); }
 };
@@ -101,12 +102,12 @@ Problem problem_of(const Product& product, const ConstTensor& c, uint64_t worksp
                   .d = operand_of(product.d, batch.d_step),
                   .transpose_a = product.transpose_a,
                   .transpose_b = product.transpose_b,
-                  .has_bias = !product.bias.empty(),
+                  .bias_alignment = product.bias.empty() ? 0 : alignment_of(product.bias, 0),
                   .batches = batch.count,
                   .workspace_bytes = workspace_bytes};
-  if (problem.has_bias) {  // it has no alignment setting of its own, and is read as the outputs are
-    problem.c.alignment = std::min(problem.c.alignment, alignment_of(product.bias, 0));
-    problem.d.alignment = std::min(problem.d.alignment, alignment_of(product.bias, 0));
+  if (problem.has_bias()) {  // it has no alignment setting of its own, and is read as the outputs are
+    problem.c.alignment = std::min(problem.c.alignment, problem.bias_alignment);
+    problem.d.alignment = std::min(problem.d.alignment, problem.bias_alignment);
   }
   return problem;
 }
@@ -132,7 +133,7 @@ Operation operation_of(const Problem& problem) {
   Operation operation(handle);
   set<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSA, problem.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
   set<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSB, problem.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
-  if (problem.has_bias) set<uint32_t>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+  if (problem.has_bias()) set<uint32_t>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
   return operation;
 }
 
@@ -163,7 +164,7 @@ Plan make_plan(const Library& library, const Problem& problem, const void* bias)
             .b = layout_of(problem.b, problem.batches),
             .c = layout_of(problem.c, problem.batches),
             .d = layout_of(problem.d, problem.batches)};
-  if (problem.has_bias) set(plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+  if (problem.has_bias()) set(plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
 
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
@@ -206,7 +207,7 @@ void Blas::multiply(const Product& product, std::span<std::byte> workspace) {
   }
   const Plan& plan = entry->second;
 
-  if (problem.has_bias)
+  if (problem.has_bias())
     set<const void*>(plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
   const float beta = product.c.empty() ? 0 : 1;
   check_blas(

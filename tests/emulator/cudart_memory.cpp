@@ -67,10 +67,13 @@ cudaError_t cudaFreeHost(void* address) {
 }
 
 cudaError_t cudaHostRegister(void* address, size_t bytes, unsigned /*flags*/) {
-  return call(__func__, [&](Machine& machine) {
+  bool refused = false;
+  const cudaError_t status = call(__func__, [&](Machine& machine) {
     ++machine.counts.allocations;
-    machine.memory.register_host(address, static_cast<int64_t>(bytes));
+    refused = machine.settings.refuse_pinning;
+    if (!refused) machine.memory.register_host(address, static_cast<int64_t>(bytes));
   });
+  return refused ? fail_once(cudaErrorMemoryAllocation) : status;
 }
 
 cudaError_t cudaHostUnregister(void* address) {

@@ -24,6 +24,9 @@ struct Settings {
   // only this many rows and columns at each end of a matrix product. New allocations then have any size,
   // hold zeros, and take memory only where they are touched.
   int64_t edge_blocks = 0;
+
+  // Makes cudaHostRegister fail, as it does when the system will not lock more memory.
+  bool refuse_pinning = false;
 };
 
 // Since the process started.

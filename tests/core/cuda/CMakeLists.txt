@@ -25,6 +25,9 @@ endif()
 
 add_subdirectory(attention)
 
+target_compile_definitions(cuda_loader_test PRIVATE STRATA_HAS_CUDA_PLUGIN)
+add_dependencies(cuda_loader_test strata_cuda)
+
 # Links nothing from NVIDIA, so it can be carried to a machine with a GPU.
 strata_test(cuda_gpu SOURCES gpu_test.cpp LIBRARIES strata_cuda_loader strata_conformance)
 add_dependencies(cuda_gpu_test strata_cuda)

@@ -1,3 +1,4 @@
+#include "core/cuda/plugin.h"
 #include "core/cuda/plugin_loader.h"
 #include "tests/support.h"
 
@@ -54,6 +55,16 @@ TEST_F(CudaLoader, RefusesAFileThatIsNoLibrary) {
   folder.write("libstrata_cuda.so", "not a library");
   EXPECT_TRUE(says({"libstrata_cuda.so", "cannot be loaded"}));
 }
+
+#ifdef STRATA_HAS_CUDA_PLUGIN
+// Past the loader, NVIDIA's own runtime finds no driver.
+TEST_F(CudaLoader, LoadsTheRealPluginAndCatchesItsErrors) {
+  if (has_nvidia_driver()) GTEST_SKIP() << "This machine has a driver.";
+  files.plugin_folder.clear();
+  const CudaPlugin& plugin = load_cuda_plugin(false, files);
+  EXPECT_TRUE(refused([&] { plugin.open_device({}); }, {"No NVIDIA driver is installed. Install one"}));
+}
+#endif
 
 }  // namespace
 }  // namespace strata
