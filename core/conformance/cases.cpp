@@ -173,6 +173,9 @@ void add_attention(Table& t) {
   t.attention("head_80", kStrided, {{2, 2, 80}, {33, 8}});
   t.attention("head_64_misaligned", kMisaligned, {{2, 1, 64}, {19, 6}, true});
   t.attention("head_128", kDense, {{1, 1, 128}, {40}});
+  t.attention("equal_lengths", kStrided, {{4, 2, 16}, {128, 128}});
+  t.attention("head_24", kStrided, {{4, 2, 24}, {33, 8, 20}});
+  t.attention("head_24_ungrouped", kStrided, {{2, 2, 24}, {33, 8}});
   t.attention("head_256", kDense, {{2, 1, 256}, {11, 3}});
   t.attention("groups_of_three", kStrided, {{6, 2, 16, 0, 0.4F}, {12, 21}, true});
   t.attention("tile_edges", kDense, {{1, 1, 8}, {63, 64, 1, 65, 129}});

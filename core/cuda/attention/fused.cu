@@ -48,7 +48,7 @@ bool is_aligned(const Problem& problem) {
 struct Buffers {
   Tensor offsets, lengths;  // see index_documents
   Tensor statistics;        // by head, unless packed
-  Tensor dk, dv;            // see `run`
+  Tensor dq, dk, dv;        // what cuDNN writes instead of the outputs, if it cannot write those
   Tensor workspace;
 };
 
@@ -64,10 +64,18 @@ Buffers cut_buffers(const Problem& problem, ScratchCutter& scratch) {
   // descriptors, and for backward fp32 sums of dq, of dk and dv for each query head, and of dy * y.
   int64_t floats = int64_t{1} << 20;
   if (problem.backward) {
-    buffers.dk = scratch.take(DType::bf16, problem.tokens(), shape.kv_heads * shape.head_size);
-    buffers.dv = scratch.take(DType::bf16, problem.tokens(), shape.kv_heads * shape.head_size);
+    // For uneven documents, cuDNN 9.19 finds its sums of dq at q's offsets, so the two must share a stride.
+    const ConstTensor& q = problem.operands[cudnn::kQ];
+    if (problem.operands[cudnn::kDq].stride != q.stride) {
+      buffers.dq = scratch.take(DType::bf16, q.rows, q.stride).slice_columns(0, q.columns);
+    }
+    // Its workspace would grow with dk's and dv's strides, times the queries per key/value head.
+    if (shape.heads != shape.kv_heads) {
+      buffers.dk = scratch.take(DType::bf16, q.rows, shape.kv_heads * shape.head_size);
+      buffers.dv = scratch.take(DType::bf16, q.rows, shape.kv_heads * shape.head_size);
+    }
     const int64_t width = shape.heads * round_up(shape.head_size, 64);
-    floats += slots * (std::max(width, problem.operands[cudnn::kDq].stride) + 2 * width + 4 * shape.heads);
+    floats += slots * (std::max(width, q.stride) + 2 * width + 4 * shape.heads);
   }
   buffers.workspace = scratch.take(DType::f32, 1, floats);
   return buffers;
@@ -230,14 +238,11 @@ class CudnnAttention : public FusedAttention {
     const Buffers buffers = cut_buffers(given, scratch);
     const std::vector<Batch> batches = cut_batches(given.documents, uneven_layout(given.shape));
 
-    // When packed, cuDNN's workspace grows with dk's and dv's strides times the queries per key/value head,
-    // so it gets narrow copies to write.
-    const bool narrows =
-        given.backward && batches[0].layout == Layout::packed && given.shape.heads != given.shape.kv_heads;
     Problem problem = given;
-    if (narrows) {
-      problem.operands[cudnn::kDk] = buffers.dk;
-      problem.operands[cudnn::kDv] = buffers.dv;
+    if (batches[0].layout != Layout::dense) {
+      if (!buffers.dq.empty()) problem.operands[cudnn::kDq] = buffers.dq;
+      if (!buffers.dk.empty()) problem.operands[cudnn::kDk] = buffers.dk;
+      if (!buffers.dv.empty()) problem.operands[cudnn::kDv] = buffers.dv;
     }
 
     const std::lock_guard lock(mutex_);
@@ -249,9 +254,9 @@ class CudnnAttention : public FusedAttention {
     for (size_t index = 0; index < batches.size(); ++index) {
       launch_batch(*graphs[index], problem, batches[index], buffers, context.stream);
     }
-    if (narrows) {
-      copy_rows(buffers.dk, given.operands[cudnn::kDk], context.stream);
-      copy_rows(buffers.dv, given.operands[cudnn::kDv], context.stream);
+    for (const cudnn::Operand output : {cudnn::kDq, cudnn::kDk, cudnn::kDv}) {
+      if (problem.operands[output].data == given.operands[output].data) continue;
+      copy_rows(problem.operands[output], given.operands[output], context.stream);
     }
     return true;
   }
