@@ -159,6 +159,13 @@ class Builder : public YAML::EventHandler {
   int document_position_ = -1;
 };
 
+std::string line_of(const std::string& text, int index) {
+  std::istringstream lines(text);
+  std::string line;
+  for (int i = 0; i <= index; ++i) std::getline(lines, line);
+  return line;
+}
+
 std::string explain(const std::string& cause) {
   namespace causes = YAML::ErrorMsg;
   if (cause == causes::DOC_IN_SCALAR || cause == causes::EOF_IN_SCALAR) return "a quote is not closed";
@@ -187,8 +194,8 @@ Setting parse_yaml(std::string_view bytes, std::string_view source) {
   } catch (const YAML::Exception& error) {
     const bool is_past_end = error.mark.line >= std::count(text.begin(), text.end(), '\n');
     const int line = is_past_end || error.mark.is_null() ? builder.last_line() : error.mark.line;
-    throw InputError("{}:{}: not valid YAML{}: {}.", source, line + 1, is_past_end ? ", here or below" : "",
-                     explain(error.msg));
+    throw InputError("{}:{}: not valid YAML {} {}: {}.", source, line + 1, is_past_end ? "at or after" : "at",
+                     quote(line_of(text, line)), explain(error.msg));
   }
   return builder.take();
 }

@@ -179,6 +179,7 @@ TEST_F(JobFile, BadSyntaxNamesTheLine) {
   EXPECT_TRUE(refuses("train: &a {}\nexport:\n  <<: *a\n", {"job.yaml:3: ", "merge key"}));
   EXPECT_TRUE(refuses("train: &a {steps: *a}\n", {"job.yaml:1: ", "itself"}));
   EXPECT_TRUE(refuses("- seed\n", {"job.yaml:1: ", "expected job keys"}));
+  EXPECT_TRUE(refuses("```yaml\nseed: 1\n```\n", {"job.yaml:1: not valid YAML at '```yaml'"}));
   EXPECT_TRUE(refuses(",\n", {"job.yaml:1: ", "not valid YAML"}));
 }
 

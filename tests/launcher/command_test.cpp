@@ -1,0 +1,292 @@
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <cstdlib>
+#include <sstream>
+
+#include "core/file.h"
+#include "core/json.h"
+#include "engine/job/keys.h"
+#include "launcher/job_file.h"
+#include "tests/launcher/process.h"
+
+namespace strata {
+namespace {
+
+namespace fs = std::filesystem;
+using Words = std::vector<std::string>;
+
+constexpr std::string_view kJob = R"(output: run
+device: cpu
+threads: 1
+model:
+  config: {model_type: llama, vocab_size: 257, hidden_size: 16, intermediate_size: 32, num_hidden_layers: 1,
+           num_attention_heads: 2, max_position_embeddings: 64}
+  tokenizer: bytes
+data: {train: rows.jsonl, eval: rows.jsonl, sequence_length: 32}
+train: {steps: 4, global_batch: 2, precision: fp32}
+optimizer: {lr: 1e-2}
+)";
+
+class Command : public testing::Test {
+ protected:
+  Command() {
+    folder.write("job.yaml", kJob);
+    folder.write("rows.jsonl", "\xef\xbb\xbf{\"text\": \"abc\"}\r\n\r\n{\"text\": \"a cab \\u001b[2J\"}\r\n");
+  }
+
+  Process::Options options(const Words& arguments, const char* program = "strata") const {
+    Process::Options options{.arguments = {fs::path(STRATA_PROGRAMS) / program},
+                             .variables = {"HOME=" + folder.path().string(), "HF_HUB_OFFLINE=1"},
+                             .folder = folder.path()};
+    options.arguments.insert(options.arguments.end(), arguments.begin(), arguments.end());
+    if (const char* path = std::getenv("LD_LIBRARY_PATH"))
+      options.variables.push_back(fmt::format("LD_LIBRARY_PATH={}", path));
+    return options;
+  }
+
+  Outcome run(const Words& arguments) const { return Process(options(arguments)).wait(); }
+
+  // Standard output of a command that must succeed.
+  std::string succeed(const Words& arguments) const {
+    const Outcome outcome = run(arguments);
+    EXPECT_EQ(outcome.status, 0) << outcome.err;
+    return outcome.out;
+  }
+
+  // Whether the command exits 2 with this message, and leaves no run folder behind.
+  testing::AssertionResult refuses(const Words& arguments,
+                                   std::initializer_list<std::string_view> parts) const {
+    const Outcome outcome = run(arguments);
+    if (outcome.status != 2 || fs::exists(folder.path() / "run")) {
+      return testing::AssertionFailure() << "status " << outcome.status << ": " << outcome.err;
+    }
+    return mentions(outcome.err, parts);
+  }
+
+  std::string contents(const fs::path& name) const { return read_file(folder.path() / name, 1 << 24); }
+
+  std::vector<double> column(const fs::path& name, const char* field) const {
+    std::vector<double> values;
+    std::istringstream lines(contents(name));
+    for (std::string line; std::getline(lines, line);) {
+      const Json row = Json::parse(line, name.string());
+      values.push_back(row.find(field) != nullptr ? std::stod(row.find(field)->dump()) : std::nan(""));
+    }
+    return values;
+  }
+
+  TemporaryFolder folder;
+};
+
+TEST_F(Command, TrainsAndFillsTheRunFolder) {
+  const std::string log = succeed({"train", "job.yaml"});
+  EXPECT_TRUE(mentions(log, {"model ", "data ", "memory ", "step 4/4", "held-out", "run/model"}));
+  EXPECT_EQ(log.find_first_of("\r\x1b"), std::string::npos);
+  ASSERT_EQ(column("run/metrics.jsonl", "step"), (std::vector<double>{1, 2, 3, 4}));
+  EXPECT_NEAR(column("run/metrics.jsonl", "loss")[0], std::log(257), 0.2);
+  ASSERT_EQ(column("run/eval.jsonl", "step"), (std::vector<double>{0, 4}));
+  const std::vector<double> held_out = column("run/eval.jsonl", "loss");
+  EXPECT_LT(held_out[1], held_out[0]);
+
+  const Json trained = Json::parse(succeed({"eval", "job.yaml", "model.from=run/model", "--json"}), "eval");
+  EXPECT_NEAR(*trained.find("loss")->real(), held_out[1], 1e-6);
+  EXPECT_NEAR(*trained.find("perplexity")->real(), std::exp(held_out[1]), 1e-3);
+  EXPECT_EQ(*trained.find("tokens")->integer(), 3 + 10);
+}
+
+TEST_F(Command, TheResolvedJobRepeatsTheRun) {
+  succeed({"train", "job.yaml", "train.epochs=3", "train.precision=auto", "data.sequence_length=auto"});
+  EXPECT_EQ(contents("run/job.yaml").find(": auto"), std::string::npos) << contents("run/job.yaml");
+  succeed({"train", "run/job.yaml", "output=again"});
+  EXPECT_EQ(column("again/metrics.jsonl", "loss"), column("run/metrics.jsonl", "loss"));
+  EXPECT_TRUE(contents("again/model/model.safetensors") == contents("run/model/model.safetensors"));
+}
+
+TEST_F(Command, NeverOverwritesAFinishedRun) {
+  succeed({"train", "job.yaml"});
+  const std::string metrics = contents("run/metrics.jsonl");
+  const Outcome second = run({"train", "job.yaml"});
+  EXPECT_EQ(second.status, 2);
+  EXPECT_TRUE(mentions(second.err, {"job.yaml:1: output", "finished run"}));
+  EXPECT_EQ(contents("run/metrics.jsonl"), metrics);
+}
+
+TEST_F(Command, AKilledRunRestartsAndALiveOneIsLeftAlone) {
+  const Words endless = {"train", "job.yaml", "train.steps=1e9"};
+  Process first(options(endless));
+  ASSERT_TRUE(first.prints("tokens/s"));
+  const Outcome rival = run(endless);
+  first.kill();
+  EXPECT_EQ(rival.status, 2);
+  EXPECT_TRUE(mentions(rival.err, {"a running job"}));
+  EXPECT_TRUE(mentions(run({"train", "job.yaml"}).err, {"another job", "train.steps"}));
+
+  Process second(options(endless));
+  ASSERT_TRUE(second.prints("tokens/s"));
+  EXPECT_TRUE(mentions(second.kill().err, {"restarts from step 0"}));
+  const std::string metrics = contents("run/metrics.jsonl");
+  EXPECT_EQ(metrics.rfind("{\"step\":1,"), 0U);
+}
+
+TEST_F(Command, AFailureWhileRunningExits1) {
+  const Outcome diverged =
+      run({"train", "job.yaml", "optimizer.lr=1e30", "train.steps=20", "recovery.max_skipped_steps=2"});
+  EXPECT_EQ(diverged.status, 1) << diverged.err;
+  EXPECT_TRUE(mentions(contents("run/metrics.jsonl"), {"\"skipped\":true"}));
+  EXPECT_FALSE(fs::exists(folder.path() / "run/model"));
+
+  Process::Options full_disk = options({"data", "show", "job.yaml"});
+  full_disk.out = "/dev/full";
+  EXPECT_EQ(Process(full_disk).wait().status, 1);
+}
+
+TEST_F(Command, ShowsData) {
+  const Json shown =
+      Json::parse(succeed({"data", "show", "job.yaml", "--json", "--rows", "1", "seed=3"}), "show");
+  ASSERT_EQ(shown.find("rows")->array()->size(), 1U);
+  EXPECT_EQ(shown.find("rows")->array()->front().find("input_ids")->dump(), "[97,98,99,256]");
+  EXPECT_EQ(*shown.find("documents")->integer(), 2);
+  EXPECT_TRUE(mentions(succeed({"data", "show", "job.yaml"}), {"a⟦bc", "cab \\x1b[2J"}));
+}
+
+TEST_F(Command, GeneratesTextThatCannotCommandATerminal) {
+  succeed({"train", "job.yaml"});
+  const Words words = {"generate", "run", "--prompt", "-\x1b[2J", "--max-tokens", "1e1", "--device", "cpu"};
+  const std::string piped = succeed(words);
+  EXPECT_TRUE(piped.starts_with("-\x1b[2J"));
+  EXPECT_EQ(succeed(words), piped);
+
+  const int terminal = ::posix_openpt(O_RDWR | O_NOCTTY);
+  if (terminal < 0 || ::grantpt(terminal) != 0 || ::unlockpt(terminal) != 0)
+    GTEST_SKIP() << "no pseudo-terminals";
+  Process::Options on_terminal = options(words);
+  on_terminal.out = ::ptsname(terminal);
+  const File keep_open = File::append_to(on_terminal.out);
+  ASSERT_EQ(Process(on_terminal).wait().status, 0);
+  std::string screen(4096, '\0');
+  screen.resize(std::max<ssize_t>(0, ::read(terminal, screen.data(), screen.size())));
+  ::close(terminal);
+  EXPECT_TRUE(screen.starts_with("-\\x1b[2J")) << screen;
+  EXPECT_EQ(screen.find('\x1b'), std::string::npos);
+}
+
+TEST_F(Command, RefusesBadKeys) {
+  folder.write("misspelt.yaml", std::string(kJob) + "export:\n  at_edn: true\n");
+  EXPECT_TRUE(refuses({"train", "misspelt.yaml"}, {"misspelt.yaml:12: ", "export.at_end?"}));
+  EXPECT_TRUE(refuses({"train", "job.yaml", "parallel.zero=3"}, {"parallel.zero", "ZeRO"}));
+  EXPECT_TRUE(refuses({"train", "job.yaml", "output=null"}, {"job.yaml: output is missing"}));
+  EXPECT_TRUE(refuses({"train", "absent\x1b.yaml"}, {"absent\\x1b.yaml: cannot read"}));
+  const Outcome json = run({"eval", "job.yaml", "--json", "data.eval=absent.txt"});
+  EXPECT_EQ(json.status, 2);
+  EXPECT_EQ(json.out, "");
+}
+
+TEST_F(Command, RefusesBadData) {
+  folder.write("broken.jsonl", "{\"text\": \"a\"}\n\n{\"text\": \"b\n");
+  EXPECT_TRUE(refuses({"train", "job.yaml", "data.train=broken.jsonl"}, {"broken.jsonl:3"}));
+  folder.write("ids.jsonl", "{\"input_ids\": [1, 2]}\n{\"input_ids\": [1, 300]}\n");
+  EXPECT_TRUE(refuses({"train", "job.yaml", "data.train=ids.jsonl"}, {"ids.jsonl:2", "300", "257"}));
+  EXPECT_TRUE(refuses({"train", "job.yaml", "data.eval=ids.jsonl"}, {"ids.jsonl:2"}));
+  EXPECT_TRUE(refuses({"train", "job.yaml", "data.train=none/*.txt"}, {"none/*.txt"}));
+}
+
+TEST_F(Command, RefusesBadModels) {
+  succeed({"train", "job.yaml", "output=source"});
+  const Words words = {"train", "job.yaml", "model.from=source/model"};
+  const std::string weights = contents("source/model/model.safetensors");
+
+  const std::string config = contents("source/model/config.json");
+  Json wider = Json::parse(config, "config");
+  wider.set("intermediate_size", 48);
+  folder.write("source/model/config.json", wider.dump());
+  EXPECT_TRUE(refuses(words, {"mlp", "48"}));
+  folder.write("source/model/config.json", config);
+
+  folder.write("source/model/model.safetensors", weights.substr(0, weights.size() - 10));
+  EXPECT_TRUE(refuses(words, {"model.safetensors"}));
+  folder.write("source/model/model.safetensors",
+               "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n");
+  EXPECT_TRUE(refuses(words, {"model.safetensors", "LFS"}));
+  EXPECT_TRUE(refuses({"train", "job.yaml", "model.from=owner/absent"}, {"owner/absent"}));
+  EXPECT_TRUE(refuses({"train", "job.yaml", "model.config.model_type=mamba"}, {"mamba"}));
+}
+
+TEST_F(Command, RefusesAJobThatDoesNotFit) {
+  EXPECT_TRUE(refuses({"train", "job.yaml", "memory.host=1KiB"}, {"memory.host", "1.00 KiB"}));
+  EXPECT_TRUE(refuses({"train", "job.yaml", "model.config.hidden_size=65536",
+                       "model.config.num_attention_heads=512", "model.config.num_hidden_layers=500"},
+                      {"TiB"}));
+}
+
+TEST_F(Command, RefusesBadUsage) {
+  EXPECT_TRUE(refuses({}, {"needs a command", "train"}));
+  EXPECT_TRUE(refuses({"trian", "job.yaml"}, {"Did you mean train?"}));
+  EXPECT_TRUE(refuses({"train"}, {"JOB.yaml", "strata train --help"}));
+  EXPECT_TRUE(refuses({"train", "job.yaml", "--optimizer.lr=1"}, {"--optimizer.lr", "KEY=VALUE"}));
+  EXPECT_TRUE(refuses({"data", "show", "job.yaml", "--rows", "-1"}, {"--rows is '-1'"}));
+  EXPECT_TRUE(refuses({"generate", "model", "--prompt", "a", "--temperature", "nan"}, {"--temperature"}));
+  for (const char* command : {"plan", "profile", "ckpt", "launch", "report", "import-deepspeed"}) {
+    EXPECT_TRUE(refuses({command, "job.yaml"}, {"does not support", command}));
+  }
+  EXPECT_TRUE(refuses({"data", "prepare", "job.yaml"}, {"does not support 'strata data prepare'"}));
+}
+
+TEST_F(Command, RefusesToBeOneOfSeveralRanks) {
+  const auto train_with = [&](const Words& variables) {
+    Process::Options launched = options({"train", "job.yaml"});
+    launched.variables.insert(launched.variables.end(), variables.begin(), variables.end());
+    return Process(launched).wait();
+  };
+  for (const Words& variables : std::vector<Words>{{"OMPI_COMM_WORLD_SIZE=4"},
+                                                   {"SLURM_STEP_NUM_TASKS=4"},
+                                                   {"SLURM_NTASKS=4", "SLURM_STEP_ID=0"},
+                                                   {"WORLD_SIZE=4", "LOCAL_RANK=0"}}) {
+    const Outcome outcome = train_with(variables);
+    EXPECT_EQ(outcome.status, 2);
+    EXPECT_TRUE(mentions(outcome.err, {"one of 4 ranks"}));
+  }
+  EXPECT_FALSE(fs::exists(folder.path() / "run"));
+  EXPECT_EQ(train_with({"SLURM_NTASKS=4"}).status, 0);  // a batch script
+}
+
+TEST_F(Command, DescribesItself) {
+  EXPECT_TRUE(succeed({"--version"}).starts_with("strata "));
+  EXPECT_TRUE(mentions(succeed({"--help"}), {"train", "eval", "generate", "data", "doctor"}));
+  EXPECT_TRUE(mentions(succeed({"data", "show", "--help"}), {"strata data show", "--rows"}));
+  const std::string help = succeed({"train", "--help"});
+  for (const JobKey& key : job_keys()) EXPECT_TRUE(mentions(help, {key.name}));
+}
+
+TEST_F(Command, DoctorsStatusFollowsItsFindings) {
+  const Outcome outcome = run({"doctor", "--json"});
+  const Json report = Json::parse(outcome.out, "doctor");
+  EXPECT_FALSE(report.find("findings")->array()->empty());
+  EXPECT_EQ(outcome.status, outcome.out.find("\"ok\":false") == std::string::npos ? 0 : 1);
+}
+
+TEST_F(Command, ConfigsThatNeedNoDownloadRunAStep) {
+  int count = 0;
+  for (const fs::directory_entry& entry : fs::directory_iterator(fs::absolute("configs"))) {
+    if (entry.path().extension() != ".yaml" || !read_job(entry.path()).model.from.empty()) continue;
+    const fs::path output = entry.path().stem();
+    succeed({"train", entry.path(), "train.steps=1", "device=cpu", "output=" + output.string()});
+    EXPECT_NEAR(column(output / "metrics.jsonl", "loss").at(0), std::log(257), 0.5) << output;
+    ++count;
+  }
+  EXPECT_GE(count, 2);
+}
+
+TEST_F(Command, TheExampleTrainsAndSamples) {
+  const Outcome outcome =
+      Process(options({fs::absolute("configs/text/train.txt"), "run"}, "train_example")).wait();
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_TRUE(mentions(outcome.out, {"step 40: loss", "sample: The "}));
+  const std::vector<double> losses = column("run/metrics.jsonl", "loss");
+  EXPECT_LT(losses.back(), losses.front() - 1);
+}
+
+}  // namespace
+}  // namespace strata
