@@ -9,7 +9,7 @@ readonly CUDNN_FRONTEND_VERSION=1.35.1
 # Each entry is a Debian package, then the command or header that shows on any system that it is there.
 readonly BUILD_PACKAGES=(
   g++:g++ cmake:cmake ninja-build:ninja ccache:ccache pkg-config:pkg-config ca-certificates:
-  libdnnl-dev:oneapi/dnnl/dnnl.h ocl-icd-opencl-dev: libhwy-dev:hwy/highway.h
+  libdnnl-dev:oneapi/dnnl/dnnl.h libhwy-dev:hwy/highway.h
   libyaml-cpp-dev:yaml-cpp/yaml.h nlohmann-json3-dev:nlohmann/json.hpp libsimdjson-dev:simdjson.h
   libcli11-dev:CLI/CLI.hpp libfmt-dev:fmt/core.h libpcre2-dev:pcre2.h libutf8proc-dev:utf8proc.h
   libxxhash-dev:xxhash.h libcurl4-openssl-dev:curl/curl.h libssl-dev:openssl/evp.h

@@ -63,7 +63,8 @@ std::vector<JobKey> make_keys() {
        "Steps to train for, running on into further epochs."},
       {"train.epochs", optional(FIELD(train.epochs), positive()),
        "Instead of steps: passes over the data. The last step may be short."},
-      {"train.tokens", optional(FIELD(train.tokens), whole(1)), "Instead of steps: tokens to train on."},
+      {"train.tokens", optional(FIELD(train.tokens), whole(1)),
+       "Instead of steps: tokens to train on, rounded up to whole steps."},
       {"train.global_batch", plain(FIELD(train.global_batch), whole(1, kMostSequences)),
        "Sequences in a step."},
       {"train.micro_batch", automatic(FIELD(train.micro_batch), whole(1, kMostSequences)),
@@ -126,8 +127,7 @@ std::vector<JobKey> make_keys() {
 
       {"recovery.timeout", lacking("a watch for stalled jobs")},
       {"recovery.max_skipped_steps", plain(FIELD(recovery.max_skipped_steps), whole(0, kMostSteps)),
-       "Steps with a non-finite loss or gradient are skipped; more than this many in a row end the job.",
-       kHowNotWhat},
+       "Steps with a non-finite loss or gradient are skipped; this many in a row end the job.", kHowNotWhat},
 
       {"export.at_end", plain(FIELD(export_.at_end), flag()), "Write the trained model into the run folder.",
        kHowNotWhat},
