@@ -197,7 +197,7 @@ TEST_F(Hub, TheTokenGoesToTheEndpointOnly) {
 }
 
 TEST_F(Hub, ResumesAfterEachBrokenConnection) {
-  alter_store = [](Reply reply) { return Reply{reply.status, reply.headers, reply.body, 200'000}; };
+  alter_store = [](const Reply& reply) { return Reply{reply.status, reply.headers, reply.body, 200'000}; };
   EXPECT_TRUE(has_weights(find()));
   const std::vector<Request> requests = store.take_requests();
   ASSERT_EQ(requests.size(), 8);
@@ -205,7 +205,7 @@ TEST_F(Hub, ResumesAfterEachBrokenConnection) {
 }
 
 TEST_F(Hub, ALaterRunGoesOnFromWhereTheDownloadStopped) {
-  alter_store = [](Reply reply) {
+  alter_store = [](const Reply& reply) {
     return reply.status == 200 ? Reply{200, {}, reply.body, 1000} : Reply{503};
   };
   EXPECT_TRUE(mentions(failure(), {"org/model", "503", "again"}));
