@@ -4,9 +4,12 @@
 #include <array>
 
 #include "core/error.h"
+#include "core/ops.h"
 #include "data/permutation.h"
 
 namespace strata {
+
+static_assert(kIgnoredLabel == kNoTarget, "labels become targets as they are");
 
 // Deals the documents into sequences, from a position on.
 class Sampler::Packer {

@@ -92,9 +92,11 @@ class Row {
         line_.refuse("the field {} would be ignored. Rename it to \"{}\", or remove it.", quote(member.key),
                      meant);
       }
-      if (is_among(member.key, kMaskFields) && !field("labels")) {
-        line_.refuse("the field {} is not supported. Give \"labels\", with -100 for tokens without loss.",
-                     quote(member.key));
+      if (is_among(member.key, kMaskFields)) {
+        line_.refuse(
+            "the field {} is not supported. Remove it and give \"labels\", with -100 for tokens without "
+            "loss.",
+            quote(member.key));
       }
     }
   }

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "data/dataset.h"
+#include "tests/support.h"
+
+namespace strata {
+
+using Ids = std::vector<int32_t>;
+
+// Made by make_tokenizers.py.
+inline std::filesystem::path tokenizer_fixture(const std::string& name) {
+  return "tests/data/tokenizers/" + name + ".json";
+}
+
+inline std::string repeat(std::string_view text, int64_t times) {
+  std::string result;
+  for (int64_t i = 0; i < times; ++i) result += text;
+  return result;
+}
+
+// Opens datasets that a test writes into a temporary folder.
+struct DataFolder : TemporaryFolder {
+  Dataset open(const std::string& name) {
+    return Dataset::open({path() / name, tokenizer.get(), vocabulary_size, cache.path(), threads}, reporter);
+  }
+
+  Dataset open(const std::string& name, std::string_view contents) {
+    write(name, contents);
+    return open(name);
+  }
+
+  std::unique_ptr<Tokenizer> tokenizer = make_bytes_tokenizer();
+  int64_t vocabulary_size = 1000;
+  int threads = 2;
+  TemporaryFolder cache;
+  RecordingReporter reporter;
+};
+
+}  // namespace strata
