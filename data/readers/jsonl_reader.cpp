@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "core/json.h"
 #include "core/text.h"
@@ -30,6 +31,15 @@ bool is_among(std::string_view key, const List& list) {
 
 std::string show(dom::element value) {
   return quote(simdjson::minify(value));
+}
+
+// Data frames write 7 as 7.0.
+std::optional<int64_t> whole_number(dom::element value) {
+  if (int64_t whole = 0; value.get(whole) == simdjson::SUCCESS) return whole;
+  double real = 0;
+  if (value.get(real) != simdjson::SUCCESS || real != std::trunc(real) || std::abs(real) > 0x1p53)
+    return std::nullopt;
+  return static_cast<int64_t>(real);
 }
 
 // One line's object.
@@ -110,10 +120,9 @@ class Row {
     }
     int64_t index = 0;
     for (const dom::element item : list) {
-      int64_t number = 0;
-      if (item.get(number) != simdjson::SUCCESS) {
-        line_.refuse("{}[{}] must be a whole number, not {}.", name, index, show(item));
-      }
+      const std::optional<int64_t> whole = whole_number(item);
+      if (!whole) line_.refuse("{}[{}] must be a whole number, not {}.", name, index, show(item));
+      const int64_t number = *whole;
       if ((number < 0 || number >= limit) && !(number == kIgnoredLabel && name == "labels")) {
         if (name == "attention_mask") line_.refuse("{}[{}] is {}, and must be 0 or 1.", name, index, number);
         line_.refuse("{}[{}] is {}, outside the model's vocabulary of {} (ids 0 to {}). {}", name, index,
@@ -194,7 +203,7 @@ void encode_rows(std::string text, FileLine line, const Encoding& encoding, Toke
     std::string_view row(text.data() + offset, end - offset);
     offset = end + 1;
     if (row.starts_with(kByteOrderMark)) row.remove_prefix(kByteOrderMark.size());  // files were joined
-    if (row.find_first_not_of(" \t\r") == std::string_view::npos) continue;
+    if (row.find_first_not_of(" \t") == std::string_view::npos) continue;
     dom::element value;
     if (const auto error = parser.parse(row.data(), row.size(), false).get(value);
         error != simdjson::SUCCESS) {

@@ -29,7 +29,7 @@ size_t TextStream::extend() {
   }
   if (is_first && block.starts_with(kByteOrderMark)) block.erase(0, kByteOrderMark.size());
   const size_t known = window_.size();
-  window_ += replace_all(block, "\r\n", "\n");
+  window_ += replace_all(replace_all(block, "\r\n", "\n"), "\r", "\n");
   return known;
 }
 

@@ -10,7 +10,7 @@
 
 namespace strata {
 
-// A window that moves through a text file. A byte-order mark is dropped, and CRLF becomes LF.
+// A window that moves through a text file. A byte-order mark is dropped, and CRLF or CR becomes LF.
 class TextStream {
  public:
   explicit TextStream(const std::filesystem::path& path);

@@ -48,7 +48,8 @@ TEST(Readers, ReadFilesAsPeopleSaveThem) {
   const Case cases[] = {
       {"a.txt", "one\n\ntwo\n", {"one\n\ntwo\n$"}},
       {"a.txt", "\xef\xbb\xbfone\r\n\r\ntwo\r\n", {"one\n\ntwo\n$"}},
-      {"a.txt", "[1] {a}\rb", {"[1] {a}\rb$"}},
+      {"a.txt", "[1] {a}\rb", {"[1] {a}\nb$"}},
+      {"a.jsonl", "{\"input_ids\": [97.0, 98]}\r{\"text\": \"c\"}\r", {"ab", "c$"}},
       {"notes", "PAR1 is a protein", {"PAR1 is a protein$"}},
       {"a.jsonl", "{\"text\": \"a\"}\n{\"text\": \"b\"}", {"a$", "b$"}},
       {"A.JSONL",
