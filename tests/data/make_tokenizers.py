@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes tests/data/tokenizers: a tiny tokenizer in each family's style, and the ids that `tokenizers` gives."""
+"""Writes tests/data/tokenizers: a tiny tokenizer in each family's style, and its ids from `tokenizers`."""
 
 import json
 import random
@@ -158,15 +158,28 @@ def main():
     texts = TEXTS + mixed_texts()
     FOLDER.mkdir(exist_ok=True)
     write_lines(FOLDER / "texts.json", texts)
-    (FOLDER / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizerFast", "eos_token": "</s>"}\n')
+    (FOLDER / "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "LlamaTokenizerFast", "eos_token": "</s>"}\n'
+    )
     for name, tokenizer in families():
         contents = json.loads(tokenizer.to_str())
         if name == "gpt2":  # as files were written before 2020
             contents["model"]["merges"] = [" ".join(merge) for merge in contents["model"]["merges"]]
-            del contents["model"]["type"], contents["model"]["ignore_merges"], contents["pre_tokenizer"]["use_regex"]
-        contents["truncation"] = {"direction": "Right", "max_length": 5, "strategy": "LongestFirst", "stride": 0}
+            del (
+                contents["model"]["type"],
+                contents["model"]["ignore_merges"],
+                contents["pre_tokenizer"]["use_regex"],
+            )
+        contents["truncation"] = {
+            "direction": "Right",
+            "max_length": 5,
+            "strategy": "LongestFirst",
+            "stride": 0,
+        }
         path = FOLDER / f"{name}.json"
-        path.write_text(json.dumps(contents, ensure_ascii=False, separators=(",", ":")) + "\n", encoding="utf-8")
+        path.write_text(
+            json.dumps(contents, ensure_ascii=False, separators=(",", ":")) + "\n", encoding="utf-8"
+        )
         loaded = Tokenizer.from_file(str(path))
         loaded.no_truncation()
         write_lines(FOLDER / f"{name}.ids.json", [loaded.encode(text).ids for text in texts])

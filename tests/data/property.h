@@ -5,6 +5,8 @@
 #include <rapidcheck/detail/TestListenerAdapter.h>
 
 #include <sstream>
+#include <string>
+#include <unordered_map>
 
 namespace strata {
 
@@ -15,8 +17,9 @@ testing::AssertionResult always(int cases, Property property) {
   parameters.seed = 1;
   parameters.maxSuccess = cases;
   rc::detail::TestListenerAdapter quiet;
+  const std::unordered_map<std::string, rc::detail::Reproduce> no_replays;
   const rc::detail::TestResult result =
-      rc::detail::checkTestable(property, rc::detail::TestMetadata(), parameters, quiet);
+      rc::detail::checkTestable(property, rc::detail::TestMetadata(), parameters, quiet, no_replays);
   if (result.is<rc::detail::SuccessResult>()) return testing::AssertionSuccess();
   std::ostringstream message;
   rc::detail::printResultMessage(result, message);
