@@ -2,7 +2,7 @@ find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 strata_library(core
-  SOURCES dtype.cpp error.cpp file.cpp json.cpp ops.cpp text.cpp
+  SOURCES communicator.cpp dtype.cpp error.cpp file.cpp json.cpp ops.cpp rank_group.cpp text.cpp
   PUBLIC fmt::fmt
   PRIVATE nlohmann_json::nlohmann_json)
 

@@ -11,6 +11,9 @@
 
 namespace strata {
 
+class Communicator;
+class RankGroup;
+
 // One allocation: 4 KiB-aligned, with undefined contents. Free it only once no stream uses it.
 class Arena {
  public:
@@ -64,7 +67,8 @@ struct DeviceInfo {
 
 enum class Timing : uint8_t { untimed, timed };
 
-// Arenas, streams and events must not outlive their device. A stream's destructor waits for its work.
+// Arenas, streams, events and communicators must not outlive their device.
+// A stream's destructor waits for its work.
 class Device {
  public:
   virtual ~Device() = default;
@@ -80,6 +84,9 @@ class Device {
 
   // For people: the implementation that runs attention of this shape, and whether it is not deterministic.
   virtual std::string describe_attention(const ops::AttentionShape& shape, DType dtype) = 0;
+
+  // This back end's collectives among the group, whose members all call this. See open_communicator.
+  virtual std::unique_ptr<Communicator> connect(std::unique_ptr<RankGroup> group) = 0;
 };
 
 }  // namespace strata

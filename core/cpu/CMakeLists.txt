@@ -8,7 +8,8 @@ find_library(DNNL_LIBRARY dnnl REQUIRED)
 
 strata_library(cpu
   SOURCES activation.cpp attention.cpp cpu_device.cpp cpu_stream.cpp cross_entropy.cpp elementwise.cpp
-          host.cpp kernels.cpp linear.cpp native_products.cpp norm.cpp optimizer.cpp product.cpp workers.cpp
+          host.cpp host_collectives.cpp kernels.cpp linear.cpp native_products.cpp norm.cpp optimizer.cpp
+          product.cpp workers.cpp
   PUBLIC strata_core
   PRIVATE hwy::hwy OpenMP::OpenMP_CXX Threads::Threads ${DNNL_LIBRARY})
 target_include_directories(strata_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})

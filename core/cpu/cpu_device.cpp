@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <cstring>
 
+#include "core/cpu/cpu_communicator.h"
 #include "core/cpu/cpu_stream.h"
 #include "core/error.h"
 #include "core/random.h"
@@ -92,6 +93,10 @@ class CpuDevice final : public Device {
   int64_t scratch_bytes(const Op& op) override { return cpu::Kernels::scratch_bytes(op, threads_); }
 
   std::string describe_attention(const ops::AttentionShape&, DType) override { return "tiled"; }
+
+  std::unique_ptr<Communicator> connect(std::unique_ptr<RankGroup> group) override {
+    return std::make_unique<cpu::CpuCommunicator>(*this, std::move(group));
+  }
 
  private:
   int threads_;

@@ -54,6 +54,11 @@ void CpuStream::copy(const std::byte* from, std::byte* to, int64_t bytes) {
   if (bytes > 0) push(Copy{from, to, bytes}, lock);
 }
 
+void CpuStream::call(Call function) {
+  std::unique_lock lock(group_.mutex);
+  push(std::move(function), lock);
+}
+
 void CpuStream::record(Event& event) {
   auto& recorded = dynamic_cast<CpuEvent&>(event);
   std::unique_lock lock(group_.mutex);
@@ -120,6 +125,8 @@ std::exception_ptr CpuStream::perform(const Work& work) {
   try {
     if (const auto* launch = std::get_if<Launch>(&work)) {
       kernels_.run(launch->op, launch->scratch);
+    } else if (const auto* function = std::get_if<Call>(&work)) {
+      (*function)();
     } else {
       const Copy& copy = std::get<Copy>(work);
       std::memmove(copy.to, copy.from, copy.bytes);

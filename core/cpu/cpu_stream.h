@@ -3,6 +3,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -66,6 +67,10 @@ class CpuStream final : public Stream {
   void wait(const Event& event) override;
   void synchronize() override;
 
+  // Runs on the stream's thread, in its turn. What it throws fails the device.
+  using Call = std::function<void()>;
+  void call(Call function);
+
  private:
   struct Launch {
     Op op;
@@ -79,7 +84,7 @@ class CpuStream final : public Stream {
   struct Record {
     std::shared_ptr<TimePoint> time;
   };
-  using Work = std::variant<Record, StreamPoint, Launch, Copy>;
+  using Work = std::variant<Record, StreamPoint, Launch, Copy, Call>;
 
   void push(Work work, std::unique_lock<std::mutex>& lock);
   void serve();

@@ -75,3 +75,4 @@ strata_cuda_sources(
   kernels/sums.cu kernels/weights.cu)
 
 add_subdirectory(attention)
+add_subdirectory(nccl)

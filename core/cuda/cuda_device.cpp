@@ -5,6 +5,7 @@
 #include "core/cuda/arenas.h"
 #include "core/cuda/cuda_stream.h"
 #include "core/cuda/kernels/kernels.h"
+#include "core/cuda/nccl/nccl_communicator.h"
 #include "core/cuda/requirements.h"
 
 namespace strata::cuda {
@@ -32,11 +33,11 @@ class CudaDevice final : public Device {
   }
 
   std::unique_ptr<Stream> create_stream(StreamKind kind) override {
-    return std::make_unique<CudaStream>(gpu_, kind, attention_);
+    return std::make_unique<CudaStream>(gpu_, failure_, kind, attention_);
   }
 
   std::unique_ptr<Event> create_event(Timing timing) override {
-    return std::make_unique<CudaEvent>(gpu_, timing);
+    return std::make_unique<CudaEvent>(gpu_, failure_, timing);
   }
 
   int64_t scratch_bytes(const Op& op) override {
@@ -49,6 +50,10 @@ class CudaDevice final : public Device {
     return attention_.describe(shape, dtype);
   }
 
+  std::unique_ptr<Communicator> connect(std::unique_ptr<RankGroup> group) override {
+    return connect_with_nccl(*this, gpu_, failure_, std::move(group));
+  }
+
  private:
   template <typename EachOp>
   int64_t scratch_bytes_of(const EachOp& op) {
@@ -58,6 +63,7 @@ class CudaDevice final : public Device {
   }
 
   Gpu gpu_;
+  Failure failure_;
   AttentionKernels attention_;
   DeviceInfo info_;
 };

@@ -6,7 +6,7 @@
 
 namespace strata::cuda {
 
-CudaEvent::CudaEvent(const Gpu& gpu, Timing timing) : gpu_(gpu) {
+CudaEvent::CudaEvent(const Gpu& gpu, const Failure& failure, Timing timing) : gpu_(gpu), failure_(failure) {
   make_current(gpu_);
   const unsigned flags = cudaEventBlockingSync | (timing == Timing::timed ? 0U : cudaEventDisableTiming);
   check(cudaEventCreateWithFlags(&handle_, flags), "cudaEventCreateWithFlags");
@@ -19,6 +19,7 @@ CudaEvent::~CudaEvent() {
 void CudaEvent::synchronize() {
   make_current(gpu_);
   check(cudaEventSynchronize(handle_), "work on the GPU");
+  failure_.throw_if_happened();
 }
 
 double CudaEvent::seconds_since(const Event& earlier) const {
@@ -34,8 +35,8 @@ void CudaStream::FinishAndDestroy::operator()(cudaStream_t stream) const {
   cudaStreamDestroy(stream);
 }
 
-CudaStream::CudaStream(const Gpu& gpu, StreamKind kind, AttentionKernels& attention)
-    : gpu_(gpu), attention_(attention), end_(gpu, Timing::untimed) {
+CudaStream::CudaStream(const Gpu& gpu, const Failure& failure, StreamKind kind, AttentionKernels& attention)
+    : gpu_(gpu), attention_(attention), end_(gpu, failure, Timing::untimed) {
   // A collective holds up other ranks until it starts, so its blocks go ahead of those of compute.
   int lowest = 0, highest = 0;
   check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "cudaDeviceGetStreamPriorityRange");

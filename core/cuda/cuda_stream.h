@@ -10,6 +10,7 @@
 #include "core/cuda/blas.h"
 #include "core/cuda/check.h"
 #include "core/cuda/context.h"
+#include "core/cuda/failure.h"
 #include "core/device.h"
 
 namespace strata::cuda {
@@ -21,7 +22,7 @@ inline void make_current(const Gpu& gpu) {
 
 class CudaEvent final : public Event {
  public:
-  CudaEvent(const Gpu& gpu, Timing timing);
+  CudaEvent(const Gpu& gpu, const Failure& failure, Timing timing);
   CudaEvent(const CudaEvent&) = delete;
   CudaEvent& operator=(const CudaEvent&) = delete;
   ~CudaEvent() override;
@@ -33,12 +34,13 @@ class CudaEvent final : public Event {
 
  private:
   Gpu gpu_;
+  const Failure& failure_;
   cudaEvent_t handle_ = nullptr;
 };
 
 class CudaStream final : public Stream {
  public:
-  CudaStream(const Gpu& gpu, StreamKind kind, AttentionKernels& attention);
+  CudaStream(const Gpu& gpu, const Failure& failure, StreamKind kind, AttentionKernels& attention);
 
   cudaStream_t handle() const { return handle_.get(); }
 

@@ -11,6 +11,7 @@ using Time = std::chrono::steady_clock;
 
 struct CUevent_st {
   bool timed = false;
+  std::thread::id recorder;
   Clock point;                             // of the latest record; empty, and so reached, before the first
   std::shared_ptr<Time::time_point> time;  // of the latest record, set when the stream gets there
 };
@@ -104,11 +105,20 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
       return true;
     };
     machine.enqueue(stream, {"cudaEventRecord", {}, stamp});
+    event->recorder = std::this_thread::get_id();
     event->point = machine.streams.end_of(stream);
   });
 }
 
+// Another thread than the recorder's is a watchdog, and only looks. Were the host to learn from it, at random
+// moments, missing waits would go unnoticed.
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+  if (event != nullptr && event->recorder != std::this_thread::get_id()) {
+    bool done = false;
+    const cudaError_t status =
+        call(__func__, [&](Machine& machine) { done = machine.streams.has_run(event->point); });
+    return status == cudaSuccess && !done ? cudaErrorNotReady : status;
+  }
   return query(__func__, [&](Machine&) { return checked(event).point; });
 }
 

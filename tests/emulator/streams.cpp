@@ -142,6 +142,10 @@ bool Streams::reach(const Clock& point) {
   return true;
 }
 
+bool Streams::has_run(const Clock& point) const {
+  return covers(done_, point);
+}
+
 bool Streams::host_has_seen(const Clock& point) const {
   return covers(host_, point);
 }

@@ -41,6 +41,7 @@ class Streams {
 
   // Runs what comes before `point`. True if that finished, and the host now knows it.
   bool reach(const Clock& point);
+  bool has_run(const Clock& point) const;
   bool host_has_seen(const Clock& point) const;
 
   // A Fault if an operation that the host has not waited for touches `range`.

@@ -1,0 +1,66 @@
+find_package(MPI REQUIRED COMPONENTS C)
+
+# strata_mpi_test(NAME RANKS TARGET ARGUMENT...) runs a program under mpirun, as any user and on any number of
+# cores. Open MPI leaves memory unfreed, so leaks are not looked for.
+function(strata_mpi_test name ranks target)
+  add_test(NAME ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+    COMMAND ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader
+            -np ${ranks} $<TARGET_FILE:${target}> ${ARGN})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300 ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
+endfunction()
+
+# One suite, for every back end.
+add_library(communicator_suite OBJECT suite.cpp)
+target_compile_options(communicator_suite PRIVATE -O0)
+target_link_libraries(communicator_suite PUBLIC strata_core GTest::gtest)
+
+# On a real GPU it needs one rank, and no MPI.
+strata_test(nccl SOURCES gpu_ranks.cpp LIBRARIES communicator_suite strata_cuda_loader)
+if(TARGET strata_cuda)
+  add_dependencies(nccl_test strata_cuda)
+endif()
+
+add_executable(communicator_test mpi_ranks.cpp faults.cpp)
+target_compile_options(communicator_test PRIVATE -O0)
+target_link_libraries(communicator_test PRIVATE communicator_suite strata_cpu strata_cuda_loader strata_mpi)
+add_test(NAME communicator_without_mpirun COMMAND communicator_test cpu)
+foreach(ranks 1 2 3 4)
+  strata_mpi_test(communicator_cpu_${ranks} ${ranks} communicator_test cpu)
+endforeach()
+
+# The job must end by itself, with this message. Only a test of the timeout has a short one.
+function(fault_test name device fault message)
+  set(timeout 120)
+  if(message MATCHES "waited ([0-9]+) s")
+    set(timeout ${CMAKE_MATCH_1})
+  endif()
+  strata_mpi_test(communicator_${device}_${name} 3 communicator_test ${device} ${fault} ${timeout})
+  set_tests_properties(communicator_${device}_${name} PROPERTIES PASS_REGULAR_EXPRESSION "error: [^\n]*${message}")
+  set_property(TEST communicator_${device}_${name} APPEND PROPERTY ENVIRONMENT ${ARGN})
+endfunction()
+
+fault_test(other_count cpu other_count "out of step: rank . is in an all-reduce \\(sum\\) of [89] fp32 values")
+fault_test(other_call cpu other_call "out of step: rank . is in an all-")
+fault_test(other_message cpu other_message "out of step: rank 1 is in an exchange, but rank 0")
+fault_test(sends_first cpu sends_first "waited 2 s for rank . in an exchange")
+fault_test(frozen_rank cpu frozen_rank "waited 2 s for rank 2 in an all-reduce")
+fault_test(frozen_host cpu frozen_host "Rank 0 waited 2 s for rank 2 in a meeting")
+
+if(NOT TARGET strata_nccl_emulated)
+  return()
+endif()
+add_dependencies(communicator_test strata_cuda_emulated)
+foreach(ranks 1 2 3 4)
+  strata_mpi_test(communicator_emulated_${ranks} ${ranks} communicator_test emulated)
+endforeach()
+set_property(TEST communicator_emulated_3 APPEND PROPERTY ENVIRONMENT STRATA_EMULATOR_SEED=3)
+
+fault_test(other_count emulated other_count "rank 0 called ncclAllReduce.count 8.* rank 2 called ncclAllReduce.count 9")
+fault_test(other_call emulated other_call "rank 0 called ncclAllReduce.* rank 2 called ncclAllGather")
+fault_test(other_message emulated other_message "mismatched NCCL calls: rank 1 called ncclRecv")
+fault_test(sends_first emulated sends_first "waited 2 s for NCCL in an exchange with rank")
+fault_test(frozen_rank emulated frozen_rank "waited 2 s for NCCL in an all-reduce .* among ranks 0-2")
+fault_test(unordered emulated unordered "missing stream wait")
+fault_test(broken_p2p emulated none "waited 2 s .* among ranks 0-2.*NCCL_P2P_DISABLE=1"
+           STRATA_EMULATOR_NCCL_FAULT=p2p)
+fault_test(broken_network emulated none "among ranks 0-2: remote error" STRATA_EMULATOR_NCCL_FAULT=network)

@@ -1,0 +1,281 @@
+#include "core/mpi/mpi_group.h"
+
+#include <mpi.h>
+
+#include <algorithm>
+#include <chrono>
+#include <iterator>
+#include <numeric>
+#include <thread>
+
+#include "core/error.h"
+#include "core/random.h"
+
+namespace strata::mpi {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int kTags = 32768;  // as many as every MPI has
+
+// MPI moves bytes only while it is called, so a wait stays awake for about as long as one piece takes. After
+// that it sleeps for a small part of the time it has waited.
+constexpr std::chrono::microseconds kAwake{1000};
+constexpr std::chrono::microseconds kLongestSleep{1000};
+
+void rest(Clock::duration idle) {
+  if (idle < kAwake) return std::this_thread::yield();
+  std::this_thread::sleep_for(std::min<Clock::duration>(idle / 32, kLongestSleep));
+}
+
+int rank_in(MPI_Comm comm) {
+  int rank = 0;
+  check(MPI_Comm_rank(comm, &rank), "MPI_Comm_rank");
+  return rank;
+}
+
+std::vector<int> job_ranks_of(MPI_Comm comm) {
+  int size = 0;
+  check(MPI_Comm_size(comm, &size), "MPI_Comm_size");
+  const int own = rank_in(MPI_COMM_WORLD);
+  std::vector<int> ranks(size);
+  check(MPI_Allgather(&own, 1, MPI_INT, ranks.data(), 1, MPI_INT, comm), "MPI_Allgather");
+  return ranks;
+}
+
+// The messages of one call, in flight together. Each carries a digest of its purpose, dtype and size as its
+// tag, so ranks that are in different calls find out at once. Sends are never buffered, so a program that
+// would deadlock on GPUs does here too.
+class Messages {
+ public:
+  Messages(Session& session, MPI_Comm comm, const std::vector<int>& job_ranks, std::string_view purpose);
+
+  void post(const Send& send);
+  void post(const Receive& receive);
+
+  // Keeps MPI advancing, and sleeps when nothing happens. Throws if nothing does for `timeout_seconds`.
+  void wait(double timeout_seconds);
+
+ private:
+  struct Piece {
+    int peer = 0;
+    int tag = 0;
+    bool incoming = false;
+  };
+
+  int tag_of(ConstTensor message) const;
+  int collect();
+  [[noreturn]] void time_out(double timeout_seconds) const;
+  void abandon();
+
+  Session& session_;
+  MPI_Comm comm_;
+  const std::vector<int>& job_ranks_;
+  std::string_view purpose_;
+  std::vector<MPI_Request> requests_;
+  std::vector<Piece> pieces_;
+  std::vector<int> finished_;
+  std::vector<MPI_Status> statuses_;
+};
+
+Messages::Messages(Session& session, MPI_Comm comm, const std::vector<int>& job_ranks,
+                   std::string_view purpose)
+    : session_(session), comm_(comm), job_ranks_(job_ranks), purpose_(purpose) {}
+
+int Messages::tag_of(ConstTensor message) const {
+  return static_cast<int>(
+      random_bits(random_key(message.elements(), purpose_), static_cast<int>(message.dtype)) % kTags);
+}
+
+void Messages::post(const Send& send) {
+  const int tag = tag_of(send.from);
+  const int64_t bytes = send.from.extent_bytes();
+  for (int64_t done = 0; done < bytes; done += session_.options.piece_bytes) {
+    const auto count = static_cast<int>(std::min(session_.options.piece_bytes, bytes - done));
+    pieces_.push_back({send.peer, tag, false});
+    check(
+        MPI_Issend(send.from.data + done, count, MPI_BYTE, send.peer, tag, comm_, &requests_.emplace_back()),
+        "MPI_Issend");
+  }
+}
+
+void Messages::post(const Receive& receive) {
+  const int tag = tag_of(receive.to);
+  const int64_t bytes = receive.to.extent_bytes();
+  for (int64_t done = 0; done < bytes; done += session_.options.piece_bytes) {
+    const auto count = static_cast<int>(std::min(session_.options.piece_bytes, bytes - done));
+    pieces_.push_back({receive.peer, tag, true});
+    check(MPI_Irecv(receive.to.data + done, count, MPI_BYTE, receive.peer, MPI_ANY_TAG, comm_,
+                    &requests_.emplace_back()),
+          "MPI_Irecv");
+  }
+}
+
+void Messages::wait(double timeout_seconds) {
+  finished_.resize(requests_.size());
+  statuses_.resize(requests_.size());
+  try {
+    Clock::time_point last_progress = Clock::now();
+    for (int64_t left = std::ssize(requests_); left > 0;) {
+      if (const int count = collect(); count > 0) {
+        left -= count;
+        last_progress = Clock::now();
+        continue;
+      }
+      const Clock::duration idle = Clock::now() - last_progress;
+      if (std::chrono::duration<double>(idle).count() > timeout_seconds) time_out(timeout_seconds);
+      rest(idle);
+    }
+  } catch (const Error&) {
+    abandon();
+    throw;
+  }
+}
+
+// Returns how many more pieces have finished.
+int Messages::collect() {
+  int count = 0;
+  const int result = MPI_Testsome(static_cast<int>(requests_.size()), requests_.data(), &count,
+                                  finished_.data(), statuses_.data());
+  if (result != MPI_ERR_IN_STATUS) check(result, "MPI_Testsome");
+  for (int i = 0; i < count; ++i) {
+    const Piece& piece = pieces_[finished_[i]];
+    const int error = result == MPI_ERR_IN_STATUS ? statuses_[i].MPI_ERROR : MPI_SUCCESS;
+    if (error != MPI_ERR_TRUNCATE) check(error, "a transfer");
+    if (error == MPI_ERR_TRUNCATE || (piece.incoming && statuses_[i].MPI_TAG != piece.tag)) {
+      throw Error("The ranks are out of step: rank {} is in {}, but rank {} sent it something else.",
+                  rank_in(MPI_COMM_WORLD), purpose_, job_ranks_[piece.peer]);
+    }
+  }
+  return count;
+}
+
+void Messages::time_out(double timeout_seconds) const {
+  std::vector<int> absent;
+  for (size_t i = 0; i < requests_.size(); ++i) {
+    if (requests_[i] != MPI_REQUEST_NULL) absent.push_back(job_ranks_[pieces_[i].peer]);
+  }
+  throw Error(
+      "Rank {} waited {:g} s for {} in {}. Look for a host that is down, frozen or out of memory; if it is "
+      "only slow, raise the timeout.",
+      rank_in(MPI_COMM_WORLD), timeout_seconds, format_ranks(absent), purpose_);
+}
+
+// A late message must not land in memory that has been freed. Sends cannot be taken back.
+void Messages::abandon() {
+  session_.failed = true;
+  for (size_t i = 0; i < requests_.size(); ++i) {
+    if (requests_[i] == MPI_REQUEST_NULL) continue;
+    if (pieces_[i].incoming) MPI_Cancel(&requests_[i]);
+    MPI_Request_free(&requests_[i]);
+  }
+}
+
+// Texts travel in whole four-byte words, since no dtype is one byte wide.
+using Words = std::vector<int32_t>;
+
+Tensor view_of(int32_t* words, int64_t count) {
+  return Tensor::vector(reinterpret_cast<std::byte*>(words), DType::i32, count);
+}
+
+int64_t words_for(int64_t bytes) {
+  return divide_up(bytes, sizeof(int32_t));
+}
+
+class MpiGroup final : public RankGroup {
+ public:
+  // Takes over `comm`.
+  MpiGroup(Session& session, MPI_Comm comm)
+      : RankGroup(rank_in(comm), job_ranks_of(comm), session.options.timeout_seconds),
+        session_(session),
+        control_(comm) {
+    check(MPI_Comm_dup(comm, &data_), "MPI_Comm_dup");
+  }
+
+  ~MpiGroup() override {
+    if (session_.failed) return;
+    MPI_Comm_free(&data_);
+    MPI_Comm_free(&control_);
+  }
+
+  std::vector<std::string> all_gather(std::string_view text) override {
+    if (text.size() > size_t{1} << 30)
+      throw Error("Ranks can share up to 1 GiB of text, not {} bytes.", text.size());
+    Words lengths(size());
+    lengths[rank()] = static_cast<int32_t>(text.size());
+    std::vector<int64_t> offsets(size() + 1);
+    std::iota(offsets.begin(), offsets.end(), 0);
+    share(lengths, offsets);
+
+    for (int member = 0; member < size(); ++member)
+      offsets[member + 1] = offsets[member] + words_for(lengths[member]);
+    Words words(offsets.back());
+    const auto text_of = [&](int member) { return reinterpret_cast<char*>(words.data() + offsets[member]); };
+    std::copy(text.begin(), text.end(), text_of(rank()));
+    share(words, offsets);
+
+    std::vector<std::string> texts(size());
+    for (int member = 0; member < size(); ++member)
+      std::copy_n(text_of(member), lengths[member], std::back_inserter(texts[member]));
+    return texts;
+  }
+
+  std::unique_ptr<RankGroup> split(int colour, int key) override {
+    barrier();  // which has a deadline, as MPI's own call has not
+    MPI_Comm part = MPI_COMM_NULL;
+    check(MPI_Comm_split(control_, colour < 0 ? MPI_UNDEFINED : colour, key, &part), "MPI_Comm_split");
+    return part == MPI_COMM_NULL ? nullptr : std::make_unique<MpiGroup>(session_, part);
+  }
+
+  void transfer(std::span<const Send> sends, std::span<const Receive> receives,
+                std::string_view purpose) override {
+    Messages messages(session_, data_, job_ranks(), purpose);
+    for (const Receive& receive : receives) messages.post(receive);
+    for (const Send& send : sends) messages.post(send);
+    messages.wait(timeout_seconds());
+  }
+
+ private:
+  // Fills in the other members' parts of `words`. They go through member 0, which therefore knows who is
+  // missing; the others wait longer, so that its message is the one that is seen.
+  void share(Words& words, const std::vector<int64_t>& offsets) {
+    const auto part = [&](int member) {
+      return view_of(words.data() + offsets[member], offsets[member + 1] - offsets[member]);
+    };
+    const Tensor whole = view_of(words.data(), std::ssize(words));
+    const double patience = rank() == 0 ? timeout_seconds() : 2 * timeout_seconds();
+    constexpr std::string_view kPurpose = "a meeting of all ranks";
+
+    Messages inward(session_, control_, job_ranks(), kPurpose);
+    if (rank() != 0) inward.post(Send{part(rank()), 0});
+    for (int member = 1; rank() == 0 && member < size(); ++member) inward.post(Receive{part(member), member});
+    inward.wait(patience);
+
+    Messages outward(session_, control_, job_ranks(), kPurpose);
+    if (rank() != 0) outward.post(Receive{whole, 0});
+    for (int member = 1; rank() == 0 && member < size(); ++member) outward.post(Send{whole, member});
+    outward.wait(patience);
+  }
+
+  Session& session_;
+  MPI_Comm control_;
+  MPI_Comm data_ = MPI_COMM_NULL;  // for `transfer`, which another thread may be in
+};
+
+}  // namespace
+
+void check(int status, const char* what) {
+  if (status == MPI_SUCCESS) return;
+  char text[MPI_MAX_ERROR_STRING] = "";
+  int length = 0;
+  MPI_Error_string(status, text, &length);
+  throw Error("MPI failed in {}: {}.", what, std::string_view(text, length));
+}
+
+std::unique_ptr<RankGroup> whole_job(Session& session) {
+  MPI_Comm comm = MPI_COMM_NULL;
+  check(MPI_Comm_dup(MPI_COMM_WORLD, &comm), "MPI_Comm_dup");
+  return std::make_unique<MpiGroup>(session, comm);
+}
+
+}  // namespace strata::mpi

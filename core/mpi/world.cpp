@@ -1,0 +1,113 @@
+#include "core/mpi/world.h"
+
+#include <mpi.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <exception>
+
+#include "core/error.h"
+#include "core/mpi/mpi_group.h"
+
+namespace strata {
+namespace {
+
+class LoneWorld final : public World {
+ public:
+  explicit LoneWorld(const WorldOptions& options) : ranks_(lone_rank(options.timeout_seconds)) {}
+
+  RankGroup& ranks() override { return *ranks_; }
+  int local_rank() const override { return 0; }
+  int local_size() const override { return 1; }
+
+  [[noreturn]] void abort(int exit_status) override {
+    std::fflush(nullptr);
+    std::_Exit(exit_status);
+  }
+
+ private:
+  std::unique_ptr<RankGroup> ranks_;
+};
+
+class MpiWorld final : public World {
+ public:
+  explicit MpiWorld(const WorldOptions& options) : session_{options} {
+    STRATA_CHECK(options.piece_bytes > 0 && options.piece_bytes <= int64_t{1} << 30);
+    int level = MPI_THREAD_SINGLE;
+    mpi::check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
+    if (level != MPI_THREAD_MULTIPLE) {
+      throw InputError("This MPI library does not grant MPI_THREAD_MULTIPLE. Use Open MPI 4 or newer.");
+    }
+    // Every communicator made from this one inherits the handler.
+    mpi::check(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+
+    MPI_Comm host = MPI_COMM_NULL;
+    mpi::check(MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host),
+               "MPI_Comm_split_type");
+    MPI_Comm_rank(host, &local_rank_);
+    MPI_Comm_size(host, &local_size_);
+    MPI_Comm_free(&host);
+    ranks_ = mpi::whole_job(session_);
+  }
+
+  // MPI_Finalize waits for every rank with no deadline. A rank that exits without it ends the job instead.
+  ~MpiWorld() override {
+    if (session_.failed || std::uncaught_exceptions() > 0) return;
+    try {
+      ranks_->barrier();
+    } catch (const Error&) {
+      return;
+    }
+    ranks_.reset();
+    MPI_Finalize();
+  }
+
+  RankGroup& ranks() override { return *ranks_; }
+  int local_rank() const override { return local_rank_; }
+  int local_size() const override { return local_size_; }
+
+  [[noreturn]] void abort(int exit_status) override {
+    std::fflush(nullptr);
+    MPI_Abort(MPI_COMM_WORLD, exit_status);
+    std::_Exit(exit_status);
+  }
+
+ private:
+  mpi::Session session_;
+  std::unique_ptr<RankGroup> ranks_;
+  int local_rank_ = 0;
+  int local_size_ = 1;
+};
+
+}  // namespace
+
+Launch Launch::from_process() {
+  Launch launch;
+  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK"}) {
+    launch.by_launcher = launch.by_launcher || std::getenv(name) != nullptr;
+  }
+  // mpirun starts its daemons with srun, so its ranks inherit a count that is not theirs.
+  const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
+  if (tasks != nullptr && std::getenv("OMPI_COMM_WORLD_SIZE") == nullptr) {
+    launch.slurm_tasks = static_cast<int>(std::strtol(tasks, nullptr, 10));
+  }
+  return launch;
+}
+
+std::unique_ptr<World> open_world(const Launch& launch, const WorldOptions& options) {
+  std::unique_ptr<World> world;
+  if (launch.by_launcher) {
+    world = std::make_unique<MpiWorld>(options);
+  } else {
+    world = std::make_unique<LoneWorld>(options);
+  }
+  if (launch.slurm_tasks > 1 && world->ranks().size() == 1) {
+    throw InputError(
+        "srun started {} tasks, but each is a job of one rank. Use `srun --mpi=pmix`, or mpirun inside the "
+        "allocation.",
+        launch.slurm_tasks);
+  }
+  return world;
+}
+
+}  // namespace strata

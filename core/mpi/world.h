@@ -1,0 +1,48 @@
+#pragma once
+
+// All the processes of a job.
+
+#include <cstdint>
+#include <memory>
+
+#include "core/rank_group.h"
+
+namespace strata {
+
+// How this process was started.
+struct Launch {
+  bool by_launcher = false;  // by mpirun, or by an srun that speaks to MPI
+  int slurm_tasks = 0;       // in its step, if srun started it
+
+  static Launch from_process();
+};
+
+struct WorldOptions {
+  double timeout_seconds = 600;
+
+  // Longer messages go in pieces, each of which counts as progress. At most 1 GiB, since MPI counts in ints.
+  int64_t piece_bytes = int64_t{4} << 20;
+};
+
+// Groups and communicators must not outlive it. Its destructor waits for the other ranks, unless
+// communication has failed or an exception is on its way.
+class World {
+ public:
+  virtual ~World() = default;
+
+  virtual RankGroup& ranks() = 0;
+
+  // Among the ranks on this host. The local rank chooses the GPU.
+  virtual int local_rank() const = 0;
+  virtual int local_size() const = 0;
+
+  // Ends every rank. After an error that the others may not share, report it and call this before destroying
+  // any stream, which would wait for them until the timeout.
+  [[noreturn]] virtual void abort(int exit_status) = 0;
+};
+
+// Starts MPI, which a process can do once. Without a launcher the world is this process, and MPI is left
+// alone.
+std::unique_ptr<World> open_world(const Launch& launch, const WorldOptions& options);
+
+}  // namespace strata
