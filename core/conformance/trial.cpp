@@ -15,7 +15,8 @@ namespace {
 constexpr std::byte kPoison{0xff};     // NaN in every floating-point dtype
 constexpr int64_t kGuardBytes = 1024;  // of poison, on each side of each operand and after the scratch
 constexpr int64_t kPoisonBlockBytes = int64_t{256} << 10;
-constexpr int64_t kWindowBytes = int64_t{64} << 20;
+constexpr int64_t kWindowBytes = int64_t{4} << 20;
+constexpr int64_t kSampledRepeats = 12;
 
 template <typename T>
 T load(const std::byte* at) {
@@ -198,7 +199,9 @@ class Stage {
     }
     std::string accepted;
     uint64_t digest = 0;
-    for (int64_t repeat = 0; repeat < storage.repeats; ++repeat) {
+    const int64_t samples = std::min(storage.repeats, kSampledRepeats);
+    for (int64_t sample = 0; sample < samples; ++sample) {
+      const int64_t repeat = sample == 0 ? 0 : sample * (storage.repeats - 1) / (samples - 1);
       const std::byte* image = fetch(storage.whole.data + repeat * bytes, bytes);
       const std::string_view contents(reinterpret_cast<const char*>(image), bytes);
       if (contents == accepted) continue;

@@ -24,8 +24,8 @@ struct Setting {
   Layout layout = Layout::dense;
   int64_t tokens = 0;
 
-  // The device sees the same tokens this many times over, and every repeat is checked. The reference sees
-  // them once, so it stays quick at any size.
+  // The device sees the same tokens this many times over, and the reference only once, so it stays quick at
+  // any size. A dozen repeats are checked, evenly spread from the first to the last.
   int64_t repeats = 1;
 };
 

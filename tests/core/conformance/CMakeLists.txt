@@ -1,0 +1,1 @@
+strata_test(conformance SOURCES conformance_test.cpp LIBRARIES strata_conformance strata_cpu)

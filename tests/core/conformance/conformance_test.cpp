@@ -1,0 +1,230 @@
+// The conformance suite must catch faults. These tests plant them in the CPU device.
+
+#include "core/conformance/conformance.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <set>
+
+#include "core/communicator.h"
+#include "core/cpu/cpu_device.h"
+#include "core/error.h"
+#include "tests/support.h"
+
+namespace strata::conformance {
+namespace {
+
+// Takes the place of Stream::launch. `run` launches an op on the real device and waits for it.
+using Launcher = std::function<void(const Op&)>;
+using Tamper = std::function<void(const Op& op, const Launcher& run, std::span<std::byte> scratch)>;
+
+class TamperedStream final : public Stream {
+ public:
+  TamperedStream(std::unique_ptr<Stream> real, const Tamper& tamper)
+      : real_(std::move(real)), tamper_(tamper) {}
+
+  void launch(const Op& op) override {
+    real_->synchronize();
+    const Launcher run = [this](const Op& changed) {
+      real_->launch(changed);
+      real_->synchronize();
+    };
+    tamper_(op, run, scratch_);
+  }
+  void set_scratch(std::span<std::byte> scratch) override { real_->set_scratch(scratch_ = scratch); }
+  void copy(const std::byte* from, std::byte* to, int64_t bytes) override { real_->copy(from, to, bytes); }
+  void record(Event& event) override { real_->record(event); }
+  void wait(const Event& event) override { real_->wait(event); }
+  void synchronize() override { real_->synchronize(); }
+
+ private:
+  std::unique_ptr<Stream> real_;
+  const Tamper& tamper_;
+  std::span<std::byte> scratch_;
+};
+
+class TamperedDevice final : public Device {
+ public:
+  explicit TamperedDevice(Tamper tamper, std::string attention = "tampered")
+      : tamper_(std::move(tamper)), attention_(std::move(attention)) {}
+
+  const DeviceInfo& info() const override { return real_->info(); }
+  std::unique_ptr<Arena> allocate(Tier tier, int64_t bytes) override { return real_->allocate(tier, bytes); }
+  std::unique_ptr<Stream> create_stream(StreamKind kind) override {
+    return std::make_unique<TamperedStream>(real_->create_stream(kind), tamper_);
+  }
+  std::unique_ptr<Event> create_event(Timing timing) override { return real_->create_event(timing); }
+  int64_t scratch_bytes(const Op& op) override { return real_->scratch_bytes(op); }
+  std::string describe_attention(const ops::AttentionShape&, DType) override { return attention_; }
+  std::unique_ptr<Communicator> connect(std::unique_ptr<RankGroup> group) override {
+    return real_->connect(std::move(group));
+  }
+
+ private:
+  std::unique_ptr<Device> real_ = open_cpu_device({.threads = 1});
+  Tamper tamper_;
+  std::string attention_;
+};
+
+template <typename Kind, typename Change>
+Tamper before(Change change) {
+  return [change](Op op, const Launcher& run, std::span<std::byte>) {
+    if (auto* kind = std::get_if<Kind>(&op)) change(*kind);
+    run(op);
+  };
+}
+
+template <typename Kind, typename Change>
+Tamper after(Change change) {
+  return [change](const Op& op, const Launcher& run, std::span<std::byte>) {
+    run(op);
+    if (const auto* kind = std::get_if<Kind>(&op)) change(*kind);
+  };
+}
+
+// Moves the first element to a neighbouring value.
+void nudge(Tensor x) {
+  x.data[0] ^= std::byte{1};
+}
+
+template <typename Kind>
+Tamper nudged_every_other_run(Tensor Kind::*output) {
+  return after<Kind>([output, runs = std::make_shared<int>()](const Kind& op) {
+    if (++*runs % 2 == 0) nudge(op.*output);
+  });
+}
+
+// Rounds the product to bf16, and again once the residual is added.
+void round_twice(const Op& op, const Launcher& run, std::span<std::byte>) {
+  auto linear = std::get<ops::Linear>(op);
+  const ConstTensor residual = std::exchange(linear.residual, {});
+  run(linear);
+  for (int64_t row = 0; row < residual.rows; ++row) {
+    uint16_t* y = linear.y.slice_rows(row, 1).as<uint16_t>();
+    for (int64_t i = 0; i < residual.columns; ++i) {
+      y[i] =
+          float_to_bf16(bf16_to_float(y[i]) + bf16_to_float(residual.slice_rows(row, 1).as<uint16_t>()[i]));
+    }
+  }
+}
+
+Case case_named(const std::string& name) {
+  for (Case& each : kernel_cases(Depth::full)) {
+    if (each.name == name) return std::move(each);
+  }
+  throw Error("There is no case {}.", name);
+}
+
+struct Planted {
+  std::string case_name;
+  Tamper tamper;
+  std::string message;
+};
+
+std::vector<Planted> planted_faults() {
+  using namespace ops;
+  return {
+      {"linear_aligned_fp32", [](const Op&, const Launcher&, auto) {}, "y[0, 0] is nan"},
+      {"linear_odd_bf16", round_twice, "rounded to bf16"},
+      {"linear_aligned_fp32", after<Linear>([](auto& op) { op.y.template as<float>()[97] += 1e-3F; }),
+       "y[1, 1]"},
+      {"linear_strided_fp32", before<Linear>([](auto& op) { op.x.stride = op.x.columns; }), "y[1, 0]"},
+      {"linear_strided_fp32", after<Linear>([](auto& op) { nudge(op.y.slice_columns(72, 1)); }),
+       "gap after a row"},
+      {"linear_aligned_fp32", after<Linear>([](auto& op) { nudge(op.y.slice_rows(48, 1)); }),
+       "after the end of y"},
+      {"linear_aligned_fp32", after<Linear>([](auto& op) { op.y.data[-1] = {}; }), "before the start of y"},
+      {"linear_aligned_fp32",
+       after<Linear>([](auto& op) { *const_cast<std::byte*>(op.x.data) ^= std::byte{1}; }),
+       "x[0, 0] was overwritten"},
+      {"linear_aligned_fp32", nudged_every_other_run(&Linear::y), "other bits in y"},
+      {"linear_aligned_fp32",
+       [](const Op& op, const Launcher& run, std::span<std::byte> scratch) {
+         run(op);
+         *(scratch.data() + scratch.size()) = {};
+       },
+       "scratch"},
+      {"linear_repeated_fp32", before<Linear>([](auto& op) { op.y.rows = op.x.rows = 30; }),
+       "in repeat 10 of 11"},
+      {"linear_backward_weights_aligned_bf16",
+       before<LinearBackwardWeights>([](auto& op) { op.accumulate = false; }), "dweight["},
+      {"linear_backward_weights_plain_bf16",
+       before<LinearBackwardWeights>([](auto& op) { op.accumulate = true; }), "is nan"},
+      {"norm_rms_below_epsilon_bf16", before<Norm>([](auto& op) { op.epsilon *= 1.01F; }), "y["},
+      {"norm_backward_rms_bf16", before<NormBackward>([](auto& op) { op.kind = NormKind::layer; }), "dx["},
+      {"rope_aligned_bf16", before<Rope>([](auto& op) { op.backward = true; }), "x["},
+      {"attention_head_128_window_bf16", before<Attention>([](auto& op) { ++op.shape.window; }), "y[29, "},
+      {"attention_head_128_window_bf16", before<AttentionBackward>([](auto& op) { --op.shape.window; }),
+       "dq["},
+      {"attention_head_64_grouped_bf16", before<Attention>([](auto& op) { op.shape.scale *= 1.05F; }), "y["},
+      {"attention_head_64_grouped_bf16", before<AttentionBackward>([](auto& op) { op.shape.scale *= 1.02F; }),
+       "should be"},
+      {"attention_long_fp32", before<AttentionBackward>([](auto& op) { op.shape.scale *= 1.0001F; }),
+       "should be"},
+      {"attention_head_6_fp32", nudged_every_other_run(&AttentionBackward::dq), "other bits in dq"},
+      {"activation_gelu_odd_bf16", before<Activation>([](auto& op) { op.kind = ActivationKind::silu; }),
+       "y["},
+      {"embedding_backward_aligned_bf16", before<EmbeddingBackward>([](auto& op) { op.skipped_id = -1; }),
+       "dtable[22, 0]"},
+      {"cross_entropy_padded_bf16", before<CrossEntropy>([](auto& op) { op.gradient_scale *= 1.001F; }),
+       "logits["},
+      {"sum_squares_fp32", before<Sum>([](auto& op) { op.x.columns -= 1; }), "total["},
+      {"sum_nan_fp32", before<Sum>([](auto& op) { op.x.columns -= 1; }), "should be nan"},
+      {"adamw_aligned_fp32", before<AdamW>([](auto& op) { ++op.decayed_elements; }), "master[0, 1001]"},
+      {"adamw_aligned_fp32", after<AdamW>([](auto& op) { nudge(op.v); }), "v[0, 0]"},
+      {"convert_aligned_to_bf16_from_fp32", after<Convert>([](auto& op) { nudge(op.y.slice_columns(1, 1)); }),
+       "y[0, 1]"},
+  };
+}
+
+TEST(Conformance, CatchesPlantedFaults) {
+  const auto honest = open_cpu_device({.threads = 1});
+  for (const Planted& planted : planted_faults()) {
+    const Case test_case = case_named(planted.case_name);
+    TamperedDevice device(planted.tamper);
+    EXPECT_EQ(run_case(*honest, test_case), "") << planted.case_name;
+    EXPECT_TRUE(mentions(run_case(device, test_case), {planted.message})) << planted.case_name;
+  }
+}
+
+TEST(Conformance, LetsAttentionSayThatItIsNotDeterministic) {
+  TamperedDevice device(nudged_every_other_run(&ops::AttentionBackward::dq), "fused, not deterministic");
+  EXPECT_EQ(run_case(device, case_named("attention_head_6_fp32")), "");
+}
+
+TEST(Conformance, TellsFailuresOfAttentionFromOthers) {
+  TamperedDevice device([](const Op& op, const Launcher& run, auto) {
+    if (std::holds_alternative<ops::AttentionBackward>(op)) throw Error("The plan was refused.");
+    if (!std::holds_alternative<ops::Zero>(op)) run(op);
+  });
+  std::vector<Case> cases = attention_cases({4, 2, 8, 0, 0.5F}, DType::bf16);
+  cases.push_back(case_named("rope_aligned_fp32"));
+  cases.push_back(case_named("zero_odd_bf16"));
+  const std::vector<Failure> failures = run_cases(device, cases);
+  ASSERT_EQ(failures.size(), 2);
+  EXPECT_TRUE(failures[0].attention);
+  EXPECT_EQ(failures[0].message, "The plan was refused.");
+  EXPECT_FALSE(failures[1].attention);
+  EXPECT_EQ(failures[1].name, "zero_odd_bf16");
+}
+
+TEST(Conformance, QuickCasesLaunchEveryOp) {
+  std::set<size_t> launched;
+  TamperedDevice device([&](const Op& op, const Launcher& run, auto) {
+    launched.insert(op.index());
+    run(op);
+  });
+  EXPECT_TRUE(run_cases(device, kernel_cases(Depth::quick)).empty());
+  EXPECT_EQ(launched.size(), std::variant_size_v<Op>);
+}
+
+TEST(Conformance, NamesAreUnique) {
+  std::set<std::string> names;
+  for (const auto& cases : {kernel_cases(Depth::full), kernel_cases(Depth::large), stream_cases()}) {
+    for (const Case& each : cases) EXPECT_TRUE(names.insert(each.name).second) << each.name;
+  }
+}
+
+}  // namespace
+}  // namespace strata::conformance
