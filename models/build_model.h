@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+
+#include "core/reporter.h"
+#include "models/model.h"
+
+namespace strata {
+
+enum class ConfigOrigin : uint8_t {
+  file,  // other programs leave keys of their own there
+  job,   // typed by the user, so a key that nothing reads is likely a mistake
+};
+
+// The model that a config.json describes. A feature that Strata does not implement is an InputError that
+// starts with `source` and names the key.
+Model build_model(const Json& config, const std::string& source, ConfigOrigin origin, Reporter& reporter);
+
+}  // namespace strata

@@ -1,0 +1,118 @@
+#include "models/config_reader.h"
+
+#include <cmath>
+
+#include "core/text.h"
+
+namespace strata {
+namespace {
+
+std::string spell(const Json& value) {
+  return quote(value.string() != nullptr ? *value.string() : value.dump());
+}
+
+std::optional<double> number_in(const Json* value) {
+  if (value != nullptr && value->integer() != nullptr) return static_cast<double>(*value->integer());
+  if (value != nullptr && value->real() != nullptr && std::isfinite(*value->real())) return *value->real();
+  return {};
+}
+
+std::optional<int64_t> whole_number_in(const Json* value) {
+  const std::optional<double> number = number_in(value);
+  if (!number || *number != std::floor(*number) || std::abs(*number) > 1e15) return {};
+  return static_cast<int64_t>(*number);
+}
+
+}  // namespace
+
+ConfigReader::ConfigReader(const Json& object, std::string source)
+    : object_(&object), source_(std::move(source)) {
+  if (object.object() == nullptr)
+    throw InputError("{}: a model's configuration must be a JSON object.", source_);
+}
+
+const Json* ConfigReader::find(std::string_view key) const {
+  asked_.emplace_back(key);
+  return is_null(key) ? nullptr : object_->find(key);
+}
+
+bool ConfigReader::is_null(std::string_view key) const {
+  const Json* value = object_->find(key);
+  return value != nullptr && value->is_null();
+}
+
+int64_t ConfigReader::size(std::string_view key, std::optional<int64_t> fallback, int64_t most) const {
+  const Json* value = find(key);
+  const std::optional<int64_t> number = value != nullptr ? whole_number_in(value) : fallback;
+  if (!number || *number < 1 || *number > most)
+    throw expected(key, fmt::format("a whole number from 1 to {}", most));
+  return *number;
+}
+
+int64_t ConfigReader::integer(std::string_view key, int64_t fallback) const {
+  const Json* value = find(key);
+  const std::optional<int64_t> number = value != nullptr ? whole_number_in(value) : fallback;
+  if (!number) throw expected(key, "a whole number");
+  return *number;
+}
+
+double ConfigReader::real(std::string_view key, std::optional<double> fallback) const {
+  const Json* value = find(key);
+  const std::optional<double> number = value != nullptr ? number_in(value) : fallback;
+  if (!number || *number < 0) throw expected(key, "a number that is not negative");
+  return *number;
+}
+
+double ConfigReader::positive(std::string_view key, std::optional<double> fallback) const {
+  const Json* value = find(key);
+  const std::optional<double> number = value != nullptr ? number_in(value) : fallback;
+  if (!number || *number <= 0) throw expected(key, "a number above 0");
+  return *number;
+}
+
+bool ConfigReader::flag(std::string_view key, bool fallback) const {
+  const Json* value = find(key);
+  if (value == nullptr) return fallback;
+  if (value->boolean() == nullptr) throw expected(key, "true or false");
+  return *value->boolean();
+}
+
+std::string ConfigReader::text(std::string_view key, const std::optional<std::string>& fallback) const {
+  const Json* value = find(key);
+  if (value == nullptr && fallback) return *fallback;
+  if (value == nullptr || value->string() == nullptr) throw expected(key, "text");
+  return *value->string();
+}
+
+std::optional<ConfigReader> ConfigReader::section(std::string_view key) const {
+  const Json* value = find(key);
+  if (value == nullptr) return {};
+  if (value->object() == nullptr) throw expected(key, "an object");
+  if (value->object()->empty()) return {};
+  ConfigReader reader(*value, source_);
+  reader.prefix_ = fmt::format("{}{}.", prefix_, key);
+  return reader;
+}
+
+InputError ConfigReader::error(std::string_view key, std::string_view problem) const {
+  return InputError("{}: {}{} {}", source_, prefix_, key, problem);
+}
+
+InputError ConfigReader::unsupported(std::string_view key, std::string_view supported) const {
+  return error(
+      key, fmt::format("is {}, which Strata does not implement. {}", spell(*object_->find(key)), supported));
+}
+
+InputError ConfigReader::expected(std::string_view key, std::string_view what) const {
+  if (const Json* value = find(key))
+    return error(key, fmt::format("is {}, but must be {}.", spell(*value), what));
+  std::vector<std::string> present;
+  for (const auto& member : *object_->object()) {
+    if (member.first != key) present.push_back(member.first);
+  }
+  const std::string near = nearest_word(key, present);
+  return error(key, fmt::format("is missing; it must be {}.{}", what,
+                                near.empty() ? "" : fmt::format(" Is {} meant to be it?", quote(near))));
+}
+
+}  // namespace strata

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/error.h"
+#include "core/json.h"
+
+namespace strata {
+
+// Typed access to an object of a config.json. A key without a fallback is required, and null counts as
+// absent. Every InputError names the source and the key.
+class ConfigReader {
+ public:
+  static constexpr int64_t kMaxSize = int64_t{1} << 24;
+
+  // Keeps a reference to `object`.
+  ConfigReader(const Json& object, std::string source);
+
+  const Json* find(std::string_view key) const;
+  bool is_null(std::string_view key) const;  // present, and null
+
+  int64_t size(std::string_view key, std::optional<int64_t> fallback = {},
+               int64_t most = kMaxSize) const;  // from 1
+  int64_t integer(std::string_view key, int64_t fallback) const;
+  double real(std::string_view key, std::optional<double> fallback = {}) const;  // not negative
+  double positive(std::string_view key, std::optional<double> fallback = {}) const;
+  bool flag(std::string_view key, bool fallback) const;
+  std::string text(std::string_view key, const std::optional<std::string>& fallback = {}) const;
+  std::optional<ConfigReader> section(std::string_view key) const;  // nothing for an empty object too
+
+  // "config.json: KEY PROBLEM"
+  InputError error(std::string_view key, std::string_view problem) const;
+
+  // For a feature that Strata does not implement.
+  InputError unsupported(std::string_view key, std::string_view supported) const;
+
+  // The keys that were asked for, present or not.
+  const std::vector<std::string>& asked() const { return asked_; }
+
+ private:
+  InputError expected(std::string_view key, std::string_view what) const;
+
+  const Json* object_;
+  std::string source_;
+  std::string prefix_;  // of the keys of a section
+  mutable std::vector<std::string> asked_;
+};
+
+}  // namespace strata

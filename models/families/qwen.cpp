@@ -1,0 +1,65 @@
+#include "core/text.h"
+#include "models/families/llama.h"
+
+namespace strata {
+namespace {
+
+// The window of each layer: as layer_types says, or else from layer max_window_layers on.
+std::vector<int64_t> read_windows(const ConfigReader& config) {
+  const int64_t layers = config.size("num_hidden_layers", {}, kMaxLayers);
+  const int64_t first_sliding = config.integer("max_window_layers", 28);
+  const int64_t size = config.integer("sliding_window", 4096);
+  const bool enabled = config.flag("use_sliding_window", false) && !config.is_null("sliding_window");
+  if (enabled && size < 1) throw config.error("sliding_window", "must be at least 1.");
+
+  std::vector<int64_t> windows;
+  const Json* types = config.find("layer_types");
+  if (types == nullptr) {
+    for (int64_t layer = 0; layer < layers; ++layer)
+      windows.push_back(enabled && layer >= first_sliding ? size : 0);
+    return windows;
+  }
+  if (types->array() == nullptr || static_cast<int64_t>(types->array()->size()) != layers) {
+    throw config.error("layer_types", fmt::format("must list a type for each of the {} layers.", layers));
+  }
+  for (const Json& entry : *types->array()) {
+    const std::string type = entry.string() != nullptr ? *entry.string() : entry.dump();
+    const bool sliding = type == "sliding_attention";
+    if (!sliding && type != "full_attention") {
+      throw config.error(
+          "layer_types",
+          fmt::format("has {}, which Strata does not implement. It has full_attention and sliding_attention.",
+                      quote(type)));
+    }
+    if (sliding && !enabled) {
+      throw config.error("layer_types",
+                         "has sliding_attention, which needs use_sliding_window and sliding_window.");
+    }
+    windows.push_back(sliding ? size : 0);
+  }
+  return windows;
+}
+
+LlamaVariant qwen_variant(const ConfigReader& config, const char* class_name) {
+  LlamaVariant variant = {.class_name = class_name, .default_max_positions = 32768, .default_kv_heads = 32};
+  variant.window = [windows = read_windows(config)](int64_t layer) { return windows[layer]; };
+  return variant;
+}
+
+}  // namespace
+
+Model build_qwen2(const ConfigReader& config) {
+  LlamaVariant variant = qwen_variant(config, "Qwen2ForCausalLM");
+  variant.qkv_bias = true;
+  return build_llama_variant(config, variant);
+}
+
+Model build_qwen3(const ConfigReader& config) {
+  LlamaVariant variant = qwen_variant(config, "Qwen3ForCausalLM");
+  variant.default_head_size = 128;
+  variant.qkv_bias = variant.out_bias = config.flag("attention_bias", false);
+  variant.head_norms = true;
+  return build_llama_variant(config, variant);
+}
+
+}  // namespace strata

@@ -1,0 +1,37 @@
+#include "models/layers/mlp.h"
+
+namespace strata {
+
+Mlp::Mlp(const MlpSpec& spec, int64_t width, ParameterGroup& group, ActivationLayout& layout)
+    : kind_(spec.activation),
+      up_(spec.up, width, std::vector<int64_t>(spec.up.names.size(), spec.hidden_width), group),
+      down_(spec.down, spec.hidden_width, {width}, group),
+      raised_(layout.declare(Region::kept, up_.outputs())),
+      d_raised_(layout.declare(Region::pending, up_.outputs())),
+      activated_(layout.declare(Region::cheap, spec.hidden_width)),
+      d_activated_(spec.up.names.size() == 1 ? d_raised_
+                                             : layout.declare(Region::workspace, spec.hidden_width)) {}
+
+void Mlp::forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const {
+  up_.forward(context, x, context[raised_]);
+  restore_cheap(context);
+  if (!y.empty()) down_.forward(context, context[activated_], y, residual);
+}
+
+void Mlp::restore_cheap(const UnitContext& context) const {
+  context.launch(ops::Activation{.kind = kind_, .x = context[raised_], .y = context[activated_]});
+}
+
+void Mlp::backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const {
+  down_.backward_input(context, dy, context[d_activated_]);
+  context.launch(ops::ActivationBackward{
+      .kind = kind_, .x = context[raised_], .dy = context[d_activated_], .dx = context[d_raised_]});
+  up_.backward_input(context, context[d_raised_], dx);
+}
+
+void Mlp::backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const {
+  up_.backward_weights(context, x, context[d_raised_]);
+  down_.backward_weights(context, context[activated_], dy);
+}
+
+}  // namespace strata

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "models/layers/linear.h"
+
+namespace strata {
+
+struct MlpSpec {
+  int64_t hidden_width = 0;
+  ops::ActivationKind activation = ops::ActivationKind::silu;
+  LinearSpec up;  // two names make it gated: {gate, up}
+  LinearSpec down;
+};
+
+// y = residual + down(activation(up(x)))
+class Mlp {
+ public:
+  Mlp(const MlpSpec& spec, int64_t width, ParameterGroup& group, ActivationLayout& layout);
+
+  double flops_per_token() const { return up_.flops_per_token() + down_.flops_per_token(); }
+
+  // With an empty `y`, stops before the last product.
+  void forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const;
+  void restore_cheap(const UnitContext& context) const;
+  void backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const;
+  void backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const;
+
+ private:
+  ops::ActivationKind kind_;
+  Linear up_, down_;
+  Activation raised_, d_raised_;        // [T, hidden], or [T, 2 * hidden] if gated
+  Activation activated_, d_activated_;  // [T, hidden]; without a gate both gradients are one matrix
+};
+
+}  // namespace strata

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+
+#include "models/unit.h"
+
+namespace strata {
+
+struct NormSpec {
+  std::string name;
+  ops::NormKind kind = ops::NormKind::rms;  // a layer norm has a bias too
+  float epsilon = 0;
+};
+
+// Normalises each run of `width` columns, with parameters in its unit's first group.
+class Norm {
+ public:
+  Norm(const NormSpec& spec, int64_t width, ParameterGroup& group);
+
+  void forward(const UnitContext& context, ConstTensor x, Tensor y) const;
+
+  // Turns `gradient` from y's into x's, plus `dresidual`. Also takes the gradients of the parameters.
+  void backward(const UnitContext& context, ConstTensor x, Tensor gradient, ConstTensor dresidual = {}) const;
+
+ private:
+  ops::NormKind kind_;
+  float epsilon_;
+  Slot weight_, bias_;
+};
+
+}  // namespace strata

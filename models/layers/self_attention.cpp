@@ -1,0 +1,97 @@
+#include "models/layers/self_attention.h"
+
+#include <algorithm>
+
+namespace strata {
+
+SelfAttention::SelfAttention(const SelfAttentionSpec& spec, int64_t width, ParameterGroup& group,
+                             ActivationLayout& layout)
+    : shape_(spec.shape),
+      rope_(spec.rope),
+      q_width_(shape_.heads * shape_.head_size),
+      kv_width_(shape_.kv_heads * shape_.head_size),
+      qkv_(spec.qkv, width, {q_width_, kv_width_, kv_width_}, group),
+      out_(spec.out, q_width_, {width}, group),
+      projected_(layout.declare(Region::kept, qkv_.outputs())),
+      mixed_(layout.declare(Region::cheap, q_width_)),
+      statistics_(layout.declare_fp32(Region::cheap, shape_.heads)),
+      d_mixed_(layout.declare(Region::workspace, q_width_)),
+      d_projected_(layout.declare(Region::pending, qkv_.outputs())) {
+  if (spec.q_norm && spec.k_norm) {
+    norms_ =
+        HeadNorms{Norm(*spec.q_norm, shape_.head_size, group), Norm(*spec.k_norm, shape_.head_size, group),
+                  layout.declare(Region::cheap, q_width_ + kv_width_)};
+  }
+}
+
+double SelfAttention::flops_per_token(int64_t sequence_length) const {
+  const auto length = static_cast<double>(sequence_length);
+  const double window = shape_.window > 0 ? std::min(static_cast<double>(shape_.window), length) : length;
+  const double mean_keys = window * (1 - window / (2 * length));
+  return qkv_.flops_per_token() + out_.flops_per_token() + 4 * mean_keys * static_cast<double>(q_width_);
+}
+
+void SelfAttention::forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const {
+  qkv_.forward(context, x, context[projected_]);
+  if (!norms_) rotate(context, context[projected_], /*backward=*/false);
+  restore_cheap(context);
+  out_.forward(context, context[mixed_], y, residual);
+}
+
+void SelfAttention::restore_cheap(const UnitContext& context) const {
+  const Tensor projected = context[projected_];
+  const Tensor qk = scored(context);
+  if (norms_) {
+    norms_->q.forward(context, q(projected), q(qk));
+    norms_->k.forward(context, k(projected), k(qk));
+    rotate(context, qk, /*backward=*/false);
+  }
+  context.launch(ops::Attention{.shape = shape_,
+                                .documents = context.batch.documents,
+                                .q = q(qk),
+                                .k = k(qk),
+                                .v = v(projected),
+                                .y = context[mixed_],
+                                .statistics = context[statistics_]});
+}
+
+void SelfAttention::backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const {
+  const Tensor projected = context[projected_];
+  const Tensor qk = scored(context);
+  const Tensor d_projected = context[d_projected_];
+  out_.backward_input(context, dy, context[d_mixed_]);
+  context.launch(ops::AttentionBackward{.shape = shape_,
+                                        .documents = context.batch.documents,
+                                        .q = q(qk),
+                                        .k = k(qk),
+                                        .v = v(projected),
+                                        .y = context[mixed_],
+                                        .statistics = context[statistics_],
+                                        .dy = context[d_mixed_],
+                                        .dq = q(d_projected),
+                                        .dk = k(d_projected),
+                                        .dv = v(d_projected)});
+  rotate(context, d_projected, /*backward=*/true);
+  if (norms_) {
+    norms_->q.backward(context, q(projected), q(d_projected));
+    norms_->k.backward(context, k(projected), k(d_projected));
+  }
+  qkv_.backward_input(context, d_projected, dx);
+}
+
+void SelfAttention::backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const {
+  qkv_.backward_weights(context, x, context[d_projected_]);
+  out_.backward_weights(context, context[mixed_], dy);
+}
+
+void SelfAttention::rotate(const UnitContext& context, Tensor joint, bool backward) const {
+  if (!rope_) return;
+  const auto table = ConstTensor::matrix(context.constants.data, DType::f32, context.shape.sequence_length,
+                                         shape_.head_size);
+  context.launch(ops::Rope{.x = joint.slice_columns(0, q_width_ + kv_width_),
+                           .positions = context.batch.positions,
+                           .table = table,
+                           .backward = backward});
+}
+
+}  // namespace strata

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <optional>
+
+#include "models/layers/linear.h"
+#include "models/layers/norm.h"
+
+namespace strata {
+
+struct SelfAttentionSpec {
+  ops::AttentionShape shape;
+  LinearSpec qkv, out;
+  bool rope = false;
+  std::optional<NormSpec> q_norm, k_norm;  // per head; both or neither
+};
+
+// y = residual + out(attention(rope(norm(q)), rope(norm(k)), v)), where [q | k | v] = qkv(x).
+class SelfAttention {
+ public:
+  SelfAttention(const SelfAttentionSpec& spec, int64_t width, ParameterGroup& group,
+                ActivationLayout& layout);
+
+  double flops_per_token(int64_t sequence_length) const;
+
+  void forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const;
+  void restore_cheap(const UnitContext& context) const;
+  void backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const;
+  void backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const;
+
+ private:
+  struct HeadNorms {
+    Norm q, k;
+    Activation qk;  // [T, q + k]: normalised, then rotated
+  };
+
+  // Columns of a [T, q + k (+ v)] matrix.
+  Tensor q(Tensor joint) const { return joint.slice_columns(0, q_width_); }
+  Tensor k(Tensor joint) const { return joint.slice_columns(q_width_, kv_width_); }
+  Tensor v(Tensor joint) const { return joint.slice_columns(q_width_ + kv_width_, kv_width_); }
+
+  // The matrix whose q and k go into attention.
+  Tensor scored(const UnitContext& context) const { return context[norms_ ? norms_->qk : projected_]; }
+
+  void rotate(const UnitContext& context, Tensor joint, bool backward) const;
+
+  ops::AttentionShape shape_;
+  bool rope_;
+  int64_t q_width_, kv_width_;
+  Linear qkv_, out_;
+  std::optional<HeadNorms> norms_;
+  Activation projected_;    // [T, q + k + v]; rotated in place unless there are norms
+  Activation mixed_;        // [T, q]
+  Activation statistics_;   // [T, heads]
+  Activation d_mixed_;      // [T, q]
+  Activation d_projected_;  // [T, q + k + v]
+};
+
+}  // namespace strata

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/tensor.h"
+#include "models/parameter.h"
+
+namespace strata {
+
+// A matrix or vector in a group. The default is absent, and binds to an empty view.
+struct Slot {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  bool decayed = false;
+  int64_t offset = 0;  // among the group's decayed elements, or among the rest
+};
+
+// Parameters that are placed, moved, updated and saved as one slab. Decayed ones come first, so that one
+// kernel updates them all. The gaps between parameters hold zeros, and their gradients are zero.
+class ParameterGroup {
+ public:
+  struct Member {
+    Parameter parameter;
+    Slot slot;
+  };
+
+  // Stacks the parameters, so that one product serves them all: matrices by rows, vectors end to end. Rows
+  // of zeros are added up to a multiple of `row_multiple`.
+  Slot declare(const std::vector<Parameter>& stack, int64_t row_multiple = 1);
+
+  const std::vector<Member>& members() const { return members_; }
+  int64_t offset_of(const Slot& slot) const { return slot.offset + (slot.decayed ? 0 : decayed_elements_); }
+  int64_t decayed_elements() const { return decayed_elements_; }
+
+  // A multiple of 4 KiB in any dtype.
+  int64_t elements() const { return round_up(decayed_elements_ + other_elements_, 2048); }
+
+ private:
+  std::vector<Member> members_;
+  int64_t decayed_elements_ = 0;
+  int64_t other_elements_ = 0;
+};
+
+// A group with the memory that holds it during one call of a unit.
+struct BoundGroup {
+  const ParameterGroup* group = nullptr;
+  ConstTensor weights;      // the whole slab, in the working dtype
+  Tensor gradients;         // the whole slab, fp32; empty unless the call computes some
+  bool accumulate = false;  // false for the step's first use of the group, when the gradients hold garbage
+
+  ConstTensor weight(const Slot& slot) const { return view(weights, slot); }
+  Tensor gradient(const Slot& slot) const { return view(gradients, slot); }
+
+ private:
+  template <typename View>
+  View view(const View& slab, const Slot& slot) const {
+    if (slot.rows == 0) return {};
+    return View::matrix(slab.data + group->offset_of(slot) * size_of(slab.dtype), slab.dtype, slot.rows,
+                        slot.columns);
+  }
+};
+
+}  // namespace strata

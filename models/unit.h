@@ -1,0 +1,83 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "core/device.h"
+#include "core/unit_cost.h"
+#include "models/activations.h"
+#include "models/parameter_group.h"
+
+namespace strata {
+
+// Micro-batches are padded to a multiple of this, which keeps every activation aligned.
+constexpr int64_t kTokenMultiple = 16;
+
+// The largest micro-batch of a job.
+struct BatchShape {
+  int64_t tokens = 0;
+  int64_t sequence_length = 0;
+  int64_t logit_tokens = 0;  // the head holds the logits of this many tokens at a time
+  DType dtype = DType::f32;  // the working dtype
+};
+
+// One micro-batch on the device: a flat run of T tokens, cut into documents.
+struct Batch {
+  ConstTensor ids;        // [T] i32
+  ConstTensor positions;  // [T] i32, from 0 in each document
+  ConstTensor targets;    // [T] i32
+  ops::Documents documents;
+  int64_t real_tokens = 0;  // the rest is padding
+
+  int64_t tokens() const { return ids.columns; }
+};
+
+// Everything one call of a unit may touch. The caller binds what the call needs and leaves the rest empty.
+struct UnitContext {
+  Stream* stream = nullptr;
+  BatchShape shape;
+  Batch batch;
+  ConstTensor constants;             // Model::constants
+  std::array<BoundGroup, 2> groups;  // as listed in UnitCost::groups
+  std::array<std::byte*, kRegionCount> regions = {};
+
+  ConstTensor input, d_output;  // [T, width]
+  Tensor output, d_input;       // [T, width]
+
+  // For the head.
+  Tensor loss;  // [1] f64: the sum over the target tokens
+  bool accumulate_loss = false;
+  float loss_scale = 1;  // gradients are those of loss_scale * loss
+  Tensor last_logits;    // [vocabulary] fp32, of the last real token
+
+  void launch(const Op& op) const { stream->launch(op); }
+
+  Tensor operator[](const Activation& activation) const {
+    std::byte* start = regions[static_cast<int>(activation.region)];
+    return Tensor::matrix(start + batch.tokens() * activation.before.bytes(shape.dtype),
+                          activation.fp32 ? DType::f32 : shape.dtype, batch.tokens(), activation.columns);
+  }
+};
+
+// A piece of a model: the embedding, a block or the head. It owns no memory and keeps no state. Each call
+// only queues kernels on the context's stream.
+class Unit {
+ public:
+  virtual ~Unit() = default;
+
+  virtual UnitCost cost(const BatchShape& shape) const = 0;
+
+  // input -> output, kept, cheap. With no output bound it only restores kept and cheap.
+  virtual void forward(const UnitContext& context) const = 0;
+
+  // input, kept -> cheap
+  virtual void restore_cheap(const UnitContext& /*context*/) const {}
+
+  // d_output, input, kept, cheap -> d_input, pending, and the gradients of norms, which fall out of it.
+  virtual void backward_input(const UnitContext& /*context*/) const {}
+
+  // d_output, input, kept, cheap, pending -> every other gradient
+  virtual void backward_weights(const UnitContext& /*context*/) const {}
+};
+
+}  // namespace strata

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <string>
+
+#include "models/layers/mlp.h"
+#include "models/layers/self_attention.h"
+#include "models/model.h"
+
+namespace strata {
+
+struct BlockSpec {
+  std::string name;
+  NormSpec attention_norm;
+  SelfAttentionSpec attention;
+  NormSpec mlp_norm;
+  MlpSpec mlp;
+};
+
+// middle = input + attention(norm(input)), output = middle + mlp(norm(middle))
+class Block : public Unit {
+ public:
+  // Adds a parameter group to `model`.
+  Block(const BlockSpec& spec, Model& model);
+
+  UnitCost cost(const BatchShape& shape) const override;
+  void forward(const UnitContext& context) const override;
+  void restore_cheap(const UnitContext& context) const override;
+  void backward_input(const UnitContext& context) const override;
+  void backward_weights(const UnitContext& context) const override;
+
+ private:
+  std::string name_;
+  int64_t width_;
+  int group_;
+  ActivationLayout layout_;
+  Norm attention_norm_;
+  SelfAttention attention_;
+  Norm mlp_norm_;
+  Mlp mlp_;
+  Activation attention_input_, mlp_input_, middle_, d_middle_;  // each [T, width]
+};
+
+}  // namespace strata

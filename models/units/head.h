@@ -1,0 +1,37 @@
+#pragma once
+
+#include "models/layers/norm.h"
+#include "models/units/embedding.h"
+
+namespace strata {
+
+// The head's matrix: the embedding's if they are tied, else a new lm_head.weight.
+TokenTable head_table(bool tied, const TokenTable& embedding, float deviation, Model& model);
+
+// The last norm, the logits and the loss. It takes a chunk of tokens at a time through logits, loss and both
+// gradients, so the logits of a whole micro-batch never exist.
+class Head : public Unit {
+ public:
+  // Adds a parameter group to `model`, for the norm.
+  Head(const NormSpec& norm, const TokenTable& table, Model& model);
+
+  UnitCost cost(const BatchShape& shape) const override;
+
+  // Gives whichever of loss, last_logits and d_input (with every gradient) the context binds.
+  void forward(const UnitContext& context) const override;
+
+ private:
+  Tensor logits(const UnitContext& context, int64_t tokens) const;
+  void score(const UnitContext& context) const;
+  void predict(const UnitContext& context) const;
+
+  int64_t classes_;
+  TokenTable table_;
+  int norm_group_;
+  Norm norm_;
+  ActivationLayout layout_;  // a chunk's logits follow it in the workspace
+  Activation normed_;        // [T, width]
+  Activation losses_;        // [T, 1]
+};
+
+}  // namespace strata
