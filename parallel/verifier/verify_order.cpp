@@ -1,0 +1,85 @@
+#include <map>
+
+#include "parallel/cells.h"
+#include "parallel/verifier/verify.h"
+
+namespace strata {
+namespace {
+
+// For each stream, how many of its actions are known to be over.
+using Clock = std::array<int64_t, kStreamCount>;
+
+void join(Clock& clock, const Clock& other) {
+  for (int stream = 0; stream < kStreamCount; ++stream)
+    clock[stream] = std::max(clock[stream], other[stream]);
+}
+
+// Issues programs as the executor does, with vector clocks in place of work. A wait binds to an action that
+// was issued before it, so waits cannot form a cycle.
+class Replay {
+ public:
+  Replay(const std::vector<Program>& programs, const Cells& cells)
+      : programs_(programs), cells_(cells), table_(cells.count()) {}
+
+  void run(int number) {
+    const Program& program = programs_[number];
+    for (int index = 0; index < static_cast<int>(program.actions.size()); ++index) {
+      const Action& action = program.actions[index];
+      const auto stream = static_cast<int>(action.stream);
+      Clock& clock = clocks_[stream];
+      join(clock, clocks_[static_cast<int>(StreamKind::host)]);
+      for (const ActionRef& wait : action.waits) {
+        if (!programs_.at(wait.program).actions.at(wait.action).signals) {
+          throw program_fault(program, action, "waits for an action that does not signal");
+        }
+        join(clock, signals_[{wait.program, wait.action}]);
+      }
+      ++clock[stream];
+      for (const Binding& binding : action.bindings) touch(program, action, binding);
+      if (action.signals) signals_[{number, index}] = clock;
+    }
+  }
+
+ private:
+  // The last action of each stream that touched a cell.
+  struct Row {
+    Clock any = {}, write = {};
+  };
+
+  void touch(const Program& program, const Action& action, const Binding& binding) {
+    const auto own = static_cast<int>(action.stream);
+    const Clock& clock = clocks_[own];
+    const Buffer& buffer = program.buffers[binding.buffer];
+    for (Row& row : cells_.rows(table_, buffer)) {
+      const Clock& needed = binding.access == Access::read ? row.write : row.any;
+      for (int stream = 0; stream < kStreamCount; ++stream) {
+        if (needed[stream] <= clock[stream]) continue;
+        throw program_fault(program, action,
+                            fmt::format("races with another stream for {}", to_text(buffer)));
+      }
+      row.any[own] = clock[own];
+      if (binding.access != Access::read) row.write[own] = clock[own];
+    }
+  }
+
+  const std::vector<Program>& programs_;
+  const Cells& cells_;
+  std::vector<Row> table_;
+  std::array<Clock, kStreamCount> clocks_ = {};
+  std::map<std::pair<int, int>, Clock> signals_;
+};
+
+}  // namespace
+
+void verify_order(const std::vector<Program>& programs) {
+  // Programs in between only add order, so pairs cover every sequence.
+  const Cells cells(programs);
+  for (int first = 0; first < static_cast<int>(programs.size()); ++first) {
+    Replay after_first(programs, cells);
+    after_first.run(first);
+    for (int second = 0; second < static_cast<int>(programs.size()); ++second)
+      Replay(after_first).run(second);
+  }
+}
+
+}  // namespace strata
