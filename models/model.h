@@ -24,6 +24,7 @@ struct Model {
   int64_t vocabulary_size = 0;
   int64_t max_positions = 0;  // a hard limit unless there is `rope`
   std::optional<Rope> rope;
+  std::vector<ops::AttentionShape> attention_shapes;  // one for each window size
 
   std::vector<ParameterGroup> groups;
   std::vector<std::unique_ptr<Unit>> units;

@@ -1,5 +1,7 @@
 #include "models/units/block.h"
 
+#include <algorithm>
+
 namespace strata {
 
 Block::Block(const BlockSpec& spec, Model& model)
@@ -13,7 +15,14 @@ Block::Block(const BlockSpec& spec, Model& model)
       attention_input_(layout_.declare(Region::cheap, width_)),
       mlp_input_(layout_.declare(Region::cheap, width_)),
       middle_(layout_.declare(Region::kept, width_)),
-      d_middle_(layout_.declare(Region::pending, width_)) {}
+      d_middle_(layout_.declare(Region::pending, width_)) {
+  const auto same_window = [&](const ops::AttentionShape& shape) {
+    return shape.window == spec.attention.shape.window;
+  };
+  if (std::none_of(model.attention_shapes.begin(), model.attention_shapes.end(), same_window)) {
+    model.attention_shapes.push_back(spec.attention.shape);
+  }
+}
 
 UnitCost Block::cost(const BatchShape& shape) const {
   const auto bytes = [&](Region region) { return layout_.bytes(region, shape.tokens, shape.dtype); };

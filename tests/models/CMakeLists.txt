@@ -1,1 +1,2 @@
 add_subdirectory(files)
+strata_test(models SOURCES models_test.cpp LIBRARIES strata_models)
