@@ -1,2 +1,5 @@
 add_executable(cuda_attention cuda_attention.cpp)
 target_link_libraries(cuda_attention PRIVATE strata_cuda_loader)
+
+add_executable(kernel_times kernel_times.cpp)
+target_link_libraries(kernel_times PRIVATE strata_engine strata_launcher)

@@ -57,6 +57,10 @@ std::string format_duration(double seconds) {
   return fmt::format("{}d{:02}h", whole / 86400, whole / 3600 % 24);
 }
 
+std::string count_of(int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", format_count(count), noun, count == 1 ? "" : "s");
+}
+
 std::string quote(std::string_view text) {
   constexpr size_t kLongest = 120;
   size_t length = std::min(text.size(), kLongest);

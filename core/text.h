@@ -13,6 +13,9 @@ std::string format_bytes(int64_t bytes);      // "1.50 GiB"
 std::string format_count(int64_t count);      // "124.4M"
 std::string format_duration(double seconds);  // "4m05s"
 
+// "1 step", "12.5k steps"
+std::string count_of(int64_t count, std::string_view noun);
+
 // Users' text in a message: in quotes, on one line, with control characters escaped, and cut if long.
 std::string quote(std::string_view text);
 

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "core/device.h"
 #include "models/files/hub.h"
 
 namespace strata {
@@ -10,6 +11,7 @@ namespace strata {
 struct Environment {
   HubSettings hub;
   std::filesystem::path cache_folder;  // for tokenized data
+  Device* device = nullptr;            // an open device to run on, in place of the one the job names
 
   // The cache is STRATA_CACHE, else XDG_CACHE_HOME/strata, else ~/.cache/strata.
   static Environment from_process();

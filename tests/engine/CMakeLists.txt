@@ -1,1 +1,17 @@
 add_subdirectory(job)
+
+strata_library(test_runs SOURCES runs.cpp PUBLIC strata_engine strata_test_support)
+target_compile_options(strata_test_runs PRIVATE -O0)
+
+strata_test(parity SOURCES parity_test.cpp LIBRARIES strata_test_runs)
+strata_test(training SOURCES training_test.cpp LIBRARIES strata_test_runs)
+
+if(TARGET strata_cuda)
+  add_dependencies(parity_test strata_cuda)
+endif()
+if(TARGET strata_cuda_emulated)
+  add_dependencies(parity_test strata_cuda_emulated)
+  target_compile_definitions(parity_test PRIVATE STRATA_HAS_EMULATOR)
+  strata_test(emulated_training SOURCES emulated_training_test.cpp LIBRARIES strata_test_runs strata_emulator)
+  add_dependencies(emulated_training_test strata_cuda_emulated)
+endif()

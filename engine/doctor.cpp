@@ -1,0 +1,57 @@
+#include "engine/doctor.h"
+
+#include "core/conformance/conformance.h"
+#include "core/cpu/cpu_device.h"
+#include "core/cuda/plugin_loader.h"
+#include "core/error.h"
+#include "core/text.h"
+
+namespace strata {
+namespace {
+
+void check_kernels(Device& device, std::vector<Finding>& findings) {
+  constexpr size_t kMostListed = 10;
+  std::vector<conformance::Case> cases = conformance::kernel_cases(conformance::Depth::full);
+  for (conformance::Case& added : conformance::stream_cases()) cases.push_back(std::move(added));
+  const std::vector<conformance::Failure> failures = conformance::run_cases(device, cases);
+  findings.push_back({"kernels",
+                      fmt::format("{} of {} checks pass on {}", cases.size() - failures.size(), cases.size(),
+                                  device.info().kind),
+                      failures.empty()});
+  for (size_t i = 0; i < failures.size() && i < kMostListed; ++i) {
+    findings.push_back({"kernels", fmt::format("{}: {}", failures[i].name, failures[i].message), false});
+  }
+}
+
+void check_gpu(std::vector<Finding>& findings) {
+  if (!has_nvidia_driver())
+    return findings.push_back({"gpu", "no NVIDIA driver is installed, so jobs run on the CPU"});
+  try {
+    const std::unique_ptr<Device> gpu = open_cuda_device({});
+    const DeviceInfo& info = gpu->info();
+    findings.push_back({"gpu", fmt::format("{}, {} free of {}", info.description,
+                                           format_bytes(info.free_bytes), format_bytes(info.total_bytes))});
+    findings.push_back(
+        {"attention",
+         gpu->describe_attention({.heads = 8, .kv_heads = 2, .head_size = 128, .scale = 1}, DType::bf16)});
+    check_kernels(*gpu, findings);
+  } catch (const Error& error) {
+    findings.push_back({"gpu", error.what(), false});
+  }
+}
+
+}  // namespace
+
+std::vector<Finding> diagnose(Reporter& /*reporter*/) {
+  const std::unique_ptr<Device> cpu = open_cpu_device({});
+  const HostMemory memory = host_memory();
+  std::vector<Finding> findings = {{"cpu", fmt::format("{}, {}", cpu->info().description,
+                                                       cpu->info().has_bf16 ? "with bf16" : "without bf16")},
+                                   {"memory", fmt::format("{} free of {}", format_bytes(memory.free_bytes),
+                                                          format_bytes(memory.total_bytes))}};
+  check_kernels(*cpu, findings);
+  check_gpu(findings);
+  return findings;
+}
+
+}  // namespace strata

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/reporter.h"
+
+namespace strata {
+
+struct Finding {
+  std::string topic;
+  std::string text;
+  bool ok = true;
+};
+
+// Checks this machine: its CPU, memory and GPU, and every kernel on each. Having no GPU is no fault.
+std::vector<Finding> diagnose(Reporter& reporter);
+
+}  // namespace strata

@@ -1,0 +1,28 @@
+#include "engine/environment.h"
+
+#include <unistd.h>
+
+#include <cstdlib>
+
+namespace strata {
+namespace {
+
+std::filesystem::path variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+std::filesystem::path default_cache_folder() {
+  if (auto folder = variable("STRATA_CACHE"); !folder.empty()) return folder;
+  if (const auto folder = variable("XDG_CACHE_HOME"); !folder.empty()) return folder / "strata";
+  if (const auto folder = variable("HOME"); !folder.empty()) return folder / ".cache" / "strata";
+  return std::filesystem::temp_directory_path() / ("strata-" + std::to_string(::getuid()));
+}
+
+}  // namespace
+
+Environment Environment::from_process() {
+  return {.hub = HubSettings::from_environment(), .cache_folder = default_cache_folder()};
+}
+
+}  // namespace strata

@@ -1,0 +1,179 @@
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "engine/commands.h"
+#include "engine/job/run_folder.h"
+#include "engine/run/optimizer.h"
+#include "engine/setup/prepared_job.h"
+
+namespace strata {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// How many sequences the whole run trains on. Only with `epochs` can the last step be short.
+int64_t total_sequences(const Job& job, const Samples& samples) {
+  const auto batch = static_cast<double>(job.train.global_batch);
+  const auto per_epoch = static_cast<double>(samples.sequences_per_epoch());
+  double count = static_cast<double>(job.train.steps.value_or(0)) * batch;
+  if (job.train.epochs) count = std::max(1.0, std::round(*job.train.epochs * per_epoch));
+  if (job.train.tokens) {
+    const double length = job.data.packing ? static_cast<double>(job.data.sequence_length.value())
+                                           : static_cast<double>(samples.dataset().token_count()) / per_epoch;
+    count = std::ceil(static_cast<double>(*job.train.tokens) / (batch * length)) * batch;
+  }
+  if (count > 0x1p52) throw InputError("The job trains on {:.3g} sequences, and the limit is 2^52.", count);
+  return static_cast<int64_t>(count);
+}
+
+double training_flops_per_token(const Plan& plan) {
+  double forward = 0;
+  for (const UnitCost& unit : plan.model.units) forward += unit.flops_per_token;
+  return 3 * forward;
+}
+
+// The steps of one run, from the first to the last.
+class TrainingLoop {
+ public:
+  TrainingLoop(const PreparedJob& prepared, Samples& data, Samples* held_out, Engine& engine,
+               RunFolder& folder, Observer& observer)
+      : job_(prepared.job()),
+        data_(data),
+        held_out_(held_out),
+        engine_(engine),
+        folder_(folder),
+        observer_(observer),
+        sequences_(total_sequences(job_, data)),
+        steps_(divide_up(sequences_, job_.train.global_batch)),
+        flops_per_token_(training_flops_per_token(prepared.plan().plan)) {}
+
+  void run() {
+    evaluate(0);
+    for (int64_t step = 1; step <= steps_; ++step) {
+      const StepMetrics metrics = take_step(step);
+      folder_.append(metrics);
+      observer_.step_finished(metrics);
+      watch_skips(metrics);
+      if (step == steps_ || (job_.train.eval_every > 0 && step % job_.train.eval_every == 0)) evaluate(step);
+    }
+  }
+
+ private:
+  StepMetrics take_step(int64_t step) {
+    const Clock::time_point start = Clock::now();
+    const int64_t first = (step - 1) * job_.train.global_batch;
+    const int64_t count = std::min(job_.train.global_batch, sequences_ - first);
+    const std::span<const Sequence> batch = data_.read(first, count);
+    const double rate = learning_rate(job_.optimizer, step, steps_);
+    const StepResult result = engine_.step(batch, job_.optimizer, rate);
+
+    StepMetrics metrics = {.step = step,
+                           .total_steps = steps_,
+                           .loss = result.loss,
+                           .grad_norm = result.gradient_norm,
+                           .lr = rate,
+                           .target_tokens = result.target_tokens,
+                           .skipped = result.skipped};
+    for (const Sequence& sequence : batch) metrics.tokens += static_cast<int64_t>(sequence.tokens.size());
+    metrics.epoch = static_cast<double>(first + count) / static_cast<double>(data_.sequences_per_epoch());
+    metrics.step_seconds = std::chrono::duration<double>(Clock::now() - start).count();
+    metrics.tokens_per_second = static_cast<double>(metrics.tokens) / metrics.step_seconds;
+    metrics.flops_per_second = metrics.tokens_per_second * flops_per_token_;
+    return metrics;
+  }
+
+  void watch_skips(const StepMetrics& metrics) {
+    if (metrics.target_tokens == 0)
+      return observer_.notice(fmt::format("Step {} has no target tokens, and is skipped.", metrics.step));
+    bad_steps_ = metrics.skipped ? bad_steps_ + 1 : 0;
+    if (bad_steps_ == 0) return;
+    observer_.notice(fmt::format("Step {} is skipped: its loss is {} and its gradient norm {}.", metrics.step,
+                                 metrics.loss, metrics.grad_norm));
+    if (bad_steps_ < job_.recovery.max_skipped_steps) return;
+    throw Error(
+        "The job stops at step {}, after {} in a row that gave no finite gradient "
+        "(recovery.max_skipped_steps). "
+        "A lower optimizer.lr or a longer warm-up often helps.",
+        metrics.step, count_of(bad_steps_, "step"));
+  }
+
+  void evaluate(int64_t step) {
+    if (held_out_ == nullptr) return;
+    const Evaluation evaluation = evaluate_on(engine_, *held_out_, job_.train.global_batch);
+    folder_.append(step, evaluation);
+    observer_.evaluated(step, evaluation);
+  }
+
+  const Job& job_;
+  Samples& data_;
+  Samples* held_out_;
+  Engine& engine_;
+  RunFolder& folder_;
+  Observer& observer_;
+  int64_t sequences_;
+  int64_t steps_;
+  double flops_per_token_;
+  int64_t bad_steps_ = 0;  // in a row
+};
+
+void export_model(const ModelInputs& inputs, DType dtype, Engine& engine, RunFolder& folder,
+                  Reporter& reporter) {
+  const ModelExport model = {.config = inputs.model().config,
+                             .parameters = inputs.model().parameters(),
+                             .dtype = dtype,
+                             .source_folder = inputs.folder()};
+  folder.publish_model([&](const std::filesystem::path& path) {
+    const DType written =
+        write_model(path, model, [&](const Parameter& parameter, int64_t first, std::span<float> values) {
+          engine.read(&State::Group::master, parameter, first, values);
+        });
+    if (written != dtype)
+      reporter.notice(fmt::format("Some weights are too large for {}, so the model is saved in {}.",
+                                  name_of(dtype), name_of(written)));
+    if (inputs.tokenizer() != nullptr) inputs.tokenizer()->save(path);
+  });
+}
+
+}  // namespace
+
+void train(const Job& job, const Environment& environment, Observer& observer) {
+  validate(job, JobUse::train);
+  RunFolder::check(job);
+  const ModelInputs inputs(job, environment, observer);
+  const PreparedJob prepared(job, Purpose::train, inputs, environment, observer);
+
+  Samples data(prepared.job(), Samples::Part::train, inputs, environment, observer);
+  const int64_t sequences = total_sequences(prepared.job(), data);
+  const int64_t steps = divide_up(sequences, job.train.global_batch);
+  observer.fact(
+      "data", fmt::format("{}; {} make {:.3g} epochs", data.describe(), count_of(steps, "step"),
+                          static_cast<double>(sequences) / static_cast<double>(data.sequences_per_epoch())));
+  std::optional<Samples> held_out;
+  if (!job.data.eval.empty()) {
+    held_out.emplace(prepared.job(), Samples::Part::eval, inputs, environment, observer);
+    observer.fact("held out", held_out->describe());
+  }
+  if (steps == 1 && learning_rate(job.optimizer, 1, 1) == 0 && job.optimizer.lr > 0) {
+    observer.notice(
+        "The schedule falls to 0 at the last step, so this one step changes nothing. Use "
+        "optimizer.schedule=constant.");
+  }
+
+  const std::optional<WeightReader> weights = inputs.open_weights(observer);
+  const DType export_dtype = job.export_.dtype.value_or(weights ? weights->stored_dtype() : DType::f32);
+  Job resolved = prepared.job();
+  if (export_dtype != DType::f16) resolved.export_.dtype = export_dtype;  // only `auto` spells fp16
+  if (job.optimizer.schedule == RateSchedule::wsd)
+    resolved.optimizer.decay_steps = decay_steps(job.optimizer, steps);
+
+  const std::unique_ptr<Engine> engine = prepared.start(weights);
+  RunFolder folder(resolved, observer);
+  TrainingLoop(prepared, data, held_out ? &*held_out : nullptr, *engine, folder, observer).run();
+  if (job.export_.at_end) export_model(inputs, export_dtype, *engine, folder, observer);
+  folder.finish();
+}
+
+}  // namespace strata

@@ -1,0 +1,55 @@
+#include <fmt/core.h>
+
+#include "core/cuda/plugin_loader.h"
+#include "tests/emulator/emulator.h"
+#include "tests/engine/runs.h"
+
+namespace strata {
+namespace {
+
+Job short_job() {
+  Job job = reference_job("qwen3");
+  job.train.steps = 4;
+  job.train.precision = DType::bf16;
+  return job;
+}
+
+TEST(EmulatedCuda, GivesTheSameBitsInAnyOrderOfStreamsAndThreads) {
+  const auto run_with = [](uint64_t seed, Recompute recompute) {
+    emulator::reset({.seed = seed});
+    Job job = short_job();
+    job.train.micro_batch = 1;
+    job.offload.recompute = recompute;
+    return run(job, open_cuda_device({.emulated = true}).get());
+  };
+  const Outcome lazy = run_with(0, Recompute::none);
+  expect_same_bits(run_with(1, Recompute::selective), lazy);
+  expect_same_bits(run_with(2, Recompute::full), lazy);
+}
+
+TEST(EmulatedCuda, SteadyStepAllocatesNothingAndWaitsOnlyForItsResults) {
+  struct Counter : Observer {
+    void step_finished(const StepMetrics& /*metrics*/) override { after_step.push_back(emulator::counts()); }
+    void fact(std::string_view topic, std::string_view text) override {
+      facts += fmt::format("{}: {}\n", topic, text);
+    }
+    std::vector<decltype(emulator::counts())> after_step;
+    std::string facts;
+  } counter;
+
+  emulator::reset({});
+  const TemporaryFolder folder;
+  Job job = short_job();
+  job.device = DeviceChoice::cuda_emulated;  // by name, so through the self-test
+  job.output = folder.path() / "run";
+  train(job, {.cache_folder = folder.path() / "cache"}, counter);
+
+  EXPECT_TRUE(mentions(counter.facts, {"device: ", "attention: "}));
+  const auto &before = counter.after_step.at(2), &after = counter.after_step.at(3);
+  EXPECT_GT(after.launches, before.launches);
+  EXPECT_EQ(after.allocations, before.allocations);
+  EXPECT_EQ(after.synchronizations - before.synchronizations, 1);
+}
+
+}  // namespace
+}  // namespace strata

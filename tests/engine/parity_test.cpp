@@ -1,0 +1,92 @@
+// Each family on each back end, against transformers and torch.optim.AdamW.
+
+#include <cmath>
+
+#include "core/cpu/cpu_device.h"
+#include "core/cuda/plugin_loader.h"
+#include "tests/engine/runs.h"
+
+namespace strata {
+namespace {
+
+double number(const Json& value) {
+  return value.real() != nullptr ? *value.real() : static_cast<double>(*value.integer());
+}
+
+double distance(const Weights& a, const Weights& b) {
+  double sum = 0;
+  for (const auto& [name, values] : a) {
+    for (size_t i = 0; i < values.size(); ++i) sum += std::pow(values[i] - b.at(name).at(i), 2);
+  }
+  return std::sqrt(sum);
+}
+
+class Parity : public testing::TestWithParam<std::tuple<std::string, std::string>> {
+ protected:
+  void SetUp() override {
+    const auto& [back_end, name] = GetParam();
+    if (back_end == "Gpu" && !has_nvidia_driver()) GTEST_SKIP() << "no NVIDIA driver";
+    device_ = back_end == "Cpu" ? open_cpu_device({.threads = 2})
+                                : open_cuda_device({.emulated = back_end == "Emulated"});
+    job_ = reference_job(name);
+
+    const std::filesystem::path folder = "tests/references/" + name;
+    const Json expected = Json::read(folder / "expected.json");
+    for (size_t i = 0; i < 10; ++i) {
+      const auto at = [&](const char* key) { return number(expected.find(key)->array()->at(i)); };
+      reference_.steps.push_back({.loss = at("loss"), .grad_norm = at("grad_norm"), .lr = at("lr")});
+    }
+    reference_.weights = read_weights(folder / "final");
+    held_out_loss_ = number(*expected.find("eval_loss"));
+  }
+
+  std::unique_ptr<Device> device_;
+  Job job_;
+  Outcome reference_;
+  double held_out_loss_ = 0;
+};
+
+TEST_P(Parity, Fp32MatchesTransformers) {
+  job_.data.eval = job_.data.train;
+  const Outcome outcome = run(job_, device_.get());
+  expect_close(outcome, reference_);
+  EXPECT_NEAR(outcome.evaluations.at(0).loss, held_out_loss_, 1e-5 * held_out_loss_);
+  EXPECT_LT(outcome.evaluations.at(10).loss, held_out_loss_);
+}
+
+// bf16 keeps 8 bits, so each rounding is up to 0.4%. Bounds: 1% in loss, 5% in gradient norm, and weights
+// that end within a tenth of the distance they travelled.
+TEST_P(Parity, Bf16TracksTransformersInFp32) {
+  job_.train.precision = DType::bf16;
+  job_.train.micro_batch = 3;
+  job_.offload.recompute = Recompute::selective;
+  const Outcome outcome = run(job_, device_.get());
+  for (size_t i = 0; i < reference_.steps.size(); ++i) {
+    const StepMetrics& step = reference_.steps[i];
+    EXPECT_NEAR(outcome.steps.at(i).loss, step.loss, 0.01 * step.loss) << "step " << i + 1;
+    EXPECT_NEAR(outcome.steps.at(i).grad_norm, step.grad_norm, 0.05 * step.grad_norm) << "step " << i + 1;
+  }
+  job_.optimizer.lr = 0;
+  job_.train.steps = 1;
+  const Weights initial = run(job_).weights;
+  EXPECT_LT(distance(outcome.weights, reference_.weights), 0.1 * distance(initial, reference_.weights));
+}
+
+const std::string kBackEnds[] = {
+    "Cpu",
+    "Gpu",
+#ifdef STRATA_HAS_EMULATOR
+    "Emulated",
+#endif
+};
+
+INSTANTIATE_TEST_SUITE_P(Families, Parity,
+                         testing::Combine(testing::ValuesIn(kBackEnds),
+                                          testing::Values("gpt2", "llama2", "llama3", "llama_linear",
+                                                          "llama_yarn", "mistral", "qwen2", "qwen3")),
+                         [](const auto& info) {
+                           return std::get<0>(info.param) + "_" + std::get<1>(info.param);
+                         });
+
+}  // namespace
+}  // namespace strata

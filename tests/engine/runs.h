@@ -1,0 +1,44 @@
+#pragma once
+
+// Whole training runs of the tiny models in tests/references.
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "engine/commands.h"
+#include "tests/support.h"
+
+namespace strata {
+
+using Weights = std::map<std::string, std::vector<float>>;
+
+// Every tensor of a folder's safetensors files, as it is stored.
+Weights read_weights(const std::filesystem::path& folder);
+
+struct Outcome : Observer {
+  void fact(std::string_view topic, std::string_view text) override { facts[std::string(topic)] = text; }
+  void notice(std::string_view text) override { notices.emplace_back(text); }
+  void step_finished(const StepMetrics& metrics) override { steps.push_back(metrics); }
+  void evaluated(int64_t step, const Evaluation& evaluation) override { evaluations[step] = evaluation; }
+
+  std::map<std::string, std::string> facts;
+  std::vector<std::string> notices;
+  std::vector<StepMetrics> steps;
+  std::map<int64_t, Evaluation> evaluations;
+  Weights weights;  // as exported
+};
+
+// The job that transformers and torch.optim.AdamW ran for tests/references/NAME, on the CPU.
+Job reference_job(const std::string& name);
+
+// Trains in a folder of its own, on `device` if one is given.
+Outcome run(Job job, Device* device = nullptr);
+
+// Loss within 1e-5 relative, gradient norm within 1e-4, and weights within 1e-5, which is a thousandth of
+// what ten steps move them by.
+void expect_close(const Outcome& actual, const Outcome& expected);
+
+void expect_same_bits(const Outcome& actual, const Outcome& expected);
+
+}  // namespace strata

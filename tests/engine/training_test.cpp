@@ -1,0 +1,253 @@
+#include <cmath>
+#include <numeric>
+
+#include "core/cpu/cpu_device.h"
+#include "core/error.h"
+#include "core/file.h"
+#include "engine/run/optimizer.h"
+#include "engine/setup/prepared_job.h"
+#include "tests/engine/runs.h"
+
+namespace strata {
+namespace {
+
+TEST(Training, GivesTheSameBitsOnARerunWithAnyRecomputationAndStreamDelays) {
+  for (const char* name : {"gpt2", "llama2", "qwen3"}) {
+    for (const DType precision : {DType::f32, DType::bf16}) {
+      Job job = reference_job(name);
+      job.train.precision = precision;
+      job.train.micro_batch = 1;
+      job.train.steps = 4;
+      const Outcome first = run(job);
+      uint64_t seed = 0;
+      for (const Recompute recompute : {Recompute::none, Recompute::selective, Recompute::full}) {
+        job.offload.recompute = recompute;
+        expect_same_bits(run(job, open_cpu_device({.threads = 2, .disturbance_seed = ++seed}).get()), first);
+      }
+    }
+  }
+}
+
+TEST(Training, IsUnchangedByEvaluationsInBetween) {
+  Job job = reference_job("llama3");
+  const Outcome plain = run(job);
+  job.data.eval = job.data.train;
+  job.train.eval_every = 3;
+  const Outcome evaluated = run(job, open_cpu_device({.threads = 2, .disturbance_seed = 7}).get());
+  expect_same_bits(evaluated, plain);
+  EXPECT_EQ(evaluated.evaluations.size(), 5);  // at 0, 3, 6, 9 and 10
+}
+
+// The rows have unequal numbers of targets, so a mean of means would differ.
+TEST(Training, DoesNotDependOnHowAStepIsCut) {
+  for (const char* name : {"gpt2", "llama2"}) {
+    Job job = reference_job(name);
+    const Outcome whole = run(job);
+    for (const int64_t micro_batch : {1, 3}) {
+      job.train.micro_batch = micro_batch;
+      expect_close(run(job), whole);
+    }
+  }
+}
+
+// One step over all rows: packed, they must give what they give apart.
+TEST(Training, KeepsPackedDocumentsApart) {
+  for (const char* name : {"gpt2", "mistral"}) {
+    Job job = reference_job(name);
+    job.train = {.epochs = 1, .global_batch = 40, .precision = DType::f32};
+    const Outcome apart = run(job);
+    job.data.packing = true;
+    const Outcome packed = run(job);
+    expect_close(packed, apart);
+    EXPECT_EQ(packed.steps.at(0).target_tokens, apart.steps.at(0).target_tokens);
+    EXPECT_NE(packed.facts.at("data"), apart.facts.at("data"));
+  }
+}
+
+// More tokens than the head takes at a time, against micro-batches that each fit in one chunk.
+TEST(Training, ChunksTheHeadWithoutChangingTheResult) {
+  Job job = reference_job("llama3");
+  job.train = {.steps = 2, .global_batch = 160, .micro_batch = 20, .precision = DType::f32};
+  const Outcome small = run(job);
+  job.train.micro_batch = 160;
+  const Outcome large = run(job);
+  ASSERT_GT(large.steps.at(0).tokens, 2048);
+  expect_close(large, small);
+}
+
+TEST(Training, EndsEpochsOnAShortStepAndDropsNoRow) {
+  Job job = reference_job("gpt2");
+  const auto tokens = [](const Outcome& outcome) {
+    return std::accumulate(outcome.steps.begin(), outcome.steps.end(), int64_t{0},
+                           [](int64_t sum, const StepMetrics& step) { return sum + step.tokens; });
+  };
+  const int64_t epoch_tokens = tokens(run(job));
+  job.data.shuffle = true;
+  job.train = {.epochs = 2, .global_batch = 13, .micro_batch = 2};
+  const Outcome outcome = run(job);
+  EXPECT_EQ(outcome.steps.size(), 7);
+  EXPECT_EQ(outcome.steps.back().epoch, 2);
+  EXPECT_EQ(tokens(outcome), 2 * epoch_tokens);
+}
+
+// Each row is one step. An untied model whose embedding of token 9 is NaN fails on exactly the rows with a 9.
+class PoisonedModel : public testing::Test {
+ protected:
+  Job job_with(const std::vector<int>& tokens) {
+    Job job = reference_job("llama2");
+    Reporter reporter;
+    const ModelInputs inputs(job, {}, reporter);
+    const std::optional<WeightReader> weights = inputs.open_weights(reporter);
+    write_model(folder_.path(), {.config = inputs.model().config, .parameters = inputs.model().parameters()},
+                [&](const Parameter& parameter, int64_t first, std::span<float> values) {
+                  weights.value().read(parameter, first, values);
+                  if (parameter.name == "model.embed_tokens.weight") values[9 * inputs.model().width] = NAN;
+                });
+    std::string rows;
+    for (const int token : tokens) rows += fmt::format("{{\"input_ids\": [4, {}, 5, 6]}}\n", token);
+    job.model.from = folder_.path();
+    job.data.train = folder_.write("rows.jsonl", rows);
+    job.train = {.epochs = 1, .global_batch = 1};
+    job.optimizer.warmup_steps = 0;
+    return job;
+  }
+
+  TemporaryFolder folder_;
+};
+
+TEST_F(PoisonedModel, SkipsANonFiniteStepWithoutATrace) {
+  Outcome clean = run(job_with({7, 8, 10}));
+  Outcome poisoned = run(job_with({9, 7, 9, 8, 10, 9}));
+  ASSERT_EQ(poisoned.steps.size(), 6);
+  EXPECT_TRUE(mentions(poisoned.notices.back(), {"Step 6 is skipped"}));
+  std::erase_if(poisoned.steps, [](const StepMetrics& step) { return step.skipped; });
+  for (Outcome* outcome : {&clean, &poisoned}) {
+    ASSERT_EQ(std::erase_if(outcome->weights.at("model.embed_tokens.weight"),
+                            [](float value) { return std::isnan(value); }),
+              1);
+  }
+  expect_same_bits(poisoned, clean);
+}
+
+TEST_F(PoisonedModel, StopsAfterTooManySkipsInARow) {
+  Job job = job_with({9, 7, 9, 9, 8});
+  job.recovery.max_skipped_steps = 3;
+  EXPECT_EQ(run(job).steps.size(), 5);
+  job.recovery.max_skipped_steps = 2;
+  EXPECT_THROW(run(job), Error);
+}
+
+// A step of 1e-5 is far below bf16's spacing at a norm weight near 1, so only master weights can keep it.
+TEST(Training, KeepsSmallUpdatesInBf16) {
+  const TemporaryFolder folder;
+  Job job = reference_job("llama3");
+  job.data.train = folder.write("row.jsonl", R"({"input_ids": [4, 5, 6, 7]})");
+  job.train = {.steps = 100, .global_batch = 1, .precision = DType::bf16};
+  job.optimizer = {.lr = 1e-5, .weight_decay = 0, .schedule = RateSchedule::constant};
+  const std::vector<float> before = read_weights(job.model.from).at("model.norm.weight");
+  const std::vector<float> after = run(job).weights.at("model.norm.weight");
+  double moved = 0;
+  for (size_t i = 0; i < before.size(); ++i) moved += std::abs(after[i] - before[i]);
+  EXPECT_NEAR(moved / static_cast<double>(before.size()), 1e-3, 1e-4);
+}
+
+TEST(Training, ExportsInTheDtypeOfTheSource) {
+  for (const char* name : {"llama2", "llama3"}) {  // fp16, and sharded bf16
+    Job job = reference_job(name);
+    job.export_.dtype.reset();
+    job.train.steps = 1;
+    job.optimizer.lr = 1e-9;  // too little to survive rounding to either
+    job.optimizer.weight_decay = 0;
+    EXPECT_EQ(run(job).weights.at("model.norm.weight"), read_weights(job.model.from).at("model.norm.weight"));
+  }
+}
+
+TEST(Schedules, FollowTheirFormulas) {
+  const auto rate = [](RateSchedule schedule, int64_t step, double min_lr = 0) {
+    return learning_rate({.lr = 1e-3, .schedule = schedule, .warmup_steps = 10, .min_lr = min_lr}, step, 110);
+  };
+  for (const RateSchedule schedule :
+       {RateSchedule::constant, RateSchedule::linear, RateSchedule::cosine, RateSchedule::wsd}) {
+    EXPECT_DOUBLE_EQ(rate(schedule, 1), 1e-4);
+    EXPECT_DOUBLE_EQ(rate(schedule, 10), 1e-3);
+    EXPECT_DOUBLE_EQ(rate(schedule, 110, 1e-4), schedule == RateSchedule::constant ? 1e-3 : 1e-4);
+  }
+  EXPECT_DOUBLE_EQ(rate(RateSchedule::cosine, 60), 5e-4);
+  EXPECT_NEAR(rate(RateSchedule::cosine, 35), 8.535533906e-4, 1e-12);
+  EXPECT_DOUBLE_EQ(rate(RateSchedule::linear, 35), 7.5e-4);
+  EXPECT_DOUBLE_EQ(rate(RateSchedule::wsd, 99), 1e-3);
+  EXPECT_DOUBLE_EQ(rate(RateSchedule::wsd, 100), 1e-3 * 10 / 11);
+}
+
+Job deep_job() {
+  Job job = {.device = DeviceChoice::cpu, .threads = 1};
+  job.model.config = Json::Object{
+      {"model_type", "gpt2"}, {"n_embd", 64}, {"n_head", 2}, {"n_layer", 32}, {"vocab_size", 128}};
+  job.data = {.train = "tests/references/rows.jsonl", .sequence_length = 512};
+  job.train = {.steps = 1, .global_batch = 4, .precision = DType::f32};
+  return job;
+}
+
+TEST(Planning, ShrinksTheMicroBatchAndThenRecomputesToFitABudget) {
+  Reporter reporter;
+  Job job = deep_job();
+  const ModelInputs inputs(job, {}, reporter);
+  const std::pair<int64_t, Recompute> expected[] = {{4, Recompute::none},
+                                                    {2, Recompute::none},
+                                                    {1, Recompute::none},
+                                                    {1, Recompute::selective},
+                                                    {1, Recompute::full}};
+  for (const auto& choice : expected) {
+    const PreparedJob prepared(job, Purpose::train, inputs, {}, reporter);
+    EXPECT_EQ(std::pair(prepared.plan().micro_batch, prepared.plan().recompute), choice);
+    job.memory.device = arena_bytes(prepared.plan().programs)[0] - 1;
+  }
+  EXPECT_TRUE(refused([&] { run(job); }, {"does not fit", std::to_string(job.memory.device.value()),
+                                          "memory.device", "needed"}));
+}
+
+TEST(Planning, NamesASettingThatFits) {
+  Job job = deep_job();
+  job.train.micro_batch = 4;
+  job.offload.recompute = Recompute::none;
+  job.memory.host = int64_t{256} << 20;
+  EXPECT_TRUE(refused([&] { run(job); }, {"memory.host", "It fits with train.micro_batch=1"}));
+}
+
+TEST(Planning, RefusesWhatNoMachineHolds) {
+  Job job = deep_job();
+  job.model.config.set("n_embd", 131072);
+  job.model.config.set("n_head", 1024);
+  EXPECT_TRUE(refused([&] { run(job); }, {"does not fit", "TiB", "free"}));
+  job = deep_job();
+  job.data.sequence_length = 1025;
+  EXPECT_TRUE(refused([&] { run(job); }, {"data.sequence_length is 1025", "1024 positions"}));
+}
+
+TEST(Prediction, PicksTheTokensThatTransformersPicks) {
+  for (const std::string name : {"gpt2", "llama_yarn", "qwen2"}) {
+    Reporter reporter;
+    const TemporaryFolder folder;
+    const Job job = reference_job(name);
+    const Environment environment = {.cache_folder = folder.path()};
+    const ModelInputs inputs(job, environment, reporter);
+    const PreparedJob prepared(job, Purpose::predict, inputs, environment, reporter);
+    const std::unique_ptr<Engine> engine = prepared.start(inputs.open_weights(reporter));
+
+    Sequence sequence = {.tokens = preview_data(job, 1, environment, reporter).rows.at(0).document.input_ids};
+    sequence.tokens.resize(5);
+    const Json expected = Json::read("tests/references/" + name + "/expected.json");
+    ASSERT_FALSE(expected.find("greedy")->array()->empty());
+    for (const Json& id : *expected.find("greedy")->array()) {
+      sequence.targets.assign(sequence.tokens.size(), kNoTarget);
+      sequence.lengths = {static_cast<int32_t>(sequence.tokens.size())};
+      const std::span<const float> logits = engine->next_logits(sequence);
+      sequence.tokens.push_back(
+          static_cast<int32_t>(std::max_element(logits.begin(), logits.end()) - logits.begin()));
+      ASSERT_EQ(sequence.tokens.back(), *id.integer()) << name;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace strata
