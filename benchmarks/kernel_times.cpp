@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "core/communicator.h"
 #include "core/error.h"
 #include "engine/commands.h"
 #include "engine/setup/inputs.h"
@@ -164,6 +165,10 @@ class TimedDevice : public Device {
     std::unique_ptr<Stream> stream = device_.create_stream(kind);
     if (kind != StreamKind::compute) return stream;
     return std::make_unique<TimedStream>(std::move(stream), profile_);
+  }
+
+  std::unique_ptr<Communicator> connect(std::unique_ptr<RankGroup> group) override {
+    return device_.connect(std::move(group));
   }
 
   std::string describe_attention(const ops::AttentionShape& shape, DType dtype) override {

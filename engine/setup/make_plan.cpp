@@ -100,11 +100,14 @@ class Search {
     return {};
   }
 
-  // Further micro-batches reuse the memory of the first few.
+  // Further micro-batches reuse the device memory of the first few, and only add a buffer on the host.
   static TierBytes estimate(const CompiledPlan& candidate) {
     Plan plan = candidate.plan;
     plan.micro_batches = std::min(plan.micro_batches, 4);
-    return memory_needed(plan);
+    TierBytes bytes = memory_needed(plan);
+    bytes[static_cast<int>(Tier::host)] +=
+        (candidate.plan.micro_batches - plan.micro_batches) * round_up(plan.batch_bytes, 4096);
+    return bytes;
   }
 
  private:

@@ -12,7 +12,7 @@ namespace {
 
 // Outside the arenas: code, the tokenizer and thread stacks on the host; libraries' kernels on a GPU.
 constexpr int64_t kProcessBytes = int64_t{96} << 20;
-constexpr int64_t kGpuLibraryBytes = int64_t{512} << 20;
+constexpr int64_t kGpuLibraryBytes = int64_t{1} << 30;
 
 int64_t device_arena(const TierBytes& arenas) {
   return arenas[static_cast<int>(Tier::device)];

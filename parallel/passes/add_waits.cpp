@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <climits>
 
 #include "parallel/cells.h"
 #include "parallel/passes/passes.h"
@@ -9,6 +10,11 @@ namespace {
 // An action of one program on each stream, or -1.
 struct PerStream : std::array<int, kStreamCount> {
   PerStream() { fill(-1); }
+
+  void join(const PerStream& other) {
+    for (int stream = 0; stream < kStreamCount; ++stream)
+      (*this)[stream] = std::max((*this)[stream], other[stream]);
+  }
 };
 
 // The last actions of one program that touched each cell.
@@ -32,9 +38,7 @@ class Touches {
     PerStream last;
     for (const Binding& binding : action.bindings) {
       for (const Row& row : cells_.rows(table_, program.buffers[binding.buffer])) {
-        const PerStream& others = binding.access == Access::read ? row.write : row.any;
-        for (int stream = 0; stream < kStreamCount; ++stream)
-          last[stream] = std::max(last[stream], others[stream]);
+        last.join(binding.access == Access::read ? row.write : row.any);
       }
     }
     // A stream keeps its own order, and what the host did is over before anything later is issued.
@@ -51,37 +55,57 @@ class Touches {
   std::vector<Row> table_;
 };
 
-void add_waits_to(std::vector<Program>& programs, int current, const Cells& cells,
-                  const std::vector<Touches>& whole) {
-  Program& program = programs[current];
-  Touches so_far(cells);
+// What a run of one program means for the runs after it.
+struct Summary {
+  Touches touches;
+  PerStream settled;  // known to the host to be over when the program has been issued
+};
 
-  // What each stream has waited for: in this run of the program, and in earlier runs of each program.
-  std::array<PerStream, kStreamCount> in_this_run;
-  std::vector<std::array<PerStream, kStreamCount>> in_earlier_runs(programs.size());
+void add_wait(std::vector<Program>& programs, Action& action, const ActionRef& other) {
+  action.waits.push_back(other);
+  programs[other.program].actions[other.action].signals = true;
+}
+
+Summary add_own_waits(std::vector<Program>& programs, int current, const Cells& cells) {
+  Program& program = programs[current];
+  Touches touches(cells);
+  std::array<PerStream, kStreamCount> known;  // what each stream knows to be over
+  std::vector<PerStream> known_after(program.actions.size());
 
   for (int index = 0; index < static_cast<int>(program.actions.size()); ++index) {
     Action& action = program.actions[index];
-    const auto own = static_cast<int>(action.stream);
-    const auto wait = [&](int& waited, int other_program, int other_action) {
-      if (other_action <= waited) return;
-      waited = other_action;
-      action.waits.push_back({other_program, other_action});
-      programs[other_program].actions[other_action].signals = true;
-    };
-
-    const PerStream recent = so_far.conflicts(program, action);
-    for (int stream = 0; stream < kStreamCount; ++stream)
-      wait(in_this_run[own][stream], current, recent[stream]);
-
-    // Waiting for a stream in this run covers all it did before. Otherwise any program may have come before.
-    for (int other = 0; other < static_cast<int>(programs.size()); ++other) {
-      const PerStream older = whole[other].conflicts(program, action);
-      for (int stream = 0; stream < kStreamCount; ++stream) {
-        if (in_this_run[own][stream] < 0) wait(in_earlier_runs[other][own][stream], other, older[stream]);
-      }
+    PerStream& own = known[static_cast<int>(action.stream)];
+    PerStream conflicts = touches.conflicts(program, action);
+    std::sort(conflicts.rbegin(), conflicts.rend());  // the latest may imply the others
+    for (const int other : conflicts) {
+      if (other < 0 || other <= own[static_cast<int>(program.actions[other].stream)]) continue;
+      add_wait(programs, action, {current, other});
+      own.join(known_after[other]);
     }
-    so_far.note(program, index);
+    own[static_cast<int>(action.stream)] = index;
+    known_after[index] = own;
+    touches.note(program, index);
+  }
+  return {std::move(touches), known[static_cast<int>(StreamKind::host)]};
+}
+
+// Any program may have come before this one, so an action waits for what any of them may leave running.
+void add_waits_for_earlier_runs(std::vector<Program>& programs, int current, int earlier,
+                                const Summary& summary) {
+  std::array<PerStream, kStreamCount> known;
+  known.fill(summary.settled);
+  for (Action& action : programs[current].actions) {
+    PerStream& own = known[static_cast<int>(action.stream)];
+    // A wait for a stream in this run covers all that it did in earlier ones.
+    for (const ActionRef& wait : action.waits) {
+      const Action& other = programs[wait.program].actions[wait.action];
+      if (wait.program == current && &other < &action) own[static_cast<int>(other.stream)] = INT_MAX;
+    }
+    const PerStream conflicts = summary.touches.conflicts(programs[current], action);
+    for (int stream = 0; stream < kStreamCount; ++stream) {
+      if (conflicts[stream] > own[stream]) add_wait(programs, action, {earlier, conflicts[stream]});
+    }
+    own.join(conflicts);
   }
 }
 
@@ -89,14 +113,15 @@ void add_waits_to(std::vector<Program>& programs, int current, const Cells& cell
 
 std::vector<Program> add_waits(std::vector<Program> programs) {
   const Cells cells(programs);
-  std::vector<Touches> whole;
-  for (const Program& program : programs) {
-    whole.emplace_back(cells);
-    for (int index = 0; index < static_cast<int>(program.actions.size()); ++index)
-      whole.back().note(program, index);
+  const auto count = static_cast<int>(programs.size());
+  std::vector<Summary> summaries;
+  summaries.reserve(count);
+  for (int current = 0; current < count; ++current)
+    summaries.push_back(add_own_waits(programs, current, cells));
+  for (int current = 0; current < count; ++current) {
+    for (int earlier = 0; earlier < count; ++earlier)
+      add_waits_for_earlier_runs(programs, current, earlier, summaries[earlier]);
   }
-  for (int current = 0; current < static_cast<int>(programs.size()); ++current)
-    add_waits_to(programs, current, cells, whole);
   return programs;
 }
 

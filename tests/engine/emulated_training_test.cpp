@@ -40,6 +40,7 @@ TEST(EmulatedCuda, SteadyStepAllocatesNothingAndWaitsOnlyForItsResults) {
   emulator::reset({});
   const TemporaryFolder folder;
   Job job = short_job();
+  job.train.micro_batch = 1;
   job.device = DeviceChoice::cuda_emulated;  // by name, so through the self-test
   job.output = folder.path() / "run";
   train(job, {.cache_folder = folder.path() / "cache"}, counter);

@@ -105,7 +105,7 @@ TEST(Memory, GrowsPerBlockByWhatRecomputationKeeps) {
 }
 
 TEST(Memory, DoesNotGrowWithAccumulation) {
-  EXPECT_EQ(memory_needed(even_plan(4, 64)), memory_needed(even_plan(4, 2)));
+  EXPECT_EQ(memory_needed(even_plan(4, 64))[0], memory_needed(even_plan(4, 2))[0]);
 }
 
 TEST(Memory, CountsBytesIn64Bits) {
@@ -161,7 +161,7 @@ TEST(Verifier, RejectsPlantedFaults) {
       {"outside the budget", [](Program&, Plan& plan) { plan.budget_bytes[0] = 10 * kMiB; }},
       {"another place", [](Program& steady, Plan&) { steady.buffers[0].offset += 4096; }},
       {"races", [](Program& steady, Plan&) { find_action(steady, ActionKind::forward, 1).waits.clear(); }},
-      {"races", [](Program& steady, Plan&) { find_action(steady, ActionKind::stage, 2).waits.clear(); }},
+      {"races", [](Program& steady, Plan&) { find_action(steady, ActionKind::load, 2).waits.clear(); }},
       {"races", [](Program& steady, Plan&) { find_action(steady, ActionKind::report).waits.clear(); }},
       {"does not signal",
        [](Program& steady, Plan&) { find_action(steady, ActionKind::load, 0).signals = false; }},
@@ -208,7 +208,7 @@ TEST(Verifier, FollowsDependenciesAcrossPrograms) {
   std::vector<Program> programs = compile(even_plan());
   Program& drain = programs.at(2);
   const Program& first = programs.at(0);
-  const Buffer& batch = first.buffers[first.actions.at(1).bindings.at(1).buffer];
+  const Buffer& batch = first.buffers[first.actions.at(3).bindings.at(1).buffer];
   bind(drain.actions.back(), Role::workspace, drain.add(batch), Access::write);
   EXPECT_THROW(verify_order(programs), Error);
   for (Program& program : programs) {
