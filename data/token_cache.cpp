@@ -126,7 +126,7 @@ File create_lock_file(const fs::path& cache_file) {
       throw Error("{}: cannot make the folder: {}.", cache_file.parent_path().string(), error.message());
     return File::append_to(cache_file.string() + ".lock");
   } catch (const Error& problem) {
-    throw InputError("{} Tokenized data is cached there; choose a cache folder that can be written.",
+    throw InputError("{} Tokenized data is cached there; set STRATA_CACHE to a folder that can be written.",
                      problem.what());
   }
 }

@@ -294,7 +294,7 @@ TEST(TokenCache, NamesAFolderThatItCannotMake) {
       [&] {
         Dataset::open({file, folder.tokenizer.get(), 257, file / "cache"}, folder.reporter);
       },
-      {"a.txt/cache", "cache folder"}));
+      {"a.txt/cache", "STRATA_CACHE"}));
 }
 
 }  // namespace
