@@ -3,3 +3,6 @@ target_link_libraries(cuda_attention PRIVATE strata_cuda_loader)
 
 add_executable(kernel_times kernel_times.cpp)
 target_link_libraries(kernel_times PRIVATE strata_engine strata_launcher)
+
+add_executable(cpu_kernels cpu_kernels.cpp cpu_kernels_limits.cpp)
+target_link_libraries(cpu_kernels PRIVATE strata_cpu strata_cpu_dependencies)

@@ -38,11 +38,8 @@ HWY_NOINLINE void multiply_tile(const SmallProduct& p, int64_t top, int64_t left
   Tile<Rows, Vectors> tile;
   tile.clear();
   for (int64_t k = p.depth; k > 0; --k, a += a_step, b += stride) tile.add_outer_product(a, a_stride, b);
-  if (p.accumulate) {
-    tile.for_each([&](Vector& sum, int64_t i, int64_t j)
-                      STRATA_INLINE { sum = sum + load(c + i * stride + j); });
-  }
-  tile.for_each([&](Vector& sum, int64_t i, int64_t j) STRATA_INLINE { store(sum, c + i * stride + j); });
+  if (p.accumulate) tile.add(c, stride);
+  tile.write(c, stride);
 }
 
 template <int Vectors>

@@ -26,6 +26,13 @@ void check_indices(const Op& op) {
   }
 }
 
+// These ops give the same bits on every back end.
+Denormals denormals_in(const Op& op) {
+  const bool exact = std::holds_alternative<ops::AdamW>(op) || std::holds_alternative<ops::Convert>(op) ||
+                     std::holds_alternative<ops::Sum>(op);
+  return exact ? Denormals::keep : Denormals::may_flush;
+}
+
 template <typename Kind>
 int64_t aligned_scratch_bytes(const Kind& op, int threads) {
   if constexpr (requires { scratch_bytes(op, threads); }) {
@@ -57,7 +64,7 @@ void Kernels::run(const Op& op, std::span<std::byte> scratch) {
                 scratch.size());
   }
   check_indices(op);
-  const Workers workers(threads_, scratch);
+  const Workers workers(threads_, scratch, denormals_in(op));
   std::visit([&](const auto& kind) { run_kernel(kind, workers, native_); }, op);
 }
 

@@ -131,12 +131,11 @@ HWY_INLINE void with_type(DType dtype, const Body& body) {
   dtype == DType::bf16 ? body(Bf16{}) : body(float{});
 }
 
-// e^x for x up to 80, within 2e-7 relative. Results below 1e-20 become zero: they are lost beside the 1 that
-// every caller adds them to, and would breed denormal numbers, which are a hundred times slower to multiply.
+// e^x for x up to 88, within 2e-7 relative. Results too small for a normal number become zero.
 HWY_INLINE Vector exponential(Vector x) {
   // x = n ln 2 + r. Adding `shifter` rounds to a whole number, and leaves n + 127 in the lowest bits.
   const Vector shifter = broadcast(0x1.8p23F + 127);
-  const auto negligible = x < broadcast(-46);
+  const auto negligible = x < broadcast(-87.33F);
   x = hn::IfThenZeroElse(negligible, x);
   const Vector shifted = hn::MulAdd(x, broadcast(1.44269504F), shifter);
   const Vector n = shifted - shifter;
@@ -184,6 +183,16 @@ HWY_INLINE void transpose(const T* from, int64_t from_stride, int64_t rows, int6
   for (; row < rows; ++row) move_singly(row, 0);
 }
 
+// sum += a * b. Left to choose among x86's three forms of this, GCC moves sums between registers and spills
+// them, which slows a product by several percent.
+HWY_INLINE void multiply_add_in_place(Vector a, Vector b, Vector& sum) {
+#if HWY_COMPILER_GCC_ACTUAL && (HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+#else
+  sum = hn::MulAdd(a, b, sum);
+#endif
+}
+
 // A block of a matrix product that lives in registers.
 template <int Rows, int Vectors>
 struct Tile {
@@ -202,6 +211,15 @@ struct Tile {
     for_each([](Vector& sum, int64_t, int64_t) STRATA_INLINE { sum = zeros(); });
   }
 
+  HWY_INLINE void add(const float* terms, int64_t stride) {
+    for_each([&](Vector& sum, int64_t i, int64_t j)
+                 STRATA_INLINE { sum = sum + load(terms + i * stride + j); });
+  }
+
+  HWY_INLINE void write(float* to, int64_t stride) {
+    for_each([&](Vector& sum, int64_t i, int64_t j) STRATA_INLINE { store(sum, to + i * stride + j); });
+  }
+
   // sums[row][column] += a[row * a_stride] * b[column]
   HWY_INLINE void add_outer_product(const float* a, int64_t a_stride, const float* b) {
     Vector right[Vectors];
@@ -211,7 +229,7 @@ struct Tile {
     for (int row = 0; row < Rows; ++row) {
       const Vector left = broadcast(a[row * a_stride]);
       STRATA_UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[row][v] = hn::MulAdd(left, right[v], sums[row][v]);
+      for (int v = 0; v < Vectors; ++v) multiply_add_in_place(left, right[v], sums[row][v]);
     }
   }
 };

@@ -11,10 +11,13 @@ namespace strata::cpu {
 
 constexpr int64_t kCacheLineBytes = 64;
 
+// x86 processors multiply denormal numbers a hundred times slower than others, and softmax breeds them.
+enum class Denormals : uint8_t { keep, may_flush };
+
 // The threads that run a kernel, and its scratch memory.
 class Workers {
  public:
-  Workers(int threads, std::span<std::byte> scratch);
+  Workers(int threads, std::span<std::byte> scratch, Denormals denormals);
 
   int threads() const { return threads_; }
 
@@ -55,6 +58,7 @@ class Workers {
 
   int threads_;
   std::byte* scratch_;
+  Denormals denormals_;
 };
 
 }  // namespace strata::cpu

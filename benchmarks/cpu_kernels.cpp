@@ -1,0 +1,282 @@
+// Times each CPU kernel at the shapes of GPT-2 124M and SmolLM2-135M on 4 x 512 tokens, as a share of its
+// limit: the processor's fp32 multiply-add peak, or the speed of memory. Products are also timed in oneDNN's
+// sgemm.
+//
+//   cpu_kernels [--threads N] [--bf16] [--rounds N] [--only TEXT]
+
+#include <fmt/core.h>
+#include <omp.h>
+#include <oneapi/dnnl/dnnl.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "benchmarks/cpu_kernels_limits.h"
+#include "core/cpu/cpu_device.h"
+#include "core/error.h"
+#include "core/random.h"
+
+namespace strata {
+namespace {
+
+constexpr int64_t kLength = 512;
+constexpr int64_t kDocuments = 4;
+constexpr int64_t kTokens = kDocuments * kLength;
+constexpr int64_t kHeadTokens = 1024;
+
+struct Options {
+  int threads = usable_cores();
+  DType dtype = DType::f32;
+  int rounds = 5;
+  std::string only;
+};
+
+struct Model {
+  std::string name;
+  int64_t width, heads, kv_heads, hidden, vocabulary;
+  bool gated;  // and so also RMS norms, rotary positions and no biases
+};
+
+double seconds_of(const std::function<void()>& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+class Bench {
+ public:
+  explicit Bench(const Options& options)
+      : options_(options),
+        device_(open_cpu_device({.threads = options.threads})),
+        arena_(device_->allocate(Tier::device, int64_t{1} << 30)),
+        stream_(device_->create_stream(StreamKind::compute)) {
+    omp_set_num_threads(options.threads);
+    double flops = 0;
+    for (int round = 0; round < 4 * options.rounds; ++round) {
+      const double seconds = seconds_of([&] { flops = run_multiply_adds(options.threads); });
+      peak_flops_ = std::max(peak_flops_, flops / seconds);
+    }
+    const Tensor x = matrix(1, int64_t{1} << 26, DType::f32), y = matrix(1, x.columns, DType::f32);
+    const double seconds =
+        best_of([&] { add_arrays(x.as<float>(), y.as<float>(), x.columns, options.threads); });
+    peak_bytes_ = 3 * static_cast<double>(x.extent_bytes()) / seconds;
+    used_bytes_ = 0;
+    fmt::print("{}: {:.0f} GFLOP/s in fp32, {:.1f} GB/s. Best of {} rounds in {}.\n",
+               device_->info().description, peak_flops_ / 1e9, peak_bytes_ / 1e9, options.rounds,
+               name_of(options.dtype));
+  }
+
+  // Whether to time the group of kernels. The tensors of the group before are given up.
+  bool start(const std::string& group) {
+    group_ = group;
+    used_bytes_ = 0;
+    return group.find(options_.only) != std::string::npos;
+  }
+
+  Tensor matrix(int64_t rows, int64_t columns) { return matrix(rows, columns, options_.dtype); }
+
+  // Filled with numbers from -1 to 1.
+  Tensor matrix(int64_t rows, int64_t columns, DType dtype) {
+    const Tensor tensor = Tensor::matrix(take(rows * columns * size_of(dtype)).data(), dtype, rows, columns);
+    std::vector<float> values(std::min<int64_t>(tensor.elements(), 65521));
+    for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(2 * random_uniform(0, i) - 1);
+    for (int64_t i = 0; i < tensor.elements(); i += std::ssize(values)) {
+      encode_floats(values.data(), dtype, std::min(std::ssize(values), tensor.elements() - i),
+                    tensor.data + i * size_of(dtype));
+    }
+    return tensor;
+  }
+
+  // 0, step, 2 * step and so on, modulo `limit`.
+  Tensor indices(int64_t count, int64_t step, int64_t limit) {
+    const Tensor tensor = Tensor::vector(take(count * size_of(DType::i32)).data(), DType::i32, count);
+    for (int64_t i = 0; i < count; ++i) tensor.as<int32_t>()[i] = static_cast<int32_t>(i * step % limit);
+    return tensor;
+  }
+
+  void time_arithmetic(const Op& op, int64_t flops, const std::function<void()>& peer = {}) {
+    const double seconds = time(op);
+    const auto work = static_cast<double>(flops);
+    fmt::print("{:7.0f} GFLOP/s {:4.0f}%", work / seconds / 1e9, 100 * work / seconds / peak_flops_);
+    if (peer && options_.dtype == DType::f32)
+      fmt::print("   oneDNN {:3.0f}%", 100 * work / best_of(peer) / peak_flops_);
+    fmt::print("\n");
+  }
+
+  // A tensor that is both read and written is listed twice.
+  void time_traffic(const Op& op, std::initializer_list<Tensor> moved) {
+    double bytes = 0;
+    for (const Tensor& tensor : moved)
+      bytes += static_cast<double>(tensor.elements() * size_of(tensor.dtype));
+    const double seconds = time(op);
+    fmt::print("{:7.1f} GB/s    {:4.0f}%\n", bytes / seconds / 1e9, 100 * bytes / seconds / peak_bytes_);
+  }
+
+ private:
+  std::span<std::byte> take(int64_t bytes) {
+    const int64_t start = used_bytes_;
+    used_bytes_ += round_up(bytes, 256);
+    if (used_bytes_ > std::ssize(arena_->bytes()))
+      throw Error("{} does not fit the benchmark's arena.", group_);
+    return arena_->bytes().subspan(start, bytes);
+  }
+
+  double best_of(const std::function<void()>& work) const {
+    double best = seconds_of(work);
+    for (int round = 0; round < options_.rounds; ++round) best = std::min(best, seconds_of(work));
+    return best;
+  }
+
+  double time(const Op& op) {
+    const auto scratch = device_->allocate(Tier::device, device_->scratch_bytes(op));
+    stream_->set_scratch(scratch->bytes());
+    const double seconds = best_of([&] {
+      stream_->launch(op);
+      stream_->synchronize();
+    });
+    fmt::print("{:<20}{:<24}{:8.2f} ms", group_, name_of(op), seconds * 1e3);
+    return seconds;
+  }
+
+  Options options_;
+  std::unique_ptr<Device> device_;
+  std::unique_ptr<Arena> arena_;
+  std::unique_ptr<Stream> stream_;
+  int64_t used_bytes_ = 0;
+  std::string group_;
+  double peak_flops_ = 0;
+  double peak_bytes_ = 0;
+};
+
+void sgemm(char a_form, char b_form, const Tensor& a, const Tensor& b, float beta, const Tensor& c) {
+  const int64_t depth = a_form == 'T' ? a.rows : a.columns;
+  STRATA_CHECK(dnnl_sgemm(a_form, b_form, c.rows, c.columns, depth, 1, a.as<float>(), a.stride, b.as<float>(),
+                          b.stride, beta, c.as<float>(), c.stride) == dnnl_success);
+}
+
+void time_linear(Bench& bench, const std::string& group, int64_t tokens, int64_t in, int64_t out) {
+  if (!bench.start(group)) return;
+  const Tensor x = bench.matrix(tokens, in), dx = bench.matrix(tokens, in), y = bench.matrix(tokens, out);
+  const Tensor weight = bench.matrix(out, in), dweight = bench.matrix(out, in, DType::f32);
+  const int64_t flops = 2 * tokens * in * out;
+  bench.time_arithmetic(ops::Linear{.x = x, .weight = weight, .y = y}, flops,
+                        [&] { sgemm('N', 'T', x, weight, 0, y); });
+  bench.time_arithmetic(ops::LinearBackwardInput{y, weight, dx}, flops,
+                        [&] { sgemm('N', 'N', y, weight, 0, dx); });
+  bench.time_arithmetic(ops::LinearBackwardWeights{y, x, dweight, {}, true}, flops,
+                        [&] { sgemm('T', 'N', y, x, 1, dweight); });
+}
+
+// Masked scores do not count as work.
+void time_attention(Bench& bench, const Model& model) {
+  if (!bench.start(model.name + " attention")) return;
+  const int64_t head_size = model.width / model.heads, kv_width = model.kv_heads * head_size;
+  const ops::AttentionShape shape = {model.heads, model.kv_heads, head_size, 0, 0.125F};
+  const Tensor offsets = bench.indices(kDocuments + 1, kLength, kTokens + 1);
+  const ops::Documents documents = {offsets, offsets.as<int32_t>(), kLength};
+  const Tensor qkv = bench.matrix(kTokens, model.width + 2 * kv_width),
+               dqkv = bench.matrix(kTokens, qkv.columns);
+  const auto q = [&](const Tensor& all) { return all.slice_columns(0, model.width); };
+  const auto k = [&](const Tensor& all) { return all.slice_columns(model.width, kv_width); };
+  const auto v = [&](const Tensor& all) { return all.slice_columns(model.width + kv_width, kv_width); };
+  const Tensor y = bench.matrix(kTokens, model.width), dy = bench.matrix(kTokens, model.width);
+  const Tensor statistics = bench.matrix(kTokens, model.heads, DType::f32);
+  const int64_t product_flops = kTokens * (kLength + 1) * model.width;
+
+  bench.time_arithmetic(ops::Attention{shape, documents, q(qkv), k(qkv), v(qkv), y, statistics},
+                        2 * product_flops);
+  bench.time_arithmetic(ops::AttentionBackward{shape, documents, q(qkv), k(qkv), v(qkv), y, statistics, dy,
+                                               q(dqkv), k(dqkv), v(dqkv)},
+                        5 * product_flops);
+  if (model.gated) {
+    const Tensor table = bench.matrix(kLength, head_size, DType::f32);
+    bench.time_traffic(ops::Rope{y, bench.indices(kTokens, 1, kLength), table}, {y, y});
+  }
+}
+
+void time_rows(Bench& bench, const Model& model) {
+  if (!bench.start(model.name + " rows")) return;
+  const auto norm = model.gated ? ops::NormKind::rms : ops::NormKind::layer;
+  const Tensor x = bench.matrix(kTokens, model.width), y = bench.matrix(kTokens, model.width);
+  const Tensor dx = bench.matrix(kTokens, model.width), dresidual = bench.matrix(kTokens, model.width);
+  const Tensor weight = bench.matrix(1, model.width), dweight = bench.matrix(1, model.width, DType::f32);
+  bench.time_traffic(ops::Norm{norm, 1e-5F, x, weight, {}, y}, {x, y});
+  bench.time_traffic(ops::NormBackward{norm, 1e-5F, x, weight, y, dresidual, dx, dweight},
+                     {x, y, dresidual, dx});
+
+  const auto activation = model.gated ? ops::ActivationKind::silu : ops::ActivationKind::gelu_tanh;
+  const Tensor up = bench.matrix(kTokens, (model.gated ? 2 : 1) * model.hidden),
+               dup = bench.matrix(kTokens, up.columns);
+  const Tensor hidden = bench.matrix(kTokens, model.hidden);
+  bench.time_traffic(ops::Activation{activation, up, hidden}, {up, hidden});
+  bench.time_traffic(ops::ActivationBackward{activation, up, hidden, dup}, {up, hidden, dup});
+
+  const Tensor logits = bench.matrix(kHeadTokens, model.vocabulary),
+               losses = bench.matrix(1, kHeadTokens, DType::f32);
+  const Tensor targets = bench.indices(kHeadTokens, 7919, model.vocabulary);
+  bench.time_traffic(ops::CrossEntropy{logits, targets, model.vocabulary, losses, true}, {logits, logits});
+}
+
+void time_optimizer(Bench& bench) {
+  if (!bench.start("optimizer")) return;
+  constexpr int64_t kElements = int64_t{1} << 25;
+  const auto state = [&] { return bench.matrix(1, kElements, DType::f32); };
+  const Tensor gradient = state(), master = state(), m = state(), v = state();
+  const Tensor total = bench.matrix(1, 2, DType::f32);
+  bench.time_traffic(ops::Zero{v}, {v});
+  bench.time_traffic(ops::Sum{gradient, true, Tensor::vector(total.data, DType::f64, 1)}, {gradient});
+  const ops::AdamWCoefficients coefficients = {1, 0.1F, 0.95F, 0.05F, 0.999F, 1e-3F, 1, 1e-8F};
+  bench.time_traffic(ops::AdamW{coefficients, kElements, gradient, master, m, v},
+                     {gradient, master, master, m, m, v, v});
+}
+
+void time_everything(const Options& options) {
+  Bench bench(options);
+  for (const Model& model :
+       {Model{"gpt2", 768, 12, 12, 3072, 50304, false}, Model{"smollm2", 576, 9, 3, 1536, 49152, true}}) {
+    const int64_t kv_width = model.width / model.heads * model.kv_heads;
+    time_linear(bench, model.name + " qkv", kTokens, model.width, model.width + 2 * kv_width);
+    time_linear(bench, model.name + " output", kTokens, model.width, model.width);
+    time_linear(bench, model.name + " up", kTokens, model.width, (model.gated ? 2 : 1) * model.hidden);
+    time_linear(bench, model.name + " down", kTokens, model.hidden, model.width);
+    time_linear(bench, model.name + " head", kHeadTokens, model.width, model.vocabulary);
+    time_attention(bench, model);
+    time_rows(bench, model);
+  }
+  time_optimizer(bench);
+}
+
+Options parse_options(const std::vector<std::string>& words) {
+  Options options;
+  for (size_t i = 0; i < words.size(); ++i) {
+    const bool has_value = i + 1 < words.size();
+    const int number = has_value ? std::atoi(words[i + 1].c_str()) : 0;
+    if (words[i] == "--bf16") {
+      options.dtype = DType::bf16;
+    } else if (words[i] == "--only" && has_value) {
+      options.only = words[++i];
+    } else if ((words[i] == "--threads" || words[i] == "--rounds") && number > 0) {
+      (words[i++] == "--threads" ? options.threads : options.rounds) = number;
+    } else {
+      throw InputError("Usage: cpu_kernels [--threads N] [--bf16] [--rounds N] [--only TEXT]");
+    }
+  }
+  return options;
+}
+
+}  // namespace
+}  // namespace strata
+
+int main(int argc, char** argv) {
+  try {
+    strata::time_everything(strata::parse_options({argv + 1, argv + argc}));
+    return 0;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "%s\n", error.what());
+    return 1;
+  }
+}

@@ -1,0 +1,109 @@
+// Copies blocks of a product's factors into the order in which its inner loop reads them, as fp32.
+
+#if defined(STRATA_CPU_PACKING_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef STRATA_CPU_PACKING_INL_H
+#undef STRATA_CPU_PACKING_INL_H
+#else
+#define STRATA_CPU_PACKING_INL_H
+#endif
+
+#include "core/cpu/vectors-inl.h"
+#include "core/cpu/workers.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace strata::cpu::HWY_NAMESPACE {
+
+// Where the first kCount cache lines of a block of some shape lie, in bytes from its start. If it has fewer,
+// the last is repeated.
+struct LineOffsets {
+  static constexpr int64_t kCount = 32;
+  int64_t offsets[kCount];
+
+  LineOffsets(DType dtype, int64_t rows, int64_t columns, int64_t stride) {
+    int64_t count = 0, last = 0;
+    for (int64_t row = 0; row < rows && count < kCount; ++row) {
+      for (int64_t byte = 0; byte < columns * size_of(dtype) && count < kCount; byte += kCacheLineBytes) {
+        offsets[count++] = last = row * stride * size_of(dtype) + byte;
+      }
+    }
+    std::fill(offsets + count, offsets + kCount, last);
+  }
+};
+
+// A block that is about to be needed. Its lines are fetched one by one, since a burst would stall the core.
+struct Upcoming {
+  const void* start;
+  const LineOffsets* lines;
+
+  // The address may lie past the block's matrix, which is harmless in a prefetch.
+  HWY_INLINE void prefetch(int64_t line) const {
+    __builtin_prefetch(static_cast<const std::byte*>(start) + lines->offsets[line]);
+  }
+};
+
+// Each of these packs the rows [first, end) of `block`. What a ragged last panel lacks is left as it was, and
+// only reaches sums that are thrown away.
+
+// to: [rows, Stride]
+template <int64_t Stride, typename T>
+void pack_rows(const ConstTensor& block, int64_t first, int64_t end, float* to) {
+  const int64_t columns = block.columns;
+  for (int64_t row = first; row < end; ++row) convert(row_of<T>(block, row), to + row * Stride, columns);
+}
+
+// to: [columns / Width, rows, Width]
+template <int64_t Width, typename T>
+void pack_panels(const ConstTensor& block, int64_t first, int64_t end, float* to) {
+  const hn::CappedTag<float, std::min(Width, kLanes)> tag;
+  const int64_t columns = block.columns, panel_size = block.rows * Width;
+  for (int64_t row = first; row < end; ++row) {
+    const T* in = row_of<T>(block, row);
+    float* out = to + row * Width;
+    int64_t left = columns;
+    for (; left >= Width; left -= Width, in += Width, out += panel_size) {
+      STRATA_UNROLL
+      for (int64_t i = 0; i < Width; i += hn::MaxLanes(tag)) hn::StoreU(load_as(tag, in + i), tag, out + i);
+    }
+    if (left > 0) convert(in, out, left);
+  }
+}
+
+// to: [rows / Width, columns, Width]
+template <int64_t Width, typename T>
+void pack_transposed_panels(const ConstTensor& block, int64_t first, int64_t end, float* to) {
+  for (int64_t row = first; row < end; row += Width) {
+    transpose(row_of<T>(block, row), block.stride, std::min(Width, end - row), block.columns,
+              to + row * block.columns, Width);
+  }
+}
+
+// Packs a block a slice at a time, so that each slice can be fetched during the arithmetic before it.
+class Packer {
+ public:
+  using Function = void (*)(const ConstTensor& block, int64_t first, int64_t end, float* to);
+
+  Packer() = default;
+  Packer(Function pack, const ConstTensor& block, float* to, int64_t slice_rows)
+      : pack_(pack), block_(block), to_(to), slice_rows_(slice_rows) {}
+
+  const std::byte* next_slice() const { return block_.slice_rows(done_, 0).data; }
+  void pack_slice() { pack_until(std::min(done_ + slice_rows_, block_.rows)); }
+  void finish() { pack_until(block_.rows); }
+
+ private:
+  void pack_until(int64_t end) {
+    if (done_ < end) pack_(block_, done_, end, to_);
+    done_ = end;
+  }
+
+  Function pack_ = nullptr;
+  ConstTensor block_;
+  float* to_ = nullptr;
+  int64_t slice_rows_ = 0;
+  int64_t done_ = 0;
+};
+
+}  // namespace strata::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
