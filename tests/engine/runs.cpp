@@ -49,7 +49,7 @@ Job reference_job(const std::string& name) {
   job.data = {
       .train = "tests/references/rows.jsonl", .sequence_length = 24, .shuffle = false, .packing = false};
   job.train = {.steps = 10, .global_batch = 4, .precision = DType::f32};
-  job.optimizer = {.lr = 1e-3, .eps = 1e-6, .schedule = RateSchedule::constant, .warmup_steps = 2};
+  job.optimizer = {.lr = 1e-3, .eps = 1e-5, .schedule = RateSchedule::constant, .warmup_steps = 2};
   job.export_.dtype = DType::f32;
   return job;
 }

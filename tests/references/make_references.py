@@ -4,7 +4,8 @@ rows.jsonl          pre-tokenized rows; step s (from 0) trains on rows 4s to 4s 
 CASE/model/         the initial model
 CASE/final/         its weights after ten steps
 CASE/expected.json  loss, grad_norm (before clipping) and lr of each step; and of the initial model,
-                    eval_loss over all rows and the greedy ids that follow the first row's first five
+                    eval_loss over all rows and the greedy ids that follow the first row's first five;
+                    and bf16_error, PyTorch's own largest relative errors when it runs the same in bf16
 """
 
 import copy
@@ -20,7 +21,9 @@ from safetensors.torch import save_file
 
 FOLDER = Path(__file__).parent
 STEPS, BATCH, LONGEST_ROW = 10, 4, 24
-LR, BETAS, EPS, DECAY, CLIP, WARMUP_STEPS = 1e-3, (0.9, 0.95), 1e-6, 0.1, 1.0, 2
+# GPT-2's key bias has a gradient of exactly zero, so Adam moves it by LR * rounding noise / EPS. This EPS
+# keeps that noise out of the references.
+LR, BETAS, EPS, DECAY, CLIP, WARMUP_STEPS = 1e-3, (0.9, 0.95), 1e-5, 0.1, 1.0, 2
 PROMPT_TOKENS, GREEDY_TOKENS = 5, 8
 LEAST_EFFECT = 2e-4  # of a mistake on the loss: twenty times the tests' tolerance
 
@@ -104,7 +107,7 @@ def mean_loss(model, rows):
     """The sum over all targets, divided by their count. Each row runs alone, so there is no padding."""
     logits = [model(torch.tensor([row["input_ids"]]), use_cache=False).logits[0, :-1] for row in rows]
     targets = [label for row in rows for label in row.get("labels", row["input_ids"])[1:]]
-    return torch.nn.functional.cross_entropy(torch.cat(logits), torch.tensor(targets))
+    return torch.nn.functional.cross_entropy(torch.cat(logits).float(), torch.tensor(targets))
 
 
 @torch.no_grad()
@@ -132,7 +135,7 @@ def greedy(model, prompt):
     return ids
 
 
-def train(model, rows):
+def train(model, rows, bf16=False):
     groups = [
         {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": DECAY},
         {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0.0},
@@ -144,7 +147,8 @@ def train(model, rows):
         lr = LR * min(1, (step + 1) / WARMUP_STEPS)
         for group in optimizer.param_groups:
             group["lr"] = lr
-        loss = mean_loss(model, rows[step * BATCH : (step + 1) * BATCH])
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            loss = mean_loss(model, rows[step * BATCH : (step + 1) * BATCH])
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP).item()
         assert norm > CLIP, "clipping must be active"
@@ -175,10 +179,15 @@ def main():
                 "greedy": greedy(model, rows[0]["input_ids"][:PROMPT_TOKENS]),
             }
         expected = train(model, rows) | initial
+        rounded = train(load(folder / "model"), rows, bf16=True)
+        expected["bf16_error"] = {
+            key: max(abs(a / b - 1) for a, b in zip(rounded[key], expected[key], strict=True))
+            for key in ("loss", "grad_norm")
+        }
         expected["made_with"] = f"torch {torch.__version__}, transformers {transformers.__version__}"
         write_json(folder / "expected.json", expected)
         save_weights(folder / "final", {name: p.detach() for name, p in model.named_parameters()})
-        print(name, expected["loss"][0], expected["grad_norm"][0], expected["greedy"])
+        print(name, expected["loss"][0], expected["grad_norm"][0], expected["bf16_error"])
 
 
 if __name__ == "__main__":
