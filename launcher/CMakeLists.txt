@@ -9,14 +9,12 @@ strata_library(launcher
   PUBLIC strata_job
   PRIVATE $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp> PkgConfig::utf8proc)
 
-if(TARGET strata_engine)
 add_executable(strata command_line.cpp main.cpp)
 target_link_libraries(strata PRIVATE strata_launcher strata_engine CLI11::CLI11)
 # CLI11 is slow to optimise, and runs once.
 set_source_files_properties(command_line.cpp PROPERTIES
   COMPILE_OPTIONS -O0
   COMPILE_DEFINITIONS STRATA_VERSION="${PROJECT_VERSION}")
-endif()
 
 # `plugins` builds those that this machine can. The emulated one is declared later, with the tests.
 add_custom_target(plugins)
