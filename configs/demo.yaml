@@ -1,4 +1,4 @@
-# What scripts/demo runs: a tiny Llama learns a page of text, byte by byte, in seconds. Nothing is downloaded.
+# What scripts/demo runs: a tiny Llama learns a page of text by heart, in seconds. Nothing is downloaded.
 output: ../runs/demo
 
 model:
@@ -21,7 +21,7 @@ data:
   sequence_length: 128
 
 train:
-  steps: 400
+  steps: 300
   global_batch: 8
 
 optimizer:

@@ -69,7 +69,9 @@ void add_generate_options(CLI::App& command, GenerateRequest& request) {
       request.device = job.device;
       request.threads = job.threads;
     };
-    command.add_option_function<std::string>(fmt::format("--{}", name), read, "As the job key")
+    command
+        .add_option_function<std::string>(fmt::format("--{}", name), read,
+                                          fmt::format("As the job key: {}", find_job_key(name)->type.accepts))
         ->default_str("auto");
   }
 }
@@ -145,9 +147,9 @@ Invocation parse_command_line(const std::vector<std::string>& arguments) {
   } catch (const CLI::CallForHelp&) {
     return {.text = app.help()};
   } catch (const CLI::ExtrasError& error) {
+    const bool looks_like_key = std::string_view(error.what()).find_first_of(".=") != std::string_view::npos;
     throw InputError("{}.{} See {} --help.", error.what(),
-                     invocation.job_path.empty() ? "" : " Job keys are set as KEY=VALUE, without dashes.",
-                     command);
+                     looks_like_key ? " Job keys are set as KEY=VALUE, without dashes." : "", command);
   } catch (const CLI::ParseError& error) {
     throw InputError("{}. See {} --help.", error.what(), command);
   }

@@ -122,7 +122,7 @@ void Console::step_finished(const StepMetrics& metrics) {
 }
 
 void Console::evaluated(int64_t step, const Evaluation& evaluation) {
-  fact("held-out", fmt::format("loss {:.4f}, perplexity {:.2f}, {}", evaluation.loss, evaluation.perplexity,
+  fact("held out", fmt::format("loss {:.4f}, perplexity {:.2f}, {}", evaluation.loss, evaluation.perplexity,
                                step == 0 ? "before training" : fmt::format("after step {}", step)));
 }
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "core/text.h"
 #include "launcher/terminal_text.h"
 
 namespace strata {
@@ -49,9 +50,9 @@ std::string preview_as_text(const DataPreview& preview) {
     text += fmt::format("document {}: {} tokens, {} ⟦trained⟧\n  {}\n\n", index + 1, tokens, trained,
                         mark_trained_tokens(row));
   }
-  return text + fmt::format("in all: {} documents, {} tokens, {} trained, {} sequences an epoch\n",
-                            preview.documents, preview.tokens, preview.target_tokens,
-                            preview.sequences_per_epoch);
+  return text + fmt::format("in all: {}, {} tokens, {} trained, {} an epoch\n",
+                            count_of(preview.documents, "document"), preview.tokens, preview.target_tokens,
+                            count_of(preview.sequences_per_epoch, "sequence"));
 }
 
 // Written directly: it holds only integers, and a document may have millions.

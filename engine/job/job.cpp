@@ -61,6 +61,11 @@ void check_training(const Job& job) {
         "{} is {}, above optimizer.lr, which is {}. Lower it: it is the rate that the decay ends at.",
         job.locate("optimizer.min_lr"), job.optimizer.min_lr, job.optimizer.lr);
   }
+  if (job.optimizer.decay_steps > 0 && job.optimizer.schedule != RateSchedule::wsd) {
+    throw InputError(
+        "{} is {}, but only the wsd schedule uses it. Set optimizer.schedule to wsd, or use auto.",
+        job.locate("optimizer.decay_steps"), *job.optimizer.decay_steps);
+  }
   if (job.train.eval_every > 0 && job.data.eval.empty()) {
     throw InputError("{} is {}, but there is nothing to evaluate on. Set data.eval, or use 0.",
                      job.locate("train.eval_every"), job.train.eval_every);
@@ -93,7 +98,7 @@ std::string to_yaml(const Job& job) {
   std::string_view section;
   for (const JobKey& key : job_keys()) {
     const Setting value = key.type.write(job);
-    if (value.kind == Setting::Kind::null) continue;
+    if (value.kind == Setting::Kind::null || (value.is_auto() && !value.is_quoted)) continue;
     if (key.section() != section) yaml += fmt::format("\n{}:\n", key.section());
     section = key.section();
     yaml += fmt::format("{}{}: {}\n", section.empty() ? "" : "  ", key.leaf(), to_flow_yaml(value));

@@ -98,7 +98,7 @@ enum class JobUse : uint8_t { train, evaluate, show_data };
 // Throws an InputError for a missing key, a value out of range or keys that contradict each other.
 void validate(const Job& job, JobUse use);
 
-// A job file that reads back as this job, from any folder.
+// A job file that reads back as this job, from any folder. Keys that are unset or `auto` are left out.
 std::string to_yaml(const Job& job);
 
 }  // namespace strata

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/cpu/cpu_device.h"
 #include "engine/setup/open_device.h"
 #include "models/random_weights.h"
 
@@ -41,6 +42,9 @@ PreparedJob::PreparedJob(Job job, Purpose purpose, const ModelInputs& inputs, co
   job_.train.precision = plan_.shape.dtype;
   job_.train.micro_batch = plan_.micro_batch;
   job_.offload.recompute = plan_.recompute;
+  job_.memory.host = job_.memory.host.value_or(host_memory().total_bytes);
+  if (!device_->info().shares_host_memory)
+    job_.memory.device = job_.memory.device.value_or(device_->info().total_bytes);
 
   reporter.fact("device", device_->info().description);
   if (!device_->info().shares_host_memory)

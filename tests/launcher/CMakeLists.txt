@@ -1,8 +1,6 @@
 strata_test(launcher SOURCES console_test.cpp job_file_test.cpp project_test.cpp LIBRARIES strata_launcher)
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/command_test.cpp)
 # The built programs, run as a user runs them.
 strata_test(command SOURCES command_test.cpp process.cpp LIBRARIES strata_launcher)
 target_compile_definitions(command_test PRIVATE STRATA_PROGRAMS="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
 add_dependencies(command_test strata train_example)
-endif()

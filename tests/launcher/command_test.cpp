@@ -83,7 +83,7 @@ class Command : public testing::Test {
 
 TEST_F(Command, TrainsAndFillsTheRunFolder) {
   const std::string log = succeed({"train", "job.yaml"});
-  EXPECT_TRUE(mentions(log, {"model ", "data ", "memory ", "step 4/4", "held-out", "run/model"}));
+  EXPECT_TRUE(mentions(log, {"model ", "data ", "memory ", "step 4/4", "after step 4", "run/model"}));
   EXPECT_EQ(log.find_first_of("\r\x1b"), std::string::npos);
   ASSERT_EQ(column("run/metrics.jsonl", "step"), (std::vector<double>{1, 2, 3, 4}));
   EXPECT_NEAR(column("run/metrics.jsonl", "loss")[0], std::log(257), 0.2);
@@ -99,7 +99,10 @@ TEST_F(Command, TrainsAndFillsTheRunFolder) {
 
 TEST_F(Command, TheResolvedJobRepeatsTheRun) {
   succeed({"train", "job.yaml", "train.epochs=3", "train.precision=auto", "data.sequence_length=auto"});
-  EXPECT_EQ(contents("run/job.yaml").find(": auto"), std::string::npos) << contents("run/job.yaml");
+  const Job resolved = read_job(folder.path() / "run/job.yaml");
+  EXPECT_EQ(resolved.data.sequence_length, 64);
+  EXPECT_TRUE(resolved.train.precision && resolved.train.micro_batch && resolved.offload.recompute &&
+              resolved.memory.host && resolved.export_.dtype);
   succeed({"train", "run/job.yaml", "output=again"});
   EXPECT_EQ(column("again/metrics.jsonl", "loss"), column("run/metrics.jsonl", "loss"));
   EXPECT_TRUE(contents("again/model/model.safetensors") == contents("run/model/model.safetensors"));

@@ -200,6 +200,7 @@ TEST(Validate, ChecksJobsMadeInCode) {
       {[](Job& job) { job.model.config_path = "config.json"; }, "model.config contradicts model.from"},
       {[](Job& job) { job.train.micro_batch = 33; }, "train.micro_batch is 33"},
       {[](Job& job) { job.optimizer.min_lr = 1; }, "optimizer.min_lr is 1"},
+      {[](Job& job) { job.optimizer.decay_steps = 5; }, "only the wsd schedule"},
       {[](Job& job) { job.train.eval_every = 5; }, "Set data.eval"},
   };
   validate(complete_job(), JobUse::train);
