@@ -282,8 +282,8 @@ TEST_P(Collectives, OneRankAloneCopies) {
 }
 
 TEST_P(Collectives, HostsShareTextOfAnyLength) {
-  std::vector<std::string> texts;
-  for (int rank = 0; rank < size_; ++rank) texts.emplace_back(rank * 30001, static_cast<char>(rank - 1));
+  std::vector<std::string> texts(size_);
+  for (int rank = 0; rank < size_; ++rank) texts[rank].assign(rank * 30001, static_cast<char>(rank - 1));
   EXPECT_TRUE(ranks_under_test().all_gather(texts[rank_]) == texts);
 }
 

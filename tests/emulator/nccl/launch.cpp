@@ -1,6 +1,7 @@
 #include "tests/emulator/nccl/launch.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <utility>
 
@@ -21,8 +22,7 @@ namespace {
 constexpr size_t kDescriptionBytes = 128;
 
 std::byte* data_of(const Access& access) {
-  return backing(reinterpret_cast<const void*>(
-      access.address));  // NOLINT(performance-no-int-to-ptr): Access keeps it so
+  return backing(std::bit_cast<const void*>(access.address));
 }
 
 std::vector<std::byte> contents(const Access& access) {
@@ -82,7 +82,7 @@ std::string Call::describe() const {
                      root_or_peer);
 }
 
-Launch::Launch(std::shared_ptr<Clique> clique, std::vector<Call> calls, std::weak_ptr<Launch> previous)
+Launch::Launch(std::shared_ptr<Clique> clique, const std::vector<Call>& calls, std::weak_ptr<Launch> previous)
     : clique_(std::move(clique)), previous_(std::move(previous)), round_(std::make_unique<Round>()) {
   // NCCL drops an empty collective without telling the other ranks.
   for (const Call& call : calls) {
@@ -93,7 +93,7 @@ Launch::Launch(std::shared_ptr<Clique> clique, std::vector<Call> calls, std::wea
 
 // MPI cannot take back a collective, so the buffers of an unfinished one have to stay for good.
 Launch::~Launch() {
-  static auto& abandoned = *new std::vector<std::unique_ptr<Round>>;
+  static std::vector<std::unique_ptr<Round>> abandoned;
   const auto open = [](MPI_Request request) { return request != MPI_REQUEST_NULL; };
   if (std::any_of(round_->requests.begin(), round_->requests.end(), open))
     abandoned.push_back(std::move(round_));

@@ -53,7 +53,7 @@ struct Round;
 class Launch {
  public:
   // It does not start while `previous` exists.
-  Launch(std::shared_ptr<Clique> clique, std::vector<Call> calls, std::weak_ptr<Launch> previous);
+  Launch(std::shared_ptr<Clique> clique, const std::vector<Call>& calls, std::weak_ptr<Launch> previous);
   Launch(const Launch&) = delete;
   Launch& operator=(const Launch&) = delete;
   ~Launch();
