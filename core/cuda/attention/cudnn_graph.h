@@ -38,6 +38,7 @@ struct GraphShape {
   float scale = 0;
   std::array<int64_t, kOperands> strides{};  // elements from one token to the next
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 takes the 0 in a defaulted comparison for a pointer
   auto operator<=>(const GraphShape&) const = default;
 };
 
