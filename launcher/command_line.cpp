@@ -110,7 +110,7 @@ std::string check_command(const CLI::App& app, const std::vector<std::string>& a
   for (size_t depth = 0;; ++depth) {
     std::vector<std::string> names;
     for (const CLI::App* command : parent->get_subcommands({})) names.push_back(command->get_name());
-    const std::string above = typed.empty() ? "strata" : "strata " + typed;
+    std::string above = typed.empty() ? "strata" : "strata " + typed;
     const std::string choices = key_types::list_of({names.begin(), names.end()});
     if (names.empty() || (depth < arguments.size() && arguments[depth].starts_with('-'))) return above;
     if (depth == arguments.size())

@@ -128,7 +128,7 @@ void Console::evaluated(int64_t step, const Evaluation& evaluation) {
 
 void Console::print_line(std::ostream& stream, std::string_view line) {
   clear_live();
-  stream << line << '\n' << std::flush;
+  stream << fmt::format("{}\n", line) << std::flush;  // one write, so that streams do not mix within a line
   line_at_ = display_.seconds();
 }
 
