@@ -37,9 +37,12 @@ def build_model(config_path: Path, device: str) -> Any:
     if keys["model_type"] == "gpt2":
         keys.update(attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
     config = transformers.AutoConfig.for_model(**keys)
+    # Under torch.compile, "sdpa" gets an explicit mask, which rules out the fast causal kernels. Under a name
+    # of its own it gets none, and is simply causal: right for whole sequences without a sliding window.
+    transformers.AttentionInterface.register("causal", transformers.AttentionInterface()["sdpa"])
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(
-            config, attn_implementation="sdpa", dtype=torch.float32
+            config, attn_implementation="causal", dtype=torch.float32
         )
     model.loss_type = (
         "ForCausalLM"  # GPT-2 has none, and the warning about that would split the compiled graph
