@@ -35,6 +35,8 @@ HWY_INLINE Activated activate(ops::ActivationKind kind, Vector x) {
 template <typename T>
 void forward_row(ops::ActivationKind kind, bool gated, const T* x, T* y, int64_t width) {
   for_each_vector(width, [&](int64_t i, int64_t n) STRATA_INLINE {
+    prefetch_next_page(x + i, y + i);
+    if (gated) prefetch_next_page(x + width + i);
     const Vector value = activate(kind, load(x + i, n)).value;
     store(gated ? value * load(x + width + i, n) : value, y + i, n);
   });
@@ -43,9 +45,11 @@ void forward_row(ops::ActivationKind kind, bool gated, const T* x, T* y, int64_t
 template <typename T>
 void backward_row(ops::ActivationKind kind, bool gated, const T* x, const T* dy, T* dx, int64_t width) {
   for_each_vector(width, [&](int64_t i, int64_t n) STRATA_INLINE {
+    prefetch_next_page(x + i, dy + i, dx + i);
     const Activated activated = activate(kind, load(x + i, n));
     Vector gradient = load(dy + i, n);
     if (gated) {
+      prefetch_next_page(x + width + i, dx + width + i);
       const Vector up = load(x + width + i, n);
       store(gradient * activated.value, dx + width + i, n);
       gradient = gradient * up;

@@ -112,109 +112,145 @@ void write_tile(const Buffers& b, const float* factors, const Tensor& x) {
   write_rows(b.rows, x);
 }
 
-// scores = keys [keys, width] times lanes [head_size, kQueries]
-void score(const Buffers& b, const TileSpan& span, const float* keys, const float* lanes, float* scores) {
-  multiply(
-      {keys + span.first_key * b.width, b.width, 1, lanes, scores, span.keys, kQueries, b.head_size, false});
+float dot(const float* a, const float* b, int64_t width) {
+  Vector sum = zeros();
+  for (int64_t i = 0; i < width; i += kLanes) sum = hn::MulAdd(load(a + i), load(b + i), sum);
+  return sum_of(sum);
 }
 
-// b.sums += keys^T weights
-void add_to_queries(const Buffers& b, const TileSpan& span, const float* keys, const float* weights) {
-  multiply(
-      {keys + span.first_key * b.width, 1, b.width, weights, b.sums, b.head_size, kQueries, span.keys, true});
-}
+// A tile of one head's queries, as it meets the keys that it sees.
+class QueryTile {
+ public:
+  QueryTile(const Task& task, int64_t head, int64_t first, const Buffers& buffers)
+      : task_(task),
+        head_(head),
+        first_(first),
+        count_(std::min(kQueries, task.length - first)),
+        b_(buffers) {}
 
-// keys += weights rows
-void add_to_keys(const Buffers& b, const TileSpan& span, const float* weights, const float* rows,
-                 int64_t queries, float* keys) {
-  multiply({weights, kQueries, 1, rows, keys + span.first_key * b.width, span.keys, b.width, queries, true});
-}
+  void forward(const ops::Attention& op) {
+    start(op);
+    lookahead_.add(own(op.y));
 
-// Calls body(span) with masked scores in b.scores, for each tile of keys that the queries see.
-template <typename Body>
-void for_each_key_tile(const Buffers& b, int64_t first_query, int64_t queries, int64_t window,
-                       const Body& body) {
-  std::fill_n(b.sums, b.head_size * kQueries, 0.0F);
-  const int64_t end = first_query + queries;
-  for (int64_t key = window > 0 ? std::max<int64_t>(0, first_query - window + 1) : 0; key < end;
-       key += kKeys) {
-    const TileSpan span = {first_query, key, std::min(kKeys, end - key)};
-    score(b, span, b.k, b.q_lanes, b.scores);
-    mask(span, window, b.scores);
-    body(span);
-  }
-}
+    RunningSoftmax softmax;
+    for_each_key_tile(op.shape.window, [&](const TileSpan& span) {
+      softmax.absorb(b_.scores, span.keys, b_.sums, b_.head_size);
+      add_to_queries(span, b_.v, b_.scores);
+    });
 
-void forward_tile(const ops::Attention& op, const Task& task, int64_t head, int64_t first, const Buffers& b) {
-  const int64_t queries = std::min(kQueries, task.length - first);
-  const auto tile_of = [&](const auto& x) {
-    return head_of(x, task, head, b.head_size).slice_rows(first, queries);
-  };
-  read_tile(tile_of(op.q), op.shape.scale, b, b.q, b.q_lanes);
-
-  RunningSoftmax softmax;
-  for_each_key_tile(b, first, queries, op.shape.window, [&](const TileSpan& span) {
-    softmax.absorb(b.scores, span.keys, b.sums, b.head_size);
-    add_to_queries(b, span, b.v, b.scores);
-  });
-
-  float factors[kQueries] = {};
-  for (int64_t i = 0; i < queries; ++i) {
-    factors[i] = 1 / softmax.total[i];
-    op.statistics.as<float>()[head * op.q.rows + task.first_token + first + i] =
-        softmax.largest[i] + std::log(softmax.total[i]);
-  }
-  write_tile(b, factors, tile_of(op.y));
-}
-
-void backward_tile(const ops::AttentionBackward& op, const Task& task, int64_t head, int64_t first,
-                   const Buffers& b) {
-  const int64_t queries = std::min(kQueries, task.length - first);
-  const auto tile_of = [&](const auto& x) {
-    return head_of(x, task, head, b.head_size).slice_rows(first, queries);
-  };
-  read_tile(tile_of(op.q), op.shape.scale, b, b.q, b.q_lanes);
-  read_tile(tile_of(op.dy), 1, b, b.dy, b.dy_lanes);
-  read_rows(tile_of(op.y), 1, b.rows);
-
-  float log_totals[kQueries] = {}, mean_gradients[kQueries] = {};
-  for (int64_t i = 0; i < queries; ++i) {
-    log_totals[i] = op.statistics.as<float>()[head * op.q.rows + task.first_token + first + i];
-    Vector sum = zeros();
-    for (int64_t j = i * b.width; j < (i + 1) * b.width; j += kLanes) {
-      sum = hn::MulAdd(load(b.dy + j), load(b.rows + j), sum);
+    float* log_totals = statistics(op.statistics);
+    float factors[kQueries] = {};
+    for (int64_t i = 0; i < count_; ++i) {
+      factors[i] = 1 / softmax.total[i];
+      log_totals[i] = softmax.largest[i] + std::log(softmax.total[i]);
     }
-    mean_gradients[i] = sum_of(sum);
+    write_tile(b_, factors, own(op.y));
   }
 
-  for_each_key_tile(b, first, queries, op.shape.window, [&](const TileSpan& span) {
-    score(b, span, b.v, b.dy_lanes, b.gradients);
-    softmax_backward(log_totals, mean_gradients, span.keys, b.scores, b.gradients);
-    add_to_keys(b, span, b.scores, b.dy, queries, b.dv);
-    add_to_keys(b, span, b.gradients, b.q, queries, b.dk);
-    add_to_queries(b, span, b.k, b.gradients);
-  });
+  void backward(const ops::AttentionBackward& op) {
+    start(op);
+    for (const ConstTensor& x : {following(op.dy, head_), following(op.y, head_), ConstTensor(own(op.dq))})
+      lookahead_.add(x);
+    read_tile(own(op.dy), 1, b_, b_.dy, b_.dy_lanes);
+    read_rows(own(op.y), 1, b_.rows);
 
-  float factors[kQueries];
-  std::fill_n(factors, kQueries, op.shape.scale);
-  write_tile(b, factors, tile_of(op.dq));
-}
+    float log_totals[kQueries] = {}, mean_gradients[kQueries] = {};
+    std::copy_n(statistics(op.statistics), count_, log_totals);
+    for (int64_t i = 0; i < count_; ++i)
+      mean_gradients[i] = dot(b_.dy + i * b_.width, b_.rows + i * b_.width, b_.width);
+
+    for_each_key_tile(op.shape.window, [&](const TileSpan& span) {
+      score(span, b_.v, b_.dy_lanes, b_.gradients);
+      softmax_backward(log_totals, mean_gradients, span.keys, b_.scores, b_.gradients);
+      add_to_keys(span, b_.scores, b_.dy, b_.dv);
+      add_to_keys(span, b_.gradients, b_.q, b_.dk);
+      add_to_queries(span, b_.k, b_.gradients);
+    });
+
+    float factors[kQueries];
+    std::fill_n(factors, kQueries, op.shape.scale);
+    write_tile(b_, factors, own(op.dq));
+  }
+
+ private:
+  template <typename Byte>
+  TensorView<Byte> own(const TensorView<Byte>& x) const {
+    return head_of(x, task_, head_, b_.head_size).slice_rows(first_, count_);
+  }
+
+  ConstTensor following(const ConstTensor& x, int64_t head) const {
+    const int64_t first = first_ + count_;
+    return head_of(x, task_, head, b_.head_size).slice_rows(first, std::min(kQueries, task_.length - first));
+  }
+
+  // The logarithms of the softmax's totals, laid out as [heads, T].
+  template <typename Byte>
+  auto statistics(const TensorView<Byte>& all) const -> decltype(all.template as<float>()) {
+    return all.template as<float>() + head_ * all.rows + task_.first_token + first_;
+  }
+
+  // Reads the queries. The task's first head also reads the keys and values, as its queries reach them.
+  template <typename AttentionOp>
+  void start(const AttentionOp& op) {
+    read_tile(own(op.q), op.shape.scale, b_, b_.q, b_.q_lanes);
+    lookahead_.add(following(op.q, head_));
+    if (head_ != task_.first_head) return;
+    for (const auto& [x, to] : {std::pair(op.k, b_.k), std::pair(op.v, b_.v)}) {
+      read_rows(head_of(x, task_, task_.kv_head, b_.head_size).slice_rows(first_, count_), 1,
+                to + first_ * b_.width);
+      lookahead_.add(following(x, task_.kv_head));
+    }
+  }
+
+  // Calls body(span) with masked scores in b_.scores.
+  template <typename Body>
+  void for_each_key_tile(int64_t window, const Body& body) {
+    std::fill_n(b_.sums, b_.head_size * kQueries, 0.0F);
+    const int64_t end = first_ + count_;
+    for (int64_t key = window > 0 ? std::max<int64_t>(0, first_ - window + 1) : 0; key < end; key += kKeys) {
+      const TileSpan span = {first_, key, std::min(kKeys, end - key)};
+      score(span, b_.k, b_.q_lanes, b_.scores);
+      mask(span, window, b_.scores);
+      body(span);
+    }
+  }
+
+  // scores = keys lanes
+  void score(const TileSpan& span, const float* keys, const float* lanes, float* scores) {
+    keys += span.first_key * b_.width;
+    multiply({keys, b_.width, 1, lanes, scores, span.keys, kQueries, b_.head_size, false}, lookahead_);
+  }
+
+  // b_.sums += keys^T weights
+  void add_to_queries(const TileSpan& span, const float* keys, const float* weights) {
+    keys += span.first_key * b_.width;
+    multiply({keys, 1, b_.width, weights, b_.sums, b_.head_size, kQueries, span.keys, true}, lookahead_);
+  }
+
+  // keys += weights rows
+  void add_to_keys(const TileSpan& span, const float* weights, const float* rows, float* keys) {
+    keys += span.first_key * b_.width;
+    multiply({weights, kQueries, 1, rows, keys, span.keys, b_.width, count_, true}, lookahead_);
+  }
+
+  const Task& task_;
+  int64_t head_, first_, count_;
+  const Buffers& b_;
+  Lookahead lookahead_;
+};
 
 template <typename AttentionOp>
-Buffers read_keys(const AttentionOp& op, const Task& task, const Workers& workers, int thread) {
-  const Buffers b(op.shape, task.length, std::is_same_v<AttentionOp, ops::AttentionBackward>,
-                  workers.scratch<float>() + thread * floats_per_thread(op));
-  read_rows(head_of(op.k, task, task.kv_head, b.head_size), 1, b.k);
-  read_rows(head_of(op.v, task, task.kv_head, b.head_size), 1, b.v);
-  return b;
+Buffers buffers_for(const AttentionOp& op, const Task& task, const Workers& workers, int thread) {
+  return {op.shape, task.length, std::is_same_v<AttentionOp, ops::AttentionBackward>,
+          workers.scratch<float>() + thread * floats_per_thread(op)};
 }
 
-// The statistics are the logarithms of the softmax's totals, laid out as [heads, T].
 void attention(const ops::Attention& op, const Workers& workers) {
   for_each_task(op.shape, op.documents, workers, [&](const Task& task, int thread) {
-    const Buffers b = read_keys(op, task, workers, thread);
+    const Buffers b = buffers_for(op, task, workers, thread);
     for (int64_t head = task.first_head; head < task.end_head; ++head) {
-      for (int64_t first = 0; first < task.length; first += kQueries) forward_tile(op, task, head, first, b);
+      for (int64_t first = 0; first < task.length; first += kQueries)
+        QueryTile(task, head, first, b).forward(op);
     }
   });
 }
@@ -242,11 +278,12 @@ void attention_backward(const ops::AttentionBackward& op, const Workers& workers
     dv.data += dk.extent_bytes();
   }
   for_each_task(op.shape, op.documents, workers, [&](const Task& task, int thread) {
-    const Buffers b = read_keys(op, task, workers, thread);
+    const Buffers b = buffers_for(op, task, workers, thread);
     std::fill_n(b.dk, task.length * b.width, 0.0F);
     std::fill_n(b.dv, task.length * b.width, 0.0F);
     for (int64_t head = task.first_head; head < task.end_head; ++head) {
-      for (int64_t first = 0; first < task.length; first += kQueries) backward_tile(op, task, head, first, b);
+      for (int64_t first = 0; first < task.length; first += kQueries)
+        QueryTile(task, head, first, b).backward(op);
     }
     write_rows(b.dk, head_of(dk, task, split ? task.first_head : task.kv_head, b.head_size));
     write_rows(b.dv, head_of(dv, task, split ? task.first_head : task.kv_head, b.head_size));

@@ -11,6 +11,7 @@
 #endif
 
 #include "core/cpu/vectors-inl.h"
+#include "core/cpu/workers.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace strata::cpu::HWY_NAMESPACE {
@@ -18,6 +19,31 @@ namespace strata::cpu::HWY_NAMESPACE {
 constexpr int kQueryVectors = kHas32Registers ? 4 : 2;
 constexpr int64_t kQueries = kQueryVectors * kLanes;
 constexpr int64_t kKeys = 96;
+
+// Fetches what the next tile of queries will touch, a few rows at a time between products. A head's rows lie
+// far apart, so the processor does not foresee them.
+class Lookahead {
+ public:
+  void add(const ConstTensor& block) {
+    if (!block.empty()) blocks_[count_++] = block;
+  }
+
+  HWY_INLINE void advance() {
+    if (current_ == count_) return;
+    ConstTensor& block = blocks_[current_];
+    const int64_t rows = std::min<int64_t>(2, block.rows), element_bytes = size_of(block.dtype);
+    for (int64_t row = 0; row < rows; ++row, block.data += block.stride * element_bytes) {
+      for (int64_t byte = 0; byte < block.columns * element_bytes; byte += kCacheLineBytes)
+        prefetch_far(block.data + byte);
+    }
+    block.rows -= rows;
+    if (block.rows == 0) ++current_;
+  }
+
+ private:
+  ConstTensor blocks_[6];
+  int count_ = 0, current_ = 0;
+};
 
 // c (+)= a b, on small fp32 matrices. `columns` is a whole number of vectors.
 struct SmallProduct {
@@ -43,17 +69,23 @@ HWY_NOINLINE void multiply_tile(const SmallProduct& p, int64_t top, int64_t left
 }
 
 template <int Vectors>
-void multiply_columns(const SmallProduct& p, int64_t left) {
+void multiply_columns(const SmallProduct& p, int64_t left, Lookahead& lookahead) {
   int64_t top = 0;
-  for (; top + 6 <= p.rows; top += 6) multiply_tile<6, Vectors>(p, top, left);
-  for (; top + 2 <= p.rows; top += 2) multiply_tile<2, Vectors>(p, top, left);
-  if (top < p.rows) multiply_tile<1, Vectors>(p, top, left);
+  for (; top + 6 <= p.rows; top += 6) {
+    lookahead.advance();
+    multiply_tile<6, Vectors>(p, top, left);
+  }
+  if (top + 4 <= p.rows) {
+    multiply_tile<4, Vectors>(p, top, left);
+    top += 4;
+  }
+  for (; top < p.rows; ++top) multiply_tile<1, Vectors>(p, top, left);
 }
 
-inline void multiply(const SmallProduct& p) {
+inline void multiply(const SmallProduct& p, Lookahead& lookahead) {
   int64_t left = 0;
-  for (; left + kQueries <= p.columns; left += kQueries) multiply_columns<kQueryVectors>(p, left);
-  for (; left < p.columns; left += kLanes) multiply_columns<1>(p, left);
+  for (; left + kQueries <= p.columns; left += kQueries) multiply_columns<kQueryVectors>(p, left, lookahead);
+  for (; left < p.columns; left += kLanes) multiply_columns<1>(p, left, lookahead);
 }
 
 // Positions count from the start of the document.

@@ -33,13 +33,15 @@ float largest_of(const T* logits, int64_t classes) {
   return hn::GetLane(hn::MaxOfLanes(kFloats, largest));
 }
 
-// With `keep`, the exponentials replace the logits.
+// With `keep`, the exponentials replace the logits. This pass is bound by arithmetic, so it fetches
+// `next_row`.
 template <typename T>
-double sum_of_exponentials(T* logits, int64_t classes, float largest, bool keep) {
+double sum_of_exponentials(T* logits, int64_t classes, float largest, bool keep, const T* next_row) {
   double total = 0;
   for (int64_t first = 0; first < classes; first += kClassesPerSum) {
     Vector sum = zeros();
     for_each_vector(std::min(kClassesPerSum, classes - first), [&](int64_t i, int64_t n) STRATA_INLINE {
+      prefetch_far(next_row + first + i);
       const Vector term = exponential(load(logits + first + i, n) - broadcast(largest));
       if (keep) store(term, logits + first + i, n);
       sum = sum + first_lanes(term, n, zeros());
@@ -59,7 +61,8 @@ float row_loss(const ops::CrossEntropy& op, T* logits, int32_t target) {
   constexpr bool can_hold_exponentials = std::is_same_v<T, float>;
   const float largest = largest_of(logits, classes);
   const double target_margin = static_cast<double>(to_float(logits[target])) - largest;
-  const double total = sum_of_exponentials(logits, classes, largest, op.backward && can_hold_exponentials);
+  const double total = sum_of_exponentials(logits, classes, largest, op.backward && can_hold_exponentials,
+                                           logits + op.logits.stride);
   const double loss = std::log(total) - target_margin;
 
   if (op.backward) {
@@ -75,9 +78,12 @@ float row_loss(const ops::CrossEntropy& op, T* logits, int32_t target) {
 }
 
 void cross_entropy(const ops::CrossEntropy& op, const Workers& workers) {
+  constexpr int64_t kRowsPerTask = 8;  // of a real vocabulary, so that most next rows are the same thread's
   with_type(op.logits.dtype, [&]<typename T>(T) {
-    workers.for_each_row(op.logits, [&](int64_t t) {
-      op.losses.as<float>()[t] = row_loss(op, row_of<T>(op.logits, t), op.targets.as<int32_t>()[t]);
+    workers.for_each_range(op.logits.rows, op.logits.columns / kRowsPerTask, [&](int64_t first, int64_t end) {
+      for (int64_t t = first; t < end; ++t) {
+        op.losses.as<float>()[t] = row_loss(op, row_of<T>(op.logits, t), op.targets.as<int32_t>()[t]);
+      }
     });
   });
 }

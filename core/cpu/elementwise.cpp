@@ -92,7 +92,11 @@ void column_sums(const ConstTensor& x, const Tensor& sums, bool accumulate, cons
       for (int64_t top = 0; top < x.rows; top += kRowsPerSum) {
         HWY_ALIGN float partial[kWidest] = {};
         for (int64_t t = top; t < std::min(x.rows, top + kRowsPerSum); ++t) {
-          add_to(row_of<T>(x, t) + first, partial, count);
+          const T* row = row_of<T>(x, t) + first;
+          for_each_vector(count, [&](int64_t i, int64_t n) STRATA_INLINE {
+            prefetch_far(row + 2 * x.stride + i);
+            store(load(partial + i) + load(row + i, n), partial + i);
+          });
         }
         add_to(partial, total, count);
       }

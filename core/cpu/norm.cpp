@@ -43,6 +43,7 @@ void forward_run(const ops::Norm& op, int64_t t, int64_t column) {
   T* y = row_of<T>(op.y, t) + column;
   const Normaliser normalise = measure(op.kind, op.epsilon, x, op.weight.columns);
   for_each_vector(op.weight.columns, [&](int64_t i, int64_t n) STRATA_INLINE {
+    prefetch_next_page(x + i, y + i);
     const Vector shift = bias != nullptr ? load(bias + i, n) : zeros();
     store(hn::MulAdd(normalise(load(x + i, n)), load(weight + i, n), shift), y + i, n);
   });
@@ -62,6 +63,7 @@ void backward_run(const ops::NormBackward& op, int64_t t, int64_t column, float*
   // With g = dy * weight, dx is g less its parts along the normalised x and along the constant vector.
   Vector along_x = zeros(), along_ones = zeros();
   for_each_vector(width, [&](int64_t i, int64_t n) STRATA_INLINE {
+    prefetch_next_page(x + i, dy + i);
     const Vector normalised = normalise(load(x + i, n)), gradient = load(dy + i, n);
     const Vector g = gradient * load(weight + i, n);
     along_x = hn::MulAdd(g, normalised, along_x);
@@ -74,6 +76,8 @@ void backward_run(const ops::NormBackward& op, int64_t t, int64_t column, float*
   along_ones = broadcast(op.kind == ops::NormKind::layer ? sum_of(along_ones) / size : 0);
 
   for_each_vector(width, [&](int64_t i, int64_t n) STRATA_INLINE {
+    prefetch_next_page(dx + i);
+    if (dresidual != nullptr) prefetch_next_page(dresidual + i);
     const Vector g = load(dy + i, n) * load(weight + i, n);
     const Vector rest = hn::NegMulAdd(normalise(load(x + i, n)), along_x, g - along_ones);
     const Vector passed = dresidual != nullptr ? load(dresidual + i, n) : zeros();

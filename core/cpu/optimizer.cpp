@@ -22,6 +22,7 @@ double sum_chunk(const float* x, int64_t size, bool squares) {
 
   int64_t i = 0;
   for (; i + kPartials <= size; i += kPartials) {
+    prefetch_next_page(x + i);
     STRATA_UNROLL
     for (int64_t v = 0; v < kPartials / kWidth; ++v) {
       const auto narrow = hn::LoadU(hn::Rebind<float, decltype(doubles)>(), x + i + v * kWidth);
@@ -45,6 +46,7 @@ void update(const ops::AdamW& op, int64_t first, int64_t end, float decay) {
   Bf16* working = op.working.empty() ? nullptr : op.working.as<Bf16>() + first;
 
   for_each_vector(end - first, [&](int64_t i, int64_t n) STRATA_INLINE {
+    prefetch_next_page(gradient + i, master + i, first_moment + i, second_moment + i);
     const Vector g = load(gradient + i, n) * broadcast(c.gradient_scale);
     Vector m = load(first_moment + i, n);
     m = m + (g - m) * broadcast(c.one_minus_beta1);

@@ -55,14 +55,17 @@ void pack_rows(const ConstTensor& block, int64_t first, int64_t end, float* to) 
 template <int64_t Width, typename T>
 void pack_panels(const ConstTensor& block, int64_t first, int64_t end, float* to) {
   const hn::CappedTag<float, std::min(Width, kLanes)> tag;
-  const int64_t columns = block.columns, panel_size = block.rows * Width;
+  const int64_t columns = block.columns, stride = block.stride, panel_size = block.rows * Width;
   for (int64_t row = first; row < end; ++row) {
     const T* in = row_of<T>(block, row);
     float* out = to + row * Width;
     int64_t left = columns;
     for (; left >= Width; left -= Width, in += Width, out += panel_size) {
       STRATA_UNROLL
-      for (int64_t i = 0; i < Width; i += hn::MaxLanes(tag)) hn::StoreU(load_as(tag, in + i), tag, out + i);
+      for (int64_t i = 0; i < Width; i += hn::MaxLanes(tag)) {
+        hn::StoreU(load_as(tag, in + i), tag, out + i);
+        if (Width > kLanes) prefetch_far(in + i + 4 * stride);  // strips of a are fetched already
+      }
     }
     if (left > 0) convert(in, out, left);
   }

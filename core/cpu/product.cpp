@@ -25,7 +25,7 @@ namespace {
 constexpr int64_t kTileRows = kHas32Registers ? 8 : 4;
 constexpr int64_t kTileVectors = 3;
 constexpr int64_t kTileColumns = kTileVectors * kLanes;
-constexpr int64_t kStageDepth = 256;
+constexpr int64_t kStageDepth = 384;
 constexpr int64_t kStepsPerPrefetch = kStageDepth / LineOffsets::kCount;
 constexpr int64_t kMostColumns = 768;
 constexpr int64_t kStripStride = kStageDepth + 16;  // keeps a tile's rows in different cache sets
@@ -223,9 +223,9 @@ void compute(const Product& p, const Assignment& part, ThreadMemory& memory) {
 }
 
 Extent largest_task(const Product& p) {
-  // The block of b gets five eighths of the cache. Not every system tells its size.
+  // The block of b gets half of the cache. Not every system tells its size.
   static const int64_t cache_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  const int64_t block_bytes = (cache_bytes > 0 ? cache_bytes : int64_t{1} << 19) * 5 / 8;
+  const int64_t block_bytes = (cache_bytes > 0 ? cache_bytes : int64_t{1} << 19) / 2;
   return {p.c.dtype == DType::f32 ? p.c.rows : kMostBf16Rows,
           std::clamp(block_bytes / (kStageDepth * size_of(DType::f32)), kTileColumns, kMostColumns)};
 }

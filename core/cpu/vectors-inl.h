@@ -13,6 +13,7 @@
 #include <hwy/highway.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <limits>
 
@@ -120,6 +121,17 @@ HWY_INLINE void add_to(const From* from, To* to, int64_t size) {
                             STRATA_INLINE { store(load(to + i, n) + load(from + i, n), to + i, n); });
 }
 
+// Starts to fetch memory into the second-level cache. The address need not be valid.
+HWY_INLINE void prefetch_far(const void* address) {
+  __builtin_prefetch(address, 0, 2);
+}
+
+// For loops that stream through these arrays. The processor's own prefetcher stops at the end of each page.
+template <typename... T>
+HWY_INLINE void prefetch_next_page(const T*... positions) {
+  (prefetch_far(positions + 4096 / sizeof(T)), ...);
+}
+
 template <typename T, typename Byte>
 HWY_INLINE auto* row_of(const TensorView<Byte>& matrix, int64_t row) {
   return matrix.template as<T>() + row * matrix.stride;
@@ -150,37 +162,56 @@ HWY_INLINE Vector exponential(Vector x) {
   return hn::IfThenZeroElse(negligible, series * hn::BitCast(kFloats, power));
 }
 
-// to[column][row] = from[row][column]
-template <typename T>
-HWY_INLINE void transpose(const T* from, int64_t from_stride, int64_t rows, int64_t columns, float* to,
-                          int64_t to_stride) {
-  const auto move_singly = [&](int64_t row, int64_t first_column) STRATA_INLINE {
-    for (int64_t column = first_column; column < columns; ++column) {
-      const auto value = load_as(hn::CappedTag<float, 1>(), from + row * from_stride + column);
-      to[column * to_stride + row] = hn::GetLane(value);
-    }
-  };
-  int64_t row = 0;
+// Seen as one array, each round rotates the bits of an element's index by one place.
+HWY_INLINE void transpose_square([[maybe_unused]] Vector (&rows)[kLanes]) {
 #if HWY_TARGET != HWY_SCALAR
-  const hn::FixedTag<float, 4> four;
-  for (; row + 4 <= rows; row += 4) {
-    int64_t column = 0;
-    for (; column + 4 <= columns; column += 4) {
-      const T* in = from + row * from_stride + column;
-      const auto a = load_as(four, in), b = load_as(four, in + from_stride);
-      const auto c = load_as(four, in + 2 * from_stride), d = load_as(four, in + 3 * from_stride);
-      const auto ac_low = hn::InterleaveLower(four, a, c), ac_high = hn::InterleaveUpper(four, a, c);
-      const auto bd_low = hn::InterleaveLower(four, b, d), bd_high = hn::InterleaveUpper(four, b, d);
-      float* out = to + column * to_stride + row;
-      hn::StoreU(hn::InterleaveLower(four, ac_low, bd_low), four, out);
-      hn::StoreU(hn::InterleaveUpper(four, ac_low, bd_low), four, out + to_stride);
-      hn::StoreU(hn::InterleaveLower(four, ac_high, bd_high), four, out + 2 * to_stride);
-      hn::StoreU(hn::InterleaveUpper(four, ac_high, bd_high), four, out + 3 * to_stride);
+  STRATA_UNROLL
+  for (int round = 0; round < std::countr_zero(uint64_t{kLanes}); ++round) {
+    Vector dealt[kLanes];
+    STRATA_UNROLL
+    for (int64_t i = 0; i < kLanes / 2; ++i) {
+      dealt[i] = hn::ConcatEven(kFloats, rows[2 * i + 1], rows[2 * i]);
+      dealt[i + kLanes / 2] = hn::ConcatOdd(kFloats, rows[2 * i + 1], rows[2 * i]);
     }
-    for (int64_t i = 0; i < 4; ++i) move_singly(row + i, column);
+    STRATA_UNROLL
+    for (int64_t i = 0; i < kLanes; ++i) rows[i] = dealt[i];
   }
 #endif
-  for (; row < rows; ++row) move_singly(row, 0);
+}
+
+template <typename T>
+HWY_NOINLINE void transpose_edge(const T* from, int64_t from_stride, int64_t rows, int64_t columns, float* to,
+                                 int64_t to_stride) {
+  Vector square[kLanes];
+  for (int64_t i = 0; i < kLanes; ++i) square[i] = i < rows ? load(from + i * from_stride, columns) : zeros();
+  transpose_square(square);
+  for (int64_t i = 0; i < columns; ++i) store(square[i], to + i * to_stride, rows);
+}
+
+// to[column][row] = from[row][column]
+template <typename T>
+HWY_NOINLINE void transpose(const T* from, int64_t from_stride, int64_t rows, int64_t columns, float* to,
+                            int64_t to_stride) {
+  for (int64_t row = 0; row < rows; row += kLanes) {
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      const T* in = from + row * from_stride + column;
+      float* out = to + column * to_stride + row;
+      if (row + kLanes > rows || column + kLanes > columns) {
+        transpose_edge(in, from_stride, std::min(kLanes, rows - row), std::min(kLanes, columns - column), out,
+                       to_stride);
+        continue;
+      }
+      Vector square[kLanes];
+      STRATA_UNROLL
+      for (int64_t i = 0; i < kLanes; ++i, in += from_stride) {
+        square[i] = load(in);
+        prefetch_far(in + kLanes * from_stride);
+      }
+      transpose_square(square);
+      STRATA_UNROLL
+      for (int64_t i = 0; i < kLanes; ++i, out += to_stride) store(square[i], out);
+    }
+  }
 }
 
 // sum += a * b. Left to choose among x86's three forms of this, GCC moves sums between registers and spills

@@ -1,1 +1,1 @@
-strata_test(cpu SOURCES cpu_test.cpp LIBRARIES strata_cpu strata_conformance)
+strata_test(cpu SOURCES device_test.cpp kernels_test.cpp LIBRARIES strata_cpu strata_conformance)

@@ -1,0 +1,160 @@
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <cstring>
+#include <deque>
+
+#include "core/conformance/checks.h"
+#include "core/conformance/conformance.h"
+#include "core/cpu/cpu_device.h"
+#include "core/cpu/product_schedule.h"
+#include "core/random.h"
+
+namespace strata {
+namespace {
+
+using namespace conformance;
+
+template <typename Details>
+void add_case(std::vector<Case>& cases, const std::string& name, int64_t tokens,
+              void (*check)(Trial&, const Details&), const Details& details) {
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    cases.push_back({name + "_" + std::string(name_of(dtype)), false, [=](Device& device) {
+                       Trial trial(device, {dtype, Layout::strided, tokens}, 1);
+                       check(trial, details);
+                     }});
+  }
+}
+
+// The suite, and shapes that cross the edges of this back end's stages, strips, blocks and tasks all at once.
+std::vector<Case> all_cases() {
+  std::vector<Case> cases = kernel_cases(Depth::full);
+  add_case(cases, "linear_blocks", 70, check_linear, {.in = 401, .out = 790, .bias = true, .residual = true});
+  add_case(cases, "linear_tall", 1100, check_linear, {.in = 20, .out = 50, .bias = true, .residual = true});
+  add_case(cases, "input_blocks", 70, check_linear_backward_input, {.in = 790, .out = 401});
+  add_case(cases, "weights_blocks", 401, check_linear_backward_weights,
+           {.in = 790, .out = 70, .bias = true, .accumulate = true});
+  add_case(cases, "norm_tasks", 300, check_norm_backward,
+           {.kind = ops::NormKind::layer, .width = 700, .bias = true});
+  add_case(cases, "attention_whole_groups", 157, check_attention,
+           {{6, 3, 16, 0, 0.25F}, {130, 7, 9, 11}, true});
+  return cases;
+}
+
+void expect_conforms(const CpuOptions& options) {
+  const auto device = open_cpu_device(options);
+  for (const Case& test_case : all_cases()) EXPECT_EQ(run_case(*device, test_case), "") << test_case.name;
+}
+
+class EveryInstructionSet : public testing::TestWithParam<std::string> {
+  void SetUp() override { select_cpu_instruction_set(GetParam()); }
+  void TearDown() override { select_cpu_instruction_set(""); }
+};
+
+// Each case also runs twice, and must give the same bits.
+TEST_P(EveryInstructionSet, Conforms) {
+  EXPECT_EQ(open_cpu_device({.threads = 3})->info().description.find("CPU, 3 threads, " + GetParam()), 0);
+  expect_conforms({.threads = 3, .native_bf16 = false});
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, EveryInstructionSet, testing::ValuesIn(cpu_instruction_sets()));
+
+TEST(CpuKernels, ConformOnOneThread) {
+  expect_conforms({.threads = 1});
+}
+
+// Without bf16 hardware oneDNN emulates it with AVX-512, and declines elsewhere.
+TEST(CpuKernels, ConformWithNativeProducts) {
+  expect_conforms({.threads = 3, .native_bf16 = true});
+}
+
+Tensor view(std::vector<float>& values, int64_t rows) {
+  return Tensor::matrix(reinterpret_cast<std::byte*>(values.data()), DType::f32, rows,
+                        std::ssize(values) / rows);
+}
+
+void run(int threads, std::initializer_list<Op> ops) {
+  const auto device = open_cpu_device({.threads = threads});
+  const auto stream = device->create_stream(StreamKind::compute);
+  for (const Op& op : ops) {
+    const auto scratch = device->allocate(Tier::device, device->scratch_bytes(op));
+    stream->set_scratch(scratch->bytes());
+    stream->launch(op);
+    stream->synchronize();
+  }
+}
+
+// With more threads than cores some fall behind, and others take their rows.
+TEST(CpuKernels, ProductsGiveTheSameBitsOnAnyThreads) {
+  constexpr int64_t kRows = 2000, kDepth = 2000, kColumns = 100;
+  std::vector<float> x(kRows * kDepth), weight(kColumns * kDepth), expected(kRows * kColumns);
+  for (size_t i = 0; i < x.size(); ++i) x[i] = static_cast<float>(random_uniform(1, i) - 0.5);
+  for (size_t i = 0; i < weight.size(); ++i) weight[i] = static_cast<float>(random_uniform(2, i) - 0.5);
+  run(1, {ops::Linear{.x = view(x, kRows), .weight = view(weight, kColumns), .y = view(expected, kRows)}});
+  for (const int threads : {2, 3, 4, 5, 7, 16}) {
+    std::vector<float> y(expected.size(), NAN);
+    run(threads, {ops::Linear{.x = view(x, kRows), .weight = view(weight, kColumns), .y = view(y, kRows)}});
+    EXPECT_TRUE(y == expected) << threads << " threads";
+  }
+}
+
+TEST(CpuKernels, AdamWKeepsDenormalsAfterAKernelThatFlushesThem) {
+  std::vector<float> gradient = {0x1p-70F}, master = {1}, m = {0}, v = {0}, y = {0};
+  const ops::AdamWCoefficients coefficients = {.one_minus_beta2 = 0.5F, .epsilon = 1};
+  run(1, {ops::Activation{.x = view(master, 1), .y = view(y, 1)},
+          ops::AdamW{coefficients, 0, view(gradient, 1), view(master, 1), view(m, 1), view(v, 1)}});
+  EXPECT_EQ(v[0], 0x1p-141F);
+}
+
+// Threads take turns at random. Each holds two strips, as the product does, and steals when it has none.
+TEST(StripQueue, EachRowGetsEachStageOnceAndInOrder) {
+  struct Thread {
+    cpu::StripQueue queue;
+    std::deque<cpu::Strip> held;
+  };
+  int64_t thefts = 0;
+  for (uint64_t seed = 0; seed < 200; ++seed) {
+    const auto rows = static_cast<int64_t>(1 + random_bits(seed, 0) % 1500);
+    const auto stages = static_cast<int64_t>(1 + random_bits(seed, 1) % 5);
+    std::vector<int64_t> stages_done(rows);
+    Thread threads[3];
+    const auto take_strips = [](Thread& thread) {
+      for (std::optional<cpu::Strip> strip; thread.held.size() < 2 && (strip = thread.queue.next());)
+        thread.held.push_back(*strip);
+    };
+    threads[0].queue.assign({.rows = rows}, stages);
+    take_strips(threads[0]);
+
+    for (uint64_t turn = 1; !threads[0].held.empty() || !threads[1].held.empty() || !threads[2].held.empty();
+         ++turn) {
+      Thread& thread = threads[random_bits(seed, 2 * turn) % 3];
+      if (!thread.held.empty()) {
+        const cpu::Strip strip = thread.held.front();
+        thread.held.pop_front();
+        for (int64_t row = strip.top; row < strip.top + strip.rows; ++row)
+          ASSERT_EQ(stages_done.at(row)++, strip.stage) << "seed " << seed;
+      } else if (const auto stolen = threads[random_bits(seed, 2 * turn + 1) % 3].queue.steal()) {
+        thread.queue.assign(*stolen, stages);
+        ++thefts;
+      }
+      take_strips(thread);
+    }
+    EXPECT_EQ(stages_done, std::vector<int64_t>(rows, stages)) << "seed " << seed;
+  }
+  EXPECT_GT(thefts, 200);
+}
+
+TEST(ProductTasks, KeepEveryThreadBusy) {
+  for (const int64_t threads : {1, 2, 3, 8, 64}) {
+    for (const cpu::Extent result : {cpu::Extent{2048, 768}, {1024, 50304}, {576, 1536}}) {
+      const cpu::Extent size = cpu::choose_task_size(result, {8, 48}, {result.rows, 400}, threads);
+      const int64_t tasks = divide_up(result.rows, size.rows) * divide_up(result.columns, size.columns);
+      const int64_t capacity = round_up(tasks, threads) * size.rows * size.columns;
+      EXPECT_LE(size.columns, 400);
+      EXPECT_GE(10 * result.rows * result.columns, 9 * capacity) << threads << " threads, " << result.columns;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace strata
