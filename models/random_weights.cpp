@@ -1,7 +1,5 @@
 #include "models/random_weights.h"
 
-#include <omp.h>
-
 #include <algorithm>
 #include <cmath>
 #include <numbers>
@@ -28,8 +26,6 @@ void draw_weights(const Parameter& parameter, uint64_t seed, int64_t first, std:
     if (2 * pair >= first) values[2 * pair - first] = initializer.mean + radius * cosine;
     if (2 * pair + 1 < end) values[2 * pair + 1 - first] = initializer.mean + radius * sine;
   }
-  // With more threads alive than cores, OpenMP makes the kernels' threads sleep between all their loops.
-  omp_pause_resource_all(omp_pause_soft);
 }
 
 }  // namespace strata

@@ -19,6 +19,6 @@ target_compile_definitions(strata_cpu_dependencies INTERFACE
 strata_library(cpu
   SOURCES activation.cpp attention.cpp cpu_device.cpp cpu_stream.cpp cross_entropy.cpp elementwise.cpp
           host.cpp host_collectives.cpp kernels.cpp linear.cpp native_products.cpp norm.cpp optimizer.cpp
-          product.cpp product_schedule.cpp workers.cpp
+          product.cpp product_schedule.cpp thread_pool.cpp workers.cpp
   PUBLIC strata_core
   PRIVATE strata_cpu_dependencies)

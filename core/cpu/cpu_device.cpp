@@ -62,7 +62,9 @@ class CpuDevice final : public Device {
         disturbance_seed_(options.disturbance_seed) {
     const std::string instruction_set = cpu_instruction_sets().front();
     const bool has_bf16 = instruction_set == "AVX-512" && cpu::has_native_bf16();
-    native_bf16_ = options.native_bf16.value_or(has_bf16);
+    if (options.native_bf16.value_or(has_bf16)) {
+      native_use_ = options.native_bf16 ? cpu::NativeUse::all : cpu::NativeUse::large;
+    }
     const HostMemory memory = host_memory();
     info_ = {.kind = "cpu",
              .description = fmt::format("CPU, {} thread{}, {}{}", threads_, threads_ == 1 ? "" : "s",
@@ -85,7 +87,7 @@ class CpuDevice final : public Device {
   std::unique_ptr<Stream> create_stream(StreamKind) override {
     std::optional<uint64_t> key;
     if (disturbance_seed_) key = random_bits(*disturbance_seed_, streams_created_++);
-    return std::make_unique<cpu::CpuStream>(group_, threads_, native_bf16_, key);
+    return std::make_unique<cpu::CpuStream>(group_, threads_, native_use_, key);
   }
 
   std::unique_ptr<Event> create_event(Timing) override { return std::make_unique<cpu::CpuEvent>(group_); }
@@ -101,7 +103,7 @@ class CpuDevice final : public Device {
  private:
   int threads_;
   std::optional<uint64_t> disturbance_seed_;
-  bool native_bf16_ = false;
+  cpu::NativeUse native_use_ = cpu::NativeUse::none;
   DeviceInfo info_;
   cpu::StreamGroup group_;
   std::atomic<uint64_t> streams_created_ = 0;

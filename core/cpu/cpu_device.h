@@ -16,7 +16,8 @@ struct CpuOptions {
   // For tests: streams pause at random before their work, and new memory is filled with NaN.
   std::optional<uint64_t> disturbance_seed;
 
-  // For tests: whether bf16 products go to oneDNN. By default they do where the hardware has bf16.
+  // For tests: whether all bf16 products go to oneDNN, or none. By default large ones do where the hardware
+  // has bf16.
   std::optional<bool> native_bf16;
 };
 

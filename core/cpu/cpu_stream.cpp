@@ -27,10 +27,10 @@ double CpuEvent::seconds_since(const Event& earlier) const {
   return std::chrono::duration<double>(*time_ - *dynamic_cast<const CpuEvent&>(earlier).time_).count();
 }
 
-CpuStream::CpuStream(StreamGroup& group, int threads, bool native_bf16,
+CpuStream::CpuStream(StreamGroup& group, int threads, NativeUse native_use,
                      std::optional<uint64_t> disturbance_key)
     : group_(group),
-      kernels_(threads, native_bf16),
+      kernels_(threads, native_use),
       disturbance_key_(disturbance_key),
       ring_(kRingSize),
       thread_([this] { serve(); }) {}

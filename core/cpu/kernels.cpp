@@ -64,7 +64,8 @@ void Kernels::run(const Op& op, std::span<std::byte> scratch) {
                 scratch.size());
   }
   check_indices(op);
-  const Workers workers(threads_, scratch, denormals_in(op));
+  // Once oneDNN has started OpenMP's threads they spin between its calls, so the other kernels use them too.
+  const Workers workers(threads_, native_.has_started() ? nullptr : &pool_, scratch, denormals_in(op));
   std::visit([&](const auto& kind) { run_kernel(kind, workers, native_); }, op);
 }
 

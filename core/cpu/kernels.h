@@ -14,7 +14,8 @@ namespace strata::cpu {
 // Runs ops for one stream, on that stream's thread.
 class Kernels {
  public:
-  Kernels(int threads, bool native_bf16) : threads_(threads), native_(threads, native_bf16) {}
+  Kernels(int threads, NativeUse native_use)
+      : threads_(threads), pool_(threads), native_(threads, native_use) {}
 
   void run(const Op& op, std::span<std::byte> scratch);
 
@@ -22,6 +23,7 @@ class Kernels {
 
  private:
   int threads_;
+  ThreadPool pool_;
   NativeProducts native_;
 };
 

@@ -14,6 +14,7 @@ namespace strata::cpu {
 namespace {
 
 constexpr size_t kMostCachedShapes = 512;
+constexpr int64_t kSmallestLargeProduct = int64_t{1} << 26;  // multiply-adds
 
 using Shape = std::array<int64_t, 10>;
 
@@ -94,12 +95,14 @@ struct NativeProducts::Cache {
   }
 };
 
-NativeProducts::NativeProducts(int threads, bool enabled) : threads_(threads), enabled_(enabled) {}
+NativeProducts::NativeProducts(int threads, NativeUse use) : threads_(threads), use_(use) {}
 
 NativeProducts::~NativeProducts() = default;
 
 bool NativeProducts::multiply(const Product& product, const Workers& workers) {
-  if (!enabled_ || product.a.dtype != DType::bf16 || product.a.empty() || product.b.empty()) return false;
+  if (use_ == NativeUse::none || product.a.dtype != DType::bf16) return false;
+  if (product.c.elements() * product.depth() < (use_ == NativeUse::all ? 1 : kSmallestLargeProduct))
+    return false;
   try {
     if (!cache_) {
       omp_set_num_threads(threads_);  // oneDNN takes its thread count from the calling thread

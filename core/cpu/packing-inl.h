@@ -16,7 +16,7 @@ namespace strata::cpu::HWY_NAMESPACE {
 // Where the first kCount cache lines of a block of some shape lie, in bytes from its start. If it has fewer,
 // the last is repeated.
 struct LineOffsets {
-  static constexpr int64_t kCount = 32;
+  static constexpr int64_t kCount = 48;
   int64_t offsets[kCount];
 
   LineOffsets(DType dtype, int64_t rows, int64_t columns, int64_t stride) {
@@ -89,9 +89,15 @@ class Packer {
   Packer(Function pack, const ConstTensor& block, float* to, int64_t slice_rows)
       : pack_(pack), block_(block), to_(to), slice_rows_(slice_rows) {}
 
-  const std::byte* next_slice() const { return block_.slice_rows(done_, 0).data; }
-  void pack_slice() { pack_until(std::min(done_ + slice_rows_, block_.rows)); }
-  void finish() { pack_until(block_.rows); }
+  const std::byte* next_slice() const { return block_.slice_rows(fetched_, 0).data; }
+
+  // Call this once next_slice() has been asked for. It is still on its way, so this packs the one before.
+  void pack_slice() {
+    pack_until(fetched_);
+    fetched_ = std::min(fetched_ + slice_rows_, block_.rows);
+  }
+
+  void finish() { pack_until(fetched_ = block_.rows); }
 
  private:
   void pack_until(int64_t end) {
@@ -103,7 +109,7 @@ class Packer {
   ConstTensor block_;
   float* to_ = nullptr;
   int64_t slice_rows_ = 0;
-  int64_t done_ = 0;
+  int64_t fetched_ = 0, done_ = 0;  // rows
 };
 
 }  // namespace strata::cpu::HWY_NAMESPACE

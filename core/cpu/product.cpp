@@ -129,7 +129,7 @@ class StripMultiplier {
         memory_(memory),
         stage_depth_(round_up(divide_up(p_.depth(), stages_of(p_)), 16)),
         slice_rows_(divide_up(p_.a_transposed ? stage_depth_ : kStripRows,
-                              divide_up(p_.c.columns, kTileColumns) * kStripRows / kTileRows)),
+                              divide_up(p_.c.columns, kTileColumns) * kStripRows / kTileRows - 1)),
         slice_lines_(p_.a.dtype, slice_rows_, p_.a_transposed ? kStripRows : stage_depth_, p_.a.stride),
         tile_lines_(DType::f32, kTileRows, kTileColumns, p_.c.stride) {}
 

@@ -27,26 +27,35 @@ class DenormalScope {
 #endif
 };
 
+struct Job {
+  TaskFunction function;
+  Denormals denormals;
+
+  static void run_task(const void* context, int64_t task, int thread) {
+    const Job& job = *static_cast<const Job*>(context);
+    const DenormalScope scope(job.denormals);
+    job.function.call(job.function.context, task, thread);
+  }
+};
+
 }  // namespace
 
-Workers::Workers(int threads, std::span<std::byte> scratch, Denormals denormals)
-    : threads_(threads), scratch_(scratch.data()), denormals_(denormals) {
+Workers::Workers(int threads, ThreadPool* pool, std::span<std::byte> scratch, Denormals denormals)
+    : threads_(threads), pool_(pool), scratch_(scratch.data()), denormals_(denormals) {
   const uintptr_t gap = -reinterpret_cast<uintptr_t>(scratch_) % kCacheLineBytes;
   if (gap < scratch.size()) scratch_ += gap;
 }
 
-void Workers::run(int64_t tasks, const void* body, void (*call)(const void*, int64_t, int)) const {
-  const auto run_task = [&](int64_t task, int thread) {
-    const DenormalScope scope(denormals_);
-    call(body, task, thread);
-  };
+void Workers::run(int64_t tasks, TaskFunction function) const {
+  const Job job = {function, denormals_};
   if (tasks <= 1 || threads_ == 1) {
-    for (int64_t task = 0; task < tasks; ++task) run_task(task, 0);
-    return;
-  }
-  // The team always has the same size, because OpenMP ends the threads that a smaller one leaves out.
+    for (int64_t task = 0; task < tasks; ++task) Job::run_task(&job, task, 0);
+  } else if (pool_ != nullptr) {
+    pool_->run(tasks, {Job::run_task, &job});
+  } else {
 #pragma omp parallel for schedule(dynamic) num_threads(threads_)
-  for (int64_t task = 0; task < tasks; ++task) run_task(task, omp_get_thread_num());
+    for (int64_t task = 0; task < tasks; ++task) Job::run_task(&job, task, omp_get_thread_num());
+  }
 }
 
 }  // namespace strata::cpu

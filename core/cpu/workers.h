@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 
+#include "core/cpu/thread_pool.h"
 #include "core/tensor.h"
 
 namespace strata::cpu {
@@ -17,7 +18,8 @@ enum class Denormals : uint8_t { keep, may_flush };
 // The threads that run a kernel, and its scratch memory.
 class Workers {
  public:
-  Workers(int threads, std::span<std::byte> scratch, Denormals denormals);
+  // Without a pool the threads are OpenMP's.
+  Workers(int threads, ThreadPool* pool, std::span<std::byte> scratch, Denormals denormals);
 
   int threads() const { return threads_; }
 
@@ -30,9 +32,10 @@ class Workers {
   // Calls body(task, thread) for each task, on whichever thread is free. `body` does not throw.
   template <typename Body>
   void for_each_task(int64_t tasks, const Body& body) const {
-    run(tasks, &body, [](const void* erased, int64_t task, int thread) {
-      (*static_cast<const Body*>(erased))(task, thread);
-    });
+    const auto call = [](const void* context, int64_t task, int thread) {
+      (*static_cast<const Body*>(context))(task, thread);
+    };
+    run(tasks, {call, &body});
   }
 
   // Calls body(first, end) for consecutive ranges that cover `count` items of `item_elements` each.
@@ -54,9 +57,10 @@ class Workers {
   static constexpr int64_t kTaskElements = int64_t{1} << 16;
 
  private:
-  void run(int64_t tasks, const void* body, void (*call)(const void*, int64_t, int)) const;
+  void run(int64_t tasks, TaskFunction function) const;
 
   int threads_;
+  ThreadPool* pool_;
   std::byte* scratch_;
   Denormals denormals_;
 };

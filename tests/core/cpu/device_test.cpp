@@ -3,12 +3,14 @@
 
 #include <cmath>
 #include <future>
+#include <latch>
 #include <thread>
 
 #include "core/conformance/conformance.h"
 #include "core/cpu/cpu_device.h"
 #include "core/cpu/cpu_stream.h"
 #include "core/cpu/host.h"
+#include "core/cpu/thread_pool.h"
 #include "core/error.h"
 #include "tests/support.h"
 
@@ -122,6 +124,36 @@ TEST(CpuDevice, AnImpossibleArenaIsAnError) {
 
 TEST(CpuDevice, AnUnknownInstructionSetIsRefused) {
   EXPECT_TRUE(refused([] { select_cpu_instruction_set("MMX"); }, {"MMX"}));
+}
+
+TEST(ThreadPool, RunsEachTaskOnceOnAThreadOfItsOwn) {
+  struct Tally {
+    mutable int runs[40] = {};
+    mutable std::atomic<int> busy[4] = {};
+  };
+  const auto count = [](const void* context, int64_t task, int thread) {
+    const Tally& tally = *static_cast<const Tally*>(context);
+    EXPECT_EQ(++tally.busy[thread], 1);
+    if (task == 38) std::this_thread::sleep_for(std::chrono::milliseconds(1));  // the others fall asleep
+    ++tally.runs[task];
+    --tally.busy[thread];
+  };
+  cpu::ThreadPool pool(4);
+  for (int round = 0; round < 2000; ++round) {
+    const Tally tally;
+    pool.run(round % 40, {count, &tally});
+    for (int task = 0; task < 40; ++task) ASSERT_EQ(tally.runs[task], task < round % 40 ? 1 : 0) << round;
+  }
+}
+
+TEST(ThreadPool, RunsTasksAtTheSameTime) {
+  std::latch all_started(3);
+  std::latch* latch = &all_started;
+  const auto meet = [](const void* context, int64_t, int) {
+    (*static_cast<std::latch* const*>(context))->arrive_and_wait();
+  };
+  cpu::ThreadPool(3).run(3, {meet, &latch});
+  EXPECT_TRUE(all_started.try_wait());
 }
 
 TEST(Host, CoresFollowTheAffinityMask) {
