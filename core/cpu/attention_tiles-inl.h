@@ -62,7 +62,6 @@ HWY_NOINLINE void multiply_tile(const SmallProduct& p, int64_t top, int64_t left
   const float* b = p.b + left;
   float* c = p.c + top * stride + left;
   Tile<Rows, Vectors> tile;
-  tile.clear();
   for (int64_t k = p.depth; k > 0; --k, a += a_step, b += stride) tile.add_outer_product(a, a_stride, b);
   if (p.accumulate) tile.add(c, stride);
   tile.write(c, stride);

@@ -87,7 +87,6 @@ template <int64_t Stride, int64_t Step>
 HWY_NOINLINE void multiply_tile(const float* a, const float* b, int64_t depth, Upcoming first,
                                 Upcoming second, const TileResult& to) {
   Tile<kTileRows, kTileVectors> tile;
-  tile.clear();
   for (int64_t line = 0; depth >= kStepsPerPrefetch; depth -= kStepsPerPrefetch, ++line) {
     STRATA_UNROLL
     for (int64_t step = 0; step < kStepsPerPrefetch; ++step, a += Step, b += kTileColumns) {

@@ -224,7 +224,7 @@ HWY_INLINE void multiply_add_in_place(Vector a, Vector b, Vector& sum) {
 #endif
 }
 
-// A block of a matrix product that lives in registers.
+// A block of a matrix product that lives in registers. It starts at zero.
 template <int Rows, int Vectors>
 struct Tile {
   Vector sums[Rows][Vectors];
@@ -238,7 +238,7 @@ struct Tile {
     }
   }
 
-  HWY_INLINE void clear() {
+  HWY_INLINE Tile() {
     for_each([](Vector& sum, int64_t, int64_t) STRATA_INLINE { sum = zeros(); });
   }
 
