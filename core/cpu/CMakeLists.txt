@@ -22,3 +22,6 @@ strata_library(cpu
           product.cpp product_schedule.cpp thread_pool.cpp workers.cpp
   PUBLIC strata_core
   PRIVATE strata_cpu_dependencies)
+
+# On aarch64 GCC hoists a product's loads until its sums spill from the registers. On x86 this pass is off.
+target_compile_options(strata_cpu PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
