@@ -1,6 +1,5 @@
 // Times each CPU kernel at the shapes of GPT-2 124M and SmolLM2-135M on 4 x 512 tokens, as a share of its
-// limit: the processor's fp32 multiply-add peak, or the speed of memory. Products are also timed in oneDNN's
-// sgemm.
+// limit: the processor's multiply-add peak, or the speed of memory. Products are also timed in oneDNN.
 //
 //   cpu_kernels [--threads N] [--bf16] [--rounds N] [--only TEXT]
 
@@ -13,6 +12,7 @@
 #include <cstdio>
 #include <functional>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "benchmarks/cpu_kernels_limits.h"
@@ -52,12 +52,14 @@ class Bench {
   explicit Bench(const Options& options)
       : options_(options),
         device_(open_cpu_device({.threads = options.threads})),
+        onednn_(open_cpu_device({.threads = options.threads, .bf16_products = cpu::Bf16Products::onednn})),
         arena_(device_->allocate(Tier::device, int64_t{1} << 30)),
-        stream_(device_->create_stream(StreamKind::compute)) {
+        stream_(device_->create_stream(StreamKind::compute)),
+        onednn_stream_(onednn_->create_stream(StreamKind::compute)) {
     omp_set_num_threads(options.threads);
     double flops = 0;
     for (int round = 0; round < 4 * options.rounds; ++round) {
-      const double seconds = seconds_of([&] { flops = run_multiply_adds(options.threads); });
+      const double seconds = seconds_of([&] { flops = run_multiply_adds(options.dtype, options.threads); });
       peak_flops_ = std::max(peak_flops_, flops / seconds);
     }
     const Tensor x = matrix(1, int64_t{1} << 26, DType::f32), y = matrix(1, x.columns, DType::f32);
@@ -65,9 +67,8 @@ class Bench {
         best_of([&] { add_arrays(x.as<float>(), y.as<float>(), x.columns, options.threads); });
     peak_bytes_ = 3 * static_cast<double>(x.extent_bytes()) / seconds;
     used_bytes_ = 0;
-    fmt::print("{}: {:.0f} GFLOP/s in fp32, {:.1f} GB/s. Best of {} rounds in {}.\n",
-               device_->info().description, peak_flops_ / 1e9, peak_bytes_ / 1e9, options.rounds,
-               name_of(options.dtype));
+    fmt::print("{}: {:.0f} GFLOP/s, {:.1f} GB/s. Best of {} rounds in {}.\n", device_->info().description,
+               peak_flops_ / 1e9, peak_bytes_ / 1e9, options.rounds, name_of(options.dtype));
   }
 
   // Whether to time the group of kernels. The tensors of the group before are given up.
@@ -98,12 +99,16 @@ class Bench {
     return tensor;
   }
 
-  void time_arithmetic(const Op& op, int64_t flops, const std::function<void()>& peer = {}) {
+  void time_arithmetic(const Op& op, int64_t flops, const std::function<void()>& sgemm = {}) {
     const double seconds = time(op);
     const auto work = static_cast<double>(flops);
     fmt::print("{:7.0f} GFLOP/s {:4.0f}%", work / seconds / 1e9, 100 * work / seconds / peak_flops_);
-    if (peer && options_.dtype == DType::f32)
-      fmt::print("   oneDNN {:3.0f}%", 100 * work / best_of(peer) / peak_flops_);
+    if (sgemm) {
+      const double peer_seconds =
+          options_.dtype == DType::f32 ? best_of(sgemm) : time_on(*onednn_stream_, op);
+      fmt::print("   oneDNN {:3.0f}%", 100 * work / peer_seconds / peak_flops_);
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));  // until OpenMP's threads stop spinning
+    }
     fmt::print("\n");
   }
 
@@ -131,21 +136,25 @@ class Bench {
     return best;
   }
 
-  double time(const Op& op) {
+  double time_on(Stream& stream, const Op& op) {
     const auto scratch = device_->allocate(Tier::device, device_->scratch_bytes(op));
-    stream_->set_scratch(scratch->bytes());
-    const double seconds = best_of([&] {
-      stream_->launch(op);
-      stream_->synchronize();
+    stream.set_scratch(scratch->bytes());
+    return best_of([&] {
+      stream.launch(op);
+      stream.synchronize();
     });
+  }
+
+  double time(const Op& op) {
+    const double seconds = time_on(*stream_, op);
     fmt::print("{:<20}{:<24}{:8.2f} ms", group_, name_of(op), seconds * 1e3);
     return seconds;
   }
 
   Options options_;
-  std::unique_ptr<Device> device_;
+  std::unique_ptr<Device> device_, onednn_;
   std::unique_ptr<Arena> arena_;
-  std::unique_ptr<Stream> stream_;
+  std::unique_ptr<Stream> stream_, onednn_stream_;
   int64_t used_bytes_ = 0;
   std::string group_;
   double peak_flops_ = 0;

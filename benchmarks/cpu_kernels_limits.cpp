@@ -4,14 +4,15 @@
 #define HWY_TARGET_INCLUDE "benchmarks/cpu_kernels_limits.cpp"
 #include <hwy/foreach_target.h>
 
-#include "core/cpu/vectors-inl.h"
+#include "core/cpu/tiles-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace strata::cpu::HWY_NAMESPACE {
 namespace {
 
 // `sink` keeps the compiler from knowing the operands or dropping the result.
-int64_t multiply_add(volatile float& sink) {
+template <typename Format>
+int64_t multiply_add_in(volatile float& sink) {
   constexpr int kSums = kHas32Registers ? 24 : 12;
   constexpr int64_t kSteps = 1 << 20;
   const Vector factor = broadcast(sink);
@@ -19,10 +20,15 @@ int64_t multiply_add(volatile float& sink) {
   tile.for_each([&](Vector& sum, int64_t, int64_t) STRATA_INLINE { sum = broadcast(sink); });
   for (int64_t step = 0; step < kSteps; ++step) {
     tile.for_each([&](Vector& sum, int64_t, int64_t)
-                      STRATA_INLINE { multiply_add_in_place(factor, factor, sum); });
+                      STRATA_INLINE { Format::multiply_add(factor, factor, sum); });
   }
   tile.for_each([&](Vector& sum, int64_t, int64_t) STRATA_INLINE { sink = sum_of(sum); });
-  return 2 * kSteps * kSums * kLanes;
+  return 2 * kSteps * kSums * kLanes * Format::kPerWord;
+}
+
+int64_t multiply_add(DType dtype, Bf16Products products, volatile float& sink) {
+  return with_format(dtype, products,
+                     [&]<typename Format>(Format, auto) { return multiply_add_in<Format>(sink); });
 }
 
 void add(const float* x, float* y, int64_t count) {
@@ -42,13 +48,13 @@ HWY_EXPORT(add);
 
 }  // namespace cpu
 
-double run_multiply_adds(int threads) {
+double run_multiply_adds(DType dtype, int threads) {
   using namespace cpu;
   int64_t operations = 0;
 #pragma omp parallel num_threads(threads) reduction(+ : operations)
   {
     volatile float sink = 0.3F;
-    operations += HWY_DYNAMIC_DISPATCH(multiply_add)(sink);
+    operations += HWY_DYNAMIC_DISPATCH(multiply_add)(dtype, best_bf16_products(), sink);
   }
   return static_cast<double>(operations);
 }

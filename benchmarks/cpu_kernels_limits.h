@@ -4,10 +4,13 @@
 
 #include <cstdint>
 
+#include "core/tensor.h"
+
 namespace strata {
 
-// Keeps each thread's fp32 multiply-add units full for a few milliseconds. Returns the operations done.
-double run_multiply_adds(int threads);
+// Keeps each thread's multiply-add units full for a few milliseconds, with the vector instructions that the
+// kernels use for `dtype`. Returns the operations done.
+double run_multiply_adds(DType dtype, int threads);
 
 // y += x
 void add_arrays(const float* x, float* y, int64_t count, int threads);

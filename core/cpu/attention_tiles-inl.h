@@ -10,8 +10,7 @@
 #define STRATA_CPU_ATTENTION_TILES_INL_H
 #endif
 
-#include "core/cpu/vectors-inl.h"
-#include "core/cpu/workers.h"
+#include "core/cpu/transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace strata::cpu::HWY_NAMESPACE {
@@ -45,9 +44,9 @@ class Lookahead {
   int count_ = 0, current_ = 0;
 };
 
-// c (+)= a b, on small fp32 matrices. `columns` is a whole number of vectors.
+// c (+)= a b, where a and b are small matrices of words. `columns` is a whole number of vectors.
 struct SmallProduct {
-  const float* a;  // element (row, k) is at row * a_stride + k * a_step
+  const float* a;  // word (row, k) is at row * a_stride + k * a_step
   int64_t a_stride, a_step;
   const float* b;  // [depth, columns]
   float* c;        // [rows, columns]
@@ -55,41 +54,44 @@ struct SmallProduct {
   bool accumulate;
 };
 
-template <int Rows, int Vectors>
+template <typename Format, int Rows, int Vectors>
 HWY_NOINLINE void multiply_tile(const SmallProduct& p, int64_t top, int64_t left) {
   const int64_t a_stride = p.a_stride, a_step = p.a_step, stride = p.columns;
   const float* a = p.a + top * a_stride;
   const float* b = p.b + left;
   float* c = p.c + top * stride + left;
-  Tile<Rows, Vectors> tile;
+  Tile<Rows, Vectors, Format> tile;
   for (int64_t k = p.depth; k > 0; --k, a += a_step, b += stride) tile.add_outer_product(a, a_stride, b);
   if (p.accumulate) tile.add(c, stride);
   tile.write(c, stride);
 }
 
-template <int Vectors>
+template <typename Format, int Vectors>
 void multiply_columns(const SmallProduct& p, int64_t left, Lookahead& lookahead) {
   int64_t top = 0;
   for (; top + 6 <= p.rows; top += 6) {
     lookahead.advance();
-    multiply_tile<6, Vectors>(p, top, left);
+    multiply_tile<Format, 6, Vectors>(p, top, left);
   }
   if (top + 4 <= p.rows) {
-    multiply_tile<4, Vectors>(p, top, left);
+    multiply_tile<Format, 4, Vectors>(p, top, left);
     top += 4;
   }
-  for (; top < p.rows; ++top) multiply_tile<1, Vectors>(p, top, left);
+  for (; top + 2 <= p.rows; top += 2) multiply_tile<Format, 2, Vectors>(p, top, left);
+  for (; top < p.rows; ++top) multiply_tile<Format, 1, Vectors>(p, top, left);
 }
 
-inline void multiply(const SmallProduct& p, Lookahead& lookahead) {
+template <typename Format>
+void multiply(const SmallProduct& p, Lookahead& lookahead) {
   int64_t left = 0;
-  for (; left + kQueries <= p.columns; left += kQueries) multiply_columns<kQueryVectors>(p, left, lookahead);
-  for (; left < p.columns; left += kLanes) multiply_columns<1>(p, left, lookahead);
+  for (; left + kQueries <= p.columns; left += kQueries)
+    multiply_columns<Format, kQueryVectors>(p, left, lookahead);
+  for (; left < p.columns; left += kLanes) multiply_columns<Format, 1>(p, left, lookahead);
 }
 
 // Positions count from the start of the document.
 struct TileSpan {
-  int64_t first_query, first_key, keys;
+  int64_t first_query, first_key, keys;  // the keys are whole words
 };
 
 // Sets the score of each key that a query does not see to minus infinity.
@@ -110,47 +112,79 @@ inline void mask(const TileSpan& span, int64_t window, float* scores) {
 // A softmax that sees its keys a tile at a time.
 struct RunningSoftmax {
   HWY_ALIGN float largest[kQueries];
-  HWY_ALIGN float total[kQueries] = {};  // of e^(score - largest)
+  HWY_ALIGN float total[kQueries] = {};  // of e^(scaled score - largest)
 
   RunningSoftmax() { std::fill_n(largest, kQueries, std::numeric_limits<float>::lowest()); }
 
-  // Turns scores into e^(score - largest), and rescales `output` [head_size, kQueries] to the new largest.
-  void absorb(float* scores, int64_t keys, float* output, int64_t head_size) {
+  // Turns scores into e^(scale * score - largest), as words across the keys, and rescales `output`
+  // [head_size, kQueries] to the new largest.
+  template <typename Format>
+  void absorb(float* scores, int64_t keys, float scale, float* output, int64_t head_size) {
     Tile<1, kQueryVectors> peaks, sums;
-    peaks.for_each([&](Vector& peak, int64_t, int64_t j) STRATA_INLINE { peak = load(largest + j); });
+    peaks.for_each([&](Vector& peak, int64_t, int64_t) STRATA_INLINE { peak = broadcast(-kInfinity); });
     for (const float* row = scores; row < scores + keys * kQueries; row += kQueries) {
       peaks.for_each([&](Vector& peak, int64_t, int64_t j)
                          STRATA_INLINE { peak = hn::Max(peak, load(row + j)); });
     }
     sums.for_each([&](Vector& sum, int64_t, int64_t j) STRATA_INLINE {
-      const Vector peak = peaks.sums[0][j / kLanes];
+      const Vector peak = hn::Max(load(largest + j), peaks.sums[0][j / kLanes] * broadcast(scale));
       const Vector correction = exponential(load(largest + j) - peak);
       store(peak, largest + j);
       sum = load(total + j) * correction;
       for (int64_t i = j; i < head_size * kQueries; i += kQueries)
         store(load(output + i) * correction, output + i);
     });
-    for (float* row = scores; row < scores + keys * kQueries; row += kQueries) {
+    for (int64_t word = 0; word < keys / Format::kPerWord; ++word) {
       sums.for_each([&](Vector& sum, int64_t, int64_t j) STRATA_INLINE {
-        const Vector weight = exponential(load(row + j) - load(largest + j));
-        store(weight, row + j);
-        sum = sum + weight;
+        Vector weights[Format::kPerWord];
+        STRATA_UNROLL
+        for (int64_t i = 0; i < Format::kPerWord; ++i) {
+          const Vector score = load(scores + (word * Format::kPerWord + i) * kQueries + j);
+          weights[i] = exponential(score * broadcast(scale) - load(largest + j));
+          sum = sum + weights[i];
+        }
+        store(Format::join_across(weights), scores + word * kQueries + j);
       });
     }
     sums.for_each([&](Vector& sum, int64_t, int64_t j) STRATA_INLINE { store(sum, total + j); });
   }
 };
 
-// Turns scores into probabilities, and the probabilities' gradients into those of the scores.
-// log_totals and mean_gradients (dy . y) hold a value for each query.
-inline void softmax_backward(const float* log_totals, const float* mean_gradients, int64_t keys,
-                             float* scores, float* gradients) {
-  for (int64_t row = 0; row < keys * kQueries; row += kQueries) {
+// What the backward pass knows of each query.
+struct QueryStatistics {
+  HWY_ALIGN float log_totals[kQueries] = {};
+  HWY_ALIGN float mean_gradients[kQueries] = {};  // dy . y
+};
+
+// Turns scores into probabilities, and the probabilities' gradients into those of the scaled scores. Each row
+// is left as words along the queries. `across` gets the gradients as words across the keys.
+template <typename Format>
+void softmax_backward(const QueryStatistics& queries, int64_t keys, float scale, float* scores,
+                      float* gradients, float* across) {
+  constexpr int64_t kSide = Format::kPerWord;
+  for (int64_t key = 0; key < keys; key += kSide) {
     STRATA_UNROLL
-    for (int64_t j = 0; j < kQueries; j += kLanes) {
-      const Vector probability = exponential(load(scores + row + j) - load(log_totals + j));
-      store(probability, scores + row + j);
-      store(probability * (load(gradients + row + j) - load(mean_gradients + j)), gradients + row + j);
+    for (int64_t left = 0; left < kQueries; left += kSide * kLanes) {
+      Vector by_query[kSide][kSide];
+      STRATA_UNROLL
+      for (int64_t i = 0; i < kSide; ++i) {
+        const int64_t row = (key + i) * kQueries;
+        Vector probabilities[kSide], by_key[kSide];
+        STRATA_UNROLL
+        for (int64_t v = 0; v < kSide; ++v) {
+          const int64_t j = left + v * kLanes;
+          probabilities[v] =
+              exponential(load(scores + row + j) * broadcast(scale) - load(queries.log_totals + j));
+          by_query[v][i] = by_key[v] =
+              probabilities[v] * (load(gradients + row + j) - load(queries.mean_gradients + j));
+        }
+        store(Format::join_along(probabilities), scores + row + left / kSide);
+        store(Format::join_along(by_key), gradients + row + left / kSide);
+      }
+      if (kSide == 1) continue;  // `across` is `gradients`
+      STRATA_UNROLL
+      for (int64_t v = 0; v < kSide; ++v)
+        store(Format::join_across(by_query[v]), across + key / kSide * kQueries + left + v * kLanes);
     }
   }
 }

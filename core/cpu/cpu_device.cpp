@@ -61,10 +61,10 @@ class CpuDevice final : public Device {
       : threads_(options.threads > 0 ? options.threads : usable_cores()),
         disturbance_seed_(options.disturbance_seed) {
     const std::string instruction_set = cpu_instruction_sets().front();
-    const bool has_bf16 = instruction_set == "AVX-512" && cpu::has_native_bf16();
-    if (options.native_bf16.value_or(has_bf16)) {
-      native_use_ = options.native_bf16 ? cpu::NativeUse::all : cpu::NativeUse::large;
-    }
+    const auto best = instruction_set == "AVX-512" ? cpu::best_bf16_products() : cpu::Bf16Products::widened;
+    const bool has_bf16 = best != cpu::Bf16Products::widened;
+    bf16_products_ = options.bf16_products.value_or(best);
+    STRATA_CHECK(has_bf16 || bf16_products_ != cpu::Bf16Products::paired);
     const HostMemory memory = host_memory();
     info_ = {.kind = "cpu",
              .description = fmt::format("CPU, {} thread{}, {}{}", threads_, threads_ == 1 ? "" : "s",
@@ -87,7 +87,7 @@ class CpuDevice final : public Device {
   std::unique_ptr<Stream> create_stream(StreamKind) override {
     std::optional<uint64_t> key;
     if (disturbance_seed_) key = random_bits(*disturbance_seed_, streams_created_++);
-    return std::make_unique<cpu::CpuStream>(group_, threads_, native_use_, key);
+    return std::make_unique<cpu::CpuStream>(group_, threads_, bf16_products_, key);
   }
 
   std::unique_ptr<Event> create_event(Timing) override { return std::make_unique<cpu::CpuEvent>(group_); }
@@ -103,7 +103,7 @@ class CpuDevice final : public Device {
  private:
   int threads_;
   std::optional<uint64_t> disturbance_seed_;
-  cpu::NativeUse native_use_ = cpu::NativeUse::none;
+  cpu::Bf16Products bf16_products_;
   DeviceInfo info_;
   cpu::StreamGroup group_;
   std::atomic<uint64_t> streams_created_ = 0;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/cpu/bf16_products.h"
 #include "core/device.h"
 
 namespace strata {
@@ -16,9 +17,8 @@ struct CpuOptions {
   // For tests: streams pause at random before their work, and new memory is filled with NaN.
   std::optional<uint64_t> disturbance_seed;
 
-  // For tests: whether all bf16 products go to oneDNN, or none. By default large ones do where the hardware
-  // has bf16.
-  std::optional<bool> native_bf16;
+  // For tests and benchmarks. The default is the fastest.
+  std::optional<cpu::Bf16Products> bf16_products;
 };
 
 std::unique_ptr<Device> open_cpu_device(const CpuOptions& options);

@@ -27,10 +27,10 @@ double CpuEvent::seconds_since(const Event& earlier) const {
   return std::chrono::duration<double>(*time_ - *dynamic_cast<const CpuEvent&>(earlier).time_).count();
 }
 
-CpuStream::CpuStream(StreamGroup& group, int threads, NativeUse native_use,
+CpuStream::CpuStream(StreamGroup& group, int threads, Bf16Products bf16_products,
                      std::optional<uint64_t> disturbance_key)
     : group_(group),
-      kernels_(threads, native_use),
+      kernels_(threads, bf16_products),
       disturbance_key_(disturbance_key),
       ring_(kRingSize),
       thread_([this] { serve(); }) {}

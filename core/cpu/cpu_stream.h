@@ -57,7 +57,8 @@ class CpuEvent final : public Event {
 // A thread that works through a fixed ring. Queueing sleeps while the ring is full.
 class CpuStream final : public Stream {
  public:
-  CpuStream(StreamGroup& group, int threads, NativeUse native_use, std::optional<uint64_t> disturbance_key);
+  CpuStream(StreamGroup& group, int threads, Bf16Products bf16_products,
+            std::optional<uint64_t> disturbance_key);
   ~CpuStream() override;
 
   void launch(const Op& op) override;

@@ -65,7 +65,8 @@ void Kernels::run(const Op& op, std::span<std::byte> scratch) {
   }
   check_indices(op);
   // Once oneDNN has started OpenMP's threads they spin between its calls, so the other kernels use them too.
-  const Workers workers(threads_, native_.has_started() ? nullptr : &pool_, scratch, denormals_in(op));
+  const Workers workers(threads_, native_.has_started() ? nullptr : &pool_, scratch, denormals_in(op),
+                        bf16_products_);
   std::visit([&](const auto& kind) { run_kernel(kind, workers, native_); }, op);
 }
 

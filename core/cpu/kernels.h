@@ -14,8 +14,8 @@ namespace strata::cpu {
 // Runs ops for one stream, on that stream's thread.
 class Kernels {
  public:
-  Kernels(int threads, NativeUse native_use)
-      : threads_(threads), pool_(threads), native_(threads, native_use) {}
+  Kernels(int threads, Bf16Products bf16_products)
+      : threads_(threads), bf16_products_(bf16_products), pool_(threads) {}
 
   void run(const Op& op, std::span<std::byte> scratch);
 
@@ -23,6 +23,7 @@ class Kernels {
 
  private:
   int threads_;
+  Bf16Products bf16_products_;
   ThreadPool pool_;
   NativeProducts native_;
 };

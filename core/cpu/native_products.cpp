@@ -16,6 +16,13 @@ namespace {
 constexpr size_t kMostCachedShapes = 512;
 constexpr int64_t kSmallestLargeProduct = int64_t{1} << 26;  // multiply-adds
 
+bool is_for_onednn(const Product& p, Bf16Products method) {
+  const int64_t size = p.c.elements() * p.depth();
+  if (p.a.dtype != DType::bf16 || size == 0) return false;
+  return method == Bf16Products::onednn ||
+         (method == Bf16Products::onednn_if_large && size >= kSmallestLargeProduct);
+}
+
 using Shape = std::array<int64_t, 10>;
 
 Shape shape_of(const Product& p) {
@@ -77,9 +84,14 @@ Compiled compile(const Product& product, const dnnl::engine& engine) {
 
 }  // namespace
 
-bool has_native_bf16() {
-  constexpr auto wanted = static_cast<unsigned>(dnnl::cpu_isa::avx512_core_bf16);
-  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & wanted) == wanted;
+// oneDNN knows whether the operating system allows AMX, and obeys ONEDNN_MAX_CPU_ISA.
+Bf16Products best_bf16_products() {
+  const auto has = [](dnnl::cpu_isa isa) {
+    const auto wanted = static_cast<unsigned>(isa);
+    return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & wanted) == wanted;
+  };
+  if (has(dnnl::cpu_isa::avx512_core_amx)) return Bf16Products::onednn_if_large;
+  return has(dnnl::cpu_isa::avx512_core_bf16) ? Bf16Products::paired : Bf16Products::widened;
 }
 
 struct NativeProducts::Cache {
@@ -95,17 +107,15 @@ struct NativeProducts::Cache {
   }
 };
 
-NativeProducts::NativeProducts(int threads, NativeUse use) : threads_(threads), use_(use) {}
+NativeProducts::NativeProducts() = default;
 
 NativeProducts::~NativeProducts() = default;
 
 bool NativeProducts::multiply(const Product& product, const Workers& workers) {
-  if (use_ == NativeUse::none || product.a.dtype != DType::bf16) return false;
-  if (product.c.elements() * product.depth() < (use_ == NativeUse::all ? 1 : kSmallestLargeProduct))
-    return false;
+  if (!is_for_onednn(product, workers.bf16_products())) return false;
   try {
     if (!cache_) {
-      omp_set_num_threads(threads_);  // oneDNN takes its thread count from the calling thread
+      omp_set_num_threads(workers.threads());  // oneDNN takes its thread count from the calling thread
       cache_ = std::make_unique<Cache>();
     }
     Compiled& compiled = cache_->find(product);

@@ -1,4 +1,4 @@
-// Copies blocks of a product's factors into the order in which its inner loop reads them, as fp32.
+// Copies blocks of a product's factors into the order in which its inner loop reads them, as words.
 
 #if defined(STRATA_CPU_PACKING_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef STRATA_CPU_PACKING_INL_H
@@ -7,8 +7,7 @@
 #define STRATA_CPU_PACKING_INL_H
 #endif
 
-#include "core/cpu/vectors-inl.h"
-#include "core/cpu/workers.h"
+#include "core/cpu/transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace strata::cpu::HWY_NAMESPACE {
@@ -41,42 +40,53 @@ struct Upcoming {
   }
 };
 
-// Each of these packs the rows [first, end) of `block`. What a ragged last panel lacks is left as it was, and
-// only reaches sums that are thrown away.
-
-// to: [rows, Stride]
-template <int64_t Stride, typename T>
-void pack_rows(const ConstTensor& block, int64_t first, int64_t end, float* to) {
-  const int64_t columns = block.columns;
-  for (int64_t row = first; row < end; ++row) convert(row_of<T>(block, row), to + row * Stride, columns);
+// `upper` is optional.
+template <int64_t Half, typename V>
+HWY_INLINE void store_halves(V v, float* lower, float* upper) {
+  static_assert(2 * Half == kLanes);
+  const hn::Half<hn::DFromV<V>> half;
+  hn::StoreU(hn::LowerHalf(half, v), half, lower);
+  if (upper != nullptr) hn::StoreU(UpperHalf(half, v), half, upper);
 }
 
-// to: [columns / Width, rows, Width]
-template <int64_t Width, typename T>
+// Each of these packs the rows [first, end) of `block`. What a ragged last panel lacks is arbitrary, and
+// only reaches sums that are thrown away.
+
+// to: [rows, Stride], the words along each row
+template <int64_t Stride, typename Format, typename T>
+void pack_rows(const ConstTensor& block, int64_t first, int64_t end, float* to) {
+  for (int64_t row = first; row < end; ++row)
+    copy_along<Format>(row_of<T>(block, row), block.columns, to + row * Stride);
+}
+
+// to: [columns / Width, words across the rows, Width]. `first` starts a word.
+template <int64_t Width, typename Format, typename T>
 void pack_panels(const ConstTensor& block, int64_t first, int64_t end, float* to) {
-  const hn::CappedTag<float, std::min(Width, kLanes)> tag;
-  const int64_t columns = block.columns, stride = block.stride, panel_size = block.rows * Width;
-  for (int64_t row = first; row < end; ++row) {
+  const int64_t columns = block.columns, stride = block.stride;
+  const int64_t panel_size = divide_up(block.rows, Format::kPerWord) * Width;
+  for (int64_t row = first; row < end; row += Format::kPerWord) {
     const T* in = row_of<T>(block, row);
-    float* out = to + row * Width;
-    int64_t left = columns;
-    for (; left >= Width; left -= Width, in += Width, out += panel_size) {
-      STRATA_UNROLL
-      for (int64_t i = 0; i < Width; i += hn::MaxLanes(tag)) {
-        hn::StoreU(load_as(tag, in + i), tag, out + i);
-        if (Width > kLanes) prefetch_far(in + i + 4 * stride);  // strips of a are fetched already
+    float* out = to + row / Format::kPerWord * Width;
+    for_each_vector(columns, [&](int64_t i, int64_t n) STRATA_INLINE {
+      const Vector words = Format::load_across(in + i, stride, end - row, n);
+      if constexpr (Width < kLanes) {
+        store_halves<Width>(words, out, n > Width ? out + panel_size : nullptr);
+        out += 2 * panel_size;
+      } else {
+        for (int64_t ahead = 8; ahead < 8 + Format::kPerWord; ++ahead) prefetch_far(in + i + ahead * stride);
+        store(words, out + i % Width);
+        if ((i + kLanes) % Width == 0) out += panel_size;
       }
-    }
-    if (left > 0) convert(in, out, left);
+    });
   }
 }
 
-// to: [rows / Width, columns, Width]
-template <int64_t Width, typename T>
+// to: [rows / Width, words along a row, Width]
+template <int64_t Width, typename Format, typename T>
 void pack_transposed_panels(const ConstTensor& block, int64_t first, int64_t end, float* to) {
   for (int64_t row = first; row < end; row += Width) {
-    transpose(row_of<T>(block, row), block.stride, std::min(Width, end - row), block.columns,
-              to + row * block.columns, Width);
+    transpose<Format>(row_of<T>(block, row), block.stride, std::min(Width, end - row), block.columns,
+                      to + row * divide_up(block.columns, Format::kPerWord), Width);
   }
 }
 

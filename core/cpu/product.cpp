@@ -8,6 +8,7 @@
 
 #include <unistd.h>
 
+#include <array>
 #include <memory>
 
 #include "core/cpu/product_schedule.h"
@@ -25,77 +26,98 @@ namespace {
 constexpr int64_t kTileRows = kHas32Registers ? 8 : 4;
 constexpr int64_t kTileVectors = 3;
 constexpr int64_t kTileColumns = kTileVectors * kLanes;
-constexpr int64_t kStageDepth = 384;
-constexpr int64_t kStepsPerPrefetch = kStageDepth / LineOffsets::kCount;
+constexpr int64_t kStageWords = 384;
+constexpr int64_t kStepsPerPrefetch = kStageWords / LineOffsets::kCount;
 constexpr int64_t kMostColumns = 768;
-constexpr int64_t kStripStride = kStageDepth + 16;  // keeps a tile's rows in different cache sets
+constexpr int64_t kStripStride = kStageWords + 16;  // keeps a tile's rows in different cache sets
 
-// A bf16 result is summed in scratch, which limits the rows of a task.
-constexpr int64_t kMostBf16Rows = 512;
+// Between stages, the sums of a bf16 result lie in scratch. This limits the size of a task.
+constexpr int64_t kMostPartialSums = 1024 * kMostColumns;
 
 struct ThreadMemory {
   StripQueue queue;
-  float block[kStageDepth * kMostColumns];
+  float block[kStageWords * kMostColumns];
   float strips[2][kStripRows * kStripStride];
 };
 
 int64_t thread_bytes(DType result) {
-  const int64_t sums = result == DType::f32 ? 0 : kMostBf16Rows * kMostColumns;
+  const int64_t sums = result == DType::f32 ? 0 : kMostPartialSums;
   return static_cast<int64_t>(sizeof(ThreadMemory) + sums * sizeof(float));
 }
 
-// c = the tile's sums + bias + addend
-struct TileResult {
-  float* c;
-  int64_t stride, rows, columns;
-  const float* bias;    // optional
-  const float* addend;  // optional
-  int64_t addend_stride;
+// Where a row of tiles lies in a matrix of either dtype.
+template <typename Byte>
+struct TileRow {
+  Byte* start = nullptr;  // null if there is no such matrix
+  int64_t stride = 0;
+  DType dtype = DType::f32;
 
-  void move_right() {
-    c += kTileColumns;
-    if (bias != nullptr) bias += kTileColumns;
-    if (addend != nullptr) addend += kTileColumns;
+  TileRow() = default;
+  TileRow(const TensorView<Byte>& matrix, int64_t top) : stride(matrix.stride), dtype(matrix.dtype) {
+    if (!matrix.empty()) start = matrix.data + top * stride * size_of(dtype);
+  }
+
+  HWY_INLINE Byte* at(int64_t left) const { return start + left * (dtype == DType::f32 ? 4 : 2); }
+
+  // Calls body with a typed pointer to the tile that starts at column `left`, if there is one.
+  template <typename Body>
+  HWY_INLINE void visit(int64_t left, const Body& body) const {
+    using Single = std::conditional_t<std::is_const_v<Byte>, const float, float>;
+    using Half = std::conditional_t<std::is_const_v<Byte>, const Bf16, Bf16>;
+    if (start == nullptr) return;
+    dtype == DType::f32 ? body(reinterpret_cast<Single*>(start) + left)
+                        : body(reinterpret_cast<Half*>(start) + left);
   }
 };
 
-HWY_NOINLINE void write_edge_tile(const float* sums, const TileResult& to) {
-  for (int64_t row = 0; row < to.rows; ++row) {
-    for_each_vector(to.columns, [&](int64_t i, int64_t n) STRATA_INLINE {
-      Vector sum = load(sums + row * kTileColumns + i);
-      if (to.bias != nullptr) sum = sum + load(to.bias + i, n);
-      if (to.addend != nullptr) sum = sum + load(to.addend + row * to.addend_stride + i, n);
-      store(sum, to.c + row * to.stride + i, n);
-    });
+// c = the tile's sums + bias + addend
+struct TileResult {
+  TileRow<std::byte> c;
+  TileRow<const std::byte> bias, addend;  // optional
+  int64_t rows = 0, left = 0, columns = 0;
+};
+
+HWY_NOINLINE void write_edge_tile(float* sums, const TileResult& to) {
+  for (int64_t row = 0; row < to.rows; ++row, sums += kTileColumns) {
+    to.bias.visit(to.left, [&](auto* bias) HWY_ATTR { add_to(bias, sums, to.columns); });
+    to.addend.visit(
+        to.left, [&](auto* addend) HWY_ATTR { add_to(addend + row * to.addend.stride, sums, to.columns); });
+    to.c.visit(to.left, [&](auto* c) HWY_ATTR { convert(sums, c + row * to.c.stride, to.columns); });
   }
 }
 
-HWY_INLINE void write_tile(Tile<kTileRows, kTileVectors>& tile, const TileResult& to) {
+template <typename Format>
+HWY_INLINE void write_tile(Tile<kTileRows, kTileVectors, Format>& tile, const TileResult& to) {
   if (to.rows < kTileRows || to.columns < kTileColumns) {
     HWY_ALIGN float sums[kTileRows * kTileColumns];
     tile.write(sums, kTileColumns);
     write_edge_tile(sums, to);
     return;
   }
-  if (to.bias != nullptr) tile.add(to.bias, 0);
-  if (to.addend != nullptr) tile.add(to.addend, to.addend_stride);
-  tile.write(to.c, to.stride);
+  to.bias.visit(to.left, [&](auto* bias) STRATA_INLINE { tile.add(bias, 0); });
+  to.addend.visit(to.left, [&](auto* addend) STRATA_INLINE { tile.add(addend, to.addend.stride); });
+  to.c.visit(to.left, [&](auto* c) STRATA_INLINE { tile.write(c, to.c.stride); });
 }
 
-// a: element (row, k) is at row * Stride + k * Step. b: [depth, kTileColumns].
-template <int64_t Stride, int64_t Step>
-HWY_NOINLINE void multiply_tile(const float* a, const float* b, int64_t depth, Upcoming first,
-                                Upcoming second, const TileResult& to) {
-  Tile<kTileRows, kTileVectors> tile;
-  for (int64_t line = 0; depth >= kStepsPerPrefetch; depth -= kStepsPerPrefetch, ++line) {
+// What is fetched during a tile: a slice of the next strip, and the tile's addend and result.
+using Fetches = std::array<Upcoming, 3>;
+
+// a: word (row, k) is at row * Stride + k * Step. b: [words, kTileColumns].
+template <typename Format, int64_t Stride, int64_t Step>
+HWY_NOINLINE void multiply_tile(const float* a, const float* b, int64_t words, const Fetches& fetches,
+                                const TileResult& to) {
+  const auto [slice, addend, result] = fetches;
+  Tile<kTileRows, kTileVectors, Format> tile;
+  for (int64_t line = 0; words >= kStepsPerPrefetch; words -= kStepsPerPrefetch, ++line) {
     STRATA_UNROLL
     for (int64_t step = 0; step < kStepsPerPrefetch; ++step, a += Step, b += kTileColumns) {
-      if (step == 0) first.prefetch(line);
-      if (step == kStepsPerPrefetch / 2) second.prefetch(line);
+      if (step == 0) slice.prefetch(line);
+      if (step == 3) addend.prefetch(line);
+      if (step == 6) result.prefetch(line);
       tile.add_outer_product(a, Stride, b);
     }
   }
-  for (; depth > 0; --depth, a += Step, b += kTileColumns) tile.add_outer_product(a, Stride, b);
+  for (; words > 0; --words, a += Step, b += kTileColumns) tile.add_outer_product(a, Stride, b);
   write_tile(tile, to);
 }
 
@@ -115,22 +137,33 @@ Product part_of(Product p, int64_t top, int64_t rows, int64_t left, int64_t colu
   return p;
 }
 
+template <typename Format>
 int64_t stages_of(const Product& p) {
-  return std::max<int64_t>(1, divide_up(p.depth(), kStageDepth));
+  return std::max<int64_t>(1, divide_up(p.depth(), kStageWords * Format::kPerWord));
 }
 
-// Multiplies the strips that a queue gives it. c is fp32 and at most kMostColumns wide; the factors are of T.
-template <typename T>
+LineOffsets lines_of_tile(const ConstTensor& matrix) {
+  return {matrix.dtype, matrix.empty() ? 0 : kTileRows, kTileColumns, matrix.stride};
+}
+
+// Multiplies the strips that a queue gives it. c is at most kMostColumns wide, and the factors are of T.
+// Between stages the sums lie in `partial`, which is fp32 and shaped as c.
+template <typename Format, typename T>
 class StripMultiplier {
  public:
-  StripMultiplier(const Product& product, ThreadMemory& memory)
+  StripMultiplier(const Product& product, const Tensor& partial, ThreadMemory& memory)
       : p_(product),
+        partial_(partial),
         memory_(memory),
-        stage_depth_(round_up(divide_up(p_.depth(), stages_of(p_)), 16)),
-        slice_rows_(divide_up(p_.a_transposed ? stage_depth_ : kStripRows,
-                              divide_up(p_.c.columns, kTileColumns) * kStripRows / kTileRows - 1)),
+        stages_(stages_of<Format>(p_)),
+        stage_depth_(round_up(divide_up(p_.depth(), stages_), 16 * Format::kPerWord)),
+        slice_rows_(round_up(divide_up(p_.a_transposed ? stage_depth_ : kStripRows,
+                                       divide_up(p_.c.columns, kTileColumns) * kStripRows / kTileRows - 1),
+                             p_.a_transposed ? Format::kPerWord : 1)),
         slice_lines_(p_.a.dtype, slice_rows_, p_.a_transposed ? kStripRows : stage_depth_, p_.a.stride),
-        tile_lines_(DType::f32, kTileRows, kTileColumns, p_.c.stride) {}
+        addend_lines_(lines_of_tile(p_.addend)),
+        partial_lines_(lines_of_tile(partial_)),
+        c_lines_(lines_of_tile(p_.c)) {}
 
   void run(StripQueue& queue) {
     int64_t packed_stage = -1;
@@ -153,109 +186,126 @@ class StripMultiplier {
     if (!strip) return strip;
     const ConstTensor part = part_of(p_.a, p_.a_transposed, strip->top, strip->rows,
                                      strip->stage * stage_depth_, depth_of(strip->stage));
-    packer_ = {p_.a_transposed ? pack_panels<kTileRows, T> : pack_rows<kStripStride, T>, part, packing_,
-               slice_rows_};
+    packer_ = {p_.a_transposed ? pack_panels<kTileRows, Format, T> : pack_rows<kStripStride, Format, T>, part,
+               packing_, slice_rows_};
     return strip;
   }
 
   void pack_block(int64_t stage) {
     const ConstTensor part =
         part_of(p_.b, !p_.b_transposed, 0, p_.c.columns, stage * stage_depth_, depth_of(stage));
-    const auto pack =
-        p_.b_transposed ? pack_transposed_panels<kTileColumns, T> : pack_panels<kTileColumns, T>;
+    const auto pack = p_.b_transposed ? pack_transposed_panels<kTileColumns, Format, T>
+                                      : pack_panels<kTileColumns, Format, T>;
     pack(part, 0, part.rows, memory_.block);
   }
 
   // One row of tiles, `row` rows into the strip.
   void multiply_tiles(const Strip& strip, int64_t row) {
-    const int64_t depth = depth_of(strip.stage);
-    const ConstTensor addend = strip.stage == 0 ? p_.addend : p_.c;
-    TileResult to = {.c = row_of<float>(p_.c, strip.top + row),
-                     .stride = p_.c.stride,
-                     .rows = std::min(kTileRows, strip.rows - row),
-                     .bias = strip.stage == 0 && !p_.bias.empty() ? row_of<float>(p_.bias, 0) : nullptr,
-                     .addend = addend.empty() ? nullptr : row_of<float>(addend, strip.top + row),
-                     .addend_stride = addend.stride};
-    const auto multiply = p_.a_transposed ? multiply_tile<1, kTileRows> : multiply_tile<kStripStride, 1>;
-    const float* a = packed_ + row * (p_.a_transposed ? depth : kStripStride);
-    for (int64_t left = 0; left < p_.c.columns; left += kTileColumns) {
-      if (left > 0) to.move_right();
-      to.columns = std::min(kTileColumns, p_.c.columns - left);
-      multiply(a, memory_.block + left * depth, depth, {packer_.next_slice(), &slice_lines_},
-               {to.addend != nullptr ? to.addend : to.c, &tile_lines_}, to);
+    const int64_t words = divide_up(depth_of(strip.stage), Format::kPerWord), top = strip.top + row;
+    const bool first = strip.stage == 0, last = strip.stage == stages_ - 1;
+    TileResult to = {.c = {last ? p_.c : partial_, top},
+                     .bias = {first ? p_.bias : ConstTensor(), 0},
+                     .addend = {first ? p_.addend : partial_, top},
+                     .rows = std::min(kTileRows, strip.rows - row)};
+    const auto multiply =
+        p_.a_transposed ? multiply_tile<Format, 1, kTileRows> : multiply_tile<Format, kStripStride, 1>;
+    const float* a = packed_ + row * (p_.a_transposed ? words : kStripStride);
+    for (; to.left < p_.c.columns; to.left += kTileColumns) {
+      to.columns = std::min(kTileColumns, p_.c.columns - to.left);
+      const Upcoming result = {to.c.at(to.left), last ? &c_lines_ : &partial_lines_};
+      const Upcoming addend = to.addend.start == nullptr
+                                  ? result
+                                  : Upcoming{to.addend.at(to.left), first ? &addend_lines_ : &partial_lines_};
+      multiply(a, memory_.block + to.left * words, words,
+               {{{packer_.next_slice(), &slice_lines_}, addend, result}}, to);
       packer_.pack_slice();
     }
   }
 
   Product p_;
+  Tensor partial_;
   ThreadMemory& memory_;
-  int64_t stage_depth_;
+  int64_t stages_, stage_depth_;
   int64_t slice_rows_;  // of the next strip, packed after each tile
-  LineOffsets slice_lines_, tile_lines_;
+  LineOffsets slice_lines_, addend_lines_, partial_lines_, c_lines_;
   float* packing_ = memory_.strips[0];
   float* packed_ = memory_.strips[1];
   Packer packer_;
 };
 
-// The sums lie in this thread's scratch until they are rounded, so no other thread can take them over.
-void compute_bf16(const Product& p, ThreadMemory& memory) {
-  const Tensor sums =
-      Tensor::matrix(reinterpret_cast<std::byte*>(&memory + 1), DType::f32, p.c.rows, p.c.columns);
-  StripQueue queue;
-  queue.assign({.rows = p.c.rows}, stages_of(p));
-  StripMultiplier<Bf16>({p.a, p.a_transposed, p.b, p.b_transposed, {}, {}, sums}, memory).run(queue);
-  for (int64_t row = 0; row < sums.rows; ++row) {
-    float* sum = row_of<float>(sums, row);
-    if (!p.bias.empty()) add_to(p.bias.as<Bf16>(), sum, sums.columns);
-    if (!p.addend.empty()) add_to(row_of<Bf16>(p.addend, row), sum, sums.columns);
-    convert(sum, row_of<Bf16>(p.c, row), sums.columns);
-  }
-}
-
-void compute(const Product& p, const Assignment& part, ThreadMemory& memory) {
-  if (p.c.dtype == DType::bf16)
-    return compute_bf16(part_of(p, part.top, part.rows, part.left, part.columns), memory);
-  memory.queue.assign(part, stages_of(p));
-  with_type(p.a.dtype, [&]<typename T>(T) {
-    StripMultiplier<T>(part_of(p, 0, p.c.rows, part.left, part.columns), memory).run(memory.queue);
-  });
-}
-
-Extent largest_task(const Product& p) {
-  // The block of b gets half of the cache. Not every system tells its size.
+Extent largest_task(const Product& p, bool sums_in_scratch) {
+  // The block of b gets a little over half of the cache. Not every system tells its size.
   static const int64_t cache_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  const int64_t block_bytes = (cache_bytes > 0 ? cache_bytes : int64_t{1} << 19) / 2;
-  return {p.c.dtype == DType::f32 ? p.c.rows : kMostBf16Rows,
-          std::clamp(block_bytes / (kStageDepth * size_of(DType::f32)), kTileColumns, kMostColumns)};
+  const int64_t block_bytes = (cache_bytes > 0 ? cache_bytes : int64_t{1} << 19) * 9 / 16;
+  const int64_t columns =
+      std::clamp(block_bytes / (kStageWords * size_of(DType::f32)), kTileColumns, kMostColumns);
+  return {sums_in_scratch ? kMostPartialSums / columns / kTileRows * kTileRows : p.c.rows, columns};
 }
+
+// A product cut into tasks, which are rectangles of c.
+template <typename Format, typename T>
+class SharedProduct {
+ public:
+  SharedProduct(const Product& product, const Workers& workers)
+      : p_(product),
+        workers_(workers),
+        threads_(p_.c.elements() * p_.depth() < kSmallestShared ? 1 : workers.threads()),
+        sums_in_scratch_(p_.c.dtype != DType::f32 && stages_of<Format>(p_) > 1),
+        size_(choose_task_size({p_.c.rows, p_.c.columns}, {kTileRows, kTileColumns},
+                               largest_task(p_, sums_in_scratch_), threads_)),
+        across_(divide_up(p_.c.columns, size_.columns)) {}
+
+  void run() const {
+    for (int thread = 0; thread < workers_.threads(); ++thread) std::construct_at(&memory_of(thread).queue);
+    const int64_t tasks = across_ * divide_up(p_.c.rows, size_.rows);
+
+    // The tasks after the last are to help the threads that are still busy.
+    workers_.for_each_task(tasks + threads_ - 1, [&](int64_t task, int thread) {
+      if (task < tasks) return compute({.task = task, .owner = thread, .rows = part(task).c.rows}, thread);
+      for (int other = 1; other < threads_; ++other) {
+        StripQueue& busy = memory_of((thread + other) % threads_).queue;
+        while (const std::optional<Assignment> stolen = busy.steal()) compute(*stolen, thread);
+      }
+    });
+  }
+
+ private:
+  static constexpr int64_t kSmallestShared = int64_t{1} << 20;  // multiply-adds
+
+  ThreadMemory& memory_of(int thread) const {
+    return *reinterpret_cast<ThreadMemory*>(workers_.scratch<std::byte>() +
+                                            thread * thread_bytes(p_.c.dtype));
+  }
+
+  Product part(int64_t task) const {
+    const int64_t top = task / across_ * size_.rows, left = task % across_ * size_.columns;
+    return part_of(p_, top, std::min(size_.rows, p_.c.rows - top), left,
+                   std::min(size_.columns, p_.c.columns - left));
+  }
+
+  // Rows are stolen only once every task has begun, so the owner has no other use for its scratch sums.
+  void compute(const Assignment& assignment, int thread) const {
+    const Product p = part(assignment.task);
+    auto* scratch = reinterpret_cast<std::byte*>(&memory_of(assignment.owner) + 1);
+    const Tensor partial =
+        sums_in_scratch_ ? Tensor::matrix(scratch, DType::f32, p.c.rows, p.c.columns) : p.c;
+    ThreadMemory& memory = memory_of(thread);
+    memory.queue.assign(assignment, stages_of<Format>(p));
+    StripMultiplier<Format, T>(p, partial, memory).run(memory.queue);
+  }
+
+  const Product& p_;
+  const Workers& workers_;
+  int threads_;
+  bool sums_in_scratch_;
+  Extent size_;
+  int64_t across_;
+};
 
 void multiply_packed(const Product& p, const Workers& workers) {
   if (p.c.empty()) return;
-  constexpr int64_t kSmallestSharedProduct = int64_t{1} << 20;
-  const int threads = p.c.elements() * p.depth() < kSmallestSharedProduct ? 1 : workers.threads();
-  const Extent size =
-      choose_task_size({p.c.rows, p.c.columns}, {kTileRows, kTileColumns}, largest_task(p), threads);
-  const int64_t across = divide_up(p.c.columns, size.columns);
-  const int64_t tasks = across * divide_up(p.c.rows, size.rows);
-
-  const auto memory_of = [&](int64_t thread) -> ThreadMemory& {
-    return *reinterpret_cast<ThreadMemory*>(workers.scratch<std::byte>() + thread * thread_bytes(p.c.dtype));
-  };
-  for (int thread = 0; thread < workers.threads(); ++thread) std::construct_at(&memory_of(thread).queue);
-
-  // The tasks after the last are to help the threads that are still busy.
-  workers.for_each_task(tasks + threads - 1, [&](int64_t task, int thread) {
-    if (task < tasks) {
-      const int64_t top = task / across * size.rows, left = task % across * size.columns;
-      compute(p, {top, std::min(size.rows, p.c.rows - top), left, std::min(size.columns, p.c.columns - left)},
-              memory_of(thread));
-      return;
-    }
-    for (int other = 1; other < threads; ++other) {
-      StripQueue& busy = memory_of((thread + other) % threads).queue;
-      while (const std::optional<Assignment> stolen = busy.steal()) compute(p, *stolen, memory_of(thread));
-    }
-  });
+  with_format(p.a.dtype, workers.bf16_products(),
+              [&]<typename Format, typename T>(Format, T) { SharedProduct<Format, T>(p, workers).run(); });
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ struct Product {
   int64_t depth() const { return a_transposed ? a.rows : a.columns; }
 };
 
-// Multiplies in fp32, whatever the dtypes. A row of c depends on no other row of a, nor on the thread count.
+// A row of c depends on no other row of a, nor on the thread count.
 void multiply(const Product& product, const Workers& workers);
 
 int64_t product_scratch_bytes(DType result, int threads);

@@ -22,10 +22,11 @@ struct Extent {
 // The size of task, a whole number of tiles, with which the last thread should finish first.
 Extent choose_task_size(Extent result, Extent tile, Extent largest, int64_t threads);
 
-// The stages from `stage` on, of a rectangle of the result.
+// The stages from `stage` on, of some of a task's rows.
 struct Assignment {
+  int64_t task = 0;
+  int owner = 0;  // the thread that began the task
   int64_t top = 0, rows = 0;
-  int64_t left = 0, columns = 0;
   int64_t stage = 0;
 };
 

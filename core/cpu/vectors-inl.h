@@ -13,7 +13,6 @@
 #include <hwy/highway.h>
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 #include <limits>
 
@@ -161,109 +160,6 @@ HWY_INLINE Vector exponential(Vector x) {
   const auto power = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Floats>(), shifted));
   return hn::IfThenZeroElse(negligible, series * hn::BitCast(kFloats, power));
 }
-
-// Seen as one array, each round rotates the bits of an element's index by one place.
-HWY_INLINE void transpose_square([[maybe_unused]] Vector (&rows)[kLanes]) {
-#if HWY_TARGET != HWY_SCALAR
-  STRATA_UNROLL
-  for (int round = 0; round < std::countr_zero(uint64_t{kLanes}); ++round) {
-    Vector dealt[kLanes];
-    STRATA_UNROLL
-    for (int64_t i = 0; i < kLanes / 2; ++i) {
-      dealt[i] = hn::ConcatEven(kFloats, rows[2 * i + 1], rows[2 * i]);
-      dealt[i + kLanes / 2] = hn::ConcatOdd(kFloats, rows[2 * i + 1], rows[2 * i]);
-    }
-    STRATA_UNROLL
-    for (int64_t i = 0; i < kLanes; ++i) rows[i] = dealt[i];
-  }
-#endif
-}
-
-template <typename T>
-HWY_NOINLINE void transpose_edge(const T* from, int64_t from_stride, int64_t rows, int64_t columns, float* to,
-                                 int64_t to_stride) {
-  Vector square[kLanes];
-  for (int64_t i = 0; i < kLanes; ++i) square[i] = i < rows ? load(from + i * from_stride, columns) : zeros();
-  transpose_square(square);
-  for (int64_t i = 0; i < columns; ++i) store(square[i], to + i * to_stride, rows);
-}
-
-// to[column][row] = from[row][column]
-template <typename T>
-HWY_NOINLINE void transpose(const T* from, int64_t from_stride, int64_t rows, int64_t columns, float* to,
-                            int64_t to_stride) {
-  for (int64_t row = 0; row < rows; row += kLanes) {
-    for (int64_t column = 0; column < columns; column += kLanes) {
-      const T* in = from + row * from_stride + column;
-      float* out = to + column * to_stride + row;
-      if (row + kLanes > rows || column + kLanes > columns) {
-        transpose_edge(in, from_stride, std::min(kLanes, rows - row), std::min(kLanes, columns - column), out,
-                       to_stride);
-        continue;
-      }
-      Vector square[kLanes];
-      STRATA_UNROLL
-      for (int64_t i = 0; i < kLanes; ++i, in += from_stride) {
-        square[i] = load(in);
-        prefetch_far(in + kLanes * from_stride);
-      }
-      transpose_square(square);
-      STRATA_UNROLL
-      for (int64_t i = 0; i < kLanes; ++i, out += to_stride) store(square[i], out);
-    }
-  }
-}
-
-// sum += a * b. Left to choose among x86's three forms of this, GCC moves sums between registers and spills
-// them, which slows a product by several percent.
-HWY_INLINE void multiply_add_in_place(Vector a, Vector b, Vector& sum) {
-#if HWY_COMPILER_GCC_ACTUAL && (HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2)
-  asm("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
-#else
-  sum = hn::MulAdd(a, b, sum);
-#endif
-}
-
-// A block of a matrix product that lives in registers. It starts at zero.
-template <int Rows, int Vectors>
-struct Tile {
-  Vector sums[Rows][Vectors];
-
-  template <typename Body>
-  HWY_INLINE void for_each(const Body& body) {
-    STRATA_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      STRATA_UNROLL
-      for (int v = 0; v < Vectors; ++v) body(sums[row][v], row, v * kLanes);
-    }
-  }
-
-  HWY_INLINE Tile() {
-    for_each([](Vector& sum, int64_t, int64_t) STRATA_INLINE { sum = zeros(); });
-  }
-
-  HWY_INLINE void add(const float* terms, int64_t stride) {
-    for_each([&](Vector& sum, int64_t i, int64_t j)
-                 STRATA_INLINE { sum = sum + load(terms + i * stride + j); });
-  }
-
-  HWY_INLINE void write(float* to, int64_t stride) {
-    for_each([&](Vector& sum, int64_t i, int64_t j) STRATA_INLINE { store(sum, to + i * stride + j); });
-  }
-
-  // sums[row][column] += a[row * a_stride] * b[column]
-  HWY_INLINE void add_outer_product(const float* a, int64_t a_stride, const float* b) {
-    Vector right[Vectors];
-    STRATA_UNROLL
-    for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes);
-    STRATA_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      const Vector left = broadcast(a[row * a_stride]);
-      STRATA_UNROLL
-      for (int v = 0; v < Vectors; ++v) multiply_add_in_place(left, right[v], sums[row][v]);
-    }
-  }
-};
 
 }  // namespace strata::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

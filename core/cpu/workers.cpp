@@ -40,8 +40,13 @@ struct Job {
 
 }  // namespace
 
-Workers::Workers(int threads, ThreadPool* pool, std::span<std::byte> scratch, Denormals denormals)
-    : threads_(threads), pool_(pool), scratch_(scratch.data()), denormals_(denormals) {
+Workers::Workers(int threads, ThreadPool* pool, std::span<std::byte> scratch, Denormals denormals,
+                 Bf16Products bf16_products)
+    : threads_(threads),
+      pool_(pool),
+      scratch_(scratch.data()),
+      denormals_(denormals),
+      bf16_products_(bf16_products) {
   const uintptr_t gap = -reinterpret_cast<uintptr_t>(scratch_) % kCacheLineBytes;
   if (gap < scratch.size()) scratch_ += gap;
 }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 
+#include "core/cpu/bf16_products.h"
 #include "core/cpu/thread_pool.h"
 #include "core/tensor.h"
 
@@ -19,9 +20,11 @@ enum class Denormals : uint8_t { keep, may_flush };
 class Workers {
  public:
   // Without a pool the threads are OpenMP's.
-  Workers(int threads, ThreadPool* pool, std::span<std::byte> scratch, Denormals denormals);
+  Workers(int threads, ThreadPool* pool, std::span<std::byte> scratch, Denormals denormals,
+          Bf16Products bf16_products);
 
   int threads() const { return threads_; }
+  Bf16Products bf16_products() const { return bf16_products_; }
 
   // Starts on a cache line.
   template <typename T>
@@ -63,6 +66,7 @@ class Workers {
   ThreadPool* pool_;
   std::byte* scratch_;
   Denormals denormals_;
+  Bf16Products bf16_products_;
 };
 
 }  // namespace strata::cpu

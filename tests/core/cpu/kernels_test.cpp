@@ -30,8 +30,12 @@ void add_case(std::vector<Case>& cases, const std::string& name, int64_t tokens,
 std::vector<Case> all_cases() {
   std::vector<Case> cases = kernel_cases(Depth::full);
   add_case(cases, "linear_blocks", 70, check_linear, {.in = 401, .out = 790, .bias = true, .residual = true});
+  add_case(cases, "linear_deep", 41, check_linear, {.in = 1571, .out = 101, .bias = true, .residual = true});
   add_case(cases, "linear_tall", 1100, check_linear, {.in = 20, .out = 50, .bias = true, .residual = true});
   add_case(cases, "input_blocks", 70, check_linear_backward_input, {.in = 790, .out = 401});
+  add_case(cases, "input_deep", 41, check_linear_backward_input, {.in = 101, .out = 1571});
+  add_case(cases, "weights_deep", 1571, check_linear_backward_weights,
+           {.in = 101, .out = 41, .accumulate = true});
   add_case(cases, "weights_blocks", 401, check_linear_backward_weights,
            {.in = 790, .out = 70, .bias = true, .accumulate = true});
   add_case(cases, "norm_tasks", 300, check_norm_backward,
@@ -54,7 +58,7 @@ class EveryInstructionSet : public testing::TestWithParam<std::string> {
 // Each case also runs twice, and must give the same bits.
 TEST_P(EveryInstructionSet, Conforms) {
   EXPECT_EQ(open_cpu_device({.threads = 3})->info().description.find("CPU, 3 threads, " + GetParam()), 0);
-  expect_conforms({.threads = 3, .native_bf16 = false});
+  expect_conforms({.threads = 3, .bf16_products = cpu::Bf16Products::widened});
 }
 
 INSTANTIATE_TEST_SUITE_P(Cpu, EveryInstructionSet, testing::ValuesIn(cpu_instruction_sets()));
@@ -63,9 +67,14 @@ TEST(CpuKernels, ConformOnOneThread) {
   expect_conforms({.threads = 1});
 }
 
+TEST(CpuKernels, ConformWithPairedProducts) {
+  if (!open_cpu_device({})->info().has_bf16) GTEST_SKIP() << "This processor has no AVX-512 BF16.";
+  expect_conforms({.threads = 3, .bf16_products = cpu::Bf16Products::paired});
+}
+
 // Without bf16 hardware oneDNN emulates it with AVX-512, and declines elsewhere.
 TEST(CpuKernels, ConformWithNativeProducts) {
-  expect_conforms({.threads = 3, .native_bf16 = true});
+  expect_conforms({.threads = 3, .bf16_products = cpu::Bf16Products::onednn});
 }
 
 Tensor view(std::vector<float>& values, int64_t rows) {
