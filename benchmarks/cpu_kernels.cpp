@@ -263,7 +263,7 @@ Options parse_options(const std::vector<std::string>& words) {
   Options options;
   for (size_t i = 0; i < words.size(); ++i) {
     const bool has_value = i + 1 < words.size();
-    const int number = has_value ? std::atoi(words[i + 1].c_str()) : 0;
+    const int number = has_value ? static_cast<int>(std::strtol(words[i + 1].c_str(), nullptr, 10)) : 0;
     if (words[i] == "--bf16") {
       options.dtype = DType::bf16;
     } else if (words[i] == "--only" && has_value) {

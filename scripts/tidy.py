@@ -11,7 +11,11 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+
+# Older versions match every check against the system's headers too, which takes four times as long.
+CLANG_TIDY = "clang-tidy-22"
 
 # Flags that only decide what code is generated, some of which clang does not know.
 IGNORED_FLAGS = ("--param", "-fsanitize", "-fno-sanitize", "-fno-semantic-interposition", "-Werror")
@@ -26,6 +30,11 @@ class Command:
     flags: list[str]
 
 
+@cache
+def own_headers(compiler: str) -> str:
+    return subprocess.check_output([compiler, "-print-file-name=include"], text=True).strip()
+
+
 def read_commands(build: Path) -> dict[Path, Command]:
     """The first host compiler's command for each source."""
     commands: dict[Path, Command] = {}
@@ -33,6 +42,7 @@ def read_commands(build: Path) -> dict[Path, Command]:
         compiler, *words = shlex.split(entry["command"])
         if "nvcc" not in Path(compiler).name:
             flags = [word for word in words[: words.index("-o")] if not word.startswith(IGNORED_FLAGS)]
+            flags += ["-idirafter", own_headers(compiler)]  # for omp.h
             commands.setdefault(Path(entry["file"]).resolve(), Command(entry["directory"], flags))
     return commands
 
@@ -46,7 +56,7 @@ def find_command(source: Path, commands: dict[Path, Command]) -> Command | None:
 
 def tidy(source: Path, command: Command) -> bool:
     result = subprocess.run(
-        ["clang-tidy", "--quiet", source.resolve(), "--", *command.flags, "-Wno-unknown-warning-option"],
+        [CLANG_TIDY, "--quiet", source.resolve(), "--", *command.flags, "-Wno-unknown-warning-option"],
         cwd=command.directory,
         capture_output=True,
         text=True,

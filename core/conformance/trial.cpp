@@ -131,6 +131,7 @@ class Stage {
     upload();
     for (const Op& op : ops) launch(op);
     std::vector<uint64_t> digests;
+    digests.reserve(storages_.size());
     for (const Storage& storage : storages_) digests.push_back(check(storage));
     return digests;
   }

@@ -124,6 +124,7 @@ class NcclCommunicator final : public Communicator {
   std::string describe(const Collective& collective) const {
     if (collective.kind != Collective::Kind::exchange) return collective.describe();
     std::vector<int> peers;
+    peers.reserve(collective.sends.size() + collective.receives.size());
     for (const Send& send : collective.sends) peers.push_back(group().job_ranks()[send.peer]);
     for (const Receive& receive : collective.receives) peers.push_back(group().job_ranks()[receive.peer]);
     return "an exchange with " + format_ranks(std::move(peers));

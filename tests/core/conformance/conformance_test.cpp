@@ -76,7 +76,7 @@ Tamper before(Change change) {
 }
 
 template <typename Kind, typename Change>
-Tamper after(Change change) {
+Tamper after(const Change& change) {
   return [change](const Op& op, const Launcher& run, std::span<std::byte>) {
     run(op);
     if (const auto* kind = std::get_if<Kind>(&op)) change(*kind);
