@@ -14,63 +14,88 @@ namespace {
 constexpr float kGeluLinear = 1.5957691216057308F;  // 2 sqrt(2 / pi)
 constexpr float kGeluCubic = kGeluLinear * 0.044715F;
 
-struct Activated {
-  Vector value, slope;
-};
+// One long chain of dependent steps leaves the processor idle, so a block takes two short passes: the
+// exponentials, then their use.
+constexpr int64_t kBlock = 32 * kLanes;
 
-HWY_INLINE Activated activate(ops::ActivationKind kind, Vector x) {
-  const Vector one = broadcast(1);
-  Vector z = x, dz = one;
-  if (kind == ops::ActivationKind::gelu_tanh) {
-    z = x * hn::MulAdd(x * x, broadcast(kGeluCubic), broadcast(kGeluLinear));
-    dz = hn::MulAdd(x * x, broadcast(3 * kGeluCubic), broadcast(kGeluLinear));
-  }
-  const Vector tail = exponential(hn::Neg(hn::Abs(z)));
-  const Vector larger = one / (one + tail);  // sigmoid(|z|)
-  const Vector smaller = tail * larger;      // 1 - sigmoid(|z|)
-  const Vector sigmoid = hn::IfThenElse(z < zeros(), smaller, larger);
-  return {x * sigmoid, hn::MulAdd(x * (smaller * larger), dz, sigmoid)};
+// odds = e^-z, so that sigmoid(z) = 1 / (1 + odds) and 1 - sigmoid(z) = odds * sigmoid(z).
+template <typename T>
+void find_odds(ops::ActivationKind kind, const T* x, int64_t size, float* odds) {
+  for_each_vector(size, [&](int64_t i, int64_t n) STRATA_INLINE {
+    prefetch_next_page(x + i);
+    const Vector input = load(x + i, n);
+    const Vector minus_z =
+        kind == ops::ActivationKind::silu
+            ? hn::Neg(input)
+            : input * hn::MulAdd(input * input, broadcast(-kGeluCubic), broadcast(-kGeluLinear));
+    store(exponential(hn::Min(minus_z, broadcast(88))), odds + i);
+  });
 }
 
+// `up` is null without a gate.
 template <typename T>
-void forward_row(ops::ActivationKind kind, bool gated, const T* x, T* y, int64_t width) {
-  for_each_vector(width, [&](int64_t i, int64_t n) STRATA_INLINE {
-    prefetch_next_page(x + i, y + i);
-    if (gated) prefetch_next_page(x + width + i);
-    const Vector value = activate(kind, load(x + i, n)).value;
-    store(gated ? value * load(x + width + i, n) : value, y + i, n);
+void forward_block(ops::ActivationKind kind, const T* x, const T* up, T* y, int64_t size) {
+  HWY_ALIGN float odds[kBlock];
+  find_odds(kind, x, size, odds);
+  for_each_vector(size, [&](int64_t i, int64_t n) STRATA_INLINE {
+    prefetch_next_page(y + i);
+    Vector value = load(x + i, n) / (broadcast(1) + load(odds + i));
+    if (up != nullptr) {
+      prefetch_next_page(up + i);
+      value = value * load(up + i, n);
+    }
+    store(value, y + i, n);
   });
 }
 
 template <typename T>
-void backward_row(ops::ActivationKind kind, bool gated, const T* x, const T* dy, T* dx, int64_t width) {
-  for_each_vector(width, [&](int64_t i, int64_t n) STRATA_INLINE {
-    prefetch_next_page(x + i, dy + i, dx + i);
-    const Activated activated = activate(kind, load(x + i, n));
-    Vector gradient = load(dy + i, n);
-    if (gated) {
-      prefetch_next_page(x + width + i, dx + width + i);
-      const Vector up = load(x + width + i, n);
-      store(gradient * activated.value, dx + width + i, n);
-      gradient = gradient * up;
+void backward_block(ops::ActivationKind kind, const T* x, const T* up, const T* dy, T* dx, T* dup,
+                    int64_t size) {
+  HWY_ALIGN float odds[kBlock];
+  find_odds(kind, x, size, odds);
+  for_each_vector(size, [&](int64_t i, int64_t n) STRATA_INLINE {
+    prefetch_next_page(dy + i, dx + i);
+    const Vector input = load(x + i, n), sigmoid = broadcast(1) / (broadcast(1) + load(odds + i));
+    const Vector value = input * sigmoid;
+    Vector gradient = load(dy + i, n), rest = load(odds + i) * sigmoid;
+    if (kind == ops::ActivationKind::gelu_tanh) {
+      rest = rest * hn::MulAdd(input * input, broadcast(3 * kGeluCubic), broadcast(kGeluLinear));  // dz / dx
     }
-    store(gradient * activated.slope, dx + i, n);
+    if (up != nullptr) {
+      prefetch_next_page(up + i, dup + i);
+      const Vector factor = load(up + i, n);
+      store(gradient * value, dup + i, n);
+      gradient = gradient * factor;
+    }
+    store(gradient * hn::MulAdd(value, rest, sigmoid), dx + i, n);
   });
 }
 
 void activation(const ops::Activation& op, const Workers& workers) {
+  const int64_t width = op.y.columns;
+  const bool gated = op.x.columns > width;
   with_type(op.x.dtype, [&]<typename T>(T) {
     workers.for_each_row(op.x, [&](int64_t t) {
-      forward_row(op.kind, op.x.columns > op.y.columns, row_of<T>(op.x, t), row_of<T>(op.y, t), op.y.columns);
+      for (int64_t i = 0; i < width; i += kBlock) {
+        const T* x = row_of<T>(op.x, t) + i;
+        forward_block(op.kind, x, gated ? x + width : nullptr, row_of<T>(op.y, t) + i,
+                      std::min(kBlock, width - i));
+      }
     });
   });
 }
 
 void activation_backward(const ops::ActivationBackward& op, const Workers& workers) {
+  const int64_t width = op.dy.columns;
+  const bool gated = op.x.columns > width;
   with_type(op.x.dtype, [&]<typename T>(T) {
     workers.for_each_row(op.x, [&](int64_t t) {
-      backward_row(op.kind, op.x.columns > op.dy.columns, row_of<T>(op.x, t), row_of<T>(op.dy, t),
-                   row_of<T>(op.dx, t), op.dy.columns);
+      for (int64_t i = 0; i < width; i += kBlock) {
+        const T* x = row_of<T>(op.x, t) + i;
+        T* dx = row_of<T>(op.dx, t) + i;
+        backward_block(op.kind, x, gated ? x + width : nullptr, row_of<T>(op.dy, t) + i, dx,
+                       gated ? dx + width : nullptr, std::min(kBlock, width - i));
+      }
     });
   });
 }

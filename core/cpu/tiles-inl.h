@@ -135,16 +135,26 @@ struct Tile {
     for_each([](Vector& sum, int64_t, int64_t) STRATA_INLINE { sum = zeros(); });
   }
 
+  // Calls body(sum, its place in the matrix).
+  template <typename T, typename Body>
+  HWY_INLINE void for_each_in(T* matrix, int64_t stride, const Body& body) {
+    for_each([&](Vector& sum, int64_t i, int64_t j) STRATA_INLINE {
+      if (i > 0 && j == 0) {
+        matrix += stride;
+        asm("" : "+r"(matrix));  // or GCC works out every address first, and spills them
+      }
+      body(sum, matrix + j);
+    });
+  }
+
   template <typename T>
   HWY_INLINE void add(const T* terms, int64_t stride) {
-    for_each([&](Vector& sum, int64_t i, int64_t j)
-                 STRATA_INLINE { sum = sum + load(terms + i * stride + j); });
+    for_each_in(terms, stride, [](Vector& sum, const T* term) STRATA_INLINE { sum = sum + load(term); });
   }
 
   template <typename T>
   HWY_INLINE void write(T* to, int64_t stride) {
-    for_each([&](Vector& sum, int64_t i, int64_t j)
-                 STRATA_INLINE { Format::write(sum, to + i * stride + j); });
+    for_each_in(to, stride, [](Vector& sum, T* place) STRATA_INLINE { Format::write(sum, place); });
   }
 
   // sums[row][column] += a[row * a_stride] * b[column], where a and b hold words

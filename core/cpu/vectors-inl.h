@@ -128,7 +128,7 @@ HWY_INLINE void prefetch_far(const void* address) {
 // For loops that stream through these arrays. The processor's own prefetcher stops at the end of each page.
 template <typename... T>
 HWY_INLINE void prefetch_next_page(const T*... positions) {
-  (prefetch_far(positions + 4096 / sizeof(T)), ...);
+  (prefetch_far(reinterpret_cast<const std::byte*>(positions) + 4096), ...);
 }
 
 template <typename T, typename Byte>
@@ -142,8 +142,22 @@ HWY_INLINE void with_type(DType dtype, const Body& body) {
   dtype == DType::bf16 ? body(Bf16{}) : body(float{});
 }
 
-// e^x for x up to 88, within 2e-7 relative. Results too small for a normal number become zero.
+// e^x for x up to 88, within 2e-7 relative of its value at a neighbour of x. Results too small for a normal
+// number may become zero.
 HWY_INLINE Vector exponential(Vector x) {
+#if HWY_TARGET == HWY_AVX3
+  // One instruction takes a number's fraction, and another multiplies by 2 to the power of its whole part.
+  constexpr __mmask16 kAll = 0xffff;
+  const Vector power = x * broadcast(1.44269504F);
+  const Vector fraction = {
+      _mm512_maskz_reduce_ps(kAll, power.raw, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)};
+  Vector series = broadcast(0.0018671304F);  // the best fit to 2^fraction
+  STRATA_UNROLL
+  for (const float coefficient : {0.00901702978F, 0.0557999127F, 0.240164444F, 0.693151295F, 1.0F}) {
+    series = hn::MulAdd(series, fraction, broadcast(coefficient));
+  }
+  return {_mm512_maskz_scalef_ps(kAll, series.raw, power.raw)};
+#else
   // x = n ln 2 + r. Adding `shifter` rounds to a whole number, and leaves n + 127 in the lowest bits.
   const Vector shifter = broadcast(0x1.8p23F + 127);
   const auto negligible = x < broadcast(-87.33F);
@@ -159,6 +173,7 @@ HWY_INLINE Vector exponential(Vector x) {
   }
   const auto power = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Floats>(), shifted));
   return hn::IfThenZeroElse(negligible, series * hn::BitCast(kFloats, power));
+#endif
 }
 
 }  // namespace strata::cpu::HWY_NAMESPACE

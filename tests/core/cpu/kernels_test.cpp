@@ -83,7 +83,11 @@ Tensor view(std::vector<float>& values, int64_t rows) {
 }
 
 void run(int threads, std::initializer_list<Op> ops) {
-  const auto device = open_cpu_device({.threads = threads});
+  CpuOptions options = {.threads = threads};
+  if (cpu::best_bf16_products() == cpu::Bf16Products::onednn_if_large) {
+    options.bf16_products = cpu::Bf16Products::paired;  // oneDNN's sums depend on the thread count
+  }
+  const auto device = open_cpu_device(options);
   const auto stream = device->create_stream(StreamKind::compute);
   for (const Op& op : ops) {
     const auto scratch = device->allocate(Tier::device, device->scratch_bytes(op));
@@ -93,17 +97,33 @@ void run(int threads, std::initializer_list<Op> ops) {
   }
 }
 
-// With more threads than cores some fall behind, and others take their rows.
+struct OwnedMatrix {
+  std::vector<std::byte> bytes;
+  Tensor tensor;
+
+  OwnedMatrix(DType dtype, int64_t rows, int64_t columns, uint64_t seed)
+      : bytes(rows * columns * size_of(dtype)), tensor(Tensor::matrix(bytes.data(), dtype, rows, columns)) {
+    std::vector<float> values(rows * columns);
+    for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(random_uniform(seed, i) - 0.5);
+    encode_floats(values.data(), dtype, std::ssize(values), bytes.data());
+  }
+};
+
+// With more threads than cores some fall behind, and others take their rows. The sums take several stages,
+// and one thread has more of them than its scratch holds.
 TEST(CpuKernels, ProductsGiveTheSameBitsOnAnyThreads) {
-  constexpr int64_t kRows = 2000, kDepth = 2000, kColumns = 100;
-  std::vector<float> x(kRows * kDepth), weight(kColumns * kDepth), expected(kRows * kColumns);
-  for (size_t i = 0; i < x.size(); ++i) x[i] = static_cast<float>(random_uniform(1, i) - 0.5);
-  for (size_t i = 0; i < weight.size(); ++i) weight[i] = static_cast<float>(random_uniform(2, i) - 0.5);
-  run(1, {ops::Linear{.x = view(x, kRows), .weight = view(weight, kColumns), .y = view(expected, kRows)}});
-  for (const int threads : {2, 3, 4, 5, 7, 16}) {
-    std::vector<float> y(expected.size(), NAN);
-    run(threads, {ops::Linear{.x = view(x, kRows), .weight = view(weight, kColumns), .y = view(y, kRows)}});
-    EXPECT_TRUE(y == expected) << threads << " threads";
+  constexpr int64_t kRows = 4500, kDepth = 1600, kColumns = 200;
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    const OwnedMatrix x(dtype, kRows, kDepth, 1), weight(dtype, kColumns, kDepth, 2);
+    const auto product = [&](int threads) {
+      const OwnedMatrix y(dtype, kRows, kColumns, threads);
+      run(threads, {ops::Linear{.x = x.tensor, .weight = weight.tensor, .y = y.tensor}});
+      return y.bytes;
+    };
+    const std::vector<std::byte> expected = product(1);
+    for (const int threads : {2, 3, 4, 5, 7, 16}) {
+      EXPECT_TRUE(product(threads) == expected) << name_of(dtype) << " on " << threads << " threads";
+    }
   }
 }
 
