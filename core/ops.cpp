@@ -18,9 +18,12 @@ std::string_view name_of(const Op& op) {
                                         "embedding",
                                         "embedding_backward",
                                         "cross_entropy",
+                                        "softmax_part",
+                                        "cross_entropy_part",
                                         "sum",
                                         "adamw",
                                         "convert",
+                                        "add",
                                         "zero"};
   static_assert(std::size(names) == std::variant_size_v<Op>);
   return names[op.index()];

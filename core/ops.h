@@ -9,9 +9,11 @@
 // The same op on the same device and thread count gives the same bits, unless the device says otherwise.
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 #include <variant>
 
+#include "core/range.h"
 #include "core/tensor.h"
 
 namespace strata {
@@ -138,14 +140,16 @@ struct Embedding {
   ConstTensor table;  // [entries, width]
   Tensor y;           // [T, width]
   bool accumulate = false;
+  std::optional<Range> held;  // the table starts with the rows of these ids; any other id's row is zeros
 };
 
 // dtable[ids[t]] += dy[t], in a fixed order. Other rows are left alone.
 struct EmbeddingBackward {
-  ConstTensor ids;          // [T] i32
-  ConstTensor dy;           // [T, width]
-  Tensor dtable;            // [entries, width] fp32
-  int32_t skipped_id = -1;  // tokens with this id add nothing
+  ConstTensor ids;            // [T] i32
+  ConstTensor dy;             // [T, width]
+  Tensor dtable;              // [entries, width] fp32
+  int32_t skipped_id = -1;    // tokens with this id add nothing
+  std::optional<Range> held;  // as in Embedding
 };
 
 // losses[t] = -log softmax(logits[t, :classes])[targets[t]], or 0 for kNoTarget. With `backward`, the
@@ -155,6 +159,27 @@ struct CrossEntropy {
   ConstTensor targets;  // [T] i32
   int64_t classes = 0;
   Tensor losses;  // [T] fp32
+  bool backward = false;
+  float gradient_scale = 1;
+};
+
+// The next two are CrossEntropy in two passes, where each rank has the logits of a part of the classes.
+
+// normalisers[t] = (m, the sum of exp(logits[t, :classes] - m)), where m is the largest of those logits.
+// Without classes, m is the lowest finite value.
+struct SoftmaxPart {
+  ConstTensor logits;  // [T, classes + padding]
+  int64_t classes = 0;
+  Tensor normalisers;  // [T, 2] fp32
+};
+
+// As CrossEntropy, but losses[t] is 0 unless targets[t] is among `classes`, so the parts' losses add up.
+struct CrossEntropyPart {
+  Tensor logits;        // [T, classes.count + padding]
+  ConstTensor targets;  // [T] i32
+  Range classes;
+  ConstTensor normalisers;  // [parts * T, 2] fp32: those of every part, one after another
+  Tensor losses;            // [T] fp32
   bool backward = false;
   float gradient_scale = 1;
 };
@@ -199,6 +224,12 @@ struct Convert {
   Tensor y;
 };
 
+// y += x, in fp32 or bf16.
+struct Add {
+  ConstTensor x;  // [rows, columns]
+  Tensor y;
+};
+
 struct Zero {
   Tensor y;  // contiguous, any dtype
 };
@@ -208,7 +239,8 @@ struct Zero {
 using Op = std::variant<ops::Linear, ops::LinearBackwardInput, ops::LinearBackwardWeights, ops::Norm,
                         ops::NormBackward, ops::Rope, ops::Attention, ops::AttentionBackward, ops::Activation,
                         ops::ActivationBackward, ops::Embedding, ops::EmbeddingBackward, ops::CrossEntropy,
-                        ops::Sum, ops::AdamW, ops::Convert, ops::Zero>;
+                        ops::SoftmaxPart, ops::CrossEntropyPart, ops::Sum, ops::AdamW, ops::Convert, ops::Add,
+                        ops::Zero>;
 
 std::string_view name_of(const Op& op);
 

@@ -28,7 +28,8 @@ std::string_view name_of(ActionKind kind) {
 }
 
 std::string_view name_of(StreamKind kind) {
-  constexpr std::string_view names[kStreamCount] = {"compute", "upload", "download", "communication", "host"};
+  constexpr std::string_view names[kStreamCount] = {"compute",       "upload",   "download",
+                                                    "communication", "exchange", "host"};
   return names[static_cast<int>(kind)];
 }
 

@@ -61,6 +61,12 @@ class Table {
   void cross_entropy(std::string_view label, Size size, const CrossEntropyCase& c) {
     add("cross_entropy", label, size, check_cross_entropy, c);
   }
+  void cross_entropy_parts(std::string_view label, Size size, const CrossEntropyCase& c) {
+    add("cross_entropy_part", label, size, check_cross_entropy_parts, c);
+  }
+  void addition(std::string_view label, Size size, int64_t columns) {
+    add("add", label, size, check_add, AddCase{columns});
+  }
   void sum(std::string_view label, Size size, const SumCase& c) {
     add_one("sum", label, DType::f32, size, check_sum, c);
   }
@@ -118,6 +124,9 @@ void add_quick(Table& t) {
   t.activation("gelu_odd", {5, kMisaligned}, {.kind = kGelu, .width = 37, .in_place = true});
   t.embedding("aligned", {40}, {.entries = 23, .width = 64, .skipped_id = 22});
   t.embedding("odd", {9, kMisaligned}, {.entries = 50, .width = 13, .accumulate = true});
+  t.embedding("part", {40}, {.entries = 23, .width = 16, .skipped_id = 9, .held = Range{8, 8}});
+  t.cross_entropy_parts("padded", {6}, {.classes = 1003, .padding = 10, .backward = true, .parts = 2});
+  t.cross_entropy_parts("odd_forward", {4, kMisaligned}, {.classes = 37, .parts = 3});
   t.cross_entropy("padded", {6}, {.classes = 1003, .padding = 21, .backward = true});
   t.cross_entropy("odd_forward", {4, kMisaligned}, {.classes = 37});
   t.sum("squares", {20000}, {.squares = true, .accumulate = true});
@@ -125,6 +134,8 @@ void add_quick(Table& t) {
   t.adamw("aligned", {2048}, {.decayed_elements = 1001});
   t.adamw("odd_first_step", {77, kMisaligned}, {.decayed_elements = 77, .first_step = true});
   t.convert("aligned", {5}, 64);
+  t.addition("aligned", {5}, 64);
+  t.addition("odd", {3, kMisaligned}, 19);
   t.zero("odd", DType::bf16, {3, kMisaligned}, 37);
 }
 
@@ -206,6 +217,8 @@ void add_elementwise(Table& t) {
   t.convert("one_row", {1}, 4099);
   t.convert("strided", {7, kStrided}, 24);
   t.convert("misaligned", {5, kMisaligned}, 19);
+  t.addition("one_long_row", {1}, 70001);
+  t.addition("strided", {7, kStrided}, 24);
   t.zero("aligned", DType::f32, {9}, 512);
   t.zero("one_element", DType::f64, {1}, 1);
   t.zero("odd", DType::i32, {1, kMisaligned}, 5);
@@ -218,6 +231,15 @@ void add_vocabulary(Table& t) {
   t.embedding("many_rows", {1100}, {.entries = 300, .width = 8});
   t.embedding("frequent_ids", {900}, {.entries = 3, .width = 16, .skipped_id = 1});
   t.embedding("wide", {5}, {.entries = 3, .width = 2056, .accumulate = true});
+  t.embedding("last_part", {70, kMisaligned},
+              {.entries = 9, .width = 5, .accumulate = true, .held = Range{6, 3}});
+  t.embedding("empty_part", {7}, {.entries = 3, .width = 8, .held = Range{3, 0}});
+  t.cross_entropy_parts("gpt2", {3}, {.classes = 50257, .padding = 87, .backward = true, .parts = 2});
+  t.cross_entropy_parts("empty_part", {9, kMisaligned}, {.classes = 5, .backward = true, .parts = 4});
+  t.cross_entropy_parts("large_logits", {5, kStrided},
+                        {.classes = 200, .backward = true, .radius = 300, .parts = 8});
+  t.cross_entropy_parts("negative_logits", {5},
+                        {.classes = 99, .backward = true, .centre = -200, .parts = 3});
   t.cross_entropy("one_class", {1}, {.classes = 1, .padding = 7, .backward = true});
   t.cross_entropy("unpadded", {33, kStrided}, {.classes = 64, .backward = true});
   t.cross_entropy("padded_forward", {5}, {.classes = 250, .padding = 6});
@@ -271,6 +293,7 @@ void add_large(Table& t) {
   t.sum("past_2_31", {8000008, kDense, 270}, {.squares = true});
   t.adamw("past_2_31", {1000008, kDense, 2150}, {.decayed_elements = 1000008});
   t.convert("past_2_31", {61, kDense, 4400}, 8192);
+  t.addition("past_2_31", {61, kDense, 4400}, 8192);
   t.zero("past_2_31", DType::bf16, {61, kDense, 4400}, 8192);
 }
 

@@ -14,6 +14,7 @@ namespace {
 using Ops = std::vector<Op>;
 
 constexpr float kNormEpsilon = 1e-5F;
+constexpr float kGradientScale = 0.37F;
 
 // Integers below `limit`. The first two are the extremes.
 Fill indices_below(int64_t limit) {
@@ -21,6 +22,22 @@ Fill indices_below(int64_t limit) {
     if (index < 2) return index == 0 ? static_cast<double>(limit - 1) : 0.0;
     return std::floor((random + 1) / 2 * limit);
   };
+}
+
+// The padding holds NaN.
+Operand padded_logits(Trial& trial, const std::string& name, const CrossEntropyCase& c, int64_t classes,
+                      int64_t columns) {
+  return trial.per_token(name, columns, [&](int64_t index, double random) {
+    return index % columns < classes ? c.centre + c.radius * random
+                                     : std::numeric_limits<double>::quiet_NaN();
+  });
+}
+
+Operand some_targets(Trial& trial, int64_t classes) {
+  const Fill any_class = indices_below(classes);
+  return trial.token_vector("targets", DType::i32, [&](int64_t index, double random) {
+    return index % 5 == 2 ? kNoTarget : any_class(index, random);
+  });
 }
 
 Operand parameter(Trial& trial, const std::string& name, int64_t rows, int64_t columns) {
@@ -188,34 +205,29 @@ void check_activation_backward(Trial& trial, const ActivationCase& c) {
 }
 
 void check_embedding(Trial& trial, const EmbeddingCase& c) {
+  const Range held = c.held.value_or(Range{0, c.entries});
   const Operand ids = trial.token_vector("ids", DType::i32, indices_below(c.entries));
-  const Operand table = parameter(trial, "table", c.entries, c.width);
+  const Operand table = parameter(trial, "table", held.count + (c.held ? 1 : 0), c.width);
   const Operand y = trial.per_token("y", c.width, c.accumulate ? uniform() : poison());
-  trial.expect("y", y,
-               reference::embedding(ids.values(), table.values(), c.accumulate ? y.values() : Matrix{}));
-  trial.run([&] { return Ops{ops::Embedding{ids, table, y, c.accumulate}}; });
+  trial.expect(
+      "y", y, reference::embedding(ids.values(), table.values(), held, c.accumulate ? y.values() : Matrix{}));
+  trial.run([&] { return Ops{ops::Embedding{ids, table, y, c.accumulate, c.held}}; });
 }
 
 void check_embedding_backward(Trial& trial, const EmbeddingCase& c) {
+  const Range held = c.held.value_or(Range{0, c.entries});
   const Operand ids = trial.token_vector("ids", DType::i32, indices_below(c.entries));
   const Operand dy = trial.per_token("dy", c.width, uniform());
+  const int64_t rows = held.count + (c.held ? 1 : 0);
   const Operand dtable =
       total(trial, "dtable",
-            reference::embedding_backward(ids.values(), dy.values(), c.entries, c.skipped_id), true);
-  trial.run([&] { return Ops{ops::EmbeddingBackward{ids, dy, dtable, c.skipped_id}}; });
+            reference::embedding_backward(ids.values(), dy.values(), rows, held, c.skipped_id), true);
+  trial.run([&] { return Ops{ops::EmbeddingBackward{ids, dy, dtable, c.skipped_id, c.held}}; });
 }
 
 void check_cross_entropy(Trial& trial, const CrossEntropyCase& c) {
-  constexpr float kGradientScale = 0.37F;
-  const int64_t columns = c.classes + c.padding;
-  const Operand logits = trial.per_token("logits", columns, [&](int64_t index, double random) {
-    return index % columns < c.classes ? c.centre + c.radius * random
-                                       : std::numeric_limits<double>::quiet_NaN();
-  });
-  const Fill any_class = indices_below(c.classes);
-  const Operand targets = trial.token_vector("targets", DType::i32, [&](int64_t index, double random) {
-    return index % 5 == 2 ? kNoTarget : any_class(index, random);
-  });
+  const Operand logits = padded_logits(trial, "logits", c, c.classes, c.classes + c.padding);
+  const Operand targets = some_targets(trial, c.classes);
   const Operand losses = trial.token_vector("losses", DType::f32, poison());
   reference::CrossEntropyResults expected =
       reference::cross_entropy(logits.values(), targets.values(), c.classes, kGradientScale);
@@ -223,6 +235,48 @@ void check_cross_entropy(Trial& trial, const CrossEntropyCase& c) {
   if (c.backward) trial.expect("logits", logits, std::move(expected.dlogits));
   trial.run([&] {
     return Ops{ops::CrossEntropy{logits, targets, c.classes, losses, c.backward, kGradientScale}};
+  });
+}
+
+void check_cross_entropy_parts(Trial& trial, const CrossEntropyCase& c) {
+  const int64_t tokens = trial.setting().tokens;
+  const int64_t columns = divide_up(c.classes, c.parts) + c.padding;
+  std::vector<Operand> logits, losses;
+  Matrix whole(tokens, c.classes);
+  for (int64_t part = 0; part < c.parts; ++part) {
+    const Range classes = part_of(c.classes, c.parts, part);
+    logits.push_back(padded_logits(trial, "logits" + std::to_string(part), c, classes.count, columns));
+    losses.push_back(trial.token_vector("losses" + std::to_string(part), DType::f32, poison()));
+    const Matrix values = logits.back().values();
+    for (int64_t t = 0; t < tokens; ++t)
+      std::copy_n(&values(t, 0), classes.count, &whole(t, 0) + classes.first);
+  }
+  const Operand targets = some_targets(trial, c.classes);
+  const Matrix target_ids = targets.values();
+  const Operand normalisers = trial.matrix("normalisers", DType::f32, c.parts * tokens, 2, poison());
+  trial.expect("normalisers", normalisers, {});
+
+  const auto expected = reference::cross_entropy(whole, target_ids, c.classes, kGradientScale);
+  for (int64_t part = 0; part < c.parts; ++part) {
+    const Range classes = part_of(c.classes, c.parts, part);
+    Expected own_losses(1, tokens), dlogits(tokens, columns);
+    for (int64_t t = 0; t < tokens; ++t) {
+      if (classes.holds(static_cast<int64_t>(target_ids(0, t)))) own_losses(0, t) = expected.losses(0, t);
+      std::copy_n(&expected.dlogits(t, 0) + classes.first, classes.count, &dlogits(t, 0));
+    }
+    trial.expect("losses", losses[part], std::move(own_losses));
+    if (c.backward) trial.expect("logits", logits[part], std::move(dlogits));
+  }
+  trial.run([&] {
+    Ops passes(2 * c.parts);
+    for (int64_t part = 0; part < c.parts; ++part) {
+      const Range classes = part_of(c.classes, c.parts, part);
+      const Tensor all = normalisers;
+      passes[part] = ops::SoftmaxPart{logits[part], classes.count, all.slice_rows(part * tokens, tokens)};
+      passes[c.parts + part] = ops::CrossEntropyPart{logits[part], targets,    classes,       all,
+                                                     losses[part], c.backward, kGradientScale};
+    }
+    return passes;
   });
 }
 
@@ -274,6 +328,13 @@ void check_convert(Trial& trial, const ConvertCase& c) {
   const Operand y = trial.per_token("y", c.to, c.columns, poison(), trial.setting().layout);
   trial.expect("y", y, reference::exactly(x.values()));
   trial.run([&] { return Ops{ops::Convert{x, y}}; });
+}
+
+void check_add(Trial& trial, const AddCase& c) {
+  const Operand x = trial.per_token("x", c.columns, uniform());
+  const Operand y = trial.per_token("y", c.columns, uniform());
+  trial.expect("y", y, reference::add(x.values(), y.values()));
+  trial.run([&] { return Ops{ops::Add{x, y}}; });
 }
 
 void check_zero(Trial& trial, const ZeroCase& c) {

@@ -3,6 +3,7 @@
 // One function per op: it declares the operands, asks the reference for the outputs and runs the trial.
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "core/conformance/trial.h"
@@ -65,6 +66,7 @@ struct EmbeddingCase {
   int64_t width = 0;
   bool accumulate = false;
   int32_t skipped_id = -1;
+  std::optional<Range> held;  // of the entries
 };
 void check_embedding(Trial& trial, const EmbeddingCase& c);
 void check_embedding_backward(Trial& trial, const EmbeddingCase& c);
@@ -75,8 +77,11 @@ struct CrossEntropyCase {
   bool backward = false;
   double radius = 6;
   double centre = 0;
+  int64_t parts = 1;
 };
 void check_cross_entropy(Trial& trial, const CrossEntropyCase& c);
+// Both passes over each part, held to the reference for the whole. The trial has no repeats.
+void check_cross_entropy_parts(Trial& trial, const CrossEntropyCase& c);
 
 // In the next two, the trial's tokens are the vectors' elements.
 struct SumCase {
@@ -98,6 +103,11 @@ struct ConvertCase {
   DType to = DType::f32;
 };
 void check_convert(Trial& trial, const ConvertCase& c);
+
+struct AddCase {
+  int64_t columns = 0;
+};
+void check_add(Trial& trial, const AddCase& c);
 
 struct ZeroCase {
   int64_t columns = 0;

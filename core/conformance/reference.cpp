@@ -190,23 +190,26 @@ Expected activation_backward(ops::ActivationKind kind, const Matrix& x, const Ma
   return dx;
 }
 
-Expected embedding(const Matrix& ids, const Matrix& table, const Matrix& initial) {
+Expected embedding(const Matrix& ids, const Matrix& table, Range held, const Matrix& initial) {
   Expected y(ids.columns, table.columns);
   for (int64_t t = 0; t < y.rows; ++t) {
+    const auto id = static_cast<int64_t>(ids(0, t));
     for (int64_t i = 0; i < y.columns; ++i) {
-      y(t, i).value = table(static_cast<int64_t>(ids(0, t)), i) + optional_cell(initial, t, i);
+      y(t, i).value = (held.holds(id) ? table(id - held.first, i) : 0) + optional_cell(initial, t, i);
     }
   }
   return y;
 }
 
-Expected embedding_backward(const Matrix& ids, const Matrix& dy, int64_t entries, int32_t skipped_id) {
-  Expected dtable(entries, dy.columns);
+Expected embedding_backward(const Matrix& ids, const Matrix& dy, int64_t rows, Range held,
+                            int32_t skipped_id) {
+  Expected dtable(rows, dy.columns);
   const double error = sum_error(dy.rows);
   for (int64_t t = 0; t < dy.rows; ++t) {
-    if (ids(0, t) == skipped_id) continue;
+    const auto id = static_cast<int64_t>(ids(0, t));
+    if (id == skipped_id || !held.holds(id)) continue;
     for (int64_t i = 0; i < dy.columns; ++i) {
-      dtable(static_cast<int64_t>(ids(0, t)), i) += times({1, error}, dy(t, i));
+      dtable(id - held.first, i) += times({1, error}, dy(t, i));
     }
   }
   return dtable;
@@ -265,6 +268,12 @@ AdamWResults adamw(const ops::AdamWCoefficients& coefficients, int64_t decayed_e
     result.m(0, i).value = first;
     result.v(0, i).value = second;
   }
+  return result;
+}
+
+Expected add(const Matrix& x, const Matrix& y) {
+  Expected result = exactly(x);
+  for (size_t i = 0; i < y.cells.size(); ++i) result.cells[i].value += y.cells[i];
   return result;
 }
 

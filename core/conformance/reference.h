@@ -37,8 +37,9 @@ Expected activation(ops::ActivationKind kind, const Matrix& x, int64_t width);
 Expected activation_backward(ops::ActivationKind kind, const Matrix& x, const Matrix& dy);
 
 // `initial` is added if it is there.
-Expected embedding(const Matrix& ids, const Matrix& table, const Matrix& initial);
-Expected embedding_backward(const Matrix& ids, const Matrix& dy, int64_t entries, int32_t skipped_id);
+Expected embedding(const Matrix& ids, const Matrix& table, Range held, const Matrix& initial);
+Expected embedding_backward(const Matrix& ids, const Matrix& dy, int64_t rows, Range held,
+                            int32_t skipped_id);
 
 struct CrossEntropyResults {
   Expected losses, dlogits;
@@ -55,6 +56,7 @@ struct AdamWResults {
 AdamWResults adamw(const ops::AdamWCoefficients& coefficients, int64_t decayed_elements,
                    const Matrix& gradient, const Matrix& master, const Matrix& m, const Matrix& v);
 
+Expected add(const Matrix& x, const Matrix& y);
 Expected exactly(const Matrix& x);
 
 }  // namespace strata::conformance::reference

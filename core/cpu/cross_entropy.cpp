@@ -1,4 +1,5 @@
 #include <cmath>
+#include <limits>
 
 #include "core/cpu/kernels.h"
 
@@ -77,15 +78,62 @@ float row_loss(const ops::CrossEntropy& op, T* logits, int32_t target) {
   return static_cast<float>(loss);
 }
 
-void cross_entropy(const ops::CrossEntropy& op, const Workers& workers) {
+// Calls visit(t, the logits of token t).
+template <typename View, typename Visit>
+void for_each_token(const View& logits, const Workers& workers, const Visit& visit) {
   constexpr int64_t kRowsPerTask = 8;  // of a real vocabulary, so that most next rows are the same thread's
-  with_type(op.logits.dtype, [&]<typename T>(T) {
-    workers.for_each_range(op.logits.rows, op.logits.columns / kRowsPerTask, [&](int64_t first, int64_t end) {
-      for (int64_t t = first; t < end; ++t) {
-        op.losses.as<float>()[t] = row_loss(op, row_of<T>(op.logits, t), op.targets.as<int32_t>()[t]);
-      }
+  with_type(logits.dtype, [&]<typename T>(T) {
+    workers.for_each_range(logits.rows, logits.columns / kRowsPerTask, [&](int64_t first, int64_t end) {
+      for (int64_t t = first; t < end; ++t) visit(t, logits.template as<T>() + t * logits.stride);
     });
   });
+}
+
+void cross_entropy(const ops::CrossEntropy& op, const Workers& workers) {
+  for_each_token(op.logits, workers, [&](int64_t t, auto* logits) {
+    op.losses.as<float>()[t] = row_loss(op, logits, op.targets.as<int32_t>()[t]);
+  });
+}
+
+void softmax_part(const ops::SoftmaxPart& op, const Workers& workers) {
+  for_each_token(op.logits, workers, [&]<typename T>(int64_t t, const T* logits) {
+    float* normaliser = row_of<float>(op.normalisers, t);
+    normaliser[0] = std::max(largest_of(logits, op.classes), std::numeric_limits<float>::lowest());
+    normaliser[1] = static_cast<float>(sum_of_exponentials(const_cast<T*>(logits), op.classes, normaliser[0],
+                                                           /*keep=*/false, logits + op.logits.stride));
+  });
+}
+
+template <typename T>
+float part_loss(const ops::CrossEntropyPart& op, T* logits, int64_t t) {
+  const int32_t target = op.targets.as<int32_t>()[t];
+  const int64_t live = target == kNoTarget ? 0 : op.classes.count;
+  float largest = -kInfinity;
+  double total = 0;
+  for (int64_t at = t; at < op.normalisers.rows; at += op.logits.rows)
+    largest = std::max(largest, row_of<float>(op.normalisers, at)[0]);
+  for (int64_t at = t; at < op.normalisers.rows; at += op.logits.rows) {
+    const float* part = row_of<float>(op.normalisers, at);
+    total += part[1] * std::exp(static_cast<double>(part[0]) - largest);
+  }
+  T* const hit = op.classes.holds(target) ? logits + (target - op.classes.first) : nullptr;
+  const double loss = hit == nullptr ? 0 : std::log(total) - (static_cast<double>(to_float(*hit)) - largest);
+
+  if (op.backward) {
+    const Vector factor = broadcast(static_cast<float>(op.gradient_scale / total));
+    for_each_vector(live, [&](int64_t i, int64_t n) STRATA_INLINE {
+      prefetch_far(logits + op.logits.stride + i);
+      store(factor * exponential(load(logits + i, n) - broadcast(largest)), logits + i, n);
+    });
+    if (hit != nullptr) store(broadcast(static_cast<float>(op.gradient_scale * std::expm1(-loss))), hit, 1);
+    std::fill(logits + live, logits + op.logits.columns, T{});
+  }
+  return static_cast<float>(loss);
+}
+
+void cross_entropy_part(const ops::CrossEntropyPart& op, const Workers& workers) {
+  for_each_token(op.logits, workers,
+                 [&](int64_t t, auto* logits) { op.losses.as<float>()[t] = part_loss(op, logits, t); });
 }
 
 }  // namespace
@@ -96,9 +144,19 @@ HWY_AFTER_NAMESPACE();
 namespace strata::cpu {
 
 HWY_EXPORT(cross_entropy);
+HWY_EXPORT(softmax_part);
+HWY_EXPORT(cross_entropy_part);
 
 void run(const ops::CrossEntropy& op, const Workers& workers) {
   HWY_DYNAMIC_DISPATCH(cross_entropy)(op, workers);
+}
+
+void run(const ops::SoftmaxPart& op, const Workers& workers) {
+  HWY_DYNAMIC_DISPATCH(softmax_part)(op, workers);
+}
+
+void run(const ops::CrossEntropyPart& op, const Workers& workers) {
+  HWY_DYNAMIC_DISPATCH(cross_entropy_part)(op, workers);
 }
 
 }  // namespace strata::cpu

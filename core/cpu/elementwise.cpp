@@ -35,14 +35,17 @@ void rope(const ops::Rope& op, const Workers& workers) {
 }
 
 void embedding(const ops::Embedding& op, const Workers& workers) {
+  const Range held = op.held.value_or(Range{0, op.table.rows});
   with_type(op.y.dtype, [&]<typename T>(T) {
     workers.for_each_row(op.y, [&](int64_t t) HWY_ATTR {
-      const T* entry = row_of<T>(op.table, op.ids.as<int32_t>()[t]);
+      const int32_t id = op.ids.as<int32_t>()[t];
       T* y = row_of<T>(op.y, t);
-      if (op.accumulate) {
-        add_to(entry, y, op.y.columns);
+      if (!held.holds(id)) {
+        if (!op.accumulate) std::fill_n(y, op.y.columns, T{});
+      } else if (op.accumulate) {
+        add_to(row_of<T>(op.table, id - held.first), y, op.y.columns);
       } else {
-        std::copy_n(entry, op.y.columns, y);
+        std::copy_n(row_of<T>(op.table, id - held.first), op.y.columns, y);
       }
     });
   });
@@ -50,32 +53,47 @@ void embedding(const ops::Embedding& op, const Workers& workers) {
 
 // Each entry belongs to one task, which adds its tokens in order.
 void embedding_backward(const ops::EmbeddingBackward& op, const Workers& workers) {
+  const Range held = op.held.value_or(Range{0, op.dtable.rows});
   const int64_t tasks =
       std::min<int64_t>(workers.threads(), divide_up(op.dy.elements(), Workers::kTaskElements));
   with_type(op.dy.dtype, [&]<typename T>(T) {
     workers.for_each_task(tasks, [&](int64_t task, int) HWY_ATTR {
       for (int64_t t = 0; t < op.dy.rows; ++t) {
         const int32_t id = op.ids.as<int32_t>()[t];
-        if (id == op.skipped_id || id % tasks != task) continue;
-        add_to(row_of<T>(op.dy, t), row_of<float>(op.dtable, id), op.dy.columns);
+        if (id == op.skipped_id || !held.holds(id) || id % tasks != task) continue;
+        add_to(row_of<T>(op.dy, t), row_of<float>(op.dtable, id - held.first), op.dy.columns);
       }
     });
   });
 }
 
-// Long rows are cut up too, since a whole parameter group is one row.
+// Calls visit(row, column, count) on runs that cover `x`. Long rows are cut up too, since a whole parameter
+// group is one row.
+template <typename Visit>
+void for_each_run(const ConstTensor& x, const Workers& workers, const Visit& visit) {
+  workers.for_each_range(x.elements(), 1, [&](int64_t first, int64_t end) HWY_ATTR {
+    while (first < end) {
+      const int64_t column = first % x.columns, count = std::min(end - first, x.columns - column);
+      visit(first / x.columns, column, count);
+      first += count;
+    }
+  });
+}
+
 void convert_matrix(const ops::Convert& op, const Workers& workers) {
-  const int64_t columns = op.x.columns;
   with_type(op.x.dtype, [&]<typename From>(From) {
     with_type(op.y.dtype, [&]<typename To>(To) {
-      workers.for_each_range(op.x.elements(), 1, [&](int64_t first, int64_t end) HWY_ATTR {
-        while (first < end) {
-          const int64_t row = first / columns, column = first % columns;
-          const int64_t count = std::min(end - first, columns - column);
-          convert(row_of<From>(op.x, row) + column, row_of<To>(op.y, row) + column, count);
-          first += count;
-        }
+      for_each_run(op.x, workers, [&](int64_t row, int64_t column, int64_t count) HWY_ATTR {
+        convert(row_of<From>(op.x, row) + column, row_of<To>(op.y, row) + column, count);
       });
+    });
+  });
+}
+
+void add_matrix(const ops::Add& op, const Workers& workers) {
+  with_type(op.x.dtype, [&]<typename T>(T) {
+    for_each_run(op.x, workers, [&](int64_t row, int64_t column, int64_t count) HWY_ATTR {
+      add_to(row_of<T>(op.x, row) + column, row_of<T>(op.y, row) + column, count);
     });
   });
 }
@@ -115,6 +133,7 @@ HWY_EXPORT(rope);
 HWY_EXPORT(embedding);
 HWY_EXPORT(embedding_backward);
 HWY_EXPORT(convert_matrix);
+HWY_EXPORT(add_matrix);
 HWY_EXPORT(column_sums);
 
 void run(const ops::Rope& op, const Workers& workers) {
@@ -131,6 +150,10 @@ void run(const ops::EmbeddingBackward& op, const Workers& workers) {
 
 void run(const ops::Convert& op, const Workers& workers) {
   HWY_DYNAMIC_DISPATCH(convert_matrix)(op, workers);
+}
+
+void run(const ops::Add& op, const Workers& workers) {
+  HWY_DYNAMIC_DISPATCH(add_matrix)(op, workers);
 }
 
 void run(const ops::Zero& op, const Workers& workers) {

@@ -17,9 +17,9 @@ void check_indices(const ConstTensor& indices, int64_t limit, std::string_view w
 void check_indices(const Op& op) {
   if (const auto* rope = std::get_if<ops::Rope>(&op)) {
     check_indices(rope->positions, rope->table.rows, "position", false);
-  } else if (const auto* forward = std::get_if<ops::Embedding>(&op)) {
+  } else if (const auto* forward = std::get_if<ops::Embedding>(&op); forward && !forward->held) {
     check_indices(forward->ids, forward->table.rows, "token id", false);
-  } else if (const auto* backward = std::get_if<ops::EmbeddingBackward>(&op)) {
+  } else if (const auto* backward = std::get_if<ops::EmbeddingBackward>(&op); backward && !backward->held) {
     check_indices(backward->ids, backward->dtable.rows, "token id", false);
   } else if (const auto* loss = std::get_if<ops::CrossEntropy>(&op)) {
     check_indices(loss->targets, loss->classes, "target", true);

@@ -53,6 +53,8 @@ void run(const ops::ActivationBackward& op, const Workers& workers);
 
 // cross_entropy.cpp
 void run(const ops::CrossEntropy& op, const Workers& workers);
+void run(const ops::SoftmaxPart& op, const Workers& workers);
+void run(const ops::CrossEntropyPart& op, const Workers& workers);
 
 // optimizer.cpp
 void run(const ops::Sum& op, const Workers& workers);
@@ -64,6 +66,7 @@ void run(const ops::Rope& op, const Workers& workers);
 void run(const ops::Embedding& op, const Workers& workers);
 void run(const ops::EmbeddingBackward& op, const Workers& workers);
 void run(const ops::Convert& op, const Workers& workers);
+void run(const ops::Add& op, const Workers& workers);
 void run(const ops::Zero& op, const Workers& workers);
 
 // sums (+)= the column sums of x. sums: [columns] fp32.

@@ -79,6 +79,7 @@ DriverReport ask_driver() {
 
 void preload_kernels() {
   preload_cross_entropy();
+  preload_cross_entropy_part();
   preload_elementwise();
   preload_embedding();
   preload_norm();

@@ -2,10 +2,10 @@
 // start and the second back again, so the second finds its first tile in registers and the next ones in the
 // caches.
 
-#include <cfloat>
 #include <cmath>
 
 #include "core/cuda/kernels/kernels.h"
+#include "core/cuda/kernels/normaliser.cuh"
 #include "core/cuda/launch.cuh"
 #include "core/cuda/pack.cuh"
 #include "core/cuda/reduce.cuh"
@@ -15,27 +15,6 @@ namespace {
 
 constexpr int kRowThreads = 512;
 constexpr int kTilePacks = 14;  // for each thread
-
-// The sum of exp(logit - max) over some logits.
-struct Normaliser {
-  float max = -FLT_MAX;  // finite, so that a padding logit of -infinity adds 0
-  float sum = 0;
-
-  __device__ void raise_max(float new_max) {
-    sum *= __expf(max - new_max);
-    max = new_max;
-  }
-
-  template <int N>
-  __device__ void add(const Floats<N>& logits) {
-    float new_max = max;
-#pragma unroll
-    for (int i = 0; i < N; ++i) new_max = fmaxf(new_max, logits[i]);
-    raise_max(new_max);
-#pragma unroll
-    for (int i = 0; i < N; ++i) sum += __expf(logits[i] - max);
-  }
-};
 
 // One thread's packs of a tile. A warp's packs are neighbours, so each lies at a constant offset from the
 // first.

@@ -16,10 +16,12 @@ constexpr int kSortThreads = 128;
 constexpr int kPieceTokens = 64;
 
 template <typename T, int N>
-__global__ void embedding_kernel(View<const int32_t> ids, View<const T> table, View<T> y, bool accumulate) {
+__global__ void embedding_kernel(View<const int32_t> ids, View<const T> table, View<T> y, bool accumulate,
+                                 Range held) {
   const auto [token, column] = pack_position(blockIdx.x, threadIdx.x, y.columns, N);
   if (token >= y.rows) return;
-  Floats<N> values = load<N>(table.row(ids.data[token]) + column);
+  const int64_t row = ids.data[token] - held.first;
+  Floats<N> values = row >= 0 && row < held.count ? load<N>(table.row(row) + column) : Floats<N>{};
   if (accumulate) values += load<N>(y.row(token) + column);
   store(y.row(token) + column, values);
 }
@@ -69,13 +71,13 @@ template <typename T, int N>
 __global__ void embedding_backward_kernel(View<const int32_t> ids, View<const T> dy,
                                           View<const int32_t> order, View<const int32_t> ends,
                                           View<const float> continuations, View<float> dtable,
-                                          int32_t skipped_id) {
+                                          int32_t skipped_id, Range held) {
   const Position at = pack_position(blockIdx.x, threadIdx.x, dy.columns, N);
   const int64_t place = at.row;
   if (place >= dy.rows || !starts_id(ends, place)) return;
   const int32_t id = ids.data[order.data[place]];
-  if (id == skipped_id) return;
-  float* gradient = dtable.row(id) + at.column;
+  if (id == skipped_id || id < held.first || id >= held.first + held.count) return;
+  float* gradient = dtable.row(id - held.first) + at.column;
   const Floats<N> earlier = load<N>(gradient);
   Floats<N> sum = sum_in_piece<N>(dy, order, ends, place, at.column);
   add_packs(sum, place / kPieceTokens + 1, divide_up(ends.data[place], kPieceTokens), 1,
@@ -102,7 +104,7 @@ void add_sorted(const ops::EmbeddingBackward& op, const LaunchContext& context) 
     launch("embedding_backward", embedding_backward_kernel<T, N>, thread_per_pack(tokens, width, N),
            context.stream, view_of<const int32_t>(op.ids), view_of<const T>(op.dy),
            view_of<const int32_t>(order), view_of<const int32_t>(ends), view_of<const float>(continuations),
-           view_of<float>(op.dtable), op.skipped_id);
+           view_of<float>(op.dtable), op.skipped_id, op.held.value_or(Range{0, op.dtable.rows}));
   });
 }
 
@@ -112,7 +114,8 @@ void run(const ops::Embedding& op, const LaunchContext& context) {
   const bool packed = op.y.columns % pack_width(op.y.dtype) == 0 && rows_aligned(op.table, op.y);
   with_access(op.y.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
     launch("embedding", embedding_kernel<T, N>, thread_per_pack(op.y.rows, op.y.columns, N), context.stream,
-           view_of<const int32_t>(op.ids), view_of<const T>(op.table), view_of<T>(op.y), op.accumulate);
+           view_of<const int32_t>(op.ids), view_of<const T>(op.table), view_of<T>(op.y), op.accumulate,
+           op.held.value_or(Range{0, op.table.rows}));
   });
 }
 

@@ -40,6 +40,11 @@ void preload_embedding();
 void run(const ops::CrossEntropy& op, const LaunchContext& context);
 void preload_cross_entropy();
 
+// cross_entropy_part.cu
+void run(const ops::SoftmaxPart& op, const LaunchContext& context);
+void run(const ops::CrossEntropyPart& op, const LaunchContext& context);
+void preload_cross_entropy_part();
+
 // sums.cu
 void run(const ops::Sum& op, const LaunchContext& context);
 int64_t scratch_bytes(const ops::Sum& op, const Gpu& gpu);
@@ -53,6 +58,7 @@ int64_t sum_columns_scratch_bytes(int64_t rows, int64_t columns);
 // weights.cu
 void run(const ops::AdamW& op, const LaunchContext& context);
 void run(const ops::Convert& op, const LaunchContext& context);
+void run(const ops::Add& op, const LaunchContext& context);
 void run(const ops::Zero& op, const LaunchContext& context);
 void preload_weights();
 cudaError_t try_loading_a_kernel();  // fails on a GPU that the plug-in was not built for

@@ -1,4 +1,4 @@
-// Passes over whole slabs of weights and gradients: AdamW, conversion and clearing.
+// Passes over whole slabs of weights and gradients: AdamW, conversion, addition and clearing.
 
 #include "core/cuda/kernels/kernels.h"
 #include "core/cuda/launch.cuh"
@@ -40,6 +40,15 @@ template <typename From, typename To, int N>
 __global__ void convert_kernel(View<const From> x, View<To> y) {
   const auto [row, column] = pack_position(blockIdx.x, threadIdx.x, y.columns, N);
   if (row < y.rows) store(y.row(row) + column, load<N>(x.row(row) + column));
+}
+
+template <typename T, int N>
+__global__ void add_kernel(View<const T> x, View<T> y) {
+  const auto [row, column] = pack_position(blockIdx.x, threadIdx.x, y.columns, N);
+  if (row >= y.rows) return;
+  Floats<N> sum = load<N>(y.row(row) + column);
+  sum += load<N>(x.row(row) + column);
+  store(y.row(row) + column, sum);
 }
 
 template <int N>
@@ -84,6 +93,14 @@ void run(const ops::Convert& op, const LaunchContext& context) {
   });
 }
 
+void run(const ops::Add& op, const LaunchContext& context) {
+  const bool packed = op.y.columns % pack_width(op.y.dtype) == 0 && rows_aligned(op.x, op.y);
+  with_access(op.y.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
+    launch("add", add_kernel<T, N>, thread_per_pack(op.y.rows, op.y.columns, N), context.stream,
+           view_of<const T>(op.x), view_of<T>(op.y));
+  });
+}
+
 void run(const ops::Zero& op, const LaunchContext& context) {
   STRATA_CHECK(op.y.contiguous());
   check(cudaMemsetAsync(op.y.data, 0, op.y.extent_bytes(), context.stream), "cudaMemsetAsync");
@@ -100,6 +117,7 @@ void preload_weights() {
   preload(adamw_kernel<1>);
   for_each_access([]<typename From, int N>(Access<From, N>) {
     constexpr int width = N == 1 ? 1 : kConvertWidth;
+    preload(add_kernel<From, N>);
     preload(convert_kernel<From, float, width>);
     preload(convert_kernel<From, Bf16, width>);
   });
