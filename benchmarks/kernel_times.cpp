@@ -67,14 +67,15 @@ class Profile : public Observer {
  public:
   explicit Profile(Device& device) : device_(device) {}
 
-  void launch(Stream& stream, const Op& op) {
+  // Times what `queue` puts on the stream, as the work of `op`.
+  void measure(Stream& stream, const Op& op, std::string_view suffix, const auto& queue) {
     if (used_ == launches_.size())
       launches_.push_back({device_.create_event(Timing::timed), device_.create_event(Timing::timed)});
     Launch& launch = launches_[used_++];
-    launch.name = name_of(op);
+    launch.name = fmt::format("{}{}", name_of(op), suffix);
     launch.work = std::visit(WorkOf(), op);
     stream.record(*launch.start);
-    stream.launch(op);
+    queue();
     stream.record(*launch.end);
   }
 
@@ -120,7 +121,7 @@ class Profile : public Observer {
  private:
   struct Launch {
     std::unique_ptr<Event> start, end;
-    std::string_view name;
+    std::string name;
     Work work;
   };
   struct Row {
@@ -140,7 +141,13 @@ class TimedStream : public Stream {
   TimedStream(std::unique_ptr<Stream> stream, Profile& profile)
       : stream_(std::move(stream)), profile_(profile) {}
 
-  void launch(const Op& op) override { profile_.launch(*stream_, op); }
+  void launch(const Op& op) override {
+    profile_.measure(*stream_, op, "", [&] { stream_->launch(op); });
+  }
+  void launch_pair(const Op& product, const Op& activation) override {
+    profile_.measure(*stream_, product, " with activation",
+                     [&] { stream_->launch_pair(product, activation); });
+  }
   void set_scratch(std::span<std::byte> scratch) override { stream_->set_scratch(scratch); }
   void copy(const std::byte* from, std::byte* to, int64_t bytes) override { stream_->copy(from, to, bytes); }
   void record(Event& event) override { stream_->record(event); }

@@ -43,6 +43,13 @@ class Stream {
   // Compute streams only. Operands lie in the device tier.
   virtual void launch(const Op& op) = 0;
 
+  // Launches a product and the activation that reads its result, in either direction. A back end may do both
+  // in one kernel, and backward it then leaves the product's result unwritten.
+  virtual void launch_pair(const Op& product, const Op& activation) {
+    launch(product);
+    launch(activation);
+  }
+
   // Device memory that later launches may overwrite, of at least Device::scratch_bytes for each of them.
   virtual void set_scratch(std::span<std::byte> scratch) = 0;
 

@@ -54,6 +54,10 @@ class Table {
     add("activation", label, size, check_activation, c);
     add("activation_backward", label, size, check_activation_backward, c);
   }
+  void pair(std::string_view label, Size size, const PairCase& c) {
+    add("pair", label, size, check_pair, c);
+    add("pair_backward", label, size, check_pair_backward, c);
+  }
   void embedding(std::string_view label, Size size, const EmbeddingCase& c) {
     add("embedding", label, size, check_embedding, c);
     add("embedding_backward", label, size, check_embedding_backward, c);
@@ -122,6 +126,7 @@ void add_quick(Table& t) {
   t.attention("head_6", kMisaligned, {{3, 3, 6}, {9, 1, 4}});
   t.activation("gated_silu", {6}, {.kind = kSilu, .width = 256, .gated = true});
   t.activation("gelu_odd", {5, kMisaligned}, {.kind = kGelu, .width = 37, .in_place = true});
+  t.pair("gated_silu", {9, kDense, 31}, {.depth = 264, .activation = {kSilu, 264, true}});
   t.embedding("aligned", {40}, {.entries = 23, .width = 64, .skipped_id = 22});
   t.embedding("odd", {9, kMisaligned}, {.entries = 50, .width = 13, .accumulate = true});
   t.embedding("part", {40}, {.entries = 23, .width = 16, .skipped_id = 9, .held = Range{8, 8}});
@@ -214,6 +219,12 @@ void add_elementwise(Table& t) {
     t.activation(label("saturated"), {4, kStrided},
                  {.kind = kind, .width = 64, .gated = true, .radius = 200});
   }
+  t.pair("one_row", {1}, {.depth = 8, .activation = {kSilu, 8, true}});
+  t.pair("strided", {131, kStrided}, {.depth = 72, .activation = {kGelu, 136, true}});
+  t.pair("misaligned", {5, kMisaligned}, {.depth = 16, .activation = {kSilu, 16, true}});
+  t.pair("odd_width", {5, kStrided}, {.depth = 16, .activation = {kSilu, 12, true}});
+  t.pair("biased", {5}, {.depth = 16, .activation = {kSilu, 16, true}, .bias = true});
+  t.pair("ungated", {5}, {.depth = 16, .activation = {kGelu, 16, false, true}});
   t.convert("one_row", {1}, 4099);
   t.convert("strided", {7, kStrided}, 24);
   t.convert("misaligned", {5, kMisaligned}, 19);
@@ -286,6 +297,9 @@ void add_large(Table& t) {
   t.attention("window_1024", kDense, {{2, 1, 64, 1024}, {2100}, true}, 4);
   t.attention("past_2_31", kDense, {{64, 8, 128}, {255}, true}, 830);
   t.activation("past_2_31", {13, kDense, 5800}, {.kind = kSilu, .width = 28672, .gated = true});
+  t.pair("qwen", {5, kDense, 3277}, {.depth = 1536, .activation = {kSilu, 8960, true}});
+  t.pair("every_row", {4500, kStrided}, {.depth = 72, .activation = {kSilu, 2056, true}});
+  t.pair("past_2_31", {13, kDense, 5800}, {.depth = 64, .activation = {kSilu, 28672, true}});
   t.embedding("qwen_vocabulary", {1021, kDense, 16}, {.entries = 151936, .width = 64});
   t.embedding("past_2_31", {61, kDense, 4400}, {.entries = 100, .width = 8192});
   t.cross_entropy("16384_by_151936", {16, kDense, 1024},

@@ -76,6 +76,21 @@ Operand replacing(Trial& trial, const std::string& name, Expected expected, cons
   return input;
 }
 
+// Small multiples of `unit`, a power of two. Sums of their products are exact in fp32, in any order.
+Fill multiples_of(double unit) {
+  return [unit](int64_t, double random) { return std::round(7 * random) * unit; };
+}
+
+// What a product of such values leaves in memory.
+Matrix stored(const Expected& product, DType dtype) {
+  Matrix result(product.rows, product.columns);
+  for (size_t i = 0; i < result.cells.size(); ++i) {
+    const auto value = static_cast<float>(product.cells[i].value);
+    result.cells[i] = dtype == DType::bf16 ? bf16_to_float(float_to_bf16(value)) : value;
+  }
+  return result;
+}
+
 struct Projections {
   Operand q, k, v;
 };
@@ -202,6 +217,39 @@ void check_activation_backward(Trial& trial, const ActivationCase& c) {
   const Operand dx =
       replacing(trial, "dx", reference::activation_backward(c.kind, x.values(), dy.values()), dy, c.in_place);
   trial.run([&] { return Ops{ops::ActivationBackward{c.kind, x, dy, dx}}; });
+}
+
+void check_pair(Trial& trial, const PairCase& c) {
+  const ActivationCase& a = c.activation;
+  const DType dtype = trial.setting().dtype;
+  const int64_t outputs = a.gated ? 2 * a.width : a.width;
+  const Operand x = trial.per_token("x", c.depth, multiples_of(0x1p-3));
+  const Operand weight = trial.matrix("weight", dtype, outputs, c.depth, multiples_of(0x1p-5));
+  const Operand bias = c.bias ? trial.matrix("bias", dtype, 1, outputs, multiples_of(0x1p-3)) : Operand{};
+  const Matrix product = stored(reference::linear(x.values(), weight.values(), bias.values()), dtype);
+  const Operand raised = per_token_output(trial, "raised", reference::exactly(product));
+  const Operand y = per_token_output(trial, "y", reference::activation(a.kind, product, a.width));
+  trial.run_pair([&] {
+    return Ops{ops::Linear{x, weight, bias, {}, raised}, ops::Activation{a.kind, raised, y}};
+  });
+}
+
+void check_pair_backward(Trial& trial, const PairCase& c) {
+  const ActivationCase& a = c.activation;
+  const DType dtype = trial.setting().dtype;
+  const Operand dy = trial.per_token("dy", c.depth, multiples_of(0x1p-3));
+  const Operand weight = trial.matrix("weight", dtype, c.depth, a.width, multiples_of(0x1p-5));
+  const Operand x = trial.per_token("x", a.gated ? 2 * a.width : a.width, uniform(a.radius));
+  const Matrix product =
+      stored(reference::linear(dy.values(), reference::transposed(weight.values())), dtype);
+  const Operand between = trial.per_token("between", a.width, poison());
+  if (!a.in_place) trial.expect("between", between, {});
+  const Operand dx = replacing(trial, "dx", reference::activation_backward(a.kind, x.values(), product),
+                               between, a.in_place);
+  trial.run_pair([&] {
+    return Ops{ops::LinearBackwardInput{dy, weight, between},
+               ops::ActivationBackward{a.kind, x, between, dx}};
+  });
 }
 
 void check_embedding(Trial& trial, const EmbeddingCase& c) {

@@ -61,6 +61,15 @@ struct ActivationCase {
 void check_activation(Trial& trial, const ActivationCase& c);
 void check_activation_backward(Trial& trial, const ActivationCase& c);
 
+// A product and its activation, launched as a pair.
+struct PairCase {
+  int64_t depth = 0;
+  ActivationCase activation;
+  bool bias = false;
+};
+void check_pair(Trial& trial, const PairCase& c);
+void check_pair_backward(Trial& trial, const PairCase& c);
+
 struct EmbeddingCase {
   int64_t entries = 0;
   int64_t width = 0;

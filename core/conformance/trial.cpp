@@ -127,9 +127,9 @@ class Stage {
   }
 
   // Returns a digest of each storage's final contents.
-  std::vector<uint64_t> run(const std::vector<Op>& ops) {
+  std::vector<uint64_t> run(std::span<const Op> ops, size_t ops_per_launch) {
     upload();
-    for (const Op& op : ops) launch(op);
+    for (size_t i = 0; i < ops.size(); i += ops_per_launch) launch(ops.subspan(i, ops_per_launch));
     std::vector<uint64_t> digests;
     digests.reserve(storages_.size());
     for (const Storage& storage : storages_) digests.push_back(check(storage));
@@ -162,8 +162,10 @@ class Stage {
     }
   }
 
-  void launch(const Op& op) {
-    const int64_t bytes = device_.scratch_bytes(op);
+  // One op, or a pair.
+  void launch(std::span<const Op> ops) {
+    const Op& op = ops.front();
+    const int64_t bytes = std::max(device_.scratch_bytes(op), device_.scratch_bytes(ops.back()));
     if (!scratch_ || std::ssize(scratch_->bytes()) < bytes + kGuardBytes) {
       stream_->set_scratch({});
       scratch_ = device_.allocate(Tier::device, bytes + kGuardBytes);
@@ -171,7 +173,11 @@ class Stage {
     std::byte* scratch = scratch_->bytes().data();
     fill_with_poison(scratch, bytes + kGuardBytes);
     stream_->set_scratch({scratch, static_cast<size_t>(bytes)});
-    stream_->launch(op);
+    if (ops.size() == 1) {
+      stream_->launch(op);
+    } else {
+      stream_->launch_pair(op, ops.back());
+    }
     download(scratch + bytes, kGuardBytes);
     if (!is_guard(window())) throw Error("{} wrote past its {} bytes of scratch.", name_of(op), bytes);
     window_start_ = nullptr;
@@ -316,11 +322,19 @@ void Trial::expect(const std::string& name, const Operand& output, Expected expe
 }
 
 void Trial::run(const std::function<std::vector<Op>()>& make_ops, bool deterministic) {
+  run(make_ops, deterministic, 1);
+}
+
+void Trial::run_pair(const std::function<std::vector<Op>()>& make_ops) {
+  run(make_ops, true, 2);
+}
+
+void Trial::run(const std::function<std::vector<Op>()>& make_ops, bool deterministic, size_t ops_per_launch) {
   Stage stage(device_, storages_);
   const std::vector<Op> ops = make_ops();
-  const std::vector<uint64_t> first = stage.run(ops);
+  const std::vector<uint64_t> first = stage.run(ops, ops_per_launch);
   if (!deterministic) return;
-  const std::vector<uint64_t> second = stage.run(ops);
+  const std::vector<uint64_t> second = stage.run(ops, ops_per_launch);
   for (size_t i = 0; i < first.size(); ++i) {
     if (first[i] != second[i]) throw Error("A second run gave other bits in {}.", storages_[i].name);
   }

@@ -92,7 +92,11 @@ class Trial {
   // it does so twice, and wants the same bits. Throws an Error that describes the first fault.
   void run(const std::function<std::vector<Op>()>& make_ops, bool deterministic = true);
 
+  // The same, for two ops that go to Stream::launch_pair.
+  void run_pair(const std::function<std::vector<Op>()>& make_ops);
+
  private:
+  void run(const std::function<std::vector<Op>()>& make_ops, bool deterministic, size_t ops_per_launch);
   Storage& add(const std::string& name, DType dtype, int64_t rows, int64_t columns, const Fill& fill,
                Layout layout);
 

@@ -75,4 +75,5 @@ strata_cuda_sources(
   kernels/cross_entropy_part.cu kernels/sums.cu kernels/weights.cu)
 
 add_subdirectory(attention)
+add_subdirectory(hopper)
 add_subdirectory(nccl)

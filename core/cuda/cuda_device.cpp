@@ -4,6 +4,7 @@
 
 #include "core/cuda/arenas.h"
 #include "core/cuda/cuda_stream.h"
+#include "core/cuda/hopper/gated_product.h"
 #include "core/cuda/kernels/kernels.h"
 #include "core/cuda/nccl/nccl_communicator.h"
 #include "core/cuda/requirements.h"
@@ -104,6 +105,7 @@ std::unique_ptr<Device> open_device(const CudaOptions& options) {
   }
   require_kernels_for_gpu(properties.name, gpu.architecture, try_loading_a_kernel());
   preload_kernels();
+  hopper::preload_gated_product(gpu);
   return std::make_unique<CudaDevice>(gpu, properties.name, options);
 }
 

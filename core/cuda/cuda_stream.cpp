@@ -2,6 +2,7 @@
 
 #include <variant>
 
+#include "core/cuda/hopper/gated_product.h"
 #include "core/cuda/kernels/kernels.h"
 
 namespace strata::cuda {
@@ -61,6 +62,14 @@ void CudaStream::launch(const Op& op) {
         }
       },
       op);
+}
+
+void CudaStream::launch_pair(const Op& product, const Op& activation) {
+  STRATA_CHECK(blas_.has_value());
+  make_current(gpu_);
+  if (!hopper::launch_gated_product(product, activation, {gpu_, handle(), *blas_, scratch_})) {
+    Stream::launch_pair(product, activation);
+  }
 }
 
 // Between two host arenas CUDA keeps the order, but copies before it returns.

@@ -24,6 +24,18 @@ void Linear::forward(const UnitContext& context, ConstTensor x, Tensor y, ConstT
       .x = x, .weight = group.weight(weight_), .bias = group.weight(bias_), .residual = residual, .y = y});
 }
 
+void Linear::forward_into(const UnitContext& context, ConstTensor x, Tensor y, const Op& activation) const {
+  const BoundGroup& group = context.groups[0];
+  context.stream->launch_pair(
+      ops::Linear{.x = x, .weight = group.weight(weight_), .bias = group.weight(bias_), .y = y}, activation);
+}
+
+void Linear::backward_into(const UnitContext& context, ConstTensor dy, Tensor dx,
+                           const Op& activation) const {
+  context.stream->launch_pair(ops::LinearBackwardInput{dy, context.groups[0].weight(weight_), dx},
+                              activation);
+}
+
 void Linear::backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const {
   context.launch(ops::LinearBackwardInput{.dy = dy, .weight = context.groups[0].weight(weight_), .dx = dx});
 }

@@ -27,6 +27,10 @@ class Linear {
   void backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const;
   void backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const;
 
+  // `forward` and `backward_input`, with the activation that reads their result: see Stream::launch_pair.
+  void forward_into(const UnitContext& context, ConstTensor x, Tensor y, const Op& activation) const;
+  void backward_into(const UnitContext& context, ConstTensor dy, Tensor dx, const Op& activation) const;
+
  private:
   Slot weight_, bias_;
 };

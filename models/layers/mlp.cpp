@@ -13,8 +13,8 @@ Mlp::Mlp(const MlpSpec& spec, int64_t width, ParameterGroup& group, ActivationLa
                                              : layout.declare(Region::workspace, spec.hidden_width)) {}
 
 void Mlp::forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const {
-  up_.forward(context, x, context[raised_]);
-  restore_cheap(context);
+  up_.forward_into(context, x, context[raised_],
+                   ops::Activation{kind_, context[raised_], context[activated_]});
   if (!y.empty()) down_.forward(context, context[activated_], y, residual);
 }
 
@@ -23,9 +23,9 @@ void Mlp::restore_cheap(const UnitContext& context) const {
 }
 
 void Mlp::backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const {
-  down_.backward_input(context, dy, context[d_activated_]);
-  context.launch(ops::ActivationBackward{
-      .kind = kind_, .x = context[raised_], .dy = context[d_activated_], .dx = context[d_raised_]});
+  down_.backward_into(
+      context, dy, context[d_activated_],
+      ops::ActivationBackward{kind_, context[raised_], context[d_activated_], context[d_raised_]});
   up_.backward_input(context, context[d_raised_], dx);
 }
 

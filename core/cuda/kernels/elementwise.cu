@@ -1,5 +1,6 @@
 // RoPE and the activations: one thread for each pack.
 
+#include "core/cuda/kernels/curve.cuh"
 #include "core/cuda/kernels/kernels.h"
 #include "core/cuda/launch.cuh"
 #include "core/cuda/pack.cuh"
@@ -29,25 +30,6 @@ __global__ void rope_kernel(View<T> x, View<const int32_t> positions, View<const
   }
   store(first, new_a);
   store(first + half, new_b);
-}
-
-// Both activations are x * sigmoid(x * (linear + cubic * x^2)), since (1 + tanh u) / 2 = sigmoid(2 u).
-struct Curve {
-  float linear;
-  float cubic;
-
-  __device__ float sigmoid(float x) const { return __fdividef(1, 1 + __expf(-x * (linear + cubic * x * x))); }
-  __device__ float value(float x) const { return x * sigmoid(x); }
-  __device__ float slope(float x) const {
-    const float s = sigmoid(x);
-    return s + x * s * (1 - s) * (linear + 3 * cubic * x * x);
-  }
-};
-
-Curve curve_of(ops::ActivationKind kind) {
-  constexpr double scale = 2 * 0.7978845608028654;  // 2 sqrt(2 / pi)
-  if (kind == ops::ActivationKind::silu) return {1, 0};
-  return {static_cast<float>(scale), static_cast<float>(scale * 0.044715)};
 }
 
 template <typename T, int N>

@@ -35,7 +35,8 @@ set_tests_properties(cuda_gpu PROPERTIES SKIP_REGULAR_EXPRESSION "no NVIDIA driv
 
 if(TARGET strata_cuda_emulated)
   strata_test(cuda_emulated
-    SOURCES emulated_test.cpp real_sizes_test.cpp ${PROJECT_SOURCE_DIR}/core/cuda/requirements.cpp
+    SOURCES emulated_test.cpp real_sizes_test.cpp tile_order_test.cpp
+            ${PROJECT_SOURCE_DIR}/core/cuda/requirements.cpp
     LIBRARIES strata_cuda_loader strata_conformance strata_emulator)
   add_dependencies(cuda_emulated_test strata_cuda_emulated)
 endif()

@@ -1,0 +1,348 @@
+// A block stays on its multiprocessor and takes tile after tile of 128 x 256 sums. Its warps form a
+// pipeline through shared memory: one fetches operands, eight multiply and round to bf16, and three do for
+// the tile before what the activation's own kernel would. Two blocks form a cluster: they take neighbouring
+// rows, and each fetches half of the weights for both.
+
+#ifdef __CUDACC__  // no other compiler, and no linter, can read this
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <variant>
+
+#include "core/cuda/hopper/gated_product.h"
+#include "core/cuda/hopper/instructions.cuh"
+#include "core/cuda/hopper/tile_order.h"
+#include "core/cuda/kernels/curve.cuh"
+#include "core/cuda/launch.cuh"
+#include "core/cuda/pack.cuh"
+
+namespace strata::cuda::hopper {
+namespace {
+
+constexpr int kBox = 64;  // operands move in squares of this side
+constexpr int kTileRows = 2 * kBox;
+constexpr int kTileColumns = 4 * kBox;
+constexpr int kStages = 3;
+constexpr int kClusterBlocks = 2;
+constexpr int kMultiplyingThreads = 2 * kWarpgroupThreads;
+constexpr int kFinishingThreads = 3 * kWarpSize;  // more would leave too few registers for the sums
+constexpr int kThreads = kMultiplyingThreads + kFinishingThreads + kWarpSize;
+constexpr int kPack = 8;
+constexpr int kBandRows = 8;
+constexpr int64_t kMaxSide = int64_t{1} << 22;  // keeps the count of tiles within 32 bits
+constexpr int kArchitecture = 90;
+
+struct alignas(1024) Stage {
+  Bf16 a[kTileRows / kBox][kBox][kBox];
+  Bf16 b[kTileColumns / kBox][kBox][kBox];
+};
+
+struct Shared {
+  Stage stages[kStages];
+  Bf16 tile[kTileRows][kTileColumns + kPack];  // the padding spreads a column over the banks
+  Barrier stage_full[kStages], stage_free[kStages], tile_full, tile_free;
+};
+
+constexpr int kSharedBytes = sizeof(Shared) + alignof(Shared);
+
+// A place in the ring of stages.
+struct Turn {
+  int stage = 0;
+  unsigned parity = 0;
+
+  __device__ void advance() {
+    if (++stage < kStages) return;
+    stage = 0;
+    parity ^= 1;
+  }
+};
+
+// A tile is 128 columns of the gate, and the same of up.
+struct Forward {
+  static constexpr bool kDepthInRows = false;
+  static constexpr int kColumns = kTileColumns / 2;
+
+  View<Bf16> raised;     // [T, 2 * width]
+  View<Bf16> activated;  // [T, width]
+  Curve curve;
+
+  __device__ int weight_of(int column, int box) const {
+    return box / 2 * static_cast<int>(activated.columns) + column + box % 2 * kBox;
+  }
+
+  __device__ void finish(Shared& shared, unsigned parity, int first_row, int first_column, int thread) const {
+    constexpr int row_threads = kColumns / kPack;
+    const int in_tile = thread % row_threads * kPack;
+    const int column = first_column + in_tile;
+    const int rows =
+        column < activated.columns ? min(kTileRows, static_cast<int>(raised.rows) - first_row) : 0;
+    shared.tile_full.wait(parity);
+#pragma unroll 4
+    for (int row = thread / row_threads; row < rows; row += kFinishingThreads / row_threads) {
+      const Floats<kPack> gate = load<kPack>(&shared.tile[row][in_tile]);
+      const Floats<kPack> up = load<kPack>(&shared.tile[row][kColumns + in_tile]);
+      Floats<kPack> result;
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) result[i] = curve.value(gate[i]) * up[i];
+      store(raised.row(first_row + row) + column, gate);
+      store(raised.row(first_row + row) + activated.columns + column, up);
+      store(activated.row(first_row + row) + column, result);
+    }
+  }
+};
+
+// A tile is 256 columns of the activation's gradient, which never reaches memory.
+struct Backward {
+  static constexpr bool kDepthInRows = true;
+  static constexpr int kColumns = kTileColumns;
+
+  View<const Bf16> raised;  // [T, 2 * width]
+  View<Bf16> d_raised;
+  Curve curve;
+
+  __device__ int weight_of(int column, int box) const { return column + box * kBox; }
+
+  // Loads run ahead by several rows, and the first ones start before the tile is there.
+  __device__ void finish(Shared& shared, unsigned parity, int first_row, int first_column, int thread) const {
+    constexpr int row_threads = kColumns / kPack, step = kFinishingThreads / row_threads, ahead = 4;
+    const int width = static_cast<int>(raised.columns / 2);
+    const int in_tile = thread % row_threads * kPack;
+    const int column = first_column + in_tile;
+    const int rows = column < width ? min(kTileRows, static_cast<int>(raised.rows) - first_row) : 0;
+    Pack<Bf16, kPack> gates[ahead] = {}, ups[ahead] = {};
+    const auto fetch = [&](int slot, int row) {
+      if (row >= rows) return;
+      gates[slot] = load_pack<kPack>(raised.row(first_row + row) + column);
+      ups[slot] = load_pack<kPack>(raised.row(first_row + row) + width + column);
+    };
+#pragma unroll
+    for (int slot = 0; slot < ahead; ++slot) fetch(slot, thread / row_threads + slot * step);
+    shared.tile_full.wait(parity);
+
+#pragma unroll 1
+    for (int first = thread / row_threads; first < rows; first += ahead * step) {
+      Pack<Bf16, kPack> gate_packs[ahead], up_packs[ahead];
+#pragma unroll
+      for (int slot = 0; slot < ahead; ++slot) {
+        gate_packs[slot] = gates[slot];
+        up_packs[slot] = ups[slot];
+        fetch(slot, first + (ahead + slot) * step);
+      }
+#pragma unroll
+      for (int slot = 0; slot < ahead; ++slot) {
+        const int row = first + slot * step;
+        const Floats<kPack> gate = unpack(gate_packs[slot]), up = unpack(up_packs[slot]);
+        const Floats<kPack> gradient = load<kPack>(&shared.tile[min(row, kTileRows - 1)][in_tile]);
+        Floats<kPack> dgate, dup;
+#pragma unroll
+        for (int i = 0; i < kPack; ++i) {
+          dgate[i] = gradient[i] * up[i] * curve.slope(gate[i]);
+          dup[i] = gradient[i] * curve.value(gate[i]);
+        }
+        if (row >= rows) continue;
+        store(d_raised.row(first_row + row) + column, dgate);
+        store(d_raised.row(first_row + row) + width + column, dup);
+      }
+    }
+  }
+};
+
+// Calls visit(first row, first column) for each tile of this block.
+template <typename Direction, typename Visit>
+__device__ __forceinline__ void for_tiles(const TileOrder& order, const Visit& visit) {
+  for (int tile = blockIdx.x / kClusterBlocks; tile < order.count(); tile += gridDim.x / kClusterBlocks) {
+    const TileOrder::Place place = order.place(tile);
+    visit((place.row * kClusterBlocks + blockIdx.x % kClusterBlocks) * kTileRows,
+          place.column * Direction::kColumns);
+  }
+}
+
+// One thread.
+template <typename Direction>
+__device__ __forceinline__ void fetch_operands(Shared& shared, const CUtensorMap& a, const CUtensorMap& b,
+                                               const TileOrder& order, int depth,
+                                               const Direction& direction) {
+  Turn turn;
+  for_tiles<Direction>(order, [&](int row, int column) {
+    for (int k = 0; k < depth; k += kBox, turn.advance()) {
+      Stage& stage = shared.stages[turn.stage];
+      Barrier& full = shared.stage_full[turn.stage];
+      shared.stage_free[turn.stage].wait(turn.parity ^ 1);
+      full.arrive_and_expect(sizeof(Stage));
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        copy_box(a, row + half * kBox, k, stage.a[half], full);
+        const int box = blockIdx.x % kClusterBlocks * 2 + half;
+        const int weight = direction.weight_of(column, box);
+        copy_box_to_both(b, Direction::kDepthInRows ? k : weight, Direction::kDepthInRows ? weight : k,
+                         stage.b[box], full);
+      }
+    }
+  });
+  // The block must outlive the other one's last arrivals at its barriers.
+  for (int i = 0; i < kStages; ++i, turn.advance()) shared.stage_free[turn.stage].wait(turn.parity ^ 1);
+}
+
+// Two warpgroups, each for half of the tile's rows.
+template <typename Direction>
+__device__ __forceinline__ void multiply_tiles(Shared& shared, const TileOrder& order, int depth, int half,
+                                               int thread) {
+  Sums sums{};
+  Turn turn;
+  unsigned parity = 0;
+  for_tiles<Direction>(order, [&](int /*row*/, int /*column*/) {
+    for (int k = 0; k < depth; k += kBox, turn.advance()) {
+      const Stage& stage = shared.stages[turn.stage];
+      shared.stage_full[turn.stage].wait(turn.parity);
+      sums.begin();
+#pragma unroll
+      for (int i = 0; i < kBox; i += 16) {
+        const Bf16* b = Direction::kDepthInRows ? &stage.b[0][i][0] : &stage.b[0][0][i];
+        sums.multiply<Direction::kDepthInRows>(describe_operand(&stage.a[half][0][i]), describe_operand(b),
+                                               k + i > 0);
+      }
+      sums.finish();
+      if (thread % kWarpSize < kClusterBlocks) shared.stage_free[turn.stage].arrive_in(thread % kWarpSize);
+    }
+
+    parity ^= 1;
+    shared.tile_free.wait(parity);
+    const int row = half * kBox + thread / kWarpSize * 16 + thread % kWarpSize / 4;
+#pragma unroll
+    for (int i = 0; i < 128; i += 2) {
+      *reinterpret_cast<__nv_bfloat162*>(&shared.tile[row + i % 4 * 4][i / 4 * 8 + thread % 4 * 2]) =
+          __floats2bfloat162_rn(sums.values[i], sums.values[i + 1]);
+    }
+    shared.tile_full.arrive();
+  });
+}
+
+template <typename Direction>
+__global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThreads, 1)
+    gated_product_kernel(const __grid_constant__ CUtensorMap a, const __grid_constant__ CUtensorMap b,
+                         TileOrder order, int depth, Direction direction) {
+  extern __shared__ std::byte memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory + -shared_address(memory) % alignof(Shared));
+  if (threadIdx.x == 0) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      shared.stage_full[stage].initialize(1);
+      shared.stage_free[stage].initialize(kClusterBlocks * kMultiplyingThreads / kWarpSize);
+    }
+    shared.tile_full.initialize(kMultiplyingThreads);
+    shared.tile_free.initialize(kFinishingThreads);
+  }
+  publish_barriers();
+
+  // The shuffle tells the compiler that a warp agrees on this.
+  const int warp_start = __shfl_sync(0xffffffffU, threadIdx.x, 0);
+  if (warp_start < kMultiplyingThreads) {
+    multiply_tiles<Direction>(shared, order, depth, warp_start / kWarpgroupThreads,
+                              threadIdx.x % kWarpgroupThreads);
+  } else if (warp_start < kMultiplyingThreads + kFinishingThreads) {
+    unsigned parity = 0;
+    for_tiles<Direction>(order, [&](int row, int column) {
+      direction.finish(shared, parity, row, column, threadIdx.x - kMultiplyingThreads);
+      shared.tile_free.arrive();
+      parity ^= 1;
+    });
+  } else if (threadIdx.x == kThreads - 1) {
+    fetch_operands(shared, a, b, order, depth, direction);
+  }
+}
+
+// The plug-in does not link the driver, which the runtime has loaded by now.
+CUtensorMap boxes_of(const ConstTensor& matrix) {
+  static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
+      dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL), "cuTensorMapEncodeTiled"));
+  STRATA_CHECK(encode != nullptr);
+  const cuuint64_t extents[] = {static_cast<cuuint64_t>(matrix.columns),
+                                static_cast<cuuint64_t>(matrix.rows)};
+  const cuuint64_t row_bytes = (matrix.rows > 1 ? matrix.stride : matrix.columns) * sizeof(Bf16);
+  const cuuint32_t box[] = {kBox, kBox}, steps[] = {1, 1};
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, const_cast<std::byte*>(matrix.data), extents,
+             &row_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) throw Error("cuTensorMapEncodeTiled failed with error {}.", int{status});
+  return map;
+}
+
+template <typename Direction>
+void launch_product(const ConstTensor& a, const ConstTensor& b, int64_t width, const Direction& direction,
+                    const LaunchContext& context) {
+  const TileOrder order{static_cast<int>(divide_up(a.rows, kClusterBlocks * kTileRows)),
+                        static_cast<int>(divide_up(width, Direction::kColumns)), kBandRows};
+  const int clusters = std::min(order.count(), context.gpu.multiprocessors / kClusterBlocks);
+  gated_product_kernel<<<clusters * kClusterBlocks, kThreads, kSharedBytes, context.stream>>>(
+      boxes_of(a), boxes_of(b), order, static_cast<int>(a.columns), direction);
+  check(cudaGetLastError(), "gated_product");
+}
+
+template <typename Direction>
+void prepare() {
+  check(cudaFuncSetAttribute(gated_product_kernel<Direction>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             kSharedBytes),
+        "loading a kernel");
+  preload(gated_product_kernel<Direction>);
+}
+
+// Whole packs of bf16, and rows and columns that 32 bits count.
+bool suits(const std::initializer_list<ConstTensor>& operands) {
+  return std::all_of(operands.begin(), operands.end(), [](const ConstTensor& operand) {
+    return operand.dtype == DType::bf16 && !operand.empty() && operand.columns % kPack == 0 &&
+           rows_aligned(operand) && std::max(operand.rows, operand.columns) <= kMaxSide;
+  });
+}
+
+bool launch_pair(const ops::Linear& product, const ops::Activation& activation,
+                 const LaunchContext& context) {
+  if (activation.x.columns == activation.y.columns || !product.bias.empty() || !product.residual.empty() ||
+      !suits({product.x, product.weight, product.y, activation.y})) {
+    return false;
+  }
+  STRATA_CHECK(activation.x.data == product.y.data);
+  launch_product(product.x, product.weight, activation.y.columns,
+                 Forward{view_of<Bf16>(product.y), view_of<Bf16>(activation.y), curve_of(activation.kind)},
+                 context);
+  return true;
+}
+
+bool launch_pair(const ops::LinearBackwardInput& product, const ops::ActivationBackward& activation,
+                 const LaunchContext& context) {
+  if (activation.x.columns == activation.dy.columns ||
+      !suits({product.dy, product.weight, activation.x, activation.dx})) {
+    return false;
+  }
+  STRATA_CHECK(activation.dy.data == product.dx.data);
+  launch_product(
+      product.dy, product.weight, activation.dy.columns,
+      Backward{view_of<const Bf16>(activation.x), view_of<Bf16>(activation.dx), curve_of(activation.kind)},
+      context);
+  return true;
+}
+
+template <typename Product, typename Activation>
+bool launch_if(const Op& product, const Op& activation, const LaunchContext& context) {
+  return std::holds_alternative<Product>(product) &&
+         launch_pair(std::get<Product>(product), std::get<Activation>(activation), context);
+}
+
+}  // namespace
+
+bool launch_gated_product(const Op& product, const Op& activation, const LaunchContext& context) {
+  return context.gpu.architecture == kArchitecture &&
+         (launch_if<ops::Linear, ops::Activation>(product, activation, context) ||
+          launch_if<ops::LinearBackwardInput, ops::ActivationBackward>(product, activation, context));
+}
+
+void preload_gated_product(const Gpu& gpu) {
+  if (gpu.architecture != kArchitecture) return;
+  prepare<Forward>();
+  prepare<Backward>();
+}
+
+}  // namespace strata::cuda::hopper
+
+#endif

@@ -1,0 +1,27 @@
+#pragma once
+
+// A product and its gated activation in one kernel, for compute capability 9.0. The activation's traffic then
+// hides behind the product's arithmetic.
+
+#include "core/cuda/context.h"
+#include "core/ops.h"
+
+namespace strata::cuda::hopper {
+
+#ifdef STRATA_CUDA_EMULATED  // the emulator has neither tensor cores nor clusters
+
+inline bool launch_gated_product(const Op& /*product*/, const Op& /*activation*/,
+                                 const LaunchContext& /*context*/) {
+  return false;
+}
+inline void preload_gated_product(const Gpu& /*gpu*/) {}
+
+#else
+
+// As Stream::launch_pair. False, with nothing queued, for other GPUs, ops and operands.
+bool launch_gated_product(const Op& product, const Op& activation, const LaunchContext& context);
+void preload_gated_product(const Gpu& gpu);
+
+#endif
+
+}  // namespace strata::cuda::hopper
