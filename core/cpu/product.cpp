@@ -239,7 +239,7 @@ Extent largest_task(const Product& p, bool sums_in_scratch) {
   const int64_t block_bytes = (cache_bytes > 0 ? cache_bytes : int64_t{1} << 19) * 9 / 16;
   const int64_t columns =
       std::clamp(block_bytes / (kStageWords * size_of(DType::f32)), kTileColumns, kMostColumns);
-  return {sums_in_scratch ? kMostPartialSums / columns / kTileRows * kTileRows : p.c.rows, columns};
+  return {sums_in_scratch ? kMostPartialSums / columns / kStripRows * kStripRows : p.c.rows, columns};
 }
 
 // A product cut into tasks, which are rectangles of c.
@@ -251,7 +251,7 @@ class SharedProduct {
         workers_(workers),
         threads_(p_.c.elements() * p_.depth() < kSmallestShared ? 1 : workers.threads()),
         sums_in_scratch_(p_.c.dtype != DType::f32 && stages_of<Format>(p_) > 1),
-        size_(choose_task_size({p_.c.rows, p_.c.columns}, {kTileRows, kTileColumns},
+        size_(choose_task_size({p_.c.rows, p_.c.columns}, {kStripRows, kTileColumns},
                                largest_task(p_, sums_in_scratch_), threads_)),
         across_(divide_up(p_.c.columns, size_.columns)) {}
 

@@ -176,7 +176,8 @@ TEST(StripQueue, EachRowGetsEachStageOnceAndInOrder) {
 TEST(ProductTasks, KeepEveryThreadBusy) {
   for (const int64_t threads : {1, 2, 3, 8, 64}) {
     for (const cpu::Extent result : {cpu::Extent{2048, 768}, {1024, 50304}, {576, 1536}}) {
-      const cpu::Extent size = cpu::choose_task_size(result, {8, 48}, {result.rows, 400}, threads);
+      const cpu::Extent size =
+          cpu::choose_task_size(result, {cpu::kStripRows, 48}, {result.rows, 400}, threads);
       const int64_t tasks = divide_up(result.rows, size.rows) * divide_up(result.columns, size.columns);
       const int64_t capacity = round_up(tasks, threads) * size.rows * size.columns;
       EXPECT_LE(size.columns, 400);
