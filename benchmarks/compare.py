@@ -2,11 +2,12 @@
 """Trains the same models in Strata and in PyTorch, in turn, and compares speed and peak memory on the CPU.
 
 Each run is a fresh process. Its first two steps are warm-up, and speed is the median of the other steps of
-all rounds. PyTorch runs eager and compiled with a tuned allocator in every round. With the default
-allocator, which is slower but leaner, each runs once for two steps, and the second is timed.
+all rounds. PyTorch runs in every round with glibc's allocator tuned, and compiled also with jemalloc. With
+the default allocator, slower but leaner, each mode runs once for two steps, and the second is timed.
 """
 
 import argparse
+import ctypes.util
 import json
 import os
 import platform
@@ -22,15 +23,31 @@ from typing import Any
 FOLDER = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "strata" / "benchmarks"
 MODELS = ["gpt2-124m", "smollm2-135m"]
-TRAINERS = ["strata", "eager-tuned", "compiled-tuned", "eager-default", "compiled-default"]
+TRAINERS = [
+    "strata",
+    "eager-tuned",
+    "compiled-tuned",
+    "compiled-jemalloc",
+    "eager-default",
+    "compiled-default",
+]
 WARMUP_STEPS = 2  # PyTorch's heap still grows in the second, its first with optimizer state
 
-# glibc then keeps freed memory, so that PyTorch does not fault its pages in again at every step.
-TUNED_ALLOCATOR = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": "16000000000",
-    "MALLOC_TOP_PAD_": "268435456",
+# The last two keep freed memory, so that PyTorch does not fault its pages in again at every step.
+ALLOCATORS = {
+    "default": {},
+    "tuned": {
+        "MALLOC_MMAP_MAX_": "0",
+        "MALLOC_TRIM_THRESHOLD_": "16000000000",
+        "MALLOC_TOP_PAD_": "268435456",
+    },
+    "jemalloc": {
+        "LD_PRELOAD": "libjemalloc.so.2",
+        "MALLOC_CONF": "oversize_threshold:1,background_thread:true,metadata_thp:auto,thp:always,"
+        "dirty_decay_ms:-1,muzzy_decay_ms:-1",
+    },
 }
+ALLOCATOR_KEYS = {key for variables in ALLOCATORS.values() for key in variables}
 
 
 @dataclass
@@ -62,7 +79,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--trainers", nargs="+", default=TRAINERS, choices=TRAINERS)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=4, help="steps in a run, warm-up included")
+    parser.add_argument("--steps", type=int, default=5, help="steps in a run, warm-up included")
     parser.add_argument("--batch", type=int, default=4, help="sequences in a step")
     parser.add_argument("--length", type=int, default=512, help="tokens in a sequence")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default=native_precision())
@@ -75,6 +92,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--steps must be at least {WARMUP_STEPS + 1}, and --rounds at least 1")
     if "strata" in options.trainers and not options.strata.is_file():
         parser.error(f"{options.strata} does not exist. Run scripts/build, or pass --strata")
+    if "compiled-jemalloc" in options.trainers and not ctypes.util.find_library("jemalloc"):
+        parser.error("jemalloc is missing. Install libjemalloc2, or leave it out of --trainers")
     for model in options.models:
         if not config_path(model).is_file():
             parser.error(f"{model} is neither a config file nor one of {', '.join(MODELS)}")
@@ -101,7 +120,7 @@ def make_python() -> str:
 
 def run_process(command: list[str], variables: dict[str, str]) -> tuple[str, int]:
     """Gives the standard output and the peak resident bytes."""
-    environment = {key: value for key, value in os.environ.items() if key not in TUNED_ALLOCATOR} | variables
+    environment = {key: value for key, value in os.environ.items() if key not in ALLOCATOR_KEYS} | variables
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(command, stdout=output, stderr=errors, env=environment)
         _, status, usage = os.wait4(process.pid, 0)
@@ -140,7 +159,8 @@ def run_strata(config: Path, options: argparse.Namespace) -> Measurement:
 
 
 def run_pytorch(trainer: str, config: Path, options: argparse.Namespace) -> Measurement:
-    tuned = trainer.endswith("tuned")
+    allocator = trainer.split("-")[1]
+    tuned = allocator != "default"
     command = [options.python, str(FOLDER / "pytorch_peer.py"), str(config)]
     command += [f"--precision={options.precision}", f"--steps={options.steps if tuned else 2}"]
     command += [f"--micro-batch={options.batch}", f"--length={options.length}"]
@@ -149,7 +169,7 @@ def run_pytorch(trainer: str, config: Path, options: argparse.Namespace) -> Meas
     variables = {
         "TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR", str(CACHE / "inductor"))
     }
-    output, peak_bytes = run_process(command, variables | (TUNED_ALLOCATOR if tuned else {}))
+    output, peak_bytes = run_process(command, variables | ALLOCATORS[allocator])
     result = json.loads(output.splitlines()[-1])
     version = f"torch {result['torch']}, transformers {result['transformers']}"
     return Measurement(result["step_seconds"][WARMUP_STEPS if tuned else 1 :], [peak_bytes], version)
