@@ -91,8 +91,7 @@ __device__ __forceinline__ Floats<N> load(const T* from) {
 
 // `to` lies in global memory.
 template <int N, typename T>
-__device__ __forceinline__ void store(T* to, const Floats<N>& floats) {
-  const Pack<T, N> pack = pack_as<T>(floats);
+__device__ __forceinline__ void store_pack(T* to, const Pack<T, N>& pack) {
 #ifdef __CUDA_ARCH__
   // nvcc often splits a plain assignment into four 4-byte stores. This is the same store, kept whole.
   if constexpr (sizeof pack >= kPackBytes) {
@@ -105,6 +104,11 @@ __device__ __forceinline__ void store(T* to, const Floats<N>& floats) {
   }
 #endif
   *reinterpret_cast<Pack<T, N>*>(to) = pack;
+}
+
+template <int N, typename T>
+__device__ __forceinline__ void store(T* to, const Floats<N>& floats) {
+  store_pack(to, pack_as<T>(floats));
 }
 
 // Adds the packs fetch(first), fetch(first + step), ... to `sum` in order, with several loads in flight.

@@ -59,13 +59,13 @@ struct Turn {
 };
 
 // A tile is 128 columns of the gate, and the same of up.
+template <typename Curve>
 struct Forward {
   static constexpr bool kDepthInRows = false;
   static constexpr int kColumns = kTileColumns / 2;
 
   View<Bf16> raised;     // [T, 2 * width]
   View<Bf16> activated;  // [T, width]
-  Curve curve;
 
   __device__ int weight_of(int column, int box) const {
     return box / 2 * static_cast<int>(activated.columns) + column + box % 2 * kBox;
@@ -80,26 +80,27 @@ struct Forward {
     shared.tile_full.wait(parity);
 #pragma unroll 4
     for (int row = thread / row_threads; row < rows; row += kFinishingThreads / row_threads) {
-      const Floats<kPack> gate = load<kPack>(&shared.tile[row][in_tile]);
-      const Floats<kPack> up = load<kPack>(&shared.tile[row][kColumns + in_tile]);
+      const Pack<Bf16, kPack> gate_pack = load_pack<kPack>(&shared.tile[row][in_tile]);
+      const Pack<Bf16, kPack> up_pack = load_pack<kPack>(&shared.tile[row][kColumns + in_tile]);
+      const Floats<kPack> gate = unpack(gate_pack), up = unpack(up_pack);
       Floats<kPack> result;
 #pragma unroll
-      for (int i = 0; i < kPack; ++i) result[i] = curve.value(gate[i]) * up[i];
-      store(raised.row(first_row + row) + column, gate);
-      store(raised.row(first_row + row) + activated.columns + column, up);
+      for (int i = 0; i < kPack; ++i) result[i] = Curve::value(gate[i]) * up[i];
+      store_pack(raised.row(first_row + row) + column, gate_pack);
+      store_pack(raised.row(first_row + row) + activated.columns + column, up_pack);
       store(activated.row(first_row + row) + column, result);
     }
   }
 };
 
 // A tile is 256 columns of the activation's gradient, which never reaches memory.
+template <typename Curve>
 struct Backward {
   static constexpr bool kDepthInRows = true;
   static constexpr int kColumns = kTileColumns;
 
   View<const Bf16> raised;  // [T, 2 * width]
   View<Bf16> d_raised;
-  Curve curve;
 
   __device__ int weight_of(int column, int box) const { return column + box * kBox; }
 
@@ -137,8 +138,8 @@ struct Backward {
         Floats<kPack> dgate, dup;
 #pragma unroll
         for (int i = 0; i < kPack; ++i) {
-          dgate[i] = gradient[i] * up[i] * curve.slope(gate[i]);
-          dup[i] = gradient[i] * curve.value(gate[i]);
+          dgate[i] = gradient[i] * up[i] * Curve::slope(gate[i]);
+          dup[i] = gradient[i] * Curve::value(gate[i]);
         }
         if (row >= rows) continue;
         store(d_raised.row(first_row + row) + column, dgate);
@@ -303,9 +304,10 @@ bool launch_pair(const ops::Linear& product, const ops::Activation& activation,
     return false;
   }
   STRATA_CHECK(activation.x.data == product.y.data);
-  launch_product(product.x, product.weight, activation.y.columns,
-                 Forward{view_of<Bf16>(product.y), view_of<Bf16>(activation.y), curve_of(activation.kind)},
-                 context);
+  with_curve(activation.kind, [&]<typename Curve>(Curve) {
+    launch_product(product.x, product.weight, activation.y.columns,
+                   Forward<Curve>{view_of<Bf16>(product.y), view_of<Bf16>(activation.y)}, context);
+  });
   return true;
 }
 
@@ -316,10 +318,10 @@ bool launch_pair(const ops::LinearBackwardInput& product, const ops::ActivationB
     return false;
   }
   STRATA_CHECK(activation.dy.data == product.dx.data);
-  launch_product(
-      product.dy, product.weight, activation.dy.columns,
-      Backward{view_of<const Bf16>(activation.x), view_of<Bf16>(activation.dx), curve_of(activation.kind)},
-      context);
+  with_curve(activation.kind, [&]<typename Curve>(Curve) {
+    launch_product(product.dy, product.weight, activation.dy.columns,
+                   Backward<Curve>{view_of<const Bf16>(activation.x), view_of<Bf16>(activation.dx)}, context);
+  });
   return true;
 }
 
@@ -339,8 +341,10 @@ bool launch_gated_product(const Op& product, const Op& activation, const LaunchC
 
 void preload_gated_product(const Gpu& gpu) {
   if (gpu.architecture != kArchitecture) return;
-  prepare<Forward>();
-  prepare<Backward>();
+  for_each_curve([]<typename Curve>(Curve) {
+    prepare<Forward<Curve>>();
+    prepare<Backward<Curve>>();
+  });
 }
 
 }  // namespace strata::cuda::hopper

@@ -1,28 +1,57 @@
 #pragma once
 
+// The activation functions. On a GPU at its power limit their instructions cost time even where they hide
+// behind a product, so each function is a type, with no arithmetic for the other.
+
 #include <cuda_runtime.h>
 
 #include "core/ops.h"
 
 namespace strata::cuda {
 
-// Both activations are x * sigmoid(x * (linear + cubic * x^2)), since (1 + tanh u) / 2 = sigmoid(2 u).
-struct Curve {
-  float linear;
-  float cubic;
+// The instructions are those of __expf and __fdividef, less their care for subnormal numbers.
+__device__ __forceinline__ float sigmoid(float x) {
+#ifdef __CUDA_ARCH__
+  constexpr float log2_e = 1.44269504F;
+  float power, result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -log2_e));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
+  return result;
+#else
+  return __fdividef(1, 1 + __expf(-x));
+#endif
+}
 
-  __device__ float sigmoid(float x) const { return __fdividef(1, 1 + __expf(-x * (linear + cubic * x * x))); }
-  __device__ float value(float x) const { return x * sigmoid(x); }
-  __device__ float slope(float x) const {
+struct Silu {
+  __device__ static float value(float x) { return x * sigmoid(x); }
+  __device__ static float slope(float x) {
     const float s = sigmoid(x);
-    return s + x * s * (1 - s) * (linear + 3 * cubic * x * x);
+    return s + x * s * (1 - s);
   }
 };
 
-inline Curve curve_of(ops::ActivationKind kind) {
-  constexpr double scale = 2 * 0.7978845608028654;  // 2 sqrt(2 / pi)
-  if (kind == ops::ActivationKind::silu) return {1, 0};
-  return {static_cast<float>(scale), static_cast<float>(scale * 0.044715)};
+// Written with a sigmoid, since (1 + tanh u) / 2 = sigmoid(2 u).
+struct GeluTanh {
+  static constexpr float kLinear = static_cast<float>(2 * 0.7978845608028654);  // 2 sqrt(2 / pi)
+  static constexpr float kCubic = static_cast<float>(2 * 0.7978845608028654 * 0.044715);
+
+  __device__ static float gate(float x) { return sigmoid(x * (kLinear + kCubic * x * x)); }
+  __device__ static float value(float x) { return x * gate(x); }
+  __device__ static float slope(float x) {
+    const float s = gate(x);
+    return s + x * s * (1 - s) * (kLinear + 3 * kCubic * x * x);
+  }
+};
+
+template <typename Action>
+void with_curve(ops::ActivationKind kind, const Action& action) {
+  return kind == ops::ActivationKind::silu ? action(Silu{}) : action(GeluTanh{});
+}
+
+template <typename Action>
+void for_each_curve(const Action& action) {
+  action(Silu{});
+  action(GeluTanh{});
 }
 
 }  // namespace strata::cuda

@@ -32,8 +32,8 @@ __global__ void rope_kernel(View<T> x, View<const int32_t> positions, View<const
   store(first + half, new_b);
 }
 
-template <typename T, int N>
-__global__ void activation_kernel(View<const T> x, View<T> y, Curve curve) {
+template <typename T, int N, typename Curve>
+__global__ void activation_kernel(View<const T> x, View<T> y) {
   const auto [row, column] = pack_position(blockIdx.x, threadIdx.x, y.columns, N);
   if (row >= y.rows) return;
   const bool gated = x.columns > y.columns;
@@ -43,12 +43,12 @@ __global__ void activation_kernel(View<const T> x, View<T> y, Curve curve) {
 
   Floats<N> result;
 #pragma unroll
-  for (int i = 0; i < N; ++i) result[i] = curve.value(gate[i]) * up[i];
+  for (int i = 0; i < N; ++i) result[i] = Curve::value(gate[i]) * up[i];
   store(y.row(row) + column, result);
 }
 
-template <typename T, int N>
-__global__ void activation_backward_kernel(View<const T> x, View<const T> dy, View<T> dx, Curve curve) {
+template <typename T, int N, typename Curve>
+__global__ void activation_backward_kernel(View<const T> x, View<const T> dy, View<T> dx) {
   const auto [row, column] = pack_position(blockIdx.x, threadIdx.x, dy.columns, N);
   if (row >= dy.rows) return;
   const bool gated = x.columns > dy.columns;
@@ -61,8 +61,8 @@ __global__ void activation_backward_kernel(View<const T> x, View<const T> dy, Vi
   Floats<N> dgate, dup;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    dgate[i] = gradient[i] * up[i] * curve.slope(gate[i]);
-    dup[i] = gradient[i] * curve.value(gate[i]);
+    dgate[i] = gradient[i] * up[i] * Curve::slope(gate[i]);
+    dup[i] = gradient[i] * Curve::value(gate[i]);
   }
   store(dx.row(row) + column, dgate);
   if (gated) store(dx.row(row) + dy.columns + column, dup);
@@ -82,25 +82,31 @@ void run(const ops::Rope& op, const LaunchContext& context) {
 void run(const ops::Activation& op, const LaunchContext& context) {
   const bool packed = op.y.columns % pack_width(op.y.dtype) == 0 && rows_aligned(op.x, op.y);
   with_access(op.y.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
-    launch("activation", activation_kernel<T, N>, thread_per_pack(op.y.rows, op.y.columns, N), context.stream,
-           view_of<const T>(op.x), view_of<T>(op.y), curve_of(op.kind));
+    with_curve(op.kind, [&]<typename Curve>(Curve) {
+      launch("activation", activation_kernel<T, N, Curve>, thread_per_pack(op.y.rows, op.y.columns, N),
+             context.stream, view_of<const T>(op.x), view_of<T>(op.y));
+    });
   });
 }
 
 void run(const ops::ActivationBackward& op, const LaunchContext& context) {
   const bool packed = op.dy.columns % pack_width(op.dy.dtype) == 0 && rows_aligned(op.x, op.dy, op.dx);
   with_access(op.dy.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
-    launch("activation_backward", activation_backward_kernel<T, N>,
-           thread_per_pack(op.dy.rows, op.dy.columns, N), context.stream, view_of<const T>(op.x),
-           view_of<const T>(op.dy), view_of<T>(op.dx), curve_of(op.kind));
+    with_curve(op.kind, [&]<typename Curve>(Curve) {
+      launch("activation_backward", activation_backward_kernel<T, N, Curve>,
+             thread_per_pack(op.dy.rows, op.dy.columns, N), context.stream, view_of<const T>(op.x),
+             view_of<const T>(op.dy), view_of<T>(op.dx));
+    });
   });
 }
 
 void preload_elementwise() {
   for_each_access([]<typename T, int N>(Access<T, N>) {
     preload(rope_kernel<T, N>);
-    preload(activation_kernel<T, N>);
-    preload(activation_backward_kernel<T, N>);
+    for_each_curve([]<typename Curve>(Curve) {
+      preload(activation_kernel<T, N, Curve>);
+      preload(activation_backward_kernel<T, N, Curve>);
+    });
   });
 }
 
