@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <vector>
 
 namespace strata {
 
@@ -30,6 +31,17 @@ constexpr Range part_of(int64_t total, int64_t parts, int64_t index) {
   const int64_t size = (total + parts - 1) / parts;
   const int64_t first = std::min(total, index * size);
   return {first, std::min(size, total - first)};
+}
+
+// Whether the parts, in any order, hold each index of `whole` once, and no other.
+inline bool tile(std::vector<Range> parts, Range whole) {
+  std::sort(parts.begin(), parts.end(), [](const Range& a, const Range& b) { return a.first < b.first; });
+  int64_t end = whole.first;
+  for (const Range& part : parts) {
+    if (part.first != end) return false;
+    end = part.end();
+  }
+  return end == whole.end();
 }
 
 }  // namespace strata

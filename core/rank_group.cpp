@@ -35,6 +35,36 @@ class LoneRank final : public RankGroup {
 RankGroup::RankGroup(int rank, std::vector<int> job_ranks, double timeout_seconds)
     : rank_(rank), job_ranks_(std::move(job_ranks)), timeout_seconds_(timeout_seconds) {}
 
+std::vector<std::string> RankGroup::gather(std::string_view text) {
+  constexpr std::string_view kPurpose = "a meeting of all ranks";
+  // Texts travel in whole words, since no dtype is one byte wide.
+  const auto words = [](void* data, int64_t bytes) {
+    return Tensor::vector(static_cast<std::byte*>(data), DType::i32, divide_up(bytes, 4));
+  };
+  if (rank() != 0) {
+    int64_t bytes = std::ssize(text);
+    std::string padded(text);
+    padded.resize(round_up(bytes, 4));
+    for (const Send& send : {Send{words(&bytes, sizeof bytes), 0}, Send{words(padded.data(), bytes), 0}})
+      transfer({&send, 1}, {}, kPurpose);
+    return {};
+  }
+  std::vector<int64_t> lengths(size());
+  std::vector<std::string> texts(size());
+  std::vector<Receive> receives;
+  for (int member = 1; member < size(); ++member)
+    receives.push_back({words(&lengths[member], sizeof(int64_t)), member});
+  transfer({}, receives, kPurpose);
+  for (Receive& receive : receives) {
+    texts[receive.peer].resize(round_up(lengths[receive.peer], 4));
+    receive.to = words(texts[receive.peer].data(), lengths[receive.peer]);
+  }
+  transfer({}, receives, kPurpose);
+  for (int member = 1; member < size(); ++member) texts[member].resize(lengths[member]);
+  texts[0] = text;
+  return texts;
+}
+
 std::unique_ptr<RankGroup> lone_rank(double timeout_seconds) {
   return std::make_unique<LoneRank>(timeout_seconds);
 }

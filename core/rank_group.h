@@ -40,6 +40,10 @@ class RankGroup {
   virtual std::vector<std::string> all_gather(std::string_view text) = 0;
   void barrier() { all_gather(""); }
 
+  // Likewise, but only member 0 gets the texts, and they may be long. Not while another thread is in
+  // `transfer`.
+  std::vector<std::string> gather(std::string_view text);
+
   // Members that give the same colour form a group, ordered by key and then by rank. A negative colour
   // joins none, and gets null.
   virtual std::unique_ptr<RankGroup> split(int colour, int key) = 0;

@@ -1,12 +1,25 @@
 #pragma once
 
-// All that plans and programs know of a model.
+// All that plans and programs know of a model. Sizes are those of one rank of a tensor-parallel group.
 
 #include <cstdint>
 #include <string>
 #include <vector>
 
 namespace strata {
+
+enum class GroupKind : uint8_t {
+  // Each rank of a tensor-parallel group has a part. The gradient comes from backward_weights.
+  matrices,
+  // Small, and whole on every rank. The gradient falls out of backward_input, and is each rank's part of a
+  // sum.
+  norms,
+};
+
+struct GroupCost {
+  int64_t elements = 0;  // padding included
+  GroupKind kind = GroupKind::matrices;
+};
 
 // One unit at one micro-batch size.
 struct UnitCost {
@@ -22,10 +35,16 @@ struct UnitCost {
 };
 
 struct ModelCost {
-  std::vector<UnitCost> units;          // each feeds the next, and the last gives the loss
-  std::vector<int64_t> group_elements;  // padding included
-  int64_t constant_bytes = 0;           // tables that are not trained, such as RoPE's
-  int64_t logit_bytes = 0;              // one token's fp32 logits
+  std::vector<UnitCost> units;  // each feeds the next, and the last gives the loss
+  std::vector<GroupCost> groups;
+  int64_t constant_bytes = 0;  // tables that are not trained, such as RoPE's
+  int64_t logit_bytes = 0;     // one token's fp32 logits
+
+  // The group that the first and the last unit share, or -1. Its slab starts with this rank's part_of the
+  // rows of a [vocabulary_size, width] matrix.
+  int tied_group = -1;
+  int64_t vocabulary_size = 0;
+  int64_t width = 0;
 };
 
 }  // namespace strata

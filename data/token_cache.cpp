@@ -197,7 +197,7 @@ void TokenCache::read_labels(const DocumentExtent& document, int64_t from, std::
 
 CacheLock::CacheLock(const fs::path& cache_file, Reporter& reporter) : file_(create_lock_file(cache_file)) {
   if (::flock(file_.descriptor(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return;
-  reporter.notice("Waiting for another job that is tokenizing the same data.");
+  reporter.waiting("Waiting for another process that is tokenizing the same data.");
   while (::flock(file_.descriptor(), LOCK_EX) != 0 && errno == EINTR) continue;
 }
 

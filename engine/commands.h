@@ -1,7 +1,8 @@
 #pragma once
 
 // What Strata can do with a job. Each throws an InputError for bad input, before any work is lost, and an
-// Error for a later failure.
+// Error for a later failure. With Environment::world, all ranks call train or evaluate; Ranks says how they
+// fail.
 
 #include <cstdint>
 #include <functional>

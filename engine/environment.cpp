@@ -22,7 +22,9 @@ std::filesystem::path default_cache_folder() {
 }  // namespace
 
 Environment Environment::from_process() {
-  return {.hub = HubSettings::from_environment(), .cache_folder = default_cache_folder()};
+  return {.hub = HubSettings::from_environment(),
+          .cache_folder = default_cache_folder(),
+          .bound_by_mpirun = variable("OMPI_MCA_orte_bound_at_launch") == "1"};
 }
 
 }  // namespace strata

@@ -100,8 +100,9 @@ void generate(const GenerateRequest& request, const Environment& environment, Re
   const int64_t context =
       prompt_tokens + std::min(request.max_tokens, inputs.model().max_positions - prompt_tokens);
   job.data.sequence_length = context;
-  const PreparedJob prepared(job, Purpose::predict, inputs, environment, reporter);
-  const std::unique_ptr<Engine> engine = prepared.start(inputs.open_weights(reporter));
+  Ranks alone(nullptr, reporter);
+  const PreparedJob prepared(job, Purpose::predict, inputs, environment, alone);
+  const std::unique_ptr<Engine> engine = prepared.start(prepared.open_weights());
 
   const Tokenizer& tokenizer = *inputs.tokenizer();
   const int64_t choices = std::min(tokenizer.vocabulary_size(), inputs.model().vocabulary_size);

@@ -6,7 +6,10 @@
 #include "core/text.h"
 #include "engine/commands.h"
 #include "engine/job/run_folder.h"
+#include "engine/run/collect_weights.h"
 #include "engine/run/optimizer.h"
+#include "engine/run/tracer.h"
+#include "engine/setup/agreement.h"
 #include "engine/setup/prepared_job.h"
 
 namespace strata {
@@ -31,20 +34,22 @@ int64_t total_sequences(const Job& job, const Samples& samples) {
 
 double training_flops_per_token(const Plan& plan) {
   double forward = 0;
-  for (const UnitCost& unit : plan.model.units) forward += unit.flops_per_token;
-  return 3 * forward;
+  for (const UnitCost& unit : plan.models.front().units) forward += unit.flops_per_token;
+  return 3 * forward * plan.layout.stages.front().tensor;
 }
 
-// The steps of one run, from the first to the last.
+// The steps of one run, from the first to the last. Only the first rank has the folder.
 class TrainingLoop {
  public:
   TrainingLoop(const PreparedJob& prepared, Samples& data, Samples* held_out, Engine& engine,
-               RunFolder& folder, Observer& observer)
+               RunFolder* folder, Ranks& ranks, Observer& observer)
       : job_(prepared.job()),
+        device_(prepared.device()),
         data_(data),
         held_out_(held_out),
         engine_(engine),
         folder_(folder),
+        ranks_(ranks),
         observer_(observer),
         sequences_(total_sequences(job_, data)),
         steps_(divide_up(sequences_, job_.train.global_batch)),
@@ -52,10 +57,13 @@ class TrainingLoop {
 
   void run() {
     evaluate(0);
+    std::optional<Tracer> tracer;
+    if (job_.train.trace_steps > 0) tracer.emplace(device_, engine_, ranks_);
     for (int64_t step = 1; step <= steps_; ++step) {
       const StepMetrics metrics = take_step(step);
-      folder_.append(metrics);
+      if (folder_ != nullptr) folder_->append(metrics);
       observer_.step_finished(metrics);
+      if (step == std::min(job_.train.trace_steps, steps_)) save_trace(tracer->finish());
       watch_skips(metrics);
       if (step == steps_ || (job_.train.eval_every > 0 && step % job_.train.eval_every == 0)) evaluate(step);
     }
@@ -85,6 +93,12 @@ class TrainingLoop {
     return metrics;
   }
 
+  void save_trace(const std::string& trace) {
+    if (folder_ == nullptr) return;
+    folder_->write_trace(trace);
+    observer_.fact("trace", (folder_->path() / "trace.json").string());
+  }
+
   void watch_skips(const StepMetrics& metrics) {
     if (metrics.target_tokens == 0)
       return observer_.notice(fmt::format("Step {} has no target tokens, and is skipped.", metrics.step));
@@ -93,7 +107,7 @@ class TrainingLoop {
     observer_.notice(fmt::format("Step {} is skipped: its loss is {} and its gradient norm {}.", metrics.step,
                                  metrics.loss, metrics.grad_norm));
     if (bad_steps_ < job_.recovery.max_skipped_steps) return;
-    throw Error(
+    throw Shared<Error>(
         "The job stops at step {}, after {} in a row that gave no finite gradient "
         "(recovery.max_skipped_steps). "
         "A lower optimizer.lr or a longer warm-up often helps.",
@@ -103,15 +117,17 @@ class TrainingLoop {
   void evaluate(int64_t step) {
     if (held_out_ == nullptr) return;
     const Evaluation evaluation = evaluate_on(engine_, *held_out_, job_.train.global_batch);
-    folder_.append(step, evaluation);
+    if (folder_ != nullptr) folder_->append(step, evaluation);
     observer_.evaluated(step, evaluation);
   }
 
   const Job& job_;
+  Device& device_;
   Samples& data_;
   Samples* held_out_;
   Engine& engine_;
-  RunFolder& folder_;
+  RunFolder* folder_;
+  Ranks& ranks_;
   Observer& observer_;
   int64_t sequences_;
   int64_t steps_;
@@ -119,17 +135,14 @@ class TrainingLoop {
   int64_t bad_steps_ = 0;  // in a row
 };
 
-void export_model(const ModelInputs& inputs, DType dtype, Engine& engine, RunFolder& folder,
+void export_model(const ModelInputs& inputs, DType dtype, const ReadParameter& read, RunFolder& folder,
                   Reporter& reporter) {
   const ModelExport model = {.config = inputs.model().config,
                              .parameters = inputs.model().parameters(),
                              .dtype = dtype,
                              .source_folder = inputs.folder()};
   folder.publish_model([&](const std::filesystem::path& path) {
-    const DType written =
-        write_model(path, model, [&](const Parameter& parameter, int64_t first, std::span<float> values) {
-          engine.read(&State::Group::master, parameter, first, values);
-        });
+    const DType written = write_model(path, model, read);
     if (written != dtype)
       reporter.notice(fmt::format("Some weights are too large for {}, so the model is saved in {}.",
                                   name_of(dtype), name_of(written)));
@@ -140,20 +153,24 @@ void export_model(const ModelInputs& inputs, DType dtype, Engine& engine, RunFol
 }  // namespace
 
 void train(const Job& job, const Environment& environment, Observer& observer) {
-  validate(job, JobUse::train);
-  RunFolder::check(job);
-  const ModelInputs inputs(job, environment, observer);
-  const PreparedJob prepared(job, Purpose::train, inputs, environment, observer);
+  Ranks ranks(environment.world, observer);
+  ranks.together([&] {
+    validate(job, JobUse::train);
+    if (ranks.is_first()) RunFolder::check(job);
+  });
+  agree_on_job(ranks, job);
+  const ModelInputs inputs = ranks.together([&] { return ModelInputs(job, environment, ranks.reporter()); });
+  const PreparedJob prepared(job, Purpose::train, inputs, environment, ranks);
 
-  Samples data(prepared.job(), Samples::Part::train, inputs, environment, observer);
-  const int64_t sequences = total_sequences(prepared.job(), data);
+  const std::unique_ptr<Samples> data = prepared.open_samples(Samples::Part::train);
+  const int64_t sequences = ranks.together([&] { return total_sequences(prepared.job(), *data); });
   const int64_t steps = divide_up(sequences, job.train.global_batch);
   observer.fact(
-      "data", fmt::format("{}; {} make {:.3g} epochs", data.describe(), count_of(steps, "step"),
-                          static_cast<double>(sequences) / static_cast<double>(data.sequences_per_epoch())));
-  std::optional<Samples> held_out;
+      "data", fmt::format("{}; {} make {:.3g} epochs", data->describe(), count_of(steps, "step"),
+                          static_cast<double>(sequences) / static_cast<double>(data->sequences_per_epoch())));
+  std::unique_ptr<Samples> held_out;
   if (!job.data.eval.empty()) {
-    held_out.emplace(prepared.job(), Samples::Part::eval, inputs, environment, observer);
+    held_out = prepared.open_samples(Samples::Part::eval);
     observer.fact("held out", held_out->describe());
   }
   if (steps == 1 && learning_rate(job.optimizer, 1, 1) == 0 && job.optimizer.lr > 0) {
@@ -162,7 +179,7 @@ void train(const Job& job, const Environment& environment, Observer& observer) {
         "optimizer.schedule=constant.");
   }
 
-  const std::optional<WeightReader> weights = inputs.open_weights(observer);
+  const std::optional<WeightReader> weights = prepared.open_weights();
   const DType export_dtype = job.export_.dtype.value_or(weights ? weights->stored_dtype() : DType::f32);
   Job resolved = prepared.job();
   if (export_dtype != DType::f16) resolved.export_.dtype = export_dtype;  // only `auto` spells fp16
@@ -170,10 +187,18 @@ void train(const Job& job, const Environment& environment, Observer& observer) {
     resolved.optimizer.decay_steps = decay_steps(job.optimizer, steps);
 
   const std::unique_ptr<Engine> engine = prepared.start(weights);
-  RunFolder folder(resolved, observer);
-  TrainingLoop(prepared, data, held_out ? &*held_out : nullptr, *engine, folder, observer).run();
-  if (job.export_.at_end) export_model(inputs, export_dtype, *engine, folder, observer);
-  folder.finish();
+  const std::unique_ptr<RunFolder> folder = ranks.together(
+      [&] { return ranks.is_first() ? std::make_unique<RunFolder>(resolved, observer) : nullptr; });
+  agree_on_folder(ranks, job);
+  ranks.or_end_all([&] {
+    TrainingLoop(prepared, *data, held_out.get(), *engine, folder.get(), ranks, observer).run();
+    if (job.export_.at_end) {
+      collect_weights(*engine, ranks.group(), [&](const ReadParameter& read) {
+        export_model(inputs, export_dtype, read, *folder, observer);
+      });
+    }
+    if (folder) folder->finish();
+  });
 }
 
 }  // namespace strata

@@ -5,12 +5,12 @@ pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 
 # yaml-cpp 0.8 moved its target into a namespace.
 strata_library(launcher
-  SOURCES console.cpp data_view.cpp job_file.cpp ranks.cpp terminal_text.cpp yaml.cpp yaml_text.cpp
+  SOURCES console.cpp data_view.cpp job_file.cpp terminal_text.cpp yaml.cpp yaml_text.cpp
   PUBLIC strata_job
   PRIVATE $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp> PkgConfig::utf8proc)
 
-add_executable(strata command_line.cpp main.cpp)
-target_link_libraries(strata PRIVATE strata_launcher strata_engine CLI11::CLI11)
+add_executable(strata command_line.cpp main.cpp on_ranks.cpp)
+target_link_libraries(strata PRIVATE strata_launcher strata_engine strata_mpi CLI11::CLI11)
 # CLI11 is slow to optimise, and runs once.
 set_source_files_properties(command_line.cpp PROPERTIES
   COMPILE_OPTIONS -O0

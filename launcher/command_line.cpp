@@ -79,6 +79,8 @@ void add_generate_options(CLI::App& command, GenerateRequest& request) {
 void add_commands(CLI::App& app, Invocation& invocation) {
   CLI::App& train = add_command(app, "train", Command::train, invocation, "Train a model");
   add_job(train, invocation);
+  train.add_flag("--trace", invocation.trace,
+                 "Write trace.json, a Chrome trace of the first steps on every rank");
   train.footer(job_keys_as_help());
 
   CLI::App& eval =

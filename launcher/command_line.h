@@ -17,6 +17,7 @@ struct Invocation {
   std::string job_path;
   std::vector<std::string> overrides;
   bool json = false;
+  bool trace = false;
   int64_t rows = 3;
   GenerateRequest generate;
 };

@@ -69,6 +69,11 @@ void Console::notice(std::string_view text) {
   print_line(notices_, topic_line("notice", text));
 }
 
+void Console::failure(std::string_view text) {
+  const std::lock_guard lock(mutex_);
+  print_line(notices_, "error: " + neutralize(text));
+}
+
 void Console::progress(std::string_view task, int64_t done_bytes, int64_t total_bytes) {
   const std::lock_guard lock(mutex_);
   const double now = display_.seconds();

@@ -26,6 +26,7 @@ class Console : public Observer {
 
   void fact(std::string_view topic, std::string_view text) override;
   void notice(std::string_view text) override;
+  void failure(std::string_view text) override;
   void progress(std::string_view task, int64_t done_bytes, int64_t total_bytes) override;
   void step_finished(const StepMetrics& metrics) override;
   void evaluated(int64_t step, const Evaluation& evaluation) override;

@@ -5,25 +5,23 @@
 
 #include <csignal>
 #include <iostream>
-#include <new>
 
 #include "core/error.h"
 #include "core/text.h"
 #include "engine/commands.h"
 #include "engine/doctor.h"
+#include "engine/ranks.h"
 #include "launcher/command_line.h"
 #include "launcher/console.h"
 #include "launcher/data_view.h"
 #include "launcher/job_file.h"
-#include "launcher/ranks.h"
+#include "launcher/on_ranks.h"
 #include "launcher/terminal_text.h"
 
 namespace strata {
 namespace {
 
-constexpr int kFinished = 0;
-constexpr int kFailed = 1;
-constexpr int kBadInput = 2;
+constexpr int64_t kTracedSteps = 5;
 
 void print_result(std::string_view text) {
   if (!(std::cout << text << std::flush)) throw Error("Cannot write to standard output.");
@@ -33,42 +31,62 @@ Console console_on_standard_error() {
   return {std::cerr, std::cerr, Console::Display::of_descriptor(STDERR_FILENO)};
 }
 
-void run_train(const Invocation& invocation) {
+// For what only one rank should do.
+bool is_first(const Environment& environment) {
+  return environment.world->ranks().rank() == 0;
+}
+
+int run_train(const Invocation& invocation) {
   std::signal(SIGPIPE, SIG_IGN);  // losing the log's reader is no reason to lose the run
   const Console::Display display = Console::Display::of_descriptor(STDOUT_FILENO);
   const double started_at = display.seconds();
   Console console(std::cout, std::cerr, display);
-  require_single_rank(console);
-  const Job job = read_job(invocation.job_path, invocation.overrides);
-  train(job, Environment::from_process(), console);
-  console.fact("finished", fmt::format("in {}; the {} in {}", format_duration(display.seconds() - started_at),
-                                       job.export_.at_end ? "model is" : "metrics are",
-                                       (job.export_.at_end ? job.output / "model" : job.output).string()));
+  const auto read = [&] {
+    Job job = read_job(invocation.job_path, invocation.overrides);
+    if (invocation.trace && job.train.trace_steps == 0) job.train.trace_steps = kTracedSteps;
+    return job;
+  };
+  return run_on_ranks(read, console, [&](const Job& job, const Environment& environment, Observer& observer) {
+    train(job, environment, observer);
+    observer.fact("finished",
+                  fmt::format("in {}; the {} in {}", format_duration(display.seconds() - started_at),
+                              job.export_.at_end ? "model is" : "metrics are",
+                              (job.export_.at_end ? job.output / "model" : job.output).string()));
+  });
 }
 
-void run_eval(const Invocation& invocation) {
+int run_eval(const Invocation& invocation) {
   Console console = console_on_standard_error();
-  require_single_rank(console);
-  const Evaluation result =
-      evaluate(read_job(invocation.job_path, invocation.overrides), Environment::from_process(), console);
-  const Json json =
-      Json::Object{{"loss", result.loss}, {"perplexity", result.perplexity}, {"tokens", result.tokens}};
-  print_result(invocation.json ? json.dump() + '\n'
-                               : fmt::format("loss {:.4f}, perplexity {:.2f}, over {} tokens\n", result.loss,
-                                             result.perplexity, result.tokens));
+  const auto read = [&] { return read_job(invocation.job_path, invocation.overrides); };
+  return run_on_ranks(read, console, [&](const Job& job, const Environment& environment, Observer& observer) {
+    const Evaluation result = evaluate(job, environment, observer);
+    if (!is_first(environment)) return;
+    const Json json =
+        Json::Object{{"loss", result.loss}, {"perplexity", result.perplexity}, {"tokens", result.tokens}};
+    print_result(invocation.json ? json.dump() + '\n'
+                                 : fmt::format("loss {:.4f}, perplexity {:.2f}, over {} tokens\n",
+                                               result.loss, result.perplexity, result.tokens));
+  });
 }
 
-void run_generate(const GenerateRequest& request) {
+int run_generate(const GenerateRequest& request) {
   Console console = console_on_standard_error();
-  require_single_rank(console);
   const bool is_terminal = ::isatty(STDOUT_FILENO) != 0;
   std::string prompt = request.prompt;  // held back until the start-up lines are over
   const auto emit = [&](std::string_view piece) {
     const std::string text = std::exchange(prompt, "").append(piece);
     print_result(is_terminal ? neutralize(text) : text);
   };
-  generate(request, Environment::from_process(), console, emit);
-  emit("\n");
+  return run_on_ranks(
+      [] { return Job(); }, console,
+      [&](const Job& /*job*/, const Environment& environment, Observer& observer) {
+        if (const int ranks = environment.world->ranks().size(); ranks > 1)
+          throw Shared<InputError>(
+              "strata generate runs in one process, but was started as {} ranks. Start it without mpirun.",
+              ranks);
+        generate(request, environment, observer, emit);
+        emit("\n");
+      });
 }
 
 void run_data_show(const Invocation& invocation) {
@@ -100,14 +118,11 @@ int run(const Invocation& invocation) {
       print_result(invocation.text);
       break;
     case Invocation::Command::train:
-      run_train(invocation);
-      break;
+      return run_train(invocation);
     case Invocation::Command::eval:
-      run_eval(invocation);
-      break;
+      return run_eval(invocation);
     case Invocation::Command::generate:
-      run_generate(invocation.generate);
-      break;
+      return run_generate(invocation.generate);
     case Invocation::Command::data_show:
       run_data_show(invocation);
       break;
@@ -117,24 +132,25 @@ int run(const Invocation& invocation) {
   return kFinished;
 }
 
-int fail(std::string_view message, int status) {
-  std::cerr << "error: " + neutralize(message) + '\n';
-  return status;
+int parse_and_run(const std::vector<std::string>& arguments) {
+  Invocation invocation;
+  try {
+    invocation = parse_command_line(arguments);
+  } catch (const InputError& error) {
+    Console console = console_on_standard_error();
+    return run_on_ranks([&]() -> Job { throw error; }, console, {});  // so that only one rank prints it
+  }
+  return run(invocation);
 }
 
 }  // namespace
 }  // namespace strata
 
 int main(int argc, char** argv) {
-  using namespace strata;
   std::signal(SIGXFSZ, SIG_IGN);  // so that passing a file size limit is an error that names the file
   try {
-    return run(parse_command_line({argv + 1, argv + argc}));
-  } catch (const InputError& error) {
-    return fail(error.what(), kBadInput);
-  } catch (const std::bad_alloc&) {
-    return fail("Out of memory. Free some, or set memory.host to what is free.", kFailed);
+    return strata::parse_and_run({argv + 1, argv + argc});
   } catch (const std::exception& error) {
-    return fail(error.what(), kFailed);
+    return strata::report_error(error);
   }
 }

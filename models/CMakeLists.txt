@@ -7,6 +7,7 @@ strata_library(models
     build_model.cpp config_reader.cpp model.cpp parameter_group.cpp random_weights.cpp
     families/gpt2.cpp families/llama.cpp families/mistral.cpp families/qwen.cpp
     layers/linear.cpp layers/mlp.cpp layers/norm.cpp layers/rope.cpp layers/self_attention.cpp
+    layers/tensor_parallel.cpp
     units/block.cpp units/embedding.cpp units/head.cpp
   PUBLIC strata_core
   PRIVATE OpenMP::OpenMP_CXX)

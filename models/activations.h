@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/tensor.h"
+#include "models/tensor_share.h"
 
 namespace strata {
 
@@ -11,44 +12,54 @@ namespace strata {
 enum class Region : uint8_t { kept, cheap, pending, workspace };
 constexpr int kRegionCount = 4;
 
-// Values per token, some in the working dtype and some always fp32.
-struct TokenWidth {
-  int64_t working = 0;
-  int64_t fp32 = 0;
+// The values of an activation.
+enum class Values : uint8_t {
+  working,  // in the working dtype
+  fp32,
+  held,  // in the working dtype, and only of the tokens that this rank holds
+};
 
-  int64_t bytes(DType dtype) const { return working * size_of(dtype) + fp32 * size_of(DType::f32); }
+// Values per token, by kind.
+struct TokenWidth {
+  std::array<int64_t, 3> columns = {};
+
+  int64_t& operator[](Values values) { return columns[static_cast<int>(values)]; }
+
+  int64_t bytes(int64_t tokens, const TensorShare& share, DType dtype) const {
+    const auto [working, fp32, held] = columns;
+    return (tokens * working + share.held_tokens(tokens) * held) * size_of(dtype) +
+           tokens * fp32 * size_of(DType::f32);
+  }
 };
 
 // A [tokens, columns] matrix in one of a unit's regions.
 struct Activation {
   Region region = Region::workspace;
   int64_t columns = 0;
-  bool fp32 = false;
+  Values values = Values::working;
   TokenWidth before;  // what precedes it in the region
 };
 
 // The activations of one unit. Sizes and addresses both follow from these declarations.
 class ActivationLayout {
  public:
-  Activation declare(Region region, int64_t columns) {
-    TokenWidth& width = widths_[static_cast<int>(region)];
-    const Activation activation = {region, columns, false, width};
-    width.working += columns;
-    return activation;
-  }
+  explicit ActivationLayout(const TensorShare& share) : share_(share) {}
 
-  Activation declare_fp32(Region region, int64_t columns) {
+  Activation declare(Region region, int64_t columns, Values values = Values::working) {
     TokenWidth& width = widths_[static_cast<int>(region)];
-    const Activation activation = {region, columns, true, width};
-    width.fp32 += columns;
+    const Activation activation = {region, columns, values, width};
+    width[values] += columns;
     return activation;
   }
 
   int64_t bytes(Region region, int64_t tokens, DType dtype) const {
-    return tokens * widths_[static_cast<int>(region)].bytes(dtype);
+    return widths_[static_cast<int>(region)].bytes(tokens, share_, dtype);
   }
 
+  const TensorShare& share() const { return share_; }
+
  private:
+  TensorShare share_;
   std::array<TokenWidth, kRegionCount> widths_;
 };
 

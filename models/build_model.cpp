@@ -12,7 +12,7 @@ constexpr int64_t kMaxParameters = int64_t{1} << 44;  // keeps every byte count 
 
 struct Family {
   std::string_view model_type;
-  Model (*build)(const ConfigReader&);
+  Model (*build)(const ConfigReader&, const TensorShare&);
 };
 
 constexpr Family kFamilies[] = {{"gpt2", build_gpt2},
@@ -80,7 +80,7 @@ ops::ActivationKind read_activation(const ConfigReader& config, std::string_view
 Model build_model(const Json& config, const std::string& source, ConfigOrigin origin, Reporter& reporter) {
   const ConfigReader reader(config, source);
   const Family& family = find_family(reader);
-  Model model = family.build(reader);
+  Model model = family.build(reader, {});
   if (model.parameter_count() > kMaxParameters) {
     throw InputError("{}: the model has {} parameters, and the limit is {}.", source,
                      format_count(model.parameter_count()), format_count(kMaxParameters));
@@ -91,6 +91,14 @@ Model build_model(const Json& config, const std::string& source, ConfigOrigin or
   model.family = family.model_type;
   model.config = config;
   model.config.set("architectures", Json::Array{model.class_name});
+  return model;
+}
+
+Model split_model(const Model& whole, const TensorShare& share) {
+  const ConfigReader reader(whole.config, whole.family);
+  Model model = find_family(reader).build(reader, share);
+  model.family = whole.family;
+  model.config = whole.config;
   return model;
 }
 

@@ -16,4 +16,7 @@ enum class ConfigOrigin : uint8_t {
 // starts with `source` and names the key.
 Model build_model(const Json& config, const std::string& source, ConfigOrigin origin, Reporter& reporter);
 
+// One rank's share of it. The degree divides the key/value heads.
+Model split_model(const Model& whole, const TensorShare& share);
+
 }  // namespace strata

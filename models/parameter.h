@@ -19,7 +19,8 @@ struct Parameter {
   Initializer initializer;
   bool stored_transposed = false;  // files hold [columns, rows]
 
-  int64_t elements() const { return shape.size() == 1 ? shape[0] : shape[0] * shape[1]; }
+  int64_t row_length() const { return shape.size() == 1 ? 1 : shape[1]; }
+  int64_t elements() const { return shape[0] * row_length(); }
 };
 
 // How a family's files differ from the names of its parameters.

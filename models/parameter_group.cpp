@@ -1,26 +1,52 @@
 #include "models/parameter_group.h"
 
+#include <algorithm>
+
 #include "core/error.h"
 
 namespace strata {
 
-Slot ParameterGroup::declare(const std::vector<Parameter>& stack, int64_t row_multiple) {
+Piece Piece::whole(const Parameter& parameter) {
+  return of_rows(parameter, {0, parameter.shape[0]}, parameter.shape[0]);
+}
+
+Piece Piece::of_rows(const Parameter& parameter, Range rows, int64_t room) {
+  return {parameter, rows, {0, parameter.row_length()}, room, parameter.row_length()};
+}
+
+Piece Piece::of_columns(const Parameter& parameter, Range columns, int64_t room) {
+  return {parameter, {0, parameter.shape[0]}, columns, parameter.shape[0], room};
+}
+
+Slot ParameterGroup::declare(const std::vector<Piece>& stack, int64_t row_multiple) {
   constexpr int64_t kAlignmentElements = 128;  // 256 bytes of bf16, which cuBLAS likes best
-  const bool matrix = stack.front().shape.size() == 2;
+  const bool matrix = stack.front().parameter.shape.size() == 2;
+  const int64_t columns = stack.front().room_columns;
   int64_t& used = matrix ? decayed_elements_ : other_elements_;
 
-  int64_t elements = 0;
-  for (const Parameter& parameter : stack) {
-    STRATA_CHECK(!matrix || parameter.shape.back() == stack.front().shape.back());
-    const int64_t columns = parameter.shape.back();
-    members_.push_back({parameter, {parameter.elements() / columns, columns, matrix, used + elements}});
-    elements += parameter.elements();
+  int64_t rows = 0;
+  for (const Piece& piece : stack) {
+    STRATA_CHECK(piece.room_columns == columns);
+    members_.push_back({piece, {piece.rows.count, columns, matrix, used + rows * columns}});
+    rows += piece.room_rows;
   }
 
-  const int64_t columns = matrix ? stack.front().shape.back() : elements;
-  const Slot slot = {round_up(elements / columns, row_multiple), columns, matrix, used};
+  const Slot slot =
+      matrix ? Slot{round_up(rows, row_multiple), columns, true, used} : Slot{1, rows, false, used};
   used += round_up(slot.rows * slot.columns, kAlignmentElements);
   return slot;
+}
+
+std::vector<Range> ParameterGroup::gaps(int64_t slab_elements) const {
+  std::vector<Range> filled = {{slab_elements, 0}}, gaps;
+  for (const Member& member : members_) filled.push_back(extent_of(member));
+  std::sort(filled.begin(), filled.end(), [](const Range& a, const Range& b) { return a.first < b.first; });
+  int64_t end = 0;
+  for (const Range& range : filled) {
+    if (range.first > end) gaps.push_back({end, range.first - end});
+    end = std::max(end, range.end());
+  }
+  return gaps;
 }
 
 }  // namespace strata

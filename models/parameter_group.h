@@ -3,7 +3,9 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/range.h"
 #include "core/tensor.h"
+#include "core/unit_cost.h"
 #include "models/parameter.h"
 
 namespace strata {
@@ -16,19 +18,35 @@ struct Slot {
   int64_t offset = 0;  // among the group's decayed elements, or among the rest
 };
 
+// The part of a parameter that one rank holds, and the room it has; what it does not fill is zeros. A vector
+// counts as one column.
+struct Piece {
+  Parameter parameter;
+  Range rows, columns;
+  int64_t room_rows = 0;
+  int64_t room_columns = 0;
+
+  static Piece whole(const Parameter& parameter);
+  static Piece of_rows(const Parameter& parameter, Range rows, int64_t room);
+  static Piece of_columns(const Parameter& parameter, Range columns, int64_t room);
+};
+
 // Parameters that are placed, moved, updated and saved as one slab. Decayed ones come first, so that one
 // kernel updates them all. The gaps between parameters hold zeros, and their gradients are zero.
 class ParameterGroup {
  public:
   struct Member {
-    Parameter parameter;
-    Slot slot;
+    Piece piece;
+    Slot slot;  // [piece.rows.count, piece.room_columns]
   };
 
-  // Stacks the parameters, so that one product serves them all: matrices by rows, vectors end to end. Rows
-  // of zeros are added up to a multiple of `row_multiple`.
-  Slot declare(const std::vector<Parameter>& stack, int64_t row_multiple = 1);
+  explicit ParameterGroup(GroupKind kind) : kind_(kind) {}
 
+  // Stacks the pieces, so that one product serves them all: matrices by rows, vectors end to end. Rows
+  // of zeros are added up to a multiple of `row_multiple`.
+  Slot declare(const std::vector<Piece>& stack, int64_t row_multiple = 1);
+
+  GroupKind kind() const { return kind_; }
   const std::vector<Member>& members() const { return members_; }
   int64_t offset_of(const Slot& slot) const { return slot.offset + (slot.decayed ? 0 : decayed_elements_); }
   int64_t decayed_elements() const { return decayed_elements_; }
@@ -36,7 +54,14 @@ class ParameterGroup {
   // A multiple of 4 KiB in any dtype.
   int64_t elements() const { return round_up(decayed_elements_ + other_elements_, 2048); }
 
+  // Where a member lies in the slab, and where none does.
+  Range extent_of(const Member& member) const {
+    return {offset_of(member.slot), member.slot.rows * member.slot.columns};
+  }
+  std::vector<Range> gaps(int64_t slab_elements) const;
+
  private:
+  GroupKind kind_;
   std::vector<Member> members_;
   int64_t decayed_elements_ = 0;
   int64_t other_elements_ = 0;
@@ -45,9 +70,9 @@ class ParameterGroup {
 // A group with the memory that holds it during one call of a unit.
 struct BoundGroup {
   const ParameterGroup* group = nullptr;
-  ConstTensor weights;      // the whole slab, in the working dtype
+  ConstTensor weights;      // the whole slab, in the working dtype; empty in backward_weights
   Tensor gradients;         // the whole slab, fp32; empty unless the call computes some
-  bool accumulate = false;  // false for the step's first use of the group, when the gradients hold garbage
+  bool accumulate = false;  // false when the gradients hold garbage
 
   ConstTensor weight(const Slot& slot) const { return view(weights, slot); }
   Tensor gradient(const Slot& slot) const { return view(gradients, slot); }
@@ -55,7 +80,7 @@ struct BoundGroup {
  private:
   template <typename View>
   View view(const View& slab, const Slot& slot) const {
-    if (slot.rows == 0) return {};
+    if (slot.rows == 0 || slab.empty()) return {};
     return View::matrix(slab.data + group->offset_of(slot) * size_of(slab.dtype), slab.dtype, slot.rows,
                         slot.columns);
   }

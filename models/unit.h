@@ -10,12 +10,13 @@
 
 namespace strata {
 
-// Micro-batches are padded to a multiple of this, which keeps every activation aligned.
+// Any run of tokens that a rank holds is a multiple of this, which keeps every activation aligned.
 constexpr int64_t kTokenMultiple = 16;
 
 // The largest micro-batch of a job.
 struct BatchShape {
   int64_t tokens = 0;
+  int64_t token_multiple = kTokenMultiple;  // so that it holds in every tensor-parallel group of the job
   int64_t sequence_length = 0;
   int64_t logit_tokens = 0;  // the head holds the logits of this many tokens at a time
   DType dtype = DType::f32;  // the working dtype
@@ -37,15 +38,17 @@ struct UnitContext {
   Stream* stream = nullptr;
   BatchShape shape;
   Batch batch;
-  ConstTensor constants;             // Model::constants
-  std::array<BoundGroup, 2> groups;  // as listed in UnitCost::groups
+  TensorShare share;
+  Communicator* tensor_group = nullptr;  // null where kernels are only sized, not run
+  ConstTensor constants;                 // Model::constants
+  std::array<BoundGroup, 2> groups;      // as listed in UnitCost::groups
   std::array<std::byte*, kRegionCount> regions = {};
 
-  ConstTensor input, d_output;  // [T, width]
-  Tensor output, d_input;       // [T, width]
+  ConstTensor input, d_output;  // [the tokens that the rank holds, width]
+  Tensor output, d_input;
 
   // For the head.
-  Tensor loss;  // [1] f64: the sum over the target tokens
+  Tensor loss;  // [1] f64: the sum over the target tokens in this rank's part of the vocabulary
   bool accumulate_loss = false;
   float loss_scale = 1;  // gradients are those of loss_scale * loss
   Tensor last_logits;    // [vocabulary] fp32, of the last real token
@@ -54,13 +57,16 @@ struct UnitContext {
 
   Tensor operator[](const Activation& activation) const {
     std::byte* start = regions[static_cast<int>(activation.region)];
-    return Tensor::matrix(start + batch.tokens() * activation.before.bytes(shape.dtype),
-                          activation.fp32 ? DType::f32 : shape.dtype, batch.tokens(), activation.columns);
+    const int64_t tokens = batch.tokens();
+    return Tensor::matrix(start + activation.before.bytes(tokens, share, shape.dtype),
+                          activation.values == Values::fp32 ? DType::f32 : shape.dtype,
+                          activation.values == Values::held ? share.held_tokens(tokens) : tokens,
+                          activation.columns);
   }
 };
 
 // A piece of a model: the embedding, a block or the head. It owns no memory and keeps no state. Each call
-// only queues kernels on the context's stream.
+// only queues kernels and tensor-parallel collectives on the context's stream.
 class Unit {
  public:
   virtual ~Unit() = default;
@@ -76,7 +82,7 @@ class Unit {
   // d_output, input, kept, cheap -> d_input, pending, and the gradients of norms, which fall out of it.
   virtual void backward_input(const UnitContext& /*context*/) const {}
 
-  // d_output, input, kept, cheap, pending -> every other gradient
+  // d_output, cheap, pending -> every other gradient. It needs no weights.
   virtual void backward_weights(const UnitContext& /*context*/) const {}
 };
 

@@ -8,6 +8,7 @@
 #include "core/recompute.h"
 #include "core/tier.h"
 #include "core/unit_cost.h"
+#include "parallel/layout.h"
 
 namespace strata {
 
@@ -22,18 +23,20 @@ enum class Purpose : uint8_t {
 // Every choice that programs are compiled from. Nothing in it is `auto`.
 struct Plan {
   Purpose purpose = Purpose::train;
-  ModelCost model;
+  Layout layout;
+  std::vector<ModelCost> models;     // for each stage: the whole model, at the stage's tensor degree
   DType dtype = DType::f32;          // of the working weights; master weights are fp32
-  int micro_batches = 1;             // in a step
+  int micro_batches = 1;             // in a step, over all replicas
   std::vector<Recompute> recompute;  // for each unit
+  int64_t batch_bytes = 0;           // one micro-batch's tokens, targets and boundaries
+  int64_t transfer_bytes = 0;        // on the host, for loading and exporting weights
 
-  int64_t batch_bytes = 0;     // one micro-batch's tokens, targets and boundaries
-  int64_t scratch_bytes = 0;   // for the compute stream's kernels
-  int64_t transfer_bytes = 0;  // on the host, for loading and exporting weights
+  // Ranks agree on all of the above, and may differ in these.
+  int64_t scratch_bytes = 0;  // for the compute stream's kernels
   TierBytes budget_bytes = {};
 
-  int unit_count() const { return static_cast<int>(model.units.size()); }
-  int group_count() const { return static_cast<int>(model.group_elements.size()); }
+  int unit_count() const { return static_cast<int>(models.front().units.size()); }
+  int group_count() const { return static_cast<int>(models.front().groups.size()); }
 };
 
 }  // namespace strata

@@ -18,11 +18,32 @@ std::string_view name_of(Role role) {
   return names[static_cast<int>(role)];
 }
 
+std::string label(std::string_view word, int number) {
+  return number < 0 ? "" : fmt::format("{}{}", word, number);
+}
+
+}  // namespace
+
 std::string_view name_of(ActionKind kind) {
-  constexpr std::string_view names[] = {
-      "stage",     "load",          "store",          "forward",          "forward_backward",
-      "recompute", "restore_cheap", "backward_input", "backward_weights", "measure",
-      "update",    "report"};
+  constexpr std::string_view names[] = {"stage",
+                                        "load",
+                                        "store",
+                                        "forward",
+                                        "forward_backward",
+                                        "recompute",
+                                        "restore_cheap",
+                                        "backward_input",
+                                        "backward_weights",
+                                        "clear",
+                                        "clear_gaps",
+                                        "add",
+                                        "gather",
+                                        "reduce_scatter",
+                                        "all_reduce",
+                                        "exchange",
+                                        "measure",
+                                        "update",
+                                        "report"};
   static_assert(std::size(names) == static_cast<size_t>(ActionKind::report) + 1);
   return names[static_cast<int>(kind)];
 }
@@ -33,11 +54,19 @@ std::string_view name_of(StreamKind kind) {
   return names[static_cast<int>(kind)];
 }
 
-std::string label(std::string_view word, int number) {
-  return number < 0 ? "" : fmt::format("{}{}", word, number);
+const Binding* Action::find(Role role) const {
+  for (const Binding& binding : bindings) {
+    if (binding.role == role) return &binding;
+  }
+  return nullptr;
 }
 
-}  // namespace
+const Binding* Program::find(const Action& action, Role role, int group) const {
+  for (const Binding& binding : action.bindings) {
+    if (binding.role == role && buffers[binding.buffer].owner == group) return &binding;
+  }
+  return nullptr;
+}
 
 TierBytes arena_bytes(const std::vector<Program>& programs) {
   TierBytes bytes = {};
@@ -70,10 +99,12 @@ std::string to_text(const Program& program) {
   std::string text = to_text(program.kind) + "\n";
   for (size_t i = 0; i < program.actions.size(); ++i) {
     const Action& action = program.actions[i];
-    text += fmt::format("{:5} {:9} {:42}", i, name_of(action.stream), to_text(action));
+    text += fmt::format("{:5} {:13} {:42}", i, name_of(action.stream), to_text(action));
     for (const Binding& binding : action.bindings) {
       text += fmt::format(" {}{}", marks[static_cast<int>(binding.access)],
                           to_text(program.buffers[binding.buffer]));
+      if (binding.part) text += fmt::format("[{}:{}]", binding.part->first, binding.part->end());
+      text += label("@", binding.peer);
     }
     for (const ActionRef& wait : action.waits) text += fmt::format(" after {}:{}", wait.program, wait.action);
     text += "\n";

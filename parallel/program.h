@@ -2,11 +2,12 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "core/tier.h"
-#include "parallel/plan.h"
+#include "parallel/seat.h"
 
 namespace strata {
 
@@ -36,10 +37,12 @@ enum class Role : uint8_t {
   loss,
   square_norm,
   logits,
-  // The ends of a copy.
+  // The ends of a copy, a sum or a transfer.
   source,
   target,
 };
+
+constexpr int64_t kArenaAlignmentBytes = 4096;  // of every buffer
 
 using BufferId = int;
 constexpr BufferId kNoBuffer = -1;
@@ -52,7 +55,19 @@ struct Buffer {
   int micro_batch = -1;
   bool persistent = false;  // has one place in all programs, and holds a value before the first
   int64_t offset = -1;      // in its tier's arena
+  DType dtype = DType::f32;
+  int64_t origin = 0;  // where it starts in its group's slab or its [tokens, width] matrix, in elements
+
+  Range elements() const { return {origin, bytes / size_of(dtype)}; }
 };
+
+inline Buffer part_of_group(Role role, int group, DType dtype, Range range) {
+  return {.role = role,
+          .bytes = range.count * size_of(dtype),
+          .owner = group,
+          .dtype = dtype,
+          .origin = range.first};
+}
 
 enum class Access : uint8_t {
   read,
@@ -64,6 +79,8 @@ struct Binding {
   Role role = Role::workspace;
   BufferId buffer = kNoBuffer;
   Access access = Access::read;
+  std::optional<Range> part;  // of Buffer::elements, if not all. Order is kept as if it were all
+  int peer = -1;              // in an exchange: the rank at the other end
 };
 
 enum class ActionKind : uint8_t {
@@ -76,9 +93,16 @@ enum class ActionKind : uint8_t {
   restore_cheap,
   backward_input,
   backward_weights,
-  measure,  // adds a group's squared gradient norm to the total
-  update,   // applies the previous step's gradient to a group
-  report,   // hands the results to the caller
+  clear,       // fills with zeros
+  clear_gaps,  // only the parts of a group's slab that no unit writes
+  add,         // target += source
+  gather,
+  reduce_scatter,
+  all_reduce,
+  exchange,  // sends each source, and receives each target
+  measure,   // adds a group's squared gradient norm to the total
+  update,    // applies the previous step's gradient to a group
+  report,    // hands the results to the caller
 };
 
 enum class ProgramKind : uint8_t {
@@ -88,6 +112,14 @@ enum class ProgramKind : uint8_t {
   evaluate,
   predict,
 };
+
+inline bool trains(ProgramKind kind) {
+  return kind == ProgramKind::first_step || kind == ProgramKind::steady_step;
+}
+
+inline bool updates(ProgramKind kind) {
+  return kind == ProgramKind::steady_step || kind == ProgramKind::drain;
+}
 
 // An action of one of the job's programs.
 struct ActionRef {
@@ -103,24 +135,34 @@ struct Action {
   int unit = -1;
   int group = -1;
   int micro_batch = -1;
-  std::vector<Binding> bindings;  // those of a unit's groups are in the unit's order
+  std::optional<Team> team;  // whom it communicates with; a unit's own collectives do not count
+  int visit = -1;            // of a unit's action: as in Task
+  int64_t time = 0;          // likewise, the task's end
+  std::vector<Binding> bindings;
 
   // Each waits for the latest run of that action, which may belong to an earlier step or may never have been.
   std::vector<ActionRef> waits;
   bool signals = false;  // some action waits for this one
 
+  // The first binding in this role, or null.
+  const Binding* find(Role role) const;
+
   bool runs_unit() const { return unit >= 0; }
-  bool computes_gradients() const {
-    return kind == ActionKind::forward_backward || kind == ActionKind::backward_input ||
-           kind == ActionKind::backward_weights;
+  bool is_idle() const { return runs_unit() && micro_batch < 0; }
+  bool reads_weights() const { return runs_unit() && kind != ActionKind::backward_weights; }
+  bool computes_gradient_of(GroupKind group_kind) const {
+    return kind == ActionKind::forward_backward ||
+           kind ==
+               (group_kind == GroupKind::norms ? ActionKind::backward_input : ActionKind::backward_weights);
   }
 };
 
-// The persistent buffers. They have the same numbers in every program of a job.
+// The persistent buffers, or kNoBuffer where the rank holds nothing. They have the same numbers in every
+// program of a job.
 struct State {
   struct Group {
     BufferId weights = kNoBuffer;
-    BufferId master = kNoBuffer;  // the same as `weights` where those are fp32, or are not trained
+    BufferId master = kNoBuffer;  // the same as `weights` where those are fp32, or are not updated here
     BufferId first_moment = kNoBuffer;
     BufferId second_moment = kNoBuffer;
     BufferId gradient = kNoBuffer;
@@ -144,16 +186,36 @@ struct Program {
     buffers.push_back(buffer);
     return static_cast<BufferId>(buffers.size()) - 1;
   }
+
+  Range part_of(const Binding& binding) const {
+    return binding.part.value_or(buffers[binding.buffer].elements());
+  }
+
+  // The action's binding in this role of one group's buffer, or null.
+  const Binding* find(const Action& action, Role role, int group) const;
 };
 
-// Leaves out kNoBuffer.
-inline void bind(Action& action, Role role, BufferId buffer, Access access) {
-  if (buffer != kNoBuffer) action.bindings.push_back({role, buffer, access});
+inline Action team_action(ActionKind kind, Team team, int group = -1) {
+  return {.kind = kind, .stream = stream_of(team), .group = group, .team = team};
+}
+
+// These two leave out what is empty.
+inline void bind(Action& action, Role role, BufferId buffer, Access access, std::optional<Range> part = {}) {
+  if (buffer != kNoBuffer && !(part && part->empty()))
+    action.bindings.push_back({role, buffer, access, part});
+}
+
+inline void bind_message(Action& exchange, BufferId buffer, Range part, int peer, bool sends) {
+  if (part.empty()) return;
+  exchange.bindings.push_back(
+      {sends ? Role::source : Role::target, buffer, sends ? Access::read : Access::write, part, peer});
 }
 
 // The size of each tier's arena.
 TierBytes arena_bytes(const std::vector<Program>& programs);
 
+std::string_view name_of(ActionKind kind);
+std::string_view name_of(StreamKind kind);
 std::string to_text(const Buffer& buffer);
 std::string to_text(const Action& action);
 std::string to_text(ProgramKind kind);

@@ -13,7 +13,7 @@ readonly BUILD_PACKAGES=(
   libyaml-cpp-dev:yaml-cpp/yaml.h nlohmann-json3-dev:nlohmann/json.hpp libsimdjson-dev:simdjson.h
   libcli11-dev:CLI/CLI.hpp libfmt-dev:fmt/core.h libpcre2-dev:pcre2.h libutf8proc-dev:utf8proc.h
   libxxhash-dev:xxhash.h libcurl4-openssl-dev:curl/curl.h libssl-dev:openssl/evp.h
-  libopenmpi-dev:mpicxx openmpi-bin:mpirun libboost-context-dev:boost/context/fiber.hpp
+  libopenmpi-dev:mpicxx openmpi-bin:mpirun iproute2: libboost-context-dev:boost/context/fiber.hpp
   libgtest-dev:gtest/gtest.h librapidcheck-dev:rapidcheck.h
 )
 

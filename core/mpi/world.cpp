@@ -19,6 +19,7 @@ class LoneWorld final : public World {
   RankGroup& ranks() override { return *ranks_; }
   int local_rank() const override { return 0; }
   int local_size() const override { return 1; }
+  int host() const override { return 0; }
 
   [[noreturn]] void abort(int exit_status) override {
     std::fflush(nullptr);
@@ -46,6 +47,8 @@ class MpiWorld final : public World {
                "MPI_Comm_split_type");
     MPI_Comm_rank(host, &local_rank_);
     MPI_Comm_size(host, &local_size_);
+    MPI_Comm_rank(MPI_COMM_WORLD, &host_);
+    mpi::check(MPI_Bcast(&host_, 1, MPI_INT, 0, host), "MPI_Bcast");
     MPI_Comm_free(&host);
     ranks_ = mpi::whole_job(session_);
   }
@@ -65,6 +68,7 @@ class MpiWorld final : public World {
   RankGroup& ranks() override { return *ranks_; }
   int local_rank() const override { return local_rank_; }
   int local_size() const override { return local_size_; }
+  int host() const override { return host_; }
 
   [[noreturn]] void abort(int exit_status) override {
     std::fflush(nullptr);
@@ -77,7 +81,27 @@ class MpiWorld final : public World {
   std::unique_ptr<RankGroup> ranks_;
   int local_rank_ = 0;
   int local_size_ = 1;
+  int host_ = 0;
 };
+
+// 0 if the variable is not set.
+int64_t number_in(const char* variable) {
+  const char* text = std::getenv(variable);
+  return text != nullptr ? std::strtoll(text, nullptr, 10) : 0;
+}
+
+int64_t count_slurm_tasks() {
+  // mpirun starts its daemons with srun, so its ranks inherit a count that is not theirs.
+  if (std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr) return 0;
+  if (const int64_t tasks = number_in("SLURM_STEP_NUM_TASKS"); tasks > 0) return tasks;
+  // A batch script sees its allocation's SLURM_NTASKS too, but is in no ordinary step. Special steps have ids
+  // just below 2^32.
+  constexpr int64_t kFirstSpecialStep = 0xfffffff0;
+  const int64_t step = number_in("SLURM_STEP_ID");
+  return std::getenv("SLURM_STEP_ID") != nullptr && step >= 0 && step < kFirstSpecialStep
+             ? number_in("SLURM_NTASKS")
+             : 0;
+}
 
 }  // namespace
 
@@ -86,11 +110,8 @@ Launch Launch::from_process() {
   for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK"}) {
     launch.by_launcher = launch.by_launcher || std::getenv(name) != nullptr;
   }
-  // mpirun starts its daemons with srun, so its ranks inherit a count that is not theirs.
-  const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
-  if (tasks != nullptr && std::getenv("OMPI_COMM_WORLD_SIZE") == nullptr) {
-    launch.slurm_tasks = static_cast<int>(std::strtol(tasks, nullptr, 10));
-  }
+  launch.slurm_tasks = static_cast<int>(count_slurm_tasks());
+  if (std::getenv("LOCAL_RANK") != nullptr) launch.torchrun_ranks = static_cast<int>(number_in("WORLD_SIZE"));
   return launch;
 }
 
@@ -106,6 +127,11 @@ std::unique_ptr<World> open_world(const Launch& launch, const WorldOptions& opti
         "srun started {} tasks, but each is a job of one rank. Use `srun --mpi=pmix`, or mpirun inside the "
         "allocation.",
         launch.slurm_tasks);
+  }
+  if (launch.torchrun_ranks > 1 && world->ranks().size() == 1) {
+    throw InputError(
+        "torchrun started {0} processes, but each is a job of one rank. Use `mpirun -np {0}` instead.",
+        launch.torchrun_ranks);
   }
   return world;
 }

@@ -13,6 +13,7 @@ namespace strata {
 struct Launch {
   bool by_launcher = false;  // by mpirun, or by an srun that speaks to MPI
   int slurm_tasks = 0;       // in its step, if srun started it
+  int torchrun_ranks = 0;
 
   static Launch from_process();
 };
@@ -35,6 +36,9 @@ class World {
   // Among the ranks on this host. The local rank chooses the GPU.
   virtual int local_rank() const = 0;
   virtual int local_size() const = 0;
+
+  // The same number on ranks that share a host, and only on those.
+  virtual int host() const = 0;
 
   // Ends every rank. After an error that the others may not share, report it and call this before destroying
   // any stream, which would wait for them until the timeout.

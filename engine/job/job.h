@@ -7,10 +7,12 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/dtype.h"
 #include "core/json.h"
 #include "core/recompute.h"
+#include "parallel/order.h"
 
 namespace strata {
 
@@ -52,6 +54,7 @@ struct Job {
     Auto<int64_t> micro_batch;
     Auto<DType> precision;
     int64_t eval_every = 0;  // 0: only before the first step and after the last
+    int64_t trace_steps = 0;
   } train;
 
   struct Optimizer {
@@ -66,6 +69,29 @@ struct Job {
     double min_lr = 0;
   } optimizer;
 
+  struct Stage {
+    static constexpr double kLeastShare = 0.001;  // other than 0; shares are rounded to multiples of it
+
+    Auto<int64_t> layers;
+    std::vector<int64_t> ranks;
+    int64_t tensor = 1;
+    std::vector<double> batch_shares;  // for each replica; empty: even
+    std::vector<double> state_shares;  // for each rank; empty: even
+  };
+
+  struct Parallel {
+    Auto<int64_t> data;
+    Auto<int64_t> tensor;
+    Auto<int64_t> pipeline;
+    Auto<int64_t> zero;
+    Auto<int64_t> shard_group;
+    Auto<bool> sequence;
+    Auto<Order> schedule;
+    Auto<int64_t> virtual_stages;
+    Auto<int64_t> wave;
+    std::vector<Stage> stages;
+  } parallel;
+
   struct Offload {
     Auto<Recompute> recompute;
   } offload;
@@ -76,6 +102,7 @@ struct Job {
   } memory;
 
   struct Recovery {
+    double timeout = 600;  // seconds; 0: none
     int64_t max_skipped_steps = 10;
   } recovery;
 

@@ -39,7 +39,7 @@ const Setting* only_source(const Setting& blend) {
 
 std::optional<std::string> parse_source(const Setting& value, const PathRules& paths) {
   if (!is_path(value)) return std::nullopt;
-  const fs::path local = paths.resolve(value.text);
+  fs::path local = paths.resolve(value.text);
   if (path_exists(local) && local != "bytes") return local;
   if (!has_hub_id_form(value.text)) return absolute_path(local);
   if (path_exists(value.text)) {
@@ -77,6 +77,14 @@ Format<int64_t> whole(int64_t least, int64_t most) {
           parse, [](const int64_t& value) { return Setting::bare(std::to_string(value)); }};
 }
 
+Format<int64_t> whole_or_off(int64_t least, int64_t most) {
+  Format<int64_t> format = whole(least, most);
+  format.parse = [least, parse = format.parse](const Setting& value, const PathRules& paths) {
+    return means_off(value) && !parse_real(value.text) ? least : parse(value, paths);
+  };
+  return format;
+}
+
 Format<double> non_negative() {
   return real("a number, 0 or more", [](double value) { return value >= 0; });
 }
@@ -108,6 +116,17 @@ Format<int64_t> size() {
   };
   return {"a size such as 4GiB or 500MB", parse,
           [](const int64_t& bytes) { return Setting::bare(print_bytes(bytes)); }};
+}
+
+Format<double> time_or_off() {
+  const auto parse = [](const Setting& value, const PathRules& /*paths*/) {
+    const std::optional<double> seconds =
+        value.kind == Setting::Kind::scalar && means_off(value) ? 0 : parse_seconds(value.text);
+    return seconds >= 0 ? seconds : std::nullopt;
+  };
+  return {"a time such as 90s or 10m, or off", parse, [](const double& seconds) {
+            return Setting::bare(seconds == 0 ? "off" : fmt::format("{}s", seconds));
+          }};
 }
 
 Format<bool> flag() {

@@ -12,6 +12,8 @@
 
 namespace strata::key_types {
 
+constexpr int64_t kMostRanks = int64_t{1} << 16;
+
 // Turns text into a T and back.
 template <typename T>
 struct Format {
@@ -21,10 +23,12 @@ struct Format {
 };
 
 Format<int64_t> whole(int64_t least, int64_t most = std::numeric_limits<int64_t>::max());
+Format<int64_t> whole_or_off(int64_t least, int64_t most);  // off, false and none mean the least
 Format<double> non_negative();
 Format<double> positive();
 Format<std::array<double, 2>> two_fractions();
 Format<int64_t> size();
+Format<double> time_or_off();  // seconds; 0 for off
 Format<bool> flag();
 Format<std::filesystem::path> folder();
 Format<std::string> data_files();

@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "engine/job/key_types.h"
+#include "engine/job/stages_key.h"
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is a chain of member names.
 #define FIELD(member)                           \
@@ -35,14 +36,19 @@ std::vector<JobKey> make_keys() {
                                                {"wsd", RateSchedule::wsd}});
   const auto recomputations = choice<Recompute>(
       {{"none", Recompute::none}, {"selective", Recompute::selective}, {"full", Recompute::full}});
+  const auto orders = choice<Order>({{"1f1b", Order::one_f_one_b},
+                                     {"interleaved", Order::interleaved},
+                                     {"zero-bubble", Order::zero_bubble},
+                                     {"layer-major", Order::layer_major}});
+  const auto degree = whole_or_off(1, kMostRanks);
 
   return {
       {"output", plain(FIELD(output), folder()), "The run folder.", kHowNotWhat},
       {"seed", plain(FIELD(seed), whole(0)), "Decides random weights and the order of the data."},
       {"device", automatic(FIELD(device), devices),
        "auto takes a GPU if there is one. Only a build tree has cuda-emulated.", kHowNotWhat},
-      {"threads", automatic(FIELD(threads), whole(1, 4096)), "Compute threads; auto uses every core allowed.",
-       kHowNotWhat},
+      {"threads", automatic(FIELD(threads), whole(1, 4096)),
+       "Compute threads of a rank; auto is its share of the cores allowed.", kHowNotWhat},
       {"deterministic", plain(FIELD(deterministic), flag()),
        "On a GPU, avoid attention kernels whose bits differ from run to run.", kHowNotWhat},
 
@@ -73,6 +79,8 @@ std::vector<JobKey> make_keys() {
        "bf16 keeps fp32 master weights; auto is bf16 where the hardware has it."},
       {"train.eval_every", plain(FIELD(train.eval_every), whole(0, kMostSteps)),
        "Steps between held-out losses; 0: only before the first step and after the last.", kHowNotWhat},
+      {"train.trace_steps", plain(FIELD(train.trace_steps), whole_or_off(0, 1000)),
+       "The first steps, to time in trace.json; --trace makes it 5.", kHowNotWhat},
       {"train.stop_after", lacking("stopping at a checkpoint")},
       {"train.time_limit", lacking("stopping at a checkpoint")},
 
@@ -92,16 +100,32 @@ std::vector<JobKey> make_keys() {
       {"optimizer.min_lr", plain(FIELD(optimizer.min_lr), non_negative()), "The rate that a decay ends at."},
       {"optimizer.state", lacking("optimizer state in bf16", "fp32")},
 
-      {"parallel.data", lacking("data parallelism", "1")},
-      {"parallel.tensor", lacking("tensor parallelism", "1")},
-      {"parallel.pipeline", lacking("pipeline parallelism", "1")},
-      {"parallel.zero", lacking("ZeRO sharding", "0")},
-      {"parallel.shard_group", lacking("ZeRO sharding", "1")},
-      {"parallel.sequence", lacking("sequence parallelism", "false")},
-      {"parallel.schedule", lacking("other orders of compute", "1f1b")},
-      {"parallel.virtual_stages", lacking("pipeline parallelism", "1")},
-      {"parallel.wave", lacking("layer-major order", "1")},
-      {"parallel.stages", lacking("pipeline parallelism")},
+      {"parallel.data", automatic(FIELD(parallel.data), degree),
+       "Replicas, each with a part of the batch; auto uses the ranks that the next two leave.", kHowNotWhat},
+      {"parallel.tensor", automatic(FIELD(parallel.tensor), degree),
+       "Ranks that split each layer; it divides the key/value heads. auto is 1.", kHowNotWhat},
+      {"parallel.pipeline", automatic(FIELD(parallel.pipeline), degree),
+       "Stages, each with a part of the layers; auto is 1.", kHowNotWhat},
+      {"parallel.zero", automatic(FIELD(parallel.zero), whole_or_off(0, 3)),
+       "Replicas shard optimizer state at 1, gradients too at 2, and weights too at 3. auto is 0, or 3 if "
+       "shard_group or state_shares is given.",
+       kHowNotWhat},
+      {"parallel.shard_group", automatic(FIELD(parallel.shard_group), degree),
+       "Shard within groups of this many replicas, and replicate across groups; auto is all.", kHowNotWhat},
+      {"parallel.sequence", automatic(FIELD(parallel.sequence), flag()),
+       "Tensor-parallel ranks also split the tokens between sublayers; auto is true.", kHowNotWhat},
+      {"parallel.schedule", automatic(FIELD(parallel.schedule), orders),
+       "The order of compute; auto is layer-major under ZeRO 2 and 3, else 1f1b.", kHowNotWhat},
+      {"parallel.virtual_stages", automatic(FIELD(parallel.virtual_stages), degree),
+       "Runs of layers for each stage; auto is 2 when interleaved, and as many as stay balanced in "
+       "layer-major order.",
+       kHowNotWhat},
+      {"parallel.wave", automatic(FIELD(parallel.wave), whole_or_off(1, kMostSequences)),
+       "In layer-major order: a replica's micro-batches for each visit to a layer; auto is the most that "
+       "fit.",
+       kHowNotWhat},
+      {"parallel.stages", plain(FIELD(parallel.stages), stage_list()),
+       "Instead of data, tensor and pipeline: each stage by itself.", kHowNotWhat},
 
       {"offload.parameters", lacking("offloading", "device")},
       {"offload.gradients", lacking("offloading", "device")},
@@ -112,10 +136,11 @@ std::vector<JobKey> make_keys() {
       {"offload.nvme_paths", lacking("offloading to NVMe", "[]")},
       {"offload.io", lacking("offloading to NVMe")},
 
-      {"memory.device", automatic(FIELD(memory.device), size()), "Budget on the GPU; auto is what it allows.",
-       kHowNotWhat},
+      {"memory.device", automatic(FIELD(memory.device), size()),
+       "Budget on each GPU; auto is what it allows.", kHowNotWhat},
       {"memory.host", automatic(FIELD(memory.host), size()),
-       "Budget in RAM; auto is what the machine or container allows. On the CPU it bounds everything.",
+       "Budget in each host's RAM; auto is what the machine or container allows. On the CPU it bounds "
+       "everything.",
        kHowNotWhat},
 
       {"checkpoint.every", lacking("checkpoints", "0")},
@@ -125,7 +150,8 @@ std::vector<JobKey> make_keys() {
       {"checkpoint.local_path", lacking("checkpoints")},
       {"checkpoint.local_every", lacking("checkpoints")},
 
-      {"recovery.timeout", lacking("a watch for stalled jobs")},
+      {"recovery.timeout", plain(FIELD(recovery.timeout), time_or_off()),
+       "A rank that waits this long for another ends the job.", kHowNotWhat},
       {"recovery.max_skipped_steps", plain(FIELD(recovery.max_skipped_steps), whole(0, kMostSteps)),
        "Steps with a non-finite loss or gradient are skipped; this many in a row end the job.", kHowNotWhat},
 

@@ -20,6 +20,7 @@ constexpr const char* kState = "run.json";
 constexpr const char* kLock = ".lock";
 constexpr const char* kMetrics = "metrics.jsonl";
 constexpr const char* kEvaluations = "eval.jsonl";
+constexpr const char* kTrace = "trace.json";
 constexpr const char* kModel = "model";
 constexpr const char* kPartialModel = "model.partial";
 
@@ -162,7 +163,7 @@ RunFolder::RunFolder(const Job& resolved, Reporter& reporter)
     reporter.notice(
         fmt::format("{} holds an unfinished run with no checkpoint, so training restarts from step 0.",
                     quote(path_.string())));
-    for (const char* name : {kMetrics, kEvaluations, kPartialModel}) {
+    for (const char* name : {kMetrics, kEvaluations, kTrace, kPartialModel}) {
       std::error_code error;
       fs::remove_all(path_ / name, error);
       check_written(path_ / name, error);
@@ -216,6 +217,10 @@ void RunFolder::publish_model(const std::function<void(const fs::path& folder)>&
     throw Error("{}: cannot write: {}. The trained model is complete in {}.", (path_ / kModel).string(),
                 error.message(), partial.string());
   }
+}
+
+void RunFolder::write_trace(std::string_view json) const {
+  write_file_atomically(path_ / kTrace, json);
 }
 
 void RunFolder::finish() {

@@ -32,6 +32,8 @@ class RunFolder {
   // `write` fills an empty folder, which gets the name model/ only once it is complete.
   void publish_model(const std::function<void(const std::filesystem::path& folder)>& write);
 
+  void write_trace(std::string_view json) const;
+
   void finish();
 
  private:

@@ -28,8 +28,8 @@ BatchLayout::Counts BatchLayout::write(std::span<const Sequence> sequences, std:
   }
   counts.real_tokens = counts.tokens;
 
-  const int64_t granule = round_up(divide_up(shape_.tokens, 32), kTokenMultiple);
-  const int64_t padded = std::clamp(round_up(counts.tokens, granule), kTokenMultiple, shape_.tokens);
+  const int64_t granule = round_up(divide_up(shape_.tokens, 32), shape_.token_multiple);
+  const int64_t padded = std::clamp(round_up(counts.tokens, granule), shape_.token_multiple, shape_.tokens);
   std::fill(ids + counts.tokens, ids + padded, 0);
   std::fill(targets + counts.tokens, targets + padded, kNoTarget);
   while (counts.tokens < padded) end_document(std::min(padded - counts.tokens, shape_.sequence_length));

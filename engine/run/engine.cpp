@@ -3,14 +3,15 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/error.h"
 #include "engine/run/optimizer.h"
 
 namespace strata {
 
-Engine::Engine(Device& device, const Model& model, const CompiledPlan& plan,
+Engine::Engine(Device& device, const Model& model, const CompiledPlan& plan, const Teams& teams,
                const ReadParameter& initial_weights)
     : memory_(device, plan.programs),
-      executor_(device, model, plan, memory_),
+      executor_(device, model, plan, memory_, teams),
       transfer_(model, plan, memory_) {
   transfer_.initialize(executor_.idle_stream(), initial_weights);
 }
@@ -35,7 +36,7 @@ StepResult Engine::step(std::span<const Sequence> sequences, const Job::Optimize
 }
 
 double Engine::total_loss(std::span<const Sequence> sequences) {
-  drain();
+  finish_updates();
   return executor_.run(ProgramKind::evaluate, {.sequences = sequences}).loss_sum;
 }
 
@@ -43,13 +44,12 @@ std::span<const float> Engine::next_logits(const Sequence& sequence) {
   return executor_.run(ProgramKind::predict, {.sequences = {&sequence, 1}}).logits;
 }
 
-void Engine::read(BufferId State::Group::*part, const Parameter& parameter, int64_t first,
-                  std::span<float> values) {
-  drain();
-  transfer_.read(executor_.idle_stream(), part, parameter, first, values);
+void Engine::read(const WeightRequest& request, const TakeValues& take) {
+  STRATA_CHECK(!pending_update_);
+  transfer_.read(executor_.idle_stream(), request, take);
 }
 
-void Engine::drain() {
+void Engine::finish_updates() {
   if (pending_update_) executor_.run(ProgramKind::drain, {.update = *pending_update_});
   pending_update_.reset();
 }

@@ -15,12 +15,14 @@ struct StepResult {
   bool skipped = false;  // the loss or the norm was not finite, or there were no targets
 };
 
-// A model's state on a device, and what can be done with it. A step's update is applied during the next
-// step; everything that looks at the weights applies it first.
+// A rank's part of a model's state, and what can be done with it. A step's update is applied during the next
+// step. All ranks make the same calls with the same sequences, and get the same results; only `read` is
+// local.
 class Engine {
  public:
-  // Keeps references to the first three.
-  Engine(Device& device, const Model& model, const CompiledPlan& plan, const ReadParameter& initial_weights);
+  // Keeps references to the first four.
+  Engine(Device& device, const Model& model, const CompiledPlan& plan, const Teams& teams,
+         const ReadParameter& initial_weights);
 
   StepResult step(std::span<const Sequence> sequences, const Job::Optimizer& optimizer, double rate);
 
@@ -30,12 +32,15 @@ class Engine {
   // Of the token after the sequence. Valid until the next call.
   std::span<const float> next_logits(const Sequence& sequence);
 
-  // As StateTransfer::read.
-  void read(BufferId State::Group::*part, const Parameter& parameter, int64_t first, std::span<float> values);
+  // Applies the pending update, if there is one.
+  void finish_updates();
+
+  // As StateTransfer::read, after finish_updates.
+  void read(const WeightRequest& request, const TakeValues& take);
+
+  Executor& executor() { return executor_; }
 
  private:
-  void drain();
-
   Memory memory_;
   Executor executor_;  // after memory_, so that its streams end first
   StateTransfer transfer_;

@@ -18,12 +18,16 @@ class Memory {
       arenas_[tier] = device.allocate(static_cast<Tier>(tier), bytes[tier]);
   }
 
-  // The whole buffer as a vector; empty for kNoBuffer.
-  Tensor view(const Program& program, BufferId id, DType dtype) const {
-    if (id == kNoBuffer) return {};
-    const Buffer& buffer = program.buffers[id];
+  // Some of Buffer::elements, as a vector.
+  Tensor view(const Buffer& buffer, Range part) const {
     std::byte* start = arenas_[static_cast<int>(buffer.tier)]->bytes().data() + buffer.offset;
-    return Tensor::vector(start, dtype, buffer.bytes / size_of(dtype));
+    return Tensor::vector(start + (part.first - buffer.origin) * size_of(buffer.dtype), buffer.dtype,
+                          part.count);
+  }
+
+  // All of them; empty for kNoBuffer.
+  Tensor view(const Program& program, BufferId id) const {
+    return id == kNoBuffer ? Tensor() : view(program.buffers[id], program.buffers[id].elements());
   }
 
  private:

@@ -1,69 +1,120 @@
 #include "engine/run/state_transfer.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace strata {
+namespace {
+
+// The rows of `length` elements that `elements` touches.
+Range rows_of(Range elements, int64_t length) {
+  const int64_t first = elements.first / length;
+  return {first, elements.empty() ? 0 : divide_up(elements.end(), length) - first};
+}
+
+// Cuts whole rows down to the piece's columns, in place.
+void keep_columns(float* values, int64_t rows, const Piece& piece) {
+  const int64_t length = piece.parameter.row_length();
+  for (int64_t row = 0; piece.columns.count < length && row < rows; ++row) {
+    float* const to = values + row * piece.room_columns;
+    std::memmove(to, values + row * length + piece.columns.first, piece.columns.count * sizeof(float));
+    std::fill(to + piece.columns.count, to + piece.room_columns, 0.0F);
+  }
+}
+
+}  // namespace
 
 StateTransfer::StateTransfer(const Model& model, const CompiledPlan& plan, const Memory& memory)
-    : model_(model), shape_(plan.shape), program_(plan.programs.front()), memory_(memory) {
+    : model_(model),
+      shape_(plan.shape),
+      program_(plan.programs.front()),
+      memory_(memory),
+      seat_(plan.seat()),
+      transfer_(memory.view(program_, program_.state.transfer)) {
   for (int group = 0; group < plan.plan.group_count(); ++group) {
-    for (const auto& member : model.groups[group].members()) {
-      places_[member.parameter.name] = {group, model.groups[group].offset_of(member.slot)};
-    }
+    for (const Member& member : model.groups[group].members())
+      members_.insert({member.piece.parameter.name, {group, &member}});
   }
 }
 
 void StateTransfer::initialize(Stream& stream, const ReadParameter& source) const {
-  for (size_t group = 0; group < model_.groups.size(); ++group) {
-    const State::Group& state = program_.state.groups[group];
-    for (const BufferId id : {state.master, state.first_moment, state.second_moment, state.gradient}) {
-      if (id != kNoBuffer) stream.launch(ops::Zero{view(id)});
-    }
-    const bool one_copy = state.master == state.weights;
-    const Tensor master = view(state.master, one_copy ? shape_.dtype : DType::f32);
-    for (const auto& member : model_.groups[group].members()) {
-      const Parameter& parameter = member.parameter;
-      upload(stream, master.slice_columns(places_.at(parameter.name).offset, parameter.elements()),
-             parameter.shape.back(),
-             [&](int64_t first, std::span<float> values) { source(parameter, first, values); });
-    }
-    if (!one_copy) stream.launch(ops::Convert{.x = master, .y = view(state.weights, shape_.dtype)});
+  for (const Buffer& buffer : program_.buffers) {
+    if (buffer.persistent && buffer.owner >= 0)
+      stream.launch(ops::Zero{memory_.view(buffer, buffer.elements())});
+  }
+  for (int group = 0; group < std::ssize(model_.groups); ++group) {
+    for (const Member& member : model_.groups[group].members()) upload(stream, group, member, source);
   }
 
   const std::vector<float> constants = model_.constants(shape_.sequence_length);
-  upload(stream, view(program_.state.constants), 1, [&](int64_t first, std::span<float> values) {
-    std::copy_n(constants.begin() + first, values.size(), values.begin());
-  });
+  for (int64_t first = 0; first < std::ssize(constants); first += transfer_.elements()) {
+    const int64_t count = std::min(transfer_.elements(), std::ssize(constants) - first);
+    std::copy_n(constants.begin() + first, count, transfer_.as<float>());
+    copy_in(stream, program_.state.constants, {first, count});
+  }
   stream.synchronize();
 }
 
-void StateTransfer::upload(Stream& stream, Tensor target, int64_t columns,
-                           const std::function<void(int64_t, std::span<float>)>& source) const {
-  const Tensor transfer = view(program_.state.transfer);
-  const int64_t most = transfer.elements() / columns * columns;
-  for (int64_t first = 0; first < target.elements(); first += most) {
-    const Tensor piece = target.slice_columns(first, std::min(most, target.elements() - first));
-    source(first, {transfer.as<float>(), static_cast<size_t>(piece.elements())});
-    // In place: each narrower element lands on one that has been read.
-    if (piece.dtype != DType::f32)
-      encode_floats(transfer.as<float>(), piece.dtype, piece.elements(), transfer.data);
-    stream.copy(transfer.data, piece.data, piece.extent_bytes());
-    stream.synchronize();
+void StateTransfer::upload(Stream& stream, int group, const Member& member,
+                           const ReadParameter& source) const {
+  const Piece& piece = member.piece;
+  const State::Group& state = program_.state.groups[group];
+  const Range extent = model_.groups[group].extent_of(member);
+  const Range rows =
+      rows_of(overlap(extent, seat_.placement(group).weights).from(extent.first), piece.room_columns);
+  const int64_t length = piece.parameter.row_length(), most = transfer_.elements() / length;
+  for (int64_t row = rows.first; row < rows.end(); row += most) {
+    const int64_t count = std::min(most, rows.end() - row);
+    source(piece.parameter, (piece.rows.first + row) * length,
+           {transfer_.as<float>(), static_cast<size_t>(count * length)});
+    keep_columns(transfer_.as<float>(), count, piece);
+    const Range filled = {extent.first + row * piece.room_columns, count * piece.room_columns};
+    if (state.master != state.weights) copy_in(stream, state.master, filled);
+    copy_in(stream, state.weights, filled);
   }
 }
 
-void StateTransfer::read(Stream& stream, BufferId State::Group::*part, const Parameter& parameter,
-                         int64_t first, std::span<float> values) const {
-  const Place place = places_.at(parameter.name);
-  const auto count = static_cast<int64_t>(values.size());
-  const Tensor source =
-      view(program_.state.groups[place.group].*part).slice_columns(place.offset + first, count);
-  const Tensor transfer = view(program_.state.transfer);
-  for (int64_t done = 0; done < count; done += transfer.elements()) {
-    const Tensor piece = source.slice_columns(done, std::min(transfer.elements(), count - done));
-    stream.copy(piece.data, transfer.data, piece.extent_bytes());
-    stream.synchronize();
-    std::copy_n(transfer.as<float>(), piece.elements(), values.begin() + done);
+void StateTransfer::copy_in(Stream& stream, BufferId id, Range range) const {
+  const Buffer& buffer = program_.buffers[id];
+  const Range held = overlap(range, buffer.elements());
+  if (held.empty()) return;
+  const Tensor values = transfer_.slice_columns(held.first - range.first, held.count);
+  // In place: each narrower element lands on one that has been read.
+  if (buffer.dtype != DType::f32) encode_floats(values.as<float>(), buffer.dtype, held.count, values.data);
+  const Tensor target = memory_.view(buffer, held);
+  stream.copy(values.data, target.data, target.extent_bytes());
+  stream.synchronize();
+}
+
+void StateTransfer::read(Stream& stream, const WeightRequest& request, const TakeValues& take) const {
+  const Range wanted = request.elements;
+  for (auto [entry, end] = members_.equal_range(request.parameter); entry != end; ++entry) {
+    const auto [group, member] = entry->second;
+    const Piece& piece = member->piece;
+    const Placement& placement = seat_.placement(group);
+    if (!placement.updates() || (placement.copy != 0 && !request.any_copy)) continue;
+    const Buffer& master = program_.buffers[program_.state.groups[group].master];
+    const int64_t start = model_.groups[group].extent_of(*member).first,
+                  length = piece.parameter.row_length();
+    const Range rows = overlap(rows_of(wanted, length), piece.rows).from(piece.rows.first);
+    const Range held =
+        overlap({start + rows.first * piece.room_columns, rows.count * piece.room_columns}, placement.shard);
+
+    for (int64_t first = held.first; first < held.end(); first += transfer_.elements()) {
+      const Range loaded = {first, std::min(transfer_.elements(), held.end() - first)};
+      const Tensor source = memory_.view(master, loaded);
+      stream.copy(source.data, transfer_.data, source.extent_bytes());
+      stream.synchronize();
+      const Range loaded_rows = rows_of(loaded.from(start), piece.room_columns);
+      for (int64_t row = loaded_rows.first; row < loaded_rows.end(); ++row) {
+        const Range in_slab = {start + row * piece.room_columns, piece.columns.count};
+        const int64_t shift = (piece.rows.first + row) * length + piece.columns.first - in_slab.first;
+        const Range run = overlap(overlap(in_slab, loaded), wanted.from(shift));
+        if (!run.empty())
+          take(run.first + shift,
+               {transfer_.as<float>() + (run.first - first), static_cast<size_t>(run.count)});
+      }
+    }
   }
 }
 

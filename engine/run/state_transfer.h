@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <span>
 #include <string>
@@ -10,8 +11,19 @@
 
 namespace strata {
 
-// Moves a model's state between the device and the outside, a piece at a time through the transfer buffer.
-// Each call needs an idle stream, and leaves it idle.
+// Some elements of a whole parameter's master weights.
+struct WeightRequest {
+  std::string parameter;
+  Range elements;
+  bool any_copy =
+      false;  // else only the first copy of the state answers, so over all ranks each element comes once
+};
+
+// Receives elements [first, first + values.size()) of a whole parameter.
+using TakeValues = std::function<void(int64_t first, std::span<const float> values)>;
+
+// Moves a rank's part of the state between the device and the outside, a piece at a time through the transfer
+// buffer. Each call needs an idle stream, and leaves it idle.
 class StateTransfer {
  public:
   // Keeps references to all three.
@@ -20,28 +32,25 @@ class StateTransfer {
   // Sets the weights from `source`, the constants from the model, and everything else to zero.
   void initialize(Stream& stream, const ReadParameter& source) const;
 
-  // Elements [first, first + values.size()) of a parameter's weights, gradient or moment. Training plans
-  // only.
-  void read(Stream& stream, BufferId State::Group::*part, const Parameter& parameter, int64_t first,
-            std::span<float> values) const;
+  // Passes on what this rank holds of the request. Training plans only.
+  void read(Stream& stream, const WeightRequest& request, const TakeValues& take) const;
 
  private:
-  struct Place {
-    int group = 0;
-    int64_t offset = 0;  // in elements
-  };
+  using Member = ParameterGroup::Member;
 
-  Tensor view(BufferId id, DType dtype = DType::f32) const { return memory_.view(program_, id, dtype); }
+  void upload(Stream& stream, int group, const Member& member, const ReadParameter& source) const;
 
-  // Fills the vector `target` from `source`, in pieces of whole rows of `columns` elements.
-  void upload(Stream& stream, Tensor target, int64_t columns,
-              const std::function<void(int64_t, std::span<float>)>& source) const;
+  // Copies what the buffer holds of `range`, whose fp32 values lie in the transfer buffer and are spoilt
+  // unless the buffer is fp32 too.
+  void copy_in(Stream& stream, BufferId id, Range range) const;
 
   const Model& model_;
   const BatchShape& shape_;
   const Program& program_;
   const Memory& memory_;
-  std::map<std::string, Place> places_;  // by parameter name
+  Seat seat_;
+  Tensor transfer_;
+  std::multimap<std::string, std::pair<int, const Member*>> members_;  // with their groups, by parameter name
 };
 
 }  // namespace strata

@@ -30,11 +30,12 @@ class SizingStream : public Stream {
 int64_t kernel_scratch_bytes(Device& device, const Model& model, const BatchShape& shape, bool trains) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): aligned like a real buffer, and never followed
   auto* const nowhere = reinterpret_cast<std::byte*>(uintptr_t{4096});
-  const Tensor hidden = Tensor::matrix(nowhere, shape.dtype, shape.tokens, model.width);
+  const Tensor hidden =
+      Tensor::matrix(nowhere, shape.dtype, model.share.held_tokens(shape.tokens), model.width);
   const Tensor total = Tensor::vector(nowhere, DType::f64, 1);
   SizingStream stream(device);
 
-  UnitContext context = {.stream = &stream, .shape = shape};
+  UnitContext context = {.stream = &stream, .shape = shape, .share = model.share};
   const int64_t documents = divide_up(shape.tokens, shape.sequence_length);
   context.batch = BatchLayout(shape).view({shape.tokens, shape.tokens, documents}, nowhere, nullptr);
   context.constants.data = nowhere;

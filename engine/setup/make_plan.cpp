@@ -1,22 +1,23 @@
 #include "engine/setup/make_plan.h"
 
 #include <algorithm>
+#include <map>
+#include <numeric>
 #include <optional>
 
 #include "core/error.h"
 #include "core/text.h"
 #include "engine/run/batch_layout.h"
+#include "engine/setup/batch_sizes.h"
 #include "engine/setup/kernel_scratch.h"
 #include "engine/setup/memory_budget.h"
-#include "engine/setup/open_device.h"
+#include "models/build_model.h"
 #include "parallel/compile.h"
 #include "parallel/verifier/verify.h"
 
 namespace strata {
 namespace {
 
-constexpr int64_t kMaxMicroBatchTokens = int64_t{1} << 24;
-constexpr int64_t kMaxUnitVisits = int64_t{1} << 18;   // micro-batches times units, in one step
 constexpr int64_t kTransferBytes = int64_t{16} << 20;  // holds at least a row of any matrix
 
 // Beyond these, products get no faster.
@@ -29,152 +30,181 @@ constexpr GoodSizes kGpuSizes = {16384, 8192};
 
 constexpr std::string_view kRecomputeNames[] = {"none", "selective", "full"};
 
+struct Choice {
+  int64_t micro_batch = 1;
+  int wave = 1;
+  Recompute recompute = Recompute::none;
+};
+
+// All ranks try the same choices together.
 class Search {
  public:
-  Search(const Job& job, Purpose purpose, const Model& model, Device& device)
-      : job_(job),
-        purpose_(purpose),
-        model_(model),
-        device_(device),
-        length_(job.data.sequence_length.value()),
-        sizes_(device.info().shares_host_memory ? kCpuSizes : kGpuSizes) {}
-
-  // Largest first. Each splits the batch as evenly as it can.
-  std::vector<int64_t> micro_batches() const {
-    const int64_t batch = job_.train.global_batch;
-    if (job_.train.micro_batch) return {std::min(*job_.train.micro_batch, batch)};
-    std::vector<int64_t> sizes;
-    for (int64_t most = std::clamp<int64_t>(sizes_.micro_batch_tokens / length_, 1, batch); most > 0;
-         most = sizes.back() / 2) {
-      sizes.push_back(divide_up(batch, divide_up(batch, most)));
+  Search(const PlanInputs& inputs, Ranks& ranks)
+      : inputs_(inputs),
+        job_(inputs.job),
+        rank_(ranks.rank()),
+        sizes_(inputs.device.info().shares_host_memory ? kCpuSizes : kGpuSizes) {
+    const std::vector<int64_t> totals = ranks.share(inputs.device.info().total_bytes);
+    smallest_device_bytes_ = *std::min_element(totals.begin(), totals.end());
+    for (const Stage& stage : inputs.layout.stages) {
+      token_multiple_ = std::lcm(token_multiple_, kTokenMultiple * stage.tensor);
+      if (!models_.contains(stage.tensor))
+        models_.emplace(stage.tensor,
+                        split_model(inputs.whole_model, {0, stage.tensor, inputs.layout.splits_sequence}));
     }
-    return sizes;
   }
+
+  std::vector<int64_t> micro_batches() const {
+    return micro_batch_sizes(job_, inputs_.layout, sizes_.micro_batch_tokens);
+  }
+
+  bool micro_batch_of_one_is_allowed() const { return within_step_limit(job_, inputs_.layout, 1); }
 
   // Fastest first.
   std::vector<Recompute> recomputations() const {
-    if (purpose_ != Purpose::train) return {Recompute::none};
+    if (inputs_.purpose != Purpose::train) return {Recompute::none};
     if (job_.offload.recompute) return {*job_.offload.recompute};
     return {Recompute::none, Recompute::selective, Recompute::full};
   }
 
   // Without scratch and programs.
-  CompiledPlan draft(int64_t micro_batch, Recompute recompute) const {
-    CompiledPlan result = {.micro_batch = micro_batch, .recompute = recompute};
-    BatchShape& shape = result.shape;
-    shape = {.tokens = round_up(micro_batch * length_, kTokenMultiple),
-             .sequence_length = length_,
-             .dtype = working_dtype(job_, device_)};
-    const int64_t affordable =
-        device_.info().total_bytes / 32 / (model_.vocabulary_size * size_of(shape.dtype));
-    const int64_t most =
-        purpose_ == Purpose::predict ? 1 : std::clamp<int64_t>(affordable, 1, sizes_.logit_tokens);
-    shape.logit_tokens = round_up(divide_up(shape.tokens, divide_up(shape.tokens, most)), kTokenMultiple);
-
+  CompiledPlan draft(const Choice& choice) const {
+    CompiledPlan result = {.shape = shape_for(choice.micro_batch),
+                           .micro_batch = choice.micro_batch,
+                           .recompute = choice.recompute,
+                           .rank = rank_};
     Plan& plan = result.plan;
-    plan = {.purpose = purpose_, .model = model_.cost(shape), .dtype = shape.dtype};
-    plan.micro_batches =
-        static_cast<int>(std::min(divide_up(job_.train.global_batch, micro_batch), kMaxUnitVisits));
-    plan.recompute.assign(plan.model.units.size(), recompute);
-    plan.batch_bytes = BatchLayout(shape).bytes();
-    const int64_t largest =
-        *std::max_element(plan.model.group_elements.begin(), plan.model.group_elements.end());
-    plan.transfer_bytes = std::min(largest * size_of(DType::f32), kTransferBytes);
+    plan = {.purpose = inputs_.purpose, .layout = inputs_.layout, .dtype = result.shape.dtype};
+    plan.layout.wave = choice.wave;
+    for (const Stage& stage : plan.layout.stages)
+      plan.models.push_back(models_.at(stage.tensor).cost(result.shape));
+    plan.micro_batches = static_cast<int>(divide_up(job_.train.global_batch, choice.micro_batch));
+    plan.recompute.assign(plan.unit_count(), choice.recompute);
+    plan.batch_bytes = BatchLayout(result.shape).bytes();
+    for (const ParameterGroup& group : inputs_.whole_model.groups)
+      plan.transfer_bytes =
+          std::clamp(group.elements() * size_of(DType::f32), plan.transfer_bytes, kTransferBytes);
     return result;
   }
 
-  // Asks the device for its scratch, which can be slow, only if all else fits.
-  bool fits(CompiledPlan& candidate, const MemoryBudget& budget) const {
-    if (!budget.holds(estimate(candidate))) return false;
-    candidate.plan.scratch_bytes =
-        kernel_scratch_bytes(device_, model_, candidate.shape, purpose_ == Purpose::train);
-    return budget.holds(estimate(candidate));
+  // As MemoryBudget::shortfall. Asks the device for its scratch, which can be slow, only if all else fits.
+  std::string shortfall(CompiledPlan& candidate, const MemoryBudget& budget) const {
+    TierBytes bytes = estimate(candidate);
+    if (std::string lines = budget.shortfall(bytes); !lines.empty()) return lines;
+    candidate.plan.scratch_bytes = kernel_scratch_bytes(inputs_.device, inputs_.own_model, candidate.shape,
+                                                        inputs_.purpose == Purpose::train);
+    bytes[static_cast<int>(Tier::device)] += round_up(candidate.plan.scratch_bytes, kArenaAlignmentBytes);
+    return budget.shortfall(bytes);
   }
 
-  // The first that fits of the recomputations, at this micro-batch.
-  std::optional<CompiledPlan> first_fit(int64_t micro_batch, const MemoryBudget& budget) const {
-    for (const Recompute recompute : recomputations()) {
-      CompiledPlan candidate = draft(micro_batch, recompute);
-      if (fits(candidate, budget)) return candidate;
-    }
-    return {};
-  }
-
-  // Further micro-batches reuse the device memory of the first few, and only add a buffer on the host.
-  static TierBytes estimate(const CompiledPlan& candidate) {
-    Plan plan = candidate.plan;
-    plan.micro_batches = std::min(plan.micro_batches, 4);
-    TierBytes bytes = memory_needed(plan);
-    bytes[static_cast<int>(Tier::host)] +=
-        (candidate.plan.micro_batches - plan.micro_batches) * round_up(plan.batch_bytes, 4096);
-    return bytes;
+  bool fits(const Choice& choice, const MemoryBudget& budget) const {
+    CompiledPlan candidate = draft(choice);
+    return shortfall(candidate, budget).empty();
   }
 
  private:
+  BatchShape shape_for(int64_t micro_batch) const {
+    const int64_t length = job_.data.sequence_length.value();
+    BatchShape shape = {.tokens = round_up(micro_batch * length, token_multiple_),
+                        .token_multiple = token_multiple_,
+                        .sequence_length = length,
+                        .dtype = job_.train.precision.value()};
+    const int64_t affordable =
+        smallest_device_bytes_ / 32 / (inputs_.whole_model.vocabulary_size * size_of(shape.dtype));
+    const int64_t most =
+        inputs_.purpose == Purpose::predict ? 1 : std::clamp<int64_t>(affordable, 1, sizes_.logit_tokens);
+    shape.logit_tokens = round_up(divide_up(shape.tokens, divide_up(shape.tokens, most)), kTokenMultiple);
+    return shape;
+  }
+
+  // On one rank without waves, further micro-batches reuse the device memory of the first few, and only add a
+  // buffer on the host.
+  TierBytes estimate(const CompiledPlan& candidate) const {
+    Plan plan = candidate.plan;
+    if (plan.layout.rank_count() == 1 && plan.layout.wave == 1)
+      plan.micro_batches = std::min(plan.micro_batches, 4);
+    TierBytes bytes = memory_needed({plan, rank_});
+    bytes[static_cast<int>(Tier::host)] += (candidate.plan.micro_batches - plan.micro_batches) *
+                                           round_up(plan.batch_bytes, kArenaAlignmentBytes);
+    return bytes;
+  }
+
+  const PlanInputs& inputs_;
   const Job& job_;
-  Purpose purpose_;
-  const Model& model_;
-  Device& device_;
-  int64_t length_;
+  int rank_;
   GoodSizes sizes_;
+  int64_t smallest_device_bytes_ = 0;
+  int64_t token_multiple_ = kTokenMultiple;
+  std::map<int, Model> models_;  // by tensor degree
 };
 
-// A smaller micro-batch costs less speed than recomputation does.
-int64_t choose_micro_batch(const Search& search, const MemoryBudget& budget) {
-  const std::vector<int64_t> sizes = search.micro_batches();
-  for (size_t i = 0; i + 1 < sizes.size(); ++i) {
-    CompiledPlan candidate = search.draft(sizes[i], search.recomputations().front());
-    if (search.fits(candidate, budget)) return sizes[i];
-  }
-  return sizes.back();
-}
-
-void check_limits(const Job& job, const Model& model, int64_t micro_batch) {
-  if (micro_batch > kMaxMicroBatchTokens / job.data.sequence_length.value()) {
-    throw InputError("{}: {} sequences of {} tokens are past the limit of {} tokens in a micro-batch.",
-                     job.locate("train.micro_batch"), micro_batch, job.data.sequence_length.value(),
-                     kMaxMicroBatchTokens);
-  }
-  const int64_t most = kMaxUnitVisits / static_cast<int64_t>(model.units.size());
-  if (divide_up(job.train.global_batch, micro_batch) > most) {
-    throw InputError(
-        "{} is {}, which takes more micro-batches of {} than this model's limit of {} in a step. Lower it, "
-        "or raise train.micro_batch.",
-        job.locate("train.global_batch"), job.train.global_batch, micro_batch, most);
+// The first of `values` with which the choice fits, or else the last.
+template <typename Value>
+void settle(Choice& choice, Value Choice::*member, const std::vector<Value>& values, const Search& search,
+            const MemoryBudget& budget) {
+  for (const Value& value : values) {
+    choice.*member = value;
+    if (&value == &values.back() || search.fits(choice, budget)) return;
   }
 }
 
-[[noreturn]] void refuse(const Search& search, int64_t micro_batch, const MemoryBudget& budget) {
-  CompiledPlan tried = search.draft(micro_batch, search.recomputations().back());
-  search.fits(tried, budget);
-  CompiledPlan leanest = search.draft(1, Recompute::full);
-  const char* advice = search.fits(leanest, budget)
-                           ? "It fits with train.micro_batch=1 and offload.recompute=full."
-                           : "Use a shorter data.sequence_length, a smaller model or more memory.";
-  throw InputError("The job does not fit in memory, at a micro-batch of {}.\n{}{}",
-                   count_of(micro_batch, "sequence"), budget.describe_shortfall(Search::estimate(tried)),
-                   advice);
+[[noreturn]] void refuse(const Search& search, const Choice& choice, const std::string& shortfall,
+                         const MemoryBudget& budget) {
+  const std::string advice =
+      search.micro_batch_of_one_is_allowed() && search.fits({.recompute = Recompute::full}, budget)
+          ? fmt::format("It fits with train.micro_batch=1{} and offload.recompute=full.",
+                        choice.wave > 1 ? ", parallel.wave=1" : "")
+          : "Use a shorter data.sequence_length, a smaller model, more memory, or more ranks with "
+            "parallel.zero=3.";
+  throw Shared<InputError>("The job does not fit in memory, at a micro-batch of {}.\n{}{}",
+                           count_of(choice.micro_batch, "sequence"), shortfall, advice);
+}
+
+void verify_on_all(const CompiledPlan& compiled, Ranks& ranks) {
+  const Outline own = ranks.together([&] {
+    verify(compiled.programs, compiled.seat());
+    return outline_of(compiled.programs, compiled.seat());
+  });
+  std::vector<Outline> outlines;
+  for (std::string& bytes :
+       ranks.group().gather({reinterpret_cast<const char*>(own.data()), own.size() * sizeof(Meeting)})) {
+    Outline& outline = outlines.emplace_back(bytes.size() / sizeof(Meeting));
+    std::copy(bytes.begin(), bytes.end(), reinterpret_cast<char*>(outline.data()));
+    bytes = std::string();
+  }
+  ranks.together([&] {
+    if (ranks.is_first()) verify_meetings(outlines, compiled.plan);
+  });
 }
 
 }  // namespace
 
-CompiledPlan make_plan(const Job& job, Purpose purpose, const Model& model, Device& device) {
-  const Search search(job, purpose, model, device);
-  check_limits(job, model, search.micro_batches().front());
-  const int64_t micro_batch = choose_micro_batch(search, MemoryBudget::of_totals(job, device.info()));
-  check_limits(job, model, micro_batch);
+// A smaller micro-batch or wave costs less speed than recomputation does.
+CompiledPlan make_plan(const PlanInputs& inputs, Ranks& ranks) {
+  const Job& job = inputs.job;
+  const Search search(inputs, ranks);
+  const MemoryBudget totals = MemoryBudget::of_totals(job, inputs.device.info(), ranks);
+  const MemoryBudget budget = MemoryBudget::of_free(job, inputs.device.info(), ranks);
 
-  const MemoryBudget budget = MemoryBudget::of_free(job, device.info());
-  std::optional<CompiledPlan> chosen = search.first_fit(micro_batch, budget);
-  if (!chosen) refuse(search, micro_batch, budget);
-  chosen->plan.budget_bytes = budget.tier_bytes();
-  chosen->programs = compile(chosen->plan);
-  if (const TierBytes needed = arena_bytes(chosen->programs); !budget.holds(needed)) {
-    throw InputError("The job does not fit in memory.\n{}Use a smaller train.micro_batch.",
-                     budget.describe_shortfall(needed));
-  }
-  verify(chosen->programs, chosen->plan);
-  return *std::move(chosen);
+  Choice choice = {.recompute = search.recomputations().front()};
+  std::vector<int64_t> sizes = search.micro_batches();
+  ranks.together([&] { check_micro_batch(job, inputs.layout, sizes.front()); });
+  std::erase_if(sizes, [&](int64_t size) { return !within_step_limit(job, inputs.layout, size); });
+  if (job.parallel.wave) choice.wave = wave_sizes(job, inputs.layout, sizes.back()).front();
+  settle(choice, &Choice::micro_batch, sizes, search, totals);
+  settle(choice, &Choice::wave, wave_sizes(job, inputs.layout, choice.micro_batch), search, totals);
+  settle(choice, &Choice::recompute, search.recomputations(), search, budget);
+
+  CompiledPlan chosen = search.draft(choice);
+  if (const std::string lines = search.shortfall(chosen, budget); !lines.empty())
+    refuse(search, choice, lines, budget);
+  chosen.plan.budget_bytes = budget.tier_bytes();
+  chosen.programs = compile(chosen.seat());
+  if (const std::string lines = budget.shortfall(arena_bytes(chosen.programs)); !lines.empty())
+    throw Shared<InputError>("The job does not fit in memory.\n{}Use a smaller train.micro_batch.", lines);
+  mention_uneven_load(job, inputs.layout, choice.micro_batch, ranks.reporter());
+  verify_on_all(chosen, ranks);
+  return chosen;
 }
 
 std::string CompiledPlan::describe() const {
@@ -187,6 +217,7 @@ std::string CompiledPlan::describe_memory() const {
   const TierBytes arenas = arena_bytes(programs);
   int64_t weights = 0, gradients = 0, optimizer = 0;
   for (const Buffer& buffer : programs.front().buffers) {
+    if (!buffer.persistent) continue;
     if (buffer.role == Role::weights) weights += buffer.bytes;
     if (buffer.role == Role::gradient) gradients += buffer.bytes;
     if (buffer.role == Role::master || buffer.role == Role::first_moment ||

@@ -5,27 +5,39 @@
 
 #include "core/device.h"
 #include "engine/job/job.h"
+#include "engine/ranks.h"
 #include "models/model.h"
-#include "parallel/plan.h"
 #include "parallel/program.h"
 
 namespace strata {
 
-// A plan with its verified programs.
+// A plan, with one rank's verified programs.
 struct CompiledPlan {
   Plan plan;
   BatchShape shape;
   int64_t micro_batch = 0;  // sequences
   Recompute recompute = Recompute::none;
+  int rank = 0;
   std::vector<Program> programs;
 
+  Seat seat() const { return {plan, rank}; }
   std::string describe() const;
   std::string describe_memory() const;
 };
 
-// Settles the micro-batch and recomputation where the job leaves them `auto`. The micro-batch changes the
-// order of sums, so it follows from the machine's total memory; recomputation changes no bit, so it may
-// follow from what is free. A job that does not fit is an InputError. `job` has its sequence length resolved.
-CompiledPlan make_plan(const Job& job, Purpose purpose, const Model& model, Device& device);
+// What a plan is made from.
+struct PlanInputs {
+  const Job& job;  // with its sequence length and precision resolved
+  Purpose purpose;
+  const Layout& layout;
+  const Model& whole_model;
+  const Model& own_model;  // this rank's share
+  Device& device;
+};
+
+// Settles the micro-batch, the wave and recomputation where the job leaves them `auto`. The first two change
+// the order of sums, so they follow from the machines' total memory; recomputation changes no bit, so it may
+// follow from what is free. A job that does not fit is an InputError. All ranks call this, and choose alike.
+CompiledPlan make_plan(const PlanInputs& inputs, Ranks& ranks);
 
 }  // namespace strata

@@ -34,8 +34,9 @@ std::vector<conformance::Failure> self_test(Device& device, const Model& model, 
 
 }  // namespace
 
-std::unique_ptr<Device> open_device(const Job& job, const Model& model, Reporter& reporter) {
+std::unique_ptr<Device> open_device(const Job& job, const Model& model, Reporter& reporter, int local_rank) {
   CudaOptions options = {.emulated = job.device == DeviceChoice::cuda_emulated,
+                         .local_rank = local_rank,
                          .attention = job.deterministic ? CudaAttention::tiled : CudaAttention::fastest};
   std::unique_ptr<Device> gpu = find_gpu(job, options, reporter);
   if (!gpu) return open_cpu_device({.threads = thread_count(job)});

@@ -11,7 +11,8 @@ namespace strata {
 
 // The device that the job names. A GPU must first pass the self-test, with the model's attention in it; if
 // only cuDNN's attention fails, Strata's own takes over.
-std::unique_ptr<Device> open_device(const Job& job, const Model& model, Reporter& reporter);
+std::unique_ptr<Device> open_device(const Job& job, const Model& model, Reporter& reporter,
+                                    int local_rank = 0);
 
 // The job's train.precision on that device.
 DType working_dtype(const Job& job, const Device& device);

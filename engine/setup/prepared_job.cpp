@@ -4,7 +4,11 @@
 #include <cmath>
 
 #include "core/cpu/cpu_device.h"
+#include "engine/setup/agreement.h"
+#include "engine/setup/cores.h"
+#include "engine/setup/make_layout.h"
 #include "engine/setup/open_device.h"
+#include "models/build_model.h"
 #include "models/random_weights.h"
 
 namespace strata {
@@ -24,41 +28,97 @@ std::string describe_attention(Device& device, const Model& model, DType dtype) 
   return text;
 }
 
+std::string describe_fullest(const CompiledPlan& plan, Ranks& ranks) {
+  const std::vector<int64_t> bytes = ranks.share(arena_bytes(plan.programs)[static_cast<int>(Tier::device)]);
+  const auto fullest = std::max_element(bytes.begin(), bytes.end()) - bytes.begin();
+  const std::string text =
+      ranks.group().all_gather(ranks.rank() == fullest ? plan.describe_memory() : "")[fullest];
+  return ranks.size() == 1 ? text : fmt::format("on rank {}, which has the most, {}", fullest, text);
+}
+
+TensorShare share_of(const Layout& layout, int rank) {
+  for (const Stage& stage : layout.stages) {
+    const auto found = std::find(stage.ranks.begin(), stage.ranks.end(), rank);
+    if (found != stage.ranks.end())
+      return {static_cast<int>(found - stage.ranks.begin()) % stage.tensor, stage.tensor,
+              layout.splits_sequence};
+  }
+  return {};
+}
+
 }  // namespace
 
 PreparedJob::PreparedJob(Job job, Purpose purpose, const ModelInputs& inputs, const Environment& environment,
-                         Reporter& reporter)
-    : job_(std::move(job)), model_(inputs.model()), device_(environment.device) {
+                         Ranks& ranks)
+    : job_(std::move(job)),
+      inputs_(inputs),
+      environment_(environment),
+      ranks_(ranks),
+      device_(environment.device) {
+  Reporter& reporter = ranks.reporter();
+  agree_on_model(ranks, inputs.model());
   reporter.fact("model", inputs.describe());
-  job_.data.sequence_length = resolve_sequence_length(job_, model_, reporter);
-  if (device_ == nullptr) {
-    own_device_ = open_device(job_, model_, reporter);
-    device_ = own_device_.get();
-  }
-  plan_ = make_plan(job_, purpose, model_, *device_);
-
-  job_.device = choice_for(device_->info());
-  job_.threads = thread_count(job_);
-  job_.train.precision = plan_.shape.dtype;
-  job_.train.micro_batch = plan_.micro_batch;
-  job_.offload.recompute = plan_.recompute;
-  job_.memory.host = job_.memory.host.value_or(host_memory().total_bytes);
-  if (!device_->info().shares_host_memory)
-    job_.memory.device = job_.memory.device.value_or(device_->info().total_bytes);
+  const Layout layout = ranks.together([&] {
+    job_.data.sequence_length = resolve_sequence_length(job_, inputs.model(), reporter);
+    return make_layout(job_, inputs.model(), ranks.size());
+  });
+  model_ = split_model(inputs.model(), share_of(layout, ranks.rank()));
+  settle_device();
+  plan_ = make_plan({job_, purpose, layout, inputs.model(), model_, *device_}, ranks);
+  record_choices();
 
   reporter.fact("device", device_->info().description);
   if (!device_->info().shares_host_memory)
     reporter.fact("attention", describe_attention(*device_, model_, plan_.shape.dtype));
+  if (ranks.size() > 1) reporter.fact("layout", describe(plan_.plan.layout, job_.parallel));
   reporter.fact("plan", plan_.describe());
-  reporter.fact("memory", plan_.describe_memory());
+  reporter.fact("memory", describe_fullest(plan_, ranks));
+  teams_.emplace(*device_, plan_.seat(), ranks.group());
+}
+
+void PreparedJob::settle_device() {
+  job_.threads = job_.threads.value_or(share_cores(ranks_, environment_.bound_by_mpirun));
+  ranks_.together([&] {
+    if (device_ != nullptr) return;
+    own_device_ = open_device(job_, model_, ranks_.reporter(), ranks_.local_rank());
+    device_ = own_device_.get();
+  });
+  ranks_.expect_same("the kind of device", device_->info().kind,
+                     "Start one rank for each GPU, or set device: cpu.");
+  const std::vector<DType> dtypes = ranks_.share(working_dtype(job_, *device_));
+  job_.train.precision = std::count(dtypes.begin(), dtypes.end(), DType::f32) > 0 ? DType::f32 : DType::bf16;
+}
+
+void PreparedJob::record_choices() {
+  job_.device = choice_for(device_->info());
+  job_.train.micro_batch = plan_.micro_batch;
+  record_layout(plan_.plan.layout, job_.parallel);
+  job_.offload.recompute = plan_.recompute;
+  job_.memory.host = job_.memory.host.value_or(host_memory().total_bytes);
+  if (!device_->info().shares_host_memory)
+    job_.memory.device = job_.memory.device.value_or(device_->info().total_bytes);
+}
+
+// The cache has a lock, so one rank tokenizes while those that share its cache wait.
+std::unique_ptr<Samples> PreparedJob::open_samples(Samples::Part part) const {
+  auto samples = ranks_.together(
+      [&] { return std::make_unique<Samples>(job_, part, inputs_, environment_, ranks_.reporter()); });
+  agree_on_data(ranks_, part == Samples::Part::train ? "data.train" : "data.eval", samples->dataset());
+  return samples;
+}
+
+std::optional<WeightReader> PreparedJob::open_weights() const {
+  auto weights = ranks_.together([&] { return inputs_.open_weights(ranks_.reporter()); });
+  if (weights) agree_on_weights(ranks_, model_, *weights);
+  return weights;
 }
 
 std::unique_ptr<Engine> PreparedJob::start(const std::optional<WeightReader>& weights) const {
-  return std::make_unique<Engine>(*device_, model_, plan_,
-                                  [&](const Parameter& parameter, int64_t first, std::span<float> values) {
-                                    if (weights) return weights->read(parameter, first, values);
-                                    draw_weights(parameter, job_.seed, first, values, thread_count(job_));
-                                  });
+  const auto initial = [&](const Parameter& parameter, int64_t first, std::span<float> values) {
+    if (weights) return weights->read(parameter, first, values);
+    draw_weights(parameter, job_.seed, first, values, thread_count(job_));
+  };
+  return ranks_.together([&] { return std::make_unique<Engine>(*device_, model_, plan_, *teams_, initial); });
 }
 
 Evaluation evaluate_on(Engine& engine, Samples& samples, int64_t global_batch) {

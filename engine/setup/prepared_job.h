@@ -4,33 +4,45 @@
 #include <optional>
 
 #include "engine/observer.h"
+#include "engine/ranks.h"
 #include "engine/run/engine.h"
 #include "engine/setup/inputs.h"
 
 namespace strata {
 
-// The start-up that all commands share: Job -> device -> Plan -> verified programs. It reads no weights, and
-// reports each thing it settles.
+// The start-up that all commands share: Job -> layout -> device -> Plan -> verified programs. It reads no
+// weights, and reports each thing it settles. All ranks make the same calls.
 class PreparedJob {
  public:
-  // Keeps a reference to `inputs`.
+  // Keeps references to the last three.
   PreparedJob(Job job, Purpose purpose, const ModelInputs& inputs, const Environment& environment,
-              Reporter& reporter);
+              Ranks& ranks);
   PreparedJob(const PreparedJob&) = delete;
   PreparedJob& operator=(const PreparedJob&) = delete;
 
   const Job& job() const { return job_; }  // with what was `auto` filled in
   const CompiledPlan& plan() const { return plan_; }
+  Device& device() const { return *device_; }
+
+  std::unique_ptr<Samples> open_samples(Samples::Part part) const;
+  std::optional<WeightReader> open_weights() const;
 
   // Allocates the arenas and fills them from `weights`, or at random. The engine must not outlive this.
   std::unique_ptr<Engine> start(const std::optional<WeightReader>& weights) const;
 
  private:
+  void settle_device();
+  void record_choices();
+
   Job job_;
-  const Model& model_;
+  const ModelInputs& inputs_;
+  const Environment& environment_;
+  Ranks& ranks_;
+  Model model_;  // this rank's share
   std::unique_ptr<Device> own_device_;
   Device* device_;
   CompiledPlan plan_;
+  std::optional<Teams> teams_;
 };
 
 // One pass over held-out data.

@@ -12,11 +12,11 @@ constexpr int64_t kMaxWidth = int64_t{1} << 20;
 constexpr int64_t kMaxHeads = 1024;
 constexpr int64_t kMaxHeadSize = 1024;
 
-Model build_gpt2(const ConfigReader& config);
-Model build_llama(const ConfigReader& config);
-Model build_mistral(const ConfigReader& config);
-Model build_qwen2(const ConfigReader& config);
-Model build_qwen3(const ConfigReader& config);
+Model build_gpt2(const ConfigReader& config, const TensorShare& share);
+Model build_llama(const ConfigReader& config, const TensorShare& share);
+Model build_mistral(const ConfigReader& config, const TensorShare& share);
+Model build_qwen2(const ConfigReader& config, const TensorShare& share);
+Model build_qwen3(const ConfigReader& config, const TensorShare& share);
 
 // What all families spell alike.
 ops::ActivationKind read_activation(const ConfigReader& config, std::string_view key,

@@ -6,12 +6,12 @@
 
 namespace strata {
 
-Model build_gpt2(const ConfigReader& config) {
+Model build_gpt2(const ConfigReader& config, const TensorShare& share) {
   if (config.flag("add_cross_attention", false)) {
     throw config.unsupported("add_cross_attention", "It trains decoder-only models.");
   }
   // transformers takes the usual names too, and prefers them.
-  Model model;
+  Model model = {.share = share};
   model.class_name = "GPT2LMHeadModel";
   model.width = config.size("hidden_size", config.size("n_embd", 768, kMaxWidth), kMaxWidth);
   model.layers = config.size("num_hidden_layers", config.size("n_layer", 12, kMaxLayers), kMaxLayers);
@@ -35,9 +35,8 @@ Model build_gpt2(const ConfigReader& config) {
   const double scale = config.flag("scale_attn_weights", true) ? 1 / std::sqrt(head_size) : 1;
   const bool scale_by_depth = config.flag("scale_attn_by_inverse_layer_idx", false);
 
-  const TokenTable tokens = TokenTable::declare("transformer.wte.weight", deviation, model);
-  const Parameter positions = {
-      "transformer.wpe.weight", {model.max_positions, model.width}, {.deviation = deviation}};
+  const Table tokens = Table::declare("transformer.wte.weight", model.vocabulary_size, deviation, model);
+  const Table positions = Table::declare("transformer.wpe.weight", model.max_positions, deviation, model);
   model.units.push_back(std::make_unique<Embedding>(EmbeddingSpec{tokens, positions}, model));
 
   const auto norm = [&](const std::string& name) { return NormSpec{name, ops::NormKind::layer, epsilon}; };
@@ -61,7 +60,7 @@ Model build_gpt2(const ConfigReader& config) {
     model.units.push_back(std::make_unique<Block>(block, model));
   }
 
-  const TokenTable table = head_table(config.flag("tie_word_embeddings", true), tokens, deviation, model);
+  const Table table = head_table(config.flag("tie_word_embeddings", true), tokens, deviation, model);
   model.units.push_back(std::make_unique<Head>(norm("transformer.ln_f"), table, model));
   return model;
 }

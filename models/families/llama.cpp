@@ -38,8 +38,8 @@ int32_t read_padding_id(const ConfigReader& config, int64_t vocabulary_size) {
 
 }  // namespace
 
-Model build_llama_variant(const ConfigReader& config, const LlamaVariant& variant) {
-  Model model;
+Model build_llama_variant(const ConfigReader& config, const TensorShare& share, const LlamaVariant& variant) {
+  Model model = {.share = share};
   model.class_name = variant.class_name;
   model.width = config.size("hidden_size", {}, kMaxWidth);
   model.layers = config.size("num_hidden_layers", {}, kMaxLayers);
@@ -55,7 +55,7 @@ Model build_llama_variant(const ConfigReader& config, const LlamaVariant& varian
   const auto epsilon = static_cast<float>(config.positive("rms_norm_eps", 1e-6));
   const auto deviation = static_cast<float>(config.real("initializer_range", 0.02));
 
-  const TokenTable tokens = TokenTable::declare("model.embed_tokens.weight", deviation, model);
+  const Table tokens = Table::declare("model.embed_tokens.weight", model.vocabulary_size, deviation, model);
   const EmbeddingSpec embedding = {.tokens = tokens,
                                    .padding_id = read_padding_id(config, model.vocabulary_size)};
   model.units.push_back(std::make_unique<Embedding>(embedding, model));
@@ -85,16 +85,16 @@ Model build_llama_variant(const ConfigReader& config, const LlamaVariant& varian
     model.units.push_back(std::make_unique<Block>(block, model));
   }
 
-  const TokenTable table = head_table(config.flag("tie_word_embeddings", false), tokens, deviation, model);
+  const Table table = head_table(config.flag("tie_word_embeddings", false), tokens, deviation, model);
   model.units.push_back(std::make_unique<Head>(norm("model.norm"), table, model));
   return model;
 }
 
-Model build_llama(const ConfigReader& config) {
+Model build_llama(const ConfigReader& config, const TensorShare& share) {
   LlamaVariant variant = {.class_name = "LlamaForCausalLM", .default_max_positions = 2048};
   variant.qkv_bias = variant.out_bias = config.flag("attention_bias", false);
   variant.mlp_bias = config.flag("mlp_bias", false);
-  return build_llama_variant(config, variant);
+  return build_llama_variant(config, share, variant);
 }
 
 }  // namespace strata

@@ -117,7 +117,7 @@ File HubCache::lock_blob(const std::string& etag, Reporter& reporter) const {
   File lock = File::append_to(folder / (etag + ".lock"));
   // Some network file systems have no locks. There the checksum catches two writers.
   if (::flock(lock.descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    reporter.notice(fmt::format("Waiting for another process that is downloading into {}.", root_.string()));
+    reporter.waiting(fmt::format("Waiting for another process that is downloading into {}.", root_.string()));
     while (::flock(lock.descriptor(), LOCK_EX) != 0 && errno == EINTR) continue;
   }
   return lock;

@@ -17,9 +17,15 @@ struct LinearSpec {
 // y = x W^T + b, with parameters in its unit's first group.
 class Linear {
  public:
-  // `outputs` has the width of each module, or of all together if there is only one name.
-  Linear(const LinearSpec& spec, int64_t inputs, const std::vector<int64_t>& outputs, ParameterGroup& group);
+  // Each rank has a part of each of `outputs`, which are the modules or, with one name, the sections of one.
+  static Linear split_by_outputs(const LinearSpec& spec, int64_t inputs, const std::vector<int64_t>& outputs,
+                                 const TensorShare& share, ParameterGroup& group);
 
+  // Each rank takes a part of the inputs, and gives a partial result. Only the first has the bias.
+  static Linear split_by_inputs(const LinearSpec& spec, int64_t inputs, int64_t outputs,
+                                const TensorShare& share, ParameterGroup& group);
+
+  int64_t inputs() const { return weight_.columns; }
   int64_t outputs() const { return weight_.rows; }
   double flops_per_token() const { return 2.0 * static_cast<double>(weight_.rows * weight_.columns); }
 

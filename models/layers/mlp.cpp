@@ -4,13 +4,15 @@ namespace strata {
 
 Mlp::Mlp(const MlpSpec& spec, int64_t width, ParameterGroup& group, ActivationLayout& layout)
     : kind_(spec.activation),
-      up_(spec.up, width, std::vector<int64_t>(spec.up.names.size(), spec.hidden_width), group),
-      down_(spec.down, spec.hidden_width, {width}, group),
+      up_(Linear::split_by_outputs(spec.up, width,
+                                   std::vector<int64_t>(spec.up.names.size(), spec.hidden_width),
+                                   layout.share(), group)),
+      down_(Linear::split_by_inputs(spec.down, spec.hidden_width, width, layout.share(), group)),
       raised_(layout.declare(Region::kept, up_.outputs())),
       d_raised_(layout.declare(Region::pending, up_.outputs())),
-      activated_(layout.declare(Region::cheap, spec.hidden_width)),
+      activated_(layout.declare(Region::cheap, down_.inputs())),
       d_activated_(spec.up.names.size() == 1 ? d_raised_
-                                             : layout.declare(Region::workspace, spec.hidden_width)) {}
+                                             : layout.declare(Region::workspace, down_.inputs())) {}
 
 void Mlp::forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const {
   up_.forward_into(context, x, context[raised_],

@@ -11,7 +11,7 @@ struct MlpSpec {
   LinearSpec down;
 };
 
-// y = residual + down(activation(up(x)))
+// y = residual + down(activation(up(x))), over this rank's part of the hidden width.
 class Mlp {
  public:
   Mlp(const MlpSpec& spec, int64_t width, ParameterGroup& group, ActivationLayout& layout);

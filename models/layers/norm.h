@@ -12,7 +12,7 @@ struct NormSpec {
   float epsilon = 0;
 };
 
-// Normalises each run of `width` columns, with parameters in its unit's first group.
+// Normalises each run of `width` columns, with parameters in its unit's second group.
 class Norm {
  public:
   Norm(const NormSpec& spec, int64_t width, ParameterGroup& group);
@@ -21,6 +21,14 @@ class Norm {
 
   // Turns `gradient` from y's into x's, plus `dresidual`. Also takes the gradients of the parameters.
   void backward(const UnitContext& context, ConstTensor x, Tensor gradient, ConstTensor dresidual = {}) const;
+
+  // The start of a sublayer: the whole `y`, from the `x` that the rank holds.
+  void enter(const UnitContext& context, ConstTensor x, Tensor y) const;
+
+  // The way back: `dx`, held or whole, from each rank's `partial` gradient of y, which is overwritten. Each
+  // rank works on its own rows.
+  void leave(const UnitContext& context, ConstTensor x, Tensor partial, Tensor dx,
+             ConstTensor dresidual = {}) const;
 
  private:
   ops::NormKind kind_;

@@ -2,24 +2,44 @@
 
 #include <algorithm>
 
-namespace strata {
+#include "core/error.h"
 
-SelfAttention::SelfAttention(const SelfAttentionSpec& spec, int64_t width, ParameterGroup& group,
-                             ActivationLayout& layout)
-    : shape_(spec.shape),
+namespace strata {
+namespace {
+
+ops::AttentionShape own_heads(ops::AttentionShape shape, const TensorShare& share) {
+  STRATA_CHECK(shape.kv_heads % share.degree == 0);
+  shape.heads /= share.degree;
+  shape.kv_heads /= share.degree;
+  return shape;
+}
+
+int64_t width_of(int64_t heads, const SelfAttentionSpec& spec) {
+  return heads * spec.shape.head_size;
+}
+
+}  // namespace
+
+SelfAttention::SelfAttention(const SelfAttentionSpec& spec, int64_t width, ParameterGroup& matrices,
+                             ParameterGroup& norms, ActivationLayout& layout)
+    : shape_(own_heads(spec.shape, layout.share())),
       rope_(spec.rope),
-      q_width_(shape_.heads * shape_.head_size),
-      kv_width_(shape_.kv_heads * shape_.head_size),
-      qkv_(spec.qkv, width, {q_width_, kv_width_, kv_width_}, group),
-      out_(spec.out, q_width_, {width}, group),
+      q_width_(width_of(shape_.heads, spec)),
+      kv_width_(width_of(shape_.kv_heads, spec)),
+      qkv_(Linear::split_by_outputs(spec.qkv, width,
+                                    {width_of(spec.shape.heads, spec), width_of(spec.shape.kv_heads, spec),
+                                     width_of(spec.shape.kv_heads, spec)},
+                                    layout.share(), matrices)),
+      out_(Linear::split_by_inputs(spec.out, width_of(spec.shape.heads, spec), width, layout.share(),
+                                   matrices)),
       projected_(layout.declare(Region::kept, qkv_.outputs())),
       mixed_(layout.declare(Region::cheap, q_width_)),
-      statistics_(layout.declare_fp32(Region::cheap, shape_.heads)),
+      statistics_(layout.declare(Region::cheap, shape_.heads, Values::fp32)),
       d_mixed_(layout.declare(Region::workspace, q_width_)),
       d_projected_(layout.declare(Region::pending, qkv_.outputs())) {
   if (spec.q_norm && spec.k_norm) {
     norms_ =
-        HeadNorms{Norm(*spec.q_norm, shape_.head_size, group), Norm(*spec.k_norm, shape_.head_size, group),
+        HeadNorms{Norm(*spec.q_norm, shape_.head_size, norms), Norm(*spec.k_norm, shape_.head_size, norms),
                   layout.declare(Region::cheap, q_width_ + kv_width_)};
   }
 }

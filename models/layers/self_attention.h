@@ -14,12 +14,14 @@ struct SelfAttentionSpec {
   std::optional<NormSpec> q_norm, k_norm;  // per head; both or neither
 };
 
-// y = residual + out(attention(rope(norm(q)), rope(norm(k)), v)), where [q | k | v] = qkv(x).
+// y = residual + out(attention(rope(norm(q)), rope(norm(k)), v)), where [q | k | v] = qkv(x), over this
+// rank's heads.
 class SelfAttention {
  public:
-  SelfAttention(const SelfAttentionSpec& spec, int64_t width, ParameterGroup& group,
+  SelfAttention(const SelfAttentionSpec& spec, int64_t width, ParameterGroup& matrices, ParameterGroup& norms,
                 ActivationLayout& layout);
 
+  const ops::AttentionShape& shape() const { return shape_; }
   double flops_per_token(int64_t sequence_length) const;
 
   void forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const;

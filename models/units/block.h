@@ -19,7 +19,7 @@ struct BlockSpec {
 // middle = input + attention(norm(input)), output = middle + mlp(norm(middle))
 class Block : public Unit {
  public:
-  // Adds a parameter group to `model`.
+  // Adds two parameter groups to `model`.
   Block(const BlockSpec& spec, Model& model);
 
   UnitCost cost(const BatchShape& shape) const override;
@@ -29,15 +29,21 @@ class Block : public Unit {
   void backward_weights(const UnitContext& context) const override;
 
  private:
+  // y = residual + sublayer(x), of which the rank holds `residual` and `y`.
+  template <typename Sublayer>
+  void add(const UnitContext& context, const Sublayer& sublayer, ConstTensor x, ConstTensor residual,
+           Tensor y) const;
+
   std::string name_;
   int64_t width_;
-  int group_;
+  int matrices_, norms_;  // groups
   ActivationLayout layout_;
   Norm attention_norm_;
   SelfAttention attention_;
   Norm mlp_norm_;
   Mlp mlp_;
   Activation attention_input_, mlp_input_, middle_, d_middle_;  // each [T, width]
+  Activation partial_, d_output_;  // room for the whole of what the rank holds a part of
 };
 
 }  // namespace strata

@@ -7,34 +7,36 @@
 
 namespace strata {
 
-// A [vocabulary, width] matrix in a group of its own, so that the embedding and the head can share it.
-struct TokenTable {
+// An [entries, width] matrix in a group of its own, so that the embedding and the head can share it. Ranks
+// split it by rows.
+struct Table {
   int group = 0;
-  Slot slot;  // with rows of zeros up to a size that products are fast at
+  Slot slot;                  // with rows of zeros up to a size that products are fast at
+  std::optional<Range> held;  // this rank's entries, if it has not all
 
   // Adds the group to `model`.
-  static TokenTable declare(const std::string& name, float deviation, Model& model);
+  static Table declare(const std::string& name, int64_t entries, float deviation, Model& model);
 };
 
 struct EmbeddingSpec {
-  TokenTable tokens;
-  std::optional<Parameter> positions;  // [positions, width], if they are learned
-  int32_t padding_id = -1;             // as in transformers, looking this token up does not train its row
+  Table tokens;
+  std::optional<Table> positions;  // if they are learned
+  int32_t padding_id = -1;         // as in transformers, looking this token up does not train its row
 };
 
 // output = tokens[id] + positions[position]
 class Embedding : public Unit {
  public:
-  Embedding(const EmbeddingSpec& spec, Model& model);
+  Embedding(const EmbeddingSpec& spec, const Model& model);
 
   UnitCost cost(const BatchShape& shape) const override;
   void forward(const UnitContext& context) const override;
   void backward_weights(const UnitContext& context) const override;
 
  private:
-  std::vector<int> groups_;
-  Slot tokens_, positions_;
-  int32_t padding_id_;
+  EmbeddingSpec spec_;
+  ActivationLayout layout_;
+  Activation whole_;  // room for the whole output, or its gradient
 };
 
 }  // namespace strata

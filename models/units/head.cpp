@@ -2,38 +2,46 @@
 
 #include <algorithm>
 
+#include "models/layers/tensor_parallel.h"
+
 namespace strata {
 
-TokenTable head_table(bool tied, const TokenTable& embedding, float deviation, Model& model) {
+Table head_table(bool tied, const Table& embedding, float deviation, Model& model) {
   const std::string name = "lm_head.weight";
-  if (!tied) return TokenTable::declare(name, deviation, model);
+  if (!tied) return Table::declare(name, model.vocabulary_size, deviation, model);
   model.naming.tied_copy = name;
-  model.naming.tied_source = model.groups[embedding.group].members().front().parameter.name;
+  model.naming.tied_source = model.groups[embedding.group].members().front().piece.parameter.name;
   return embedding;
 }
 
-Head::Head(const NormSpec& norm, const TokenTable& table, Model& model)
+Head::Head(const NormSpec& norm, const Table& table, Model& model)
     : classes_(model.vocabulary_size),
       table_(table),
-      norm_group_(model.add_group()),
+      norm_group_(model.add_group(GroupKind::norms)),
       norm_(norm, model.width, model.groups[norm_group_]),
+      layout_(model.share),
       normed_(layout_.declare(Region::workspace, model.width)),
-      losses_(layout_.declare_fp32(Region::workspace, 1)) {}
+      d_normed_(tensor_parallel::declare_room(Region::workspace, model.width, model.share, layout_)),
+      losses_(layout_.declare(Region::workspace, 1, Values::fp32)),
+      normalisers_(
+          layout_.declare(Region::workspace, table.held ? 2 * model.share.degree : 0, Values::fp32)) {}
 
 UnitCost Head::cost(const BatchShape& shape) const {
   const int64_t logit_bytes = shape.logit_tokens * table_.slot.rows * size_of(shape.dtype);
-  return {.name = "head",
-          .groups = {norm_group_, table_.group},
-          .workspace_bytes = layout_.bytes(Region::workspace, shape.tokens, shape.dtype) + logit_bytes,
-          .flops_per_token = 2.0 * static_cast<double>(classes_ * table_.slot.columns),
-          .fuses_backward = true};
+  return {
+      .name = "head",
+      .groups = {table_.group, norm_group_},
+      .workspace_bytes = layout_.bytes(Region::workspace, shape.tokens, shape.dtype) + logit_bytes,
+      .flops_per_token = 2.0 * static_cast<double>(classes_ * table_.slot.columns) / layout_.share().degree,
+      .fuses_backward = true};
 }
 
 void Head::forward(const UnitContext& context) const {
-  norm_.forward(context, context.input, context[normed_]);
+  const Tensor d_normed = tensor_parallel::whole_of(context, context.d_input, context[d_normed_]);
+  norm_.enter(context, context.input, context[normed_]);
   if (!context.last_logits.empty()) predict(context);
-  if (!context.loss.empty()) score(context);
-  if (!context.d_input.empty()) norm_.backward(context, context.input, context.d_input);
+  if (!context.loss.empty()) score(context, d_normed);
+  if (!d_normed.empty()) norm_.leave(context, context.input, d_normed, context.d_input);
 }
 
 Tensor Head::logits(const UnitContext& context, int64_t tokens) const {
@@ -42,27 +50,27 @@ Tensor Head::logits(const UnitContext& context, int64_t tokens) const {
   return Tensor::matrix(start, dtype, tokens, table_.slot.rows);
 }
 
-void Head::score(const UnitContext& context) const {
-  const BoundGroup& group = context.groups[1];
+void Head::score(const UnitContext& context, Tensor d_normed) const {
+  const BoundGroup& group = context.groups[0];
   const ConstTensor table = group.weight(table_.slot);
   const int64_t tokens = context.batch.tokens();
   const Tensor losses = Tensor::vector(context[losses_].data, DType::f32, tokens);
-  const bool backward = !context.d_input.empty();
+  const bool backward = !d_normed.empty();
 
   for (int64_t first = 0; first < tokens; first += context.shape.logit_tokens) {
     const int64_t count = std::min(context.shape.logit_tokens, tokens - first);
     const Tensor x = context[normed_].slice_rows(first, count);
     const Tensor chunk = logits(context, count);  // the logits, then their gradient
     context.launch(ops::Linear{.x = x, .weight = table, .y = chunk});
-    context.launch(ops::CrossEntropy{.logits = chunk,
-                                     .targets = context.batch.targets.slice_columns(first, count),
-                                     .classes = classes_,
-                                     .losses = losses.slice_columns(first, count),
-                                     .backward = backward,
-                                     .gradient_scale = context.loss_scale});
+    take_losses(context, {.logits = chunk,
+                          .targets = context.batch.targets.slice_columns(first, count),
+                          .classes = classes_,
+                          .losses = losses.slice_columns(first, count),
+                          .backward = backward,
+                          .gradient_scale = context.loss_scale});
     if (!backward) continue;
-    context.launch(ops::LinearBackwardInput{
-        .dy = chunk, .weight = table, .dx = context.d_input.slice_rows(first, count)});
+    context.launch(
+        ops::LinearBackwardInput{.dy = chunk, .weight = table, .dx = d_normed.slice_rows(first, count)});
     context.launch(ops::LinearBackwardWeights{.dy = chunk,
                                               .x = x,
                                               .dweight = group.gradient(table_.slot),
@@ -71,10 +79,26 @@ void Head::score(const UnitContext& context) const {
   context.launch(ops::Sum{.x = losses, .total = context.loss, .accumulate = context.accumulate_loss});
 }
 
+void Head::take_losses(const UnitContext& context, const ops::CrossEntropy& chunk) const {
+  if (!table_.held) return context.launch(chunk);
+  const int64_t tokens = chunk.logits.rows;
+  const Tensor all = Tensor::matrix(context[normalisers_].data, DType::f32, context.share.degree * tokens, 2);
+  const Tensor own = all.slice_rows(context.share.index * tokens, tokens);
+  context.launch(ops::SoftmaxPart{.logits = chunk.logits, .classes = table_.held->count, .normalisers = own});
+  tensor_parallel::gather(context, own, all);
+  context.launch(ops::CrossEntropyPart{.logits = chunk.logits,
+                                       .targets = chunk.targets,
+                                       .classes = *table_.held,
+                                       .normalisers = all,
+                                       .losses = chunk.losses,
+                                       .backward = chunk.backward,
+                                       .gradient_scale = chunk.gradient_scale});
+}
+
 void Head::predict(const UnitContext& context) const {
   const Tensor row = logits(context, 1);
   context.launch(ops::Linear{.x = context[normed_].slice_rows(context.batch.real_tokens - 1, 1),
-                             .weight = context.groups[1].weight(table_.slot),
+                             .weight = context.groups[0].weight(table_.slot),
                              .y = row});
   context.launch(ops::Convert{.x = row.slice_columns(0, classes_), .y = context.last_logits});
 }

@@ -7,63 +7,68 @@ namespace strata {
 namespace {
 
 // Each write makes a new buffer, and a read finds the newest. So what is recomputed dies after the forward
-// pass that first wrote it, and nothing here needs to know the policy.
+// pass that first wrote it, and nothing here needs to know the policy. What is read first comes from another
+// stage.
 class Binder {
  public:
-  Binder(Program& program, const Plan& plan) : program_(program), plan_(plan) {}
+  Binder(Program& program, const Seat& seat) : program_(program), seat_(seat) {}
 
   void bind_all(Action& action) {
     const int unit = action.unit;
-    const UnitCost& cost = plan_.model.units[unit];
-    const auto writes = [&](Role role, Role content, int owner, int64_t bytes) {
-      const BufferId buffer =
-          program_.add({.role = content, .bytes = bytes, .owner = owner, .micro_batch = action.micro_batch});
-      newest_[{content, owner, action.micro_batch}] = buffer;
-      bind(action, role, buffer, Access::write);
+    const auto use = [&](Access access, Role role, Role content, int owner) {
+      const auto [entry, is_new] = newest_.try_emplace({content, owner, action.micro_batch});
+      if (is_new || access == Access::write)
+        entry->second = program_.add(describe(content, owner, action.micro_batch));
+      bind(action, role, entry->second, access);
     };
-    const auto reads = [&](Role role, Role content, int owner) {
-      const auto found = newest_.find({content, owner, action.micro_batch});
-      if (found != newest_.end()) bind(action, role, found->second, Access::read);
-    };
+    const auto own = [&](Access access, Role role) { use(access, role, role, unit); };
 
     const ActionKind kind = action.kind;
     const bool forward = kind == ActionKind::forward || kind == ActionKind::forward_backward;
     const bool backward = kind == ActionKind::backward_input || kind == ActionKind::backward_weights;
-    reads(Role::input, Role::output, unit - 1);
-    if (forward) writes(Role::output, Role::output, unit, cost.output_bytes);
-
-    if (forward || kind == ActionKind::recompute) {
-      writes(Role::kept, Role::kept, unit, cost.kept_bytes);
-    } else {
-      reads(Role::kept, Role::kept, unit);
+    if (kind != ActionKind::backward_weights) {
+      if (unit > 0) use(Access::read, Role::input, Role::output, unit - 1);
+      if (forward) own(Access::write, Role::output);
+      own(forward || kind == ActionKind::recompute ? Access::write : Access::read, Role::kept);
     }
-    if (backward) {
-      reads(Role::cheap, Role::cheap, unit);
-      reads(Role::d_output, Role::d_output, unit);
-    } else {
-      writes(Role::cheap, Role::cheap, unit, cost.cheap_bytes);
-    }
-
+    own(backward ? Access::read : Access::write, Role::cheap);
+    if (backward) own(Access::read, Role::d_output);
     if (kind == ActionKind::backward_input || kind == ActionKind::forward_backward) {
-      writes(Role::d_input, Role::d_output, unit - 1,
-             unit > 0 ? plan_.model.units[unit - 1].output_bytes : 0);
-      writes(Role::pending, Role::pending, unit, cost.pending_bytes);
+      use(Access::write, Role::d_input, Role::d_output, unit - 1);
+      own(Access::write, Role::pending);
     }
-    if (kind == ActionKind::backward_weights) reads(Role::pending, Role::pending, unit);
-    writes(Role::workspace, Role::workspace, unit, cost.workspace_bytes);
+    if (kind == ActionKind::backward_weights) own(Access::read, Role::pending);
+    own(Access::write, Role::workspace);
+    bind(action, Role::constants, program_.state.constants, Access::read);
   }
 
  private:
+  Buffer describe(Role content, int unit, int micro_batch) const {
+    const UnitCost& cost = seat_.model().units[unit];
+    Buffer buffer = {.role = content, .owner = unit, .micro_batch = micro_batch, .dtype = seat_.plan().dtype};
+    if (content == Role::kept) buffer.bytes = cost.kept_bytes;
+    if (content == Role::cheap) buffer.bytes = cost.cheap_bytes;
+    if (content == Role::pending) buffer.bytes = cost.pending_bytes;
+    if (content == Role::workspace) buffer.bytes = cost.workspace_bytes;
+    if (content == Role::output || content == Role::d_output) {
+      buffer.bytes = cost.output_bytes;
+      if (seat_.layout().splits_sequence) buffer.origin = seat_.tensor_index() * buffer.elements().count;
+    }
+    return buffer;
+  }
+
   Program& program_;
-  const Plan& plan_;
+  const Seat& seat_;
   std::map<std::tuple<Role, int, int>, BufferId> newest_;  // by content, unit and micro-batch
 };
 
 }  // namespace
 
-Program add_activations(Program program, const Plan& plan) {
-  Binder binder(program, plan);
-  for (Action& action : program.actions) binder.bind_all(action);
+Program add_activations(Program program, const Seat& seat) {
+  Binder binder(program, seat);
+  for (Action& action : program.actions) {
+    if (!action.is_idle()) binder.bind_all(action);
+  }
   return program;
 }
 

@@ -1,39 +1,46 @@
+#include <map>
+
+#include "parallel/passes/insertions.h"
 #include "parallel/passes/passes.h"
 
 namespace strata {
 
-Program add_batches(Program program, const Plan& plan) {
-  if (program.actions.empty()) return program;
+Program add_batches(Program program, const Seat& seat) {
+  struct Copies {
+    BufferId on_host = kNoBuffer, on_device = kNoBuffer;
+  };
+  std::map<int, Copies> batches;
+  std::vector<std::pair<size_t, Action>> loads;
+  Insertions insertions;
+  size_t previous = 0;  // the action just after the first use of the micro-batch before
 
-  // All are staged at once, at 16 bytes a token, so the host never has to wait for a buffer within a step.
-  std::vector<Action> actions;
-  std::vector<BufferId> on_host, on_device;
-  for (int next = 0; next < plan.micro_batches; ++next) {
-    on_host.push_back(program.add(
-        {.role = Role::batch, .tier = Tier::host, .bytes = plan.batch_bytes, .micro_batch = next}));
-    actions.push_back({.kind = ActionKind::stage,
-                       .stream = StreamKind::host,
-                       .micro_batch = next,
-                       .bindings = {{Role::host_batch, on_host.back(), Access::write}}});
-  }
-
-  for (Action& action : program.actions) {
-    const int wanted = action.micro_batch + (action.unit == plan.unit_count() - 1 ? 1 : 0);
-    for (auto next = static_cast<int>(on_device.size()); next <= wanted && next < plan.micro_batches;
-         ++next) {
-      on_device.push_back(program.add({.role = Role::batch, .bytes = plan.batch_bytes, .micro_batch = next}));
-      actions.push_back({.kind = ActionKind::load,
-                         .stream = StreamKind::upload,
-                         .micro_batch = next,
-                         .bindings = {{Role::source, on_host[next], Access::read},
-                                      {Role::target, on_device.back(), Access::write}}});
+  for (size_t index = 0; index < program.actions.size(); ++index) {
+    Action& action = program.actions[index];
+    if (!action.runs_unit()) continue;
+    const int number = action.micro_batch;
+    Copies& batch = batches[number];
+    if (batch.on_host == kNoBuffer) {
+      const int64_t bytes = seat.plan().batch_bytes;
+      batch = {program.add({.role = Role::batch, .tier = Tier::host, .bytes = bytes, .micro_batch = number}),
+               program.add({.role = Role::batch, .bytes = bytes, .micro_batch = number})};
+      // All are staged at once, at 16 bytes a token, so the host never has to wait for a buffer within a
+      // step.
+      insertions.before(0, {.kind = ActionKind::stage,
+                            .stream = StreamKind::host,
+                            .micro_batch = number,
+                            .bindings = {{Role::host_batch, batch.on_host, Access::write}}});
+      loads.emplace_back(previous, Action{.kind = ActionKind::load,
+                                          .stream = StreamKind::upload,
+                                          .micro_batch = number,
+                                          .bindings = {{Role::source, batch.on_host, Access::read},
+                                                       {Role::target, batch.on_device, Access::write}}});
+      previous = index + 1;
     }
-    bind(action, Role::host_batch, on_host[action.micro_batch], Access::read);
-    bind(action, Role::batch, on_device[action.micro_batch], Access::read);
-    actions.push_back(std::move(action));
+    bind(action, Role::host_batch, batch.on_host, Access::read);
+    bind(action, Role::batch, batch.on_device, Access::read);
   }
-  program.actions = std::move(actions);
-  return program;
+  for (auto& [index, load] : loads) insertions.before(index, std::move(load));
+  return insertions.into(std::move(program));
 }
 
 }  // namespace strata

@@ -1,20 +1,18 @@
+#include "parallel/passes/insertions.h"
 #include "parallel/passes/passes.h"
 
 namespace strata {
 
-Program add_recomputation(Program program, const Plan& plan) {
-  std::vector<Action> actions;
-  for (Action& action : program.actions) {
-    if (action.kind == ActionKind::backward_input && plan.recompute[action.unit] != Recompute::none) {
-      const bool full = plan.recompute[action.unit] == Recompute::full;
-      actions.push_back({.kind = full ? ActionKind::recompute : ActionKind::restore_cheap,
-                         .unit = action.unit,
-                         .micro_batch = action.micro_batch});
-    }
-    actions.push_back(std::move(action));
+Program add_recomputation(Program program, const Seat& seat) {
+  Insertions insertions;
+  for (size_t index = 0; index < program.actions.size(); ++index) {
+    if (program.actions[index].kind != ActionKind::backward_input) continue;
+    Action again = program.actions[index];
+    const Recompute recompute = seat.plan().recompute[again.unit];
+    again.kind = recompute == Recompute::full ? ActionKind::recompute : ActionKind::restore_cheap;
+    if (recompute != Recompute::none) insertions.before(index, std::move(again));
   }
-  program.actions = std::move(actions);
-  return program;
+  return insertions.into(std::move(program));
 }
 
 }  // namespace strata

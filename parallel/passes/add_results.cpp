@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <utility>
 
+#include "parallel/passes/insertions.h"
 #include "parallel/passes/passes.h"
 
 namespace strata {
@@ -8,68 +10,86 @@ namespace {
 // A result that actions add to. The first of them overwrites it.
 class Total {
  public:
-  Total(Role role, int64_t bytes) : role_(role), bytes_(bytes) {}
+  Total(Program& program, Role role, DType dtype, int64_t bytes)
+      : buffer_{.role = role, .bytes = bytes, .dtype = dtype}, id_(program.add(buffer_)) {}
 
-  void add_from(Action& action, Program& program) {
-    const bool first = buffer_ == kNoBuffer;
-    if (first) buffer_ = program.add({.role = role_, .bytes = bytes_});
-    bind(action, role_, buffer_, first ? Access::write : Access::update);
+  void add_from(Action& action) {
+    bind(action, buffer_.role, id_, std::exchange(started_, true) ? Access::update : Access::write);
   }
 
-  void bring_to(Action& report, Program& program) const {
-    if (buffer_ == kNoBuffer) return;
-    const BufferId copy = program.add({.role = role_, .tier = Tier::host, .bytes = bytes_});
+  // Sums it over all ranks, and binds it to `report`.
+  void finish(Program& program, const Seat& seat, Action& report) {
+    if (!started_)
+      program.actions.push_back(
+          {.kind = ActionKind::clear, .bindings = {{Role::target, id_, Access::write}}});
+    if (seat.layout().rank_count() > 1) {
+      program.actions.push_back(team_action(ActionKind::all_reduce, Team::everyone));
+      bind(program.actions.back(), Role::target, id_, Access::update);
+    }
+    buffer_.tier = Tier::host;
+    const BufferId copy = program.add(buffer_);
     program.actions.push_back(
         {.kind = ActionKind::store,
          .stream = StreamKind::download,
-         .bindings = {{Role::source, buffer_, Access::read}, {Role::target, copy, Access::write}}});
-    bind(report, role_, copy, Access::read);
+         .bindings = {{Role::source, id_, Access::read}, {Role::target, copy, Access::write}}});
+    bind(report, buffer_.role, copy, Access::read);
   }
 
  private:
-  Role role_;
-  int64_t bytes_;
-  BufferId buffer_ = kNoBuffer;
+  Buffer buffer_;
+  BufferId id_;
+  bool started_ = false;
 };
 
-// For each group, the last action that writes its gradient, or -1.
-std::vector<int> last_contributions(const Program& program, const Plan& plan) {
-  std::vector<int> last(plan.group_count(), -1);
-  for (size_t i = 0; i < program.actions.size(); ++i) {
-    const Action& action = program.actions[i];
-    if (!action.computes_gradients()) continue;
-    for (const int group : plan.model.units[action.unit].groups) last[group] = static_cast<int>(i);
+// A gradient that compute completes is measured at once. One that a reduction completes is measured after all
+// else, so that compute does not wait for it.
+Program add_measures(Program program, const Seat& seat) {
+  std::vector<std::pair<size_t, int>> last_writes(seat.plan().group_count());  // the action, and the group
+  for (size_t index = 0; index < program.actions.size(); ++index) {
+    for (const Binding& binding : program.actions[index].bindings) {
+      const Buffer& buffer = program.buffers[binding.buffer];
+      if (buffer.role == Role::gradient && binding.access != Access::read)
+        last_writes[buffer.owner].first = index;
+    }
   }
-  return last;
+  for (int group = 0; group < seat.plan().group_count(); ++group) last_writes[group].second = group;
+  std::sort(last_writes.begin(), last_writes.end());
+
+  Insertions insertions;
+  for (const auto& [index, group] : last_writes) {
+    if (seat.placement(group).measured.empty()) continue;
+    Action measure = {.kind = ActionKind::measure, .group = group};
+    bind(measure, Role::gradient, program.state.groups[group].gradient, Access::read,
+         seat.placement(group).measured);
+    const bool at_once = program.actions[index].stream == StreamKind::compute;
+    insertions.before(at_once ? index + 1 : program.actions.size(), std::move(measure));
+  }
+  return insertions.into(std::move(program));
 }
 
 }  // namespace
 
-Program add_results(Program program, const Plan& plan) {
-  const std::vector<int> last = last_contributions(program, plan);
-  Total answer = program.kind == ProgramKind::predict ? Total(Role::logits, plan.model.logit_bytes)
-                                                      : Total(Role::loss, sizeof(double));
-  Total square_norm(Role::square_norm, sizeof(double));
-
-  std::vector<Action> earlier = std::exchange(program.actions, {});
-  for (size_t i = 0; i < earlier.size(); ++i) {
-    const int unit = earlier[i].unit;
-    if (unit == plan.unit_count() - 1) answer.add_from(earlier[i], program);
-    program.actions.push_back(std::move(earlier[i]));
-    if (unit < 0) continue;
-    for (const int group : plan.model.units[unit].groups) {
-      if (last[group] != static_cast<int>(i)) continue;
-      Action measure = {.kind = ActionKind::measure, .group = group};
-      bind(measure, Role::gradient, program.state.groups[group].gradient, Access::read);
-      square_norm.add_from(measure, program);
-      program.actions.push_back(std::move(measure));
-    }
-  }
-
+Program add_results(Program program, const Seat& seat) {
+  if (program.kind == ProgramKind::drain) return program;
   Action report = {.kind = ActionKind::report, .stream = StreamKind::host};
-  answer.bring_to(report, program);
-  square_norm.bring_to(report, program);
-  if (!report.bindings.empty()) program.actions.push_back(std::move(report));
+  if (trains(program.kind)) program = add_measures(std::move(program), seat);
+
+  Total answer = program.kind == ProgramKind::predict
+                     ? Total(program, Role::logits, DType::f32, seat.model().logit_bytes)
+                     : Total(program, Role::loss, DType::f64, sizeof(double));
+  for (Action& action : program.actions) {
+    if (action.unit == seat.plan().unit_count() - 1) answer.add_from(action);
+  }
+  answer.finish(program, seat, report);
+
+  if (trains(program.kind)) {
+    Total square_norm(program, Role::square_norm, DType::f64, sizeof(double));
+    for (Action& action : program.actions) {
+      if (action.kind == ActionKind::measure) square_norm.add_from(action);
+    }
+    square_norm.finish(program, seat, report);
+  }
+  program.actions.push_back(std::move(report));
   return program;
 }
 

@@ -1,53 +1,35 @@
-#include <optional>
-#include <utility>
-
 #include "parallel/passes/passes.h"
 
 namespace strata {
-namespace {
 
-void declare_state(Program& program, const Plan& plan) {
-  const auto declare = [&](Role role, int64_t bytes, int group = -1, Tier tier = Tier::device) {
-    return program.add({.role = role, .tier = tier, .bytes = bytes, .owner = group, .persistent = true});
-  };
+Program add_state(Program program, const Seat& seat) {
+  const Plan& plan = seat.plan();
   for (int group = 0; group < plan.group_count(); ++group) {
-    const int64_t elements = plan.model.group_elements[group];
-    const int64_t fp32_bytes = elements * size_of(DType::f32);
+    const Placement& placement = seat.placement(group);
+    const auto declare = [&](Role role, DType dtype, Range range) {
+      Buffer buffer = part_of_group(role, group, dtype, range);
+      buffer.persistent = true;
+      return program.add(buffer);
+    };
     State::Group buffers;
-    buffers.weights = buffers.master = declare(Role::weights, elements * size_of(plan.dtype), group);
+    buffers.weights = buffers.master = declare(Role::weights, plan.dtype, placement.weights);
     if (plan.purpose == Purpose::train) {
-      if (plan.dtype != DType::f32) buffers.master = declare(Role::master, fp32_bytes, group);
-      buffers.first_moment = declare(Role::first_moment, fp32_bytes, group);
-      buffers.second_moment = declare(Role::second_moment, fp32_bytes, group);
-      buffers.gradient = declare(Role::gradient, fp32_bytes, group);
+      if (placement.updates()) {
+        if (plan.dtype != DType::f32) buffers.master = declare(Role::master, DType::f32, placement.shard);
+        buffers.first_moment = declare(Role::first_moment, DType::f32, placement.shard);
+        buffers.second_moment = declare(Role::second_moment, DType::f32, placement.shard);
+      }
+      buffers.gradient = declare(Role::gradient, DType::f32, placement.gradient);
     }
     program.state.groups.push_back(buffers);
   }
-  program.state.constants = declare(Role::constants, plan.model.constant_bytes);
+
+  const auto declare = [&](Role role, int64_t bytes, Tier tier = Tier::device) {
+    return program.add({.role = role, .tier = tier, .bytes = bytes, .persistent = true});
+  };
+  program.state.constants = declare(Role::constants, seat.model().constant_bytes);
   program.state.scratch = declare(Role::scratch, plan.scratch_bytes);
-  program.state.transfer = declare(Role::transfer, plan.transfer_bytes, -1, Tier::host);
-}
-
-}  // namespace
-
-Program add_state(Program program, const Plan& plan) {
-  declare_state(program, plan);
-
-  // A gradient's first use in a step overwrites it, which saves filling it with zeros. The two halves of that
-  // backward pass write different parameters, so both overwrite.
-  using Use = std::pair<int, int>;  // unit, micro-batch
-  std::vector<std::optional<Use>> first_use(plan.group_count());
-  for (Action& action : program.actions) {
-    bind(action, Role::constants, program.state.constants, Access::read);
-    for (const int group : plan.model.units[action.unit].groups) {
-      bind(action, Role::weights, program.state.groups[group].weights, Access::read);
-      if (!action.computes_gradients()) continue;
-      const Use use = {action.unit, action.micro_batch};
-      if (!first_use[group]) first_use[group] = use;
-      bind(action, Role::gradient, program.state.groups[group].gradient,
-           first_use[group] == use ? Access::write : Access::update);
-    }
-  }
+  program.state.transfer = declare(Role::transfer, plan.transfer_bytes, Tier::host);
   return program;
 }
 

@@ -2,25 +2,39 @@
 
 namespace strata {
 
-Program order_compute(const Plan& plan, ProgramKind kind) {
-  Program program = {.kind = kind};
-  if (kind == ProgramKind::drain) return program;
-  const bool trains = kind == ProgramKind::first_step || kind == ProgramKind::steady_step;
-
-  for (int micro_batch = 0; micro_batch < plan.micro_batches; ++micro_batch) {
-    const auto run = [&](ActionKind action, int unit) {
-      program.actions.push_back({.kind = action, .unit = unit, .micro_batch = micro_batch});
+Program order_compute(Program program, const Seat& seat, const Schedule& schedule) {
+  if (program.kind == ProgramKind::drain) return program;
+  const Schedule::Stage& stage = schedule.stages[seat.stage_number()];
+  for (const Task& task : stage.tasks) {
+    const int micro_batch = stage.micro_batch_of(task.turn, seat.replica());
+    const auto run = [&](ActionKind kind, int unit) {
+      program.actions.push_back({.kind = kind,
+                                 .unit = unit,
+                                 .micro_batch = micro_batch,
+                                 .visit = task.visit,
+                                 .time = task.end_time});
     };
-    for (int unit = 0; unit < plan.unit_count(); ++unit) {
-      const bool fused = trains && plan.model.units[unit].fuses_backward;
-      run(fused ? ActionKind::forward_backward : ActionKind::forward, unit);
+    const auto fuses = [&](int unit) {
+      return trains(program.kind) && seat.model().units[unit].fuses_backward;
+    };
+    const auto [first, end] = seat.layout().segments[task.segment];
+
+    if (task.pass == Pass::forward) {
+      for (int unit = first; unit < end; ++unit)
+        run(fuses(unit) ? ActionKind::forward_backward : ActionKind::forward, unit);
+      continue;
     }
-    for (int unit = plan.unit_count() - 1; trains && unit >= 0; --unit) {
-      if (plan.model.units[unit].fuses_backward) continue;
-      if (unit > 0) run(ActionKind::backward_input, unit);
-      run(ActionKind::backward_weights, unit);
+    for (int unit = end - 1; unit >= first; --unit) {
+      if (fuses(unit)) continue;
+      if (task.pass != Pass::backward_weights && unit > 0) run(ActionKind::backward_input, unit);
+      if (task.pass != Pass::backward_input) run(ActionKind::backward_weights, unit);
     }
   }
+  return program;
+}
+
+Program drop_idle_turns(Program program) {
+  std::erase_if(program.actions, [](const Action& action) { return action.is_idle(); });
   return program;
 }
 

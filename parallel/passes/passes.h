@@ -1,37 +1,54 @@
 #pragma once
 
-// The passes that turn a plan into programs, in the order they run. Each is a pure function with one concern.
+// The passes that turn a plan into one rank's programs, in the order they run. Each is a pure function with
+// one concern.
 
 #include <vector>
 
-#include "parallel/plan.h"
 #include "parallel/program.h"
+#include "parallel/schedule.h"
+#include "parallel/seat.h"
 
 namespace strata {
 
-// The schedule: only the order in which units run on micro-batches.
-Program order_compute(const Plan& plan, ProgramKind kind);
+// Declares the persistent buffers.
+Program add_state(Program program, const Seat& seat);
+
+// Spells the stage's tasks out as actions of units. A turn in which this replica has no micro-batch gets idle
+// ones, so that later passes put collectives in the same places on all ranks of the stage.
+Program order_compute(Program program, const Seat& seat, const Schedule& schedule);
 
 // Puts a unit's recomputation just before its backward pass.
-Program add_recomputation(Program program, const Plan& plan);
-
-// Declares the persistent buffers, and binds weights and gradients to the units that use them.
-Program add_state(Program program, const Plan& plan);
+Program add_recomputation(Program program, const Seat& seat);
 
 // Binds what flows between units, and from each unit's forward pass to its backward pass.
-Program add_activations(Program program, const Plan& plan);
+Program add_activations(Program program, const Seat& seat);
 
-// Brings each micro-batch to the device while the one before it is computed.
-Program add_batches(Program program, const Plan& plan);
+// Sends and receives what flows between stages. Both ends do so at the time that it is ready.
+Program add_stage_transfers(Program program, const Seat& seat, const Schedule& schedule);
+
+// Binds weights to the units that use them, and gathers sharded ones a unit ahead.
+Program add_weights(Program program, const Seat& seat);
+
+// Binds gradients to the units that compute them, and sums each over the ranks as soon as it is complete.
+Program add_gradients(Program program, const Seat& seat);
+
+// A matrix that two stages share goes out to the borrower after its update, and its gradient comes back.
+Program add_tied_transfers(Program program, const Seat& seat);
 
 // Puts each group's pending update just ahead of its first use.
-Program add_updates(Program program, const Plan& plan);
+Program add_updates(Program program, const Seat& seat);
 
-// Takes each gradient's norm as it completes, and brings loss, norm or logits to the host.
-Program add_results(Program program, const Plan& plan);
+Program drop_idle_turns(Program program);
+
+// Brings each micro-batch to the device while the one before it is computed.
+Program add_batches(Program program, const Seat& seat);
+
+// Takes each gradient's norm, sums loss and norm over the ranks, and brings them or the logits to the host.
+Program add_results(Program program, const Seat& seat);
 
 // Gives every buffer an offset. Buffers share bytes unless they are live at the same point of the program.
-Program assign_buffers(Program program);
+Program assign_buffers(Program program, const Seat& seat);
 
 // Orders every two actions that touch the same bytes from different streams, across programs too.
 std::vector<Program> add_waits(std::vector<Program> programs);

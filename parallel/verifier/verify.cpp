@@ -2,10 +2,13 @@
 
 namespace strata {
 
-void verify(const std::vector<Program>& programs, const Plan& plan) {
-  verify_memory(programs, plan);
+void verify(const std::vector<Program>& programs, const Seat& seat) {
+  verify_memory(programs, seat.plan());
   verify_order(programs);
-  for (const Program& program : programs) verify_gradients(program, plan);
+  for (const Program& program : programs) {
+    verify_flow(program, seat);
+    verify_gradients(program, seat);
+  }
 }
 
 Error program_fault(const Program& program, std::string_view fault) {

@@ -6,13 +6,13 @@
 #include <vector>
 
 #include "core/error.h"
-#include "parallel/plan.h"
 #include "parallel/program.h"
+#include "parallel/verifier/outline.h"
 
 namespace strata {
 
-// All the checks below.
-void verify(const std::vector<Program>& programs, const Plan& plan);
+// The checks of one rank, which are the next four.
+void verify(const std::vector<Program>& programs, const Seat& seat);
 
 // Budgets hold, state has the same place in every program, and each read finds what was written to its
 // buffer.
@@ -21,9 +21,18 @@ void verify_memory(const std::vector<Program>& programs, const Plan& plan);
 // Whichever program follows which, actions that touch the same bytes cannot overlap unless both only read.
 void verify_order(const std::vector<Program>& programs);
 
-// Each use of a group by each micro-batch reaches its gradient exactly once, the norm counts each complete
-// gradient once, and each group is updated once, before its weights are used or its gradient is overwritten.
-void verify_gradients(const Program& program, const Plan& plan);
+// Each unit gets the activations of its own micro-batch, received in full, and weights that are whole and
+// updated. Each shard is updated once.
+void verify_flow(const Program& program, const Seat& seat);
+
+// Each use of a group by each of the rank's micro-batches reaches its gradient exactly once, and passes each
+// reduction once, before the gradient is measured or sent. An update finds the gradient of the step before.
+void verify_gradients(const Program& program, const Seat& seat);
+
+// The check of all ranks together, given each one's outline. Transfers pair up, the members of a team make
+// the same collectives, and the norm counts each element once. No rank waits for ever, even if sends are not
+// buffered and each rank's calls must end in the order it issues them.
+void verify_meetings(const std::vector<Outline>& outlines, const Plan& plan);
 
 Error program_fault(const Program& program, std::string_view fault);
 Error program_fault(const Program& program, const Action& action, std::string_view fault);

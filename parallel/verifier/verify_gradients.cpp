@@ -1,104 +1,166 @@
-#include <algorithm>
-#include <map>
-#include <tuple>
-
+#include "core/random.h"
 #include "parallel/verifier/verify.h"
 
 namespace strata {
 namespace {
 
-// One group's life in one program.
-class Ledger {
- public:
-  Ledger(const Program& program, int group) : program_(program), group_(group) {}
-
-  void note_update(const Action& action) {
-    if (used_) throw program_fault(program_, action, "comes after the group's first use");
-    ++updates_;
-  }
-
-  void note_measure() { ++measures_; }
-
-  void note_use(const Action& action) {
-    used_ = true;
-    if (!action.computes_gradients()) return;
-    if (measures_ > 0) throw program_fault(program_, action, "adds to a gradient whose norm is taken");
-    if (parts_.empty()) first_use_ = {action.unit, action.micro_batch};
-    const bool overwrites = first_use_ == std::pair(action.unit, action.micro_batch);
-    const bool bound =
-        std::any_of(action.bindings.begin(), action.bindings.end(), [&](const Binding& binding) {
-          return binding.buffer == program_.state.groups[group_].gradient &&
-                 binding.access == (overwrites ? Access::write : Access::update);
-        });
-    if (!bound) {
-      throw program_fault(
-          program_, action,
-          fmt::format("must {} the gradient of group {}", overwrites ? "overwrite" : "add to", group_));
-    }
-    ++parts_[{action.unit, action.micro_batch, action.kind}];
-  }
-
-  void expect_part(int unit, int micro_batch, ActionKind kind) const {
-    const auto found = parts_.find({unit, micro_batch, kind});
-    const int count = found == parts_.end() ? 0 : found->second;
-    if (count != 1) expect(count, 1, to_text(Action{.kind = kind, .unit = unit, .micro_batch = micro_batch}));
-  }
-
-  void expect_totals(int updates, int measures, size_t parts) const {
-    expect(updates_, updates, "the update");
-    expect(measures_, measures, "the norm");
-    expect(static_cast<int>(parts_.size()), static_cast<int>(parts), "a backward pass");
-  }
-
- private:
-  void expect(int count, int wanted, std::string_view what) const {
-    if (count == wanted) return;
-    throw program_fault(program_,
-                        fmt::format("{} reaches group {} {} times, not {}", what, group_, count, wanted));
-  }
-
-  const Program& program_;
-  int group_;
-  bool used_ = false;
-  int updates_ = 0;
-  int measures_ = 0;
-  std::pair<int, int> first_use_;
-  std::map<std::tuple<int, int, ActionKind>, int> parts_;  // by unit, micro-batch and kind
-};
-
-std::vector<ActionKind> backward_parts(const Plan& plan, int unit) {
-  if (plan.model.units[unit].fuses_backward) return {ActionKind::forward_backward};
-  if (unit == 0) return {ActionKind::backward_weights};
-  return {ActionKind::backward_input, ActionKind::backward_weights};
+// A multiset of uses of a group, as a sum of random numbers.
+uint64_t mark_of(int unit, int micro_batch) {
+  return random_bits(random_bits(0, unit), micro_batch);
 }
 
-}  // namespace
+// What a buffer of gradients holds.
+struct Sum {
+  bool is_stale = true;    // the step before's, or garbage
+  uint64_t own = 0;        // uses on this rank
+  uint64_t scattered = 0;  // those that have been summed with the sharers'
+  int sums_over_copies = 0;
+  int borrowers_sums = 0;
+  bool is_spent = false;  // as a reduction's source
 
-void verify_gradients(const Program& program, const Plan& plan) {
-  std::vector<Ledger> ledgers;
-  ledgers.reserve(plan.group_count());
-  for (int group = 0; group < plan.group_count(); ++group) ledgers.emplace_back(program, group);
-  for (const Action& action : program.actions) {
-    if (action.kind == ActionKind::update) ledgers.at(action.group).note_update(action);
-    if (action.kind == ActionKind::measure) ledgers.at(action.group).note_measure();
-    if (!action.runs_unit()) continue;
-    for (const int group : plan.model.units.at(action.unit).groups) ledgers[group].note_use(action);
-  }
+  bool is_open() const { return !is_stale && !is_spent && sums_over_copies == 0 && borrowers_sums == 0; }
+};
 
-  const bool trains = program.kind == ProgramKind::first_step || program.kind == ProgramKind::steady_step;
-  const bool updates = program.kind == ProgramKind::steady_step || program.kind == ProgramKind::drain;
-  std::vector<size_t> parts(plan.group_count());
-  for (int unit = 0; trains && unit < plan.unit_count(); ++unit) {
-    for (const int group : plan.model.units[unit].groups) {
-      for (const ActionKind kind : backward_parts(plan, unit)) {
-        for (int micro_batch = 0; micro_batch < plan.micro_batches; ++micro_batch)
-          ledgers[group].expect_part(unit, micro_batch, kind);
-        parts[group] += plan.micro_batches;
+class Ledger {
+ public:
+  Ledger(const Program& program, const Seat& seat)
+      : program_(program), seat_(seat), sums_(program.buffers.size()), expected_(seat.plan().group_count()) {
+    const std::vector<int> replicas = deal_micro_batches(seat.stage(), seat.plan().micro_batches);
+    for (int micro_batch = 0; micro_batch < std::ssize(replicas); ++micro_batch) {
+      for (int unit = 0; replicas[micro_batch] == seat.replica() && unit < seat.plan().unit_count(); ++unit) {
+        for (const int group : seat.model().units[unit].groups)
+          expected_[group] += seat.runs(unit) ? mark_of(unit, micro_batch) : 0;
       }
     }
   }
-  for (int group = 0; group < plan.group_count(); ++group)
-    ledgers[group].expect_totals(updates ? 1 : 0, trains ? 1 : 0, parts[group]);
+
+  void follow(const Action& action) {
+    if (action.runs_unit()) return follow_unit(action);
+    if (action.group < 0) return;
+    Sum nothing = {.is_stale = false};
+    Sum& source = sum_of(action, Role::source, nothing);
+    Sum& target = sum_of(action, Role::target, nothing);
+    const Placement& placement = seat_.placement(action.group);
+    switch (action.kind) {
+      case ActionKind::clear:
+      case ActionKind::clear_gaps:
+        target = {.is_stale = action.kind == ActionKind::clear_gaps};
+        break;
+      case ActionKind::add:
+        require(action, !source.is_stale && !target.is_stale && source.own == 0,
+                "adds a gradient that is not ready");
+        target.scattered += source.scattered;
+        target.borrowers_sums += source.borrowers_sums;
+        require(action, covers_same(action), "adds to other elements than it reads");
+        break;
+      case ActionKind::reduce_scatter: {
+        require(action, source.is_open() && action.team == Team::sharers,
+                "reduces a gradient that is not open");
+        const uint64_t all = source.own + source.scattered;
+        source.is_spent = true;
+        target = {.is_stale = false, .scattered = all, .is_spent = &target == &source};
+        require(action, writes_shard(action), "does not write the rank's shard");
+        break;
+      }
+      case ActionKind::all_reduce:
+        require(action, action.team == placement.copies && writes_shard(action),
+                "does not sum the shard over its copies");
+        require(action,
+                !target.is_stale && target.borrowers_sums == 0 && holds_all_uses(action.group, target),
+                "reduces a gradient that does not have each use once");
+        ++target.sums_over_copies;
+        break;
+      case ActionKind::exchange:
+        if (&target != &nothing) target = {.is_stale = false, .borrowers_sums = 1};
+        if (&source != &nothing)
+          require(action, is_complete(action.group), "sends a gradient that is not complete");
+        break;
+      case ActionKind::measure:
+        require(action, action.bindings.at(0).buffer == kept(action.group) && is_complete(action.group),
+                "measures a gradient that is not complete");
+        break;
+      case ActionKind::update:
+        require(action, sums_[kept(action.group)].is_stale, "comes after the gradient is overwritten");
+        break;
+      default:
+        break;
+    }
+  }
+
+  void finish() const {
+    for (int group = 0; trains(program_.kind) && group < seat_.plan().group_count(); ++group) {
+      if (!seat_.placement(group).shard.empty() && !is_complete(group))
+        throw program_fault(program_, fmt::format("the gradient of group {} is not complete", group));
+    }
+  }
+
+ private:
+  BufferId kept(int group) const { return program_.state.groups.at(group).gradient; }
+
+  void require(const Action& action, bool holds, std::string_view fault) const {
+    if (!holds) throw program_fault(program_, action, fault);
+  }
+
+  Sum& sum_of(const Action& action, Role role, Sum& otherwise) {
+    const Binding* binding = program_.find(action, role, action.group);
+    return binding != nullptr && program_.buffers[binding->buffer].role == Role::gradient
+               ? sums_[binding->buffer]
+               : otherwise;
+  }
+
+  bool covers_same(const Action& add) const {
+    return add.bindings.size() == 2 && program_.part_of(add.bindings[0]) == program_.part_of(add.bindings[1]);
+  }
+
+  bool writes_shard(const Action& action) const {
+    const Binding* target = action.find(Role::target);
+    const Range shard = seat_.placement(action.group).shard;
+    return target == nullptr ? shard.empty()
+                             : target->buffer == kept(action.group) && program_.part_of(*target) == shard;
+  }
+
+  void follow_unit(const Action& action) {
+    for (const int group : seat_.model().units.at(action.unit).groups) {
+      if (!action.computes_gradient_of(seat_.model().groups[group].kind)) continue;
+      const Binding* binding = program_.find(action, Role::gradient, group);
+      require(action, binding != nullptr, "lacks a gradient");
+      Sum& sum = sums_[binding->buffer];
+      require(action, binding->access == Access::write ? sum.is_stale : sum.is_open(),
+              sum.is_stale ? "must overwrite its gradient" : "must add to a gradient that is open");
+      sum.is_stale = false;
+      sum.own += mark_of(action.unit, action.micro_batch);
+    }
+  }
+
+  bool holds_all_uses(int group, const Sum& sum) const {
+    const bool sharded = seat_.placement(group).sharded();
+    return (sharded ? sum.scattered : sum.own) == expected_[group] &&
+           (sharded ? sum.own : sum.scattered) == 0 &&
+           (!sharded || sum.is_spent || seat_.placement(group).scatters_gradient);
+  }
+
+  bool is_complete(int group) const {
+    const Placement& placement = seat_.placement(group);
+    const Sum& sum = sums_[kept(group)];
+    const bool is_lent =
+        placement.tie == Placement::Tie::lends &&
+        placement.shard.first < tied_elements(seat_.stage(), seat_.tensor_index(), seat_.model()).count;
+    return !sum.is_stale && holds_all_uses(group, sum) &&
+           sum.sums_over_copies == (placement.has_copies ? 1 : 0) && sum.borrowers_sums == (is_lent ? 1 : 0);
+  }
+
+  const Program& program_;
+  const Seat& seat_;
+  std::vector<Sum> sums_;           // by buffer
+  std::vector<uint64_t> expected_;  // by group
+};
+
+}  // namespace
+
+void verify_gradients(const Program& program, const Seat& seat) {
+  Ledger ledger(program, seat);
+  for (const Action& action : program.actions) ledger.follow(action);
+  ledger.finish();
 }
 
 }  // namespace strata

@@ -1,7 +1,5 @@
 // Each family on each back end, against transformers and torch.optim.AdamW.
 
-#include <cmath>
-
 #include "core/cpu/cpu_device.h"
 #include "core/cuda/plugin_loader.h"
 #include "tests/engine/runs.h"
@@ -11,14 +9,6 @@ namespace {
 
 double number(const Json& value) {
   return value.real() != nullptr ? *value.real() : static_cast<double>(*value.integer());
-}
-
-double distance(const Weights& a, const Weights& b) {
-  double sum = 0;
-  for (const auto& [name, values] : a) {
-    for (size_t i = 0; i < values.size(); ++i) sum += std::pow(values[i] - b.at(name).at(i), 2);
-  }
-  return std::sqrt(sum);
 }
 
 class Parity : public testing::TestWithParam<std::tuple<std::string, std::string>> {
@@ -54,26 +44,11 @@ TEST_P(Parity, Fp32MatchesTransformers) {
   EXPECT_LT(outcome.evaluations.at(10).loss, held_out_loss_);
 }
 
-// Bounds: 1% in each loss, 5% in the gradient norm on average, and weights that end within a tenth of the
-// distance they travelled. These models' sharp attention makes a single step's norm too sensitive to bound:
-// PyTorch's own bf16 misses one by 10% (bf16_error in expected.json).
 TEST_P(Parity, Bf16TracksTransformersInFp32) {
   job_.train.precision = DType::bf16;
   job_.train.micro_batch = 3;
   job_.offload.recompute = Recompute::selective;
-  const Outcome outcome = run(job_, device_.get());
-  double norm_error = 0;
-  for (size_t i = 0; i < reference_.steps.size(); ++i) {
-    const StepMetrics& step = reference_.steps[i];
-    EXPECT_NEAR(outcome.steps.at(i).loss, step.loss, 0.01 * step.loss) << "step " << i + 1;
-    norm_error += std::abs(outcome.steps.at(i).grad_norm / step.grad_norm - 1) / 10;
-  }
-  EXPECT_LT(norm_error, 0.05);
-  RecordProperty("norm_error", std::to_string(norm_error));
-  job_.optimizer.lr = 0;
-  job_.train.steps = 1;
-  const Weights initial = run(job_).weights;
-  EXPECT_LT(distance(outcome.weights, reference_.weights), 0.1 * distance(initial, reference_.weights));
+  expect_bf16_close(run(job_, device_.get()), reference_, job_);
 }
 
 const std::string kBackEnds[] = {

@@ -25,6 +25,14 @@ void expect_within(const Outcome& actual, const Outcome& expected, double loss, 
   }
 }
 
+double distance(const Weights& a, const Weights& b) {
+  double sum = 0;
+  for (const auto& [name, values] : a) {
+    for (size_t i = 0; i < values.size(); ++i) sum += std::pow(values[i] - b.at(name).at(i), 2);
+  }
+  return std::sqrt(sum);
+}
+
 }  // namespace
 
 Weights read_weights(const std::filesystem::path& folder) {
@@ -65,6 +73,22 @@ Outcome run(Job job, Device* device) {
 
 void expect_close(const Outcome& actual, const Outcome& expected) {
   expect_within(actual, expected, 1e-5, 1e-4, 1e-5);
+}
+
+void expect_bf16_close(const Outcome& actual, const Outcome& in_fp32, Job job) {
+  double norm_error = 0;
+  for (size_t i = 0; i < in_fp32.steps.size(); ++i) {
+    const StepMetrics& step = in_fp32.steps[i];
+    EXPECT_NEAR(actual.steps.at(i).loss, step.loss, 0.01 * step.loss) << "step " << i + 1;
+    norm_error += std::abs(actual.steps.at(i).grad_norm / step.grad_norm - 1) /
+                  static_cast<double>(in_fp32.steps.size());
+  }
+  EXPECT_LT(norm_error, 0.05);
+  testing::Test::RecordProperty("norm_error", std::to_string(norm_error));
+  job.optimizer.lr = 0;
+  job.train.steps = 1;
+  const Weights initial = run(job).weights;
+  EXPECT_LT(distance(actual.weights, in_fp32.weights), 0.1 * distance(initial, in_fp32.weights));
 }
 
 void expect_same_bits(const Outcome& actual, const Outcome& expected) {

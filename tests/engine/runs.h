@@ -19,6 +19,7 @@ Weights read_weights(const std::filesystem::path& folder);
 struct Outcome : Observer {
   void fact(std::string_view topic, std::string_view text) override { facts[std::string(topic)] = text; }
   void notice(std::string_view text) override { notices.emplace_back(text); }
+  void failure(std::string_view text) override { ADD_FAILURE() << text; }
   void step_finished(const StepMetrics& metrics) override { steps.push_back(metrics); }
   void evaluated(int64_t step, const Evaluation& evaluation) override { evaluations[step] = evaluation; }
 
@@ -38,6 +39,11 @@ Outcome run(Job job, Device* device = nullptr);
 // Loss within 1e-5 relative, gradient norm within 1e-4, and weights within 1e-5, which is a thousandth of
 // what ten steps move them by.
 void expect_close(const Outcome& actual, const Outcome& expected);
+
+// Bounds: 1% in each loss, 5% in the gradient norm on average, and weights that end within a tenth of the
+// distance they travelled. These models' sharp attention makes a single step's norm too sensitive to bound:
+// PyTorch's own bf16 misses one by 10% (bf16_error in expected.json). `job` gives the initial weights.
+void expect_bf16_close(const Outcome& actual, const Outcome& in_fp32, Job job);
 
 void expect_same_bits(const Outcome& actual, const Outcome& expected);
 

@@ -191,14 +191,16 @@ Job deep_job() {
 TEST(Planning, ShrinksTheMicroBatchAndThenRecomputesToFitABudget) {
   Reporter reporter;
   Job job = deep_job();
-  const ModelInputs inputs(job, {}, reporter);
+  const Environment environment;
+  Ranks alone(nullptr, reporter);
+  const ModelInputs inputs(job, environment, reporter);
   const std::pair<int64_t, Recompute> expected[] = {{4, Recompute::none},
                                                     {2, Recompute::none},
                                                     {1, Recompute::none},
                                                     {1, Recompute::selective},
                                                     {1, Recompute::full}};
   for (const auto& choice : expected) {
-    const PreparedJob prepared(job, Purpose::train, inputs, {}, reporter);
+    const PreparedJob prepared(job, Purpose::train, inputs, environment, alone);
     EXPECT_EQ(std::pair(prepared.plan().micro_batch, prepared.plan().recompute), choice);
     job.memory.device = arena_bytes(prepared.plan().programs)[0] - 1;
   }
@@ -231,7 +233,8 @@ TEST(Prediction, PicksTheTokensThatTransformersPicks) {
     const Job job = reference_job(name);
     const Environment environment = {.cache_folder = folder.path()};
     const ModelInputs inputs(job, environment, reporter);
-    const PreparedJob prepared(job, Purpose::predict, inputs, environment, reporter);
+    Ranks alone(nullptr, reporter);
+    const PreparedJob prepared(job, Purpose::predict, inputs, environment, alone);
     const std::unique_ptr<Engine> engine = prepared.start(inputs.open_weights(reporter));
 
     Sequence sequence = {.tokens = preview_data(job, 1, environment, reporter).rows.at(0).document.input_ids};

@@ -10,76 +10,10 @@
 #include "core/json.h"
 #include "engine/job/keys.h"
 #include "launcher/job_file.h"
-#include "tests/launcher/process.h"
+#include "tests/launcher/command_fixture.h"
 
 namespace strata {
 namespace {
-
-namespace fs = std::filesystem;
-using Words = std::vector<std::string>;
-
-constexpr std::string_view kJob = R"(output: run
-device: cpu
-threads: 1
-model:
-  config: {model_type: llama, vocab_size: 257, hidden_size: 16, intermediate_size: 32, num_hidden_layers: 1,
-           num_attention_heads: 2, max_position_embeddings: 64}
-  tokenizer: bytes
-data: {train: rows.jsonl, eval: rows.jsonl, sequence_length: 32}
-train: {steps: 4, global_batch: 2, precision: fp32}
-optimizer: {lr: 1e-2}
-)";
-
-class Command : public testing::Test {
- protected:
-  Command() {
-    folder.write("job.yaml", kJob);
-    folder.write("rows.jsonl", "\xef\xbb\xbf{\"text\": \"abc\"}\r\n\r\n{\"text\": \"a cab \\u001b[2J\"}\r\n");
-  }
-
-  Process::Options options(const Words& arguments, const char* program = "strata") const {
-    Process::Options options{.arguments = {fs::path(STRATA_PROGRAMS) / program},
-                             .variables = {"HOME=" + folder.path().string(), "HF_HUB_OFFLINE=1"},
-                             .folder = folder.path()};
-    options.arguments.insert(options.arguments.end(), arguments.begin(), arguments.end());
-    if (const char* path = std::getenv("LD_LIBRARY_PATH"))
-      options.variables.push_back(fmt::format("LD_LIBRARY_PATH={}", path));
-    return options;
-  }
-
-  Outcome run(const Words& arguments) const { return Process(options(arguments)).wait(); }
-
-  // Standard output of a command that must succeed.
-  std::string succeed(const Words& arguments) const {
-    const Outcome outcome = run(arguments);
-    EXPECT_EQ(outcome.status, 0) << outcome.err;
-    return outcome.out;
-  }
-
-  // Whether the command exits 2 with this message, and leaves no run folder behind.
-  testing::AssertionResult refuses(const Words& arguments,
-                                   std::initializer_list<std::string_view> parts) const {
-    const Outcome outcome = run(arguments);
-    if (outcome.status != 2 || fs::exists(folder.path() / "run")) {
-      return testing::AssertionFailure() << "status " << outcome.status << ": " << outcome.err;
-    }
-    return mentions(outcome.err, parts);
-  }
-
-  std::string contents(const fs::path& name) const { return read_file(folder.path() / name, 1 << 24); }
-
-  std::vector<double> column(const fs::path& name, const char* field) const {
-    std::vector<double> values;
-    std::istringstream lines(contents(name));
-    for (std::string line; std::getline(lines, line);) {
-      const Json row = Json::parse(line, name.string());
-      values.push_back(row.find(field) != nullptr ? std::stod(row.find(field)->dump()) : std::nan(""));
-    }
-    return values;
-  }
-
-  TemporaryFolder folder;
-};
 
 TEST_F(Command, TrainsAndFillsTheRunFolder) {
   const std::string log = succeed({"train", "job.yaml"});
@@ -179,7 +113,7 @@ TEST_F(Command, GeneratesTextThatCannotCommandATerminal) {
 TEST_F(Command, RefusesBadKeys) {
   folder.write("misspelt.yaml", std::string(kJob) + "export:\n  at_edn: true\n");
   EXPECT_TRUE(refuses({"train", "misspelt.yaml"}, {"misspelt.yaml:12: ", "export.at_end?"}));
-  EXPECT_TRUE(refuses({"train", "job.yaml", "parallel.zero=3"}, {"parallel.zero", "ZeRO"}));
+  EXPECT_TRUE(refuses({"train", "job.yaml", "offload.optimizer=nvme"}, {"offload.optimizer", "offloading"}));
   EXPECT_TRUE(refuses({"train", "job.yaml", "output=null"}, {"job.yaml: output is missing"}));
   EXPECT_TRUE(refuses({"train", "absent\x1b.yaml"}, {"absent\\x1b.yaml: cannot read"}));
   const Outcome json = run({"eval", "job.yaml", "--json", "data.eval=absent.txt"});
@@ -237,19 +171,18 @@ TEST_F(Command, RefusesBadUsage) {
   EXPECT_TRUE(refuses({"data", "prepare", "job.yaml"}, {"does not support 'strata data prepare'"}));
 }
 
-TEST_F(Command, RefusesToBeOneOfSeveralRanks) {
+TEST_F(Command, RefusesRanksThatWereStartedApart) {
   const auto train_with = [&](const Words& variables) {
     Process::Options launched = options({"train", "job.yaml"});
     launched.variables.insert(launched.variables.end(), variables.begin(), variables.end());
     return Process(launched).wait();
   };
-  for (const Words& variables : std::vector<Words>{{"OMPI_COMM_WORLD_SIZE=4"},
-                                                   {"SLURM_STEP_NUM_TASKS=4"},
+  for (const Words& variables : std::vector<Words>{{"SLURM_STEP_NUM_TASKS=4"},
                                                    {"SLURM_NTASKS=4", "SLURM_STEP_ID=0"},
                                                    {"WORLD_SIZE=4", "LOCAL_RANK=0"}}) {
     const Outcome outcome = train_with(variables);
     EXPECT_EQ(outcome.status, 2);
-    EXPECT_TRUE(mentions(outcome.err, {"one of 4 ranks"}));
+    EXPECT_TRUE(mentions(outcome.err, {"started 4", "each is a job of one rank", "mpirun"}));
   }
   EXPECT_FALSE(fs::exists(folder.path() / "run"));
   EXPECT_EQ(train_with({"SLURM_NTASKS=4"}).status, 0);  // a batch script
@@ -275,7 +208,8 @@ TEST_F(Command, ConfigsThatNeedNoDownloadRunAStep) {
   for (const fs::directory_entry& entry : fs::directory_iterator(fs::absolute("configs"))) {
     if (entry.path().extension() != ".yaml" || !read_job(entry.path()).model.from.empty()) continue;
     const fs::path output = entry.path().stem();
-    succeed({"train", entry.path(), "train.steps=1", "device=cpu", "output=" + output.string()});
+    succeed({"train", entry.path(), "parallel.pipeline=1", "train.steps=1", "device=cpu",
+             "output=" + output.string()});
     EXPECT_NEAR(column(output / "metrics.jsonl", "loss").at(0), std::log(257), 0.5) << output;
     ++count;
   }

@@ -1,14 +1,3 @@
-find_package(MPI REQUIRED COMPONENTS C)
-
-# strata_mpi_test(NAME RANKS TARGET ARGUMENT...) runs a program under mpirun, as any user and on any number of
-# cores. Open MPI leaves memory unfreed, so leaks are not looked for.
-function(strata_mpi_test name ranks target)
-  add_test(NAME ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
-    COMMAND ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader
-            -np ${ranks} $<TARGET_FILE:${target}> ${ARGN})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 300 ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
-endfunction()
-
 # One suite, for every back end.
 add_library(communicator_suite OBJECT suite.cpp)
 target_compile_options(communicator_suite PRIVATE -O0)

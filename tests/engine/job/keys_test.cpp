@@ -111,22 +111,17 @@ TEST(JobKeys, RefuseValuesOutOfRange) {
 }
 
 TEST(JobKeys, MissingFeaturesCanBeTurnedOff) {
-  for (const auto& [key, text] : Pairs{{"parallel.data", "1"},
-                                       {"parallel.tensor", "1e0"},
-                                       {"parallel.zero", "0"},
-                                       {"parallel.sequence", "false"},
-                                       {"parallel.schedule", "1f1b"},
-                                       {"offload.optimizer", "device"},
+  for (const auto& [key, text] : Pairs{{"offload.optimizer", "device"},
                                        {"optimizer.state", "fp32"},
                                        {"checkpoint.every", "0"},
                                        {"checkpoint.every", "0s"},
                                        {"checkpoint.resume", "never"},
                                        {"checkpoint.keep", "3"},
                                        {"train.stop_after", "0"},
-                                       {"recovery.timeout", "off"},
                                        {"model.lora", "false"},
                                        {"model.lora.rank", "0"},
                                        {"parallel", "auto"},
+                                       {"parallel", "none"},
                                        {"offload", "none"}}) {
     Job job;
     set(job, key, text);
@@ -135,12 +130,7 @@ TEST(JobKeys, MissingFeaturesCanBeTurnedOff) {
 }
 
 TEST(JobKeys, MissingFeaturesAreRefusedByName) {
-  for (const auto& pair : Pairs{{"parallel.data", "2"},
-                                {"parallel.data", "0"},
-                                {"parallel.zero", "3"},
-                                {"parallel.sequence", "true"},
-                                {"parallel.schedule", "zero-bubble"},
-                                {"offload.optimizer", "host"},
+  for (const auto& pair : Pairs{{"offload.optimizer", "host"},
                                 {"offload.parameters", "nvme"},
                                 {"optimizer.state", "bf16"},
                                 {"checkpoint.every", "30m"},
@@ -148,7 +138,6 @@ TEST(JobKeys, MissingFeaturesAreRefusedByName) {
                                 {"checkpoint.resume", "runs/a"},
                                 {"train.stop_after", "400"},
                                 {"train.time_limit", "4h"},
-                                {"recovery.timeout", "10m"},
                                 {"model.freeze", "lm_head.*"},
                                 {"model.lora", "true"}}) {
     Job job;

@@ -1,0 +1,107 @@
+#pragma once
+
+// The processes of a job, and how they succeed or fail together.
+
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "core/error.h"
+#include "core/mpi/world.h"
+#include "core/reporter.h"
+
+namespace strata {
+
+// Marks an error that every rank throws at the same point, so that one can report it and all can end in
+// order.
+struct OnEveryRank {
+  virtual ~OnEveryRank() = default;
+};
+
+template <typename Base>
+struct Shared : Base, OnEveryRank {
+  using Base::Base;
+};
+
+// Methods that are marked "all" must be called by all ranks, in the same order.
+class Ranks {
+ public:
+  // All. A null `world` is this process alone. Keeps references to both.
+  Ranks(World* world, Reporter& reporter);
+
+  RankGroup& group() const { return world_ != nullptr ? world_->ranks() : *lone_; }
+  int rank() const { return group().rank(); }
+  int size() const { return group().size(); }
+  bool is_first() const { return rank() == 0; }
+  int local_rank() const { return world_ != nullptr ? world_->local_rank() : 0; }
+
+  int host_of(int rank) const { return hosts_[rank].number; }
+  std::string describe(int rank) const;  // "rank 3 on node7"
+
+  // For start-up. The first rank's reporter also gets the notices that only other ranks give.
+  Reporter& reporter() { return relay_; }
+
+  // All. Runs `work`, which does not communicate, and gives its result. If it throws on any rank, all throw a
+  // Shared error with that rank's message.
+  template <typename Work>
+  auto together(const Work& work) {
+    if constexpr (std::is_void_v<decltype(work())>) {
+      run_together(work);
+    } else {
+      std::optional<decltype(work())> result;
+      run_together([&] { result.emplace(work()); });
+      return *std::move(result);
+    }
+  }
+
+  // Runs `work`, in which others may be waiting for this rank. An error that they do not share goes to
+  // Reporter::failure and ends them all, without unwinding: a stream's destructor would wait for them.
+  void or_end_all(const std::function<void()>& work);
+
+  // All. Refuses the job unless every rank has the same `text`. The message has the first line that differs.
+  void expect_same(std::string_view topic, const std::string& text, std::string_view advice);
+
+  // All. Each rank's value.
+  template <typename Value>
+  std::vector<Value> share(const Value& own) {
+    static_assert(std::is_trivially_copyable_v<Value>);
+    std::vector<Value> values(size());
+    const auto texts = group().all_gather({reinterpret_cast<const char*>(&own), sizeof own});
+    for (int rank = 0; rank < size(); ++rank) std::memcpy(&values[rank], texts[rank].data(), sizeof own);
+    return values;
+  }
+
+ private:
+  struct Host {
+    int number = 0;
+    char name[68] = {};
+  };
+
+  struct Relay : Reporter {
+    explicit Relay(Reporter& target) : target(target) {}
+    void fact(std::string_view topic, std::string_view text) override { target.fact(topic, text); }
+    void notice(std::string_view text) override;
+    void waiting(std::string_view text) override { target.waiting(text); }
+    void failure(std::string_view text) override { target.failure(text); }
+    void progress(std::string_view task, int64_t done_bytes, int64_t total_bytes) override;
+
+    Reporter& target;
+    std::vector<std::string> notices;  // since the ranks last met
+  };
+
+  void run_together(const std::function<void()>& work);
+
+  World* world_;
+  std::unique_ptr<RankGroup> lone_;
+  Relay relay_;
+  std::vector<Host> hosts_;  // for each rank
+};
+
+// What to tell the user of an error.
+std::string explain(const std::exception& error);
+
+}  // namespace strata

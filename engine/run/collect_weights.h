@@ -1,0 +1,13 @@
+#pragma once
+
+#include <functional>
+
+#include "engine/run/engine.h"
+
+namespace strata {
+
+// Runs `use` on the first rank, with a function that reads any part of the master weights. The other ranks
+// answer its requests meanwhile, so none ever holds more than was asked for. All ranks call this.
+void collect_weights(Engine& engine, RankGroup& ranks, const std::function<void(const ReadParameter&)>& use);
+
+}  // namespace strata

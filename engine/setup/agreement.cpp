@@ -1,0 +1,95 @@
+#include "engine/setup/agreement.h"
+
+#include <chrono>
+#include <random>
+#include <thread>
+
+#include "core/file.h"
+#include "core/text.h"
+#include "data/hash.h"
+#include "engine/job/keys.h"
+
+namespace strata {
+namespace {
+
+constexpr size_t kShownDigits = 16;
+
+std::string short_digest(std::string_view bytes) {
+  return digest(bytes).substr(0, kShownDigits);
+}
+
+std::string digest_of_program() {
+  const std::filesystem::path path = "/proc/self/exe";
+  const auto bytes = static_cast<int64_t>(std::filesystem::file_size(path));
+  return digest_file(File::open(path), bytes, 1, [](int64_t /*done*/) {}).substr(0, kShownDigits);
+}
+
+// A network file system may take a moment to show another host's file.
+bool appears(const std::filesystem::path& path) {
+  for (int attempt = 0; attempt < 30; ++attempt) {
+    if (path_exists(path)) return true;
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
+  return false;
+}
+
+}  // namespace
+
+void agree_on_job(Ranks& ranks, const Job& job) {
+  if (ranks.size() == 1) return;
+  ranks.expect_same("the build of Strata", "checksum " + ranks.together(digest_of_program),
+                    "Install the same program on every host.");
+  std::string keys;
+  for (const JobKey& key : job_keys()) {
+    if (key.name != "threads" && key.section() != "memory")
+      keys += fmt::format("{}: {}\n", key.name, to_flow_yaml(key.type.write(job)));
+  }
+  ranks.expect_same("the job", keys, "Give every rank the same job file, overrides and working directory.");
+}
+
+void agree_on_model(Ranks& ranks, const Model& model) {
+  ranks.expect_same("the model's config", model.config.dump(1), "Copy the same model to every host.");
+}
+
+void agree_on_weights(Ranks& ranks, const Model& model, const WeightReader& weights) {
+  if (ranks.size() == 1) return;
+  const std::string samples = ranks.together([&] {
+    std::string bytes;
+    for (const Parameter& parameter : model.parameters()) {
+      if (parameter.stored_transposed) continue;
+      std::vector<float> values(std::min<int64_t>(parameter.elements(), 256));
+      weights.read(parameter, 0, values);
+      bytes.append(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float));
+    }
+    return bytes;
+  });
+  ranks.expect_same("the model's weights", "checksum " + short_digest(samples),
+                    "Copy the same model to every host.");
+}
+
+void agree_on_data(Ranks& ranks, std::string_view key, const Dataset& dataset) {
+  ranks.expect_same(
+      key, fmt::format("{} tokens, checksum {}", dataset.token_count(), short_digest(dataset.fingerprint())),
+      "Copy the same data and tokenizer to every host.");
+}
+
+void agree_on_folder(Ranks& ranks, const Job& job) {
+  if (ranks.size() == 1) return;
+  const std::filesystem::path sign =
+      job.output / fmt::format(".seen-{}", ranks.share(std::random_device()()).front());
+  ranks.together([&] {
+    if (ranks.is_first()) write_file_atomically(sign, "");
+  });
+  const std::vector<int> seen = ranks.share(appears(sign) ? 1 : 0);
+  std::error_code ignored;
+  if (ranks.is_first()) std::filesystem::remove(sign, ignored);
+  for (int rank = 0; rank < ranks.size(); ++rank) {
+    if (seen[rank] == 1) continue;
+    throw Shared<InputError>(
+        "{} is {}, but {} does not see the folder that {} made there. Use a file system that all hosts "
+        "share.",
+        job.locate("output"), quote(job.output.string()), ranks.describe(rank), ranks.describe(0));
+  }
+}
+
+}  // namespace strata

@@ -1,0 +1,26 @@
+#pragma once
+
+// Ranks that differ in what they run would hang, or train on in silence to a wrong result. All ranks call
+// each of these, and all get an InputError that names the hosts.
+
+#include <filesystem>
+
+#include "engine/ranks.h"
+#include "engine/setup/inputs.h"
+
+namespace strata {
+
+// The program, and every key but those that describe a rank's own hardware.
+void agree_on_job(Ranks& ranks, const Job& job);
+
+void agree_on_model(Ranks& ranks, const Model& model);
+
+// By a sample of each tensor.
+void agree_on_weights(Ranks& ranks, const Model& model, const WeightReader& weights);
+
+void agree_on_data(Ranks& ranks, std::string_view key, const Dataset& dataset);
+
+// The first rank has made the folder.
+void agree_on_folder(Ranks& ranks, const Job& job);
+
+}  // namespace strata

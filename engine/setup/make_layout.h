@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+
+#include "engine/job/job.h"
+#include "models/model.h"
+#include "parallel/layout.h"
+
+namespace strata {
+
+// What the job's `parallel` section means on this many ranks; the wave is settled later, with memory. Keys
+// left `auto` give data parallelism. A layout that does not fit the ranks or the model is an InputError that
+// names values that do. `job` has its sequence length resolved.
+Layout make_layout(const Job& job, const Model& model, int ranks);
+
+// Fills in the keys that were `auto`.
+void record_layout(const Layout& layout, Job::Parallel& keys);
+
+// "8 ranks: data 2 x tensor 2 x pipeline 2, ZeRO-1, ..."
+std::string describe(const Layout& layout, const Job::Parallel& keys);
+
+}  // namespace strata

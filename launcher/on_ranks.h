@@ -1,0 +1,27 @@
+#pragma once
+
+// Runs a command as one of the ranks that mpirun or srun started, or as the only one.
+
+#include <exception>
+#include <functional>
+
+#include "engine/environment.h"
+#include "engine/job/job.h"
+#include "engine/observer.h"
+
+namespace strata {
+
+constexpr int kFinished = 0;
+constexpr int kFailed = 1;
+constexpr int kBadInput = 2;
+
+using RankCommand = std::function<void(const Job& job, const Environment& environment, Observer& observer)>;
+
+// Gives the exit status. Only the first rank speaks to `observer`, and an error that all ranks share is
+// printed once. Any other error is printed by its rank, and ends them all.
+int run_on_ranks(const std::function<Job()>& read_job, Observer& observer, const RankCommand& command);
+
+// Prints the error, and gives its exit status.
+int report_error(const std::exception& error);
+
+}  // namespace strata

@@ -1,0 +1,22 @@
+#include "models/layers/tensor_parallel.h"
+
+#include "core/communicator.h"
+
+namespace strata::tensor_parallel {
+
+Activation declare_room(Region region, int64_t width, const TensorShare& share, ActivationLayout& layout) {
+  return layout.declare(region, share.splits_sequence ? width : 0);
+}
+
+void gather(const UnitContext& context, ConstTensor held, Tensor whole) {
+  if (context.tensor_group != nullptr && held.rows < whole.rows)
+    context.tensor_group->all_gather(held, whole, *context.stream);
+}
+
+void sum(const UnitContext& context, Tensor partial, Tensor held) {
+  if (context.tensor_group == nullptr) return;
+  if (held.rows < partial.rows) return context.tensor_group->reduce_scatter(partial, held, *context.stream);
+  context.tensor_group->all_reduce(partial, Reduction::sum, *context.stream);
+}
+
+}  // namespace strata::tensor_parallel

@@ -1,0 +1,68 @@
+#pragma once
+
+// Who computes, and who stores.
+
+#include <cstdint>
+#include <vector>
+
+#include "core/unit_cost.h"
+#include "parallel/order.h"
+
+namespace strata {
+
+// Ranks that run the same units. Each `tensor` of them in a row are a replica. A rank is in one stage.
+struct Stage {
+  std::vector<int> ranks = {0};
+  int tensor = 1;
+  std::vector<int64_t> batch_shares = {1};  // for each replica: its ratio of the micro-batches
+
+  // Each `shard_group` replicas in a row cut one copy of the state among them, in the ratios of their ranks'
+  // state_shares. Those repeat from one such group to the next.
+  int shard_group = 1;
+  std::vector<int64_t> state_shares = {1};
+
+  int replicas() const { return static_cast<int>(ranks.size()) / tensor; }
+  int copies() const { return replicas() / shard_group; }
+  int rank_at(int replica, int tensor_index) const { return ranks[replica * tensor + tensor_index]; }
+};
+
+// Units [first_unit, end_unit).
+struct Segment {
+  int first_unit = 0;
+  int end_unit = 0;
+};
+
+struct Layout {
+  std::vector<Stage> stages = {Stage()};
+  std::vector<Segment> segments;  // in the model's order, and dealt to the stages in rotation
+  Order order = Order::one_f_one_b;
+  int wave = 1;                  // in layer-major order: the most micro-batches of a replica in a wave
+  bool splits_sequence = false;  // ranks of a replica hold only their own tokens between sublayers
+
+  // Optimizer state is always cut within a shard group. ZeRO-2 adds the first of these, and ZeRO-3 both.
+  bool shards_gradients = false;
+  bool shards_weights = false;
+
+  int stage_count() const { return static_cast<int>(stages.size()); }
+  int segment_count() const { return static_cast<int>(segments.size()); }
+  int stage_of(int segment) const { return segment % stage_count(); }
+  int rank_count() const;
+};
+
+// In the next three, `units` are the embedding, the blocks and the head, and each stage has `virtual_stages`
+// segments.
+
+// Each segment needs a unit, so a stage needs this many blocks.
+int fewest_blocks(int stage, int stages, int virtual_stages);
+
+// How many blocks each stage takes, so that the costliest stage costs least. There are enough blocks.
+std::vector<int> balance_stages(const std::vector<UnitCost>& units, int stages, int virtual_stages);
+
+// Cuts each stage's blocks into segments, as evenly as their costs allow.
+std::vector<Segment> cut_segments(const std::vector<UnitCost>& units, const std::vector<int>& stage_blocks,
+                                  int virtual_stages);
+
+// The replica that takes each micro-batch: always the one that would be done with it first.
+std::vector<int> deal_micro_batches(const Stage& stage, int micro_batches);
+
+}  // namespace strata

@@ -1,0 +1,87 @@
+#include <utility>
+
+#include "parallel/passes/insertions.h"
+#include "parallel/passes/passes.h"
+
+namespace strata {
+namespace {
+
+// The actions that add to one whole slab of gradients: all of the step's or, where the gradient is scattered,
+// those of one visit of a unit. Idle ones count.
+using Window = std::vector<size_t>;
+
+// For each group, in the order they end.
+std::vector<std::vector<Window>> find_windows(const Program& program, const Seat& seat) {
+  std::vector<std::vector<Window>> windows(seat.plan().group_count());
+  for (size_t index = 0; index < program.actions.size(); ++index) {
+    const Action& action = program.actions[index];
+    if (!action.runs_unit()) continue;
+    for (const int group : seat.model().units[action.unit].groups) {
+      if (!action.computes_gradient_of(seat.model().groups[group].kind)) continue;
+      std::vector<Window>& own = windows[group];
+      const Action* last = own.empty() ? nullptr : &program.actions[own.back().back()];
+      const bool same_visit = last != nullptr && last->visit == action.visit && last->unit == action.unit;
+      if (last == nullptr || (seat.placement(group).scatters_gradient && !same_visit)) own.emplace_back();
+      own.back().push_back(index);
+    }
+  }
+  return windows;
+}
+
+Action local_action(ActionKind kind, int group, BufferId target, Access access,
+                    std::optional<Range> part = {}) {
+  Action action = {.kind = kind, .group = group};
+  bind(action, Role::target, target, access, part);
+  return action;
+}
+
+// The first use overwrites the slab, which saves filling it with zeros.
+void fill(Program& program, Insertions& insertions, int group, const Window& window, BufferId slab) {
+  bool first = true;
+  for (const size_t index : window) {
+    if (program.actions[index].is_idle()) continue;
+    if (first && !program.buffers[slab].persistent)
+      insertions.before(index, local_action(ActionKind::clear_gaps, group, slab, Access::write));
+    bind(program.actions[index], Role::gradient, slab,
+         std::exchange(first, false) ? Access::write : Access::update);
+  }
+  if (first) insertions.after(window.back(), local_action(ActionKind::clear, group, slab, Access::write));
+}
+
+}  // namespace
+
+Program add_gradients(Program program, const Seat& seat) {
+  const std::vector<std::vector<Window>> windows = find_windows(program, seat);
+  Insertions insertions;
+  for (int group = 0; group < seat.plan().group_count(); ++group) {
+    const Placement& placement = seat.placement(group);
+    const BufferId kept = program.state.groups[group].gradient;
+    for (const Window& window : windows[group]) {
+      const BufferId slab =
+          placement.scatters_gradient
+              ? program.add(part_of_group(Role::gradient, group, DType::f32, {0, placement.elements}))
+              : kept;
+      fill(program, insertions, group, window, slab);
+      if (!placement.sharded()) continue;
+
+      // The sum so far rides along in this rank's own part, so compute never waits for the reduction.
+      if (&window != &windows[group].front() && !placement.shard.empty()) {
+        Action add = local_action(ActionKind::add, group, slab, Access::update, placement.shard);
+        bind(add, Role::source, kept, Access::read);
+        insertions.after(window.back(), std::move(add));
+      }
+      Action scatter = team_action(ActionKind::reduce_scatter, Team::sharers, group);
+      bind(scatter, Role::source, slab, Access::read);
+      bind(scatter, Role::target, kept, slab == kept ? Access::update : Access::write, placement.shard);
+      insertions.after(window.back(), std::move(scatter));
+    }
+
+    if (windows[group].empty() || !placement.has_copies || placement.shard.empty()) continue;
+    Action sum = team_action(ActionKind::all_reduce, placement.copies, group);
+    bind(sum, Role::target, kept, Access::update, placement.shard);
+    insertions.after(windows[group].back().back(), std::move(sum));
+  }
+  return insertions.into(std::move(program));
+}
+
+}  // namespace strata

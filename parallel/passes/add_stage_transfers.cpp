@@ -1,0 +1,67 @@
+#include <map>
+
+#include "parallel/passes/insertions.h"
+#include "parallel/passes/passes.h"
+
+namespace strata {
+namespace {
+
+// Which elements of a [tokens, width] matrix go from a rank of one replica to a rank of another, given their
+// tensor degrees and indices.
+Range passed(int64_t elements, bool splits_sequence, std::pair<int, int> from, std::pair<int, int> to) {
+  if (splits_sequence)
+    return overlap(part_of(elements, from.first, from.second), part_of(elements, to.first, to.second));
+  return {0, to.second % from.first == from.second ? elements : 0};
+}
+
+// Binds a message for each rank of the other replica that has some of the buffer to give or take.
+void add_messages(Action& exchange, const Seat& seat, BufferId id, const Buffer& buffer, bool sends,
+                  const Stage& other, int replica) {
+  const bool split = seat.layout().splits_sequence;
+  const int64_t elements = buffer.elements().count * (split ? seat.stage().tensor : 1);
+  const std::pair own(seat.stage().tensor, seat.tensor_index());
+  for (int index = 0; index < other.tensor; ++index) {
+    const std::pair peer(other.tensor, index);
+    const Range part = sends ? passed(elements, split, own, peer) : passed(elements, split, peer, own);
+    bind_message(exchange, id, part, other.rank_at(replica, index), sends);
+  }
+}
+
+}  // namespace
+
+Program add_stage_transfers(Program program, const Seat& seat, const Schedule& schedule) {
+  const Layout& layout = seat.layout();
+  if (layout.stage_count() == 1) return program;
+  std::map<int, int> segment_after;  // the last unit of each segment
+  for (int segment = 1; segment < layout.segment_count(); ++segment)
+    segment_after[layout.segments[segment].first_unit - 1] = segment;
+
+  // Transfers of one time form one action, so that opposing ones advance together.
+  std::map<int64_t, Action> exchanges;
+  for (BufferId id = 0; id < std::ssize(program.buffers); ++id) {
+    const Buffer& buffer = program.buffers[id];
+    const bool forward = buffer.role == Role::output;
+    const auto border = segment_after.find(buffer.owner);
+    if ((!forward && buffer.role != Role::d_output) || border == segment_after.end()) continue;
+    const int from = border->second - (forward ? 1 : 0), to = border->second - (forward ? 0 : 1);
+    const bool sends = layout.stage_of(from) == seat.stage_number();
+    const int other = layout.stage_of(sends ? to : from);
+    const int64_t time = (forward ? schedule.forward_end : schedule.backward_end)[from][buffer.micro_batch];
+    Action& exchange =
+        exchanges.try_emplace(time, team_action(ActionKind::exchange, Team::everyone)).first->second;
+    add_messages(exchange, seat, id, buffer, sends, layout.stages[other],
+                 schedule.stages[other].replica_of[buffer.micro_batch]);
+  }
+
+  // Each comes after the tasks that have ended by its time, so a receive is posted while the rank is still
+  // busy.
+  Insertions insertions;
+  size_t index = 0;
+  for (auto& [time, exchange] : exchanges) {
+    while (index < program.actions.size() && program.actions[index].time <= time) ++index;
+    if (!exchange.bindings.empty()) insertions.before(index, std::move(exchange));
+  }
+  return insertions.into(std::move(program));
+}
+
+}  // namespace strata

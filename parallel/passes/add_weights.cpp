@@ -1,0 +1,63 @@
+#include <utility>
+
+#include "parallel/passes/insertions.h"
+#include "parallel/passes/passes.h"
+
+namespace strata {
+namespace {
+
+// `whole` may be the buffer that holds the shard.
+Action gather(const Program& program, const Seat& seat, int group, BufferId whole) {
+  const BufferId kept = program.state.groups[group].weights;
+  Action action = team_action(ActionKind::gather, Team::sharers, group);
+  bind(action, Role::source, kept, Access::read, seat.placement(group).shard);
+  bind(action, Role::target, whole, whole == kept ? Access::update : Access::write);
+  return action;
+}
+
+}  // namespace
+
+Program add_weights(Program program, const Seat& seat) {
+  const int groups = seat.plan().group_count();
+  // Weights that are kept whole but updated in shards are gathered once, after the update.
+  std::vector<bool> outdated(groups);
+  for (int group = 0; group < groups; ++group) {
+    const Placement& placement = seat.placement(group);
+    outdated[group] = updates(program.kind) && placement.sharded() && !placement.gathers_weights;
+  }
+
+  Insertions insertions;
+  std::vector<int> last_visit(seat.plan().unit_count(), -1);
+  std::vector<std::vector<BufferId>> bound(
+      seat.plan().unit_count());   // in that visit, for each of its groups
+  std::optional<size_t> previous;  // the action that opened the visit of the unit before
+  for (size_t index = 0; index < program.actions.size(); ++index) {
+    Action& action = program.actions[index];
+    if (!action.reads_weights()) continue;
+    if (std::exchange(last_visit[action.unit], action.visit) != action.visit) {
+      bound[action.unit].clear();
+      for (const int group : seat.model().units[action.unit].groups) {
+        const Placement& placement = seat.placement(group);
+        const BufferId whole =
+            placement.gathers_weights
+                ? program.add(part_of_group(Role::weights, group, seat.plan().dtype, {0, placement.elements}))
+                : program.state.groups[group].weights;
+        if (placement.gathers_weights || outdated[group])
+          insertions.before(previous.value_or(index), gather(program, seat, group, whole));
+        outdated[group] = false;
+        bound[action.unit].push_back(whole);
+      }
+      previous = index;
+    }
+    for (const BufferId whole : bound[action.unit]) bind(action, Role::weights, whole, Access::read);
+  }
+
+  for (int group = 0; group < groups; ++group) {
+    if (outdated[group])
+      insertions.before(program.actions.size(),
+                        gather(program, seat, group, program.state.groups[group].weights));
+  }
+  return insertions.into(std::move(program));
+}
+
+}  // namespace strata

@@ -1,0 +1,152 @@
+#include <map>
+
+#include "parallel/verifier/verify.h"
+
+namespace strata {
+namespace {
+
+void check_parts(const Program& program, const Action& action) {
+  if (action.team && action.stream != stream_of(*action.team))
+    throw program_fault(program, action, "is not on its team's stream");
+  for (const Binding& binding : action.bindings) {
+    const Buffer& buffer = program.buffers[binding.buffer];
+    if (binding.part && overlap(*binding.part, buffer.elements()) != *binding.part)
+      throw program_fault(program, action, fmt::format("reaches outside {}", to_text(buffer)));
+  }
+}
+
+void check_activations(const Program& program, const Action& action) {
+  const auto expect = [&](bool needed, Role role, Role content, int unit) {
+    const Binding* binding = action.find(role);
+    const Buffer* buffer = binding == nullptr ? nullptr : &program.buffers[binding->buffer];
+    if (buffer == nullptr
+            ? needed
+            : buffer->role != content || buffer->owner != unit || buffer->micro_batch != action.micro_batch) {
+      throw program_fault(
+          program, action,
+          "lacks " + to_text(Buffer{.role = content, .owner = unit, .micro_batch = action.micro_batch}));
+    }
+  };
+  const bool backward =
+      action.kind == ActionKind::backward_input || action.kind == ActionKind::backward_weights;
+  expect(action.reads_weights() && action.unit > 0, Role::input, Role::output, action.unit - 1);
+  expect(backward, Role::d_output, Role::d_output, action.unit);
+  expect(false, Role::d_input, Role::d_output, action.unit - 1);
+  for (const Role role : {Role::output, Role::kept, Role::cheap, Role::pending})
+    expect(false, role, role, action.unit);
+}
+
+// The messages of one exchange fill their buffer. State has padding, which stays as it is.
+void check_receives(const Program& program, const Action& action, const Seat& seat) {
+  std::map<BufferId, std::vector<Range>> received;
+  for (const Binding& binding : action.bindings) {
+    if (binding.role == Role::target) received[binding.buffer].push_back(program.part_of(binding));
+  }
+  for (auto& [id, parts] : received) {
+    Range wanted = program.buffers[id].elements();
+    if (action.group >= 0) {
+      wanted = overlap(seat.placement(action.group).shard,
+                       {0, tied_elements(seat.stage(), seat.tensor_index(), seat.model()).count});
+    }
+    if (!tile(std::move(parts), wanted))
+      throw program_fault(program, action, fmt::format("does not fill {}", to_text(program.buffers[id])));
+  }
+}
+
+// Follows how new each buffer of weights is.
+class Weights {
+ public:
+  Weights(const Program& program, const Seat& seat)
+      : program_(program), seat_(seat), ages_(program.buffers.size(), Age::old) {
+    for (int group = 0; group < seat.plan().group_count(); ++group) {
+      const Placement& placement = seat.placement(group);
+      const int64_t filled = placement.tie == Placement::Tie::borrows
+                                 ? tied_elements(seat.stage(), seat.tensor_index(), seat.model()).count
+                                 : placement.elements;
+      if (kept(group) == kNoBuffer) continue;
+      if (!updates(program.kind)) {
+        ages_[kept(group)] = Age::all_new;
+      } else if (overlap(placement.shard, {0, filled}).empty()) {
+        renew_shard(group);
+      }
+    }
+  }
+
+  void follow(const Action& action) {
+    const Binding* source = action.find(Role::source);
+    const Binding* target = action.find(Role::target);
+    const bool passes_weights = action.kind == ActionKind::exchange &&
+                                program_.buffers[action.bindings.at(0).buffer].role == Role::weights;
+    if (action.kind == ActionKind::update || (passes_weights && target != nullptr)) {
+      if (ages_[kept(action.group)] != Age::old)
+        throw program_fault(program_, action, "updates a shard again");
+      for (const Binding& binding : action.bindings)
+        expect_shard(action, passes_weights ? nullptr : &binding);
+      renew_shard(action.group);
+    } else if (action.kind == ActionKind::gather || passes_weights) {
+      if (kept(action.group) != kNoBuffer && ages_[kept(action.group)] == Age::old)
+        throw program_fault(program_, action, "sends weights before their update");
+      if (passes_weights) return;
+      if (source == nullptr ? !seat_.placement(action.group).shard.empty()
+                            : source->buffer != kept(action.group))
+        throw program_fault(program_, action, "does not send the rank's shard");
+      expect_shard(action, source);
+      if (target != nullptr && program_.buffers[target->buffer].owner == action.group)
+        ages_[target->buffer] = Age::all_new;
+    } else if (action.reads_weights()) {
+      for (const int group : seat_.model().units.at(action.unit).groups) expect_whole(action, group);
+    }
+  }
+
+  void finish() const {
+    for (int group = 0; group < seat_.plan().group_count(); ++group) {
+      if (kept(group) != kNoBuffer && ages_[kept(group)] != Age::all_new)
+        throw program_fault(program_,
+                            fmt::format("the update does not reach the weights of group {}", group));
+    }
+  }
+
+ private:
+  enum class Age : uint8_t { old, shard_new, all_new };
+
+  BufferId kept(int group) const { return program_.state.groups.at(group).weights; }
+
+  void renew_shard(int group) {
+    const Placement& placement = seat_.placement(group);
+    ages_[kept(group)] = placement.sharded() && !placement.gathers_weights ? Age::shard_new : Age::all_new;
+  }
+
+  void expect_shard(const Action& action, const Binding* binding) const {
+    if (binding != nullptr && (program_.buffers[binding->buffer].owner != action.group ||
+                               program_.part_of(*binding) != seat_.placement(action.group).shard)) {
+      throw program_fault(program_, action, "is not bound to the rank's shard");
+    }
+  }
+
+  void expect_whole(const Action& action, int group) const {
+    const Binding* binding = program_.find(action, Role::weights, group);
+    if (binding == nullptr || ages_[binding->buffer] != Age::all_new ||
+        program_.part_of(*binding) != Range{0, seat_.placement(group).elements})
+      throw program_fault(program_, action,
+                          fmt::format("lacks the whole, updated weights of group {}", group));
+  }
+
+  const Program& program_;
+  const Seat& seat_;
+  std::vector<Age> ages_;
+};
+
+}  // namespace
+
+void verify_flow(const Program& program, const Seat& seat) {
+  Weights weights(program, seat);
+  for (const Action& action : program.actions) {
+    check_parts(program, action);
+    if (action.runs_unit()) check_activations(program, action);
+    if (action.kind == ActionKind::exchange) check_receives(program, action, seat);
+    weights.follow(action);
+  }
+  weights.finish();
+}
+
+}  // namespace strata

@@ -1,0 +1,16 @@
+add_executable(ranks_test layouts_test.cpp rank_runs.cpp resources_test.cpp)
+target_compile_options(ranks_test PRIVATE -O0)
+target_link_libraries(ranks_test PRIVATE strata_test_runs strata_launcher strata_mpi)
+
+strata_mpi_test(ranks 8 ranks_test)
+set_tests_properties(ranks PROPERTIES TIMEOUT 900)
+
+if(STRATA_SANITIZERS)
+  strata_mpi_test(ranks_core 4 ranks_test --gtest_filter=*Core*)
+endif()
+
+if(TARGET strata_nccl_emulated)
+  add_dependencies(ranks_test strata_cuda_emulated)
+  strata_mpi_test(ranks_emulated 4 ranks_test emulated --gtest_filter=*Core*)
+  set_property(TEST ranks_emulated APPEND PROPERTY ENVIRONMENT STRATA_EMULATOR_SEED=5)
+endif()

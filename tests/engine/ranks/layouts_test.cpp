@@ -1,0 +1,187 @@
+// Every kind of layout against one process, which the parity test holds to transformers.
+
+#include <map>
+
+#include "data/hash.h"
+#include "engine/setup/prepared_job.h"
+#include "tests/engine/ranks/rank_runs.h"
+
+namespace strata {
+namespace {
+
+struct Case {
+  std::string name;
+  int ranks;
+  std::string model;
+  std::string layout;     // members of `parallel`
+  std::string how = "";   // other keys of this run alone
+  std::string what = "";  // keys that the one process has too
+};
+
+void PrintTo(const Case& layout, std::ostream* out) {
+  *out << layout.model << " on " << layout.ranks << " ranks: " << layout.layout;
+}
+
+const std::string kOne = "train.micro_batch: 1";
+const std::string kShortLastStep = "train: {steps: auto, epochs: 3}, train.global_batch: 13";
+
+// Names that start with Core also run on emulated CUDA and under ThreadSanitizer.
+const Case kCases[] = {
+    // Data parallelism and ZeRO.
+    {"CoreData", 2, "gpt2", ""},
+    {"DataWithUnequalParts", 5, "deep_llama", "", kOne},
+    {"DataWithAShortLastStep", 4, "qwen3", "zero: 3", "", kShortLastStep},
+    {"DataWithPacking", 3, "mistral", "zero: 1", "", "data: {packing: true, shuffle: true}"},
+    {"Zero1", 4, "deep_gpt2", "zero: 1", kOne},
+    {"Zero2", 3, "deep_llama", "zero: 2, schedule: 1f1b", kOne},
+    {"Zero2InWaves", 2, "deep_qwen3", "zero: 2, wave: 4", kOne},
+    {"CoreZero3", 3, "gpt2", "zero: 3, wave: 2", kOne},
+    {"Zero3Recomputed", 2, "deep_qwen3", "zero: 3, schedule: 1f1b",
+     "train.micro_batch: 2, offload.recompute: full"},
+    {"Zero3OnEight", 8, "deep_llama", "zero: 3"},
+    {"HierarchicalZero1", 4, "llama3", "zero: 1, shard_group: 2"},
+    {"HierarchicalZero3", 6, "deep_gpt2", "zero: 3, shard_group: 3, wave: 1", kOne},
+    {"LayerMajorAlone", 1, "deep_gpt2", "schedule: layer-major, wave: 5", kOne},
+    // Tensor parallelism.
+    {"CoreTensor", 2, "qwen3", "tensor: 2, sequence: false"},
+    {"CoreTensorSequence", 3, "gpt2", "tensor: 3", "train.micro_batch: 5"},
+    {"TensorWithBiases", 3, "deep_llama", "tensor: 3, sequence: false", "offload.recompute: full"},
+    {"TensorSequenceRecomputed", 4, "deep_gpt2", "tensor: 4", "offload.recompute: selective"},
+    {"TensorOnEight", 8, "deep_qwen3", "tensor: 8", "offload.recompute: full"},
+    // Pipelines.
+    {"CorePipeline", 2, "gpt2", "pipeline: 2"},
+    {"PipelineUntied", 4, "deep_llama", "pipeline: 4"},
+    {"PipelineOfSingleUnits", 8, "deep_qwen3", "pipeline: 8", "train.micro_batch: 4"},
+    {"Interleaved", 2, "deep_gpt2", "pipeline: 2, virtual_stages: 3"},
+    {"InterleavedWithARemainder", 3, "deep_llama", "pipeline: 3, schedule: interleaved", "", kShortLastStep},
+    {"ZeroBubble", 4, "deep_qwen3", "pipeline: 4, schedule: zero-bubble", "offload.recompute: selective"},
+    {"LayerMajorPipeline", 3, "deep_gpt2", "pipeline: 3, schedule: layer-major, wave: 5"},
+    // Pairs.
+    {"DataTensor", 4, "deep_llama", "tensor: 2"},
+    {"Zero3Tensor", 6, "deep_gpt2", "tensor: 2, zero: 3, sequence: false, wave: 2", kOne},
+    {"DataPipeline", 4, "deep_qwen3", "pipeline: 2"},
+    {"Zero1Interleaved", 4, "deep_gpt2", "pipeline: 2, zero: 1, schedule: interleaved"},
+    {"CoreZero2ZeroBubble", 4, "qwen3", "pipeline: 2, zero: 2, schedule: zero-bubble"},
+    {"Zero3Pipeline", 6, "deep_gpt2", "pipeline: 3, zero: 3, schedule: 1f1b"},
+    {"Zero3ZeroBubble", 4, "deep_llama", "pipeline: 2, zero: 3, schedule: zero-bubble",
+     "offload.recompute: full"},
+    {"TensorPipeline", 6, "deep_gpt2", "tensor: 3, pipeline: 2"},
+    {"TensorZeroBubble", 4, "deep_qwen3", "tensor: 2, pipeline: 2, sequence: false, schedule: zero-bubble"},
+    // All three.
+    {"AllThree", 8, "deep_llama", "data: 2, tensor: 2, pipeline: 2"},
+    {"AllThreeZero1", 8, "deep_gpt2", "tensor: 2, pipeline: 2, zero: 1, schedule: interleaved"},
+    {"AllThreeZero3", 8, "deep_qwen3", "tensor: 2, pipeline: 2, zero: 3", "", kShortLastStep},
+    // Uneven ones.
+    {"UnevenBatch", 2, "llama2", "stages: [{ranks: [0, 1], batch_shares: [3, 1]}]", "",
+     "train.global_batch: 8"},
+    {"UnevenState", 3, "deep_gpt2",
+     "stages: [{ranks: [2, 0, 1], batch_shares: [0.5, 0.25, 0], state_shares: [0, 1, 4]}]", kOne},
+    {"UnevenZero1", 4, "deep_qwen3",
+     "zero: 1, shard_group: 2, stages: [{ranks: [0, 1, 2, 3], state_shares: [0, 1, 0, 1]}]"},
+    {"CoreUnevenStages", 4, "qwen3",
+     "stages: [{layers: 1, ranks: [0, 1], batch_shares: [3, 1], state_shares: [1, 2]}, {layers: 1, ranks: "
+     "[2, 3], tensor: 2}]"},
+    {"UnevenDegrees", 8, "deep_gpt2",
+     "zero: 2, schedule: 1f1b, stages: [{layers: 4, ranks: [4, 5, 6, 7], tensor: 2}, {layers: 2, ranks: "
+     "[0]}, {layers: 0, ranks: [1, 2, 3], tensor: 3}]"},
+    {"UnevenWithoutSequence", 7, "deep_llama",
+     "sequence: false, schedule: zero-bubble, stages: [{layers: 1, ranks: [0, 1, 2], tensor: 3}, {layers: 5, "
+     "ranks: [3, 4, 5, 6], tensor: 2, batch_shares: [1, 2]}]"},
+    {"UnevenInterleaved", 5, "deep_qwen3",
+     "zero: 1, virtual_stages: 2, stages: [{ranks: [0, 1]}, {ranks: [2, 3, 4], state_shares: [5, 0, 1]}]"},
+};
+
+const Outcome& one_process(const Case& layout) {
+  static std::map<std::string, Outcome> known;
+  const auto [entry, is_new] = known.try_emplace(layout.model + layout.what);
+  if (is_new) entry->second = run(job_with(layout.model, layout.what));
+  return entry->second;
+}
+
+class EveryLayout : public testing::TestWithParam<Case> {};
+
+TEST_P(EveryLayout, MatchesOneProcess) {
+  const Case& layout = GetParam();
+  ASSERT_LE(layout.ranks, started_ranks());
+  std::string keys = "parallel: {" + layout.layout + "}";
+  for (const std::string& more : {layout.how, layout.what}) keys += more.empty() ? "" : ", " + more;
+  on_ranks(layout.ranks, [&](Site& site) {
+    const Outcome outcome = run_at(site, job_with(layout.model, keys));
+    if (outcome.weights.empty()) return;
+    const Outcome& expected = one_process(layout);
+    expect_close(outcome, expected);
+    EXPECT_GT(expected.steps.front().grad_norm, 1) << "so that clipping is tested";
+    for (const auto& [step, evaluation] : expected.evaluations)
+      EXPECT_NEAR(outcome.evaluations.at(step).loss, evaluation.loss, 1e-5 * evaluation.loss);
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Layouts, EveryLayout, testing::ValuesIn(kCases),
+                         [](const auto& info) { return info.param.name; });
+
+const std::string kMixed =
+    "train.precision: bf16, parallel: {tensor: 2, zero: 3, wave: 2}, train.micro_batch: 2";
+
+TEST(CoreBits, DependNeitherOnTimingNorOnRecomputation) {
+  std::vector<Outcome> outcomes;
+  for (const std::string recompute : {"none", "full"}) {
+    on_ranks(4, [&](Site& site) {
+      outcomes.push_back(run_at(site, job_with("qwen3", kMixed + ", offload.recompute: " + recompute)));
+    });
+  }
+  if (!outcomes.empty() && !outcomes[0].weights.empty()) expect_same_bits(outcomes[1], outcomes[0]);
+}
+
+TEST(Bf16, TracksOneProcessInFp32) {
+  on_ranks(8, [&](Site& site) {
+    const Outcome outcome = run_at(site, job_with("deep_qwen3", kMixed + ", parallel.pipeline: 2"));
+    if (outcome.weights.empty()) return;
+    expect_bf16_close(outcome, one_process({.model = "deep_qwen3"}), job_with("deep_qwen3"));
+  });
+}
+
+TEST(ReplicatedWeights, StayEqualToTheBit) {
+  for (const std::string sequence : {"true", "false"}) {
+    on_ranks(4, [&](Site& site) {
+      Reporter reporter;
+      Ranks ranks(site.environment.world, reporter);
+      const Job job = job_with("deep_qwen3", kMixed + ", parallel.sequence: " + sequence);
+      const ModelInputs inputs(job, site.environment, reporter);
+      const PreparedJob prepared(job, Purpose::train, inputs, site.environment, ranks);
+      const auto samples = prepared.open_samples(Samples::Part::train);
+      const auto engine = prepared.start({});
+      for (int step = 0; step < 4; ++step) engine->step(samples->read(12 * step, 12), job.optimizer, 1e-2);
+      engine->finish_updates();
+
+      std::vector<float> norms;
+      for (const Parameter& parameter : inputs.model().parameters()) {
+        if (parameter.name.find("norm") == std::string::npos) continue;
+        engine->read({parameter.name, {0, parameter.elements()}, /*any_copy=*/true},
+                     [&](int64_t /*first*/, std::span<const float> values) {
+                       norms.insert(norms.end(), values.begin(), values.end());
+                     });
+      }
+      EXPECT_EQ(norms.size(), 6 * (2 * 20 + 2 * 4) + 20);
+      EXPECT_EQ(std::count(norms.begin(), norms.end(), 1.0F), 0);
+      EXPECT_NO_THROW(ranks.expect_same(
+          "norms", digest({reinterpret_cast<const char*>(norms.data()), 4 * norms.size()}), ""));
+    });
+  }
+}
+
+TEST(BadStep, IsSkippedOnEveryRank) {
+  on_ranks(4, [&](Site& site) {
+    const Job job = job_with("deep_gpt2",
+                             "parallel: {pipeline: 2, zero: 2}, optimizer: {lr: 1e30, clip_norm: 0}, "
+                             "recovery.max_skipped_steps: 3");
+    try {
+      run_at(site, job);
+      ADD_FAILURE() << "It finished.";
+    } catch (const Shared<Error>& error) {
+      EXPECT_TRUE(mentions(error.what(), {"stops at step 4", "3 steps in a row"}));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace strata

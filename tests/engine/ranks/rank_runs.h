@@ -1,0 +1,34 @@
+#pragma once
+
+// Training runs on some of the ranks that mpirun started this test with. All ranks make the same calls.
+
+#include <atomic>
+#include <functional>
+#include <string>
+
+#include "engine/ranks.h"
+#include "tests/engine/runs.h"
+
+namespace strata {
+
+int started_ranks();
+
+// What one rank of a run has to itself.
+struct Site {
+  Environment environment;           // its world is the run's ranks
+  std::filesystem::path folder;      // which they share
+  std::atomic<int64_t>& bytes_sent;  // by this rank so far, counted where they are handed to MPI
+};
+
+// Calls `work` on the first `ranks` ranks. On the CPU, streams pause at random and new memory holds NaN.
+void on_ranks(int ranks, const std::function<void(Site&)>& work);
+
+// Ten steps of twelve rows of unequal length, with the held-out loss. `model` is a folder of
+// tests/references, or one of deep_gpt2, deep_llama and deep_qwen3, which have six layers. `keys` is YAML
+// that overrides the rest.
+Job job_with(const std::string& model, const std::string& keys = "");
+
+// Only the first rank gets the weights.
+Outcome run_at(Site& site, Job job);
+
+}  // namespace strata

@@ -1,0 +1,36 @@
+#pragma once
+
+// Plans of made-up models.
+
+#include <functional>
+#include <vector>
+
+#include "parallel/compile.h"
+
+namespace strata {
+
+constexpr int64_t kMiB = 1 << 20;
+
+struct Shape {
+  int data = 1, tensor = 1, pipeline = 1;
+  int zero = 0;
+  Order order = Order::one_f_one_b;
+  int virtual_stages = 1;
+  int wave = 1;
+  int blocks = 2;
+  int micro_batches = 3;
+  Recompute recompute = Recompute::none;
+};
+
+// A tied embedding and head that cost nothing, and equal blocks, whose every size is 1 MiB or 2^20 elements.
+Plan even_plan(const Shape& shape);
+
+// Checks the property on this many seeded plans, of every kind and with up to `most_ranks` ranks.
+void expect_for_random_plans(int count, int most_ranks, const std::function<void(const Plan&)>& property);
+
+using AllPrograms = std::vector<std::vector<Program>>;  // by rank
+
+AllPrograms compile_all(const Plan& plan);
+void verify_all(const AllPrograms& programs, const Plan& plan);
+
+}  // namespace strata

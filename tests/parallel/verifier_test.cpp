@@ -1,0 +1,174 @@
+#include <algorithm>
+
+#include "parallel/passes/passes.h"
+#include "parallel/verifier/verify.h"
+#include "tests/parallel/plans.h"
+#include "tests/support.h"
+
+namespace strata {
+namespace {
+
+// The steady step of one rank, to plant a fault in.
+struct Victim {
+  Program& program;
+  Plan& plan;
+
+  std::vector<Action>::iterator find(ActionKind kind, int skipped = 0) const {
+    const auto found =
+        std::find_if(program.actions.begin(), program.actions.end(),
+                     [&](const Action& action) { return action.kind == kind && skipped-- == 0; });
+    STRATA_CHECK(found != program.actions.end());
+    return found;
+  }
+  Binding& binding(ActionKind kind, Role role, int skipped = 0) const {
+    std::vector<Binding>& bindings = find(kind, skipped)->bindings;
+    return bindings.at(find(kind, skipped)->find(role) - bindings.data());
+  }
+  void drop(ActionKind kind, int skipped = 0) const { program.actions.erase(find(kind, skipped)); }
+  void repeat(ActionKind kind, int skipped = 0) const {
+    program.actions.insert(find(kind, skipped), Action(*find(kind, skipped)));
+  }
+};
+
+struct Fault {
+  const char* message;
+  void (*plant)(const Victim&);
+};
+
+void expect_rejected(const AllPrograms& programs, const Plan& plan, const char* message) {
+  try {
+    verify_all(programs, plan);
+    ADD_FAILURE() << "not found: " << message;
+  } catch (const Error& error) {
+    EXPECT_TRUE(mentions(error.what(), {message}));
+  }
+}
+
+void derive_waits_again(std::vector<Program>& programs) {
+  for (Program& program : programs) {
+    for (Action& action : program.actions) action.waits.clear();
+  }
+  programs = add_waits(programs);
+}
+
+using enum ActionKind;
+
+TEST(Verifier, RejectsFaultsOfMemoryAndOrder) {
+  const Fault faults[] = {{"outside the budget", [](const Victim& v) { v.plan.budget_bytes[0] = 10 * kMiB; }},
+                          {"another place", [](const Victim& v) { v.program.buffers[0].offset += 4096; }},
+                          {"races", [](const Victim& v) { v.find(forward, 3)->waits.clear(); }},
+                          {"races", [](const Victim& v) { v.find(load, 2)->waits.clear(); }},
+                          {"races", [](const Victim& v) { v.find(report)->waits.clear(); }},
+                          {"does not signal", [](const Victim& v) { v.find(load)->signals = false; }},
+                          {"unwritten", [](const Victim& v) { v.find(forward)->bindings.clear(); }},
+                          {"overwritten", [](const Victim& v) {
+                             v.program.buffers[v.binding(backward_input, Role::workspace).buffer].offset =
+                                 v.program.buffers[v.binding(backward_input, Role::kept).buffer].offset;
+                           }}};
+  for (const Fault& fault : faults) {
+    Plan plan = even_plan({});
+    AllPrograms programs = compile_all(plan);
+    fault.plant({programs[0].at(1), plan});
+    expect_rejected(programs, plan, fault.message);
+  }
+}
+
+// The fault goes into rank 0, whose buffers and waits are then laid out again, so that nothing else is wrong.
+void expect_all_rejected(const Shape& shape, const std::vector<Fault>& faults) {
+  for (const Fault& fault : faults) {
+    Plan plan = even_plan(shape);
+    AllPrograms programs = compile_all(plan);
+    Program& steady = programs[0].at(1);
+    fault.plant({steady, plan});
+    steady = assign_buffers(steady, {plan, 0});
+    for (Buffer& buffer : steady.buffers)
+      buffer.offset = std::max<int64_t>(buffer.offset, 0);  // those left unused
+    derive_waits_again(programs[0]);
+    expect_rejected(programs, plan, fault.message);
+  }
+}
+
+TEST(Verifier, RejectsFaultsOfOneProcess) {
+  expect_all_rejected(
+      {}, {{"must add to",
+            [](const Victim& v) { v.binding(backward_weights, Role::gradient, 3).access = Access::write; }},
+           {"must overwrite",
+            [](const Victim& v) { v.binding(backward_weights, Role::gradient).access = Access::update; }},
+           {"not complete", [](const Victim& v) { v.repeat(backward_weights, 3); }},
+           {"not complete", [](const Victim& v) { v.drop(backward_weights, 3); }},
+           {"not complete", [](const Victim& v) { ++v.plan.micro_batches; }},
+           {"not complete",
+            [](const Victim& v) { std::rotate(v.find(measure) - 2, v.find(measure), v.find(measure) + 1); }},
+           {"lacks output.0/1", [](const Victim& v) { v.find(forward, 1)->micro_batch = 1; }},
+           {"updates a shard again", [](const Victim& v) { v.repeat(update); }},
+           {"updated weights of group 1", [](const Victim& v) { v.drop(update, 1); }},
+           {"each element of group", [](const Victim& v) { v.repeat(measure, 1); }},
+           {"each element of group", [](const Victim& v) { v.drop(measure, 1); }}});
+}
+
+TEST(Verifier, RejectsFaultsOfDataParallelism) {
+  expect_all_rejected(
+      {.data = 2, .micro_batches = 4},
+      {{"not complete", [](const Victim& v) { v.drop(all_reduce); }},
+       {"not complete", [](const Victim& v) { v.repeat(all_reduce); }},
+       {"does not have each use once",
+        [](const Victim& v) {
+          std::rotate(v.find(backward_weights, 1), v.find(all_reduce, 1), v.find(all_reduce, 1) + 1);
+        }},
+       {"does not match",
+        [](const Victim& v) {
+          std::rotate(v.find(all_reduce, 1), v.find(all_reduce, 1) + 1, v.find(all_reduce, 2) + 1);
+        }},
+       {"team's stream", [](const Victim& v) { v.find(all_reduce)->stream = StreamKind::upload; }},
+       {"each element of group", [](const Victim& v) { v.binding(measure, Role::gradient).part.reset(); }}});
+  expect_all_rejected(
+      {.data = 2, .zero = 1, .micro_batches = 4},
+      {{"updated weights", [](const Victim& v) { v.drop(gather); }},
+       {"before their update", [](const Victim& v) { std::iter_swap(v.find(update), v.find(gather)); }},
+       {"not bound to the rank's shard",
+        [](const Victim& v) { v.binding(update, Role::gradient).part->first += 16; }},
+       {"not open", [](const Victim& v) { v.repeat(reduce_scatter); }}});
+  expect_all_rejected({.data = 2, .zero = 3, .micro_batches = 4},
+                      {{"unwritten", [](const Victim& v) { v.drop(gather, 1); }},
+                       {"not complete", [](const Victim& v) { v.drop(add, 1); }},
+                       {"not complete", [](const Victim& v) { v.repeat(add, 1); }},
+                       {"reaches outside",
+                        [](const Victim& v) { v.binding(reduce_scatter, Role::target).part->count += 16; }},
+                       {"does not match", [](const Victim& v) { v.repeat(gather, 1); }}});
+}
+
+TEST(Verifier, RejectsFaultsOfPipelinesAndTensorGroups) {
+  // The first exchange lends the tied matrix, and the last brings its gradient back.
+  expect_all_rejected(
+      {.pipeline = 2},
+      {{"does not match", [](const Victim& v) { v.drop(exchange); }},
+       {"does not match", [](const Victim& v) { v.drop(exchange, 1); }},
+       {"does not match", [](const Victim& v) { v.binding(exchange, Role::source, 1).part->count /= 2; }},
+       {"does not fill", [](const Victim& v) { v.binding(exchange, Role::target, 3).part->count /= 2; }},
+       {"not complete", [](const Victim& v) { v.drop(add); }},
+       {"waits for ever",
+        [](const Victim& v) {
+          std::rotate(v.find(exchange, 2), v.find(exchange, 2) + 1, v.find(exchange, 3) + 1);
+        }},
+       {"waits for ever", [](const Victim& v) {
+          v.drop(all_reduce, 1);
+          v.plan.purpose = Purpose::evaluate;
+          v.drop(all_reduce);
+        }}});
+  expect_all_rejected({.tensor = 2}, {{"does not match", [](const Victim& v) { v.repeat(forward, 1); }}});
+}
+
+// After a drain nothing has joined the streams, so the next upload must wait for work of an earlier program.
+TEST(Verifier, FollowsDependenciesAcrossPrograms) {
+  Plan plan = even_plan({});
+  std::vector<Program> programs = compile({plan, 0});
+  Program &first = programs.at(0), &drain = programs.at(2);
+  const Buffer& batch = first.buffers[Victim{first, plan}.binding(load, Role::target).buffer];
+  bind(drain.actions.back(), Role::workspace, drain.add(batch), Access::write);
+  EXPECT_THROW(verify_order(programs), Error);
+  derive_waits_again(programs);
+  EXPECT_NO_THROW(verify_order(programs));
+}
+
+}  // namespace
+}  // namespace strata
