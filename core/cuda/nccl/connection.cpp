@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstring>
 #include <exception>
+#include <future>
 #include <thread>
 #include <utility>
 
@@ -90,9 +91,19 @@ void Connection::time_out(std::string_view what) {
                    group_.timeout_seconds(), what, format_ranks(group_.job_ranks()), kTransportAdvice));
 }
 
+// NCCL ends the kernels at once, but may then wait for ever for a rank that is frozen. So the call gets a
+// thread that can be left behind, and the error is still reported.
 void Connection::abort() {
-  const std::lock_guard lock(mutex_);
-  if (comm_ != nullptr) nccl_.abort(std::exchange(comm_, nullptr));
+  constexpr double kPatienceSeconds = 10;
+  std::unique_lock lock(mutex_);
+  ncclComm_t comm = std::exchange(comm_, nullptr);
+  lock.unlock();
+  if (comm == nullptr) return;
+
+  std::packaged_task<ncclResult_t(ncclComm_t)> call(nccl_.abort);
+  const std::future<ncclResult_t> returned = call.get_future();
+  std::thread(std::move(call), comm).detach();
+  returned.wait_for(std::chrono::duration<double>(std::min(kPatienceSeconds, group_.timeout_seconds())));
 }
 
 void Connection::check(ncclResult_t result, std::string_view what) {

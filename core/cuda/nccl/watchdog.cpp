@@ -66,6 +66,8 @@ void Watchdog::patrol() {
 }
 
 void Watchdog::inspect() {
+  // Before any call of CUDA, which can block while another connection's abort waits for this one's kernels.
+  failure_.throw_if_happened();
   while (!watched_.empty() && reached(*watched_.front().end)) {
     spare_events_.push_back(std::move(watched_.front().end));
     watched_.pop_front();

@@ -49,6 +49,8 @@ fault_test(other_call emulated other_call "rank 0 called ncclAllReduce.* rank 2 
 fault_test(other_message emulated other_message "mismatched NCCL calls: rank 1 called ncclRecv")
 fault_test(sends_first emulated sends_first "waited 2 s for NCCL in an exchange with rank")
 fault_test(frozen_rank emulated frozen_rank "waited 2 s for NCCL in an all-reduce .* among ranks 0-2")
+fault_test(frozen_in_two emulated frozen_in_two "waited 2 s for NCCL in an all-reduce .* among ranks 0-2"
+           STRATA_EMULATOR_NCCL_FAULT=abort)
 fault_test(unordered emulated unordered "missing stream wait")
 fault_test(broken_p2p emulated none "waited 2 s .* among ranks 0-2.*NCCL_P2P_DISABLE=1"
            STRATA_EMULATOR_NCCL_FAULT=p2p)

@@ -12,6 +12,7 @@ void plant_fault(std::string_view name, Device& device, Communicator& communicat
                  Tensor memory) {
   const int rank = communicator.rank();
   const auto first = [&](int64_t count) { return memory.slice_columns(0, count); };
+  const auto second = name == "frozen_in_two" ? communicator.split(0, 0) : nullptr;
   if (name.starts_with("frozen") && rank == 2) {
     while (true) pause();
   }
@@ -33,6 +34,9 @@ void plant_fault(std::string_view name, Device& device, Communicator& communicat
     communicator.all_reduce(memory.slice_columns(8, 8), Reduction::sum, *other);
   } else if (name == "frozen_rank") {
     communicator.all_reduce(first(9), Reduction::sum, stream);
+  } else if (name == "frozen_in_two") {
+    communicator.all_reduce(first(9), Reduction::sum, stream);
+    second->all_reduce(first(9), Reduction::sum, stream);
   } else if (name == "frozen_host") {
     communicator.barrier();
   } else {

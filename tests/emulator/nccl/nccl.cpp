@@ -3,10 +3,12 @@
 // has been polled, and the launches of a process run one at a time, in the order in which they were issued.
 //
 // STRATA_EMULATOR_NCCL_FAULT plants a fault. With `p2p`, no launch ends unless NCCL_P2P_DISABLE is 1. With
-// `network`, none ends and the communicator reports an asynchronous error.
+// `network`, none ends and the communicator reports an asynchronous error. With `abort` or `p2p`,
+// ncclCommAbort ends the launches but never returns, as when it waits for a rank that does not call it.
 
 #include <nccl.h>
 
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
@@ -271,6 +273,9 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     return ncclSuccess;
   });
   STRATA_CHECK(result == ncclSuccess);
+  const bool hangs =
+      variable_is("STRATA_EMULATOR_NCCL_FAULT", "abort") || variable_is("STRATA_EMULATOR_NCCL_FAULT", "p2p");
+  if (hangs) std::this_thread::sleep_for(std::chrono::hours(24));
   delete comm;
   return ncclSuccess;
 }
