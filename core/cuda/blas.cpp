@@ -172,7 +172,7 @@ Plan make_plan(const Library& library, const Problem& problem, const void* bias)
       library.get(), plan.operation.get(), plan.b.get(), plan.a.get(), plan.c.get(), plan.d.get(),
       preference_of(problem).get(), 1, &best, &found);
   if (status != CUBLAS_STATUS_NOT_SUPPORTED) check_blas(status, "cublasLtMatmulAlgoGetHeuristic");
-  if (status != CUBLAS_STATUS_SUCCESS || found == 0) {
+  if (status != CUBLAS_STATUS_SUCCESS || found == 0 || best.state != CUBLAS_STATUS_SUCCESS) {
     throw Error("cuBLAS has no algorithm that multiplies {} matrices of {} x {} and {} x {} into {}.",
                 name_of(problem.a.dtype), problem.a.rows, problem.a.columns, problem.b.rows,
                 problem.b.columns, name_of(problem.d.dtype));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
+#include <exception>
 #include <map>
 #include <mutex>
 #include <vector>
@@ -224,7 +225,7 @@ class CudnnAttention : public FusedAttention {
         throw Error("cuDNN asks for {} bytes of workspace and has {}", graph->workspace_bytes(),
                     workspace_bytes);
       }
-    } catch (const Error& error) {
+    } catch (const std::exception& error) {  // the front end throws its own kinds too
       graph.reset();
       fmt::print(stderr, "warning: {}. Batches of {} documents of up to {} tokens use tiled attention.\n",
                  error.what(), shape.batch, shape.length);
