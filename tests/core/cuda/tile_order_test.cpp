@@ -9,7 +9,7 @@ namespace strata::cuda::hopper {
 namespace {
 
 TEST(TileOrder, VisitsEachTileOnce) {
-  for (const TileOrder order : {TileOrder{1, 1, 16}, {5, 3, 16}, {16, 2, 16}, {17, 9, 16}, {295, 224, 16}}) {
+  for (const TileOrder order : {TileOrder{1, 1, 8}, {5, 3, 8}, {16, 2, 8}, {17, 9, 8}, {295, 224, 8}}) {
     std::set<std::pair<int, int>> visited;
     for (int tile = 0; tile < order.count(); ++tile) {
       const auto [row, column] = order.place(tile);
