@@ -93,6 +93,10 @@ Format<double> positive() {
   return real("a number above 0", [](double value) { return value > 0; });
 }
 
+Format<double> positive_in_fp32() {
+  return real("a number, 1e-37 or more", [](double value) { return value >= 1e-37; });
+}
+
 Format<std::array<double, 2>> two_fractions() {
   using Pair = std::array<double, 2>;
   const auto parse = [](const Setting& value, const PathRules& /*paths*/) -> std::optional<Pair> {

@@ -26,6 +26,7 @@ Format<int64_t> whole(int64_t least, int64_t most = std::numeric_limits<int64_t>
 Format<int64_t> whole_or_off(int64_t least, int64_t most);  // off, false and none mean the least
 Format<double> non_negative();
 Format<double> positive();
+Format<double> positive_in_fp32();  // for a divisor, which must not round to 0
 Format<std::array<double, 2>> two_fractions();
 Format<int64_t> size();
 Format<double> time_or_off();  // seconds; 0 for off

@@ -86,7 +86,8 @@ std::vector<JobKey> make_keys() {
 
       {"optimizer.lr", plain(FIELD(optimizer.lr), non_negative()), "AdamW's peak learning rate."},
       {"optimizer.betas", plain(FIELD(optimizer.betas), two_fractions()), "Decay rates of the two moments."},
-      {"optimizer.eps", plain(FIELD(optimizer.eps), positive()), "Added to the root of the second moment."},
+      {"optimizer.eps", plain(FIELD(optimizer.eps), positive_in_fp32()),
+       "Added to the root of the second moment."},
       {"optimizer.weight_decay", plain(FIELD(optimizer.weight_decay), non_negative()),
        "Applies to tensors of two or more dimensions."},
       {"optimizer.clip_norm", plain(FIELD(optimizer.clip_norm), non_negative()),

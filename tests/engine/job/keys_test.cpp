@@ -98,6 +98,7 @@ TEST(JobKeys, RefuseValuesOutOfRange) {
                                 {"optimizer.lr", "1e999"},
                                 {"optimizer.lr", "0,001"},
                                 {"optimizer.eps", "0"},
+                                {"optimizer.eps", "1e-50"},
                                 {"optimizer.betas", "0.9"},
                                 {"data.shuffle", "maybe"},
                                 {"data.sequence_length", "1"},
