@@ -19,6 +19,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr char kConfigName[] = "config.json";
+constexpr char kTokenizerName[] = "tokenizer.json";
 
 std::string trimmed(std::string text) {
   text.erase(text.find_last_not_of(" \t\r\n") + 1);
@@ -73,15 +74,41 @@ std::string suggest_folder(fs::path missing) {
              : fmt::format(" Did you mean {}?", quote(missing.replace_filename(nearest).string()));
 }
 
+// Points from a run folder, or from a model's folder in the Hub cache, to the model inside it.
+void check_has_config(const fs::path& folder) {
+  std::error_code ignored;
+  const auto has = [&](const fs::path& name) {
+    return fs::exists(fs::symlink_status(folder / name, ignored));
+  };
+  if (has(kConfigName)) return;
+  std::string advice = "Name the folder that holds it, beside the weights.";
+  if (has(fs::path("model") / kConfigName)) {
+    advice = fmt::format("Did you mean {}?", quote((folder / "model").string()));
+  } else if (has("run.json")) {
+    advice = "It is the folder of a run that has exported no model.";
+  } else if (has("adapter_config.json")) {
+    advice = "It holds an adapter: merge that into its base model first.";
+  } else if (has("snapshots")) {
+    advice = "Name the model's Hub id, or one of the folders in its snapshots.";
+  }
+  throw InputError("{}: the folder has no {}. {}", folder.string(), kConfigName, advice);
+}
+
+// The file without which a repository is of no use.
+const char* first_file(ModelParts parts) {
+  return parts.config ? kConfigName : kTokenizerName;
+}
+
 // Calls `obtain` for each file that `parts` asks for; it says whether the snapshot then has that file.
 // Returns the first one that is needed and missing, or "".
 std::string obtain_files(ModelParts parts, const fs::path& snapshot,
                          const std::function<bool(const std::string& name)>& obtain) {
-  if (!obtain(kConfigName)) return kConfigName;
-  obtain("generation_config.json");
+  if (!obtain(first_file(parts))) return first_file(parts);
+  obtain(parts.config ? "generation_config.json"
+                      : kConfigName);  // a tokenizer may take its end token from that
   if (parts.tokenizer) {
     for (const char* name :
-         {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}) {
+         {kTokenizerName, "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}) {
       obtain(name);
     }
   }
@@ -130,20 +157,20 @@ class SnapshotFinder {
 
  private:
   std::string first_missing(const std::string& commit) const {
-    if (commit.empty()) return kConfigName;
+    if (commit.empty()) return first_file(parts_);
     return obtain_files(parts_, cache_.snapshot(commit),
                         [&](const std::string& name) { return cache_.has(commit, name); });
   }
 
   fs::path update() {
     HubClient client(id_, settings_, reporter_);
-    const auto config = client.look_up("main", kConfigName);
-    if (!config) throw HubUnavailable("The Hub's repository of that name has no {}.", kConfigName);
-    newest_ = config->commit;
+    const auto first = client.look_up("main", first_file(parts_));
+    if (!first) throw HubUnavailable("The Hub's repository of that name has no {}.", first_file(parts_));
+    newest_ = first->commit;
     const std::string missing = obtain_files(parts_, cache_.snapshot(newest_), [&](const std::string& name) {
       if (cache_.has(newest_, name)) return true;
       if (cache_.lacks_for_certain(newest_, name)) return false;
-      const auto file = name == kConfigName ? config : client.look_up_patiently(newest_, name);
+      const auto file = name == first->name ? first : client.look_up_patiently(newest_, name);
       file ? client.download(*file, cache_) : cache_.note_absent(newest_, name);
       return file.has_value();
     });
@@ -195,7 +222,10 @@ fs::path find_model_folder(const std::string& source, ModelParts parts, const Hu
                            Reporter& reporter) {
   std::error_code error;
   const fs::file_status status = fs::status(source, error);
-  if (fs::is_directory(status)) return source;
+  if (fs::is_directory(status)) {
+    if (parts.config) check_has_config(source);
+    return source;
+  }
   if (fs::exists(status)) {
     throw InputError("{} is a file. Name the model's folder, the one that holds {}.", quote(source),
                      kConfigName);

@@ -23,9 +23,10 @@ struct HubSettings {
   static HubSettings from_environment();
 };
 
-// Which files the caller needs. config.json, and generation_config.json if there is one, always come.
+// Which files the caller needs.
 struct ModelParts {
-  bool tokenizer = false;  // a model without one is no error here
+  bool config = true;      // config.json, and generation_config.json if there is one
+  bool tokenizer = false;  // its absence is an error only without `config`
   bool weights = false;
 };
 

@@ -157,6 +157,19 @@ TEST_F(Hub, FetchesOnlyWhatIsAskedForAndOnlyOnce) {
   EXPECT_EQ(store.take_requests().size(), 1);
 }
 
+TEST_F(Hub, FetchesATokenizerThatHasNoModel) {
+  constexpr ModelParts kTokenizer{.config = false, .tokenizer = true};
+  files.erase("config.json");
+  EXPECT_EQ(names_in(find(kTokenizer)), std::set<std::string>{"tokenizer.json"});
+  EXPECT_TRUE(refused([&] { find({.tokenizer = true}); }, {"no config.json"}));
+  files.erase("tokenizer.json");
+  settings.offline = true;
+  EXPECT_EQ(find(kTokenizer), root / "snapshots" / commit);
+  settings.offline = false;
+  fs::remove_all(root);
+  EXPECT_TRUE(refused([&] { find(kTokenizer); }, {"no tokenizer.json"}));
+}
+
 TEST_F(Hub, ANewCommitReusesUnchangedBlobs) {
   find();
   commit = std::string(40, 'b');
@@ -320,6 +333,18 @@ TEST_F(Hub, LocalPathsNeverReachTheHub) {
     EXPECT_TRUE(refused([&] { find({}, source); }, {"neither a folder"})) << source;
   }
   EXPECT_TRUE(hub.take_requests().empty());
+}
+
+TEST_F(Hub, SaysWhatAFolderWithoutAConfigHolds) {
+  const char* const rows[][3] = {{"done", "model/config.json", "done/model'?"},
+                                 {"killed", "run.json", "exported no model"},
+                                 {"lora", "adapter_config.json", "adapter"},
+                                 {"cached", "snapshots/a/config.json", "Hub id"},
+                                 {"other", "notes.txt", "beside the weights"}};
+  for (const auto& row : rows) {
+    home.write(fs::path(row[0]) / row[1], "{}");
+    EXPECT_TRUE(refused([&] { find({}, home.path() / row[0]); }, {"no config.json", row[2]}));
+  }
 }
 
 TEST(HubSettings, ComeFromTheEnvironment) {
