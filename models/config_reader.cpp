@@ -7,6 +7,10 @@
 namespace strata {
 namespace {
 
+// The range of fp32, which they are used in.
+constexpr double kSmallestReal = 1e-37;
+constexpr double kLargestReal = 1e38;
+
 std::string spell(const Json& value) {
   return quote(value.string() != nullptr ? *value.string() : value.dump());
 }
@@ -26,17 +30,33 @@ std::optional<int64_t> whole_number_in(const Json* value) {
 }  // namespace
 
 ConfigReader::ConfigReader(const Json& object, std::string source)
-    : object_(&object), source_(std::move(source)) {
+    : object_(&object),
+      source_(std::move(source)),
+      record_(std::make_shared<Record>(Record{.as_read = object})) {
   if (object.object() == nullptr)
     throw InputError("{}: a model's configuration must be a JSON object.", source_);
 }
 
+template <typename T>
+T ConfigReader::recorded(std::string_view key, T value) const {
+  if (prefix_.empty() && object_->find(key) != nullptr) record_->as_read.set(key, value);
+  return value;
+}
+
+std::vector<std::string> ConfigReader::asked() const {
+  std::vector<std::string> keys;
+  for (const auto& [object, key] : record_->asked) {
+    if (object == object_) keys.push_back(key);
+  }
+  return keys;
+}
+
 const Json* ConfigReader::find(std::string_view key) const {
-  asked_.emplace_back(key);
   return is_null(key) ? nullptr : object_->find(key);
 }
 
 bool ConfigReader::is_null(std::string_view key) const {
+  record_->asked.emplace_back(object_, key);
   const Json* value = object_->find(key);
   return value != nullptr && value->is_null();
 }
@@ -46,40 +66,42 @@ int64_t ConfigReader::size(std::string_view key, std::optional<int64_t> fallback
   const std::optional<int64_t> number = value != nullptr ? whole_number_in(value) : fallback;
   if (!number || *number < 1 || *number > most)
     throw expected(key, fmt::format("a whole number from 1 to {}", most));
-  return *number;
+  return recorded(key, *number);
 }
 
 int64_t ConfigReader::integer(std::string_view key, int64_t fallback) const {
   const Json* value = find(key);
   const std::optional<int64_t> number = value != nullptr ? whole_number_in(value) : fallback;
   if (!number) throw expected(key, "a whole number");
-  return *number;
+  return value != nullptr ? recorded(key, *number) : *number;  // its null may mean "none"
 }
 
 double ConfigReader::real(std::string_view key, std::optional<double> fallback) const {
   const Json* value = find(key);
   const std::optional<double> number = value != nullptr ? number_in(value) : fallback;
-  if (!number || *number < 0) throw expected(key, "a number that is not negative");
-  return *number;
+  if (!number || *number < 0 || *number > kLargestReal)
+    throw expected(key, fmt::format("a number from 0 to {}", kLargestReal));
+  return recorded(key, *number);
 }
 
 double ConfigReader::positive(std::string_view key, std::optional<double> fallback) const {
   const Json* value = find(key);
   const std::optional<double> number = value != nullptr ? number_in(value) : fallback;
-  if (!number || *number <= 0) throw expected(key, "a number above 0");
-  return *number;
+  if (!number || *number < kSmallestReal || *number > kLargestReal)
+    throw expected(key, fmt::format("a number from {} to {}", kSmallestReal, kLargestReal));
+  return recorded(key, *number);
 }
 
 bool ConfigReader::flag(std::string_view key, bool fallback) const {
   const Json* value = find(key);
-  if (value == nullptr) return fallback;
+  if (value == nullptr) return recorded(key, fallback);
   if (value->boolean() == nullptr) throw expected(key, "true or false");
   return *value->boolean();
 }
 
 std::string ConfigReader::text(std::string_view key, const std::optional<std::string>& fallback) const {
   const Json* value = find(key);
-  if (value == nullptr && fallback) return *fallback;
+  if (value == nullptr && fallback) return recorded(key, *fallback);
   if (value == nullptr || value->string() == nullptr) throw expected(key, "text");
   return *value->string();
 }
@@ -89,7 +111,8 @@ std::optional<ConfigReader> ConfigReader::section(std::string_view key) const {
   if (value == nullptr) return {};
   if (value->object() == nullptr) throw expected(key, "an object");
   if (value->object()->empty()) return {};
-  ConfigReader reader(*value, source_);
+  ConfigReader reader = *this;
+  reader.object_ = value;
   reader.prefix_ = fmt::format("{}{}.", prefix_, key);
   return reader;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -38,16 +39,31 @@ class ConfigReader {
   // For a feature that Strata does not implement.
   InputError unsupported(std::string_view key, std::string_view supported) const;
 
-  // The keys that were asked for, present or not.
-  const std::vector<std::string>& asked() const { return asked_; }
+  // The keys of this object that were asked for, present or not, through any reader of it.
+  std::vector<std::string> asked() const;
+
+  const Json::Object& members() const { return *object_->object(); }
+
+  // The whole config, with each top-level value as it was read: 16.0 as 16 for a size, 1 as 1.0 for a real,
+  // and null as its fallback. `transformers` 5 refuses a value of another type.
+  const Json& as_read() const { return record_->as_read; }
 
  private:
+  // Shared with the readers of sections.
+  struct Record {
+    std::vector<std::pair<const Json*, std::string>> asked;  // an object, and a key
+    Json as_read;
+  };
+
   InputError expected(std::string_view key, std::string_view what) const;
+
+  template <typename T>
+  T recorded(std::string_view key, T value) const;
 
   const Json* object_;
   std::string source_;
   std::string prefix_;  // of the keys of a section
-  mutable std::vector<std::string> asked_;
+  std::shared_ptr<Record> record_;
 };
 
 }  // namespace strata

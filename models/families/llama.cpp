@@ -15,9 +15,11 @@ ops::AttentionShape read_heads(const ConfigReader& config, const LlamaVariant& v
   shape.kv_heads = config.size("num_key_value_heads",
                                one_each ? shape.heads : variant.default_kv_heads.value_or(shape.heads));
   if (shape.heads % shape.kv_heads != 0) {
+    const bool is_given = config.find("num_key_value_heads") != nullptr;
     throw config.error(
         "num_key_value_heads",
-        fmt::format("is {}, which does not divide the {} attention heads.", shape.kv_heads, shape.heads));
+        fmt::format("{} {}, which does not divide the {} attention heads.",
+                    is_given ? "is" : "is missing and defaults to", shape.kv_heads, shape.heads));
   }
   shape.head_size =
       config.size("head_dim", variant.default_head_size.value_or(width / shape.heads), kMaxHeadSize);
@@ -44,7 +46,7 @@ Model build_llama_variant(const ConfigReader& config, const TensorShare& share, 
   model.width = config.size("hidden_size", {}, kMaxWidth);
   model.layers = config.size("num_hidden_layers", {}, kMaxLayers);
   model.max_positions =
-      config.size("max_position_embeddings", variant.default_max_positions, int64_t{1} << 40);
+      config.size("max_position_embeddings", variant.default_max_positions, Rope::kMaxPositions);
   model.vocabulary_size = config.size("vocab_size");
   model.naming.optional_prefix = "model.";
 

@@ -29,7 +29,7 @@ void scale_llama3(Rope& rope, const ConfigReader& scaling, double context) {
 }
 
 void scale_yarn(Rope& rope, const ConfigReader& scaling, double base, double context, double max_positions) {
-  const double factor = scaling.positive("factor", max_positions / context);
+  const double factor = scaling.is_null("factor") ? max_positions / context : scaling.positive("factor");
   const auto size = static_cast<double>(rope.head_size());
   const auto pair_that_turns = [&](std::string_view key, double fallback) {
     const double turns = scaling.real(key, 0);
@@ -86,11 +86,13 @@ Rope Rope::read(const ConfigReader& config, int64_t head_size, int64_t max_posit
   }
   if (!scaling) return rope;
 
-  const char* type_key = scaling->find("rope_type") != nullptr ? "rope_type" : "type";
+  const bool has_older_key = scaling->find("type") != nullptr;
+  const char* type_key = scaling->find("rope_type") == nullptr && has_older_key ? "type" : "rope_type";
   const std::string type = scaling->text(type_key, "default");
   constexpr std::string_view kContext = "original_max_position_embeddings";
   const auto most = static_cast<double>(max_positions);
-  const double context = config.positive(kContext, scaling->positive(kContext, most));
+  const auto context = static_cast<double>(
+      config.size(kContext, scaling->size(kContext, max_positions, kMaxPositions), kMaxPositions));
   if (type == "linear") {
     stretch(rope, scaling->positive("factor"), [](size_t /*i*/) { return 0; });
   } else if (type == "llama3") {

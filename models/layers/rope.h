@@ -10,6 +10,8 @@ namespace strata {
 // Rotary positions. The arithmetic is fp32, as in transformers: at long positions its rounding is part of
 // what a model was trained with.
 struct Rope {
+  static constexpr int64_t kMaxPositions = int64_t{1} << 40;
+
   std::vector<float> frequencies;  // radians per position, for each pair of a head's elements
   float amplitude = 1;
 

@@ -8,9 +8,7 @@ namespace strata {
 namespace {
 
 // A small model of the family, with `changes` laid over it.
-Model build(const std::string& family, const std::string& changes = "",
-            ConfigOrigin origin = ConfigOrigin::file) {
-  Reporter reporter;
+Model build(const std::string& family, const std::string& changes, ConfigOrigin origin, Reporter& reporter) {
   Json config =
       Json::parse(R"({"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3,
                                 "num_attention_heads": 4, "num_key_value_heads": 2})",
@@ -19,6 +17,21 @@ Model build(const std::string& family, const std::string& changes = "",
   const Json overlay = Json::parse("{" + changes + "}", "changes");
   for (const auto& [key, value] : *overlay.object()) config.set(key, value);
   return build_model(config, "config.json", origin, reporter);
+}
+
+Model build(const std::string& family, const std::string& changes = "",
+            ConfigOrigin origin = ConfigOrigin::file) {
+  Reporter reporter;
+  return build(family, changes, origin, reporter);
+}
+
+// Of a config typed into a job, a line each.
+std::string notices(const std::string& family, const std::string& changes) {
+  RecordingReporter reporter;
+  build(family, changes, ConfigOrigin::job, reporter);
+  std::string lines;
+  for (const std::string& notice : reporter.notices) lines += notice + "\n";
+  return lines;
 }
 
 std::vector<int64_t> windows(const Model& model) {
@@ -99,6 +112,9 @@ TEST(Families, RefuseByName) {
       {"llama", R"("rope_scaling": {"type": "dynamic", "factor": 2})", "rope_scaling.type is 'dynamic'"},
       {"llama", R"("rope_parameters": {"full_attention": {}})", "rope_parameters.full_attention"},
       {"llama", R"("rope_scaling": {"rope_type": "llama3", "factor": 8})", "low_freq_factor is missing"},
+      {"llama", R"("rope_scaling": {"rope_type": "yarn"})", "rope_scaling.factor is missing"},
+      {"llama", R"("rms_norm_eps": 1e-60)", "rms_norm_eps is '1e-60'"},
+      {"gpt2", R"("initializer_range": 1e300)", "initializer_range is '1e+300'"},
       {"llama", R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
       {"llama", R"("hidden_act": "relu2")", "hidden_act is 'relu2'"},
       {"llama", R"("head_dim": 7)", "even"},
@@ -118,6 +134,60 @@ TEST(Families, TakeAStrayKeyForAMistakeOnlyInAJob) {
   EXPECT_EQ(build("llama", R"("tie_word_embedings": true)").naming.tied_copy, "");
   EXPECT_TRUE(refused([] { build("llama", R"("tie_word_embedings": true)", ConfigOrigin::job); },
                       {"Did you mean tie_word_embeddings?"}));
+}
+
+TEST(Families, CheckTheSectionsAndTokenIdsOfAJob) {
+  const char* const rows[][2] = {
+      {R"("rope_scaling": {"rope_tpye": "linear", "factor": 4})", "Did you mean rope_type?"},
+      {R"("rope_scaling": {"type": "yarn", "factor": 4, "beta_fats": 8})", "Did you mean beta_fast?"},
+      {R"("rope_parameters": {"rope_thetta": 500})", "Did you mean rope_theta?"},
+      {R"("eos_token_id": "</s>")", "eos_token_id is '</s>'"},
+      {R"("eos_token_id": [1, "2"])", "eos_token_id must be"},
+      {R"("bos_token_id": true)", "bos_token_id is 'true'"},
+  };
+  for (const auto& row : rows) EXPECT_TRUE(refused([&] { notices("llama", row[0]); }, {row[1]}));
+  EXPECT_TRUE(mentions(notices("llama", R"("rope_scaling": {"factor": 4})"), {"'factor' has no effect"}));
+  EXPECT_EQ(notices("mistral", R"("rope_scaling": {"type": "yarn", "rope_type": "yarn", "factor": null},
+                                  "sliding_window": null, "eos_token_id": [1, 2], "bos_token_id": null)"),
+            "");
+  const Json bare = Json::Object{{"model_type", "qwen2"},
+                                 {"hidden_size", 8},
+                                 {"num_hidden_layers", 1},
+                                 {"vocab_size", 9},
+                                 {"num_attention_heads", 2}};
+  Reporter reporter;
+  EXPECT_TRUE(refused([&] { build_model(bare, "", ConfigOrigin::job, reporter); },
+                      {"num_key_value_heads is missing and defaults to 32"}));
+}
+
+// `transformers` 5 refuses each of these values as it is given.
+TEST(Families, KeepAConfigInTheTypesThatTransformersTakes) {
+  const char* const rows[][3] = {{"hidden_size", "32.0", "32"},
+                                 {"initializer_range", "1", "1.0"},
+                                 {"initializer_range", "null", "0.02"},
+                                 {"rms_norm_eps", "null", "1e-06"},
+                                 {"rope_theta", "null", "10000.0"},
+                                 {"hidden_act", "null", R"("silu")"},
+                                 {"tie_word_embeddings", "null", "false"},
+                                 {"max_position_embeddings", "null", "2048"}};
+  for (const auto& [key, given, kept] : rows)
+    EXPECT_EQ(build("llama", fmt::format(R"("{}": {})", key, given)).config.find(key)->dump(), kept);
+  EXPECT_EQ(build("llama").config.find("rms_norm_eps"), nullptr);
+
+  for (const char* family : {"mistral", "qwen2"}) {
+    const Model model =
+        build(family, R"("sliding_window": null, "pad_token_id": null, "rope_scaling": null)");
+    for (const char* key : {"sliding_window", "pad_token_id", "rope_scaling"})
+      EXPECT_TRUE(model.config.find(key)->is_null()) << family << " " << key;
+  }
+}
+
+TEST(Families, MentionWhatTransformersWillNotLoad) {
+  EXPECT_TRUE(mentions(notices("qwen3", R"("pad_token_id": 50)"), {"pad_token_id", "will not load"}));
+  EXPECT_TRUE(mentions(notices("llama", R"("hidden_size": 34)"), {"hidden_size", "will not load"}));
+  EXPECT_TRUE(
+      mentions(notices("llama", R"("initializer_range": 2)"), {"initializer_range", "will not load"}));
+  EXPECT_EQ(notices("qwen3", R"("pad_token_id": -50, "hidden_size": 34, "initializer_range": 2)"), "");
 }
 
 TEST(Families, MentionDropout) {
