@@ -32,6 +32,7 @@ struct GenerateRequest {
   int64_t seed = 0;
   Auto<DeviceChoice> device;
   Auto<int64_t> threads;
+  Auto<DType> precision;  // auto: as train.precision if the config names a 16-bit dtype, else fp32
 };
 
 // Passes the continuation to `emit` piece by piece, in whole UTF-8 characters.

@@ -45,10 +45,10 @@ void check_gpu(std::vector<Finding>& findings) {
 std::vector<Finding> diagnose(Reporter& /*reporter*/) {
   const std::unique_ptr<Device> cpu = open_cpu_device({});
   const HostMemory memory = host_memory();
-  std::vector<Finding> findings = {{"cpu", fmt::format("{}, {}", cpu->info().description,
-                                                       cpu->info().has_bf16 ? "with bf16" : "without bf16")},
-                                   {"memory", fmt::format("{} free of {}", format_bytes(memory.free_bytes),
-                                                          format_bytes(memory.total_bytes))}};
+  std::vector<Finding> findings = {
+      {"cpu", cpu->info().description + (cpu->info().has_bf16 ? "" : " without bf16")},
+      {"memory",
+       fmt::format("{} free of {}", format_bytes(memory.free_bytes), format_bytes(memory.total_bytes))}};
   check_kernels(*cpu, findings);
   check_gpu(findings);
   return findings;

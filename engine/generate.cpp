@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "engine/commands.h"
+#include "engine/job/paths.h"
 #include "engine/setup/prepared_job.h"
 
 namespace strata {
@@ -33,16 +34,32 @@ int32_t pick_token(std::span<const float> logits, const GenerateRequest& request
   return ids[std::upper_bound(sums.begin(), sums.end() - 1, chance * sums.back()) - sums.begin()];
 }
 
-// The tokenizer's end of sequence, and the one or several in the model's config.
-std::vector<int64_t> stop_tokens(const ModelInputs& inputs) {
-  std::vector<int64_t> ids;
-  if (const auto end = inputs.tokenizer()->end_of_sequence()) ids.push_back(*end);
-  const Json* stated = inputs.model().config.find("eos_token_id");
-  if (stated == nullptr) return ids;
+void add_stop_tokens(const Json& config, std::vector<int64_t>& ids) {
+  const Json* stated = config.find("eos_token_id");
+  if (stated == nullptr) return;
   for (const Json& id : stated->array() != nullptr ? *stated->array() : Json::Array{*stated}) {
     if (id.integer() != nullptr) ids.push_back(*id.integer());
   }
+}
+
+// Chat models often name their end-of-turn token in generation_config.json alone.
+std::vector<int64_t> stop_tokens(const ModelInputs& inputs) {
+  std::vector<int64_t> ids;
+  if (const auto end = inputs.tokenizer()->end_of_sequence()) ids.push_back(*end);
+  add_stop_tokens(inputs.model().config, ids);
+  const std::filesystem::path generation = inputs.folder() / "generation_config.json";
+  if (path_exists(generation)) add_stop_tokens(Json::read(generation), ids);
   return ids;
+}
+
+// bf16 rounds GPT-2's logits to halves, which changes the likeliest token. So, as in `transformers`, an fp32
+// model stays in fp32.
+Auto<DType> precision_for(const Json& config) {
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    const Json* name = config.find(key);
+    if (name != nullptr && name->string() != nullptr && name->string()->ends_with("float16")) return {};
+  }
+  return DType::f32;
 }
 
 std::vector<int32_t> encode_prompt(const GenerateRequest& request, const ModelInputs& inputs) {
@@ -81,9 +98,7 @@ Job job_for(const GenerateRequest& request) {
   }
   Job job = {.device = request.device, .threads = request.threads};
   const std::filesystem::path trained = std::filesystem::path(request.model) / "model";
-  std::error_code missing;
-  job.model.from =
-      std::filesystem::exists(trained / "config.json", missing) ? trained.string() : request.model;
+  job.model.from = path_exists(trained / "config.json") ? trained.string() : request.model;
   job.train.global_batch = 1;
   if (job.model.from.empty()) throw InputError("Name a model to generate from.");
   return job;
@@ -99,14 +114,15 @@ void generate(const GenerateRequest& request, const Environment& environment, Re
   const auto prompt_tokens = static_cast<int64_t>(ids.size());
   const int64_t context =
       prompt_tokens + std::min(request.max_tokens, inputs.model().max_positions - prompt_tokens);
+  const std::vector<int64_t> stops = stop_tokens(inputs);
   job.data.sequence_length = context;
+  job.train.precision = request.precision ? request.precision : precision_for(inputs.model().config);
   Ranks alone(nullptr, reporter);
   const PreparedJob prepared(job, Purpose::predict, inputs, environment, alone);
   const std::unique_ptr<Engine> engine = prepared.start(prepared.open_weights());
 
   const Tokenizer& tokenizer = *inputs.tokenizer();
   const int64_t choices = std::min(tokenizer.vocabulary_size(), inputs.model().vocabulary_size);
-  const std::vector<int64_t> stops = stop_tokens(inputs);
   const uint64_t key = random_key(request.seed, "generate");
   size_t emitted = tokenizer.decode(ids).size();
   Sequence window;  // the newest tokens that the model has positions for

@@ -62,16 +62,19 @@ void add_generate_options(CLI::App& command, GenerateRequest& request) {
       ->default_str(std::to_string(request.top_k));
   add_option(command, "--seed", request.seed, whole(0), "Decides the sample")
       ->default_str(std::to_string(request.seed));
-  for (const char* name : {"device", "threads"}) {
-    const auto read = [&request, name](const std::string& text) {
+  for (const char* name : {"device", "threads", "train.precision"}) {
+    const JobKey* key = find_job_key(name);
+    const auto read = [&request, key](const std::string& text) {
       Job job{.device = request.device, .threads = request.threads};
-      find_job_key(name)->assign(Setting::bare(text), {}, job);
+      job.train.precision = request.precision;
+      key->assign(Setting::bare(text), {}, job);
       request.device = job.device;
       request.threads = job.threads;
+      request.precision = job.train.precision;
     };
     command
-        .add_option_function<std::string>(fmt::format("--{}", name), read,
-                                          fmt::format("As the job key: {}", find_job_key(name)->type.accepts))
+        .add_option_function<std::string>(fmt::format("--{}", key->leaf()), read,
+                                          fmt::format("As the job key: {}", key->type.accepts))
         ->default_str("auto");
   }
 }

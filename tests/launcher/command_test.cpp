@@ -110,6 +110,32 @@ TEST_F(Command, GeneratesTextThatCannotCommandATerminal) {
   EXPECT_EQ(screen.find('\x1b'), std::string::npos);
 }
 
+TEST_F(Command, GeneratesInThePrecisionOfTheModel) {
+  succeed({"train", "job.yaml", "output=wide"});
+  const std::string log =
+      succeed({"train", "job.yaml", "output=narrow", "export.dtype=bf16", "train.precision=auto"});
+  const char* usual = mentions(log, {"plan      bf16"}) ? "plan      bf16" : "plan      fp32";
+  const auto start_up = [&](const char* model, const char* precision) {
+    return run({"generate", model, "--prompt=a", "--max-tokens=1", "--device=cpu", "--precision", precision})
+        .err;
+  };
+  EXPECT_TRUE(mentions(start_up("wide", "auto"), {"plan      fp32"}));
+  EXPECT_TRUE(mentions(start_up("wide", "bf16"), {"plan      bf16"}));
+  EXPECT_TRUE(mentions(start_up("narrow", "auto"), {usual}));
+  EXPECT_TRUE(mentions(start_up("narrow", "fp32"), {"plan      fp32"}));
+  EXPECT_TRUE(mentions(start_up("wide", "fp8"), {"precision is 'fp8'"}));
+}
+
+TEST_F(Command, StopsAtTheTokensOfTheGenerationConfig) {
+  succeed({"train", "job.yaml"});
+  const Words words = {"generate", "run", "--prompt=a", "--max-tokens=1", "--temperature=0", "--device=cpu"};
+  const std::string text = succeed(words);
+  ASSERT_EQ(text.size(), 3U) << text;
+  folder.write("run/model/generation_config.json",
+               fmt::format(R"({{"eos_token_id": [256, {:d}]}})", text[1]));
+  EXPECT_EQ(succeed(words), "a\n");
+}
+
 TEST_F(Command, RefusesBadKeys) {
   folder.write("misspelt.yaml", std::string(kJob) + "export:\n  at_edn: true\n");
   EXPECT_TRUE(refuses({"train", "misspelt.yaml"}, {"misspelt.yaml:12: ", "export.at_end?"}));
@@ -199,7 +225,8 @@ TEST_F(Command, DescribesItself) {
 TEST_F(Command, DoctorsStatusFollowsItsFindings) {
   const Outcome outcome = run({"doctor", "--json"});
   const Json report = Json::parse(outcome.out, "doctor");
-  EXPECT_FALSE(report.find("findings")->array()->empty());
+  const std::string cpu = *report.find("findings")->array()->at(0).find("text")->string();
+  EXPECT_EQ(cpu.find("bf16"), cpu.size() - 4) << "once, at the end: " << cpu;
   EXPECT_EQ(outcome.status, outcome.out.find("\"ok\":false") == std::string::npos ? 0 : 1);
 }
 
