@@ -16,6 +16,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,14 @@ class Measurement:
     peak_bytes: list[int] = field(default_factory=list)
     version: str = ""
 
+    def add(self, run: "Measurement") -> None:
+        self.step_seconds += run.step_seconds
+        self.peak_bytes += run.peak_bytes
+        self.version = run.version
+
+    def describe(self) -> str:
+        return ", ".join(f"{value:.2f}" for value in self.step_seconds) + " s a step"
+
 
 def cpu_facts() -> dict[str, str]:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
@@ -70,33 +79,41 @@ def native_precision() -> str:
     return "bf16" if {"avx512_bf16", "amx_bf16", "bf16"} & set(flags) else "fp32"
 
 
+def add_shared_arguments(parser: argparse.ArgumentParser, batch: int, out: str) -> None:
+    parser.add_argument("--strata", type=Path, default=FOLDER.parent / "build/release/bin/strata")
+    parser.add_argument("--python", help=f"a Python with the peers; default: made in {CACHE}")
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=5, help="steps in a run, warm-up included")
+    parser.add_argument("--batch", type=int, default=batch, help="sequences in a step")
+    parser.add_argument("--length", type=int, default=512, help="tokens in a sequence")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default=native_precision())
+    parser.add_argument("--out", type=Path, default=FOLDER.parent / out, help="gets results.md and results.json")
+
+
+def check_shared_arguments(
+    parser: argparse.ArgumentParser, options: argparse.Namespace, models: list[str], runs_strata: bool
+) -> None:
+    if options.steps <= WARMUP_STEPS or options.rounds < 1:
+        parser.error(f"--steps must be at least {WARMUP_STEPS + 1}, and --rounds at least 1")
+    if runs_strata and not options.strata.is_file():
+        parser.error(f"{options.strata} does not exist. Run scripts/build, or pass --strata")
+    for model in models:
+        if not config_path(model).is_file():
+            parser.error(f"{model} is neither a config file nor one of {', '.join(MODELS)}")
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--strata", type=Path, default=FOLDER.parent / "build/release/bin/strata")
-    parser.add_argument("--python", help=f"a Python with torch and transformers; default: made in {CACHE}")
+    add_shared_arguments(parser, batch=4, out="runs/benchmark")
     parser.add_argument(
         "--models", nargs="+", default=MODELS, help="names in benchmarks/models, or paths of config files"
     )
     parser.add_argument("--trainers", nargs="+", default=TRAINERS, choices=TRAINERS)
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=5, help="steps in a run, warm-up included")
-    parser.add_argument("--batch", type=int, default=4, help="sequences in a step")
-    parser.add_argument("--length", type=int, default=512, help="tokens in a sequence")
-    parser.add_argument("--precision", choices=["fp32", "bf16"], default=native_precision())
     parser.add_argument("--threads", type=int, help="default: each trainer's own choice")
-    parser.add_argument(
-        "--out", type=Path, default=FOLDER.parent / "runs/benchmark", help="gets results.md and results.json"
-    )
     options = parser.parse_args()
-    if options.steps <= WARMUP_STEPS or options.rounds < 1:
-        parser.error(f"--steps must be at least {WARMUP_STEPS + 1}, and --rounds at least 1")
-    if "strata" in options.trainers and not options.strata.is_file():
-        parser.error(f"{options.strata} does not exist. Run scripts/build, or pass --strata")
+    check_shared_arguments(parser, options, options.models, "strata" in options.trainers)
     if "compiled-jemalloc" in options.trainers and not ctypes.util.find_library("jemalloc"):
         parser.error("jemalloc is missing. Install libjemalloc2, or leave it out of --trainers")
-    for model in options.models:
-        if not config_path(model).is_file():
-            parser.error(f"{model} is neither a config file nor one of {', '.join(MODELS)}")
     return options
 
 
@@ -105,7 +122,7 @@ def config_path(model: str) -> Path:
     return bundled if bundled.is_file() else Path(model).resolve()
 
 
-def make_python() -> str:
+def make_python(*more_packages: str) -> str:
     environment = CACHE / "venv"
     python = str(environment / "bin/python")
     if not (environment / "bin/pip").exists():
@@ -113,7 +130,7 @@ def make_python() -> str:
         if subprocess.run([sys.executable, "-m", "venv", environment], check=False).returncode != 0:
             sys.exit("Could not make a virtual environment. Install python3-venv, or pass --python.")
     install = [python, "-m", "pip", "install", "--quiet", "-r", str(FOLDER / "requirements.txt")]
-    if subprocess.run(install, check=False).returncode != 0:
+    if subprocess.run([*install, *more_packages], check=False).returncode != 0:
         sys.exit("Could not install PyTorch and transformers. Pass --python to use a Python that has them.")
     return python
 
@@ -132,7 +149,7 @@ def run_process(command: list[str], variables: dict[str, str]) -> tuple[str, int
         return output.read(), usage.ru_maxrss * 1024
 
 
-def run_strata(config: Path, options: argparse.Namespace) -> Measurement:
+def run_strata(config: Path, options: argparse.Namespace, launcher: Sequence[str] = (), keys: Sequence[str] = ()) -> Measurement:
     vocabulary = range(json.loads(config.read_text())["vocab_size"])
     chance = random.Random(0)
     with tempfile.TemporaryDirectory() as name:
@@ -151,7 +168,7 @@ def run_strata(config: Path, options: argparse.Namespace) -> Measurement:
             "export": {"at_end": False},
         }
         (folder / "job.yaml").write_text(json.dumps(job))  # JSON is YAML
-        _, peak_bytes = run_process([str(options.strata.resolve()), "train", str(folder / "job.yaml")], {})
+        _, peak_bytes = run_process([*launcher, str(options.strata.resolve()), "train", str(folder / "job.yaml"), *keys], {})
         steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
     if len(steps) != options.steps or any(step["skipped"] for step in steps):
         sys.exit("Strata skipped a step, so its times would not be those of training.")
@@ -166,13 +183,17 @@ def run_pytorch(trainer: str, config: Path, options: argparse.Namespace) -> Meas
     command += [f"--micro-batch={options.batch}", f"--length={options.length}"]
     command += ["--compile"] if trainer.startswith("compiled") else []
     command += [f"--threads={options.threads}"] if options.threads else []
+    return run_peer(command, allocator, WARMUP_STEPS if tuned else 1)
+
+
+def run_peer(command: list[str], allocator: str, warmup_steps: int) -> Measurement:
     variables = {
         "TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR", str(CACHE / "inductor"))
     }
     output, peak_bytes = run_process(command, variables | ALLOCATORS[allocator])
-    result = json.loads(output.splitlines()[-1])
+    result = json.loads(next(line for line in output.splitlines() if line.startswith('{"step_seconds"')))
     version = f"torch {result['torch']}, transformers {result['transformers']}"
-    return Measurement(result["step_seconds"][WARMUP_STEPS if tuned else 1 :], [peak_bytes], version)
+    return Measurement(result["step_seconds"][warmup_steps:], [peak_bytes], version)
 
 
 def measure(model: str, options: argparse.Namespace) -> dict[str, Measurement]:
@@ -185,11 +206,8 @@ def measure(model: str, options: argparse.Namespace) -> dict[str, Measurement]:
             run = (
                 run_strata(config, options) if trainer == "strata" else run_pytorch(trainer, config, options)
             )
-            total.step_seconds += run.step_seconds
-            total.peak_bytes += run.peak_bytes
-            total.version = run.version
-            seconds = ", ".join(f"{value:.2f}" for value in run.step_seconds)
-            print(f"{model}, round {number}, {trainer}: {seconds} s a step", file=sys.stderr)
+            total.add(run)
+            print(f"{model}, round {number}, {trainer}: {run.describe()}", file=sys.stderr)
     return totals
 
 

@@ -50,12 +50,15 @@ def build_model(config_path: Path, device: str) -> Any:
     return model.train()
 
 
-def build_optimizer(model: torch.nn.Module) -> torch.optim.Optimizer:
-    groups = [
+def parameter_groups(model: torch.nn.Module) -> list[dict[str, Any]]:
+    return [
         {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, lr=3e-4, betas=(0.9, 0.95), eps=1e-8, fused=True)
+
+
+def build_optimizer(model: torch.nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(parameter_groups(model), lr=3e-4, betas=(0.9, 0.95), eps=1e-8, fused=True)
 
 
 def main() -> None:
