@@ -29,7 +29,7 @@ LAYOUTS = {
     "zero-2": ["parallel.zero=2"],
     "zero-3": ["parallel.zero=3"],
     "tensor": ["parallel.tensor=2"],
-    "1f1b": ["parallel.pipeline=2"],
+    "1f1b": ["parallel.pipeline=2", "parallel.schedule=1f1b"],
     "interleaved": ["parallel.pipeline=2", "parallel.schedule=interleaved"],
     "zero-bubble": ["parallel.pipeline=2", "parallel.schedule=zero-bubble"],
     "layer-major": ["parallel.pipeline=2", "parallel.schedule=layer-major"],

@@ -9,8 +9,8 @@
 namespace strata::cpu {
 namespace {
 
-// Small enough that received values are still in the cache when they are added.
-constexpr int64_t kLargestSlotBytes = int64_t{512} << 10;
+// Each round waits for the peers' threads to get a core, so rounds are as long as the last cache allows.
+constexpr int64_t kLargestSlotBytes = int64_t{4} << 20;
 constexpr int64_t kAllSlotsBytes = int64_t{16} << 20;
 
 template <typename Byte>
@@ -87,7 +87,7 @@ void fold_any(const std::vector<ConstTensor>& terms, Tensor result, Combine comb
 HostCollectives::HostCollectives(RankGroup& group)
     : group_(group),
       slot_bytes_(std::min(kLargestSlotBytes, round_up(kAllSlotsBytes / group.size(), 4096))),
-      slots_(slot_bytes_ * group.size()) {}
+      slots_(std::make_unique_for_overwrite<std::byte[]>(slot_bytes_ * group.size())) {}
 
 void HostCollectives::run(const Collective& collective) {
   const std::string purpose = collective.describe();

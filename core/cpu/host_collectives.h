@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string_view>
 #include <vector>
 
@@ -28,7 +29,7 @@ class HostCollectives {
 
   RankGroup& group_;
   int64_t slot_bytes_;
-  std::vector<std::byte> slots_;  // one for each rank's values on their way to being reduced
+  std::unique_ptr<std::byte[]> slots_;  // one for each rank's values on their way to being reduced
 };
 
 }  // namespace strata::cpu

@@ -116,7 +116,9 @@ std::vector<JobKey> make_keys() {
       {"parallel.sequence", automatic(FIELD(parallel.sequence), flag()),
        "Tensor-parallel ranks also split the tokens between sublayers; auto is true.", kHowNotWhat},
       {"parallel.schedule", automatic(FIELD(parallel.schedule), orders),
-       "The order of compute; auto is layer-major under ZeRO 2 and 3, else 1f1b.", kHowNotWhat},
+       "The order of compute; auto is layer-major under ZeRO 2 and 3, else zero-bubble if it fits without "
+       "recomputation, else 1f1b.",
+       kHowNotWhat},
       {"parallel.virtual_stages", automatic(FIELD(parallel.virtual_stages), degree),
        "Runs of layers for each stage; auto is 2 when interleaved, and as many as stay balanced in "
        "layer-major order.",

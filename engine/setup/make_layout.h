@@ -8,9 +8,9 @@
 
 namespace strata {
 
-// What the job's `parallel` section means on this many ranks; the wave is settled later, with memory. Keys
-// left `auto` give data parallelism. A layout that does not fit the ranks or the model is an InputError that
-// names values that do. `job` has its sequence length resolved.
+// What the job's `parallel` section means on this many ranks; make_plan settles the wave, and may turn 1F1B
+// into zero-bubble. Keys left `auto` give data parallelism. A layout that does not fit the ranks or the model
+// is an InputError that names values that do. `job` has its sequence length resolved.
 Layout make_layout(const Job& job, const Model& model, int ranks);
 
 // Fills in the keys that were `auto`.

@@ -33,6 +33,7 @@ constexpr std::string_view kRecomputeNames[] = {"none", "selective", "full"};
 struct Choice {
   int64_t micro_batch = 1;
   int wave = 1;
+  Order order = Order::one_f_one_b;
   Recompute recompute = Recompute::none;
 };
 
@@ -60,6 +61,16 @@ class Search {
 
   bool micro_batch_of_one_is_allowed() const { return within_step_limit(job_, inputs_.layout, 1); }
 
+  // Fastest first. Zero-bubble order keeps a stage's activations until its weight gradients, which would undo
+  // recomputation.
+  std::vector<Order> orders() const {
+    const Layout& layout = inputs_.layout;
+    const bool is_open =
+        !job_.parallel.schedule && layout.stage_count() > 1 && layout.order == Order::one_f_one_b;
+    if (is_open && recomputations().front() == Recompute::none) return {Order::zero_bubble, layout.order};
+    return {layout.order};
+  }
+
   // Fastest first.
   std::vector<Recompute> recomputations() const {
     if (inputs_.purpose != Purpose::train) return {Recompute::none};
@@ -76,6 +87,7 @@ class Search {
     Plan& plan = result.plan;
     plan = {.purpose = inputs_.purpose, .layout = inputs_.layout, .dtype = result.shape.dtype};
     plan.layout.wave = choice.wave;
+    plan.layout.order = choice.order;
     for (const Stage& stage : plan.layout.stages)
       plan.models.push_back(models_.at(stage.tensor).cost(result.shape));
     plan.micro_batches = static_cast<int>(divide_up(job_.train.global_batch, choice.micro_batch));
@@ -151,7 +163,8 @@ void settle(Choice& choice, Value Choice::*member, const std::vector<Value>& val
 [[noreturn]] void refuse(const Search& search, const Choice& choice, const std::string& shortfall,
                          const MemoryBudget& budget) {
   const std::string advice =
-      search.micro_batch_of_one_is_allowed() && search.fits({.recompute = Recompute::full}, budget)
+      search.micro_batch_of_one_is_allowed() &&
+              search.fits({.order = choice.order, .recompute = Recompute::full}, budget)
           ? fmt::format("It fits with train.micro_batch=1{} and offload.recompute=full.",
                         choice.wave > 1 ? ", parallel.wave=1" : "")
           : "Use a shorter data.sequence_length, a smaller model, more memory, or more ranks with "
@@ -186,13 +199,14 @@ CompiledPlan make_plan(const PlanInputs& inputs, Ranks& ranks) {
   const MemoryBudget totals = MemoryBudget::of_totals(job, inputs.device.info(), ranks);
   const MemoryBudget budget = MemoryBudget::of_free(job, inputs.device.info(), ranks);
 
-  Choice choice = {.recompute = search.recomputations().front()};
+  Choice choice = {.order = inputs.layout.order, .recompute = search.recomputations().front()};
   std::vector<int64_t> sizes = search.micro_batches();
   ranks.together([&] { check_micro_batch(job, inputs.layout, sizes.front()); });
   std::erase_if(sizes, [&](int64_t size) { return !within_step_limit(job, inputs.layout, size); });
   if (job.parallel.wave) choice.wave = wave_sizes(job, inputs.layout, sizes.back()).front();
   settle(choice, &Choice::micro_batch, sizes, search, totals);
   settle(choice, &Choice::wave, wave_sizes(job, inputs.layout, choice.micro_batch), search, totals);
+  settle(choice, &Choice::order, search.orders(), search, totals);
   settle(choice, &Choice::recompute, search.recomputations(), search, budget);
 
   CompiledPlan chosen = search.draft(choice);

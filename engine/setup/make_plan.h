@@ -35,9 +35,10 @@ struct PlanInputs {
   Device& device;
 };
 
-// Settles the micro-batch, the wave and recomputation where the job leaves them `auto`. The first two change
-// the order of sums, so they follow from the machines' total memory; recomputation changes no bit, so it may
-// follow from what is free. A job that does not fit is an InputError. All ranks call this, and choose alike.
+// Settles the micro-batch, the wave, a pipeline's order and recomputation where the job leaves them `auto`.
+// All but the last can change the order of sums, so they follow from the machines' total memory;
+// recomputation changes no bit, so it may follow from what is free. A job that does not fit is an InputError.
+// All ranks call this.
 CompiledPlan make_plan(const PlanInputs& inputs, Ranks& ranks);
 
 }  // namespace strata

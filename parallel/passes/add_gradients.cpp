@@ -10,6 +10,12 @@ namespace {
 // those of one visit of a unit. Idle ones count.
 using Window = std::vector<size_t>;
 
+// A tied matrix's slab stays from the head to the embedding, which saves a reduction. It is alive at the peak
+// of memory either way.
+bool continues(const Action& last, const Action& next) {
+  return last.unit == next.unit ? last.visit == next.visit : last.kind == ActionKind::forward_backward;
+}
+
 // For each group, in the order they end.
 std::vector<std::vector<Window>> find_windows(const Program& program, const Seat& seat) {
   std::vector<std::vector<Window>> windows(seat.plan().group_count());
@@ -20,8 +26,8 @@ std::vector<std::vector<Window>> find_windows(const Program& program, const Seat
       if (!action.computes_gradient_of(seat.model().groups[group].kind)) continue;
       std::vector<Window>& own = windows[group];
       const Action* last = own.empty() ? nullptr : &program.actions[own.back().back()];
-      const bool same_visit = last != nullptr && last->visit == action.visit && last->unit == action.unit;
-      if (last == nullptr || (seat.placement(group).scatters_gradient && !same_visit)) own.emplace_back();
+      if (last == nullptr || (seat.placement(group).scatters_gradient && !continues(*last, action)))
+        own.emplace_back();
       own.back().push_back(index);
     }
   }

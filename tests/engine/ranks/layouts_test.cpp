@@ -49,8 +49,8 @@ const Case kCases[] = {
     {"TensorSequenceRecomputed", 4, "deep_gpt2", "tensor: 4", "offload.recompute: selective"},
     {"TensorOnEight", 8, "deep_qwen3", "tensor: 8", "offload.recompute: full"},
     // Pipelines.
-    {"CorePipeline", 2, "gpt2", "pipeline: 2"},
-    {"PipelineUntied", 4, "deep_llama", "pipeline: 4"},
+    {"CorePipeline", 2, "gpt2", "pipeline: 2, schedule: 1f1b"},
+    {"PipelineUntied", 4, "deep_llama", "pipeline: 4, schedule: 1f1b"},
     {"PipelineOfSingleUnits", 8, "deep_qwen3", "pipeline: 8", "train.micro_batch: 4"},
     {"Interleaved", 2, "deep_gpt2", "pipeline: 2, virtual_stages: 3"},
     {"InterleavedWithARemainder", 3, "deep_llama", "pipeline: 3, schedule: interleaved", "", kShortLastStep},
@@ -68,7 +68,7 @@ const Case kCases[] = {
     {"TensorPipeline", 6, "deep_gpt2", "tensor: 3, pipeline: 2"},
     {"TensorZeroBubble", 4, "deep_qwen3", "tensor: 2, pipeline: 2, sequence: false, schedule: zero-bubble"},
     // All three.
-    {"AllThree", 8, "deep_llama", "data: 2, tensor: 2, pipeline: 2"},
+    {"AllThree", 8, "deep_llama", "data: 2, tensor: 2, pipeline: 2, schedule: 1f1b"},
     {"AllThreeZero1", 8, "deep_gpt2", "tensor: 2, pipeline: 2, zero: 1, schedule: interleaved"},
     {"AllThreeZero3", 8, "deep_qwen3", "tensor: 2, pipeline: 2, zero: 3", "", kShortLastStep},
     // Uneven ones.

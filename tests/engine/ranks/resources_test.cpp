@@ -14,15 +14,17 @@ constexpr int kRanks = 4;
 // A Llama with a vocabulary of 128, whose slabs have no padding but that of its norms.
 struct Shape {
   int64_t width, layers;
+  bool tied = false;
 
   int64_t block_elements() const { return layers * 16 * width * width; }
-  int64_t table_elements() const { return 2 * 128 * width; }
+  int64_t table_elements() const { return (tied ? 1 : 2) * 128 * width; }
 
   Job job(const std::string& keys) const {
     Job job = job_with("deep_llama", "train: {global_batch: 16, micro_batch: 1, steps: 2}, " + keys);
     job.model.config = Json::Object{{"model_type", "llama"},       {"vocab_size", 128},
                                     {"hidden_size", width},        {"intermediate_size", 4 * width},
-                                    {"num_hidden_layers", layers}, {"num_attention_heads", 4}};
+                                    {"num_hidden_layers", layers}, {"num_attention_heads", 4},
+                                    {"tie_word_embeddings", tied}};
     job.data.eval.clear();
     return job;
   }
@@ -69,6 +71,16 @@ TEST(Traffic, EqualsTheory) {
     if (measured > 0) {
       EXPECT_NEAR(measured, bytes, 0.5) << layout;
     }
+  }
+}
+
+// It is gathered for both its users, and its gradient is reduced once.
+TEST(Traffic, OfATiedModelUnderZero3IsOneAndAHalfTimesDataParallelisms) {
+  constexpr Shape shape = {64, 4, true};
+  const double plain = bytes_in_a_step(shape, "zero: 0"), sharded = bytes_in_a_step(shape, "zero: 3");
+  const double slabs = (kRanks - 1) * 4 * 2.0 * (shape.block_elements() + shape.table_elements());
+  if (plain > 0) {
+    EXPECT_DOUBLE_EQ(sharded - plain, slabs / 2);
   }
 }
 
