@@ -3,6 +3,7 @@
 #include <hwy/targets.h>
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include <atomic>
 #include <cerrno>
@@ -25,13 +26,27 @@ std::string instruction_set_name(int64_t target) {
   return hwy::TargetName(target);
 }
 
+// Batch systems set these limits for each process, and the memory that is free does not show them.
+std::string describe_process_limits() {
+  std::string text;
+  for (const auto& [resource, flag] : {std::pair{RLIMIT_AS, 'v'}, std::pair{RLIMIT_DATA, 'd'}}) {
+    if (rlimit limit{}; getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+      text += fmt::format(" `ulimit -{}` allows this process {} in all.", flag,
+                          format_bytes(static_cast<int64_t>(limit.rlim_cur)));
+    }
+  }
+  return text;
+}
+
 // Starts on a huge page. The slack around it is never touched, so it takes no memory.
 class CpuArena final : public Arena {
  public:
   explicit CpuArena(int64_t bytes) : mapped_bytes_(bytes + 2 * kHugePageBytes) {
     mapping_ = mmap(nullptr, mapped_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping_ == MAP_FAILED) {
-      throw Error("Cannot allocate {} of host memory: {}.", format_bytes(bytes), std::strerror(errno));
+      const std::string cause = std::strerror(errno);
+      throw Error("Cannot allocate {} of host memory: {}.{}", format_bytes(bytes), cause,
+                  describe_process_limits());
     }
     const uintptr_t gap = kHugePageBytes - reinterpret_cast<uintptr_t>(mapping_) % kHugePageBytes;
     bytes_ = {static_cast<std::byte*>(mapping_) + gap, static_cast<size_t>(bytes)};

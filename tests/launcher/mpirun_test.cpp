@@ -166,7 +166,7 @@ TEST_F(Mpirun, AnErrorOnOneRankEndsAllWithItsMessage) {
 
   const Outcome starved =
       with_odd_rank("ulimit -v 1500000", kTrain + Words{"output=second", "model.config.vocab_size=7000000"});
-  EXPECT_TRUE(ends_once(starved, 1, {"error: rank 1 on ", "Cannot allocate"}));
+  EXPECT_TRUE(ends_once(starved, 1, {"error: rank 1 on ", "Cannot allocate", "`ulimit -v` allows"}));
 }
 
 TEST_F(Mpirun, AFrozenRankEndsTheJob) {
