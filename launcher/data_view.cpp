@@ -47,8 +47,8 @@ std::string preview_as_text(const DataPreview& preview) {
     int64_t trained = 0;
     for (size_t position = 0; position < tokens; ++position)
       trained += is_trained(row.document, position) ? 1 : 0;
-    text += fmt::format("document {}: {} tokens, {} ⟦trained⟧\n  {}\n\n", index + 1, tokens, trained,
-                        mark_trained_tokens(row));
+    text += fmt::format("document {}: {} token{}, {} ⟦trained⟧\n  {}\n\n", index + 1, tokens,
+                        tokens == 1 ? "" : "s", trained, mark_trained_tokens(row));
   }
   return text + fmt::format("in all: {}, {} tokens, {} trained, {} an epoch\n",
                             count_of(preview.documents, "document"), preview.tokens, preview.target_tokens,

@@ -72,7 +72,10 @@ bool starts_with_row(std::string_view text) {
   if (!text.starts_with('{') || !skip_space(text.substr(1)).starts_with('"')) return false;
   for (const std::string_view field :
        {"text", "input_ids", "messages", "conversations", "instruction", "prompt"}) {
-    if (text.find(fmt::format("\"{}\":", field)) != std::string_view::npos) return true;
+    const std::string key = fmt::format("\"{}\"", field);
+    for (size_t at = 0; (at = text.find(key, at)) != std::string_view::npos; at += key.size()) {
+      if (skip_space(text.substr(at + key.size())).starts_with(':')) return true;
+    }
   }
   return false;
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "core/json.h"
 #include "core/text.h"
@@ -111,6 +112,33 @@ class Row {
     }
   }
 
+  // Read as one document, the documents of a row that another tool packed would attend to each other.
+  void refuse_packed(const std::vector<int32_t>& mask) const {
+    const auto refuse = [&](std::string_view name) {
+      line_.refuse(
+          "\"{}\" shows that the row holds several documents. Write each as its own row; Strata packs them.",
+          name);
+    };
+    const auto list = [&](std::string_view name) -> std::optional<dom::array> {
+      const auto value = field(name);
+      if (dom::array items; value && value->get(items) == simdjson::SUCCESS) return items;
+      return std::nullopt;
+    };
+    if (const auto lengths = list("seq_lengths"); lengths && lengths->size() > 1) refuse("seq_lengths");
+    if (const auto ends = list("cu_seqlens"); ends && ends->size() > 2) refuse("cu_seqlens");
+    const auto positions = list("position_ids");
+    if (!positions) return;
+    size_t index = 0;
+    int64_t previous = -1;
+    for (const dom::element item : *positions) {
+      const bool is_padding = index < mask.size() && mask[index] == 0;
+      ++index;
+      const std::optional<int64_t> position = whole_number(item);
+      if (is_padding || !position) continue;
+      if (*position <= std::exchange(previous, *position)) refuse("position_ids");
+    }
+  }
+
   // Appends a list of numbers from 0 to limit - 1, and returns its length.
   int64_t append_list(dom::element value, std::string_view name, int64_t limit,
                       std::vector<int32_t>& into) const {
@@ -162,10 +190,11 @@ class Row {
     const size_t first = batch.ids.size();
     const int64_t length = append_list(ids, "input_ids", encoding_.vocabulary_size, batch.ids);
     const bool has_labels = append_aligned("labels", length, encoding_.vocabulary_size, batch.labels);
-    if (std::vector<int32_t> mask; append_aligned("attention_mask", length, 2, mask)) {
-      remove_padding(mask, batch.ids);
-      if (has_labels) remove_padding(mask, batch.labels);
-    }
+    std::vector<int32_t> mask;
+    append_aligned("attention_mask", length, 2, mask);
+    remove_padding(mask, batch.ids);
+    if (has_labels) remove_padding(mask, batch.labels);
+    refuse_packed(mask);
     if (batch.ids.size() == first) {
       line_.refuse("\"input_ids\" is {}. Remove the row.", length == 0 ? "empty" : "all padding");
     }
@@ -193,6 +222,18 @@ class Row {
               quote(text));
 }
 
+// A whole number past 64 bits, such as a hash in a field of its own, is valid JSON that only the slower
+// parser reads. That writes it back as a real.
+simdjson::error_code parse_row(dom::parser& parser, std::string_view row, dom::element& value) {
+  const simdjson::error_code error = parser.parse(row.data(), row.size(), false).get(value);
+  if (error != simdjson::NUMBER_ERROR) return error;
+  try {
+    return parser.parse(Json::parse(row, "").dump()).get(value);
+  } catch (const InputError&) {
+    return error;
+  }
+}
+
 void encode_rows(std::string text, FileLine line, const Encoding& encoding, TokenBatch& batch) {
   const size_t bytes = text.size();
   text.append(simdjson::SIMDJSON_PADDING, '\0');
@@ -205,10 +246,8 @@ void encode_rows(std::string text, FileLine line, const Encoding& encoding, Toke
     if (row.starts_with(kByteOrderMark)) row.remove_prefix(kByteOrderMark.size());  // files were joined
     if (row.find_first_not_of(" \t") == std::string_view::npos) continue;
     dom::element value;
-    if (const auto error = parser.parse(row.data(), row.size(), false).get(value);
-        error != simdjson::SUCCESS) {
+    if (const auto error = parse_row(parser, row, value); error != simdjson::SUCCESS)
       refuse_syntax(row, error, line);
-    }
     dom::object fields;
     if (value.get(fields) != simdjson::SUCCESS) {
       line.refuse("a row must be a JSON object such as {{\"text\": ...}}, not {}.", quote(row));

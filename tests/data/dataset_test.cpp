@@ -59,6 +59,14 @@ TEST(Readers, ReadFilesAsPeopleSaveThem) {
       {"a.jsonl.txt", "{\"text\": \"a\"}\n{\"text\": \"\"}", {"a$", "$"}},
       {"a.jsonl", R"({"text": "ignored", "input_ids": [97, 98], "labels": null})", {"ab"}},
       {"a.jsonl", R"({"instruction": "i", "text": "used", "input_ids": null})", {"used$"}},
+      {"a.txt", R"({ "kind" : "text", "text" : "a" })", {"a$"}},
+      {"a.jsonl", R"({"hash": 340282366920938463463374607431768211455, "text": "é\n"})", {"é\n$"}},
+      {"a.jsonl",
+       R"({"input_ids": [97, 98], "position_ids": [0, 1], "seq_lengths": [2], "cu_seqlens": [0, 2]})",
+       {"ab"}},
+      {"a.jsonl",
+       R"({"input_ids": [0, 97, 98], "attention_mask": [0, 1, 1], "position_ids": [1, 0, 1]})",
+       {"ab"}},
   };
   for (const Case& test : cases) {
     EXPECT_EQ(texts_of(DataFolder().open(test.name, test.contents)), test.documents) << test.contents;
@@ -148,6 +156,12 @@ TEST(Readers, RefuseABadRowByItsLine) {
        "'completion_mask' is not supported"},
       {R"({"input_ids": [1, 2], "attention_mask": [1, 2]})", "must be 0 or 1"},
       {R"({"input_ids": [1, 2], "attention_mask": [0, 0]})", "all padding"},
+      {R"({"input_ids": [1, 2, 3], "position_ids": [0, 1, 0]})",
+       R"("position_ids" shows that the row holds several)"},
+      {R"({"input_ids": [1, 2, 3], "seq_lengths": [2, 1]})", R"("seq_lengths" shows)"},
+      {R"({"input_ids": [1, 2, 3], "cu_seqlens": [0, 2, 3]})", R"("cu_seqlens" shows)"},
+      {R"({"input_ids": [1, 99999999999999999999]})", "input_ids[1] must be a whole number"},
+      {R"({"text": "a", "id": 01})", "not valid JSON"},
   };
   for (const auto& test : cases) {
     DataFolder folder;
