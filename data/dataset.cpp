@@ -128,13 +128,23 @@ int64_t Dataset::target_count() const {
   return cache_->counts().targets;
 }
 
-Document Dataset::document(int64_t index) const {
+Document Dataset::document(int64_t index, int64_t most_tokens) const {
   DocumentExtent extent{};
   cache_->read_extents(index, {&extent, 1});
-  Document document{std::vector<int32_t>(extent.length), std::vector<int32_t>(extent.length)};
+  const int64_t length = std::min(extent.length, most_tokens);
+  Document document{std::vector<int32_t>(length), std::vector<int32_t>(length)};
   cache_->read_ids(extent, 0, document.input_ids);
   cache_->read_labels(extent, 0, document.labels);
   return document;
+}
+
+DocumentSize Dataset::document_size(int64_t index) const {
+  DocumentExtent extent{};
+  cache_->read_extents(index, {&extent, 1});
+  // Only a row has labels of its own, and a row fits in memory.
+  std::vector<int32_t> labels(extent.first_label >= 0 ? extent.length - 1 : 0);
+  cache_->read_labels(extent, 1, labels);
+  return {extent.length, extent.length - 1 - std::count(labels.begin(), labels.end(), kIgnoredLabel)};
 }
 
 const std::string& Dataset::fingerprint() const {

@@ -26,6 +26,11 @@ struct Document {
   std::vector<int32_t> labels;
 };
 
+struct DocumentSize {
+  int64_t tokens = 0;
+  int64_t targets = 0;
+};
+
 // Tokenized documents in file order, read on demand from the cache.
 class Dataset {
  public:
@@ -35,7 +40,10 @@ class Dataset {
   int64_t document_count() const;
   int64_t token_count() const;
   int64_t target_count() const;
-  Document document(int64_t index) const;
+
+  // A document may be larger than memory; `most_tokens` takes only its start.
+  Document document(int64_t index, int64_t most_tokens = INT64_MAX) const;
+  DocumentSize document_size(int64_t index) const;
 
   // Of the files' contents and the tokenizer.
   const std::string& fingerprint() const;

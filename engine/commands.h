@@ -40,9 +40,14 @@ void generate(const GenerateRequest& request, const Environment& environment, Re
               const std::function<void(std::string_view)>& emit);
 
 struct DataPreview {
+  static constexpr int64_t kStartTokens = 256;
+
+  enum class Extent : uint8_t { start, whole };  // how much of each document to read
+
   struct Row {
     Document document;
-    std::vector<std::string> pieces;  // the bytes of each token; empty without a tokenizer
+    DocumentSize size;                // of the whole document
+    std::vector<std::string> pieces;  // the bytes of each token of its start; empty without a tokenizer
   };
   std::vector<Row> rows;
   int64_t documents = 0;
@@ -52,6 +57,7 @@ struct DataPreview {
 };
 
 // The first documents of data.train, in file order and before packing. Needs no weights.
-DataPreview preview_data(const Job& job, int64_t rows, const Environment& environment, Reporter& reporter);
+DataPreview preview_data(const Job& job, int64_t rows, const Environment& environment, Reporter& reporter,
+                         DataPreview::Extent extent = DataPreview::Extent::start);
 
 }  // namespace strata

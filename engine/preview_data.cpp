@@ -5,7 +5,8 @@
 
 namespace strata {
 
-DataPreview preview_data(const Job& job, int64_t rows, const Environment& environment, Reporter& reporter) {
+DataPreview preview_data(const Job& job, int64_t rows, const Environment& environment, Reporter& reporter,
+                         DataPreview::Extent extent) {
   validate(job, JobUse::show_data);
   const ModelInputs inputs(job, environment, reporter);
   Job resolved = job;
@@ -19,9 +20,11 @@ DataPreview preview_data(const Job& job, int64_t rows, const Environment& enviro
                          .sequences_per_epoch = samples.sequences_per_epoch()};
   for (int64_t index = 0; index < std::min(rows, preview.documents); ++index) {
     DataPreview::Row& row = preview.rows.emplace_back();
-    row.document = dataset.document(index);
+    row.size = dataset.document_size(index);
+    const int64_t start = std::min(row.size.tokens, DataPreview::kStartTokens);
+    row.document = dataset.document(index, extent == DataPreview::Extent::whole ? row.size.tokens : start);
     if (inputs.tokenizer() == nullptr) continue;
-    for (const int32_t& id : row.document.input_ids)
+    for (const int32_t& id : std::span(row.document.input_ids).first(start))
       row.pieces.push_back(inputs.tokenizer()->decode({&id, 1}));
   }
   return preview;

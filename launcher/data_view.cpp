@@ -11,8 +11,6 @@
 namespace strata {
 namespace {
 
-constexpr size_t kMostTokensShown = 256;
-
 // Nothing comes before a document's first token to predict it from.
 bool is_trained(const Document& document, size_t position) {
   return position > 0 && document.labels[position] >= 0;
@@ -20,7 +18,7 @@ bool is_trained(const Document& document, size_t position) {
 
 std::string mark_trained_tokens(const DataPreview::Row& row) {
   const std::vector<int32_t>& ids = row.document.input_ids;
-  const size_t shown = std::min(ids.size(), kMostTokensShown);
+  const size_t shown = std::min<size_t>(ids.size(), DataPreview::kStartTokens);
   const std::string_view gap = row.pieces.empty() ? " " : "";
   std::string text;
   for (size_t position = 0; position < shown;) {
@@ -34,7 +32,8 @@ std::string mark_trained_tokens(const DataPreview::Row& row) {
     }
     text += trained ? "⟦" + neutralize_line(run) + "⟧" : neutralize_line(run);
   }
-  return shown < ids.size() ? fmt::format("{} and {} more tokens", text, ids.size() - shown) : text;
+  const int64_t rest = row.size.tokens - static_cast<int64_t>(shown);
+  return rest > 0 ? fmt::format("{} and {} more tokens", text, rest) : text;
 }
 
 }  // namespace
@@ -43,10 +42,7 @@ std::string preview_as_text(const DataPreview& preview) {
   std::string text;
   for (size_t index = 0; index < preview.rows.size(); ++index) {
     const DataPreview::Row& row = preview.rows[index];
-    const size_t tokens = row.document.input_ids.size();
-    int64_t trained = 0;
-    for (size_t position = 0; position < tokens; ++position)
-      trained += is_trained(row.document, position) ? 1 : 0;
+    const auto [tokens, trained] = row.size;
     text += fmt::format("document {}: {} token{}, {} ⟦trained⟧\n  {}\n\n", index + 1, tokens,
                         tokens == 1 ? "" : "s", trained, mark_trained_tokens(row));
   }

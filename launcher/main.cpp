@@ -91,8 +91,9 @@ int run_generate(const GenerateRequest& request) {
 
 void run_data_show(const Invocation& invocation) {
   Console console = console_on_standard_error();
-  const DataPreview preview = preview_data(read_job(invocation.job_path, invocation.overrides),
-                                           invocation.rows, Environment::from_process(), console);
+  const DataPreview preview = preview_data(
+      read_job(invocation.job_path, invocation.overrides), invocation.rows, Environment::from_process(),
+      console, invocation.json ? DataPreview::Extent::whole : DataPreview::Extent::start);
   print_result(invocation.json ? preview_as_json(preview) : preview_as_text(preview));
 }
 

@@ -226,6 +226,20 @@ TEST(Planning, RefusesWhatNoMachineHolds) {
   EXPECT_TRUE(refused([&] { run(job); }, {"data.sequence_length is 1025", "1024 positions"}));
 }
 
+// A text file is one document, and may be larger than memory.
+TEST(Preview, ReadsOnlyTheStartOfADocument) {
+  Reporter reporter;
+  const TemporaryFolder folder;
+  Job job = deep_job();
+  job.model.tokenizer = "bytes";
+  job.model.config.set("vocab_size", 257);
+  job.data.train = folder.write("long.txt", std::string(1000, 'a'));
+  const DataPreview::Row row = preview_data(job, 1, {.cache_folder = folder.path()}, reporter).rows.at(0);
+  EXPECT_EQ(row.document.input_ids.size(), 256);
+  EXPECT_EQ(row.pieces.size(), 256);
+  EXPECT_EQ(row.size.tokens, 1001);
+}
+
 TEST(Prediction, PicksTheTokensThatTransformersPicks) {
   for (const std::string name : {"gpt2", "llama_yarn", "qwen2"}) {
     Reporter reporter;

@@ -89,6 +89,15 @@ TEST_F(Command, ShowsData) {
   EXPECT_TRUE(mentions(succeed({"data", "show", "job.yaml"}), {"a⟦bc", "cab \\x1b[2J"}));
 }
 
+TEST_F(Command, ShowsTheStartOfALongDocument) {
+  folder.write("rows.jsonl", fmt::format("{{\"text\": \"{}\"}}\n", std::string(1000, 'a')) +
+                                 R"({"input_ids": [1, 2, 3, 4], "labels": [-100, -100, 3, 4]})");
+  EXPECT_TRUE(mentions(succeed({"data", "show", "job.yaml"}),
+                       {"1: 1001 tokens, 1000 ", "a⟧ and 745 more tokens", "2: 4 tokens, 2 "}));
+  const Json shown = Json::parse(succeed({"data", "show", "job.yaml", "--json"}), "show");
+  EXPECT_EQ(shown.find("rows")->array()->front().find("labels")->array()->size(), 1001U);
+}
+
 TEST_F(Command, GeneratesTextThatCannotCommandATerminal) {
   succeed({"train", "job.yaml"});
   const Words words = {"generate", "run", "--prompt", "-\x1b[2J", "--max-tokens", "1e1", "--device", "cpu"};

@@ -61,11 +61,12 @@ TEST(TerminalText, ShowsCommandsInsteadOfObeyingThem) {
 
 TEST(DataView, MarksTrainedTokens) {
   const Document document{.input_ids = {5, 6, 7, 8, 9}, .labels = {5, -100, 7, 8, -100}};
-  const DataPreview preview{.rows = {{document, {"Q", ":", " a", "\x1b\n", ""}}, {document, {}}},
-                            .documents = 2,
-                            .tokens = 10,
-                            .target_tokens = 4,
-                            .sequences_per_epoch = 1};
+  const DataPreview preview{
+      .rows = {{document, {5, 2}, {"Q", ":", " a", "\x1b\n", ""}}, {document, {5, 2}, {}}},
+      .documents = 2,
+      .tokens = 10,
+      .target_tokens = 4,
+      .sequences_per_epoch = 1};
   EXPECT_TRUE(mentions(preview_as_text(preview),
                        {"5 tokens, 2 ", "Q:⟦ a\\x1b\\n⟧<9>\n", "5 6 ⟦7 8⟧ 9\n", "2 documents"}));
   const Json json = Json::parse(preview_as_json(preview), "preview");
