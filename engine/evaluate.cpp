@@ -24,6 +24,7 @@ Evaluation evaluate(const Job& job, const Environment& environment, Reporter& re
   reporter.fact("held out", held_out->describe());
   const std::unique_ptr<Engine> engine = prepared.start(prepared.open_weights());
   Evaluation evaluation;
+  ranks.set_activity("the evaluation");
   ranks.or_end_all([&] { evaluation = evaluate_on(*engine, *held_out, job.train.global_batch); });
   return evaluation;
 }

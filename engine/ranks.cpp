@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "core/text.h"
+#include "data/hash.h"
 
 namespace strata {
 namespace {
@@ -81,23 +82,26 @@ void Ranks::or_end_all(const std::function<void()>& work) {
     work();
   } catch (const std::exception& error) {
     if (size() == 1 || dynamic_cast<const OnEveryRank*>(&error) != nullptr) throw;
-    relay_.target.failure(fmt::format("{}: {}", describe(rank()), explain(error)));
+    relay_.target.failure(fmt::format("{}, in {}: {}", describe(rank()), activity_, explain(error)));
     world_->abort(1);
   }
 }
 
 void Ranks::expect_same(std::string_view topic, const std::string& text, std::string_view advice) {
-  const std::vector<std::string> texts = group().all_gather(text);
-  for (int other = 1; other < size(); ++other) {
-    if (texts[other] == texts[0]) continue;
-    std::vector<std::string> first = split(texts[0], '\n'), theirs = split(texts[other], '\n');
-    const size_t lines = std::max(first.size(), theirs.size()) + 1;
-    first.resize(lines);
-    theirs.resize(lines);
-    const auto [a, b] = std::mismatch(first.begin(), first.end() - 1, theirs.begin());
-    throw Shared<InputError>("The ranks disagree on {}: {} has {}, but {} has {}. {}", topic, describe(0),
-                             quote(*a), describe(other), quote(*b), advice);
-  }
+  const std::vector<uint64_t> digests = share(quick_hash(text));
+  const auto other = static_cast<int>(
+      std::find_if(digests.begin(), digests.end(), [&](uint64_t digest) { return digest != digests[0]; }) -
+      digests.begin());
+  if (other == size()) return;
+
+  const std::vector<std::string> texts = group().all_gather(is_first() || rank() == other ? text : "");
+  std::vector<std::string> first = split(texts[0], '\n'), theirs = split(texts[other], '\n');
+  const size_t lines = std::max(first.size(), theirs.size()) + 1;
+  first.resize(lines);
+  theirs.resize(lines);
+  const auto [a, b] = std::mismatch(first.begin(), first.end() - 1, theirs.begin());
+  throw Shared<InputError>("The ranks disagree on {}: {} has {}, but {} has {}. {}", topic, describe(0),
+                           quote(*a), describe(other), quote(*b), advice);
 }
 
 std::string explain(const std::exception& error) {

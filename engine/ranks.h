@@ -61,6 +61,7 @@ class Ranks {
   // Runs `work`, in which others may be waiting for this rank. An error that they do not share goes to
   // Reporter::failure and ends them all, without unwinding: a stream's destructor would wait for them.
   void or_end_all(const std::function<void()>& work);
+  void set_activity(std::string activity) { activity_ = std::move(activity); }  // for that message: "step 7"
 
   // All. Refuses the job unless every rank has the same `text`. The message has the first line that differs.
   void expect_same(std::string_view topic, const std::string& text, std::string_view advice);
@@ -98,6 +99,7 @@ class Ranks {
   World* world_;
   std::unique_ptr<RankGroup> lone_;
   Relay relay_;
+  std::string activity_ = "start-up";
   std::vector<Host> hosts_;  // for each rank
 };
 

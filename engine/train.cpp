@@ -60,6 +60,7 @@ class TrainingLoop {
     std::optional<Tracer> tracer;
     if (job_.train.trace_steps > 0) tracer.emplace(device_, engine_, ranks_);
     for (int64_t step = 1; step <= steps_; ++step) {
+      ranks_.set_activity(fmt::format("step {}", step));
       const StepMetrics metrics = take_step(step);
       if (folder_ != nullptr) folder_->append(metrics);
       observer_.step_finished(metrics);
@@ -181,7 +182,7 @@ void train(const Job& job, const Environment& environment, Observer& observer) {
 
   const std::optional<WeightReader> weights = prepared.open_weights();
   const DType export_dtype = job.export_.dtype.value_or(weights ? weights->stored_dtype() : DType::f32);
-  Job resolved = prepared.job();
+  Job resolved = prepared.job_of_all_ranks();
   if (export_dtype != DType::f16) resolved.export_.dtype = export_dtype;  // only `auto` spells fp16
   if (job.optimizer.schedule == RateSchedule::wsd)
     resolved.optimizer.decay_steps = decay_steps(job.optimizer, steps);
@@ -193,6 +194,7 @@ void train(const Job& job, const Environment& environment, Observer& observer) {
   ranks.or_end_all([&] {
     TrainingLoop(prepared, *data, held_out.get(), *engine, folder.get(), ranks, observer).run();
     if (job.export_.at_end) {
+      ranks.set_activity("the export");
       collect_weights(*engine, ranks.group(), [&](const ReadParameter& read) {
         export_model(inputs, export_dtype, read, *folder, observer);
       });

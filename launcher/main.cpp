@@ -27,8 +27,15 @@ void print_result(std::string_view text) {
   if (!(std::cout << text << std::flush)) throw Error("Cannot write to standard output.");
 }
 
+// mpirun gives its ranks a terminal, wherever its own output goes.
+Console::Display display_of(int descriptor) {
+  Console::Display display = Console::Display::of_descriptor(descriptor);
+  if (Launch::from_process().by_launcher) display.columns = [] { return 0; };
+  return display;
+}
+
 Console console_on_standard_error() {
-  return {std::cerr, std::cerr, Console::Display::of_descriptor(STDERR_FILENO)};
+  return {std::cerr, std::cerr, display_of(STDERR_FILENO)};
 }
 
 // For what only one rank should do.
@@ -38,7 +45,7 @@ bool is_first(const Environment& environment) {
 
 int run_train(const Invocation& invocation) {
   std::signal(SIGPIPE, SIG_IGN);  // losing the log's reader is no reason to lose the run
-  const Console::Display display = Console::Display::of_descriptor(STDOUT_FILENO);
+  const Console::Display display = display_of(STDOUT_FILENO);
   const double started_at = display.seconds();
   Console console(std::cout, std::cerr, display);
   const auto read = [&] {

@@ -7,4 +7,5 @@ strata_library(parallel
     passes/order_compute.cpp
     verifier/outline.cpp verifier/verify.cpp verifier/verify_flow.cpp verifier/verify_gradients.cpp
     verifier/verify_meetings.cpp verifier/verify_memory.cpp verifier/verify_order.cpp
+    verifier/verify_results.cpp
   PUBLIC strata_core)

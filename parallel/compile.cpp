@@ -26,10 +26,10 @@ std::vector<Program> lay_out(const Seat& seat) {
     program = add_gradients(std::move(program), seat);
     program = add_tied_transfers(std::move(program), seat);
     program = add_updates(std::move(program), seat);
-    program = drop_idle_turns(std::move(program));
     program = add_batches(std::move(program), seat);
     program = add_results(std::move(program), seat);
-    programs.push_back(assign_buffers(std::move(program), seat));
+    program = assign_buffers(std::move(program), seat);
+    programs.push_back(drop_idle_turns(std::move(program)));
   }
   return programs;
 }

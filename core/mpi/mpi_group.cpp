@@ -156,8 +156,8 @@ void Messages::time_out(double timeout_seconds) const {
     if (requests_[i] != MPI_REQUEST_NULL) absent.push_back(job_ranks_[pieces_[i].peer]);
   }
   throw Error(
-      "Rank {} waited {:g} s for {} in {}. Look for a host that is down, frozen or out of memory; if it is "
-      "only slow, raise the timeout.",
+      "Rank {} waited {:g} s for {} in {}. Look there, or where that rank is waiting in turn, for a host "
+      "that is down, frozen or out of memory; if it is only slow, raise the timeout.",
       rank_in(MPI_COMM_WORLD), timeout_seconds, format_ranks(absent), purpose_);
 }
 

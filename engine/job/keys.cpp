@@ -36,10 +36,11 @@ std::vector<JobKey> make_keys() {
                                                {"wsd", RateSchedule::wsd}});
   const auto recomputations = choice<Recompute>(
       {{"none", Recompute::none}, {"selective", Recompute::selective}, {"full", Recompute::full}});
-  const auto orders = choice<Order>({{"1f1b", Order::one_f_one_b},
-                                     {"interleaved", Order::interleaved},
-                                     {"zero-bubble", Order::zero_bubble},
-                                     {"layer-major", Order::layer_major}});
+  auto orders = choice<Order>({{"1f1b", Order::one_f_one_b},
+                               {"interleaved", Order::interleaved},
+                               {"zero-bubble", Order::zero_bubble},
+                               {"layer-major", Order::layer_major}});
+  orders.accepts += " (this version has no round-robin)";
   const auto degree = whole_or_off(1, kMostRanks);
 
   return {
@@ -74,7 +75,7 @@ std::vector<JobKey> make_keys() {
       {"train.global_batch", plain(FIELD(train.global_batch), whole(1, kMostSequences)),
        "Sequences in a step."},
       {"train.micro_batch", automatic(FIELD(train.micro_batch), whole(1, kMostSequences)),
-       "Sequences computed at once.", kHowNotWhat},
+       "The most sequences computed at once.", kHowNotWhat},
       {"train.precision", automatic(FIELD(train.precision), dtypes),
        "bf16 keeps fp32 master weights; auto is bf16 where the hardware has it."},
       {"train.eval_every", plain(FIELD(train.eval_every), whole(0, kMostSteps)),
@@ -111,8 +112,9 @@ std::vector<JobKey> make_keys() {
        "Replicas shard optimizer state at 1, gradients too at 2, and weights too at 3. auto is 0, or 3 if "
        "shard_group or state_shares is given.",
        kHowNotWhat},
-      {"parallel.shard_group", automatic(FIELD(parallel.shard_group), degree),
-       "Shard within groups of this many replicas, and replicate across groups; auto is all.", kHowNotWhat},
+      {"parallel.shard_group", automatic(FIELD(parallel.shard_group), whole_or_off(0, kMostRanks)),
+       "Shard within groups of this many ranks, and replicate across groups; auto and 0 are a stage's all.",
+       kHowNotWhat},
       {"parallel.sequence", automatic(FIELD(parallel.sequence), flag()),
        "Tensor-parallel ranks also split the tokens between sublayers; auto is true.", kHowNotWhat},
       {"parallel.schedule", automatic(FIELD(parallel.schedule), orders),

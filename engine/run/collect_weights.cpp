@@ -62,14 +62,39 @@ void request(Engine& engine, RankGroup& ranks, const Parameter& parameter, int64
   STRATA_CHECK(filled == wanted.count);
 }
 
+// Each request is a meeting of all ranks, so it asks for more than the next read needs.
+class ReadAhead {
+ public:
+  ReadAhead(Engine& engine, RankGroup& ranks) : engine_(engine), ranks_(ranks) {}
+
+  void operator()(const Parameter& parameter, int64_t first, std::span<float> values) {
+    constexpr int64_t kElements = int64_t{4} << 20;
+    const Range wanted = {first, std::ssize(values)};
+    if (ranks_.size() == 1 || wanted.count >= kElements)
+      return request(engine_, ranks_, parameter, first, values);
+    if (parameter.name != name_ || overlap(wanted, held_) != wanted) {
+      name_ = parameter.name;
+      held_ = overlap({first, kElements}, {0, parameter.elements()});
+      values_.resize(held_.count);
+      request(engine_, ranks_, parameter, first, values_);
+    }
+    std::copy_n(values_.begin() + (first - held_.first), wanted.count, values.begin());
+  }
+
+ private:
+  Engine& engine_;
+  RankGroup& ranks_;
+  std::string name_;
+  Range held_;
+  std::vector<float> values_;
+};
+
 }  // namespace
 
 void collect_weights(Engine& engine, RankGroup& ranks, const std::function<void(const ReadParameter&)>& use) {
   engine.finish_updates();
   if (ranks.rank() != 0) return answer_requests(engine, ranks);
-  use([&](const Parameter& parameter, int64_t first, std::span<float> values) {
-    request(engine, ranks, parameter, first, values);
-  });
+  use(ReadAhead(engine, ranks));
   ranks.all_gather("");
 }
 

@@ -7,9 +7,12 @@
 namespace strata {
 namespace {
 
-std::span<const Sequence> share_of(std::span<const Sequence> sequences, int micro_batch, size_t size) {
-  const size_t first = std::min(micro_batch * size, sequences.size());
-  return sequences.subspan(first, std::min(size, sequences.size() - first));
+// The longer shares come first, where replicas are dealt one each.
+std::span<const Sequence> share_of(std::span<const Sequence> sequences, size_t micro_batch,
+                                   size_t micro_batches) {
+  const size_t size = sequences.size() / micro_batches, longer = sequences.size() % micro_batches;
+  return sequences.subspan(micro_batch * size + std::min(micro_batch, longer),
+                           size + (micro_batch < longer ? 1 : 0));
 }
 
 void report(const Operands& operands, Results& results) {
@@ -92,7 +95,7 @@ void Executor::issue(const Operands& operands, const Arguments& arguments, Resul
   switch (action.kind) {
     case ActionKind::stage:
       counts_[action.micro_batch] =
-          layout_.write(share_of(arguments.sequences, action.micro_batch, plan_.micro_batch),
+          layout_.write(share_of(arguments.sequences, action.micro_batch, counts_.size()),
                         operands.get(Role::host_batch).data);
       return;
     case ActionKind::load:

@@ -14,8 +14,7 @@ namespace strata {
 
 // What differs from one run of a program to the next.
 struct Arguments {
-  std::span<const Sequence>
-      sequences;  // of all ranks: dealt to the micro-batches in order; the last may go short
+  std::span<const Sequence> sequences;  // of all ranks: spread over the micro-batches, in order
   float loss_scale = 1;
   ops::AdamWCoefficients update;
 };

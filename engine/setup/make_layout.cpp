@@ -30,6 +30,13 @@ bool any_stage(const Layout& layout, int Stage::*degree) {
                      [&](const Stage& stage) { return stage.*degree > 1; });
 }
 
+// In ranks.
+int largest_shard_group(const Layout& layout) {
+  int most = 1;
+  for (const Stage& stage : layout.stages) most = std::max(most, stage.shard_group * stage.tensor);
+  return most;
+}
+
 // Layer-major order moves sharded weights and gradients once for a whole wave.
 Order choose_order(const Job& job, const Layout& layout) {
   const Job::Parallel& keys = job.parallel;
@@ -117,16 +124,34 @@ Layout make_layout(const Job& job, const Model& model, int ranks) {
   return layout;
 }
 
+void mention_idle_keys(const Job& job, const Layout& layout, Reporter& reporter) {
+  for (size_t number = 0; number < layout.stages.size(); ++number) {
+    const Stage& stage = layout.stages[number];
+    if (stage.shard_group > 1) continue;
+    if (job.parallel.zero > 0 && stage.replicas() > 1) {
+      return reporter.notice(
+          fmt::format("{} leaves one replica in each group, so parallel.zero shards nothing. Use auto, or a "
+                      "larger group.",
+                      job.locate("parallel.shard_group")));
+    }
+    if (std::adjacent_find(stage.state_shares.begin(), stage.state_shares.end(), std::not_equal_to()) !=
+        stage.state_shares.end()) {
+      reporter.notice(
+          fmt::format("{}[{}].state_shares have no effect: only replicas share state, and a replica's ranks "
+                      "hold equal parts.",
+                      job.locate("parallel.stages"), number));
+    }
+  }
+}
+
 void record_layout(const Layout& layout, Job::Parallel& keys) {
-  int shard_group = 1;
-  for (const Stage& stage : layout.stages) shard_group = std::max(shard_group, stage.shard_group);
   if (keys.stages.empty()) {
     keys.data = layout.stages.front().replicas();
     keys.tensor = layout.stages.front().tensor;
     keys.pipeline = layout.stage_count();
   }
   keys.zero = keys.zero.value_or(layout.shards_weights ? 3 : 0);
-  keys.shard_group = shard_group;
+  if (keys.shard_group.value_or(0) == 0) keys.shard_group = keys.zero > 0 ? largest_shard_group(layout) : 1;
   keys.sequence = layout.splits_sequence;
   keys.schedule = layout.order;
   keys.virtual_stages = layout.segment_count() / layout.stage_count();
@@ -142,7 +167,7 @@ std::string describe(const Layout& layout, const Job::Parallel& keys) {
                               : fmt::to_string(fmt::join(shapes, ", then "));
   if (layout.splits_sequence) text += ", sequence parallel";
   if (any_stage(layout, &Stage::shard_group))
-    text += fmt::format(", ZeRO-{} over {}", keys.zero.value(), keys.shard_group.value());
+    text += fmt::format(", ZeRO-{} over {} ranks", keys.zero.value(), largest_shard_group(layout));
 
   if (layout.stage_count() > 1) {
     std::vector<int> blocks(layout.stage_count());

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "core/reporter.h"
 #include "engine/job/job.h"
 #include "models/model.h"
 #include "parallel/layout.h"
@@ -12,6 +13,9 @@ namespace strata {
 // into zero-bubble. Keys left `auto` give data parallelism. A layout that does not fit the ranks or the model
 // is an InputError that names values that do. `job` has its sequence length resolved.
 Layout make_layout(const Job& job, const Model& model, int ranks);
+
+// Gives a notice for keys that ask for sharding, but have nothing to shard over.
+void mention_idle_keys(const Job& job, const Layout& layout, Reporter& reporter);
 
 // Fills in the keys that were `auto`.
 void record_layout(const Layout& layout, Job::Parallel& keys);

@@ -59,6 +59,15 @@ class Search {
     return micro_batch_sizes(job_, inputs_.layout, sizes_.micro_batch_tokens);
   }
 
+  std::vector<int> waves(int64_t micro_batch) const { return wave_sizes(job_, inputs_.layout, micro_batch); }
+
+  // One that fills the pipeline, and whose compute is long enough to hide a layer's traffic.
+  int64_t good_wave(int64_t micro_batch) const {
+    const int64_t hiding = sizes_.micro_batch_tokens / (micro_batch * job_.data.sequence_length.value());
+    return std::min<int64_t>(waves(micro_batch).front(),
+                             std::max<int64_t>(inputs_.layout.stage_count(), hiding));
+  }
+
   bool micro_batch_of_one_is_allowed() const { return within_step_limit(job_, inputs_.layout, 1); }
 
   // Fastest first. Zero-bubble order keeps a stage's activations until its weight gradients, which would undo
@@ -90,7 +99,7 @@ class Search {
     plan.layout.order = choice.order;
     for (const Stage& stage : plan.layout.stages)
       plan.models.push_back(models_.at(stage.tensor).cost(result.shape));
-    plan.micro_batches = static_cast<int>(divide_up(job_.train.global_batch, choice.micro_batch));
+    plan.micro_batches = static_cast<int>(micro_batch_count(job_, plan.layout, choice.micro_batch));
     plan.recompute.assign(plan.unit_count(), choice.recompute);
     plan.batch_bytes = BatchLayout(result.shape).bytes();
     for (const ParameterGroup& group : inputs_.whole_model.groups)
@@ -160,6 +169,19 @@ void settle(Choice& choice, Value Choice::*member, const std::vector<Value>& val
   }
 }
 
+// The largest that fits with the least recomputation that allows a good one.
+int choose_wave(Choice choice, const Search& search, const MemoryBudget& budget) {
+  const std::vector<int> sizes = search.waves(choice.micro_batch);
+  for (const Recompute recompute : search.recomputations()) {
+    choice.recompute = recompute;
+    settle(choice, &Choice::wave, sizes, search, budget);
+    if (sizes.size() == 1 ||
+        (choice.wave >= search.good_wave(choice.micro_batch) && search.fits(choice, budget)))
+      break;
+  }
+  return choice.wave;
+}
+
 [[noreturn]] void refuse(const Search& search, const Choice& choice, const std::string& shortfall,
                          const MemoryBudget& budget) {
   const std::string advice =
@@ -192,7 +214,7 @@ void verify_on_all(const CompiledPlan& compiled, Ranks& ranks) {
 
 }  // namespace
 
-// A smaller micro-batch or wave costs less speed than recomputation does.
+// A smaller micro-batch costs less speed than recomputation does.
 CompiledPlan make_plan(const PlanInputs& inputs, Ranks& ranks) {
   const Job& job = inputs.job;
   const Search search(inputs, ranks);
@@ -203,9 +225,9 @@ CompiledPlan make_plan(const PlanInputs& inputs, Ranks& ranks) {
   std::vector<int64_t> sizes = search.micro_batches();
   ranks.together([&] { check_micro_batch(job, inputs.layout, sizes.front()); });
   std::erase_if(sizes, [&](int64_t size) { return !within_step_limit(job, inputs.layout, size); });
-  if (job.parallel.wave) choice.wave = wave_sizes(job, inputs.layout, sizes.back()).front();
+  if (job.parallel.wave) choice.wave = search.waves(sizes.back()).front();
   settle(choice, &Choice::micro_batch, sizes, search, totals);
-  settle(choice, &Choice::wave, wave_sizes(job, inputs.layout, choice.micro_batch), search, totals);
+  choice.wave = choose_wave(choice, search, totals);
   settle(choice, &Choice::order, search.orders(), search, totals);
   settle(choice, &Choice::recompute, search.recomputations(), search, budget);
 
@@ -216,7 +238,7 @@ CompiledPlan make_plan(const PlanInputs& inputs, Ranks& ranks) {
   chosen.programs = compile(chosen.seat());
   if (const std::string lines = budget.shortfall(arena_bytes(chosen.programs)); !lines.empty())
     throw Shared<InputError>("The job does not fit in memory.\n{}Use a smaller train.micro_batch.", lines);
-  mention_uneven_load(job, inputs.layout, choice.micro_batch, ranks.reporter());
+  mention_idle_ranks(job, chosen.plan.layout, choice.micro_batch, ranks.reporter());
   verify_on_all(chosen, ranks);
   return chosen;
 }

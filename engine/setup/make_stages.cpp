@@ -11,11 +11,11 @@
 namespace strata {
 namespace {
 
-// "1, 2 or 4"
-std::string divisors_of(int64_t number) {
+// "1, 2 or 4", each times `unit`
+std::string divisors_of(int64_t number, int64_t most = INT64_MAX, int64_t unit = 1) {
   std::vector<std::string> divisors;
-  for (int64_t divisor = 1; divisor <= number; ++divisor) {
-    if (number % divisor == 0) divisors.push_back(std::to_string(divisor));
+  for (int64_t divisor = 1; divisor <= std::min(number, most); ++divisor) {
+    if (number % divisor == 0) divisors.push_back(std::to_string(divisor * unit));
   }
   return key_types::list_of({divisors.begin(), divisors.end()});
 }
@@ -23,13 +23,17 @@ std::string divisors_of(int64_t number) {
 // `ranks` are those that the degree must divide too.
 void check_tensor_degree(const std::string& key, int64_t degree, const Model& model, int64_t ranks) {
   const int64_t heads = model.attention_shapes.front().kv_heads;
+  const std::string working = divisors_of(std::gcd(heads, ranks));
   if (heads % degree != 0) {
-    throw InputError("{} is {}, which does not divide the model's {} key/value heads. Use {}.", key, degree,
-                     heads, divisors_of(heads));
+    throw InputError("{} is {}, which does not divide the model's {} key/value heads. Use {}{}.", key, degree,
+                     heads, working,
+                     ranks % heads == 0 ? ""
+                                        : fmt::format(" on {}; other rank counts allow {}",
+                                                      count_of(ranks, "rank"), divisors_of(heads)));
   }
   if (ranks % degree != 0) {
     throw InputError("{} is {}, which does not divide the {}. Use {}, or a multiple of {} ranks.", key,
-                     degree, count_of(ranks, "rank"), divisors_of(std::gcd(heads, ranks)), degree);
+                     degree, count_of(ranks, "rank"), working, degree);
   }
 }
 
@@ -42,7 +46,7 @@ std::vector<Job::Stage> even_stages(const Job& job, const Model& model, int64_t 
     throw InputError("{} is {}, which does not divide the {}{}. Use {}, or a multiple of {} ranks.",
                      job.locate("parallel.pipeline"), pipeline, count_of(ranks, "rank"),
                      tensor > 1 ? fmt::format(" into stages of tensor degree {}", tensor) : "",
-                     divisors_of(ranks / tensor), tensor * pipeline);
+                     divisors_of(ranks / tensor, model.layers + 2), tensor * pipeline);
   }
   const int64_t data = ranks / (tensor * pipeline);
   if (keys.data.value_or(data) != data) {
@@ -114,9 +118,8 @@ void check_state_shares(const std::string& key, const Stage& stage) {
     if (stage.state_shares[i] == stage.state_shares[i - period]) continue;
     throw InputError("{} must repeat after every {}, since each such group holds a copy of the state. {}",
                      key, count_of(period, "rank"),
-                     stage.shard_group == 1
-                         ? "Use parallel.zero=1, 2 or 3, and a parallel.shard_group above 1."
-                         : "Change them, or parallel.shard_group.");
+                     stage.shard_group == 1 ? "Use parallel.zero=1, 2 or 3, and parallel.shard_group=auto."
+                                            : "Change them, or parallel.shard_group.");
   }
   for (int index = 0; index < stage.tensor; ++index) {
     int64_t sum = 0;
@@ -128,20 +131,28 @@ void check_state_shares(const std::string& key, const Stage& stage) {
   }
 }
 
+// The key counts ranks, and a Stage replicas.
+int replicas_in_shard_group(const Job& job, const Stage& stage, size_t number) {
+  const auto ranks = static_cast<int64_t>(stage.ranks.size());
+  const int64_t given = job.parallel.shard_group.value_or(ranks);
+  if (given == 0 || given >= ranks) return stage.replicas();
+  if (given > 1 && (given % stage.tensor != 0 || ranks % given != 0)) {
+    throw InputError(
+        "{} is {}, which does not cut the {} ranks{} into equal groups of whole replicas. Use {}.",
+        job.locate("parallel.shard_group"), given, ranks,
+        job.parallel.stages.empty() ? " of a stage" : fmt::format(" of stage {}", number),
+        divisors_of(stage.replicas(), INT64_MAX, stage.tensor));
+  }
+  return static_cast<int>(divide_up(given, stage.tensor));
+}
+
 Stage make_stage(const Job& job, const Job::Stage& given, size_t number, bool shards) {
   const std::string key = fmt::format("{}[{}]", job.locate("parallel.stages"), number);
   Stage stage = {.ranks = {given.ranks.begin(), given.ranks.end()}, .tensor = static_cast<int>(given.tensor)};
   stage.batch_shares = whole_shares(key + ".batch_shares", given.batch_shares, stage.replicas(), "replica");
   stage.state_shares =
       whole_shares(key + ".state_shares", given.state_shares, std::ssize(stage.ranks), "rank");
-  if (shards)
-    stage.shard_group =
-        static_cast<int>(std::min<int64_t>(job.parallel.shard_group.value_or(INT64_MAX), stage.replicas()));
-  if (stage.replicas() % stage.shard_group != 0) {
-    throw InputError("{} is {}, which does not divide the {} data-parallel replicas. Use {}.",
-                     job.locate("parallel.shard_group"), stage.shard_group, stage.replicas(),
-                     divisors_of(stage.replicas()));
-  }
+  if (shards) stage.shard_group = replicas_in_shard_group(job, stage, number);
   check_state_shares(key + ".state_shares", stage);
   return stage;
 }

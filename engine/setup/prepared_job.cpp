@@ -63,6 +63,7 @@ PreparedJob::PreparedJob(Job job, Purpose purpose, const ModelInputs& inputs, co
     return make_layout(job_, inputs.model(), ranks.size());
   });
   model_ = split_model(inputs.model(), share_of(layout, ranks.rank()));
+  mention_idle_keys(job_, layout, reporter);
   settle_device();
   plan_ = make_plan({job_, purpose, layout, inputs.model(), model_, *device_}, ranks);
   record_choices();
@@ -77,7 +78,8 @@ PreparedJob::PreparedJob(Job job, Purpose purpose, const ModelInputs& inputs, co
 }
 
 void PreparedJob::settle_device() {
-  job_.threads = job_.threads.value_or(share_cores(ranks_, environment_.bound_by_mpirun));
+  const int cores = share_cores(ranks_, environment_.bound_by_mpirun);
+  job_.threads = job_.threads.value_or(cores);
   ranks_.together([&] {
     if (device_ != nullptr) return;
     own_device_ = open_device(job_, model_, ranks_.reporter(), ranks_.local_rank());
@@ -97,6 +99,15 @@ void PreparedJob::record_choices() {
   job_.memory.host = job_.memory.host.value_or(host_memory().total_bytes);
   if (!device_->info().shares_host_memory)
     job_.memory.device = job_.memory.device.value_or(device_->info().total_bytes);
+}
+
+Job PreparedJob::job_of_all_ranks() const {
+  Job job = job_;
+  for (Auto<int64_t>* own : {&job.threads, &job.memory.device, &job.memory.host}) {
+    const std::vector<int64_t> all = ranks_.share(own->value_or(0));
+    if (std::count(all.begin(), all.end(), all.front()) < ranks_.size()) own->reset();
+  }
+  return job;
 }
 
 // The cache has a lock, so one rank tokenizes while those that share its cache wait.

@@ -24,6 +24,9 @@ class PreparedJob {
   const CompiledPlan& plan() const { return plan_; }
   Device& device() const { return *device_; }
 
+  // The same, but `auto` again where the ranks differ.
+  Job job_of_all_ranks() const;
+
   std::unique_ptr<Samples> open_samples(Samples::Part part) const;
   std::optional<WeightReader> open_weights() const;
 

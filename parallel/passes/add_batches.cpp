@@ -16,7 +16,7 @@ Program add_batches(Program program, const Seat& seat) {
 
   for (size_t index = 0; index < program.actions.size(); ++index) {
     Action& action = program.actions[index];
-    if (!action.runs_unit()) continue;
+    if (!action.runs_unit() || action.is_idle()) continue;
     const int number = action.micro_batch;
     Copies& batch = batches[number];
     if (batch.on_host == kNoBuffer) {

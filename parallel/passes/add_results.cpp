@@ -78,7 +78,7 @@ Program add_results(Program program, const Seat& seat) {
                      ? Total(program, Role::logits, DType::f32, seat.model().logit_bytes)
                      : Total(program, Role::loss, DType::f64, sizeof(double));
   for (Action& action : program.actions) {
-    if (action.unit == seat.plan().unit_count() - 1) answer.add_from(action);
+    if (action.unit == seat.plan().unit_count() - 1 && !action.is_idle()) answer.add_from(action);
   }
   answer.finish(program, seat, report);
 

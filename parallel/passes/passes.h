@@ -39,8 +39,6 @@ Program add_tied_transfers(Program program, const Seat& seat);
 // Puts each group's pending update just ahead of its first use.
 Program add_updates(Program program, const Seat& seat);
 
-Program drop_idle_turns(Program program);
-
 // Brings each micro-batch to the device while the one before it is computed.
 Program add_batches(Program program, const Seat& seat);
 
@@ -49,6 +47,9 @@ Program add_results(Program program, const Seat& seat);
 
 // Gives every buffer an offset. Buffers share bytes unless they are live at the same point of the program.
 Program assign_buffers(Program program, const Seat& seat);
+
+// Idle actions have kept the lifetimes of a waiting rank's buffers as short as a busy one's.
+Program drop_idle_turns(Program program);
 
 // Orders every two actions that touch the same bytes from different streams, across programs too.
 std::vector<Program> add_waits(std::vector<Program> programs);

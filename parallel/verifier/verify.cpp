@@ -8,6 +8,7 @@ void verify(const std::vector<Program>& programs, const Seat& seat) {
   for (const Program& program : programs) {
     verify_flow(program, seat);
     verify_gradients(program, seat);
+    verify_results(program, seat);
   }
 }
 

@@ -11,7 +11,7 @@
 
 namespace strata {
 
-// The checks of one rank, which are the next four.
+// The checks of one rank, which are the next five.
 void verify(const std::vector<Program>& programs, const Seat& seat);
 
 // Budgets hold, state has the same place in every program, and each read finds what was written to its
@@ -28,6 +28,10 @@ void verify_flow(const Program& program, const Seat& seat);
 // Each use of a group by each of the rank's micro-batches reaches its gradient exactly once, and passes each
 // reduction once, before the gradient is measured or sent. An update finds the gradient of the step before.
 void verify_gradients(const Program& program, const Seat& seat);
+
+// Each of the rank's micro-batches passes each of its units once, and the reported loss and norm are the sums
+// of all their terms on all ranks.
+void verify_results(const Program& program, const Seat& seat);
 
 // The check of all ranks together, given each one's outline. Transfers pair up, the members of a team make
 // the same collectives, and the norm counts each element once. No rank waits for ever, even if sends are not

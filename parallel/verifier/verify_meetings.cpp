@@ -16,11 +16,12 @@ Error meeting_fault(int rank, const Meeting& meeting, std::string_view fault) {
 // Lets each rank go on to its next action once all who take part in the present one have come.
 class Rendezvous {
  public:
-  Rendezvous(const std::vector<Outline>& outlines, const std::vector<Seat>& seats) : ranks_(outlines.size()) {
+  Rendezvous(const std::vector<Outline>& outlines, const Plan& plan) : ranks_(outlines.size()) {
     for (size_t rank = 0; rank < ranks_.size(); ++rank) {
       ranks_[rank].ahead = outlines[rank];
+      const Seat seat(plan, static_cast<int>(rank));
       for (int team = 0; team < kTeamCount; ++team) {
-        const std::vector<int> members = seats[rank].members(static_cast<Team>(team));
+        const std::vector<int> members = seat.members(static_cast<Team>(team));
         ranks_[rank].teams[team] = {members.front(), members.size()};
       }
       free_.push_back(static_cast<int>(rank));
@@ -95,14 +96,14 @@ class Rendezvous {
 };
 
 // The measured ranges of each slab must cover it without overlap.
-void check_norm(const std::vector<Outline>& outlines, const std::vector<Seat>& seats, ProgramKind kind) {
+void check_norm(const std::vector<Outline>& outlines, const Plan& plan, ProgramKind kind) {
   struct Slab {
     int64_t elements = 0;
     std::vector<Range> measured;
   };
   std::map<std::pair<int, int>, Slab> slabs;  // by group and tensor index
-  for (size_t rank = 0; rank < seats.size(); ++rank) {
-    const Seat& seat = seats[rank];
+  for (size_t rank = 0; rank < outlines.size(); ++rank) {
+    const Seat seat(plan, static_cast<int>(rank));
     const auto slab_of = [&](int group) -> Slab& {
       return slabs[{group, seat.model().groups.at(group).kind == GroupKind::norms ? 0 : seat.tensor_index()}];
     };
@@ -126,13 +127,10 @@ void check_norm(const std::vector<Outline>& outlines, const std::vector<Seat>& s
 
 void verify_meetings(const std::vector<Outline>& outlines, const Plan& plan) {
   STRATA_CHECK(std::ssize(outlines) == plan.layout.rank_count());
-  std::vector<Seat> seats;
-  seats.reserve(outlines.size());
-  for (int rank = 0; rank < std::ssize(outlines); ++rank) seats.emplace_back(plan, rank);
-  Rendezvous(outlines, seats).run();
+  Rendezvous(outlines, plan).run();
   if (plan.purpose != Purpose::train) return;
   for (const ProgramKind kind : {ProgramKind::first_step, ProgramKind::steady_step})
-    check_norm(outlines, seats, kind);
+    check_norm(outlines, plan, kind);
 }
 
 }  // namespace strata

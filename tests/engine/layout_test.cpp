@@ -36,15 +36,20 @@ TEST(Layouts, FollowFromTheKeysAndAgainFromTheResolvedJob) {
       {"", 6, "6 ranks: data 6 x tensor 1 x pipeline 1"},
       {"zero: off, tensor: false, stages: [], wave: 1", 2, "2 ranks: data 2 x tensor 1 x pipeline 1"},
       {"pipeline: 2", 2, "2 ranks: data 1 x tensor 1 x pipeline 2, 9 + 3 layers, 1f1b"},
-      {"tensor: 3, zero: 1", 6, "6 ranks: data 2 x tensor 3 x pipeline 1, sequence parallel, ZeRO-1 over 2"},
+      {"tensor: 3, zero: 1", 6,
+       "6 ranks: data 2 x tensor 3 x pipeline 1, sequence parallel, ZeRO-1 over 6 ranks"},
       {"shard_group: 4", 8,
-       "8 ranks: data 8 x tensor 1 x pipeline 1, ZeRO-3 over 4, layer-major in waves of 1"},
+       "8 ranks: data 8 x tensor 1 x pipeline 1, ZeRO-3 over 4 ranks, layer-major in waves of 1"},
+      {"tensor: 2, zero: 1, shard_group: 4", 8,
+       "8 ranks: data 4 x tensor 2 x pipeline 1, sequence parallel, ZeRO-1 over 4 ranks"},
+      {"zero: 1, shard_group: off", 4, "4 ranks: data 4 x tensor 1 x pipeline 1, ZeRO-1 over 4 ranks"},
       {"pipeline: 2, virtual_stages: 2", 4,
        "4 ranks: data 2 x tensor 1 x pipeline 2, 9 + 3 layers, interleaved"},
       {"stages: [{layers: 7, ranks: [0, 1], batch_shares: [1.5, 0.5], state_shares: [1, 2]}, {layers: 5, "
        "ranks: [3, 2], tensor: 2}]",
        4,
-       "4 ranks: data 2 x tensor 1, then data 1 x tensor 2, sequence parallel, ZeRO-3 over 2, 7 + 5 layers, "
+       "4 ranks: data 2 x tensor 1, then data 1 x tensor 2, sequence parallel, ZeRO-3 over 2 ranks, 7 + 5 "
+       "layers, "
        "layer-major in waves of 1"}};
   for (const auto& [keys, ranks, expected] : cases) {
     Job job = job_of(fmt::format("parallel: {{{}}}", keys));
@@ -59,17 +64,20 @@ TEST(Layouts, ThatDoNotFitAreRefusedWithValuesThatDo) {
   const std::tuple<const char*, int, const char*> cases[] = {
       {"data: 2", 1, "Use 1, or start it with mpirun -np 2"},
       {"data: 2, tensor: 2", 8, "Use 4, or start it with mpirun -np 4"},
-      {"tensor: 8", 8, "12 key/value heads. Use 1, 2, 3, 4, 6 or 12."},
+      {"tensor: 8", 8,
+       "12 key/value heads. Use 1, 2 or 4 on 8 ranks; other rank counts allow 1, 2, 3, 4, 6 or 12."},
       {"tensor: 3", 8, "the 8 ranks. Use 1, 2 or 4, or a multiple of 3"},
       {"tensor: 2, pipeline: 3", 8, "Use 1, 2 or 4, or a multiple of 6"},
       {"pipeline: 16", 16, "fill at most 14"},
       {"pipeline: 4, virtual_stages: 4", 4, "Use 3 or less"},
       {"schedule: 1f1b, virtual_stages: 2", 2, "parallel.schedule=interleaved"},
       {"schedule: zero-bubble, wave: 2", 2, "parallel.schedule=layer-major"},
-      {"schedule: round-robin", 2, "zero-bubble or layer-major"},
+      {"schedule: round-robin", 2, "this version has no round-robin"},
       {"zero: 4", 2, "from 0 to 3"},
       {"data: 0", 2, "from 1 to"},
       {"zero: 0, shard_group: 2", 4, "Use parallel.zero=1, 2 or 3"},
+      {"tensor: 2, shard_group: 3", 12, "Use 2, 4, 6 or 12"},
+      {"pipeline: 3", 16, "Use 1, 2, 4 or 8,"},
       {"shard_group: 4", 6, "Use 1, 2, 3 or 6"},
       {"stages: [{ranks: [0, 1]}]", 3, "Name each of 0 to 2, or start it with mpirun -np 2"},
       {"stages: [{ranks: [0, 1]}, {ranks: [1]}]", 3, "rank 1 twice"},
@@ -99,21 +107,40 @@ TEST(Layouts, ThatDoNotFitAreRefusedWithValuesThatDo) {
   }
 }
 
+TEST(Layouts, MentionKeysThatShardNothing) {
+  for (const auto& [keys, message] :
+       {std::pair("zero: 3, shard_group: 1", "shards nothing"),
+        {"stages: [{ranks: [0, 1], tensor: 2, state_shares: [1, 3]}]", "no effect"}}) {
+    RecordingReporter reporter;
+    const Job job = job_of(fmt::format("parallel: {{{}}}", keys));
+    mention_idle_keys(job, layout_of(job, 2), reporter);
+    EXPECT_TRUE(mentions(reporter.notices.at(0), {message}));
+  }
+}
+
 TEST(MicroBatches, LoadReplicasEvenlyAndFillPipelines) {
   const std::tuple<const char*, int, int64_t> cases[] = {
       {"{train.global_batch: 32}", 2, 4},
       {"{train.global_batch: 12}", 2, 3},
-      {"{train.global_batch: 4}", 3, 1},
+      {"{train.global_batch: 4}", 3, 2},
+      {"{train.global_batch: 63, parallel.stages: [{ranks: [0, 1], batch_shares: [0.33, 0.67]}]}", 2, 4},
       {"{train.global_batch: 16, parallel.pipeline: 2}", 2, 2},
       {"{train.global_batch: 8, parallel.stages: [{ranks: [0, 1], batch_shares: [6, 2]}]}", 2, 2}};
   for (const auto& [yaml, ranks, size] : cases)
     EXPECT_EQ(micro_batch_sizes(job_of(yaml), layout_of(job_of(yaml), ranks), 2048).front(), size) << yaml;
 
+  const Job ten = job_of("train.global_batch: 10");
+  EXPECT_EQ(micro_batch_count(ten, layout_of(ten, 2), 4), 4);  // 3 and 2 for each replica
+  const Job lopsided =
+      job_of("{train.global_batch: 8, parallel.stages: [{ranks: [0, 1], batch_shares: [100, 1]}]}");
+  EXPECT_TRUE(refused([&] { check_micro_batch(lopsided, layout_of(lopsided, 2), 1); }, {"multiple of 101"}));
+
   const Job job = job_of("train.global_batch: 6");
   EXPECT_TRUE(refused([&] { check_micro_batch(job, layout_of(job, 8), 1); },
                       {"job.yaml:1: train.global_batch", "multiple of 8"}));
-  EXPECT_TRUE(refused([&] { check_micro_batch(job, layout_of(job, 3), 3); },
-                      {"train.micro_batch is 3", "Use 2 or less"}));
+  EXPECT_TRUE(refused(
+      [&] { check_micro_batch(job_of("train: {global_batch: 6, micro_batch: 3}"), layout_of(job, 3), 3); },
+      {"train.micro_batch is 3", "Use 2 or less"}));
 }
 
 TEST(Cores, AreSharedAmongTheRanksOfAHost) {

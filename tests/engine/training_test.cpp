@@ -208,6 +208,23 @@ TEST(Planning, ShrinksTheMicroBatchAndThenRecomputesToFitABudget) {
                                           "memory.device", "needed"}));
 }
 
+TEST(Planning, RecomputesRatherThanGiveUpTheWave) {
+  Reporter reporter;
+  Ranks alone(nullptr, reporter);
+  const Environment environment;
+  Job job = deep_job();
+  job.parallel.schedule = Order::layer_major;
+  job.train.micro_batch = 1;
+  job.offload.recompute = Recompute::full;
+  const ModelInputs inputs(job, environment, reporter);
+  job.memory.device =
+      2 * arena_bytes(PreparedJob(job, Purpose::train, inputs, environment, alone).plan().programs)[0];
+  job.offload.recompute.reset();
+  const PreparedJob prepared(job, Purpose::train, inputs, environment, alone);
+  EXPECT_EQ(prepared.job().parallel.wave, 4);
+  EXPECT_EQ(prepared.plan().recompute, Recompute::full);
+}
+
 TEST(Planning, NamesASettingThatFits) {
   Job job = deep_job();
   job.train.micro_batch = 4;

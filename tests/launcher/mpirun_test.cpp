@@ -103,6 +103,7 @@ TEST_F(Mpirun, TrainsTracesAndSpeaksWithOneVoice) {
 TEST_F(Mpirun, RunsTheDocumentedExample) {
   const Outcome outcome = mpirun(ranks(4, {"train", fs::absolute("configs/parallel.yaml"), "output=run"}));
   ASSERT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_EQ(outcome.out.find_first_of("\r\x1b"), std::string::npos);
   const std::vector<double> held_out = column("run/eval.jsonl", "loss");
   EXPECT_LT(held_out.back(), held_out.front() - 1);
 }
@@ -144,6 +145,16 @@ TEST_F(Mpirun, RefusesBadInputOnce) {
   EXPECT_FALSE(fs::exists(folder.path() / "run"));
 }
 
+TEST_F(Mpirun, RecordsOnlyTheBudgetsThatAllRanksHave) {
+  ASSERT_EQ(with_odd_rank("set -- \"$@\" memory.device=2GiB threads=2",
+                          kTrain + Words{"memory.device=1GiB", "memory.host=3GiB"})
+                .status,
+            0);
+  const std::string resolved = contents("run/job.yaml");
+  EXPECT_TRUE(mentions(resolved, {"memory:\n  host: 3GiB"}));
+  EXPECT_EQ(count_in(resolved, "threads:"), 0);
+}
+
 TEST_F(Mpirun, RefusesRanksThatDisagree) {
   EXPECT_TRUE(ends_once(with_odd_rank("set -- \"$@\" optimizer.lr=1", kTrain), 2,
                         {"disagree on the job", "rank 1 on ", "optimizer.lr: 1"}));
@@ -162,7 +173,8 @@ TEST_F(Mpirun, AnErrorOnOneRankEndsAllWithItsMessage) {
   const Words limited = {"-np", "2", "/bin/sh", "-c", "ulimit -f 16384; exec \"$@\"", "sh", kStrata};
   const Outcome outcome =
       mpirun(limited + kTrain + Words{"parallel.zero=3", "model.config.hidden_size=1024", "train.steps=1"});
-  EXPECT_TRUE(ends_once(outcome, 1, {"error: rank 0 on ", "model.safetensors", "too large"}));
+  EXPECT_TRUE(
+      ends_once(outcome, 1, {"error: rank 0 on ", "in the export", "model.safetensors", "too large"}));
 
   const Outcome starved =
       with_odd_rank("ulimit -v 1500000", kTrain + Words{"output=second", "model.config.vocab_size=7000000"});
@@ -173,7 +185,7 @@ TEST_F(Mpirun, AFrozenRankEndsTheJob) {
   const Words forever = kTrain + Words{"train.steps=1e9", "recovery.timeout=5s"};
   const Outcome outcome =
       with_odd_rank("(until [ -s run/metrics.jsonl ]; do sleep 0.1; done; kill -STOP $$) & true", forever);
-  EXPECT_TRUE(ends_once(outcome, 1, {"waited 5 s for rank 1"}));
+  EXPECT_TRUE(ends_once(outcome, 1, {"rank 0 on ", ", in step ", "waited 5 s for rank 1"}));
 }
 
 class TwoHosts : public Mpirun {

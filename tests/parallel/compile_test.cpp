@@ -93,6 +93,22 @@ TEST(Memory, DoesNotGrowWithAccumulation) {
   }
 }
 
+TEST(Memory, IsNoMoreOnARankThatSitsOutTurns) {
+  for (const Order order : {Order::one_f_one_b, Order::zero_bubble, Order::layer_major}) {
+    Plan plan = even_plan({.data = 2,
+                           .zero = 3,
+                           .order = order,
+                           .virtual_stages = order == Order::layer_major ? 34 : 1,
+                           .blocks = 32,
+                           .micro_batches = 4});
+    const int64_t busy = memory_needed({plan, 1})[0];
+    for (const int64_t share : {0, 1}) {
+      plan.layout.stages[0].batch_shares = {3, share};
+      EXPECT_LE(memory_needed({plan, 1})[0], busy);
+    }
+  }
+}
+
 TEST(Memory, CountsBytesIn64Bits) {
   Plan plan = even_plan({});
   plan.models[0].groups[0].elements = int64_t{151936} * 5120;

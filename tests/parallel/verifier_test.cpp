@@ -146,16 +146,33 @@ TEST(Verifier, RejectsFaultsOfPipelinesAndTensorGroups) {
        {"does not match", [](const Victim& v) { v.binding(exchange, Role::source, 1).part->count /= 2; }},
        {"does not fill", [](const Victim& v) { v.binding(exchange, Role::target, 3).part->count /= 2; }},
        {"not complete", [](const Victim& v) { v.drop(add); }},
-       {"waits for ever",
-        [](const Victim& v) {
-          std::rotate(v.find(exchange, 2), v.find(exchange, 2) + 1, v.find(exchange, 3) + 1);
-        }},
        {"waits for ever", [](const Victim& v) {
-          v.drop(all_reduce, 1);
-          v.plan.purpose = Purpose::evaluate;
-          v.drop(all_reduce);
+          std::rotate(v.find(exchange, 2), v.find(exchange, 2) + 1, v.find(exchange, 3) + 1);
         }}});
-  expect_all_rejected({.tensor = 2}, {{"does not match", [](const Victim& v) { v.repeat(forward, 1); }}});
+  expect_all_rejected({.tensor = 2}, {{"does not match", [](const Victim& v) {
+                                         std::iter_swap(v.find(backward_weights), v.find(backward_input, 1));
+                                       }}});
+}
+
+// A fault in a pass is on every rank alike, so the ranks still agree with each other.
+TEST(Verifier, RejectsFaultsOfTheResultsOnEveryRank) {
+  const std::pair<int, Fault> faults[] = {
+      {1, {"sum of the square_norm", [](const Victim& v) { v.drop(all_reduce, 1); }}},
+      {1, {"sum of the loss", [](const Victim& v) { v.repeat(all_reduce); }}},
+      {1,
+       {"sum of the square_norm",
+        [](const Victim& v) { v.binding(measure, Role::square_norm, 1).access = Access::write; }}},
+      {1, {"is not reported", [](const Victim& v) { v.drop(report); }}},
+      {3, {"does not pass unit", [](const Victim& v) { v.repeat(forward); }}}};
+  for (const auto& [number, fault] : faults) {
+    Plan plan = even_plan({.pipeline = 2});
+    AllPrograms programs = compile_all(plan);
+    for (std::vector<Program>& own : programs) {
+      fault.plant({own.at(number), plan});
+      derive_waits_again(own);
+    }
+    expect_rejected(programs, plan, fault.message);
+  }
 }
 
 // After a drain nothing has joined the streams, so the next upload must wait for work of an earlier program.

@@ -107,7 +107,7 @@ TEST_P(EveryLayout, MatchesOneProcess) {
   for (const std::string& more : {layout.how, layout.what}) keys += more.empty() ? "" : ", " + more;
   on_ranks(layout.ranks, [&](Site& site) {
     const Outcome outcome = run_at(site, job_with(layout.model, keys));
-    if (outcome.weights.empty()) return;
+    if (started_rank() != 0) return;
     const Outcome& expected = one_process(layout);
     expect_close(outcome, expected);
     EXPECT_GT(expected.steps.front().grad_norm, 1) << "so that clipping is tested";
@@ -129,13 +129,13 @@ TEST(CoreBits, DependNeitherOnTimingNorOnRecomputation) {
       outcomes.push_back(run_at(site, job_with("qwen3", kMixed + ", offload.recompute: " + recompute)));
     });
   }
-  if (!outcomes.empty() && !outcomes[0].weights.empty()) expect_same_bits(outcomes[1], outcomes[0]);
+  if (started_rank() == 0) expect_same_bits(outcomes[1], outcomes[0]);
 }
 
 TEST(Bf16, TracksOneProcessInFp32) {
   on_ranks(8, [&](Site& site) {
     const Outcome outcome = run_at(site, job_with("deep_qwen3", kMixed + ", parallel.pipeline: 2"));
-    if (outcome.weights.empty()) return;
+    if (started_rank() != 0) return;
     expect_bf16_close(outcome, one_process({.model = "deep_qwen3"}), job_with("deep_qwen3"));
   });
 }

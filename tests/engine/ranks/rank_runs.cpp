@@ -81,6 +81,10 @@ int started_ranks() {
   return whole_world->ranks().size();
 }
 
+int started_rank() {
+  return whole_world->ranks().rank();
+}
+
 void on_ranks(int ranks, const std::function<void(Site&)>& work) {
   RankGroup& all = whole_world->ranks();
   const TemporaryFolder folder;

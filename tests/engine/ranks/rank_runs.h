@@ -12,6 +12,7 @@
 namespace strata {
 
 int started_ranks();
+int started_rank();  // this one
 
 // What one rank of a run has to itself.
 struct Site {

@@ -68,7 +68,7 @@ TEST(Traffic, EqualsTheory) {
       {"zero: 3, wave: 4, shard_group: 2", passes((2 * 3 + 2) / 3.0, (2 * 2 + 2) / 3.0)}};
   for (const auto& [layout, bytes] : expected) {
     const double measured = bytes_in_a_step(shape, layout);
-    if (measured > 0) {
+    if (started_rank() == 0) {
       EXPECT_NEAR(measured, bytes, 0.5) << layout;
     }
   }
@@ -79,7 +79,7 @@ TEST(Traffic, OfATiedModelUnderZero3IsOneAndAHalfTimesDataParallelisms) {
   constexpr Shape shape = {64, 4, true};
   const double plain = bytes_in_a_step(shape, "zero: 0"), sharded = bytes_in_a_step(shape, "zero: 3");
   const double slabs = (kRanks - 1) * 4 * 2.0 * (shape.block_elements() + shape.table_elements());
-  if (plain > 0) {
+  if (started_rank() == 0) {
     EXPECT_DOUBLE_EQ(sharded - plain, slabs / 2);
   }
 }

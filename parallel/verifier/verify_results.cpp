@@ -1,0 +1,74 @@
+#include <algorithm>
+#include <map>
+
+#include "parallel/verifier/verify.h"
+
+namespace strata {
+namespace {
+
+void check_forward_passes(const Program& program, const Seat& seat) {
+  std::map<std::pair<int, int>, int> passes;  // by unit and micro-batch: those found, less those expected
+  for (const Action& action : program.actions) {
+    if (action.kind == ActionKind::forward || action.kind == ActionKind::forward_backward)
+      ++passes[{action.unit, action.micro_batch}];
+  }
+  const std::vector<int> replicas = deal_micro_batches(seat.stage(), seat.plan().micro_batches);
+  for (int micro_batch = 0; micro_batch < std::ssize(replicas); ++micro_batch) {
+    for (int unit = 0; replicas[micro_batch] == seat.replica() && unit < seat.plan().unit_count(); ++unit)
+      passes[{unit, micro_batch}] -= seat.runs(unit) ? 1 : 0;
+  }
+  for (const auto& [pass, excess] : passes) {
+    if (excess != 0)
+      throw program_fault(program,
+                          fmt::format("micro-batch {} does not pass unit {} once", pass.second, pass.first));
+  }
+}
+
+// A total starts once, takes each term, is summed over all ranks, goes to the host and is reported: in that
+// order.
+template <typename IsTerm>
+void check_total(const Program& program, const Seat& seat, Role role, const IsTerm& is_term) {
+  enum class Phase : uint8_t { unset, open, summed, stored, reported } phase = Phase::unset;
+  const Phase complete = seat.layout().rank_count() > 1 ? Phase::summed : Phase::open;
+  const std::string name = to_text(Buffer{.role = role});
+  BufferId total = kNoBuffer;
+  for (const Action& action : program.actions) {
+    const auto binding =
+        std::find_if(action.bindings.begin(), action.bindings.end(),
+                     [&](const Binding& bound) { return program.buffers[bound.buffer].role == role; });
+    const bool is_bound = binding != action.bindings.end();
+    if (!is_bound && !is_term(action)) continue;
+    const auto advance = [&](Phase from, Phase to) {
+      if (!is_bound || phase != from || (from != Phase::unset && binding->buffer != total))
+        throw program_fault(program, action, fmt::format("is out of turn in the sum of the {}", name));
+      phase = to;
+      total = action.kind == ActionKind::store ? action.find(Role::target)->buffer : binding->buffer;
+    };
+    if (action.kind == ActionKind::all_reduce && action.team == Team::everyone) {
+      advance(Phase::open, Phase::summed);
+    } else if (action.kind == ActionKind::store) {
+      advance(complete, Phase::stored);
+    } else if (action.kind == ActionKind::report) {
+      advance(Phase::stored, Phase::reported);
+    } else {
+      advance(is_bound && is_term(action) && binding->access == Access::update ? Phase::open : Phase::unset,
+              Phase::open);
+    }
+  }
+  if (phase != Phase::reported) throw program_fault(program, fmt::format("the {} is not reported", name));
+}
+
+}  // namespace
+
+void verify_results(const Program& program, const Seat& seat) {
+  if (program.kind == ProgramKind::drain) return;
+  check_forward_passes(program, seat);
+  if (program.kind == ProgramKind::predict) return;
+  check_total(program, seat, Role::loss,
+              [&](const Action& action) { return action.unit == seat.plan().unit_count() - 1; });
+  if (trains(program.kind))
+    check_total(program, seat, Role::square_norm,
+                [](const Action& action) { return action.kind == ActionKind::measure; });
+}
+
+}  // namespace strata
