@@ -68,6 +68,10 @@ class TrainingLoop {
       watch_skips(metrics);
       if (step == steps_ || (job_.train.eval_every > 0 && step % job_.train.eval_every == 0)) evaluate(step);
     }
+    if (bad_steps_ > 1) {
+      observer_.notice(fmt::format("The last {} gave no finite gradient, so the model has probably diverged.",
+                                   count_of(bad_steps_, "step")));
+    }
   }
 
  private:
@@ -167,7 +171,7 @@ void train(const Job& job, const Environment& environment, Observer& observer) {
   const int64_t sequences = ranks.together([&] { return total_sequences(prepared.job(), *data); });
   const int64_t steps = divide_up(sequences, job.train.global_batch);
   observer.fact(
-      "data", fmt::format("{}; {} make {:.3g} epochs", data->describe(), count_of(steps, "step"),
+      "data", fmt::format("{}; {}, or {:.3g} epochs", data->describe(), count_of(steps, "step"),
                           static_cast<double>(sequences) / static_cast<double>(data->sequences_per_epoch())));
   std::unique_ptr<Samples> held_out;
   if (!job.data.eval.empty()) {
@@ -182,6 +186,10 @@ void train(const Job& job, const Environment& environment, Observer& observer) {
 
   const std::optional<WeightReader> weights = prepared.open_weights();
   const DType export_dtype = job.export_.dtype.value_or(weights ? weights->stored_dtype() : DType::f32);
+  ranks.together([&] {
+    if (ranks.is_first() && job.export_.at_end)
+      RunFolder::check_room(job, inputs.model().parameter_count() * size_of(export_dtype));
+  });
   Job resolved = prepared.job_of_all_ranks();
   if (export_dtype != DType::f16) resolved.export_.dtype = export_dtype;  // only `auto` spells fp16
   if (job.optimizer.schedule == RateSchedule::wsd)

@@ -88,6 +88,7 @@ int Messages::tag_of(ConstTensor message) const {
 }
 
 void Messages::post(const Send& send) {
+  const std::lock_guard lock(session_.calls);
   const int tag = tag_of(send.from);
   const int64_t bytes = send.from.extent_bytes();
   for (int64_t done = 0; done < bytes; done += session_.options.piece_bytes) {
@@ -100,6 +101,7 @@ void Messages::post(const Send& send) {
 }
 
 void Messages::post(const Receive& receive) {
+  const std::lock_guard lock(session_.calls);
   const int tag = tag_of(receive.to);
   const int64_t bytes = receive.to.extent_bytes();
   for (int64_t done = 0; done < bytes; done += session_.options.piece_bytes) {
@@ -134,6 +136,7 @@ void Messages::wait(double timeout_seconds) {
 
 // Returns how many more pieces have finished.
 int Messages::collect() {
+  const std::lock_guard lock(session_.calls);
   int count = 0;
   const int result = MPI_Testsome(static_cast<int>(requests_.size()), requests_.data(), &count,
                                   finished_.data(), statuses_.data());
@@ -163,6 +166,7 @@ void Messages::time_out(double timeout_seconds) const {
 
 // A late message must not land in memory that has been freed. Sends cannot be taken back.
 void Messages::abandon() {
+  const std::lock_guard lock(session_.calls);
   session_.failed = true;
   for (size_t i = 0; i < requests_.size(); ++i) {
     if (requests_[i] == MPI_REQUEST_NULL) continue;

@@ -111,10 +111,15 @@ bool check_contents(const Job& job, Autos autos) {
   return true;
 }
 
-// The nearest folder that exists must let us make the rest.
-void check_writable(const Job& job) {
+fs::path nearest_existing(const Job& job) {
   fs::path nearest = fs::absolute(job.output);
   while (!path_exists(nearest) && nearest.has_relative_path()) nearest = nearest.parent_path();
+  return nearest;
+}
+
+// The nearest folder that exists must let us make the rest.
+void check_writable(const Job& job) {
+  const fs::path nearest = nearest_existing(job);
   if (!fs::is_directory(nearest)) {
     refuse(job, fmt::format("cannot be a folder, as {} is a file", quote(nearest.string())),
            "Choose another folder with output=FOLDER");
@@ -155,6 +160,17 @@ void RunFolder::check(const Job& job) {
     if (::flock(lock.descriptor(), LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK) refuse_live(job);
   }
   check_contents(job, Autos::open);
+}
+
+void RunFolder::check_room(const Job& job, int64_t model_bytes) {
+  std::error_code unknown;
+  const fs::space_info space = fs::space(nearest_existing(job), unknown);
+  // Some network file systems report no size at all.
+  if (unknown || space.capacity == 0 || space.available >= static_cast<uintmax_t>(model_bytes)) return;
+  refuse(job,
+         fmt::format("has {} free, and the trained model needs {}",
+                     format_bytes(static_cast<int64_t>(space.available)), format_bytes(model_bytes)),
+         "Make room, choose another folder with output=FOLDER, or set export.at_end=false");
 }
 
 RunFolder::RunFolder(const Job& resolved, Reporter& reporter)

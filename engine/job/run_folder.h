@@ -21,6 +21,9 @@ class RunFolder {
   // Refuses what the constructor would, but writes nothing, so that it can come before loading.
   static void check(const Job& job);
 
+  // Refuses a folder whose disk has no room for the trained model.
+  static void check_room(const Job& job, int64_t model_bytes);
+
   // `resolved` is the job with its `auto` values filled in and nothing else changed. Writes job.yaml.
   RunFolder(const Job& resolved, Reporter& reporter);
 

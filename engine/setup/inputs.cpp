@@ -20,7 +20,7 @@ std::unique_ptr<Tokenizer> find_tokenizer(const Job& job, const fs::path& home, 
   if (name.empty())
     return !home.empty() && fs::exists(home / "tokenizer.json") ? load_tokenizer(home) : nullptr;
   if (fs::exists(name)) return load_tokenizer(name);
-  return load_tokenizer(find_model_folder(name, {.tokenizer = true}, hub, reporter));
+  return load_tokenizer(find_model_folder(name, {.config = false, .tokenizer = true}, hub, reporter));
 }
 
 // A model that starts from random weights takes what its config leaves out from the tokenizer.
@@ -58,8 +58,8 @@ std::optional<WeightReader> ModelInputs::open_weights(Reporter& reporter) const 
 }
 
 std::string ModelInputs::describe() const {
-  return fmt::format("{}, {} parameters, {} layers of width {}, from {}", model_.family,
-                     format_count(model_.parameter_count()), model_.layers, model_.width,
+  return fmt::format("{}, {} parameters, {} of width {}, from {}", model_.family,
+                     format_count(model_.parameter_count()), count_of(model_.layers, "layer"), model_.width,
                      source_.empty() ? "random weights" : source_);
 }
 

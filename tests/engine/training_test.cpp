@@ -135,6 +135,7 @@ TEST_F(PoisonedModel, StopsAfterTooManySkipsInARow) {
   EXPECT_EQ(run(job).steps.size(), 5);
   job.recovery.max_skipped_steps = 2;
   EXPECT_THROW(run(job), Error);
+  EXPECT_TRUE(mentions(run(job_with({7, 9, 9})).notices.back(), {"last 2 steps", "diverged"}));
 }
 
 // A step of 1e-5 is far below bf16's spacing at a norm weight near 1, so only master weights can keep it.

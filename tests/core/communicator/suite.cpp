@@ -146,7 +146,7 @@ TEST_P(Collectives, AllReduceSumsAndTakesMaxima) {
 }
 
 TEST_P(Collectives, AllReduceOfManyPieces) {
-  constexpr int64_t kCount = 270001;
+  constexpr int64_t kCount = 2200001;
   const Tensor x = upload(values_of(rank_, kCount), DType::f64);
   communicator_->all_reduce(x, Reduction::sum, *stream_);
   EXPECT_EQ(download(x), reduced(size_, kCount, Reduction::sum));

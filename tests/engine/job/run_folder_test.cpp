@@ -146,5 +146,13 @@ TEST_F(RunFolderTest, AValueThatWasAskedForIsNoAuto) {
   expect_refused({"data.sequence_length", "128", "256"});
 }
 
+TEST(RunFolderRoom, MustHoldTheTrainedModel) {
+  const TemporaryFolder folder;
+  const Job job = {.output = folder.path() / "not/yet/there"};
+  EXPECT_NO_THROW(RunFolder::check_room(job, 1000));
+  EXPECT_TRUE(refused([&] { RunFolder::check_room(job, int64_t{1} << 60); },
+                      {"free", "trained model needs", "export.at_end"}));
+}
+
 }  // namespace
 }  // namespace strata
