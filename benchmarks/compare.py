@@ -87,7 +87,9 @@ def add_shared_arguments(parser: argparse.ArgumentParser, batch: int, out: str) 
     parser.add_argument("--batch", type=int, default=batch, help="sequences in a step")
     parser.add_argument("--length", type=int, default=512, help="tokens in a sequence")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default=native_precision())
-    parser.add_argument("--out", type=Path, default=FOLDER.parent / out, help="gets results.md and results.json")
+    parser.add_argument(
+        "--out", type=Path, default=FOLDER.parent / out, help="gets results.md and results.json"
+    )
 
 
 def check_shared_arguments(
@@ -149,7 +151,9 @@ def run_process(command: list[str], variables: dict[str, str]) -> tuple[str, int
         return output.read(), usage.ru_maxrss * 1024
 
 
-def run_strata(config: Path, options: argparse.Namespace, launcher: Sequence[str] = (), keys: Sequence[str] = ()) -> Measurement:
+def run_strata(
+    config: Path, options: argparse.Namespace, launcher: Sequence[str] = (), keys: Sequence[str] = ()
+) -> Measurement:
     vocabulary = range(json.loads(config.read_text())["vocab_size"])
     chance = random.Random(0)
     with tempfile.TemporaryDirectory() as name:
@@ -168,7 +172,9 @@ def run_strata(config: Path, options: argparse.Namespace, launcher: Sequence[str
             "export": {"at_end": False},
         }
         (folder / "job.yaml").write_text(json.dumps(job))  # JSON is YAML
-        _, peak_bytes = run_process([*launcher, str(options.strata.resolve()), "train", str(folder / "job.yaml"), *keys], {})
+        _, peak_bytes = run_process(
+            [*launcher, str(options.strata.resolve()), "train", str(folder / "job.yaml"), *keys], {}
+        )
         steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
     if len(steps) != options.steps or any(step["skipped"] for step in steps):
         sys.exit("Strata skipped a step, so its times would not be those of training.")

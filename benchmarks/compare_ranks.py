@@ -86,7 +86,10 @@ def markdown(totals: dict[str, Measurement], options: argparse.Namespace) -> str
     versions = sorted({total.version for total in totals.values()} - {""})
     setting = f"{options.model}, {options.batch} × {options.length} tokens a step in {options.precision}"
     lines = ["; ".join([compare.cpu_facts().get("model name", "CPU"), setting, *versions]) + ".", ""]
-    lines += ["| Trainer | tokens/s | Slowest to fastest step | Peak GiB of a rank | Ratio |", "|---|--:|--:|--:|---|"]
+    lines += [
+        "| Trainer | tokens/s | Slowest to fastest step | Peak GiB of a rank | Ratio |",
+        "|---|--:|--:|--:|---|",
+    ]
     for name, total in totals.items():
         match = PEERS.get(name.removesuffix("-eager"))
         ratio = ""

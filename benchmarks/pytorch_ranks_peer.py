@@ -70,7 +70,8 @@ def with_ddp(model: Any, options: argparse.Namespace) -> Step:
     if options.compile:
         model.compile()
     return clipped_step(
-        torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True), options.precision == "bf16"
+        torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True),
+        options.precision == "bf16",
     )
 
 
@@ -125,7 +126,15 @@ def main() -> None:
         torch.distributed.barrier()
         seconds.append(time.perf_counter() - start)
     if torch.distributed.get_rank() == 0:
-        print(json.dumps({"step_seconds": seconds, "torch": torch.__version__, "transformers": transformers.__version__}))
+        print(
+            json.dumps(
+                {
+                    "step_seconds": seconds,
+                    "torch": torch.__version__,
+                    "transformers": transformers.__version__,
+                }
+            )
+        )
     torch.distributed.destroy_process_group()
 
 
