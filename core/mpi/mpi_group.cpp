@@ -23,6 +23,9 @@ constexpr int kTags = 32768;  // as many as every MPI has
 constexpr std::chrono::microseconds kAwake{1000};
 constexpr std::chrono::microseconds kLongestSleep{1000};
 
+// A longer gap between two looks means that this process was stopped, which is no fault of its peers.
+constexpr std::chrono::seconds kFrozen{1};
+
 void rest(Clock::duration idle) {
   if (idle < kAwake) return std::this_thread::yield();
   std::this_thread::sleep_for(std::min<Clock::duration>(idle / 32, kLongestSleep));
@@ -117,14 +120,18 @@ void Messages::wait(double timeout_seconds) {
   finished_.resize(requests_.size());
   statuses_.resize(requests_.size());
   try {
-    Clock::time_point last_progress = Clock::now();
+    Clock::time_point last_progress = Clock::now(), last_look = last_progress;
     for (int64_t left = std::ssize(requests_); left > 0;) {
       if (const int count = collect(); count > 0) {
         left -= count;
         last_progress = Clock::now();
         continue;
       }
-      const Clock::duration idle = Clock::now() - last_progress;
+      const Clock::time_point now = Clock::now();
+      if (const Clock::duration gap = now - std::max(last_look, last_progress); gap > kFrozen)
+        last_progress += gap;
+      last_look = now;
+      const Clock::duration idle = now - last_progress;
       if (std::chrono::duration<double>(idle).count() > timeout_seconds) time_out(timeout_seconds);
       rest(idle);
     }

@@ -185,7 +185,10 @@ TEST_F(Mpirun, AFrozenRankEndsTheJob) {
   const Words forever = kTrain + Words{"train.steps=1e9", "recovery.timeout=5s"};
   const Outcome outcome =
       with_odd_rank("(until [ -s run/metrics.jsonl ]; do sleep 0.1; done; kill -STOP $$) & true", forever);
-  EXPECT_TRUE(ends_once(outcome, 1, {"rank 0 on ", ", in step ", "waited 5 s for rank 1"}));
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_TRUE(mentions(outcome.err, {"error: rank 0 on ", ", in step ", "waited 5 s for rank 1"}));
+  // mpirun wakes the frozen rank in order to end it, and it must not blame the other then.
+  EXPECT_EQ(count_in(outcome.err, "for rank 0"), 0) << outcome.err;
 }
 
 class TwoHosts : public Mpirun {
