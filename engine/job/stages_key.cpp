@@ -32,6 +32,7 @@ template <typename T>
 std::vector<T> read_list(const Setting& value, const std::string& name, const Format<T>& format) {
   if (value.kind != Setting::Kind::list) return {read_one(value, name, format)};
   std::vector<T> values;
+  values.reserve(value.items.size());
   for (const Setting& item : value.items)
     values.push_back(read_one(item, fmt::format("{}[{}]", name, values.size()), format));
   return values;

@@ -160,6 +160,7 @@ void record_layout(const Layout& layout, Job::Parallel& keys) {
 
 std::string describe(const Layout& layout, const Job::Parallel& keys) {
   std::vector<std::string> shapes;
+  shapes.reserve(layout.stages.size());
   for (const Stage& stage : layout.stages)
     shapes.push_back(fmt::format("data {} x tensor {}", stage.replicas(), stage.tensor));
   std::string text = fmt::format("{}: ", count_of(layout.rank_count(), "rank"));

@@ -168,6 +168,7 @@ std::vector<Stage> make_stages(const Job& job, const Model& model, int ranks, bo
     check_listed_stages(job, model);
   }
   std::vector<Stage> stages;
+  stages.reserve(given.size());
   for (size_t number = 0; number < given.size(); ++number)
     stages.push_back(make_stage(job, given[number], number, shards));
   return stages;

@@ -14,7 +14,8 @@ namespace {
 // Outside the arenas: code, the tokenizer and thread stacks on the host; libraries' kernels on a GPU.
 constexpr int64_t kProcessBytes = int64_t{96} << 20;
 constexpr int64_t kGpuLibraryBytes = int64_t{1} << 30;
-// For NCCL's communicators, which are made later and connect as they are used. An estimate, not a measurement.
+// For NCCL's communicators, which are made later and connect as they are used. An estimate, not a
+// measurement.
 constexpr int64_t kNcclBytes = int64_t{2} << 30;
 
 }  // namespace
@@ -25,7 +26,8 @@ MemoryBudget MemoryBudget::of_totals(const Job& job, const DeviceInfo& device, R
 }
 
 MemoryBudget MemoryBudget::of_free(const Job& job, const DeviceInfo& device, Ranks& ranks) {
-  return {job, ranks, device.shares_host_memory, std::max<int64_t>(device.free_bytes - kGpuLibraryBytes - (ranks.size() > 1 ? kNcclBytes : 0), 0),
+  return {job, ranks, device.shares_host_memory,
+          std::max<int64_t>(device.free_bytes - kGpuLibraryBytes - (ranks.size() > 1 ? kNcclBytes : 0), 0),
           host_memory().free_bytes};
 }
 

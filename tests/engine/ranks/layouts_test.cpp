@@ -126,7 +126,8 @@ TEST(CoreBits, DependNeitherOnTimingNorOnRecomputation) {
   std::vector<Outcome> outcomes;
   for (const std::string recompute : {"none", "full"}) {
     on_ranks(4, [&](Site& site) {
-      outcomes.push_back(run_at(site, job_with("qwen3", kMixed + ", offload.recompute: " + recompute)));
+      outcomes.push_back(
+          run_at(site, job_with("qwen3", fmt::format("{}, offload.recompute: {}", kMixed, recompute))));
     });
   }
   if (started_rank() == 0) expect_same_bits(outcomes[1], outcomes[0]);
@@ -145,7 +146,7 @@ TEST(ReplicatedWeights, StayEqualToTheBit) {
     on_ranks(4, [&](Site& site) {
       Reporter reporter;
       Ranks ranks(site.environment.world, reporter);
-      const Job job = job_with("deep_qwen3", kMixed + ", parallel.sequence: " + sequence);
+      const Job job = job_with("deep_qwen3", fmt::format("{}, parallel.sequence: {}", kMixed, sequence));
       const ModelInputs inputs(job, site.environment, reporter);
       const PreparedJob prepared(job, Purpose::train, inputs, site.environment, ranks);
       const auto samples = prepared.open_samples(Samples::Part::train);
