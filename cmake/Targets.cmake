@@ -47,6 +47,13 @@ function(strata_library name)
   target_link_libraries(strata_${name} PUBLIC ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
 endfunction()
 
+# strata_sources(VARIABLE FOLDER...) lists the C++ sources that lie directly in these folders.
+function(strata_sources variable)
+  list(TRANSFORM ARGN APPEND /*.cpp)
+  file(GLOB sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS ${ARGN})
+  set(${variable} ${sources} PARENT_SCOPE)
+endfunction()
+
 # strata_protobuf(TARGET NAME) compiles NAME.proto into TARGET, which includes it as <NAME.pb.h>. The code is made while
 # configuring, so that the linter finds the header in a tree that was never built.
 function(strata_protobuf target name)

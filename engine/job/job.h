@@ -74,6 +74,7 @@ struct Job {
     Auto<std::chrono::year_month_day> date;
     AssistantTurns assistant_turns = AssistantTurns::all;
     Auto<int> token_bytes;
+    Auto<std::string> encoding;  // of text files, as iconv names it
 
     bool has_held_out() const { return !eval.empty() || eval_fraction > 0; }
   } data;

@@ -1,5 +1,6 @@
 find_package(Threads REQUIRED)
 
+strata_sources(sources .)
 strata_test(model_files
-  SOURCES hub_test.cpp loopback_server.cpp weights_test.cpp
+  SOURCES ${sources}
   LIBRARIES strata_model_files Threads::Threads)
