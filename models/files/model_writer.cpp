@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/file.h"
+#include "models/files/exported_config.h"
 #include "models/files/safetensors.h"
 #include "models/files/transpose.h"
 #include "models/files/weight_files.h"
@@ -140,12 +141,9 @@ DType write_model(const fs::path& folder, const ModelExport& model, const ReadPa
   const DType dtype = overflows ? DType::f32 : model.dtype;
   write_weights(folder, model, dtype, read);
   write_file_atomically(folder / "config.json", with_dtype(model.config, dtype).dump(2) + "\n");
-
-  const fs::path generation = model.source_folder / "generation_config.json";
-  std::error_code ignored;
-  if (!model.source_folder.empty() && fs::is_regular_file(generation, ignored)) {
-    write_file_atomically(folder / generation.filename(), read_file(generation, Json::kMaxFileBytes));
-  }
+  const Json generation = exported_generation_config(
+      model.config, model.source_folder.empty() ? folder : model.source_folder, !model.tokenizer_replaced);
+  write_file_atomically(folder / "generation_config.json", generation.dump(2) + "\n");
   return dtype;
 }
 

@@ -312,7 +312,30 @@ TEST_F(Export, KeepsTheConfigAndItsSpellingOfDtype) {
     write();
     EXPECT_EQ(written_json("config.json"), after);
   }
-  EXPECT_EQ(written("generation_config.json"), R"({"eos_token_id": [1, 2]})");
+  EXPECT_EQ(written_json("generation_config.json"), R"({"eos_token_id":[1,2]})");
+}
+
+TEST_F(Export, NamesEveryEndTokenInTheGenerationConfig) {
+  const struct {
+    const char* stored;
+    bool tokenizer_replaced;
+    const char* expected;
+  } cases[] = {
+      {R"({"eos_token_id":[1,7],"top_k":3})", false,
+       R"({"eos_token_id":[7,8,1],"top_k":3,"bos_token_id":5})"},
+      {R"({"bos_token_id":0,"eos_token_id":1})", false, R"({"bos_token_id":0,"eos_token_id":[7,8,1]})"},
+      {R"({"bos_token_id":0,"eos_token_id":1,"pad_token_id":1,"suppress_tokens":[4],"top_k":3})", true,
+       R"({"top_k":3,"bos_token_id":5,"eos_token_id":[7,8]})"},
+      {"{", false, R"({"top_p":0.5,"bos_token_id":5,"eos_token_id":[7,8]})"}};
+  const TemporaryFolder source;
+  for (const auto& [stored, tokenizer_replaced, expected] : cases) {
+    source.write("generation_config.json", stored);
+    model = {.config = Json::parse(R"({"bos_token_id":5,"eos_token_id":[7,8],"top_p":0.5})", "config"),
+             .source_folder = source.path(),
+             .tokenizer_replaced = tokenizer_replaced};
+    write();
+    EXPECT_EQ(written_json("generation_config.json"), expected);
+  }
 }
 
 TEST(LibraryFiles, ShardsFromTheSafetensorsLibraryAreRead) {

@@ -1,0 +1,15 @@
+#pragma once
+
+// The two JSON files of an exported model.
+
+#include "models/files/model_writer.h"
+
+namespace strata {
+
+// generation_config.json: that of `source_folder`, with the end tokens of `config` too. Once this file
+// exists, `transformers` takes the end tokens from it alone. Unless `keeps_token_ids`, every id is the
+// config's.
+Json exported_generation_config(const Json& config, const std::filesystem::path& source_folder,
+                                bool keeps_token_ids);
+
+}  // namespace strata
