@@ -1,14 +1,12 @@
 find_package(CLI11 REQUIRED)
-find_package(yaml-cpp REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 
-# yaml-cpp 0.8 moved its target into a namespace.
 strata_library(launcher
-  SOURCES console.cpp data_view.cpp import_deepspeed.cpp job_file.cpp terminal_text.cpp yaml.cpp yaml_text.cpp
+  SOURCES console.cpp data_view.cpp import_deepspeed.cpp job_file.cpp terminal_text.cpp
           launch/hosts.cpp report/charts.cpp report/page.cpp report/run_record.cpp
   PUBLIC strata_job
-  PRIVATE strata_checkpoint $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp> PkgConfig::utf8proc)
+  PRIVATE strata_checkpoint PkgConfig::utf8proc)
 
 add_subdirectory(plan)
 

@@ -9,9 +9,9 @@
 #include "core/file.h"
 #include "core/text.h"
 #include "engine/job/key_types.h"
+#include "engine/job/yaml.h"
+#include "engine/job/yaml_text.h"
 #include "launcher/terminal_text.h"
-#include "launcher/yaml.h"
-#include "launcher/yaml_text.h"
 
 namespace strata {
 namespace {

@@ -7,7 +7,7 @@
 #include "core/text.h"
 #include "engine/job/settings_reader.h"
 #include "engine/job/tuning_keys.h"
-#include "launcher/yaml.h"
+#include "engine/job/yaml.h"
 
 namespace strata {
 namespace {

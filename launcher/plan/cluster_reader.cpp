@@ -8,8 +8,8 @@
 #include "core/file.h"
 #include "core/text.h"
 #include "engine/job/key_types.h"
+#include "engine/job/yaml.h"
 #include "launcher/plan/quantities.h"
-#include "launcher/yaml.h"
 #include "planner/catalogue.h"
 
 namespace strata::planner {

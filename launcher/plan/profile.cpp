@@ -11,13 +11,13 @@
 #include "core/text.h"
 #include "data/hash.h"
 #include "engine/job/paths.h"
+#include "engine/job/yaml.h"
 #include "engine/setup/cores.h"
 #include "engine/setup/open_device.h"
 #include "engine/setup/rates.h"
 #include "launcher/plan/cluster_file.h"
 #include "launcher/plan/job_problem.h"
 #include "launcher/plan/probes.h"
-#include "launcher/yaml.h"
 
 namespace strata::planner {
 namespace {

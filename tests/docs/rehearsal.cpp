@@ -7,8 +7,8 @@
 
 #include "core/error.h"
 #include "core/file.h"
+#include "engine/job/yaml.h"
 #include "launcher/job_file.h"
-#include "launcher/yaml.h"
 #include "tests/docs/mentions.h"
 #include "tests/docs/stand_ins.h"
 

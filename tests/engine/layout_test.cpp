@@ -1,10 +1,10 @@
 // From the `parallel` keys to a layout, without starting any ranks.
 
 #include "engine/job/settings_reader.h"
+#include "engine/job/yaml.h"
 #include "engine/setup/batch_sizes.h"
 #include "engine/setup/cores.h"
 #include "engine/setup/make_layout.h"
-#include "launcher/yaml.h"
 #include "models/build_model.h"
 #include "tests/support.h"
 

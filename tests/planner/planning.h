@@ -5,10 +5,10 @@
 #include <fmt/format.h>
 
 #include "engine/job/settings_reader.h"
+#include "engine/job/yaml.h"
 #include "engine/setup/tuning.h"
 #include "launcher/plan/cluster_file.h"
 #include "launcher/plan/job_problem.h"
-#include "launcher/yaml.h"
 #include "models/build_model.h"
 #include "planner/search/search.h"
 #include "tests/support.h"

@@ -7,7 +7,7 @@
 #include "core/cpu/cpu_device.h"
 #include "core/file.h"
 #include "engine/job/settings_reader.h"
-#include "launcher/yaml.h"
+#include "engine/job/yaml.h"
 #include "tests/engine/checkpoints/states.h"
 
 namespace strata {

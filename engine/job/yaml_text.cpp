@@ -1,4 +1,4 @@
-#include "launcher/yaml_text.h"
+#include "engine/job/yaml_text.h"
 
 #include <utf8proc.h>
 

@@ -1,4 +1,4 @@
-#include "launcher/yaml.h"
+#include "engine/job/yaml.h"
 
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/exceptions.h>
@@ -11,7 +11,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "launcher/yaml_text.h"
+#include "engine/job/yaml_text.h"
 
 namespace strata {
 namespace {
