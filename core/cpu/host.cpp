@@ -60,8 +60,10 @@ struct MemoryFiles {
   const char* inactive_cache;
 };
 
-constexpr std::array<MemoryFiles, 2> kMemoryFiles = {
+// Above memory.high nothing is killed, but the kernel stalls the process and swaps it out.
+constexpr std::array<MemoryFiles, 3> kMemoryFiles = {
     {{"memory.max", "memory.current", "active_file", "inactive_file"},
+     {"memory.high", "memory.current", "active_file", "inactive_file"},
      {"memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file", "total_inactive_file"}}};
 
 int cores_in_affinity_mask() {

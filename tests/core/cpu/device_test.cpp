@@ -196,6 +196,18 @@ TEST_F(HostLimits, AnAncestorBindsInVersion2) {
   expect_memory(8, 6);
 }
 
+TEST_F(HostLimits, TheThrottlingLimitBindsToo) {
+  root.write("proc/self/cgroup", "0::/job/step\n");
+  root.write("sys/fs/cgroup/job/step/memory.max", "8589934592\n");
+  root.write("sys/fs/cgroup/job/step/memory.high", "max\n");
+  root.write("sys/fs/cgroup/job/memory.high", "4294967296\n");
+  root.write("sys/fs/cgroup/job/memory.current", "2147483648\n");
+  root.write("sys/fs/cgroup/job/memory.stat", "inactive_file 1073741824\n");
+  expect_memory(4, 3);
+  root.write("sys/fs/cgroup/job/memory.high", "17179869184\n");
+  expect_memory(8, 8);
+}
+
 // Docker names the host's path, but mounts the group itself as the root.
 TEST_F(HostLimits, AContainerBindsInVersion1) {
   root.write("proc/self/cgroup", "5:cpuset:/\n4:cpu,cpuacct:/docker/abc\n3:memory:/docker/abc\n");
