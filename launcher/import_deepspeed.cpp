@@ -189,17 +189,22 @@ class Importer {
     if (value.kind == Setting::Kind::null) return;
     if (!is_auto(value)) return set(key, value, name);
     if (!chosen_.emplace(key, Setting::bare("auto")).second) return;
+    if (key == "train.micro_batch" || key == "train.steps") return;  // the plan's affair; listed anyway
     const Setting usual = find_job_key(key)->default_value();
-    if (!usual.is_auto() && !usual.is_empty())
-      missing_.push_back(
-          fmt::format("{}, which was \"auto\": as in your training arguments. Strata's auto is {}", key,
-                      to_flow_yaml(usual)));
+    missing_.push_back(fmt::format(
+        "{}, which was \"auto\": as in your training arguments. Strata's auto {}", key,
+        usual.is_auto() || usual.is_empty() ? "makes its own choice" : "is " + to_flow_yaml(usual)));
   }
 
   void read_batch() {
     const bool has_total = unread_.contains("train_batch_size");
     carry("seed", "seed");
     carry("train_batch_size", "train.global_batch");
+    // DeepSpeed's batches count rows and Strata's count sequences, so a sequence must hold one row.
+    set("data.packing", false);
+    differences_.emplace_back(
+        "data.packing is false, so that a batch counts rows. If your script joined rows into blocks of one "
+        "length, set it to true, and data.sequence_length to that length");
     carry("train_micro_batch_size_per_gpu", "train.micro_batch");
     const std::optional<int64_t> accumulation =
         take_as("gradient_accumulation_steps", key_types::whole(1, 1 << 24), 1);

@@ -46,6 +46,12 @@ TEST_F(DeepSpeed, CarriesAFullConfigOver) {
                               "#   zero_optimization.reduce_bucket_size\n"}));
 }
 
+TEST_F(DeepSpeed, CountsRowsInEveryFormOfBatch) {
+  for (const char* config : {R"({"train_batch_size": 64})", R"({"train_batch_size": "auto"})",
+                             R"({"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 4})"})
+    EXPECT_FALSE(job_of(import(config)).data.packing) << config;
+}
+
 TEST_F(DeepSpeed, KeepsDeepSpeedsDefaults) {
   const std::string yaml = import(R"({"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 3,
     "optimizer": {"type": "Adam"}, "scheduler": {"type": "WarmupCosineLR"}, "zero_optimization": {"cpu_offload": true}})");
@@ -64,7 +70,7 @@ TEST_F(DeepSpeed, ListsWhatAutoLeavesToTheScript) {
   const std::string yaml = import(R"({"train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto",
     "gradient_accumulation_steps": "auto", "gradient_clipping": "auto", "fp16": {"enabled": "auto"},
     "bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 2, "stage3_prefetch_bucket_size": "auto"}})");
-  EXPECT_EQ(to_yaml(job_of(yaml)), to_yaml(job_of("parallel: {zero: 2}")));
+  EXPECT_EQ(to_yaml(job_of(yaml)), to_yaml(job_of("{data: {packing: false}, parallel: {zero: 2}}")));
   EXPECT_TRUE(mentions(yaml, {"train.global_batch, which was \"auto\"", "optimizer.clip_norm, which",
                               "no optimizer", "no scheduler"}));
   EXPECT_FALSE(mentions(yaml, {"No equivalent"}));
@@ -82,8 +88,8 @@ TEST_F(DeepSpeed, ReadsRareForms) {
   const std::string yaml = import(R"({"zero_optimization": true, "tensor_parallel": {"autotp_size": 0},
     "bf16": {"enabled": true, "bf16_master_weights_and_grads": true, "bf16_optimizer_states": true},
     "fp16": {"min_loss_scale": 1, "fp16_master_weights_and_grads": true}, "Schedular": {"type": "WarmupLR"}})");
-  EXPECT_EQ(to_yaml(job_of(yaml)),
-            to_yaml(job_of("{parallel: {zero: 1}, train: {precision: bf16}, optimizer: {state: bf16}}")));
+  EXPECT_EQ(to_yaml(job_of(yaml)), to_yaml(job_of("{data: {packing: false}, parallel: {zero: 1}, "
+                                                  "train: {precision: bf16}, optimizer: {state: bf16}}")));
   EXPECT_TRUE(mentions(yaml, {"# No equivalent:\n#   Schedular.type: \"WarmupLR\" (did you mean scheduler?)\n"
                               "#   fp16.fp16_master_weights_and_grads: true\n\n",
                               "set optimizer.clip_norm: 0"}));
