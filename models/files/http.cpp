@@ -112,21 +112,19 @@ HttpClient::HttpClient(const HubSettings& settings)
   }
 }
 
-HttpResponse HttpClient::head(const std::string& url, const std::string& final_header) {
-  return follow(url, 0, nullptr, final_header);
+HttpResponse HttpClient::head(const std::string& url, const IsFinal& is_final) {
+  return follow(url, 0, nullptr, is_final);
 }
 
 HttpResponse HttpClient::get(const std::string& url, int64_t first, const Receive& receive) {
-  return follow(url, first, &receive, "");
+  return follow(url, first, &receive, nullptr);
 }
 
 HttpResponse HttpClient::follow(std::string url, int64_t first, const Receive* receive,
-                                const std::string& final_header) {
+                                const IsFinal& is_final) {
   for (int hop = 0; hop <= kMaxRedirects; ++hop) {
     HttpResponse response = request(url, first, receive);
-    if (response.redirect.empty() || (!final_header.empty() && response.headers.contains(final_header))) {
-      return response;
-    }
+    if (response.redirect.empty() || (is_final && is_final(response))) return response;
     const std::string from = origin_of(url), to = origin_of(response.redirect);
     if (to.empty() || (from.starts_with("https") && !to.starts_with("https"))) {
       throw NetworkError("{} redirects to an address that is not secure HTTP", from);
@@ -156,6 +154,12 @@ HttpResponse HttpClient::request(const std::string& url, int64_t first, const Re
 
   const CURLcode code = curl_easy_perform(handle);
   const int64_t status = transfer.response.status = transfer.status();
+  curl_off_t retry_after = 0;
+  curl_easy_getinfo(handle, CURLINFO_RETRY_AFTER, &retry_after);
+  transfer.response.retry_after = std::chrono::seconds(retry_after);
+  long sent_bytes = 0;
+  curl_easy_getinfo(handle, CURLINFO_REQUEST_SIZE, &sent_bytes);
+  has_connected_ |= sent_bytes > 0;
   curl_easy_reset(handle);  // forgets the token, and the pointers into this frame
   if (transfer.failure) std::rethrow_exception(transfer.failure);
   if (code != CURLE_OK && !(code == CURLE_WRITE_ERROR && status >= 300)) {

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <cctype>
-#include <cstdlib>
 #include <functional>
+#include <set>
 #include <vector>
 
 #include "core/error.h"
-#include "core/file.h"
 #include "core/text.h"
 #include "models/files/hub_cache.h"
 #include "models/files/hub_client.h"
@@ -20,30 +19,7 @@ namespace fs = std::filesystem;
 
 constexpr char kConfigName[] = "config.json";
 constexpr char kTokenizerName[] = "tokenizer.json";
-
-std::string trimmed(std::string text) {
-  text.erase(text.find_last_not_of(" \t\r\n") + 1);
-  return text.erase(0, text.find_first_not_of(" \t\r\n"));
-}
-
-// The first of these variables that is set and not empty.
-std::string variable(std::initializer_list<const char*> names, const std::string& otherwise = "") {
-  for (const char* name : names) {
-    const char* value = std::getenv(name);
-    if (value && *value != 0) return value;
-  }
-  return otherwise;
-}
-
-fs::path path_variable(std::initializer_list<const char*> names, const fs::path& otherwise) {
-  const std::string value = variable(names, otherwise);
-  return value.starts_with("~/") ? variable({"HOME"}, ".") + value.substr(1) : value;
-}
-
-bool is_true(std::string text) {
-  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return text == "1" || text == "on" || text == "yes" || text == "true";
-}
+constexpr char kTemplateFolder[] = "additional_chat_templates";
 
 // NAME or ORG/NAME, by the Hub's rules.
 bool is_hub_id(const std::string& source) {
@@ -99,23 +75,40 @@ const char* first_file(ModelParts parts) {
   return parts.config ? kConfigName : kTokenizerName;
 }
 
-// Calls `obtain` for each file that `parts` asks for; it says whether the snapshot then has that file.
-// Returns the first one that is needed and missing, or "".
-std::string obtain_files(ModelParts parts, const fs::path& snapshot,
-                         const std::function<bool(const std::string& name)>& obtain) {
-  if (!obtain(first_file(parts))) return first_file(parts);
-  obtain(parts.config ? "generation_config.json"
-                      : kConfigName);  // a tokenizer may take its end token from that
+bool is_named_template(const std::string& path) {
+  const fs::path file(path);
+  return file.parent_path() == kTemplateFolder && file.extension() == ".jinja" &&
+         std::ranges::none_of(path, [](unsigned char letter) { return letter < ' '; });
+}
+
+enum class Presence { cached, absent, unknown };
+
+// Calls `obtain` for each file that `parts` asks for. Returns the first that is needed and not cached, or
+// that would change the result and may exist; or "". `listed` has paths that the commit is known to have.
+std::string obtain_files(ModelParts parts, const fs::path& snapshot, const std::set<std::string>& listed,
+                         const std::function<Presence(const std::string& name)>& obtain) {
+  const auto has = [&](const std::string& name) { return obtain(name) == Presence::cached; };
+  if (!has(first_file(parts))) return first_file(parts);
+  // A tokenizer may take its end token from the config.
+  std::vector<std::string> optional = {parts.config ? "generation_config.json" : kConfigName};
   if (parts.tokenizer) {
-    for (const char* name :
-         {kTokenizerName, "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}) {
-      obtain(name);
+    for (const std::string& path : listed) {
+      if (is_named_template(path) && !has(path)) return path;
     }
+    // Few caches say whether these two exist. They come first, so a download that stops is still noticed.
+    for (const char* name : {"added_tokens.json", "chat_template.json"}) {
+      if (!has(name) && listed.contains(name)) return name;
+    }
+    optional.insert(optional.end(), {kTokenizerName, "tokenizer_config.json", "special_tokens_map.json",
+                                     "chat_template.jinja"});
   }
-  if (!parts.weights || obtain(kWeightsName)) return "";
-  if (!obtain(kIndexName)) return kWeightsName;
+  for (const std::string& name : optional) {
+    if (obtain(name) == Presence::unknown) return name;
+  }
+  if (!parts.weights || has(kWeightsName)) return "";
+  if (!has(kIndexName)) return kWeightsName;
   for (const auto& [shard, tensors] : read_shard_index(snapshot / kIndexName)) {
-    if (!obtain(shard)) return shard;
+    if (!has(shard)) return shard;
   }
   return "";
 }
@@ -129,16 +122,25 @@ class SnapshotFinder {
   fs::path find() {
     const std::string cached = cache_.main_commit();
     const std::string missing = first_missing(cached);
+    const std::string way_out =
+        cached.empty() || !cache_.has(cached, first_file(parts_))
+            ? suggest_folder(id_)
+            : fmt::format(" Run once with the Hub in reach; or, if the copy is whole, name its folder: {}",
+                          cache_.snapshot(cached).string());
     if (settings_.offline) {
       if (missing.empty()) return cache_.snapshot(cached);
       throw InputError(
           "{} is not a folder, the cache {} has no {} for a model of that name, and "
-          "HF_HUB_OFFLINE forbids downloading.{}",
-          quote(id_), settings_.cache_folder.string(), quote(missing), suggest_folder(id_));
+          "HF_HUB_OFFLINE forbids asking for it.{}",
+          quote(id_), settings_.cache_folder.string(), quote(missing), way_out);
     }
     std::string cause;
+    bool is_rate_limited = false;
     try {
-      return update();
+      return update(missing.empty());
+    } catch (const ServerBusy& error) {
+      is_rate_limited = error.status == 429;
+      cause = fmt::format("{} is busy: {}.", settings_.endpoint, error.what());
     } catch (const NetworkError& error) {
       cause = fmt::format("The request to {} failed: {}.", settings_.endpoint, error.what());
     } catch (const HubUnavailable& error) {
@@ -149,31 +151,49 @@ class SnapshotFinder {
       reporter_.notice(fmt::format("{}: using the cached copy, which may be out of date. {}", id_, cause));
       return cache_.snapshot(cached);
     }
-    if (!newest_.empty())
+    if (!newest_.empty() || is_rate_limited)
       throw Error("{}: the download stopped. {} Run the command again to go on.", id_, cause);
-    throw InputError("{} is not a folder, and could not be downloaded as a Hub model. {}{}", quote(id_),
-                     cause, suggest_folder(id_));
+    throw InputError("{} is not a folder, and its {} could not be downloaded from the Hub. {}{}", quote(id_),
+                     quote(missing), cause, way_out);
   }
 
  private:
+  Presence presence_of(const std::string& commit, const std::string& name) const {
+    if (cache_.has(commit, name)) return Presence::cached;
+    return cache_.lacks_for_certain(commit, name) ? Presence::absent : Presence::unknown;
+  }
+
   std::string first_missing(const std::string& commit) const {
     if (commit.empty()) return first_file(parts_);
     return obtain_files(parts_, cache_.snapshot(commit),
-                        [&](const std::string& name) { return cache_.has(commit, name); });
+                        cache_.all_files(commit).value_or(std::set<std::string>()),
+                        [&](const std::string& name) { return presence_of(commit, name); });
   }
 
-  fs::path update() {
+  // As in `transformers`, a mirror that lists no folders has no named templates.
+  std::set<std::string> list_templates(HubClient& client) const {
+    if (auto files = cache_.all_files(newest_)) return *std::move(files);
+    if (!parts_.tokenizer || cache_.lacks_for_certain(newest_, kTemplateFolder)) return {};
+    const HubClient::Listing& listed = client.list_patiently(newest_, kTemplateFolder);
+    if (listed && listed->empty()) cache_.note_absent(newest_, kTemplateFolder);
+    return listed.value_or(std::set<std::string>());
+  }
+
+  // With a whole copy to fall back on, a busy Hub is not waited for.
+  fs::path update(bool has_copy) {
     HubClient client(id_, settings_, reporter_);
-    const auto first = client.look_up("main", first_file(parts_));
+    const auto first = has_copy ? client.look_up("main", first_file(parts_))
+                                : client.look_up_patiently("main", first_file(parts_));
     if (!first) throw HubUnavailable("The Hub's repository of that name has no {}.", first_file(parts_));
     newest_ = first->commit;
-    const std::string missing = obtain_files(parts_, cache_.snapshot(newest_), [&](const std::string& name) {
-      if (cache_.has(newest_, name)) return true;
-      if (cache_.lacks_for_certain(newest_, name)) return false;
+    const auto fetch = [&](const std::string& name) {
+      if (const Presence known = presence_of(newest_, name); known != Presence::unknown) return known;
       const auto file = name == first->name ? first : client.look_up_patiently(newest_, name);
       file ? client.download(*file, cache_) : cache_.note_absent(newest_, name);
-      return file.has_value();
-    });
+      return file ? Presence::cached : Presence::absent;
+    };
+    const std::string missing = obtain_files(parts_, cache_.snapshot(newest_), list_templates(client), fetch);
+    if (is_named_template(missing)) throw HubUnavailable("The Hub lists {}, and has none.", quote(missing));
     if (!missing.empty()) {
       throw InputError(
           "{}: the model on the Hub has no {}. Strata reads only safetensors weights: load the model in "
@@ -193,30 +213,6 @@ class SnapshotFinder {
 };
 
 }  // namespace
-
-HubSettings HubSettings::from_environment() {
-  const fs::path home =
-      path_variable({"HF_HOME"}, path_variable({"XDG_CACHE_HOME"}, "~/.cache") / "huggingface");
-  HubSettings settings;
-  settings.cache_folder = path_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home / "hub");
-  settings.endpoint = variable({"HF_ENDPOINT"}, settings.endpoint);
-  settings.offline = is_true(variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
-  settings.ca_bundle = variable({"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"});
-  settings.ca_folder = variable({"SSL_CERT_DIR"});
-  if (const long seconds = std::strtol(variable({"HF_HUB_DOWNLOAD_TIMEOUT"}).c_str(), nullptr, 10);
-      seconds > 0) {
-    settings.stall_limit = std::chrono::seconds(std::min(seconds, 86'400L));
-  }
-  settings.token = trimmed(variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}));
-  if (settings.token.empty()) {
-    try {
-      settings.token = trimmed(read_file(path_variable({"HF_TOKEN_PATH"}, home / "token"), 4096));
-    } catch (const InputError&) {
-      settings.token.clear();  // there is none, or it is another user's in a shared HF_HOME
-    }
-  }
-  return settings;
-}
 
 fs::path find_model_folder(const std::string& source, ModelParts parts, const HubSettings& settings,
                            Reporter& reporter) {

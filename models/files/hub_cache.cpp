@@ -9,6 +9,8 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/json.h"
+#include "models/files/partial_blob.h"
 
 namespace strata {
 namespace {
@@ -99,7 +101,23 @@ bool HubCache::has(const std::string& commit, const std::string& name) const {
 }
 
 bool HubCache::lacks_for_certain(const std::string& commit, const std::string& name) const {
+  if (const auto files = all_files(commit)) return !files->contains(name);
   return is_file(root_ / ".no_exist" / commit / name);
+}
+
+std::optional<std::set<std::string>> HubCache::all_files(const std::string& commit) const {
+  Json tree;
+  try {
+    tree = Json::read(root_ / "trees" / (commit + ".json"));
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+  const Json *version = tree.find("format_version"), *files = tree.find("files");
+  if (version == nullptr || version->dump() != "1" || files == nullptr || files->object() == nullptr)
+    return std::nullopt;
+  std::set<std::string> names;
+  for (const auto& member : *files->object()) names.insert(member.first);
+  return names;
 }
 
 void HubCache::note_main_commit(const std::string& commit) const {
@@ -115,7 +133,7 @@ File HubCache::lock_blob(const std::string& etag, Reporter& reporter) const {
   make_folder(folder);
   make_folder(root_ / "blobs");
   File lock = File::append_to(folder / (etag + ".lock"));
-  // Some network file systems have no locks. There the checksum catches two writers.
+  // Where locks fail, or are granted to everyone, each process fetches a copy of its own.
   if (::flock(lock.descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     reporter.waiting(fmt::format("Waiting for another process that is downloading into {}.", root_.string()));
     while (::flock(lock.descriptor(), LOCK_EX) != 0 && errno == EINTR) continue;
@@ -125,13 +143,14 @@ File HubCache::lock_blob(const std::string& etag, Reporter& reporter) const {
 
 void HubCache::link(const std::string& commit, const std::string& name, const std::string& etag) const {
   if (has(commit, name)) return;
-  make_folder(snapshot(commit));
   const fs::path path = snapshot(commit) / name;
+  make_folder(path.parent_path());
+  // Renamed into place, as another process may be making the same link, or already be using it.
+  const fs::path fresh = unique_sibling(path, ".link");
   std::error_code error;
-  fs::remove(path, error);  // a link whose blob was deleted
-  fs::create_symlink(fs::path("../../blobs") / etag, path, error);
-  if (error) fs::rename(blob(etag), path, error);  // a file system without links
-  if (error) throw Error("{}: cannot write: {}.", path.string(), error.message());
+  fs::create_symlink(blob(etag).lexically_relative(path.parent_path()), fresh, error);
+  fs::rename(error ? blob(etag) : fresh, path, error);  // a file system without links gets the blob itself
+  if (error && !has(commit, name)) throw Error("{}: cannot write: {}.", path.string(), error.message());
 }
 
 }  // namespace strata

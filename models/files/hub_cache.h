@@ -4,10 +4,13 @@
 //   models--ORG--NAME/blobs/ETAG               a file's contents
 //                    /snapshots/COMMIT/NAME    a link to a blob
 //                    /.no_exist/COMMIT/NAME    says that the commit has no such file
+//                    /trees/COMMIT.json        all files of the commit, if `hf download` listed them
 //                    /refs/main                the newest commit seen
-//   .locks/models--ORG--NAME/ETAG.lock         held while the blob is written
+//   .locks/models--ORG--NAME/ETAG.lock         held while the blob is fetched, so that it is fetched once
 
 #include <filesystem>
+#include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -33,6 +36,7 @@ class HubCache {
   std::filesystem::path blob(const std::string& etag) const { return root_ / "blobs" / etag; }
   bool has(const std::string& commit, const std::string& name) const;
   bool lacks_for_certain(const std::string& commit, const std::string& name) const;
+  std::optional<std::set<std::string>> all_files(const std::string& commit) const;  // cached or not
 
   // These two only save later requests, so a cache that cannot be written is no error.
   void note_main_commit(const std::string& commit) const;

@@ -1,141 +1,9 @@
-#include "models/files/hub.h"
-
-#include <cstdlib>
-#include <optional>
-#include <set>
 #include <thread>
 
-#include "core/error.h"
-#include "core/file.h"
-#include "tests/models/files/loopback_server.h"
-#include "tests/support.h"
+#include "tests/models/files/hub_fixture.h"
 
-namespace strata {
+namespace strata::hub_tests {
 namespace {
-
-namespace fs = std::filesystem;
-using Request = LoopbackServer::Request;
-using Reply = LoopbackServer::Reply;
-
-// From `git hash-object` and `sha256sum`.
-constexpr char kConfigHash[] = "9e26dfeeb6e641a33dae4961196235bdb965b21b";
-constexpr char kWeightsHash[] = "90848f2346a466b917edc91df7a6258cbef8de9bb78c1a574521769e14c8cab2";
-constexpr int64_t kWeightsBytes = 1'500'000;
-constexpr ModelParts kEverything{.tokenizer = true, .weights = true};
-
-std::string weights_contents() {
-  std::string text;
-  while (std::ssize(text) < kWeightsBytes) text += "0123456789abcde";
-  return text;
-}
-
-// Sets environment variables, or with null unsets them, until the end of the scope.
-class Variables {
- public:
-  Variables(std::initializer_list<std::pair<const char*, const char*>> values) {
-    for (const auto& [name, value] : values) {
-      const char* old = std::getenv(name);
-      saved_[name] = old ? std::optional<std::string>(old) : std::nullopt;
-      assign(name, value);
-    }
-  }
-  ~Variables() {
-    for (const auto& [name, value] : saved_) assign(name, value ? value->c_str() : nullptr);
-  }
-
- private:
-  static void assign(const char* name, const char* value) {
-    value ? ::setenv(name, value, 1) : ::unsetenv(name);
-  }
-
-  std::map<const char*, std::optional<std::string>> saved_;
-};
-
-struct ProgressReporter : RecordingReporter {
-  void progress(std::string_view /*task*/, int64_t done_bytes, int64_t total_bytes) override {
-    last = {done_bytes, total_bytes};
-  }
-  std::pair<int64_t, int64_t> last;
-};
-
-// Like the Hub, `hub` serves small files itself and redirects to `store` for weights.
-class Hub : public testing::Test {
- protected:
-  struct Served {
-    std::string contents;
-    std::string etag;
-  };
-
-  Reply answer_as_hub(const Request& request) {
-    const std::string name = request.path.substr(request.path.rfind('/') + 1);
-    if (request.path.starts_with("/old-name/"))
-      return {307, {{"Location", "/org/model/resolve/main/" + name}}};
-    if (!request.path.starts_with("/org/model/")) return {401, {{"X-Error-Code", "RepoNotFound"}}};
-    if (!files.contains(name)) return {404, {{"X-Error-Code", "EntryNotFound"}}, "Entry not found"};
-    const Served& file = files[name];
-    if (!name.ends_with(".safetensors")) {
-      return {200, {{"X-Repo-Commit", commit}, {"ETag", "W/\"" + file.etag + '"'}}, file.contents};
-    }
-    return {302,
-            {{"X-Repo-Commit", commit},
-             {"X-Linked-ETag", '"' + file.etag + '"'},
-             {"X-Linked-Size", std::to_string(file.contents.size())},
-             {"Location", store.url() + "/" + name}},
-            "Found"};
-  }
-
-  Reply answer_as_store(const Request& request) {
-    const std::string& contents = files[request.path.substr(1)].contents;
-    const auto range = request.headers.find("Range");
-    if (range == request.headers.end() || !honours_ranges) return {200, {}, contents};
-    const size_t first = std::stoul(range->second.substr(6));
-    const std::string span = fmt::format("bytes {}-{}/{}", first, contents.size() - 1, contents.size());
-    return {206, {{"Content-Range", span}}, contents.substr(first)};
-  }
-
-  fs::path find(ModelParts parts = kEverything, const std::string& id = "org/model") {
-    return find_model_folder(id, parts, settings, reporter);
-  }
-
-  // The message of a failure that is not the user's input.
-  std::string failure() {
-    try {
-      find();
-    } catch (const InputError& error) {
-      return "";
-    } catch (const Error& error) {
-      return error.what();
-    }
-    return "";
-  }
-
-  static std::set<std::string> names_in(const fs::path& folder) {
-    std::set<std::string> names;
-    for (const auto& entry : fs::directory_iterator(folder)) names.insert(entry.path().filename());
-    return names;
-  }
-
-  static bool has_weights(const fs::path& folder) {
-    return read_file(folder / "model.safetensors", kWeightsBytes) == weights_contents();
-  }
-
-  Variables no_proxy{{"no_proxy", "*"}};
-  std::string commit = std::string(40, 'a');
-  std::map<std::string, Served> files = {{"config.json", {"{}", kConfigHash}},
-                                         {"tokenizer.json", {"tokens", "mirror-etag"}},
-                                         {"pytorch_model.bin", {"pickle", "unwanted"}},
-                                         {"model.safetensors", {weights_contents(), kWeightsHash}}};
-  bool honours_ranges = true;
-  std::function<Reply(Reply)> alter_hub = [](Reply reply) { return reply; };
-  std::function<Reply(Reply)> alter_store = alter_hub;
-  LoopbackServer store{[this](const Request& request) { return alter_store(answer_as_store(request)); }};
-  LoopbackServer hub{[this](const Request& request) { return alter_hub(answer_as_hub(request)); }};
-  TemporaryFolder home;
-  fs::path root = home.path() / "hub/models--org--model";
-  fs::path partial = root / "blobs" / (std::string(kWeightsHash) + ".incomplete");
-  HubSettings settings{.cache_folder = home.path() / "hub", .endpoint = hub.url() + "/", .retry_pause = {}};
-  ProgressReporter reporter;
-};
 
 TEST_F(Hub, DownloadsIntoTheStandardLayout) {
   const fs::path folder = find();
@@ -384,5 +252,28 @@ TEST(HubSettings, ComeFromTheEnvironment) {
   EXPECT_TRUE(settings.offline);
 }
 
+TEST(HubSettings, ExpandPathsAsPythonDoes) {
+  const Variables base{{"HOME", "/home/me"},
+                       {"SCRATCH", "/scratch"},
+                       {"UNSET", nullptr},
+                       {"HF_HUB_CACHE", nullptr},
+                       {"HUGGINGFACE_HUB_CACHE", nullptr}};
+  const char* const rows[][2] = {{"$SCRATCH/hf", "/scratch/hf/hub"},
+                                 {"${SCRATCH}_2$SCRATCH", "/scratch_2/scratch/hub"},
+                                 {"~", "/home/me/hub"},
+                                 {"/a/$UNSET/${SCRATCH/$", "/a/$UNSET/${SCRATCH/$/hub"}};
+  for (const auto& [given, expected] : rows) {
+    const Variables moved{{"HF_HOME", given}};
+    EXPECT_EQ(HubSettings::from_environment().cache_folder, expected);
+  }
+}
+
+TEST(HubSettings, WithholdTheTokenOnRequest) {
+  const Variables given{{"HF_TOKEN", "given"}, {"HF_HUB_DISABLE_IMPLICIT_TOKEN", "0"}};
+  EXPECT_EQ(HubSettings::from_environment().token, "given");
+  const Variables disabled{{"HF_HUB_DISABLE_IMPLICIT_TOKEN", "1"}};
+  EXPECT_EQ(HubSettings::from_environment().token, "");
+}
+
 }  // namespace
-}  // namespace strata
+}  // namespace strata::hub_tests

@@ -54,8 +54,8 @@ void LoopbackServer::serve(int connection) {
   const std::lock_guard lock(mutex_);
   requests_.push_back(request);
   const Reply reply = answer_(request);
-  text = fmt::format("HTTP/1.1 {} X\r\nConnection: close\r\nContent-Length: {}\r\n", reply.status,
-                     reply.body.size());
+  text = fmt::format("HTTP/1.1 {} X\r\nConnection: close\r\n", reply.status);
+  if (reply.states_length) text += fmt::format("Content-Length: {}\r\n", reply.body.size());
   for (const auto& [name, value] : reply.headers) text += fmt::format("{}: {}\r\n", name, value);
   text += "\r\n";
   if (request.method != "HEAD") text += reply.body.substr(0, reply.hang_up_after);

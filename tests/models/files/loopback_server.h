@@ -22,6 +22,7 @@ class LoopbackServer {
     std::map<std::string, std::string> headers;
     std::string body;
     size_t hang_up_after = std::string::npos;  // bytes of the body
+    bool states_length = true;
   };
 
   explicit LoopbackServer(std::function<Reply(const Request&)> answer);
