@@ -26,21 +26,37 @@ void mention_dropout(const ConfigReader& config, Reporter& reporter) {
         fmt::format("The model's config asks for dropout ({}), which Strata does not apply.", keys));
 }
 
-// What Strata can train and `transformers` 5 refuses to load.
-void mention_unloadable(const ConfigReader& config, const Model& model, Reporter& reporter) {
-  const auto mention = [&](std::string_view key, std::string_view problem) {
-    reporter.notice(
-        config.error(key, fmt::format("{}, so `transformers` 5 will not load this model.", problem)).what());
-  };
-  if (!model.rope || !model.is_built_in) return;
-  const int64_t padding = config.integer("pad_token_id", 0);
-  if (padding >= model.vocabulary_size || padding < -model.vocabulary_size)
-    mention("pad_token_id", "is outside the vocabulary");
-  if (model.family != "llama") return;
-  if (model.width % config.size("num_attention_heads") != 0)
-    mention("hidden_size", "is not a multiple of num_attention_heads");
-  if (config.find("initializer_range") != nullptr && config.real("initializer_range") > 1)
-    mention("initializer_range", "is above 1");
+// Keys with which `transformers` builds another model, whatever the family.
+void refuse_other_models(const ConfigReader& config) {
+  // `transformers` 5 takes a null for false.
+  if (config.is_null("is_causal") || !config.flag("is_causal", true))
+    throw config.unsupported("is_causal", "Each token attends only to earlier ones, so it must be true.");
+  if (config.find("is_encoder_decoder") != nullptr && config.flag("is_encoder_decoder", false))
+    throw config.unsupported("is_encoder_decoder", "It trains decoder-only models.");
+  for (const char* key : {"per_layer_config", "pruned_heads", "configuration_files"}) {
+    const Json* value = config.find(key);
+    if (value != nullptr && value->dump() != "{}" && value->dump() != "[]")
+      throw config.unsupported(key, "The top-level keys of this file must describe every layer.");
+  }
+  const Json* weights = config.find("transformers_weights");
+  if (weights != nullptr && config.text("transformers_weights") != "model.safetensors" &&
+      *weights->string() != "model.safetensors.index.json") {
+    throw config.unsupported("transformers_weights",
+                             "It reads model.safetensors or model.safetensors.index.json: give the file that "
+                             "name, and remove the key.");
+  }
+}
+
+// `transformers` 5 loads no such llama. One that exists already can still be trained, for version 4.
+void check_llama_width(const ConfigReader& config, ConfigOrigin origin, const Model& model,
+                       Reporter& reporter) {
+  if (!model.is_built_in || model.family != "llama" || model.width % config.size("num_attention_heads") == 0)
+    return;
+  constexpr std::string_view kProblem =
+      "is not a multiple of num_attention_heads, so `transformers` 5 will not load this model. Change one of "
+      "the two, or use model_type mistral with sliding_window null.";
+  if (origin == ConfigOrigin::job) throw config.error("hidden_size", kProblem);
+  reporter.notice(config.error("hidden_size", kProblem).what());
 }
 
 void check_token_ids(const ConfigReader& config) {
@@ -74,8 +90,9 @@ void check_unread_keys(const ConfigReader& config, std::span<const std::string_v
 }  // namespace
 
 void check_config(const ConfigReader& config, ConfigOrigin origin, const Model& model, Reporter& reporter) {
+  refuse_other_models(config);
+  check_llama_width(config, origin, model, reporter);
   mention_dropout(config, reporter);
-  mention_unloadable(config, model, reporter);
   if (origin != ConfigOrigin::job) return;
   check_token_ids(config);
   check_unread_keys(config, kIdleKeys, reporter);

@@ -5,8 +5,8 @@
 
 namespace strata {
 
-// Once a family has read what it needs: mentions what Strata will not do as the config says, and refuses a
-// misspelt key of a config that was typed into a job.
+// Once a family has read what it needs: refuses the keys with which `transformers` would build another
+// model, and a misspelt key of a config that was typed into a job.
 void check_config(const ConfigReader& config, ConfigOrigin origin, const Model& model, Reporter& reporter);
 
 }  // namespace strata

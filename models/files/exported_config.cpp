@@ -1,6 +1,7 @@
 #include "models/files/exported_config.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "core/error.h"
 
@@ -18,7 +19,7 @@ constexpr const char* kSamplingKeys[] = {
     "do_sample", "length_penalty",     "max_length",  "min_length", "no_repeat_ngram_size",
     "num_beams", "repetition_penalty", "temperature", "top_k",      "top_p"};
 
-Json without(const Json& object, std::span<const std::string_view> keys) {
+Json without(const Json& object, const std::vector<std::string_view>& keys) {
   Json::Object members = *object.object();
   std::erase_if(members, [&](const auto& member) { return std::ranges::count(keys, member.first) > 0; });
   return members;
@@ -26,6 +27,70 @@ Json without(const Json& object, std::span<const std::string_view> keys) {
 
 void copy_if_set(const Json& from, std::string_view key, Json& to) {
   if (const Json* value = from.find(key); value != nullptr && !value->is_null()) to.set(key, *value);
+}
+
+double number_at(const Json& object, std::string_view key, double fallback) {
+  const Json* value = object.find(key);
+  if (value != nullptr && value->integer() != nullptr) return static_cast<double>(*value->integer());
+  return value != nullptr && value->real() != nullptr ? *value->real() : fallback;
+}
+
+std::string text_at(const Json& object, std::string_view key, const std::string& fallback) {
+  const Json* value = object.find(key);
+  return value != nullptr && value->string() != nullptr ? *value->string() : fallback;
+}
+
+// The members that are not null, of the section that Rope::read goes by.
+Json rope_section(const Json& config) {
+  Json section = Json::Object{};
+  for (const char* key : {"rope_scaling", "rope_parameters"}) {
+    const Json* given = config.find(key);
+    if (given == nullptr || given->object() == nullptr || given->object()->empty()) continue;
+    for (const auto& member : *given->object()) copy_if_set(*given, member.first, section);
+    break;
+  }
+  return section;
+}
+
+// Version 4 ignores rope_parameters and fills in no defaults. Version 5 reads both spellings, so the older
+// one serves both, with every value stated.
+void spell_rope(Json& config) {
+  Json scaling = rope_section(config);
+  copy_if_set(scaling, "rope_theta", config);
+  scaling = without(scaling, {"rope_theta", "partial_rotary_factor"});
+  const std::string type = text_at(scaling, "rope_type", text_at(scaling, "type", "default"));
+  scaling.set("rope_type", type);
+  if (scaling.find("type") != nullptr) scaling.set("type", type);  // version 4 prefers it
+  if (type == "llama3" || type == "yarn") {
+    const std::string family = text_at(config, "model_type", "");
+    const double usual = family == "llama" ? 2048 : family == "mistral" ? 131072 : 32768;
+    const double positions = number_at(config, "max_position_embeddings", usual);
+    constexpr std::string_view kContext = "original_max_position_embeddings";
+    const double context = number_at(config, kContext, number_at(scaling, kContext, positions));
+    scaling.set(kContext, static_cast<int64_t>(context));
+    scaling.set("factor", number_at(scaling, "factor", positions / context));
+  }
+  if (type != "default" || config.find("rope_scaling") != nullptr)
+    config.set("rope_scaling", type == "default" ? Json() : scaling);
+  config = without(config, {"rope_parameters"});
+}
+
+// Keys that had no part in training, but with which `transformers` would refuse the model or run another.
+std::vector<std::string_view> harmful_keys(const Json& config, const std::string& family) {
+  std::vector<std::string_view> keys = {
+      "auto_map",  // names Python files that the export does not have
+      // The generation cache obeys these in every family, and would forget tokens.
+      "attention_chunk_size", "kv_sharing_modes", "num_kv_shared_layers"};
+  if (family == "gpt2" || family == "llama") keys.emplace_back("sliding_window");
+  if (!family.starts_with("qwen"))
+    keys.emplace_back("layer_types");  // even a null turns mistral into ministral
+  if (family == "gpt2") return keys;
+  const double padding = number_at(config, "pad_token_id", 0),
+               vocabulary = number_at(config, "vocab_size", 1);
+  if (padding >= vocabulary || padding < -vocabulary) keys.emplace_back("pad_token_id");
+  if (family == "llama" && number_at(config, "initializer_range", 0) > 1)
+    keys.emplace_back("initializer_range");
+  return keys;
 }
 
 // As in `transformers`, a file that cannot be read counts as none.
@@ -51,10 +116,24 @@ void add_end_tokens(const Json& object, Json::Array& ids) {
 
 }  // namespace
 
+Json exported_config(const Json& config, DType dtype) {
+  Json exported = without(config, {"transformers_weights"});  // the export may be sharded otherwise
+  // Version 5 reads dtype, and most releases of 4 only torch_dtype.
+  const char* name = dtype == DType::f32 ? "float32" : dtype == DType::bf16 ? "bfloat16" : "float16";
+  for (const char* key : {"torch_dtype", "dtype"}) exported.set(key, name);
+
+  // A family that a program brought may give any key a meaning of its own, but its RoPE is read as theirs is.
+  const std::string family = text_at(config, "model_type", "");
+  constexpr std::string_view kBuiltIn[] = {"gpt2", "llama", "mistral", "qwen2", "qwen3"};
+  if (std::ranges::count(kBuiltIn, family) > 0) exported = without(exported, harmful_keys(config, family));
+  if (family != "gpt2") spell_rope(exported);
+  return exported;
+}
+
 Json exported_generation_config(const Json& config, const std::filesystem::path& source_folder,
                                 bool keeps_token_ids) {
   Json generation = read_generation_config(source_folder, config);
-  if (!keeps_token_ids) generation = without(generation, kTokenIdKeys);
+  if (!keeps_token_ids) generation = without(generation, {std::begin(kTokenIdKeys), std::end(kTokenIdKeys)});
   for (const char* key : {"bos_token_id", "pad_token_id"}) {
     if (generation.find(key) == nullptr) copy_if_set(config, key, generation);
   }

@@ -2,9 +2,15 @@
 
 // The two JSON files of an exported model.
 
-#include "models/files/model_writer.h"
+#include <filesystem>
+
+#include "core/dtype.h"
+#include "core/json.h"
 
 namespace strata {
+
+// config.json, spelt so that `transformers` 4 and 5 both build the model that Strata built from `config`.
+Json exported_config(const Json& config, DType dtype);
 
 // generation_config.json: that of `source_folder`, with the end tokens of `config` too. Once this file
 // exists, `transformers` takes the end tokens from it alone. Unless `keeps_token_ids`, every id is the

@@ -89,16 +89,6 @@ void write_weights(const fs::path& folder, const ModelExport& model, DType dtype
   write_file_atomically(folder / kIndexName, index.dump(2) + "\n");
 }
 
-// `transformers` 4 reads torch_dtype and 5 reads dtype. The source's spelling is kept, if it has one.
-Json with_dtype(Json config, DType dtype) {
-  const char* name = dtype == DType::f32 ? "float32" : dtype == DType::bf16 ? "bfloat16" : "float16";
-  const bool has_neither = !config.find("torch_dtype") && !config.find("dtype");
-  for (const char* key : {"torch_dtype", "dtype"}) {
-    if (has_neither || config.find(key)) config.set(key, name);
-  }
-  return config;
-}
-
 }  // namespace
 
 void stream_as_stored(const Parameter& parameter, const ReadParameter& read, const EmitValues& emit) {
@@ -140,9 +130,10 @@ DType write_model(const fs::path& folder, const ModelExport& model, const ReadPa
   const bool overflows = model.dtype == DType::f16 && !fits_f16(model.parameters, read);
   const DType dtype = overflows ? DType::f32 : model.dtype;
   write_weights(folder, model, dtype, read);
-  write_file_atomically(folder / "config.json", with_dtype(model.config, dtype).dump(2) + "\n");
+  const Json config = exported_config(model.config, dtype);
+  write_file_atomically(folder / "config.json", config.dump(2) + "\n");
   const Json generation = exported_generation_config(
-      model.config, model.source_folder.empty() ? folder : model.source_folder, !model.tokenizer_replaced);
+      config, model.source_folder.empty() ? folder : model.source_folder, !model.tokenizer_replaced);
   write_file_atomically(folder / "generation_config.json", generation.dump(2) + "\n");
   return dtype;
 }

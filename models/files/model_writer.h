@@ -22,7 +22,7 @@ using EmitValues = std::function<void(std::span<const float> values)>;
 void stream_as_stored(const Parameter& parameter, const ReadParameter& read, const EmitValues& emit);
 
 struct ModelExport {
-  Json config;  // written as it is, but for its dtype keys
+  Json config;  // written as exported_config spells it
   std::vector<Parameter> parameters;
   DType dtype = DType::f32;
   // Its generation_config.json is kept, and gains the config's eos_token_id. Empty: the export's own folder.

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "models/build_model.h"
+#include "models/files/exported_config.h"
 #include "models/random_weights.h"
 #include "tests/support.h"
 
@@ -125,6 +126,14 @@ TEST(Families, RefuseByName) {
       {"qwen3", R"("layer_types": ["full_attention", "linear_attention", "full_attention"])",
        "'linear_attention'"},
       {"qwen3", R"("layer_types": ["full_attention"])", "each of the 3 layers"},
+      {"llama", R"("is_causal": false)", "is_causal"},
+      {"gpt2", R"("is_causal": null)", "is_causal"},
+      {"qwen2", R"("is_encoder_decoder": true)", "is_encoder_decoder"},
+      {"qwen3", R"("per_layer_config": {"1": {"rms_norm_eps": 0.1}})", "per_layer_config"},
+      {"gpt2", R"("pruned_heads": {"0": [1]})", "pruned_heads"},
+      {"mistral", R"("configuration_files": ["config.4.0.0.json"])", "configuration_files"},
+      {"llama", R"("transformers_weights": "other.safetensors")", "transformers_weights"},
+      {"llama", R"("rope_scaling": {"type": "yarn", "factor": 4, "truncate": null})", "truncate"},
       {"gpt2", R"("add_cross_attention": true)", "add_cross_attention"},
   };
   for (const auto& row : rows) EXPECT_TRUE(refused([&] { build(row[0], row[1]); }, {"config.json", row[2]}));
@@ -182,12 +191,73 @@ TEST(Families, KeepAConfigInTheTypesThatTransformersTakes) {
   }
 }
 
-TEST(Families, MentionWhatTransformersWillNotLoad) {
-  EXPECT_TRUE(mentions(notices("qwen3", R"("pad_token_id": 50)"), {"pad_token_id", "will not load"}));
-  EXPECT_TRUE(mentions(notices("llama", R"("hidden_size": 34)"), {"hidden_size", "will not load"}));
+TEST(Families, TakeTheIdleValuesOfRefusedKeys) {
+  EXPECT_EQ(notices("llama", R"("is_causal": true, "is_encoder_decoder": false, "pruned_heads": {},
+                                "per_layer_config": null, "transformers_weights": "model.safetensors")"),
+            "");
+}
+
+TEST(Families, StartNoModelThatTransformersWillNotLoad) {
   EXPECT_TRUE(
-      mentions(notices("llama", R"("initializer_range": 2)"), {"initializer_range", "will not load"}));
-  EXPECT_EQ(notices("qwen3", R"("pad_token_id": -50, "hidden_size": 34, "initializer_range": 2)"), "");
+      refused([] { notices("llama", R"("hidden_size": 34)"); }, {"hidden_size", "num_attention_heads"}));
+  EXPECT_EQ(build("llama", R"("hidden_size": 34)").width, 34);  // one that is stored still opens
+  EXPECT_EQ(notices("qwen3", R"("hidden_size": 34)"), "");
+}
+
+// `transformers` 4 reads only rope_theta and rope_scaling, and needs every value in the latter.
+TEST(ExportedConfig, SpellsRopeForBothVersionsOfTransformers) {
+  const char* const rows[][4] = {
+      {"qwen3", R"("rope_parameters": {"rope_type": "default", "rope_theta": 500})", "500", "absent"},
+      {"llama", R"("rope_theta": 7, "rope_scaling": {}, "rope_parameters": {"rope_theta": 500})", "500",
+       "null"},
+      {"mistral", R"("rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 500})", "500",
+       R"({"rope_type":"linear","factor":2})"},
+      {"qwen2", R"("rope_parameters": {"rope_theta": 7}, "rope_scaling": {"type": "linear", "factor": 2})",
+       "absent", R"({"type":"linear","factor":2,"rope_type":"linear"})"},
+      {"llama", R"("rope_parameters": {"rope_type": "yarn", "type": "linear", "factor": 2})", "absent",
+       R"({"rope_type":"yarn","type":"yarn","factor":2.0,"original_max_position_embeddings":2048})"},
+      {"mistral",
+       R"("original_max_position_embeddings": 64, "rope_scaling": {"rope_type": "yarn", "factor": null})",
+       "absent", R"({"rope_type":"yarn","original_max_position_embeddings":64,"factor":2048.0})"},
+      {"qwen2",
+       R"("rope_parameters": {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4})",
+       "absent",
+       R"({"rope_type":"llama3","factor":8.0,"low_freq_factor":1,"high_freq_factor":4,)"
+       R"("original_max_position_embeddings":32768})"}};
+  for (const auto& [family, keys, theta, scaling] : rows) {
+    SCOPED_TRACE(keys);
+    const Model trained = build(family, keys);
+    const Json config = exported_config(trained.config, DType::f32);
+    const auto written = [&](const char* key) {
+      return config.find(key) ? config.find(key)->dump() : "absent";
+    };
+    EXPECT_EQ(written("rope_theta"), theta);
+    EXPECT_EQ(written("rope_scaling"), scaling);
+    EXPECT_EQ(written("rope_parameters"), "absent");
+    Reporter reporter;
+    const Model reread = build_model(config, "", ConfigOrigin::file, reporter);
+    EXPECT_EQ(reread.rope.value().table(3), trained.rope.value().table(3));
+  }
+}
+
+TEST(ExportedConfig, LeavesOutWhatOnlyTransformersWouldObey) {
+  const struct {
+    const char *family, *key, *value;
+    bool is_kept;
+  } rows[] = {{"llama", "sliding_window", "4", false},
+              {"mistral", "sliding_window", "4", true},
+              {"gpt2", "attention_chunk_size", "4", false},
+              {"mistral", "layer_types", "null", false},
+              {"qwen2", "layer_types", R"(["full_attention", "full_attention", "full_attention"])", true},
+              {"qwen2", "auto_map", R"({"AutoModelForCausalLM": "own.Model"})", false},
+              {"qwen3", "pad_token_id", "50", false},
+              {"qwen3", "pad_token_id", "49", true},
+              {"llama", "initializer_range", "2", false},
+              {"llama", "transformers_weights", R"("model.safetensors")", false}};
+  for (const auto& [family, key, value, is_kept] : rows) {
+    const Json config = build(family, fmt::format(R"("{}": {})", key, value)).config;
+    EXPECT_EQ(exported_config(config, DType::f32).find(key) != nullptr, is_kept) << family << " " << key;
+  }
 }
 
 TEST(Families, MentionDropout) {

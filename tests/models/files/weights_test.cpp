@@ -300,10 +300,11 @@ TEST_F(Export, WidensWeightsThatHalfPrecisionCannotHold) {
   expect_round_trip();
 }
 
-TEST_F(Export, KeepsTheConfigAndItsSpellingOfDtype) {
+TEST_F(Export, KeepsTheConfigAndStatesItsDtypeInBothSpellings) {
   const std::pair<const char*, const char*> cases[] = {
-      {R"({"z":1e-05,"torch_dtype":"float16","a":null})", R"({"z":1e-05,"torch_dtype":"bfloat16","a":null})"},
-      {R"({"dtype":"float32"})", R"({"dtype":"bfloat16"})"},
+      {R"({"z":1e-05,"torch_dtype":"float16","a":null})",
+       R"({"z":1e-05,"torch_dtype":"bfloat16","a":null,"dtype":"bfloat16"})"},
+      {R"({"dtype":"float32"})", R"({"dtype":"bfloat16","torch_dtype":"bfloat16"})"},
       {"{}", R"({"torch_dtype":"bfloat16","dtype":"bfloat16"})"}};
   const TemporaryFolder source;
   source.write("generation_config.json", R"({"eos_token_id": [1, 2]})");
