@@ -58,6 +58,8 @@ class TinyHub {
       const fs::path root = "models--" + replace_all(model.id, "/", "--"),
                      snapshot = root / "snapshots" / commit;
       folder_.write(root / "refs/main", commit);
+      folder_.write(root / ".no_exist" / commit / "special_tokens_map.json", "");
+      if (!model.has_chat_template) folder_.write(root / ".no_exist" / commit / "chat_template.jinja", "");
       const Outcome outcome =
           run_in(path(), path(),
                  fmt::format(
