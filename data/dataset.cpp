@@ -1,13 +1,15 @@
 #include "data/dataset.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <limits>
 
 #include "core/error.h"
 #include "core/text.h"
+#include "data/chat/training_marks.h"
 #include "data/hash.h"
 #include "data/readers/conversations.h"
-#include "data/readers/file_list.h"
 #include "data/token_cache.h"
 #include "data/token_files.h"
 #include "data/tokenize_files.h"
@@ -22,18 +24,18 @@ fs::file_time_type modified_time(const fs::path& path) {
   return fs::last_write_time(path, ignored);
 }
 
-std::vector<DataFile> find_files(const std::string& source, Reporter& reporter) {
+std::vector<DataFile> find_files(const DatasetSource& source, Reporter& reporter) {
   std::vector<DataFile> files;
   std::vector<fs::path> empty;
-  for (const fs::path& path : list_data_files(source, reporter)) {
+  for (const fs::path& path : list_data_files(source.path, source.context, reporter)) {
     const File file = File::open(path);
     if (file.size() == 0) {
       empty.push_back(path);
     } else {
-      files.push_back({path, detect_format(file, reporter), file.size(), modified_time(path)});
+      files.push_back({path, detect_format(file, source.rows, reporter), file.size(), modified_time(path)});
     }
   }
-  if (files.empty()) throw InputError("{}: the dataset is empty.", source);
+  if (files.empty()) throw InputError("{}: the dataset is empty.", source.path);
   if (!empty.empty()) {
     reporter.notice(
         fmt::format("{} is empty{}.", empty.front().string(),
@@ -47,7 +49,9 @@ bool has_chat_template(const DatasetSource& source) {
 }
 
 // Checkpoints keep the fingerprint, so an option that is left alone must add nothing to it.
-std::string with_options(const std::string& fingerprint, const RowOptions& rows) {
+std::string with_options(std::string fingerprint, const RowOptions& rows) {
+  if (!rows.encoding.empty() && plain_name(rows.encoding) != "utf8")
+    fingerprint = digest(fingerprint + plain_name(rows.encoding));
   if (rows.columns.empty() && rows.roles.empty() && rows.turns == AssistantTurns::all) return fingerprint;
   const auto as_json = [](const Renaming& names) { return Json::Object(names.begin(), names.end()); };
   return digest(
@@ -105,14 +109,50 @@ TokenCache open_or_build(const fs::path& path, const fs::path& chat_path, const 
   std::optional<LazyChatTemplate> chat;
   if (has_chat_template(source)) chat.emplace(*source.tokenizer, *source.chat);
   const Encoding encoding{source.tokenizer, id_limit(source), &source.rows, chat ? &*chat : nullptr};
-  return TokenCache::build(path, chat_path, source.threads, [&](const TokenCache::Append& append) {
-    tokenize_files(files, encoding, source.threads, reporter, append);
-    check_unchanged(files);
-  });
+  TokenCache built =
+      TokenCache::build(path, chat_path, source.threads, [&](const TokenCache::Append& append) {
+        tokenize_files(files, encoding, source.threads, reporter, append);
+        check_unchanged(files);
+      });
+  trim_cache(built.counts().conversations > 0 ? chat_path : path, source.cache_limit_bytes);
+  return built;
+}
+
+// Returns the fingerprint too.
+std::pair<TokenCache, std::string> open_cached(const std::vector<DataFile>& files,
+                                               const DatasetSource& source, Reporter& reporter) {
+  const std::string plain = fingerprint_of(files, source, reporter);
+  const std::string ignored =
+      Json(Json::Array(source.rows.ignored.begin(), source.rows.ignored.end())).dump();
+  const auto path_of = [&](const std::string& key, const std::string& day) {
+    return source.cache_folder /
+           fmt::format("{}{}.v{}.tokens", digest(key + ignored), day, TokenCache::kVersion);
+  };
+  fs::path path = path_of(plain, ""), chat_path = path;
+  std::string with_chat = plain;
+  if (has_chat_template(source)) {
+    with_chat = digest(plain + ChatTemplate::fingerprint(*source.tokenizer, *source.chat));
+    // Whether there is a template decides the form of a row that has both text and a conversation.
+    path = path_of(plain + "template", "");
+    // The day stands apart in the name, so that the files of other days can be found and removed.
+    const ChatOptions undated = {std::chrono::sys_days(), source.chat->variables};
+    const int64_t day = std::chrono::sys_days(source.chat->date).time_since_epoch().count();
+    chat_path = path_of(plain + ChatTemplate::fingerprint(*source.tokenizer, undated),
+                        ChatTemplate::uses_date(*source.tokenizer) ? fmt::format(".{}", day) : "");
+  }
+  TokenCache cache = open_or_build(path, chat_path, files, source, reporter);
+  std::string fingerprint = cache.counts().conversations > 0 ? with_chat : plain;
+  if (!cache.tally().revised.empty()) fingerprint = digest(fingerprint + ignored);
+  return {std::move(cache), std::move(fingerprint)};
 }
 
 std::shared_ptr<TokenFiles> open_in_place(const std::vector<DataFile>& files, const DatasetSource& source,
                                           Reporter& reporter) {
+  // Copies of the first files outlast even `cp` over them. A corpus may have more shards than a process may
+  // keep open.
+  int64_t copy_bytes = int64_t{256} << 20;
+  rlimit open_files{};
+  ::getrlimit(RLIMIT_NOFILE, &open_files);
   std::vector<TokenFile> opened;
   for (const DataFile& file : files) {
     if (file.format.open != nullptr) {
@@ -121,7 +161,14 @@ std::shared_ptr<TokenFiles> open_in_place(const std::vector<DataFile>& files, co
           "with *.bin, or list the two as separate sources.",
           source.path, quote(file.path.filename().string()));
     }
-    opened.emplace_back(file.path, source.token_bytes, id_limit(source));
+    TokenFile& tokens = opened.emplace_back(file.path, source.token_bytes, id_limit(source));
+    if (static_cast<rlim_t>(File::open(file.path).descriptor()) >
+        open_files.rlim_cur / 4) {  // the lowest free one
+      tokens.close();
+    } else if (file.bytes <= copy_bytes) {
+      tokens.copy_into(source.cache_folder);
+      copy_bytes -= file.bytes;
+    }
   }
   return std::make_shared<TokenFiles>(std::move(opened), id_limit(source), source.cache_folder,
                                       source.threads, reporter);
@@ -161,26 +208,20 @@ void check_targets(const TokenCounts& counts, const std::string& source, Reporte
 
 Dataset Dataset::open(const DatasetSource& source, Reporter& reporter) {
   STRATA_CHECK(source.vocabulary_size > 0);
-  const std::vector<DataFile> files = find_files(source.path, reporter);
+  const std::vector<DataFile> files = find_files(source, reporter);
+  remove_leftovers(source.cache_folder);
   Dataset dataset;
   if (std::ranges::any_of(files, [](const DataFile& file) { return file.format.open == nullptr; })) {
     const std::shared_ptr<TokenFiles> store = open_in_place(files, source, reporter);
     dataset.store_ = store;
     dataset.fingerprint_ = store->fingerprint();
   } else {
-    const std::string plain = fingerprint_of(files, source, reporter);
-    const std::string with_chat =
-        has_chat_template(source) ? digest(plain + ChatTemplate::fingerprint(*source.tokenizer, *source.chat))
-                                  : plain;
-    // Whether there is a template decides the form of a row that has both text and a conversation.
-    const std::string plain_name = has_chat_template(source) ? digest(plain) : plain;
-    const auto path_of = [&](const std::string& fingerprint) {
-      return source.cache_folder / fmt::format("{}.v{}.tokens", fingerprint, TokenCache::kVersion);
-    };
-    dataset.store_ = std::make_shared<TokenCache>(
-        open_or_build(path_of(plain_name), path_of(with_chat), files, source, reporter));
-    dataset.fingerprint_ = dataset.store_->counts().conversations > 0 ? with_chat : plain;
+    auto [cache, fingerprint] = open_cached(files, source, reporter);
+    dataset.store_ = std::make_shared<TokenCache>(std::move(cache));
+    dataset.fingerprint_ = std::move(fingerprint);
   }
+  for (const auto& [reason, count] : dataset.store_->tally().left_out)
+    reporter.notice(fmt::format("{}: left out {} {}.", source.path, count, reason));
   check_targets(dataset.store_->counts(), source.path, reporter);
   report_rows(*dataset.store_, source, reporter);
   return dataset;

@@ -7,7 +7,9 @@
 #include <vector>
 
 #include "core/reporter.h"
+#include "data/cache_folder.h"
 #include "data/chat/chat_template.h"
+#include "data/readers/file_list.h"
 #include "data/row_options.h"
 #include "data/token_store.h"
 #include "data/tokenizer.h"
@@ -23,6 +25,8 @@ struct DatasetSource {
   RowOptions rows;
   std::optional<ChatOptions> chat = ChatOptions();  // nothing: do without the tokenizer's chat template
   int token_bytes = 0;                              // of an id in a bare .bin file; 0: not stated
+  SourceContext context;
+  int64_t cache_limit_bytes = kDefaultCacheBytes;
 };
 
 // As in Hugging Face: labels line up with input_ids, unshifted, and -100 means no loss.

@@ -7,6 +7,7 @@
 
 #include "core/file.h"
 #include "core/text.h"
+#include "data/cache_folder.h"
 #include "data/hash.h"
 #include "data/hdf5_file.h"
 #include "data/readers/rows.h"
@@ -77,6 +78,18 @@ void write_arrays(const TokenStore& store, Hdf5File& file, Reporter& reporter) {
     if (counts.tokens > 64 * kEntriesAtOnce &&
         (done / kEntriesAtOnce > before / kEntriesAtOnce || done == counts.tokens))
       reporter.progress("writing", 4 * done, 4 * counts.tokens);
+  }
+}
+
+// What a killed `data prepare` left of this file. HDF5 locks one that it is writing.
+void remove_partial_copies(const fs::path& path) {
+  const std::string start = path.filename().string() + ".";
+  std::error_code ignored;
+  for (const fs::path& other : fs::directory_iterator(fs::absolute(path).parent_path(), ignored)) {
+    const std::string name = other.stem();
+    if (other.extension() == ".partial" && name.starts_with(start) && name.size() > start.size() &&
+        name.find_first_not_of("0123456789", start.size()) == std::string::npos)
+      remove_unless_in_use(other);
   }
 }
 
@@ -221,6 +234,7 @@ class PreparedReader final : public Reader {
 
 void write_prepared(const TokenStore& store, const Tokenizer* tokenizer, const fs::path& path,
                     Reporter& reporter) {
+  remove_partial_copies(path);
   const fs::path partial = fmt::format("{}.{}.partial", path.string(), ::getpid());
   std::error_code error;
   try {

@@ -6,6 +6,7 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace strata {
 
@@ -16,7 +17,11 @@ inline constexpr std::array<std::string_view, 18> kColumnNames = {
     "history",      "prompt",    "completion", "chat_template_kwargs", "role",     "content"};
 inline constexpr size_t kRowColumns = kColumnNames.size() - 2;
 
-inline constexpr std::array<std::string_view, 4> kRoleNames = {"system", "user", "assistant", "tool"};
+inline constexpr std::array<std::string_view, 5> kRoleNames = {"system", "user", "assistant", "tool",
+                                                               "tool_call"};
+
+// In a job's data.columns: the fields to pass over. Its value there has a name on each line.
+inline constexpr std::string_view kIgnoreKey = "ignore";
 
 enum class AssistantTurns : uint8_t { all, last, separate };
 
@@ -27,6 +32,8 @@ struct RowOptions {
   Renaming columns;
   Renaming roles;
   AssistantTurns turns = AssistantTurns::all;
+  std::vector<std::string> ignored;  // fields that count as absent
+  std::string encoding;  // of text files without a byte-order mark, as iconv names it; "" is UTF-8
 };
 
 // As people mean names: whatever the letter case, and the spaces around them.

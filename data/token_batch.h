@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <string>
 #include <string_view>
@@ -31,10 +32,16 @@ struct RowTally {
   Counts renamed;         // by a field that data.columns names
   Counts remarks;         // by what is probably a mistake, as a clause of a notice
   Counts first_remarked;  // by the same: not a count, but the number of the first such document
+  Counts left_out;        // by the reason, as the rest of a notice that starts with the count
+
+  // By what cache format 3 read in another way. A checkpoint knows its data by a fingerprint, which has to
+  // change where the tokens have, and only there.
+  Counts revised;
 };
 
 inline constexpr RowTally::Counts RowTally::*kTallies[] = {
-    &RowTally::forms, &RowTally::unused, &RowTally::renamed, &RowTally::remarks, &RowTally::first_remarked};
+    &RowTally::forms,          &RowTally::unused,   &RowTally::renamed, &RowTally::remarks,
+    &RowTally::first_remarked, &RowTally::left_out, &RowTally::revised};
 
 // Tokenized documents on their way to the cache. Only a document without labels may run on from one batch
 // into the next: its ids then follow the last end.
@@ -49,6 +56,11 @@ struct TokenBatch {
   std::vector<int32_t> labels;
   std::vector<End> ends;
   RowTally tally;
+
+  // If set, takes what the batch holds so far and empties it. For a row that gives far more than it holds.
+  std::function<void(TokenBatch&)> hand_over;
+
+  void mark_revised(const char* what) { RowTally::count(tally.revised, what); }
 
   void end_document(DocumentKind kind) { ends.push_back({std::ssize(ids), std::ssize(labels), kind}); }
 

@@ -11,6 +11,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "data/cache_folder.h"
 #include "data/hash.h"
 
 namespace strata {
@@ -57,10 +58,14 @@ class PartialFile {
   explicit PartialFile(const fs::path& cache_file)
       : writer_(File::create(fmt::format("{}.{:08x}{:08x}{}", cache_file.string(), std::random_device()(),
                                          std::random_device()(), kPartial))),
-        reader_(File::open(writer_.path())) {}
+        reader_(File::open(writer_.path())) {
+    mark_in_use(reader_);
+  }
   PartialFile(const PartialFile&) = delete;
   PartialFile& operator=(const PartialFile&) = delete;
-  ~PartialFile() {
+  ~PartialFile() { drop_name(); }
+
+  void drop_name() {
     std::error_code ignored;
     fs::remove(writer_.path(), ignored);
   }
@@ -171,22 +176,13 @@ File create_lock_file(const fs::path& cache_file) {
   }
 }
 
-// What a killed job left behind.
-void remove_partial_files(const fs::path& cache_file) {
-  std::error_code ignored;
-  for (const fs::path& path : fs::directory_iterator(cache_file.parent_path(), ignored)) {
-    const std::string name = path.filename();
-    if (name.starts_with(cache_file.filename().string()) && name.ends_with(kPartial))
-      fs::remove(path, ignored);
-  }
-}
-
 }  // namespace
 
 std::optional<TokenCache> TokenCache::open(const fs::path& path, int threads, Reporter& reporter) {
   std::error_code ignored;
   if (!fs::exists(path, ignored)) return std::nullopt;
   File file = File::open(path);
+  mark_in_use(file);
   const int64_t checked_bytes = file.size() - static_cast<int64_t>(kDigestLength);
   const int64_t footer_offset = checked_bytes - static_cast<int64_t>(sizeof(Footer));
   if (footer_offset < 0) return std::nullopt;
@@ -212,8 +208,10 @@ TokenCache::TokenCache(File file, const TokenCounts& counts, RowTally tally) : f
 
 TokenCache TokenCache::build(const fs::path& path, const fs::path& chat_path, int threads,
                              const std::function<void(const Append&)>& produce) {
-  remove_partial_files(path);
+  remove_leftovers(path.parent_path(), path);
   PartialFile tokens(path), labels(path), extents(path);
+  labels.drop_name();
+  extents.drop_name();
   Indexer indexer;
   produce([&](const TokenBatch& batch) {
     tokens.append(batch.ids);
@@ -244,6 +242,12 @@ void TokenCache::read_labels(const DocumentExtent& document, int64_t from, std::
   DocumentExtent labels = document;
   if (document.first_label >= 0) labels.first_token = counts_.tokens + document.first_label;
   read_ids(labels, from, into);
+}
+
+// A job that waits for the lock still gets it, and then finds the cache file.
+CacheLock::~CacheLock() {
+  std::error_code ignored;
+  fs::remove(file_.path(), ignored);
 }
 
 CacheLock::CacheLock(const fs::path& cache_file, Reporter& reporter) : file_(create_lock_file(cache_file)) {

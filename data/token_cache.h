@@ -16,7 +16,7 @@ namespace strata {
 
 class TokenCache final : public TokenStore {
  public:
-  static constexpr int kVersion = 3;  // raise it when the layout changes, or what a reader makes of a file
+  static constexpr int kVersion = 4;  // raise it when the layout changes, or what a reader makes of a file
 
   using Append = std::function<void(const TokenBatch&)>;
 
@@ -43,6 +43,9 @@ class TokenCache final : public TokenStore {
 class CacheLock {
  public:
   CacheLock(const std::filesystem::path& cache_file, Reporter& reporter);
+  CacheLock(const CacheLock&) = delete;
+  CacheLock& operator=(const CacheLock&) = delete;
+  ~CacheLock();
 
  private:
   File file_;

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "core/error.h"
-#include "core/file.h"
 #include "data/tokenizer/unicode.h"
 
 namespace strata {
@@ -25,7 +24,7 @@ T load(std::string_view bytes, size_t offset) {
   return value;
 }
 
-std::string read_head(const File& file) {
+std::string read_head(const HeldFile& file) {
   std::string head(std::min(file.size(), kBlock), '\0');
   file.read_at(0, head.data(), std::ssize(head));
   return head;
@@ -35,7 +34,8 @@ std::string read_head(const File& file) {
 template <typename T>
 class Entries {
  public:
-  Entries(const File& file, int64_t offset, int64_t count) : file_(file), offset_(offset), count_(count) {}
+  Entries(const HeldFile& file, int64_t offset, int64_t count)
+      : file_(file), offset_(offset), count_(count) {}
 
   T operator[](int64_t index) {
     if (index < first_ || index >= end_) {
@@ -48,7 +48,7 @@ class Entries {
   }
 
  private:
-  const File& file_;
+  const HeldFile& file_;
   int64_t offset_;
   int64_t count_;
   std::array<T, 512> block_{};
@@ -69,12 +69,13 @@ bool is_width_of(int type, int64_t width) {
 }  // namespace
 
 TokenFile::TokenFile(std::filesystem::path path, int bare_width, int64_t vocabulary_size)
-    : path_(std::move(path)), vocabulary_size_(vocabulary_size) {
-  const File file = File::open(path_);
+    : path_(std::move(path)), tokens_file_(path_), vocabulary_size_(vocabulary_size) {
+  const HeldFile& file = tokens_file_;
   const int64_t bytes = file.size();
   const std::filesystem::path index = std::filesystem::path(path_).replace_extension(".idx");
   if (std::error_code ignored; std::filesystem::exists(index, ignored)) {
     index_path_ = index;
+    index_file_.emplace(index);
     read_index(bytes);
     return;
   }
@@ -120,7 +121,7 @@ void TokenFile::check_bare(std::string_view head) const {
 }
 
 void TokenFile::read_index(int64_t bin_bytes) {
-  const File index = File::open(index_path_);
+  const HeldFile& index = *index_file_;
   const std::string head = read_head(index);
   if (head.starts_with("TNTIDX"))
     refuse_index(index_path_, "the old TNTIDX format is not supported, only the mmap one");
@@ -145,7 +146,7 @@ void TokenFile::read_index(int64_t bin_bytes) {
 }
 
 void TokenFile::check_sequences(int type, int64_t bin_bytes) {
-  const File index = File::open(index_path_);
+  const HeldFile& index = *index_file_;
   Entries<int32_t> lengths(index, kIndexHeaderBytes, sequences_);
   for (int64_t i = 0; i < sequences_; ++i) {
     if (lengths[i] < 0)
@@ -169,7 +170,7 @@ void TokenFile::check_sequences(int type, int64_t bin_bytes) {
 }
 
 void TokenFile::check_documents() {
-  const File index = File::open(index_path_);
+  const HeldFile& index = *index_file_;
   Entries<int32_t> lengths(index, kIndexHeaderBytes, sequences_);
   Entries<int64_t> bounds(index, kIndexHeaderBytes + 12 * sequences_, documents_ + 1);
   if (bounds[documents_] != sequences_ || bounds[0] != 0)
@@ -185,13 +186,22 @@ void TokenFile::check_documents() {
   }
 }
 
-// A file is opened for each read, since a corpus may have more shards than a process may keep open.
+void TokenFile::copy_into(const std::filesystem::path& folder) {
+  tokens_file_.copy_into(folder);
+  if (index_file_) index_file_->copy_into(folder);
+}
+
+void TokenFile::close() {
+  tokens_file_.close();
+  if (index_file_) index_file_->close();
+}
+
 void TokenFile::read_starts(int64_t first, std::span<int64_t> into) const {
   if (index_path_.empty()) {
     for (int64_t& start : into) start = first++ == 0 ? 0 : tokens_;
     return;
   }
-  const File index = File::open(index_path_);
+  const HeldFile& index = *index_file_;
   Entries<int64_t> offsets(index, kIndexHeaderBytes + 4 * sequences_, sequences_);
   Entries<int64_t> bounds(index, kIndexHeaderBytes + 12 * sequences_, documents_ + 1);
   for (int64_t& start : into) {
@@ -201,7 +211,7 @@ void TokenFile::read_starts(int64_t first, std::span<int64_t> into) const {
 }
 
 void TokenFile::read_ids(int64_t first, std::span<int32_t> into) const {
-  const File file = File::open(path_);
+  const HeldFile& file = tokens_file_;
   std::array<char, 8 * kBlock + 8> bytes{};
   const uint64_t mask = ~uint64_t{0} >> (64 - 8 * width_);
   for (int64_t done = 0; done < std::ssize(into); done += kBlock) {

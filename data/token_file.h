@@ -4,7 +4,10 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <span>
+
+#include "data/held_file.h"
 
 namespace strata {
 
@@ -22,6 +25,10 @@ class TokenFile {
   int64_t empty_documents() const { return empty_documents_; }
   int64_t documents_without_targets() const { return documents_without_targets_; }
 
+  // As for a HeldFile, with the index.
+  void copy_into(const std::filesystem::path& folder);
+  void close();
+
   // The first token of each document from `first` on. The one after the last starts at tokens().
   void read_starts(int64_t first, std::span<int64_t> into) const;
 
@@ -36,6 +43,8 @@ class TokenFile {
 
   std::filesystem::path path_;
   std::filesystem::path index_path_;
+  HeldFile tokens_file_;
+  std::optional<HeldFile> index_file_;
   int64_t vocabulary_size_;
   int64_t header_bytes_ = 0;
   int width_ = 0;

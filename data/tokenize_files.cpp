@@ -54,8 +54,8 @@ class ChunkQueue {
 // Runs numbered actions in order, until one throws.
 class Turnstile {
  public:
-  // False if an earlier action failed.
-  bool pass(int64_t number, const std::function<void()>& action) {
+  // False if an earlier action failed. The next number's turn comes after an action that `is_last`.
+  bool pass(int64_t number, bool is_last, const std::function<void()>& action) {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return has_failed_ || next_ == number; });
     if (has_failed_) return false;
@@ -63,7 +63,7 @@ class Turnstile {
     has_failed_ = true;
     action();
     has_failed_ = false;
-    ++next_;
+    if (is_last) ++next_;
     return true;
   }
 
@@ -91,6 +91,19 @@ void tokenize_files(const std::vector<DataFile>& files, const Encoding& encoding
     while (const auto item = queue.next()) {
       TokenBatch batch;
       std::exception_ptr failure;
+      batch.hand_over = [&](TokenBatch& part) {
+        turnstile.pass(item->number, false, [&] {
+          try {
+            if (!failure) append(part);
+          } catch (...) {  // thrown by `finish`, as the caller would take it for a fault of its row
+            failure = std::current_exception();
+          }
+        });
+        part.ids.clear();
+        part.labels.clear();
+        part.ends.clear();
+        part.tally = {};
+      };
       try {
         item->encode(batch);
       } catch (...) {
@@ -101,7 +114,7 @@ void tokenize_files(const std::vector<DataFile>& files, const Encoding& encoding
         append(batch);
         if (worker == 0 && item->done_bytes < total_bytes) report(item->done_bytes);
       };
-      if (!turnstile.pass(item->number, finish)) return;
+      if (!turnstile.pass(item->number, true, finish)) return;
     }
   });
   report(total_bytes);

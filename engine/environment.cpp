@@ -24,6 +24,7 @@ std::filesystem::path default_cache_folder() {
 Environment Environment::from_process() {
   return {.hub = HubSettings::from_environment(),
           .cache_folder = default_cache_folder(),
+          .cache_limit = variable("STRATA_CACHE_LIMIT"),
           .bound_by_mpirun = variable("OMPI_MCA_orte_bound_at_launch") == "1"};
 }
 

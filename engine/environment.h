@@ -24,6 +24,7 @@ struct StopSignal {
 struct Environment {
   HubSettings hub;
   std::filesystem::path cache_folder;  // for tokenized data
+  std::string cache_limit;             // STRATA_CACHE_LIMIT, as it is written
   Device* device = nullptr;            // an open device to run on, in place of the one the job names
   World* world = nullptr;  // the job's ranks, all of which make the same call; null: this process alone
   bool bound_by_mpirun = false;

@@ -1,11 +1,13 @@
 #include "data/arrow/plugin.h"
 
 #include <arrow/array.h>
+#include <arrow/array/util.h>
 #include <arrow/extension_type.h>
 #include <arrow/io/file.h>
 #include <arrow/ipc/reader.h>
 #include <arrow/record_batch.h>
 #include <arrow/scalar.h>
+#include <arrow/util/utf8.h>
 #include <parquet/arrow/reader.h>
 #include <parquet/metadata.h>
 #include <parquet/properties.h>
@@ -90,6 +92,14 @@ class JsonWriter {
     out_ += ']';
   }
 
+  // Older writers store text as bytes, with no annotation. Other bytes are harmless in an unused column.
+  template <typename Array>
+  void write_bytes(const arrow::Array& array, int64_t index) {
+    const std::string_view bytes = as<Array>(array).GetView(index);
+    if (arrow::util::ValidateUTF8(bytes)) return append_json_string(bytes, out_);
+    out_ += R"({"unreadable type":"bytes that are not UTF-8"})";
+  }
+
   void write_map(const arrow::MapArray& map, int64_t index) {
     out_ += '{';
     for (int64_t first = map.value_offset(index), i = first; i < first + map.value_length(index); ++i) {
@@ -122,6 +132,12 @@ class JsonWriter {
       case Type::STRING: return append_json_string(as<arrow::StringArray>(array).GetView(index), out_);
       case Type::LARGE_STRING: return append_json_string(as<arrow::LargeStringArray>(array).GetView(index), out_);
       case Type::STRING_VIEW: return append_json_string(as<arrow::StringViewArray>(array).GetView(index), out_);
+      case Type::BINARY: return write_bytes<arrow::BinaryArray>(array, index);
+      case Type::LARGE_BINARY: return write_bytes<arrow::LargeBinaryArray>(array, index);
+      case Type::BINARY_VIEW: return write_bytes<arrow::BinaryViewArray>(array, index);
+      case Type::FIXED_SIZE_BINARY: return write_bytes<arrow::FixedSizeBinaryArray>(array, index);
+      case Type::LIST_VIEW: return write_list<arrow::ListViewArray>(array, index);
+      case Type::LARGE_LIST_VIEW: return write_list<arrow::LargeListViewArray>(array, index);
       case Type::LIST: return write_list<arrow::ListArray>(array, index);
       case Type::LARGE_LIST: return write_list<arrow::LargeListArray>(array, index);
       case Type::FIXED_SIZE_LIST: return write_list<arrow::FixedSizeListArray>(array, index);
@@ -133,6 +149,11 @@ class JsonWriter {
       case Type::DICTIONARY: {
         const auto& coded = as<arrow::DictionaryArray>(array);
         return write(*coded.dictionary(), coded.GetValueIndex(index));
+      }
+      case Type::RUN_END_ENCODED: {
+        const auto run =
+            std::static_pointer_cast<arrow::RunEndEncodedScalar>(checked(array.GetScalar(index)));
+        return write(*checked(arrow::MakeArrayFromScalar(*run->value, 1)), 0);
       }
       case Type::BOOL:
         out_ += as<arrow::BooleanArray>(array).Value(index) ? "true" : "false";
@@ -182,6 +203,7 @@ class ArrowRows final : public TableRows {
   }
 
   void open() {
+    arrow::util::InitializeUTF8();
     const auto file = checked(arrow::io::ReadableFile::Open(path_, pool_));
     const std::string start = checked(file->Read(4))->ToString();
     check(file->Seek(0));

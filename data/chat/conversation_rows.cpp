@@ -2,17 +2,37 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "data/chat/tool_calls.h"
+#include "data/chat/training_marks.h"
+#include "data/jinja/strings.h"
 
 namespace strata {
 namespace {
 
-// function_call is ShareGPT's: its text is the call as JSON.
-constexpr std::pair<std::string_view, std::string_view> kRoles[] = {
-    {"system", "system"},       {"user", "user"},           {"human", "user"},
-    {"assistant", "assistant"}, {"gpt", "assistant"},       {"chatgpt", "assistant"},
-    {"bot", "assistant"},       {"model", "assistant"},     {"tool", "tool"},
-    {"observation", "tool"},    {"function", "tool"},       {"function_response", "tool"},
-    {"ipython", "ipython"},     {"developer", "developer"}, {"function_call", "function_call"}};
+// By plain name. The text of the last two roles is a call as JSON. ShareGPT's function_call is a turn of its
+// own, while ms-swift's tool_call goes on with the assistant's turn before it.
+constexpr std::pair<std::string_view, std::string_view> kRoles[] = {{"system", "system"},
+                                                                    {"user", "user"},
+                                                                    {"human", "user"},
+                                                                    {"assistant", "assistant"},
+                                                                    {"gpt", "assistant"},
+                                                                    {"chatgpt", "assistant"},
+                                                                    {"bot", "assistant"},
+                                                                    {"model", "assistant"},
+                                                                    {"tool", "tool"},
+                                                                    {"observation", "tool"},
+                                                                    {"function", "tool"},
+                                                                    {"functionresponse", "tool"},
+                                                                    {"functionresult", "tool"},
+                                                                    {"toolresponse", "tool"},
+                                                                    {"toolresult", "tool"},
+                                                                    {"tooloutput", "tool"},
+                                                                    {"ipython", "ipython"},
+                                                                    {"developer", "developer"},
+                                                                    {"functioncall", "function_call"},
+                                                                    {"toolcall", "tool_call"},
+                                                                    {"toolcalls", "tool_call"},
+                                                                    {"tooluse", "tool_call"}};
 
 std::string show(const Json& value) {
   return quote(value.dump());
@@ -43,21 +63,60 @@ Json::Array as_list(const Json* value, std::string_view name) {
   return list.is_null() ? Json::Array() : *list.array();
 }
 
-Json as_function(const Json& item) {
-  if (item.object() == nullptr) throw InputError("a tool or a call must be an object, not {}.", show(item));
-  return item.find("function") != nullptr ? item : Json::Object{{"type", "function"}, {"function", item}};
-}
-
 std::string join_parts(const Json::Array& parts) {
   std::string text;
   for (const Json& part : parts) {
     const Json* own = part.string() != nullptr ? &part : part.find("text");
     const Json* type = part.find("type");
-    if (own == nullptr || (type != nullptr && as_text(*type, "type") != "text"))
+    if (own == nullptr || (type != nullptr && as_text(*type, "type") != "text" &&
+                           *type->string() != "input_text" && *type->string() != "output_text"))
       throw InputError("the part {} is not text, and Strata trains on text alone.", show(part));
     text += as_text(*own, "text");
   }
   return text;
+}
+
+// Whether the marks on a message, a part or a call let it be trained.
+bool marks_allow_loss(const Json& item) {
+  bool is_allowed = true;
+  for (size_t i = 0; item.object() != nullptr && i < item.object()->size(); ++i) {
+    const auto& [name, value] = (*item.object())[i];
+    const TrainingMark mark = read_mark(name, value);
+    if (mark == TrainingMark::unclear) {
+      throw InputError("\"{}\" is {}, and only 0 and 1 are supported, as the \"weight\" of a whole answer.",
+                       name, show(value));
+    }
+    is_allowed = is_allowed && mark != TrainingMark::not_trained;
+  }
+  return is_allowed;
+}
+
+// An answer is trained whole or not at all, so its parts have to agree.
+bool asks_for_loss(const Json& message) {
+  int64_t trained = 0, masked = 0;
+  for (const char* name : {"content", "tool_calls"}) {
+    const Json* parts = message.find(name);
+    if (parts != nullptr && parts->array() != nullptr) {
+      for (const Json& part : *parts->array()) ++(marks_allow_loss(part) ? trained : masked);
+    } else if (!text_at(message, name).empty()) {
+      ++trained;
+    }
+  }
+  if (!marks_allow_loss(message)) return false;
+  if (trained > 0 && masked > 0) {
+    throw InputError(
+        "a part of the answer is marked as not to be trained, and an answer is trained whole. Remove that "
+        "part, "
+        "give it a message of its own with \"weight\": 0, or give the row as \"input_ids\" and \"labels\".");
+  }
+  return masked == 0;
+}
+
+// The only marks that cache format 3 followed.
+bool has_first_marks(const Json& message) {
+  return std::ranges::any_of(std::array{"weight", "train", "training", "loss"}, [&](const char* name) {
+    return message.find(name) != nullptr && as_flag(*message.find(name)) == false;
+  });
 }
 
 class Builder {
@@ -99,6 +158,7 @@ class Builder {
   }
 
   Conversation result;
+  bool is_revised = false;
 
  private:
   std::string name_of(const std::string& key) const {
@@ -113,26 +173,44 @@ class Builder {
     return is_same_name(key, "from") ? "role" : is_same_name(key, "value") ? "content" : key;
   }
 
-  std::string role_of(const std::string& written) const {
+  std::string role_of(const std::string& written) {
+    const std::string plain = plain_name(written);
+    const auto* usual =
+        std::ranges::find(kRoles, plain, &std::pair<std::string_view, std::string_view>::first);
+    const bool is_known = usual != std::end(kRoles);
     for (const auto& [role, name] : options_.roles) {
-      if (is_same_name(written, name)) return role;
+      if (!is_same_name(written, name)) continue;
+      // The assistant does speak in a call, but not in bare JSON.
+      if (role != "assistant" || !is_known || !usual->second.ends_with("_call")) return role;
+      is_revised = true;
     }
-    for (const auto& [name, role] : kRoles) {
-      if (is_same_name(written, name)) return std::string(role);
-    }
-    throw InputError("the role {} is not known. Say which it is, as in data.roles: {{assistant: {}}}.",
-                     quote(written), quote(written));
+    if (is_known) return std::string(usual->second);
+    throw InputError(
+        "the role {0} is not known. Say which it is, as in data.roles: {{user: {0}}}. The choices are "
+        "system, "
+        "user, assistant, tool_call for a call as JSON, and tool for its result.",
+        quote(written));
   }
 
-  // OpenAI's files say `weight`, Axolotl's `train` or `training`, and ms-swift's `loss`.
-  static bool asks_for_loss(const Json& message) {
-    for (const char* name : {"weight", "train", "training", "loss"}) {
-      const Json* value = message.find(name);
-      const std::string text = value != nullptr ? value->dump() : "1";
-      if (text == "0" || text == "0.0" || text == "false") return false;
-      if (text != "1" && text != "1.0" && text != "true")
-        throw InputError("\"{}\" is {}, and only 0 and 1 are supported.", name, quote(text));
-    }
+  void read_calls(Json& message, const Json& content) {
+    CallTurn turn = read_call_turn(content);
+    is_revised = is_revised || turn.has_renamed_arguments;
+    if (!turn.thinking.empty()) message.set(kThinkingBeforeCall, std::move(turn.thinking));
+    message.set("tool_calls", std::move(turn.calls));
+    message.set("content", std::move(turn.text));
+  }
+
+  // Adds calls to the answer before them, if that loses nothing.
+  bool continue_answer(const Json& message, bool is_trained) {
+    if (result.messages.empty() || text_at(result.messages.back(), "role") != "assistant" ||
+        result.is_trained.back() != is_trained || !text_at(message, "content").empty() ||
+        message.find(kThinkingBeforeCall) != nullptr || message.find("thinking") != nullptr)
+      return false;
+    Json::Array calls = as_list(result.messages.back().find("tool_calls"), "tool_calls");
+    std::ranges::copy(*message.find("tool_calls")->array(), std::back_inserter(calls));
+    if (calls.size() > kMostCalls)
+      throw InputError("the turn has more than {} calls, which is the limit.", kMostCalls);
+    result.messages.back().set("tool_calls", std::move(calls));
     return true;
   }
 
@@ -165,25 +243,33 @@ class Builder {
                        show(written), name);
     };
     std::string role = role_of(as_text(require("role"), "role"));
-    if (role == "function_call") {
-      const Json calls = unpack(&require("content"), "content");
-      Json::Array list = calls.array() != nullptr ? *calls.array() : Json::Array(1, calls);
-      std::ranges::transform(list, list.begin(), as_function);
-      message.set("tool_calls", std::move(list));
-      message.set("content", "");
+    const bool continues_answer = role == "tool_call";
+    if (role.ends_with("_call")) {
+      if (message.find("tool_calls") == nullptr || !text_at(message, "content").empty())
+        read_calls(message, Json(require("content")));
       role = "assistant";
     }
-    if (message.find("function_call") != nullptr)
-      throw InputError("\"function_call\" is not supported. Write it as \"tool_calls\".");
+    if (const Json* call = message.find("function_call")) {  // OpenAI's older form
+      if (message.find("tool_calls") != nullptr)
+        throw InputError("the message has both \"function_call\" and \"tool_calls\". Keep one.");
+      message.set("tool_calls", read_call_turn(*call).calls);
+    }
+    for (const char* name : {"image", "images", "audio", "video", "videos"}) {
+      if (message.find(name) != nullptr && message.find(name)->dump().size() > 2)
+        throw InputError("the message has \"{}\", and Strata trains on text alone.", name);
+    }
     if (const Json* calls = message.find("tool_calls"))
       message.set("tool_calls", as_list(calls, "tool_calls"));
+    const bool is_trained = role == "assistant" && asks_for_loss(message);
+    is_revised = is_revised || (role == "assistant" && !is_trained && !has_first_marks(message));
+    if (continues_answer && continue_answer(message, is_trained)) return;
     const bool may_be_data = role == "tool" || role == "ipython";
     if (message.find("content") != nullptr || message.find("tool_calls") == nullptr) {
       const Json& content = require("content");
       if (!may_be_data && content.array() != nullptr) message.set("content", join_parts(*content.array()));
       if (!may_be_data) as_text(require("content"), "content");
     }
-    result.is_trained.push_back(role == "assistant" && asks_for_loss(message));
+    result.is_trained.push_back(is_trained);
     message.set("role", std::move(role));
     result.messages.push_back(std::move(message));
   }
@@ -225,7 +311,32 @@ bool has_message_lists(const Json& row, const RowOptions& options) {
   return row.find("completion")->array() != nullptr || Builder(options).messages_in(*row.find("prompt"));
 }
 
-Conversation to_conversation(const Json& row, ConversationForm form, const RowOptions& options) {
+bool join_input(Json& row, const RowOptions& options) {
+  const std::string input = optional_text(row, "input");
+  if (row.find("input") == nullptr) return false;
+  Json::Object fields = *row.object();
+  std::erase_if(fields, [](const auto& field) { return field.first == "input"; });
+  row = std::move(fields);
+  const auto has_input = [&](std::string_view text) {
+    return jinja::find_text(text, jinja::strip(input)) != std::string::npos;
+  };
+  const Json& prompt = *row.find("prompt");
+  if (Builder(options).messages_in(prompt)) {
+    if (std::ranges::any_of(as_list(&prompt, "prompt"),
+                            [&](const Json& message) { return has_input(text_at(message, "content")); }))
+      return false;
+    throw InputError(
+        "the field 'input' would be lost beside a prompt of messages. Move it into one, or set data.columns: "
+        "{{ignore: [input]}}.");
+  }
+  const std::string& text = as_text(prompt, "prompt");
+  if (has_input(text)) return false;
+  row.set("prompt", text + (text.empty() ? "" : "\n") + input);
+  return true;
+}
+
+Conversation to_conversation(const Json& row, ConversationForm form, const RowOptions& options,
+                             bool* is_revised) {
   Builder builder(options);
   Conversation& result = builder.result;
   if (form == ConversationForm::alpaca) {
@@ -247,6 +358,7 @@ Conversation to_conversation(const Json& row, ConversationForm form, const RowOp
   } else if (!variables.is_null()) {
     throw InputError("\"chat_template_kwargs\" must be an object, not {}.", show(variables));
   }
+  if (is_revised != nullptr && builder.is_revised) *is_revised = true;
   return std::move(result);
 }
 

@@ -12,9 +12,17 @@ namespace strata {
 
 enum class ConversationForm : uint8_t { messages, alpaca, completion };
 
+// A field of a message that TemplateFit moves to where the template looks for it.
+inline constexpr std::string_view kThinkingBeforeCall = "thinking before call";
+
 // `row` has its fields under Strata's names, and none that is null. What is wrong with it is an InputError
-// that names no file.
-Conversation to_conversation(const Json& row, ConversationForm form, const RowOptions& options);
+// that names no file. `is_revised` is set if cache format 3 read the row in another way.
+Conversation to_conversation(const Json& row, ConversationForm form, const RowOptions& options,
+                             bool* is_revised = nullptr);
+
+// Adds the `input` of a prompt/completion row to its prompt, unless it is there already. Returns whether it
+// did.
+bool join_input(Json& row, const RowOptions& options);
 
 // Whether a prompt/completion row has messages, and not just two texts.
 bool has_message_lists(const Json& row, const RowOptions& options);

@@ -5,9 +5,9 @@
 #include <zstd.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "core/error.h"
-#include "data/tokenizer/unicode.h"
 
 namespace strata {
 
@@ -26,8 +26,6 @@ class ByteStream::Decompressor {
 };
 
 namespace {
-
-using namespace std::string_view_literals;
 
 class Gzip final : public ByteStream::Decompressor {
  public:
@@ -97,7 +95,7 @@ std::string ByteStream::read_stored() {
   return block;
 }
 
-std::string ByteStream::read_decompressed() {
+std::string ByteStream::read() {
   if (!decompressor_) return read_stored();
   std::string block(block_bytes_, '\0');
   std::string_view input = compressed_;
@@ -118,44 +116,6 @@ std::string ByteStream::read_decompressed() {
   compressed_.erase(0, compressed_.size() - input.size());
   block.resize(filled);
   return block;
-}
-
-std::string ByteStream::from_utf16(bool is_final) {
-  const auto unit = [&](size_t at) -> char32_t {
-    const auto first = static_cast<uint8_t>(units_[at]), second = static_cast<uint8_t>(units_[at + 1]);
-    return text_ == Text::big_endian ? first << 8 | second : second << 8 | first;
-  };
-  const auto refuse = [&] {
-    throw InputError("{}:{}: the UTF-16 text has half a character here. Save the file again, as UTF-8.",
-                     path().string(), line_);
-  };
-  std::string text;
-  size_t at = 0;
-  for (; at + 2 <= units_.size(); at += 2) {
-    char32_t code = unit(at);
-    if (code >> 11 == 0x1b) {
-      if (at + 4 > units_.size()) break;
-      if (code >= 0xdc00 || unit(at + 2) >> 10 != 0x37) refuse();
-      code = 0x10000 + ((code & 0x3ff) << 10 | (unit(at += 2) & 0x3ff));
-    }
-    line_ += code == '\n' ? 1 : 0;
-    append_utf8(code, text);
-  }
-  units_.erase(0, at);
-  if (is_final && !units_.empty()) refuse();
-  return text;
-}
-
-std::string ByteStream::read() {
-  std::string block = read_decompressed();
-  if (text_ == Text::unknown) {
-    const bool is_little =
-        block.starts_with("\xff\xfe") && !block.starts_with("\xff\xfe\0\0"sv);  // not UTF-32
-    text_ = is_little ? Text::little_endian : block.starts_with("\xfe\xff") ? Text::big_endian : Text::bytes;
-  }
-  if (text_ == Text::bytes) return block;
-  units_ += block;
-  return from_utf16(std::ssize(block) < block_bytes_);
 }
 
 }  // namespace strata

@@ -16,8 +16,9 @@ void append(const EncodedConversation& encoded, const Encoding& encoding, TokenB
 }
 
 // As one text would be encoded, with the loss on the completion and the end-of-sequence token.
-EncodedConversation join(const std::string& prompt, const std::string& completion,
-                         const Tokenizer& tokenizer) {
+EncodedConversation join(const std::string& prompt, const std::string& completion, const Encoding& encoding,
+                         TokenBatch& batch) {
+  const Tokenizer& tokenizer = *encoding.tokenizer;
   EncodedConversation result;
   std::vector<int32_t>& ids = result.input_ids;
   tokenizer.encode_part("", {.end = false}, ids);
@@ -28,44 +29,75 @@ EncodedConversation join(const std::string& prompt, const std::string& completio
   const size_t untrained = ids.size() + trained.begin;
   ids.insert(ids.end(), joined.begin(), joined.end());
   tokenizer.encode_part("", {.start = false}, ids);
-  ids.push_back(*tokenizer.end_of_sequence());
+  if (encoding.end_once(ids, untrained)) batch.mark_revised("end token");
   result.labels = ids;
   std::fill_n(result.labels.begin(), untrained, kIgnoredLabel);
   if (jinja::strip(prompt).empty() || jinja::strip(completion).empty()) result.remarks.insert(kEmptyTurn);
   return result;
 }
 
-EncodedConversation encode_without_template(const Json& row, ConversationForm form, const RowOptions& options,
-                                            const Tokenizer& tokenizer) {
-  if (form != ConversationForm::completion || row.object()->size() != 2 || has_message_lists(row, options)) {
+EncodedConversation encode_without_template(const Json& row, ConversationForm form, const Encoding& encoding,
+                                            TokenBatch& batch) {
+  if (form != ConversationForm::completion || row.object()->size() != 2 ||
+      has_message_lists(row, *encoding.rows)) {
     throw InputError(
         "a conversation needs a chat template, and the job has none. Use an instruct model, or name a "
         "Jinja file in data.chat_template, such as Strata's configs/chat/plain.jinja.");
   }
   return join(as_text(*row.find("prompt"), "prompt"), as_text(*row.find("completion"), "completion"),
-              tokenizer);
+              encoding, batch);
+}
+
+// Many templates write a call alike from a string and from an object, and then the tokens are as they were.
+void fit_to_template(Conversation& conversation, const LazyChatTemplate& chat, TokenBatch& batch) {
+  const Conversation original = conversation;
+  if (!chat.fit().adjust(conversation) || !batch.tally.revised.empty()) return;
+  try {
+    if (chat.get().render(original, false) == chat.get().render(conversation, false)) return;
+  } catch (const InputError&) {
+    return;  // it gave no tokens at all
+  }
+  batch.mark_revised("conversation");
 }
 
 }  // namespace
 
-void append_conversation(const Json& row, ConversationForm form, const Encoding& encoding,
-                         const FileLine& line, TokenBatch& batch) {
-  const Tokenizer& tokenizer = encoding.text_tokenizer(line);
-  const int64_t most_ids = std::ssize(batch.ids) + Reader::kMaxChunkBytes;
+void append_conversation(Json row, ConversationForm form, const Encoding& encoding, const FileLine& line,
+                         TokenBatch& batch) {
+  constexpr int64_t kMostHeldIds = int64_t{1} << 19;
+  encoding.text_tokenizer(line);
+  int64_t row_ids = 0;
   std::set<std::string_view> made;  // a row may give several documents, and counts once
   const auto add = [&](const EncodedConversation& encoded) {
+    if (std::ssize(batch.ids) > kMostHeldIds && batch.hand_over) batch.hand_over(batch);
     append(encoded, encoding, batch);
     for (const std::string_view remark : encoded.remarks) {
       if (made.insert(remark).second) batch.remark(remark);
     }
-    if (std::ssize(batch.ids) > most_ids)
-      throw InputError("the row gives more than {} tokens, which is the limit.",
-                       format_count(Reader::kMaxChunkBytes));
+    row_ids += std::ssize(encoded.input_ids);
+    if (row_ids > Reader::kMaxChunkBytes) {
+      throw InputError("the row gives more than {} tokens, which is the limit.{}",
+                       format_count(Reader::kMaxChunkBytes),
+                       encoding.rows->turns == AssistantTurns::separate
+                           ? " With data.assistant_turns: separate, each answer repeats all before it; split "
+                             "the row, or use all."
+                           : "");
+    }
   };
   try {
-    if (encoding.chat == nullptr) return add(encode_without_template(row, form, *encoding.rows, tokenizer));
-    for_each_sample(to_conversation(row, form, *encoding.rows), encoding.rows->turns,
-                    [&](const Conversation& sample) { add(encoding.chat->get().encode(sample)); });
+    bool is_revised = form == ConversationForm::completion && join_input(row, *encoding.rows);
+    if (encoding.chat == nullptr) {
+      add(encode_without_template(row, form, encoding, batch));
+    } else {
+      Conversation conversation = to_conversation(row, form, *encoding.rows, &is_revised);
+      fit_to_template(conversation, *encoding.chat, batch);
+      for_each_sample(std::move(conversation), encoding.rows->turns, [&](const Conversation& sample) {
+        const EncodedConversation encoded = encoding.chat->get().encode(sample);
+        if (!encoded.remarks.empty()) encoding.chat->fit().refuse_losses(sample);
+        add(encoded);
+      });
+    }
+    if (is_revised) batch.mark_revised("conversation");
   } catch (const InputError& problem) {
     line.refuse("{}", problem.what());
   }

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "data/chat/conversation_rows.h"
+#include "data/chat/template_fit.h"
 #include "data/readers/reader.h"
 
 namespace strata {
@@ -19,15 +20,22 @@ class LazyChatTemplate {
     return parsed_ ? *parsed_ : parsed_.emplace(tokenizer_, options_);
   }
 
+  const TemplateFit& fit() const {
+    const ChatTemplate& chat = get();
+    const std::lock_guard lock(mutex_);
+    return fit_ ? *fit_ : fit_.emplace(chat, tokenizer_);
+  }
+
  private:
   const Tokenizer& tokenizer_;
   ChatOptions options_;
   mutable std::mutex mutex_;
   mutable std::optional<ChatTemplate> parsed_;
+  mutable std::optional<TemplateFit> fit_;
 };
 
 // `row` is as to_conversation takes it.
-void append_conversation(const Json& row, ConversationForm form, const Encoding& encoding,
-                         const FileLine& line, TokenBatch& batch);
+void append_conversation(Json row, ConversationForm form, const Encoding& encoding, const FileLine& line,
+                         TokenBatch& batch);
 
 }  // namespace strata

@@ -3,61 +3,19 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "data/readers/csv_header.h"
 #include "data/readers/json_text.h"
+#include "data/readers/row_forms.h"
 #include "data/readers/rows.h"
 #include "data/readers/text_stream.h"
 
 namespace strata {
 namespace {
 
-constexpr size_t kMaxColumns = 4096;
-
-struct Record {
-  enum class Status : uint8_t { whole, needs_more, open_quote, stray_quote, too_wide };
-
-  Status status = Status::whole;
-  std::vector<std::string> cells;
-  size_t bytes = 0;  // with its line end
-
-  bool is_blank() const {
-    return std::ranges::all_of(
-        cells, [](const std::string& cell) { return cell.find_first_not_of(" \t") == std::string::npos; });
-  }
-};
-
-// `is_final` says that no more text follows, and `is_spaced` that a space after a delimiter belongs to it.
-Record read_record(std::string_view text, char delimiter, bool is_final, bool is_spaced = false) {
-  using Status = Record::Status;
-  Record record;
-  for (size_t at = 0; record.cells.size() < kMaxColumns; ++at) {
-    std::string& cell = record.cells.emplace_back();
-    const auto ends_cell = [&] { return at == text.size() || text[at] == delimiter || text[at] == '\n'; };
-    if (const size_t first = text.find_first_not_of(' ', at);
-        first != std::string::npos && text[first] == '"') {
-      for (at = first; at < text.size() && text[at] == '"';) {
-        const size_t close = text.find('"', at + 1);
-        if (close == std::string::npos) return {is_final ? Status::open_quote : Status::needs_more};
-        cell.append(at > first ? "\"" : "").append(text.substr(at + 1, close - at - 1));
-        at = close + 1;
-      }
-      at = std::min(text.size(), text.find_first_not_of(' ', at));
-      if (!ends_cell()) return {Status::stray_quote};
-    } else {
-      const size_t begin = is_spaced && at > 0 && text.substr(at).starts_with(' ') ? ++at : at;
-      while (!ends_cell()) ++at;
-      cell = text.substr(begin, at - begin);
-    }
-    if (at == text.size() && !is_final) return {Status::needs_more};
-    record.bytes = std::min(at + 1, text.size());
-    if (at == text.size() || text[at] == '\n') return record;
-  }
-  return {Status::too_wide};
-}
-
 class CsvReader final : public Reader {
  public:
   CsvReader(const std::filesystem::path& path, const Encoding& encoding, char delimiter)
-      : stream_(path), encoding_(encoding), delimiter_(delimiter) {}
+      : stream_(path, *encoding.rows), encoding_(encoding), delimiter_(delimiter) {}
 
   std::optional<Chunk> next() override {
     if (stream_.is_exhausted() && stream_.window().empty()) return std::nullopt;
@@ -69,13 +27,15 @@ class CsvReader final : public Reader {
     RowBlock block{stream_.line().path};
     FileLine line = stream_.line();
     std::string_view rest = stream_.window();
+    if (header_.empty()) pass_title(rest, line, block);
     while (!rest.empty()) {
-      if (header_.empty()) choose_delimiter(rest);
-      const Record record = read_record(rest, delimiter_, stream_.is_exhausted(), is_spaced_);
-      if (record.status == Record::Status::needs_more) break;
+      if (header_.empty()) delimiter_ = choose_delimiter(rest, delimiter_, *encoding_.rows);
+      const CsvRecord record = read_csv_record(rest, delimiter_, stream_.is_exhausted(), is_spaced_);
+      if (record.status == CsvRecord::Status::needs_more) break;
       check_quotes(record, line);
       const std::string_view written = rest.substr(0, record.bytes);
       check_utf8(written, line);
+      if (!record.is_blank()) check_one_row(written, line);
       const bool is_hint = header_.empty() && written.starts_with("sep=") && written.size() <= 6;  // Excel's
       if (!record.is_blank() && !is_hint)
         header_.empty() ? read_header(record, written, line) : add_row(record, line, block);
@@ -87,39 +47,54 @@ class CsvReader final : public Reader {
   }
 
  private:
-  int64_t count_known(const Record& header) const {
-    return std::ranges::count_if(
-        header.cells, [&](const std::string& name) { return !column_meant(name, *encoding_.rows).empty(); });
+  void pass_title(std::string_view& text, FileLine& line, RowBlock& block) const {
+    const std::optional<CsvHeader> header = find_header(text, *encoding_.rows);
+    if (!header) return;
+    check_utf8(text.substr(0, header->offset), line);
+    line.number += std::ranges::count(text.substr(0, header->offset), '\n');
+    text.remove_prefix(header->offset);
+    block.title_lines = header->title_lines;
   }
 
-  void choose_delimiter(std::string_view text) {
-    const std::string_view line = text.substr(0, text.find('\n'));
-    const auto merit = [&](char delimiter) {
-      const Record record = read_record(line, delimiter, true);
-      return std::pair(count_known(record), record.cells.size());
-    };
-    for (const char other : {',', ';', '\t', '|'}) {
-      if (merit(other) > merit(delimiter_)) delimiter_ = other;
+  // Many programs write tab-separated files with no quoting at all, and then a quote is only a character.
+  void check_one_row(std::string_view written, const FileLine& line) const {
+    if (delimiter_ != '\t' && delimiter_ != '|') return;
+    int64_t lines = 0;
+    for (size_t begin = 0, end = 0; begin < written.size(); begin = end + 1) {
+      end = std::min(written.find('\n', begin), written.size());
+      if (end == begin) continue;
+      if (std::ranges::count(written.substr(begin, end - begin), delimiter_) + 1 != std::ssize(header_))
+        return;
+      ++lines;
     }
+    if (lines < 2) return;
+    line.refuse(
+        "a quote opens here and closes on line {}, yet each line has the header's {}, so this may be one row "
+        "or "
+        "{}. If they are rows, put each cell that has a quote in quotes, and write its own as \"\". If it is "
+        "one, save the table with commas, or as JSON Lines.",
+        line.number + std::ranges::count(written.substr(0, written.size() - 1), '\n'),
+        count_of(std::ssize(header_), "cell"), lines);
   }
 
-  static void check_quotes(const Record& record, const FileLine& line) {
-    if (record.status == Record::Status::too_wide)
-      line.refuse("the row has more than {} cells, which is the limit.", kMaxColumns);
-    if (record.status == Record::Status::whole) return;
+  static void check_quotes(const CsvRecord& record, const FileLine& line) {
+    if (record.status == CsvRecord::Status::too_wide)
+      line.refuse("the row has more than {} cells, which is the limit.", kMaxCsvColumns);
+    if (record.status == CsvRecord::Status::whole) return;
     line.refuse(
         "a cell of this row starts with a quote {}. Put the whole cell in quotes, and write each \" in it as "
         "\"\".",
-        record.status == Record::Status::open_quote ? "that is never closed"
-                                                    : "and goes on after the closing one");
+        record.status == CsvRecord::Status::open_quote ? "that is never closed"
+                                                       : "and goes on after the closing one");
   }
 
-  void read_header(const Record& record, std::string_view written, const FileLine& line) {
-    if (count_known(record) == 0) {
+  void read_header(const CsvRecord& record, std::string_view written, const FileLine& line) {
+    if (std::ranges::all_of(record.cells, [&](const std::string& name) {
+          return column_meant(name, *encoding_.rows).empty();
+        })) {
       line.refuse(
-          "the first line must name the columns, and {} has none of {}. Remove any title above the header, "
-          "or name "
-          "yours, as in data.columns: {{text: NAME}}.",
+          "the first line must name the columns, and {} has none of {}. Name yours, as in data.columns: "
+          "{{text: NAME}}.",
           quote(written.substr(0, written.find('\n'))), kRowForms);
     }
     for (const std::string& name : record.cells) {
@@ -130,10 +105,10 @@ class CsvReader final : public Reader {
     }
     is_spaced_ = std::ranges::all_of(std::span(record.cells).subspan(1),
                                      [](const std::string& name) { return name.starts_with(' '); });
-    names_ = read_record(written, delimiter_, true, is_spaced_).cells;
+    names_ = read_csv_record(written, delimiter_, true, is_spaced_).cells;
   }
 
-  void add_row(const Record& record, const FileLine& line, RowBlock& block) const {
+  void add_row(const CsvRecord& record, const FileLine& line, RowBlock& block) const {
     const std::vector<std::string>& cells = record.cells;
     if (cells.size() != header_.size()) {
       line.refuse("the row has {} and the header {}. Put quotes around a cell that holds {} or a line break.",

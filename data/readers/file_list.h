@@ -5,11 +5,20 @@
 #include <vector>
 
 #include "core/reporter.h"
+#include "data/readers/splits.h"
 
 namespace strata {
 
-// The data files that a file, a folder or a glob names, sorted by path. Reports what it skips, and refuses
-// to find nothing.
-std::vector<std::filesystem::path> list_data_files(const std::string& path, Reporter& reporter);
+// What the rest of a job says about which of a source's files are its data.
+struct SourceContext {
+  DataUse use = DataUse::training;
+  std::vector<std::string> other_side;             // the job's sources for the other use
+  std::vector<std::filesystem::path> own_folders;  // that Strata writes to, and so never reads as data
+};
+
+// The data files that a file, a folder or a glob names, sorted by path. No file is both trained on and held
+// out, unless a source names nothing else. Reports what it skips, and refuses to find nothing.
+std::vector<std::filesystem::path> list_data_files(const std::string& path, const SourceContext& context,
+                                                   Reporter& reporter);
 
 }  // namespace strata

@@ -6,7 +6,9 @@
 
 #include "data/prepared.h"
 #include "data/readers/byte_stream.h"
-#include "data/tokenizer/unicode.h"
+#include "data/readers/csv_header.h"
+#include "data/readers/row_forms.h"
+#include "data/readers/text_stream.h"
 
 namespace strata {
 namespace {
@@ -44,8 +46,6 @@ constexpr Binary kBinaries[] = {
     {"HDF5", "\x89HDF", ".h5 .hdf5", kDecompress, &kHdf5},
     {"token data", "", ".bin", kDecompress, &kTokens},
     {"a Git LFS pointer", "version https://git-lfs", "", "Run `git lfs pull` to get the file itself."},
-    {"UTF-32 text", "\xff\xfe\0\0"sv, "", "Convert it with `iconv -f UTF-32 -t UTF-8`."},
-    {"UTF-32 text", "\0\0\xfe\xff"sv, "", "Convert it with `iconv -f UTF-32 -t UTF-8`."},
     {"compressed with xz", "\xfd\x37zXZ", ".xz", kDecompress},
     {"compressed with bzip2", "BZh91AY&SY", ".bz2", kDecompress},
     {"a zip archive or an Office document", "PK\x03\x04", ".zip .xlsx .xls .docx",
@@ -79,15 +79,21 @@ std::string_view skip_space(std::string_view text) {
   return text.substr(std::min(text.size(), text.find_first_not_of(" \t\r\n")));
 }
 
-// Whether the text opens a JSON object in which a row's field soon follows.
-bool starts_with_row(std::string_view text) {
+// Whether the text opens a JSON object that is meant as a row, even if as one that will be refused. The
+// exception is an indented object with no field of a row, such as a configuration in a corpus of code.
+bool starts_with_row(std::string_view text, const RowOptions& options) {
+  const bool is_list = text.starts_with('[');
+  if (is_list) text = skip_space(text.substr(1));
   if (!text.starts_with('{') || !skip_space(text.substr(1)).starts_with('"')) return false;
-  for (const std::string_view field :
-       {"text", "input_ids", "messages", "conversations", "instruction", "prompt"}) {
-    const std::string key = fmt::format("\"{}\"", field);
-    for (size_t at = 0; (at = text.find(key, at)) != std::string_view::npos; at += key.size()) {
-      if (skip_space(text.substr(at + key.size())).starts_with(':')) return true;
-    }
+  const bool is_indented = text.find('\n') < text.find('"');
+  const bool must_be_rows = is_list || !is_indented || !options.columns.empty();
+  for (size_t open = text.find('"'), close = 0, count = 0; (close = text.find('"', open + 1)) < text.size();
+       open = close, ++count) {
+    const bool is_key = skip_space(text.substr(close + 1)).starts_with(':');
+    if (count == 0 && !is_key) return false;
+    if (is_key &&
+        (must_be_rows || starts_a_form(column_meant(text.substr(open + 1, close - open - 1), options))))
+      return true;
   }
   return false;
 }
@@ -104,14 +110,14 @@ const Binary* find_binary(std::string_view head, const fs::path& name) {
 
 }  // namespace
 
-Format detect_format(const File& file, Reporter& reporter) {
+Format detect_format(const File& file, const RowOptions& options, Reporter& reporter) {
   constexpr int64_t kHeadBytes = 4096;
   const fs::path &path = file.path(), name = inner_name(path);
   std::string head(std::min(file.size(), kHeadBytes), '\0');
   file.read_at(0, head.data(), std::ssize(head));
-  if (has_extension(path, ".bin")) {  // its first ids may look like a byte-order mark
+  if (has_extension(path, ".bin")) {  // its first ids may look compressed
     const Binary& binary = *find_binary(head, name);
-    if (binary.signature.empty() || binary.what == "UTF-32 text") return kTokens;
+    if (binary.signature.empty()) return kTokens;
     if (binary.format == nullptr) refuse(path, binary.what, binary.way_out);
     return *binary.format;
   }
@@ -122,18 +128,24 @@ Format detect_format(const File& file, Reporter& reporter) {
     if (stream.is_compressed()) refuse(path, fmt::format("compressed {}", binary->what), binary->way_out);
     return *binary->format;
   }
-  // A stray zero is a character like any other; UTF-16 and binary files are full of them.
-  if (const int64_t zeros = std::count(head.begin(), head.end(), '\0');
-      zeros > 1 && zeros * 50 > std::ssize(head))
-    refuse(path, "binary data, or UTF-16 text without a byte-order mark", "Save it as UTF-8.");
+  head = TextDecoder(options.encoding, path, kNameTheEncoding).decode(std::move(head), false);
+  if (options.encoding.empty() && head.find('\0') != std::string::npos) {
+    throw InputError(
+        "{}: the file has a zero byte near its start, so it is binary, or text such as UTF-16 without a "
+        "byte-order mark. {}",
+        path.string(), kNameTheEncoding);
+  }
   if (has_extension(name, ".csv .tsv")) return has_extension(name, ".csv") ? kCsv : kTsv;
-  if (head.starts_with(kByteOrderMark)) head.erase(0, kByteOrderMark.size());
   const std::string_view start = skip_space(head);
-  const bool is_list = start.starts_with('[');
-  if (has_extension(name, kJsonExtensions)) return is_list || has_extension(name, ".json") ? kJson : kJsonl;
-  if (!starts_with_row(is_list ? skip_space(start.substr(1)) : start)) return kText;
-  reporter.notice(fmt::format("{} starts with a JSON row, so it is read as JSON.", path.string()));
-  return kJson;
+  if (has_extension(name, kJsonExtensions))
+    return start.starts_with('[') || has_extension(name, ".json") ? kJson : kJsonl;
+  if (starts_with_row(start, options)) {
+    reporter.notice(fmt::format("{} starts with a JSON row, so it is read as JSON.", path.string()));
+    return kJson;
+  }
+  if (has_extension(name, ".md") || !starts_with_table(start, options)) return kText;
+  reporter.notice(fmt::format("{} starts with a header, so it is read as a table.", path.string()));
+  return kCsv;
 }
 
 bool has_data_name(const fs::path& path) {
@@ -143,6 +155,7 @@ bool has_data_name(const fs::path& path) {
        {"readme", "license", "dataset_info", "dataset_infos", "dataset_dict"}) {
     if (stem == about_data) return false;
   }
+  if (name == "config.json" || name == "dummy_data.zip") return false;  // as in `datasets`
   std::error_code ignored;  // `datasets` writes state.json beside its Arrow files
   if (name == "state.json" && fs::exists(path.parent_path() / "dataset_info.json", ignored)) return false;
   return has_extension(name, kTextExtensions) || has_extension(name, kJsonExtensions) ||

@@ -16,7 +16,7 @@ struct Format {
 };
 
 // By the file's first bytes and its name. A format that Strata does not read is refused by name.
-Format detect_format(const File& file, Reporter& reporter);
+Format detect_format(const File& file, const RowOptions& options, Reporter& reporter);
 
 // Whether a file found in a folder is meant as data, going by its name.
 bool has_data_name(const std::filesystem::path& path);

@@ -12,7 +12,7 @@ namespace {
 class JsonlReader final : public Reader {
  public:
   JsonlReader(const std::filesystem::path& path, const Encoding& encoding)
-      : stream_(path), encoding_(encoding) {}
+      : stream_(path, *encoding.rows), encoding_(encoding) {}
 
   std::optional<Chunk> next() override {
     if (stream_.is_exhausted()) return std::nullopt;
@@ -47,7 +47,7 @@ class JsonlReader final : public Reader {
 class JsonReader final : public Reader {
  public:
   JsonReader(const std::filesystem::path& path, const Encoding& encoding)
-      : stream_(path), encoding_(encoding) {}
+      : stream_(path, *encoding.rows), encoding_(encoding) {}
 
   std::optional<Chunk> next() override {
     RowBlock block{stream_.line().path};

@@ -5,6 +5,15 @@
 #include "core/text.h"
 
 namespace strata {
+namespace {
+
+std::vector<int32_t> start_tokens(const Tokenizer& tokenizer) {
+  std::vector<int32_t> ids;
+  tokenizer.encode_part("", {.end = false}, ids);
+  return ids;
+}
+
+}  // namespace
 
 const Tokenizer& Encoding::text_tokenizer(const FileLine& line) const {
   if (tokenizer == nullptr) {
@@ -28,13 +37,40 @@ void Encoding::check_vocabulary(std::span<const int32_t> ids) const {
       quote(tokenizer->decode({&*outside, 1})), *outside, vocabulary_size, tokenizer->vocabulary_size());
 }
 
+bool Encoding::end_once(std::vector<int32_t>& ids, size_t first) const {
+  const int32_t end_id = *tokenizer->end_of_sequence();
+  size_t kept = ids.size();
+  for (size_t at = ids.size(); at > first; --at) {  // white space may follow the token, as in a file
+    const int32_t& id = ids[at - 1];
+    if (id == end_id) {
+      kept = at - 1;
+    } else if (tokenizer->decode({&id, 1}).find_first_not_of(" \t\r\n") != std::string::npos) {
+      break;
+    }
+  }
+  const bool had_one = kept < ids.size();
+  ids.resize(kept);
+  ids.push_back(end_id);
+  return had_one;
+}
+
 void Encoding::append_text(std::string_view text, DocumentEnds ends, const FileLine& line,
                            TokenBatch& batch) const {
   const Tokenizer& encoder = text_tokenizer(line);
   const size_t first = batch.ids.size();
   try {
     encoder.encode_part(text, ends, batch.ids);
-    if (ends.end) batch.ids.push_back(*encoder.end_of_sequence());
+    if (ends.start && batch.ids.size() > first + 1 && batch.ids[first] == batch.ids[first + 1] &&
+        start_tokens(encoder) == std::vector{batch.ids[first]}) {
+      batch.ids.erase(batch.ids.begin() + static_cast<int64_t>(first));
+      batch.mark_revised("start token");
+    }
+    // A start token may have the end token's id.
+    const size_t text_start =
+        first + (ends.start && batch.ids.size() > first && batch.ids[first] == encoder.end_of_sequence()
+                     ? start_tokens(encoder).size()
+                     : 0);
+    if (ends.end && end_once(batch.ids, text_start)) batch.mark_revised("end token");
     check_vocabulary(std::span(batch.ids).subspan(first));
   } catch (const InputError& problem) {
     line.refuse("{}", problem.what());

@@ -43,6 +43,10 @@ struct Encoding {
   // Refuses unless there is a tokenizer that can end a document.
   const Tokenizer& text_tokenizer(const FileLine& line) const;
 
+  // Ends the document that starts at ids[first] with one end-of-sequence token, whether or not it has one
+  // already. Returns whether it had.
+  bool end_once(std::vector<int32_t>& ids, size_t first) const;
+
   // Appends the ids of a document's text, or of a part, and the end-of-sequence token after its end.
   void append_text(std::string_view text, DocumentEnds ends, const FileLine& line, TokenBatch& batch) const;
 };

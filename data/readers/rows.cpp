@@ -11,44 +11,15 @@
 #include "core/json.h"
 #include "core/text.h"
 #include "data/readers/conversations.h"
+#include "data/readers/row_forms.h"
 #include "data/readers/text_stream.h"
+#include "data/readers/unused_fields.h"
 #include "data/tokenizer/unicode.h"
 
 namespace strata {
 namespace {
 
 namespace dom = simdjson::dom;
-
-// Other trainers choose targets with these. Ignoring one would train on the wrong tokens.
-constexpr std::array<std::string_view, 4> kMaskFields = {"loss_mask", "completion_mask", "assistant_masks",
-                                                         "target_ids"};
-
-constexpr std::array<std::string_view, 6> kMediaFields = {"image",  "images", "video",
-                                                          "videos", "audio",  "audios"};
-
-struct Form {
-  std::string_view name;
-  std::array<std::string_view, 2> marks;  // the fields that it cannot do without
-  std::array<std::string_view, 5> options;
-  std::optional<ConversationForm> conversation;
-};
-
-// A row that has several is read as the first.
-constexpr Form kForms[] = {
-    {"input_ids", {"input_ids"}, {"labels", "attention_mask"}},
-    {"messages", {"messages"}, {"system", "tools", "chat_template_kwargs"}, ConversationForm::messages},
-    {"ShareGPT", {"conversations"}, {"system", "tools", "chat_template_kwargs"}, ConversationForm::messages},
-    {"messages", {"conversation"}, {"system", "tools", "chat_template_kwargs"}, ConversationForm::messages},
-    {"Alpaca",
-     {"instruction", "output"},
-     {"input", "system", "history", "tools", "chat_template_kwargs"},
-     ConversationForm::alpaca},
-    {"prompt/completion",
-     {"prompt", "completion"},
-     {"system", "tools", "chat_template_kwargs"},
-     ConversationForm::completion},
-    {"text", {"text"}},
-};
 
 template <typename List>
 bool is_among(std::string_view key, const List& list) {
@@ -108,18 +79,24 @@ class Row {
   }
 
   void append_to(TokenBatch& batch) const {
-    const Form& form = choose_form();
-    const Json row = take_fields(form, batch.tally);
+    const RowForm& form = choose_form();
+    Json row = take_fields(form, batch.tally);
+    const UnusedFields unused = {form, row, unused_fields(form), *encoding_.rows, line_};
+    if (const std::string mark = unused.mark_against_training(); !mark.empty()) {
+      RowTally::count(batch.tally.left_out,
+                      fmt::format("of the rows, whose {} says not to train on them", quote(mark)));
+      return batch.mark_revised("marked row");
+    }
+    unused.refuse_losses();
+    RowTally::count(batch.tally.forms, std::string(form.name));
+    if (ignores_a_column()) batch.mark_revised("ignored column");
     if (form.name == "input_ids") return append_tokens(*field("input_ids"), batch);
-    if (form.conversation) return append_conversation(row, *form.conversation, encoding_, line_, batch);
+    if (form.conversation)
+      return append_conversation(std::move(row), *form.conversation, encoding_, line_, batch);
     std::string_view text;
     if (field("text")->get(text) != simdjson::SUCCESS)
       line_.refuse("\"text\" must be a string, not {}.", show(*field("text")));
-    const size_t first = batch.ids.size();
     encoding_.append_text(text, {}, line_, batch);
-    if (batch.ids.size() > first + 2 && batch.ids[first] == batch.ids[first + 1] &&
-        encoding_.tokenizer->encode("") == std::vector{batch.ids[first]})
-      batch.remark("the text spells the start token, and the tokenizer adds another");
   }
 
  private:
@@ -138,16 +115,17 @@ class Row {
     std::optional<dom::element> found;
     if (index_of(name) < kRowColumns) {
       found = known_[index_of(name)].value;
-    } else if (dom::element value; fields_[name].get(value) == simdjson::SUCCESS) {
+    } else if (dom::element value;
+               fields_[name].get(value) == simdjson::SUCCESS && !is_ignored(name, *encoding_.rows)) {
       found = value;
     }
     return found && !found->is_null() ? found : std::nullopt;
   }
 
-  const Form& choose_form() const {
-    const Form* best = nullptr;
+  const RowForm& choose_form() const {
+    const RowForm* best = nullptr;
     int best_merit = 0;
-    for (const Form& form : kForms) {
+    for (const RowForm& form : kForms) {
       bool is_whole = true, is_named = false;
       for (const std::string_view mark : form.marks) {
         is_whole = is_whole && (mark.empty() || field(mark));
@@ -161,47 +139,48 @@ class Row {
     return *best;
   }
 
-  // Counts the row. Gives the fields of a conversation, under Strata's names.
-  Json take_fields(const Form& form, RowTally& tally) const {
-    RowTally::count(tally.forms, std::string(form.name));
+  // Strata's name for the field if the form reads it, or else "".
+  std::string_view use_of(std::string_view key, const RowForm& form) const {
+    const std::string_view name = column_meant(key, *encoding_.rows);
+    const bool is_used = !name.empty() && known_[index_of(name)].key == key &&
+                         (is_among(name, form.marks) || is_among(name, form.options));
+    return is_used ? name : "";
+  }
+
+  // Counts the fields. Gives those that the form reads, under Strata's names, unless they are ids.
+  Json take_fields(const RowForm& form, RowTally& tally) const {
     Json::Object used;
     for (const dom::key_value_pair member : fields_) {
-      const std::string_view name = column_meant(member.key, *encoding_.rows);
-      const bool is_used = !name.empty() && known_[index_of(name)].key == member.key &&
-                           (is_among(name, form.marks) || is_among(name, form.options));
-      if (is_used && known_[index_of(name)].is_renamed) RowTally::count(tally.renamed, std::string(name));
+      const std::string_view name = use_of(member.key, form);
+      if (!name.empty() && known_[index_of(name)].is_renamed)
+        RowTally::count(tally.renamed, std::string(name));
       if (member.value.is_null()) continue;
-      if (is_used && form.conversation) used.emplace_back(name, to_json(member.value));
-      if (is_used) continue;
-      RowTally::count(tally.unused, std::string(member.key.substr(0, 256)));
-      if (form.conversation) refuse_if_it_matters(member, form);
+      if (name.empty()) {
+        RowTally::count(tally.unused, std::string(member.key.substr(0, 256)));
+      } else if (form.name != "input_ids") {
+        used.emplace_back(name, to_json(member.value));
+      }
     }
     return used;
   }
 
-  void refuse_if_it_matters(dom::key_value_pair unused, const Form& form) const {
-    if (is_among(unused.key, kMediaFields) && simdjson::minify(unused.value).size() > 2)
-      line_.refuse("the row has {}, and Strata trains on text alone.", quote(unused.key));
-    if ((unused.key == "label" || unused.key == "kto_tag") && unused.value.is_bool() && !bool(unused.value))
-      line_.refuse("\"{}\" is false, which marks an answer to avoid. Preference training is not supported.",
-                   unused.key);
-    // As LLaMA-Factory writes a preference: the list is the question, and each of the two is one answer.
-    if (unused.key == "chosen" && form.conversation == ConversationForm::messages &&
-        !unused.value.is_array() && field("rejected"))
-      line_.refuse(
-          "the row holds a preference, which is not supported. Move the chosen answer into the "
-          "conversation.");
-    for (const std::string_view option : form.options) {
-      const bool is_plural =
-          unused.key.ends_with('s') && is_same_name(unused.key.substr(0, unused.key.size() - 1), option);
-      const bool is_synonym = (option == "system" && (is_same_name(unused.key, "system_prompt") ||
-                                                      is_same_name(unused.key, "system_message"))) ||
-                              (option == "input" && is_same_name(unused.key, "context"));
-      if (option.empty() || field(option) || !(is_plural || is_synonym)) continue;
-      line_.refuse(
-          "the field {0} would be ignored. To use it, set data.columns: {{{1}: {0}}}; otherwise remove it.",
-          quote(unused.key), option);
+  Json::Object unused_fields(const RowForm& form) const {
+    Json::Object unused;
+    for (const dom::key_value_pair member : fields_) {
+      if (member.value.is_null() || !use_of(member.key, form).empty() ||
+          is_ignored(member.key, *encoding_.rows))
+        continue;
+      if (UnusedFields::may_matter(member.key, form)) unused.emplace_back(member.key, to_json(member.value));
     }
+    return unused;
+  }
+
+  bool ignores_a_column() const {
+    if (encoding_.rows->ignored.empty()) return false;
+    for (const dom::key_value_pair member : fields_) {
+      if (is_ignored(member.key, *encoding_.rows) && !column_meant(member.key, {}).empty()) return true;
+    }
+    return false;
   }
 
   [[noreturn]] void refuse_unknown_form() const {
@@ -225,17 +204,13 @@ class Row {
 
   void refuse_lookalikes() const {
     for (const dom::key_value_pair member : fields_) {
-      if (!member.value.is_array() || !column_meant(member.key, *encoding_.rows).empty()) continue;
+      if (!member.value.is_array() || !column_meant(member.key, *encoding_.rows).empty() ||
+          is_ignored(member.key, *encoding_.rows))
+        continue;
       const std::string meant = nearest_word(member.key, {"labels", "attention_mask"});
       if (!meant.empty() && !field(meant)) {
         line_.refuse("the field {} would be ignored. Rename it to \"{}\", or remove it.", quote(member.key),
                      meant);
-      }
-      if (is_among(member.key, kMaskFields)) {
-        line_.refuse(
-            "the field {} is not supported. Remove it and give \"labels\", with -100 for tokens without "
-            "loss.",
-            quote(member.key));
       }
     }
   }
@@ -351,30 +326,50 @@ class Row {
     for (; number > 1 && !line.is_row && text.find('\n') < text.size() - 1; --number, ++line.number)
       text.remove_prefix(text.find('\n') + 1);
   }
-  for (const std::string_view word : {"NaN", "Infinity"}) {
-    if (text.find(fmt::format(": {}", word)) != std::string_view::npos)
-      cause += fmt::format(" JSON has no {}, which Python writes; use null.", word);
-  }
   line.refuse(
       "not valid JSON: {} Each row must be one whole JSON object, and in JSON Lines one line; here is {}.",
       cause, quote(text.substr(0, text.find('\n'))));
 }
 
-// A whole number past 64 bits, such as a hash in a field of its own, is valid JSON that only the slower
-// parser reads. That writes it back as a real.
+// Python writes NaN and Infinity, which JSON lacks; pandas uses NaN for a missing value.
+std::string with_nulls_for_non_numbers(std::string_view row) {
+  std::string result;
+  bool is_in_string = false;
+  for (size_t at = 0; at < row.size();) {
+    size_t length = is_in_string && row[at] == '\\' ? 2 : 1;
+    std::string_view piece = row.substr(at, length);
+    if (piece == "\"") is_in_string = !is_in_string;
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      if (is_in_string || !row.substr(at).starts_with(word)) continue;
+      piece = "null";
+      length = word.size();
+    }
+    result += piece;
+    at += length;
+  }
+  return result;
+}
+
 simdjson::error_code parse_row(dom::parser& parser, std::string_view row, dom::element& value) {
   const simdjson::error_code error = parser.parse(row.data(), row.size(), false).get(value);
-  if (error != simdjson::NUMBER_ERROR) return error;
+  if (error == simdjson::SUCCESS) return error;
+  const std::string strict = with_nulls_for_non_numbers(row);
+  const simdjson::error_code strict_error = parser.parse(strict).get(value);
+  if (strict_error != simdjson::NUMBER_ERROR) return strict_error;
+  // A whole number past 64 bits, such as a hash in a field of its own, is valid JSON that only the slower
+  // parser reads. That writes it back as a real.
   try {
-    return parser.parse(Json::parse(row, "").dump()).get(value);
+    return parser.parse(Json::parse(strict, "").dump()).get(value);
   } catch (const InputError&) {
-    return error;
+    return strict_error;
   }
 }
 
 void encode_rows(RowBlock& block, const Encoding& encoding, TokenBatch& batch) {
   const size_t bytes = block.text.size();
   block.text.append(simdjson::SIMDJSON_PADDING, '\0');
+  if (block.title_lines > 0)
+    RowTally::count(batch.tally.left_out, "of the lines, as a title above a header", block.title_lines);
   dom::parser parser;
   if (parser.allocate(bytes, Json::kMaxDepth + 1) != simdjson::SUCCESS) throw std::bad_alloc();
   for (const RowBlock::Entry& entry : block.rows) {
@@ -382,7 +377,7 @@ void encode_rows(RowBlock& block, const Encoding& encoding, TokenBatch& batch) {
     const FileLine line{block.path, entry.line, !block.has_lines};
     dom::element value;
     if (const auto error = parse_row(parser, row, value); error != simdjson::SUCCESS)
-      refuse_syntax(row, error, line);
+      refuse_syntax(with_nulls_for_non_numbers(row), error, line);
     dom::object fields;
     if (value.get(fields) != simdjson::SUCCESS)
       line.refuse("a row must be a JSON object such as {{\"text\": ...}}, not {}.", quote(row));
@@ -405,16 +400,6 @@ Chunk make_chunk(RowBlock block, int64_t file_offset, const Encoding& encoding) 
   return {file_offset, [block = std::move(block), encoding](TokenBatch& batch) mutable {
             encode_rows(block, encoding, batch);
           }};
-}
-
-std::string_view column_meant(std::string_view name, const RowOptions& options) {
-  for (const auto& [own, theirs] : options.columns) {
-    if (is_same_name(name, theirs) && own != "role" && own != "content") return own;
-  }
-  for (const std::string_view own : std::span(kColumnNames).first(kRowColumns)) {
-    if (is_same_name(name, own)) return own;
-  }
-  return {};
 }
 
 }  // namespace strata

@@ -20,19 +20,13 @@ struct RowBlock {
   std::filesystem::path path;
   std::string text;
   std::vector<Entry> rows;
-  bool has_lines = true;  // false: `line` counts rows
+  bool has_lines = true;    // false: `line` counts rows
+  int64_t title_lines = 0;  // that were passed over, above a header
 
   // Makes a row of each line of the text that is not blank.
   void split_lines(int64_t first_line);
 };
 
 Chunk make_chunk(RowBlock block, int64_t file_offset, const Encoding& encoding);
-
-// Strata's name for a column, or "" if it does not read it.
-std::string_view column_meant(std::string_view name, const RowOptions& options);
-
-// What a message says to a file whose columns are not recognised.
-inline constexpr std::string_view kRowForms =
-    R"("text", "messages", "conversations", "instruction" and "output", "prompt" and "completion", or "input_ids")";
 
 }  // namespace strata

@@ -11,7 +11,7 @@ namespace {
 class TextReader final : public Reader {
  public:
   TextReader(const std::filesystem::path& path, const Encoding& encoding)
-      : stream_(path), encoding_(encoding) {}
+      : stream_(path, *encoding.rows), encoding_(encoding) {}
 
   std::optional<Chunk> next() override {
     if (stream_.is_exhausted()) return std::nullopt;

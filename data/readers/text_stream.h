@@ -5,15 +5,19 @@
 #include <string>
 #include <string_view>
 
+#include "core/text_decoder.h"
 #include "data/readers/byte_stream.h"
 #include "data/readers/reader.h"
 
 namespace strata {
 
-// A window that moves through a text file. A byte-order mark is dropped, and CRLF or CR becomes LF.
+inline constexpr std::string_view kNameTheEncoding =
+    "Set data.encoding to the encoding that the file was saved in, by a name that `iconv -l` lists.";
+
+// A window that moves through a text file, as UTF-8. CRLF or CR becomes LF.
 class TextStream {
  public:
-  explicit TextStream(const std::filesystem::path& path);
+  TextStream(const std::filesystem::path& path, const RowOptions& options);
 
   // Reads one more block into the window. Returns the offset in the window of what is new.
   size_t extend();
@@ -29,7 +33,10 @@ class TextStream {
   FileLine line() const { return {bytes_.path(), line_}; }  // at which the window starts
 
  private:
+  std::string read_text();  // empty only at the end
+
   ByteStream bytes_;
+  TextDecoder decoder_;
   std::string ahead_;  // the block after the window
   bool has_started_ = false;
   int64_t line_ = 1;

@@ -1,9 +1,11 @@
 #include "engine/job/data_keys.h"
 
 #include <span>
+#include <sstream>
 
 #include "core/error.h"
 #include "core/text.h"
+#include "core/text_decoder.h"
 
 namespace strata::key_types {
 namespace {
@@ -31,6 +33,34 @@ void check_members(const Setting& map, const std::string& key, Names names) {
   }
 }
 
+const std::vector<std::string_view>& column_keys() {
+  static const std::vector<std::string_view> keys = [] {
+    std::vector<std::string_view> all(kColumnNames.begin(), kColumnNames.end());
+    all.push_back(kIgnoreKey);
+    return all;
+  }();
+  return keys;
+}
+
+std::string read_ignored(const Setting& value, const std::string& key) {
+  std::string lines;
+  for (const Setting& item :
+       value.kind == Setting::Kind::list ? std::span(value.items) : std::span(&value, 1)) {
+    if (item.text.empty() || item.text.find('\n') != std::string::npos)
+      refuse(value,
+             fmt::format("{}.{} has {}, but it takes the names of fields.", key, kIgnoreKey, describe(item)));
+    lines += item.text + '\n';
+  }
+  return lines;
+}
+
+std::vector<std::string> lines_of(const std::string& text) {
+  std::vector<std::string> lines;
+  std::istringstream stream(text);
+  for (std::string line; std::getline(stream, line);) lines.push_back(line);
+  return lines;
+}
+
 Renaming read_renaming(const Setting& map, const std::string& key, Names names) {
   if (map.kind != Setting::Kind::map && !map.is_empty())
     refuse(map, fmt::format("{} is {}, but it takes names as in {{{}: NAME}}.", key, describe(map),
@@ -40,6 +70,11 @@ Renaming read_renaming(const Setting& map, const std::string& key, Names names) 
   Renaming renaming;
   for (const Setting& member : map.items) {
     if (member.kind == Setting::Kind::null) continue;
+    if (member.name == kIgnoreKey) {
+      if (std::string lines = read_ignored(member, key); !lines.empty())
+        renaming[member.name] = std::move(lines);
+      continue;
+    }
     if (member.text.empty())
       refuse(member, fmt::format("{}.{} is {}, but it takes one name.", key, member.name, describe(member)));
     for (const auto& [own, theirs] : renaming) {
@@ -53,7 +88,12 @@ Renaming read_renaming(const Setting& map, const std::string& key, Names names) 
 }
 
 Json to_json(const Renaming& renaming) {
-  return Json::Object(renaming.begin(), renaming.end());
+  Json names = Json::Object(renaming.begin(), renaming.end());
+  if (const auto ignored = renaming.find(kIgnoreKey); ignored != renaming.end()) {
+    const std::vector<std::string> fields = lines_of(ignored->second);
+    names.set(kIgnoreKey, Json::Array(fields.begin(), fields.end()));
+  }
+  return names;
 }
 
 KeyType renaming_key(const std::string& key, Renaming Job::Data::*field, Names names, std::string accepts) {
@@ -85,7 +125,7 @@ Source read_source(const Setting& list, const Setting& item, const std::string& 
              fmt::format("{}.weight is {}, but it takes {}.", key, describe(*weight), positive().accepts));
   }
   if (const Setting* columns = item.find("columns"))
-    source.columns = read_renaming(*columns, key + ".columns", kColumnNames);
+    source.columns = read_renaming(*columns, key + ".columns", column_keys());
   return source;
 }
 
@@ -123,7 +163,7 @@ KeyType training_data() {
 }
 
 KeyType column_names() {
-  return renaming_key("data.columns", &Job::Data::columns, kColumnNames,
+  return renaming_key("data.columns", &Job::Data::columns, column_keys(),
                       "names, as in {prompt: question, completion: answer}");
 }
 
@@ -179,6 +219,14 @@ Format<std::chrono::year_month_day> date() {
           }};
 }
 
+Format<std::string> text_encoding() {
+  const auto parse = [](const Setting& value, const PathRules& /*paths*/) {
+    return TextDecoder::knows(value.text) ? std::optional(value.text) : std::nullopt;
+  };
+  return {"a name that iconv knows, such as WINDOWS-1252 or CP932", parse,
+          [](const std::string& name) { return Setting::bare(name); }};
+}
+
 Format<double> fraction_or_off() {
   const auto parse = [](const Setting& value, const PathRules& /*paths*/) {
     const double number = means_off(value) ? 0 : parse_real(value.text).value_or(-1);
@@ -188,3 +236,19 @@ Format<double> fraction_or_off() {
 }
 
 }  // namespace strata::key_types
+
+namespace strata {
+
+RowOptions row_options(const Job::Data::Source& source, const Job::Data& data) {
+  RowOptions options = {.columns = source.columns.empty() ? data.columns : source.columns,
+                        .roles = data.roles,
+                        .turns = data.assistant_turns,
+                        .encoding = data.encoding.value_or("")};
+  if (const auto ignored = options.columns.find(kIgnoreKey); ignored != options.columns.end()) {
+    options.ignored = key_types::lines_of(ignored->second);
+    options.columns.erase(ignored);
+  }
+  return options;
+}
+
+}  // namespace strata

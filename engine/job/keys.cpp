@@ -82,7 +82,8 @@ std::vector<JobKey> make_keys() {
        "Tokens in a sequence; auto is 1024, or the model's limit if that is less."},
       {"data.shuffle", plain(FIELD(data.shuffle), flag()), "false keeps file order."},
       {"data.packing", plain(FIELD(data.packing), flag()), "false gives each document its own sequence."},
-      {"data.columns", column_names(), "Your files' names for the fields that Strata reads."},
+      {"data.columns", column_names(),
+       "Your files' names for the fields that Strata reads; ignore lists fields to pass over."},
       {"data.roles", role_names(), "Your files' names for the roles of messages."},
       {"data.chat_template", automatic(FIELD(data.chat_template), template_file()),
        "auto is the model's own. A file replaces that, in the exported model too."},
@@ -91,6 +92,8 @@ std::vector<JobKey> make_keys() {
        "The chat template's today; auto is the day on which the run began."},
       {"data.assistant_turns", plain(FIELD(data.assistant_turns), turns),
        "Those to train on. separate makes a document for each, which ends with it."},
+      {"data.encoding", automatic(FIELD(data.encoding), text_encoding()),
+       "Of text files without a byte-order mark; auto is UTF-8."},
       {"data.token_bytes", automatic(FIELD(data.token_bytes), choice<int>({{"2", 2}, {"4", 4}})),
        "Of an id in a .bin file without header or index; auto is 2 where nothing speaks against it."},
 

@@ -3,36 +3,13 @@
 #include <utf8proc.h>
 
 #include <algorithm>
-#include <array>
 
 #include "core/error.h"
 #include "core/text.h"
+#include "core/text_decoder.h"
 
 namespace strata {
 namespace {
-
-// Windows PowerShell writes UTF-16.
-std::string from_utf16(std::string_view bytes, bool is_big_endian, std::string_view source) {
-  const auto unit_at = [&](size_t offset) -> int32_t {
-    if (offset + 2 > bytes.size()) throw InputError("{}: the file ends within a UTF-16 character.", source);
-    const auto first = static_cast<unsigned char>(bytes[offset]);
-    const auto second = static_cast<unsigned char>(bytes[offset + 1]);
-    return is_big_endian ? first << 8 | second : second << 8 | first;
-  };
-  std::string text;
-  for (size_t offset = 0; offset < bytes.size(); offset += 2) {
-    int32_t code = unit_at(offset);
-    if ((code & 0xfc00) == 0xd800 && (unit_at(offset + 2) & 0xfc00) == 0xdc00) {
-      offset += 2;
-      code = 0x10000 + ((code & 0x3ff) << 10 | (unit_at(offset) & 0x3ff));
-    }
-    if (!utf8proc_codepoint_valid(code))
-      throw InputError("{}: not valid UTF-16. Save the file as UTF-8.", source);
-    std::array<utf8proc_uint8_t, 4> encoded{};
-    text.append(encoded.begin(), encoded.begin() + utf8proc_encode_char(code, encoded.data()));
-  }
-  return text;
-}
 
 // Text pasted from a web page has spaces that YAML takes for letters, and that nobody can see in a message.
 void check_spaces(std::string_view line, std::string_view origin) {
@@ -70,9 +47,7 @@ void check_line(std::string_view line, bool indentation_matters, std::string_vie
 }  // namespace
 
 std::string to_utf8(std::string_view bytes, std::string_view source) {
-  if (bytes.starts_with("\xff\xfe")) return from_utf16(bytes.substr(2), false, source);
-  if (bytes.starts_with("\xfe\xff")) return from_utf16(bytes.substr(2), true, source);
-  return std::string(bytes.substr(bytes.starts_with("\xef\xbb\xbf") ? 3 : 0));
+  return TextDecoder("", std::string(source), "Save the file as UTF-8.").decode(std::string(bytes), true);
 }
 
 std::string to_yaml_text(std::string_view bytes, std::string_view source) {

@@ -5,7 +5,7 @@
 
 namespace strata {
 
-// Text in UTF-8 or, after a byte-order mark, UTF-16, as UTF-8 without that mark.
+// Text in UTF-8 or in what its byte-order mark says, as UTF-8 without that mark.
 std::string to_utf8(std::string_view bytes, std::string_view source);
 
 // The bytes of a YAML file, as any editor saves them, turned into UTF-8 with \n line ends and no byte-order

@@ -10,6 +10,7 @@
 #include "data/hash.h"
 #include "engine/job/data_keys.h"
 #include "engine/job/run_folder.h"
+#include "engine/job/scalars.h"
 
 namespace strata {
 namespace {
@@ -62,7 +63,20 @@ std::vector<Job::Data::Source> training_sources(const Job& job) {
 }
 
 Dataset open_source(const Job::Data::Source& source, const Job& job, const ModelInputs& inputs,
-                    const Environment& environment, Reporter& reporter) {
+                    const Environment& environment, Reporter& reporter, DataUse use) {
+  const std::optional<int64_t> cache_limit =
+      environment.cache_limit.empty() ? kDefaultCacheBytes : parse_bytes(environment.cache_limit);
+  if (!cache_limit)
+    throw InputError("STRATA_CACHE_LIMIT is {}, but it takes a size such as 20GiB.",
+                     quote(environment.cache_limit));
+  SourceContext context = {.use = use, .own_folders = {job.output, environment.cache_folder}};
+  if (use == DataUse::held_out) {
+    for (const Job::Data::Source& other : training_sources(job)) {
+      if (!other.path.empty()) context.other_side.push_back(other.path);
+    }
+  } else if (!job.data.eval.empty()) {
+    context.other_side = {job.data.eval};
+  }
   std::optional<ChatOptions> chat;
   if (job.data.chat_template != "none")
     chat = {resolve_date(job, inputs).value_or(today()), job.data.template_variables};
@@ -71,10 +85,11 @@ Dataset open_source(const Job::Data::Source& source, const Job& job, const Model
                         .vocabulary_size = inputs.model().vocabulary_size,
                         .cache_folder = environment.cache_folder,
                         .threads = thread_count(job),
-                        .rows = {source.columns.empty() ? job.data.columns : source.columns, job.data.roles,
-                                 job.data.assistant_turns},
+                        .rows = row_options(source, job.data),
                         .chat = chat,
-                        .token_bytes = job.data.token_bytes.value_or(0)},
+                        .token_bytes = job.data.token_bytes.value_or(0),
+                        .context = context,
+                        .cache_limit_bytes = *cache_limit},
                        reporter);
 }
 
@@ -92,8 +107,11 @@ Samples::Samples(const Job& job, Part part, const ModelInputs& inputs, const Env
   std::vector<int64_t> sizes;
   std::vector<double> weights;
   for (const Job::Data::Source& entry : listed) {
-    const Source& source =
-        sources_.emplace_back(entry.path, open_source(entry, job, inputs, environment, reporter), options);
+    const Source& source = sources_.emplace_back(
+        entry.path,
+        open_source(entry, job, inputs, environment, reporter,
+                    part == Part::train || is_held_out ? DataUse::training : DataUse::held_out),
+        options);
     report_losses(source, job, is_held_out, reporter);
     options.seed = random_key(options.seed, "next source");
     sizes.push_back(source.sampler.sequences_per_epoch());

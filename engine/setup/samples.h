@@ -21,7 +21,7 @@ Auto<std::chrono::year_month_day> resolve_date(const Job& job, const ModelInputs
 std::vector<Job::Data::Source> training_sources(const Job& job);
 
 Dataset open_source(const Job::Data::Source& source, const Job& job, const ModelInputs& inputs,
-                    const Environment& environment, Reporter& reporter);
+                    const Environment& environment, Reporter& reporter, DataUse use = DataUse::training);
 
 // Datasets with their order. `job` has its sequence length resolved.
 class Samples {

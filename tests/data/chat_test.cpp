@@ -148,7 +148,7 @@ TEST(Chat, RefusesARowByItsLine) {
       {R"({"prompt": "a", "chosen": "b", "rejected": "c"})", "preference"},
       {R"({"conversations": [{"from": "human", "value": "a"}], "chosen": {}, "rejected": {}})", "preference"},
       {R"({"prompt": "[{'role': 'user', 'content': 'a'}]", "completion": "b"})", "json.dumps"},
-      {R"({"prompt": "a", "completion": NaN})", "JSON has no NaN"},
+      {R"({"prompt": "a", "completion": NaN})", "'completion' (null)"},
       {R"({"prompt": "a", "completion": "b", "label": false})", "an answer to avoid"},
   };
   ChatFolder folder(template_fixture("headers"));
@@ -166,17 +166,13 @@ TEST(Chat, RemarksOnWhatIsProbablyAMistake) {
     return R"({"messages": [{"role": "gpt", )" + fields + "}]}";
   };
   const std::string cases[][2] = {
-      {R"({"prompt": "Q", "completion": "A", "system": "Rules"})", "leaves out a message"},
-      {R"({"prompt": "Q", "completion": "A", "tools": [{"name": "depth"}]})", "leaves out a message"},
       {answer(R"("tool_calls": [{"name": "depth", "arguments": {}}])"), "a tool call"},
       {answer(R"("content": "A", "thinking": "Hm")"), "part of an answer"},
       {answer(R"("content": "Look", "tool_calls": [{"name": "f", "arguments": {"f": 1}}])"),
        "part of an answer"},
-      {answer(R"("tool_calls": [{"name": "f", "arguments": "{\"f\": 1}"}])"), "quotes around"},
       {R"({"prompt": "Q", "completion": " "})", "is empty"},
       {R"({"instruction": "", "output": "A"})", "is empty"},
       {answer(R"("content": "A", "is_open": true)"), "not learn to stop"},
-      {R"({"text": "<s>a"})", "start token"},
   };
   ChatFolder folder(
       "{% for m in messages if m.role != 'system' %}<s>{{ m.tool_calls[0].arguments | tojson if 'tool_calls' "
@@ -203,7 +199,7 @@ TEST(Chat, JoinsPromptAndCompletionWhereThereIsNoTemplate) {
   EXPECT_EQ(folder.marked_row(R"({"prompt": "Two and two:", "completion": " four"})"),
             "<s>Two and two:« four</s>»");
   EXPECT_EQ(folder.marked_row(R"({"prompt": "<s>a", "completion": " b"})"), "<s>a« b</s>»");
-  EXPECT_EQ(folder.marked_row(R"({"instruction": "a", "output": "b", "text": "c"})"), "«<s>c</s>»");
+  EXPECT_EQ(folder.marked_row(R"({"instruction": "a", "output": "b", "text": "a b"})"), "«<s>a b</s>»");
   EXPECT_TRUE(refused([&] { folder.marked_row(kTwoRounds); }, {"a.jsonl:1", "data.chat_template"}));
 }
 

@@ -51,6 +51,7 @@ TEST(Readers, ReadFilesAsPeopleSaveThem) {
       {"a.txt", "[1] {a}\rb", {"[1] {a}\nb$"}},
       {"a.jsonl", "{\"input_ids\": [97.0, 98]}\r{\"text\": \"c\"}\r", {"ab", "c$"}},
       {"a.txt", R"([{"Id": 1, "text": "a"}, {"Text": "b"}])", {"a$", "b$"}},
+      {"a.txt", "\xff\xfe\0\0h\0\0\0"s, {"h$"}},
       {"notes", "PAR1 is a protein", {"PAR1 is a protein$"}},
       {"a.jsonl", "{\"text\": \"a\"}\n{\"text\": \"b\"}", {"a$", "b$"}},
       {"A.JSONL",
@@ -59,7 +60,7 @@ TEST(Readers, ReadFilesAsPeopleSaveThem) {
       {"a.json", R"({"id": 1, "text": "\ud83d\ude00\r\n", "meta": {"text": 3}})", {"😀\r\n$"}},
       {"a.jsonl.txt", "{\"text\": \"a\"}\n{\"text\": \"\"}", {"a$", "$"}},
       {"a.jsonl", R"({"text": "ignored", "input_ids": [97, 98], "labels": null})", {"ab"}},
-      {"a.jsonl", R"({"instruction": "i", "text": "used", "input_ids": null})", {"used$"}},
+      {"a.jsonl", R"({"instruction": "use", "text": "used", "input_ids": null})", {"used$"}},
       {"a.txt", R"({ "kind" : "text", "text" : "a" })", {"a$"}},
       {"a.jsonl", R"({"hash": 340282366920938463463374607431768211455, "text": "é\n"})", {"é\n$"}},
       {"a.jsonl",
@@ -105,7 +106,6 @@ TEST(Readers, RemovePaddingButNotAnEndTokenWithTheSameId) {
 
 TEST(Readers, RefuseFilesThatTheyWouldMisread) {
   const std::string cases[][3] = {
-      {"a.txt", "\xff\xfe\0\0h\0\0\0"s, "UTF-32"},
       {"a.txt", "h\0e\0l\0l\0o\0"s, "UTF-16"},
       {"a.txt", "one\ncaf\xe9 au lait", "a.txt:2: the byte 0xE9 is not valid UTF-8"},
       {"a.txt", repeat("a line\n", 100'000) + "\xc3", "a.txt:100001: the byte 0xC3"},

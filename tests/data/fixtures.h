@@ -27,9 +27,9 @@ inline std::string repeat(std::string_view text, int64_t times) {
 // Opens datasets that a test writes into a temporary folder.
 struct DataFolder : TemporaryFolder {
   Dataset open(const std::string& name) {
-    return Dataset::open(
-        {path() / name, tokenizer.get(), vocabulary_size, cache.path(), threads, rows, chat, token_bytes},
-        reporter);
+    return Dataset::open({path() / name, tokenizer.get(), vocabulary_size, cache.path(), threads, rows, chat,
+                          token_bytes, context, cache_limit_bytes},
+                         reporter);
   }
 
   Dataset open(const std::string& name, std::string_view contents) {
@@ -43,6 +43,8 @@ struct DataFolder : TemporaryFolder {
   RowOptions rows;
   std::optional<ChatOptions> chat = ChatOptions();
   int token_bytes = 0;
+  SourceContext context;
+  int64_t cache_limit_bytes = kDefaultCacheBytes;
   TemporaryFolder cache;
   RecordingReporter reporter;
 };

@@ -69,17 +69,6 @@ TEST(Formats, GiveTheSameRowsHoweverTheyAreSaved) {
   EXPECT_EQ(folder.open("a.csv", "text,labels\na,\"1, 2\"").document_count(), 1);
 }
 
-TEST(Formats, MentionAFolderThatHoldsSeveralSplits) {
-  DataFolder folder;
-  for (const char* name : {"test/train-00.txt", "test/train-01.txt", "test/latest.txt"})
-    folder.write(name, "ab");
-  folder.open("test");
-  EXPECT_TRUE(folder.reporter.notices.empty());
-  folder.write("test/Val/0.txt", "ab");
-  folder.open("test");
-  EXPECT_TRUE(mentions(folder.reporter.notices.at(0), {"'Val/0.txt' is read together with 'train-00.txt'"}));
-}
-
 TEST(Formats, KeepRowsWholeAcrossBlocks) {
   std::string lines, list = "[", table = "text\n";
   for (int i = 0; i < 6000; ++i) {
@@ -109,15 +98,15 @@ TEST(Formats, NameTheLineAndCauseOfDamage) {
       {"a.json", "[{\"text\": \"a\"}]\n[{\"text\": \"b\"}]", ":2: not valid here"},
       {"a.json", "[\"a\"]", "must be a JSON object"},
       {"a.json", R"({"data": [{"text": "a"}]})", "this one has 'data'"},
-      {"a.csv", "My export\ntext\na", ":1: the first line must name the columns"},
+      {"a.csv", "word,kind\nfirst,a\ntext,b", ":1: the first line must name the columns"},
       {"a.csv", "id,text\n1,a\n2", ":3: the row has 1 cell and the header 2"},
       {"a.csv", "text\n\"a\nb\"\n\"c\nd", ":4: a cell of this row starts with a quote that is never closed"},
       {"a.tsv", "text\n\"Yes,\" he said", ":2: a cell of this row starts with a quote and goes on"},
       {"a.csv", "text\na\ntext\nb", ":3: the header is repeated"},
       {"a.csv", "text,Text\na,b", "repeated"},
       {"a.csv", "text\ncaf\xe9", ":2: the byte 0xE9"},
-      {"a.txt", to_utf16(u"a\n\xd800 b", false), ":2: the UTF-16 text has half a character"},
-      {"a.txt", to_utf16(u"ab", false) + "c", "half a character"},
+      {"a.txt", to_utf16(u"a\n\xd800 b", false), ":2: the byte 0x00 is not valid UTF-16"},
+      {"a.txt", to_utf16(u"ab", false) + "c", "not valid UTF-16"},
       {"a.txt.gz", gzip.substr(0, gzip.size() - 3), "gzip data is damaged"},
       {"a.txt.gz", gzip + "more", "gzip data is damaged"},
       {"a.txt.zst", zstd.substr(0, zstd.size() - 3), "ends early"},
@@ -139,6 +128,8 @@ TEST(Formats, ReadWhatOtherLibrariesWrote) {
 #ifdef STRATA_HAS_ARROW
   for (const char* name : {"chat.parquet", "chat.arrow"}) EXPECT_EQ(read(name), chat) << name;
   EXPECT_EQ(read("tokens.parquet"), tokens);
+  EXPECT_EQ(read("bytes.parquet"),
+            documents_of(folder.open("a.jsonl", R"({"prompt": "Köln?", "completion": "Yes."})")));
   std::string damaged = file_fixture("chat.parquet");
   EXPECT_TRUE(
       refused([&] { folder.open("b.parquet", damaged.substr(0, 2000)); }, {"b.parquet: cannot be read"}));

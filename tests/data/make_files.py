@@ -50,6 +50,12 @@ tokens = pa.table(
 )
 pq.write_table(tokens, FOLDER / "tokens.parquet", compression="zstd", data_page_version="2.0")
 
+# Text as bytes with no annotation, as Impala and Hive wrote it, in a list of the newer layout.
+turn = pa.struct({"role": pa.binary(), "content": pa.large_binary()})
+turns = [{"role": b"user", "content": "Köln?".encode()}, {"role": b"assistant", "content": b"Yes."}]
+plain = pa.table({"messages": pa.array([turns], pa.list_view(turn)), "thumbnail": [b"\xff\x00"]})
+pq.write_table(plain, FOLDER / "bytes.parquet", write_statistics=False)
+
 # A seed for fuzzing: 12 ids of 2 bytes in three sequences and two documents.
 index = struct.pack("<QBQQ3i3q3q", 1, 8, 3, 3, 5, 3, 4, 0, 10, 16, 0, 2, 3)
 (FOLDER / "megatron.idx").write_bytes(b"MMIDIDX\0\0" + index)

@@ -1,0 +1,151 @@
+#include "data/chat/template_fit.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "data/chat/conversation_rows.h"
+#include "data/chat/tool_calls.h"
+#include "data/jinja/strings.h"
+#include "data/token_batch.h"
+
+namespace strata {
+namespace {
+
+constexpr std::string_view kUseAnotherTemplate = "name a template that does in data.chat_template.";
+
+Json turn_of(const char* role, const char* content) {
+  return Json::Object{{"role", role}, {"content", content}};
+}
+
+bool has_part(std::string_view text, std::string_view part) {
+  return jinja::find_text(text, part) != std::string::npos;
+}
+
+Json without(const Json& object, std::string_view name) {
+  Json::Object members = *object.object();
+  std::erase_if(members, [&](const auto& member) { return member.first == name; });
+  return members;
+}
+
+}  // namespace
+
+TemplateFit::TemplateFit(const ChatTemplate& chat, const Tokenizer& tokenizer) : chat_(chat) {
+  const std::string with_object = render_call(Json::Object{{"probe_key", "probe_value"}});
+  // A template that prints its arguments bare shows an object as Python does.
+  writes_object_arguments_ = has_part(with_object, "probe_value") && !has_part(with_object, "{'probe_key'");
+  const std::string with_string = render_call(R"({"probe_key":  "probe_value"})");
+  writes_string_arguments_ = has_part(with_string, R"({"probe_key":  "probe_value"})");
+  writes_thinking_with_calls_ = has_part(with_object + with_string, "probe_thought");
+  try {
+    const std::vector<int32_t> labels =
+        chat.encode({{turn_of("user", "Q"), turn_of("assistant", "A")}, {}, {}, {false, true}}).labels;
+    const auto last =
+        std::find_if(labels.rbegin(), labels.rend(), [](int32_t id) { return id != kIgnoredLabel; });
+    if (last == labels.rend() || !tokenizer.is_added(*last)) return;
+    for (const int32_t id : {*last, tokenizer.end_of_sequence().value_or(*last)}) {
+      const std::string token(jinja::strip(tokenizer.decode({&id, 1})));
+      if (!token.empty()) end_tokens_.push_back(token);
+    }
+  } catch (const InputError&) {
+    return;  // the first row meets the error again, and names its line
+  }
+}
+
+std::string TemplateFit::render_or_nothing(const Conversation& conversation) const {
+  try {
+    return chat_.render(conversation, false);
+  } catch (const InputError&) {
+    return {};
+  }
+}
+
+std::string TemplateFit::render_call(const Json& arguments) const {
+  const Json tool =
+      Json::parse(R"({"name": "probe", "description": "A probe", "parameters": {"type": "object",
+      "properties": {"probe_key": {"type": "string", "description": "A key"}}, "required": ["probe_key"]}})",
+                  "");
+  Json call = as_function(Json::Object{{"name", "probe"}, {"arguments", arguments}});
+  call.set("id", "call12345");  // Mistral's templates want nine characters
+  Json answer = turn_of("assistant", "");
+  answer.set("tool_calls", Json::Array{call});
+  answer.set("reasoning_content", "probe_thought");
+  answer.set("thinking", "probe_thought");
+  return render_or_nothing({{turn_of("user", "Q"), answer}, Json::Array{as_function(tool)}});
+}
+
+bool TemplateFit::remove_end_token(Json& message) const {
+  const std::string_view content = text_at(message, "content");
+  std::string_view kept = content;
+  for (size_t i = 0; i < end_tokens_.size();) {
+    const std::string_view visible = jinja::strip_right(kept);
+    const bool ends_with_it = visible.ends_with(end_tokens_[i]);
+    if (ends_with_it) kept = visible.substr(0, visible.size() - end_tokens_[i].size());
+    i = ends_with_it ? 0 : i + 1;
+  }
+  if (kept.size() == content.size()) return false;
+  message.set("content", std::string(kept));
+  return true;
+}
+
+bool TemplateFit::adjust(Conversation& conversation) const {
+  bool has_changed = false;
+  for (Json& message : conversation.messages) {
+    if (text_at(message, "role") != "assistant") continue;
+    if (const std::string thinking(text_at(message, kThinkingBeforeCall)); !thinking.empty()) {
+      message = without(message, kThinkingBeforeCall);
+      if (writes_thinking_with_calls_) {
+        for (const char* name : {"reasoning_content", "thinking"}) message.set(name, thinking);
+      } else {
+        const std::string_view text = text_at(message, "content");
+        message.set("content",
+                    fmt::format("<think>\n{}\n</think>{}{}", thinking, text.empty() ? "" : "\n\n", text));
+      }
+    }
+    const bool as_string = writes_string_arguments_ && !writes_object_arguments_;
+    has_changed = set_argument_form(message, as_string, writes_string_arguments_) || has_changed;
+    has_changed = remove_end_token(message) || has_changed;
+  }
+  return has_changed;
+}
+
+void TemplateFit::refuse_losses(const Conversation& conversation) const {
+  constexpr int kMostTries = 8;  // each is a rendering
+  const std::string text = chat_.render(conversation, false);
+  Conversation changed = conversation;
+  int tries = 0;
+  for (size_t i = 0; i < changed.messages.size() && tries < kMostTries; ++i) {
+    const Json& message = conversation.messages[i];
+    const auto is_lost = [&](Json replacement) {
+      ++tries;
+      changed.messages[i] = std::move(replacement);
+      const bool is_same = render_or_nothing(changed) == text;
+      changed.messages[i] = message;
+      return is_same;
+    };
+    if (message.find("tool_calls") != nullptr && is_lost(without(message, "tool_calls")))
+      throw InputError("the chat template does not write the tool call of message {}. Remove the row, or {}",
+                       i + 1, kUseAnotherTemplate);
+    const std::string_view content = jinja::strip(text_at(message, "content"));
+    if (text_at(message, "role") == "assistant" || has_part(text, content)) continue;
+    Json other = message;
+    other.set("content", fmt::format("Other words. {} Other words.", content));
+    if (is_lost(std::move(other))) {
+      throw InputError(
+          "the chat template does not write message {}, whose role is {}. Move its text into another, or {}",
+          i + 1, quote(text_at(message, "role")), kUseAnotherTemplate);
+    }
+  }
+  changed.tools = {};
+  const auto is_named_in_text = [&](const Json& tool) {
+    return has_part(text, text_at(tool.find("function") != nullptr ? *tool.find("function") : tool, "name"));
+  };
+  const Json::Array* tools = conversation.tools.array();
+  if (tools != nullptr && !tools->empty() && !is_named_in_text(tools->front()) &&
+      render_or_nothing(changed) == text)
+    throw InputError(
+        "the chat template does not write the row's tools. Set data.columns: {{ignore: [tools]}}, or {}",
+        kUseAnotherTemplate);
+}
+
+}  // namespace strata

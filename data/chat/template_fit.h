@@ -1,0 +1,36 @@
+#pragma once
+
+// Fits a conversation to a chat template, so that the template writes all of it, once and in its own syntax.
+
+#include <string>
+#include <vector>
+
+#include "data/chat/chat_template.h"
+
+namespace strata {
+
+class TemplateFit {
+ public:
+  // Learns what the template wants by rendering small conversations. Keeps a reference to it.
+  TemplateFit(const ChatTemplate& chat, const Tokenizer& tokenizer);
+
+  // Gives calls' arguments the form that the template reads, puts the thinking before a call where it looks
+  // for that, and removes an end token that it would repeat. Returns whether anything changed.
+  bool adjust(Conversation& conversation) const;
+
+  // Refuses a conversation whose tools, calls or some whole message make no difference to its rendering.
+  void refuse_losses(const Conversation& conversation) const;
+
+ private:
+  std::string render_or_nothing(const Conversation& conversation) const;
+  std::string render_call(const Json& arguments) const;
+  bool remove_end_token(Json& message) const;
+
+  const ChatTemplate& chat_;
+  bool writes_object_arguments_ = false;
+  bool writes_string_arguments_ = false;  // as they are, with no quotes added
+  bool writes_thinking_with_calls_ = false;
+  std::vector<std::string> end_tokens_;  // none if the template does not end an answer with a token
+};
+
+}  // namespace strata

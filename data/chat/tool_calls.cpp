@@ -1,0 +1,130 @@
+#include "data/chat/tool_calls.h"
+
+#include <optional>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "data/jinja/strings.h"
+
+namespace strata {
+namespace {
+
+// Removes the first element with this tag from `text`, and gives what it held.
+std::optional<std::string> take_element(std::string& text, std::string_view tag) {
+  const std::string open = fmt::format("<{}>", tag), close = fmt::format("</{}>", tag);
+  const size_t begin = text.find(open), end = text.find(close, begin);
+  if (end == std::string::npos) return std::nullopt;
+  std::string inside(
+      jinja::strip(std::string_view(text).substr(begin + open.size(), end - begin - open.size())));
+  text.erase(begin, end + close.size() - begin);
+  return inside;
+}
+
+void add_calls(const Json& calls, CallTurn& turn) {
+  for (const Json& item : calls.array() != nullptr ? *calls.array() : Json::Array(1, calls)) {
+    Json call = as_function(item), function = *call.find("function");
+    if (function.find("name") == nullptr)
+      throw InputError("a call needs \"name\" and \"arguments\", and this is {}.", quote(item.dump()));
+    if (function.find("arguments") == nullptr && function.find("parameters") != nullptr) {  // as Llama writes
+      turn.has_renamed_arguments = true;
+      call.set("function",
+               Json::Object{{"name", *function.find("name")}, {"arguments", *function.find("parameters")}});
+    }
+    turn.calls.push_back(std::move(call));
+  }
+}
+
+Json parse_call(std::string_view text) {
+  if (text.starts_with("{'") || text.starts_with("[{'"))
+    throw InputError("the call is written as Python prints it, not as JSON. Save it through json.dumps.");
+  return Json::parse(text, "the call");
+}
+
+// As Python's json.dumps, and so a template's tojson.
+std::string spaced_json(const Json& value) {
+  std::string text;
+  if (value.array() != nullptr) {
+    for (const Json& item : *value.array()) text += (text.empty() ? "" : ", ") + spaced_json(item);
+    return '[' + text + ']';
+  }
+  if (value.object() == nullptr) return value.dump();
+  for (const auto& [name, member] : *value.object())
+    text += (text.empty() ? "" : ", ") + Json(name).dump() + ": " + spaced_json(member);
+  return '{' + text + '}';
+}
+
+// Null if the text holds none. Exports sometimes encode it twice.
+Json object_in(const std::string& text) {
+  if (jinja::strip(text).empty()) return Json::Object{};
+  try {
+    const Json value = Json::parse(text, "");
+    return value.string() != nullptr   ? object_in(*value.string())
+           : value.object() != nullptr ? value
+                                       : Json();
+  } catch (const InputError&) {
+    return {};
+  }
+}
+
+}  // namespace
+
+Json as_function(const Json& item) {
+  if (item.object() == nullptr)
+    throw InputError("a tool or a call must be an object, not {}.", quote(item.dump()));
+  return item.find("function") != nullptr ? item : Json::Object{{"type", "function"}, {"function", item}};
+}
+
+CallTurn read_call_turn(const Json& content) {
+  CallTurn turn;
+  if (content.string() == nullptr) {
+    add_calls(content, turn);
+    return turn;
+  }
+  std::string text(jinja::strip(*content.string()));
+  if (text.starts_with("<think>")) turn.thinking = take_element(text, "think").value_or("");
+  text = jinja::strip(text);
+  for (size_t count = 0; !text.starts_with('{') && !text.starts_with('['); ++count) {
+    const std::optional<std::string> call = take_element(text, "tool_call");
+    if (!call) break;
+    if (count == kMostCalls)
+      throw InputError("the turn has more than {} calls, which is the limit.", kMostCalls);
+    add_calls(parse_call(*call), turn);
+  }
+  if (turn.calls.empty()) {
+    size_t start = text.find('{');
+    if (start == std::string::npos)
+      throw InputError("the turn must hold a call as JSON, and is {}.", quote(text));
+    const std::string_view before = jinja::strip_right(std::string_view(text).substr(0, start));
+    if (before.ends_with('[')) start = before.size() - 1;
+    add_calls(parse_call(std::string_view(text).substr(start)), turn);
+    text.resize(start);
+  }
+  turn.text = jinja::strip(text);
+  return turn;
+}
+
+bool set_argument_form(Json& message, bool as_string, bool may_stay) {
+  const Json* listed = message.find("tool_calls");
+  if (listed == nullptr || listed->array() == nullptr) return false;
+  Json::Array calls = *listed->array();
+  bool has_changed = false;
+  for (Json& call : calls) {
+    const bool is_wrapped = call.find("function") != nullptr;
+    Json function = is_wrapped ? *call.find("function") : call;
+    const Json* arguments = function.find("arguments");
+    if (arguments == nullptr || (arguments->string() != nullptr) == as_string) continue;
+    Json converted = as_string ? Json(spaced_json(*arguments)) : object_in(*arguments->string());
+    if (converted.is_null() && may_stay) continue;
+    if (converted.is_null()) {
+      throw InputError("a call's \"arguments\" must be a JSON object, or a string that holds one, not {}.",
+                       quote(*arguments->string()));
+    }
+    function.set("arguments", std::move(converted));
+    is_wrapped ? call.set("function", std::move(function)) : void(call = std::move(function));
+    has_changed = true;
+  }
+  if (has_changed) message.set("tool_calls", std::move(calls));
+  return has_changed;
+}
+
+}  // namespace strata

@@ -1,0 +1,69 @@
+#include "data/chat/training_marks.h"
+
+#include <algorithm>
+#include <cctype>
+#include <span>
+
+namespace strata {
+namespace {
+
+// True means to train.
+constexpr std::string_view kMarksFor[] = {
+    "weight",      "lossweight", "sampleweight", "lossscale",  "lossmask",    "steplossmask",
+    "trainmask",   "train",      "training",     "trainable",  "trained",     "istrainable",
+    "shouldtrain", "dotrain",    "trainon",      "loss",       "computeloss", "useloss",
+    "hasloss",     "learn",      "supervise",    "supervised", "istarget",    "usefortraining"};
+
+// True means not to.
+constexpr std::string_view kMarksAgainst[] = {"masked",   "ismasked", "ignore",     "skip",     "exclude",
+                                              "notrain",  "noloss",   "donottrain", "skiploss", "ignoreloss",
+                                              "maskloss", "excluded", "ignored"};
+
+// These choose single tokens, characters or turns.
+constexpr std::string_view kChoosers[] = {
+    "mask",           "masks",           "completionmask", "assistantmask", "assistantmasks", "responsemask",
+    "labelmask",      "lossmasks",       "lossweights",    "targetids",     "traindetail",    "traindetails",
+    "trainingdetail", "trainingdetails", "trainonturns",   "rolestotrain",  "actionmask"};
+
+bool is_listed(std::string_view plain, std::span<const std::string_view> names) {
+  return std::ranges::find(names, plain) != names.end();
+}
+
+}  // namespace
+
+std::string plain_name(std::string_view name) {
+  std::string plain;
+  for (const unsigned char letter : name) {
+    if (letter > 0x7f || std::isalnum(letter) != 0) plain += static_cast<char>(std::tolower(letter));
+  }
+  return plain;
+}
+
+bool is_training_mark(std::string_view plain) {
+  return is_listed(plain, kMarksFor) || is_listed(plain, kMarksAgainst) || is_listed(plain, kChoosers);
+}
+
+bool is_weight_or_mask(std::string_view plain) {
+  return plain.ends_with("weight") || plain.ends_with("scale") || plain.ends_with("mask") ||
+         is_listed(plain, kChoosers);
+}
+
+std::optional<bool> as_flag(const Json& value) {
+  if (value.array() != nullptr || value.object() != nullptr) return std::nullopt;
+  const std::string text = value.string() != nullptr ? *value.string() : value.dump();
+  if (text == "0" || text == "0.0" || plain_name(text) == "false" || plain_name(text) == "no") return false;
+  if (text == "1" || text == "1.0" || plain_name(text) == "true" || plain_name(text) == "yes") return true;
+  return std::nullopt;
+}
+
+TrainingMark read_mark(std::string_view name, const Json& value) {
+  const std::string plain = plain_name(name);
+  if (!is_training_mark(plain) || value.is_null() || (value.string() != nullptr && value.string()->empty()) ||
+      (value.array() != nullptr && value.array()->empty()))
+    return TrainingMark::none;
+  const std::optional<bool> flag = as_flag(value);
+  if (!flag || is_listed(plain, kChoosers)) return TrainingMark::unclear;
+  return *flag == is_listed(plain, kMarksFor) ? TrainingMark::trained : TrainingMark::not_trained;
+}
+
+}  // namespace strata

@@ -1,0 +1,34 @@
+#pragma once
+
+// The fields with which other trainers' files say whether to train on a row, a message or a part of one:
+// OpenAI's `weight`, Axolotl's `train` and `train_detail`, ms-swift's `loss`, torchtune's `masked` and so on.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "core/json.h"
+
+namespace strata {
+
+enum class TrainingMark : uint8_t {
+  none,  // the field is no mark, or is empty
+  trained,
+  not_trained,
+  unclear,  // a fraction, a list of ranges, or a name that trainers use in opposite senses
+};
+
+TrainingMark read_mark(std::string_view name, const Json& value);
+
+// In lower case, with only its letters and digits: "Loss_Mask" is "lossmask".
+std::string plain_name(std::string_view name);
+
+// Both take a plain name.
+bool is_training_mark(std::string_view plain);
+bool is_weight_or_mask(std::string_view plain);
+
+// 0 or 1, false or true, also as a table spells them.
+std::optional<bool> as_flag(const Json& value);
+
+}  // namespace strata

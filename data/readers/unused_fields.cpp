@@ -1,0 +1,218 @@
+#include "data/readers/unused_fields.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "core/text.h"
+#include "data/chat/training_marks.h"
+#include "data/jinja/strings.h"
+
+namespace strata {
+namespace {
+
+// What a field of some name usually holds.
+enum class Holds : uint8_t {
+  other,
+  question,
+  answer,
+  context,
+  system,
+  tools,
+  text,
+  messages,
+  media,
+  verdict,
+  choice
+};
+
+Holds usual_contents(const std::string& plain) {
+  static const std::unordered_map<std::string_view, Holds> kinds = [] {
+    const std::pair<Holds, std::vector<std::string_view>> lists[] = {
+        {Holds::question,
+         {"prompt", "instruction", "question", "query", "problem", "user", "human", "request"}},
+        {Holds::answer,
+         {"completion", "output", "response", "answer", "reply", "assistant", "solution", "target", "summary",
+          "translation", "targettext", "outputtext"}},
+        {Holds::context,
+         {"input",     "inputtext", "context",    "passage",          "paragraph", "document",
+          "article",   "content",   "body",       "background",       "history",   "chathistory",
+          "choice",    "option",    "reasoning",  "reasoningcontent", "thinking",  "thought",
+          "rationale", "cot",       "complexcot", "chainofthought",   "toolcall"}},
+        {Holds::system, {"system", "systemprompt", "systemmessage", "systeminstruction"}},
+        {Holds::tools, {"tool", "function"}},
+        {Holds::text, {"text"}},
+        {Holds::messages, {"message", "conversation"}},
+        {Holds::media, {"image", "video", "audio"}},
+        {Holds::verdict, {"label", "ktotag"}},
+        {Holds::choice, {"chosen", "rejected"}}};
+    std::unordered_map<std::string_view, Holds> result;
+    for (const auto& [kind, names] : lists) {
+      for (const std::string_view name : names) result[name] = kind;
+    }
+    return result;
+  }();
+  auto found = kinds.find(plain);
+  if (found == kinds.end() && plain.ends_with('s'))
+    found = kinds.find(std::string_view(plain).substr(0, plain.size() - 1));
+  return found == kinds.end() ? Holds::other : found->second;
+}
+
+void collect_texts(const Json& value, std::vector<std::string_view>& texts) {
+  if (value.string() != nullptr && !jinja::strip(*value.string()).empty())
+    texts.push_back(jinja::strip(*value.string()));
+  for (size_t i = 0; value.array() != nullptr && i < value.array()->size(); ++i)
+    collect_texts((*value.array())[i], texts);
+  for (size_t i = 0; value.object() != nullptr && i < value.object()->size(); ++i) {
+    const auto& [name, member] = (*value.object())[i];
+    if (name != "role" && name != "from" && name != "type") collect_texts(member, texts);
+  }
+}
+
+// Whether all the text of `part` stands somewhere in `whole`, as when a row keeps what it was made from.
+bool is_within(const Json& part, const Json& whole) {
+  constexpr size_t kMostSought = 64;
+  std::vector<std::string_view> sought, texts;
+  const Json number = part.integer() != nullptr || part.real() != nullptr ? Json(part.dump()) : Json();
+  collect_texts(number.is_null() ? part : number, sought);
+  collect_texts(whole, texts);
+  sought.resize(std::min(sought.size(), kMostSought));
+  return std::ranges::all_of(sought, [&](std::string_view one) {
+    return one == "[]" || std::ranges::any_of(texts, [&](std::string_view text) {
+             return jinja::find_text(text, one) != std::string::npos;
+           });
+  });
+}
+
+bool is_class_number(const Json& value) {
+  return value.string() == nullptr ? value.array() == nullptr && value.object() == nullptr
+                                   : value.string()->find_first_not_of("0123456789.-") == std::string::npos;
+}
+
+class LossFinder {
+ public:
+  explicit LossFinder(const UnusedFields& row) : row_(row) {}
+
+  bool is_lost(const std::string& key, const Json& value, Holds kind) const {
+    const RowForm& form = row_.form;
+    // Its place is taken by a field that data.columns names.
+    if (const std::string_view own = column_meant(key, row_.options); !own.empty() && is_named(own))
+      return false;
+    if (!form.conversation) {
+      if (is_named("text") || kind == Holds::messages || kind == Holds::tools) return false;
+      if (plain_name(key) == "target" && is_class_number(value)) return false;
+      // A text that holds its answer is the whole row written out only if it holds a question too.
+      const bool has_question = std::ranges::any_of(row_.fields, [](const auto& field) {
+        const Holds other = usual_contents(plain_name(field.first));
+        return other == Holds::question || other == Holds::context || other == Holds::messages;
+      });
+      return !is_within(value, kind == Holds::answer && !has_question ? Json() : row_.used);
+    }
+    const bool is_listed = form.conversation == ConversationForm::messages;
+    switch (kind) {
+      case Holds::question:
+        if (is_listed ? has_turn("user", false) : is_named(form.marks[0])) return false;
+        break;
+      case Holds::answer:
+        if (is_listed ? has_turn("assistant", true) : is_named(form.marks[1])) return false;
+        break;
+      case Holds::text:  // often the whole row, written out
+        if (is_listed || is_named(form.marks[0]) || is_within(*row_.used.find(form.marks[1]), value))
+          return false;
+        break;
+      case Holds::messages:
+        if (is_listed || is_named(form.marks[0]) || is_named(form.marks[1])) return false;
+        break;
+      default:
+        break;
+    }
+    return !is_within(value, row_.used);
+  }
+
+ private:
+  bool is_named(std::string_view own) const {
+    return row_.options.columns.contains(own) && row_.used.find(own) != nullptr;
+  }
+
+  bool has_turn(std::string_view role, bool is_last) const {
+    try {
+      const Json::Array messages = to_conversation(row_.used, *row_.form.conversation, row_.options).messages;
+      return std::any_of(is_last ? messages.end() - 1 : messages.begin(), messages.end(),
+                         [&](const Json& message) { return text_at(message, "role") == role; });
+    } catch (const InputError& problem) {
+      row_.line.refuse("{}", problem.what());
+    }
+  }
+
+  const UnusedFields& row_;
+};
+
+std::string way_to_use(const std::string& key, Holds kind, const RowForm& form) {
+  const auto name_it = [&](std::string_view own) {
+    return fmt::format("To use it, set data.columns: {{{}: {}}}", own, quote(key));
+  };
+  if (!form.conversation && kind == Holds::answer)
+    return fmt::format("To use it, set data.columns: {{prompt: text, completion: {}}}", quote(key));
+  if (!form.conversation) return "To use it, name a prompt and a completion in data.columns";
+  if (kind == Holds::system) return name_it("system");
+  if (kind == Holds::tools) return name_it("tools");
+  if (form.conversation == ConversationForm::messages) return "To use it, move it into a message";
+  if (kind == Holds::answer) return name_it(form.marks[1]);
+  return name_it("input") + " if it belongs to the question, or move it into the answer";
+}
+
+void refuse_preference(const UnusedFields& row, const std::string& key, const Json& value, Holds kind) {
+  if (kind == Holds::verdict && value.dump().size() > 3 && as_flag(value) == false)  // 0 may be a class
+    row.line.refuse("\"{}\" is false, which marks an answer to avoid. Preference training is not supported.",
+                    key);
+  // As LLaMA-Factory writes a preference: the list is the question, and each of the two is one answer.
+  if (key == "chosen" && row.form.conversation == ConversationForm::messages && value.array() == nullptr &&
+      std::ranges::any_of(row.fields, [](const auto& field) { return field.first == "rejected"; }))
+    row.line.refuse(
+        "the row holds a preference, which is not supported. Move the chosen answer into the conversation.");
+}
+
+}  // namespace
+
+bool UnusedFields::may_matter(std::string_view name, const RowForm& form) {
+  const std::string plain = plain_name(name);
+  return is_training_mark(plain) || (form.name != "input_ids" && usual_contents(plain) != Holds::other);
+}
+
+std::string UnusedFields::mark_against_training() const {
+  for (const auto& [key, value] : fields) {
+    if (read_mark(key, value) == TrainingMark::not_trained) return key;
+  }
+  return {};
+}
+
+void UnusedFields::refuse_losses() const {
+  for (const auto& [key, value] : fields) {
+    const std::string plain = plain_name(key);
+    const auto way_to_ignore = [&name = key] {
+      return fmt::format("to do without it, set data.columns: {{ignore: [{}]}}.", quote(name));
+    };
+    // A row's number or word under a name such as "loss" or "training" is a score or a note.
+    const bool is_note = value.array() == nullptr && value.object() == nullptr && !is_weight_or_mask(plain);
+    const bool masks_questions =
+        value.string() != nullptr && is_same_name(*value.string(), "user");  // NeMo's
+    if (read_mark(key, value) == TrainingMark::unclear && !is_note && !masks_questions) {
+      line.refuse("the field {} is not supported with the value {}. {}; {}", quote(key), quote(value.dump()),
+                  form.conversation ? "Give each answer a \"weight\" of 0 or 1"
+                                    : "Give \"input_ids\" and \"labels\", with -100 for tokens without loss",
+                  way_to_ignore());
+    }
+    const Holds kind = form.name == "input_ids" ? Holds::other : usual_contents(plain);
+    if (kind == Holds::other) continue;
+    if (kind == Holds::verdict || kind == Holds::choice) {
+      if (form.conversation) refuse_preference(*this, key, value, kind);
+    } else if (kind == Holds::media) {
+      if (form.conversation && value.dump().size() > 2)
+        line.refuse("the row has {}, and Strata trains on text alone; {}", quote(key), way_to_ignore());
+    } else if (LossFinder(*this).is_lost(key, value, kind)) {
+      line.refuse("the field {} would be lost, as the row is read as {}. {}; {}", quote(key), form.name,
+                  way_to_use(key, kind, form), way_to_ignore());
+    }
+  }
+}
+
+}  // namespace strata

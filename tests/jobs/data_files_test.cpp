@@ -1,0 +1,58 @@
+// The keys and variables that say which files are a job's data, and how they are read.
+
+#include "tests/launcher/command_fixture.h"
+
+namespace strata {
+namespace {
+
+TEST_F(Command, HoldsOutPartOfTheDataFolderAndResumesWithinIt) {
+  folder.write("d/train.txt", "some words to train on");
+  folder.write("d/other.txt", "some words to hold out, which are more");
+  const Words job = {"train",
+                     "job.yaml",
+                     "data.train=d",
+                     "data.eval=d/other.txt",
+                     "output=d/run",
+                     "train.global_batch=1",
+                     "train.stop_after=2"};
+  EXPECT_EQ(run(job).status, 75);
+  succeed(job);
+  EXPECT_EQ(column("d/run/metrics.jsonl", "tokens"), std::vector<double>(4, 23));
+}
+
+TEST_F(Command, EvaluatesOnTheHeldOutSplitOfAFolder) {
+  folder.write("d/train.txt", "some words to train on");
+  folder.write("d/test.txt", "other words");
+  succeed({"train", "job.yaml", "data.train=d", "data.eval=d", "output=both"});
+  succeed({"train", "job.yaml", "data.train=d/train.txt", "data.eval=d/test.txt"});
+  EXPECT_EQ(column("both/eval.jsonl", "loss"), column("run/eval.jsonl", "loss"));
+}
+
+TEST_F(Command, TakesAnEncodingAndFieldsToIgnore) {
+  folder.write("a.csv", "text,output\ncaf\xe9,x\n");
+  Words show = {"data", "show", "job.yaml", "data.train=a.csv"};
+  EXPECT_TRUE(refuses(show, {"a.csv:2", "data.encoding"}));
+  for (const char* name : {"data.encoding=ebcdik", "data.encoding=latin1//IGNORE"})
+    EXPECT_TRUE(refuses({"train", "job.yaml", name}, {"data.encoding"}));
+  show.emplace_back("data.encoding=windows-1252");
+  EXPECT_TRUE(refuses(show, {"a.csv:2", "'output'", "data.columns"}));
+  show.emplace_back("data.columns={ignore: [output]}");
+  EXPECT_TRUE(mentions(succeed(show), {"afé"}));
+}
+
+TEST_F(Command, KeepsTheCacheWithinTheLimitOfTheEnvironment) {
+  const auto show = [&](const std::string& text, const std::string& limit) {
+    folder.write("a.txt", text);
+    Process::Options started = options({"data", "show", "job.yaml", "data.train=a.txt", "data.eval=a.txt"});
+    started.variables.insert(started.variables.end(), {"STRATA_CACHE=cache", "STRATA_CACHE_LIMIT=" + limit});
+    return Process(started).wait();
+  };
+  for (const char* text : {"one", "two"}) EXPECT_EQ(show(text, "100").status, 0);
+  EXPECT_EQ(std::distance(fs::directory_iterator(folder.path() / "cache"), {}), 1);
+  const Outcome refusal = show("three", "lots");
+  EXPECT_EQ(refusal.status, 2);
+  EXPECT_TRUE(mentions(refusal.err, {"STRATA_CACHE_LIMIT"}));
+}
+
+}  // namespace
+}  // namespace strata
