@@ -14,6 +14,8 @@ namespace {
 
 constexpr std::string_view kUseAnotherTemplate = "name a template that does in data.chat_template.";
 
+constexpr const char* kProbeId = "call12345";
+
 Json turn_of(const char* role, const char* content) {
   return Json::Object{{"role", role}, {"content", content}};
 }
@@ -31,11 +33,22 @@ Json without(const Json& object, std::string_view name) {
 }  // namespace
 
 TemplateFit::TemplateFit(const ChatTemplate& chat, const Tokenizer& tokenizer) : chat_(chat) {
-  const std::string with_object = render_call(Json::Object{{"probe_key", "probe_value"}});
+  constexpr const char* kProbeText = R"({"probe_key":  "probe_value"})";
+  const Json probe_object = Json::parse(kProbeText, "");
+  const auto writes_call = [&](const std::optional<Json>& content, const char* id) {
+    return has_part(render_call(probe_object, content, id) + render_call(kProbeText, content, id),
+                    "probe_value");
+  };
+  takes_empty_text_ = writes_call("", kProbeId);
+  if (!writes_call(std::nullopt, kProbeId))
+    empty_content_ = !takes_empty_text_ && writes_call(Json(), kProbeId) ? Json() : Json("");
+  const std::optional<Json> content = takes_empty_text_ ? Json("") : empty_content_;
+  needs_long_ids_ = writes_call(content, kProbeId) && !writes_call(content, "1");
+  const std::string with_object = render_call(probe_object, content, kProbeId),
+                    with_string = render_call(kProbeText, content, kProbeId);
   // A template that prints its arguments bare shows an object as Python does.
   writes_object_arguments_ = has_part(with_object, "probe_value") && !has_part(with_object, "{'probe_key'");
-  const std::string with_string = render_call(R"({"probe_key":  "probe_value"})");
-  writes_string_arguments_ = has_part(with_string, R"({"probe_key":  "probe_value"})");
+  writes_string_arguments_ = has_part(with_string, kProbeText);
   writes_thinking_with_calls_ = has_part(with_object + with_string, "probe_thought");
   try {
     const std::vector<int32_t> labels =
@@ -60,18 +73,29 @@ std::string TemplateFit::render_or_nothing(const Conversation& conversation) con
   }
 }
 
-std::string TemplateFit::render_call(const Json& arguments) const {
+std::string TemplateFit::render_call(const Json& arguments, const std::optional<Json>& content,
+                                     const char* id) const {
   const Json tool =
       Json::parse(R"({"name": "probe", "description": "A probe", "parameters": {"type": "object",
       "properties": {"probe_key": {"type": "string", "description": "A key"}}, "required": ["probe_key"]}})",
                   "");
   Json call = as_function(Json::Object{{"name", "probe"}, {"arguments", arguments}});
-  call.set("id", "call12345");  // Mistral's templates want nine characters
-  Json answer = turn_of("assistant", "");
+  call.set("id", id);
+  Json answer = Json::Object{{"role", "assistant"}};
+  if (content) answer.set("content", *content);
   answer.set("tool_calls", Json::Array{call});
   answer.set("reasoning_content", "probe_thought");
   answer.set("thinking", "probe_thought");
   return render_or_nothing({{turn_of("user", "Q"), answer}, Json::Array{as_function(tool)}});
+}
+
+bool TemplateFit::set_empty_content(Json& message) const {
+  const Json* content = message.find("content");
+  if (message.find("tool_calls") == nullptr || !empty_content_ || !text_at(message, "content").empty() ||
+      (content != nullptr && takes_empty_text_))
+    return false;
+  message.set("content", *empty_content_);
+  return true;
 }
 
 bool TemplateFit::remove_end_token(Json& message) const {
@@ -89,7 +113,7 @@ bool TemplateFit::remove_end_token(Json& message) const {
 }
 
 bool TemplateFit::adjust(Conversation& conversation) const {
-  bool has_changed = false;
+  bool has_changed = needs_long_ids_ && give_long_ids(conversation.messages);
   for (Json& message : conversation.messages) {
     if (text_at(message, "role") != "assistant") continue;
     if (const std::string thinking(text_at(message, kThinkingBeforeCall)); !thinking.empty()) {
@@ -104,6 +128,7 @@ bool TemplateFit::adjust(Conversation& conversation) const {
     }
     const bool as_string = writes_string_arguments_ && !writes_object_arguments_;
     has_changed = set_argument_form(message, as_string, writes_string_arguments_) || has_changed;
+    has_changed = set_empty_content(message) || has_changed;
     has_changed = remove_end_token(message) || has_changed;
   }
   return has_changed;

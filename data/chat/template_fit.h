@@ -2,6 +2,7 @@
 
 // Fits a conversation to a chat template, so that the template writes all of it, once and in its own syntax.
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,8 +15,9 @@ class TemplateFit {
   // Learns what the template wants by rendering small conversations. Keeps a reference to it.
   TemplateFit(const ChatTemplate& chat, const Tokenizer& tokenizer);
 
-  // Gives calls' arguments the form that the template reads, puts the thinking before a call where it looks
-  // for that, and removes an end token that it would repeat. Returns whether anything changed.
+  // Gives calls, their arguments and their ids the form that the template reads, puts the thinking before a
+  // call where it looks for that, and removes an end token that it would repeat. Returns whether anything
+  // changed.
   bool adjust(Conversation& conversation) const;
 
   // Refuses a conversation whose tools, calls or some whole message make no difference to its rendering.
@@ -23,10 +25,14 @@ class TemplateFit {
 
  private:
   std::string render_or_nothing(const Conversation& conversation) const;
-  std::string render_call(const Json& arguments) const;
+  std::string render_call(const Json& arguments, const std::optional<Json>& content, const char* id) const;
+  bool set_empty_content(Json& message) const;
   bool remove_end_token(Json& message) const;
 
   const ChatTemplate& chat_;
+  std::optional<Json> empty_content_;  // of a turn that only calls: absent, "" or null, as the template wants
+  bool takes_empty_text_ = false;      // there
+  bool needs_long_ids_ = false;        // of nine characters, as Mistral's templates do
   bool writes_object_arguments_ = false;
   bool writes_string_arguments_ = false;  // as they are, with no quotes added
   bool writes_thinking_with_calls_ = false;

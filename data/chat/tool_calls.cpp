@@ -4,6 +4,8 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "data/chat/chat_template.h"
+#include "data/hash.h"
 #include "data/jinja/strings.h"
 
 namespace strata {
@@ -124,6 +126,36 @@ bool set_argument_form(Json& message, bool as_string, bool may_stay) {
     has_changed = true;
   }
   if (has_changed) message.set("tool_calls", std::move(calls));
+  return has_changed;
+}
+
+bool give_long_ids(Json::Array& messages) {
+  constexpr size_t kIdLength = 9;
+  bool has_changed = false;
+  const auto lengthen = [&](Json& item, const char* name, std::string id) {
+    if (id.size() != kIdLength) id = digest(id).substr(0, kIdLength);
+    has_changed = has_changed || text_at(item, name) != id;
+    item.set(name, id);
+  };
+  Json::Array calls;  // of the latest turn that has any
+  size_t answered = 0, unnamed = 0;
+  for (Json& message : messages) {
+    if (const Json* listed = message.find("tool_calls"); listed != nullptr && listed->array() != nullptr) {
+      calls = *listed->array();
+      answered = 0;
+      for (Json& call : calls) {
+        const std::string id(text_at(call, "id"));
+        if (call.object() != nullptr)
+          lengthen(call, "id", id.empty() ? fmt::format("unnamed call {}", unnamed++) : id);
+      }
+      message.set("tool_calls", calls);
+    } else if (text_at(message, "role") == "tool") {
+      std::string id(text_at(message, "tool_call_id"));
+      if (id.empty() && answered < calls.size()) id = text_at(calls[answered], "id");
+      ++answered;
+      if (!id.empty()) lengthen(message, "tool_call_id", id);
+    }
+  }
   return has_changed;
 }
 

@@ -29,4 +29,8 @@ CallTurn read_call_turn(const Json& content);
 // no JSON object is an InputError, unless it `may_stay`.
 bool set_argument_form(Json& message, bool as_string, bool may_stay);
 
+// Replaces each call's id that has not nine characters, in its result too. Results that name no call are
+// taken in order. Returns whether any changed.
+bool give_long_ids(Json::Array& messages);
+
 }  // namespace strata

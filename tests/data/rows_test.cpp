@@ -153,6 +153,19 @@ TEST(Calls, AreWrittenInTheTemplatesSyntaxWhateverTheirRole) {
             "<s>Q</s><s>«Hm {x}CALL f({})</s>»");
 }
 
+TEST(Calls, HaveTheEmptyContentAndTheIdsThatTheTemplateWants) {
+  RowFolder folder(
+      "{% for m in messages %}<s>{% if m.content is none %}{% set c = m.tool_calls[0] %}"
+      "{{ raise_exception('id') if c.id | length != 9 }}{{ c.function.arguments | tojson }}"
+      "{% elif m.role == 'tool' %}{{ m.tool_call_id == messages[1].tool_calls[0].id }}{{ m.content }}"
+      "{% else %}{{ m.content }}{% endif %}</s>{% endfor %}");
+  EXPECT_EQ(folder.marked_row(call_with("{}")), "<s>Q</s><s>«{}</s>»");
+  EXPECT_EQ(
+      folder.marked_row(question_then(R"({"role": "tool_call", "content": {"name": "f", "arguments": {}}},)"
+                                      R"({"role": "tool", "content": "3"})")),
+      "<s>Q</s><s>«{}</s>»<s>True3</s>");
+}
+
 TEST(Calls, ToolsAndMessagesThatATemplateDropsAreRefused) {
   RowFolder folder("{% for m in messages if m.role != 'system' %}<s>{{ m.content }}</s>{% endfor %}");
   const std::string cases[][2] = {
