@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "core/range.h"
+
 namespace strata {
 
 enum class GroupKind : uint8_t {
@@ -38,6 +40,12 @@ struct UnitCost {
   int64_t cache_bytes = 0;            // in generation: the keys and values of a whole sequence
 };
 
+// Where those of the rising `tokens` that are among `ids` lie in that list.
+inline Range places_of(Range ids, const std::vector<int32_t>& tokens) {
+  const auto first = std::ranges::lower_bound(tokens, ids.first);
+  return {first - tokens.begin(), std::ranges::lower_bound(tokens, ids.end()) - first};
+}
+
 struct ModelCost {
   std::vector<UnitCost> units;  // each feeds the next, and the last gives the loss
   std::vector<GroupCost> groups;
@@ -45,8 +53,10 @@ struct ModelCost {
   int64_t logit_bytes = 0;     // one token's fp32 logits
 
   // The group that the first and the last unit share, or -1. Its slab starts with this rank's part_of the
-  // rows of a [vocabulary_size, width] matrix.
+  // rows of a [vocabulary_size, width] matrix. Where only some rows of a frozen matrix are trained, it is the
+  // group of those, and has only the rows of `tied_tokens`, which rise.
   int tied_group = -1;
+  std::vector<int32_t> tied_tokens;
   int64_t vocabulary_size = 0;
   int64_t width = 0;
 

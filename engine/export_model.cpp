@@ -1,11 +1,24 @@
 #include "engine/export_model.h"
 
 #include "core/error.h"
+#include "engine/checkpoints/saved_model.h"
 #include "engine/job/paths.h"
 #include "models/build_model.h"
 #include "models/files/adapter.h"
 
 namespace strata {
+
+DType settle_export_dtype(const Job& resolved, const std::optional<InitialWeights>& weights,
+                          const checkpoint::Manifest* earlier) {
+  if (resolved.export_.dtype) return *resolved.export_.dtype;
+  // What stands for the source in a run that goes on may have another dtype, or no weights.
+  const checkpoint::SavedSetting* before =
+      earlier != nullptr ? earlier->find_setting("export.dtype") : nullptr;
+  const DType source = before != nullptr && before->was_auto ? export_dtype_of(*earlier)
+                       : weights                             ? weights->stored_dtype
+                                                             : DType::f32;
+  return lossless_dtype(source, resolved.train.precision.value(), resolved.model.lora.has_value());
+}
 
 int64_t export_bytes(const Job& job, const Model& model, DType dtype) {
   const int64_t whole = model.parameter_count() * size_of(dtype);
@@ -13,20 +26,22 @@ int64_t export_bytes(const Job& job, const Model& model, DType dtype) {
   return count_elements(model.trained_parameters()) * size_of(DType::f32) + (job.export_.merge ? whole : 0);
 }
 
-void export_model(const Job& job, const ModelInputs& inputs, DType dtype, const ReadParameter& initial,
+void export_model(const Job& job, const ModelInputs& inputs, DType dtype, RunBase& base,
                   const ReadParameter& trained, RunFolder& folder, Reporter& reporter) {
   const Model& model = inputs.model();
-  const auto save_tokenizer = [&](const std::filesystem::path& path) {
+  const ReadParameter frozen = base.frozen_weights(trained, reporter);
+  const auto save_small_files = [&](const std::filesystem::path& path) {
+    write_file_atomically(path / "generation_config.json", base.configs().generation.dump(2) + '\n');
     if (inputs.tokenizer() != nullptr) inputs.tokenizer()->save(path);
   };
   ReadParameter read = [&](const Parameter& parameter, int64_t first, std::span<float> values) {
-    (!parameter.is_adapter && model.tuning.freezes(parameter.name) ? initial : trained)(parameter, first,
-                                                                                        values);
+    (!parameter.is_adapter && model.tuning.freezes(parameter.name) ? frozen : trained)(parameter, first,
+                                                                                       values);
   };
   if (const std::optional<Lora>& lora = model.tuning.lora) {
     folder.publish_adapter([&](const std::filesystem::path& path) {
-      write_adapter(path, *lora, inputs.lasting_source(), model.parameters(), trained);
-      save_tokenizer(path);
+      write_adapter(path, *lora, base.name(), base.digest(), model.parameters(), trained);
+      save_small_files(path);
     });
     if (!job.export_.merge) {
       if (const std::filesystem::path earlier = folder.path() / "model"; path_exists(earlier))
@@ -34,20 +49,18 @@ void export_model(const Job& job, const ModelInputs& inputs, DType dtype, const 
             "{} is of an earlier step, and stays as it is, since export.merge is false.", earlier.string()));
       return;
     }
-    read = merge_adapters(model.parameters(), lora->scale(), read);
+    read = merge_adapters(model.parameters(), *lora, read);
   }
   // In the plain model's order, whatever is frozen.
   folder.publish_model([&](const std::filesystem::path& path) {
-    const DType written = write_model(path,
-                                      {.config = model.config,
-                                       .parameters = tune_model(model, {}).parameters(),
-                                       .dtype = dtype,
-                                       .source_folder = inputs.folder()},
-                                      read);
+    const DType written = write_model(
+        path,
+        {.config = base.configs().model, .parameters = tune_model(model, {}).parameters(), .dtype = dtype},
+        read);
     if (written != dtype)
       reporter.notice(fmt::format("Some weights are too large for {}, so the model is saved in {}.",
                                   name_of(dtype), name_of(written)));
-    save_tokenizer(path);
+    save_small_files(path);
   });
 }
 

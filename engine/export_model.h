@@ -3,16 +3,21 @@
 // What a run writes at its end.
 
 #include "engine/job/run_folder.h"
-#include "engine/setup/inputs.h"
+#include "engine/run_base.h"
 
 namespace strata {
+
+// What export.dtype comes to. `resolved` has its precision. `earlier` is the checkpoint to go on from, if
+// any.
+DType settle_export_dtype(const Job& resolved, const std::optional<InitialWeights>& weights,
+                          const checkpoint::Manifest* earlier);
 
 // The room that export_model needs.
 int64_t export_bytes(const Job& job, const Model& model, DType dtype);
 
-// Writes model/ and, for LoRA, adapter/. Frozen tensors come from `initial`, which has all their bits, and
-// the others from `trained`.
-void export_model(const Job& job, const ModelInputs& inputs, DType dtype, const ReadParameter& initial,
+// Writes model/ and, for LoRA, adapter/. Frozen tensors come from `base`, which has all their bits, and the
+// others from `trained`.
+void export_model(const Job& job, const ModelInputs& inputs, DType dtype, RunBase& base,
                   const ReadParameter& trained, RunFolder& folder, Reporter& reporter);
 
 }  // namespace strata

@@ -8,6 +8,7 @@
 #include "engine/run/collect_weights.h"
 #include "engine/run/optimizer.h"
 #include "engine/setup/agreement.h"
+#include "engine/setup/train_tokens.h"
 #include "engine/training_loop.h"
 #include "engine/watch/memory_record.h"
 
@@ -31,15 +32,19 @@ class Run {
         resume_(job, storage_, ranks) {
     on_first([&] { folder_->check_trust(job); });
     if (!continues()) on_first([&] { folder_->check_restart(job); });
-    ranks.together([&] { inputs_.emplace(job, environment, ranks.reporter()); });
+    ranks.together(
+        [&] { inputs_.emplace(job, environment, ranks.reporter(), RunStart{resume_.manifest()}); });
+    settle_train_tokens(job, *inputs_, resume_.manifest(), environment, ranks);
     prepared_.emplace(job, Purpose::train, *inputs_, environment, ranks, earlier_run());
     data_ = prepared_->open_samples(Samples::Part::train);
     if (job.data.has_held_out()) held_out_ = prepared_->open_samples(Samples::Part::eval);
     weights_ = prepared_->open_weights();
+    base_.emplace(job, *inputs_, weights_, resume_.manifest(), ranks);
     identity_ = ranks.together([&] { return identity_of(prepared_->job(), *inputs_, weights_, *data_); });
+    complete_identity(identity_, *inputs_, resume_.manifest());
     settle_length(resume_.check(identity_, inputs_->model()));
     describe_data();
-    export_dtype_ = job.export_.dtype.value_or(weights_ ? weights_->stored_dtype : DType::f32);
+    export_dtype_ = settle_export_dtype(prepared_->job(), weights_, resume_.manifest());
     check_room_for_export();
   }
 
@@ -51,10 +56,11 @@ class Run {
                                          .run_id = storage_.run_id,
                                          .start = std::ssize(storage_.starts),
                                          .progress = done_,
-                                         .identity = identity_,
+                                         .identity = identity_to_save(identity_, *base_),
                                          .settings = settings_of(job_, resolved)};
     if (resume_.manifest() != nullptr) resume_.mention_changes(identity_, header.settings);
     claim_folder(resolved);
+    on_first([&] { base_->keep(observer_); });
     std::optional<Saves> saves(std::in_place, job_, storage_, saver_options(), header, *engine, ranks_,
                                observer_);
 
@@ -181,7 +187,7 @@ class Run {
   checkpoint::SaverOptions saver_options() {
     checkpoint::SaverOptions options = {.other_bytes = job_.export_.at_end ? model_bytes() : 0};
     on_first([&] {
-      options.attachments = attachments_of(job_, *inputs_, folder_->scratch_path());
+      options.attachments = attachments_of(job_, *inputs_, *base_, folder_->scratch_path());
       options.before_commit = [this] { folder_->sync(); };
     });
     return options;
@@ -190,8 +196,7 @@ class Run {
   void write_results(Engine& engine) {
     ranks_.set_activity("the export");
     collect_weights(engine, ranks_.group(), [&](const ReadParameter& read) {
-      export_model(job_, *inputs_, export_dtype_, inputs_->initial_weights(job_, weights_), read, *folder_,
-                   observer_);
+      export_model(job_, *inputs_, export_dtype_, *base_, read, *folder_, observer_);
     });
   }
 
@@ -208,6 +213,7 @@ class Run {
   std::optional<PreparedJob> prepared_;
   std::unique_ptr<Samples> data_, held_out_;
   std::optional<InitialWeights> weights_;
+  std::optional<RunBase> base_;
   checkpoint::Identity identity_;
   DType export_dtype_ = DType::f32;
   checkpoint::Progress done_;  // before this start

@@ -20,7 +20,7 @@ Model assemble(const Model& origin, const TensorShare& share, const Tuning& tuni
                  .max_positions = spec.max_positions,
                  .rope = origin.rope};
   const auto table = [&](const std::string& module, int64_t entries) {
-    return Table::declare(module + ".weight", entries, static_cast<float>(spec.deviation), model);
+    return Table::declare(module, entries, static_cast<float>(spec.deviation), model);
   };
 
   EmbeddingSpec embedding = {.tokens = table(spec.token_embedding, spec.vocabulary_size),

@@ -50,8 +50,11 @@ ModelCost Model::cost(const BatchShape& shape) const {
       }
     }
   }
-  if (const int tokens = cost.units.front().groups[0]; tokens == cost.units.back().groups[0])
-    cost.tied_group = tokens;
+  if (const int table = cost.units.front().groups[0]; table == cost.units.back().groups[0]) {
+    const bool trains_rows = tuning.lora && !tuning.lora->tokens.empty();
+    cost.tied_group = trains_rows ? cost.units.front().groups.back() : table;
+    if (trains_rows) cost.tied_tokens = tuning.lora->tokens.begin()->second;
+  }
   cost.constant_bytes = rope ? shape.sequence_length * rope->head_size() * size_of(DType::f32) : 0;
   cost.logit_bytes = vocabulary_size * size_of(DType::f32);
   return cost;

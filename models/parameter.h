@@ -17,6 +17,9 @@ struct Initializer {
 constexpr std::string_view kLoraA = ".lora_A.weight";
 constexpr std::string_view kLoraB = ".lora_B.weight";
 
+// The same for the rows of Lora::tokens. Despite PEFT's name, it holds the rows themselves.
+constexpr std::string_view kTokenRows = ".token_adapter.trainable_tokens_delta";
+
 // One tensor of a Hugging Face model, or of a LoRA adapter.
 struct Parameter {
   std::string name;            // as `transformers` saves it, prefix included

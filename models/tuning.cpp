@@ -19,10 +19,14 @@ bool Tuning::freezes(const std::string& tensor) const {
 }
 
 bool Tuning::adapts(const std::string& module) const {
-  if (!lora || any_matches(freeze, module + ".weight")) return false;
+  if (!lora || excludes(module)) return false;
   return lora->targets.empty() || std::ranges::any_of(lora->targets, [&](const std::string& target) {
            return target_matches(target, module);
          });
+}
+
+bool Tuning::excludes(const std::string& module) const {
+  return any_matches(freeze, module + ".weight");
 }
 
 bool pattern_matches(const std::string& pattern, const std::string& tensor) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,6 +15,10 @@ struct Lora {
   std::vector<std::string>
       targets;  // modules' names or their last parts, as in PEFT; empty: all of the blocks'
 
+  // Rows that are trained in place of a frozen table's own: the rising ids of their tokens, by the name of
+  // the embedding or the head. A tied head has the embedding's.
+  std::map<std::string, std::vector<int32_t>> tokens;
+
   float scale() const { return static_cast<float>(alpha / static_cast<double>(rank)); }
 };
 
@@ -25,6 +30,7 @@ struct Tuning {
   bool trains_all() const { return freeze.empty() && !lora; }
   bool freezes(const std::string& tensor) const;
   bool adapts(const std::string& module) const;
+  bool excludes(const std::string& module) const;  // whether a pattern matches its matrix
 };
 
 // A shell pattern that matches the tensor's name, or that of a module around it.

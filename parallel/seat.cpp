@@ -41,7 +41,8 @@ std::vector<int64_t> slab_cuts(const Stage& stage, int tensor_index, const Group
 }
 
 Range tied_elements(const Stage& stage, int tensor_index, const ModelCost& model) {
-  const Range rows = part_of(model.vocabulary_size, stage.tensor, tensor_index);
+  Range rows = part_of(model.vocabulary_size, stage.tensor, tensor_index);
+  if (!model.tied_tokens.empty()) rows = places_of(rows, model.tied_tokens);
   return {rows.first * model.width, rows.count * model.width};
 }
 

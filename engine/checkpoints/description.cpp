@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "data/hash.h"
+#include "engine/checkpoints/model_identity.h"
 #include "engine/job/keys.h"
 #include "engine/setup/agreement.h"
 #include "models/architecture.h"
@@ -51,14 +52,28 @@ checkpoint::Identity identity_of(const Job& resolved, const ModelInputs& inputs,
                           keys.shuffle ? fmt::format("seed {}", resolved.seed) : "unshuffled")};
 }
 
+void complete_identity(checkpoint::Identity& identity, const ModelInputs& inputs,
+                       const checkpoint::Manifest* earlier) {
+  const ModelIdentity before = ModelIdentity::parse(earlier != nullptr ? earlier->identity.model : "");
+  const ModelIdentity now = {identity.model, inputs.trained_tokens(), inputs.has_adapter_tokenizer(),
+                             before.base_digest};
+  identity.model = (inputs.is_from_own_checkpoint() ? before : now).to_text();
+}
+
+checkpoint::Identity identity_to_save(checkpoint::Identity identity, const RunBase& base) {
+  ModelIdentity model = ModelIdentity::parse(identity.model);
+  model.base_digest = base.digest();
+  identity.model = model.to_text();
+  return identity;
+}
+
 std::map<std::string, std::string> attachments_of(const Job& job, const ModelInputs& inputs,
-                                                  const fs::path& scratch) {
-  std::map<std::string, std::string> files = {{"config.json", inputs.model().config.dump(2) + '\n'}};
+                                                  const RunBase& base, const fs::path& scratch) {
+  std::map<std::string, std::string> files = {
+      {"config.json", base.configs().model.dump(2) + '\n'},
+      {"generation_config.json", base.configs().generation.dump(2) + '\n'}};
   if (!inputs.model().tuning.trains_all())
-    files[kTuningName] = to_text(SavedTuning{inputs.model().tuning, inputs.lasting_source(), job.seed});
-  const fs::path generation = inputs.folder() / "generation_config.json";
-  if (!inputs.folder().empty() && path_exists(generation))
-    files[generation.filename()] = read_file(generation, Json::kMaxFileBytes);
+    files[kTuningName] = to_text(SavedTuning{inputs.model().tuning, base.name(), job.seed, base.digest()});
   if (inputs.tokenizer() == nullptr) return files;
 
   FileSystem& disk = real_file_system();

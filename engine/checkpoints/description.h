@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "checkpoint/manifest.h"
+#include "engine/run_base.h"
 #include "engine/setup/samples.h"
 
 namespace strata {
@@ -20,8 +21,16 @@ std::vector<checkpoint::SavedSetting> settings_of(const Job& job, const Job& res
 checkpoint::Identity identity_of(const Job& resolved, const ModelInputs& inputs,
                                  const std::optional<InitialWeights>& weights, const Samples& data);
 
+// Adds the rest of ModelIdentity, but for the base's digest, in which it follows `earlier`, the checkpoint to
+// go on from: that may have none, and RunBase has compared it.
+void complete_identity(checkpoint::Identity& identity, const ModelInputs& inputs,
+                       const checkpoint::Manifest* earlier);
+
+// What new checkpoints record: the same, with this base's digest.
+checkpoint::Identity identity_to_save(checkpoint::Identity identity, const RunBase& base);
+
 // The files of a Hugging Face folder other than its weights. They pass through `scratch`, a new folder.
 std::map<std::string, std::string> attachments_of(const Job& job, const ModelInputs& inputs,
-                                                  const std::filesystem::path& scratch);
+                                                  const RunBase& base, const std::filesystem::path& scratch);
 
 }  // namespace strata

@@ -1,10 +1,12 @@
-#include <unistd.h>
-
 #include "checkpoint/folder.h"
 #include "core/text.h"
 #include "engine/checkpoints/hdf5_export.h"
+#include "engine/checkpoints/partial_export.h"
 #include "engine/checkpoints/saved_model.h"
 #include "engine/checkpoints/tools.h"
+#include "engine/job/paths.h"
+#include "engine/setup/model_source.h"
+#include "engine/setup/stop_tokens.h"
 #include "engine/setup/stored_weights.h"
 #include "models/build_model.h"
 #include "models/files/adapter.h"
@@ -14,9 +16,18 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// The checkpoints of version 0.1 have the configs of the run's base, which lack the end of a turn.
+ServingConfigs name_stop_tokens(const Json& config, const fs::path& folder) {
+  const std::unique_ptr<Tokenizer> tokenizer =
+      path_exists(folder / "tokenizer.json") ? load_tokenizer(folder) : nullptr;
+  ServingConfigs configs = serving_configs(config, folder, {tokenizer.get()});
+  write_file_atomically(folder / "generation_config.json", configs.generation.dump(2) + '\n');
+  return configs;
+}
+
 void write_hugging_face(const std::shared_ptr<checkpoint::Reader>& reader, const fs::path& source,
-                        const ExportRequest& request, const fs::path& folder, const Environment& environment,
-                        Reporter& reporter) {
+                        const ExportRequest& request, const fs::path& folder, const fs::path& out,
+                        const Environment& environment, Reporter& reporter) {
   const checkpoint::Manifest& manifest = reader->manifest();
   const std::string config_name = (source / "config.json").string();
   const checkpoint::StoredFile* config = manifest.find_file("config.json");
@@ -28,21 +39,32 @@ void write_hugging_face(const std::shared_ptr<checkpoint::Reader>& reader, const
   FileSystem& files = real_file_system();
   files.make_folder(folder, FileSystem::Privacy::usual);
   for (const checkpoint::StoredFile* file : attachments_in(manifest)) {
-    if (file->name != kTuningName && (file != config || request.format != ExportRequest::Format::peft))
-      files.write_file(folder / file->name, reader->read(*file));
+    if (file->name != kTuningName) files.write_file(folder / file->name, reader->read(*file));
   }
+  const ServingConfigs configs = name_stop_tokens(model.config, folder);
   if (request.format == ExportRequest::Format::peft) {
     const std::optional<SavedTuning> saved = tuning_in(*reader, source);
     if (!saved || !saved->tuning.lora)
       throw InputError("{}: --to peft needs a checkpoint of a LoRA run. Use --to hf.", source.string());
     const Model tuned = tune_model(model, saved->tuning);
     check_tensors(manifest, tuned.trained_parameters(), {checkpoint::kWeights}, source.string());
-    write_adapter(folder, *saved->tuning.lora, saved->base, tuned.parameters(), weights_in(reader));
+    files.remove(folder / "config.json");
+    std::string base = saved->base;
+    if (const std::optional<fs::path> kept = kept_base_beside(source)) {
+      base = *kept;
+    } else if (checkpoint_named(base)) {
+      // Version 0.1 kept no copy of such a base, and PEFT cannot load a checkpoint.
+      export_checkpoint({.checkpoint = base, .out = folder / kKeptBaseName, .dtype = DType::f32}, environment,
+                        reporter);
+      base = out / kKeptBaseName;
+    }
+    write_adapter(folder, *saved->tuning.lora, base, saved->base_digest, tuned.parameters(),
+                  weights_in(reader));
     return files.sync_folder(folder);
   }
   const DType dtype = request.dtype.value_or(export_dtype_of(manifest));
   const DType written =
-      write_model(folder, {.config = model.config, .parameters = model.parameters(), .dtype = dtype},
+      write_model(folder, {.config = configs.model, .parameters = model.parameters(), .dtype = dtype},
                   open_saved_weights(reader, source, model, environment.hub, reporter).read);
   if (written != dtype)
     reporter.notice(
@@ -66,11 +88,12 @@ fs::path export_checkpoint(const ExportRequest& request, const Environment& envi
   std::error_code unreadable;
   if (files.exists(out) && !(is_folder && fs::is_directory(out, unreadable) && fs::is_empty(out, unreadable)))
     throw InputError("--out is {}, which exists already. Choose another, or remove it.", quote(request.out));
-  const fs::path partial = fmt::format("{}.{}.partial", out.string(), ::getpid());
+  const fs::path partial = partial_export_path(out);
   files.make_folders(out.parent_path());
+  remove_abandoned_exports(out);
   try {
     if (is_folder) {
-      write_hugging_face(reader, source, request, partial, environment, reporter);
+      write_hugging_face(reader, source, request, partial, out, environment, reporter);
     } else {
       write_hdf5(*reader, partial);
       files.open(partial)->sync();

@@ -1,5 +1,6 @@
 #include "engine/checkpoints/saved_model.h"
 
+#include <algorithm>
 #include <map>
 
 #include "core/text.h"
@@ -38,11 +39,22 @@ std::vector<const checkpoint::StoredFile*> attachments_in(const Manifest& manife
   return files;
 }
 
+DType lossless_dtype(DType source, DType precision, bool has_adapters) {
+  return precision == DType::bf16 && !has_adapters ? source : DType::f32;
+}
+
 // The key has no word for fp16, and stays `auto`.
 DType export_dtype_of(const Manifest& manifest) {
   const checkpoint::SavedSetting* setting = manifest.find_setting("export.dtype");
   if (setting == nullptr || setting->value == "fp32") return DType::f32;
-  return setting->value == "bf16" ? DType::bf16 : DType::f16;
+  const DType dtype = setting->value == "bf16" ? DType::bf16 : DType::f16;
+  if (!setting->was_auto) return dtype;
+  // Version 0.1 settled `auto` as the source's dtype.
+  const checkpoint::SavedSetting* precision = manifest.find_setting("train.precision");
+  return lossless_dtype(dtype, precision != nullptr && precision->value == "bf16" ? DType::bf16 : DType::f32,
+                        std::ranges::any_of(manifest.tensors, [](const SavedTensor& each) {
+                          return each.name.ends_with(kLoraA);
+                        }));
 }
 
 ReadParameter weights_in(const std::shared_ptr<checkpoint::Reader>& reader) {

@@ -17,6 +17,10 @@ void check_tensors(const checkpoint::Manifest& manifest, const std::vector<Param
 // The files that hold no tensors, such as config.json.
 std::vector<const checkpoint::StoredFile*> attachments_in(const checkpoint::Manifest& manifest);
 
+// What `export.dtype: auto` is: one that rounds away no part of the weights that the run evaluated. Small
+// updates vanish in 16 bits, so that is fp32, unless the run computed with just those bits.
+DType lossless_dtype(DType source, DType precision, bool has_adapters);
+
 // The dtype that the run would export its model in.
 DType export_dtype_of(const checkpoint::Manifest& manifest);
 

@@ -42,6 +42,7 @@ struct Job {
     Auto<double> alpha;                // auto: twice the rank
     std::vector<std::string> targets;  // empty: all
     std::filesystem::path from;        // a PEFT adapter to start from, which then decides the other three
+    Auto<Json::Array> train_tokens;    // ids and texts; auto: those in the data that the base never learnt
   };
 
   struct Model {

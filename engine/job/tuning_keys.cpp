@@ -31,23 +31,43 @@ T read_member(const Setting& value, const Format<T>& format, const PathRules& pa
                    format.accepts);
 }
 
+// A bare whole number is an id, and anything else the text of a token.
+Format<Json::Array> token_list() {
+  const auto parse = [](const Setting& value, const PathRules& /*paths*/) -> std::optional<Json::Array> {
+    Json::Array tokens;
+    if (!value.is_quoted && value.text != "0" && means_off(value)) return tokens;
+    for (const Setting& item : value.kind == Setting::Kind::list ? value.items : std::vector{value}) {
+      if (item.text.empty()) return std::nullopt;
+      const Json token = to_json(item);
+      if (token.integer() != nullptr ? *token.integer() < 0 : token.string() == nullptr) return std::nullopt;
+      tokens.push_back(token);
+    }
+    return tokens;
+  };
+  const auto print = [](const Json::Array& tokens) {
+    return tokens.empty() ? Setting::bare("none") : from_json(tokens);
+  };
+  return {"auto, none, or a list of token ids and texts in quotes", parse, print};
+}
+
 bool is_dropout(const Setting& value) {
   return value.name == "dropout" || value.name == "lora_dropout";
 }
 
 [[noreturn]] void refuse_member(const Setting& value) {
-  const std::vector<std::string> members = {"rank", "alpha", "targets", "from"};
+  const std::vector<std::string> members = {"rank", "alpha", "targets", "train_tokens", "from"};
   const std::string name = to_lower(value.name);
   if (is_dropout(value))
     throw InputError("{}model.lora.{} is set, but Strata applies no dropout. Remove it.", at(value),
                      value.name);
-  const std::string near = name == "r"                ? "rank"
-                           : name == "lora_alpha"     ? "alpha"
-                           : name == "target_modules" ? "targets"
-                                                      : nearest_word(name, members);
-  throw InputError(
-      "{}{} is no key of model.lora. {}", at(value), quote(value.name),
-      near.empty() ? "Use rank, alpha, targets or from." : fmt::format("Did you mean {}?", near));
+  const std::string near = name == "r"                         ? "rank"
+                           : name == "lora_alpha"              ? "alpha"
+                           : name == "target_modules"          ? "targets"
+                           : name == "trainable_token_indices" ? "train_tokens"
+                                                               : nearest_word(name, members);
+  throw InputError("{}{} is no key of model.lora. {}", at(value), quote(value.name),
+                   near.empty() ? "Use rank, alpha, targets, train_tokens or from."
+                                : fmt::format("Did you mean {}?", near));
 }
 
 std::optional<Job::Lora> read_members(const Setting& map, const PathRules& paths) {
@@ -69,6 +89,8 @@ std::optional<Job::Lora> read_members(const Setting& map, const PathRules& paths
                          at(value));
       if (lora.targets.size() == 1 && (to_lower(lora.targets[0]) == "all" || lora.targets[0] == "all-linear"))
         lora.targets.clear();
+    } else if (value.name == "train_tokens") {
+      if (is_given) lora.train_tokens = read_member(value, token_list(), paths);
     } else if (value.name == "from") {
       if (is_given) lora.from = read_member(value, folder(), paths);
     } else if (!is_dropout(value) || !means_off(value)) {
@@ -90,6 +112,7 @@ Setting print_lora(const Job& job) {
   add("rank", lora.rank ? whole(0).print(*lora.rank) : Setting::bare("auto"));
   if (lora.alpha) add("alpha", positive().print(*lora.alpha));
   if (!lora.targets.empty()) add("targets", name_patterns().print(lora.targets));
+  if (lora.train_tokens) add("train_tokens", token_list().print(*lora.train_tokens));
   if (!lora.from.empty()) add("from", folder().print(lora.from));
   return map;
 }
@@ -129,7 +152,7 @@ KeyType lora() {
     }
     return true;
   };
-  return {.accepts = "true, or {rank, alpha, targets, from}",
+  return {.accepts = "true, or {rank, alpha, targets, train_tokens, from}",
           .read = read,
           .write = print_lora,
           .reset = [](Job& job) { job.model.lora.reset(); },

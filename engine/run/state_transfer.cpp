@@ -109,7 +109,10 @@ void StateTransfer::read(Stream& stream, const WeightRequest& request, const Tak
     const auto [group, member] = entry->second;
     const Piece& piece = member->piece;
     const Placement& placement = seat_.placement(group);
-    if (!placement.updates() || (placement.copy != 0 && !request.any_copy)) continue;
+    // Both the first and the last stage have a frozen table that is tied.
+    const bool is_second_use = group == seat_.model().units.front().groups.front() && !seat_.runs(0);
+    const bool answers = placement.frozen ? !is_second_use && !placement.shard.empty() : placement.updates();
+    if (!answers || (placement.copy != 0 && !request.any_copy)) continue;
     const int64_t start = model_.groups[group].extent_of(*member).first,
                   length = piece.parameter.row_length();
     const Range rows = overlap(rows_of(wanted, length), piece.rows).from(piece.rows.first);

@@ -2,55 +2,24 @@
 
 #include <algorithm>
 
-#include "checkpoint/folder.h"
 #include "core/cpu/cpu_device.h"
 #include "core/error.h"
 #include "core/file.h"
 #include "core/text.h"
 #include "data/jinja/template.h"
 #include "data/tokenizer/unicode.h"
+#include "engine/checkpoints/model_identity.h"
 #include "engine/checkpoints/saved_model.h"
 #include "engine/job/paths.h"
+#include "engine/setup/model_source.h"
 #include "engine/setup/tuning.h"
 #include "models/build_model.h"
-#include "models/files/adapter.h"
 #include "models/random_weights.h"
 
 namespace strata {
 namespace {
 
 namespace fs = std::filesystem;
-
-// `home` is the folder of the model's config.json, if it has one.
-std::unique_ptr<Tokenizer> find_tokenizer(const Job& job, const fs::path& home, const HubSettings& hub,
-                                          Reporter& reporter) {
-  const std::string& name = job.model.tokenizer;
-  if (name == "bytes") return make_bytes_tokenizer();
-  if (name.empty())
-    return !home.empty() && fs::exists(home / "tokenizer.json") ? load_tokenizer(home) : nullptr;
-  if (fs::exists(name)) return load_tokenizer(name);
-  return load_tokenizer(find_model_folder(name, {.config = false, .tokenizer = true}, hub, reporter));
-}
-
-// A model's folder may hold checkpoints too, and then stands for the model.
-std::optional<fs::path> checkpoint_named(const fs::path& source) {
-  FileSystem& files = real_file_system();
-  if (source.empty()) return std::nullopt;
-  const std::vector<fs::path> found = checkpoint::checkpoints_at(files, source);
-  const bool is_model =
-      files.exists(source / "config.json") && !files.exists(source / checkpoint::kManifestName);
-  return found.empty() || is_model ? std::nullopt : std::optional(found.front());
-}
-
-void check_is_adapter(const Job& job, const fs::path& folder) {
-  if (path_exists(folder / kAdapterConfigName)) return;
-  const std::string way_out = path_exists(folder / "adapter") ? "Use " + (folder / "adapter").string()
-                              : checkpoint_named(folder)
-                                  ? "Make an adapter of that checkpoint with 'strata ckpt export --to peft'"
-                                  : "Name a folder that PEFT or Strata has saved an adapter in";
-  throw InputError("{} starts from {}, which has no {}. {}.", job.locate("model.lora"),
-                   quote(folder.string()), kAdapterConfigName, way_out);
-}
 
 void replace_chat_template(const Job& job, Tokenizer* tokenizer) {
   if (job.data.chat_template.value_or("none") == "none") return;
@@ -78,22 +47,35 @@ void complete_from(const Tokenizer& tokenizer, Json& config) {
   if (config.find("eos_token_id") == nullptr) config.set("eos_token_id", *end);
 }
 
+// A trained row starts as the adapter has it, or else as the base does.
+void read_token_rows(const Model& model, const StartingAdapter* adapter, const ReadParameter& base,
+                     const Parameter& rows, int64_t first, std::span<float> values) {
+  const std::string module = rows.name.substr(0, rows.name.size() - kTokenRows.size());
+  const std::vector<Parameter> parameters = model.base_parameters();
+  const Parameter& table = *std::ranges::find(parameters, module + ".weight", &Parameter::name);
+  const int64_t width = model.width;
+  for (int64_t row = 0; const int32_t id : model.tuning.lora.value().tokens.at(module)) {
+    const Range run = overlap({first, std::ssize(values)}, {row++ * width, width});
+    if (run.empty()) continue;
+    const std::span<float> part = values.subspan(run.first - first, run.count);
+    if (adapter == nullptr || !adapter->read_row(module, id, run.first % width, part))
+      base(table, id * width + run.first % width, part);
+  }
+}
+
 }  // namespace
 
-ModelInputs::ModelInputs(const Job& job, const Environment& environment, Reporter& reporter)
+ModelInputs::ModelInputs(const Job& job, const Environment& environment, Reporter& reporter,
+                         std::optional<RunStart> start)
     : source_(job.model.from), hub_(environment.hub) {
-  fs::path file = job.model.config_path;
-  if (const std::optional<fs::path> saved = checkpoint_named(source_)) {
-    source_ = folder_ = *saved;
-    checkpoint_ = std::make_shared<checkpoint::Reader>(real_file_system(), folder_);
-    for (const checkpoint::StoredFile* small : attachments_in(checkpoint_->manifest()))
-      checkpoint_->verify(*small);
-  } else if (!source_.empty()) {
-    folder_ = find_model_folder(source_, {.tokenizer = job.model.tokenizer.empty()}, hub_, reporter);
-  }
-  if (!source_.empty()) file = folder_ / "config.json";
-  Json config = file.empty() ? job.model.config : Json::read(file);
-  tokenizer_ = find_tokenizer(job, file.empty() ? file : fs::absolute(file).parent_path(), hub_, reporter);
+  const checkpoint::Manifest* earlier = start ? start->earlier : nullptr;
+  if (!source_.empty()) find_folder(job, start, reporter);
+  const fs::path file = source_.empty() ? job.model.config_path : folder_ / "config.json";
+  if (!file.empty()) config_folder_ = fs::absolute(file).parent_path();
+  const std::optional<KeptBase> kept = source_.empty() ? std::nullopt : KeptBase::in(folder_);
+  Json config = kept ? kept->config : file.empty() ? job.model.config : Json::read(file);
+  if (job.model.lora && !job.model.lora->from.empty()) adapter_.emplace(job, /*resumes=*/earlier != nullptr);
+  find_tokenizer(job, earlier, reporter);
   replace_chat_template(job, tokenizer_.get());
   if (source_.empty() && tokenizer_) complete_from(*tokenizer_, config);
   model_ =
@@ -101,30 +83,97 @@ ModelInputs::ModelInputs(const Job& job, const Environment& environment, Reporte
           ? build_model(config, job.locate("model.config"), ConfigOrigin::job, reporter, environment.families)
           : build_model(config, file.string(), ConfigOrigin::file, reporter, environment.families);
 
-  std::optional<StoredAdapter> stored;
-  if (job.model.lora && !job.model.lora->from.empty()) {
-    check_is_adapter(job, job.model.lora->from);
-    stored = open_adapter(job.model.lora->from);
+  model_ = apply_tuning(job, adapter_ ? &adapter_->lora() : nullptr, std::move(model_));
+  if (adapter_) adapter_->match(model_);
+}
+
+void ModelInputs::find_folder(const Job& job, std::optional<RunStart> start, Reporter& reporter) {
+  const bool starts_over = start && start->earlier == nullptr;
+  const bool trains_all = !job.model.lora && job.model.freeze.empty();
+  if (!starts_over && !trains_all) source_ = find_kept_base(job).value_or(source_);
+  // Other commands need its config only once it is gone.
+  const bool is_gone = !path_exists(source_), is_gone_folder = is_gone && !has_hub_id_form(source_);
+  if (!starts_over && trains_all && (start ? is_gone || belongs_to_a_run(source_) : is_gone_folder)) {
+    folder_ = own_checkpoint(job).value_or(fs::path());
+    is_from_own_checkpoint_ = start && !folder_.empty();
+    if (is_from_own_checkpoint_) return;
   }
-  model_ = apply_tuning(job, stored ? &stored->lora : nullptr, std::move(model_));
-  if (stored)
-    adapter_.emplace(job.model.lora->from, std::move(stored->files), model_.trained_parameters(),
-                     FileNaming());
+  if (const std::optional<fs::path> saved = checkpoint_named(source_)) {
+    source_ = folder_ = *saved;
+    checkpoint_ = std::make_shared<checkpoint::Reader>(real_file_system(), folder_);
+    for (const checkpoint::StoredFile* small : attachments_in(checkpoint_->manifest()))
+      checkpoint_->verify(*small);
+  } else if (folder_.empty()) {
+    folder_ = find_model_folder(source_, {.tokenizer = job.model.tokenizer.empty()}, hub_, reporter);
+  }
+}
+
+void ModelInputs::find_tokenizer(const Job& job, const checkpoint::Manifest* earlier, Reporter& reporter) {
+  std::string name = job.model.tokenizer;
+  // A run keeps the tokenizer that it began with, and version 0.1 passed over the adapter's.
+  if (name.empty() && adapter_ &&
+      (earlier == nullptr || ModelIdentity::parse(earlier->identity.model).has_adapter_tokenizer)) {
+    name = adapter_->tokenizer_folder();
+    has_adapter_tokenizer_ = !name.empty();
+  }
+  replaces_tokenizer_ = !name.empty() && !config_folder_.empty();
+  if (name.empty()) {
+    if (!config_folder_.empty() && fs::exists(config_folder_ / "tokenizer.json"))
+      tokenizer_ = load_tokenizer(config_folder_);
+  } else if (name == "bytes") {
+    tokenizer_ = make_bytes_tokenizer();
+  } else {
+    tokenizer_ = load_tokenizer(
+        fs::exists(name) ? fs::path(name)
+                         : find_model_folder(name, {.config = false, .tokenizer = true}, hub_, reporter));
+  }
+}
+
+std::unique_ptr<Tokenizer> ModelInputs::original_tokenizer() const {
+  if (!replaces_tokenizer_) return nullptr;
+  try {
+    Reporter silent;
+    const bool is_on_hub = !source_.empty() && !is_from_own_checkpoint_ && !path_exists(source_);
+    return load_tokenizer(is_on_hub ? find_model_folder(source_, {.tokenizer = true}, hub_, silent)
+                                    : config_folder_);
+  } catch (const InputError&) {
+    return nullptr;  // which may be why the job names another
+  }
+}
+
+ServingConfigs ModelInputs::serving_configs(const Job& job) const {
+  const std::unique_ptr<Tokenizer> original = original_tokenizer();
+  const std::optional<KeptBase> kept = source_.empty() ? std::nullopt : KeptBase::in(folder_);
+  return strata::serving_configs(kept ? kept->served_config : model_.config, folder_,
+                                 {tokenizer_.get(), replaces_tokenizer_, original.get()},
+                                 job.data.template_variables);
+}
+
+void ModelInputs::train_tokens(const std::vector<int32_t>& ids) {
+  trained_tokens_ = ids;
+  model_ = with_trained_tokens(model_, ids);
 }
 
 std::optional<InitialWeights> ModelInputs::open_weights(Reporter& reporter) const {
-  if (source_.empty()) return {};
-  if (checkpoint_) return open_saved_weights(checkpoint_, source_, model_, hub_, reporter);
-  return open_stored_weights(source_, model_, hub_, reporter);
+  if (source_.empty() || is_from_own_checkpoint_ || weights_) return weights_;
+  InitialWeights weights = checkpoint_ ? open_saved_weights(checkpoint_, source_, model_, hub_, reporter)
+                                       : open_stored_weights(source_, model_, hub_, reporter);
+  if (adapter_) adapter_->check_base(source_, model_, weights);
+  return weights_ = std::move(weights);
 }
 
 ReadParameter ModelInputs::initial_weights(const Job& job,
                                            const std::optional<InitialWeights>& weights) const {
-  return [this, base = weights ? weights->read : nullptr, seed = job.seed, threads = thread_count(job)](
-             const Parameter& parameter, int64_t first, std::span<float> values) {
-    if (parameter.is_adapter && adapter_) return adapter_->read(parameter, first, values);
-    if (!parameter.is_adapter && base) return base(parameter, first, values);
+  const ReadParameter drawn = [seed = job.seed, threads = thread_count(job)](
+                                  const Parameter& parameter, int64_t first, std::span<float> values) {
     draw_weights(parameter, seed, first, values, threads);
+  };
+  return [this, drawn, base = weights ? weights->read : drawn](const Parameter& parameter, int64_t first,
+                                                               std::span<float> values) {
+    if (parameter.name.ends_with(kTokenRows))
+      return read_token_rows(model_, adapter_ ? &*adapter_ : nullptr, base, parameter, first, values);
+    if (parameter.is_adapter && adapter_) return adapter_->read(parameter, first, values);
+    (parameter.is_adapter ? drawn : base)(parameter, first, values);
   };
 }
 

@@ -9,24 +9,44 @@
 #include "data/tokenizer.h"
 #include "engine/environment.h"
 #include "engine/job/job.h"
+#include "engine/setup/starting_adapter.h"
+#include "engine/setup/stop_tokens.h"
 #include "engine/setup/stored_weights.h"
 #include "models/files/weight_reader.h"
 #include "models/model.h"
 
 namespace strata {
 
+// How `train` starts.
+struct RunStart {
+  const checkpoint::Manifest* earlier = nullptr;  // the checkpoint that it goes on from, if any
+};
+
 // What a job's `model` section names. Weights are not fetched until they are asked for, so that a job that
 // cannot run is refused before a long download.
 class ModelInputs {
  public:
-  ModelInputs(const Job& job, const Environment& environment, Reporter& reporter);
+  ModelInputs(const Job& job, const Environment& environment, Reporter& reporter,
+              std::optional<RunStart> start = {});
 
   const Model& model() const { return model_; }
   const Tokenizer* tokenizer() const { return tokenizer_.get(); }  // null if there is none
   const std::filesystem::path& folder() const { return folder_; }  // empty for random weights
   std::string lasting_source() const;  // model.from, as it can be found from any folder
+  bool has_adapter_tokenizer() const { return has_adapter_tokenizer_; }
 
-  // Downloads the weights if need be, and checks their headers. Nothing for random weights.
+  // The model's own, if the job or its adapter replaces it and Strata can read it. Else null.
+  std::unique_ptr<Tokenizer> original_tokenizer() const;
+  ServingConfigs serving_configs(const Job& job) const;
+
+  // Makes the model train the rows of these tokens too, beside its adapters.
+  void train_tokens(const std::vector<int32_t>& ids);
+  const std::vector<int32_t>& trained_tokens() const { return trained_tokens_; }
+
+  // Whether `train` takes the whole model from its own checkpoint, and nothing from model.from.
+  bool is_from_own_checkpoint() const { return is_from_own_checkpoint_; }
+
+  // Downloads the weights if need be, and checks their headers. Nothing for random weights, or in that case.
   std::optional<InitialWeights> open_weights(Reporter& reporter) const;
 
   // The weights that a run starts from: those of `weights` and of model.lora.from, and the rest at random.
@@ -36,13 +56,22 @@ class ModelInputs {
   std::string describe() const;
 
  private:
+  void find_folder(const Job& job, std::optional<RunStart> start, Reporter& reporter);
+  void find_tokenizer(const Job& job, const checkpoint::Manifest* earlier, Reporter& reporter);
+
   std::string source_;
   HubSettings hub_;
   std::filesystem::path folder_;
-  std::shared_ptr<checkpoint::Reader> checkpoint_;  // if the folder is one
+  std::filesystem::path config_folder_;             // empty for a config in the job
+  std::shared_ptr<checkpoint::Reader> checkpoint_;  // if the source is one
+  bool is_from_own_checkpoint_ = false;
+  bool has_adapter_tokenizer_ = false;
+  bool replaces_tokenizer_ = false;
   std::unique_ptr<Tokenizer> tokenizer_;
   Model model_;
-  std::optional<WeightReader> adapter_;
+  std::optional<StartingAdapter> adapter_;
+  std::vector<int32_t> trained_tokens_;
+  mutable std::optional<InitialWeights> weights_;  // once they are open
 };
 
 // The job's data.sequence_length, checked against the model's limit.

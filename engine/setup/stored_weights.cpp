@@ -1,9 +1,15 @@
 #include "engine/setup/stored_weights.h"
 
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "data/hash.h"
 #include "engine/checkpoints/saved_model.h"
 #include "engine/job/job.h"
 #include "engine/job/paths.h"
 #include "engine/setup/agreement.h"
+#include "engine/setup/model_source.h"
 #include "models/build_model.h"
 #include "models/files/adapter.h"
 #include "models/files/weight_reader.h"
@@ -12,23 +18,32 @@
 namespace strata {
 namespace {
 
-constexpr int64_t kTuningFormat = 1;
+constexpr int64_t kTuningFormat = 2;  // 1 has no base_digest and no lora_tokens
 constexpr int kMostBases = 16;
 
-ReadParameter open_base(const SavedTuning& saved, const checkpoint::Manifest& manifest, const Model& model,
-                        const HubSettings& hub, Reporter& reporter, int depth) {
+ReadParameter open_base(const SavedTuning& saved, const checkpoint::Manifest& manifest,
+                        const std::string& source, const Model& model, const HubSettings& hub,
+                        Reporter& reporter, int depth) {
   if (saved.base.empty()) {
     return [seed = saved.seed](const Parameter& parameter, int64_t first, std::span<float> values) {
       draw_weights(parameter, seed, first, values, 1);
     };
   }
   if (depth == kMostBases) throw InputError("More than {} checkpoints start from each other.", kMostBases);
+  const auto is_unchanged = [&](const InitialWeights& base) {
+    if (!saved.base_digest.empty()) return weights_digest(model, base.read) == saved.base_digest;
+    return manifest.identity.model.find("weights " + sample_digest(model, base)) != std::string::npos;
+  };
+  if (const std::optional<std::filesystem::path> kept = kept_base_beside(source)) {
+    const InitialWeights base = open_stored_weights(*kept, model, hub, reporter);
+    if (is_unchanged(base)) return base.read;
+  }
   const InitialWeights base =
       path_exists(std::filesystem::path(saved.base) / checkpoint::kManifestName)
           ? open_saved_weights(std::make_shared<checkpoint::Reader>(real_file_system(), saved.base),
                                saved.base, model, hub, reporter, depth + 1)
           : open_stored_weights(saved.base, model, hub, reporter);
-  if (manifest.identity.model.find("weights " + sample_digest(model, base)) == std::string::npos)
+  if (!is_unchanged(base))
     throw InputError("{}: the weights have changed since. Put back those that the run started from.",
                      saved.base);
   return base.read;
@@ -36,16 +51,53 @@ ReadParameter open_base(const SavedTuning& saved, const checkpoint::Manifest& ma
 
 }  // namespace
 
+std::string tensor_digests(const Model& model, const ReadParameter& read, int part, int parts) {
+  constexpr int64_t kElementsPerRead = int64_t{1} << 20;
+  const std::vector<Parameter> parameters = model.base_parameters();
+  std::string digests;
+  std::vector<float> values;
+  for (size_t index = part; index < parameters.size(); index += parts) {
+    const Parameter& parameter = parameters[index];
+    // What is stored transposed can be read only in whole rows.
+    const int64_t step = round_up(kElementsPerRead, parameter.row_length());
+    std::string pieces = parameter.name;
+    for (int64_t first = 0; first < parameter.elements(); first += step) {
+      values.resize(std::min(step, parameter.elements() - first));
+      read(parameter, first, values);
+      pieces += digest({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)});
+    }
+    digests += digest(pieces);
+  }
+  return digests;
+}
+
+std::string digest_of_tensors(std::string_view digests) {
+  std::vector<std::string_view> each;
+  for (size_t at = 0; at < digests.size(); at += kDigestLength)
+    each.push_back(digests.substr(at, kDigestLength));
+  std::ranges::sort(each);
+  return digest(fmt::format("{}", fmt::join(each, "")));
+}
+
+std::string weights_digest(const Model& model, const ReadParameter& read) {
+  return digest_of_tensors(tensor_digests(model, read, 0, 1));
+}
+
 std::string to_text(const SavedTuning& saved) {
   const Lora lora = saved.tuning.lora.value_or(Lora());
+  Json::Object tokens;
+  for (const auto& [module, ids] : lora.tokens)
+    tokens.emplace_back(module, Json::Array(ids.begin(), ids.end()));
   const Json record =
       Json::Object{{"format", kTuningFormat},
                    {"base", saved.base},
+                   {"base_digest", saved.base_digest},
                    {"seed", saved.seed},
                    {"freeze", Json::Array(saved.tuning.freeze.begin(), saved.tuning.freeze.end())},
                    {"lora_rank", lora.rank},
                    {"lora_alpha", lora.alpha},
-                   {"lora_targets", Json::Array(lora.targets.begin(), lora.targets.end())}};
+                   {"lora_targets", Json::Array(lora.targets.begin(), lora.targets.end())},
+                   {"lora_tokens", tokens}};
   return record.dump(2) + '\n';
 }
 
@@ -66,12 +118,25 @@ std::optional<SavedTuning> tuning_in(checkpoint::Reader& reader, const std::stri
     for (const Json& item : as(record.find(key), &Json::array)) list.push_back(as(&item, &Json::string));
     return list;
   };
-  require(as(record.find("format"), &Json::integer) == kTuningFormat);
+  const int64_t format = as(record.find("format"), &Json::integer);
+  require(format == 1 || format == kTuningFormat);
   SavedTuning saved = {
       {names("freeze")}, as(record.find("base"), &Json::string), as(record.find("seed"), &Json::integer)};
   const int64_t rank = as(record.find("lora_rank"), &Json::integer);
   require(rank >= 0 && rank <= Job::Lora::kMostRank);
   if (rank > 0) saved.tuning.lora = {rank, as(record.find("lora_alpha"), &Json::real), names("lora_targets")};
+  if (format == 1) return saved;
+  saved.base_digest = as(record.find("base_digest"), &Json::string);
+  for (const auto& [module, list] : as(record.find("lora_tokens"), &Json::object)) {
+    require(rank > 0);
+    std::vector<int32_t>& ids = saved.tuning.lora.value().tokens[module];
+    for (const Json& item : as(&list, &Json::array)) {
+      const int64_t id = as(&item, &Json::integer);
+      require(id > (ids.empty() ? -1 : ids.back()) && id <= INT32_MAX);
+      ids.push_back(static_cast<int32_t>(id));
+    }
+    require(!ids.empty());
+  }
   return saved;
 }
 
@@ -93,7 +158,7 @@ InitialWeights open_saved_weights(const std::shared_ptr<checkpoint::Reader>& rea
 
   ReadParameter base;
   try {
-    base = open_base(*saved, manifest, tuned, hub, reporter, depth);
+    base = open_base(*saved, manifest, source, tuned, hub, reporter, depth);
   } catch (const InputError& error) {
     if (depth > 0) throw;
     throw InputError("{} takes its frozen tensors from the model that its run started from. {}", source,
@@ -104,7 +169,7 @@ InitialWeights open_saved_weights(const std::shared_ptr<checkpoint::Reader>& rea
                            const Parameter& parameter, int64_t first, std::span<float> values) {
     (!parameter.is_adapter && tuning.freezes(parameter.name) ? base : trained)(parameter, first, values);
   };
-  if (saved->tuning.lora) read = merge_adapters(tuned.parameters(), saved->tuning.lora->scale(), read);
+  if (saved->tuning.lora) read = merge_adapters(tuned.parameters(), *saved->tuning.lora, read);
   return {read, export_dtype_of(manifest)};
 }
 

@@ -17,15 +17,24 @@ namespace strata {
 struct InitialWeights {
   ReadParameter read;  // for one thread at a time
   DType stored_dtype = DType::f32;
+  std::string digest;  // weights_digest, if it has been taken
 };
+
+// Of every value of the plain model, whatever files and dtype hold it.
+std::string weights_digest(const Model& model, const ReadParameter& read);
+
+// The same in parts: digest_of_tensors takes the results for all `parts`, joined in any order.
+std::string tensor_digests(const Model& model, const ReadParameter& read, int part, int parts);
+std::string digest_of_tensors(std::string_view digests);
 
 // A checkpoint holds no frozen tensors. If its model has some, this file in it says where they are.
 constexpr char kTuningName[] = "tuning.json";
 
 struct SavedTuning {
   Tuning tuning;
-  std::string base;  // a folder, a checkpoint or a Hub id; empty for random weights
-  int64_t seed = 0;  // of those
+  std::string base;         // a folder, a checkpoint or a Hub id; empty for random weights
+  int64_t seed = 0;         // of those
+  std::string base_digest;  // empty for those, and in the checkpoints of version 0.1
 };
 
 std::string to_text(const SavedTuning& saved);

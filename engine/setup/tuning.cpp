@@ -73,6 +73,29 @@ void check_targets(const Job& job, const Lora& lora, const Model& model) {
   }
 }
 
+// An adapter of a tied model may hold the same rows twice, once as the head's.
+void check_token_rows(const Job& job, Lora& lora, const Model& model) {
+  const std::string& embedding = model.architecture->token_embedding;
+  auto& tokens = lora.tokens;
+  if (model.architecture->tied && tokens.contains(embedding) && tokens.contains("lm_head") &&
+      tokens.at(embedding) == tokens.at("lm_head"))
+    tokens.erase("lm_head");
+  for (const auto& [module, ids] : tokens) {
+    if (module != embedding && (module != "lm_head" || model.architecture->tied)) {
+      throw InputError(
+          "{} starts from an adapter with trainable tokens in {}, which has no rows of its own in "
+          "this model. Use the adapter's base.",
+          job.locate("model.lora"), quote(module));
+    }
+    if (ids.back() >= model.vocabulary_size) {
+      throw InputError(
+          "{} starts from an adapter that trains token {}, but the model has only {}. Use the "
+          "adapter's base.",
+          job.locate("model.lora"), ids.back(), model.vocabulary_size);
+    }
+  }
+}
+
 // One kernel takes the gradients of a matrix and of its bias.
 void check_biases(const Job& job, const Model& model) {
   for (const ParameterGroup& group : model.groups) {
@@ -97,6 +120,7 @@ Model apply_tuning(const Job& job, const Lora* stored, Model model) {
   if (job.model.lora) {
     tuning.lora = choose_lora(job, *job.model.lora, stored, model);
     check_targets(job, *tuning.lora, model);
+    check_token_rows(job, *tuning.lora, model);
   }
   Model tuned = tune_model(model, tuning);
   check_biases(job, tuned);
@@ -105,12 +129,31 @@ Model apply_tuning(const Job& job, const Lora* stored, Model model) {
   return tuned;
 }
 
+std::vector<std::string> token_tables(const Model& model) {
+  std::vector<std::string> tables = {model.architecture->token_embedding};
+  if (!model.architecture->tied) tables.emplace_back("lm_head");
+  std::erase_if(tables, [&](const std::string& table) { return model.tuning.excludes(table); });
+  return tables;
+}
+
+Model with_trained_tokens(const Model& model, const std::vector<int32_t>& ids) {
+  Tuning tuning = model.tuning;
+  for (const std::string& table : token_tables(model)) {
+    std::vector<int32_t>& rows = tuning.lora.value().tokens[table];
+    std::set<int32_t> all(rows.begin(), rows.end());
+    all.insert(ids.begin(), ids.end());
+    rows.assign(all.begin(), all.end());
+  }
+  return tune_model(model, tuning);
+}
+
 std::string describe_tuning(const Model& model) {
   const std::vector<Parameter> trained = model.trained_parameters();
   const std::string count = format_count(count_elements(trained));
   if (!model.tuning.lora) return model.tuning.freeze.empty() ? "" : fmt::format("{} are trained", count);
   return fmt::format("LoRA of rank {} on {} trains {}", model.tuning.lora->rank,
-                     count_of(std::ssize(trained) / 2, "module"), count);
+                     count_of((std::ssize(trained) - std::ssize(model.tuning.lora->tokens)) / 2, "module"),
+                     count);
 }
 
 }  // namespace strata

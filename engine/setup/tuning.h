@@ -10,6 +10,12 @@ namespace strata {
 // nothing to train.
 Model apply_tuning(const Job& job, const Lora* stored, Model model);
 
+// The embedding and an untied head, unless model.freeze names them.
+std::vector<std::string> token_tables(const Model& model);
+
+// A model with adapters, in which each of those tables also trains the rows of `ids`.
+Model with_trained_tokens(const Model& model, const std::vector<int32_t>& ids);
+
 // "LoRA of rank 16 on 210 modules trains 4.9M", or nothing where every weight is trained.
 std::string describe_tuning(const Model& model);
 

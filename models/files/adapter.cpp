@@ -17,14 +17,15 @@ namespace fs = std::filesystem;
 constexpr char kAdapterWeightsName[] = "adapter_model.safetensors";
 constexpr std::string_view kPrefix = "base_model.model.";
 constexpr std::string_view kWeight = ".weight";
+constexpr char kTokensKey[] = "trainable_token_indices";
+constexpr int64_t kBaseFormat = 1;
 
 // Whether the key changes what an adapter computes, unless it is false, null or empty. PEFT keeps gaining
 // variants, and turns each on with a key `use_NAME` or `NAME_config`.
 bool is_variant(std::string_view key) {
-  constexpr std::string_view kOthers[] = {"lora_bias",         "rank_pattern",
-                                          "alpha_pattern",     "modules_to_save",
-                                          "layer_replication", "trainable_token_indices",
-                                          "target_parameters", "alora_invocation_tokens"};
+  constexpr std::string_view kOthers[] = {
+      "lora_bias",         "rank_pattern",      "alpha_pattern",          "modules_to_save",
+      "layer_replication", "target_parameters", "alora_invocation_tokens"};
   constexpr std::string_view kHarmless[] = {"use_rslora", "eva_config", "megatron_config", "runtime_config"};
   if (std::ranges::count(kHarmless, key) > 0) return false;
   return key.starts_with("use_") || key.ends_with("_config") || std::ranges::count(kOthers, key) > 0;
@@ -88,10 +89,48 @@ Json::Array list_targets(const std::vector<Parameter>& parameters) {
   return {targets.begin(), targets.end()};
 }
 
+// The config has one list, which is the embedding's, or a list for each end of a module's name.
+std::vector<int32_t> tokens_of(const std::string& module, const Json& config, const std::string& source) {
+  const Json* list = config.find(kTokensKey);
+  if (list != nullptr && list->object() != nullptr) {
+    const Json::Object& lists = *list->object();
+    const auto own =
+        std::ranges::find_if(lists, [&](const auto& each) { return module.ends_with(each.first); });
+    if (own != lists.end()) list = &own->second;
+  }
+  std::vector<int32_t> ids;
+  for (const Json& id : list != nullptr && list->array() != nullptr ? *list->array() : Json::Array()) {
+    const bool is_id = id.integer() != nullptr && *id.integer() >= 0 && *id.integer() <= INT32_MAX;
+    ids.push_back(is_id ? static_cast<int32_t>(*id.integer()) : -1);
+  }
+  const std::set<int32_t> distinct(ids.begin(), ids.end());
+  if (ids.empty() || distinct.size() != ids.size() || distinct.contains(-1))
+    throw InputError("{}: {} must list the token ids of {}, each once.", source, kTokensKey, quote(module));
+  return ids;
+}
+
+Json list_tokens(const Lora& lora) {
+  Json::Object lists;
+  for (const auto& [module, ids] : lora.tokens)
+    lists.emplace_back(module, Json::Array(ids.begin(), ids.end()));
+  if (lists.size() == 1 && lists.front().first != "lm_head") return lists.front().second;
+  return lists;
+}
+
+std::string read_base_digest(const fs::path& file) {
+  if (std::error_code absent; !fs::exists(file, absent)) return "";
+  const Json record = Json::read(file);
+  const Json *format = record.find("format"), *digest = record.find("weights_digest");
+  if (format == nullptr || format->integer() == nullptr || *format->integer() != kBaseFormat ||
+      digest == nullptr || digest->string() == nullptr)
+    throw InputError("{}: this version of Strata did not write it.", file.string());
+  return *digest->string();
+}
+
 class Merger {
  public:
-  Merger(const std::vector<Parameter>& parameters, float scale, ReadParameter read)
-      : scale_(scale), read_(std::move(read)) {
+  Merger(const std::vector<Parameter>& parameters, const Lora& lora, ReadParameter read)
+      : scale_(lora.scale()), tokens_(lora.tokens), read_(std::move(read)) {
     for (const Parameter& parameter : parameters) {
       if (parameter.is_adapter) adapters_.emplace(parameter.name, parameter);
     }
@@ -99,7 +138,10 @@ class Merger {
 
   void operator()(const Parameter& parameter, int64_t first, std::span<float> values) {
     read_(parameter, first, values);
-    if (!parameter.name.ends_with(kWeight) || !load(without_end(parameter.name, kWeight))) return;
+    if (!parameter.name.ends_with(kWeight)) return;
+    const std::string module = without_end(parameter.name, kWeight);
+    if (tokens_.contains(module)) replace_rows(module, first, values);
+    if (!load(module)) return;
     const int64_t length = parameter.row_length(), rank = std::ssize(a_) / length;
     const Range wanted = {first, std::ssize(values)};
     std::vector<float> change(length);
@@ -117,6 +159,17 @@ class Merger {
   }
 
  private:
+  void replace_rows(const std::string& module, int64_t first, std::span<float> values) {
+    const Parameter& rows = adapters_.at(module + std::string(kTokenRows));
+    const int64_t width = rows.row_length();
+    for (int64_t row = 0; const int32_t id : tokens_.at(module)) {
+      const Range run = overlap({first, std::ssize(values)}, {id * width, width});
+      if (!run.empty())
+        read_(rows, row * width + run.first % width, values.subspan(run.first - first, run.count));
+      ++row;
+    }
+  }
+
   // Returns false if the module has no adapter.
   bool load(const std::string& module) {
     if (module == loaded_) return true;
@@ -131,6 +184,7 @@ class Merger {
   }
 
   float scale_;
+  std::map<std::string, std::vector<int32_t>> tokens_;
   ReadParameter read_;
   std::map<std::string, Parameter> adapters_;
   std::string loaded_;  // the module whose matrices follow
@@ -149,14 +203,22 @@ StoredAdapter open_adapter(const fs::path& folder) {
   if (!is_off(config.find("use_rslora"))) adapter.lora.alpha *= std::sqrt(adapter.lora.rank);
   if (const Json* base = config.find("base_model_name_or_path"); base != nullptr && base->string() != nullptr)
     adapter.base = *base->string();
+  adapter.base_digest = read_base_digest(folder / kAdapterBaseName);
 
   File file = File::open(folder / kAdapterWeightsName);
   std::vector<StoredTensor> tensors = read_safetensors_header(file);
   for (const StoredTensor& tensor : tensors) {
+    if (tensor.name.starts_with(kPrefix) && tensor.name.substr(kPrefix.size()).ends_with(kTokenRows)) {
+      const std::string module = without_end(tensor.name.substr(kPrefix.size()), kTokenRows);
+      adapter.token_order[module] = tokens_of(module, config, source);
+      std::ranges::sort(adapter.lora.tokens[module] = adapter.token_order[module]);
+      continue;
+    }
     const bool is_a = tensor.name.ends_with(kLoraA);
     if (!tensor.name.starts_with(kPrefix) || (!is_a && !tensor.name.ends_with(kLoraB))) {
       throw InputError(
-          "{}: tensor {} is not the lora_A or lora_B of a linear layer, and Strata reads no others.",
+          "{}: tensor {} is not the lora_A or lora_B of a linear layer, nor trainable tokens, and Strata "
+          "reads no others.",
           file.path().string(), quote(tensor.name));
     }
     if (tensor.shape.size() != 2 || tensor.shape[is_a ? 0 : 1] != adapter.lora.rank) {
@@ -167,17 +229,20 @@ StoredAdapter open_adapter(const fs::path& folder) {
   }
   if (adapter.lora.targets.empty())
     throw InputError("{}: there is no lora_A tensor in it.", file.path().string());
+  if (adapter.lora.tokens.empty() && !is_off(config.find(kTokensKey)))
+    throw InputError("{}: {} is set, but {} has no such rows.", source, kTokensKey, kAdapterWeightsName);
   adapter.files.push_back({std::move(file), std::move(tensors)});
   return adapter;
 }
 
 void write_adapter(const fs::path& folder, const Lora& lora, const std::string& base,
-                   const std::vector<Parameter>& parameters, const ReadParameter& read) {
+                   const std::string& base_digest, const std::vector<Parameter>& parameters,
+                   const ReadParameter& read) {
   std::vector<Parameter> adapters = parameters;
   std::erase_if(adapters, [](const Parameter& parameter) { return !parameter.is_adapter; });
   write_tensors(folder / kAdapterWeightsName, adapters, DType::f32, read, kPrefix);
   const bool is_whole = lora.alpha == std::floor(lora.alpha) && lora.alpha < 1e15;
-  const Json config =
+  Json config =
       Json::Object{{"peft_type", "LORA"},
                    {"task_type", "CAUSAL_LM"},
                    {"base_model_name_or_path", base.empty() ? Json() : Json(base)},
@@ -188,11 +253,15 @@ void write_adapter(const fs::path& folder, const Lora& lora, const std::string& 
                    {"fan_in_fan_out", std::ranges::any_of(parameters, &Parameter::stored_transposed)},
                    {"inference_mode", true},
                    {"target_modules", list_targets(parameters)}};
+  if (!lora.tokens.empty()) config.set(kTokensKey, list_tokens(lora));
   write_file_atomically(folder / kAdapterConfigName, config.dump(2) + "\n");
+  if (base_digest.empty()) return;
+  const Json record = Json::Object{{"format", kBaseFormat}, {"weights_digest", base_digest}};
+  write_file_atomically(folder / kAdapterBaseName, record.dump(2) + "\n");
 }
 
-ReadParameter merge_adapters(const std::vector<Parameter>& parameters, float scale, ReadParameter read) {
-  return Merger(parameters, scale, std::move(read));
+ReadParameter merge_adapters(const std::vector<Parameter>& parameters, const Lora& lora, ReadParameter read) {
+  return Merger(parameters, lora, std::move(read));
 }
 
 }  // namespace strata

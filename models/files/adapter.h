@@ -3,6 +3,7 @@
 // LoRA adapters in PEFT's format: adapter_config.json and adapter_model.safetensors.
 
 #include <filesystem>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -14,9 +15,14 @@ namespace strata {
 
 constexpr char kAdapterConfigName[] = "adapter_config.json";
 
+// Holds `base_digest`. PEFT warns of any key in its own config that it does not know.
+constexpr char kAdapterBaseName[] = "strata_base.json";
+
 struct StoredAdapter {
-  Lora lora;         // its targets are the whole names of the modules that the file has
-  std::string base;  // a folder or a Hub id, if the config names one
+  Lora lora;                // its targets are the whole names of the modules that the file has
+  std::string base;         // a folder or a Hub id, if the config names one
+  std::string base_digest;  // of the weights that it was trained on, if Strata wrote it
+  std::map<std::string, std::vector<int32_t>> token_order;  // lora.tokens, in the order of the file's rows
   std::vector<WeightFile> files;
 };
 
@@ -25,9 +31,11 @@ StoredAdapter open_adapter(const std::filesystem::path& folder);
 
 // `parameters` are the model's, adapters included. Writes fp32 weights into an existing folder.
 void write_adapter(const std::filesystem::path& folder, const Lora& lora, const std::string& base,
-                   const std::vector<Parameter>& parameters, const ReadParameter& read);
+                   const std::string& base_digest, const std::vector<Parameter>& parameters,
+                   const ReadParameter& read);
 
-// Reads each matrix that has an adapter as W + scale * B A, and any other tensor as `read` does.
-ReadParameter merge_adapters(const std::vector<Parameter>& parameters, float scale, ReadParameter read);
+// Reads each matrix that has an adapter as W + scale * B A, a table with its trained rows, and any other
+// tensor as `read` does.
+ReadParameter merge_adapters(const std::vector<Parameter>& parameters, const Lora& lora, ReadParameter read);
 
 }  // namespace strata

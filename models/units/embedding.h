@@ -2,10 +2,24 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "models/model.h"
 
 namespace strata {
+
+// Rows of a frozen table that LoRA trains. They take the place of the table's own, and have a group of their
+// own. A rank has those of its part of the table.
+struct TrainedRows {
+  struct Run {
+    Range ids;
+    int64_t first_row = 0;  // in `slot`
+  };
+
+  int group = 0;
+  Slot slot;
+  std::vector<Run> runs;  // of consecutive ids, each of which takes one kernel
+};
 
 // An [entries, width] matrix in a group of its own, so that the embedding and the head can share it. Ranks
 // split it by rows.
@@ -13,9 +27,10 @@ struct Table {
   int group = 0;
   Slot slot;                  // with rows of zeros up to a size that products are fast at
   std::optional<Range> held;  // this rank's entries, if it has not all
+  std::optional<TrainedRows> trained;
 
-  // Adds the group to `model`.
-  static Table declare(const std::string& name, int64_t entries, float deviation, Model& model);
+  // Adds the groups to `model`.
+  static Table declare(const std::string& module, int64_t entries, float deviation, Model& model);
 };
 
 struct EmbeddingSpec {

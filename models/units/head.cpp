@@ -1,10 +1,18 @@
 #include "models/units/head.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "models/layers/tensor_parallel.h"
 
 namespace strata {
+namespace {
+
+Tensor columns_of(Range ids, Tensor logits, const Table& table) {
+  return logits.slice_columns(ids.first - (table.held ? table.held->first : 0), ids.count);
+}
+
+}  // namespace
 
 Head::Head(const NormSpec& norm, const Table& table, Model& model, UnitGroups groups)
     : classes_(model.vocabulary_size),
@@ -20,12 +28,14 @@ Head::Head(const NormSpec& norm, const Table& table, Model& model, UnitGroups gr
 
 UnitCost Head::cost(const BatchShape& shape) const {
   const int64_t logit_bytes = shape.logit_tokens * table_.slot.rows * size_of(shape.dtype);
-  return {
+  UnitCost cost = {
       .name = "head",
       .groups = {table_.group, norm_group_},
       .workspace_bytes = layout_.bytes(Region::workspace, shape.tokens, shape.dtype) + logit_bytes,
       .flops_per_token = 2.0 * static_cast<double>(classes_ * table_.slot.columns) / layout_.share().degree,
       .fuses_backward = true};
+  if (table_.trained) cost.groups.push_back(table_.trained->group);
+  return cost;
 }
 
 void Head::forward(const UnitContext& context) const {
@@ -42,9 +52,48 @@ Tensor Head::logits(const UnitContext& context, int64_t tokens) const {
   return Tensor::matrix(start, dtype, tokens, table_.slot.rows);
 }
 
-void Head::score(const UnitContext& context, Tensor d_normed) const {
+void Head::take_logits(const UnitContext& context, ConstTensor x, Tensor logits) const {
+  context.launch(ops::Linear{.x = x, .weight = context.groups[0].weight(table_.slot), .y = logits});
+  if (!table_.trained) return;
+  for (const auto& [ids, first_row] : table_.trained->runs) {
+    context.launch(
+        ops::Linear{.x = x,
+                    .weight = context.weight(table_.trained->slot).slice_rows(first_row, ids.count),
+                    .y = columns_of(ids, logits, table_)});
+  }
+}
+
+void Head::take_gradients(const UnitContext& context, ConstTensor x, Tensor d_logits, Tensor dx,
+                          bool is_first_chunk) const {
+  bool accumulate = false;
+  if (const std::optional<TrainedRows>& trained = table_.trained) {
+    const BoundGroup& rows = context.group_of(trained->slot);
+    for (const auto& [ids, first_row] : trained->runs) {
+      const Tensor dy = columns_of(ids, d_logits, table_);
+      context.launch(
+          ops::LinearBackwardInput{.dy = dy,
+                                   .weight = rows.weight(trained->slot).slice_rows(first_row, ids.count),
+                                   .dx = dx,
+                                   .accumulate = std::exchange(accumulate, true)});
+      context.launch(
+          ops::LinearBackwardWeights{.dy = dy,
+                                     .x = x,
+                                     .dweight = rows.gradient(trained->slot).slice_rows(first_row, ids.count),
+                                     .accumulate = rows.accumulate || !is_first_chunk});
+      context.launch(ops::Scale{.factor = 0, .y = dy});  // the frozen rows did not give these logits
+    }
+  }
   const BoundGroup& group = context.groups[0];
-  const ConstTensor table = group.weight(table_.slot);
+  context.launch(ops::LinearBackwardInput{
+      .dy = d_logits, .weight = group.weight(table_.slot), .dx = dx, .accumulate = accumulate});
+  if (table_.slot.frozen) return;
+  context.launch(ops::LinearBackwardWeights{.dy = d_logits,
+                                            .x = x,
+                                            .dweight = group.gradient(table_.slot),
+                                            .accumulate = group.accumulate || !is_first_chunk});
+}
+
+void Head::score(const UnitContext& context, Tensor d_normed) const {
   const int64_t tokens = context.batch.tokens();
   const Tensor losses = Tensor::vector(context[losses_].data, DType::f32, tokens);
   const bool backward = !d_normed.empty();
@@ -53,21 +102,14 @@ void Head::score(const UnitContext& context, Tensor d_normed) const {
     const int64_t count = std::min(context.shape.logit_tokens, tokens - first);
     const Tensor x = context[normed_].slice_rows(first, count);
     const Tensor chunk = logits(context, count);  // the logits, then their gradient
-    context.launch(ops::Linear{.x = x, .weight = table, .y = chunk});
+    take_logits(context, x, chunk);
     take_losses(context, {.logits = chunk,
                           .targets = context.batch.targets.slice_columns(first, count),
                           .classes = classes_,
                           .losses = losses.slice_columns(first, count),
                           .backward = backward,
                           .gradient_scale = context.loss_scale});
-    if (!backward) continue;
-    context.launch(
-        ops::LinearBackwardInput{.dy = chunk, .weight = table, .dx = d_normed.slice_rows(first, count)});
-    if (table_.slot.frozen) continue;
-    context.launch(ops::LinearBackwardWeights{.dy = chunk,
-                                              .x = x,
-                                              .dweight = group.gradient(table_.slot),
-                                              .accumulate = group.accumulate || first > 0});
+    if (backward) take_gradients(context, x, chunk, d_normed.slice_rows(first, count), first == 0);
   }
   context.launch(ops::Sum{.x = losses, .total = context.loss, .accumulate = context.accumulate_loss});
 }
@@ -90,9 +132,7 @@ void Head::take_losses(const UnitContext& context, const ops::CrossEntropy& chun
 
 void Head::predict(const UnitContext& context) const {
   const Tensor row = logits(context, 1);
-  context.launch(ops::Linear{.x = context[normed_].slice_rows(context.batch.real_tokens - 1, 1),
-                             .weight = context.groups[0].weight(table_.slot),
-                             .y = row});
+  take_logits(context, context[normed_].slice_rows(context.batch.real_tokens - 1, 1), row);
   context.launch(ops::Convert{.x = row.slice_columns(0, classes_), .y = context.last_logits});
 }
 

@@ -23,6 +23,9 @@ class Head : public Unit {
   Head(const NormSpec& norm, const Table& table, Model& model, UnitGroups groups);
 
   Tensor logits(const UnitContext& context, int64_t tokens) const;
+  void take_logits(const UnitContext& context, ConstTensor x, Tensor logits) const;
+  void take_gradients(const UnitContext& context, ConstTensor x, Tensor d_logits, Tensor dx,
+                      bool is_first_chunk) const;
   void score(const UnitContext& context, Tensor d_normed) const;
   void take_losses(const UnitContext& context, const ops::CrossEntropy& chunk) const;
   void predict(const UnitContext& context) const;

@@ -15,8 +15,20 @@ fs::path folder_of(const std::string& name) {
   return "tests/references/tuning/" + name;
 }
 
+// Each trained row is a tensor of its own, as files have them in any order.
 Weights adapter_in(const fs::path& folder) {
-  return read_weights(open_adapter(folder).files);
+  const StoredAdapter adapter = open_adapter(folder);
+  Weights weights = read_weights(adapter.files);
+  for (const auto& [module, ids] : adapter.token_order) {
+    const std::vector<float> rows =
+        weights.extract("base_model.model." + module + std::string(kTokenRows)).mapped();
+    const int64_t width = std::ssize(rows) / std::ssize(ids);
+    for (auto row = rows.begin(); const int32_t id : ids) {
+      weights[module + "." + std::to_string(id)].assign(row, row + width);
+      row += width;
+    }
+  }
+  return weights;
 }
 
 Job lora_job(const std::string& model, const Job::Lora& lora) {
@@ -75,13 +87,12 @@ TEST_P(TunedParity, MatchesItsPeer) {
   expect_close(actual, expected);
 }
 
-INSTANTIATE_TEST_SUITE_P(Cases, TunedParity,
-                         testing::Combine(testing::ValuesIn(kBackEnds),
-                                          testing::Values("lora_gpt2", "lora_llama3", "lora_qwen3",
-                                                          "freeze_gpt2", "freeze_qwen2")),
-                         [](const auto& info) {
-                           return std::get<0>(info.param) + "_" + std::get<1>(info.param);
-                         });
+INSTANTIATE_TEST_SUITE_P(
+    Cases, TunedParity,
+    testing::Combine(testing::ValuesIn(kBackEnds),
+                     testing::Values("lora_gpt2", "lora_llama3", "lora_qwen3", "tokens_llama2",
+                                     "tokens_llama3", "freeze_gpt2", "freeze_qwen2")),
+    [](const auto& info) { return std::get<0>(info.param) + "_" + std::get<1>(info.param); });
 
 TEST_F(Tuned, NewAdaptersStartAsTheModelAndLearn) {
   Job job = lora_job("qwen2", {.rank = 4, .targets = {"q_proj", "0.mlp.down_proj"}});

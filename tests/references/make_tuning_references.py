@@ -3,7 +3,7 @@
 CASE/expected.json  the model, the patterns it freezes, and loss, grad_norm and lr of each step
 CASE/adapter/       for LoRA: the adapter to start from, as PEFT saves it
 CASE/final/         the trained tensors after ten steps; for LoRA, as PEFT saves them
-CASE/merged/        for LoRA: the adapted matrices after PEFT's merge
+CASE/merged/        for LoRA: the adapted matrices and tables after PEFT's merge
 """
 
 import fnmatch
@@ -29,6 +29,19 @@ LORA: dict[str, tuple[str, dict[str, Any]]] = {
             "target_modules": ["q_proj", "v_proj", "1.mlp.up_proj"],
         },
     ),
+    "tokens_llama3": (
+        "llama3",
+        {"r": 2, "lora_alpha": 4, "target_modules": ["v_proj"], "trainable_token_indices": [42, 4, 5, 66, 0]},
+    ),
+    "tokens_llama2": (
+        "llama2",
+        {
+            "r": 2,
+            "lora_alpha": 4,
+            "target_modules": ["v_proj"],
+            "trainable_token_indices": {"embed_tokens": [12, 3, 4, 42], "lm_head": [60, 12, 61]},
+        },
+    ),
 }
 FROZEN = {
     "freeze_gpt2": ("gpt2", ["*.wte.weight", "*.ln_1.weight", "*.ln_2.bias", "*.c_fc.bias", "*.1.attn.*"]),
@@ -44,16 +57,23 @@ def save_adapter(model: Any, folder: Path) -> None:
     (folder / "README.md").unlink()
 
 
+def trained_rows(model: Any) -> list[str]:
+    return [name for name, _ in model.named_parameters() if "trainable_tokens" in name]
+
+
 def train_lora(folder: Path, model: Any, keys: dict[str, Any], rows: list[Any]) -> dict[str, Any]:
     torch.manual_seed(0)
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **keys))
     for name, parameter in model.named_parameters():
         if "lora_B" in name:  # at zero, it would hide mistakes in the first step
             torch.nn.init.normal_(parameter, std=0.4)
+        if "trainable_tokens" in name:  # they start as the base's rows, which would hide a mix-up with those
+            torch.nn.init.normal_(parameter, std=0.4)
     save_adapter(model, folder / "adapter")
     history: dict[str, Any] = base.train(model, rows)
     save_adapter(model, folder / "final")
     adapted = {f"{name}.weight" for name in model.targeted_module_names}
+    adapted |= {name.split(".", 2)[2].split(".token_adapter")[0] + ".weight" for name in trained_rows(model)}
     merged = model.merge_and_unload().state_dict()
     base.save_weights(folder / "merged", {name: merged[name].contiguous() for name in sorted(adapted)})
     return history

@@ -1,2 +1,3 @@
 strata_test(resume SOURCES frozen_test.cpp host_levels_test.cpp recovery_test.cpp resume_test.cpp tools_test.cpp
   LIBRARIES strata_test_runs strata_launcher PkgConfig::hdf5)
+strata_test(export SOURCES export_test.cpp LIBRARIES strata_test_runs strata_launcher)

@@ -4,6 +4,7 @@
 
 #include "core/random.h"
 #include "data/hash.h"
+#include "engine/run/collect_weights.h"
 #include "engine/setup/prepared_job.h"
 #include "tests/engine/ranks/rank_runs.h"
 
@@ -27,6 +28,9 @@ const std::string kOne = "train.micro_batch: 1";
 const std::string kShortLastStep = "train: {steps: auto, epochs: 3}, train.global_batch: 13";
 
 const std::string kLora = "model.lora: {rank: 3, alpha: 12}, optimizer.lr: 3e-3";
+// With a tensor degree of 3, the second rank has none of these rows.
+const std::string kTokens =
+    "model.lora: {rank: 3, alpha: 12, train_tokens: [4, 5, 12, 60, 66]}, optimizer.lr: 3e-3";
 const std::string kFrozenStart = "model.freeze: ['*.wte', '*.wpe', '*.h.[0-2]', '*.4.mlp', '*.ln_1']";
 const std::string kFrozenParts = "model.freeze: ['*.k_proj', '*.up_proj', '*.q_proj.bias', lm_head, '*.3']";
 
@@ -90,6 +94,11 @@ const Case kCases[] = {
     {"LoraAllThree", 8, "deep_gpt2", "tensor: 2, pipeline: 2, zero: 2, sequence: false",
      "offload.recompute: selective", kLora},
     {"LoraRoundRobin", 3, "deep_qwen3", "schedule: round-robin, wave: 4", "", kLora},
+    {"CoreTokensTiedPipeline", 4, "deep_qwen3", "pipeline: 2, zero: 3, schedule: 1f1b", "", kTokens},
+    {"TokensTensor", 3, "deep_llama", "tensor: 3", "", kTokens},
+    {"TokensTiedUnevenStages", 3, "deep_gpt2",
+     "schedule: 1f1b, stages: [{ranks: [0, 1], tensor: 2}, {ranks: [2]}]", "", kTokens},
+    {"TokensTiedRoundRobin", 3, "deep_qwen3", "schedule: round-robin, wave: 4", "", kTokens},
     {"FrozenRoundRobin", 4, "deep_gpt2", "schedule: round-robin, wave: 5", "", kFrozenStart},
     {"FrozenFirstStages", 4, "deep_gpt2", "pipeline: 4, schedule: zero-bubble", "", kFrozenStart},
     {"FrozenInterleaved", 4, "deep_gpt2", "pipeline: 2, zero: 3, schedule: interleaved", "", kFrozenStart},
@@ -198,6 +207,29 @@ TEST(Bf16, TracksOneProcessInFp32) {
     if (started_rank() != 0) return;
     expect_bf16_close(outcome, one_process({.model = "deep_qwen3"}), job_with("deep_qwen3"));
   });
+}
+
+// The export needs them if the base's files are overwritten during the run.
+TEST(FrozenWeights, CanBeCollectedFromTheRanks) {
+  for (const std::string layout :
+       {"pipeline: 2, tensor: 2", "pipeline: 2, zero: 3", "schedule: round-robin"}) {
+    on_ranks(4, [&](Site& site) {
+      Reporter reporter;
+      const Job job = job_with("deep_qwen3", fmt::format("parallel: {{{}}}, {}", layout, kLora));
+      Ranks ranks(site.environment.world, reporter);
+      ModelInputs inputs(job, site.environment, reporter);
+      inputs.train_tokens({4, 60});
+      const PreparedJob prepared(job, Purpose::train, inputs, site.environment, ranks);
+      collect_weights(*prepared.start({}), ranks.group(), [&](const ReadParameter& read) {
+        for (const Parameter& parameter : inputs.model().base_parameters()) {
+          std::vector<float> held(parameter.elements()), expected(held.size());
+          read(parameter, 0, held);
+          inputs.initial_weights(job, {})(parameter, 0, expected);
+          EXPECT_EQ(held, expected) << layout << ": " << parameter.name;
+        }
+      });
+    });
+  }
 }
 
 TEST(ReplicatedWeights, StayEqualToTheBit) {

@@ -1,0 +1,140 @@
+#include "engine/run_base.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "engine/checkpoints/model_identity.h"
+#include "engine/job/paths.h"
+#include "engine/setup/model_source.h"
+#include "models/build_model.h"
+
+namespace strata {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Each rank reads a share of the tensors.
+std::string digest_together(const Model& model, const InitialWeights& weights, Ranks& ranks) {
+  const std::string own =
+      ranks.together([&] { return tensor_digests(model, weights.read, ranks.rank(), ranks.size()); });
+  std::string all;
+  for (const std::string& share : ranks.group().all_gather(own)) all += share;
+  return digest_of_tensors(all);
+}
+
+// Strata replaces a model's files and never writes into them, so links to them last, and take no room.
+void link_model_files(const fs::path& from, const fs::path& to) {
+  for (const fs::directory_entry& entry : fs::directory_iterator(from)) {
+    const fs::path name = entry.path().filename();
+    if (name != "config.json" && name != kIndexName && name.extension() != ".safetensors") continue;
+    std::error_code is_on_another_disk;
+    fs::create_hard_link(fs::canonical(entry.path()), to / name, is_on_another_disk);
+    if (is_on_another_disk) fs::copy_file(entry.path(), to / name);
+  }
+}
+
+}  // namespace
+
+RunBase::RunBase(const Job& job, const ModelInputs& inputs, std::optional<InitialWeights> weights,
+                 const checkpoint::Manifest* earlier, Ranks& ranks)
+    : job_(job),
+      inputs_(inputs),
+      weights_(std::move(weights)),
+      folder_(inputs.folder()),
+      name_(inputs.lasting_source()) {
+  ranks.together([&] {
+    if (ranks.is_first()) configs_ = inputs.serving_configs(job);
+  });
+  if (!weights_ || inputs.model().tuning.trains_all()) return;
+  digest_ = weights_->digest.empty() ? digest_together(inputs.model(), *weights_, ranks) : weights_->digest;
+  ranks.together([&] {
+    const fs::path copy = job.output / kKeptBaseName;
+    if (belongs_to_a_run(folder_) && path_exists(copy) && !KeptBase::in(copy)) {
+      throw InputError("The run must keep a copy of {} in {}, which Strata did not write. Move that away.",
+                       job.locate("model.from"), quote(copy.string()));
+    }
+    const std::string before =
+        earlier != nullptr ? ModelIdentity::parse(earlier->identity.model).base_digest : "";
+    if (before.empty() || before == digest_ || std::ranges::count(job.checkpoint.allow_changes, "model") > 0)
+      return;
+    throw InputError(
+        "{} is {}, but the checkpoint of step {} is of another job, with other frozen weights. Put back "
+        "those "
+        "that the run started from, start a new run with output=FOLDER, or go on all the same with "
+        "'checkpoint.allow_changes=[model]'.",
+        job.locate("model.from"), quote(name_), earlier->progress.step);
+  });
+}
+
+void RunBase::keep(Reporter& reporter) {
+  std::error_code absent;
+  if (digest_.empty() || !belongs_to_a_run(folder_) ||
+      fs::equivalent(folder_, job_.output / kKeptBaseName, absent))
+    return;
+  if (checkpoint_named(folder_)) {
+    write_copy(weights_.value().read);
+  } else {
+    publish_copy([&](const fs::path& copy) { link_model_files(folder_, copy); });
+  }
+  reporter.fact("base", fmt::format("kept in {}, since the run that wrote it may replace it", name_));
+  weights_ = open_stored_weights(name_, inputs_.model(), {}, reporter);
+}
+
+ReadParameter RunBase::frozen_weights(const ReadParameter& in_memory, Reporter& reporter) {
+  if (digest_.empty()) return inputs_.initial_weights(job_, weights_);
+  const auto open_again = [&] {
+    Reporter silent;
+    return open_stored_weights(absolute_path(folder_), inputs_.model(), {}, silent);
+  };
+  if (is_intact(open_again)) return open_again().read;
+
+  const std::string original = name_;
+  // A file that is open outlives being removed or replaced, but not being overwritten.
+  write_copy(is_intact([&] { return weights_.value(); }) ? weights_.value().read : in_memory);
+  reporter.notice(fmt::format("{} has changed during the run. The weights that it trained with are in {}.",
+                              original, name_));
+  digest_ = weights_digest(inputs_.model(), open_again().read);
+  return open_again().read;
+}
+
+bool RunBase::is_intact(const std::function<InitialWeights()>& open) const {
+  try {
+    return weights_digest(inputs_.model(), open().read) == digest_;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+void RunBase::write_copy(const ReadParameter& read) {
+  const Model plain = tune_model(inputs_.model(), {});
+  publish_copy([&](const fs::path& copy) {
+    write_model(copy, {.config = configs_.model, .parameters = plain.parameters(), .dtype = DType::f32},
+                read);
+  });
+}
+
+void RunBase::publish_copy(const std::function<void(const fs::path& folder)>& write_weights) {
+  FileSystem& files = real_file_system();
+  const fs::path copy = job_.output / kKeptBaseName, partial = fs::path(copy) += ".partial";
+  if (path_exists(copy) && !KeptBase::in(copy))
+    throw Error("{}: Strata did not write it, and needs the name for a copy of the base model.",
+                copy.string());
+  files.remove_all(partial);
+  files.make_folder(partial, FileSystem::Privacy::usual);
+  // PEFT takes the stop tokens from the base, so this one has the adapter's.
+  files.write_file(partial / "generation_config.json", configs_.generation.dump(2) + '\n');
+  write_weights(partial);
+  if (inputs_.tokenizer() != nullptr) inputs_.tokenizer()->save(partial);
+  KeptBase::record(partial, job_, inputs_.model().config, configs_.model);
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(partial)) {
+    if (entry.is_regular_file()) File::open(entry.path()).sync();
+  }
+  files.sync_folder(partial);
+  files.remove_all(copy);
+  files.rename(partial, copy);
+  files.sync_folder(job_.output);
+  folder_ = copy;
+  name_ = absolute_path(copy);
+}
+
+}  // namespace strata

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "engine/job/job.h"
+#include "engine/setup/stored_weights.h"
+#include "models/files/adapter.h"
+#include "models/files/weight_reader.h"
+
+namespace strata {
+
+// The adapter that model.lora.from names.
+class StartingAdapter {
+ public:
+  // If the folder is gone and the run `resumes`, its own checkpoint describes the adapter, and has its
+  // weights.
+  StartingAdapter(const Job& job, bool resumes);
+
+  const Lora& lora() const { return stored_.lora; }
+  std::string tokenizer_folder() const;  // empty if it has no tokenizer
+
+  // Checks its tensors against the model that it has been applied to.
+  void match(const Model& model);
+
+  // Refuses weights other than those it was trained on, where it can tell. It may fill in their digest.
+  void check_base(const std::string& source, const Model& model, InitialWeights& weights) const;
+
+  // After `match`. The second reads a token's trained row from `column` on, and is false if there is none.
+  void read(const Parameter& parameter, int64_t first, std::span<float> values) const;
+  bool read_row(const std::string& module, int32_t id, int64_t column, std::span<float> values) const;
+
+ private:
+  std::string key_;  // for messages
+  std::filesystem::path folder_;
+  StoredAdapter stored_;
+  std::optional<WeightReader> weights_;
+  int64_t width_ = 0;
+};
+
+}  // namespace strata

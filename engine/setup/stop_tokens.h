@@ -1,0 +1,32 @@
+#pragma once
+
+// The configs with which a trained model is served. They name every token that ends one of its turns.
+
+#include <filesystem>
+#include <vector>
+
+#include "core/json.h"
+#include "data/tokenizer.h"
+
+namespace strata {
+
+struct ServingConfigs {
+  Json model;       // config.json
+  Json generation;  // generation_config.json
+};
+
+// The tokenizer that a model is trained with, beside the one that it came with.
+struct Tokenizers {
+  const Tokenizer* used = nullptr;  // null if there is none
+  bool is_replaced = false;
+  const Tokenizer* original = nullptr;  // if it is replaced; null if the model has none that Strata reads
+};
+
+// `folder` holds the model's generation_config.json, if it has one. `variables` are the chat template's.
+ServingConfigs serving_configs(const Json& config, const std::filesystem::path& folder,
+                               const Tokenizers& tokenizers, const Json::Object& variables = {});
+
+// The id of the token with just this text.
+std::optional<int32_t> token_with_text(const Tokenizer& tokenizer, std::string_view text);
+
+}  // namespace strata

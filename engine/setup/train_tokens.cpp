@@ -1,0 +1,142 @@
+#include "engine/setup/train_tokens.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+
+#include "checkpoint/together.h"
+#include "core/text.h"
+#include "engine/checkpoints/model_identity.h"
+#include "engine/setup/samples.h"
+#include "engine/setup/tuning.h"
+#include "models/untrained_rows.h"
+
+namespace strata {
+namespace {
+
+// The run opens its data again, and has its say about it then.
+class ProgressOnly : public Reporter {
+ public:
+  explicit ProgressOnly(Reporter& target) : target_(target) {}
+
+  void waiting(std::string_view text) override { target_.waiting(text); }
+  void progress(std::string_view task, int64_t done_bytes, int64_t total_bytes) override {
+    target_.progress(task, done_bytes, total_bytes);
+  }
+
+ private:
+  Reporter& target_;
+};
+
+std::vector<int32_t> listed_tokens(const Job& job, const Json::Array& listed, const ModelInputs& inputs) {
+  std::set<int32_t> ids;
+  for (const Json& token : listed) {
+    std::optional<int64_t> id;
+    if (token.integer() != nullptr) id = *token.integer();
+    if (token.string() != nullptr && inputs.tokenizer() != nullptr)
+      id = token_with_text(*inputs.tokenizer(), *token.string());
+    if (!id || *id >= inputs.model().vocabulary_size) {
+      throw InputError(
+          "{}.train_tokens has {}, which is not one token of this model. Use an id below {}, the text of a "
+          "single token, or auto.",
+          job.locate("model.lora"), token.string() != nullptr ? quote(*token.string()) : token.dump(),
+          inputs.model().vocabulary_size);
+    }
+    ids.insert(static_cast<int32_t>(*id));
+  }
+  if (!ids.empty() && token_tables(inputs.model()).empty())
+    throw InputError("{}.train_tokens lists rows of tables that model.freeze names. Remove one of the two.",
+                     job.locate("model.lora"));
+  return {ids.begin(), ids.end()};
+}
+
+// Of a larger source it reads evenly spread documents, so that the start takes seconds.
+void mark_used_tokens(const Dataset& dataset, std::vector<bool>& is_used) {
+  constexpr int64_t kMostTokens = int64_t{1} << 28, kTokensPerRead = int64_t{1} << 16;
+  const int64_t stride = 1 + dataset.token_count() / kMostTokens;
+  ExtentCursor extents(dataset.store());
+  std::vector<int32_t> ids;
+  for (int64_t document = 0; document < dataset.document_count(); document += stride) {
+    const DocumentExtent& extent = extents.at(document);
+    for (int64_t first = 0; first < std::min(extent.length, kMostTokens); first += kTokensPerRead) {
+      ids.resize(std::min(kTokensPerRead, extent.length - first));
+      dataset.store().read_ids(extent, first, ids);
+      for (const int32_t id : ids) {
+        if (id >= 0 && id < std::ssize(is_used)) is_used[id] = true;
+      }
+    }
+  }
+}
+
+std::vector<int32_t> find_untrained_tokens(const Job& job, const ModelInputs& inputs,
+                                           const Environment& environment, Reporter& reporter) {
+  const Model& model = inputs.model();
+  const std::vector<std::string> tables = token_tables(model);
+  if (job.model.from.empty() || tables.empty()) return {};
+  ProgressOnly quiet(reporter);
+  std::vector<bool> is_used(model.vocabulary_size), is_added(model.vocabulary_size);
+  for (const Job::Data::Source& source : training_sources(job))
+    mark_used_tokens(open_source(source, job, inputs, environment, quiet), is_used);
+
+  const Tokenizer* tokenizer = inputs.tokenizer();
+  const std::unique_ptr<Tokenizer> original = inputs.original_tokenizer();
+  std::vector<int32_t> used;
+  std::set<int32_t> found;
+  for (int32_t id = 0; id < model.vocabulary_size; ++id) {
+    is_added[id] = tokenizer != nullptr && (id >= tokenizer->vocabulary_size() || tokenizer->is_added(id));
+    if (!is_used[id]) continue;
+    used.push_back(id);
+    // Whatever its row has learnt was for another token.
+    if (is_added[id] && original && original->decode({&id, 1}) != tokenizer->decode({&id, 1}))
+      found.insert(id);
+  }
+
+  const InitialWeights weights = inputs.open_weights(reporter).value();
+  for (const Parameter& table : model.base_parameters()) {
+    if (std::ranges::none_of(tables, [&](const std::string& name) { return table.name == name + ".weight"; }))
+      continue;
+    for (const int32_t id : find_untrained_rows(table, weights.read, used, is_added)) found.insert(id);
+  }
+  return {found.begin(), found.end()};
+}
+
+std::string describe_tokens(const std::vector<int32_t>& ids, const Tokenizer* tokenizer) {
+  constexpr size_t kMostShown = 8;
+  std::vector<std::string> names;
+  for (const int32_t& id : std::span(ids).first(std::min(ids.size(), kMostShown)))
+    names.push_back(tokenizer != nullptr ? quote(tokenizer->decode({&id, 1})) : std::to_string(id));
+  if (ids.size() > kMostShown) names.push_back(fmt::format("and {} more", ids.size() - kMostShown));
+  return fmt::format("{}", fmt::join(names, ", "));
+}
+
+}  // namespace
+
+void settle_train_tokens(const Job& job, ModelInputs& inputs, const checkpoint::Manifest* earlier,
+                         const Environment& environment, Ranks& ranks) {
+  if (!job.model.lora) return;
+  const Auto<Json::Array>& listed = job.model.lora->train_tokens;
+  const std::string chosen = ranks.together([&] {
+    if (!ranks.is_first()) return std::string();
+    if (earlier == nullptr) {
+      return checkpoint::pack(listed ? listed_tokens(job, *listed, inputs)
+                                     : find_untrained_tokens(job, inputs, environment, ranks.reporter()));
+    }
+    const std::vector<int32_t> before = ModelIdentity::parse(earlier->identity.model).tokens;
+    if (listed && listed_tokens(job, *listed, inputs) != before) {
+      throw InputError(
+          "{}.train_tokens is {}, but the run trains the rows of [{}]. Use auto, or start a new run with "
+          "output=FOLDER.",
+          job.locate("model.lora"), Json(*listed).dump(), fmt::join(before, ", "));
+    }
+    return checkpoint::pack(before);
+  });
+  const auto ids = checkpoint::unpack<int32_t>(ranks.group().all_gather(chosen).front());
+  if (ids.empty()) return;
+  inputs.train_tokens(ids);
+  ranks.reporter().fact(
+      "tokens", fmt::format("LoRA also trains the rows of {}{}", describe_tokens(ids, inputs.tokenizer()),
+                            listed ? "" : ", which the base model has not learnt"));
+}
+
+}  // namespace strata
