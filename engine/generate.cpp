@@ -36,24 +36,6 @@ int32_t pick_token(std::span<const float> logits, const GenerateRequest& request
   return ids[std::upper_bound(sums.begin(), sums.end() - 1, chance * sums.back()) - sums.begin()];
 }
 
-void add_stop_tokens(const Json& config, std::vector<int64_t>& ids) {
-  const Json* stated = config.find("eos_token_id");
-  if (stated == nullptr) return;
-  for (const Json& id : stated->array() != nullptr ? *stated->array() : Json::Array{*stated}) {
-    if (id.integer() != nullptr) ids.push_back(*id.integer());
-  }
-}
-
-// Chat models often name their end-of-turn token in generation_config.json alone.
-std::vector<int64_t> stop_tokens(const ModelInputs& inputs) {
-  std::vector<int64_t> ids;
-  if (const auto end = inputs.tokenizer()->end_of_sequence()) ids.push_back(*end);
-  add_stop_tokens(inputs.model().config, ids);
-  const std::filesystem::path generation = inputs.folder() / "generation_config.json";
-  if (path_exists(generation)) add_stop_tokens(Json::read(generation), ids);
-  return ids;
-}
-
 // bf16 rounds GPT-2's logits to halves, which changes the likeliest token. So, as in `transformers`, an fp32
 // model stays in fp32.
 Auto<DType> precision_for(const Json& config) {
@@ -78,20 +60,6 @@ std::optional<ChatTemplate> find_template(const GenerateRequest& request, const 
     throw InputError("{} needs a chat template, and {}.", request.system ? "--system" : "--variable",
                      request.raw ? "--raw does without it" : "this model has none");
   return std::nullopt;
-}
-
-// A base model that was taught to chat names it in no config, so it is read off a short conversation.
-void add_end_of_turn(const ChatTemplate& chat, const Tokenizer& tokenizer, std::vector<int64_t>& ids) {
-  std::vector<int32_t> labels;
-  try {
-    labels = chat.encode({.messages = {message("user", "a"), message("assistant", "b")},
-                          .is_trained = {false, true}})
-                 .labels;
-  } catch (const InputError&) {
-    return;  // a template that cannot be trained on can still write a prompt
-  }
-  std::erase(labels, kNoTarget);
-  if (!labels.empty() && tokenizer.is_added(labels.back())) ids.push_back(labels.back());
 }
 
 std::vector<int32_t> encode_prompt(const GenerateRequest& request, const std::optional<ChatTemplate>& chat,
@@ -164,8 +132,8 @@ void generate(const GenerateRequest& request, const Environment& environment, Re
   const auto prompt_tokens = static_cast<int64_t>(ids.size());
   const int64_t context =
       prompt_tokens + std::min(request.max_tokens, inputs.model().max_positions - prompt_tokens);
-  std::vector<int64_t> stops = stop_tokens(inputs);
-  if (chat) add_end_of_turn(*chat, *inputs.tokenizer(), stops);
+  job.data.template_variables = request.variables;
+  const std::vector<int32_t> stops = inputs.serving_configs(job).stop_tokens();
   job.data.sequence_length = context;
   job.train.precision = request.precision ? request.precision : precision_for(inputs.model().config);
   Ranks alone(nullptr, reporter);

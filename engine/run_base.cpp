@@ -41,6 +41,7 @@ RunBase::RunBase(const Job& job, const ModelInputs& inputs, std::optional<Initia
       inputs_(inputs),
       weights_(std::move(weights)),
       folder_(inputs.folder()),
+      starts_over_(earlier == nullptr),
       name_(inputs.lasting_source()) {
   ranks.together([&] {
     if (ranks.is_first()) configs_ = inputs.serving_configs(job);
@@ -67,10 +68,13 @@ RunBase::RunBase(const Job& job, const ModelInputs& inputs, std::optional<Initia
 }
 
 void RunBase::keep(Reporter& reporter) {
-  std::error_code absent;
-  if (digest_.empty() || !belongs_to_a_run(folder_) ||
-      fs::equivalent(folder_, job_.output / kKeptBaseName, absent))
+  const fs::path kept = job_.output / kKeptBaseName;
+  if (std::error_code absent; fs::equivalent(folder_, kept, absent)) return;
+  if (digest_.empty() || !belongs_to_a_run(folder_)) {
+    // One that an abandoned start left would stand for model.from at the next.
+    if (starts_over_ && KeptBase::in(kept)) real_file_system().remove_all(kept);
     return;
+  }
   if (checkpoint_named(folder_)) {
     write_copy(weights_.value().read);
   } else {

@@ -35,6 +35,7 @@ class RunBase {
   const ModelInputs& inputs_;
   std::optional<InitialWeights> weights_;
   std::filesystem::path folder_;
+  bool starts_over_;
   std::string name_, digest_;
   ServingConfigs configs_;
 };

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "checkpoint/folder.h"
 #include "core/text.h"
 #include "engine/checkpoints/hdf5_export.h"
@@ -16,11 +18,18 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The checkpoints of version 0.1 have the configs of the run's base, which lack the end of a turn.
-ServingConfigs name_stop_tokens(const Json& config, const fs::path& folder) {
+// The checkpoints of version 0.1 have the configs of the run's base, which lack the end of a turn, and
+// may have the ids of a tokenizer that the run replaced.
+ServingConfigs name_stop_tokens(const checkpoint::Manifest& manifest, const Json& config,
+                                const fs::path& folder) {
   const std::unique_ptr<Tokenizer> tokenizer =
       path_exists(folder / "tokenizer.json") ? load_tokenizer(folder) : nullptr;
-  ServingConfigs configs = serving_configs(config, folder, {tokenizer.get()});
+  const checkpoint::SavedSetting* named = manifest.find_setting("model.tokenizer");
+  const bool has_other_ids =
+      tokenizer && named != nullptr && named->value != "null" && tokenizer->end_of_sequence() &&
+      std::ranges::count(serving_configs(config, folder, {}).stop_tokens(), tokenizer->end_of_sequence()) ==
+          0;
+  ServingConfigs configs = serving_configs(config, folder, {tokenizer.get(), has_other_ids});
   write_file_atomically(folder / "generation_config.json", configs.generation.dump(2) + '\n');
   return configs;
 }
@@ -41,7 +50,7 @@ void write_hugging_face(const std::shared_ptr<checkpoint::Reader>& reader, const
   for (const checkpoint::StoredFile* file : attachments_in(manifest)) {
     if (file->name != kTuningName) files.write_file(folder / file->name, reader->read(*file));
   }
-  const ServingConfigs configs = name_stop_tokens(model.config, folder);
+  const ServingConfigs configs = name_stop_tokens(manifest, model.config, folder);
   if (request.format == ExportRequest::Format::peft) {
     const std::optional<SavedTuning> saved = tuning_in(*reader, source);
     if (!saved || !saved->tuning.lora)
@@ -50,7 +59,9 @@ void write_hugging_face(const std::shared_ptr<checkpoint::Reader>& reader, const
     check_tensors(manifest, tuned.trained_parameters(), {checkpoint::kWeights}, source.string());
     files.remove(folder / "config.json");
     std::string base = saved->base;
-    if (const std::optional<fs::path> kept = kept_base_beside(source)) {
+    const std::optional<fs::path> kept = kept_base_beside(source);
+    const checkpoint::SavedSetting* from = manifest.find_setting("model.from");
+    if (kept && from != nullptr && KeptBase::in(*kept).value().from == from->value) {
       base = *kept;
     } else if (checkpoint_named(base)) {
       // Version 0.1 kept no copy of such a base, and PEFT cannot load a checkpoint.

@@ -87,6 +87,10 @@ ServingConfigs translate(const ServingConfigs& stated, const std::filesystem::pa
 
 }  // namespace
 
+std::vector<int32_t> ServingConfigs::stop_tokens() const {
+  return ids_at(generation, kEndKey);
+}
+
 std::optional<int32_t> token_with_text(const Tokenizer& tokenizer, std::string_view text) {
   const std::vector<int32_t> ids = tokenizer.encode_spans(text, {});
   return ids.size() == 1 ? std::optional(ids.front()) : std::nullopt;

@@ -13,6 +13,8 @@ namespace strata {
 struct ServingConfigs {
   Json model;       // config.json
   Json generation;  // generation_config.json
+
+  std::vector<int32_t> stop_tokens() const;
 };
 
 // The tokenizer that a model is trained with, beside the one that it came with.
