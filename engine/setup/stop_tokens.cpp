@@ -75,7 +75,7 @@ ServingConfigs translate(const ServingConfigs& stated, const std::filesystem::pa
   for (const int32_t id : ids_at(stated.generation, kEndKey)) {
     if (const std::optional<int32_t> now = translate(id, tokenizers)) ends.emplace_back(*now);
   }
-  result.model.set(kEndKey, ends.empty() ? Json() : Json(ends));
+  result.model.set(kEndKey, ends.size() > 1 ? Json(ends) : ends.empty() ? Json() : ends.front());
   if (has_moved("bos_token_id")) {
     const std::vector<int32_t> opening = tokenizers.used->encode("");
     result.model.set("bos_token_id", opening.empty() ? end : Json(opening.front()));
