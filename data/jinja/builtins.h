@@ -3,6 +3,7 @@
 // Operators, methods, filters and tests. Each refuses by name what it does not have.
 
 #include <initializer_list>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -19,21 +20,51 @@ struct Call {
 
   size_t positional() const { return values.size() - keywords.size(); }
 
+  // Null if there is no argument of that name.
+  const Value* named(std::string_view keyword) const;
+
   // The argument for each parameter; undefined where none is given. Refuses any other argument.
   List bind(std::span<const std::string_view> parameters) const;
   List bind(std::initializer_list<std::string_view> parameters) const { return bind(std::span(parameters)); }
 };
+
+// As `bind`, and then a value for each of the `implicit` parameters that the macro uses: caller, varargs and
+// kwargs.
+List bind_macro_arguments(const Call& call, std::span<const std::string_view> parameters,
+                          std::span<const std::string> implicit);
 
 Value operate(std::string_view name, const Value& left, const Value& right, Budget& budget);
 
 // object.key and object[key]; undefined if there is none.
 Value get_attribute(const Value& object, const Value& key, Budget& budget);
 Value get_item(const Value& object, const Value& key, Budget& budget);
+// Digits become a number, as in the path "people.0.name".
+Value as_index_or_key(std::string_view part);
+
 Value get_slice(const Value& object, const Value& start, const Value& stop, const Value& step,
                 Budget& budget);
 
 Value call_method(const Value& object, const Call& call);
 Value apply_filter(const Value& input, const Call& call);
 bool apply_test(const Value& input, const Call& call);
+
+inline Value method(const Value& object, std::string_view name, List arguments, Budget& budget) {
+  return call_method(object, {name, std::move(arguments), {}, budget});
+}
+
+bool has_method(const Value& object, std::string_view name);
+bool is_filter(std::string_view name);
+
+// The parts of call_method and apply_filter that are about text. Each gives nothing for another name.
+std::optional<Value> call_on_text(const Value& text, const Call& call);
+std::optional<Value> filter_text(const Value& input, const Call& call);
+std::optional<Value> filter_number(const Value& input, const Call& call);
+
+// As textwrap.wrap, for one line of text.
+List wrap_line(std::string_view line, int64_t width, bool breaks_words, bool breaks_at_hyphens,
+               Budget& budget);
+
+// Whether `word` is among `words`, which have spaces between them.
+bool is_among(std::string_view words, std::string_view word);
 
 }  // namespace strata::jinja

@@ -1,8 +1,6 @@
-// Filters and tests.
+// The filters of lists and mappings, and the way to the others.
 
 #include <algorithm>
-#include <charconv>
-#include <cmath>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -13,28 +11,35 @@
 namespace strata::jinja {
 namespace {
 
-bool is_given(const Value& value) {
-  return !value.is_undefined() && !value.is_none();
-}
-
-Value method(const Value& object, std::string_view name, List arguments, Budget& budget) {
-  return call_method(object, {name, std::move(arguments), {}, budget});
-}
+constexpr std::string_view kListFilters =
+    "batch first groupby join last list map max min reject rejectattr select selectattr slice sort sum "
+    "unique";
+constexpr std::string_view kOtherFilters =
+    "abs attr capitalize center count d default dictsort e escape filesizeformat float forceescape format "
+    "indent "
+    "int items length lower replace reverse round safe string striptags title tojson trim truncate upper "
+    "urlencode "
+    "wordcount wordwrap xmlattr";
 
 // `path` is a key, or keys with dots between.
 Value follow(Value value, const Value& path, Budget& budget) {
-  if (!is_given(path)) return value;
+  if (!path.is_given()) return value;
   if (path.string() == nullptr) return get_item(value, path, budget);
   const Value parts = method(path, "split", {"."}, budget);
   for (const Value& part : parts.items()->list) {
-    const std::string& key = *part.string();
-    const bool is_index = key.size() == 1 && key[0] >= '0' && key[0] <= '9';
-    value = get_item(value, is_index ? Value(int64_t{key[0] - '0'}) : part, budget);
+    value = get_item(value, as_index_or_key(*part.string()), budget);
   }
   return value;
 }
 
 Value sort_key(const Value& item, const Value& is_case_sensitive, const Value& path, Budget& budget) {
+  if (path.string() != nullptr && path.string()->find(',') != std::string::npos) {  // several, in order
+    const Value paths = method(path, "split", {","}, budget);
+    List keys;
+    for (const Value& one : paths.items()->list)
+      keys.push_back(sort_key(item, is_case_sensitive, one, budget));
+    return keys;
+  }
   const Value key = follow(item, path, budget);
   return key.string() != nullptr && !is_case_sensitive.is_true() ? method(key, "lower", {}, budget) : key;
 }
@@ -82,73 +87,47 @@ Value map(const List& list, const Call& call) {
     }
     const List arguments = call.bind({"attribute", "default"});
     const Value found = follow(item, arguments[0], call.budget);
-    results.push_back(found.is_undefined() && is_given(arguments[1]) ? arguments[1] : found);
+    results.push_back(found.is_undefined() && arguments[1].is_given() ? arguments[1] : found);
   }
   return {std::move(results), Value::Sequence::generator};
 }
 
-Value to_json(const Value& input, const Call& call) {
-  const List arguments = call.bind({"ensure_ascii", "indent", "separators", "sort_keys"});
-  JsonStyle style{arguments[0].is_true(), arguments[3].is_true()};
-  if (const Value& indent = arguments[1]; is_given(indent)) {
-    style.indent = (indent.string() != nullptr ? indent : operate("*", " ", indent, call.budget)).as_string();
-    style.comma.pop_back();  // no space ends a line
+// `batch` makes rows of a given length, and `slice` a given number of rows.
+Value cut_into_rows(const List& list, const Call& call) {
+  const bool is_batch = call.name == "batch";
+  const List arguments = call.bind({is_batch ? "linecount" : "slices", "fill_with"});
+  const int64_t count = arguments[0].as_integer(), length = std::ssize(list);
+  if (count < 1) throw InputError("{} needs a count of at least 1.", quote(call.name));
+  if (!is_batch || arguments[1].is_given()) call.budget.spend_bytes(128 * static_cast<double>(count));
+  List rows;
+  for (int64_t row = 0, at = 0; is_batch ? at < length : row < count; ++row) {
+    const int64_t size =
+        is_batch ? std::min(count, length - at) : length / count + (row < length % count ? 1 : 0);
+    List items(list.begin() + at, list.begin() + at + size);
+    if (arguments[1].is_given()) items.resize(is_batch ? count : length / count + 1, arguments[1]);
+    rows.emplace_back(std::move(items));
+    at += size;
   }
-  if (is_given(arguments[2])) {
-    style.comma = to_text(get_item(arguments[2], int64_t{0}, call.budget), call.budget);
-    style.colon = to_text(get_item(arguments[2], int64_t{1}, call.budget), call.budget);
-  }
-  return to_json_text(input, style, call.budget);
+  return {std::move(rows), Value::Sequence::generator};
 }
 
-Value indent(const Value& input, const Call& call) {
-  const List arguments = call.bind({"width", "first", "blank"});
-  const Value width = is_given(arguments[0]) ? arguments[0] : int64_t{4};
-  const Value margin = width.string() != nullptr ? width : operate("*", " ", width, call.budget);
-  const Value lines = method(input, "split", {"\n"}, call.budget);
-  std::string text;
-  for (const Value& line : lines.items()->list) {
-    const bool is_first = &line == lines.items()->list.data();
-    if (!is_first) text += '\n';
-    if (is_first ? arguments[1].is_true() : line.is_true() || arguments[2].is_true())
-      text += to_text(margin, call.budget);
-    text += *line.string();
-  }
-  return text;
-}
-
-Value to_number(const Value& input, const Call& call) {
-  Value fallback = call.bind({"default"})[0];
-  if (call.name == "int" && input.integer()) return *input.integer();
-  std::optional<double> number = input.number();
-  if (input.string() != nullptr) {
-    call.budget.spend(std::ssize(*input.string()));
-    const std::string_view text = strip(*input.string());
-    double parsed = 0;
-    const auto [end, error] = std::from_chars(text.begin(), text.end(), parsed);
-    if (error == std::errc() && end == text.end()) number = parsed;
-  }
-  if (!number && !fallback.is_undefined()) return fallback;
-  if (call.name == "float") return number.value_or(0);
-  if (!(std::abs(number.value_or(0)) <= 0x1p53)) throw InputError("a number is too large for 'int'.");
-  return static_cast<int64_t>(number.value_or(0));
-}
-
-std::optional<Value> filter_text(const Value& input, const Call& call) {
-  const std::string_view name = call.name;
+Value group_by(const List& list, const Call& call) {
+  const List arguments = call.bind({"attribute", "default", "case_sensitive"});
   Budget& budget = call.budget;
-  if (name == "tojson") return to_json(input, call);
-  if (name == "indent") return indent(input, call);
-  if (name == "int" || name == "float") return to_number(input, call);
-  if (name == "string" || name == "safe") return to_text(input, budget);
-  if (name == "trim" || name == "upper" || name == "lower" || name == "capitalize" || name == "replace") {
-    return call_method(input.string() != nullptr ? input : to_text(input, budget),
-                       {name == "trim" ? "strip" : name, call.values, call.keywords, budget});
+  List pairs, groups, members;  // each pair is a key and its item
+  for (const Value& item : list) {
+    const Value key = follow(item, arguments[0], budget);
+    pairs.emplace_back(List{key.is_undefined() && arguments[1].is_given() ? arguments[1] : key, item});
   }
-  if (name != "title") return std::nullopt;
-  return capitalize(to_text(input, budget), [](char32_t before) {
-    return is_space(before) || std::u32string_view(U"-({[<").find(before) != std::u32string_view::npos;
-  });
+  pairs = sorted(pairs, false, arguments[2], int64_t{0}, budget);
+  const auto key_at = [&](size_t i) { return sort_key(pairs[i], arguments[2], int64_t{0}, budget); };
+  for (size_t i = 0; i < pairs.size(); ++i) {
+    members.push_back(pairs[i].items()->list[1]);
+    if (i + 1 < pairs.size() && are_equal(key_at(i), key_at(i + 1), budget)) continue;
+    const Value& first_key = pairs[i + 1 - members.size()].items()->list[0];
+    groups.emplace_back(List{first_key, Value(std::exchange(members, {}))}, Value::Sequence::group);
+  }
+  return groups;
 }
 
 Value filter_list(const Value& input, const Call& call) {
@@ -156,10 +135,7 @@ Value filter_list(const Value& input, const Call& call) {
   Budget& budget = call.budget;
   const bool is_selection =
       name == "select" || name == "reject" || name == "selectattr" || name == "rejectattr";
-  constexpr std::string_view kOthers[] = {"map",  "list", "first", "last",   "join",
-                                          "sort", "min",  "max",   "unique", "sum"};
-  if (!is_selection && std::ranges::find(kOthers, name) == std::end(kOthers))
-    throw InputError("the filter {} is not supported.", quote(name));
+  if (!is_among(kListFilters, name)) throw InputError("the filter {} is not supported.", quote(name));
   const auto items = ((is_selection || name == "map") && !input.is_true() ? Value() : input).iterate(budget);
   const List& list = items->list;
   if (name == "first" || name == "last")
@@ -168,6 +144,8 @@ Value filter_list(const Value& input, const Call& call) {
   if (is_selection) return select(list, call);
   if (name == "map") return map(list, call);
   if (name == "list") return list;
+  if (name == "batch" || name == "slice") return cut_into_rows(list, call);
+  if (name == "groupby") return group_by(list, call);
   if (name == "sort") {
     const List arguments = call.bind({"reverse", "case_sensitive", "attribute"});
     return sorted(list, arguments[0], arguments[1], arguments[2], budget);
@@ -180,7 +158,7 @@ Value filter_list(const Value& input, const Call& call) {
   }
   if (name == "sum") {
     const List arguments = call.bind({"attribute", "start"});
-    Value total = is_given(arguments[1]) ? arguments[1] : int64_t{0};
+    Value total = arguments[1].is_given() ? arguments[1] : int64_t{0};
     for (const Value& item : list) total = operate("+", total, follow(item, arguments[0], budget), budget);
     return total;
   }
@@ -194,26 +172,6 @@ Value filter_list(const Value& input, const Call& call) {
     if (seen.size() > kept.size()) kept.push_back(item);
   }
   return {std::move(kept), Value::Sequence::generator};
-}
-
-std::optional<bool> test_type(const Value& input, std::string_view name) {
-  const bool is_container = input.string() || input.items() || input.dict() || input.is_undefined();
-  if (name == "defined" || name == "undefined") return input.is_undefined() == (name == "undefined");
-  if (name == "none") return input.is_none();
-  if (name == "string") return input.string() != nullptr;
-  if (name == "mapping") return input.dict() != nullptr;
-  if (name == "iterable") return is_container;
-  if (name == "sequence")
-    return is_container && !(input.items() && input.items()->kind == Value::Sequence::generator);
-  if (name == "boolean") return input.boolean() != nullptr;
-  if (name == "true" || name == "false")
-    return input.boolean() != nullptr && *input.boolean() == (name == "true");
-  if (name == "number") return input.number().has_value();
-  if (name == "integer") return input.integer() && input.boolean() == nullptr;
-  if (name == "float") return input.real() != nullptr;
-  if (name == "callable") return input.function() != nullptr || input.is_undefined();
-  if (name == "odd" || name == "even") return (input.as_integer() % 2 == 0) == (name == "even");
-  return std::nullopt;
 }
 
 }  // namespace
@@ -241,30 +199,18 @@ Value apply_filter(const Value& input, const Call& call) {
     return get_slice(input.string() != nullptr ? input : filter_list(input, {"list", {}, {}, budget}), {}, {},
                      int64_t{-1}, budget);
   }
-  if (name == "abs")
-    return is_less(input, int64_t{0}, budget) ? operate("-", int64_t{0}, input, budget) : input;
+  if (name == "attr") {  // never an item of a mapping
+    const Value key = call.bind({"name"})[0];
+    return input.dict() != nullptr && !has_method(input, key.as_string()) ? Value()
+                                                                          : get_attribute(input, key, budget);
+  }
+  if (std::optional<Value> number = filter_number(input, call)) return std::move(*number);
   if (std::optional<Value> text = filter_text(input, call)) return std::move(*text);
   return filter_list(input, call);
 }
 
-bool apply_test(const Value& input, const Call& call) {
-  if (const std::optional<bool> result = test_type(input, call.name)) {
-    call.bind({});
-    return *result;
-  }
-  constexpr std::pair<std::string_view, std::string_view> kComparisons[] = {
-      {"eq", "=="}, {"equalto", "=="}, {"ne", "!="},         {"lt", "<"},  {"lessthan", "<"},
-      {"le", "<="}, {"gt", ">"},       {"greaterthan", ">"}, {"ge", ">="}, {"in", "in"}};
-  for (const auto& [word, symbol] : kComparisons) {
-    if (call.name == word || call.name == symbol)
-      return operate(symbol, input, call.bind({"other"})[0], call.budget).is_true();
-  }
-  if (call.name == "divisibleby") return !operate("%", input, call.bind({"num"})[0], call.budget).is_true();
-  if (call.name != "sameas") throw InputError("the test {} is not supported.", quote(call.name));
-  const Value other = call.bind({"other"})[0];
-  if (other.dict() != nullptr || other.items() != nullptr)
-    return input.dict() == other.dict() && input.items() == other.items();
-  return input.describe() == other.describe() && are_equal(input, other, call.budget);
+bool is_filter(std::string_view name) {
+  return is_among(kListFilters, name) || is_among(kOtherFilters, name);
 }
 
 }  // namespace strata::jinja

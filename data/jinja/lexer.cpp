@@ -27,7 +27,7 @@ class Lexer {
 
   std::vector<Token> run() {
     while (!rest_.empty()) {
-      read_text();
+      read_text(next_opening());
       if (rest_.empty()) break;
       const char opening = rest_[1];
       take(peek(2) == '-' || peek(2) == '+' ? 3 : 2);
@@ -59,11 +59,15 @@ class Lexer {
 
   void skip_space() { take(rest_.size() - strip_left(rest_).size()); }
 
-  void read_text() {
+  size_t next_opening() const {
     size_t end = 0;
     while ((end = rest_.find('{', end)) != std::string::npos &&
            std::string_view("{%#").find(peek(end + 1)) == std::string::npos)
       ++end;
+    return end;
+  }
+
+  void read_text(size_t end) {
     std::string_view text = rest_.substr(0, end);
     if (end != std::string::npos && peek(end + 2) == '-') {
       text = strip_right(text);
@@ -99,7 +103,10 @@ class Lexer {
       const size_t sign = first == '-' || (first == '+' && is_block) ? 1 : 0;
       if (braces == 0 && rest_.substr(sign).starts_with(is_block ? "%}" : "}}")) {
         add(Token::Kind::close, take(sign + 2));
-        return trim_after(first, is_block);
+        const bool is_raw = drop_bare_tag("raw");
+        trim_after(first, is_block && !is_raw);
+        if (is_raw) read_raw();
+        return;
       }
       braces += first == '{' ? 1 : first == '}' ? -1 : 0;
       if (first == '"' || first == '\'') {
@@ -112,6 +119,30 @@ class Lexer {
         read_symbol();
       }
     }
+  }
+
+  // If the last tag is just `name`.
+  bool drop_bare_tag(std::string_view name) {
+    const auto tag = tokens_.end() - std::min<ptrdiff_t>(std::ssize(tokens_), 3);
+    if (tag->kind != Token::Kind::open_tag || tag[1].kind != Token::Kind::name || tag[1].text != name)
+      return false;
+    tokens_.erase(tag, tokens_.end());
+    return true;
+  }
+
+  void read_raw() {
+    size_t end = 0;
+    const auto opening_bytes = [&](size_t at) -> size_t {
+      return peek(at + 2) == '-' || peek(at + 2) == '+' ? 3 : 2;
+    };
+    while ((end = rest_.find("{%", end)) != std::string::npos &&
+           !strip_left(rest_.substr(end + opening_bytes(end))).starts_with("endraw"))
+      ++end;
+    if (end == std::string::npos) refuse("'raw' is never closed");
+    read_text(end);
+    take(opening_bytes(0));
+    read_tag(true);
+    drop_bare_tag("endraw");
   }
 
   void read_symbol() {
@@ -127,8 +158,10 @@ class Lexer {
     size_t end = 0;
     const auto skip_digits = [&](size_t from) {
       if (!is_digit(peek(from))) return;
-      for (end = from; is_digit(peek(end));) ++end;
+      for (end = from; is_digit(peek(end)) || (peek(end) == '_' && is_digit(peek(end + 1)));) ++end;
     };
+    if (peek(0) == '0' && std::string_view("xXoObB").find(peek(1)) != std::string::npos)
+      return add(Token::Kind::number, take(std::ranges::find_if_not(rest_, is_name_letter) - rest_.begin()));
     skip_digits(0);
     if (tokens_.back().kind != Token::Kind::symbol || tokens_.back().text != ".") {  // not as in a.0.1
       if (peek(end) == '.') skip_digits(end + 1);
@@ -167,7 +200,11 @@ class Lexer {
       if (end - hex.begin() != static_cast<ptrdiff_t>(digits) || code > 0x10ffff || code >> 11 == 0x1b)
         refuse(fmt::format("the escape \\{} is not followed by a character's number", letter));
       append_utf8(code, text);
-    } else if (letter == 'N' || is_digit(letter)) {
+    } else if (letter >= '0' && letter <= '7') {
+      char32_t code = letter - '0';
+      for (int i = 1; i < 3 && peek(0) >= '0' && peek(0) <= '7'; ++i) code = 8 * code + (take(1)[0] - '0');
+      append_utf8(code, text);
+    } else if (letter == 'N') {
       refuse(fmt::format("the escape \\{} is not supported", letter));
     } else if (letter != '\n') {
       text += {'\\', letter};

@@ -1,9 +1,11 @@
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 
 #include "core/error.h"
 #include "core/text.h"
 #include "data/jinja/builtins.h"
+#include "data/jinja/formatting.h"
 #include "data/jinja/printing.h"
 #include "data/jinja/strings.h"
 #include "data/tokenizer/unicode.h"
@@ -23,6 +25,11 @@ bool contains(const Value& container, const Value& part, Budget& budget) {
                              [&](const Value& item) { return are_equal(item, part, budget); });
 }
 
+// The kind of a slice, a sum or a multiple of `items`.
+Value::Sequence kind_of_part(const Items& items) {
+  return items.kind == Value::Sequence::group ? Value::Sequence::tuple : items.kind;
+}
+
 Value repeat(const Value& value, int64_t times, Budget& budget) {
   budget.spend_bytes(2 * static_cast<double>(value.bytes()) *
                      static_cast<double>(std::max<int64_t>(times, 0)));
@@ -32,7 +39,8 @@ Value repeat(const Value& value, int64_t times, Budget& budget) {
     if (const Items* items = value.items()) list.insert(list.end(), items->list.begin(), items->list.end());
     if (value.string() != nullptr) text += *value.string();
   }
-  return value.items() != nullptr ? Value(std::move(list), value.items()->kind) : Value(std::move(text));
+  return value.items() != nullptr ? Value(std::move(list), kind_of_part(*value.items()))
+                                  : Value(std::move(text));
 }
 
 Value on_integers(std::string_view name, int64_t a, int64_t b) {
@@ -69,34 +77,23 @@ Value loop_attribute(const Loop& loop, std::string_view name) {
   if (name == "length") return length;
   if (name == "previtem") return index > 0 ? list[index - 1] : Value();
   if (name == "nextitem") return index + 1 < length ? list[index + 1] : Value();
-  if (name == "depth" || name == "depth0") return int64_t{name == "depth" ? 1 : 0};
+  if (name == "depth" || name == "depth0") return loop.depth + (name == "depth" ? 1 : 0);
   return {};
 }
 
 // In Jinja, schema.items is the method even if there is such a key, and schema['items'] if there is none.
 Value method_named(const Value& object, const Value& key) {
-  if (object.dict() == nullptr || key.string() == nullptr) return {};
-  for (const std::string_view name : {"items", "keys", "values", "get"}) {
-    if (name == *key.string()) return Function{name};
-  }
-  return {};
+  return key.string() != nullptr && has_method(object, *key.string()) ? Function{"method"} : Value();
 }
 
 }  // namespace
 
-List Call::bind(std::span<const std::string_view> parameters) const {
-  if (positional() > parameters.size())
-    throw InputError("{} takes at most {}.", quote(name), count_of(std::ssize(parameters), "argument"));
-  budget.spend(std::ssize(parameters) * (1 + std::ssize(keywords)));
-  List bound(values.begin(), values.end() - std::ssize(keywords));
-  bound.resize(parameters.size());
-  for (size_t i = 0; i < keywords.size(); ++i) {
-    const auto found = std::ranges::find(parameters, keywords[i]);
-    if (found == parameters.end())
-      throw InputError("the argument {} of {} is not supported.", quote(keywords[i]), quote(name));
-    bound[found - parameters.begin()] = values[positional() + i];
+bool is_among(std::string_view words, std::string_view word) {
+  for (size_t at = 0, end = 0; at < words.size(); at = end + 1) {
+    end = std::min(words.find(' ', at), words.size());
+    if (words.substr(at, end - at) == word) return true;
   }
-  return bound;
+  return false;
 }
 
 Value operate(std::string_view name, const Value& left, const Value& right, Budget& budget) {
@@ -113,12 +110,12 @@ Value operate(std::string_view name, const Value& left, const Value& right, Budg
     budget.spend(kStepsPerItem * (std::ssize(a->list) + std::ssize(b->list)));
     List list = a->list;
     list.insert(list.end(), b->list.begin(), b->list.end());
-    return {std::move(list), a->kind};
+    return {std::move(list), kind_of_part(*a)};
   }
   const auto is_repeatable = [](const Value& value) { return value.string() || value.items(); };
   if (name == "*" && is_repeatable(left) && right.integer()) return repeat(left, *right.integer(), budget);
   if (name == "*" && is_repeatable(right) && left.integer()) return repeat(right, *left.integer(), budget);
-  if (name == "%" && left.string() != nullptr) throw InputError("formatting text with % is not supported.");
+  if (name == "%" && left.string() != nullptr) return format_with_percent(*left.string(), right, budget);
   throw InputError("{} is applied to {} and {}.", quote(name), left.describe(), right.describe());
 }
 
@@ -135,7 +132,10 @@ Value get_item(const Value& object, const Value& key, Budget& budget) {
   }
   if (object.loop() != nullptr && key.string() != nullptr)
     return loop_attribute(*object.loop(), *key.string());
-  if (!key.integer()) return {};
+  if (const Items* pair = object.items();
+      pair != nullptr && pair->kind == Value::Sequence::group && key.string() != nullptr)
+    return *key.string() == "grouper" ? pair->list[0] : *key.string() == "list" ? pair->list[1] : Value();
+  if (!key.integer()) return method_named(object, key);
   const int64_t index = *key.integer();
   if (object.string() != nullptr) {
     Value letter =
@@ -147,18 +147,23 @@ Value get_item(const Value& object, const Value& key, Budget& budget) {
                                             : Value();
 }
 
+Value as_index_or_key(std::string_view part) {
+  int64_t index = 0;
+  const auto [end, error] = std::from_chars(part.begin(), part.end(), index);
+  return error == std::errc() && end == part.end() && index >= 0 ? Value(index) : Value(part);
+}
+
 Value get_slice(const Value& object, const Value& start, const Value& stop, const Value& step,
                 Budget& budget) {
-  const auto is_given = [](const Value& value) { return !value.is_undefined() && !value.is_none(); };
   const std::string* text = object.string();
   if (text == nullptr && object.items() == nullptr) throw InputError("{} is sliced.", object.describe());
   if (text != nullptr) budget.spend(std::ssize(*text) / 2);
   const int64_t length = text != nullptr ? count_characters(*text) : std::ssize(object.items()->list);
-  const int64_t stride = is_given(step) ? std::clamp(step.as_integer(), -length - 1, length + 1) : 1;
+  const int64_t stride = step.is_given() ? std::clamp(step.as_integer(), -length - 1, length + 1) : 1;
   if (stride == 0) throw InputError("a slice has a step of 0.");
   const int64_t low = stride > 0 ? 0 : -1, high = length + low;
   const auto bound = [&](const Value& value, int64_t usual) {
-    if (!is_given(value)) return usual;
+    if (!value.is_given()) return usual;
     return std::clamp(value.as_integer() + (value.as_integer() < 0 ? length : 0), low, high);
   };
   const int64_t end = bound(stop, stride > 0 ? high : low);
@@ -176,7 +181,7 @@ Value get_slice(const Value& object, const Value& start, const Value& stop, cons
     for (; at > i; --at) offset -= character_before(*text, offset).bytes;
     letters.append(*text, offset, character_at(*text, offset).bytes);
   }
-  return text != nullptr ? Value(std::move(letters)) : Value(std::move(list), object.items()->kind);
+  return text != nullptr ? Value(std::move(letters)) : Value(std::move(list), kind_of_part(*object.items()));
 }
 
 }  // namespace strata::jinja

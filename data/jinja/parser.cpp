@@ -68,6 +68,12 @@ class Parser {
     parent.children.push_back(std::move(child));
   }
 
+  void replace_child(Node& parent, size_t index, Node child) const {
+    adopt(parent, std::move(child));
+    parent.children[index] = std::move(parent.children.back());
+    parent.children.pop_back();
+  }
+
   template <typename... Children>
   Node make(Kind kind, std::string name = {}, Children... children) const {
     Node node{kind, token().line, std::move(name)};
@@ -127,9 +133,7 @@ class Parser {
   // A body with variables of its own, from which `break` cannot lead out.
   Node closed_block(std::string_view end) {
     const int loops = std::exchange(loops_, 0);
-    ++scopes_;
     Node node = block({end});
-    --scopes_;
     loops_ = loops;
     ++next_;
     return node;
@@ -140,14 +144,15 @@ class Parser {
     if (tag == "if") return branches();
     if (tag == "for") return loop();
     if (tag == "set") return assignment();
-    if (tag == "macro") return macro();
-    if (tag == "generation") return make(Kind::generation, "", closed_block("endgeneration"));
-    if (tag == "filter") {
-      Node filter = application(Kind::filter, {});
-      filter.children[0] = make(Kind::capture, "", closed_block("endfilter"));
-      filter.depth = std::max(filter.depth, filter.children[0].depth + 1);
-      return make(Kind::output, "", std::move(filter));
+    if (tag == "macro") {
+      Node name = variable();
+      Node function = macro(signature(name.name, true), "endmacro");
+      return make(Kind::assignment, "", std::move(name), std::move(function));
     }
+    if (tag == "call") return call_block();
+    if (tag == "with") return scope();
+    if (tag == "generation") return make(Kind::generation, "", closed_block("endgeneration"));
+    if (tag == "filter") return make(Kind::output, "", captured_block(true, "endfilter"));
     const bool is_jump = tag == "break" || tag == "continue";
     if (is_jump && loops_ > 0) return make(tag == "break" ? Kind::stop : Kind::skip);
     const bool is_misplaced = is_jump || tag.starts_with("end") || tag == "else" || tag == "elif";
@@ -169,25 +174,30 @@ class Parser {
   }
 
   Node target() {
-    const bool has_brackets = accept("(");
-    Node names = make(Kind::tuple, "", variable());
-    while (accept(",")) adopt(names, variable());
-    if (has_brackets) expect(")");
-    return names.children.size() == 1 ? std::move(names.children[0]) : std::move(names);
+    const auto one = [&] {
+      if (!accept("(")) return variable();
+      Node inner = nested(&Parser::target);
+      expect(")");
+      return inner;
+    };
+    Node first = one();
+    if (!at({","})) return first;
+    Node names = make(Kind::tuple, "", std::move(first));
+    while (accept(",") && !at({")"})) adopt(names, one());
+    return names;
   }
 
   Node loop() {
     Node node = make(Kind::loop, "", target());
     node.slot = slots_.emplace("loop", slots_.size()).first->second;
     expect("in");
-    adopt(node, disjunction());
+    adopt(node, tuple(&Parser::disjunction));
     adopt(node, accept("if") ? expression() : Node());
-    if (at({"recursive"})) refuse("a 'recursive' loop is not supported");
-    ++scopes_, ++loops_;
+    if (accept("recursive")) node.name = "recursive";
+    ++loops_;
     adopt(node, block({"endfor", "else"}));
     --loops_;
     adopt(node, accept("else") ? block({"endfor"}) : Node());
-    --scopes_;
     ++next_;
     return node;
   }
@@ -196,19 +206,72 @@ class Parser {
     Node left = target();
     if (left.kind == Kind::variable && accept(".")) left = attribute(std::move(left));
     return make(Kind::assignment, "", std::move(left),
-                accept("=") ? tuple() : make(Kind::capture, "", closed_block("endset")));
+                accept("=") ? tuple() : captured_block(accept("|"), "endset"));
   }
 
-  Node macro() {
-    if (scopes_ > 0) refuse("a macro inside a loop or another macro is not supported");
-    Node node = make(Kind::macro, "", variable(), Node());
+  // A body's output, after the filters that the tag lists.
+  Node captured_block(bool has_filters, std::string_view end) {
+    std::vector<Node> filters;
+    for (; has_filters; has_filters = accept("|")) filters.push_back(application(Kind::filter, {}));
+    Node node = make(Kind::capture, "", closed_block(end));
+    for (Node& filter : filters) {
+      replace_child(filter, 0, std::move(node));
+      node = std::move(filter);
+    }
+    return node;
+  }
+
+  // All the values are computed before any is named.
+  Node scope() {
+    Node names = make(Kind::tuple), values = make(Kind::tuple);
+    for (bool has_more = !at(Token::Kind::close); has_more; has_more = accept(",")) {
+      adopt(names, target());
+      expect("=");
+      adopt(values, expression());
+    }
+    Node node = make(Kind::scope, "", make(Kind::assignment, "", std::move(names), std::move(values)),
+                     block({"endwith"}));
+    ++next_;
+    return node;
+  }
+
+  Node signature(std::string name, bool has_parameters) {
+    Node node = make(Kind::macro, std::move(name), Node());
+    if (!has_parameters) return node;
     expect("(");
     separated(")", [&] {
-      Node name = variable();
-      adopt(node, make(Kind::assignment, "", std::move(name), accept("=") ? expression() : Node()));
+      Node parameter = variable();
+      adopt(node, make(Kind::assignment, "", std::move(parameter), accept("=") ? expression() : Node()));
     });
-    node.children[1] = closed_block("endmacro");
     return node;
+  }
+
+  Node macro(Node node, std::string_view end) {
+    const auto first = tokens_.begin() + static_cast<ptrdiff_t>(next_);
+    replace_child(node, 0, closed_block(end));
+    for (const char* name : {"caller", "kwargs", "varargs"}) {
+      const auto is_use = [&](const Token& token) {
+        return token.kind == Token::Kind::name && token.text == name;
+      };
+      const auto is_declared = [&](const Node& child) {
+        return child.kind == Kind::assignment && child.children[0].name == name;
+      };
+      if (slots_.contains(name) &&
+          std::any_of(first, tokens_.begin() + static_cast<ptrdiff_t>(next_), is_use) &&
+          std::ranges::none_of(node.children, is_declared))
+        node.keywords.emplace_back(name);
+    }
+    return node;
+  }
+
+  // Its body is a macro, which the call gets as `caller`.
+  Node call_block() {
+    Node caller = signature("caller", at({"("}));
+    Node call = expression();
+    if (call.kind != Kind::call) refuse("the tag 'call' needs a call of a macro");
+    call.keywords.emplace_back("caller");
+    adopt(call, macro(std::move(caller), "endcall"));
+    return make(Kind::output, "", std::move(call));
   }
 
   template <typename ReadOne>
@@ -219,11 +282,11 @@ class Parser {
     }
   }
 
-  Node tuple() {
-    Node first = expression();
+  Node tuple(Node (Parser::*item)() = &Parser::expression) {
+    Node first = (this->*item)();
     if (!at({","})) return first;
     Node node = make(Kind::tuple, "", std::move(first));
-    while (accept(",") && !at(Token::Kind::close) && !at({")"})) adopt(node, expression());
+    while (accept(",") && !at(Token::Kind::close) && !at({")"})) adopt(node, (this->*item)());
     return node;
   }
 
@@ -297,14 +360,18 @@ class Parser {
     Node node = make(kind, take(Token::Kind::name), std::move(input));
     if (accept("(")) return with_arguments(std::move(node));
     const bool starts_value = at(Token::Kind::string) || at(Token::Kind::number) || at({"[", "{"}) ||
-                              (at(Token::Kind::name) && !at({"else", "or", "and", "is"}));
+                              (at(Token::Kind::name) && !at({"else", "or", "and", "is", "recursive"}));
     if (kind == Kind::test && starts_value) adopt(node, postfixed());
     return node;
   }
 
   Node with_arguments(Node node) {
     separated(")", [&] {
-      if (at({"*", "**"})) refuse("unpacking arguments with * is not supported");
+      if (at({"**"}) || (at({"*"}) && node.keywords.empty())) {
+        const std::string& stars = tokens_[next_++].text;
+        if (stars == "**") node.keywords.push_back(stars);
+        return adopt(node, make(Kind::spread, stars, expression()));
+      }
       if (at(Token::Kind::name) && at({"="}, 1)) {
         node.keywords.push_back(token().text);
         next_ += 2;
@@ -351,11 +418,19 @@ class Parser {
     return node;
   }
 
-  template <typename T>
-  Node number(std::string_view text) const {
-    T value{};
-    if (std::from_chars(text.begin(), text.end(), value).ec != std::errc()) refuse("the number is too large");
-    return constant(value);
+  Node number() {
+    std::string text = tokens_[next_++].text;
+    std::erase(text, '_');
+    const size_t prefix = std::string_view("bBoOxX").find(text[1]);
+    const char *begin = text.data() + (prefix == std::string::npos ? 0 : 2), *end = text.data() + text.size();
+    const bool is_real = prefix == std::string::npos && text.find_first_of(".eE") != std::string::npos;
+    const int base = prefix == std::string::npos ? 10 : prefix < 2 ? 2 : prefix < 4 ? 8 : 16;
+    double real = 0;
+    int64_t whole = 0;
+    const auto [stop, error] =
+        is_real ? std::from_chars(begin, end, real) : std::from_chars(begin, end, whole, base);
+    if (error != std::errc() || stop != end) refuse("the number is too large, or has a wrong digit");
+    return constant(is_real ? Value(real) : Value(whole));
   }
 
   Node primary() {
@@ -363,10 +438,7 @@ class Parser {
     if (accept("false") || accept("False")) return constant(false);
     if (accept("none") || accept("None")) return constant(None{});
     if (at(Token::Kind::name)) return variable();
-    if (at(Token::Kind::number)) {
-      const std::string& text = tokens_[next_++].text;
-      return text.find_first_of(".eE") == std::string::npos ? number<int64_t>(text) : number<double>(text);
-    }
+    if (at(Token::Kind::number)) return number();
     if (at(Token::Kind::string)) {
       std::string text;
       while (at(Token::Kind::string)) text += tokens_[next_++].text;
@@ -393,7 +465,6 @@ class Parser {
   std::map<std::string, int, std::less<>> slots_;
   size_t next_ = 0;
   int nesting_ = 0;
-  int scopes_ = 0;
   int loops_ = 0;
 };
 

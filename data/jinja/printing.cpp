@@ -1,11 +1,10 @@
 #include "data/jinja/printing.h"
 
-#include <utf8proc.h>
-
 #include <algorithm>
 #include <cmath>
 
 #include "core/error.h"
+#include "data/jinja/strings.h"
 #include "data/tokenizer/unicode.h"
 
 namespace strata::jinja {
@@ -14,11 +13,6 @@ namespace {
 std::string print_real(double value) {
   const std::string text = fmt::format("{}", value);
   return text.find_first_of(".en") == std::string::npos ? text + ".0" : text;
-}
-
-bool is_printable(char32_t code) {
-  const utf8proc_category_t category = utf8proc_category(static_cast<utf8proc_int32_t>(code));
-  return code == ' ' || (category != UTF8PROC_CATEGORY_CN && category < UTF8PROC_CATEGORY_ZS);
 }
 
 // `letters` are those that have a short escape.
@@ -51,7 +45,7 @@ void append_python(const Value& value, std::string& out) {
   if (const auto* text = value.string()) return append_python_string(*text, out);
   const char* gap = "";
   if (const Items* items = value.items(); items != nullptr && items->kind != Value::Sequence::generator) {
-    const bool is_tuple = items->kind == Value::Sequence::tuple;
+    const bool is_tuple = items->kind != Value::Sequence::list;
     out += is_tuple ? '(' : '[';
     for (const Value& item : items->list) append_python(item, out += std::exchange(gap, ", "));
     out += !is_tuple ? "]" : items->list.size() == 1 ? ",)" : ")";
@@ -157,6 +151,13 @@ std::string to_text(const Value& value, Budget& budget) {
   std::string text;
   if (!value.is_undefined()) append_python(value, text);
   budget.spend(std::ssize(text) / 2);
+  return text;
+}
+
+std::string to_repr(const Value& value, Budget& budget) {
+  budget.spend(value.bytes());
+  std::string text;
+  append_python(value, text);
   return text;
 }
 

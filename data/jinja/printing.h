@@ -12,6 +12,9 @@ namespace strata::jinja {
 // str(value); an undefined value is empty.
 std::string to_text(const Value& value, Budget& budget);
 
+// repr(value)
+std::string to_repr(const Value& value, Budget& budget);
+
 // The arguments of json.dumps.
 struct JsonStyle {
   bool is_ascii = false;

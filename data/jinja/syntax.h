@@ -32,13 +32,15 @@ struct Node {
     operation,    // left, right
     choice,       // the condition, if true, if false
     capture,      // a body, whose output is the value
+    spread,       // what follows * or ** among arguments
 
     body,        // the statements
     output,      // the expression
     branches,    // condition, body, condition, body...
     loop,        // the target, the list, the condition, the body, the else body
     assignment,  // the target, the value
-    macro,       // the name, the body, an assignment for each parameter
+    macro,       // the body, an assignment for each parameter; its value is the function
+    scope,       // an assignment, the body
     generation,  // the body
     stop,        // break
     skip,        // continue
@@ -46,10 +48,11 @@ struct Node {
 
   Kind kind = Kind::absent;
   int line = 0;
-  std::string name;  // of a variable, attribute, method, filter, test or operator
+  std::string
+      name;  // of a variable, attribute, method, filter, test or operator; "recursive" for such a loop
   std::vector<Node> children;
   Value constant;                     // also an attribute's name
-  std::vector<std::string> keywords;  // of the last arguments
+  std::vector<std::string> keywords;  // of the last arguments; of a macro, the implicit parameters it uses
   int slot = -1;                      // of a variable
   int depth = 0;
 };

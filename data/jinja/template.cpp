@@ -1,11 +1,11 @@
 #include "data/jinja/template.h"
 
-#include <ctime>
-#include <deque>
+#include <algorithm>
 
 #include "core/error.h"
 #include "core/text.h"
 #include "data/jinja/builtins.h"
+#include "data/jinja/functions.h"
 #include "data/jinja/printing.h"
 #include "data/jinja/strings.h"
 #include "data/tokenizer/unicode.h"
@@ -19,63 +19,28 @@ constexpr int64_t kLeastSteps = 10'000'000;
 constexpr int64_t kStepsPerInputByte = 32;
 constexpr int kMaxDepth = 512;  // of evaluation, which bounds macros that call themselves
 
-Value format_date(const std::string& format, std::chrono::year_month_day day) {
-  const std::time_t midnight =
-      std::chrono::sys_seconds(std::chrono::sys_days(day)).time_since_epoch().count();
-  std::tm parts{};
-  ::gmtime_r(&midnight, &parts);
-  std::string text(1024, '\0');
-  text.resize(std::strftime(text.data(), text.size(), format.c_str(), &parts));
-  if ((text.empty() && !format.empty()) || valid_utf8_bytes(text) < text.size())
-    throw InputError("the date's format {} is not supported.", quote(format));
-  return text;
-}
-
-Value make_range(const Call& call) {
-  const List bounds = call.bind({"start", "stop", "step"});
-  const bool has_start = call.values.size() > 1;
-  const int64_t stop = bounds[has_start ? 1 : 0].as_integer();
-  const int64_t step = call.values.size() > 2 ? bounds[2].as_integer() : 1;
-  if (step == 0) throw InputError("a range has a step of 0.");
-  List numbers;
-  for (int64_t i = has_start ? bounds[0].as_integer() : 0; step > 0 ? i < stop : i > stop;) {
-    call.budget.spend(8);
-    numbers.emplace_back(i);
-    if (__builtin_add_overflow(i, step, &i)) break;
-  }
-  return numbers;
-}
-
-Members make_members(const Call& call) {
-  Members members;
-  if (call.positional() > 1 || (call.positional() == 1 && call.values[0].dict() == nullptr))
-    throw InputError("{} takes one mapping, and named arguments.", quote(call.name));
-  if (call.positional() == 1) members = call.values[0].dict()->members;
-  call.budget.spend(8 * std::ssize(members) + 8);
-  for (size_t i = 0; i < call.keywords.size(); ++i)
-    set_member(members, call.keywords[i], call.values[call.positional() + i], call.budget);
-  return members;
-}
-
 // One rendering.
 class Interpreter {
  public:
   Interpreter(const Syntax& syntax, const Members& variables, int64_t steps,
               std::chrono::year_month_day today)
-      : budget_(steps), today_(today), globals_(syntax.slots.size()), locals_(syntax.slots.size()) {
+      : syntax_(syntax),
+        budget_(steps),
+        functions_(today),
+        globals_(syntax.slots.size()),
+        locals_(syntax.slots.size()) {
     const auto define = [&](std::string_view name, const Value& value) {
       if (const auto slot = syntax.slots.find(name); slot != syntax.slots.end())
         globals_[slot->second] = value;
     };
     for (const auto& [name, slot] : syntax.slots) globals_[slot] = Undefined{name};
-    for (const std::string_view name : {"range", "namespace", "dict", "raise_exception", "strftime_now"})
-      define(name, Function{name});
+    for (const std::string_view name : Functions::kNames) define(name, Function{name});
     for (const auto& [name, value] : variables) define(name.as_string(), value);
   }
 
   Rendering run(const Node& body) {
     execute(body);
-    return std::move(result_);
+    return output_.finish();
   }
 
   int line() const { return line_; }
@@ -86,6 +51,13 @@ class Interpreter {
   struct Local {
     Value value;
     int64_t frame = -1;  // the call of a macro that it belongs to; 0 outside any
+  };
+
+  // The innermost loop that is running.
+  struct ActiveLoop {
+    const Node* node = nullptr;
+    const Items* items = nullptr;
+    Value last_compared;  // by loop.changed
   };
 
   // Ends the variables that are set during its life.
@@ -143,13 +115,15 @@ class Interpreter {
         }
         break;
       case Kind::loop:
-        return run_loop(node);
+        return run_loop(node, evaluate(parts[1]), 0);
       case Kind::assignment:
         assign(parts[0], evaluate(parts[1]));
         break;
-      case Kind::macro:
-        assign(parts[0], Function{parts[0].name, &node});
-        break;
+      case Kind::scope: {
+        const Scope scope(*this);
+        execute(parts[0]);
+        return execute(parts[1]);
+      }
       case Kind::generation: {
         const Scope scope(*this);
         const bool outer = std::exchange(is_generated_, true);
@@ -164,15 +138,8 @@ class Interpreter {
   }
 
   void write(const std::string& text) {
-    if (text.empty()) return;
-    const size_t begin = out_->size();
-    *out_ += text;
-    if (out_ != &result_.text) return;
-    auto& runs = result_.runs;
-    if (runs.empty() || runs.back().subject.dict() != subject_.dict() ||
-        runs.back().is_generated != is_generated_)
-      runs.push_back({begin, begin, subject_, is_generated_});
-    runs.back().end = out_->size();
+    if (captured_ == nullptr) return output_.write(text, subject_, is_generated_, budget_);
+    *captured_ += text;
   }
 
   void assign(const Node& target, Value value) {
@@ -184,6 +151,7 @@ class Interpreter {
     } else if (target.kind == Kind::attribute) {
       const Value object = evaluate(target.children[0]);
       if (object.name_space() == nullptr) throw InputError("an attribute of {} is set.", object.describe());
+      output_.follow_draft(object.name_space(), target.name, value, subject_, budget_);
       set_member(*object.name_space(), target.constant, std::move(value), budget_);
     } else if (scopes_ == 0) {
       globals_[target.slot] = std::move(value);
@@ -200,9 +168,22 @@ class Interpreter {
     hidden_.emplace_back(slot, std::exchange(locals_[slot], {std::move(value), frame_}));
   }
 
-  Flow run_loop(const Node& node) {
+  // A macro sees its own variables, then those around its definition.
+  const Value& look_up(int slot) {
+    for (int64_t frame = frame_; frame >= 0; frame = enclosing_[frame]) {
+      if (locals_[slot].frame == frame) return locals_[slot].value;
+      if (frame == frame_) continue;
+      budget_.spend(std::ssize(hidden_) / 4 + 1);
+      for (auto hidden = hidden_.rbegin(); hidden != hidden_.rend(); ++hidden) {
+        if (hidden->first == slot && hidden->second.frame == frame) return hidden->second.value;
+      }
+    }
+    return globals_[slot];
+  }
+
+  Flow run_loop(const Node& node, const Value& list, int64_t depth) {
     const Node &target = node.children[0], &condition = node.children[2];
-    auto items = evaluate(node.children[1]).iterate(budget_);
+    auto items = list.iterate(budget_);
     const Value outer_subject = subject_;
     const bool outer_awaits = std::exchange(awaits_subject_, false);
     if (condition.kind != Kind::absent) {
@@ -214,6 +195,7 @@ class Interpreter {
       }
       items = Value(std::move(kept)).iterate(budget_);
     }
+    ActiveLoop outer_loop = std::exchange(loop_, {&node, items.get()});
     for (int64_t index = 0; index < std::ssize(items->list); ++index) {
       const Scope scope(*this);
       const Value& item = items->list[index];
@@ -222,21 +204,24 @@ class Interpreter {
       assign(target, item);
       awaits_subject_ =
           item.integer().has_value();  // a loop over indexes is about the first mapping that it names
-      set_local(node.slot, Loop{items, index});
+      set_local(node.slot, Loop{items, index, depth});
       if (execute(node.children[3]) == Flow::stop) break;
     }
+    loop_ = std::move(outer_loop);
     subject_ = outer_subject;
     awaits_subject_ = outer_awaits;
     const Scope scope(*this);
     return items->list.empty() ? execute(node.children[4]) : Flow::next;
   }
 
-  Value capture(const Node& body) {
+  // What `action` writes.
+  template <typename Action>
+  Value capture(const Action& action) {
     const Scope scope(*this);
     std::string text;
-    std::string* outer = std::exchange(out_, &text);
-    execute(body);
-    out_ = outer;
+    std::string* outer = std::exchange(captured_, &text);
+    action();
+    captured_ = outer;
     return text;
   }
 
@@ -254,9 +239,13 @@ class Interpreter {
       case Kind::constant:
         return node.constant;
       case Kind::variable:
-        return locals_[node.slot].frame == frame_ ? locals_[node.slot].value : globals_[node.slot];
+        return look_up(node.slot);
       case Kind::capture:
-        return capture(parts[0]);
+        return capture([&] { execute(parts[0]); });
+      case Kind::macro:
+        return Function{node.name, &node, scopes_ > 0 ? frame_ : -1};
+      case Kind::spread:
+        return evaluate(parts[0]);
       case Kind::list:
       case Kind::tuple:
         return {evaluate_from(node, 0),
@@ -298,21 +287,43 @@ class Interpreter {
         break;
     }
     Call call{node.name, evaluate_from(node, 1), node.keywords, budget_};
+    std::vector<std::string> keywords;
+    if (std::ranges::count(parts, Kind::spread, &Node::kind) > 0) spread_arguments(node, call, keywords);
     if (node.kind == Kind::slice)
       return get_slice(first, call.values[0], call.values[1], call.values[2], budget_);
-    if (node.kind == Kind::method) return call_method(first, call);
-    if (node.kind == Kind::filter) return apply_filter(first, call);
-    if (node.kind == Kind::test) return apply_test(first, call);
-    if (first.function() == nullptr) throw InputError("{} is called as a function.", first.describe());
-    call.name = first.function()->name;
-    return first.function()->macro != nullptr ? call_macro(*first.function()->macro, call)
-                                              : call_function(call);
+    if (node.kind == Kind::method) return call_member(first, call);
+    if (node.kind == Kind::test)
+      return node.name == "escaped" ? is_markup(parts[0]) : apply_test(first, call);
+    if (node.kind != Kind::filter) return call_value(first, call);
+    return (node.name == "e" || node.name == "escape") && is_markup(parts[0]) ? first
+                                                                              : apply_filter(first, call);
+  }
+
+  // Puts the items of *list and **mapping in their place. `keywords` is storage for the call.
+  void spread_arguments(const Node& node, Call& call, std::vector<std::string>& keywords) {
+    const size_t positional = call.positional();
+    const List given = std::exchange(call.values, {});
+    for (size_t i = 0; i < given.size(); ++i) {
+      if (node.children[i + 1].kind != Kind::spread) {
+        call.values.push_back(given[i]);
+        if (i >= positional) keywords.push_back(node.keywords[i - positional]);
+        continue;
+      }
+      const auto items = given[i].iterate(budget_);
+      for (const Value& item : items->list) {
+        budget_.spend(8 + (i < positional ? 0 : item.bytes() / 8));
+        call.values.push_back(i < positional ? item : get_item(given[i], item, budget_));
+        if (i >= positional) keywords.push_back(item.as_string());
+      }
+    }
+    call.keywords = keywords;
   }
 
   // In Jinja, what is added to `text | safe` is escaped for HTML, and the sum is safe in turn.
   bool is_markup(const Node& node) {
     budget_.spend(1);
-    if (node.kind != Kind::operation) return node.kind == Kind::filter && node.name == "safe";
+    if (node.kind != Kind::operation)
+      return node.kind == Kind::filter && is_among("safe e escape forceescape", node.name);
     return node.name == "+" && (is_markup(node.children[0]) || is_markup(node.children[1]));
   }
 
@@ -320,46 +331,61 @@ class Interpreter {
     return is_markup(node) ? value : escape_html(to_text(value, budget_));
   }
 
-  Value call_function(const Call& call) {
-    if (call.name == "range") return make_range(call);
-    if (call.name == "dict") return make_members(call);
-    if (call.name == "namespace") return &namespaces_.emplace_back(make_members(call));
-    if (call.name == "raise_exception")
-      throw InputError("the template objects: {}",
-                       to_text(call.bind({"message"})[0], budget_).substr(0, 500));
-    if (call.name != "strftime_now")
-      throw InputError("keeping the method {} for later is not supported.", quote(call.name));
-    budget_.spend(128);
-    return format_date(to_text(call.bind({"format"})[0], budget_), today_);
+  Value call_member(const Value& object, Call& call) {
+    if (object.loop() != nullptr && call.name == "changed" && object.loop()->items.get() == loop_.items) {
+      const Value values = call.values;
+      return !are_equal(values, std::exchange(loop_.last_compared, values), budget_);
+    }
+    const bool has_members = object.name_space() != nullptr || object.dict() != nullptr;
+    if (has_members && !has_method(object, call.name)) {
+      if (const Value member = get_item(object, call.name, budget_); member.function() != nullptr)
+        return call_value(member, call);
+    }
+    return call_method(object, call);
   }
 
-  Value call_macro(const Node& macro, const Call& call) {
-    const auto parameters = std::span(macro.children).subspan(2);
+  Value call_value(const Value& callee, Call& call) {
+    if (const Loop* loop = callee.loop();
+        loop != nullptr && loop->items.get() == loop_.items && loop_.node->name == "recursive")
+      return capture([&] { run_loop(*loop_.node, call.bind({"iterable"})[0], loop->depth + 1); });
+    const Function* function = callee.function();
+    if (function == nullptr) throw InputError("{} is called as a function.", callee.describe());
+    call.name = function->name;
+    return function->macro != nullptr ? call_macro(*function, call) : functions_.call(*function, call);
+  }
+
+  Value call_macro(const Function& function, const Call& call) {
+    const Node& macro = *function.macro;
+    const auto parameters = std::span(macro.children).subspan(1);
     std::vector<std::string_view> names;
     for (const Node& parameter : parameters) names.push_back(parameter.children[0].name);
-    const List arguments = call.bind(names);
+    const List arguments = bind_macro_arguments(call, names, macro.keywords);
     const Scope scope(*this);
-    const int64_t caller = std::exchange(frame_, ++frames_);
+    const int64_t caller = std::exchange(frame_, std::ssize(enclosing_));
+    enclosing_.push_back(function.closure);
+    for (size_t i = 0; i < macro.keywords.size(); ++i)
+      set_local(syntax_.slots.at(macro.keywords[i]), arguments[parameters.size() + i]);
     for (size_t i = 0; i < parameters.size(); ++i) {
       const bool is_given = i < call.positional() || !arguments[i].is_undefined();
       set_local(parameters[i].children[0].slot,
                 is_given ? arguments[i] : evaluate(parameters[i].children[1]));
     }
-    Value text = capture(macro.children[1]);
+    Value text = capture([&] { execute(macro.children[0]); });
     frame_ = caller;
     return text;
   }
 
+  const Syntax& syntax_;
   Budget budget_;
-  std::chrono::year_month_day today_;
+  Functions functions_;
   List globals_;                               // by slot
   std::vector<Local> locals_;                  // by slot: the innermost
   std::vector<std::pair<int, Local>> hidden_;  // what those replaced
-  std::deque<Members> namespaces_;
-  Rendering result_;
-  std::string* out_ = &result_.text;
+  std::vector<int64_t> enclosing_ = {-1};      // by frame: the one in which its macro was defined, or -1
+  Output output_;
+  std::string* captured_ = nullptr;  // takes the place of the output
+  ActiveLoop loop_;
   int64_t frame_ = 0;
-  int64_t frames_ = 0;
   Value subject_;
   int scopes_ = 0;
   int depth_ = 0;

@@ -47,10 +47,13 @@ struct None {};
 struct Function {
   std::string_view name;
   const Node* macro = nullptr;  // null if it is built in
+  int64_t closure =
+      -1;  // the frame that a macro was defined in, or the namespace that a built-in keeps its state in
 };
 struct Loop {
   std::shared_ptr<const Items> items;
   int64_t index;
+  int64_t depth = 0;  // of a recursive loop
 };
 
 // Immutable and cheap to copy. Only a namespace changes, and the rendering owns those.
@@ -58,7 +61,7 @@ class Value {
  public:
   static constexpr int kMaxDepth = 128;
 
-  enum class Sequence : uint8_t { list, tuple, generator };
+  enum class Sequence : uint8_t { list, tuple, generator, group };  // a group is a pair from `groupby`
 
   Value() = default;
   Value(Undefined value) : value_(value) {}
@@ -79,6 +82,8 @@ class Value {
 
   bool is_undefined() const { return std::holds_alternative<Undefined>(value_); }
   bool is_none() const { return std::holds_alternative<None>(value_); }
+
+  bool is_given() const { return !is_undefined() && !is_none(); }
 
   // Each gives null unless the value is of that type.
   const bool* boolean() const { return std::get_if<bool>(&value_); }

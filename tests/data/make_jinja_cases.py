@@ -73,6 +73,51 @@ TEMPLATES = [
     "{{ v is true }}{{ v is false }}{{ v is not undefined }};{% endfor %}",
     "{{ 6 is divisibleby 3 }}{{ 0 is sameas false }}{{ none is sameas none }}{{ 1 is in numbers }}"
     "{{ not missing is defined and 2 is gt(1) }}",
+    "{{ 'ab' is lower }}{{ 'aB' is upper }}{{ 'trim' is filter }}{{ 'x' is test }}{{ word is escaped }}{{ word | e is escaped }}",
+    # Formatting
+    "{{ '<eos{}>'.format(':x') }}{{ '{1}{0}{{{k}}}'.format(none, [1], k=true) }}{{ '{0.name} {0[age]} {1[0]!r}'.format(people[0], ['a']) }}",
+    "{{ '{:>5}|{:é^6}|{:.2}|{:{}}|{!s:5}|{name}'.format('大', 'abc', 'xyz', 'a', 3, none, name=1.0) }}{{ '{name}'.format_map(people[1]) }}",
+    "{{ '{:03d} {:+} {:,} {:#x} {:b} {:08,} {:c} {:_X} {:5} {:=+6}'.format(7, 3, -1234567, 255, 5, 1234, 233, 1048575, true, 4) }}",
+    "{{ '{:.2f} {:.0f} {:e} {:g} {:.1%} {:,.1f} {:.3} {:.3} {:.3} {:.3} {:07.2f} {:6}'.format(2.675, 2.5, 1234.5, 1e-5, 0.256, 1234, 1.0, 120.0, 3.14159, 1e9, -1.5, 0.1) }}",
+    "{{ '%s, %5s|%-5s|%r %d %03d %+.1f %x %e %c%c %.2s %.3d 100%%' % (none, 'é', 'b', 'c', 2.9, -4, 1, 255, 10, 65, 'b', word, 5) }}",
+    "{{ '%s' % [1, 2] }}{{ '%(name)s is %(age)d' % people[0] }}{{ '%s-%s' | format(1, 'a') }}{{ '%(a)s' | format(a=2) }}",
+    # More methods
+    r"{{ 'a\nb\r\n\nc\u2028d\x0b'.splitlines() }}{{ 'a\r\nb'.splitlines(true) }}{{ ''.splitlines() }}{{ 'é\tbc\t\nd\te'.expandtabs(4) }}",
+    "{{ 'aab'.removeprefix('a') }}{{ 'aab'.removeprefix('b') }}{{ 'abb'.removesuffix('b') }}{{ 'ab'.removesuffix('') }}",
+    "{{ 'a=b=c'.partition('=') }}{{ 'a=b=c'.rpartition('=') }}{{ 'a'.partition('=') }}{{ 'a'.rpartition('=') }}",
+    "{{ word.index('大') }}{{ 'éaéa'.rindex('é') }}{{ 'éaéa'.find('é', 1) }}{{ 'éaéa'.rfind('a', -4, -1) }}{{ 'a'.rfind('b') }}{{ 'a'.find('', 2) }}",
+    "{{ 'abab'.count('a', 1) }}{{ 'ab'.count('') }}{{ 'abc'.startswith('b', 1) }}{{ 'abc'.endswith('b', 0, 2) }}{{ 'aé'.replace('', '-') }}{{ 'abc'.replace('', '-', 2) }}",
+    "{% for s in ['', '12', '²', '½', '三', 'aé', 'A1', 'Ab Cd', 'a_1', ' \t', '-1'] %}{{ [s.isdigit(), s.isdecimal(), s.isnumeric(), s.isalpha(), s.isalnum(),"
+    " s.isspace(), s.islower(), s.isupper(), s.istitle(), s.isascii(), s.isidentifier(), s.isprintable()] | map('int') | join }};{% endfor %}",
+    "{{ word.swapcase() }}{{ word.casefold() }}{{ 'ΟΔΟΣ İ'.lower() }}{{ 'a大b'.title() }}{{ 'abc'.translate({97: 'xy', 98: none}) }}",
+    "{{ 'a'.center(4, 'é') }}{{ 'ab'.center(5) }}{{ 'a'.ljust(3, '.') }}{{ 'a'.rjust(3) }}{{ '-1'.zfill(4) }}{{ 'abc'.zfill(2) }}",
+    "{{ numbers.index(2) }}{{ [1, 2, 1].index(1, 1) }}{{ (1, 1).count(1) }}{{ numbers.copy() }}{{ people[0].copy() }}{{ word.strip is defined }}{{ word.items is defined }}",
+    # More filters
+    "{{ 2.5 | round }} {{ 2.675 | round(2) }} {{ 7 | round }} {{ 1250 | round(-2) }} {{ 2.11 | round(1, 'ceil') }} {{ 7 | round(method='floor') }} {{ 3.7 | round | int }}",
+    "{{ 'ff' | int(base=16) }} {{ '0b11' | int(0, 2) }} {{ '+1_000' | int }} {{ '9007199254740993' | int }} {{ '2.5' | int }} {{ 'x' | float(none) }}",
+    "{{ range(5) | batch(2) | list }}{{ numbers | batch(2, 0) | list }}{{ range(5) | slice(3) | list }}{{ range(4) | slice(3, 'x') | list }}",
+    "{% for age, group in people | groupby('age') %}{{ age }}{{ group | length }}{% endfor %}{{ people | groupby('pet', 'Cat') }}"
+    "{% for g in people | groupby('name') %}{{ g.grouper }}{{ g.list[0].age }}{% endfor %}{{ people | sort(attribute='age,name') | join(attribute='name') }}",
+    "{{ word | e }}{{ word | e | e }}{{ word | e | forceescape }}{{ word | e + '<' }}{{ 'a' | center(4) }}{{ word | wordcount }}{{ 121 | replace(1, 3) }}",
+    "{{ 'one two three four' | truncate(12) }}{{ 'one two three four' | truncate(9, true, '…', 0) }}{{ 'one two' | truncate(4) }}",
+    r"{{ 'A well-known  phrase--long ago--has supercalifragilistic x-ray words.\n\n  Next 1-2 a-b-cd' | wordwrap(9) }}|{{ 'ab cdefgh-ij k' | wordwrap(4, false, '/', false) }}",
+    r"{{ '<p>a  <!-- <b> -->b</p> &lt; c & d' | striptags }}{{ 'a b/é?' | urlencode }}{{ {'a b': 'c/d', 'e': 1} | urlencode }}{{ {'a': '<', 'b': none} | xmlattr }}",
+    r"{{ 1 | filesizeformat }}{{ 999 | filesizeformat }}{{ 1500000 | filesizeformat }}{{ 2048 | filesizeformat(true) }}{{ 'a\r\nb\n' | indent(1) }}",
+    "{{ tool | attr('b') is defined }}{{ namespace(a=1) | attr('a') }}",
+    # More functions and syntax
+    "{{ dict((people[0] | items | list) + [('age', 8), ['x', 1]], y=2) }}{{ dict(people[0], **{'z': 1}) }}{{ '{}{}'.format(*numbers) }}",
+    "{% set j = joiner('|') %}{% set c = cycler('a', 'b') %}{% for n in numbers %}{{ j() }}{{ c.next() }}{{ c.current }}{% endfor %}{{ c.reset() }}{{ c.next() }}",
+    "a\n  {% raw %}\n{{ b }} {% if %}\n  {% endraw %}\nc {%- raw -%} d {%- endraw -%} e",
+    "{% set a = 1 %}{% with a = 2, b = a %}{{ a }}{{ b }}{% set c = 3 %}{% endwith %}{{ a }}{{ c }}{% with %}{% endwith %}",
+    "{% set x | trim | upper %} a {% endset %}[{{ x }}]{% filter trim | replace('a', 'b') %} a {% endfilter %}",
+    "{% for i, (a, b) in [(1, 'xy')] %}{{ i }}{{ b }}{% endfor %}{% for n in 1, 1, 2 %}{{ loop.changed(n) }}{% endfor %}",
+    "{% for x in [1, [2, [3]], 4] recursive %}{% if x is iterable %}({{ loop(x) }}){% else %}{{ x }}@{{ loop.depth }}{% endif %}{{ loop.index }}{% endfor %}",
+    "{% macro f(a, b=2) %}{{ a }}{{ b }}{{ varargs }}{{ kwargs }}{% endmacro %}{{ f(1) }}{{ f(1, 3, 4, c=5) }}{{ f(*[1], **{'b': 6}) }}",
+    "{% macro each(list) %}{% for n in list %}<{{ caller(n * 2) }}>{% endfor %}{% endmacro %}"
+    "{% for n in [7] %}{% call(twice) each(numbers) %}{{ twice }}{{ n }}{% endcall %}{% endfor %}",
+    "{% macro outer(a) %}{% macro inner(n) %}{{ a }}{{ inner(n - 1) if n }}{% endmacro %}{{ inner(2) }}{% endmacro %}{{ outer('x') }}"
+    "{% set ns = namespace(f=outer) %}{{ ns.f('y') }}{% for n in numbers %}{% macro g() %}{{ n }}{% endmacro %}{{ g() }}{% endfor %}",
+    r"{{ 1_000 }} {{ 0x1f }} {{ 0o17 }} {{ 0b11 }} {{ 1_0.5 }} {{ '\101\0' | length }} {{ 2.0.is_integer() }}",
 ]
 
 cases = [[text, _compile_jinja_template(text).render(**VARIABLES)] for text in TEMPLATES]
