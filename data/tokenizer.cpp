@@ -4,24 +4,57 @@
 #include "core/json.h"
 
 namespace strata {
+namespace {
 
-void Tokenizer::save(const std::filesystem::path& folder) const {
-  for (const auto& [name, contents] : files_) {
-    const std::filesystem::path path = folder / name;
-    std::error_code ignored;  // the write reports it
-    std::filesystem::create_directories(path.parent_path(), ignored);
-    write_file_atomically(path, contents);
+// One template is a file of its own. Several are a list in the config, which needs no subfolder.
+void add_chat_templates(const ChatTemplates& templates, Json& config, FolderContents& files) {
+  if (templates.size() == 1 && templates.contains("default")) {
+    files["chat_template.jinja"] = templates.at("default").text;
+  } else if (!templates.empty()) {
+    Json::Array list;
+    for (const auto& [name, source] : templates)
+      list.emplace_back(Json::Object{{"name", name}, {"template", source.text}});
+    config.set("chat_template", std::move(list));
   }
 }
 
+// For a qwen2 model, version 5 of `transformers` overrules tokenizer_class, and builds Qwen's own tokenizer
+// around the vocabulary, unless the config has an auto_map. The module that this names is run only by a
+// caller who passes trust_remote_code, and gives the same class.
+void insist_on_class(Json& config, FolderContents& files) {
+  config.set("auto_map",
+             Json::Object{{"AutoTokenizer", Json::Array{Json(), "tokenization_plain.PlainTokenizerFast"}}});
+  files["tokenization_plain.py"] =
+      "from transformers import PreTrainedTokenizerFast\n\n\n"
+      "class PlainTokenizerFast(PreTrainedTokenizerFast):\n"
+      "    \"\"\"Takes tokenizer.json as it is.\"\"\"\n";
+}
+
+}  // namespace
+
+TemplateSource Tokenizer::chat_template(const std::string& name) const {
+  const auto found = chat_templates_.find(name);
+  return found != chat_templates_.end() ? found->second : TemplateSource();
+}
+
 void Tokenizer::set_chat_template(std::string source) {
-  std::erase_if(files_,
-                [](const auto& file) { return file.first.find("chat_template") != std::string::npos; });
-  files_["chat_template.jinja"] = std::move(source);
-  std::string& text = files_.at("tokenizer_config.json");
-  Json::Object config = *Json::parse(text, "tokenizer_config.json").object();
-  if (std::erase_if(config, [](const auto& member) { return member.first == "chat_template"; }) > 0)
-    text = Json(config).dump(2) + "\n";
+  chat_templates_ = {{"default", {std::move(source), "chat_template.jinja"}}};
+}
+
+FolderContents Tokenizer::files() const {
+  FolderContents files = files_;
+  std::string& text = files.at("tokenizer_config.json");
+  Json config = Json::parse(text, "tokenizer_config.json");
+  add_chat_templates(chat_templates_, config, files);
+  if (model_type_ == "qwen2" && !is_qwen2_) insist_on_class(config, files);
+  text = config.dump(2) + "\n";
+  return files;
+}
+
+void Tokenizer::save(const std::filesystem::path& folder) const {
+  std::error_code ignored;  // the writes report it
+  std::filesystem::create_directories(folder, ignored);
+  for (const auto& [name, contents] : files()) write_file_atomically(folder / name, contents);
 }
 
 }  // namespace strata

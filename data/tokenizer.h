@@ -26,12 +26,27 @@ struct TextSpan {
 // Contents by path within a folder.
 using FolderContents = std::map<std::string, std::string>;
 
+// A special token that a chat template knows by name.
+struct NamedToken {
+  std::string name;     // such as bos_token
+  std::string content;  // as `transformers` takes it; empty if there is none
+  std::string stated;   // as the first file that has the name spells it; see ChatTemplate::fingerprint
+};
+
+struct TemplateSource {
+  std::string text;  // empty if there is none
+  std::string origin;
+};
+
+// By name: "default", "tool_use" or any other.
+using ChatTemplates = std::map<std::string, TemplateSource>;
+
 // Every const method is safe from several threads at once.
 class Tokenizer {
  public:
   virtual ~Tokenizer() = default;
 
-  // As the `tokenizers` library encodes with its special tokens: a start token is added if the file says so.
+  // As `AutoTokenizer` encodes with its special tokens: a start token is added if tokenizer.json says so.
   std::vector<int32_t> encode(std::string_view text) const {
     std::vector<int32_t> ids;
     encode_part(text, {}, ids);
@@ -59,22 +74,35 @@ class Tokenizer {
   // Differs whenever the ids of some text would.
   virtual std::string fingerprint() const = 0;
 
-  // The files from which `transformers`, and load_tokenizer, load this tokenizer.
-  const FolderContents& files() const { return files_; }
-  void save(const std::filesystem::path& folder) const;
+  const std::vector<NamedToken>& named_tokens() const { return named_tokens_; }
+  TemplateSource chat_template(const std::string& name) const;
 
-  // Replaces every chat template among the files.
+  // Replaces every chat template.
   void set_chat_template(std::string source);
 
+  // The `model_type` of the config.json beside which the files will be saved.
+  void set_model_type(std::string type) { model_type_ = std::move(type); }
+
+  // The files from which `AutoTokenizer`, in versions 4 and 5 of `transformers`, and load_tokenizer get these
+  // very ids and templates. None is in a subfolder.
+  FolderContents files() const;
+  void save(const std::filesystem::path& folder) const;
+
  protected:
-  FolderContents files_;
+  FolderContents files_;  // without the chat templates
+  std::vector<NamedToken> named_tokens_;
+  ChatTemplates chat_templates_;
+  bool is_qwen2_ = false;  // whether the class Qwen2Tokenizer would rebuild it unchanged
+
+ private:
+  std::string model_type_;
 };
 
 // Ids 0 to 255 are bytes, and 256 ends a sequence.
 std::unique_ptr<Tokenizer> make_bytes_tokenizer();
 
-// `path` is a tokenizer.json, or a folder with one. The end-of-sequence token comes from the
-// tokenizer_config.json or special_tokens_map.json beside it, else from the config.json beside it.
+// `path` is a tokenizer.json, or a folder with one. The files beside it count too, as docs/tokenizers.md
+// says.
 std::unique_ptr<Tokenizer> load_tokenizer(const std::filesystem::path& path);
 
 }  // namespace strata

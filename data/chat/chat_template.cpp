@@ -1,5 +1,6 @@
 // A conversation is rendered once, and the interpreter says which bytes it wrote for which message. So the
-// labels are right even where a template writes a turn differently once others follow it.
+// labels are right even where a template writes a turn differently once others follow it. Only for an answer
+// that is written outside any loop are the beginnings of the conversation rendered too.
 
 #include "data/chat/chat_template.h"
 
@@ -8,7 +9,6 @@
 
 #include "core/error.h"
 #include "data/chat/remarks.h"
-#include "data/chat/template_files.h"
 #include "data/hash.h"
 #include "data/jinja/strings.h"
 #include "data/jinja/template.h"
@@ -21,6 +21,8 @@ namespace {
 using jinja::Rendering;
 using Spans = std::vector<TextSpan>;
 
+constexpr int kMostUntraced = 256;  // answers in a conversation, each of which takes two more renderings
+
 constexpr std::string_view kMarkTurns =
     "Put {% generation %} and {% endgeneration %} around each answer in it.";
 
@@ -28,9 +30,18 @@ std::string_view slice(std::string_view text, TextSpan span) {
   return text.substr(span.begin, span.end - span.begin);
 }
 
+Conversation first_messages(const Conversation& conversation, size_t count) {
+  const auto first = conversation.messages.begin();
+  return {{first, first + static_cast<ptrdiff_t>(count)}, conversation.tools, conversation.variables};
+}
+
 void extend(Spans& spans, const Rendering::Run& run) {
   if (spans.empty() || spans.back().end != run.begin) spans.push_back({run.begin, run.begin});
   spans.back().end = run.end;
+}
+
+bool is_answer(const Json& message) {
+  return text_at(message, "role") == "assistant";
 }
 
 bool is_about_an_answer(const Rendering::Run& run) {
@@ -44,7 +55,6 @@ bool is_about_an_answer(const Rendering::Run& run) {
 // What was written for each message. A template that marks its answers is believed.
 std::vector<Spans> find_turns(const Rendering& rendering, const Json::Array& messages) {
   const bool is_marked = std::ranges::any_of(rendering.runs, &Rendering::Run::is_generated);
-  const auto is_answer = [](const Json& message) { return text_at(message, "role") == "assistant"; };
   std::vector<Spans> turns(messages.size());
   Spans answers;
   bool are_all_tagged = true;
@@ -61,11 +71,48 @@ std::vector<Spans> find_turns(const Rendering& rendering, const Json::Array& mes
   return turns;
 }
 
+// What was written after the loop over the messages.
+std::string text_after_loop(const Rendering& rendering) {
+  if (rendering.runs.empty() || !rendering.runs.back().subject.is_undefined()) return "";
+  return rendering.text.substr(rendering.runs.back().begin);
+}
+
 // Some templates write something else in its place, and some write it within their loop over the messages.
 std::string generation_prompt(const Rendering& prompted, std::string_view unprompted) {
-  if (prompted.text.starts_with(unprompted)) return prompted.text.substr(unprompted.size());
-  if (prompted.runs.empty() || !prompted.runs.back().subject.is_undefined()) return "";
-  return prompted.text.substr(prompted.runs.back().begin);
+  return prompted.text.starts_with(unprompted) ? prompted.text.substr(unprompted.size())
+                                               : text_after_loop(prompted);
+}
+
+Json::Object special_tokens(const Tokenizer& tokenizer, std::string NamedToken::*spelling) {
+  Json::Object tokens;
+  for (const NamedToken& token : tokenizer.named_tokens()) {
+    if (!(token.*spelling).empty()) tokens.emplace_back(token.name, token.*spelling);
+  }
+  return tokens;
+}
+
+// What the template makes of each kind of message.
+std::string sample_renderings(const ChatTemplate& chat) {
+  const Json sample =
+      Json::parse(R"({"tools": [{"type": "function", "function": {"name": "f", "description": "F",
+      "parameters": {"type": "object", "properties": {}}}}], "messages": [
+      {"role": "system", "content": "S"}, {"role": "user", "content": "Q"},
+      {"role": "assistant", "content": "A", "reasoning_content": "R"}, {"role": "user", "content": "Q"},
+      {"role": "assistant", "content": "", "reasoning_content": "R",
+       "tool_calls": [{"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}]},
+      {"role": "tool", "tool_call_id": "call00001", "name": "f", "content": "T"}]})",
+                  "a sample");
+  const Json::Array& messages = *sample.find("messages")->array();
+  std::string text;
+  for (const auto& [first, count] : {std::pair{1, 1}, {1, 2}, {0, 4}, {0, 6}, {1, 5}}) {
+    const auto begin = messages.begin() + first;
+    try {
+      text += chat.render({{begin, begin + count}, count > 4 ? *sample.find("tools") : Json()}, count != 2);
+    } catch (const InputError&) {
+      text += "refused";
+    }
+  }
+  return text;
 }
 
 }  // namespace
@@ -82,6 +129,21 @@ struct ChatTemplate::TurnFrame {
   std::string header;
   std::vector<Footer> footers;  // of the last turn, then of an earlier one
   std::string end_of_sequence;
+  bool is_last_open = false;  // nothing follows the last answer's footer
+
+  bool starts_as_usual(std::string_view turn) const {
+    return (!prompt.empty() && turn.starts_with(prompt)) || (!header.empty() && turn.starts_with(header));
+  }
+
+  // Some templates leave the last answer open, for a model to go on with it. This is what would end it.
+  std::string_view missing_end() const {
+    const Footer &last = footers.front(), &earlier = footers.back();
+    return is_last_open && !last.has_end_token && earlier.has_end_token && earlier.text.starts_with(last.text)
+               ? std::string_view(earlier.text)
+                     .substr(last.text.size(),
+                             earlier.trained_bytes - std::min(earlier.trained_bytes, last.text.size()))
+               : "";
+  }
 
   size_t header_bytes(std::string_view turn, bool is_first) const {
     for (const std::string& known : {prompt, header}) {
@@ -143,34 +205,47 @@ std::chrono::year_month_day today() {
 }
 
 bool ChatTemplate::is_among_files_of(const Tokenizer& tokenizer) {
-  return !find_chat_template(tokenizer, "default").text.empty();
+  return !tokenizer.chat_template("default").text.empty();
 }
 
 bool ChatTemplate::uses_date(const Tokenizer& tokenizer) {
-  return (find_chat_template(tokenizer, "default").text + find_chat_template(tokenizer, "tool_use").text)
+  return (tokenizer.chat_template("default").text + tokenizer.chat_template("tool_use").text)
              .find("strftime_now") != std::string::npos;
 }
 
 std::string ChatTemplate::fingerprint(const Tokenizer& tokenizer, const ChatOptions& options) {
   const int64_t day =
       uses_date(tokenizer) ? std::chrono::sys_days(options.date).time_since_epoch().count() : 0;
-  return digest(Json(Json::Array{find_chat_template(tokenizer, "default").text,
-                                 find_chat_template(tokenizer, "tool_use").text, special_tokens_of(tokenizer),
-                                 options.variables, day})
-                    .dump());
+  Json::Object tokens = special_tokens(tokenizer, &NamedToken::stated);
+  std::string added_end;
+  try {
+    ChatTemplate chat(tokenizer, options);
+    if (chat.frame_) added_end = chat.frame_->missing_end();
+    // Checkpoints keep the fingerprint, so it has the tokens as they are stated unless that changes the text.
+    const std::string text = sample_renderings(chat);
+    chat.options_.variables = options.variables;
+    chat.options_.variables.insert(chat.options_.variables.begin(), tokens.begin(), tokens.end());
+    if (sample_renderings(chat) != text) tokens = special_tokens(tokenizer, &NamedToken::content);
+  } catch (const InputError&) {
+    added_end.clear();  // only a conversation needs a template that works
+  }
+  const Json::Array parts = {tokenizer.chat_template("default").text,
+                             tokenizer.chat_template("tool_use").text, std::move(tokens), options.variables,
+                             day};
+  return digest(Json(parts).dump() + added_end);
 }
 
 ChatTemplate::ChatTemplate(const Tokenizer& tokenizer, ChatOptions options)
     : tokenizer_(tokenizer), options_(std::move(options)) {
-  const auto load = [&](std::string_view name) {
-    const TemplateSource source = find_chat_template(tokenizer, name);
+  const auto load = [&](const std::string& name) {
+    const TemplateSource source = tokenizer.chat_template(name);
     return source.text.empty() ? nullptr
                                : std::make_shared<const jinja::Template>(source.text, source.origin);
   };
   default_ = load("default");
   tool_use_ = load("tool_use");
   if (!default_) throw InputError("The model's tokenizer has no chat template.");
-  const Json::Object tokens = special_tokens_of(tokenizer);
+  const Json::Object tokens = special_tokens(tokenizer, &NamedToken::content);
   options_.variables.insert(options_.variables.begin(), tokens.begin(), tokens.end());
   try {
     frame_ = std::make_shared<const TurnFrame>(measure_frame({}));
@@ -195,22 +270,55 @@ Rendering ChatTemplate::run(const Conversation& conversation, bool add_generatio
       ->render(variables, options_.date);
 }
 
+std::vector<TextSpan> ChatTemplate::text_added_by(const Conversation& conversation, size_t index,
+                                                  const Rendering& whole) const {
+  if (index == 0 || std::ranges::any_of(whole.runs, &Rendering::Run::is_generated)) return {};
+  const auto text_of_first = [&](size_t count) {
+    return count == conversation.messages.size() ? whole.text
+                                                 : render(first_messages(conversation, count), false);
+  };
+  const std::string before = text_of_first(index), after = text_of_first(index + 1);
+  if (after.size() == before.size() || !after.starts_with(before) || !whole.text.starts_with(after))
+    return {};
+  return {{before.size(), after.size()}};
+}
+
 ChatTemplate::TurnFrame ChatTemplate::measure_frame(const Conversation& like) const {
+  Json answer = Json::Object{};
+  try {
+    return measure_frame(like, answer);
+  } catch (const InputError&) {  // some templates insist on a field, such as the thinking, though it be empty
+    answer.set("reasoning_content", "");
+  }
+  const auto sample = std::ranges::find_if(like.messages, is_answer);
+  for (const auto& [key, value] : sample != like.messages.end() ? *sample->object() : Json::Object()) {
+    if (value.string() != nullptr) answer.set(key, "");
+  }
+  return measure_frame(like, answer);
+}
+
+ChatTemplate::TurnFrame ChatTemplate::measure_frame(const Conversation& like, Json answer) const {
   constexpr const char* kAnswer = "An answer to measure by";
-  const Json question = Json::Object{{"role", "user"}, {"content", "A question"}};
-  const Json answer = Json::Object{{"role", "assistant"}, {"content", kAnswer}};
+  constexpr const char* kQuestion = "A question";
+  const Json question = Json::Object{{"role", "user"}, {"content", kQuestion}};
+  answer.set("role", "assistant");
+  answer.set("content", kAnswer);
   Conversation probe{{question, answer, question, answer}, like.tools, like.variables};
   const Rendering whole = run(probe, false);
-  const std::vector<Spans> turns = find_turns(whole, probe.messages);
+  std::vector<Spans> turns = find_turns(whole, probe.messages);
   TurnFrame frame;
   for (const int index : {3, 1}) {
+    const bool is_traced = !turns[index].empty();
+    if (!is_traced) turns[index] = text_added_by(probe, index, whole);
     const std::string_view turn = turns[index].empty() ? "" : slice(whole.text, turns[index].back());
     const size_t content = turn.find(kAnswer);
-    if (content == std::string::npos)
+    if (content == std::string::npos ||
+        (!is_traced && (turn == kAnswer || turn.find(kQuestion) != std::string::npos)))
       throw InputError("It is not clear where the chat template writes an answer. {}", kMarkTurns);
     frame.header = turn.substr(0, content);
     frame.add_footer(turn.substr(content + std::string_view(kAnswer).size()), tokenizer_);
   }
+  frame.is_last_open = turns[3].back().end == whole.text.size();
   probe.messages.pop_back();
   frame.prompt = generation_prompt(run(probe, true), run(probe, false).text);
   frame.limit_header_to_prompt(slice(whole.text, {0, turns[1].back().begin}));
@@ -228,19 +336,39 @@ std::vector<int32_t> ChatTemplate::encode_prompt(const Conversation& conversatio
 
 EncodedConversation ChatTemplate::encode(const Conversation& conversation) const {
   STRATA_CHECK(conversation.is_trained.size() == conversation.messages.size());
-  const Rendering rendering = run(conversation, false);
+  Rendering rendering = run(conversation, false);
   const bool is_usual =
       frame_ && conversation.variables.empty() && (!tool_use_ || conversation.tools.is_null());
   const auto frame = is_usual ? frame_ : std::make_shared<const TurnFrame>(measure_frame(conversation));
-  const std::vector<Spans> turns = find_turns(rendering, conversation.messages);
+  std::vector<Spans> turns = find_turns(rendering, conversation.messages);
+  int untraced = 0;
+  for (size_t i = 0; i < turns.size(); ++i)
+    untraced += conversation.is_trained[i] && turns[i].empty() ? 1 : 0;
+  if (untraced > kMostUntraced) {
+    throw InputError(
+        "The chat template writes {} answers outside its loop over the messages, and the limit is {}. {}",
+        untraced, kMostUntraced, kMarkTurns);
+  }
   Spans trained;
+  std::optional<std::string> tools_end;
   for (size_t i = 0; i < turns.size(); ++i) {
     if (!conversation.is_trained[i]) continue;
+    if (turns[i].empty()) turns[i] = text_added_by(conversation, i, rendering);
     Spans turn = turns[i];
     if (turn.empty())
       throw InputError("It is not clear where the chat template writes message {}. {}", i + 1, kMarkTurns);
+    const std::string_view start = slice(rendering.text, turn.front());
+    if (i > 0 && text_at(conversation.messages[i - 1], "role") == "tool" && !frame->starts_as_usual(start)) {
+      // Some templates close the tools' results only once they see what follows.
+      if (!tools_end) tools_end = text_after_loop(run(first_messages(conversation, i), false));
+      if (start.starts_with(*tools_end)) turn.front().begin += tools_end->size();
+    }
     turn.front().begin += frame->header_bytes(slice(rendering.text, turn.front()), i == 0);
+    const bool ends_text = turn.back().end == rendering.text.size();
     turn.back().end = frame->trained_end(rendering.text, turn.back(), i + 1 == turns.size());
+    const std::string_view end = frame->missing_end();
+    if (ends_text && !end.empty() && !jinja::strip_right(rendering.text).ends_with(jinja::strip(end)))
+      turn.back().end = rendering.text.append(end).size();
     std::ranges::copy_if(turn, std::back_inserter(trained),
                          [](TextSpan span) { return span.begin < span.end; });
   }

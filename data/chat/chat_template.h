@@ -64,14 +64,22 @@ class ChatTemplate {
   std::vector<int32_t> encode_prompt(const Conversation& conversation) const;
 
   // Labels cover what the model would have to write for each trained message: all that follows the
-  // generation prompt, up to and with the end-of-turn token.
+  // generation prompt, up to and with the end-of-turn token. That is added if the template leaves it out of
+  // the last turn alone.
   EncodedConversation encode(const Conversation& conversation) const;
 
  private:
   struct TurnFrame;
 
   jinja::Rendering run(const Conversation& conversation, bool add_generation_prompt) const;
+
+  // What the message adds to the rendering of those before it; nothing if it changes that, or later ones
+  // change it.
+  std::vector<TextSpan> text_added_by(const Conversation& conversation, size_t index,
+                                      const jinja::Rendering& whole) const;
+
   TurnFrame measure_frame(const Conversation& like) const;
+  TurnFrame measure_frame(const Conversation& like, Json answer) const;  // `answer` has any further fields
 
   const Tokenizer& tokenizer_;
   ChatOptions options_;  // with the special tokens among its variables

@@ -31,22 +31,28 @@ size_t skip_space_rightward(std::string_view text, size_t offset) {
 
 }  // namespace
 
+AddedToken read_added_token(const Section& item, bool is_special) {
+  AddedToken token{.content = item.is_text() ? item.text() : item["content"].text(), .special = true};
+  if (token.content.size() > AddedToken::kMaxBytes)
+    item.refuse(
+        fmt::format("has {} bytes, and the limit is {}", token.content.size(), AddedToken::kMaxBytes));
+  if (item.is_text()) return token;
+  token.special = is_special || item["special"].flag(false);
+  token.normalized = item["normalized"].flag(!token.special);
+  token.lstrip = item["lstrip"].flag(false);
+  token.rstrip = item["rstrip"].flag(false);
+  token.single_word = item["single_word"].flag(false);
+  return token;
+}
+
 std::vector<AddedToken> read_added_tokens(const Section& list, const Vocabulary& vocabulary) {
   std::vector<AddedToken> tokens;
   std::unordered_set<std::string> seen;
   auto next_id = static_cast<int32_t>(vocabulary.token_count());
   for (const Section& item : list.items()) {
-    AddedToken token{.content = item["content"].text(), .special = item["special"].flag(false)};
+    AddedToken token = read_added_token(item);
     if (token.content.empty()) continue;
-    if (token.content.size() > AddedToken::kMaxBytes) {
-      item.refuse(
-          fmt::format("has {} bytes, and the limit is {}", token.content.size(), AddedToken::kMaxBytes));
-    }
     if (!seen.insert(token.content).second) item.refuse(fmt::format("repeats {}", quote(token.content)));
-    token.normalized = item["normalized"].flag(!token.special);
-    token.lstrip = item["lstrip"].flag(false);
-    token.rstrip = item["rstrip"].flag(false);
-    token.single_word = item["single_word"].flag(false);
     token.id = vocabulary.find(token.content);
     if (token.id == Vocabulary::kNone) token.id = next_id++;
     tokens.push_back(std::move(token));

@@ -27,6 +27,9 @@ struct AddedToken {
   bool single_word = false;  // not found inside a word
 };
 
+// Without its id. `item` is an object, or the text of a special token.
+AddedToken read_added_token(const Section& item, bool is_special = false);
+
 // As `tokenizers` does, gives a token its id in the vocabulary or else the next free one.
 std::vector<AddedToken> read_added_tokens(const Section& list, const Vocabulary& vocabulary);
 

@@ -11,9 +11,9 @@
 #include "data/tokenizer.h"
 #include "data/tokenizer/added_tokens.h"
 #include "data/tokenizer/bpe.h"
-#include "data/tokenizer/companions.h"
 #include "data/tokenizer/normalizer.h"
 #include "data/tokenizer/pre_tokenizer.h"
+#include "data/tokenizer/resolve.h"
 
 namespace strata {
 namespace {
@@ -68,7 +68,7 @@ void check_text(std::string_view text) {
 
 class BpeTokenizer final : public Tokenizer {
  public:
-  BpeTokenizer(std::string contents, TokenizerFile& file, const Section& root, const Companions& companions)
+  BpeTokenizer(TokenizerFile& file, const Section& root, ResolvedTokenizer resolved)
       : normalizer_(root["normalizer"]),
         pre_tokenizer_(root["pre_tokenizer"]),
         bpe_(root["model"], std::move(file.vocabulary), file.merges, pre_tokenizer_.is_byte_level()),
@@ -76,18 +76,18 @@ class BpeTokenizer final : public Tokenizer {
         space_marker_(normalizer_.space_marker().empty() ? pre_tokenizer_.space_marker()
                                                          : normalizer_.space_marker()),
         vocabulary_size_(bpe_.vocabulary().id_limit()) {
-    add_tokens(read_added_tokens(root["added_tokens"], bpe_.vocabulary()),
-               companions.splits_special_tokens());
+    add_tokens(std::move(resolved.added_tokens), resolved.splits_special_tokens);
     for (const auto* ids : {&template_.before, &template_.after}) {
       for (const int32_t id : *ids) vocabulary_size_ = std::max<int64_t>(vocabulary_size_, id + 1);
     }
-    end_of_sequence_ = find_end_of_sequence(companions, root);
-    fingerprint_ = digest(fmt::format("{} {} {} {} {}", kAlgorithmVersion, digest(contents),
-                                      end_of_sequence_.value_or(-1), companions.splits_special_tokens(),
-                                      Pattern::unicode_version()));
-    files_ =
-        companions.standalone(end_of_sequence_ ? std::optional(spelling(*end_of_sequence_)) : std::nullopt);
-    files_["tokenizer.json"] = std::move(contents);
+    end_of_sequence_ = resolved.end_of_sequence;
+    fingerprint_ = digest(fmt::format(
+        "{} {} {} {} {}", kAlgorithmVersion, digest(resolved.files.at("tokenizer.json")),
+        end_of_sequence_.value_or(-1), resolved.splits_special_tokens, Pattern::unicode_version()));
+    files_ = std::move(resolved.files);
+    named_tokens_ = std::move(resolved.named_tokens);
+    chat_templates_ = std::move(resolved.chat_templates);
+    is_qwen2_ = resolved.is_qwen2;
   }
 
   void encode_part(std::string_view text, DocumentEnds ends, std::vector<int32_t>& ids) const override {
@@ -201,27 +201,6 @@ class BpeTokenizer final : public Tokenizer {
     normalized_tokens_ = AddedTokenFinder(std::move(normalized));
   }
 
-  std::string spelling(int32_t id) const {
-    const auto added = added_contents_.find(id);
-    return added != added_contents_.end() ? added->second : std::string(bpe_.vocabulary().spelling(id));
-  }
-
-  std::optional<int32_t> find_end_of_sequence(const Companions& companions, const Section& root) const {
-    if (!companions.end_token()) {
-      const std::optional<int32_t> id = companions.end_id();
-      return id && !spelling(*id).empty() ? id : std::nullopt;
-    }
-    const std::string& token = *companions.end_token();
-    for (const auto& [id, content] : added_contents_) {
-      if (content == token) return id;
-    }
-    const int32_t id = bpe_.vocabulary().find(token);
-    if (id == Vocabulary::kNone) {
-      root.refuse(fmt::format("has no token {}, which the files beside it name as eos_token", quote(token)));
-    }
-    return id;
-  }
-
   // Everything before BPE: reports the words and the added tokens, in order.
   void split(Stretch whole, const PreTokenizer::WordSink& on_word, const TokenSink& on_token) const {
     raw_tokens_.split(
@@ -301,8 +280,8 @@ std::unique_ptr<Tokenizer> load_tokenizer(const fs::path& path) {
   TokenizerFile file = TokenizerFile::parse(contents, json.string());
   if (contents.starts_with(kByteOrderMark))
     contents.erase(0, kByteOrderMark.size());  // Python would refuse it
-  return std::make_unique<BpeTokenizer>(std::move(contents), file, Section(file.settings, json.string()),
-                                        Companions(json.parent_path()));
+  ResolvedTokenizer resolved = resolve_tokenizer(std::move(contents), file, json);
+  return std::make_unique<BpeTokenizer>(file, Section(file.settings, json.string()), std::move(resolved));
 }
 
 }  // namespace strata

@@ -42,9 +42,11 @@ class BytesTokenizer final : public Tokenizer {
     const Json config = Json::Object{{"tokenizer_class", "PreTrainedTokenizerFast"},
                                      {"eos_token", kEndToken},
                                      {"split_special_tokens", true},
+                                     {"model_input_names", Json::Array{"input_ids", "attention_mask"}},
                                      {"clean_up_tokenization_spaces", false}};
     files_ = {{"tokenizer.json", describe_as_bpe().dump(2) + "\n"},
               {"tokenizer_config.json", config.dump(2) + "\n"}};
+    named_tokens_ = {{"eos_token", kEndToken, kEndToken}};
   }
 
   void encode_part(std::string_view text, DocumentEnds /*ends*/, std::vector<int32_t>& ids) const override {

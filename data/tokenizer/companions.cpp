@@ -2,17 +2,13 @@
 
 #include "core/error.h"
 #include "core/file.h"
-#include "data/tokenizer/section.h"
 #include "data/tokenizer/tokenizer_file.h"
+#include "data/tokenizer/unicode.h"
 
 namespace strata {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr const char* kConfig = "tokenizer_config.json";
-constexpr const char* kSpecialTokens = "special_tokens_map.json";
-constexpr const char* kTemplateFolder = "additional_chat_templates";
 
 bool is_lfs_pointer(std::string_view contents) {
   return contents.starts_with("version https://git-lfs");
@@ -23,10 +19,11 @@ bool has_companion(const fs::path& path) {
   return fs::exists(fs::symlink_status(path, ignored));
 }
 
-std::optional<std::string> named_end_token(const Section& file) {
-  const Section token = file["eos_token"];
-  if (token.is_null()) return std::nullopt;
-  return token.is_text() ? token.text() : token["content"].text();
+Json read_companion(const fs::path& path) {
+  if (!has_companion(path)) return Json::Object{};
+  Json json = Json::parse(read_tokenizer_file(path), path.string());
+  if (json.object() == nullptr) Section(json, path).refuse("must be an object");
+  return json;
 }
 
 }  // namespace
@@ -40,52 +37,67 @@ std::string read_tokenizer_file(const fs::path& path) {
   return contents;
 }
 
-Companions::Companions(const fs::path& folder) {
-  for (const char* name :
-       {kConfig, kSpecialTokens, "added_tokens.json", "chat_template.jinja", "chat_template.json"}) {
-    if (has_companion(folder / name)) files_[name] = read_tokenizer_file(folder / name);
+Companions::Companions(fs::path folder) : folder_(std::move(folder)) {
+  for (const char* name : {kConfig, kSpecialTokens, kAddedTokens, kModelConfig})
+    json_[name] = read_companion(folder_ / name);
+  for (const char* name : {kAddedTokens, "vocab.json", "merges.txt", "tokenizer.model"}) {
+    if (!has_companion(folder_ / name)) continue;
+    std::string contents = read_file(folder_ / name, TokenizerFile::kMaxBytes);
+    if (!is_lfs_pointer(contents)) older_files_[name] = std::move(contents);  // never downloaded: no loss
   }
-  // These repeat tokenizer.json for older loaders, so one that was never downloaded is no loss.
-  for (const char* name : {"vocab.json", "merges.txt", "tokenizer.model"}) {
-    if (!has_companion(folder / name)) continue;
-    std::string contents = read_file(folder / name, TokenizerFile::kMaxBytes);
-    if (!is_lfs_pointer(contents)) files_[name] = std::move(contents);
-  }
-  std::error_code ignored;
-  for (const fs::path& path : fs::directory_iterator(folder / kTemplateFolder, ignored)) {
-    if (path.extension() == ".jinja") files_[kTemplateFolder / path.filename()] = read_tokenizer_file(path);
-  }
+  read_chat_templates();
+}
 
-  if (files_.contains(kConfig)) config_ = Json::parse(files_[kConfig], (folder / kConfig).string());
-  const Section config(config_, folder / kConfig);
-  if (config.is_null()) config.refuse("must be an object");
-  splits_special_tokens_ = config["split_special_tokens"].flag(false);
-  end_token_ = named_end_token(config);
-  if (!end_token_ && files_.contains(kSpecialTokens)) {
-    const std::string source = folder / kSpecialTokens;
-    const Json special_tokens = Json::parse(files_[kSpecialTokens], source);
-    end_token_ = named_end_token({special_tokens, source});
+// Files of their own come before the config, and that before a processor's file.
+void Companions::read_chat_templates() {
+  const auto read = [&](const std::string& name, const fs::path& file) {
+    std::string text = read_tokenizer_file(folder_ / file);
+    if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
+    chat_templates_[name] = {std::move(text), file};
+  };
+  const fs::path usual = "chat_template.jinja", others = "additional_chat_templates";
+  if (has_companion(folder_ / usual)) read("default", usual);
+  std::error_code ignored;
+  for (const fs::path& path : fs::directory_iterator(folder_ / others, ignored)) {
+    if (path.extension() == ".jinja") read(path.stem(), others / path.filename());
   }
-  if (has_companion(folder / "config.json")) {
-    const Json json = Json::read(folder / "config.json");
-    const Section model(json, folder / "config.json");
-    is_gpt2_ = model["model_type"].is_text() && model["model_type"].text() == "gpt2";
-    const Section ids = model["eos_token_id"];
-    if (!end_token_ && !ids.is_null() && !(ids.is_list() && ids.items().empty())) {
-      end_id_ = (ids.is_list() ? ids.items().front() : ids).token_id();
-    }
+  if (chat_templates_.contains("default")) return;
+  add_chat_templates((*this)[kConfig]["chat_template"], kConfig);
+  if (chat_templates_.contains("default")) return;
+  const char* file = "chat_template.json";
+  const Json processor = read_companion(folder_ / file);
+  add_chat_templates(Section(processor, folder_ / file)["chat_template"], file);
+}
+
+void Companions::add_chat_templates(const Section& entry, const char* file) {
+  const auto add = [&](const std::string& name, const Section& text) {
+    chat_templates_.emplace(name, TemplateSource{text.text(), fmt::format("the chat_template of {}", file)});
+  };
+  if (entry.is_text()) {
+    add("default", entry);
+  } else if (entry.is_list()) {
+    for (const Section& named : entry.items()) add(named["name"].text(), named["template"]);
+  } else {
+    for (const auto& [name, text] : entry.members()) add(name, text);
   }
 }
 
-FolderContents Companions::standalone(const std::optional<std::string>& end_token) const {
-  FolderContents files = files_;
-  const bool lacks_class = config_.find("tokenizer_class") == nullptr;
-  const bool lacks_end = !end_token_ && end_token;
-  Json config = config_;
-  if (lacks_class) config.set("tokenizer_class", is_gpt2_ ? "GPT2Tokenizer" : "PreTrainedTokenizerFast");
-  if (lacks_end) config.set("eos_token", *end_token);
-  if (lacks_class || lacks_end) files[kConfig] = config.dump(2) + "\n";
-  return files;
+std::string Companions::class_name() const {
+  for (const char* file : {kConfig, kModelConfig}) {
+    const Section entry = (*this)[file]["tokenizer_class"];
+    if (entry.is_null()) continue;
+    const std::string& name = entry.text();
+    return name.ends_with("Fast") ? name.substr(0, name.size() - 4) : name;
+  }
+  const std::string type = model_type();
+  if (type == "gpt2") return "GPT2Tokenizer";
+  if (type == "llama" || type == "mistral") return "LlamaTokenizer";
+  return type == "qwen2" || type == "qwen3" ? "Qwen2Tokenizer" : "";
+}
+
+std::string Companions::model_type() const {
+  const Section type = (*this)[kModelConfig]["model_type"];
+  return type.is_text() ? type.text() : "";
 }
 
 }  // namespace strata

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <cstdint>
 #include <filesystem>
-#include <optional>
+#include <map>
 #include <string>
 
 #include "core/json.h"
 #include "data/tokenizer.h"
+#include "data/tokenizer/section.h"
 
 namespace strata {
 
@@ -16,26 +16,34 @@ std::string read_tokenizer_file(const std::filesystem::path& path);
 // The files beside a tokenizer.json. They are held in memory, so they can be saved after the source has gone.
 class Companions {
  public:
-  explicit Companions(const std::filesystem::path& folder);
+  static constexpr const char* kConfig = "tokenizer_config.json";
+  static constexpr const char* kSpecialTokens = "special_tokens_map.json";
+  static constexpr const char* kAddedTokens = "added_tokens.json";
+  static constexpr const char* kModelConfig = "config.json";
 
-  // The end-of-sequence token as the tokenizer's files name it, or else its id in the model's config.json.
-  const std::optional<std::string>& end_token() const { return end_token_; }
-  std::optional<int32_t> end_id() const { return end_id_; }
+  explicit Companions(std::filesystem::path folder);
 
-  // Whether the text of a special token is encoded as ordinary text.
-  bool splits_special_tokens() const { return splits_special_tokens_; }
+  // One of the four files above. A missing one is an empty object.
+  const Json& json(const std::string& name) const { return json_.at(name); }
+  Section operator[](const std::string& name) const { return {json(name), folder_ / name}; }
 
-  // The files, with what `transformers` would have taken from the source's config.json written into
-  // tokenizer_config.json, since they may be saved beside another model.
-  FolderContents standalone(const std::optional<std::string>& end_token) const;
+  // The class that `AutoTokenizer` would take, without "Fast"; empty if no file says or implies one.
+  std::string class_name() const;
+  std::string model_type() const;
+
+  const ChatTemplates& chat_templates() const { return chat_templates_; }
+
+  // The files that repeat tokenizer.json for older loaders.
+  const FolderContents& older_files() const { return older_files_; }
 
  private:
-  FolderContents files_;
-  Json config_ = Json::Object{};  // tokenizer_config.json
-  std::optional<std::string> end_token_;
-  std::optional<int32_t> end_id_;
-  bool splits_special_tokens_ = false;
-  bool is_gpt2_ = false;
+  void read_chat_templates();
+  void add_chat_templates(const Section& entry, const char* file);
+
+  std::filesystem::path folder_;
+  std::map<std::string, Json> json_;
+  ChatTemplates chat_templates_;
+  FolderContents older_files_;
 };
 
 }  // namespace strata

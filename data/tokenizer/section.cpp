@@ -47,6 +47,15 @@ std::vector<Section> Section::items() const {
   return items;
 }
 
+std::vector<std::pair<std::string, Section>> Section::members() const {
+  std::vector<std::pair<std::string, Section>> members;
+  if (is_null()) return members;
+  if (!is_object()) refuse("must be an object");
+  for (const auto& [key, value] : *value_->object())
+    members.emplace_back(key, Section(&value, file_, name_.empty() ? key : fmt::format("{}.{}", name_, key)));
+  return members;
+}
+
 std::vector<Section> Section::steps(std::string_view key) const {
   constexpr size_t kMaxSteps = 32;
   if (is_null()) return {};

@@ -20,13 +20,18 @@ class Section {
   Section operator[](std::string_view key) const;
   bool is_null() const { return value_ == nullptr || value_->is_null(); }
   bool is_text() const { return !is_null() && value_->string() != nullptr; }
+  bool is_object() const { return !is_null() && value_->object() != nullptr; }
   bool is_list() const { return !is_null() && value_->array() != nullptr; }
 
   const std::string& text() const;
   const std::string& character() const;  // text of one character
   bool flag(bool if_null) const;
   int32_t token_id() const;
-  std::vector<Section> items() const;  // none if null
+  std::vector<Section> items() const;                            // none if null
+  std::vector<std::pair<std::string, Section>> members() const;  // none if null
+
+  // Whether the member is there, even as null.
+  bool exists() const { return value_ != nullptr; }
 
   // The steps of a pipeline stage: none if null, those under `key` for a "Sequence", else itself.
   std::vector<Section> steps(std::string_view key) const;

@@ -112,4 +112,20 @@ TokenizerFile TokenizerFile::parse(std::string_view contents, const std::string&
   return {std::move(settings), std::move(vocabulary), std::move(merges)};
 }
 
+std::string TokenizerFile::rewrite(std::string_view contents, const Json::Object& changes) {
+  dom::parser parser;
+  dom::object top;
+  STRATA_CHECK(parser.parse(contents.data(), contents.size()).get(top) == simdjson::SUCCESS);
+  std::string text;
+  const auto append = [&](std::string_view key, const std::string& value) {
+    text += (text.empty() ? "{" : ",\n") + Json(std::string(key)).dump() + ":" + value;
+  };
+  for (const auto& [key, value] : changes) append(key, value.dump());
+  const Json changed = changes;
+  for (const dom::key_value_pair member : top) {
+    if (changed.find(member.key) == nullptr) append(member.key, simdjson::minify(member.value));
+  }
+  return text + "}\n";
+}
+
 }  // namespace strata

@@ -23,6 +23,9 @@ struct TokenizerFile {
   // `source` names the file in messages.
   static TokenizerFile parse(std::string_view contents, const std::string& source);
 
+  // `contents`, which `parse` has accepted, with `changes` in place of its members of those names.
+  static std::string rewrite(std::string_view contents, const Json::Object& changes);
+
   Json settings;  // all but model.vocab and model.merges
   Vocabulary vocabulary;
   std::vector<Merge> merges;  // the first is applied first

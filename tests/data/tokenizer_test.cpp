@@ -78,7 +78,7 @@ TEST_P(EveryTokenizer, GivesTheSameIdsForAFileOfManyChunks) {
   std::erase(text, '\r');
   std::erase(text, '\0');
   Ids expected = tokenizer_->encode(text);
-  expected.push_back(*tokenizer_->end_of_sequence());
+  if (expected.back() != tokenizer_->end_of_sequence()) expected.push_back(*tokenizer_->end_of_sequence());
   DataFolder folder;
   folder.tokenizer = std::move(tokenizer_);
   const Dataset dataset = folder.open("long.txt", text);
@@ -193,19 +193,17 @@ TEST(TokenizerFile, TakesItsEndTokenFromTheFirstFileThatNamesOne) {
   EXPECT_NE(load_tokenizer(folder.path())->fingerprint(), first_fingerprint);
   folder.write("special_tokens_map.json", R"({"eos_token": {"content": "<s>"}})");
   EXPECT_EQ(end(), 1);
-  folder.write("tokenizer_config.json", R"({"eos_token": "</s>"})");
+  folder.write("tokenizer_config.json", R"({"eos_token": "</s>", "added_tokens_decoder": {}})");
   EXPECT_EQ(end(), 2);
-  folder.write("tokenizer_config.json", R"({"eos_token": "<stop>"})");
+  folder.write("tokenizer_config.json", R"({"eos_token": "<stop>", "added_tokens_decoder": {}})");
   EXPECT_TRUE(refused(end, {"no token '<stop>'", "eos_token"}));
 }
 
 TEST(TokenizerFile, IsSavedWithItsCompanionsAfterTheSourceHasGone) {
   const std::vector<std::pair<std::string, std::string>> files = {
       {"tokenizer.json", contents_of(tokenizer_fixture("qwen2"))},
-      {"tokenizer_config.json", R"({"tokenizer_class": "Qwen2Tokenizer", "eos_token": "</s>"})"},
-      {"special_tokens_map.json", "{}"},
-      {"chat_template.jinja", "{{ messages }}"},
-      {"additional_chat_templates/tools.jinja", "{{ tools }}"}};
+      {"merges.txt", "a b"},
+      {"chat_template.jinja", "{{ messages }}"}};
   std::unique_ptr<Tokenizer> tokenizer;
   {
     const TemporaryFolder source;

@@ -23,7 +23,7 @@ void fuzz(std::string source) {
     const std::string text = chat.render(conversation, false);
     STRATA_CHECK(valid_utf8_bytes(text) == text.size());
     const EncodedConversation encoded = chat.encode(conversation);
-    STRATA_CHECK(tokenizer->decode(encoded.input_ids) == text &&
+    STRATA_CHECK(tokenizer->decode(encoded.input_ids).starts_with(text) &&  // an end token may be added
                  encoded.labels.size() == encoded.input_ids.size());
   } catch (const InputError&) {
     return;

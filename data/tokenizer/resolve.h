@@ -1,0 +1,33 @@
+#pragma once
+
+// `AutoTokenizer` does not take a tokenizer.json as it is: the files beside it add tokens and change options,
+// and versions 4 and 5 of `transformers` heed different ones. So what those files say is folded into
+// tokenizer.json once, and the config that is saved with it leaves neither version anything to change.
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "data/tokenizer.h"
+#include "data/tokenizer/added_tokens.h"
+#include "data/tokenizer/companions.h"
+#include "data/tokenizer/tokenizer_file.h"
+
+namespace strata {
+
+struct ResolvedTokenizer {
+  FolderContents files;  // tokenizer.json keeps its bytes, and so its fingerprint, unless some ids change
+  std::vector<AddedToken> added_tokens;
+  std::vector<NamedToken> named_tokens;
+  ChatTemplates chat_templates;
+  std::optional<int32_t> end_of_sequence;
+  bool splits_special_tokens = false;  // the text of a special token is encoded as ordinary text
+  bool is_qwen2 = false;               // the class Qwen2Tokenizer would rebuild it unchanged
+};
+
+// `file` is `contents` parsed, from `path`. Its settings are brought up to date.
+ResolvedTokenizer resolve_tokenizer(std::string contents, TokenizerFile& file,
+                                    const std::filesystem::path& path);
+
+}  // namespace strata

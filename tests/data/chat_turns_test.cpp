@@ -1,0 +1,106 @@
+// Templates that do not write each answer straight from a loop over the messages.
+
+#include <fmt/format.h>
+
+#include "data/hash.h"
+#include "tests/data/chat_fixtures.h"
+
+namespace strata {
+namespace {
+
+std::string rounds(int count) {
+  Json::Array messages;
+  for (int i = 1; i <= count; ++i) {
+    messages.emplace_back(Json::Object{{"role", "user"}, {"content", fmt::format("Q{}", i)}});
+    messages.emplace_back(Json::Object{{"role", "assistant"}, {"content", fmt::format("A{}", i)}});
+  }
+  return Json(Json::Object{{"messages", std::move(messages)}}).dump();
+}
+
+constexpr const char* kJoinedAtTheEnd =
+    "{% set n = namespace(all=[]) %}{% for m in messages %}{% set n.all = n.all + ['<s>' ~ m.content ~ "
+    "'</s>'] %}"
+    "{% endfor %}{{ n.all | join }}";
+
+TEST(ChatTurns, AreFoundWhereverTheyAreWritten) {
+  const std::string cases[][2] = {
+      // Gathered in a namespace, with the last answer written another way, and trimmed.
+      {"{% set n = namespace(out=' S;') %}{% for i in range(messages | length) %}{% set m = messages[i] %}"
+       "{% set n.out = n.out ~ m.role[0] ~ ':' %}{% if loop.last and i is odd %}{% set n.out = n.out ~ '[]' "
+       "%}{% endif %}"
+       "{% set n.out = n.out ~ m.content ~ '</s>\\n' %}{% endfor %}"
+       "{% if add_generation_prompt %}{% set n.out = n.out ~ 'a:' %}{% endif %}{{ '<s>' ~ n.out | trim }}",
+       "<s>S;u:Q1</s>\na:«A1</s>»\nu:Q2</s>\na:«[]A2</s>»"},
+      // The last answer is kept back, and written after the loop.
+      {"{% set n = namespace(last='') %}{% for m in messages %}{% if loop.last and m.role == 'assistant' %}"
+       "{% set n.last = m.content %}{% else %}<s>{{ m.role[0] }}:{{ m.content }}</s>{% endif %}{% endfor %}"
+       "{% if n.last or add_generation_prompt %}<s>a:[{% endif %}{% if n.last %}]{{ n.last }}</s>{% endif %}",
+       "<s>u:Q1</s><s>a:«A1</s>»<s>u:Q2</s><s>a:[«]A2</s>»"},
+      {"{% macro all() %}{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}{% endmacro %}{{ all() }}",
+       "<s>Q1</s><s>«A1</s>»<s>Q2</s><s>«A2</s>»"},
+      {kJoinedAtTheEnd, "<s>Q1</s><s>«A1</s>»<s>Q2</s><s>«A2</s>»"},
+  };
+  for (const auto& test : cases) EXPECT_EQ(ChatFolder(test[0], "gpt2").marked_row(rounds(2)), test[1]);
+}
+
+TEST(ChatTurns, EndEvenIfTheTemplateLeavesTheLastOpen) {
+  const std::string source =
+      "{% for m in messages %}<s>{{ m.content }}{{ '</s>;' if not loop.last }}{% endfor %}";
+  ChatFolder folder(source, "gpt2");
+  EXPECT_EQ(folder.marked_row(rounds(2)), "<s>Q1</s>;<s>«A1</s>»;<s>Q2</s>;<s>«A2</s>»");
+  // The first release gave other ids, under this fingerprint.
+  const Json old =
+      Json::Array{source, "", Json::Object{{"bos_token", "<s>"}, {"eos_token", "</s>"}}, Json::Object{}, 0};
+  EXPECT_NE(ChatTemplate::fingerprint(*folder.tokenizer, {}), digest(old.dump()));
+}
+
+TEST(ChatTurns, StartAfterTheCloseOfTheToolsResults) {
+  ChatFolder folder(
+      "{% set n = namespace(open=false) %}{% for m in messages %}{% if m.role == 'tool' %}({{ m.content }}"
+      "{% else %}{{ ')' if n.open }}<s>{{ m.role[0] }}:{{ m.content }}</s>{% endif %}{% set n.open = m.role "
+      "== 'tool' %}"
+      "{% endfor %}{{ ')' if n.open }}{{ '<s>a:' if add_generation_prompt }}",
+      "gpt2");
+  EXPECT_EQ(folder.marked_row(
+                R"({"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"},)"
+                R"({"role": "tool", "content": "T"}, {"role": "assistant", "content": "B"}]})"),
+            "<s>u:Q</s><s>a:«A</s>»(T)<s>a:«B</s>»");
+}
+
+TEST(ChatTurns, AreFoundInATemplateThatInsistsOnAField) {
+  for (const std::string field : {"reasoning_content", "think"}) {
+    ChatFolder folder(
+        "{% for m in messages %}<s>{% if m.role != 'assistant' %}{{ m.content }}{% elif m." + field +
+            " is not string %}{{ raise_exception('Think') }}{% else %}{% generation %}[{{ m." + field +
+            " }}]{{ m.content }}{% for call in m.tool_calls %}{{ call.function.name }}"
+            "{{ dict(call.function.arguments | items | list) }}{% endfor %}</s>{% endgeneration %}{% endif "
+            "%}{% endfor %}"
+            "{{ '<s>[' if add_generation_prompt }}",
+        "gpt2");
+    const std::string start =
+        R"({"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", ")" + field + R"(": "T", )";
+    EXPECT_EQ(folder.marked_row(start + R"("content": "A"}]})"), "<s>Q<s>[«T]A</s>»");
+    EXPECT_EQ(folder.marked_row(
+                  start + R"("tool_calls": [{"function": {"name": "f", "arguments": "{\"a\": 1}"}}]}]})"),
+              "<s>Q<s>[«T]f{'a': 1}</s>»");
+  }
+}
+
+TEST(ChatTurns, AreNeverGuessed) {
+  for (const char* source : {
+           // A question is written only once it has its answer.
+           "{% for pair in messages | map(attribute='content') | batch(2) if pair[1] %}<s>{{ pair | "
+           "join(':') }}</s>{% endfor %}",
+           // An answer changes what comes before it.
+           "{{ messages | length }}{% for text in messages | map(attribute='content') %}<s>{{ text }}</s>{% "
+           "endfor %}",
+       }) {
+    EXPECT_TRUE(refused([&] { ChatFolder(source, "gpt2").marked_row(rounds(2)); },
+                        {"a.jsonl:1", "{% generation %}"}));
+  }
+  EXPECT_TRUE(
+      refused([&] { ChatFolder(kJoinedAtTheEnd, "gpt2").marked_row(rounds(257)); }, {"a.jsonl:1", "256"}));
+}
+
+}  // namespace
+}  // namespace strata
