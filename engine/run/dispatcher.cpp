@@ -1,5 +1,6 @@
 #include "engine/run/dispatcher.h"
 
+#include <algorithm>
 #include <span>
 #include <utility>
 
@@ -21,6 +22,25 @@ WaitCause cause_of(StreamKind kind) {
   return is_host_thread(kind) ? WaitCause::disk : WaitCause::link;
 }
 
+// Whether the host's own waits show that compute has come to the last action that waits for another stream.
+// Not always: a rank's last action may feed only other ranks, while its share of the results is long done.
+bool host_sees_last_wait(const Program& program, int number) {
+  std::array<int, kStreamCount> over;  // each stream's last action that the host knows to be over
+  over.fill(-1);
+  over[static_cast<int>(StreamKind::host)] = INT32_MAX;
+  for (auto index = static_cast<int>(program.actions.size()); index-- > 0;) {
+    const Action& action = program.actions[index];
+    const bool is_over = index <= over[static_cast<int>(action.stream)];
+    if (action.stream == StreamKind::compute && !action.waits.empty()) return is_over;
+    for (const ActionRef& wait : action.waits) {
+      if (!is_over || wait.program != number || wait.action > index) continue;
+      int& last = over[static_cast<int>(program.actions[wait.action].stream)];
+      last = std::max(last, wait.action);
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 Dispatcher::Dispatcher(Device& device, const std::vector<Program>& programs,
@@ -33,6 +53,7 @@ Dispatcher::Dispatcher(Device& device, const std::vector<Program>& programs,
 void Dispatcher::add_track(Device& device, const Program& program) {
   Track& track = tracks_.emplace_back();
   track.latest.resize(program.actions.size());
+  track.sees_last_wait = host_sees_last_wait(program, static_cast<int>(tracks_.size()) - 1);
   bool* next_waits = &track.first_waits;
   for (int index = 0; index < std::ssize(program.actions); ++index) {
     const Action& action = program.actions[index];
@@ -82,7 +103,8 @@ WaitSeconds Dispatcher::run(int program, const std::function<void(const Action&)
     if (left == before) threads_.wait_for_more_than(finished);
   }
   if (!trains(programs_[program].kind)) return {};
-  if (track.uses_threads) meter_.close(stream(StreamKind::compute), track.last_cause).synchronize();
+  if (track.uses_threads) meter_.close(stream(StreamKind::compute), track.last_cause);
+  if (track.uses_threads || !track.sees_last_wait) meter_.synchronize();
   return meter_.take();
 }
 

@@ -19,11 +19,15 @@ class WaitMeter {
     stream.record(*gaps_[count_].start);
   }
 
-  Event& close(Stream& stream, WaitCause cause) {
+  void close(Stream& stream, WaitCause cause) {
     Gap& gap = gaps_[count_++];
     gap.cause = cause;
     stream.record(*gap.end);
-    return *gap.end;
+  }
+
+  // Sleeps until the stream has passed all gaps.
+  void synchronize() {
+    if (count_ > 0) gaps_[count_ - 1].end->synchronize();
   }
 
   // Of the gaps since the last call, all of which the stream has passed.
