@@ -25,15 +25,12 @@ StopSignal& catch_stop_signals() {
   action.sa_handler = note_signal;
   action.sa_flags = SA_RESTART;
   for (const int number : {SIGUSR1, SIGTERM, SIGINT}) ::sigaction(number, &action, nullptr);
+  if (std::signal(SIGHUP, SIG_IGN) != SIG_IGN) ::sigaction(SIGHUP, &action, nullptr);
   sigset_t held;  // by `strata launch`, in mpirun
   ::sigemptyset(&held);
   ::sigaddset(&held, SIGTERM);
   ::pthread_sigmask(SIG_UNBLOCK, &held, nullptr);
   return stop_signal();
-}
-
-void catch_hang_up() {
-  if (std::signal(SIGHUP, note_signal) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);
 }
 
 }  // namespace strata

@@ -4,11 +4,9 @@
 
 namespace strata {
 
-// From now on SIGUSR1 asks for a stop, and so do SIGTERM and SIGINT once somebody hears it. Until then those
-// two end the process as usual, as does a second SIGINT.
+// From now on SIGUSR1 asks for a stop, and so do SIGTERM, SIGINT and SIGHUP once somebody hears it. Until
+// then those three end the process as usual, as does a second SIGINT. SIGHUP stays ignored if it is, as under
+// nohup.
 StopSignal& catch_stop_signals();
-
-// Likewise SIGHUP, unless it is ignored, as under nohup.
-void catch_hang_up();
 
 }  // namespace strata
