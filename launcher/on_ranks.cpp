@@ -67,7 +67,10 @@ int run_on_ranks(Environment environment, const std::function<Job()>& read_job, 
   };
   beat();
   Watchdog watchdog(*options.vitals, observer, timeout, beat);
-  const std::unique_ptr<World> world = open_world(Launch::from_process(), options);
+  const Launch started = Launch::from_process();
+  const std::unique_ptr<World> world = open_world(started, options);
+  // Open MPI 5 binds by default too, but does not tell its ranks whether it has.
+  environment.bound_by_mpirun = environment.bound_by_mpirun || started.by_prrte;
 
   Bystander bystander;
   Observer& own = world->ranks().rank() == 0 ? observer : bystander;

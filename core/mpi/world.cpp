@@ -131,6 +131,15 @@ int64_t number_in(const char* variable) {
   return text != nullptr ? std::strtoll(text, nullptr, 10) : 0;
 }
 
+// Such as "Open MPI v4.1.4".
+std::string library_version() {
+  std::string text(MPI_MAX_LIBRARY_VERSION_STRING, '\0');
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  text.resize(length);
+  return text.substr(0, text.find_first_of(",\n"));
+}
+
 int64_t count_slurm_tasks() {
   // mpirun starts its daemons with srun, so its ranks inherit a count that is not theirs.
   if (std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr) return 0;
@@ -151,6 +160,12 @@ Launch Launch::from_process() {
   for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK"}) {
     launch.by_launcher = launch.by_launcher || std::getenv(name) != nullptr;
   }
+  // Open MPI's, MVAPICH's, and that of the other launchers of MPICH's kind. The innermost launcher comes
+  // first.
+  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "PMI_SIZE"}) {
+    if (launch.launcher_ranks == 0) launch.launcher_ranks = static_cast<int>(number_in(name));
+  }
+  launch.by_prrte = std::getenv("PRTE_LAUNCHED") != nullptr;
   launch.slurm_tasks = static_cast<int>(count_slurm_tasks());
   if (std::getenv("LOCAL_RANK") != nullptr) launch.torchrun_ranks = static_cast<int>(number_in("WORLD_SIZE"));
   return launch;
@@ -173,6 +188,14 @@ std::unique_ptr<World> open_world(const Launch& launch, const WorldOptions& opti
     throw InputError(
         "torchrun started {0} processes, but each is a job of one rank. Use `mpirun -np {0}` instead.",
         launch.torchrun_ranks);
+  }
+  // An MPI library that does not understand its launcher starts each process as a job of its own.
+  if (launch.launcher_ranks > 0 && launch.launcher_ranks != world->ranks().size()) {
+    throw InputError(
+        "The launcher started {} ranks, but MPI counts {}, so mpirun belongs to another MPI than the library "
+        "that "
+        "Strata has loaded: {}. Start the job with that one's mpirun.",
+        launch.launcher_ranks, world->ranks().size(), library_version());
   }
   return world;
 }

@@ -14,6 +14,8 @@ namespace strata {
 // How this process was started.
 struct Launch {
   bool by_launcher = false;  // by mpirun, or by an srun that speaks to MPI
+  bool by_prrte = false;     // as by the mpirun of Open MPI 5
+  int launcher_ranks = 0;    // that the launcher started, if it tells
   int slurm_tasks = 0;       // in its step, if srun started it
   int torchrun_ranks = 0;
 

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <list>
 
+#include "core/error.h"
 #include "launcher/launch/child.h"
 #include "launcher/launch/heartbeat.h"
 
@@ -80,9 +81,29 @@ std::vector<std::string> find_unreachable(const std::vector<Host>& hosts, double
   return unreachable;
 }
 
+void check_mpirun(double seconds) {
+  using Clock = std::chrono::steady_clock;
+  const Orphans orphans;
+  Child probe(mpirun_command({{"", 1}}, {"true"}));
+  for (const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
+       !probe.status() && Clock::now() < deadline;)
+    probe.read();
+  if (const int status = probe.status().value_or(0); status != 0) {
+    throw InputError(
+        "The mpirun in PATH cannot start a program on this host with Open MPI's options, and ends with "
+        "status "
+        "{}. Put first in PATH the mpirun of the Open MPI that Strata runs with; MPICH's and Intel's do not "
+        "do.",
+        status);
+  }
+}
+
 Failure read_failure(const std::string& errors, int status) {
-  const int rank = number_after(errors, "noticed that process rank "),
-            signal = number_after(errors, "exited on signal ");
+  // Open MPI 5 wraps its messages, so a line may end between any two words.
+  std::string unwrapped = errors;
+  std::ranges::replace(unwrapped, '\n', ' ');
+  const int rank = number_after(unwrapped, "noticed that process rank "),
+            signal = number_after(unwrapped, "exited on signal ");
   if (rank >= 0 && signal > 0)
     return {fmt::format("Rank {} was ended by signal {} ({}).", rank, signal, ::strsignal(signal)), rank};
   if (const size_t at = errors.rfind("error: ");

@@ -16,6 +16,10 @@ std::vector<std::string> mpirun_command(const std::vector<Host>& hosts,
 // Those on which mpirun cannot start a program within this time.
 std::vector<std::string> find_unreachable(const std::vector<Host>& hosts, double seconds);
 
+// Throws an InputError if mpirun fails to start a program on this host within this time, as another MPI's
+// does.
+void check_mpirun(double seconds);
+
 // Why a job that recorded no failure has ended, from the end of its standard error.
 Failure read_failure(const std::string& errors, int status);
 

@@ -70,7 +70,6 @@ class Supervisor {
                                                       request.hostfile, request.ranks)) {
     validate(job_, JobUse::train);
     signal_.is_heard = true;
-    catch_hang_up();
   }
 
   int run() {
@@ -83,6 +82,7 @@ class Supervisor {
       if (is_asked_to_stop() && !attempt.has_trained) break;
       if (is_asked_to_stop())
         throw Error("The job is not restarted, since it was asked to stop. {}", attempt.failure.cause);
+      if (!has_trained_) check_mpirun(kProbe);
       if (attempt.failure.would_repeat)
         throw Error("The job is not restarted, since it would fail in the same way.");
       if (restarts == request_.max_restarts)
@@ -224,6 +224,7 @@ class Supervisor {
     const double seconds = job_.recovery.timeout > 0 ? std::min(job_.recovery.timeout, kProbe) : kProbe;
     const std::vector<std::string> names = find_unreachable(hosts_, seconds);
     if (names.size() == hosts_.size()) {
+      if (!has_trained_) check_mpirun(kProbe);
       throw Error("mpirun reaches no host of {}. Try: mpirun --host {} hostname", request_.hostfile,
                   names.front());
     }
