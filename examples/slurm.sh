@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Trains on four nodes of eight GPUs. Submit it with: sbatch examples/slurm.sh JOB.yaml [KEY=VALUE...]
+# It joins the queue again until the run is over: after a time limit, pre-emption or a failure.
 #SBATCH --job-name=strata
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=8
@@ -12,19 +13,61 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-# Without --mpi=pmix, each task may become a job of its own, which Strata refuses. Where Slurm has no PMIx
-# (see srun --mpi=list), start it with `mpirun --bind-to none` instead. State is sharded within each node, so
-# only gradient shards cross the network. The run folder must be on a file system that all nodes share.
-srun --mpi=pmix --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" \
-  strata train "$1" parallel.zero=3 parallel.shard_group="$SLURM_NTASKS_PER_NODE" "${@:2}" &
-step=$!
+most_failures=3     # in a row, after which the job is given up
+steady_seconds=1800 # a failure after this long is the first of a new row
+failures=slurm-$SLURM_JOB_ID.failures
+log=$(mktemp)
+trap 'rm -f "$log"' EXIT
 
-# Five minutes before the time limit, Slurm signals this script. The job then saves and stops, and joins the queue
-# again. A stop for another reason, such as a STOP file, is final.
+# Five minutes before the time limit, Slurm sends this script USR1, and the job then saves and stops. TERM comes
+# when the allocation ends, and the script stays to see what becomes of the job.
 is_out_of_time=0
-trap 'is_out_of_time=1; kill -USR1 "$step"' USR1
+step=
+trap 'is_out_of_time=1; kill -USR1 "$step" 2>/dev/null || true' USR1
+trap : TERM
+
+exec 3> >(trap '' TERM USR1 && exec tee "$log")
+copier=$!
+
+# Without --mpi=pmix, each task may become a job of its own, which Strata refuses. Where Slurm has no PMIx
+# (see srun --mpi=list), start it with `mpirun --bind-to none` instead. The run folder must be on a file system
+# that all nodes share.
+srun --mpi=pmix --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" strata train "$@" >&3 &
+step=$!
+exec 3>&-
 while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
 status=0
 wait "$step" || status=$?
-if ((is_out_of_time && status != 0 && status != 2)); then scontrol requeue "$SLURM_JOB_ID"; fi
+wait "$copier" || true
+
+end() {
+  rm -f "$failures"
+  exit "$status"
+}
+
+# The run is over, or its input is bad.
+if ((status == 0 || status == 2)); then end; fi
+
+# The job was cancelled, or Slurm requeues it itself.
+case $(squeue --noheader --jobs="$SLURM_JOB_ID" --format='%T %r' 2>/dev/null || true) in
+*TimeLimit) is_out_of_time=1 ;;
+COMPLETING* | CANCELLED* | PENDING*) end ;;
+esac
+
+# A stop that the user asked for is final. Pre-emption sends the ranks SIGTERM.
+stop=$(grep '^stopped ' "$log" || true)
+case $stop in
+*'STOP file'* | *train.stop_after*) end ;;
+*SIGUSR1* | *SIGINT*) ((is_out_of_time)) || end ;;
+esac
+
+if [[ -n $stop ]] || ((status == 75 || SECONDS >= steady_seconds)); then rm -f "$failures"; fi
+if [[ -z $stop ]] && ((status != 75)); then
+  echo "status $status" >>"$failures"
+  if (($(wc -l <"$failures") >= most_failures)); then
+    echo "The job has failed $most_failures times in a row, and is not requeued." >&2
+    end
+  fi
+fi
+scontrol requeue "$SLURM_JOB_ID"
 exit "$status"

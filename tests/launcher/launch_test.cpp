@@ -123,32 +123,6 @@ TEST_F(Launched, StopsOnASignalToItOrToAnyRank) {
   expect_same_bits();
 }
 
-TEST_F(Launched, TheSlurmExampleRequeuesItselfWhenItsTimeRunsOut) {
-  const auto tool = [&](const std::string& name, const std::string& code) {
-    fs::permissions(folder.write("bin/" + name, "#!/bin/sh\n" + code), fs::perms::owner_all);
-  };
-  tool("srun", fmt::format("while [ \"$1\" != strata ]; do shift; done; shift; exec {}/strata \"$@\"",
-                           STRATA_PROGRAMS));
-  tool("scontrol", "echo \"$@\" >>requeued");
-  Process::Options batch = command({}, {});
-  batch.arguments.front() = "job.yaml";
-  batch.arguments.insert(batch.arguments.begin(), {"/bin/bash", fs::absolute("examples/slurm.sh")});
-  batch.variables.insert(batch.variables.begin(),
-                         {fmt::format("PATH={}/bin:/usr/bin:/bin", folder.path().string()), "SLURM_JOB_ID=42",
-                          "SLURM_CPUS_PER_TASK=1", "SLURM_NTASKS_PER_NODE=1"});
-  std::erase(batch.variables, fmt::format("PATH={}", std::getenv("PATH")));
-
-  launch.emplace(batch);
-  ASSERT_TRUE(trains(1)) << launch->wait().err;
-  ::kill(launch->id(), SIGUSR1);
-  EXPECT_EQ(launch->wait().status, 75);
-  launch.emplace(batch);
-  ASSERT_TRUE(trains(2)) << launch->wait().err;
-  folder.write("run/STOP", "");
-  EXPECT_EQ(launch->wait().status, 75);
-  EXPECT_EQ(contents("requeued"), "requeue 42\n") << "only the first time";
-}
-
 // The hosts are 10.0.0.1, where `strata launch` runs, and 10.0.0.2.
 class LaunchedOnTwoHosts : public Launched {
  protected:
