@@ -1,4 +1,5 @@
-# Trains every weight of Qwen3-8B on a 24 GB card, with 64 GB of RAM and 160 GiB of one NVMe drive.
+# Trains every weight of Qwen3-8B on a 24 GB card, with 64 GB of RAM and 560 GiB of one NVMe drive:
+# 160 GiB for offloading, and 400 GiB for four checkpoints and the model. checkpoint.keep=1 saves 180 GiB of that.
 # Calculated, not measured: transfers add about 12% to a step of this batch, and 5% to half of it with 128 GB of RAM.
 # Start-up prints the figures for your machine. docs/offload.md has the method.
 # For your own text:  strata train configs/one-gpu-8b.yaml output=runs/mine data.train=my-text.txt

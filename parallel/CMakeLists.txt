@@ -1,6 +1,7 @@
 strata_library(parallel
   SOURCES
-    compile.cpp fill_tiers.cpp layout.cpp orders.cpp program.cpp schedule.cpp seat.cpp traffic.cpp
+    compile.cpp fill_tiers.cpp footprint.cpp layout.cpp orders.cpp program.cpp schedule.cpp seat.cpp
+    step_size.cpp traffic.cpp
     passes/add_activations.cpp passes/add_batches.cpp passes/add_gradients.cpp passes/add_recomputation.cpp
     passes/add_results.cpp passes/add_stage_transfers.cpp passes/add_state.cpp passes/add_tied_transfers.cpp
     passes/add_updates.cpp passes/add_waits.cpp passes/add_weights.cpp passes/assign_buffers.cpp

@@ -1,5 +1,7 @@
 #include "parallel/compile.h"
 
+#include <algorithm>
+
 #include "parallel/footprint.h"
 #include "parallel/passes/passes.h"
 #include "parallel/steady_step.h"
@@ -76,23 +78,26 @@ Footprint footprint_of(const std::vector<Program>& programs, int rank) {
   return {charged_bytes(programs, rank), static_cast<int64_t>(bytes)};
 }
 
+// One program at a time, which halves the memory that this takes.
 Footprint footprint_of(const Seat& seat) {
-  return footprint_of(lay_out(seat), seat.rank());
-}
-
-SteadyStep compile_steady_step(const Seat& seat) {
-  std::vector<Program> programs = lay_out(seat);
-  std::vector<Program> steady;
-  for (Program& program : programs) {
-    if (program.kind == ProgramKind::steady_step) steady.push_back(program);
-    program = add_snapshots(std::move(program), seat);
+  Footprint all;
+  for (const ProgramKind kind : kinds_for(seat.plan().purpose)) {
+    const Footprint own = footprint_of(lay_out(seat, {kind}), seat.rank());
+    for (int tier = 0; tier < kTierCount; ++tier)
+      all.arenas[tier] = std::max(all.arenas[tier], own.arenas[tier]);
+    all.listing_bytes += own.listing_bytes;
   }
-  return {std::move(add_waits(std::move(steady)).front()), footprint_of(programs, seat.rank())};
+  return all;
 }
 
-Footprint rough_footprint_of(const Seat& seat) {
+Program compile_steady_step(const Seat& seat) {
+  return std::move(add_waits(lay_out(seat, {ProgramKind::steady_step})).front());
+}
+
+Footprint footprint_by_steady_step(const Seat& seat) {
   Footprint footprint = footprint_of(lay_out(seat, {ProgramKind::steady_step}), seat.rank());
-  footprint.listing_bytes *= std::ssize(kinds_for(Purpose::train));
+  // The first step is about as long, and an evaluation and the drain together half that.
+  footprint.listing_bytes = footprint.listing_bytes * 5 / 2;
   return footprint;
 }
 

@@ -18,6 +18,15 @@ int64_t chunk_elements_for(uint64_t elements) {
   return static_cast<int64_t>(std::max(usual, std::bit_floor(elements / 4096)));
 }
 
+// A small model's activations can be far larger than its state. A micro-batch's make a few hundred chunks,
+// unless chunks of the usual size make more.
+int64_t chunk_elements_for_activations(const Plan& plan) {
+  if (plan.purpose != Purpose::train) return 0;
+  uint64_t bytes = 0;
+  for (const UnitCost& unit : plan.models.front().units) bytes += unit.output_bytes;
+  return static_cast<int64_t>(std::min<uint64_t>(std::bit_floor(bytes / sizeof(float) / 32), 1 << 22));
+}
+
 // The things of one rank that have a tier. Of those that are open, the first few are on the device, the next
 // few on the host, and the rest on NVMe.
 class Candidates {
@@ -28,11 +37,13 @@ class Candidates {
       const Placement& placement = seat_.placement(group);
       if (placement.elements == 0 || seat_.model().groups[group].kind == GroupKind::norms) continue;
       groups_.push_back(group);
-      // Ranks must cut what they share alike.
-      elements +=
-          placement.shares_weights ? placement.elements / plan.layout.rank_count() : placement.shard.count;
+      // Ranks must cut what they share alike. A rank with a small shard may still hold whole weights.
+      elements += placement.shares_weights ? placement.elements / plan.layout.rank_count()
+                                           : std::max(placement.weights.count, placement.gradient.count);
     }
     chunk_elements_ = chunk_elements_for(elements);
+    if (wishes.activations != Tier::device)
+      chunk_elements_ = std::max(chunk_elements_, chunk_elements_for_activations(plan));
   }
 
   int open_count() const {
@@ -154,7 +165,14 @@ Offload leanest_offload(const Plan& plan, int rank, const TierWishes& wishes) {
 }
 
 Offload fill_tiers(Plan plan, int rank, const TierWishes& wishes, const Room& room) {
-  return fill(std::move(plan), rank, wishes, room, footprint_of);
+  return fill(std::move(plan), rank, wishes, room, [](const Seat& seat) {
+    Footprint footprint = estimate_footprint(seat);
+    if (is_footprint_exact(seat)) return footprint;
+    // The real programs must fit too, and gaps between buffers can make them a little larger.
+    for (int64_t& bytes : footprint.arenas) bytes += bytes / 64;
+    footprint.listing_bytes += footprint.listing_bytes / 16;
+    return footprint;
+  });
 }
 
 Offload fill_tiers_roughly(Plan plan, int rank, const TierWishes& wishes, const Room& room) {

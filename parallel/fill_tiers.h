@@ -1,6 +1,7 @@
 #pragma once
 
-// Chooses a rank's tiers. It compiles each candidate, so what it finds to fit does fit.
+// Chooses a rank's tiers. It compiles each candidate, or short steps of a long one, so what it finds to fit
+// does fit.
 
 #include <optional>
 

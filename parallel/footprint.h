@@ -18,6 +18,11 @@ Footprint footprint_of(const std::vector<Program>& programs, int rank);
 // Without the cost of deriving waits.
 Footprint footprint_of(const Seat& seat);
 
+// For a search: its cost does not grow with the batch. A long step's footprint follows from those of short
+// ones, and so may be a little off.
+Footprint estimate_footprint(const Seat& seat);
+bool is_footprint_exact(const Seat& seat);
+
 // Of the state alone, which is known at once.
 TierBytes state_bytes(const Seat& seat);
 

@@ -7,14 +7,16 @@
 
 namespace strata {
 
-struct SteadyStep {
-  Program program;      // it waits as if it were the job's only one, and takes no snapshots
-  Footprint footprint;  // of all the job's programs
-};
-
-SteadyStep compile_steady_step(const Seat& seat);
+// It waits as if it were the job's only program, and takes no snapshots.
+Program compile_steady_step(const Seat& seat);
 
 // From the steady step alone, which nearly always takes the most.
+Footprint footprint_by_steady_step(const Seat& seat);
+
+// As estimate_footprint, but a long step's is by the steady step alone.
+Footprint quick_footprint_of(const Seat& seat);
+
+// Always by the steady step, and from a single short one.
 Footprint rough_footprint_of(const Seat& seat);
 
 // As fill_tiers, by rough footprints.

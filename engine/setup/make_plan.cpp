@@ -174,13 +174,33 @@ std::string find_smaller_job(const PlanInputs& inputs, const MemoryBudget& budge
   return !all_keys.empty() && fits(all_changed) ? all_keys : "";
 }
 
-[[noreturn]] void refuse(const PlanInputs& inputs, const Settled& settled, const MemoryBudget& budget,
-                         Ranks& ranks) {
-  CompiledPlan leanest = settled.search->draft(settled.choice);
+// The last choice that was tried keeps the least in its arenas. But its program has actions for each chunk of
+// each micro-batch, and can outweigh all that offloading saves.
+std::pair<CompiledPlan, TierBytes> nearest_to_fitting(const PlanInputs& inputs, const Settled& settled,
+                                                      const MemoryBudget& budget, Ranks& ranks) {
   Job unlimited = inputs.job;
   unlimited.memory = {};
-  const TierBytes bytes =
-      settled.search->measure(leanest, MemoryBudget::of_free(unlimited, inputs.device.info(), ranks));
+  const MemoryBudget machine = MemoryBudget::of_free(unlimited, inputs.device.info(), ranks);
+  std::optional<std::pair<CompiledPlan, TierBytes>> nearest;
+  for (const TierWishes& tiers : concessions(inputs.job)) {
+    for (const Recompute recompute : settled.search->recomputations()) {
+      Choice choice = settled.choice;
+      choice.recompute = recompute;
+      choice.tiers = tiers;
+      if (recompute != settled.choice.recompute)
+        choice.tiers.activations = tiers.activations.value_or(Tier::device);
+      CompiledPlan plan = settled.search->draft(choice);
+      const TierBytes bytes = settled.search->measure(plan, machine);
+      if (!nearest || budget.excess(bytes) <= budget.excess(nearest->second))
+        nearest.emplace(std::move(plan), bytes);
+    }
+  }
+  return std::move(nearest).value();
+}
+
+[[noreturn]] void refuse(const PlanInputs& inputs, const Settled& settled, const MemoryBudget& budget,
+                         Ranks& ranks) {
+  const auto [leanest, bytes] = nearest_to_fitting(inputs, settled, budget, ranks);
   const std::string smaller = find_smaller_job(inputs, budget, ranks), larger = budget.enough_for(bytes);
   const std::string advice = smaller.empty() && larger.empty()
                                  ? "Use a shorter data.sequence_length, a smaller model, more memory, or "

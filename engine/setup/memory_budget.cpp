@@ -93,6 +93,15 @@ std::string MemoryBudget::shortfall(const TierBytes& own_arenas) const {
   return "";
 }
 
+int64_t MemoryBudget::excess(const TierBytes& own_arenas) const {
+  int64_t bytes = 0;
+  for (const Demand& demand : demands(own_arenas)) {
+    for (int tier = 0; tier < kTierCount; ++tier)
+      bytes += std::max<int64_t>(demand.bytes[tier] - demand.limits[tier].bytes, 0);
+  }
+  return bytes;
+}
+
 std::string MemoryBudget::enough_for(const TierBytes& own_arenas) const {
   TierBytes most = {};
   for (const Demand& demand : demands(own_arenas)) {

@@ -29,6 +29,9 @@ class MemoryBudget {
   // bytes needed and available. All ranks call this, and get the same answer.
   std::string shortfall(const TierBytes& own_arenas) const;
 
+  // By how many bytes these arenas pass the limits, over all ranks and tiers. All ranks call this.
+  int64_t excess(const TierBytes& own_arenas) const;
+
   // As KEY=VALUE: the least budgets with which these arenas fit, for each of the job's own that they pass.
   // Empty if they pass one of the machine's limits. All ranks call this.
   std::string enough_for(const TierBytes& own_arenas) const;

@@ -129,7 +129,7 @@ CompiledPlan PlanSearch::draft(const Choice& choice) const {
 }
 
 TierBytes PlanSearch::measure(CompiledPlan& candidate, const MemoryBudget& budget) const {
-  TierBytes bytes = estimate(candidate);
+  TierBytes bytes = estimate_footprint(candidate.seat()).total();
   if (!budget.shortfall(bytes).empty()) return bytes;
   candidate.plan.scratch_bytes = kernel_scratch_bytes(inputs_.device, inputs_.own_model, candidate.shape,
                                                       inputs_.purpose == Purpose::train);
@@ -161,20 +161,6 @@ BatchShape PlanSearch::shape_for(int64_t micro_batch) const {
                            : std::clamp<int64_t>(affordable, 1, good_sizes(inputs_.device).logit_tokens);
   shape.logit_tokens = round_up(divide_up(shape.tokens, divide_up(shape.tokens, most)), kTokenMultiple);
   return shape;
-}
-
-// On one rank, further waves reuse the memory of the first few, and only add a buffer on the host and their
-// actions.
-TierBytes PlanSearch::estimate(const CompiledPlan& candidate) const {
-  Plan plan = candidate.plan;
-  const int all = plan.micro_batches;
-  const int tied = plan.models.front().tied_group >= 0 ? 2 * plan.tie_period : 0;
-  if (plan.layout.rank_count() == 1 && !plan.layout.rotates())
-    plan.micro_batches = std::min(all, 3 * plan.layout.wave + 1 + tied);
-  Footprint footprint = footprint_of(Seat(plan, rank_));
-  footprint.listing_bytes = footprint.listing_bytes / plan.micro_batches * all +
-                            (all - plan.micro_batches) * round_up(plan.batch_bytes, kArenaAlignmentBytes);
-  return footprint.total();
 }
 
 }  // namespace strata

@@ -63,7 +63,6 @@ class PlanSearch {
   int64_t hiding_wave(int64_t micro_batch) const;
   std::vector<Recompute> usual_recomputations() const;
   int tie_period(int64_t micro_batch) const;
-  TierBytes estimate(const CompiledPlan& candidate) const;
 
   const PlanInputs& inputs_;
   const Job& job_;

@@ -1,12 +1,11 @@
 #include "launcher/plan/commands.h"
 
 #include "core/cpu/cpu_device.h"
-#include "core/file.h"
 #include "core/text.h"
-#include "engine/job/paths.h"
 #include "engine/ranks.h"
 #include "launcher/plan/cluster_file.h"
 #include "launcher/plan/launch_line.h"
+#include "launcher/plan/output_file.h"
 #include "launcher/plan/plan_view.h"
 #include "launcher/plan/planned_model.h"
 #include "launcher/plan/profile.h"
@@ -23,20 +22,6 @@ void validate_for_planning(Job job) {
   if (job.output.empty()) job.output = "/";
   if (!job.train.epochs && !job.train.tokens) job.train.steps = job.train.steps.value_or(1);
   validate(job, JobUse::train);
-}
-
-// Before the work whose result it is to hold.
-void check_target(std::string_view option, const fs::path& path,
-                  std::initializer_list<fs::path> others = {}) {
-  if (path.empty()) return;
-  std::error_code error;
-  if (fs::is_directory(path, error) || !fs::is_directory(fs::absolute(path).parent_path(), error))
-    throw InputError("{} is {}, but it takes a file in a folder that exists.", option, quote(path.string()));
-  for (const fs::path& other : others) {
-    if (!other.empty() && (fs::equivalent(path, other, error) || absolute_path(path) == absolute_path(other)))
-      throw InputError("{} is {}, which this command also uses for something else. Choose another file.",
-                       option, quote(path.string()));
-  }
 }
 
 [[noreturn]] void refuse(const Findings& findings, const JobProblem& problem) {
@@ -57,7 +42,7 @@ void check_target(std::string_view option, const fs::path& path,
 }
 
 void write_job(const Job& job, const fs::path& path, Reporter& reporter) {
-  write_file_atomically(path, to_yaml(job));
+  write_output(kPlanFile, path, to_yaml(job));
   try {
     validate(job, JobUse::train);
   } catch (const InputError& error) {
@@ -78,7 +63,7 @@ std::string plan_on(const Cluster& cluster, Job job, const PlanRequest& request,
   if (!request.trace.empty()) {
     const Outcome traced =
         try_choice(best.choice, problem.problem(), cluster, {.threads = usable_cores(), .traces = true});
-    write_file_atomically(request.trace, traced.prediction.trace);
+    write_output(kTraceFile, request.trace, traced.prediction.trace);
   }
   std::string launch;
   if (!request.out.empty()) {
@@ -103,8 +88,8 @@ std::string plan(const Job& job, const PlanRequest& request, const Environment& 
   ranks.together([&] {
     validate_for_planning(job);
     if (!ranks.is_first()) return;
-    check_target("--out", request.out, {job.file, request.cluster, job.model.config_path});
-    check_target("--trace", request.trace, {job.file, request.cluster, job.model.config_path, request.out});
+    check_output(kPlanFile, request.out, {job.file, request.cluster, job.model.config_path});
+    check_output(kTraceFile, request.trace, {job.file, request.cluster, job.model.config_path, request.out});
   });
   const Cluster cluster = request.cluster.empty()
                               ? Machines(job, environment, ranks).stored_profile()
@@ -124,7 +109,7 @@ std::string profile(const Job& job, const fs::path& out, const Environment& envi
             "and offload.io.",
             job.locate(key));
     }
-    if (ranks.is_first()) check_target("--out", out);
+    if (ranks.is_first()) check_output(kProfileFile, out);
   });
   Machines machines(job, environment, ranks);
   if (!std::ranges::is_sorted(machines.rank_of_slot()))
@@ -133,7 +118,7 @@ std::string profile(const Job& job, const fs::path& out, const Environment& envi
         "strata plan prints.");
   const std::string text = to_yaml(machines.measure(Machines::Effort::full));
   ranks.together([&] {
-    if (ranks.is_first() && !out.empty()) write_file_atomically(out, text);
+    if (ranks.is_first() && !out.empty()) write_output(kProfileFile, out, text);
   });
   return ranks.is_first() ? neutralize(text) : "";
 }

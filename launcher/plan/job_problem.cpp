@@ -5,6 +5,7 @@
 #include "checkpoint/levels.h"
 #include "core/error.h"
 #include "core/text.h"
+#include "engine/export_model.h"
 #include "engine/setup/batch_sizes.h"
 #include "engine/setup/kernel_scratch.h"
 #include "engine/setup/make_layout.h"
@@ -42,6 +43,18 @@ int64_t shared_bytes_of(const Plan& plan) {
   int64_t bytes = 0;
   for (const GroupCost& group : plan.models.front().groups) bytes += group.elements * size_of(plan.dtype);
   return plan.layout.rotates() ? bytes : 0;
+}
+
+// A new checkpoint is whole before the oldest goes, and a stop saves one even with checkpoint.every off. The
+// export counts in fp32 unless the job says otherwise, since its dtype can follow from weights not yet seen.
+int64_t run_folder_bytes_of(const Job& job, const Model& model, const ModelCost& cost) {
+  const DType master = job.optimizer.state == DType::f32 ? DType::f32 : job.train.precision.value();
+  int64_t checkpoint = 0;
+  for (const GroupCost& group : cost.groups)
+    checkpoint += group.frozen ? 0 : group.elements * (size_of(master) + 2 * size_of(job.optimizer.state));
+  const int64_t count = job.checkpoint.every.is_on() ? job.checkpoint.keep + 1 : 1;
+  return count * checkpoint +
+         (job.export_.at_end ? export_bytes(job, model, job.export_.dtype.value_or(DType::f32)) : 0);
 }
 
 int64_t device_bytes_of(const Slot& slot) {
@@ -123,6 +136,8 @@ JobProblem::JobProblem(Job job, const Model& model, const Cluster& cluster)
   if (is_settled() && job_.parallel.zero && job_.parallel.schedule) follow_engine();
   problem_.trained_part = trained_part_of(problem_.model(1, true, 1).cost);
   problem_.may_rotate = job_.offload.parameters.value_or(Tier::host) == Tier::host;
+  problem_.run_folder_bytes = run_folder_bytes_of(job_, model, problem_.model(1, true, 1).cost);
+  problem_.offloads_to_run_folder = job_.offload.nvme_paths.empty();
   problem_.scenario = [this](const Choice& choice) { return scenario_of(choice); };
   problem_.budget = [this](const Slot& slot, int ranks) { return budget_of(slot, ranks); };
 }

@@ -116,6 +116,22 @@ std::string memory_lines(const Outcome& outcome, const JobProblem& problem) {
   return lines;
 }
 
+int64_t offloaded_bytes(const Prediction& prediction) {
+  int64_t bytes = 0;
+  for (const TierBytes& own : prediction.memory) bytes += own[static_cast<int>(Tier::nvme)];
+  return bytes;
+}
+
+std::string disk_line(const Outcome& outcome, const JobProblem& problem) {
+  const int64_t offloaded = offloaded_bytes(outcome.prediction), kept = problem.problem().run_folder_bytes;
+  const bool keeps_all = problem.job_for(outcome.choice).checkpoint.keep == 0;
+  return fmt::format("  {:<14} {}{} for checkpoints and the model{}\n", "disk",
+                     offloaded > 0 ? fmt::format("{}: {} offloaded, and ", format_bytes(offloaded + kept),
+                                                 format_bytes(offloaded))
+                                   : "",
+                     format_bytes(kept), keeps_all ? ", and more with each save (checkpoint.keep is 0)" : "");
+}
+
 std::string time_line(const Prediction& prediction) {
   std::multimap<double, std::string_view, std::greater<>> parts;
   for (int what = 0; what < kSpentCount; ++what)
@@ -156,6 +172,8 @@ Json to_json(const Outcome& outcome, const JobProblem& problem) {
                            {"bottleneck", std::string(name_of(prediction.bottleneck()))},
                            {"critical_path_seconds", seconds},
                            {"nvme_written_bytes", prediction.written_bytes},
+                           {"run_folder_bytes", problem.problem().run_folder_bytes},
+                           {"disk_bytes", offloaded_bytes(prediction) + problem.problem().run_folder_bytes},
                            {"job", planned_keys(problem.job_for(outcome.choice))},
                            {"ranks", ranks}};
   if (!outcome.fits()) plan.set("shortfall", outcome.shortfall);
@@ -219,7 +237,7 @@ std::string findings_as_text(const Findings& findings, const JobProblem& problem
 
   const Outcome& best = findings.plans.front();
   text += "\nPlan 1\n" + stage_lines(best.choice, problem.slots()) + memory_lines(best, problem) +
-          time_line(best.prediction);
+          disk_line(best, problem) + time_line(best.prediction);
   if (const int64_t written = best.prediction.written_bytes; written > 0) {
     const double daily = static_cast<double>(written) * kSecondsInDay / best.prediction.step_seconds;
     text += fmt::format("  {:<14} {} written in a step, and {:.3g} TB in a day\n", "disk wear",

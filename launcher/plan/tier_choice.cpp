@@ -1,31 +1,10 @@
 #include "launcher/plan/tier_choice.h"
 
-#include <algorithm>
-#include <numeric>
-
-#include "core/tensor.h"
 #include "parallel/steady_step.h"
+#include "parallel/step_size.h"
+#include "planner/simulator/simulate.h"
 
 namespace strata::planner {
-namespace {
-
-// Each try compiles the plan, so a long step is cut to the turns that fill its pipeline.
-void shorten(Plan& plan, Room& room) {
-  int64_t replicas = 1;
-  for (const Stage& stage : plan.layout.stages)
-    replicas =
-        std::max(replicas, std::accumulate(stage.batch_shares.begin(), stage.batch_shares.end(), int64_t{0}));
-  const Layout& layout = plan.layout;
-  const int turns =
-      std::max({4, layout.wave * (layout.rotates() ? layout.stage_count() : 1), 2 * layout.stage_count(),
-                plan.models.front().tied_group >= 0 ? plan.tie_period : 0});
-  const int64_t cut = plan.micro_batches - turns * replicas;
-  if (cut <= 0) return;
-  plan.micro_batches -= static_cast<int>(cut);
-  room.host_bytes -= cut * round_up(plan.batch_bytes, kArenaAlignmentBytes);
-}
-
-}  // namespace
 
 double host_update_share(const Job& job, const Slot& slot) {
   const auto state_bytes = static_cast<double>(3 * size_of(job.optimizer.state));
@@ -36,21 +15,27 @@ double host_update_share(const Job& job, const Slot& slot) {
 }
 
 Offload choose_tiers(Plan plan, int rank, const TierWishes& open, Room room) {
-  shorten(plan, room);
   // For what the other turns and programs take.
   room.device_bytes -= room.device_bytes / 100;
   room.host_bytes -= room.host_bytes / 100;
   const auto closed = [](const std::optional<Tier>& tier) { return tier.value_or(Tier::device); };
   TierWishes tiers = {closed(open.weights), closed(open.gradients), closed(open.optimizer),
                       closed(open.activations)};
-  const auto fits = [&] {
+  // The leanest has the longest programs of all that fill_tiers_roughly tries.
+  const auto take_leanest = [&] {
     plan.offload = leanest_offload(plan, rank, tiers);
+    if (least_actions(plan, size_step(Seat(plan, rank))) > kMostActionsAtOnce)
+      throw TooLarge(kActionsOfFilling);
+  };
+  const auto fits = [&] {
+    take_leanest();
     return room.holds(rough_footprint_of(Seat(plan, rank)).total());
   };
   if (!fits()) {
     tiers.optimizer = open.optimizer;
     if (!fits()) tiers = open;
   }
+  take_leanest();
   return fill_tiers_roughly(std::move(plan), rank, tiers, room);
 }
 

@@ -24,6 +24,11 @@ Outcome try_choice(const Choice& choice, const Problem& problem, const Cluster& 
     if (scenario.slots[rank].card->is_cpu()) sums[kHost] += own[kDevice];
   }
 
+  int64_t& on_first_disk = of_node[scenario.slots.front().node][static_cast<int>(Tier::nvme)];
+  const bool shares_disk =
+      problem.offloads_to_run_folder && on_first_disk > 0 && scenario.slots.front().group->nvme.bytes > 0;
+  if (shares_disk) on_first_disk += problem.run_folder_bytes;
+
   for (int rank = 0; rank < ranks; ++rank) {
     const Slot& slot = scenario.slots[rank];
     const TierBytes budget = problem.budget(slot, ranks);
@@ -40,9 +45,12 @@ Outcome try_choice(const Choice& choice, const Problem& problem, const Cluster& 
       if (all <= available) continue;
       const std::string place =
           tier == kDevice ? fmt::format("the memory of rank {} ({})", rank, slot.card->name)
-          : lacks_disk
-              ? fmt::format("the host memory of node {}, which has no NVMe disk,", slot.node)
-              : fmt::format("the {} of node {}", tier == kHost ? "host memory" : "NVMe disk", slot.node);
+          : lacks_disk    ? fmt::format("the host memory of node {}, which has no NVMe disk,", slot.node)
+          : tier == kHost ? fmt::format("the host memory of node {}", slot.node)
+          : shares_disk && slot.node == scenario.slots.front().node
+              ? fmt::format("the NVMe disk of node {}, with {} of checkpoints and the model,", slot.node,
+                            format_bytes(problem.run_folder_bytes))
+              : fmt::format("the NVMe disk of node {}", slot.node);
       outcome.shortfall =
           fmt::format("{} is short by {}: {} needed, {} available", place, format_bytes(all - available),
                       format_bytes(all), format_bytes(available));

@@ -83,6 +83,9 @@ struct Problem {
   bool must_offload = false;
   bool may_rotate = false;  // the weights may lie on the host
 
+  int64_t run_folder_bytes = 0;         // at its fullest: the checkpoints and the trained model
+  bool offloads_to_run_folder = false;  // so both take the same disk
+
   // The functions may be called from several threads at once.
 
   std::function<const SizedModel&(int tensor, bool sequence, int64_t micro_batch)> model;

@@ -30,14 +30,14 @@ bool is_allowed(const Problem& problem) {
 
 class Rotations {
  public:
-  Rotations(const Problem& problem, const Cluster& cluster, double seconds, int threads)
+  Rotations(const Problem& problem, const Cluster& cluster, double seconds, const SimulationOptions& options)
       : problem_(problem),
         given_(problem.given),
         cluster_(cluster),
         slots_(cluster.slots()),
         costs_(problem, cluster, slots_, no_shapes_),
         best_seconds_(seconds),
-        threads_(threads) {}
+        options_(options) {}
 
   std::vector<Outcome> run() && {
     std::multimap<double, std::vector<int>> ranked;
@@ -114,8 +114,7 @@ class Rotations {
     if (settings.wave == 0) settings.wave = problem_.scenario(choice).plan.layout.wave;
     double own_best = HUGE_VAL;
     for (int retreats = 0; retreats <= kMostRetreats; ++retreats) {
-      const Outcome& outcome =
-          outcomes_.emplace_back(try_choice(choice, problem_, cluster_, {.threads = threads_}));
+      const Outcome& outcome = outcomes_.emplace_back(try_choice(choice, problem_, cluster_, options_));
       const double seconds = outcome.prediction.step_seconds;
       if (outcome.fits()) {
         best_seconds_ = std::min(best_seconds_, seconds);
@@ -140,15 +139,15 @@ class Rotations {
   std::vector<Shape> no_shapes_;
   RoughCosts costs_;
   double best_seconds_;
-  int threads_;
+  SimulationOptions options_;
   std::vector<Outcome> outcomes_;
 };
 
 }  // namespace
 
 std::vector<Outcome> try_rotations(const Problem& problem, const Cluster& cluster, double seconds,
-                                   int threads) {
-  return is_allowed(problem) ? Rotations(problem, cluster, seconds, threads).run() : std::vector<Outcome>();
+                                   const SimulationOptions& options) {
+  return is_allowed(problem) ? Rotations(problem, cluster, seconds, options).run() : std::vector<Outcome>();
 }
 
 }  // namespace strata::planner

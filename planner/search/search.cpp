@@ -126,7 +126,8 @@ class Search {
       findings_.best_single = explore([](const Shape& shape) { return shape.ranks == 1; }, actions / 16);
       findings_.skipped_single = has_skipped_;
     }
-    rotations_ = try_rotations(problem_, cluster_, least_seconds_, options_.threads);
+    rotations_ = try_rotations(problem_, cluster_, least_seconds_,
+                               {.threads = options_.threads, .whole_actions = options_.whole_actions()});
     rank();
     return std::move(findings_);
   }
@@ -256,6 +257,8 @@ class Search {
   double simulate_all(const std::vector<Lead>& batch, double actions_left) {
     std::vector<std::optional<Outcome>> found(batch.size());
     std::vector<std::string> refusals(batch.size());
+    std::vector<int64_t> wasted(batch.size());
+    std::mutex large_turn;
     in_parallel(batch.size(), options_.threads, [&](size_t index) {
       const Candidate& candidate = batch[index].candidate;
       if (outcomes_.contains(candidate)) return;
@@ -263,9 +266,12 @@ class Search {
         found[index] =
             try_choice(choice_of(candidate, shapes_[candidate.shape], problem_.given), problem_, cluster_,
                        {.threads = batch.size() == 1 ? options_.threads : 1,
-                        .most_cohorts = most_cohorts(batch[index], actions_left)});
-      } catch (const TooManyCohorts&) {
-        return;
+                        .most_cohorts = most_cohorts(batch[index], actions_left),
+                        .whole_actions = options_.whole_actions(),
+                        .large_turn = &large_turn});
+      } catch (const TooLarge& error) {
+        wasted[index] = error.actions;
+        refusals[index] = error.what();
       } catch (const InputError& error) {
         refusals[index] = error.what();
       }
@@ -274,6 +280,7 @@ class Search {
     for (size_t index = 0; index < batch.size(); ++index) {
       if (first_refusal_.empty()) first_refusal_ = refusals[index];
       actions += kActionsOfSimulation + kActionsOfRank * shapes_[batch[index].candidate.shape].ranks;
+      actions += static_cast<double>(wasted[index]);
       if (!found[index]) continue;
       actions += static_cast<double>(found[index]->prediction.actions) * weight_of(batch[index]);
       outcomes_.emplace(batch[index].candidate, std::move(*found[index]));

@@ -2,6 +2,7 @@
 
 // Finds the fastest plans. The answer depends on the problem and the cluster alone, not on threads or time.
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -29,6 +30,9 @@ struct SearchOptions {
 
   // Without this there is one plan: the fastest that fits, or else the fastest.
   bool must_fit = true;
+
+  // Less effort also makes do with shorter steps.
+  double whole_actions() const { return kWholeActions * std::clamp(effort, 0.1, 1.0); }
 };
 
 // Throws an InputError if the engine refuses every choice.

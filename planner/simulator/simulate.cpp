@@ -1,8 +1,10 @@
 #include "planner/simulator/simulate.h"
 
 #include <fmt/core.h>
+#include <malloc.h>
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <optional>
 #include <set>
@@ -10,12 +12,19 @@
 #include "core/json.h"
 #include "core/rank_group.h"
 #include "parallel/steady_step.h"
+#include "parallel/step_size.h"
 #include "parallel/traffic.h"
 #include "planner/in_parallel.h"
 #include "planner/simulator/step_graph.h"
 
 namespace strata::planner {
 namespace {
+
+// A simulation of more actions waits for its turn.
+constexpr double kActionsOfLargeStep = 60e3;
+
+// Each holds a program while it fills a rank's tiers.
+constexpr int kMostThreads = 4;
 
 // The task that ends the last step on the last host.
 int last_report(const StepGraph& graph, int cohorts) {
@@ -101,30 +110,16 @@ std::string trace_of(const StepGraph& graph, const Scenario& scenario, const Coh
   return "{\"traceEvents\": [\n" + events + "\n]}\n";
 }
 
-}  // namespace
+// A step's prediction but for its memory, and how long its busiest card computes.
+struct TimedStep {
+  Prediction prediction;
+  double compute_seconds = 0;
+};
 
-Spent Prediction::bottleneck() const {
-  return static_cast<Spent>(std::max_element(spending.begin(), spending.end()) - spending.begin());
-}
-
-Prediction simulate(const Scenario& scenario, const Cluster& cluster, const SimulationOptions& options) {
-  const Cohorts cohorts = find_cohorts(scenario, options.merging);
+TimedStep replay(const Scenario& scenario, const Cluster& cluster, const Cohorts& cohorts,
+                 const std::vector<Program>& programs, bool traces) {
   const auto count = static_cast<int>(cohorts.all.size());
-  if (count > options.most_cohorts) throw TooManyCohorts();
-  Prediction prediction = {.memory = std::vector<TierBytes>(scenario.slots.size()), .cohorts = count};
-  std::vector<Program> programs(count);
-  in_parallel(count, options.threads, [&](size_t cohort) {
-    const std::vector<int>& ranks = cohorts.all[cohort].ranks;
-    Plan plan = scenario.plan;
-    if (scenario.settle) scenario.settle(plan, ranks.front());
-    const Seat seat(plan, ranks.front());
-    SteadyStep step = compile_steady_step(seat);
-    TierBytes memory = step.footprint.total();
-    memory[static_cast<int>(Tier::host)] +=
-        scenario.process_bytes + scenario.held_checkpoints * seat.saved_bytes();
-    for (const int rank : ranks) prediction.memory[rank] = memory;
-    programs[cohort] = std::move(step.program);
-  });
+  Prediction prediction;
   for (int cohort = 0; cohort < count; ++cohort) {
     const Program& program = programs[cohort];
     prediction.actions += std::ssize(program.actions);
@@ -149,12 +144,172 @@ Prediction simulate(const Scenario& scenario, const Cluster& cluster, const Simu
 
   prediction.step_seconds = graph->timeline().end(last_report(*graph, count)) - start;
   prediction.spending = critical_path(*graph, count, start);
+  const double busiest = busiest_compute(*graph, count);
   if (double& compute = prediction.spending.on(Spent::compute); scenario.plan.layout.stage_count() > 1) {
-    prediction.spending.on(Spent::pipeline) = std::max(0.0, compute - busiest_compute(*graph, count));
+    prediction.spending.on(Spent::pipeline) = std::max(0.0, compute - busiest);
     compute -= prediction.spending.on(Spent::pipeline);
   }
-  if (options.traces) prediction.trace = trace_of(*graph, scenario, cohorts, programs, start);
-  return prediction;
+  if (traces) prediction.trace = trace_of(*graph, scenario, cohorts, programs, start);
+  return {std::move(prediction), busiest};
+}
+
+// The trace stays that of the longer.
+TimedStep extend(const ShorterSteps& steps, const TimedStep& shorter, TimedStep timing) {
+  Prediction& own = timing.prediction;
+  timing.compute_seconds *= 1 + steps.reach * (steps.longer.micro_batches - steps.shorter.micro_batches) /
+                                    steps.longer.micro_batches;
+  // Short waves may hide their compute behind transfers, which long ones cannot.
+  own.step_seconds =
+      std::max(steps.extend(shorter.prediction.step_seconds, own.step_seconds), timing.compute_seconds);
+  for (int what = 0; what < kSpentCount; ++what)
+    own.spending[what] = steps.extend(shorter.prediction.spending[what], own.spending[what]);
+  const double sum = std::accumulate(own.spending.begin(), own.spending.end(), 0.0);
+  if (sum < own.step_seconds) own.spending.on(Spent::compute) += own.step_seconds - sum;
+  for (double& seconds : own.spending) seconds *= std::min(1.0, own.step_seconds / sum);
+  own.written_bytes = steps.extend(shorter.prediction.written_bytes, own.written_bytes);
+  own.actions += shorter.prediction.actions;
+  return timing;
+}
+
+// Its micro-batches are as long as before.
+Scenario with_step(Scenario scenario, Plan plan) {
+  scenario.sequences = std::llround(static_cast<double>(scenario.sequences) * plan.micro_batches /
+                                    scenario.plan.micro_batches);
+  scenario.plan = std::move(plan);
+  return scenario;
+}
+
+// For finding the cohorts, which takes the schedule of all stages.
+Plan affordable_step(Plan plan, double most_actions) {
+  plan.offload = {};
+  StepSize size;
+  for (const Stage& stage : plan.layout.stages) size += size_step(Seat(plan, stage.ranks.front()));
+  if (std::optional<ShorterSteps> steps = with_fewer_waves(plan, size, most_actions, 1))
+    plan = std::move(steps->longer);
+  if (std::optional<ShorterSteps> steps = with_shorter_waves(plan, size, most_actions))
+    plan = std::move(steps->longer);
+  return plan;
+}
+
+class Simulation {
+ public:
+  Simulation(const Scenario& scenario, const Cluster& cluster, const SimulationOptions& options)
+      : scenario_(scenario),
+        cluster_(cluster),
+        options_(options),
+        threads_(std::min(options.threads, kMostThreads)),
+        cohorts_(find_cohorts(with_step(scenario, affordable_step(scenario.plan, options.whole_actions)),
+                              options.merging)),
+        settled_(cohorts_.all.size()) {}
+
+  Prediction run() && {
+    if (std::ssize(cohorts_.all) > options_.most_cohorts) throw TooLarge(0);
+    refuse_if_too_large_resident();
+    in_parallel(settled_.size(), threads_, [&](size_t cohort) {
+      Plan plan = scenario_.plan;
+      if (scenario_.settle) scenario_.settle(plan, cohorts_.all[cohort].ranks.front());
+      settled_[cohort] = {plan.scratch_bytes, plan.budget_bytes, std::move(plan.offload)};
+    });
+    size_ = size_of_all(scenario_.plan, cohorts_);
+
+    // The first rotation waits at the fences, and so says little about the later ones.
+    const int least_waves = scenario_.plan.layout.rotates() ? 2 : 1;
+    const std::optional<ShorterSteps> steps =
+        with_fewer_waves(scenario_.plan, size_, options_.whole_actions, least_waves);
+    TimedStep timing = time_waves(steps ? steps->longer : scenario_.plan);
+    if (steps) timing = extend(*steps, time_waves(steps->shorter), std::move(timing));
+    Prediction& prediction = timing.prediction;
+    prediction.cohorts = static_cast<int>(cohorts_.all.size());
+    prediction.memory.resize(scenario_.slots.size());
+    in_parallel(settled_.size(), threads_, [&](size_t cohort) {
+      const std::vector<int>& ranks = cohorts_.all[cohort].ranks;
+      const Plan plan = plan_of(scenario_.plan, ranks.front());
+      const Seat seat(plan, ranks.front());
+      TierBytes memory = quick_footprint_of(seat).total();
+      memory[static_cast<int>(Tier::host)] +=
+          scenario_.process_bytes + scenario_.held_checkpoints * seat.saved_bytes();
+      for (const int rank : ranks) prediction.memory[rank] = memory;
+    });
+    return std::move(prediction);
+  }
+
+ private:
+  // What Scenario::settle chose for a cohort. It holds for steps of any length.
+  struct Settled {
+    int64_t scratch_bytes = 0;
+    TierBytes budget_bytes = {};
+    Offload offload;
+  };
+
+  Plan plan_of(Plan plan, int rank) const {
+    const Settled& own = settled_[cohorts_.of_rank[rank]];
+    plan.scratch_bytes = own.scratch_bytes;
+    plan.budget_bytes = own.budget_bytes;
+    plan.offload = own.offload;
+    return plan;
+  }
+
+  StepSize size_of_all(const Plan& common, const Cohorts& cohorts) const {
+    StepSize size;
+    for (const Cohort& cohort : cohorts.all) {
+      const Plan plan = plan_of(common, cohort.ranks.front());
+      size += size_step(Seat(plan, cohort.ranks.front()));
+    }
+    return size;
+  }
+
+  // Offloading only adds actions, so this saves filling the tiers. Until then, settled_ has all on the
+  // device.
+  void refuse_if_too_large_resident() const {
+    if (least_actions(scenario_.plan, size_of_all(scenario_.plan, cohorts_)) > kMostActionsAtOnce)
+      throw TooLarge(0);
+  }
+
+  TimedStep time_waves(const Plan& plan) const {
+    const std::optional<ShorterSteps> steps = with_shorter_waves(plan, size_, options_.whole_actions);
+    if (!steps) return time_step(plan);
+    TimedStep longer = time_step(steps->longer);
+    return extend(*steps, time_step(steps->shorter), std::move(longer));
+  }
+
+  TimedStep time_step(const Plan& common) const {
+    const Scenario scenario = with_step(scenario_, common);
+    const Cohorts cohorts = find_cohorts(scenario, options_.merging);
+    const double actions = size_of_all(common, cohorts).actions(common);
+    if (actions > kMostActionsAtOnce) throw TooLarge(kActionsOfFilling * std::ssize(settled_));
+
+    const bool is_large = actions > kActionsOfLargeStep;
+    std::unique_lock<std::mutex> turn;
+    if (is_large && options_.large_turn != nullptr) turn = std::unique_lock(*options_.large_turn);
+    std::vector<Program> programs(cohorts.all.size());
+    in_parallel(programs.size(), threads_, [&](size_t cohort) {
+      const int rank = cohorts.all[cohort].ranks.front();
+      const Plan plan = plan_of(common, rank);
+      programs[cohort] = compile_steady_step(Seat(plan, rank));
+    });
+    TimedStep timing = replay(scenario, cluster_, cohorts, programs, options_.traces);
+    programs.clear();
+    if (is_large) malloc_trim(0);  // or each thread would keep what its largest simulation took
+    return timing;
+  }
+
+  const Scenario& scenario_;
+  const Cluster& cluster_;
+  const SimulationOptions& options_;
+  int threads_;
+  Cohorts cohorts_;
+  std::vector<Settled> settled_;
+  StepSize size_;  // of all cohorts
+};
+
+}  // namespace
+
+Spent Prediction::bottleneck() const {
+  return static_cast<Spent>(std::max_element(spending.begin(), spending.end()) - spending.begin());
+}
+
+Prediction simulate(const Scenario& scenario, const Cluster& cluster, const SimulationOptions& options) {
+  return Simulation(scenario, cluster, options).run();
 }
 
 }  // namespace strata::planner

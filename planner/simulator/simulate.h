@@ -1,11 +1,13 @@
 #pragma once
 
-// Times a steady step by replaying the programs that the engine would run.
+// Times a steady step by replaying the programs that the engine would run. A long step is timed by two short
+// ones, so the cost does not grow with the batch.
 
-#include <exception>
+#include <mutex>
 #include <string>
 #include <vector>
 
+#include "core/error.h"
 #include "planner/simulator/cohorts.h"
 #include "planner/simulator/spending.h"
 
@@ -23,15 +25,35 @@ struct Prediction {
   Spent bottleneck() const;
 };
 
+// No simulation builds more, over all its cohorts. An action takes up to about 2 KiB while it is simulated.
+constexpr double kMostActionsAtOnce = 300e3;
+
+constexpr double kWholeActions = 40e3;
+
+// Filling one rank's tiers takes about as long as simulating this many.
+constexpr int64_t kActionsOfFilling = 4000;
+
 struct SimulationOptions {
   int threads = 1;
   bool traces = false;
   Merging merging = Merging::alike;
   int most_cohorts = INT32_MAX;
+  double whole_actions = kWholeActions;  // a step of more is timed by shorter ones
+
+  // Shared by simulations that run at once. A large one holds it, so that their memory does not add up.
+  std::mutex* large_turn = nullptr;
 };
 
-// Thrown before anything is compiled.
-struct TooManyCohorts : std::exception {};
+// Thrown before the programs are built: the plan has too many cohorts, or even a short step too many actions.
+struct TooLarge : InputError {
+  explicit TooLarge(int64_t spent)
+      : InputError(
+            "The plan is too large to simulate: its ranks differ too much, or its stages move too much "
+            "state for each micro-batch. Use parallel.schedule=layer-major, or leave more keys auto."),
+        actions(spent) {}
+
+  int64_t actions;  // as in a Prediction: what it cost to find that out
+};
 
 Prediction simulate(const Scenario& scenario, const Cluster& cluster, const SimulationOptions& options = {});
 
