@@ -1,5 +1,6 @@
 #include "parallel/footprint.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "core/tensor.h"
@@ -21,6 +22,14 @@ struct Method {
 constexpr Method kAlone = {footprint_of, 16e3, 120e3, 2}, kAmongRanks = {footprint_of, 64e3, 120e3, 2};
 constexpr Method kQuick = {footprint_by_steady_step, 4e3, 12e3, 1};
 constexpr Method kRough = {footprint_by_steady_step, 200, 3e3, 1};
+
+constexpr double kActionsOfCoarseChunks = 3e3;
+
+bool has_state_on_disk(const Offload& offload) {
+  return std::ranges::any_of(offload.groups, [](const Offload::Homes& homes) {
+    return homes.weights == Tier::nvme || homes.gradient == Tier::nvme || homes.optimizer == Tier::nvme;
+  });
+}
 
 const Method& careful_method(const Seat& seat) {
   return seat.layout().rank_count() == 1 ? kAlone : kAmongRanks;
@@ -74,15 +83,29 @@ Footprint quick_footprint_of(const Seat& seat) {
   return is_short ? footprint_of(seat) : estimate(seat, kQuick);
 }
 
+// A large model has thousands of chunks. Their size bears on little but the slots, so this builds the step
+// with larger ones, and takes the slots' growth off again.
 Footprint rough_footprint_of(const Seat& seat) {
-  const StepSize size = size_step(seat);
+  const StepSize true_size = size_step(seat);
+  const Offload& offload = seat.plan().offload;
+  Plan coarse = seat.plan();
+  coarse.offload.chunk_elements *=
+      static_cast<int64_t>(std::max(1.0, (true_size.once + true_size.each_wave) / kActionsOfCoarseChunks));
+
+  const StepSize size = size_step(Seat(coarse, seat.rank()));
   const std::optional<ShorterSteps> steps =
-      with_fewer_waves(seat.plan(), size, kRough.whole_step_actions, kRough.least_waves);
-  const Plan& built = steps ? steps->shorter : seat.plan();
+      with_fewer_waves(coarse, size, kRough.whole_step_actions, kRough.least_waves);
+  const Plan& built = steps ? steps->shorter : coarse;
   Footprint footprint = of_whole_waves(built, seat.rank(), size, kRough);
   footprint.listing_bytes = static_cast<int64_t>(static_cast<double>(footprint.listing_bytes) *
-                                                 size.actions(seat.plan()) / size.actions(built));
+                                                 true_size.actions(seat.plan()) / size.actions(built));
   add_batches_beyond(footprint, built, seat);
+
+  const int64_t growth = coarse.offload.slot_bytes() - offload.slot_bytes();
+  for (int pool = 0; pool < kPoolCount; ++pool)
+    footprint.arenas[static_cast<int>(tier_of(static_cast<Pool>(pool)))] -= offload.slots[pool] * growth;
+  if (has_state_on_disk(offload))
+    footprint.arenas[static_cast<int>(Tier::host)] -= 2 * growth;  // State::disk_cache
   return footprint;
 }
 
