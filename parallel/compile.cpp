@@ -82,7 +82,9 @@ Footprint footprint_of(const std::vector<Program>& programs, int rank) {
 Footprint footprint_of(const Seat& seat) {
   Footprint all;
   for (const ProgramKind kind : kinds_for(seat.plan().purpose)) {
-    const Footprint own = footprint_of(lay_out(seat, {kind}), seat.rank());
+    std::vector<Program> one = lay_out(seat, {kind});
+    one.front() = add_snapshots(std::move(one.front()), seat);
+    const Footprint own = footprint_of(one, seat.rank());
     for (int tier = 0; tier < kTierCount; ++tier)
       all.arenas[tier] = std::max(all.arenas[tier], own.arenas[tier]);
     all.listing_bytes += own.listing_bytes;

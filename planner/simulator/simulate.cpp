@@ -23,6 +23,12 @@ namespace {
 // A simulation of more actions waits for its turn.
 constexpr double kActionsOfLargeStep = 60e3;
 
+// Shorter waves are a worse guide than fewer, so whole ones may have this many times the actions.
+constexpr double kWaveAllowance = 2;
+
+// Where the chunks alone make a step large, it is timed with larger ones. The same bytes move.
+constexpr int kMostCoarsening = 16;
+
 // Each holds a program while it fills a rank's tiers.
 constexpr int kMostThreads = 4;
 
@@ -186,7 +192,7 @@ Plan affordable_step(Plan plan, double most_actions) {
   for (const Stage& stage : plan.layout.stages) size += size_step(Seat(plan, stage.ranks.front()));
   if (std::optional<ShorterSteps> steps = with_fewer_waves(plan, size, most_actions, 1))
     plan = std::move(steps->longer);
-  if (std::optional<ShorterSteps> steps = with_shorter_waves(plan, size, most_actions))
+  if (std::optional<ShorterSteps> steps = with_shorter_waves(plan, size, kWaveAllowance * most_actions))
     plan = std::move(steps->longer);
   return plan;
 }
@@ -211,11 +217,13 @@ class Simulation {
       settled_[cohort] = {plan.scratch_bytes, plan.budget_bytes, std::move(plan.offload)};
     });
     size_ = size_of_all(scenario_.plan, cohorts_);
+    while (coarsening_ < kMostCoarsening && least_actions(scenario_.plan, size_) > kActionsOfLargeStep) {
+      coarsening_ *= 2;
+      size_ = size_of_all(scenario_.plan, cohorts_);
+    }
 
-    // The first rotation waits at the fences, and so says little about the later ones.
-    const int least_waves = scenario_.plan.layout.rotates() ? 2 : 1;
     const std::optional<ShorterSteps> steps =
-        with_fewer_waves(scenario_.plan, size_, options_.whole_actions, least_waves);
+        with_fewer_waves(scenario_.plan, size_, options_.whole_actions, 1);
     TimedStep timing = time_waves(steps ? steps->longer : scenario_.plan);
     if (steps) timing = extend(*steps, time_waves(steps->shorter), std::move(timing));
     Prediction& prediction = timing.prediction;
@@ -223,7 +231,7 @@ class Simulation {
     prediction.memory.resize(scenario_.slots.size());
     in_parallel(settled_.size(), threads_, [&](size_t cohort) {
       const std::vector<int>& ranks = cohorts_.all[cohort].ranks;
-      const Plan plan = plan_of(scenario_.plan, ranks.front());
+      const Plan plan = plan_of(scenario_.plan, ranks.front(), 1);
       const Seat seat(plan, ranks.front());
       TierBytes memory = quick_footprint_of(seat).total();
       memory[static_cast<int>(Tier::host)] +=
@@ -241,18 +249,19 @@ class Simulation {
     Offload offload;
   };
 
-  Plan plan_of(Plan plan, int rank) const {
+  Plan plan_of(Plan plan, int rank, int coarsening) const {
     const Settled& own = settled_[cohorts_.of_rank[rank]];
     plan.scratch_bytes = own.scratch_bytes;
     plan.budget_bytes = own.budget_bytes;
     plan.offload = own.offload;
+    plan.offload.chunk_elements *= coarsening;
     return plan;
   }
 
   StepSize size_of_all(const Plan& common, const Cohorts& cohorts) const {
     StepSize size;
     for (const Cohort& cohort : cohorts.all) {
-      const Plan plan = plan_of(common, cohort.ranks.front());
+      const Plan plan = plan_of(common, cohort.ranks.front(), coarsening_);
       size += size_step(Seat(plan, cohort.ranks.front()));
     }
     return size;
@@ -266,7 +275,8 @@ class Simulation {
   }
 
   TimedStep time_waves(const Plan& plan) const {
-    const std::optional<ShorterSteps> steps = with_shorter_waves(plan, size_, options_.whole_actions);
+    const std::optional<ShorterSteps> steps =
+        with_shorter_waves(plan, size_, kWaveAllowance * options_.whole_actions);
     if (!steps) return time_step(plan);
     TimedStep longer = time_step(steps->longer);
     return extend(*steps, time_step(steps->shorter), std::move(longer));
@@ -284,7 +294,7 @@ class Simulation {
     std::vector<Program> programs(cohorts.all.size());
     in_parallel(programs.size(), threads_, [&](size_t cohort) {
       const int rank = cohorts.all[cohort].ranks.front();
-      const Plan plan = plan_of(common, rank);
+      const Plan plan = plan_of(common, rank, coarsening_);
       programs[cohort] = compile_steady_step(Seat(plan, rank));
     });
     TimedStep timing = replay(scenario, cluster_, cohorts, programs, options_.traces);
@@ -299,7 +309,8 @@ class Simulation {
   int threads_;
   Cohorts cohorts_;
   std::vector<Settled> settled_;
-  StepSize size_;  // of all cohorts
+  int coarsening_ = 1;  // of the chunks, for timing
+  StepSize size_;       // of all cohorts
 };
 
 }  // namespace
