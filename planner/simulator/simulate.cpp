@@ -228,6 +228,7 @@ class Simulation {
     if (steps) timing = extend(*steps, time_waves(steps->shorter), std::move(timing));
     Prediction& prediction = timing.prediction;
     prediction.cohorts = static_cast<int>(cohorts_.all.size());
+    prediction.actions *= coarsening_;  // the memory is found with the true chunks, which costs as much
     prediction.memory.resize(scenario_.slots.size());
     in_parallel(settled_.size(), threads_, [&](size_t cohort) {
       const std::vector<int>& ranks = cohorts_.all[cohort].ranks;
