@@ -192,12 +192,29 @@ void LevelWriter::commit(int64_t step, const std::string& manifest,
   });
 }
 
+// What someone else has put into a checkpoint outlives it.
+void LevelWriter::rescue_foreign_files(int64_t step) {
+  const fs::path rescued = path_of(step) += ".kept";
+  std::optional<Manifest> manifest;
+  try {
+    manifest = read_manifest(files_, path_of(step));
+  } catch (const InputError&) {
+    return;  // nothing tells its own files from others
+  }
+  for (const std::string& name : files_.list(path_of(step))) {
+    if (name == kManifestName || manifest->find_file(name) != nullptr) continue;
+    files_.make_folder(rescued, FileSystem::Privacy::usual);
+    files_.rename(path_of(step) / name, rescued / name);
+  }
+}
+
 // A checkpoint loses its name before any of its files.
 std::string LevelWriter::prune() {
   if (level_ != Level::run || !leads_ || keep_ == 0) return "";
   try {
     const std::vector<int64_t> steps = list_steps(files_, shelf_);
     for (int64_t index = std::ssize(steps) - 1; index >= keep_; --index) {
+      rescue_foreign_files(steps[index]);
       files_.rename(path_of(steps[index]), partial_path_of(steps[index]));
       files_.sync_folder(shelf_);
       files_.remove_all(partial_path_of(steps[index]));

@@ -53,6 +53,7 @@ class LevelWriter {
   std::vector<int> ranks_stored_here() const;
   std::unique_ptr<OpenFile> open_file(int64_t step, int rank);
   void recycle_oldest(const std::filesystem::path& partial);
+  void rescue_foreign_files(int64_t step);
   void exchange_with_partners(int64_t step);
 
   const Storage& storage_;

@@ -74,12 +74,33 @@ std::string fault_of(const SavedTensor& tensor, const std::vector<StoredFile>& f
   return is_tiled(tensor) ? "" : "has extents that overlap or leave a gap";
 }
 
+bool is_valid(const DataOrder& order, int64_t position) {
+  const auto is_count = [](int64_t count) { return count >= 0 && count <= kMostCount; };
+  int64_t weights = 0, opening_weights = 0;
+  for (const DataOrder::Source& source : order.sources) {
+    if (!is_count(source.weight) || !is_count(source.opening_weight) || source.phases.empty()) return false;
+    weights += source.weight;
+    opening_weights += source.opening_weight;
+    if (!is_count(weights) || !is_count(opening_weights)) return false;
+    int64_t sequences = 0;
+    for (const DataOrder::Phase& phase : source.phases) {
+      if (phase.sequence_length < 1 || phase.sequence_length > INT32_MAX || !is_count(phase.sequences))
+        return false;
+      sequences += phase.sequences;
+      if (!is_count(sequences)) return false;
+    }
+  }
+  return order.first_position >= 0 && order.first_position <= position &&
+         (order.sources.empty() || weights > 0);
+}
+
 std::string fault_of(const Manifest& manifest) {
   const Progress& done = manifest.progress;
   for (const int64_t count : {done.step, done.total_steps, done.updates, done.sequences, done.data_position,
-                              done.skipped_in_a_row, manifest.ranks}) {
+                              done.skipped_in_a_row, done.tokens, manifest.ranks}) {
     if (count < 0 || count > kMostCount) return fmt::format("it has a count of {}", count);
   }
+  if (!is_valid(manifest.order, done.data_position)) return "its order of data is impossible";
   std::set<std::string_view> names;
   for (const StoredFile& file : manifest.files) {
     if (!is_plain_name(file.name)) return fmt::format("{} is no plain file name", quote(file.name));

@@ -15,7 +15,7 @@
 
 namespace strata::checkpoint {
 
-inline constexpr int kFormat = 1;
+inline constexpr int kFormat = 2;
 inline constexpr std::string_view kManifestName = "manifest.pb";
 inline constexpr int64_t kMostManifestBytes = int64_t{256} << 20;
 inline constexpr int64_t kBlockBytes = int64_t{1} << 20;  // the most that one checksum covers
@@ -71,6 +71,12 @@ struct SavedTensor {
   int64_t row_length() const { return elements() / shape.front(); }
 };
 
+struct Mark {
+  int64_t steps = 0;
+  int64_t tokens = 0;
+  double epochs = 0;
+};
+
 struct Progress {
   int64_t step = 0;
   int64_t total_steps = 0;
@@ -79,6 +85,28 @@ struct Progress {
   int64_t data_position = 0;
   int64_t skipped_in_a_row = 0;
   double smoothed_loss = 0;
+  int64_t tokens = 0;
+  Mark before, warm;
+  double first_loss = 0;
+  bool format_1_pace = false;
+};
+
+struct DataOrder {
+  struct Phase {
+    int64_t sequence_length = 0;
+    bool packing = true, shuffle = true, drops_long_rows = false;
+    uint64_t seed = 0;
+    int64_t sequences = 0;
+  };
+
+  struct Source {
+    std::string fingerprint;
+    int64_t weight = 0, opening_weight = 0;
+    std::vector<Phase> phases;
+  };
+
+  int64_t first_position = 0;
+  std::vector<Source> sources;  // none in format 1
 };
 
 struct Identity {
@@ -91,6 +119,7 @@ struct SavedSetting {
 };
 
 struct Manifest {
+  int format = kFormat;  // of the file that it was read from
   std::string writer;
   int64_t unix_seconds = 0;
   std::string run_id;
@@ -98,6 +127,7 @@ struct Manifest {
   int64_t ranks = 1;
   Progress progress;
   Identity identity;
+  DataOrder order;
   std::vector<SavedSetting> settings;
   std::vector<StoredFile> files;
   std::vector<SavedTensor> tensors;

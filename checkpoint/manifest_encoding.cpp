@@ -32,14 +32,24 @@ uint64_t checksum_of_file(std::string_view file) {
 }
 
 // An empty record takes two bytes in the file and a hundred in memory. No valid one is as short as that.
-bool has_too_many_records(std::string_view body) {
+size_t count_records(std::string_view body, int depth) {
+  using Wire = google::protobuf::internal::WireFormatLite;
   google::protobuf::io::CodedInputStream input(reinterpret_cast<const uint8_t*>(body.data()),
                                                static_cast<int>(body.size()));
   size_t records = 0;
   for (uint32_t tag = 0; (tag = input.ReadTag()) != 0; ++records) {
-    if (!google::protobuf::internal::WireFormatLite::SkipField(&input, tag)) break;
+    // Only the order has records inside records: its sources, and their phases.
+    const int nested =
+        depth == 0 ? int{wire::Manifest::kOrderFieldNumber} : int{wire::DataOrder::kSourcesFieldNumber};
+    if (depth < 2 && tag == Wire::MakeTag(nested, Wire::WIRETYPE_LENGTH_DELIMITED)) {
+      std::string inner;
+      if (!Wire::ReadBytes(&input, &inner)) break;
+      records += count_records(inner, depth + 1);
+    } else if (!Wire::SkipField(&input, tag)) {
+      break;
+    }
   }
-  return records > 1024 + body.size() / 8;
+  return records;
 }
 
 void encode_tensor(const SavedTensor& tensor, wire::Manifest& message) {
@@ -61,6 +71,47 @@ void encode_tensor(const SavedTensor& tensor, wire::Manifest& message) {
   record.set_dtype(tensor.dtype == DType::f32 ? wire::FLOAT32 : wire::BFLOAT16);
   for (const int64_t size : tensor.shape) record.add_shape(size);
   record.set_exported_transposed(tensor.exported_transposed);
+}
+
+void encode_mark(const Mark& mark, wire::Mark& record) {
+  record.set_steps(mark.steps);
+  record.set_tokens(mark.tokens);
+  record.set_epochs(mark.epochs);
+}
+
+Mark decode_mark(const wire::Mark& record) {
+  return {record.steps(), record.tokens(), record.epochs()};
+}
+
+void encode_order(const DataOrder& order, wire::DataOrder& message) {
+  message.set_first_position(order.first_position);
+  for (const DataOrder::Source& source : order.sources) {
+    wire::Source& record = *message.add_sources();
+    record.set_fingerprint(source.fingerprint);
+    record.set_weight(source.weight);
+    record.set_opening_weight(source.opening_weight);
+    for (const DataOrder::Phase& phase : source.phases) {
+      wire::Phase& part = *record.add_phases();
+      part.set_sequence_length(phase.sequence_length);
+      part.set_packing(phase.packing);
+      part.set_shuffle(phase.shuffle);
+      part.set_drops_long_rows(phase.drops_long_rows);
+      part.set_seed(phase.seed);
+      part.set_sequences(phase.sequences);
+    }
+  }
+}
+
+DataOrder decode_order(const wire::DataOrder& message) {
+  DataOrder order = {message.first_position()};
+  for (const wire::Source& record : message.sources()) {
+    order.sources.push_back({record.fingerprint(), record.weight(), record.opening_weight()});
+    for (const wire::Phase& part : record.phases()) {
+      order.sources.back().phases.push_back({part.sequence_length(), part.packing(), part.shuffle(),
+                                             part.drops_long_rows(), part.seed(), part.sequences()});
+    }
+  }
+  return order;
 }
 
 // Returns what is wrong, if anything.
@@ -94,7 +145,7 @@ std::string decode_contents(const wire::Manifest& message, Manifest& manifest) {
   return "";
 }
 
-std::string_view body_of(std::string_view bytes, std::string_view source) {
+Header header_of(std::string_view bytes, std::string_view source) {
   Header header;
   if (bytes.size() >= sizeof header) std::memcpy(&header, bytes.data(), sizeof header);
   if (std::memcmp(header.magic, kMagic, sizeof kMagic) != 0)
@@ -107,7 +158,7 @@ std::string_view body_of(std::string_view bytes, std::string_view source) {
         "{}: the checkpoint has format {}, and this version of Strata reads up to {}. Use a newer version.",
         source, header.format, kFormat);
   }
-  return bytes.substr(sizeof header);
+  return header;
 }
 
 }  // namespace
@@ -127,6 +178,12 @@ std::string encode(const Manifest& manifest) {
   progress.set_data_position(manifest.progress.data_position);
   progress.set_skipped_in_a_row(manifest.progress.skipped_in_a_row);
   progress.set_smoothed_loss(manifest.progress.smoothed_loss);
+  progress.set_tokens(manifest.progress.tokens);
+  encode_mark(manifest.progress.before, *progress.mutable_before());
+  encode_mark(manifest.progress.warm, *progress.mutable_warm());
+  progress.set_first_loss(manifest.progress.first_loss);
+  progress.set_format_1_pace(manifest.progress.format_1_pace);
+  encode_order(manifest.order, *message.mutable_order());
   message.mutable_identity()->set_model(manifest.identity.model);
   message.mutable_identity()->set_tokenizer(manifest.identity.tokenizer);
   message.mutable_identity()->set_data(manifest.identity.data);
@@ -161,22 +218,28 @@ std::string encode(const Manifest& manifest) {
 }
 
 Manifest decode_unchecked(std::string_view bytes, std::string_view source) {
-  const std::string_view body = body_of(bytes, source);
+  const Header header = header_of(bytes, source);
+  const std::string_view body = bytes.substr(sizeof header);
   const google::protobuf::LogSilencer silence;  // or it would print about text that is not UTF-8
   wire::Manifest message;
-  if (has_too_many_records(body) || !message.ParseFromArray(body.data(), static_cast<int>(body.size())))
+  if (count_records(body, 0) > 1024 + body.size() / 8 ||
+      !message.ParseFromArray(body.data(), static_cast<int>(body.size())))
     throw InputError("{}: the manifest is invalid: its message cannot be parsed.", source);
 
   const wire::Progress& progress = message.progress();
   Manifest manifest = {
+      .format = static_cast<int>(header.format),
       .writer = message.writer(),
       .unix_seconds = message.unix_seconds(),
       .run_id = message.run_id(),
       .start = message.start(),
       .ranks = message.ranks(),
       .progress = {progress.step(), progress.total_steps(), progress.updates(), progress.sequences(),
-                   progress.data_position(), progress.skipped_in_a_row(), progress.smoothed_loss()},
-      .identity = {message.identity().model(), message.identity().tokenizer(), message.identity().data()}};
+                   progress.data_position(), progress.skipped_in_a_row(), progress.smoothed_loss(),
+                   progress.tokens(), decode_mark(progress.before()), decode_mark(progress.warm()),
+                   progress.first_loss(), progress.format_1_pace()},
+      .identity = {message.identity().model(), message.identity().tokenizer(), message.identity().data()},
+      .order = decode_order(message.order())};
   for (const wire::Setting& record : message.settings())
     manifest.settings.push_back({record.key(), record.value(), record.was_auto()});
   if (const std::string fault = decode_contents(message, manifest); !fault.empty())

@@ -45,6 +45,7 @@ Saver::Saver(Storage storage, RankGroup& ranks, Share share, SaverOptions option
 }
 
 Saver::~Saver() {
+  vouch(false);
   if (latest_) latest_->abandon();
   for (const Lane& lane : lanes_.values) {
     if (lane.save.valid()) lane.save.wait();
@@ -107,6 +108,11 @@ std::vector<Saved> Saver::poll() {
   return ended;
 }
 
+void Saver::vouch(bool is_sound) {
+  if (verdict_) verdict_->set_value(is_sound);
+  verdict_.reset();
+}
+
 Level Saver::fastest_of(const ByLevel<bool>& levels) const {
   if (options_.levels[Level::memory]) return Level::memory;
   return levels[Level::local] && options_.levels[Level::local] ? Level::local : Level::run;
@@ -130,7 +136,9 @@ bool Saver::is_held_up_by_copies() const {
 
 std::vector<Saved> Saver::wait(const ByLevel<bool>& levels) {
   for (const Level level : kLevels) {
-    if (holds_up(level, levels)) lanes_[level].save.wait();
+    if (!holds_up(level, levels)) continue;
+    if (level == Level::run) vouch(true);
+    lanes_[level].save.wait();
   }
   return poll();
 }
@@ -152,6 +160,10 @@ std::shared_ptr<ShareWriter> Saver::begin_at(Level first, Manifest header, ByLev
   const auto start = [&](Level level, auto work) {
     Lane& lane = lanes_[level];
     STRATA_CHECK(lane.writer.has_value());
+    if (level == Level::run) {
+      vouch(false);  // an earlier save may have failed before it asked
+      is_sound_ = verdict_.emplace().get_future();
+    }
     lane.step = step;
     lane.source = first;
     lane.save = std::async(std::launch::async, std::move(work));
@@ -222,9 +234,9 @@ Saved Saver::run(Level level, int64_t step, const std::function<std::string(Leve
                         step, name_of(level), error.what());
   }
   const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
-  Saved saved = {level, step, writer.path_of(step), seconds, writer.prune()};
   if (committed != nullptr) committed->set_value(std::move(manifest));
-  return saved;
+  const bool prunes = level == Level::run && is_sound_.get();
+  return {level, step, writer.path_of(step), seconds, prunes ? writer.prune() : ""};
 }
 
 }  // namespace strata::checkpoint

@@ -45,6 +45,10 @@ class Saver {
   // Collects the saves that have ended on all ranks. Throws if one has failed.
   std::vector<Saved> poll();
 
+  // A checkpoint may hold an update that has ruined the model, which only the next loss shows. So a save to
+  // the run folder removes older ones only once it is vouched for, here or by a `wait`.
+  void vouch(bool is_sound);
+
   // Whether, as of the last `poll`, a save to these levels would have to wait for an earlier one.
   bool must_wait(const ByLevel<bool>& levels) const;
 
@@ -86,7 +90,9 @@ class Saver {
   Contents contents_;
   Manifest skeleton_;  // on the first rank: the files and tensors, without the ranks' checksums
   std::shared_ptr<ShareWriter> latest_;
-  ByLevel<Lane> lanes_;  // last, so that the threads end first
+  std::optional<std::promise<bool>> verdict_;  // that the run folder's latest save waits for
+  std::future<bool> is_sound_;                 // its other end
+  ByLevel<Lane> lanes_;                        // last, so that the threads end first
 };
 
 }  // namespace strata::checkpoint

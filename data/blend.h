@@ -15,14 +15,17 @@ class Blend {
     int64_t number;  // among that source's samples
   };
 
-  // With whole weights, each run of as many samples as their sum gives every source exactly its weight.
+  // A weight may be 0, but not all. With whole weights, each run of as many samples as their sum gives every
+  // source exactly its weight.
   explicit Blend(std::vector<int64_t> weights);
   static Blend of_shares(std::span<const double> shares);
 
   Pick pick(int64_t sample_number) const;
 
-  // How many of the first `samples` go to `source`.
-  int64_t count(size_t source, int64_t samples) const;
+  // How many of the first `samples` go to each source.
+  std::vector<int64_t> counts(int64_t samples) const;
+
+  const std::vector<int64_t>& weights() const { return weights_; }
 
  private:
   int64_t taken_by(size_t source, int64_t offered) const;

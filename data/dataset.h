@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/error.h"
 #include "core/reporter.h"
 #include "data/cache_folder.h"
 #include "data/chat/chat_template.h"
@@ -15,6 +16,12 @@
 #include "data/tokenizer.h"
 
 namespace strata {
+
+// The rows are conversations, and there is nothing to render them with.
+class NeedsChatTemplate : public InputError {
+ public:
+  using InputError::InputError;
+};
 
 struct DatasetSource {
   std::string path;                      // a file, a folder or a glob

@@ -11,6 +11,15 @@ namespace strata {
 
 static_assert(kIgnoredLabel == kNoTarget, "labels become targets as they are");
 
+namespace {
+
+// Whether the last token has a target, as in a stretch that was cut from a longer document.
+bool goes_on(const DocumentExtent& document) {
+  return document.kind != DocumentKind::conversation && document.targets == document.length;
+}
+
+}  // namespace
+
 // Deals documents into sequences in file order, from a position on.
 class Sampler::Packer {
  public:
@@ -61,10 +70,10 @@ class Sampler::Packer {
   DocumentExtent document_{};
 };
 
-Sampler::Sampler(const Dataset& dataset, const SamplerOptions& options)
-    : store_(dataset.store()),
+Sampler::Sampler(const TokenStore& store, const SamplerOptions& options)
+    : store_(store),
       options_(options),
-      selection_(store_.counts(), options.sequence_length, options.split) {
+      selection_(store_.counts(), options.sequence_length, options.split, options.drops_long_rows) {
   STRATA_CHECK(options.sequence_length > 0);
   survey();
   for (Packer packer(*this, {}); !packer.is_done(); packer.skip()) {
@@ -112,17 +121,24 @@ void Sampler::append(const DocumentExtent& document, int64_t offset, int64_t len
   sequence.targets.resize(first + length, kIgnoredLabel);
   sequence.lengths.push_back(static_cast<int32_t>(length));
   store_.read_ids(document, offset, std::span(sequence.tokens).subspan(first));
-  const int64_t targets = std::min(length, document.length - offset - 1);
+  const int64_t targets = std::min(length, document.length - offset - (goes_on(document) ? 0 : 1));
   store_.read_labels(document, offset + 1, std::span(sequence.targets).subspan(first, targets));
+}
+
+uint64_t Sampler::shuffle_key(int64_t sample_number) const {
+  return random_bits(random_key(options_.seed, "sample order"), sample_number / sequences_per_epoch());
+}
+
+int64_t Sampler::document_in_bin(int64_t bin, int64_t member) const {
+  const int64_t window = std::ranges::upper_bound(window_starts_, bin) - window_starts_.begin() - 1;
+  return window * kMostPackedItems + members_[member];
 }
 
 void Sampler::read(int64_t sample_number, Sequence& sequence) const {
   const int64_t sequences = sequences_per_epoch();
   STRATA_CHECK(sample_number >= 0 && sequences > 0);
   int64_t index = sample_number % sequences;
-  if (options_.shuffle)
-    index = permute(index, sequences,
-                    random_bits(random_key(options_.seed, "sample order"), sample_number / sequences));
+  if (options_.shuffle) index = permute(index, sequences, shuffle_key(sample_number));
   sequence.tokens.clear();
   sequence.targets.clear();
   sequence.lengths.clear();
@@ -135,11 +151,51 @@ void Sampler::read(int64_t sample_number, Sequence& sequence) const {
     });
   }
   const int64_t bin = index - ordered_sequences_;
-  const int64_t window = std::ranges::upper_bound(window_starts_, bin) - window_starts_.begin() - 1;
   for (int64_t member = bin_starts_[bin]; member < bin_starts_[bin + 1]; ++member) {
-    const int64_t number = window * kMostPackedItems + members_[member];
+    const int64_t number = document_in_bin(bin, member);
     const DocumentExtent document = selection_.choose(number, store_.extent(number)).extent;
     append(document, 0, document.length, sequence);
+  }
+}
+
+void Sampler::for_each_unread(int64_t sample_number,
+                              const std::function<void(const DocumentExtent&)>& visit) const {
+  const int64_t sequences = sequences_per_epoch();
+  const uint64_t key = shuffle_key(sample_number);
+  const auto is_unread = [&](int64_t index) {
+    return (options_.shuffle ? permute(index, sequences, key, Permuting::inverse) : index) >=
+           sample_number % sequences;
+  };
+
+  DocumentExtent stretch{};  // grows for as long as the pieces of one document follow each other
+  const auto end_stretch = [&] {
+    if (stretch.length > 0) visit(std::exchange(stretch, {}));
+  };
+  Packer packer(*this, {});
+  for (int64_t index = 0; index < ordered_sequences_; ++index) {
+    if (!is_unread(index)) {
+      end_stretch();
+      packer.skip();
+      continue;
+    }
+    packer.pack([&](const DocumentExtent& document, int64_t offset, int64_t length) {
+      if (document.kind == DocumentKind::conversation)
+        return visit(store_.extent(packer.position().document));
+      if (stretch.length == 0) {
+        stretch = {.first_token = document.first_token + offset,
+                   .first_label = document.first_label < 0 ? -1 : document.first_label + offset,
+                   .kind = document.kind};
+      }
+      const bool is_end = offset + length == document.length;
+      stretch.length += length;
+      stretch.targets = stretch.length - (is_end && !goes_on(document) ? 1 : 0);
+      if (is_end) end_stretch();
+    });
+  }
+  for (int64_t bin = 0; bin + 1 < std::ssize(bin_starts_); ++bin) {
+    if (!is_unread(ordered_sequences_ + bin)) continue;
+    for (int64_t member = bin_starts_[bin]; member < bin_starts_[bin + 1]; ++member)
+      visit(store_.extent(document_in_bin(bin, member)));
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "data/dataset.h"
@@ -14,6 +15,7 @@ struct SamplerOptions {
   bool packing = true;
   uint64_t seed = 0;
   Split split;
+  bool drops_long_rows = false;  // rather than truncate conversations that are longer than a sequence
 };
 
 // At most sequence_length tokens, from one or more documents that must not see each other. Never padded.
@@ -29,7 +31,7 @@ struct EpochCounts {
   int64_t tokens = 0;
   int64_t targets = 0;
   int64_t truncated = 0;
-  int64_t dropped_as_long = 0;  // conversations whose first target lies past the end of a sequence
+  int64_t dropped_as_long = 0;  // conversations that are too long, or whose first target lies past a sequence
   int64_t dropped_without_answer = 0;
 };
 
@@ -37,7 +39,11 @@ struct EpochCounts {
 // token once. Keeps a reference to the dataset.
 class Sampler {
  public:
-  Sampler(const Dataset& dataset, const SamplerOptions& options);
+  Sampler(const TokenStore& store, const SamplerOptions& options);
+  Sampler(const Dataset& dataset, const SamplerOptions& options) : Sampler(dataset.store(), options) {}
+
+  const TokenStore& store() const { return store_; }
+  const SamplerOptions& options() const { return options_; }
 
   int64_t sequences_per_epoch() const { return ordered_sequences_ + std::ssize(bin_starts_) - 1; }
   const EpochCounts& counts() const { return counts_; }
@@ -45,6 +51,11 @@ class Sampler {
 
   // Numbers run on into further epochs. Reuses the capacity of `sequence`, and allocates nothing that grows.
   void read(int64_t sample_number, Sequence& sequence) const;
+
+  // What the samples from this number to the end of its epoch hold, each stretch of a document as a document
+  // of its own. Conversations come whole. A stretch that ends inside its document has a target for its last
+  // token too, and says so by having as many targets as tokens.
+  void for_each_unread(int64_t sample_number, const std::function<void(const DocumentExtent&)>& visit) const;
 
  private:
   struct Position {
@@ -59,6 +70,8 @@ class Sampler {
 
   void count(const DocumentExtent& document, const Selection::Choice& choice);
   void survey();
+  uint64_t shuffle_key(int64_t sample_number) const;
+  int64_t document_in_bin(int64_t bin, int64_t member) const;
   void append(const DocumentExtent& document, int64_t offset, int64_t length, Sequence& sequence) const;
 
   const TokenStore& store_;

@@ -7,8 +7,11 @@
 
 namespace strata {
 
-Selection::Selection(const TokenCounts& counts, int64_t sequence_length, Split split)
-    : documents_(counts.documents), sequence_length_(sequence_length), split_(split) {
+Selection::Selection(const TokenCounts& counts, int64_t sequence_length, Split split, bool drops_long_rows)
+    : documents_(counts.documents),
+      sequence_length_(sequence_length),
+      split_(split),
+      drops_long_rows_(drops_long_rows) {
   constexpr double kFewDocuments = 10;
   const double share = split.held_out * static_cast<double>(documents_);
   if (share > 0 && (counts.texts < documents_ || share >= kFewDocuments))
@@ -29,6 +32,7 @@ Selection::Choice Selection::choose(int64_t index, DocumentExtent document) cons
   if (document.kind != DocumentKind::conversation) return {Fate::kept, document};
   if (document.targets == 0 || document.first_target >= sequence_length_) return {Fate::dropped, {}};
   if (document.length <= sequence_length_) return {Fate::kept, document};
+  if (drops_long_rows_) return {Fate::dropped, {}};
   document.length = sequence_length_;
   return {Fate::truncated, document};
 }

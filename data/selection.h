@@ -23,7 +23,7 @@ class Selection {
         extent;  // what is left; its length is 0 if nothing is. Truncation does not lower `targets`
   };
 
-  Selection(const TokenCounts& counts, int64_t sequence_length, Split split);
+  Selection(const TokenCounts& counts, int64_t sequence_length, Split split, bool drops_long_rows);
 
   Choice choose(int64_t index, DocumentExtent document) const;
 
@@ -31,6 +31,7 @@ class Selection {
   int64_t documents_;
   int64_t sequence_length_;
   Split split_;
+  bool drops_long_rows_;
   int64_t held_out_documents_ = 0;  // 0: each text gives its end instead
 };
 

@@ -6,4 +6,12 @@ strata_library(engine
   SOURCES ${sources}
   PUBLIC strata_checkpoint strata_cpu strata_cuda_loader strata_data strata_job strata_model_files strata_models strata_offload strata_parallel
   PRIVATE PkgConfig::hdf5 strata_conformance strata_io strata_watch)
+
+# The template of a base model that is tuned on conversations.
+set(plain_template_file ${PROJECT_SOURCE_DIR}/configs/chat/plain.jinja)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${plain_template_file})
+file(READ ${plain_template_file} plain_template)
+file(CONFIGURE OUTPUT generated/plain_template.inc CONTENT "R\"jinja(@plain_template@)jinja\"" @ONLY)
+target_include_directories(strata_engine PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
+
 set_source_files_properties(train.cpp PROPERTIES COMPILE_DEFINITIONS STRATA_VERSION="${PROJECT_VERSION}")

@@ -9,6 +9,7 @@
 #include "engine/commands.h"
 #include "engine/job/paths.h"
 #include "engine/setup/agreement.h"
+#include "engine/setup/defaults.h"
 #include "engine/setup/prepared_job.h"
 
 namespace strata {
@@ -57,16 +58,21 @@ Evaluation evaluate(Job job, const Environment& environment, Reporter& reporter)
                    .tokenizer = job.model.tokenizer};
   });
   agree_on_job(ranks, job);
-  const ModelInputs inputs = ranks.together([&] { return ModelInputs(job, environment, ranks.reporter()); });
+  ModelInputs inputs = ranks.together([&] { return ModelInputs(job, environment, ranks.reporter()); });
   ranks.together([&] { mention_training(job, inputs, ranks.reporter()); });
 
-  const PreparedJob prepared(job, Purpose::evaluate, inputs, environment, ranks);
-  const std::unique_ptr<Samples> held_out = prepared.open_samples(Samples::Part::eval);
+  SettledJob settled(job, JobUse::evaluate, inputs, environment, ranks);
+  const PreparedJob prepared(settled.job, Purpose::evaluate, inputs, environment, ranks);
+  const std::unique_ptr<Samples> held_out = settled.open_samples(Samples::Part::eval, ranks);
   reporter.fact("held out", held_out->describe());
   const std::unique_ptr<Engine> engine = prepared.start(prepared.open_weights());
   Evaluation evaluation;
   ranks.set_activity("the evaluation");
-  ranks.or_end_all([&] { evaluation = evaluate_on(*engine, *held_out, job.train.global_batch).value(); });
+  ranks.or_end_all(
+      [&] { evaluation = evaluate_on(*engine, *held_out, *settled.job.train.global_batch).value(); });
+  if (!std::isfinite(evaluation.loss))
+    throw Shared<Error>("The held-out loss is {}, so the model has diverged, or its weights are damaged.",
+                        evaluation.loss);
   return evaluation;
 }
 

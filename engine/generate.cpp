@@ -2,11 +2,13 @@
 #include <cmath>
 #include <numeric>
 
+#include "checkpoint/folder.h"
 #include "core/error.h"
 #include "core/random.h"
 #include "data/chat/chat_template.h"
 #include "engine/commands.h"
 #include "engine/job/paths.h"
+#include "engine/job/run_record.h"
 #include "engine/setup/prepared_job.h"
 #include "models/files/adapter.h"
 
@@ -108,13 +110,28 @@ void use_adapter(Job& job) {
   if (path_exists(folder / "tokenizer.json")) job.model.tokenizer = folder;
 }
 
+// A run folder stands for its export, unless a checkpoint is newer.
+std::filesystem::path newest_result(const std::filesystem::path& folder) {
+  const std::vector<int64_t> saved =
+      checkpoint::list_steps(real_file_system(), folder / checkpoint::kFolderName);
+  RunRecord record = RunRecord::of(folder).value_or(RunRecord());
+  std::filesystem::path newest = folder;
+  int64_t step = saved.empty() ? 0 : saved.front();
+  for (const auto& [name, config] :
+       {std::pair<const char*, std::string_view>{"adapter", kAdapterConfigName}, {"model", "config.json"}}) {
+    if (!path_exists(folder / name / config) || record.exports[name] < step) continue;
+    newest = folder / name;
+    step = record.exports[name];
+  }
+  return newest;
+}
+
 Job job_for(const GenerateRequest& request) {
   if (request.max_tokens < 0 || request.top_k < 0 || !(request.temperature >= 0)) {
     throw InputError("The number of tokens, the temperature and top-k must not be negative.");
   }
   Job job = {.device = request.device, .threads = request.threads};
-  const std::filesystem::path trained = std::filesystem::path(request.model) / "model";
-  job.model.from = path_exists(trained / "config.json") ? trained.string() : request.model;
+  job.model.from = newest_result(request.model);
   job.train.global_batch = 1;
   if (job.model.from.empty()) throw InputError("Name a model to generate from.");
   use_adapter(job);

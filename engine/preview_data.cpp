@@ -2,7 +2,7 @@
 #include <map>
 
 #include "engine/commands.h"
-#include "engine/setup/samples.h"
+#include "engine/setup/defaults.h"
 
 namespace strata {
 namespace {
@@ -77,11 +77,11 @@ DataPreview::Source preview_source(const Samples::Source& source, int64_t rows, 
 DataPreview preview_data(const Job& job, int64_t rows, const Environment& environment, Reporter& reporter,
                          DataPreview::Extent extent) {
   validate(job, JobUse::show_data);
-  const ModelInputs inputs(job, environment, reporter);
-  Job resolved = job;
-  resolved.data.sequence_length = resolve_sequence_length(job, inputs.model(), reporter);
-  const Samples samples(resolved, Samples::Part::train, inputs, environment, reporter);
-  DataPreview preview{.sequence_length = *resolved.data.sequence_length};
+  ModelInputs inputs(job, environment, reporter);
+  Ranks alone(nullptr, reporter);
+  SettledJob settled(job, JobUse::show_data, inputs, environment, alone);
+  const Samples samples(settled.job, Samples::Part::train, settled.datasets, reporter);
+  DataPreview preview{.sequence_length = resolve_sequence_length(settled.job, inputs.model(), reporter)};
   for (const Samples::Source& source : samples.sources()) {
     preview.sources.push_back(preview_source(source, rows, inputs.tokenizer(), extent));
     preview.sources.back().share = samples.share_of(preview.sources.size() - 1);

@@ -6,17 +6,64 @@
 
 namespace strata {
 
-// How long a run is, seen from some step of it. Only with `epochs` can the last step be short.
-struct RunLength {
+// How long a run is, seen from some step of it, and where its points lie. Its budget is in steps, tokens or
+// epochs. Only with epochs can the last step be short.
+class RunLength {
+ public:
+  // Keeps references to the first two. `job` has its batch and sequence length settled.
   RunLength(const Job& job, const Samples& samples, const checkpoint::Progress& done,
             std::vector<RunRecord::Detour> detours);
 
-  // Where a step that would start at `position` does.
-  int64_t past_detours(int64_t position) const;
+  const RunPoint& budget() const { return budget_; }
+  const std::vector<RunRecord::Detour>& detours() const { return detours_; }
 
-  std::vector<RunRecord::Detour> detours;
-  int64_t steps = 0;         // in all; fewer than are done, if the job has been shortened
-  int64_t end_position = 0;  // in the data
+  // In all. For a budget of tokens it is an estimate, which is exact once the budget is met.
+  int64_t steps(const checkpoint::Progress& done) const;
+  int64_t end_position() const { return end_position_; }  // in the data; likewise
+
+  // Whether the budget was met before the latest step, as when the job has been shortened.
+  bool is_overshot(const checkpoint::Progress& done) const;
+
+  // The samples of the next step.
+  Range next_batch(const checkpoint::Progress& done) const;
+
+  // Counts a step with those samples, which hold so many tokens.
+  void advance(checkpoint::Progress& done, Range batch, int64_t tokens) const;
+
+  checkpoint::Mark mark(const checkpoint::Progress& done) const;
+
+  // The point in steps, tokens or epochs: a share becomes so much of the budget.
+  RunPoint absolute(const RunPoint& point) const;
+
+  // About how much of the budget lies between two points that are this far apart, at today's batch.
+  double in_budget_unit(const RunPoint& distance) const;
+
+  // Whether the latest step is the one that reached the point, or a multiple of the interval. Never for 0.
+  bool has_just_reached(const RunPoint& point, const checkpoint::Progress& done) const;
+  bool is_due(const RunPoint& interval, const checkpoint::Progress& done) const;
+
+  bool is_past(const RunPoint& point, const checkpoint::Mark& mark) const {
+    return times_reached(point, mark) > 0;
+  }
+
+ private:
+  double times_reached(const RunPoint& interval, const checkpoint::Mark& mark) const;
+  double per_step(RunPoint::Unit unit) const;
+  int64_t position_after(double sequences, int64_t from) const;
+
+  const SampleOrder& order_;
+  int64_t batch_;
+  double tokens_per_sequence_;
+  std::vector<RunRecord::Detour> detours_;
+  RunPoint budget_;
+  int64_t steps_ = 0;
+  int64_t end_position_ = 0;
 };
+
+// The mark's steps, tokens or epochs.
+double measure(const checkpoint::Mark& mark, RunPoint::Unit unit);
+
+// A run that began in checkpoint format 1 takes every packed sequence to be full.
+double format_1_tokens_per_sequence(const Job& job, const Samples& samples);
 
 }  // namespace strata

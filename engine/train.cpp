@@ -1,12 +1,15 @@
 #include "checkpoint/together.h"
 #include "core/text.h"
+#include "engine/checkpoints/carry_on.h"
+#include "engine/checkpoints/claimed_files.h"
 #include "engine/checkpoints/description.h"
 #include "engine/checkpoints/job_storage.h"
 #include "engine/checkpoints/resume.h"
 #include "engine/export_model.h"
+#include "engine/job/run_point.h"
+#include "engine/rate_schedule.h"
 #include "engine/recovery/go_back.h"
 #include "engine/run/collect_weights.h"
-#include "engine/run/optimizer.h"
 #include "engine/setup/agreement.h"
 #include "engine/setup/train_tokens.h"
 #include "engine/training_loop.h"
@@ -34,15 +37,17 @@ class Run {
     if (!continues()) on_first([&] { folder_->check_restart(job); });
     ranks.together(
         [&] { inputs_.emplace(job, environment, ranks.reporter(), RunStart{resume_.manifest()}); });
-    settle_train_tokens(job, *inputs_, resume_.manifest(), environment, ranks);
-    prepared_.emplace(job, Purpose::train, *inputs_, environment, ranks, earlier_run());
-    data_ = prepared_->open_samples(Samples::Part::train);
-    if (job.data.has_held_out()) held_out_ = prepared_->open_samples(Samples::Part::eval);
+    settled_.emplace(job, JobUse::train, *inputs_, environment, ranks, resume_.manifest());
+    settle_train_tokens(job, *inputs_, resume_.manifest(), settled_->datasets, ranks);
+    prepared_.emplace(settled_->job, Purpose::train, *inputs_, environment, ranks, earlier_run());
+    data_ = settled_->open_samples(Samples::Part::train, ranks);
+    if (job.data.has_held_out()) held_out_ = settled_->open_samples(Samples::Part::eval, ranks);
     weights_ = prepared_->open_weights();
     base_.emplace(job, *inputs_, weights_, resume_.manifest(), ranks);
     identity_ = ranks.together([&] { return identity_of(prepared_->job(), *inputs_, weights_, *data_); });
     complete_identity(identity_, *inputs_, resume_.manifest());
-    settle_length(resume_.check(identity_, inputs_->model()));
+    own_data_identity_ = identity_.data;
+    settle_progress();
     describe_data();
     export_dtype_ = settle_export_dtype(prepared_->job(), weights_, resume_.manifest());
     check_room_for_export();
@@ -57,12 +62,13 @@ class Run {
                                          .start = std::ssize(storage_.starts),
                                          .progress = done_,
                                          .identity = identity_to_save(identity_, *base_),
+                                         .order = data_->order().record(),
                                          .settings = settings_of(job_, resolved)};
-    if (resume_.manifest() != nullptr) resume_.mention_changes(identity_, header.settings);
-    claim_folder(resolved);
+    claim_folder(resolved, resume_.manifest() != nullptr ? resume_.mention_changes(identity_, header.settings)
+                                                         : Json::Array());
     on_first([&] { base_->keep(observer_); });
-    std::optional<Saves> saves(std::in_place, job_, storage_, saver_options(), header, *engine, ranks_,
-                               observer_);
+    std::optional<Saves> saves(std::in_place, job_, *length_, storage_, saver_options(), header, *engine,
+                               ranks_, observer_);
 
     std::optional<Ending> ending;
     ranks_.or_end_all([&] { ending = train_with(*engine, saves); });
@@ -76,29 +82,36 @@ class Run {
     const bool is_saved_whole = resumes && inputs_->model().tuning.trains_all();
     std::unique_ptr<Engine> engine = is_saved_whole ? prepared_->start_blank() : prepared_->start(weights_);
     check_room_for_export();  // again, since the NVMe tier may be on the same disk
-    if (resumes)
-      ranks_.or_end_all([&] { settle_length(resume_.restore(*engine, identity_, inputs_->model())); });
-    if (job_.train.stop_after > 0 && job_.train.stop_after < done_.step)
+    if (resumes) ranks_.or_end_all([&] { resume_.restore(*engine, [&] { settle_progress(); }); });
+    if (length_->is_past(job_.train.stop_after, done_.before))
       observer_.notice(fmt::format("The run is past train.stop_after, at step {}, so it will not stop there.",
                                    done_.step));
     return engine;
   }
 
   // Later checkpoints go before the lines of their steps.
-  void claim_folder(const Job& resolved) {
+  void claim_folder(const Job& resolved, const Json::Array& changes) {
     on_first([&] { folder_->claim(resolved, own_step(), observer_); });
     agree_on_folder(ranks_, job_);
+    const FolderClaim claim = {storage_.run_folder,
+                               ranks_.group().all_gather(folder_ ? folder_->claim().token : "").front()};
+    storage_.files = &claimed_files_.emplace(*storage_.files, claim);
     checkpoint::tidy(storage_, done_.step, ranks_.group(), observer_);
     const std::string memory = gather_memory_record(prepared_->plan().programs, ranks_.group());
     on_first([&] {
-      events_.add_start(done_.step, ranks_.size(), unix_seconds(ranks_.vitals().born));
+      events_.add_start(done_.step, ranks_.size(), unix_seconds(ranks_.vitals().born),
+                        {{"changes", changes}, {"cut_rows", data_->cut_rows()}});
       folder_->rewind(own_step());
-      if (length_->detours.size() != folder_->record().detours.size()) folder_->set_detours(length_->detours);
+      if (length_->detours().size() != folder_->record().detours.size())
+        folder_->set_detours(length_->detours());
       write_file_atomically(job_.output / "memory.json", memory);
-      dashboards_ = std::make_unique<Dashboards>(job_.output, own_step(), observer_);
+      dashboards_ = std::make_unique<Dashboards>(job_.output, own_step(), observer_,
+                                                 [claim] { return claim.is_held(); });
       real_file_system().sync_folder(job_.output);  // the hosts' levels are found by the id in it
     });
-    ranks_.vitals().on_failure([events = events_](const Failure& failure) { events.add_failure(failure); });
+    ranks_.vitals().on_failure([events = events_, claim](const Failure& failure) {
+      if (claim.is_held()) events.add_failure(failure);
+    });
   }
 
   std::optional<Ending> train_with(Engine& engine, std::optional<Saves>& saves) {
@@ -112,10 +125,11 @@ class Run {
     saves->finish();
     saves.reset();
     if (halt.setback) {
-      go_back(*halt.setback, halt.done.data_position, job_, storage_, folder_.get(), ranks_);
+      go_back(*halt.setback, halt.done.data_position, settled_->job, storage_, folder_.get(), ranks_);
       return std::nullopt;
     }
-    if (folder_ && is_finished) folder_->finish(length_->steps);
+    if (folder_) folder_->claim().check();
+    if (folder_ && is_finished) folder_->finish(halt.done.step);
     checkpoint::remove_host_levels(storage_, ranks_.group());
     requests.acknowledge();
     if (folder_) events_.add_end(is_finished ? "finish" : "stop", halt.done.step, halt.request);
@@ -145,33 +159,52 @@ class Run {
     return {resume_.manifest(), ranks_.together([&] { return storage_.held_bytes(Level::memory); })};
   }
 
-  void settle_length(const checkpoint::Progress& done) {
-    done_ = done;
+  // Where the run stands in its data and its budget. Again if the checkpoint turns out to be damaged.
+  void settle_progress() {
+    const Job& job = prepared_->job();
+    const checkpoint::Manifest* saved = resume_.manifest();
+    bool has_same_data = true;
+    if (saved != nullptr) {
+      const checkpoint::DataOrder order = ranks_.together([&] {
+        return order_of(*saved, saved->identity.data == own_data_identity_, job, *data_, *inputs_,
+                        environment_);
+      });
+      // Weights of 6:3:1 and of 0.6:0.3:0.1 are spelt differently, and give the same order.
+      has_same_data = data_->order().is_same_as(order);
+      identity_.data = has_same_data ? saved->identity.data : own_data_identity_;
+      resume_.check(identity_, inputs_->model());
+      ranks_.together([&] {
+        data_->order().go_on_from(order, saved->progress.data_position);
+        done_ = progress_from(*saved, has_same_data, job, *data_);
+      });
+    }
     // Places in other data mean nothing.
-    const bool is_same_data =
-        resume_.manifest() == nullptr || resume_.manifest()->identity.data == identity_.data;
-    const std::string own = folder_ && is_same_data ? checkpoint::pack(folder_->record().detours) : "";
+    const std::string own = folder_ && has_same_data ? checkpoint::pack(folder_->record().detours) : "";
     const auto detours = checkpoint::unpack<RunRecord::Detour>(ranks_.group().all_gather(own).front());
-    ranks_.together([&] { length_.emplace(prepared_->job(), *data_, done, detours); });
-    if (continues()) on_first([&] { folder_->check_more_to_do(job_, length_->steps); });
-    if (length_->steps >= done.step) return;
+    ranks_.together([&] { length_.emplace(job, *data_, done_, detours); });
+    if (continues()) on_first([&] { folder_->check_more_to_do(job_, length_->steps(done_)); });
+    if (!length_->is_overshot(done_)) return;
     throw Shared<InputError>(
-        "The job has {}, but its checkpoint is of step {}. Lengthen it, or export the checkpoint with "
+        "The job has {}{}, but its checkpoint is of step {}, which is past that. Lengthen the job, or export "
+        "the checkpoint with "
         "'strata ckpt export'.",
-        count_of(length_->steps, "step"), done.step);
+        job.train.epochs == 1 ? "1 " : "",
+        job.train.steps ? count_of(*job.train.steps, "step") : to_text(length_->budget()), done_.step);
   }
 
   void describe_data() {
-    const auto sequences = static_cast<double>(length_->end_position);
-    observer_.fact(
-        "data", fmt::format("{}; {}, or {:.3g} epochs", data_->describe(), count_of(length_->steps, "step"),
-                            sequences / static_cast<double>(data_->sequences_per_epoch())));
-    data_->report_sources(static_cast<int64_t>(sequences), observer_);
+    const double epochs =
+        data_->order().progress(length_->end_position()) / static_cast<double>(data_->sequences_per_epoch());
+    const std::string steps = (job_.train.tokens ? "about " : "") + count_of(length_->steps(done_), "step");
+    observer_.fact("data", fmt::format("{}; {}, or {:.3g} epochs", data_->describe(), steps, epochs));
+    data_->report_sources(length_->end_position(), observer_);
     if (held_out_) observer_.fact("held out", held_out_->describe());
-    if (length_->steps == 1 && learning_rate(job_.optimizer, 1, 1) == 0 && job_.optimizer.lr > 0) {
+    const RunPoint& warmup = job_.optimizer.warmup_steps;
+    if (const double share = length_->budget().amount / length_->in_budget_unit(warmup); share < 1 - 1e-9) {
       observer_.notice(
-          "The schedule falls to 0 at the last step, so this one step changes nothing. Use "
-          "optimizer.schedule=constant.");
+          fmt::format("{} is {}, but the run has only {}, so the rate reaches {:.2g}% of its peak. A share "
+                      "of the run, such as 3%, fits any length.",
+                      job_.locate("optimizer.warmup_steps"), to_text(warmup), steps, 100 * share));
     }
   }
 
@@ -179,7 +212,7 @@ class Run {
     Job resolved = prepared_->job_of_all_ranks();
     if (export_dtype_ != DType::f16) resolved.export_.dtype = export_dtype_;  // only `auto` spells fp16
     if (job_.optimizer.schedule == RateSchedule::wsd)
-      resolved.optimizer.decay_steps = decay_steps(job_.optimizer, length_->steps);
+      resolved.optimizer.decay_steps = decay_length(job_.optimizer);
     resolved.checkpoint.local_every = job_.checkpoint.local_interval();
     return resolved;
   }
@@ -207,14 +240,17 @@ class Run {
   std::unique_ptr<RunFolder> folder_;
   EventLog events_{job_.output};
   std::unique_ptr<Dashboards> dashboards_;
+  std::optional<ClaimedFiles> claimed_files_;
   checkpoint::Storage storage_;
   Resume resume_;
   std::optional<ModelInputs> inputs_;
+  std::optional<SettledJob> settled_;
   std::optional<PreparedJob> prepared_;
   std::unique_ptr<Samples> data_, held_out_;
   std::optional<InitialWeights> weights_;
   std::optional<RunBase> base_;
   checkpoint::Identity identity_;
+  std::string own_data_identity_;  // `identity_` has the checkpoint's instead, if that means the same
   DType export_dtype_ = DType::f32;
   checkpoint::Progress done_;  // before this start
   std::optional<RunLength> length_;

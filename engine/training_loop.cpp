@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <chrono>
 
-#include "core/text.h"
+#include "checkpoint/together.h"
+#include "data/held_file.h"
 #include "engine/evaluate.h"
-#include "engine/run/optimizer.h"
+#include "engine/rate_schedule.h"
 #include "engine/run/tracer.h"
 
 namespace strata {
@@ -24,8 +25,8 @@ class TrainingLoop : LoopParts {
         job_(prepared.job()),
         flops_per_token_(training_flops_per_token(prepared.plan().plan)),
         done_(done),
-        health_(prepared, engine, ranks, observer, done.step) {
-    done_.total_steps = length.steps;
+        health_(prepared, length, engine, ranks, observer, done.step) {
+    done_.total_steps = length.steps(done);
   }
 
   Halt run() {
@@ -43,25 +44,25 @@ class TrainingLoop : LoopParts {
     if (!is_over()) request_ = stop_requests.agree(std::nullopt);
     // The job may have died between a step's checkpoint and its evaluation.
     if (!ranks.share<char>(folder != nullptr && folder->has_evaluated(done_.step)).front()) evaluate_if_due();
-    if (goes_on() && stop_requests.owes_stop(done_.step)) request_ = "train.stop_after";
+    if (goes_on() && is_stop_step() && stop_requests.owes_stop(done_.step)) request_ = "train.stop_after";
     last_traced_ = done_.step + job_.train.trace_steps;
     if (job_.train.trace_steps > 0 && goes_on()) tracer_.emplace(prepared.device(), engine, ranks);
   }
 
-  // A step that leads to a setback is neither saved nor recorded.
+  // A step with a spike, or whose replicas differ, is neither saved nor recorded.
   std::optional<Setback> after_step(StepMetrics& metrics) {
     step_seconds_ = metrics.step_seconds;
     if (!is_over()) request_ = stop_requests.agree(step_seconds_);
-    const bool is_last = !goes_on() || done_.step == job_.train.stop_after;
+    const bool is_last = !goes_on() || is_stop_step();
     std::optional<Setback> setback = health_.judge(metrics, done_);
     if (!setback && is_last) setback = health_.judge_last(done_.step);
     if (setback) return setback;
 
-    saves.after_step(done_, is_last && keeps_last(), metrics);
+    saves.after_step(done_, health_.is_sound(metrics, done_), is_last && keeps_last(), metrics);
     record(metrics);
     if (tracer_ && (done_.step == last_traced_ || (done_.step < last_traced_ && is_last)))
       save_trace(tracer_->finish());
-    limit_skips(metrics);
+    if (std::optional<Setback> blow_up = health_.limit_bad_steps(metrics, done_)) return blow_up;
     evaluate_if_due();
     if (is_last && goes_on()) request_ = "train.stop_after";
     return std::nullopt;
@@ -72,41 +73,69 @@ class TrainingLoop : LoopParts {
     if (std::optional<Setback> setback = health_.judge_last(done_.step))
       return {done_, "", std::move(setback)};
     if (keeps_last()) saves.keep(done_);
-    if (is_over() && done_.skipped_in_a_row > 1) {
-      observer.notice(fmt::format("The last {} gave no finite gradient, so the model has probably diverged.",
-                                  count_of(done_.skipped_in_a_row, "step")));
-    }
-    return {done_, request_};
+    const double loss = loss_after_last_update();
+    const std::optional<Setback> blow_up =
+        is_over() ? health_.judge_result(loss, held_out_loss_, done_) : std::nullopt;
+    saves.vouch(!blow_up && health_.is_sound(loss, done_));
+    return {done_, request_, blow_up};
   }
 
-  bool is_over() const { return done_.step >= length.steps; }
+  // No step follows the last update, so what it has done is seen by scoring a batch again.
+  double loss_after_last_update() {
+    // A start that has taken no step may still export a checkpoint that nothing has vouched for.
+    const bool scores_next = trained_batch_.empty() && is_over() && done_.skipped_in_a_row == 0;
+    const Range samples = scores_next ? Range{done_.data_position, *job_.train.global_batch} : trained_batch_;
+    if (samples.empty()) return 0;
+    ranks.set_activity("the check of the last update");
+    const std::span<const Sequence> batch = data.read(samples.first, samples.count);
+    return engine.total_loss(batch) / static_cast<double>(std::max<int64_t>(count_targets(batch), 1));
+  }
+
+  bool is_over() const { return done_.step >= done_.total_steps; }
+  bool is_stop_step() const { return length.has_just_reached(job_.train.stop_after, done_); }
   bool goes_on() const { return !is_over() && request_.empty(); }
   bool keeps_last() const { return !is_over() || job_.checkpoint.every.is_on(); }
 
+  // If the data has been overwritten under the run, the steps so far are saved before it ends.
+  std::span<const Sequence> read_or_save(Range samples) {
+    std::span<const Sequence> batch;
+    std::string loss;
+    try {
+      batch = data.read(samples.first, samples.count);
+    } catch (const DataLostError& error) {
+      loss = error.what();
+    }
+    loss = checkpoint::first_of(ranks.group(), loss);
+    if (loss.empty()) return batch;
+    saves.keep(done_);
+    saves.finish();
+    ranks.give_up(loss);
+  }
+
   StepMetrics take_step() {
     const Clock::time_point start = Clock::now();
-    done_.data_position = length.past_detours(done_.data_position);
-    const int64_t count = std::min(job_.train.global_batch, length.end_position - done_.data_position);
-    const std::span<const Sequence> batch = data.read(done_.data_position, count);
-    const double rate = learning_rate(job_.optimizer, done_.step + 1, length.steps);
+    const Range samples = length.next_batch(done_);
+    const std::span<const Sequence> batch = read_or_save(samples);
+    int64_t tokens = 0;
+    for (const Sequence& sequence : batch) tokens += std::ssize(sequence.tokens);
+    length.advance(done_, samples, tokens);
+    const double rate = learning_rate(job_.optimizer, length, done_);
     const StepResult result = engine.step(batch, job_.optimizer, rate);
-    ++done_.step;
+    if (folder != nullptr) folder->claim().check();
     done_.updates = engine.updates();
-    done_.sequences += count;
-    done_.data_position += count;
+    if (!result.skipped) trained_batch_ = samples;
     if (result.target_tokens > 0) done_.skipped_in_a_row = result.skipped ? done_.skipped_in_a_row + 1 : 0;
 
     StepMetrics metrics = {.step = done_.step,
-                           .total_steps = length.steps,
+                           .total_steps = done_.total_steps,
                            .loss = result.loss,
                            .grad_norm = result.gradient_norm,
                            .lr = rate,
+                           .tokens = tokens,
                            .target_tokens = result.target_tokens,
+                           .epoch = length.mark(done_).epochs,
                            .skipped = result.skipped,
                            .waits = result.waits};
-    for (const Sequence& sequence : batch) metrics.tokens += static_cast<int64_t>(sequence.tokens.size());
-    metrics.epoch =
-        static_cast<double>(done_.data_position) / static_cast<double>(data.sequences_per_epoch());
     metrics.step_seconds = std::chrono::duration<double>(Clock::now() - start).count();
     if (result.skipped) health_.mention_skip(result, batch, done_);
     return metrics;
@@ -126,27 +155,19 @@ class TrainingLoop : LoopParts {
     observer.fact("trace", (folder->path() / "trace.json").string());
   }
 
-  void limit_skips(const StepMetrics& metrics) {
-    if (!metrics.skipped || metrics.target_tokens == 0 ||
-        done_.skipped_in_a_row < job_.recovery.max_skipped_steps)
-      return;
-    saves.finish();
-    ranks.give_up(
-        fmt::format("The job stops at step {}, after {} in a row that gave no finite gradient "
-                    "(recovery.max_skipped_steps). A lower optimizer.lr or a longer warm-up often helps.",
-                    metrics.step, count_of(done_.skipped_in_a_row, "step")));
-  }
-
   // One that a request cuts short is made after the resume.
   void evaluate_if_due() {
-    const int64_t step = done_.step, every = job_.train.eval_every;
-    if (held_out == nullptr || !(step == 0 || is_over() || (every > 0 && step % every == 0))) return;
+    const int64_t step = done_.step;
+    if (held_out == nullptr || !(step == 0 || is_over() || length.is_due(job_.train.eval_every, done_)))
+      return;
     ranks.set_activity(fmt::format("the evaluation after step {}", step));
-    const std::optional<Evaluation> evaluation = evaluate_on(engine, *held_out, job_.train.global_batch, [&] {
-      if (goes_on()) request_ = stop_requests.agree(step_seconds_);
-      return !request_.empty();
-    });
+    const std::optional<Evaluation> evaluation =
+        evaluate_on(engine, *held_out, *job_.train.global_batch, [&] {
+          if (goes_on()) request_ = stop_requests.agree(step_seconds_);
+          return !request_.empty();
+        });
     if (!evaluation) return;
+    held_out_loss_ = evaluation->loss;
     if (folder != nullptr) folder->append(step, *evaluation);
     if (dashboards != nullptr) dashboards->add(step, *evaluation);
     observer.evaluated(step, *evaluation);
@@ -158,6 +179,8 @@ class TrainingLoop : LoopParts {
   Health health_;
   std::optional<double> step_seconds_;  // of the latest
   std::string request_;                 // what has asked for a stop, if anything has
+  Range trained_batch_;                 // of the latest step in this start that was not skipped
+  double held_out_loss_ = 0;
   int64_t last_traced_ = 0;
   std::optional<Tracer> tracer_;
 };

@@ -212,7 +212,7 @@ class Importer {
     if (has_total && !chosen_.at("train.global_batch").is_auto()) {
       if (micro > job_.train.global_batch)
         throw InputError("{}: train_micro_batch_size_per_gpu is {}, more than the train_batch_size of {}.",
-                         source_, *micro, job_.train.global_batch);
+                         source_, *micro, *job_.train.global_batch);
     } else if (micro && accumulation) {
       if (has_total) missing_.pop_back();
       missing_.push_back(fmt::format("train.global_batch: {} times the number of data-parallel GPUs",
@@ -295,7 +295,7 @@ class Importer {
     set("optimizer.schedule", schedule);
     carry("scheduler.params.warmup_num_steps", "optimizer.warmup_steps", 1000);
     if (schedule != "constant") carry("scheduler.params.total_num_steps", "train.steps");
-    const std::optional<double> stated_rate = has_rate() ? std::optional(job_.optimizer.lr) : std::nullopt;
+    const std::optional<double> stated_rate = has_rate() ? job_.optimizer.lr : std::nullopt;
     if (schedule != "cosine")
       carry("scheduler.params.warmup_max_lr", "optimizer.lr", schedule == "linear" ? Json(1e-3) : Json());
     if (stated_rate && stated_rate != job_.optimizer.lr)
@@ -308,7 +308,7 @@ class Importer {
     if (schedule == "cosine") {
       const double ratio = number("cos_min_ratio", 1e-4);
       if (has_rate()) {
-        set("optimizer.min_lr", parse_real(fmt::format("{:.12g}", ratio * job_.optimizer.lr)).value_or(0));
+        set("optimizer.min_lr", parse_real(fmt::format("{:.12g}", ratio * *job_.optimizer.lr)).value_or(0));
       } else if (ratio > 0) {
         missing_.push_back(fmt::format("optimizer.min_lr: {} times optimizer.lr", ratio));
       }

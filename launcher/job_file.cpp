@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/file.h"
 #include "core/text.h"
+#include "engine/job/keys.h"
 #include "engine/job/settings_reader.h"
 #include "engine/job/tuning_keys.h"
 #include "engine/job/yaml.h"
@@ -45,8 +46,10 @@ std::filesystem::path home_folder() {
 }
 
 Job overridden(Job job, const std::vector<std::string>& overrides) {
-  for (const std::string& text : overrides)
-    apply_settings(parse_override(text), {.home = home_folder()}, job);
+  for (const std::string& text : overrides) {
+    for (const std::string& key : apply_settings(parse_override(text), {.home = home_folder()}, job))
+      job.stated.overridden.insert(key);
+  }
   if (job.model.lora) job.model.lora = with_defaults(*job.model.lora);
   return job;
 }
@@ -62,7 +65,9 @@ Job read_job(const std::filesystem::path& path, const std::vector<std::string>& 
   job.file = path;
   const Setting settings = parse_yaml(read_file(path, kMaxYamlBytes), path.string());
   if (settings.kind == Setting::Kind::map) {
-    apply_settings(settings, {.base = path.parent_path(), .home = home_folder()}, job);
+    for (const std::string& key :
+         apply_settings(settings, {.base = path.parent_path(), .home = home_folder()}, job))
+      job.stated.in_file[key] = find_job_key(key)->text_in(job);
   } else if (settings.kind != Setting::Kind::null) {
     throw InputError("{}: expected job keys such as 'output: runs/demo', but found {}.", settings.origin,
                      describe(settings));

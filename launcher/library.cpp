@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "engine/commands.h"
+#include "engine/job/remembered.h"
 #include "launcher/job_file.h"
 #include "strata/strata.h"
 
@@ -48,7 +49,7 @@ TrainingResult train(const Training& training) {
     environment.families = training.families;
     environment.should_stop = training.should_stop;
     Callbacks callbacks(training);
-    return {.finished = train(job, environment, callbacks) == Ending::finished};
+    return {.finished = train(with_remembered_settings(job), environment, callbacks) == Ending::finished};
   } catch (const InputError& error) {
     throw std::invalid_argument(error.what());
   }

@@ -10,6 +10,7 @@
 #include "core/text.h"
 #include "engine/commands.h"
 #include "engine/doctor.h"
+#include "engine/job/remembered.h"
 #include "engine/ranks.h"
 #include "launcher/checkpoint_commands.h"
 #include "launcher/command_line.h"
@@ -64,7 +65,7 @@ int run_train(const Invocation& invocation, const Environment& process) {
   const double started_at = display.seconds();
   Console console(std::cout, std::cerr, display);
   const auto read = [&] {
-    Job job = read_job(invocation.job_path, invocation.overrides);
+    Job job = with_remembered_settings(read_job(invocation.job_path, invocation.overrides));
     if (invocation.trace && job.train.trace_steps == 0) job.train.trace_steps = kTracedSteps;
     return job;
   };

@@ -2,6 +2,7 @@
 
 #include "core/text.h"
 #include "data/chat/remarks.h"
+#include "data/dataset.h"
 #include "data/jinja/strings.h"
 
 namespace strata {
@@ -40,7 +41,7 @@ EncodedConversation encode_without_template(const Json& row, ConversationForm fo
                                             TokenBatch& batch) {
   if (form != ConversationForm::completion || row.object()->size() != 2 ||
       has_message_lists(row, *encoding.rows)) {
-    throw InputError(
+    throw NeedsChatTemplate(
         "a conversation needs a chat template, and the job has none. Use an instruct model, or name a "
         "Jinja file in data.chat_template, such as Strata's configs/chat/plain.jinja.");
   }
@@ -98,6 +99,8 @@ void append_conversation(Json row, ConversationForm form, const Encoding& encodi
       });
     }
     if (is_revised) batch.mark_revised("conversation");
+  } catch (const NeedsChatTemplate& problem) {
+    line.refuse<NeedsChatTemplate>("{}", problem.what());
   } catch (const InputError& problem) {
     line.refuse("{}", problem.what());
   }

@@ -22,10 +22,10 @@ struct FileLine {
   int64_t number;
   bool is_row = false;  // in a file that has no lines
 
-  template <typename... Args>
+  template <typename Fault = InputError, typename... Args>
   [[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) const {
-    throw InputError("{}:{}{}: {}", path.string(), is_row ? " row " : "", number,
-                     fmt::format(format, std::forward<Args>(args)...));
+    throw Fault("{}:{}{}: {}", path.string(), is_row ? " row " : "", number,
+                fmt::format(format, std::forward<Args>(args)...));
   }
 };
 

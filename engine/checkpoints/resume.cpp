@@ -99,9 +99,9 @@ void Resume::choose_named(const checkpoint::Storage& storage) {
       quote(job_.output.string()));
 }
 
-checkpoint::Progress Resume::check(const Identity& identity, const Model& model) {
+void Resume::check(const Identity& identity, const Model& model) {
   const Manifest* saved = manifest();
-  if (saved == nullptr) return {};
+  if (saved == nullptr) return;
   const std::vector<std::string>& allowed = job_.checkpoint.allow_changes;
   std::vector<std::string_view> changed;
   std::string lines;
@@ -124,46 +124,48 @@ checkpoint::Progress Resume::check(const Identity& identity, const Model& model)
         "'checkpoint.allow_changes=[{}]'.",
         name_of_checkpoint(*saved), lines, fmt::join(changed, ","));
   });
-  checkpoint::Progress progress = saved->progress;
-  if (saved->identity.data != identity.data) progress.data_position = 0;
-  return progress;
 }
 
-checkpoint::Progress Resume::restore(Engine& engine, const Identity& identity, const Model& model) {
+void Resume::restore(Engine& engine, const std::function<void()>& on_fallback) {
   const auto read = [&](checkpoint::Reader& reader) {
     if (ranks_.is_first()) {
       for (const checkpoint::StoredFile* file : attachments_in(reader.manifest())) reader.verify(*file);
     }
     engine.restore(reader);
   };
-  for (;;) {
-    const checkpoint::Progress progress = check(identity, model);
+  for (;; on_fallback()) {
     const auto start = std::chrono::steady_clock::now();
     if (!search_->load(read)) continue;
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
     ranks_.reporter().fact(
-        "resumed", fmt::format("after step {}, from {}: {} in {:.3f} s", progress.step, search_->describe(),
-                               format_bytes(manifest()->bytes()), taken.count()));
-    return progress;
+        "resumed", fmt::format("after step {}, from {}: {} in {:.3f} s", manifest()->progress.step,
+                               search_->describe(), format_bytes(manifest()->bytes()), taken.count()));
+    return;
   }
 }
 
-void Resume::mention_changes(const Identity& identity,
-                             const std::vector<checkpoint::SavedSetting>& settings) {
+Json::Array Resume::mention_changes(const Identity& identity,
+                                    const std::vector<checkpoint::SavedSetting>& settings) {
   const Manifest& saved = *manifest();
   Reporter& reporter = ranks_.reporter();
+  Json::Array changes;
   if (saved.ranks != ranks_.size())
     reporter.fact("changed", fmt::format("ranks: from {} to {}", saved.ranks, ranks_.size()));
   for (const checkpoint::SavedSetting& now : settings) {
     const checkpoint::SavedSetting* before = saved.find_setting(now.key);
-    if (before != nullptr && before->value != now.value)
-      reporter.fact("changed", fmt::format("{}: from {} to {}", now.key, before->value, now.value));
+    if (before == nullptr || before->value == now.value) continue;
+    reporter.fact("changed", fmt::format("{}: from {} to {}", now.key, before->value, now.value));
+    changes.emplace_back(Json::Object{{"key", now.key}, {"from", before->value}, {"to", now.value}});
   }
   for (const auto& [name, member] : kIdentities) {
     if (saved.identity.*member == identity.*member) continue;
     reporter.notice(fmt::format("The {} differs from the checkpoint's, as checkpoint.allow_changes allows.{}",
-                                name, name == "data" ? " It is read from its start." : ""));
+                                name,
+                                name == "data" ? " A source whose tokens are the same goes on where it was, "
+                                                 "and any other is read from its start."
+                                               : ""));
   }
+  return changes;
 }
 
 }  // namespace strata

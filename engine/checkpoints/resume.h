@@ -20,16 +20,16 @@ class Resume {
   // Whether it is a step of the run in this folder, rather than of another.
   bool continues_run() const { return continues_run_; }
 
-  // Refuses the checkpoint if the model, tokenizer or data differ, unless the job allows that. Gives where
-  // training goes on: zeros at a fresh start.
-  checkpoint::Progress check(const checkpoint::Identity& identity, const Model& model);
+  // Refuses the checkpoint if the model, tokenizer or data differ, unless the job allows that.
+  void check(const checkpoint::Identity& identity, const Model& model);
 
-  // Fills the engine from the newest checkpoint that proves sound, and is then as `check`.
-  checkpoint::Progress restore(Engine& engine, const checkpoint::Identity& identity, const Model& model);
+  // Fills the engine from the newest checkpoint that proves sound. Calls `on_fallback` whenever `manifest`
+  // has become an earlier one.
+  void restore(Engine& engine, const std::function<void()>& on_fallback);
 
-  // Tells the user what differs from the checkpoint's job.
-  void mention_changes(const checkpoint::Identity& identity,
-                       const std::vector<checkpoint::SavedSetting>& settings);
+  // Tells the user what differs from the checkpoint's job, and gives the keys among that for events.jsonl.
+  Json::Array mention_changes(const checkpoint::Identity& identity,
+                              const std::vector<checkpoint::SavedSetting>& settings);
 
  private:
   void choose_named(const checkpoint::Storage& storage);

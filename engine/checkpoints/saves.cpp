@@ -30,7 +30,7 @@ checkpoint::SaverOptions with_levels(checkpoint::SaverOptions options, const Job
   for (const Level level : kLevels)
     options.levels[level] = level == Level::run || intervals_of(job)[level].is_on();
   options.checks_run_folder =
-      job.checkpoint.every.is_on() || job.train.stop_after > 0 || job.train.time_limit > 0;
+      job.checkpoint.every.is_on() || !job.train.stop_after.is_zero() || job.train.time_limit > 0;
   options.keep = job.checkpoint.keep;
   return options;
 }
@@ -64,9 +64,11 @@ ByLevel<Latest> latest_saves(const checkpoint::Storage& storage, Ranks& ranks) {
 
 }  // namespace
 
-Saves::Saves(const Job& job, const checkpoint::Storage& storage, checkpoint::SaverOptions options,
-             checkpoint::Manifest header, Engine& engine, Ranks& ranks, Observer& observer)
-    : engine_(engine),
+Saves::Saves(const Job& job, const RunLength& length, const checkpoint::Storage& storage,
+             checkpoint::SaverOptions options, checkpoint::Manifest header, Engine& engine, Ranks& ranks,
+             Observer& observer)
+    : length_(length),
+      engine_(engine),
       ranks_(ranks),
       observer_(observer),
       intervals_(intervals_of(job)),
@@ -96,8 +98,10 @@ ByLevel<bool> Saves::due_by_time() {
   return is_timed ? ranks_.share(due).front() : due;
 }
 
-void Saves::after_step(const checkpoint::Progress& progress, bool must_keep, StepMetrics& metrics) {
+void Saves::after_step(const checkpoint::Progress& progress, bool is_sound, bool must_keep,
+                       StepMetrics& metrics) {
   const Clock::time_point before = Clock::now();
+  vouch(is_sound);
   report(saver_.poll());
 
   // A time is no promise of a step, so such a save is put off rather than waited for.
@@ -105,8 +109,9 @@ void Saves::after_step(const checkpoint::Progress& progress, bool must_keep, Ste
   for (const Level level : kLevels) {
     ByLevel<bool> alone;
     alone[level] = true;
-    const int64_t steps = intervals_[level].steps;
-    due[level] = steps > 0 ? progress.step % steps == 0 : due[level] && !saver_.must_wait(alone);
+    const bool is_wanted = owed_[level] || length_.is_due(intervals_[level].progress, progress);
+    owed_[level] = is_wanted && !is_sound;
+    due[level] = is_sound && (is_wanted || (due[level] && !saver_.must_wait(alone)));
   }
   due[Level::run] = due[Level::run] || must_keep;
   if (due[Level::memory] && !due[Level::local] && !due[Level::run] && saver_.is_held_up_by_copies()) {
@@ -160,6 +165,7 @@ checkpoint::Manifest Saves::header_of(const checkpoint::Progress& progress) cons
 }
 
 void Saves::finish() {
+  vouch(false);
   engine_.finish_updates();
   engine_.executor().idle_stream();  // which throws if a stream has failed, and would leave the save unfilled
   report(saver_.wait());

@@ -7,23 +7,29 @@
 #include "engine/observer.h"
 #include "engine/ranks.h"
 #include "engine/run/engine.h"
+#include "engine/run_length.h"
 
 namespace strata {
 
 // Decides when a training run saves, and to which levels. All ranks make the same calls.
 class Saves {
  public:
-  // Keeps references to the last three. `header` has all that the run's manifests share but files and
-  // tensors, and the progress so far.
-  Saves(const Job& job, const checkpoint::Storage& storage, checkpoint::SaverOptions options,
-        checkpoint::Manifest header, Engine& engine, Ranks& ranks, Observer& observer);
+  // Keeps references to `length` and the last three. `header` has all that the run's manifests share but
+  // files and tensors, and the progress so far.
+  Saves(const Job& job, const RunLength& length, const checkpoint::Storage& storage,
+        checkpoint::SaverOptions options, checkpoint::Manifest header, Engine& engine, Ranks& ranks,
+        Observer& observer);
 
   // Starts what is due, and with `must_keep` a save to the run folder. The engine takes the snapshot as it
   // goes on. Adds the time that this takes to the metrics, and throws if an earlier save has failed.
-  void after_step(const checkpoint::Progress& progress, bool must_keep, StepMetrics& metrics);
+  // A step that is not sound puts off what is due, and does not vouch for the save before it.
+  void after_step(const checkpoint::Progress& progress, bool is_sound, bool must_keep, StepMetrics& metrics);
 
   // Starts a save of the latest step to the run folder, unless that has it or is getting it.
   void keep(const checkpoint::Progress& progress);
+
+  // Whether the latest save holds a sound model. Only then does it take the place of older ones.
+  void vouch(bool is_sound) { saver_.vouch(is_sound); }
 
   // Waits until all that was started is committed.
   void finish();
@@ -36,11 +42,13 @@ class Saves {
   checkpoint::Manifest header_of(const checkpoint::Progress& progress) const;
   void report(const std::vector<checkpoint::Saved>& saves);
 
+  const RunLength& length_;
   Engine& engine_;
   Ranks& ranks_;
   Observer& observer_;
   checkpoint::ByLevel<Job::Interval> intervals_;
   checkpoint::ByLevel<Clock::time_point> started_;  // each level's latest save
+  checkpoint::ByLevel<bool> owed_;
   checkpoint::Manifest header_;
   int64_t kept_step_ = 0;  // the newest in the run folder
   checkpoint::Saver saver_;

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "engine/job/run_point.h"
+
 namespace strata::key_types {
 namespace {
 
@@ -17,20 +19,21 @@ bool is_off(const Setting& value) {
 }  // namespace
 
 Format<Job::Interval> interval() {
-  const auto parse = [](const Setting& value, const PathRules& /*paths*/) -> std::optional<Job::Interval> {
+  const auto parse = [](const Setting& value, const PathRules& paths) -> std::optional<Job::Interval> {
     if (value.kind != Setting::Kind::scalar) return std::nullopt;
     if (means_off(value)) return Job::Interval{};
-    const Job::Interval parsed = {parse_whole(value.text).value_or(0), parse_seconds(value.text).value_or(0)};
+    const Job::Interval parsed = {run_point().parse(value, paths).value_or(0),
+                                  parse_seconds(value.text).value_or(0)};
     return parsed.is_on() ? std::optional(parsed) : std::nullopt;
   };
   const auto print = [](const Job::Interval& value) {
-    if (value.seconds == 0) return Setting::bare(std::to_string(value.steps));
+    if (value.seconds == 0) return run_point().print(value.progress);
     const auto minutes = static_cast<int64_t>(std::min(value.seconds, 1e15) / 60);
     return Setting::bare(static_cast<double>(minutes) * 60 == value.seconds
                              ? fmt::format("{}m", minutes)
                              : fmt::format("{}s", value.seconds));
   };
-  return {"a number of steps, a time such as 30m, or 0", parse, print};
+  return {"a time such as 30m, steps, or 3%, 1e9 tokens, 0.5 epochs", parse, print};
 }
 
 Format<double> factor_or_off() {

@@ -119,10 +119,10 @@ Source read_source(const Setting& list, const Setting& item, const std::string& 
            fmt::format("{} is {}, but it needs a path: a file, a folder or a glob.", key, describe(item)));
   Source source{*files};
   if (const Setting* weight = item.find("weight"); weight != nullptr && !weight->is_auto()) {
-    source.weight = positive().parse(*weight, paths);
+    source.weight = non_negative().parse(*weight, paths);
     if (!source.weight)
-      refuse(*weight,
-             fmt::format("{}.weight is {}, but it takes {}.", key, describe(*weight), positive().accepts));
+      refuse(*weight, fmt::format("{}.weight is {}, but it takes {}.", key, describe(*weight),
+                                  non_negative().accepts));
   }
   if (const Setting* columns = item.find("columns"))
     source.columns = read_renaming(*columns, key + ".columns", column_keys());
@@ -143,7 +143,7 @@ KeyType training_data() {
     for (const Setting& item :
          value.kind == Setting::Kind::list ? std::span(value.items) : std::span(&value, 1))
       sources.push_back(read_source(value, item, fmt::format("data.train[{}]", sources.size()), paths));
-    if (sources.size() == 1 && sources[0].columns.empty())
+    if (sources.size() == 1 && sources[0].columns.empty() && sources[0].weight != 0)
       job.data.train = std::exchange(sources, {})[0].path;
     return true;
   };

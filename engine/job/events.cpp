@@ -129,7 +129,7 @@ void EventLog::add_failure(const Failure& failure, double time) const {
       time);
 }
 
-void EventLog::add_start(int64_t step, int ranks, double began) const {
+void EventLog::add_start(int64_t step, int ranks, double began, const Json::Object& more) const {
   bool is_open = false;
   double started = 0, failed = 0;
   for (const RunEvent& event : read()) {
@@ -153,6 +153,7 @@ void EventLog::add_start(int64_t step, int ranks, double began) const {
     fields.emplace_back("lost_steps", std::max<int64_t>(last_step() - step, 0));
     fields.emplace_back("recovery_seconds", to_milliseconds(now - failed));
   }
+  fields.insert(fields.end(), more.begin(), more.end());
   add("start", fields, now);
 }
 

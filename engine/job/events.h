@@ -44,7 +44,7 @@ class EventLog {
   void add_failure(const Failure& failure, double time = unix_seconds()) const;
 
   // Before metrics.jsonl is cut back. Also notes a failure if the start before has no end.
-  void add_start(int64_t step, int ranks, double began) const;
+  void add_start(int64_t step, int ranks, double began, const Json::Object& more = {}) const;
 
   void add_end(std::string_view kind, int64_t step, const std::string& cause) const;
 

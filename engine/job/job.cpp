@@ -1,8 +1,11 @@
 #include "engine/job/job.h"
 
+#include <algorithm>
+
 #include "core/error.h"
 #include "engine/job/key_types.h"
 #include "engine/job/keys.h"
+#include "engine/job/run_point.h"
 
 namespace strata {
 namespace {
@@ -61,6 +64,9 @@ void check_offload(const Job& job) {
 void check_data(const Job& job) {
   if (!job.data.train.empty() && !job.data.train_sources.empty())
     throw InputError("data.train is given both as a path and as a list. Keep one.");
+  const std::vector<Job::Data::Source>& sources = job.data.train_sources;
+  if (!sources.empty() && std::ranges::all_of(sources, [](const auto& source) { return source.weight == 0; }))
+    throw InputError("{} gives every source a weight of 0. Raise one.", job.locate("data.train"));
   if (job.data.eval_fraction == 0) return;
   if (!job.data.eval.empty())
     throw InputError("{} contradicts {}. Keep one.", job.locate("data.eval_fraction"),
@@ -77,28 +83,29 @@ void check_training(const Job& job) {
   check_offload(job);
   require_one_of(job, {"train.steps", "train.epochs", "train.tokens"}, "say how long to train");
   require_one_of(job, {"output"}, "the folder for this run's results");
-  if (job.train.micro_batch > job.train.global_batch) {
+  if (job.train.global_batch && job.train.micro_batch > job.train.global_batch) {
     throw InputError("{} is {}, more than the {} sequences of train.global_batch. Use auto, or at most {}.",
-                     job.locate("train.micro_batch"), *job.train.micro_batch, job.train.global_batch,
-                     job.train.global_batch);
+                     job.locate("train.micro_batch"), *job.train.micro_batch, *job.train.global_batch,
+                     *job.train.global_batch);
   }
-  if (job.optimizer.min_lr > job.optimizer.lr && job.optimizer.schedule != RateSchedule::constant) {
+  if (job.optimizer.lr && job.optimizer.min_lr > job.optimizer.lr &&
+      job.optimizer.schedule != RateSchedule::constant) {
     throw InputError(
         "{} is {}, above optimizer.lr, which is {}. Lower it: it is the rate that the decay ends at.",
-        job.locate("optimizer.min_lr"), job.optimizer.min_lr, job.optimizer.lr);
+        job.locate("optimizer.min_lr"), job.optimizer.min_lr, *job.optimizer.lr);
   }
-  if (job.optimizer.decay_steps > 0 && job.optimizer.schedule != RateSchedule::wsd) {
+  if (!job.optimizer.decay_steps.value_or(0).is_zero() && job.optimizer.schedule != RateSchedule::wsd) {
     throw InputError(
         "{} is {}, but only the wsd schedule uses it. Set optimizer.schedule to wsd, or use auto.",
-        job.locate("optimizer.decay_steps"), *job.optimizer.decay_steps);
+        job.locate("optimizer.decay_steps"), to_text(*job.optimizer.decay_steps));
   }
   if (job.checkpoint.local_interval().is_on() && job.checkpoint.local_path.empty()) {
     throw InputError("{} is set, but there is no disk to save to. Set checkpoint.local_path, or use 0.",
                      job.locate("checkpoint.local_every"));
   }
-  if (job.train.eval_every > 0 && !job.data.has_held_out()) {
+  if (!job.train.eval_every.is_zero() && !job.data.has_held_out()) {
     throw InputError("{} is {}, but there is nothing to evaluate on. Set data.eval, or use 0.",
-                     job.locate("train.eval_every"), job.train.eval_every);
+                     job.locate("train.eval_every"), to_text(job.train.eval_every));
   }
 }
 

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,6 +23,22 @@ namespace strata {
 
 enum class DeviceChoice : uint8_t { cpu, cuda, cuda_emulated };
 enum class RateSchedule : uint8_t { constant, linear, cosine, wsd };
+
+enum class LongRows : uint8_t { truncate, drop, refuse };
+
+// A point in a run, or a distance between two: "100", "3%", "1e9 tokens" or "0.5 epochs".
+struct RunPoint {
+  enum class Unit : uint8_t { steps, percent, tokens, epochs };
+
+  RunPoint(int64_t steps = 0) : amount(static_cast<double>(steps)) {}
+  RunPoint(double amount, Unit unit) : amount(amount), unit(unit) {}
+
+  bool is_zero() const { return amount == 0; }
+  bool operator==(const RunPoint&) const = default;
+
+  double amount;
+  Unit unit = Unit::steps;
+};
 
 // A value that the job may leave to Strata: empty means `auto`.
 template <typename T>
@@ -65,7 +82,7 @@ struct Job {
     std::vector<Source> train_sources;  // `train` as a list
     std::string eval;
     double eval_fraction = 0;
-    Auto<int64_t> sequence_length;  // auto: 1024, or the model's limit if that is less
+    Auto<int64_t> sequence_length;
     bool shuffle = true;
     bool packing = true;
     Renaming columns;
@@ -75,6 +92,7 @@ struct Job {
     Auto<std::chrono::year_month_day> date;
     AssistantTurns assistant_turns = AssistantTurns::all;
     Auto<int> token_bytes;
+    Auto<LongRows> long_rows;
     Auto<std::string> encoding;  // of text files, as iconv names it
 
     bool has_held_out() const { return !eval.empty() || eval_fraction > 0; }
@@ -84,24 +102,24 @@ struct Job {
     std::optional<int64_t> steps;
     std::optional<double> epochs;
     std::optional<int64_t> tokens;
-    int64_t global_batch = 32;
+    Auto<int64_t> global_batch;
     Auto<int64_t> micro_batch;
     Auto<DType> precision;
-    int64_t eval_every = 0;  // 0: only before the first step and after the last
+    RunPoint eval_every;  // 0: only before the first step and after the last
     int64_t trace_steps = 0;
-    int64_t stop_after = 0;  // 0: never
-    double time_limit = 0;   // seconds; 0: none
+    RunPoint stop_after;    // 0: never
+    double time_limit = 0;  // seconds; 0: none
   } train;
 
   struct Optimizer {
-    double lr = 3e-4;
+    Auto<double> lr;
     std::array<double, 2> betas = {0.9, 0.95};
     double eps = 1e-8;
     double weight_decay = 0.1;
     double clip_norm = 1.0;
     RateSchedule schedule = RateSchedule::cosine;
-    int64_t warmup_steps = 0;
-    Auto<int64_t> decay_steps;  // wsd: the last steps, in which the rate falls; auto: a tenth of all
+    RunPoint warmup_steps;
+    Auto<RunPoint> decay_steps;  // wsd: the last steps, in which the rate falls; auto: a tenth of all
     double min_lr = 0;
     DType state = DType::f32;
   } optimizer;
@@ -143,12 +161,12 @@ struct Job {
     Auto<int64_t> host;
   } memory;
 
-  // In steps or in time; neither is off.
+  // In progress or in time; neither is off.
   struct Interval {
-    int64_t steps = 0;
+    RunPoint progress;
     double seconds = 0;
 
-    bool is_on() const { return steps > 0 || seconds > 0; }
+    bool is_on() const { return !progress.is_zero() || seconds > 0; }
   };
 
   struct Checkpoint {
@@ -187,6 +205,13 @@ struct Job {
 
   // Where each key was set, such as "job.yaml:14". A key left `auto` has no entry.
   std::map<std::string, std::string, std::less<>> origins;
+
+  // What was said of the job, as against left out. A run that goes on keeps its own value for the rest.
+  struct Stated {
+    std::map<std::string, std::string, std::less<>> in_file;  // each key of the job file, and its value there
+    std::set<std::string, std::less<>> overridden;
+    std::set<std::string, std::less<>> remembered;  // by the run, from an earlier start
+  } stated;
 
   // The start of a message about a key: "job.yaml:14: data.sequence_length", or the bare key.
   std::string locate(std::string_view key) const;

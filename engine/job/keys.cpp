@@ -4,6 +4,7 @@
 #include "engine/job/checkpoint_keys.h"
 #include "engine/job/data_keys.h"
 #include "engine/job/key_types.h"
+#include "engine/job/run_point.h"
 #include "engine/job/stages_key.h"
 #include "engine/job/tuning_keys.h"
 
@@ -53,6 +54,8 @@ std::vector<JobKey> make_keys() {
                                      {"round-robin", Order::round_robin}});
   const auto turns = choice<AssistantTurns>(
       {{"all", AssistantTurns::all}, {"last", AssistantTurns::last}, {"separate", AssistantTurns::separate}});
+  const auto long_rows = choice<LongRows>(
+      {{"truncate", LongRows::truncate}, {"drop", LongRows::drop}, {"refuse", LongRows::refuse}});
   const auto degree = whole_or_off(1, kMostRanks);
 
   return {
@@ -79,14 +82,16 @@ std::vector<JobKey> make_keys() {
       {"data.eval_fraction", plain(FIELD(data.eval_fraction), fraction_or_off()),
        "Instead of eval: the part of each source to hold out."},
       {"data.sequence_length", automatic(FIELD(data.sequence_length), whole(2, kMostSequences)),
-       "Tokens in a sequence; auto is 1024, or the model's limit if that is less."},
+       "Tokens in a sequence; auto is about 1024, and covers the longest conversation."},
+      {"data.long_rows", automatic(FIELD(data.long_rows), long_rows),
+       "For conversations beyond sequence_length; auto truncates if that is given, and else refuses."},
       {"data.shuffle", plain(FIELD(data.shuffle), flag()), "false keeps file order."},
       {"data.packing", plain(FIELD(data.packing), flag()), "false gives each document its own sequence."},
       {"data.columns", column_names(),
        "Your files' names for the fields that Strata reads; ignore lists fields to pass over."},
       {"data.roles", role_names(), "Your files' names for the roles of messages."},
       {"data.chat_template", automatic(FIELD(data.chat_template), template_file()),
-       "auto is the model's own. A file replaces that, in the exported model too."},
+       "auto is the model's own, or else a plain one. A file replaces that, in the exported model too."},
       {"data.template_variables", template_variables(), "Passed to the chat template."},
       {"data.date", automatic(FIELD(data.date), date()),
        "The chat template's today; auto is the day on which the run began."},
@@ -102,25 +107,27 @@ std::vector<JobKey> make_keys() {
       {"train.epochs", optional(FIELD(train.epochs), positive()),
        "Instead of steps: passes over the data. The last step may be short."},
       {"train.tokens", optional(FIELD(train.tokens), whole(1)),
-       "Instead of steps: tokens to train on, rounded up to whole steps."},
-      {"train.global_batch", plain(FIELD(train.global_batch), whole(1, kMostSequences)),
-       "Sequences in a step."},
+       "Instead of steps: tokens to train on. The step that reaches them is the last."},
+      {"train.global_batch", automatic(FIELD(train.global_batch), whole(1, kMostSequences)),
+       "Sequences in a step; auto is 32, or with model.from so few that an epoch has 48 steps."},
       {"train.micro_batch", automatic(FIELD(train.micro_batch), whole(1, kMostSequences)),
        "The most sequences computed at once.", kHowNotWhat},
       {"train.precision", automatic(FIELD(train.precision), dtypes),
        "bf16 keeps fp32 master weights; auto is bf16 where the hardware has it."},
-      {"train.eval_every", plain(FIELD(train.eval_every), whole(0, kMostSteps)),
-       "Steps between held-out losses; 0: only before the first step and after the last.", kHowNotWhat},
+      {"train.eval_every", plain(FIELD(train.eval_every), run_point()),
+       "Between held-out losses; 0: only before the first step and after the last.", kHowNotWhat},
       {"train.trace_steps", plain(FIELD(train.trace_steps), whole_or_off(0, 1000)),
        "The first steps, to time in trace.json; --trace makes it 5.", kHowNotWhat},
-      {"train.stop_after", plain(FIELD(train.stop_after), whole_or_off(0, kMostSteps)),
-       "Save and exit with 75 after this step, unless it is the last; the same command then goes on.",
+      {"train.stop_after", plain(FIELD(train.stop_after), run_point()),
+       "Save and exit with 75 at this point, unless it is the end; the same command then goes on.",
        kHowNotWhat},
       {"train.time_limit", plain(FIELD(train.time_limit), time_or_off()),
        "Save and exit with 75 at the last step that ends within this time of the command's start.",
        kHowNotWhat},
 
-      {"optimizer.lr", plain(FIELD(optimizer.lr), non_negative()), "AdamW's peak learning rate."},
+      {"optimizer.lr", automatic(FIELD(optimizer.lr), non_negative()),
+       "AdamW's peak learning rate; auto is 2e-5 for full fine-tuning, and 3e-4 with LoRA or from random "
+       "weights."},
       {"optimizer.betas", plain(FIELD(optimizer.betas), two_fractions()), "Decay rates of the two moments."},
       {"optimizer.eps", plain(FIELD(optimizer.eps), positive_in_fp32()),
        "Added to the root of the second moment."},
@@ -130,10 +137,10 @@ std::vector<JobKey> make_keys() {
        "Gradients are scaled by min(1, clip_norm / (norm + 1e-6)); 0 turns it off."},
       {"optimizer.schedule", plain(FIELD(optimizer.schedule), schedules),
        "The rate after warm-up. wsd holds it, then lowers it over decay_steps."},
-      {"optimizer.warmup_steps", plain(FIELD(optimizer.warmup_steps), whole(0, kMostSteps)),
-       "Up to this step, step s uses lr * s / warmup_steps."},
-      {"optimizer.decay_steps", automatic(FIELD(optimizer.decay_steps), whole(0, kMostSteps)),
-       "For wsd only: the last steps, in which the rate falls; auto is a tenth of all."},
+      {"optimizer.warmup_steps", plain(FIELD(optimizer.warmup_steps), run_point()),
+       "Up to this point the rate rises: step s uses lr * s / warmup_steps."},
+      {"optimizer.decay_steps", automatic(FIELD(optimizer.decay_steps), run_point()),
+       "For wsd only: the last part, in which the rate falls; auto is 10%."},
       {"optimizer.min_lr", plain(FIELD(optimizer.min_lr), non_negative()), "The rate that a decay ends at."},
       {"optimizer.state", plain(FIELD(optimizer.state), dtypes),
        "bf16 keeps the moments in bf16 and no master copy of the weights, and rounds at random."},
@@ -230,7 +237,7 @@ std::vector<JobKey> make_keys() {
       {"export.at_end", plain(FIELD(export_.at_end), flag()), "Write the trained model into the run folder.",
        kHowNotWhat},
       {"export.dtype", automatic(FIELD(export_.dtype), dtypes),
-       "Of the exported weights; auto is the source's.", kHowNotWhat},
+       "Of the exported weights; auto is fp32, or the source's for a run in bf16 without LoRA.", kHowNotWhat},
       {"export.merge", plain(FIELD(export_.merge), flag()),
        "With LoRA: beside the adapter, write the model with it merged in.", kHowNotWhat},
   };

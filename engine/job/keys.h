@@ -37,6 +37,8 @@ struct JobKey {
   std::string_view leaf() const;     // "lr"
   Setting default_value() const { return type.write(Job{}); }
 
+  std::string text_in(const Job& job) const { return to_flow_yaml(type.write(job)); }
+
   // Sets the key in `job`, or throws an InputError that names the value's origin. `auto` means the default.
   void assign(const Setting& value, const PathRules& paths, Job& job) const;
 };

@@ -1,7 +1,6 @@
 #include "engine/job/run_folder.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -15,6 +14,8 @@
 #include "core/text.h"
 #include "engine/job/events.h"
 #include "engine/job/keys.h"
+#include "engine/job/remembered.h"
+#include "engine/job/replace_export.h"
 
 namespace strata {
 namespace {
@@ -22,7 +23,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kState = RunRecord::kName;
-constexpr const char* kLock = ".lock";
 constexpr const char* kEvaluations = "eval.jsonl";
 constexpr const char* kTrace = "trace.json";
 constexpr const char* kModel = "model";
@@ -79,8 +79,8 @@ void check_no_foreign_files(const Job& job) {
     const auto leads_to = [&](const fs::path& scratch) {
       return (absolute_path(scratch) / "").string().starts_with((absolute_path(entry.path()) / "").string());
     };
-    if (name == kLock || name == "lost+found" || is_partial_state ||
-        std::ranges::any_of(job.offload.nvme_paths, leads_to))
+    if (name == FolderLock::kName || name == FolderLock::kMutexName || name == "lost+found" ||
+        is_partial_state || std::ranges::any_of(job.offload.nvme_paths, leads_to))
       continue;
     refuse(job, fmt::format("is no run folder and already holds {}", quote(name)),
            "Choose a new or empty folder with output=FOLDER");
@@ -172,19 +172,14 @@ void RunFolder::check_room(const Job& job, int64_t model_bytes) {
          "Make room, choose another folder with output=FOLDER, or set export.at_end=false");
 }
 
-RunFolder::RunFolder(const Job& job) : path_(job.output) {
+RunFolder::RunFolder(const Job& job) : path_(job.output), settings_(settings_to_remember(job)) {
   check_writable(job);
-  if (path_exists(path_ / kLock)) lock(job);
+  lock_ = std::make_unique<FolderLock>(path_);
+  if (lock_->is_busy()) refuse_live(job);
   if (path_exists(path_ / kState)) record_ = read_record(job);
+  lacks_list_of_files_ = record_.exported_files.empty();
   std::random_device random;
   if (record_.id.empty()) record_.id = fmt::format("{:08x}{:08x}", random(), random());
-}
-
-// The kernel drops the lock when its holder ends, however it ends.
-void RunFolder::lock(const Job& job) {
-  lock_ = File::append_to(path_ / kLock);
-  has_locks_ = ::flock(lock_->descriptor(), LOCK_EX | LOCK_NB) == 0;
-  if (!has_locks_ && errno == EWOULDBLOCK) refuse_live(job);
 }
 
 void RunFolder::check_restart(const Job& job) const {
@@ -209,16 +204,10 @@ void RunFolder::claim(const Job& resolved, int64_t step, Reporter& reporter) {
   fs::create_directories(path_, error);
   if (error) refuse_unwritable(resolved, error);
   if (!continues && !path_exists(path_ / kState)) check_no_foreign_files(resolved);
-  if (!lock_) {
-    lock(resolved);
-    if (const auto now = RunRecord::of(path_); now && !now->id.empty() && now->id != record_.id)
-      refuse(resolved, "another job has used while this one started", "Run the command again");
-  }
-  if (!has_locks_) {
-    reporter.notice(
-        fmt::format("The file system of {} has no locks, so nothing keeps a second job out of it.",
-                    quote(path_.string())));
-  }
+  const FolderLock::Outcome outcome = lock_->acquire();
+  if (outcome == FolderLock::Outcome::busy) refuse_live(resolved);
+  if (outcome == FolderLock::Outcome::used_meanwhile)
+    refuse(resolved, "another job has used while this one started", "Run the command again");
   if (!continues && check_contents(resolved, Autos::resolved) && resolved.checkpoint.resume.from.empty()) {
     reporter.notice(
         fmt::format("{} holds an unfinished run with no checkpoint, so training restarts from step 0.",
@@ -235,6 +224,7 @@ void RunFolder::claim(const Job& resolved, int64_t step, Reporter& reporter) {
   record_.is_finished = record_.is_suspect = false;
   record_.starts.push_back(step);
   record_.job = identify(resolved);
+  record_.settings = settings_;
   record_.write(path_);  // first, as it is what makes the other files ours
   write_file_atomically(path_ / "job.yaml", to_yaml(resolved));
 }
@@ -243,10 +233,12 @@ void RunFolder::rewind(int64_t step) {
   std::vector<fs::path> stale = {path_ / kPartialModel};
   for (const char* name : {kModel, kAdapter}) {
     // The job may have died between the two renames that replace it.
-    const fs::path& replaced = stale.emplace_back((path_ / name) += kReplacedSuffix);
+    const fs::path replaced = (path_ / name) += kReplacedSuffix;
+    if (!path_exists(replaced)) continue;
     std::error_code error;
-    if (path_exists(replaced) && !path_exists(path_ / name)) fs::rename(replaced, path_ / name, error);
+    if (!path_exists(path_ / name)) fs::rename(replaced, path_ / name, error);
     check_written(path_ / name, error);
+    carry_over(replaced, path_ / name, record_.exported_files);
   }
   if (step == 0) stale.push_back(path_ / kTrace);
   for (const fs::path& path : stale) {
@@ -256,6 +248,7 @@ void RunFolder::rewind(int64_t step) {
   }
   keep_lines(path_ / kMetricsFile, step == 0 ? -1 : step);
   last_evaluated_ = keep_lines(path_ / kEvaluations, step == 0 ? -1 : step);
+  last_step_ = step;
   metrics_ = File::append_to(path_ / kMetricsFile);
 }
 
@@ -278,10 +271,12 @@ void RunFolder::append(const StepMetrics& metrics) {
   line.set("wait_seconds", std::accumulate(metrics.waits.begin(), metrics.waits.end(), 0.0));
   for (int cause = 0; cause < kWaitCauseCount; ++cause)
     line.set(fmt::format("wait_{}_seconds", kWaitCauseNames[cause]), metrics.waits[cause]);
+  last_step_ = metrics.step;
   metrics_->write(line.dump() + '\n');
 }
 
 void RunFolder::append(int64_t step, const Evaluation& evaluation) {
+  claim().check();
   if (!evaluations_) evaluations_ = File::append_to(path_ / kEvaluations);
   const Json line = Json::Object{{"step", step},
                                  {"loss", evaluation.loss},
@@ -300,6 +295,7 @@ void RunFolder::publish_adapter(const std::function<void(const fs::path& folder)
 
 void RunFolder::publish(const char* name, const std::function<void(const fs::path& folder)>& write) {
   const fs::path partial = path_ / kPartialModel, replaced = (path_ / name) += kReplacedSuffix;
+  claim().check();
   std::error_code error;
   fs::create_directory(partial, error);
   check_written(partial, error);
@@ -309,42 +305,56 @@ void RunFolder::publish(const char* name, const std::function<void(const fs::pat
       if (entry.is_regular_file()) File::open(entry.path()).sync();
     }
   } catch (...) {
+    claim().check();
     fs::remove_all(partial, error);
     throw;
   }
+  if (lacks_list_of_files_) record_.exported_files.merge(fingerprint_namesakes(path_ / name, partial));
+  record_.exported_files.merge(fingerprint_export(partial));
+  record_.exports.erase(name);
+  write_record();
   if (path_exists(path_ / name)) fs::rename(path_ / name, replaced, error);
   fs::rename(partial, path_ / name, error);
   if (error) {
     throw Error("{}: cannot write: {}. The trained model is complete in {}.", (path_ / name).string(),
                 error.message(), partial.string());
   }
-  fs::remove_all(replaced, error);
+  record_.exports[name] = last_step_;
+  write_record();
+  carry_over(replaced, path_ / name, record_.exported_files);
 }
 
 void RunFolder::write_trace(std::string_view json) const {
+  claim().check();
   write_file_atomically(path_ / kTrace, json);
 }
 
+void RunFolder::write_record() const {
+  claim().check();
+  record_.write(path_);
+}
+
 void RunFolder::sync() {
+  claim().check();
   metrics_->sync();
   if (path_exists(path_ / kEvaluations)) File::append_to(path_ / kEvaluations).sync();
 }
 
 void RunFolder::set_detours(std::vector<RunRecord::Detour> detours) {
   record_.detours = std::move(detours);
-  record_.write(path_);
+  write_record();
 }
 
 void RunFolder::mark_suspect() {
   record_.is_suspect = true;
-  record_.write(path_);
+  write_record();
 }
 
 void RunFolder::finish(int64_t steps) {
   sync();
   record_.is_finished = true;
   record_.steps = steps;
-  record_.write(path_);
+  write_record();
 }
 
 }  // namespace strata

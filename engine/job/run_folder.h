@@ -3,10 +3,12 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <optional>
 
 #include "core/file.h"
 #include "core/reporter.h"
+#include "engine/job/folder_lock.h"
 #include "engine/job/job.h"
 #include "engine/job/run_record.h"
 #include "engine/observer.h"
@@ -42,6 +44,7 @@ class RunFolder {
   void rewind(int64_t step);
 
   const std::filesystem::path& path() const { return path_; }
+  const FolderClaim& claim() const { return lock_->claim(); }
   const RunRecord& record() const { return record_; }
   std::filesystem::path scratch_path() const;  // free for any use until the model is published
 
@@ -63,13 +66,15 @@ class RunFolder {
   void finish(int64_t steps);
 
  private:
-  void lock(const Job& job);
+  void write_record() const;
   void publish(const char* name, const std::function<void(const std::filesystem::path& folder)>& write);
 
   std::filesystem::path path_;
   RunRecord record_;
-  std::optional<File> lock_;
-  bool has_locks_ = true;  // as not all file systems have
+  Json settings_;  // to remember
+  std::unique_ptr<FolderLock> lock_;
+  int64_t last_step_ = 0;
+  bool lacks_list_of_files_ = false;  // as a run of format 1 does
   std::optional<File> metrics_;
   std::optional<File> evaluations_;
   int64_t last_evaluated_ = -1;

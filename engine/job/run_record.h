@@ -2,7 +2,9 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -36,6 +38,11 @@ struct RunRecord {
   std::vector<Detour> detours;                     // in order, and apart
   bool is_suspect = false;  // its replicas diverged, and its checkpoints may hold the fault
   Json job;                 // the keys that decide what it computes
+
+  // From format 2.
+  Json settings;                           // see remembered.h
+  std::map<std::string, int64_t> exports;  // the step of model/ and of adapter/
+  std::set<std::string> exported_files;    // see replace_export.h
 };
 
 }  // namespace strata

@@ -52,6 +52,7 @@ constexpr std::pair<std::string_view, std::string_view> kSynonyms[] = {
     {"grad_clip", "optimizer.clip_norm"},
     {"lr_scheduler", "optimizer.schedule"},
     {"warmup", "optimizer.warmup_steps"},
+    {"warmup_ratio", "optimizer.warmup_steps"},
     {"gradient_checkpointing", "offload.recompute"},
     {"save_steps", "checkpoint.every"},
 };
@@ -140,6 +141,8 @@ class SettingsReader {
     for (const Setting& member : map.items) read(join(section, member.name), member);
   }
 
+  const std::set<std::string>& named() const { return named_; }
+
  private:
   void read(const std::string& name, const Setting& value) {
     const auto [first, is_new] = origins_.emplace(name, value.origin);
@@ -184,6 +187,7 @@ class SettingsReader {
 
   void assign(const JobKey& key, const Setting& value) {
     key.assign(value, paths_, job_);
+    named_.emplace(key.name);
     if (key.type.write(job_).is_empty()) return;
     for (const auto& group : alternative_keys()) {
       if (std::find(group.begin(), group.end(), key.name) == group.end()) continue;
@@ -195,14 +199,17 @@ class SettingsReader {
 
   const PathRules& paths_;
   Job& job_;
+  std::set<std::string> named_;
   std::map<std::string, std::string, std::less<>> origins_;  // of the names read so far
 };
 
 }  // namespace
 
-void apply_settings(const Setting& settings, const PathRules& paths, Job& job) {
+std::set<std::string> apply_settings(const Setting& settings, const PathRules& paths, Job& job) {
   STRATA_CHECK(settings.kind == Setting::Kind::map);
-  SettingsReader(paths, job).read_members("", settings);
+  SettingsReader reader(paths, job);
+  reader.read_members("", settings);
+  return reader.named();
 }
 
 }  // namespace strata

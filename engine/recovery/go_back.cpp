@@ -60,13 +60,18 @@ RunRecord::Detour add_detour(std::vector<RunRecord::Detour>& all, RunRecord::Det
 void go_back(const Setback& setback, int64_t next_position, const Job& job,
              const checkpoint::Storage& storage, RunFolder* folder, Ranks& ranks) {
   if (setback.kind == Setback::Kind::divergence) fail_from_divergence(setback, job, storage, folder, ranks);
+  if (setback.kind == Setback::Kind::blow_up) {
+    checkpoint::tidy(storage, setback.last_sound_step, ranks.group(), ranks.reporter());
+    ranks.give_up(setback.failure.cause);
+  }
 
   std::vector<RunRecord::Detour> detours =
       folder != nullptr ? folder->record().detours : std::vector<RunRecord::Detour>();
   const RunRecord::Detour detour =
       ranks
           .share(add_detour(
-              detours, {std::max<int64_t>(next_position - 2 * job.train.global_batch, 0), next_position}))
+              detours,
+              {std::max<int64_t>(next_position - 2 * job.train.global_batch.value(), 0), next_position}))
           .front();
   if (detour.spikes > kMostSpikes) {
     ranks.give_up(

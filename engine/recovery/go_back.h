@@ -7,7 +7,7 @@
 namespace strata {
 
 // Puts away the checkpoints that a setback casts doubt on. After a spike it returns, and the run will pass
-// over the two batches before `next_position`. After a divergence it throws a Shared error. All ranks call
+// over the two batches before `next_position`. After any other it throws a Shared error. All ranks call
 // this, once no save is under way; only the first has the folder.
 void go_back(const Setback& setback, int64_t next_position, const Job& job,
              const checkpoint::Storage& storage, RunFolder* folder, Ranks& ranks);

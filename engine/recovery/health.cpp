@@ -1,5 +1,8 @@
 #include "engine/recovery/health.h"
 
+#include <cmath>
+
+#include "core/text.h"
 #include "engine/recovery/bad_step.h"
 #include "engine/recovery/replicas.h"
 
@@ -8,17 +11,22 @@ namespace {
 
 constexpr int64_t kSmoothedSteps = 10;
 
+// No model that is learning stays at this many times the loss of a blind guess, or of its own start.
+constexpr double kRuinFactor = 3;
+
 }  // namespace
 
-Health::Health(const PreparedJob& prepared, Engine& engine, Ranks& ranks, Observer& observer,
-               int64_t first_step)
+Health::Health(const PreparedJob& prepared, const RunLength& length, Engine& engine, Ranks& ranks,
+               Observer& observer, int64_t first_step)
     : job_(prepared.job()),
+      length_(length),
       plan_(prepared.plan()),
       engine_(engine),
       ranks_(ranks),
       observer_(observer),
       stragglers_(plan_.plan.layout, plan_.plan.micro_batches),
-      compared_step_(first_step) {}
+      compared_step_(first_step),
+      last_sound_step_(first_step) {}
 
 void Health::tell(std::string_view kind, const std::string& text, Json::Object fields) {
   observer_.notice(text);
@@ -39,6 +47,7 @@ void Health::mention_skip(const StepResult& result, std::span<const Sequence> ba
 }
 
 std::optional<Setback> Health::judge(const StepMetrics& metrics, checkpoint::Progress& done) {
+  if (done.first_loss == 0 && !metrics.skipped) done.first_loss = metrics.loss;
   if (std::optional<Setback> spike = look_for_spike(metrics, done)) return spike;
   if (ranks_.size() == 1) return std::nullopt;
 
@@ -63,9 +72,56 @@ std::optional<Setback> Health::judge(const StepMetrics& metrics, checkpoint::Pro
   }
 
   const Job::Interval every = job_.recovery.compare_every;
-  const bool is_due =
-      every.steps > 0 ? done.step % every.steps == 0 : news.front().uncompared_seconds >= every.seconds;
+  const bool is_due = every.seconds > 0 ? news.front().uncompared_seconds >= every.seconds
+                                        : length_.is_due(every.progress, done);
   return is_due ? look_for_divergence(done.step) : std::nullopt;
+}
+
+bool Health::is_sound(double loss, const checkpoint::Progress& done) const {
+  const double blind_guess = std::log(static_cast<double>(engine_.model().vocabulary_size));
+  return loss <= kRuinFactor * std::max(blind_guess, done.first_loss);  // false for NaN
+}
+
+Setback Health::blow_up(const std::string& cause) const {
+  return {Setback::Kind::blow_up,
+          {cause + " No model is exported. A lower optimizer.lr or a longer warm-up often helps."},
+          last_sound_step_};
+}
+
+std::optional<Setback> Health::limit_bad_steps(const StepMetrics& metrics, const checkpoint::Progress& done) {
+  if (is_sound(metrics, done)) {
+    last_sound_step_ = done.step - 1;
+    ruined_in_a_row_ = 0;
+    return std::nullopt;
+  }
+  if (metrics.target_tokens == 0) return std::nullopt;
+  const int64_t most = job_.recovery.max_skipped_steps;
+  if (metrics.skipped && done.skipped_in_a_row >= most) {
+    return blow_up(
+        fmt::format("The job stops at step {}, after {} in a row that gave no finite gradient "
+                    "(recovery.max_skipped_steps).",
+                    done.step, count_of(done.skipped_in_a_row, "step")));
+  }
+  if (++ruined_in_a_row_ < std::max(most, kSmoothedSteps)) return std::nullopt;
+  return blow_up(
+      fmt::format("The run has diverged: its loss began at {:.4g}, has been far above that for {}, and is "
+                  "{:.4g} at step {}.",
+                  done.first_loss, count_of(ruined_in_a_row_, "step"), metrics.loss, done.step));
+}
+
+std::optional<Setback> Health::judge_result(double loss, double held_out_loss,
+                                            const checkpoint::Progress& done) const {
+  if (done.updates == 0) return blow_up("Every step was skipped, so nothing has been trained.");
+  if (done.skipped_in_a_row > 1)
+    return blow_up(fmt::format("The run has diverged: its last {} gave no finite gradient.",
+                               count_of(done.skipped_in_a_row, "step")));
+  if (!is_sound(loss, done))
+    return blow_up(
+        fmt::format("The run has diverged: its loss began at {:.4g}, and is {:.4g} after the last step.",
+                    done.first_loss, loss));
+  if (!std::isfinite(held_out_loss))
+    return blow_up(fmt::format("The run has diverged: its held-out loss is {}.", held_out_loss));
+  return std::nullopt;
 }
 
 // The update before the step may be what did the harm.

@@ -6,13 +6,18 @@
 #include "engine/job/events.h"
 #include "engine/observer.h"
 #include "engine/recovery/stragglers.h"
+#include "engine/run_length.h"
 #include "engine/setup/prepared_job.h"
 
 namespace strata {
 
 // A reason to distrust the state after some step.
 struct Setback {
-  enum class Kind : uint8_t { spike, divergence };
+  enum class Kind : uint8_t {
+    spike,
+    divergence,  // of replicas
+    blow_up,     // the model is ruined
+  };
 
   Kind kind = Kind::spike;
   Failure failure;
@@ -23,8 +28,9 @@ struct Setback {
 // same answers.
 class Health {
  public:
-  // Keeps references to the first four.
-  Health(const PreparedJob& prepared, Engine& engine, Ranks& ranks, Observer& observer, int64_t first_step);
+  // Keeps references to the first five.
+  Health(const PreparedJob& prepared, const RunLength& length, Engine& engine, Ranks& ranks,
+         Observer& observer, int64_t first_step);
 
   // Right after a step that was skipped, which `done` includes.
   void mention_skip(const StepResult& result, std::span<const Sequence> batch,
@@ -32,6 +38,21 @@ class Health {
 
   // After each step, and before it is saved. Updates the smoothed loss.
   std::optional<Setback> judge(const StepMetrics& metrics, checkpoint::Progress& done);
+
+  // Whether this is the loss of a model that is not ruined: finite, and not far above both a blind guess's
+  // and that of the run's first step.
+  bool is_sound(double loss, const checkpoint::Progress& done) const;
+  bool is_sound(const StepMetrics& metrics, const checkpoint::Progress& done) const {
+    return !metrics.skipped && is_sound(metrics.loss, done);
+  }
+
+  // After a step has been recorded: too many in a row that were not sound end the run.
+  std::optional<Setback> limit_bad_steps(const StepMetrics& metrics, const checkpoint::Progress& done);
+
+  // Before the export. `loss` is the final model's on a batch that it has trained on, and `held_out_loss` its
+  // last evaluation, or 0.
+  std::optional<Setback> judge_result(double loss, double held_out_loss,
+                                      const checkpoint::Progress& done) const;
 
   // Before the run stops or finishes. A resume would give all replicas the same weights, right or wrong.
   std::optional<Setback> judge_last(int64_t step) { return look_for_divergence(step); }
@@ -43,13 +64,18 @@ class Health {
   std::optional<Setback> look_for_spike(const StepMetrics& metrics, checkpoint::Progress& done) const;
   std::optional<Setback> look_for_divergence(int64_t step);
 
+  Setback blow_up(const std::string& cause) const;
+
   const Job& job_;
+  const RunLength& length_;
   const CompiledPlan& plan_;
   Engine& engine_;
   Ranks& ranks_;
   Observer& observer_;
   Stragglers stragglers_;
   int64_t compared_step_;
+  int64_t last_sound_step_;  // whose update a later step has found sound
+  int64_t ruined_in_a_row_ = 0;
   Clock::time_point compared_at_ = Clock::now();
 };
 

@@ -43,7 +43,6 @@ std::string StopRequests::agree(std::optional<double> next_seconds) {
 }
 
 bool StopRequests::owes_stop(int64_t step) {
-  if (step == 0 || step != job_.train.stop_after) return false;
   const std::vector<RunEvent> events =
       ranks_.is_first() ? EventLog(job_.output).read() : std::vector<RunEvent>();
   const auto is_that_stop = [&](const RunEvent& event) {

@@ -19,8 +19,7 @@ class StopRequests {
   // `next_seconds`, and not without them, so that every start takes a step.
   std::string agree(std::optional<double> next_seconds);
 
-  // All ranks. Whether this is the step of train.stop_after, and a failure has kept the run from stopping
-  // there.
+  // All ranks. For the step of train.stop_after: whether a failure has kept the run from stopping there.
   bool owes_stop(int64_t step);
 
   // Once the checkpoint is safe, so that the next start goes on.

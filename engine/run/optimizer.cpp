@@ -2,30 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numbers>
 
 namespace strata {
-
-double learning_rate(const Job::Optimizer& optimizer, int64_t step, int64_t total_steps) {
-  const int64_t warmup = optimizer.warmup_steps;
-  if (step <= warmup) return optimizer.lr * static_cast<double>(step) / static_cast<double>(warmup);
-
-  int64_t last_at_peak = warmup;
-  if (optimizer.schedule == RateSchedule::constant) last_at_peak = total_steps;
-  if (optimizer.schedule == RateSchedule::wsd)
-    last_at_peak = std::max(warmup, total_steps - decay_steps(optimizer, total_steps));
-  if (step <= last_at_peak) return optimizer.lr;
-
-  const double done =
-      static_cast<double>(step - last_at_peak) / static_cast<double>(total_steps - last_at_peak);
-  const double left =
-      optimizer.schedule == RateSchedule::cosine ? (1 + std::cos(std::numbers::pi * done)) / 2 : 1 - done;
-  return optimizer.min_lr + (optimizer.lr - optimizer.min_lr) * left;
-}
-
-int64_t decay_steps(const Job::Optimizer& optimizer, int64_t total_steps) {
-  return optimizer.decay_steps.value_or(divide_up(total_steps, 10));
-}
 
 ops::AdamWCoefficients adamw_coefficients(const Job::Optimizer& optimizer, double rate, double gradient_norm,
                                           int64_t update_number) {

@@ -52,7 +52,7 @@ std::vector<int64_t> micro_batches_of_replicas(const Stage& stage, int64_t micro
 }
 
 void check_every_replica_works(const Job& job, const Layout& layout, int64_t micro_batch) {
-  const int64_t batch = job.train.global_batch;
+  const int64_t batch = job.train.global_batch.value();
   for (const Stage& stage : layout.stages) {
     const int64_t replicas = working_replicas(stage);
     const std::vector<int64_t> counts =
@@ -89,12 +89,12 @@ std::vector<int64_t> even_parts(int64_t total, int64_t most) {
 }  // namespace
 
 int64_t micro_batch_count(const Job& job, const Layout& layout, int64_t micro_batch) {
-  const int64_t batch = job.train.global_batch;
+  const int64_t batch = job.train.global_batch.value();
   return std::min(batch, round_up(divide_up(batch, micro_batch), even_count(layout)));
 }
 
 std::vector<int64_t> micro_batch_sizes(const Job& job, const Layout& layout, int64_t good_tokens) {
-  const int64_t batch = job.train.global_batch;
+  const int64_t batch = job.train.global_batch.value();
   if (job.train.micro_batch) return {std::min(*job.train.micro_batch, batch)};
   const int64_t count = even_count(layout);
   const int64_t turns = layout.stage_count() > 1 ? kTurnsPerStage * layout.stage_count() : 1;
@@ -121,7 +121,7 @@ std::vector<int> wave_sizes(const Job& job, const Layout& layout, int64_t micro_
 }
 
 bool within_step_limit(const Job& job, const Layout& layout, int64_t micro_batch) {
-  return divide_up(job.train.global_batch, micro_batch) <= most_micro_batches(layout);
+  return divide_up(job.train.global_batch.value(), micro_batch) <= most_micro_batches(layout);
 }
 
 void check_micro_batch(const Job& job, const Layout& layout, int64_t micro_batch) {
@@ -134,17 +134,18 @@ void check_micro_batch(const Job& job, const Layout& layout, int64_t micro_batch
     throw InputError(
         "{} is {}, which takes more micro-batches of {} than this model's limit of {} in a step. Lower it, "
         "or raise train.micro_batch.",
-        job.locate("train.global_batch"), job.train.global_batch, micro_batch, most_micro_batches(layout));
+        job.locate("train.global_batch"), job.train.global_batch.value(), micro_batch,
+        most_micro_batches(layout));
   }
   check_every_replica_works(job, layout, micro_batch);
 }
 
 void mention_idle_ranks(const Job& job, const Layout& layout, int64_t micro_batch, Reporter& reporter) {
-  if (const int64_t count = even_count(layout); job.train.global_batch % count != 0) {
+  if (const int64_t count = even_count(layout); job.train.global_batch.value() % count != 0) {
     reporter.notice(
         fmt::format("{} is {}, which does not give the replicas their shares exactly, so some will wait. A "
                     "multiple of {} would.",
-                    job.locate("train.global_batch"), job.train.global_batch, count));
+                    job.locate("train.global_batch"), job.train.global_batch.value(), count));
   }
   const int filling = std::min(layout.stage_count(), longest_wave(job, layout, micro_batch));
   if (layout.order == Order::layer_major && layout.wave < filling) {

@@ -39,6 +39,8 @@ class ModelInputs {
   std::unique_ptr<Tokenizer> original_tokenizer() const;
   ServingConfigs serving_configs(const Job& job) const;
 
+  void set_chat_template(std::string source) { tokenizer_->set_chat_template(std::move(source)); }
+
   // Makes the model train the rows of these tokens too, beside its adapters.
   void train_tokens(const std::vector<int32_t>& ids);
   const std::vector<int32_t>& trained_tokens() const { return trained_tokens_; }

@@ -58,8 +58,6 @@ PreparedJob::PreparedJob(Job job, Purpose purpose, const ModelInputs& inputs, co
     check_one_host(job_, ranks);
     return make_layout(job_, inputs.model(), ranks.size());
   });
-  job_.data.date =
-      ranks.share(ranks.together([&] { return resolve_date(job_, inputs, earlier.checkpoint); })).front();
   model_ = split_model(inputs.model(), tensor_share_of(layout, ranks.rank()));
   mention_idle_keys(job_, layout, reporter);
   settle_device();
@@ -130,14 +128,6 @@ Job PreparedJob::job_of_all_ranks() const {
     if (std::count(all.begin(), all.end(), all.front()) < ranks_.size()) own->reset();
   }
   return job;
-}
-
-// The cache has a lock, so one rank tokenizes while those that share its cache wait.
-std::unique_ptr<Samples> PreparedJob::open_samples(Samples::Part part) const {
-  auto samples = ranks_.together(
-      [&] { return std::make_unique<Samples>(job_, part, inputs_, environment_, ranks_.reporter()); });
-  agree_on_data(ranks_, part == Samples::Part::train ? "data.train" : "data.eval", *samples);
-  return samples;
 }
 
 std::optional<InitialWeights> PreparedJob::open_weights() const {

@@ -15,7 +15,7 @@ namespace strata {
 // weights, and reports each thing it settles. All ranks make the same calls.
 class PreparedJob {
  public:
-  // Keeps references to `inputs`, `environment` and `ranks`.
+  // `job` has its batch settled. Keeps references to `inputs`, `environment` and `ranks`.
   PreparedJob(Job job, Purpose purpose, const ModelInputs& inputs, const Environment& environment,
               Ranks& ranks, const EarlierRun& earlier = {});
   PreparedJob(const PreparedJob&) = delete;
@@ -28,7 +28,6 @@ class PreparedJob {
   // The same, but `auto` again where the ranks differ.
   Job job_of_all_ranks() const;
 
-  std::unique_ptr<Samples> open_samples(Samples::Part part) const;
   std::optional<InitialWeights> open_weights() const;
 
   // Allocates the arenas and fills them from `weights`, or at random. The engine must not outlive this.

@@ -20,10 +20,17 @@ void report_losses(const Samples::Source& source, const Job& job, bool is_held_o
   const int64_t length = job.data.sequence_length.value();
   const int64_t rows = counts.documents + counts.dropped_as_long + counts.dropped_without_answer;
   const std::string name = source.path + (is_held_out ? " (held out)" : "");
-  if (counts.targets == 0 && counts.dropped_as_long > 0) {
+  const bool drops = job.data.long_rows == LongRows::drop;
+  if (job.data.long_rows == LongRows::refuse && counts.truncated + counts.dropped_as_long > 0) {
     throw InputError(
-        "{}: no target is left: in {} of {} rows, the first answer starts past {}, which is {}. Raise it.",
-        name, counts.dropped_as_long, rows, job.locate("data.sequence_length"), length);
+        "{}: {} of {} rows are longer than {}, which is {}. Raise it, or set data.long_rows to truncate or "
+        "drop.",
+        name, counts.truncated + counts.dropped_as_long, rows, job.locate("data.sequence_length"), length);
+  }
+  if (counts.targets == 0 && counts.dropped_as_long > 0) {
+    throw InputError("{}: no target is left: in {} of {} rows, the {} past {}, which is {}. Raise it.", name,
+                     counts.dropped_as_long, rows, drops ? "last token lies" : "first answer starts",
+                     job.locate("data.sequence_length"), length);
   }
   if (counts.targets == 0) {
     throw InputError("{} is {}, which leaves no target to {} in {}. Change it, or use data.eval.",
@@ -36,8 +43,8 @@ void report_losses(const Samples::Source& source, const Job& job, bool is_held_o
           fmt::format("{}: {} of {} rows {} {}.", name, count, rows, count == 1 ? "is" : "are", what));
   };
   report(counts.truncated, fmt::format("truncated to the {} tokens of data.sequence_length", length));
-  report(counts.dropped_as_long,
-         fmt::format("dropped, as no answer starts within the {} tokens of data.sequence_length", length));
+  report(counts.dropped_as_long, fmt::format("dropped, as {} the {} tokens of data.sequence_length",
+                                             drops ? "longer than" : "no answer starts within", length));
   report(counts.dropped_without_answer, "dropped for lack of an assistant turn to train on");
 }
 
@@ -93,45 +100,52 @@ Dataset open_source(const Job::Data::Source& source, const Job& job, const Model
                        reporter);
 }
 
-Samples::Samples(const Job& job, Part part, const ModelInputs& inputs, const Environment& environment,
-                 Reporter& reporter) {
+const std::vector<Dataset>& Datasets::train() {
+  if (!train_.empty()) return train_;
+  std::vector<Dataset> opened;
+  for (const Job::Data::Source& source : training_sources(job_))
+    opened.push_back(open_source(source, job_, inputs_, environment_, reporter_, DataUse::training));
+  return train_ = std::move(opened);
+}
+
+const Dataset& Datasets::eval() {
+  if (!eval_)
+    eval_ = open_source({job_.data.eval}, job_, inputs_, environment_, reporter_, DataUse::held_out);
+  return *eval_;
+}
+
+Samples::Samples(const Job& job, Part part, Datasets& datasets, Reporter& reporter) {
   const bool is_held_out = part == Part::eval && job.data.eval.empty();
-  const std::vector<Job::Data::Source> listed = part == Part::train || is_held_out
-                                                    ? training_sources(job)
-                                                    : std::vector<Job::Data::Source>{{job.data.eval}};
+  const bool is_of_train = part == Part::train || is_held_out;
+  const std::vector<Job::Data::Source> listed =
+      is_of_train ? training_sources(job) : std::vector<Job::Data::Source>{{job.data.eval}};
   SamplerOptions options{.sequence_length = job.data.sequence_length.value(),
                          .shuffle = part == Part::train && job.data.shuffle,
                          .packing = job.data.packing,
                          .seed = static_cast<uint64_t>(job.seed),
-                         .split = {job.data.eval_fraction, is_held_out}};
-  std::vector<int64_t> sizes;
+                         .split = {job.data.eval_fraction, is_held_out},
+                         .drops_long_rows = job.data.long_rows == LongRows::drop};
+  std::vector<SampleOrder::Source> ordered;
   std::vector<double> weights;
-  for (const Job::Data::Source& entry : listed) {
-    const Source& source = sources_.emplace_back(
-        entry.path,
-        open_source(entry, job, inputs, environment, reporter,
-                    part == Part::train || is_held_out ? DataUse::training : DataUse::held_out),
-        options);
+  for (size_t i = 0; i < listed.size(); ++i) {
+    const Source& source =
+        sources_.emplace_back(listed[i].path, is_of_train ? datasets.train()[i] : datasets.eval(), options);
     report_losses(source, job, is_held_out, reporter);
     options.seed = random_key(options.seed, "next source");
-    sizes.push_back(source.sampler.sequences_per_epoch());
-    weights.push_back(entry.weight.value_or(1));
-    sequences_per_epoch_ += sizes.back();
+    const std::string& own = source.dataset.fingerprint();
+    ordered.push_back({digest(fmt::format("{} {}", own, job.data.eval_fraction)), &source.sampler});
+    weights.push_back(listed[i].weight.value_or(1));
     token_count_ += source.sampler.counts().tokens;
-    fingerprint_ = sizes.size() == 1 ? source.dataset.fingerprint()
-                                     : digest(fingerprint_ + source.dataset.fingerprint());
+    fingerprint_ = i == 0 ? own : digest(fingerprint_ + own);
   }
   const bool is_weighted = part == Part::train && std::ranges::any_of(listed, [](const auto& entry) {
                              return entry.weight.has_value();
                            });
-  blend_ = is_weighted ? Blend::of_shares(weights) : Blend(sizes);
+  order_.emplace(std::move(ordered), is_weighted ? weights : std::vector<double>(), datasets.cache_folder());
   if (is_weighted || job.data.eval_fraction > 0)
     fingerprint_ = digest(fmt::format("{} {} {} {}", fingerprint_, is_weighted, fmt::join(weights, " "),
                                       job.data.eval_fraction));
-}
-
-double Samples::share_of(size_t source) const {
-  return static_cast<double>(blend_->count(source, int64_t{1} << 52)) * 0x1p-52;
+  if (options.drops_long_rows) fingerprint_ = digest(fingerprint_ + " without long rows");
 }
 
 double Samples::tokens_per_sequence() const {
@@ -146,10 +160,7 @@ double Samples::tokens_per_sequence() const {
 
 std::span<const Sequence> Samples::read(int64_t first, int64_t count) {
   if (std::ssize(sequences_) < count) sequences_.resize(count);
-  for (int64_t i = 0; i < count; ++i) {
-    const Blend::Pick pick = blend_->pick(first + i);
-    sources_[pick.source].sampler.read(pick.number, sequences_[i]);
-  }
+  for (int64_t i = 0; i < count; ++i) order_->read(first + i, sequences_[i]);
   return std::span(sequences_).first(count);
 }
 
@@ -157,14 +168,28 @@ std::string Samples::describe() const {
   int64_t documents = 0;
   for (const Source& source : sources_) documents += source.sampler.counts().documents;
   return fmt::format("{} tokens in {}, {}", format_count(token_count_), count_of(documents, "document"),
-                     count_of(sequences_per_epoch_, "sequence"));
+                     count_of(sequences_per_epoch(), "sequence"));
 }
 
-void Samples::report_sources(int64_t sequences, Reporter& reporter) const {
+Json::Array Samples::cut_rows() const {
+  Json::Array cut;
+  for (const Source& source : sources_) {
+    const EpochCounts& counts = source.sampler.counts();
+    const int64_t dropped = counts.dropped_as_long + counts.dropped_without_answer;
+    if (counts.truncated + dropped == 0) continue;
+    cut.emplace_back(Json::Object{{"path", source.path},
+                                  {"rows", counts.documents + dropped},
+                                  {"truncated", counts.truncated},
+                                  {"dropped", dropped}});
+  }
+  return cut;
+}
+
+void Samples::report_sources(int64_t position, Reporter& reporter) const {
+  const std::vector<double> progress = order_->progress_of_sources(position);
   for (size_t i = 0; i < sources_.size() && sources_.size() > 1; ++i) {
     const Sampler& sampler = sources_[i].sampler;
-    const double epochs =
-        static_cast<double>(blend_->count(i, sequences)) / static_cast<double>(sampler.sequences_per_epoch());
+    const double epochs = progress[i] / static_cast<double>(sampler.sequences_per_epoch());
     const double tokens = std::min(0x1p62, epochs * static_cast<double>(sampler.counts().tokens));
     reporter.fact("source",
                   fmt::format("{}: {:.3g}% of the sequences, {} tokens, {:.3g} epochs", sources_[i].path,

@@ -6,9 +6,9 @@
 #include <span>
 #include <string>
 
-#include "data/blend.h"
 #include "data/sampler.h"
 #include "engine/setup/inputs.h"
+#include "engine/setup/sample_order.h"
 
 namespace strata {
 
@@ -22,6 +22,33 @@ std::vector<Job::Data::Source> training_sources(const Job& job);
 
 Dataset open_source(const Job::Data::Source& source, const Job& job, const ModelInputs& inputs,
                     const Environment& environment, Reporter& reporter, DataUse use = DataUse::training);
+
+// A job's datasets, each opened once, when it is first asked for. They do not depend on the sequence length.
+class Datasets {
+ public:
+  // Keeps references to the last three. `job` has its date resolved.
+  Datasets(Job job, const ModelInputs& inputs, const Environment& environment, Reporter& reporter)
+      : job_(std::move(job)), inputs_(inputs), environment_(environment), reporter_(reporter) {}
+
+  const std::vector<Dataset>& train();  // one for each source
+  const Dataset& eval();                // of data.eval
+
+  // After the tokenizer has changed.
+  void close() {
+    train_.clear();
+    eval_.reset();
+  }
+
+  const std::filesystem::path& cache_folder() const { return environment_.cache_folder; }
+
+ private:
+  Job job_;
+  const ModelInputs& inputs_;
+  const Environment& environment_;
+  Reporter& reporter_;
+  std::vector<Dataset> train_;
+  std::optional<Dataset> eval_;
+};
 
 // Datasets with their order. `job` has its sequence length resolved.
 class Samples {
@@ -37,8 +64,7 @@ class Samples {
     Sampler sampler;
   };
 
-  Samples(const Job& job, Part part, const ModelInputs& inputs, const Environment& environment,
-          Reporter& reporter);
+  Samples(const Job& job, Part part, Datasets& datasets, Reporter& reporter);
   Samples(const Samples&) = delete;
   Samples& operator=(const Samples&) = delete;
 
@@ -47,25 +73,30 @@ class Samples {
     return fingerprint_;
   }  // of the sources, their weights and their split
   int64_t token_count() const { return token_count_; }
-  int64_t sequences_per_epoch() const { return sequences_per_epoch_; }  // of all sources together
+  int64_t sequences_per_epoch() const { return order_->sequences_per_epoch(); }
 
-  double share_of(size_t source) const;  // of the sequences
-  double tokens_per_sequence() const;    // on average
+  SampleOrder& order() { return *order_; }
+  const SampleOrder& order() const { return *order_; }
+
+  double share_of(size_t source) const { return order_->share_of(source); }  // of the sequences
+  double tokens_per_sequence() const;                                        // on average
 
   // Samples [first, first + count). They stay valid until the next call.
   std::span<const Sequence> read(int64_t first, int64_t count);
 
   std::string describe() const;
 
-  // For a blend: what each source gives to the first `sequences` samples.
-  void report_sources(int64_t sequences, Reporter& reporter) const;
+  // For a blend: what each source gives to the samples before this position.
+  void report_sources(int64_t position, Reporter& reporter) const;
+
+  // For events.jsonl: each source's rows that are truncated or dropped.
+  Json::Array cut_rows() const;
 
  private:
   std::deque<Source> sources_;
-  std::optional<Blend> blend_;
+  std::optional<SampleOrder> order_;
   std::string fingerprint_;
   int64_t token_count_ = 0;
-  int64_t sequences_per_epoch_ = 0;
   std::vector<Sequence> sequences_;
 };
 

@@ -8,26 +8,11 @@
 #include "checkpoint/together.h"
 #include "core/text.h"
 #include "engine/checkpoints/model_identity.h"
-#include "engine/setup/samples.h"
 #include "engine/setup/tuning.h"
 #include "models/untrained_rows.h"
 
 namespace strata {
 namespace {
-
-// The run opens its data again, and has its say about it then.
-class ProgressOnly : public Reporter {
- public:
-  explicit ProgressOnly(Reporter& target) : target_(target) {}
-
-  void waiting(std::string_view text) override { target_.waiting(text); }
-  void progress(std::string_view task, int64_t done_bytes, int64_t total_bytes) override {
-    target_.progress(task, done_bytes, total_bytes);
-  }
-
- private:
-  Reporter& target_;
-};
 
 std::vector<int32_t> listed_tokens(const Job& job, const Json::Array& listed, const ModelInputs& inputs) {
   std::set<int32_t> ids;
@@ -69,15 +54,13 @@ void mark_used_tokens(const Dataset& dataset, std::vector<bool>& is_used) {
   }
 }
 
-std::vector<int32_t> find_untrained_tokens(const Job& job, const ModelInputs& inputs,
-                                           const Environment& environment, Reporter& reporter) {
+std::vector<int32_t> find_untrained_tokens(const Job& job, const ModelInputs& inputs, Datasets& datasets,
+                                           Reporter& reporter) {
   const Model& model = inputs.model();
   const std::vector<std::string> tables = token_tables(model);
   if (job.model.from.empty() || tables.empty()) return {};
-  ProgressOnly quiet(reporter);
   std::vector<bool> is_used(model.vocabulary_size), is_added(model.vocabulary_size);
-  for (const Job::Data::Source& source : training_sources(job))
-    mark_used_tokens(open_source(source, job, inputs, environment, quiet), is_used);
+  for (const Dataset& dataset : datasets.train()) mark_used_tokens(dataset, is_used);
 
   const Tokenizer* tokenizer = inputs.tokenizer();
   const std::unique_ptr<Tokenizer> original = inputs.original_tokenizer();
@@ -113,14 +96,14 @@ std::string describe_tokens(const std::vector<int32_t>& ids, const Tokenizer* to
 }  // namespace
 
 void settle_train_tokens(const Job& job, ModelInputs& inputs, const checkpoint::Manifest* earlier,
-                         const Environment& environment, Ranks& ranks) {
+                         Datasets& datasets, Ranks& ranks) {
   if (!job.model.lora) return;
   const Auto<Json::Array>& listed = job.model.lora->train_tokens;
   const std::string chosen = ranks.together([&] {
     if (!ranks.is_first()) return std::string();
     if (earlier == nullptr) {
       return checkpoint::pack(listed ? listed_tokens(job, *listed, inputs)
-                                     : find_untrained_tokens(job, inputs, environment, ranks.reporter()));
+                                     : find_untrained_tokens(job, inputs, datasets, ranks.reporter()));
     }
     const std::vector<int32_t> before = ModelIdentity::parse(earlier->identity.model).tokens;
     if (listed && listed_tokens(job, *listed, inputs) != before) {

@@ -13,8 +13,11 @@ constexpr double kGaugeSeconds = 1;  // quicker steps share a write
 
 }  // namespace
 
-Dashboards::Dashboards(const fs::path& run_folder, int64_t steps_done, Reporter& reporter)
-    : folder_(fs::absolute(run_folder).lexically_normal()), reporter_(reporter) {
+Dashboards::Dashboards(const fs::path& run_folder, int64_t steps_done, Reporter& reporter,
+                       std::function<bool()> owns_folder)
+    : folder_(fs::absolute(run_folder).lexically_normal()),
+      reporter_(reporter),
+      owns_folder_(std::move(owns_folder)) {
   attempt([&] { events_.emplace(folder_ / "tensorboard", steps_done == 0 ? 0 : steps_done + 1); });
 }
 
@@ -61,7 +64,7 @@ void Dashboards::attempt(const std::function<void()>& write) {
 // A collector never sees half a file. It is not synced, since a step would wait for that.
 void Dashboards::write_gauges() {
   // An earlier start's file stays until there is a step, so that a run that keeps failing looks stalled.
-  if (!gauges_.step) return;
+  if (!gauges_.step || !owns_folder_()) return;
   const fs::path path = folder_ / "metrics.prom", partial = folder_ / "metrics.prom.partial";
   File::create(partial).write(to_prometheus_text(gauges_, folder_.string()));
   std::error_code error;

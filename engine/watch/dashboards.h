@@ -13,8 +13,11 @@ namespace strata {
 // write is a notice, after which both are left alone.
 class Dashboards {
  public:
-  // `steps_done` are those of the checkpoint that the run goes on from.
-  Dashboards(const std::filesystem::path& run_folder, int64_t steps_done, Reporter& reporter);
+  // `steps_done` are those of the checkpoint that the run goes on from. `owns_folder` tells whether the
+  // folder is still this run's.
+  Dashboards(
+      const std::filesystem::path& run_folder, int64_t steps_done, Reporter& reporter,
+      std::function<bool()> owns_folder = [] { return true; });
   Dashboards(const Dashboards&) = delete;
   Dashboards& operator=(const Dashboards&) = delete;
   ~Dashboards();
@@ -28,6 +31,7 @@ class Dashboards {
 
   std::filesystem::path folder_;
   Reporter& reporter_;
+  std::function<bool()> owns_folder_;
   bool has_failed_ = false;
   std::optional<EventFile> events_;
   Gauges gauges_;

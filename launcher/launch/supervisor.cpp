@@ -11,6 +11,7 @@
 #include "core/file.h"
 #include "core/text.h"
 #include "engine/job/events.h"
+#include "engine/job/folder_lock.h"
 #include "engine/job/keys.h"
 #include "engine/job/paths.h"
 #include "launcher/job_file.h"
@@ -173,6 +174,10 @@ class Supervisor {
     if (attempt.status == Child::kCannotStart && errors.empty())
       throw InputError(
           "mpirun is not in PATH. Install Open MPI, which on Debian is the package openmpi-bin.");
+
+    // Whatever is in the folder now is another job's.
+    if (attempt.status != kFinished && errors.find(FolderClaim::kLost) != std::string::npos)
+      throw Error("The job is not restarted, since its run folder is gone.");
 
     const std::vector<RunEvent> events = events_since_start(earlier_events);
     attempt.has_trained = !events.empty();

@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 
 // Planning needs no data, length of training or run folder.
 void validate_for_planning(Job job) {
-  if (job.data.train.empty()) job.data.train = "/";
+  if (job.data.train.empty() && job.data.train_sources.empty()) job.data.train = "/";
   if (job.output.empty()) job.output = "/";
   if (!job.train.epochs && !job.train.tokens) job.train.steps = job.train.steps.value_or(1);
   validate(job, JobUse::train);
@@ -50,9 +50,19 @@ void write_job(const Job& job, const fs::path& path, Reporter& reporter) {
   }
 }
 
+// Planning reads no data, so what follows from the data stays `auto`. A fine-tune's batch may then be small.
+Job with_sizes_open(Job planned, const Job& asked) {
+  planned.data.sequence_length = asked.data.sequence_length;
+  planned.train.global_batch = asked.train.global_batch;
+  if (!asked.train.global_batch && !asked.model.from.empty())
+    planned.train.micro_batch = asked.train.micro_batch;
+  return planned;
+}
+
 std::string plan_on(const Cluster& cluster, Job job, const PlanRequest& request,
                     const Environment& environment, Reporter& reporter) {
   const ModelInputs inputs = read_model(job, environment, reporter);
+  const Job asked = job;
   job.data.sequence_length = resolve_sequence_length(job, inputs.model(), reporter);
   const JobProblem problem(job, inputs.model(), cluster);
   Findings findings =
@@ -67,7 +77,7 @@ std::string plan_on(const Cluster& cluster, Job job, const PlanRequest& request,
   }
   std::string launch;
   if (!request.out.empty()) {
-    write_job(problem.job_for(best.choice), request.out, reporter);
+    write_job(with_sizes_open(problem.job_for(best.choice), asked), request.out, reporter);
     // Only the program that brought a family can train it.
     launch = launch_line(best.choice, problem.slots(), request.out,
                          environment.families.empty() ? "strata" : program_invocation_name);

@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "engine/export_model.h"
 #include "engine/setup/batch_sizes.h"
+#include "engine/setup/defaults.h"
 #include "engine/setup/kernel_scratch.h"
 #include "engine/setup/make_layout.h"
 #include "engine/setup/plan_search.h"
@@ -112,9 +113,11 @@ JobProblem::JobProblem(Job job, const Model& model, const Cluster& cluster)
       std::ranges::all_of(slots_, [](const Slot& slot) { return slot.card->bf16.products > 0; });
   job_.train.precision = job_.train.precision.value_or(all_have_bf16 ? DType::bf16 : DType::f32);
 
+  job_.train.global_batch =
+      job_.train.global_batch.value_or(std::max(kUsualBatch, job_.train.micro_batch.value_or(1)));
   const int64_t length = job_.data.sequence_length.value();
   problem_ = {.given = read_given(),
-              .sequences = job_.train.global_batch,
+              .sequences = job_.train.global_batch.value(),
               .sequence_length = length,
               .most_micro_batch = std::max<int64_t>(1, (is_cpu ? 2048 : 16384) / length),
               .layers = static_cast<int>(model.layers),
@@ -244,7 +247,7 @@ Scenario JobProblem::scenario_of(const Choice& choice) {
   const Job job = job_for(choice);
   const Settings& settings = choice.settings;
   Scenario scenario = {
-      .sequences = job.train.global_batch,
+      .sequences = job.train.global_batch.value(),
       .micro_batch = settings.micro_batch,
       .process_bytes = kProcessBytes,
       .held_checkpoints = job.checkpoint.memory_every.is_on() ? checkpoint::kGenerations : 0};

@@ -5,10 +5,13 @@
 #include <sstream>
 #include <utility>
 
+#include "checkpoint/folder.h"
 #include "core/cpu/cpu_device.h"
 #include "core/file.h"
+#include "engine/job/events.h"
 #include "engine/job/settings_reader.h"
 #include "engine/setup/agreement.h"
+#include "engine/setup/defaults.h"
 #include "launcher/job_file.h"
 #include "launcher/plan/plan_view.h"
 #include "launcher/plan/planned_model.h"
@@ -117,6 +120,17 @@ double measured_step_seconds(const std::filesystem::path& path) {
   return seconds.empty() ? 0 : seconds[seconds.size() / 2];
 }
 
+// The engine settles the defaults again, and gives their facts and notices then.
+struct ProgressOnly : Reporter {
+  explicit ProgressOnly(Reporter& target) : target(target) {}
+  void waiting(std::string_view text) override { target.waiting(text); }
+  void progress(std::string_view task, int64_t done_bytes, int64_t total_bytes) override {
+    target.progress(task, done_bytes, total_bytes);
+  }
+
+  Reporter& target;
+};
+
 }  // namespace
 
 PlannedRun::PlannedRun(Job job, const Environment& environment, Reporter& reporter)
@@ -130,7 +144,7 @@ PlannedRun::PlannedRun(Job job, const Environment& environment, Reporter& report
   if (!leaves_choices(job_) || !load_profile()) return;
 
   // Each rank's own budget is in its card.
-  Job common = job_;
+  Job common = with_step_size();
   common.memory = {.host = std::ranges::min(ranks_.share(job_.memory.host.value_or(INT64_MAX)))};
   const std::string keys =
       ranks_.together([&] { return ranks_.is_first() ? choose_keys(common).dump() : ""; });
@@ -139,14 +153,36 @@ PlannedRun::PlannedRun(Job job, const Environment& environment, Reporter& report
   for (const auto& [key, origin] : origins) job_.origins[key] = origin;
 }
 
+// The job with the batch and the sequence length that the engine will give it.
+Job PlannedRun::with_step_size() {
+  Job job = job_;
+  if (job.train.global_batch && job.data.sequence_length) return job;
+  if (ranks_.share(EventLog(job.output).last_step()).front() > 0) {
+    const Job ran = ranks_.together([&] { return read_job(job.output / "job.yaml"); });
+    if (!job.train.global_batch) job.train.global_batch = ran.train.global_batch;
+    if (!job.data.sequence_length) job.data.sequence_length = ran.data.sequence_length;
+    return job;
+  }
+  ProgressOnly reporter(ranks_.reporter());
+  Ranks quiet(environment_.world, reporter);
+  std::optional<checkpoint::Manifest> named;
+  ModelInputs inputs = quiet.together([&] {
+    FileSystem& files = real_file_system();
+    if (const std::filesystem::path& from = job.checkpoint.resume.from; !from.empty())
+      named = checkpoint::read_manifest(files, checkpoint::newest_at(files, from));
+    return ModelInputs(job, environment_, quiet.reporter());
+  });
+  return SettledJob(job, JobUse::train, inputs, environment_, quiet, named ? &*named : nullptr).job;
+}
+
 bool PlannedRun::is_worth_planning() {
   try {
     Reporter silent;  // the engine reads the model again, and gives its notices then
     validate(job_, JobUse::train);
     if (job_.device == DeviceChoice::cuda_emulated) return false;
     model_ = split_model(read_model(job_, environment_, silent).model(), {});
-    const auto tokens =
-        static_cast<double>(job_.train.global_batch * resolve_sequence_length(job_, *model_, silent));
+    const auto tokens = static_cast<double>(job_.train.global_batch.value_or(kUsualBatch) *
+                                            resolve_sequence_length(job_, *model_, silent));
     return 6 * static_cast<double>(model_->parameter_count()) * tokens >= kLeastStepFlops;
   } catch (const Error&) {
     return false;

@@ -24,6 +24,7 @@ class PlannedRun {
 
  private:
   bool is_worth_planning();
+  Job with_step_size();
   bool load_profile();
   Json choose_keys(Job job);
 

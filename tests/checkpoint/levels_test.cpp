@@ -211,7 +211,7 @@ TEST(Damage, ANewerFormatIsRefusedRatherThanPassedOver) {
   const uint64_t sum = checksum(std::as_bytes(std::span(bytes).subspan(16)));
   bytes.replace(8, 8, reinterpret_cast<const char*>(&sum), 8);
   cluster.disk().write_file(path, bytes);
-  EXPECT_TRUE(mentions(cluster.resume().refusal, {path.native(), "format 2", "newer version"}));
+  EXPECT_TRUE(mentions(cluster.resume().refusal, {path.native(), "format 3", "newer version"}));
 }
 
 }  // namespace

@@ -114,12 +114,12 @@ TEST(Blend, GivesEachSourceItsShareAndItsSamplesInOrder) {
   for (int64_t number = 0; number < 5000; ++number) {
     const Blend::Pick pick = blend.pick(number);
     ASSERT_EQ(pick.number, taken[pick.source]++);
-    ASSERT_EQ(blend.count(pick.source, number + 1), taken[pick.source]);
+    ASSERT_EQ(blend.counts(number + 1)[pick.source], taken[pick.source]);
     for (size_t i = 0; i < shares.size(); ++i)
       ASSERT_NEAR(taken[i], shares[i] * static_cast<double>(number + 1), 2);
   }
   const Blend by_size({7, 1, 1000});
-  EXPECT_EQ(by_size.count(1, int64_t{1008} << 42), int64_t{1} << 42);
+  EXPECT_EQ(by_size.counts(int64_t{1008} << 42)[1], int64_t{1} << 42);
 }
 
 }  // namespace

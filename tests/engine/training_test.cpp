@@ -117,7 +117,8 @@ TEST_F(PoisonedModel, StopsAfterTooManySkipsInARow) {
   EXPECT_EQ(run(job).steps.size(), 5);
   job.recovery.max_skipped_steps = 2;
   EXPECT_THROW(run(job), Error);
-  EXPECT_TRUE(mentions(run(job_with({7, 9, 9})).notices.back(), {"last 2 steps", "diverged"}));
+  EXPECT_THROW(run(job_with({7, 9, 9})), Error) << "it has diverged by its end";
+  EXPECT_THROW(run(job_with({9})), Error) << "it has trained nothing";
 }
 
 // A step of 1e-5 is far below bf16's spacing at a norm weight near 1, so only master weights can keep it.
@@ -169,21 +170,29 @@ TEST(Training, ExportsInTheDtypeOfTheSource) {
   }
 }
 
+// As `transformers`' schedulers give them, but for the warm-up, which has no step at 0.
 TEST(Schedules, FollowTheirFormulas) {
-  const auto rate = [](RateSchedule schedule, int64_t step, double min_lr = 0) {
-    return learning_rate({.lr = 1e-3, .schedule = schedule, .warmup_steps = 10, .min_lr = min_lr}, step, 110);
+  const auto rates = [](RateSchedule schedule, double min_lr = 0) {
+    Job job = reference_job("llama2");
+    job.train = {.steps = 110, .global_batch = 1};
+    job.optimizer = {.lr = 1e-3, .schedule = schedule, .warmup_steps = 10, .min_lr = min_lr};
+    std::vector<double> by_step = {0};
+    for (const StepMetrics& step : run(job).steps) by_step.push_back(step.lr);
+    for (const int step : {10, 11}) EXPECT_DOUBLE_EQ(by_step.at(step), 1e-3);
+    EXPECT_DOUBLE_EQ(by_step.at(1), 1e-4);
+    return by_step;
   };
-  for (const RateSchedule schedule :
-       {RateSchedule::constant, RateSchedule::linear, RateSchedule::cosine, RateSchedule::wsd}) {
-    EXPECT_DOUBLE_EQ(rate(schedule, 1), 1e-4);
-    EXPECT_DOUBLE_EQ(rate(schedule, 10), 1e-3);
-    EXPECT_DOUBLE_EQ(rate(schedule, 110, 1e-4), schedule == RateSchedule::constant ? 1e-3 : 1e-4);
-  }
-  EXPECT_DOUBLE_EQ(rate(RateSchedule::cosine, 60), 5e-4);
-  EXPECT_NEAR(rate(RateSchedule::cosine, 35), 8.535533906e-4, 1e-12);
-  EXPECT_DOUBLE_EQ(rate(RateSchedule::linear, 35), 7.5e-4);
-  EXPECT_DOUBLE_EQ(rate(RateSchedule::wsd, 99), 1e-3);
-  EXPECT_DOUBLE_EQ(rate(RateSchedule::wsd, 100), 1e-3 * 10 / 11);
+  EXPECT_DOUBLE_EQ(rates(RateSchedule::constant).at(110), 1e-3);
+  const std::vector<double> cosine = rates(RateSchedule::cosine), wsd = rates(RateSchedule::wsd);
+  EXPECT_DOUBLE_EQ(cosine.at(61), 5e-4);
+  EXPECT_NEAR(cosine.at(36), 8.535533906e-4, 1e-12);
+  EXPECT_NEAR(cosine.at(110), 2.467198171e-7, 1e-15);
+  const std::vector<double> linear = rates(RateSchedule::linear, 2e-4);
+  EXPECT_DOUBLE_EQ(linear.at(36), 8e-4);
+  EXPECT_DOUBLE_EQ(linear.at(110), 2.08e-4);
+  EXPECT_DOUBLE_EQ(wsd.at(100), 1e-3);
+  EXPECT_DOUBLE_EQ(wsd.at(101), 1e-3 * 10 / 11);
+  EXPECT_NEAR(wsd.at(110), 1e-3 / 11, 1e-15);
 }
 
 Job deep_job() {

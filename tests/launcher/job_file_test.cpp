@@ -97,8 +97,8 @@ TEST_F(JobFile, EachKeyReachesItsMember) {
       std::tuple(train.tokens, train.global_batch, train.micro_batch, train.precision, train.eval_every),
       std::tuple(1'000'000'000, 12, 4, DType::bf16, 5));
   const Job::Optimizer& adam = job.optimizer;
-  EXPECT_EQ((std::vector{adam.lr, adam.betas[0], adam.betas[1], adam.eps, adam.weight_decay, adam.clip_norm,
-                         adam.min_lr}),
+  EXPECT_EQ((std::vector{adam.lr.value(), adam.betas[0], adam.betas[1], adam.eps, adam.weight_decay,
+                         adam.clip_norm, adam.min_lr}),
             (std::vector{1e-3, 0.8, 0.99, 1e-6, 0.2, 0.0, 1e-5}));
   EXPECT_EQ(std::tuple(adam.schedule, adam.warmup_steps, adam.decay_steps),
             std::tuple(RateSchedule::wsd, 2, 6));
@@ -159,7 +159,7 @@ TEST_F(JobFile, BadKeysNameTheLineAndTheIntent) {
       refuses("optimizer:\n  clip_norm:\n\n\nseed: 1\n", {"job.yaml:2: optimizer.clip_norm is empty"}));
   EXPECT_TRUE(refuses("model: gpt2\n", {"job.yaml:1: ", "model.from?"}));
   EXPECT_TRUE(refuses("model:\n  lora: {r: 16}\n", {"job.yaml:2: 'r'", "model.lora", "rank?"}));
-  EXPECT_TRUE(refuses("data:\n  train: [{path: a, weight: 1}, {path: b, weight: 0}]\n",
+  EXPECT_TRUE(refuses("data:\n  train: [{path: a, weight: 1}, {path: b, weight: -1}]\n",
                       {"job.yaml:2: data.train[1].weight"}));
   EXPECT_TRUE(refuses("data:\n  train: [{path: a, wieght: 1}]\n", {"job.yaml:2: data.train", "wieght"}));
   EXPECT_TRUE(refused([&] { validate(read("train:\n  steps: 1\n  epochs: 1\n"), JobUse::train); },

@@ -54,7 +54,7 @@ constexpr Vendor kVendors[] = {
     {"mpi.h", "core/mpi/", true},
     {"liburing", "core/io/", true},
     {"libaio.h", "core/io/", false},
-    {"yaml-cpp/", "launcher/", true},
+    {"yaml-cpp/", "engine/job/", true},
     {"CLI/", "launcher/", true},
     {"nlohmann/", "", true},
     {"simdjson", "", true},

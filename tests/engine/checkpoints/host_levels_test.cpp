@@ -100,7 +100,7 @@ TEST_F(HostLevels, ALaterRecordIsRefusedAndAHalfReplacedModelIsKept) {
   EXPECT_TRUE(fs::exists(at("run/model/model.safetensors")));
 
   Json record = Json::read(at("run/run.json"));
-  record.set("format", 2);
+  record.set("format", 3);
   write_file_atomically(at("run/run.json"), record.dump());
   EXPECT_TRUE(refused([&] { start("run"); }, {"did not write its run.json"}));
 }

@@ -122,12 +122,13 @@ TEST(JobKeys, IntervalsAreStepsOrTimes) {
                                                              {"never", 0, 0}}) {
     Job job;
     set(job, "checkpoint.every", text);
-    EXPECT_EQ(std::pair(job.checkpoint.every.steps, job.checkpoint.every.seconds), std::pair(steps, seconds))
+    EXPECT_EQ(std::pair(job.checkpoint.every.progress, job.checkpoint.every.seconds),
+              std::pair(RunPoint(steps), seconds))
         << text;
   }
   for (const char* text : {"-1", "2.5", "-3m", "often", "true"}) {
     Job job;
-    EXPECT_TRUE(refused([&] { set(job, "checkpoint.every", text); }, {text, "a number of steps, a time"}));
+    EXPECT_TRUE(refused([&] { set(job, "checkpoint.every", text); }, {text, "30m"}));
   }
 }
 
@@ -189,8 +190,9 @@ TEST(Validate, ChecksJobsMadeInCode) {
       {[](Job& job) { job.train.precision = DType::f16; }, "train.precision"},
       {[](Job& job) { job.train.tokens = 5; }, "train.tokens contradicts train.steps"},
       {[](Job& job) { job.model.config_path = "config.json"; }, "model.config contradicts model.from"},
-      {[](Job& job) { job.train.micro_batch = 33; }, "train.micro_batch is 33"},
-      {[](Job& job) { job.optimizer.min_lr = 1; }, "optimizer.min_lr is 1"},
+      {[](Job& job) { job.train = {.steps = 1, .global_batch = 32, .micro_batch = 33}; },
+       "train.micro_batch is 33"},
+      {[](Job& job) { job.optimizer = {.lr = 0.5, .min_lr = 1}; }, "optimizer.min_lr is 1"},
       {[](Job& job) { job.optimizer.decay_steps = 5; }, "only the wsd schedule"},
       {[](Job& job) { job.train.eval_every = 5; }, "Set data.eval"},
   };

@@ -98,8 +98,10 @@ TEST_F(RunFolderTest, KeepsTheModelOfARunThatDiedJustAfterExport) {
 }
 
 TEST_F(RunFolderTest, RefusesAnotherJobsRun) {
+  job.optimizer.lr = 3e-4;
   leave_unfinished(job);
   job.optimizer.lr = 0.5;
+  job.origins["optimizer.lr"] = "job.yaml:3";
   expect_refused({"another job", "optimizer.lr", "0.0003", "0.5"});
   EXPECT_TRUE(mentions(contents("metrics.jsonl"), {"5.5"}));
 }
@@ -112,7 +114,7 @@ TEST_F(RunFolderTest, RefusesForeignFilesAndAddsNone) {
 }
 
 TEST_F(RunFolderTest, RefusesARecordThatItCannotRead) {
-  for (const char* record : {"{", "[]", R"({"format": 2, "finished": false, "job": {}})"}) {
+  for (const char* record : {"{", "[]", R"({"format": 3, "finished": false, "job": {}})"}) {
     folder.write("runs/a/run.json", record);
     expect_refused({"run.json"});
   }

@@ -1,0 +1,239 @@
+#include "engine/setup/defaults.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "engine/job/keys.h"
+#include "engine/setup/agreement.h"
+
+namespace strata {
+namespace {
+
+constexpr int64_t kUsualLength = 1024;
+constexpr int64_t kShortestLength = 32;
+constexpr int64_t kLengthMultiple = 128;
+
+// Adam moves a weight by about the rate in each step, so a fine-tune of a few steps learns next to nothing.
+constexpr int64_t kLeastStepsPerEpoch = 48;
+
+// A pretrained model forgets at the rate that suits random weights, or adapters that start at zero.
+constexpr double kFineTuningRate = 2e-5, kUsualRate = 3e-4;
+
+struct LongestRow {
+  int64_t tokens = 0, number = 0;
+  std::string path;
+};
+
+struct RowSurvey {
+  LongestRow conversation;  // which would lose its end
+  int64_t labelled = 0;     // a row with labels of its own, whose answer would lose its prompt
+  int64_t any = 0;
+
+  void add(const Dataset& dataset, const std::string& path) {
+    ExtentCursor cursor(dataset.store());
+    for (int64_t index = 0; index < dataset.document_count(); ++index) {
+      const DocumentExtent& row = cursor.at(index);
+      if (row.targets == 0) continue;
+      any = std::max(any, row.length);
+      if (row.first_label >= 0) labelled = std::max(labelled, row.length);
+      if (row.kind == DocumentKind::conversation && row.length > conversation.tokens)
+        conversation = {row.length, index + 1, path};
+    }
+  }
+};
+
+class Defaults {
+ public:
+  Defaults(Job& job, JobUse use, const Model& model, Datasets& datasets,
+           const checkpoint::Manifest* checkpoint, int ranks, Reporter& reporter)
+      : job_(job),
+        use_(use),
+        model_(model),
+        datasets_(datasets),
+        checkpoint_(checkpoint),
+        ranks_(ranks),
+        reporter_(reporter) {}
+
+  void settle() {
+    if (!job_.data.sequence_length) settle_length();
+    if (!job_.train.global_batch) settle_batch();
+    if (!job_.optimizer.lr && use_ == JobUse::train) settle_rate();
+    validate(job_, use_);  // min_lr against the rate, and the micro-batch against the batch
+  }
+
+ private:
+  void explain(std::string_view key, std::string_view reason) {
+    reporter_.fact("auto", fmt::format("{} is {}: {}", key, find_job_key(key)->text_in(job_), reason));
+  }
+
+  bool inherit(std::string_view key) {
+    const checkpoint::SavedSetting* saved = checkpoint_ != nullptr ? checkpoint_->find_setting(key) : nullptr;
+    if (saved == nullptr || !find_job_key(key)->type.read(Setting::bare(saved->value), {}, job_))
+      return false;
+    explain(key, "as in the checkpoint");
+    return true;
+  }
+
+  bool is_fine_tuning() const { return use_ != JobUse::evaluate && !job_.model.from.empty(); }
+
+  RowSurvey survey_rows() {
+    RowSurvey survey;
+    if (use_ != JobUse::evaluate || job_.data.eval.empty()) {
+      const std::vector<Job::Data::Source> sources = training_sources(job_);
+      for (size_t i = 0; i < sources.size(); ++i) survey.add(datasets_.train()[i], sources[i].path);
+    }
+    if (use_ != JobUse::show_data && !job_.data.eval.empty()) survey.add(datasets_.eval(), job_.data.eval);
+    return survey;
+  }
+
+  // The fewest sequences that give every replica a micro-batch.
+  int64_t least_batch() const {
+    const Job::Parallel& keys = job_.parallel;
+    const int64_t pipeline = keys.schedule == Order::round_robin ? ranks_ : keys.pipeline.value_or(1);
+    int64_t replicas =
+        keys.stages.empty() ? keys.data.value_or(ranks_ / (keys.tensor.value_or(1) * pipeline)) : 1;
+    for (const Job::Stage& stage : keys.stages)
+      replicas = std::max(replicas, std::ssize(stage.ranks) / stage.tensor);
+    return std::max<int64_t>(replicas, 1) * job_.train.micro_batch.value_or(1);
+  }
+
+  // About: packing leaves some room unfilled.
+  int64_t sequences_per_epoch(int64_t length) {
+    const std::vector<Job::Data::Source> sources = training_sources(job_);
+    int64_t sequences = 0;
+    for (size_t i = 0; i < sources.size(); ++i) {
+      const Dataset& dataset = datasets_.train()[i];
+      if (sources[i].weight == 0) continue;
+      sequences += std::max(divide_up(dataset.token_count(), length),
+                            job_.data.packing ? 0 : dataset.document_count());
+    }
+    return static_cast<int64_t>(static_cast<double>(sequences) * (1 - job_.data.eval_fraction));
+  }
+
+  void settle_length() {
+    constexpr std::string_view kKey = "data.sequence_length";
+    if (inherit(kKey)) {
+      // Rows that have come since the checkpoint must not be cut unasked.
+      const bool covered_all = checkpoint_->format > 1 && checkpoint_->find_setting(kKey)->was_auto;
+      if (covered_all && !job_.data.long_rows)
+        refuse_beyond(survey_rows().conversation, *job_.data.sequence_length, "the run has sequences of");
+      return;
+    }
+    const RowSurvey rows = survey_rows();
+    if (job_.data.long_rows.value_or(LongRows::refuse) == LongRows::refuse && use_ != JobUse::show_data)
+      refuse_beyond(rows.conversation, model_.max_positions, "the model has positions for");
+    const int64_t longest = std::max(rows.conversation.tokens, rows.labelled);
+    const int64_t usual = std::min(kUsualLength, model_.max_positions);
+    int64_t& length = job_.data.sequence_length.emplace(
+        std::clamp(round_up(longest, kLengthMultiple), usual, model_.max_positions));
+    if (length > usual) return explain(kKey, fmt::format("the longest row has {} tokens", longest));
+
+    const int64_t wanted = kLeastStepsPerEpoch * job_.train.global_batch.value_or(least_batch());
+    while (is_fine_tuning() && job_.data.packing && length / 2 >= std::max(rows.any, kShortestLength) &&
+           sequences_per_epoch(length) < wanted)
+      length /= 2;
+    explain(kKey,
+            length < usual
+                ? fmt::format("it holds the longest row, of {} tokens, and gives so little data more steps",
+                              rows.any)
+            : usual < kUsualLength ? "the model's limit"
+                                   : "the usual length");
+  }
+
+  void refuse_beyond(const LongestRow& row, int64_t limit, std::string_view whose) const {
+    if (row.tokens <= limit) return;
+    throw InputError(
+        "{}: row {} is a conversation of {} tokens, and {} {}. Set data.long_rows to drop, which leaves such "
+        "rows out, "
+        "or to truncate, which cuts their ends off; or set data.sequence_length.",
+        row.path, row.number, row.tokens, whose, limit);
+  }
+
+  void settle_batch() {
+    constexpr std::string_view kKey = "train.global_batch";
+    if (inherit(kKey)) return;
+    int64_t& batch = job_.train.global_batch.emplace(kUsualBatch);
+    std::string reason = "the usual batch";
+    if (is_fine_tuning() && use_ == JobUse::train) {
+      const int64_t sequences = sequences_per_epoch(*job_.data.sequence_length);
+      while (batch > 1 && sequences / batch < kLeastStepsPerEpoch) batch /= 2;
+      if (batch < kUsualBatch)
+        reason = fmt::format("an epoch has only about {}, and fine-tuning needs some dozens of steps",
+                             count_of(sequences, "sequence"));
+    }
+    if (const int64_t least = least_batch(); batch < least) {
+      batch = least;
+      reason = "the fewest that give each replica a micro-batch";
+    }
+    if (use_ == JobUse::train) explain(kKey, reason);
+  }
+
+  void settle_rate() {
+    constexpr std::string_view kKey = "optimizer.lr";
+    if (!inherit(kKey)) {
+      job_.optimizer.lr = is_fine_tuning() && !job_.model.lora ? kFineTuningRate : kUsualRate;
+      explain(kKey, job_.model.lora    ? "for LoRA"
+                    : is_fine_tuning() ? "for full fine-tuning"
+                                       : "for random weights");
+    }
+  }
+
+  Job& job_;
+  JobUse use_;
+  const Model& model_;
+  Datasets& datasets_;
+  const checkpoint::Manifest* checkpoint_;
+  int ranks_;
+  Reporter& reporter_;
+};
+
+// A base model has no template. The plain one ends a turn with a token that such a model has learnt.
+void settle_template(const Job& job, JobUse use, ModelInputs& inputs, Datasets& datasets,
+                     Reporter& reporter) {
+  const Tokenizer* tokenizer = inputs.tokenizer();
+  if (job.data.chat_template || job.model.from.empty() || tokenizer == nullptr ||
+      ChatTemplate::is_among_files_of(*tokenizer))
+    return;
+  try {
+    if (use != JobUse::evaluate || job.data.eval.empty()) datasets.train();
+    if (use == JobUse::evaluate && !job.data.eval.empty()) datasets.eval();
+  } catch (const NeedsChatTemplate&) {
+    datasets.close();
+    inputs.set_chat_template(
+#include "plain_template.inc"
+    );
+    reporter.fact("auto",
+                  "data.chat_template is Strata's plain one: the rows are conversations, and the model has "
+                  "no template");
+  }
+}
+
+Job with_date(Job job, const ModelInputs& inputs, const checkpoint::Manifest* checkpoint, Ranks& ranks) {
+  job.data.date = ranks.share(ranks.together([&] { return resolve_date(job, inputs, checkpoint); })).front();
+  return job;
+}
+
+}  // namespace
+
+SettledJob::SettledJob(const Job& asked, JobUse use, ModelInputs& inputs, const Environment& environment,
+                       Ranks& ranks, const checkpoint::Manifest* checkpoint)
+    : job(with_date(asked, inputs, checkpoint, ranks)), datasets(job, inputs, environment, ranks.reporter()) {
+  ranks.together([&] {
+    settle_template(job, use, inputs, datasets, ranks.reporter());
+    Defaults(job, use, inputs.model(), datasets, checkpoint, ranks.size(), ranks.reporter()).settle();
+  });
+  // Hosts whose data differs are told so when the samples are opened.
+  job.data.sequence_length = ranks.share(job.data.sequence_length).front();
+  job.train.global_batch = ranks.share(job.train.global_batch).front();
+}
+
+// The cache has a lock, so one rank tokenizes while those that share its cache wait.
+std::unique_ptr<Samples> SettledJob::open_samples(Samples::Part part, Ranks& ranks) {
+  auto samples =
+      ranks.together([&] { return std::make_unique<Samples>(job, part, datasets, ranks.reporter()); });
+  agree_on_data(ranks, part == Samples::Part::train ? "data.train" : "data.eval", *samples);
+  return samples;
+}
+
+}  // namespace strata

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <deque>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/manifest.h"
+#include "data/blend.h"
+#include "data/source_order.h"
+
+namespace strata {
+
+// Which sample of which source stands at each position of a run. Each source has a position of its own, which
+// it keeps when the run goes on with other weights, lengths or sources.
+class SampleOrder {
+ public:
+  struct Source {
+    std::string fingerprint;
+    const Sampler* sampler;  // outlives the order
+  };
+
+  // From the start of every source. Without `shares`, each counts by its size.
+  SampleOrder(std::vector<Source> sources, const std::vector<double>& shares,
+              std::filesystem::path scratch_folder);
+
+  // What a checkpoint needs, to go on from any position.
+  const checkpoint::DataOrder& record() const { return record_; }
+
+  const checkpoint::DataOrder& from_the_start() const { return fresh_; }
+
+  // Whether that run had these sources, cut, shuffled and weighted as they are here.
+  bool is_same_as(const checkpoint::DataOrder& earlier) const;
+
+  // Positions from this one on follow what that run had read before it.
+  void go_on_from(const checkpoint::DataOrder& earlier, int64_t position);
+
+  void read(int64_t position, Sequence& sequence) const;
+
+  int64_t sequences_per_epoch() const { return sequences_per_epoch_; }  // of the sources that have a share
+  double share_of(size_t source) const;                                 // of the sequences
+
+  // How far the run has come before this position, in today's sequences: in each source, and in all that have
+  // a share.
+  std::vector<double> progress_of_sources(int64_t position) const;
+  double progress(int64_t position) const;
+
+ private:
+  void carry_positions_over(const checkpoint::DataOrder& earlier, int64_t position);
+  void finish_epoch_first();
+  void follow_record();
+  void deal_by_record();
+
+  std::vector<Source> sources_;
+  bool is_weighted_;
+  std::filesystem::path scratch_folder_;
+  checkpoint::DataOrder fresh_, record_;
+  int64_t sequences_per_epoch_ = 0;
+  std::deque<SourceOrder> orders_;
+  std::optional<Blend> opening_, blend_;
+  int64_t opening_length_ = 0;
+};
+
+}  // namespace strata
