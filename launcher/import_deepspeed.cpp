@@ -96,6 +96,11 @@ class Importer {
     std::string_view section;
     for (const JobKey& key : job_keys()) {
       if (!chosen_.contains(std::string(key.name))) continue;
+      // Dotted, so that the user can add a section `data` with the rest.
+      if (key.section() == "data") {
+        text += fmt::format("{}: {}\n", key.name, to_flow_yaml(chosen_.at(std::string(key.name))));
+        continue;
+      }
       if (key.section() != section) text += fmt::format("{}:\n", section = key.section());
       text += fmt::format("{}{}: {}\n", section.empty() ? "" : "  ", key.leaf(),
                           to_flow_yaml(chosen_.at(std::string(key.name))));
