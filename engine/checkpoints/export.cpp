@@ -2,6 +2,7 @@
 
 #include "checkpoint/folder.h"
 #include "core/text.h"
+#include "data/chat/chat_template.h"
 #include "engine/checkpoints/hdf5_export.h"
 #include "engine/checkpoints/partial_export.h"
 #include "engine/checkpoints/saved_model.h"
@@ -29,6 +30,10 @@ ServingConfigs name_stop_tokens(const checkpoint::Manifest& manifest, const Json
       tokenizer && named != nullptr && named->value != "null" && tokenizer->end_of_sequence() &&
       std::ranges::count(serving_configs(config, folder, {}).stop_tokens(), tokenizer->end_of_sequence()) ==
           0;
+  if (tokenizer) {  // those checkpoints also have the tokenizer's files as the base had them
+    tokenizer->set_model_type(std::string(text_at(config, "model_type")));
+    tokenizer->save(folder);
+  }
   ServingConfigs configs = serving_configs(config, folder, {tokenizer.get(), has_other_ids});
   write_file_atomically(folder / "generation_config.json", configs.generation.dump(2) + '\n');
   return configs;

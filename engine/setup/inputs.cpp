@@ -82,6 +82,7 @@ ModelInputs::ModelInputs(const Job& job, const Environment& environment, Reporte
       file.empty()
           ? build_model(config, job.locate("model.config"), ConfigOrigin::job, reporter, environment.families)
           : build_model(config, file.string(), ConfigOrigin::file, reporter, environment.families);
+  if (tokenizer_) tokenizer_->set_model_type(model_.family);
 
   model_ = apply_tuning(job, adapter_ ? &adapter_->lora() : nullptr, std::move(model_));
   if (adapter_) adapter_->match(model_);
