@@ -24,8 +24,9 @@ using checkpoint::Level;
 class Run {
  public:
   // Refuses all that it can before any state is allocated or any file written.
-  Run(const Job& job, const Environment& environment, Ranks& ranks, Observer& observer)
+  Run(const Job& job, const Environment& environment, Ranks& ranks, Observer& observer, bool has_gone_back)
       : job_(job),
+        has_gone_back_(has_gone_back),
         environment_(environment),
         ranks_(ranks),
         observer_(observer),
@@ -179,7 +180,8 @@ class Run {
       });
     }
     // Places in other data mean nothing.
-    const std::string own = folder_ && has_same_data ? checkpoint::pack(folder_->record().detours) : "";
+    const std::string own =
+        folder_ && (has_same_data || has_gone_back_) ? checkpoint::pack(folder_->record().detours) : "";
     const auto detours = checkpoint::unpack<RunRecord::Detour>(ranks_.group().all_gather(own).front());
     ranks_.together([&] { length_.emplace(job, *data_, done_, detours); });
     if (continues()) on_first([&] { folder_->check_more_to_do(job_, length_->steps(done_)); });
@@ -234,6 +236,7 @@ class Run {
   }
 
   const Job& job_;
+  bool has_gone_back_;  // after a spike, in this process
   const Environment& environment_;
   Ranks& ranks_;
   Observer& observer_;
@@ -263,8 +266,9 @@ Ending train(const Job& job, const Environment& environment, Observer& observer)
   ranks.together([&] { validate(job, JobUse::train); });
   agree_on_job(ranks, job);
   Job next = job;
-  while (true) {
-    if (const std::optional<Ending> ending = Run(next, environment, ranks, observer).run()) return *ending;
+  for (bool has_gone_back = false;; has_gone_back = true) {
+    if (const std::optional<Ending> ending = Run(next, environment, ranks, observer, has_gone_back).run())
+      return *ending;
     // The run has gone back, after a loss spike or replicas that differ. It starts again from a checkpoint.
     next.checkpoint.resume.never = false;
     ranks.set_activity("start-up");

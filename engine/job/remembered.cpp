@@ -67,6 +67,9 @@ Json settings_of_format_1(const Job& job) {
   std::error_code unknown;
   if (!job.file.empty() && fs::last_write_time(job.file, unknown) < fs::last_write_time(path, unknown))
     ran.stated.in_file = job.stated.in_file;
+  // What this one deletes cannot be had back, so it is never taken for an edit.
+  if (job.stated.in_file.contains("checkpoint.keep"))
+    ran.stated.in_file["checkpoint.keep"] = text_in_file(job, "checkpoint.keep");
   // Their paths differ too when a project has moved, and the checkpoint knows them by their contents.
   std::erase_if(ran.stated.in_file, [](const auto& entry) {
     return is_among(find_job_key(entry.first)->section(), {"model", "data"});

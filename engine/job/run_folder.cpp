@@ -63,6 +63,7 @@ void check_same_job(const Job& job, Autos autos, const Json& earlier) {
     const bool left_to_strata =
         find_job_key(name)->default_value().is_auto() &&
         (autos == Autos::open ? *value.string() == "auto" : !job.origins.contains(name));
+    if (name == "data.packing" && !job.origins.contains(name)) continue;  // which a fine-tune may turn off
     const Json* before = earlier.find(name);
     if (left_to_strata || before == nullptr || before->string() == nullptr || before->dump() == value.dump())
       continue;

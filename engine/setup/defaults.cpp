@@ -29,12 +29,13 @@ struct RowSurvey {
   LongestRow conversation;  // which would lose its end
   int64_t labelled = 0;     // a row with labels of its own, whose answer would lose its prompt
   int64_t any = 0;
+  int64_t kept_up_to = INT64_MAX;  // longer conversations will be dropped
 
   void add(const Dataset& dataset, const std::string& path) {
     ExtentCursor cursor(dataset.store());
     for (int64_t index = 0; index < dataset.document_count(); ++index) {
       const DocumentExtent& row = cursor.at(index);
-      if (row.targets == 0) continue;
+      if (row.targets == 0 || (row.kind == DocumentKind::conversation && row.length > kept_up_to)) continue;
       any = std::max(any, row.length);
       if (row.first_label >= 0) labelled = std::max(labelled, row.length);
       if (row.kind == DocumentKind::conversation && row.length > conversation.tokens)
@@ -56,7 +57,10 @@ class Defaults {
         reporter_(reporter) {}
 
   void settle() {
-    if (!job_.data.sequence_length) settle_length();
+    if (!job_.data.sequence_length) {
+      settle_length();
+      if (job_.data.packing && !job_.origins.contains("data.packing")) settle_packing();
+    }
     if (!job_.train.global_batch) settle_batch();
     if (!job_.optimizer.lr && use_ == JobUse::train) settle_rate();
     validate(job_, use_);  // min_lr against the rate, and the micro-batch against the batch
@@ -79,6 +83,7 @@ class Defaults {
 
   RowSurvey survey_rows() {
     RowSurvey survey;
+    if (job_.data.long_rows == LongRows::drop) survey.kept_up_to = model_.max_positions;
     if (use_ != JobUse::evaluate || job_.data.eval.empty()) {
       const std::vector<Job::Data::Source> sources = training_sources(job_);
       for (size_t i = 0; i < sources.size(); ++i) survey.add(datasets_.train()[i], sources[i].path);
@@ -90,6 +95,9 @@ class Defaults {
   // The fewest sequences that give every replica a micro-batch.
   int64_t least_batch() const {
     const Job::Parallel& keys = job_.parallel;
+    const auto is_uneven = [](const Job::Stage& stage) { return !stage.batch_shares.empty(); };
+    if (std::ranges::any_of(keys.stages, is_uneven))
+      return std::max(kUsualBatch, job_.train.micro_batch.value_or(1));
     const int64_t pipeline = keys.schedule == Order::round_robin ? ranks_ : keys.pipeline.value_or(1);
     int64_t replicas =
         keys.stages.empty() ? keys.data.value_or(ranks_ / (keys.tensor.value_or(1) * pipeline)) : 1;
@@ -139,6 +147,23 @@ class Defaults {
                               rows.any)
             : usual < kUsualLength ? "the model's limit"
                                    : "the usual length");
+  }
+
+  // One long row makes every sequence long, and a few of those then hold all the short rows.
+  void settle_packing() {
+    constexpr std::string_view kKey = "data.packing";
+    if (checkpoint_ != nullptr) {
+      const checkpoint::SavedSetting* saved = checkpoint_->find_setting(kKey);
+      if (saved != nullptr && saved->value == "false") inherit(kKey);
+      return;
+    }
+    if (!is_fine_tuning()) return;
+    const int64_t packed = sequences_per_epoch(*job_.data.sequence_length);
+    if (packed >= kLeastStepsPerEpoch * job_.train.global_batch.value_or(least_batch())) return;
+    job_.data.packing = false;
+    job_.data.packing = sequences_per_epoch(*job_.data.sequence_length) <= 4 * packed;
+    if (!job_.data.packing)
+      explain(kKey, fmt::format("packed, the rows would fill only about {}", count_of(packed, "sequence")));
   }
 
   void refuse_beyond(const LongestRow& row, int64_t limit, std::string_view whose) const {

@@ -22,6 +22,12 @@ bool reads_alike(const DataOrder::Phase& a, const DataOrder::Phase& b) {
          std::tie(b.sequence_length, b.packing, b.shuffle, b.drops_long_rows, b.seed);
 }
 
+// A source that has been turned off still counts, or the epochs that are done would jump.
+bool is_in_epoch(const DataOrder::Source& source) {
+  return source.weight > 0 ||
+         std::ranges::any_of(source.phases, [](const auto& phase) { return phase.sequences > 0; });
+}
+
 std::vector<int64_t> weights_in(const DataOrder& order, int64_t DataOrder::Source::*kind) {
   std::vector<int64_t> weights(order.sources.size());
   std::ranges::transform(order.sources, weights.begin(), kind);
@@ -58,7 +64,6 @@ SampleOrder::SampleOrder(std::vector<Source> sources, const std::vector<double>&
     const int64_t weight = is_weighted_ ? weights[i] : sampler.sequences_per_epoch();
     fresh_.sources.push_back(
         {.fingerprint = sources_[i].fingerprint, .weight = weight, .phases = {phase_of(sampler.options())}});
-    if (weight > 0) sequences_per_epoch_ += sampler.sequences_per_epoch();
   }
   record_ = fresh_;
   follow_record();
@@ -129,6 +134,7 @@ void SampleOrder::finish_epoch_first() {
 
 void SampleOrder::follow_record() {
   orders_.clear();
+  sequences_per_epoch_ = 0;
   for (size_t i = 0; i < sources_.size(); ++i) {
     const Sampler& sampler = *sources_[i].sampler;
     std::vector<SourceOrder::Phase> earlier;
@@ -138,6 +144,7 @@ void SampleOrder::follow_record() {
                          phase.sequences});
     }
     earlier.pop_back();
+    if (is_in_epoch(record_.sources[i])) sequences_per_epoch_ += sampler.sequences_per_epoch();
     orders_.emplace_back(sampler, earlier, scratch_folder_);
   }
   deal_by_record();
@@ -175,7 +182,7 @@ std::vector<double> SampleOrder::progress_of_sources(int64_t position) const {
 double SampleOrder::progress(int64_t position) const {
   const std::vector<double> each = progress_of_sources(position);
   double all = 0;
-  for (size_t i = 0; i < each.size(); ++i) all += record_.sources[i].weight > 0 ? each[i] : 0;
+  for (size_t i = 0; i < each.size(); ++i) all += is_in_epoch(record_.sources[i]) ? each[i] : 0;
   return all;
 }
 

@@ -38,11 +38,12 @@ class SampleOrder {
 
   void read(int64_t position, Sequence& sequence) const;
 
-  int64_t sequences_per_epoch() const { return sequences_per_epoch_; }  // of the sources that have a share
-  double share_of(size_t source) const;                                 // of the sequences
+  int64_t sequences_per_epoch() const {
+    return sequences_per_epoch_;
+  }                                      // of the sources that are or were read
+  double share_of(size_t source) const;  // of the sequences
 
-  // How far the run has come before this position, in today's sequences: in each source, and in all that have
-  // a share.
+  // How far the run has come before this position, in today's sequences: in each source, and in all.
   std::vector<double> progress_of_sources(int64_t position) const;
   double progress(int64_t position) const;
 

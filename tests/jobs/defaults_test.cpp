@@ -60,6 +60,16 @@ TEST_F(Defaults, TheLengthCoversTheLongestConversation) {
   EXPECT_EQ(total("target_tokens"), 2 * 1501);
 }
 
+TEST_F(Defaults, OneLongRowDoesNotLeaveAFineTuneWithAFewSteps) {
+  const Words job = fine_tune(100, 10);
+  File::append_to(at("chat.jsonl"))
+      .write(fmt::format("{{\"prompt\": \"q\", \"completion\": \"{}\"}}\n", std::string(600, 'a')));
+  stop(job + Words{"train.stop_after=5"});
+  succeed(job);
+  EXPECT_GE(metric("step").size(), 48U);
+  EXPECT_EQ(total("target_tokens"), 100 * 11 + 601);
+}
+
 TEST_F(Defaults, AConversationIsCutOnlyOnRequestAndThatIsRecorded) {
   const Words job = fine_tune(2, 20);
   File::append_to(at("chat.jsonl"))
@@ -73,6 +83,7 @@ TEST_F(Defaults, AConversationIsCutOnlyOnRequestAndThatIsRecorded) {
   succeed(job + Words{"data.long_rows=drop"});
   EXPECT_TRUE(mentions(start_event("cut_rows"), {"\"truncated\":0", "\"dropped\":1"}));
   EXPECT_EQ(total("target_tokens"), 2 * 21);
+  EXPECT_LE(resolved().data.sequence_length, 64);
 }
 
 TEST_F(Defaults, AWarmUpThatOutlastsTheRunIsNamed) {

@@ -42,6 +42,12 @@ TEST_F(GoingOnInABlend, OtherWeightsRepeatNoRow) {
   for (int step = 24; step < 40; ++step) EXPECT_EQ(rows[step] >= 42 && rows[step] < 82, step < 30) << step;
 }
 
+TEST_F(GoingOnInABlend, TurningASourceOffLeavesTheEpochWhereItWas) {
+  stop(blend("1", "1", "8") + Words{"train.epochs=1", "train.stop_after=90"});
+  succeed(blend("0", "0", "1") + Words{"train.epochs=1", allow});
+  EXPECT_EQ(metric("step").size(), 120U);
+}
+
 TEST_F(GoingOnInABlend, WeightsInTheSameRatioAreTheSameData) {
   succeed(blend("6", "3", "1") + Words{"output=straight"});
   stop(blend("6", "3", "1") + Words{"train.stop_after=13"});
@@ -149,6 +155,13 @@ TEST_F(GoingOnFromFormat1, OtherWeightsDoNotStartItsSourcesAgain) {
            "data.train=[{path: a.jsonl, weight: 3.000001}, {path: b.txt, weight: 1}]",
            "checkpoint.allow_changes=[data]", "train.steps=6"});
   EXPECT_NEAR(metric("loss").at(5), column("straight.jsonl", "loss").at(5), 1e-4);
+}
+
+TEST_F(GoingOnFromFormat1, AnEditOfTheFileDoesNotHideADroppedKeep) {
+  File::append_to(at("release.yaml")).write("checkpoint: {keep: 1}\n");
+  const Outcome outcome = run({"train", "release.yaml"});
+  EXPECT_EQ(outcome.status, 2);
+  EXPECT_TRUE(mentions(outcome.err, {"keep=1", "keep=0"}));
 }
 
 TEST_F(GoingOnFromFormat1, ItsClusterFileIsPlannedFor) {
