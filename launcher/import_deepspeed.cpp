@@ -300,13 +300,14 @@ class Importer {
     set("optimizer.schedule", schedule);
     carry("scheduler.params.warmup_num_steps", "optimizer.warmup_steps", 1000);
     if (schedule != "constant") carry("scheduler.params.total_num_steps", "train.steps");
-    const std::optional<double> stated_rate = has_rate() ? job_.optimizer.lr : std::nullopt;
+    const bool states_rate = has_rate();
+    const double stated_rate = job_.optimizer.lr.value_or(0);
     if (schedule != "cosine")
       carry("scheduler.params.warmup_max_lr", "optimizer.lr", schedule == "linear" ? Json(1e-3) : Json());
-    if (stated_rate && stated_rate != job_.optimizer.lr)
+    if (states_rate && stated_rate != job_.optimizer.lr)
       differences_.push_back(fmt::format(
           "optimizer.lr is the scheduler's warmup_max_lr, which in DeepSpeed too replaces the optimizer's {}",
-          *stated_rate));
+          stated_rate));
 
     const double start = number(schedule == "cosine" ? "warmup_min_ratio" : "warmup_min_lr", 0);
     if (schedule == "linear" && start > 0) set("optimizer.min_lr", start);

@@ -240,9 +240,10 @@ TEST(ReplicatedWeights, StayEqualToTheBit) {
       const Job job = job_with("deep_qwen3", fmt::format("{}, parallel.sequence: {}", kMixed, sequence));
       const ModelInputs inputs(job, site.environment, reporter);
       const PreparedJob prepared(job, Purpose::train, inputs, site.environment, ranks);
-      const auto samples = prepared.open_samples(Samples::Part::train);
+      Datasets datasets(job, inputs, site.environment, reporter);
+      Samples samples(job, Samples::Part::train, datasets, reporter);
       const auto engine = prepared.start({});
-      for (int step = 0; step < 4; ++step) engine->step(samples->read(12 * step, 12), job.optimizer, 1e-2);
+      for (int step = 0; step < 4; ++step) engine->step(samples.read(12 * step, 12), job.optimizer, 1e-2);
       engine->finish_updates();
 
       std::vector<float> norms;
