@@ -104,14 +104,16 @@ void Saves::after_step(const checkpoint::Progress& progress, bool is_sound, bool
   vouch(is_sound);
   report(saver_.poll());
 
+  const bool may_save = is_sound || metrics.target_tokens == 0;  // such a step says nothing of the model
+
   // A time is no promise of a step, so such a save is put off rather than waited for.
   ByLevel<bool> due = due_by_time();
   for (const Level level : kLevels) {
     ByLevel<bool> alone;
     alone[level] = true;
     const bool is_wanted = owed_[level] || length_.is_due(intervals_[level].progress, progress);
-    owed_[level] = is_wanted && !is_sound;
-    due[level] = is_sound && (is_wanted || (due[level] && !saver_.must_wait(alone)));
+    owed_[level] = is_wanted && !may_save;
+    due[level] = may_save && (is_wanted || (due[level] && !saver_.must_wait(alone)));
   }
   due[Level::run] = due[Level::run] || must_keep;
   if (due[Level::memory] && !due[Level::local] && !due[Level::run] && saver_.is_held_up_by_copies()) {

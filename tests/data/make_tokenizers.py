@@ -159,7 +159,7 @@ def main():
     FOLDER.mkdir(exist_ok=True)
     write_lines(FOLDER / "texts.json", texts)
     (FOLDER / "tokenizer_config.json").write_text(
-        '{"tokenizer_class": "LlamaTokenizerFast", "eos_token": "</s>"}\n'
+        '{"tokenizer_class": "LlamaTokenizerFast", "eos_token": "</s>", "unk_token": null}\n'
     )
     for name, tokenizer in families():
         contents = json.loads(tokenizer.to_str())

@@ -39,7 +39,7 @@ constexpr Replacement kCommandStandIns[] = {
     {R"(-np \d+(?=.* strata profile))", "-np 2"},
     {R"((-np?) ([5-9]|\d\d+)\b)", "$1 4"},
     // The batch script runs at once, with the `srun` below.
-    {"^sbatch( --wait)?", "SLURM_CPUS_PER_TASK=1 SLURM_NTASKS_PER_NODE=2 bash"},
+    {"^sbatch( --wait)?", "SLURM_JOB_ID=1 SLURM_CPUS_PER_TASK=1 bash"},
 };
 
 struct HubModel {

@@ -18,7 +18,7 @@ model:
            num_key_value_heads: 1}
   tokenizer: words
 data: {train: rows.jsonl, sequence_length: 16}
-train: {steps: 1, global_batch: 1}
+train: {steps: 1, global_batch: 4}
 )");
   succeed({"train", "job.yaml"});
   succeed({"ckpt", "export", "run", "--to", "hf", "--out", "again"});

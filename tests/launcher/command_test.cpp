@@ -59,7 +59,7 @@ TEST_F(Command, AKilledRunRestartsAndALiveOneIsLeftAlone) {
   first.kill();
   EXPECT_EQ(rival.status, 2);
   EXPECT_TRUE(mentions(rival.err, {"a running job"}));
-  EXPECT_TRUE(mentions(run({"train", "job.yaml"}).err, {"another job", "train.steps"}));
+  EXPECT_TRUE(mentions(run({"train", "job.yaml"}).err, {"train.steps=4", "train.steps=1000000000"}));
 
   Process second(options(endless));
   ASSERT_TRUE(second.prints("tokens/s"));
