@@ -24,7 +24,8 @@ std::optional<std::string> take_element(std::string& text, std::string_view tag)
 
 void add_calls(const Json& calls, CallTurn& turn) {
   for (const Json& item : calls.array() != nullptr ? *calls.array() : Json::Array(1, calls)) {
-    Json call = as_function(item), function = *call.find("function");
+    Json call = as_function(item);
+    const Json function = *call.find("function");
     if (function.find("name") == nullptr)
       throw InputError("a call needs \"name\" and \"arguments\", and this is {}.", quote(item.dump()));
     if (function.find("arguments") == nullptr && function.find("parameters") != nullptr) {  // as Llama writes

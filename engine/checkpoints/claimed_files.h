@@ -31,7 +31,7 @@ class ClaimedFiles final : public FileSystem {
   std::unique_ptr<Lock> try_lock(const Path& folder) override { return files_.try_lock(folder); }
 
  private:
-  const Path& checked(const Path& path) const {
+  Path checked(Path path) const {
     if ((path / "").native().starts_with((claim_.folder / "").native())) claim_.check();
     return path;
   }

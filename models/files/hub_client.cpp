@@ -204,7 +204,8 @@ HubClient::Listing HubClient::fetch_listing(std::string url) {
   for (int page = 0; page < kMaxListingPages; ++page) {
     std::string text;
     const HttpResponse response = http_.get(url, 0, [&](int64_t /*offset*/, std::string_view piece) {
-      if (std::ssize(text += piece) > Json::kMaxFileBytes) throw NetworkError("a list of files has no end");
+      text += piece;
+      if (std::ssize(text) > Json::kMaxFileBytes) throw NetworkError("a list of files has no end");
     });
     throw_if_transient(response);
     if (page == 0 && response.header("x-error-code") == "EntryNotFound") return paths;

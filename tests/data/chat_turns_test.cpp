@@ -69,9 +69,12 @@ TEST(ChatTurns, StartAfterTheCloseOfTheToolsResults) {
 
 TEST(ChatTurns, AreFoundInATemplateThatInsistsOnAField) {
   for (const std::string field : {"reasoning_content", "think"}) {
+    std::string head =
+        "{% for m in messages %}<s>{% if m.role != 'assistant' %}{{ m.content }}{% elif m." + field;
+    head += " is not string %}{{ raise_exception('Think') }}{% else %}{% generation %}[{{ m.";
+    head += field;
     ChatFolder folder(
-        "{% for m in messages %}<s>{% if m.role != 'assistant' %}{{ m.content }}{% elif m." + field +
-            " is not string %}{{ raise_exception('Think') }}{% else %}{% generation %}[{{ m." + field +
+        head +
             " }}]{{ m.content }}{% for call in m.tool_calls %}{{ call.function.name }}"
             "{{ dict(call.function.arguments | items | list) }}{% endfor %}</s>{% endgeneration %}{% endif "
             "%}{% endfor %}"

@@ -23,7 +23,7 @@ constexpr char kTurns[] =
     "{% if add_generation_prompt %}<|start|>assistant:{% endif %}";
 
 // Makes the rows of these tokens the same, as those of tokens that no text had end up.
-Change unlearn(std::vector<int64_t> ids, int64_t width) {
+Change unlearn(const std::vector<int64_t>& ids, int64_t width) {
   return [=](const std::string& tensor, int64_t element, float& value) {
     if (tensor == "model.embed_tokens.weight" && std::ranges::count(ids, element / width) > 0)
       value = static_cast<float>(element % width % 5 - 2) / 8;

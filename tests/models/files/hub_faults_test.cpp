@@ -12,7 +12,7 @@ using Clock = std::chrono::steady_clock;
 TEST_F(Hub, WaitsAsLongAsARateLimitAsks) {
   Clock::time_point limit_ends;
   const auto limit_once = [&](const char* header, const char* value) {
-    return [&, header, value, is_first = true](Reply reply) mutable {
+    return [&, header, value, is_first = true](const Reply& reply) mutable {
       if (std::exchange(is_first, false)) limit_ends = Clock::now() + std::chrono::seconds(1);
       return Clock::now() < limit_ends ? Reply{429, {{header, value}}} : reply;
     };
