@@ -29,6 +29,8 @@ enum class AssistantTurns : uint8_t { all, last, separate };
 using Renaming = std::map<std::string, std::string, std::less<>>;
 
 struct RowOptions {
+  bool ignores(std::string_view field) const;
+
   Renaming columns;
   Renaming roles;
   AssistantTurns turns = AssistantTurns::all;
@@ -44,6 +46,10 @@ inline bool is_same_name(std::string_view a, std::string_view b) {
   };
   const auto lower = [](char letter) { return letter >= 'A' && letter <= 'Z' ? letter - 'A' + 'a' : letter; };
   return std::ranges::equal(trimmed(a), trimmed(b), {}, lower, lower);
+}
+
+inline bool RowOptions::ignores(std::string_view field) const {
+  return std::ranges::any_of(ignored, [&](const std::string& other) { return is_same_name(field, other); });
 }
 
 }  // namespace strata

@@ -4,7 +4,7 @@
 #include "core/text.h"
 #include "data/chat/tool_calls.h"
 #include "data/chat/training_marks.h"
-#include "data/jinja/strings.h"
+#include "data/chat/words.h"
 
 namespace strata {
 namespace {
@@ -81,10 +81,15 @@ bool marks_allow_loss(const Json& item) {
   bool is_allowed = true;
   for (size_t i = 0; item.object() != nullptr && i < item.object()->size(); ++i) {
     const auto& [name, value] = (*item.object())[i];
-    const TrainingMark mark = read_mark(name, value);
+    if (plain_name(name) == "metadata") is_allowed = marks_allow_loss(value) && is_allowed;
+    // Axolotl's name for it. Only on a row may a label be a class.
+    const TrainingMark mark = read_mark(name == "label" && is_truth_value(value) ? "train" : name, value);
     if (mark == TrainingMark::unclear) {
-      throw InputError("\"{}\" is {}, and only 0 and 1 are supported, as the \"weight\" of a whole answer.",
-                       name, show(value));
+      throw InputError("\"{}\" is {}, which is not supported. Give a whole answer a \"weight\" of 0 or 1{}.",
+                       name, show(value),
+                       is_known_mark(plain_name(name))
+                           ? ""
+                           : ", or list a message's field in data.columns: {ignore: [NAME]}");
     }
     is_allowed = is_allowed && mark != TrainingMark::not_trained;
   }
@@ -223,6 +228,9 @@ class Builder {
       const std::string name = name_of(key);
       // Exports give every message an empty list of calls, which some templates take for a call.
       if (value.is_null() || (name == "tool_calls" && as_list(&value, name).empty())) continue;
+      // A row's own "content" or "weight" may be ignored, and its messages still need theirs.
+      const bool is_needed = name == "role" || name == "content" || is_known_mark(plain_name(name));
+      if (!is_needed && options_.ignores(key)) continue;
       if (message.find(name) != nullptr) throw InputError("two fields give \"{}\". Keep one.", name);
       message.set(name, value);
     }
@@ -258,8 +266,11 @@ class Builder {
       if (message.find(name) != nullptr && message.find(name)->dump().size() > 2)
         throw InputError("the message has \"{}\", and Strata trains on text alone.", name);
     }
-    if (const Json* calls = message.find("tool_calls"))
-      message.set("tool_calls", as_list(calls, "tool_calls"));
+    if (const Json* listed = message.find("tool_calls")) {
+      Json::Array calls = as_list(listed, "tool_calls");
+      for (Json& call : calls) is_revised = name_arguments(call) || is_revised;
+      message.set("tool_calls", std::move(calls));
+    }
     const bool is_trained = role == "assistant" && asks_for_loss(message);
     is_revised = is_revised || (role == "assistant" && !is_trained && !has_first_marks(message));
     if (continues_answer && continue_answer(message, is_trained)) return;
@@ -317,20 +328,18 @@ bool join_input(Json& row, const RowOptions& options) {
   Json::Object fields = *row.object();
   std::erase_if(fields, [](const auto& field) { return field.first == "input"; });
   row = std::move(fields);
-  const auto has_input = [&](std::string_view text) {
-    return jinja::find_text(text, jinja::strip(input)) != std::string::npos;
-  };
   const Json& prompt = *row.find("prompt");
   if (Builder(options).messages_in(prompt)) {
-    if (std::ranges::any_of(as_list(&prompt, "prompt"),
-                            [&](const Json& message) { return has_input(text_at(message, "content")); }))
+    if (std::ranges::any_of(as_list(&prompt, "prompt"), [&](const Json& message) {
+          return quotes_input(text_at(message, "content"), input);
+        }))
       return false;
     throw InputError(
         "the field 'input' would be lost beside a prompt of messages. Move it into one, or set data.columns: "
         "{{ignore: [input]}}.");
   }
   const std::string& text = as_text(prompt, "prompt");
-  if (has_input(text)) return false;
+  if (quotes_input(text, input)) return false;
   row.set("prompt", text + (text.empty() ? "" : "\n") + input);
   return true;
 }

@@ -11,7 +11,7 @@ constexpr size_t kMostSought = 128;  // calls of a message, or tools: each is a 
 
 constexpr std::string_view kLeftOut = "the chat template leaves out a message, a tool call or the tools";
 constexpr std::string_view kShortened =
-    "the chat template leaves out part of an answer, such as its thinking";
+    "the chat template leaves out part of an earlier answer, such as its thinking";
 constexpr std::string_view kQuotedAgain =
     "the chat template puts quotes around a call's arguments, since they are a string and not an object";
 
@@ -47,12 +47,13 @@ bool keeps(std::string_view text, std::string_view answer) {
   return true;
 }
 
-void check_answer(const Json& message, std::string_view turn, std::set<std::string_view>& remarks) {
+void check_answer(const Json& message, std::string_view turn, bool is_last,
+                  std::set<std::string_view>& remarks) {
   const std::string_view content = text_at(message, "content");
   const std::span<const Json> calls = items_of(message.find("tool_calls"));
   if (calls.empty() && jinja::strip(content).empty()) remarks.insert(kEmptyTurn);
   if (!keeps(turn, content) || !keeps(turn, text_at(message, "reasoning_content")))
-    remarks.insert(kShortened);
+    remarks.insert(is_last ? kLastAnswerShortened : kShortened);
   for (const Json& call : calls) {
     const Json* arguments = function_of(&call)->find("arguments");
     if (arguments != nullptr && arguments->string() != nullptr && holds(turn, arguments->dump()))
@@ -74,7 +75,7 @@ std::set<std::string_view> remarks_on(const Conversation& conversation, std::str
         turns[i].empty() ? text
                          : text.substr(turns[i].front().begin, turns[i].back().end - turns[i].front().begin);
     if (!names_each(turn, items_of(message.find("tool_calls")))) remarks.insert(kLeftOut);
-    if (conversation.is_trained[i]) check_answer(message, turn, remarks);
+    if (conversation.is_trained[i]) check_answer(message, turn, i + 1 == turns.size(), remarks);
     if (content.empty() && text_at(message, "role") == "user") remarks.insert(kEmptyTurn);
     if (!turns[i].empty() || remarks.contains(kLeftOut)) continue;
     position = jinja::find_text(text, content, position);  // such as a system message, outside the loop

@@ -16,12 +16,28 @@ constexpr std::string_view kUseAnotherTemplate = "name a template that does in d
 
 constexpr const char* kProbeId = "call12345";
 
+// Fields in which datasets keep a part of a message. Each is read by some templates only.
+constexpr const char* kContentFields[] = {"context", "documents",      "thought",   "thoughts",
+                                          "tools",   "function_calls", "functions", "tool_call"};
+
+bool has_content_in(const Json& message, const char* name) {
+  return message.find(name) != nullptr && message.find(name)->dump().size() > 2;
+}
+
 Json turn_of(const char* role, const char* content) {
   return Json::Object{{"role", role}, {"content", content}};
 }
 
 bool has_part(std::string_view text, std::string_view part) {
   return jinja::find_text(text, part) != std::string::npos;
+}
+
+// Some datasets list the tools in the system message too, for templates that do not.
+bool names_tools(std::string_view text, const Json& tools) {
+  return tools.array() != nullptr && std::ranges::all_of(*tools.array(), [&](const Json& tool) {
+           return has_part(text,
+                           text_at(tool.find("function") != nullptr ? *tool.find("function") : tool, "name"));
+         });
 }
 
 Json without(const Json& object, std::string_view name) {
@@ -50,6 +66,7 @@ TemplateFit::TemplateFit(const ChatTemplate& chat, const Tokenizer& tokenizer) :
   writes_object_arguments_ = has_part(with_object, "probe_value") && !has_part(with_object, "{'probe_key'");
   writes_string_arguments_ = has_part(with_string, kProbeText);
   writes_thinking_with_calls_ = has_part(with_object + with_string, "probe_thought");
+  writes_tools_ = has_part(with_object + with_string, "A probe");
   try {
     const std::vector<int32_t> labels =
         chat.encode({{turn_of("user", "Q"), turn_of("assistant", "A")}, {}, {}, {false, true}}).labels;
@@ -134,9 +151,34 @@ bool TemplateFit::adjust(Conversation& conversation) const {
   return has_changed;
 }
 
+bool TemplateFit::may_lose(const Conversation& conversation) const {
+  const bool writes_calls = writes_object_arguments_ || writes_string_arguments_;
+  return (!conversation.tools.is_null() && !writes_tools_) ||
+         std::ranges::any_of(conversation.messages, [&](const Json& message) {
+           return (!writes_calls && message.find("tool_calls") != nullptr) ||
+                  std::ranges::any_of(kContentFields,
+                                      [&](const char* name) { return has_content_in(message, name); });
+         });
+}
+
+void TemplateFit::refuse_lost_fields(const Conversation& conversation, const std::string& text) const {
+  for (const char* name : kContentFields) {
+    const auto has_it = [&](const Json& message) { return has_content_in(message, name); };
+    if (std::ranges::none_of(conversation.messages, has_it)) continue;
+    Conversation changed = conversation;
+    for (Json& message : changed.messages) message = without(message, name);
+    if (render_or_nothing(changed) != text) continue;
+    throw InputError(
+        "the chat template does not write a message's field {0}. Move it into the content, set data.columns: "
+        "{{ignore: [{0}]}}, or {1}",
+        quote(name), kUseAnotherTemplate);
+  }
+}
+
 void TemplateFit::refuse_losses(const Conversation& conversation) const {
   constexpr int kMostTries = 8;  // each is a rendering
   const std::string text = chat_.render(conversation, false);
+  refuse_lost_fields(conversation, text);
   Conversation changed = conversation;
   int tries = 0;
   for (size_t i = 0; i < changed.messages.size() && tries < kMostTries; ++i) {
@@ -162,12 +204,9 @@ void TemplateFit::refuse_losses(const Conversation& conversation) const {
     }
   }
   changed.tools = {};
-  const auto is_named_in_text = [&](const Json& tool) {
-    return has_part(text, text_at(tool.find("function") != nullptr ? *tool.find("function") : tool, "name"));
-  };
-  const Json::Array* tools = conversation.tools.array();
-  if (tools != nullptr && !tools->empty() && !is_named_in_text(tools->front()) &&
-      render_or_nothing(changed) == text)
+  if (!conversation.tools.is_null() && render_or_nothing(changed) == text &&
+      !(text_at(conversation.messages.front(), "role") == "system" &&
+        names_tools(text_at(conversation.messages.front(), "content"), conversation.tools)))
     throw InputError(
         "the chat template does not write the row's tools. Set data.columns: {{ignore: [tools]}}, or {}",
         kUseAnotherTemplate);

@@ -20,7 +20,11 @@ class TemplateFit {
   // changed.
   bool adjust(Conversation& conversation) const;
 
-  // Refuses a conversation whose tools, calls or some whole message make no difference to its rendering.
+  // Whether it has something that the template may well not write. Renders nothing.
+  bool may_lose(const Conversation& conversation) const;
+
+  // Refuses a conversation whose tools, calls, some whole message or a part of one make no difference to its
+  // rendering.
   void refuse_losses(const Conversation& conversation) const;
 
  private:
@@ -28,11 +32,13 @@ class TemplateFit {
   std::string render_call(const Json& arguments, const std::optional<Json>& content, const char* id) const;
   bool set_empty_content(Json& message) const;
   bool remove_end_token(Json& message) const;
+  void refuse_lost_fields(const Conversation& conversation, const std::string& text) const;
 
   const ChatTemplate& chat_;
   std::optional<Json> empty_content_;  // of a turn that only calls: absent, "" or null, as the template wants
   bool takes_empty_text_ = false;      // there
   bool needs_long_ids_ = false;        // of nine characters, as Mistral's templates do
+  bool writes_tools_ = false;
   bool writes_object_arguments_ = false;
   bool writes_string_arguments_ = false;  // as they are, with no quotes added
   bool writes_thinking_with_calls_ = false;

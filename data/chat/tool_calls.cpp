@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "data/chat/chat_template.h"
+#include "data/chat/training_marks.h"
 #include "data/hash.h"
 #include "data/jinja/strings.h"
 
@@ -25,14 +26,9 @@ std::optional<std::string> take_element(std::string& text, std::string_view tag)
 void add_calls(const Json& calls, CallTurn& turn) {
   for (const Json& item : calls.array() != nullptr ? *calls.array() : Json::Array(1, calls)) {
     Json call = as_function(item);
-    const Json function = *call.find("function");
-    if (function.find("name") == nullptr)
+    if (call.find("function")->find("name") == nullptr)
       throw InputError("a call needs \"name\" and \"arguments\", and this is {}.", quote(item.dump()));
-    if (function.find("arguments") == nullptr && function.find("parameters") != nullptr) {  // as Llama writes
-      turn.has_renamed_arguments = true;
-      call.set("function",
-               Json::Object{{"name", *function.find("name")}, {"arguments", *function.find("parameters")}});
-    }
+    turn.has_renamed_arguments = name_arguments(call) || turn.has_renamed_arguments;
     turn.calls.push_back(std::move(call));
   }
 }
@@ -75,6 +71,29 @@ Json as_function(const Json& item) {
   if (item.object() == nullptr)
     throw InputError("a tool or a call must be an object, not {}.", quote(item.dump()));
   return item.find("function") != nullptr ? item : Json::Object{{"type", "function"}, {"function", item}};
+}
+
+bool name_arguments(Json& call) {
+  const Json function = call.find("function") != nullptr ? *call.find("function") : call;
+  if (function.object() == nullptr || function.find("name") == nullptr ||
+      function.find("arguments") != nullptr)
+    return false;
+  for (const char* name : {"parameters", "args", "input"}) {  // as Llama, LangChain and Anthropic write
+    if (function.find(name) == nullptr) continue;
+    Json named = as_function(call);
+    named.set("function",
+              Json::Object{{"name", *function.find("name")}, {"arguments", *function.find(name)}});
+    if (const Json* id = function.find("id")) named.set("id", *id);
+    call = std::move(named);
+    return true;
+  }
+  for (const auto& [name, value] : *function.object()) {
+    if (value.is_null() || name == "name" || name == "id" || name == "type" || name == "index" ||
+        is_known_mark(plain_name(name)))
+      continue;
+    throw InputError("the call has no \"arguments\", and {} would be lost. Move it into them.", quote(name));
+  }
+  return false;
 }
 
 CallTurn read_call_turn(const Json& content) {

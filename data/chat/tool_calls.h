@@ -14,12 +14,15 @@ inline constexpr size_t kMostCalls = 1024;  // that are gathered into one turn
 // A tool or a call within {"type": "function", "function": ...}, if it is not already.
 Json as_function(const Json& item);
 
+// Gives the arguments of a call that name, if they have another. Returns whether it did.
+bool name_arguments(Json& call);
+
 // A turn that has a role of its own for calling tools.
 struct CallTurn {
   std::string thinking;  // from <think> and </think>
   std::string text;      // whatever else comes before the calls
   Json::Array calls;
-  bool has_renamed_arguments = false;  // a call said "parameters"
+  bool has_renamed_arguments = false;  // see name_arguments
 };
 
 // `content` is a call or a list of calls, or text that ends with that as JSON or within <tool_call> tags.

@@ -16,7 +16,7 @@ enum class TrainingMark : uint8_t {
   none,  // the field is no mark, or is empty
   trained,
   not_trained,
-  unclear,  // a fraction, a list of ranges, or a name that trainers use in opposite senses
+  unclear,  // a fraction, a list of ranges, or a name whose sense is not known
 };
 
 TrainingMark read_mark(std::string_view name, const Json& value);
@@ -24,11 +24,13 @@ TrainingMark read_mark(std::string_view name, const Json& value);
 // In lower case, with only its letters and digits: "Loss_Mask" is "lossmask".
 std::string plain_name(std::string_view name);
 
-// Both take a plain name.
-bool is_training_mark(std::string_view plain);
+// These take a plain name.
+bool is_known_mark(std::string_view plain);
+bool is_training_mark(std::string_view plain);  // known, or named like one
 bool is_weight_or_mask(std::string_view plain);
 
 // 0 or 1, false or true, also as a table spells them.
 std::optional<bool> as_flag(const Json& value);
+bool is_truth_value(const Json& value);  // false or true, and not a number
 
 }  // namespace strata

@@ -94,7 +94,8 @@ void append_conversation(Json row, ConversationForm form, const Encoding& encodi
       fit_to_template(conversation, *encoding.chat, batch);
       for_each_sample(std::move(conversation), encoding.rows->turns, [&](const Conversation& sample) {
         const EncodedConversation encoded = encoding.chat->get().encode(sample);
-        if (!encoded.remarks.empty()) encoding.chat->fit().refuse_losses(sample);
+        if (!encoded.remarks.empty() || encoding.chat->fit().may_lose(sample))
+          encoding.chat->fit().refuse_losses(sample);
         add(encoded);
       });
     }

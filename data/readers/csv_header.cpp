@@ -1,6 +1,7 @@
 #include "data/readers/csv_header.h"
 
 #include "data/readers/row_forms.h"
+#include "data/readers/unused_fields.h"
 
 namespace strata {
 namespace {
@@ -97,7 +98,10 @@ bool starts_with_table(std::string_view text, const RowOptions& options) {
   const bool is_regular =
       header.cells.size() > 1 &&
       read_csv_record(past_first_line(text), delimiter, true).cells.size() == header.cells.size();
-  if (!found) return is_regular && !options.columns.empty();  // its reader will say which names it lacks
+  if (!found) {  // its reader will say which names it lacks
+    return is_regular &&
+           (!options.columns.empty() || std::ranges::any_of(header.cells, is_named_like_content));
+  }
   const bool is_named = std::ranges::any_of(header.cells, [&](const std::string& cell) {
     return std::ranges::any_of(options.columns,
                                [&](const auto& names) { return is_same_name(cell, names.second); });

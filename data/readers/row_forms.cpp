@@ -4,13 +4,8 @@
 
 namespace strata {
 
-bool is_ignored(std::string_view name, const RowOptions& options) {
-  return std::ranges::any_of(options.ignored,
-                             [&](const std::string& other) { return is_same_name(name, other); });
-}
-
 std::string_view column_meant(std::string_view name, const RowOptions& options) {
-  if (is_ignored(name, options)) return {};
+  if (options.ignores(name)) return {};
   for (const auto& [own, theirs] : options.columns) {
     if (is_same_name(name, theirs) && own != "role" && own != "content") return own;
   }

@@ -41,9 +41,6 @@ inline constexpr RowForm kForms[] = {
 inline constexpr std::string_view kRowForms =
     R"("text", "messages", "conversations", "instruction" and "output", "prompt" and "completion", or "input_ids")";
 
-// Whether data.columns says to pass over this field.
-bool is_ignored(std::string_view name, const RowOptions& options);
-
 // Strata's name for a column, or "" if it does not read it.
 std::string_view column_meant(std::string_view name, const RowOptions& options);
 

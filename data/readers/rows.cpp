@@ -1,4 +1,5 @@
 #include "data/readers/rows.h"
+#include "data/chat/training_marks.h"
 
 #include <simdjson.h>
 
@@ -79,7 +80,8 @@ class Row {
   }
 
   void append_to(TokenBatch& batch) const {
-    const RowForm& form = choose_form();
+    const RowForm& form = choose_form(/*counts_empty=*/false);
+    if (has_empty_mark() && &form != &choose_form(/*counts_empty=*/true)) batch.mark_revised("empty cell");
     Json row = take_fields(form, batch.tally);
     const UnusedFields unused = {form, row, unused_fields(form), *encoding_.rows, line_};
     if (const std::string mark = unused.mark_against_training(); !mark.empty()) {
@@ -89,7 +91,7 @@ class Row {
     }
     unused.refuse_losses();
     RowTally::count(batch.tally.forms, std::string(form.name));
-    if (ignores_a_column()) batch.mark_revised("ignored column");
+    if (ignores_what_it_could_read(form)) batch.mark_revised("ignored column");
     if (form.name == "input_ids") return append_tokens(*field("input_ids"), batch);
     if (form.conversation)
       return append_conversation(std::move(row), *form.conversation, encoding_, line_, batch);
@@ -116,22 +118,37 @@ class Row {
     if (index_of(name) < kRowColumns) {
       found = known_[index_of(name)].value;
     } else if (dom::element value;
-               fields_[name].get(value) == simdjson::SUCCESS && !is_ignored(name, *encoding_.rows)) {
+               fields_[name].get(value) == simdjson::SUCCESS && !encoding_.rows->ignores(name)) {
       found = value;
     }
     return found && !found->is_null() ? found : std::nullopt;
   }
 
-  const RowForm& choose_form() const {
+  bool is_empty(std::string_view name) const {
+    std::string_view text;
+    return field(name) && field(name)->get(text) == simdjson::SUCCESS && text.empty();
+  }
+
+  bool has_empty_mark() const {
+    return std::ranges::any_of(kForms, [&](const RowForm& form) { return is_empty(form.marks[0]); });
+  }
+
+  // A table has an empty cell for each field that a row lacks, so a form of only those comes last.
+  const RowForm& choose_form(bool counts_empty) const {
     const RowForm* best = nullptr;
     int best_merit = 0;
     for (const RowForm& form : kForms) {
-      bool is_whole = true, is_named = false;
+      bool is_whole = true, is_named = false, is_blank = !counts_empty;
       for (const std::string_view mark : form.marks) {
         is_whole = is_whole && (mark.empty() || field(mark));
+        is_blank = is_blank && (mark.empty() || is_empty(mark));
         is_named = is_named || (!mark.empty() && known_[index_of(mark)].is_renamed);
       }
-      const int merit = !is_whole ? 0 : is_named ? 3 : form.conversation && encoding_.chat == nullptr ? 1 : 2;
+      const int merit = !is_whole
+                            ? 0
+                            : (is_blank ? 0 : 3) + (is_named                                         ? 3
+                                                    : form.conversation && encoding_.chat == nullptr ? 1
+                                                                                                     : 2);
       if (merit > best_merit) best = &form;
       best_merit = std::max(best_merit, merit);
     }
@@ -167,20 +184,30 @@ class Row {
   Json::Object unused_fields(const RowForm& form) const {
     Json::Object unused;
     for (const dom::key_value_pair member : fields_) {
-      if (member.value.is_null() || !use_of(member.key, form).empty() ||
-          is_ignored(member.key, *encoding_.rows))
+      if (member.value.is_null() || !use_of(member.key, form).empty() || encoding_.rows->ignores(member.key))
         continue;
       if (UnusedFields::may_matter(member.key, form)) unused.emplace_back(member.key, to_json(member.value));
     }
     return unused;
   }
 
-  bool ignores_a_column() const {
+  // Whether the row could give other tokens if data.columns ignored nothing.
+  bool ignores_what_it_could_read(const RowForm& chosen) const {
     if (encoding_.rows->ignored.empty()) return false;
+    std::vector<std::string_view> ignored;
     for (const dom::key_value_pair member : fields_) {
-      if (is_ignored(member.key, *encoding_.rows) && !column_meant(member.key, {}).empty()) return true;
+      if (encoding_.rows->ignores(member.key)) ignored.push_back(column_meant(member.key, {}));
     }
-    return false;
+    const auto is_ignored = [&](std::string_view name) {
+      return !name.empty() && std::ranges::count(ignored, name) > 0;
+    };
+    const auto is_there = [&](std::string_view name) {
+      return name.empty() || field(name) || is_ignored(name);
+    };
+    return std::ranges::any_of(chosen.options, is_ignored) ||
+           std::ranges::any_of(kForms, [&](const RowForm& form) {
+             return std::ranges::any_of(form.marks, is_ignored) && std::ranges::all_of(form.marks, is_there);
+           });
   }
 
   [[noreturn]] void refuse_unknown_form() const {
@@ -205,13 +232,29 @@ class Row {
   void refuse_lookalikes() const {
     for (const dom::key_value_pair member : fields_) {
       if (!member.value.is_array() || !column_meant(member.key, *encoding_.rows).empty() ||
-          is_ignored(member.key, *encoding_.rows))
+          encoding_.rows->ignores(member.key))
         continue;
       const std::string meant = nearest_word(member.key, {"labels", "attention_mask"});
       if (!meant.empty() && !field(meant)) {
         line_.refuse("the field {} would be ignored. Rename it to \"{}\", or remove it.", quote(member.key),
                      meant);
       }
+    }
+  }
+
+  void refuse_other_choices_of_targets() const {
+    for (const dom::key_value_pair member : fields_) {
+      const std::string plain = plain_name(member.key);
+      const bool is_mask = member.value.is_array() && (plain.ends_with("mask") || plain.ends_with("masks")) &&
+                           !plain.starts_with("specialtokens");
+      if (member.value.is_null() || !(is_mask || plain.starts_with("promptlen")) ||
+          !column_meant(member.key, *encoding_.rows).empty() || encoding_.rows->ignores(member.key))
+        continue;
+      line_.refuse(
+          "the field {0} is not supported. Give \"labels\", with -100 for tokens without loss; to train on "
+          "all, "
+          "set data.columns: {{ignore: [{0}]}}.",
+          quote(member.key));
     }
   }
 
@@ -290,6 +333,7 @@ class Row {
 
   void append_tokens(dom::element ids, TokenBatch& batch) const {
     refuse_lookalikes();
+    if (!field("labels")) refuse_other_choices_of_targets();
     const size_t first = batch.ids.size();
     const int64_t length = append_list(ids, "input_ids", encoding_.vocabulary_size, batch.ids);
     const bool has_labels = append_aligned("labels", length, encoding_.vocabulary_size, batch.labels);

@@ -11,7 +11,7 @@ namespace strata {
 enum class DataUse : uint8_t { training, held_out };
 
 // Removes and returns the files of the splits that do not suit the use. Splits are known by the words that
-// `datasets` knows in the names of files and folders, and count only where one of them is for training.
+// `datasets` knows in the names of files and folders, and count only where some file is left for training.
 // Held-out data is the validation split, or else the test split.
 std::vector<std::filesystem::path> remove_other_splits(std::vector<std::filesystem::path>& files,
                                                        DataUse use);

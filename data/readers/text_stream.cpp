@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "data/chat/training_marks.h"
 #include "data/tokenizer/stretch.h"
 #include "data/tokenizer/unicode.h"
 
@@ -18,13 +19,35 @@ int64_t count_line_ends(std::string_view text) {
 
 TextStream::TextStream(const std::filesystem::path& path, const RowOptions& options)
     : bytes_(path, Reader::kChunkBytes), decoder_(options.encoding, path, kNameTheEncoding) {
+  if (plain_name(options.encoding) != "utf8") doubted_encoding_ = options.encoding;
   ahead_ = read_text();
+}
+
+// Any bytes are valid in an encoding such as Windows-1252, so it would garble a job's UTF-8 files in silence.
+// Text in another encoding is next to never valid UTF-8 as well.
+void TextStream::refuse_utf8(std::string_view block) {
+  constexpr size_t kMostCutBytes = 3;  // of a character at the end of the block
+  const size_t ascii =
+      std::ranges::find_if(block, [](unsigned char byte) { return byte > 0x7f; }) - block.begin();
+  if (ascii == block.size()) return;
+  const std::string encoding = std::exchange(doubted_encoding_, {});
+  const size_t valid = valid_utf8_bytes(block);
+  const bool may_be_cut = std::ssize(block) >= Reader::kChunkBytes;
+  if (block.starts_with(kByteOrderMark) || valid == ascii ||
+      valid + (may_be_cut ? kMostCutBytes : 0) < block.size())
+    return;
+  throw InputError(
+      "{}: the file is valid UTF-8, which data.encoding {} would garble. Give the encoding only to the "
+      "sources "
+      "that need it, as in data.train: [{{path: FILE, encoding: {}}}], or save them all as UTF-8.",
+      bytes_.path().string(), encoding, encoding);
 }
 
 std::string TextStream::read_text() {
   while (true) {
     std::string block = bytes_.read();
     const bool is_last = block.empty();
+    if (!doubted_encoding_.empty()) refuse_utf8(block);
     if (std::string text = decoder_.decode(std::move(block), is_last); is_last || !text.empty()) return text;
   }
 }

@@ -34,10 +34,12 @@ class TextStream {
 
  private:
   std::string read_text();  // empty only at the end
+  void refuse_utf8(std::string_view block);
 
   ByteStream bytes_;
   TextDecoder decoder_;
-  std::string ahead_;  // the block after the window
+  std::string doubted_encoding_;  // the job's, until a byte beyond ASCII has borne it out
+  std::string ahead_;             // the block after the window
   bool has_started_ = false;
   int64_t line_ = 1;
   std::string window_;

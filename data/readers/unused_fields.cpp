@@ -5,6 +5,7 @@
 
 #include "core/text.h"
 #include "data/chat/training_marks.h"
+#include "data/chat/words.h"
 #include "data/jinja/strings.h"
 
 namespace strata {
@@ -78,7 +79,7 @@ bool is_within(const Json& part, const Json& whole) {
   sought.resize(std::min(sought.size(), kMostSought));
   return std::ranges::all_of(sought, [&](std::string_view one) {
     return one == "[]" || std::ranges::any_of(texts, [&](std::string_view text) {
-             return jinja::find_text(text, one) != std::string::npos;
+             return find_words(text, one) != std::string::npos;
            });
   });
 }
@@ -161,7 +162,8 @@ std::string way_to_use(const std::string& key, Holds kind, const RowForm& form) 
 }
 
 void refuse_preference(const UnusedFields& row, const std::string& key, const Json& value, Holds kind) {
-  if (kind == Holds::verdict && value.dump().size() > 3 && as_flag(value) == false)  // 0 may be a class
+  if (kind == Holds::verdict && as_flag(value) == false &&
+      (value.dump().size() > 3 || plain_name(key) == "ktotag"))  // a label of 0 may be a class
     row.line.refuse("\"{}\" is false, which marks an answer to avoid. Preference training is not supported.",
                     key);
   // As LLaMA-Factory writes a preference: the list is the question, and each of the two is one answer.
@@ -172,6 +174,11 @@ void refuse_preference(const UnusedFields& row, const std::string& key, const Js
 }
 
 }  // namespace
+
+bool is_named_like_content(std::string_view name) {
+  const Holds kind = usual_contents(plain_name(name));
+  return kind == Holds::question || kind == Holds::answer || kind == Holds::context;
+}
 
 bool UnusedFields::may_matter(std::string_view name, const RowForm& form) {
   const std::string plain = plain_name(name);
@@ -192,7 +199,8 @@ void UnusedFields::refuse_losses() const {
       return fmt::format("to do without it, set data.columns: {{ignore: [{}]}}.", quote(name));
     };
     // A row's number or word under a name such as "loss" or "training" is a score or a note.
-    const bool is_note = value.array() == nullptr && value.object() == nullptr && !is_weight_or_mask(plain);
+    const bool is_note = value.array() == nullptr && value.object() == nullptr && !is_truth_value(value) &&
+                         !is_weight_or_mask(plain);
     const bool masks_questions =
         value.string() != nullptr && is_same_name(*value.string(), "user");  // NeMo's
     if (read_mark(key, value) == TrainingMark::unclear && !is_note && !masks_questions) {

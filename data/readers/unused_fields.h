@@ -12,6 +12,9 @@
 
 namespace strata {
 
+// Such as "question", "context" or "Response".
+bool is_named_like_content(std::string_view name);
+
 struct UnusedFields {
   // By its name alone. Only such fields need be given below.
   static bool may_matter(std::string_view name, const RowForm& form);

@@ -109,7 +109,7 @@ KeyType renaming_key(const std::string& key, Renaming Job::Data::*field, Names n
 }
 
 Source read_source(const Setting& list, const Setting& item, const std::string& key, const PathRules& paths) {
-  constexpr std::string_view kMembers[] = {"path", "weight", "columns"};
+  constexpr std::string_view kMembers[] = {"path", "weight", "columns", "encoding"};
   const bool is_map = item.kind == Setting::Kind::map;
   if (is_map) check_members(item, key, kMembers);
   const Setting* path = is_map ? item.find("path") : &item;
@@ -126,6 +126,12 @@ Source read_source(const Setting& list, const Setting& item, const std::string& 
   }
   if (const Setting* columns = item.find("columns"))
     source.columns = read_renaming(*columns, key + ".columns", column_keys());
+  if (const Setting* encoding = item.find("encoding"); encoding != nullptr && !encoding->is_auto()) {
+    source.encoding = text_encoding().parse(*encoding, paths).value_or("");
+    if (source.encoding.empty())
+      refuse(*encoding, fmt::format("{}.encoding is {}, but it takes {}.", key, describe(*encoding),
+                                    text_encoding().accepts));
+  }
   return source;
 }
 
@@ -143,7 +149,8 @@ KeyType training_data() {
     for (const Setting& item :
          value.kind == Setting::Kind::list ? std::span(value.items) : std::span(&value, 1))
       sources.push_back(read_source(value, item, fmt::format("data.train[{}]", sources.size()), paths));
-    if (sources.size() == 1 && sources[0].columns.empty() && sources[0].weight != 0)
+    if (sources.size() == 1 && sources[0].columns.empty() && sources[0].encoding.empty() &&
+        sources[0].weight != 0)
       job.data.train = std::exchange(sources, {})[0].path;
     return true;
   };
@@ -154,12 +161,13 @@ KeyType training_data() {
       Json& item = list.emplace_back(Json::Object{{"path", data_files().print(source.path).text}});
       if (source.weight) item.set("weight", *source.weight);
       if (!source.columns.empty()) item.set("columns", to_json(source.columns));
+      if (!source.encoding.empty()) item.set("encoding", source.encoding);
     }
     return from_json(list);
   };
-  return {
-      fmt::format("a file, folder or glob, or a list of up to {} {{path, weight, columns}}", kMostSources),
-      read, write, reset};
+  return {fmt::format("a file, folder or glob, or a list of up to {} {{path, weight, columns, encoding}}",
+                      kMostSources),
+          read, write, reset};
 }
 
 KeyType column_names() {
@@ -243,7 +251,7 @@ RowOptions row_options(const Job::Data::Source& source, const Job::Data& data) {
   RowOptions options = {.columns = source.columns.empty() ? data.columns : source.columns,
                         .roles = data.roles,
                         .turns = data.assistant_turns,
-                        .encoding = data.encoding.value_or("")};
+                        .encoding = source.encoding.empty() ? data.encoding.value_or("") : source.encoding};
   if (const auto ignored = options.columns.find(kIgnoreKey); ignored != options.columns.end()) {
     options.ignored = key_types::lines_of(ignored->second);
     options.columns.erase(ignored);

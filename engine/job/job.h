@@ -75,7 +75,8 @@ struct Job {
     struct Source {
       std::string path;
       Auto<double> weight;
-      Renaming columns;  // empty: those of the section
+      Renaming columns;      // empty: those of the section
+      std::string encoding;  // empty: that of the section
     };
 
     std::string train;                  // `train` as one path

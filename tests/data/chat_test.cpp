@@ -46,7 +46,7 @@ TEST(Chat, GivesTheIdsOfTransformersAndTrainsOnAnswersAlone) {
       EXPECT_EQ(trained_parts(folder.marked(dataset)[row]), row == 0 ? test.first : test.second);
     }
     ASSERT_EQ(folder.reporter.notices.size(), 1);  // each template drops one of the two forms of thinking
-    EXPECT_TRUE(mentions(folder.reporter.notices[0], {"in 1 of 2 rows", "part of an answer"}));
+    EXPECT_TRUE(mentions(folder.reporter.notices[0], {"in 1 of 2 rows", "thinking"}));
   }
 }
 
@@ -138,7 +138,7 @@ TEST(Chat, RefusesARowByItsLine) {
       {R"({"messages": [{"role": "user", "text": "a"}]})", "has no \"content\""},
       {R"({"messages": [{"role": "user", "content": 5}]})", "must be a string"},
       {R"({"messages": [{"role": "user", "content": [{"type": "image"}]}]})", "is not text"},
-      {R"({"messages": [{"role": "gpt", "content": "a", "weight": 0.5}]})", "only 0 and 1"},
+      {R"({"messages": [{"role": "gpt", "content": "a", "weight": 0.5}]})", "0 or 1"},
       {R"({"messages": [{"role": "system", "content": "a"}], "system": "b"})", "another system message"},
       {R"({"messages": [{"role": "gpt", "tool_calls": [{}, {}]}]})",
        "tokenizer_config.json:21: the template objects: One call"},
@@ -167,9 +167,9 @@ TEST(Chat, RemarksOnWhatIsProbablyAMistake) {
   };
   const std::string cases[][2] = {
       {answer(R"("tool_calls": [{"name": "depth", "arguments": {}}])"), "a tool call"},
-      {answer(R"("content": "A", "thinking": "Hm")"), "part of an answer"},
+      {answer(R"("content": "A", "thinking": "Hm")"), "part of the last answer"},
       {answer(R"("content": "Look", "tool_calls": [{"name": "f", "arguments": {"f": 1}}])"),
-       "part of an answer"},
+       "part of the last answer"},
       {R"({"prompt": "Q", "completion": " "})", "is empty"},
       {R"({"instruction": "", "output": "A"})", "is empty"},
       {answer(R"("content": "A", "is_open": true)"), "not learn to stop"},

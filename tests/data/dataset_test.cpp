@@ -60,7 +60,7 @@ TEST(Readers, ReadFilesAsPeopleSaveThem) {
       {"a.json", R"({"id": 1, "text": "\ud83d\ude00\r\n", "meta": {"text": 3}})", {"😀\r\n$"}},
       {"a.jsonl.txt", "{\"text\": \"a\"}\n{\"text\": \"\"}", {"a$", "$"}},
       {"a.jsonl", R"({"text": "ignored", "input_ids": [97, 98], "labels": null})", {"ab"}},
-      {"a.jsonl", R"({"instruction": "use", "text": "used", "input_ids": null})", {"used$"}},
+      {"a.jsonl", R"({"instruction": "used", "text": "used", "input_ids": null})", {"used$"}},
       {"a.txt", R"({ "kind" : "text", "text" : "a" })", {"a$"}},
       {"a.jsonl", R"({"hash": 340282366920938463463374607431768211455, "text": "é\n"})", {"é\n$"}},
       {"a.jsonl",

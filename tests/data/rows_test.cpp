@@ -40,7 +40,8 @@ TEST(Marks, KeepAnAnswerFromBeingTrained) {
   for (const std::string fields :
        {R"("content": "B", "masked": true)", R"("content": "B", "Train": false)",
         R"("content": "B", "loss_mask": 0)", R"("content": "B", "loss_scale": 0.0)",
-        R"("content": "B", "trainable": "False")",
+        R"("content": "B", "trainable": "False")", R"("content": "B", "label": false)",
+        R"("content": "B", "ignore_in_loss": true)", R"("content": "B", "metadata": {"weight": 0})",
         R"("content": [{"type": "text", "text": "B", "train": false}])"}) {
     EXPECT_EQ(folder.marked_row(question_then(R"({"role": "gpt", )" + fields +
                                               R"(}, {"role": "gpt", "content": "A", "masked": false})")),
@@ -72,6 +73,11 @@ TEST(Marks, ThatCannotBeFollowedAreRefused) {
        "train_detail"},
       {question_then(R"({"role": "gpt", "content": "A", "mask": true})"), "mask"},
       {R"({"prompt": "Q", "completion": "A", "weight": 0.5})", "weight"},
+      {question_then(R"({"role": "gpt", "content": "A", "counts_for_loss": false})"), "counts_for_loss"},
+      {R"({"text": "ab", "good_for_training": false})", "good_for_training"},
+      {R"({"prompt": "Q", "completion": "A", "kto_tag": 0})", "kto_tag"},
+      {R"({"input_ids": [1, 2], "assistant_tokens_mask": [0, 1]})", "assistant_tokens_mask"},
+      {R"({"input_ids": [1, 2], "prompt_length": 1})", "prompt_length"},
       {R"({"text": "ab", "loss_mask": [0, 1]})", "loss_mask"}};
   for (const auto& test : cases)
     EXPECT_TRUE(refused([&] { RowFolder().open("a.jsonl", test[0]); }, {"a.jsonl:1", test[1]}));
@@ -80,7 +86,13 @@ TEST(Marks, ThatCannotBeFollowedAreRefused) {
 TEST(Fields, WithContentAreUsedOrRefusedUntilTheyAreIgnored) {
   EXPECT_EQ(RowFolder().marked_row(R"({"prompt": "Q", "input": "I", "completion": "A"})"),
             "<s>Q\nI</s><s>«A</s>»");
+  for (const std::string prompt : {"Is 14 even?", "Is 4 times it 8?"}) {
+    EXPECT_EQ(RowFolder().marked_row(R"({"prompt": ")" + prompt + R"(", "input": "4", "completion": "A"})"),
+              "<s>" + prompt + "\n4</s><s>«A</s>»");
+  }
   const std::string cases[][3] = {
+      {"a.jsonl", R"({"prompt": "To German", "completion": "A", "context": "man"})", "context"},
+      {"a.jsonl", question_then(R"({"role": "gpt", "content": "A", "thought": "T"})"), "thought"},
       {"a.csv", "text,output\nA green boat,green\n", "output"},
       {"a.jsonl", R"({"text": "A", "Question": "Q"})", "Question"},
       {"a.jsonl", R"({"prompt": "Q", "completion": "A", "history": [["P", "B"]]})", "history"},
@@ -171,6 +183,9 @@ TEST(Calls, ToolsAndMessagesThatATemplateDropsAreRefused) {
   const std::string cases[][2] = {
       {call_with("{}"), "message 2"},
       {R"({"prompt": "Q", "completion": "A", "system": "Rules"})", "'system'"},
+      {question_then(R"({"role": "gpt", "content": "I call f.", "tool_calls": [{"name": "f"}]})"),
+       "message 2"},
+      {R"({"prompt": "What depth?", "completion": "A", "tools": [{"name": "depth"}]})", "tools"},
       {R"({"prompt": "Q", "completion": "A", "tools": [{"name": "depth"}]})", "tools"}};
   for (const auto& test : cases)
     EXPECT_TRUE(refused([&] { folder.marked_row(test[0]); }, {"a.jsonl:1", test[1], "data.chat_template"}));
@@ -238,6 +253,7 @@ TEST(Encodings, AreThoseThatTheJobNames) {
   EXPECT_EQ(folder.open("a.txt", "a" + repeat("\x95\x5c", 140'000)).token_count(), 1 + 3 * 140'000 + 1);
   EXPECT_TRUE(refused([&] { folder.open("b.txt", "a\nb\n\x95"); }, {"b.txt:3", "data.encoding"}));
   folder.rows.encoding = "latin1";
+  EXPECT_TRUE(refused([&] { folder.open("c.txt", "café"); }, {"c.txt", "UTF-8", "latin1"}));
   EXPECT_EQ(folder.open("a.txt").token_count(), 1 + 3 * 140'000 + 1);
   EXPECT_EQ(folder.open("a.txt").document(0).input_ids[1], 0xc2) << "served from the cache";
 }
@@ -264,6 +280,27 @@ TEST(SeparateTurns, AreHandedOverAsTheyAreMade) {
   ASSERT_EQ(dataset.document_count(), 16);
   EXPECT_EQ(dataset.target_count(), 16 * 2);
   EXPECT_EQ(dataset.document(15).input_ids.size(), 100'006 + 16 * 12);
+}
+
+TEST(Calls, KeepArgumentsOfAnotherName) {
+  RowFolder folder;
+  const auto row = [](const std::string& name) {
+    return question_then(R"({"role": "gpt", "content": "", "tool_calls": [{"name": "f", ")" + name +
+                         R"(": {"a": 1}}]})");
+  };
+  for (const char* name : {"args", "parameters", "input"})
+    EXPECT_EQ(folder.marked_row(row(name)), R"(<s>Q</s><s>«CALL f({"a": 1})</s>»)");
+  EXPECT_TRUE(refused([&] { folder.marked_row(row("values")); }, {"a.jsonl:1", "'values'"}));
+}
+
+TEST(Tables, MayMixForms) {
+  EXPECT_EQ(RowFolder().read("a.csv", "text,prompt,completion\nab,,\n,Q,A\n"),
+            (MarkedTexts{"«ab</s>»", "<s>Q</s><s>«A</s>»"}));
+}
+
+TEST(Tables, InATextFileAreNotTrainedAsProse) {
+  EXPECT_TRUE(
+      refused([] { RowFolder().open("a.txt", "Question\tAnswer\nQ\tA\n"); }, {"a.txt", "data.columns"}));
 }
 
 }  // namespace

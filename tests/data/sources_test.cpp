@@ -59,6 +59,30 @@ TEST(Sources, KeepSplitsApart) {
   EXPECT_EQ(dictionary.letters("d", DataUse::held_out, "d"), "c");
 }
 
+TEST(Sources, TellSplitsFromTitles) {
+  using Paths = std::vector<fs::path>;
+  const std::pair<Paths, Paths> kept_and_removed[] = {
+      {{"d/data.jsonl"}, {"d/test.jsonl", "d/validation.jsonl"}},
+      {{"d/trainset.csv"}, {"d/testset.csv"}},
+      {{"d/trainData.txt"}, {"d/testData.txt"}},
+      {{"d/wiki.train.txt"}, {"d/wiki.test.txt"}},
+      {{"d/alpaca_train.json"}, {"d/gsm8k_test.json"}},
+      {{"d/train_sft-00000-of-00003-ab.parquet"}, {"d/test_sft-00000-of-00001-cd.parquet"}},
+      {{"d/other/a.jsonl", "d/sft_train/train.jsonl"}, {"d/sft_train/test.jsonl"}},
+      {{"d/train.jsonl"}, {"d/test/a.jsonl"}},
+      {{"d/the-great-train-robbery.txt", "d/the-turing-test.txt"}, {}},
+      {{"d/dev/train.jsonl", "d/law/train.jsonl"}, {}},
+      {{"d/dev-docs/a.md", "d/train.jsonl"}, {}},
+      {{"d/test.jsonl", "d/validation.jsonl"}, {}}};
+  for (const auto& [kept, removed] : kept_and_removed) {
+    Paths files = kept;
+    files.insert(files.end(), removed.begin(), removed.end());
+    std::ranges::sort(files);
+    EXPECT_EQ(remove_other_splits(files, DataUse::training), removed);
+    EXPECT_EQ(files, kept);
+  }
+}
+
 TEST(Sources, SkipTheWorkingFilesOfOtherPrograms) {
   LetterFolder folder({"saved/data-0.txt", "saved/cache-12.txt", "d/0.txt", "d/_temporary/0/1.txt",
                        "d/__MACOSX/0.txt", "d/_posts/0.txt"});
@@ -88,6 +112,9 @@ TEST(Fingerprints, ChangeOnlyWhereTheTokensHave) {
   folder.rows.ignored = {"output"};
   EXPECT_EQ(folder.open("a.jsonl", R"({"text": "ab", "summary": ""})").fingerprint().substr(0, 16),
             "f92bd2c685596768");
+  const std::string plain = folder.open("a.jsonl", R"({"text": "ab", "prompt": "ab"})").fingerprint();
+  folder.rows.ignored = {"prompt"};
+  EXPECT_EQ(folder.open("a.jsonl").fingerprint(), plain);
   folder.rows.ignored = {"summary"};
   EXPECT_EQ(folder.open("a.jsonl", R"({"text": "ab", "summary": "c"})").fingerprint().substr(0, 16),
             "f524df8faf063a45");
@@ -126,7 +153,7 @@ TEST(CacheFolder, LosesWhatKilledJobsLeftOfAnyData) {
   const std::string other(32, 'f');
   folder.cache.write(other + ".v3.tokens.1234.partial", "x");
   folder.cache.write("mine.partial", "x");
-  const File live = File::open(folder.cache.write(other + ".v4.tokens.5678.partial", "x"));
+  const File live = File::open(folder.cache.write(other + ".v5.tokens.5678.partial", "x"));
   mark_in_use(live);
   const Dataset dataset = folder.open("a.txt", "words");
   EXPECT_EQ(names_in(folder.cache.path()).size(), 3);
