@@ -9,6 +9,7 @@
 #include "core/text.h"
 #include "data/chat/training_marks.h"
 #include "data/hash.h"
+#include "data/prepared.h"
 #include "data/readers/conversations.h"
 #include "data/token_cache.h"
 #include "data/token_files.h"
@@ -219,6 +220,10 @@ Dataset Dataset::open(const DatasetSource& source, Reporter& reporter) {
     auto [cache, fingerprint] = open_cached(files, source, reporter);
     dataset.store_ = std::make_shared<TokenCache>(std::move(cache));
     dataset.fingerprint_ = std::move(fingerprint);
+    for (const DataFile& file : files) {
+      std::string text = file.format.open == open_prepared ? prepared_chat_template(file.path) : "";
+      if (!text.empty()) dataset.prepared_templates_.push_back({std::move(text), file.path});
+    }
   }
   for (const auto& [reason, count] : dataset.store_->tally().left_out)
     reporter.notice(fmt::format("{}: left out {} {}.", source.path, count, reason));

@@ -58,12 +58,16 @@ class Dataset {
   // Of all that decides the tokens: the files' contents, the tokenizer, the options and the chat template.
   const std::string& fingerprint() const;
 
+  // For each of its prepared files that names one, the template that rendered the conversations.
+  const std::vector<TemplateSource>& prepared_templates() const { return prepared_templates_; }
+
   // For reading part of a document.
   const TokenStore& store() const { return *store_; }
 
  private:
   std::shared_ptr<const TokenStore> store_;
   std::string fingerprint_;
+  std::vector<TemplateSource> prepared_templates_;
 };
 
 }  // namespace strata

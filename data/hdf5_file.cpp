@@ -139,9 +139,10 @@ void Hdf5File::set(const std::string& attribute, int64_t value) {
 
 void Hdf5File::set(const std::string& attribute, const std::string& value) {
   const Handle space(check(H5Screate(H5S_SCALAR))), type(check(H5Tcopy(H5T_C_S1)));
-  check(H5Tset_size(type.id, value.size() + 1));
+  check(H5Tset_size(type.id, H5T_VARIABLE));  // a fixed size ends at 64 KiB
   const Handle item(check(H5Acreate2(file_, attribute.c_str(), type.id, space.id, H5P_DEFAULT, H5P_DEFAULT)));
-  check(H5Awrite(item.id, type.id, value.c_str()));
+  const char* letters = value.c_str();
+  check(H5Awrite(item.id, type.id, static_cast<const void*>(&letters)));
 }
 
 void Hdf5File::create(const std::string& name, int64_t length, int bytes) {

@@ -241,6 +241,9 @@ void write_prepared(const TokenStore& store, const Tokenizer* tokenizer, const f
     Hdf5File file(partial, Hdf5File::Mode::create);
     file.set("strata_dataset", kFormat);
     if (tokenizer != nullptr) file.set("vocabulary", vocabulary_digest(*tokenizer));
+    if (tokenizer != nullptr && store.counts().conversations > 0 &&
+        !tokenizer->chat_template("default").text.empty())
+      file.set("chat_template", tokenizer->chat_template("default").text);
     write_arrays(store, file, reporter);
     file.close();
     File::open(partial).sync();
@@ -250,6 +253,10 @@ void write_prepared(const TokenStore& store, const Tokenizer* tokenizer, const f
     fs::remove(partial, error);
     throw;
   }
+}
+
+std::string prepared_chat_template(const fs::path& path) {
+  return Hdf5File(path, Hdf5File::Mode::read).text("chat_template").value_or("");
 }
 
 std::unique_ptr<Reader> open_prepared(const fs::path& path, const Encoding& encoding) {

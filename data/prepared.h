@@ -15,6 +15,9 @@ namespace strata {
 void write_prepared(const TokenStore& store, const Tokenizer* tokenizer, const std::filesystem::path& path,
                     Reporter& reporter);
 
+// The Jinja that its conversations were rendered with; empty if the file does not say.
+std::string prepared_chat_template(const std::filesystem::path& path);
+
 std::unique_ptr<Reader> open_prepared(const std::filesystem::path& path, const Encoding& encoding);
 
 }  // namespace strata

@@ -2,13 +2,12 @@
 #include <cmath>
 #include <numeric>
 
-#include "checkpoint/folder.h"
 #include "core/error.h"
 #include "core/random.h"
 #include "data/chat/chat_template.h"
 #include "engine/commands.h"
 #include "engine/job/paths.h"
-#include "engine/job/run_record.h"
+#include "engine/setup/model_source.h"
 #include "engine/setup/prepared_job.h"
 #include "models/files/adapter.h"
 
@@ -106,24 +105,12 @@ void use_adapter(Job& job) {
   job.model.from = open_adapter(folder).base;
   if (job.model.from.empty())
     throw InputError("{}: base_model_name_or_path names no model.", (folder / kAdapterConfigName).string());
+  // The run's folder may have been moved, with the copy of the base in it.
+  if (const std::filesystem::path kept = folder / ".." / kKeptBaseName;
+      std::filesystem::path(job.model.from).filename() == kKeptBaseName && KeptBase::in(kept))
+    job.model.from = std::filesystem::canonical(kept);
   job.model.lora = {.from = folder};
   if (path_exists(folder / "tokenizer.json")) job.model.tokenizer = folder;
-}
-
-// A run folder stands for its export, unless a checkpoint is newer.
-std::filesystem::path newest_result(const std::filesystem::path& folder) {
-  const std::vector<int64_t> saved =
-      checkpoint::list_steps(real_file_system(), folder / checkpoint::kFolderName);
-  RunRecord record = RunRecord::of(folder).value_or(RunRecord());
-  std::filesystem::path newest = folder;
-  int64_t step = saved.empty() ? 0 : saved.front();
-  for (const auto& [name, config] :
-       {std::pair<const char*, std::string_view>{"adapter", kAdapterConfigName}, {"model", "config.json"}}) {
-    if (!path_exists(folder / name / config) || record.exports[name] < step) continue;
-    newest = folder / name;
-    step = record.exports[name];
-  }
-  return newest;
 }
 
 Job job_for(const GenerateRequest& request) {
@@ -131,7 +118,7 @@ Job job_for(const GenerateRequest& request) {
     throw InputError("The number of tokens, the temperature and top-k must not be negative.");
   }
   Job job = {.device = request.device, .threads = request.threads};
-  job.model.from = newest_result(request.model);
+  job.model.from = newest_result(request.model, /*over_equal_checkpoint=*/true);
   job.train.global_batch = 1;
   if (job.model.from.empty()) throw InputError("Name a model to generate from.");
   use_adapter(job);

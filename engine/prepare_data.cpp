@@ -5,7 +5,7 @@
 #include "data/prepared.h"
 #include "engine/commands.h"
 #include "engine/job/paths.h"
-#include "engine/setup/samples.h"
+#include "engine/setup/chat_setup.h"
 
 namespace strata {
 
@@ -26,8 +26,11 @@ void prepare_data(const Job& job, const std::filesystem::path& out, const Enviro
       ::access(folder.c_str(), W_OK | X_OK) != 0)
     throw InputError("--out is {}, but {} is not a folder that can be written.", quote(out.string()),
                      quote(folder.string()));
-  const ModelInputs inputs(job, environment, reporter);
-  const Dataset dataset = open_source(sources.front(), job, inputs, environment, reporter);
+  ModelInputs inputs(job, environment, reporter);
+  Datasets datasets(job, inputs, environment, reporter);
+  settle_chat_template(job, JobUse::show_data, inputs, datasets, reporter);
+  check_chat_template(job, datasets);
+  const Dataset& dataset = datasets.train().front();
   write_prepared(dataset.store(), inputs.tokenizer(), out, reporter);
   reporter.fact("prepared", fmt::format("{} tokens in {}, in {}", format_count(dataset.token_count()),
                                         count_of(dataset.document_count(), "document"), out.string()));

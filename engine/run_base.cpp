@@ -22,14 +22,14 @@ std::string digest_together(const Model& model, const InitialWeights& weights, R
   return digest_of_tensors(all);
 }
 
-// Strata replaces a model's files and never writes into them, so links to them last, and take no room.
-void link_model_files(const fs::path& from, const fs::path& to) {
+// Not links: `cp` and `save_pretrained` write into the files that they find.
+void copy_model_files(const fs::path& from, const fs::path& to) {
   for (const fs::directory_entry& entry : fs::directory_iterator(from)) {
     const fs::path name = entry.path().filename();
     if (name != "config.json" && name != kIndexName && name.extension() != ".safetensors") continue;
-    std::error_code is_on_another_disk;
-    fs::create_hard_link(fs::canonical(entry.path()), to / name, is_on_another_disk);
-    if (is_on_another_disk) fs::copy_file(entry.path(), to / name);
+    std::error_code error;
+    fs::copy_file(entry.path(), to / name, error);
+    if (error) throw Error("{}: cannot write: {}.", (to / name).string(), error.message());
   }
 }
 
@@ -78,7 +78,7 @@ void RunBase::keep(Reporter& reporter) {
   if (checkpoint_named(folder_)) {
     write_copy(weights_.value().read);
   } else {
-    publish_copy([&](const fs::path& copy) { link_model_files(folder_, copy); });
+    publish_copy([&](const fs::path& copy) { copy_model_files(folder_, copy); });
   }
   reporter.fact("base", fmt::format("kept in {}, since the run that wrote it may replace it", name_));
   weights_ = open_stored_weights(name_, inputs_.model(), {}, reporter);

@@ -75,8 +75,8 @@ class TrainingLoop : LoopParts {
     if (keeps_last()) saves.keep(done_);
     const double loss = loss_after_last_update();
     const std::optional<Setback> blow_up =
-        is_over() ? health_.judge_result(loss, held_out_loss_, done_) : std::nullopt;
-    saves.vouch(!blow_up && health_.is_sound(loss, done_));
+        is_over() ? health_.judge_result(loss, held_out_loss_, done_) : health_.judge_stop(loss, done_);
+    saves.vouch(!blow_up);
     return {done_, request_, blow_up};
   }
 

@@ -14,7 +14,7 @@
 set -euo pipefail
 
 most_failures=3     # in a row, after which the job is given up
-steady_seconds=1800 # a failure after this long is the first of a new row
+steady_seconds=1800 # a failure after this long is the first of a new row, if the run has got further
 failures=slurm-$SLURM_JOB_ID.failures
 log=$(mktemp)
 trap 'rm -f "$log"' EXIT
@@ -61,9 +61,12 @@ case $stop in
 *SIGUSR1* | *SIGINT*) ((is_out_of_time)) || end ;;
 esac
 
-if [[ -n $stop ]] || ((status == 75 || SECONDS >= steady_seconds)); then rm -f "$failures"; fi
+# Each line of the file is a failure, as the furthest step that had been saved by then.
+saved=$(sed -n 's/^saved  *step \([0-9]*\).*/\1/p' "$log" | tail -n 1)
+saved_before=$(tail -n 1 "$failures" 2>/dev/null || true)
+if [[ -n $stop ]] || ((status == 75 || (SECONDS >= steady_seconds && saved > saved_before))); then rm -f "$failures"; fi
 if [[ -z $stop ]] && ((status != 75)); then
-  echo "status $status" >>"$failures"
+  echo $((saved > saved_before ? saved : saved_before)) >>"$failures"
   if (($(wc -l <"$failures") >= most_failures)); then
     echo "The job has failed $most_failures times in a row, and is not requeued." >&2
     end

@@ -209,7 +209,9 @@ class Importer {
     set("data.packing", false);
     differences_.emplace_back(
         "data.packing is false, so that a batch counts rows. If your script joined rows into blocks of one "
-        "length, set it to true, and data.sequence_length to that length");
+        "length, set it to true, and data.sequence_length to that length. A text beyond that key counts once "
+        "for "
+        "each sequence that it fills, where your script may have cut it");
     carry("train_micro_batch_size_per_gpu", "train.micro_batch");
     const std::optional<int64_t> accumulation =
         take_as("gradient_accumulation_steps", key_types::whole(1, 1 << 24), 1);

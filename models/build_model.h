@@ -11,6 +11,7 @@ namespace strata {
 enum class ConfigOrigin : uint8_t {
   file,  // other programs leave keys of their own there
   job,   // typed by the user, so a key that nothing reads is likely a mistake
+  run,   // a run has trained it, so the model is what Strata makes of it, whatever `transformers` would
 };
 
 // The model that a config.json describes. A feature that Strata does not implement is an InputError that

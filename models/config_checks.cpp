@@ -90,7 +90,7 @@ void check_unread_keys(const ConfigReader& config, std::span<const std::string_v
 }  // namespace
 
 void check_config(const ConfigReader& config, ConfigOrigin origin, const Model& model, Reporter& reporter) {
-  refuse_other_models(config);
+  if (origin != ConfigOrigin::run) refuse_other_models(config);
   check_llama_width(config, origin, model, reporter);
   mention_dropout(config, reporter);
   if (origin != ConfigOrigin::job) return;

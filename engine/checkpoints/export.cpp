@@ -48,7 +48,7 @@ void write_hugging_face(const std::shared_ptr<checkpoint::Reader>& reader, const
   if (config == nullptr) throw InputError("{}: the manifest does not list it.", config_name);
   Reporter silent;  // what it says concerns training
   const Model model = build_model(Json::parse(reader->read(*config), config_name), config_name,
-                                  ConfigOrigin::file, silent, environment.families);
+                                  ConfigOrigin::run, silent, environment.families);
 
   FileSystem& files = real_file_system();
   files.make_folder(folder, FileSystem::Privacy::usual);

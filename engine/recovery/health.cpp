@@ -115,13 +115,16 @@ std::optional<Setback> Health::judge_result(double loss, double held_out_loss,
   if (done.skipped_in_a_row > 1)
     return blow_up(fmt::format("The run has diverged: its last {} gave no finite gradient.",
                                count_of(done.skipped_in_a_row, "step")));
-  if (!is_sound(loss, done))
-    return blow_up(
-        fmt::format("The run has diverged: its loss began at {:.4g}, and is {:.4g} after the last step.",
-                    done.first_loss, loss));
+  if (std::optional<Setback> ruin = judge_stop(loss, done)) return ruin;
   if (!std::isfinite(held_out_loss))
     return blow_up(fmt::format("The run has diverged: its held-out loss is {}.", held_out_loss));
   return std::nullopt;
+}
+
+std::optional<Setback> Health::judge_stop(double loss, const checkpoint::Progress& done) const {
+  if (is_sound(loss, done)) return std::nullopt;
+  return blow_up(fmt::format("The run has diverged: its loss began at {:.4g}, and is {:.4g} after step {}.",
+                             done.first_loss, loss, done.step));
 }
 
 // The update before the step may be what did the harm.

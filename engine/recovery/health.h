@@ -54,6 +54,9 @@ class Health {
   std::optional<Setback> judge_result(double loss, double held_out_loss,
                                       const checkpoint::Progress& done) const;
 
+  // The same before a stop, whose checkpoint the next start would trust.
+  std::optional<Setback> judge_stop(double loss, const checkpoint::Progress& done) const;
+
   // Before the run stops or finishes. A resume would give all replicas the same weights, right or wrong.
   std::optional<Setback> judge_last(int64_t step) { return look_for_divergence(step); }
 

@@ -6,6 +6,7 @@
 #include "core/text.h"
 #include "engine/job/keys.h"
 #include "engine/setup/agreement.h"
+#include "engine/setup/chat_setup.h"
 
 namespace strata {
 namespace {
@@ -213,27 +214,6 @@ class Defaults {
   Reporter& reporter_;
 };
 
-// A base model has no template. The plain one ends a turn with a token that such a model has learnt.
-void settle_template(const Job& job, JobUse use, ModelInputs& inputs, Datasets& datasets,
-                     Reporter& reporter) {
-  const Tokenizer* tokenizer = inputs.tokenizer();
-  if (job.data.chat_template || job.model.from.empty() || tokenizer == nullptr ||
-      ChatTemplate::is_among_files_of(*tokenizer))
-    return;
-  try {
-    if (use != JobUse::evaluate || job.data.eval.empty()) datasets.train();
-    if (use == JobUse::evaluate && !job.data.eval.empty()) datasets.eval();
-  } catch (const NeedsChatTemplate&) {
-    datasets.close();
-    inputs.set_chat_template(
-#include "plain_template.inc"
-    );
-    reporter.fact("auto",
-                  "data.chat_template is Strata's plain one: the rows are conversations, and the model has "
-                  "no template");
-  }
-}
-
 Job with_date(Job job, const ModelInputs& inputs, const checkpoint::Manifest* checkpoint, Ranks& ranks) {
   job.data.date = ranks.share(ranks.together([&] { return resolve_date(job, inputs, checkpoint); })).front();
   return job;
@@ -245,7 +225,10 @@ SettledJob::SettledJob(const Job& asked, JobUse use, ModelInputs& inputs, const 
                        Ranks& ranks, const checkpoint::Manifest* checkpoint)
     : job(with_date(asked, inputs, checkpoint, ranks)), datasets(job, inputs, environment, ranks.reporter()) {
   ranks.together([&] {
-    settle_template(job, use, inputs, datasets, ranks.reporter());
+    settle_chat_template(job, use, inputs, datasets, ranks.reporter());
+    if (use == JobUse::train && checkpoint == nullptr) check_chat_template(job, datasets);
+    if (use == JobUse::train && inputs.tokenizer() != nullptr)
+      inputs.add_stop_tokens(find_answer_ends(*inputs.tokenizer(), datasets));
     Defaults(job, use, inputs.model(), datasets, checkpoint, ranks.size(), ranks.reporter()).settle();
   });
   // Hosts whose data differs are told so when the samples are opened.

@@ -69,6 +69,7 @@ ModelInputs::ModelInputs(const Job& job, const Environment& environment, Reporte
                          std::optional<RunStart> start)
     : source_(job.model.from), hub_(environment.hub) {
   const checkpoint::Manifest* earlier = start ? start->earlier : nullptr;
+  hub_.trusts_cache = earlier != nullptr;
   if (!source_.empty()) find_folder(job, start, reporter);
   const fs::path file = source_.empty() ? job.model.config_path : folder_ / "config.json";
   if (!file.empty()) config_folder_ = fs::absolute(file).parent_path();
@@ -78,10 +79,11 @@ ModelInputs::ModelInputs(const Job& job, const Environment& environment, Reporte
   find_tokenizer(job, earlier, reporter);
   replace_chat_template(job, tokenizer_.get());
   if (source_.empty() && tokenizer_) complete_from(*tokenizer_, config);
-  model_ =
-      file.empty()
-          ? build_model(config, job.locate("model.config"), ConfigOrigin::job, reporter, environment.families)
-          : build_model(config, file.string(), ConfigOrigin::file, reporter, environment.families);
+  const ConfigOrigin origin = earlier != nullptr || belongs_to_a_run(folder_) ? ConfigOrigin::run
+                              : file.empty()                                  ? ConfigOrigin::job
+                                                                              : ConfigOrigin::file;
+  model_ = build_model(config, file.empty() ? job.locate("model.config") : file.string(), origin, reporter,
+                       environment.families);
   if (tokenizer_) tokenizer_->set_model_type(model_.family);
 
   model_ = apply_tuning(job, adapter_ ? &adapter_->lora() : nullptr, std::move(model_));
@@ -99,6 +101,7 @@ void ModelInputs::find_folder(const Job& job, std::optional<RunStart> start, Rep
     is_from_own_checkpoint_ = start && !folder_.empty();
     if (is_from_own_checkpoint_) return;
   }
+  if (checkpoint_named(source_)) source_ = newest_result(source_, /*over_equal_checkpoint=*/false);
   if (const std::optional<fs::path> saved = checkpoint_named(source_)) {
     source_ = folder_ = *saved;
     checkpoint_ = std::make_shared<checkpoint::Reader>(real_file_system(), folder_);
@@ -118,6 +121,8 @@ void ModelInputs::find_tokenizer(const Job& job, const checkpoint::Manifest* ear
     has_adapter_tokenizer_ = !name.empty();
   }
   replaces_tokenizer_ = !name.empty() && !config_folder_.empty();
+  if (earlier != nullptr && !name.empty() && name != "bytes" && !path_exists(name))
+    name = own_tokenizer_folder(job).value_or(name);
   if (name.empty()) {
     if (!config_folder_.empty() && fs::exists(config_folder_ / "tokenizer.json"))
       tokenizer_ = load_tokenizer(config_folder_);
@@ -147,7 +152,7 @@ ServingConfigs ModelInputs::serving_configs(const Job& job) const {
   const std::optional<KeptBase> kept = source_.empty() ? std::nullopt : KeptBase::in(folder_);
   return strata::serving_configs(kept ? kept->served_config : model_.config, folder_,
                                  {tokenizer_.get(), replaces_tokenizer_, original.get()},
-                                 job.data.template_variables);
+                                 job.data.template_variables, stop_tokens_);
 }
 
 void ModelInputs::train_tokens(const std::vector<int32_t>& ids) {

@@ -41,6 +41,9 @@ class ModelInputs {
 
   void set_chat_template(std::string source) { tokenizer_->set_chat_template(std::move(source)); }
 
+  // For serving_configs to name, beside those of the model and of its template.
+  void add_stop_tokens(std::vector<int32_t> ids) { stop_tokens_ = std::move(ids); }
+
   // Makes the model train the rows of these tokens too, beside its adapters.
   void train_tokens(const std::vector<int32_t>& ids);
   const std::vector<int32_t>& trained_tokens() const { return trained_tokens_; }
@@ -72,7 +75,7 @@ class ModelInputs {
   std::unique_ptr<Tokenizer> tokenizer_;
   Model model_;
   std::optional<StartingAdapter> adapter_;
-  std::vector<int32_t> trained_tokens_;
+  std::vector<int32_t> trained_tokens_, stop_tokens_;
   mutable std::optional<InitialWeights> weights_;  // once they are open
 };
 

@@ -7,6 +7,7 @@
 #include "engine/job/keys.h"
 #include "engine/job/paths.h"
 #include "engine/job/run_record.h"
+#include "models/files/adapter.h"
 
 namespace strata {
 namespace {
@@ -16,16 +17,23 @@ namespace fs = std::filesystem;
 constexpr char kKeptBaseRecord[] = "strata_copy.json";
 constexpr int64_t kKeptBaseFormat = 1;
 
-std::string source_as_yaml(const Job& job) {
-  return to_flow_yaml(find_job_key("model.from")->type.write(job));
+std::string key_as_yaml(const Job& job, std::string_view key) {
+  return to_flow_yaml(find_job_key(key)->type.write(job));
 }
 
-bool had_same_source(const Job& job, std::string recorded) {
-  if (recorded == source_as_yaml(job)) return true;
-  // A short relative path reads as a Hub id once its folder is gone.
+bool was_absolute_path(std::string_view recorded) {
+  return recorded.starts_with('/') || recorded.starts_with("\"/");
+}
+
+// A short relative path reads as a Hub id once its folder is gone.
+bool was_folder_named(const std::string& name, std::string recorded) {
   if (recorded.ends_with('"')) recorded.pop_back();
-  return !path_exists(job.model.from) && has_hub_id_form(job.model.from) &&
-         recorded.ends_with("/" + job.model.from) && recorded.find('/') <= 1;
+  return !path_exists(name) && has_hub_id_form(name) && recorded.ends_with("/" + name) &&
+         was_absolute_path(recorded);
+}
+
+bool had_same_source(const Job& job, const std::string& recorded) {
+  return recorded == key_as_yaml(job, "model.from") || was_folder_named(job.model.from, recorded);
 }
 
 std::vector<fs::path> checkpoints_to_resume(const Job& job) {
@@ -46,6 +54,21 @@ std::optional<fs::path> checkpoint_named(const fs::path& source) {
   const bool is_model =
       files.exists(source / "config.json") && !files.exists(source / checkpoint::kManifestName);
   return found.empty() || is_model ? std::nullopt : std::optional(found.front());
+}
+
+fs::path newest_result(const fs::path& folder, bool over_equal_checkpoint) {
+  const std::vector<int64_t> saved =
+      checkpoint::list_steps(real_file_system(), folder / checkpoint::kFolderName);
+  RunRecord record = RunRecord::of(folder).value_or(RunRecord());
+  fs::path newest = folder;
+  int64_t step = saved.empty() ? 0 : saved.front() + (over_equal_checkpoint ? 0 : 1);
+  for (const auto& [name, config] :
+       {std::pair<const char*, std::string_view>{"adapter", kAdapterConfigName}, {"model", "config.json"}}) {
+    if (!path_exists(folder / name / config) || record.exports[name] < step) continue;
+    newest = folder / name;
+    step = record.exports[name];
+  }
+  return newest;
 }
 
 bool belongs_to_a_run(const fs::path& folder) {
@@ -72,6 +95,17 @@ std::optional<fs::path> own_checkpoint(const Job& job) {
   return std::nullopt;
 }
 
+std::optional<fs::path> own_tokenizer_folder(const Job& job) {
+  std::optional<fs::path> folder = own_checkpoint(job);
+  if (!folder) return std::nullopt;
+  const checkpoint::Manifest manifest = checkpoint::read_manifest(real_file_system(), *folder);
+  const checkpoint::SavedSetting* saved = manifest.find_setting("model.tokenizer");
+  const bool is_same = saved != nullptr && was_absolute_path(saved->value) &&
+                       (saved->value == key_as_yaml(job, "model.tokenizer") ||
+                        was_folder_named(job.model.tokenizer, saved->value));
+  return is_same ? folder : std::nullopt;
+}
+
 std::optional<KeptBase> KeptBase::in(const fs::path& folder) {
   const fs::path file = folder / kKeptBaseRecord;
   if (!path_exists(file)) return std::nullopt;
@@ -86,7 +120,7 @@ std::optional<KeptBase> KeptBase::in(const fs::path& folder) {
 
 void KeptBase::record(const fs::path& folder, const Job& job, const Json& config, const Json& served_config) {
   const Json record = Json::Object{{"format", kKeptBaseFormat},
-                                   {"from", source_as_yaml(job)},
+                                   {"from", key_as_yaml(job, "model.from")},
                                    {"config", config},
                                    {"served_config", served_config}};
   write_file_atomically(folder / kKeptBaseRecord, record.dump(2) + '\n');

@@ -15,11 +15,17 @@ namespace strata {
 // model.
 std::optional<std::filesystem::path> checkpoint_named(const std::filesystem::path& source);
 
+// For a run folder, its model/ or adapter/ if no checkpoint is newer. Else `folder` itself.
+std::filesystem::path newest_result(const std::filesystem::path& folder, bool over_equal_checkpoint);
+
 // Whether the folder is a checkpoint, or a model that a run has written in its folder.
 bool belongs_to_a_run(const std::filesystem::path& folder);
 
 // The newest sound checkpoint that the job would go on from, if its run had the job's model.from.
 std::optional<std::filesystem::path> own_checkpoint(const Job& job);
+
+// The same, if its run had the job's model.tokenizer, and that was a folder or a file.
+std::optional<std::filesystem::path> own_tokenizer_folder(const Job& job);
 
 // In a run folder: the model that its adapter and its checkpoints rest on, where the run keeps a copy.
 constexpr char kKeptBaseName[] = "base";

@@ -22,8 +22,8 @@ std::vector<int32_t> ids_at(const Json& config, std::string_view key) {
   return ids;
 }
 
-// No file states them, so they are read off two short conversations: some templates end a tool call with
-// another token than an answer.
+// No file states them, so they are read off short conversations: some templates end a tool call, or an
+// earlier answer, with another token than the last answer.
 std::vector<int32_t> ends_of_turns(const Tokenizer& tokenizer, const Json::Object& variables) {
   if (!ChatTemplate::is_among_files_of(tokenizer)) return {};
   const Json samples = Json::parse(R"({
@@ -35,13 +35,17 @@ std::vector<int32_t> ends_of_turns(const Tokenizer& tokenizer, const Json::Objec
       "type": "object", "properties": {"x": {"type": "string", "description": "d"}}, "required": ["x"]}}}]})",
                                    "sample conversations");
   std::vector<int32_t> ids;
-  for (const std::string_view turn : {"answer", "call"}) {
+  const Json &question = *samples.find("question"), &answer = *samples.find("answer");
+  const Conversation conversations[] = {
+      {.messages = {question, answer}, .is_trained = {false, true}},
+      {.messages = {question, *samples.find("call")},
+       .tools = *samples.find("tools"),
+       .is_trained = {false, true}},
+      {.messages = {question, answer, question, answer}, .is_trained = {false, true, false, false}}};
+  for (const Conversation& conversation : conversations) {
     try {
-      std::vector<int32_t> labels = ChatTemplate(tokenizer, {.variables = variables})
-                                        .encode({.messages = {*samples.find("question"), *samples.find(turn)},
-                                                 .tools = turn == "call" ? *samples.find("tools") : Json(),
-                                                 .is_trained = {false, true}})
-                                        .labels;
+      std::vector<int32_t> labels =
+          ChatTemplate(tokenizer, {.variables = variables}).encode(conversation).labels;
       std::erase(labels, kIgnoredLabel);
       if (!labels.empty() && tokenizer.is_added(labels.back())) ids.push_back(labels.back());
     } catch (const InputError&) {
@@ -97,7 +101,8 @@ std::optional<int32_t> token_with_text(const Tokenizer& tokenizer, std::string_v
 }
 
 ServingConfigs serving_configs(const Json& config, const std::filesystem::path& folder,
-                               const Tokenizers& tokenizers, const Json::Object& variables) {
+                               const Tokenizers& tokenizers, const Json::Object& variables,
+                               std::span<const int32_t> answer_ends) {
   // An empty path would stand for the working directory.
   const std::filesystem::path source = folder.empty() ? "/dev/null" : folder;
   ServingConfigs configs = {config, exported_generation_config(config, source, /*keeps_token_ids=*/true)};
@@ -105,6 +110,7 @@ ServingConfigs serving_configs(const Json& config, const std::filesystem::path& 
   if (tokenizers.is_replaced) configs = translate(configs, source, tokenizers);
 
   std::vector<int32_t> trained = ends_of_turns(*tokenizers.used, variables);
+  trained.insert(trained.end(), answer_ends.begin(), answer_ends.end());
   if (const std::optional<int32_t> end = tokenizers.used->end_of_sequence()) trained.push_back(*end);
   for (Json* file : {&configs.model, &configs.generation}) {
     const std::vector<int32_t> stated = ids_at(*file, kEndKey);

@@ -25,8 +25,10 @@ struct Tokenizers {
 };
 
 // `folder` holds the model's generation_config.json, if it has one. `variables` are the chat template's.
+// `answer_ends` are further tokens to stop at.
 ServingConfigs serving_configs(const Json& config, const std::filesystem::path& folder,
-                               const Tokenizers& tokenizers, const Json::Object& variables = {});
+                               const Tokenizers& tokenizers, const Json::Object& variables = {},
+                               std::span<const int32_t> answer_ends = {});
 
 // The id of the token with just this text.
 std::optional<int32_t> token_with_text(const Tokenizer& tokenizer, std::string_view text);

@@ -38,11 +38,13 @@ ReadParameter open_base(const SavedTuning& saved, const checkpoint::Manifest& ma
     const InitialWeights base = open_stored_weights(*kept, model, hub, reporter);
     if (is_unchanged(base)) return base.read;
   }
+  HubSettings trusting = hub;
+  trusting.trusts_cache = true;
   const InitialWeights base =
       path_exists(std::filesystem::path(saved.base) / checkpoint::kManifestName)
           ? open_saved_weights(std::make_shared<checkpoint::Reader>(real_file_system(), saved.base),
                                saved.base, model, hub, reporter, depth + 1)
-          : open_stored_weights(saved.base, model, hub, reporter);
+          : open_stored_weights(saved.base, model, trusting, reporter);
   if (!is_unchanged(base))
     throw InputError("{}: the weights have changed since. Put back those that the run started from.",
                      saved.base);

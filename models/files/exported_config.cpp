@@ -80,7 +80,11 @@ std::vector<std::string_view> harmful_keys(const Json& config, const std::string
   std::vector<std::string_view> keys = {
       "auto_map",  // names Python files that the export does not have
       // The generation cache obeys these in every family, and would forget tokens.
-      "attention_chunk_size", "kv_sharing_modes", "num_kv_shared_layers"};
+      "attention_chunk_size", "kv_sharing_modes", "num_kv_shared_layers",
+      // Version 0.1 trained as if these were absent.
+      "is_encoder_decoder", "per_layer_config", "pruned_heads", "configuration_files"};
+  if (const Json* causal = config.find("is_causal"); causal != nullptr && causal->dump() != "true")
+    keys.emplace_back("is_causal");
   if (family == "gpt2" || family == "llama") keys.emplace_back("sliding_window");
   if (!family.starts_with("qwen"))
     keys.emplace_back("layer_types");  // even a null turns mistral into ministral

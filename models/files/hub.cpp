@@ -165,9 +165,12 @@ class SnapshotFinder {
 
   std::string first_missing(const std::string& commit) const {
     if (commit.empty()) return first_file(parts_);
-    return obtain_files(parts_, cache_.snapshot(commit),
-                        cache_.all_files(commit).value_or(std::set<std::string>()),
-                        [&](const std::string& name) { return presence_of(commit, name); });
+    return obtain_files(
+        parts_, cache_.snapshot(commit), cache_.all_files(commit).value_or(std::set<std::string>()),
+        [&](const std::string& name) {
+          const Presence known = presence_of(commit, name);
+          return known == Presence::unknown && settings_.trusts_cache ? Presence::absent : known;
+        });
   }
 
   // As in `transformers`, a mirror that lists no folders has no named templates.

@@ -13,6 +13,9 @@ struct HubSettings {
   std::string endpoint = "https://huggingface.co";
   std::string token;
   bool offline = false;
+  // Without the Hub, a file that the cache knows nothing of counts as absent. For a run that goes on, whose
+  // checkpoint would show a difference.
+  bool trusts_cache = false;
   std::string ca_bundle;  // empty: the system's certificates
   std::string ca_folder;
   std::chrono::seconds stall_limit{60};         // a request that is silent for this long has failed

@@ -132,8 +132,7 @@ DType write_model(const fs::path& folder, const ModelExport& model, const ReadPa
   write_weights(folder, model, dtype, read);
   const Json config = exported_config(model.config, dtype);
   write_file_atomically(folder / "config.json", config.dump(2) + "\n");
-  const Json generation = exported_generation_config(
-      config, model.source_folder.empty() ? folder : model.source_folder, !model.tokenizer_replaced);
+  const Json generation = exported_generation_config(config, folder, /*keeps_token_ids=*/true);
   write_file_atomically(folder / "generation_config.json", generation.dump(2) + "\n");
   return dtype;
 }

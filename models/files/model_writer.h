@@ -25,13 +25,11 @@ struct ModelExport {
   Json config;  // written as exported_config spells it
   std::vector<Parameter> parameters;
   DType dtype = DType::f32;
-  // Its generation_config.json is kept, and gains the config's eos_token_id. Empty: the export's own folder.
-  std::filesystem::path source_folder;
-  bool tokenizer_replaced = false;  // the token ids in that file are another tokenizer's, and are left out
   int64_t shard_bytes = int64_t{5'000'000'000};
 };
 
 // Writes both configs and safetensors weights into an existing folder, in bounded memory, and syncs them.
+// A generation_config.json that is there is kept, and gains the config's eos_token_id.
 // Returns the dtype written: the one asked for, or f32 if that was f16 and a weight lies beyond its range.
 DType write_model(const std::filesystem::path& folder, const ModelExport& model, const ReadParameter& read);
 

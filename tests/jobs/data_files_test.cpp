@@ -54,5 +54,27 @@ TEST_F(Command, KeepsTheCacheWithinTheLimitOfTheEnvironment) {
   EXPECT_TRUE(mentions(refusal.err, {"STRATA_CACHE_LIMIT"}));
 }
 
+TEST_F(Command, TakesAnEncodingForEachSource) {
+  folder.write("a.txt", "caf\xe9");
+  folder.write("b.txt", "café");
+  EXPECT_TRUE(
+      refuses({"train", "job.yaml", "data.train=[a.txt, b.txt]", "data.eval=null", "data.encoding=latin1"},
+              {"b.txt", "encoding"}));
+  succeed({"train", "job.yaml", "data.train=[{path: a.txt, encoding: latin1}, b.txt]"});
+}
+
+TEST_F(Command, ExportsTheTemplateThatItsDataWasPreparedWith) {
+  const std::string turns = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}";
+  folder.write("turns.jinja", turns);
+  folder.write("other.jinja", ">" + turns);
+  folder.write("chat.jsonl", R"({"prompt": "a", "completion": "b"})");
+  succeed({"data", "prepare", "job.yaml", "data.train=chat.jsonl", "data.chat_template=turns.jinja", "--out",
+           "chat.h5"});
+  EXPECT_TRUE(refuses({"train", "job.yaml", "data.train=chat.h5", "data.chat_template=other.jinja"},
+                      {"chat.h5", "data.chat_template"}));
+  succeed({"train", "job.yaml", "data.train=chat.h5"});
+  EXPECT_EQ(contents("run/model/chat_template.jinja"), turns);
+}
+
 }  // namespace
 }  // namespace strata

@@ -140,6 +140,26 @@ TEST_F(Defaults, ADivergedRunExportsNothingAndKeepsItsLastGoodCheckpoint) {
   }
 }
 
+TEST_F(Defaults, AStopDoesNotLeaveARuinedModelToGoOnFrom) {
+  const Words job = {"train", "job.yaml", "train.steps=40", "optimizer.schedule=constant", "data.eval=null"};
+  stop(job + Words{"train.stop_after=4"});
+  EXPECT_EQ(run(job + Words{"train.stop_after=6", "optimizer.lr=1e6"}).status, 1);
+  stop(job + Words{"train.stop_after=7", "optimizer.lr=1e-2"});
+  EXPECT_LT(metric("loss").at(4), 6);
+}
+
+TEST_F(Defaults, ATemplateThatWouldWasteTheRunIsRefused) {
+  const Words job = train + Words{"train.steps=1", "data.chat_template=turns.jinja"};
+  folder.write("rows.jsonl", R"({"messages": [{"role": "user", "content": "a"},)"
+                             R"({"role": "assistant", "content": "b", "reasoning_content": "why"}]})");
+  folder.write("turns.jinja",
+               "{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}<end>{% endfor %}");
+  EXPECT_TRUE(refuses(job, {"rows.jsonl", "eos_token"}));
+  folder.write("turns.jinja", "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}");
+  EXPECT_TRUE(refuses(job, {"rows.jsonl", "thinking", "data.chat_template"}));
+  succeed(job + Words{"data.columns={ignore: [reasoning_content]}"});
+}
+
 TEST_F(Defaults, EvalFailsOnALossThatIsNotFinite) {
   succeed({"train", "job.yaml"});
   const std::string weights = contents("run/model/model.safetensors");

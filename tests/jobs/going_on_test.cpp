@@ -164,6 +164,12 @@ TEST_F(GoingOnFromFormat1, AnEditOfTheFileDoesNotHideADroppedKeep) {
   EXPECT_TRUE(mentions(outcome.err, {"keep=1", "keep=0"}));
 }
 
+TEST_F(GoingOnFromFormat1, AConfigThatIsNowRefusedOpensAsWhatWasTrained) {
+  succeed({"generate", "not-causal", "--prompt", "a", "--max-tokens", "1"});
+  succeed({"ckpt", "export", "not-causal", "--to", "hf", "--out", "export"});
+  EXPECT_EQ(Json::read(at("export/config.json")).find("is_causal"), nullptr);
+}
+
 TEST_F(GoingOnFromFormat1, ItsClusterFileIsPlannedFor) {
   EXPECT_TRUE(
       mentions(succeed({"plan", "release.yaml", "--cluster", "cluster.yaml", "--json"}), {"\"plans\":[{"}));

@@ -5,7 +5,9 @@
 #include <csignal>
 #include <thread>
 
+#include <fstream>
 #include "engine/job/folder_lock.h"
+
 #include "tests/jobs/bare_job.h"
 
 // As on Lustre without the flock option, for the locks of this process alone.
@@ -116,6 +118,30 @@ TEST_F(OwnFolder, GenerateTakesTheNewestResult) {
   EXPECT_EQ(sample("run"), sample("run/checkpoints/step-00000040"));
   succeed({"train", "job.yaml", "train.steps=100", "checkpoint.every=0"});
   EXPECT_EQ(sample("run"), sample("run/model"));
+  const auto loss_from = [&](const std::string& model) {
+    fs::remove_all(at("next"));
+    succeed({"train", "job.yaml", "output=next", "train.steps=1", "model.from=" + model});
+    return column("next/metrics.jsonl", "loss");
+  };
+  EXPECT_EQ(loss_from("run"), loss_from("run/model"));
+}
+
+TEST_F(OwnFolder, ALoraRunOutlastsAMoveAndACopyOverItsBase) {
+  succeed({"train", "job.yaml", "output=base", "train.steps=1"});
+  const Words job = {"train", "job.yaml", "model.from=base/model", "model.lora=true", "export.merge=false"};
+  stop(job + Words{"train.stop_after=2"});
+  std::ofstream(at("base/model/model.safetensors")) << "written in place";
+  succeed(job);
+  fs::rename(at("run"), at("moved"));
+  succeed({"generate", "moved", "--prompt", "a", "--max-tokens", "1"});
+}
+
+TEST_F(OwnFolder, ARunOutlastsTheFolderOfItsTokenizer) {
+  succeed({"train", "job.yaml", "output=base", "train.steps=1"});
+  const Words job = {"train", "job.yaml", "model.tokenizer=base/model"};
+  stop(job + Words{"train.stop_after=2"});
+  fs::remove_all(at("base"));
+  succeed(job);
 }
 
 }  // namespace

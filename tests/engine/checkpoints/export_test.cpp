@@ -149,6 +149,19 @@ TEST_F(Exporting, NamesEveryTokenThatEndsATurn) {
   EXPECT_EQ(bytes_of("merged/config.json"), bytes_of("run/model/config.json"));
 }
 
+TEST_F(Exporting, NamesTheEndsOfEarlierAnswersAndOfRowsOfIds) {
+  use_chat();
+  folder.write("turns.jinja",
+               "{% for m in messages %}<|start|>{{ m.content }}{{ '<|wait|>' if loop.last else '<|end|>' "
+               "}}{% endfor %}");
+  start("turns", "");
+  EXPECT_EQ(value_in("turns/model/generation_config.json", "eos_token_id"), "[256,259,258]");
+  job.data.chat_template.reset();
+  folder.write("chat.jsonl", R"({"input_ids": [257, 97, 98, 258, 10], "labels": [-100, -100, 98, 258, 10]})");
+  start("ids", "");
+  EXPECT_EQ(value_in("ids/model/generation_config.json", "eos_token_id"), "[256,258]");
+}
+
 TEST_F(Exporting, DropsTheStopTokensOfAReplacedTokenizer) {
   use_chat();
   write_tokenizer("other", {"<|end|>", "<|start|>", "<|wait|>", "<|text|>"});

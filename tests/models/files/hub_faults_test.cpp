@@ -53,6 +53,9 @@ TEST_F(Hub, OfflineAFileThatMayExistIsAnError) {
     settings.offline = true;
     EXPECT_TRUE(refused([&] { find({.tokenizer = true}); }, {name, "HF_HUB_OFFLINE"}));
   }
+  settings.trusts_cache = true;
+  EXPECT_TRUE(fs::exists(find({.tokenizer = true}) / "config.json")) << "for a run that goes on";
+  settings.trusts_cache = false;
   settings.offline = false;
   alter_hub = [](const Reply& /*reply*/) { return Reply{503}; };
   EXPECT_TRUE(refused([&] { find({.tokenizer = true}); }, {"generation_config.json", "503"}));

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/file.h"
+#include "models/files/exported_config.h"
 #include "models/files/model_writer.h"
 #include "models/files/weight_reader.h"
 #include "tests/support.h"
@@ -306,10 +307,9 @@ TEST_F(Export, KeepsTheConfigAndStatesItsDtypeInBothSpellings) {
        R"({"z":1e-05,"torch_dtype":"bfloat16","a":null,"dtype":"bfloat16"})"},
       {R"({"dtype":"float32"})", R"({"dtype":"bfloat16","torch_dtype":"bfloat16"})"},
       {"{}", R"({"torch_dtype":"bfloat16","dtype":"bfloat16"})"}};
-  const TemporaryFolder source;
-  source.write("generation_config.json", R"({"eos_token_id": [1, 2]})");
+  folder.write("generation_config.json", R"({"eos_token_id": [1, 2]})");
   for (const auto& [before, after] : cases) {
-    model = {.config = Json::parse(before, "config"), .dtype = DType::bf16, .source_folder = source.path()};
+    model = {.config = Json::parse(before, "config"), .dtype = DType::bf16};
     write();
     EXPECT_EQ(written_json("config.json"), after);
   }
@@ -331,11 +331,8 @@ TEST_F(Export, NamesEveryEndTokenInTheGenerationConfig) {
   const TemporaryFolder source;
   for (const auto& [stored, tokenizer_replaced, expected] : cases) {
     source.write("generation_config.json", stored);
-    model = {.config = Json::parse(R"({"bos_token_id":5,"eos_token_id":[7,8],"top_p":0.5})", "config"),
-             .source_folder = source.path(),
-             .tokenizer_replaced = tokenizer_replaced};
-    write();
-    EXPECT_EQ(written_json("generation_config.json"), expected);
+    const Json config = Json::parse(R"({"bos_token_id":5,"eos_token_id":[7,8],"top_p":0.5})", "config");
+    EXPECT_EQ(exported_generation_config(config, source.path(), !tokenizer_replaced).dump(), expected);
   }
 }
 
