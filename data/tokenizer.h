@@ -57,7 +57,8 @@ class Tokenizer {
   virtual void encode_part(std::string_view text, DocumentEnds ends, std::vector<int32_t>& ids) const = 0;
 
   // Adds no special tokens. Each of `spans`, which are in order and apart, turns from bytes of the text into
-  // the ids that overlap those.
+  // the ids that overlap those. The text of the end-of-sequence token is that token even with
+  // split_special_tokens, since a template has no other way to end a turn.
   virtual std::vector<int32_t> encode_spans(std::string_view text, std::span<TextSpan> spans) const = 0;
 
   // An offset, late in `text`, at which any document that contains `text` may be cut; 0 if none is found.
@@ -73,6 +74,9 @@ class Tokenizer {
 
   // Differs whenever the ids of some text would.
   virtual std::string fingerprint() const = 0;
+
+  // Whether that rule of encode_spans sets the ids of a tokenizer.json apart from those of `AutoTokenizer`.
+  bool finds_split_end() const { return finds_split_end_; }
 
   const std::vector<NamedToken>& named_tokens() const { return named_tokens_; }
   TemplateSource chat_template(const std::string& name) const;
@@ -92,6 +96,7 @@ class Tokenizer {
   FolderContents files_;  // without the chat templates
   std::vector<NamedToken> named_tokens_;
   ChatTemplates chat_templates_;
+  bool finds_split_end_ = false;
   bool is_qwen2_ = false;  // whether the class Qwen2Tokenizer would rebuild it unchanged
 
  private:

@@ -99,7 +99,8 @@ void append_conversation(Json row, ConversationForm form, const Encoding& encodi
         add(encoded);
       });
     }
-    if (is_revised) batch.mark_revised("conversation");
+    if (is_revised || (encoding.chat != nullptr && encoding.tokenizer->finds_split_end()))
+      batch.mark_revised("conversation");
   } catch (const NeedsChatTemplate& problem) {
     line.refuse<NeedsChatTemplate>("{}", problem.what());
   } catch (const InputError& problem) {

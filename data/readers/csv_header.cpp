@@ -89,7 +89,7 @@ std::optional<CsvHeader> find_header(std::string_view text, const RowOptions& op
   return std::nullopt;
 }
 
-bool starts_with_table(std::string_view text, const RowOptions& options) {
+bool starts_with_table(std::string_view text, const RowOptions& options, bool is_utf16) {
   const std::optional<CsvHeader> found = find_header(text, options);
   text.remove_prefix(found ? found->offset : 0);
   const std::string_view line = first_line(text);
@@ -100,7 +100,7 @@ bool starts_with_table(std::string_view text, const RowOptions& options) {
       read_csv_record(past_first_line(text), delimiter, true).cells.size() == header.cells.size();
   if (!found) {  // its reader will say which names it lacks
     return is_regular &&
-           (!options.columns.empty() || std::ranges::any_of(header.cells, is_named_like_content));
+           (is_utf16 || !options.columns.empty() || std::ranges::any_of(header.cells, is_named_like_content));
   }
   const bool is_named = std::ranges::any_of(header.cells, [&](const std::string& cell) {
     return std::ranges::any_of(options.columns,

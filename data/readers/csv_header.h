@@ -42,7 +42,7 @@ struct CsvHeader {
 // The first line that names all the fields of some form of row, if only a short title comes before it.
 std::optional<CsvHeader> find_header(std::string_view text, const RowOptions& options);
 
-// Whether a file that is not named like a table is one, such as Excel's "Unicode Text".
-bool starts_with_table(std::string_view text, const RowOptions& options);
+// Whether a file that is not named like a table is one, such as Excel's "Unicode Text", which is UTF-16.
+bool starts_with_table(std::string_view text, const RowOptions& options, bool is_utf16);
 
 }  // namespace strata

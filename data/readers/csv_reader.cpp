@@ -94,7 +94,7 @@ class CsvReader final : public Reader {
         })) {
       line.refuse(
           "the first line must name the columns, and {} has none of {}. Name yours, as in data.columns: "
-          "{{text: NAME}}.",
+          "{{prompt: NAME, completion: NAME}} for questions and answers, or {{text: NAME}}.",
           quote(written.substr(0, written.find('\n'))), kRowForms);
     }
     for (const std::string& name : record.cells) {

@@ -128,6 +128,7 @@ Format detect_format(const File& file, const RowOptions& options, Reporter& repo
     if (stream.is_compressed()) refuse(path, fmt::format("compressed {}", binary->what), binary->way_out);
     return *binary->format;
   }
+  const bool is_utf16 = head.starts_with("\xff\xfe");
   head = TextDecoder(options.encoding, path, kNameTheEncoding).decode(std::move(head), false);
   if (options.encoding.empty() && head.find('\0') != std::string::npos) {
     throw InputError(
@@ -143,7 +144,7 @@ Format detect_format(const File& file, const RowOptions& options, Reporter& repo
     reporter.notice(fmt::format("{} starts with a JSON row, so it is read as JSON.", path.string()));
     return kJson;
   }
-  if (has_extension(name, ".md") || !starts_with_table(start, options)) return kText;
+  if (has_extension(name, ".md") || !starts_with_table(start, options, is_utf16)) return kText;
   reporter.notice(fmt::format("{} starts with a header, so it is read as a table.", path.string()));
   return kCsv;
 }

@@ -23,6 +23,7 @@ enum class Holds : uint8_t {
   messages,
   media,
   verdict,
+  speaker,
   choice
 };
 
@@ -45,6 +46,7 @@ Holds usual_contents(const std::string& plain) {
         {Holds::messages, {"message", "conversation"}},
         {Holds::media, {"image", "video", "audio"}},
         {Holds::verdict, {"label", "ktotag"}},
+        {Holds::speaker, {"role", "speaker", "from"}},
         {Holds::choice, {"chosen", "rejected"}}};
     std::unordered_map<std::string_view, Holds> result;
     for (const auto& [kind, names] : lists) {
@@ -211,7 +213,13 @@ void UnusedFields::refuse_losses() const {
     }
     const Holds kind = form.name == "input_ids" ? Holds::other : usual_contents(plain);
     if (kind == Holds::other) continue;
-    if (kind == Holds::verdict || kind == Holds::choice) {
+    if (kind == Holds::speaker) {
+      const std::string who = value.string() != nullptr ? plain_name(*value.string()) : "";
+      if (!form.conversation && (who == "assistant" || who == "gpt" || who == "bot" || who == "agent"))
+        line.refuse(
+            "{} shows that the row is one message. Gather each conversation into one row's \"messages\"; {}",
+            quote(key), way_to_ignore());
+    } else if (kind == Holds::verdict || kind == Holds::choice) {
       if (form.conversation) refuse_preference(*this, key, value, kind);
     } else if (kind == Holds::media) {
       if (form.conversation && value.dump().size() > 2)

@@ -76,11 +76,11 @@ class BpeTokenizer final : public Tokenizer {
         space_marker_(normalizer_.space_marker().empty() ? pre_tokenizer_.space_marker()
                                                          : normalizer_.space_marker()),
         vocabulary_size_(bpe_.vocabulary().id_limit()) {
+    end_of_sequence_ = resolved.end_of_sequence;
     add_tokens(std::move(resolved.added_tokens), resolved.splits_special_tokens);
     for (const auto* ids : {&template_.before, &template_.after}) {
       for (const int32_t id : *ids) vocabulary_size_ = std::max<int64_t>(vocabulary_size_, id + 1);
     }
-    end_of_sequence_ = resolved.end_of_sequence;
     fingerprint_ = digest(fmt::format(
         "{} {} {} {} {}", kAlgorithmVersion, digest(resolved.files.at("tokenizer.json")),
         end_of_sequence_.value_or(-1), resolved.splits_special_tokens, Pattern::unicode_version()));
@@ -136,11 +136,12 @@ class BpeTokenizer final : public Tokenizer {
         edge() = std::min(ids.size(), token + (next % 2 == 1 && behind > 0 ? 1 : 0));
       }
     };
-    raw_tokens_.split({text}, on_text, [&](int32_t id, TextSpan where) {
-      for (; has_edge_before(where.end); ++next)
-        edge() = ids.size() + (next % 2 == 1 && edge() > where.begin ? 1 : 0);
-      ids.push_back(id);
-    });
+    (finds_split_end_ ? raw_tokens_and_end_ : raw_tokens_)
+        .split({text}, on_text, [&](int32_t id, TextSpan where) {
+          for (; has_edge_before(where.end); ++next)
+            edge() = ids.size() + (next % 2 == 1 && edge() > where.begin ? 1 : 0);
+          ids.push_back(id);
+        });
     for (; next < 2 * spans.size(); ++next) edge() = ids.size();
     return_workspace(std::move(workspace));
     return ids;
@@ -187,15 +188,23 @@ class BpeTokenizer final : public Tokenizer {
   using TokenSink = std::function<void(int32_t, TextSpan)>;
 
   void add_tokens(std::vector<AddedToken> tokens, bool splits_special_tokens) {
-    std::vector<AddedToken> raw, normalized;
+    std::vector<AddedToken> raw, normalized, end;
     for (AddedToken& token : tokens) {
       added_contents_[token.id] = token.content;
       vocabulary_size_ = std::max<int64_t>(vocabulary_size_, token.id + 1);
-      if (token.special && splits_special_tokens) continue;
+      if (token.special && splits_special_tokens) {
+        if (token.id == end_of_sequence_) end.push_back(std::move(token));
+        continue;
+      }
       std::string storage;
       if (token.normalized) token.content = std::string(normalizer_.apply({token.content}, storage));
       reach_ = std::max(reach_, 4 * token.content.size());  // normalizing may shorten text threefold
       (token.normalized ? normalized : raw).push_back(std::move(token));
+    }
+    finds_split_end_ = !end.empty();
+    if (finds_split_end_) {
+      end.insert(end.end(), raw.begin(), raw.end());
+      raw_tokens_and_end_ = AddedTokenFinder(std::move(end));
     }
     raw_tokens_ = AddedTokenFinder(std::move(raw));
     normalized_tokens_ = AddedTokenFinder(std::move(normalized));
@@ -252,6 +261,7 @@ class BpeTokenizer final : public Tokenizer {
   Bpe bpe_;
   Template template_;
   AddedTokenFinder raw_tokens_;
+  AddedTokenFinder raw_tokens_and_end_;
   AddedTokenFinder normalized_tokens_;
   std::unordered_map<int32_t, std::string> added_contents_;
   std::string space_marker_;

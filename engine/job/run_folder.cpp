@@ -110,8 +110,9 @@ bool check_contents(const Job& job, Autos autos) {
   }
   const RunRecord record = read_record(job);
   if (record.is_finished || path_exists(job.output / kModel)) refuse(job, "holds a finished run");
-  // A run that recorded nothing has nothing to lose, whatever its job was.
-  if (has_lines(job.output / kMetricsFile) || has_lines(job.output / kEvaluations))
+  // A run that recorded nothing, or diverged before it saved, has nothing to lose, whatever its job was.
+  if (!record.job.object()->empty() &&
+      (has_lines(job.output / kMetricsFile) || has_lines(job.output / kEvaluations)))
     check_same_job(job, autos, record.job);
   return true;
 }
@@ -222,6 +223,7 @@ void RunFolder::claim(const Job& resolved, int64_t step, Reporter& reporter) {
   if (const fs::path& path = resolved.checkpoint.local_path;
       !path.empty() && std::ranges::count(record_.local_paths, absolute_path(path)) == 0)
     record_.local_paths.push_back(absolute_path(path));
+  before_start_ = record_;
   record_.is_finished = record_.is_suspect = false;
   record_.starts.push_back(step);
   record_.job = identify(resolved);
@@ -348,6 +350,17 @@ void RunFolder::set_detours(std::vector<RunRecord::Detour> detours) {
 
 void RunFolder::mark_suspect() {
   record_.is_suspect = true;
+  write_record();
+}
+
+void RunFolder::forget_start_unless_saved(int64_t saved_step) {
+  if (saved_step > record_.starts.back()) return;
+  if (saved_step == 0) {
+    record_.job = Json::Object();
+    record_.settings = settings_to_remember({});
+  } else if (!before_start_.settings.is_null()) {
+    record_.settings = before_start_.settings;
+  }
   write_record();
 }
 

@@ -63,6 +63,10 @@ class RunFolder {
 
   void set_detours(std::vector<RunRecord::Detour> detours);
   void mark_suspect();
+
+  // After a start that ruined the model. If none of its steps is saved, its keys bind no later start.
+  void forget_start_unless_saved(int64_t saved_step);
+
   void finish(int64_t steps);
 
  private:
@@ -70,7 +74,7 @@ class RunFolder {
   void publish(const char* name, const std::function<void(const std::filesystem::path& folder)>& write);
 
   std::filesystem::path path_;
-  RunRecord record_;
+  RunRecord record_, before_start_;
   Json settings_;  // to remember
   std::unique_ptr<FolderLock> lock_;
   int64_t last_step_ = 0;

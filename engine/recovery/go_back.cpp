@@ -62,6 +62,12 @@ void go_back(const Setback& setback, int64_t next_position, const Job& job,
   if (setback.kind == Setback::Kind::divergence) fail_from_divergence(setback, job, storage, folder, ranks);
   if (setback.kind == Setback::Kind::blow_up) {
     checkpoint::tidy(storage, setback.last_sound_step, ranks.group(), ranks.reporter());
+    ranks.together([&] {
+      if (folder == nullptr) return;
+      const std::vector<int64_t> kept =
+          checkpoint::list_steps(*storage.files, storage.home(checkpoint::Level::run));
+      folder->forget_start_unless_saved(kept.empty() ? 0 : kept.front());
+    });
     ranks.give_up(setback.failure.cause);
   }
 

@@ -11,8 +11,8 @@ namespace {
 
 constexpr int64_t kSmoothedSteps = 10;
 
-// No model that is learning stays above both of these multiples: of its first loss, and of a blind guess's.
-constexpr double kRuinFactor = 3, kWorseThanBlind = 1.25;
+// No model that is learning stays above both a blind guess's loss and this multiple of its first.
+constexpr double kRuinFactor = 2;
 
 }  // namespace
 
@@ -79,7 +79,7 @@ std::optional<Setback> Health::judge(const StepMetrics& metrics, checkpoint::Pro
 
 bool Health::is_sound(double loss, const checkpoint::Progress& done) const {
   const double blind_guess = std::log(static_cast<double>(engine_.model().vocabulary_size));
-  return loss <= std::max(kWorseThanBlind * blind_guess, kRuinFactor * done.first_loss);  // false for NaN
+  return loss <= std::max(blind_guess, kRuinFactor * done.first_loss);  // false for NaN
 }
 
 Setback Health::blow_up(const std::string& cause) const {

@@ -39,8 +39,8 @@ class Health {
   // After each step, and before it is saved. Updates the smoothed loss.
   std::optional<Setback> judge(const StepMetrics& metrics, checkpoint::Progress& done);
 
-  // Whether this is the loss of a model that is not ruined: finite, and not far above both a blind guess's
-  // and that of the run's first step.
+  // Whether this is the loss of a model that is not ruined: finite, and not both above a blind guess's and
+  // far above that of the run's first step.
   bool is_sound(double loss, const checkpoint::Progress& done) const;
   bool is_sound(const StepMetrics& metrics, const checkpoint::Progress& done) const {
     return !metrics.skipped && is_sound(metrics.loss, done);

@@ -93,6 +93,7 @@ TEST(Fields, WithContentAreUsedOrRefusedUntilTheyAreIgnored) {
   const std::string cases[][3] = {
       {"a.jsonl", R"({"prompt": "To German", "completion": "A", "context": "man"})", "context"},
       {"a.jsonl", question_then(R"({"role": "gpt", "content": "A", "thought": "T"})"), "thought"},
+      {"a.csv", "Speaker,Text\nAgent,A\n", "Speaker"},
       {"a.csv", "text,output\nA green boat,green\n", "output"},
       {"a.jsonl", R"({"text": "A", "Question": "Q"})", "Question"},
       {"a.jsonl", R"({"prompt": "Q", "completion": "A", "history": [["P", "B"]]})", "history"},
@@ -301,6 +302,9 @@ TEST(Tables, MayMixForms) {
 TEST(Tables, InATextFileAreNotTrainedAsProse) {
   EXPECT_TRUE(
       refused([] { RowFolder().open("a.txt", "Question\tAnswer\nQ\tA\n"); }, {"a.txt", "data.columns"}));
+  std::string unicode_text = "\xff\xfe";
+  for (const char letter : "Customer\tAgent\r\nQ\tA\r\n"s) unicode_text += {letter, '\0'};
+  EXPECT_TRUE(refused([&] { RowFolder().open("a.txt", unicode_text); }, {"a.txt", "prompt"}));
 }
 
 }  // namespace

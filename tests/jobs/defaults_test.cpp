@@ -43,6 +43,8 @@ TEST_F(Defaults, ABaseModelGetsATemplateForConversationsAlone) {
   succeed(job + Words{"train.steps=2"});
   EXPECT_EQ(metric("target_tokens"), (std::vector<double>{3, 3}));
   EXPECT_EQ(contents("run/model/chat_template.jinja"), read_file("configs/chat/plain.jinja", 1 << 20));
+  succeed(job + Words{"output=own", "model.tokenizer=base/model"});
+  EXPECT_EQ(column("own/metrics.jsonl", "target_tokens").at(0), 3) << "with the tokenizer as it is exported";
 }
 
 TEST_F(Defaults, RandomWeightsAndAdaptersKeepTheHigherRate) {
@@ -146,6 +148,23 @@ TEST_F(Defaults, AStopDoesNotLeaveARuinedModelToGoOnFrom) {
   EXPECT_EQ(run(job + Words{"train.stop_after=6", "optimizer.lr=1e6"}).status, 1);
   stop(job + Words{"train.stop_after=7", "optimizer.lr=1e-2"});
   EXPECT_LT(metric("loss").at(4), 6);
+}
+
+TEST_F(Defaults, AFineTuneThatEndsWorseThanABlindGuessExportsNothing) {
+  succeed({"train", "job.yaml", "output=base", "train.steps=40"});
+  const Words job = {"train", "job.yaml", "model.from=base/model", "optimizer.schedule=constant",
+                     "train.steps=1"};
+  EXPECT_EQ(run(job + Words{"optimizer.lr=0.3"}).status, 1);
+  EXPECT_FALSE(fs::exists(at("run/model")));
+}
+
+TEST_F(Defaults, TheRateThatRuinedARunBindsNoLaterStart) {
+  const Words job = train + Words{"train.global_batch=1", "optimizer.schedule=constant", "train.steps=12"};
+  EXPECT_EQ(run(job + Words{"optimizer.lr=1e6"}).status, 1);
+  stop(job + Words{"optimizer.lr=1e-3", "train.stop_after=2"});
+  EXPECT_EQ(run(job + Words{"optimizer.lr=1e6"}).status, 1);
+  succeed(job);
+  EXPECT_EQ(metric("lr"), std::vector<double>(12, 1e-3));
 }
 
 TEST_F(Defaults, ATemplateThatWouldWasteTheRunIsRefused) {
