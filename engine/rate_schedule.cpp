@@ -34,15 +34,16 @@ double learning_rate(const Job::Optimizer& optimizer, const RunLength& length, c
     done.warm = length.mark(done);
     return std::min(peak, peak * measure(done.warm, warmup.unit) / warmup.amount);
   }
-  if (optimizer.schedule == RateSchedule::constant) return peak;
+  const RateSchedule schedule = optimizer.schedule.value();
+  if (schedule == RateSchedule::constant) return peak;
 
   const Fall fall = fall_of(optimizer, length, done);
   const double start =
-      optimizer.schedule == RateSchedule::wsd ? std::max(fall.warm, fall.end - fall.decay_length) : fall.warm;
+      schedule == RateSchedule::wsd ? std::max(fall.warm, fall.end - fall.decay_length) : fall.warm;
   if (fall.at <= start) return peak;
   const double share = (fall.at - start) / (fall.end - start);
   const double left =
-      optimizer.schedule == RateSchedule::cosine ? (1 + std::cos(std::numbers::pi * share)) / 2 : 1 - share;
+      schedule == RateSchedule::cosine ? (1 + std::cos(std::numbers::pi * share)) / 2 : 1 - share;
   return optimizer.min_lr + (peak - optimizer.min_lr) * left;
 }
 

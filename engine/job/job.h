@@ -118,7 +118,7 @@ struct Job {
     double eps = 1e-8;
     double weight_decay = 0.1;
     double clip_norm = 1.0;
-    RateSchedule schedule = RateSchedule::cosine;
+    Auto<RateSchedule> schedule;
     RunPoint warmup_steps;
     Auto<RunPoint> decay_steps;  // wsd: the last steps, in which the rate falls; auto: a tenth of all
     double min_lr = 0;

@@ -135,8 +135,9 @@ std::vector<JobKey> make_keys() {
        "Applies to tensors of two or more dimensions."},
       {"optimizer.clip_norm", plain(FIELD(optimizer.clip_norm), non_negative()),
        "Gradients are scaled by min(1, clip_norm / (norm + 1e-6)); 0 turns it off."},
-      {"optimizer.schedule", plain(FIELD(optimizer.schedule), schedules),
-       "The rate after warm-up. wsd holds it, then lowers it over decay_steps."},
+      {"optimizer.schedule", automatic(FIELD(optimizer.schedule), schedules),
+       "The rate after warm-up. wsd holds it, then lowers it over decay_steps. auto is cosine, or constant "
+       "for a very short fine-tune."},
       {"optimizer.warmup_steps", plain(FIELD(optimizer.warmup_steps), run_point()),
        "Up to this point the rate rises: step s uses lr * s / warmup_steps."},
       {"optimizer.decay_steps", automatic(FIELD(optimizer.decay_steps), run_point()),

@@ -62,7 +62,9 @@ class Defaults {
       settle_length();
       if (job_.data.packing && !job_.origins.contains("data.packing")) settle_packing();
     }
+    const bool leaves_all_open = !job_.train.global_batch && !job_.optimizer.lr && job_.optimizer.min_lr == 0;
     if (!job_.train.global_batch) settle_batch();
+    if (!job_.optimizer.schedule && use_ == JobUse::train) settle_schedule(leaves_all_open);
     if (!job_.optimizer.lr && use_ == JobUse::train) settle_rate();
     validate(job_, use_);  // min_lr against the rate, and the micro-batch against the batch
   }
@@ -193,6 +195,19 @@ class Defaults {
       reason = "the fewest that give each replica a micro-batch";
     }
     if (use_ == JobUse::train) explain(kKey, reason);
+  }
+
+  // A falling rate halves what the steps add up to, and so few have no noise to average out at the end.
+  void settle_schedule(bool leaves_all_open) {
+    constexpr std::string_view kKey = "optimizer.schedule";
+    if (inherit(kKey)) return;
+    job_.optimizer.schedule = RateSchedule::cosine;
+    if (!leaves_all_open || !is_fine_tuning() || !job_.train.epochs) return;
+    const double sequences =
+        *job_.train.epochs * static_cast<double>(sequences_per_epoch(*job_.data.sequence_length));
+    if (sequences >= static_cast<double>(kLeastStepsPerEpoch * *job_.train.global_batch)) return;
+    job_.optimizer.schedule = RateSchedule::constant;
+    explain(kKey, "so little data gives too few steps to learn at a falling rate");
   }
 
   void settle_rate() {

@@ -28,8 +28,18 @@ TEST_F(Defaults, ASmallFineTuneTakesDozensOfStepsAndNoneAtRateZero) {
   EXPECT_LE(rates.size(), 110U);
   EXPECT_EQ(rates.front(), 2e-5);
   EXPECT_GT(rates.back(), 0);
+  EXPECT_LT(rates.back(), 1e-6);
   EXPECT_EQ(total("target_tokens"), 200 * 21);
   EXPECT_NE(contents("run/model/model.safetensors"), contents("base/model/model.safetensors"));
+}
+
+TEST_F(Defaults, AFineTuneOfAFewStepsHoldsItsRateUnlessItSetsOne) {
+  const Words job = fine_tune(20, 20);
+  stop(job + Words{"train.stop_after=3"});
+  succeed(job);
+  EXPECT_EQ(metric("lr"), std::vector<double>(20, 2e-5));
+  succeed(job + Words{"output=set", "optimizer.lr=2e-5"});
+  EXPECT_LT(column("set/metrics.jsonl", "lr").back(), 1e-6);
 }
 
 TEST_F(Defaults, ABaseModelGetsATemplateForConversationsAlone) {
