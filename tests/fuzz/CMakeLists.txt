@@ -16,6 +16,7 @@ strata_fuzzer(manifest tests/engine/checkpoints/format-1/step-00000003/manifest.
   SOURCES ../checkpoint/forgetful_file_system.cpp LIBRARIES strata_checkpoint)
 strata_fuzzer(safetensors tests/references/gpt2/model/model.safetensors LIBRARIES strata_model_files)
 strata_fuzzer(rows tests/data/files/chat.jsonl LIBRARIES strata_data)
+strata_fuzzer(run_point tests/fuzz/run_point.txt LIBRARIES strata_job)
 strata_fuzzer(template tests/data/templates/thinking.jinja LIBRARIES strata_data)
 strata_fuzzer(token_index tests/data/files/megatron.idx LIBRARIES strata_data)
 strata_fuzzer(tokenizer tests/data/tokenizers/llama3.json LIBRARIES strata_data)

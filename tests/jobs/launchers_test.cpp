@@ -138,6 +138,15 @@ TEST_F(Started, RoundRobinWithAdaptersTrainsOnFourEmulatedGpus) {
   EXPECT_NEAR(column("run/metrics.jsonl", "loss").at(2), column("alone/metrics.jsonl", "loss").at(2), 1e-4);
 }
 
+TEST_F(Started, TheDemoBuildsThePlugIns) {
+  for (const char* name : {"scripts/demo", "scripts/build"})
+    fs::permissions(folder.write(name, read_file(name, 1 << 20)), fs::perms::owner_all);
+  folder.write("scripts/common.sh", "prepare_release() { :; }\nbuild() { echo \"$@\" >>built; }\n");
+  fs::permissions(folder.write("build/release/bin/strata", "#!/bin/sh\n"), fs::perms::owner_all);
+  ASSERT_EQ(Process(shell("scripts/demo")).wait().status, 0);
+  EXPECT_TRUE(mentions(contents("built"), {"strata_plugins"}));
+}
+
 // scripts/check-slurm does the same under a real Slurm.
 class SlurmExample : public Started {
  protected:
