@@ -38,6 +38,13 @@ void refuse_other_models(const ConfigReader& config) {
     if (value != nullptr && value->dump() != "{}" && value->dump() != "[]")
       throw config.unsupported(key, "The top-level keys of this file must describe every layer.");
   }
+  for (const char* key : {"rope_scaling", "rope_parameters"}) {
+    const Json* value = config.find(key);
+    const auto rope = value != nullptr && value->object() != nullptr ? config.section(key) : std::nullopt;
+    // `transformers` takes a null for false, though yarn's default is true.
+    if (rope && rope->is_null("truncate"))
+      throw rope->error("truncate", "is null, but must be true or false.");
+  }
   const Json* weights = config.find("transformers_weights");
   if (weights != nullptr && config.text("transformers_weights") != "model.safetensors" &&
       *weights->string() != "model.safetensors.index.json") {

@@ -66,7 +66,12 @@ void go_back(const Setback& setback, int64_t next_position, const Job& job,
       if (folder == nullptr) return;
       const std::vector<int64_t> kept =
           checkpoint::list_steps(*storage.files, storage.home(checkpoint::Level::run));
-      folder->forget_start_unless_saved(kept.empty() ? 0 : kept.front());
+      // The hosts' levels may hold any sound step.
+      const bool saves_on_hosts =
+          job.checkpoint.memory_every.is_on() || job.checkpoint.local_interval().is_on();
+      folder->forget_start_unless_saved(saves_on_hosts ? setback.last_sound_step
+                                        : kept.empty() ? 0
+                                                       : kept.front());
     });
     ranks.give_up(setback.failure.cause);
   }

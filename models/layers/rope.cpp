@@ -37,8 +37,6 @@ void scale_yarn(Rope& rope, const ConfigReader& scaling, double base, double con
   };
   double low = pair_that_turns("beta_fast", 32);
   double high = pair_that_turns("beta_slow", 1);
-  // `transformers` takes a null for false, though the default is true.
-  if (scaling.is_null("truncate")) throw scaling.error("truncate", "is null, but must be true or false.");
   if (scaling.flag("truncate", true)) {
     low = std::floor(low);
     high = std::ceil(high);

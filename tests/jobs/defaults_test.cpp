@@ -177,6 +177,18 @@ TEST_F(Defaults, TheRateThatRuinedARunBindsNoLaterStart) {
   EXPECT_EQ(metric("lr"), std::vector<double>(12, 1e-3));
 }
 
+TEST_F(Defaults, ADivergedRunThatOnlyAHostHasSavedKeepsItsSettings) {
+  const Words job = train + Words{"train.global_batch=1", "train.steps=60", "checkpoint.local_path=local",
+                                  "checkpoint.local_every=1"};
+  // The rate rises until it ruins the model.
+  ASSERT_EQ(
+      run(job + Words{"optimizer.lr=20", "optimizer.warmup_steps=60", "optimizer.clip_norm=0.5"}).status, 1);
+  run(job + Words{"optimizer.lr=1e-3"});  // which may be too late to save it
+  EXPECT_NE(start_event("step"), "0");
+  EXPECT_EQ(resolved().optimizer.lr, 1e-3);
+  EXPECT_EQ(resolved().optimizer.clip_norm, 0.5);
+}
+
 TEST_F(Defaults, ATemplateThatWouldWasteTheRunIsRefused) {
   const Words job = train + Words{"train.steps=1", "data.chat_template=turns.jinja"};
   folder.write("rows.jsonl", R"({"messages": [{"role": "user", "content": "a"},)"

@@ -240,6 +240,15 @@ TEST(ExportedConfig, SpellsRopeForBothVersionsOfTransformers) {
   }
 }
 
+TEST(ExportedConfig, OfARunWithANullTruncateMeansWhatWasTrained) {
+  const Model trained =
+      build("llama", R"("rope_scaling": {"type": "yarn", "factor": 4, "truncate": null})", ConfigOrigin::run);
+  Reporter reporter;
+  const Model reread =
+      build_model(exported_config(trained.config, DType::f32), "", ConfigOrigin::file, reporter);
+  EXPECT_EQ(reread.rope.value().table(3), trained.rope.value().table(3));
+}
+
 TEST(ExportedConfig, LeavesOutWhatOnlyTransformersWouldObey) {
   const struct {
     const char *family, *key, *value;
