@@ -72,7 +72,7 @@ class Run {
                                ranks_, observer_);
 
     std::optional<Ending> ending;
-    ranks_.or_end_all([&] { ending = train_with(*engine, saves); });
+    ranks_.or_end_all([&] { claim_.blame_if_lost([&] { ending = train_with(*engine, saves); }); });
     ranks_.vitals().on_failure(nullptr);
     return ending;
   }
@@ -94,9 +94,8 @@ class Run {
   void claim_folder(const Job& resolved, const Json::Array& changes) {
     on_first([&] { folder_->claim(resolved, own_step(), observer_); });
     agree_on_folder(ranks_, job_);
-    const FolderClaim claim = {storage_.run_folder,
-                               ranks_.group().all_gather(folder_ ? folder_->claim().token : "").front()};
-    storage_.files = &claimed_files_.emplace(*storage_.files, claim);
+    claim_ = {storage_.run_folder, ranks_.group().all_gather(folder_ ? folder_->claim().token : "").front()};
+    storage_.files = &claimed_files_.emplace(*storage_.files, claim_);
     checkpoint::tidy(storage_, done_.step, ranks_.group(), observer_);
     const std::string memory = gather_memory_record(prepared_->plan().programs, ranks_.group());
     on_first([&] {
@@ -107,10 +106,10 @@ class Run {
         folder_->set_detours(length_->detours());
       write_file_atomically(job_.output / "memory.json", memory);
       dashboards_ = std::make_unique<Dashboards>(job_.output, own_step(), observer_,
-                                                 [claim] { return claim.is_held(); });
+                                                 [claim = claim_] { return claim.is_held(); });
       real_file_system().sync_folder(job_.output);  // the hosts' levels are found by the id in it
     });
-    ranks_.vitals().on_failure([events = events_, claim](const Failure& failure) {
+    ranks_.vitals().on_failure([events = events_, claim = claim_](const Failure& failure) {
       if (claim.is_held()) events.add_failure(failure);
     });
   }
@@ -241,6 +240,7 @@ class Run {
   Ranks& ranks_;
   Observer& observer_;
   std::unique_ptr<RunFolder> folder_;
+  FolderClaim claim_;
   EventLog events_{job_.output};
   std::unique_ptr<Dashboards> dashboards_;
   std::optional<ClaimedFiles> claimed_files_;

@@ -7,6 +7,8 @@ namespace strata {
 
 // Refuses each change under the run folder once that is no longer this job's. A save runs in the background
 // and finds its files by path, so it would otherwise go on in the folder of the next job with that name.
+// The check and the change are two calls, so a process that is frozen between them still makes that one
+// change.
 class ClaimedFiles final : public FileSystem {
   using Path = std::filesystem::path;
 

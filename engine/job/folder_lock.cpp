@@ -15,7 +15,7 @@
 #include <sstream>
 #include <tuple>
 
-#include "core/error.h"
+#include "core/shared_error.h"
 #include "core/text.h"
 #include "engine/job/paths.h"
 
@@ -113,6 +113,11 @@ class CreationMutex {
   fs::path path_;
 };
 
+std::string loss_of(const fs::path& folder) {
+  return fmt::format("The run folder {} {}, so this job stops, and writes nothing more there.",
+                     quote(folder.string()), FolderClaim::kLost);
+}
+
 }  // namespace
 
 // A passing fault, such as a lack of descriptors, is no sign that the folder has changed hands.
@@ -124,8 +129,19 @@ bool FolderClaim::is_held() const {
 
 void FolderClaim::check() const {
   if (is_held()) return;
-  throw Error("The run folder {} {}, so this job stops, and writes nothing more there.",
-              quote(folder.string()), kLost);
+  throw Error("{}", loss_of(folder));
+}
+
+void FolderClaim::blame_if_lost(const std::function<void()>& work) const {
+  try {
+    work();
+  } catch (const OnEveryRank&) {
+    if (is_held()) throw;
+    throw Shared<Error>("{}", loss_of(folder));
+  } catch (const std::exception&) {
+    check();
+    throw;
+  }
 }
 
 FolderLock::FolderLock(const fs::path& folder) : claim_{folder}, path_(folder / kName) {

@@ -5,6 +5,7 @@
 // file.
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <thread>
@@ -23,6 +24,10 @@ struct FolderClaim {
 
   bool is_held() const;
   void check() const;  // throws an Error unless it is
+
+  // Runs `work`. Work that the loss of the folder catches midway fails in any way, such as on a missing file,
+  // so then its error is replaced by that of `check`, which names the cause.
+  void blame_if_lost(const std::function<void()>& work) const;
 };
 
 class FolderLock {

@@ -29,9 +29,10 @@ std::map<fs::path, std::string> files_in(const fs::path& folder) {
 }
 
 TEST_F(OwnFolder, AJobWhoseFolderHasGoneLeavesTheNextOneAlone) {
-  const Words job = {"train", "job.yaml", "checkpoint.every=1", "checkpoint.keep=2"};
-  Process first(options(job + Words{"train.steps=1e9"}));
-  ASSERT_TRUE(first.prints("saved"));
+  // No save is under way when it is frozen: recovery_test.cpp takes the folder at set points of one.
+  const Words job = {"train", "job.yaml"};
+  Process first(options(job + Words{"train.steps=1e9", "checkpoint.every=0"}));
+  while (!first.has_ended() && EventLog(at("run")).last_step() < 3) ::usleep(1000);
   ::kill(first.id(), SIGSTOP);
   std::this_thread::sleep_for(std::chrono::milliseconds(100));
   fs::remove_all(at("run"));

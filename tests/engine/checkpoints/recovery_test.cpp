@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <csignal>
+#include <thread>
 
 #include "engine/job/events.h"
 #include "engine/recovery/stragglers.h"
@@ -20,6 +21,15 @@ class Recovering : public Resuming {
     for (const RunEvent& event : events(name))
       text += fmt::format("{} {}; ", event.kind, event.number("step"));
     return text;
+  }
+
+  std::string failure_of(const fs::path& name, const std::string& keys) {
+    try {
+      start(name, keys);
+    } catch (const Error& error) {
+      return error.what();
+    }
+    return "none";
   }
 
   // A row for each step. The model learns the usual one at once, and is then surprised by the others.
@@ -55,13 +65,47 @@ TEST_F(Recovering, EachKindOfRequestSavesAndStops) {
 }
 
 TEST_F(Recovering, AFailureIsRecordedWithWhatItCost) {
-  die_after(5, "run", "checkpoint.every: 2");
+  const auto die_once_saved = [&](int64_t step) {
+    if (step != 5) return;
+    while (!fs::exists(saved("run", 4))) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    throw Died();
+  };
+  EXPECT_THROW(start("run", "checkpoint.every: 2", die_once_saved), Died);
   File::append_to(at("run/events.jsonl")).write("{\"event\":\"to");
   start("run");
   ASSERT_EQ(kinds("run"), "start 0; failure 6; start 4; finish 10; ");
   const std::vector<RunEvent> all = events("run");
   EXPECT_EQ(all[2].number("lost_steps"), 1);
   EXPECT_NEAR(all[2].number("recovery_seconds"), all[2].time - all[1].time, 0.002);
+}
+
+// In mid-run, and in the last save, which the job waits for.
+TEST_F(Recovering, ASaveWhoseFolderIsTakenLeavesTheNewOneAlone) {
+  set("export.at_end: false");
+  for (const int64_t step : {4, 10}) {
+    const std::string name = checkpoint::name_of_step(step);
+    const fs::path run = at(name), next = at("next");
+    fs::create_directories(next / "checkpoints" / (name + ".partial"));
+    files.before_write = [&](const fs::path& /*path*/) {
+      if (!fs::exists(next)) return;
+      fs::rename(run, fs::path(run) += ".moved");
+      fs::rename(next, run);
+    };
+    EXPECT_TRUE(
+        mentions(failure_of(run, fmt::format("checkpoint.every: {}", step)), {"run folder", "removed"}));
+    EXPECT_EQ(files.list(run / "checkpoints"), std::vector{name + ".partial"});
+    EXPECT_TRUE(fs::is_empty(run / "checkpoints" / (name + ".partial")));
+  }
+}
+
+// `strata launch` would restart a job that gave any other cause.
+TEST_F(Recovering, AnErrorThatFollowsFromTheLossOfTheFolderNamesTheLoss) {
+  files.before_write = [&](const fs::path& /*path*/) {
+    fs::rename(at("run"), at("moved"));
+    throw Error("No such file.");
+  };
+  EXPECT_TRUE(
+      mentions(failure_of("run", "checkpoint.every: 10, export.at_end: false"), {"run folder", "removed"}));
 }
 
 TEST_F(Recovering, TheShareOfTrainingCountsFailuresButNotPauses) {
