@@ -11,6 +11,7 @@ set(STRATA_UNSANITIZED "" CACHE STRING "Targets that are left out of that, and s
 include(cmake/Targets.cmake)
 
 add_subdirectory(core)
+add_subdirectory(job)
 add_subdirectory(data)
 add_subdirectory(models)
 add_subdirectory(parallel)

@@ -197,10 +197,10 @@ void profile_job(const std::vector<std::string>& words) {
 
   Environment environment = Environment::from_process();
   Reporter quiet;
-  const std::unique_ptr<Device> device =
-      open_device(job, ModelInputs(job, environment, quiet).model(), quiet);
-  Profile profile(*device);
-  TimedDevice timed(*device, profile);
+  Ranks alone(nullptr, quiet);
+  const RankDevice opened(job, Purpose::train, environment, alone);
+  Profile profile(opened.device());
+  TimedDevice timed(opened.device(), profile);
   environment.device = &timed;
   train(job, environment, profile);
   profile.print();

@@ -18,18 +18,6 @@ std::string first_of(RankGroup& ranks, std::string_view text);
 // message.
 void together(RankGroup& ranks, const std::function<void()>& work);
 
-template <typename Value>
-std::string pack(const std::vector<Value>& values) {
-  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(Value)};
-}
-
-template <typename Value>
-std::vector<Value> unpack(std::string_view bytes) {
-  std::vector<Value> values(bytes.size() / sizeof(Value));
-  bytes.copy(reinterpret_cast<char*>(values.data()), values.size() * sizeof(Value));
-  return values;
-}
-
 // Bytes as a message, of whole words.
 inline Tensor as_message(std::span<std::byte> bytes) {
   return Tensor::vector(bytes.data(), DType::i32, divide_up(std::ssize(bytes), 4));

@@ -1,11 +1,14 @@
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
+find_package(PkgConfig REQUIRED)
+find_package(Threads REQUIRED)
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
+strata_sources(sources .)
 strata_library(core
-  SOURCES communicator.cpp dtype.cpp error.cpp file.cpp installation.cpp json.cpp ops.cpp rank_group.cpp
-    shared_memory.cpp text.cpp text_decoder.cpp vitals.cpp
+  SOURCES ${sources}
   PUBLIC fmt::fmt
-  PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+  PRIVATE nlohmann_json::nlohmann_json PkgConfig::xxhash Threads::Threads ${CMAKE_DL_LIBS})
 
 add_subdirectory(cpu)
 add_subdirectory(conformance)

@@ -69,4 +69,17 @@ std::unique_ptr<RankGroup> lone_rank(double timeout_seconds);
 // "rank 3", or "ranks 0-5, 8".
 std::string format_ranks(std::vector<int> ranks);
 
+// Plain values, as the text that ranks exchange.
+template <typename Value>
+std::string pack(const std::vector<Value>& values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(Value)};
+}
+
+template <typename Value>
+std::vector<Value> unpack(std::string_view bytes) {
+  std::vector<Value> values(bytes.size() / sizeof(Value));
+  bytes.copy(reinterpret_cast<char*>(values.data()), values.size() * sizeof(Value));
+  return values;
+}
+
 }  // namespace strata

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "core/error.h"
-#include "data/hash.h"
+#include "core/hash.h"
 
 namespace strata {
 namespace {

@@ -6,9 +6,9 @@
 #include <limits>
 
 #include "core/error.h"
+#include "core/hash.h"
 #include "core/text.h"
 #include "data/chat/training_marks.h"
-#include "data/hash.h"
 #include "data/prepared.h"
 #include "data/readers/conversations.h"
 #include "data/token_cache.h"

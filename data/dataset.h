@@ -8,10 +8,10 @@
 
 #include "core/error.h"
 #include "core/reporter.h"
+#include "core/row_options.h"
 #include "data/cache_folder.h"
 #include "data/chat/chat_template.h"
 #include "data/readers/file_list.h"
-#include "data/row_options.h"
 #include "data/token_store.h"
 #include "data/tokenizer.h"
 

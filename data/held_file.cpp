@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "data/hash.h"
+#include "core/hash.h"
 
 namespace strata {
 

@@ -6,9 +6,9 @@
 #include <algorithm>
 
 #include "core/file.h"
+#include "core/hash.h"
 #include "core/text.h"
 #include "data/cache_folder.h"
-#include "data/hash.h"
 #include "data/hdf5_file.h"
 #include "data/readers/rows.h"
 

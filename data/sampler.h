@@ -4,6 +4,7 @@
 #include <functional>
 #include <vector>
 
+#include "core/sequence.h"
 #include "data/dataset.h"
 #include "data/selection.h"
 
@@ -16,13 +17,6 @@ struct SamplerOptions {
   uint64_t seed = 0;
   Split split;
   bool drops_long_rows = false;  // rather than truncate conversations that are longer than a sequence
-};
-
-// At most sequence_length tokens, from one or more documents that must not see each other. Never padded.
-struct Sequence {
-  std::vector<int32_t> tokens;
-  std::vector<int32_t> targets;  // what each token should predict, or -100
-  std::vector<int32_t> lengths;  // of each document, or piece of one; they add up to tokens.size()
 };
 
 // What an epoch holds.

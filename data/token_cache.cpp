@@ -10,9 +10,9 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/hash.h"
 #include "core/json.h"
 #include "data/cache_folder.h"
-#include "data/hash.h"
 
 namespace strata {
 namespace {

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 
 #include "core/error.h"
-#include "data/hash.h"
+#include "core/hash.h"
+#include "core/parallel_for.h"
 #include "data/token_cache.h"
-#include "data/workers.h"
 
 namespace strata {
 namespace {
@@ -26,14 +25,11 @@ std::string check_and_hash(const TokenFile& file, int threads, Reporter& reporte
   for (int64_t start = 0; start < file.tokens(); start += kRound) {
     const int64_t end = std::min(file.tokens(), start + kRound);
     std::vector<std::string> digests((end - start + kBlock - 1) / kBlock);
-    std::atomic<int64_t> next = 0;
-    run_workers(static_cast<int>(std::min<int64_t>(threads, std::ssize(digests))), [&](int /*worker*/) {
-      std::vector<int32_t> ids;
-      for (int64_t block = next++; block < std::ssize(digests); block = next++) {
-        ids.resize(std::min(kBlock, end - start - block * kBlock));
-        file.read_ids(start + block * kBlock, ids);
-        digests[block] = digest({reinterpret_cast<const char*>(ids.data()), ids.size() * sizeof(int32_t)});
-      }
+    parallel_for(std::ssize(digests), threads, [&](int64_t block) {
+      thread_local std::vector<int32_t> ids;
+      ids.resize(std::min(kBlock, end - start - block * kBlock));
+      file.read_ids(start + block * kBlock, ids);
+      digests[block] = digest({reinterpret_cast<const char*>(ids.data()), ids.size() * sizeof(int32_t)});
     });
     for (const std::string& block : digests) result += block;
     result = digest(result);

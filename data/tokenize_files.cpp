@@ -5,7 +5,7 @@
 #include <exception>
 #include <mutex>
 
-#include "data/workers.h"
+#include "core/parallel_for.h"
 
 namespace strata {
 namespace {
@@ -87,7 +87,7 @@ void tokenize_files(const std::vector<DataFile>& files, const Encoding& encoding
   ChunkQueue queue(files, encoding);
   Turnstile turnstile;
   const int64_t useful_threads = 8 * total_bytes / Reader::kChunkBytes + 1;  // it may be compressed
-  run_workers(static_cast<int>(std::min<int64_t>(threads, useful_threads)), [&](int worker) {
+  parallel_for(std::min<int64_t>(threads, useful_threads), threads, [&](int64_t worker) {
     while (const auto item = queue.next()) {
       TokenBatch batch;
       std::exception_ptr failure;

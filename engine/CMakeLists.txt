@@ -1,10 +1,10 @@
-add_subdirectory(job)
+add_subdirectory(folder)
 add_subdirectory(watch)
 
 strata_sources(sources . checkpoints recovery run setup)
 strata_library(engine
   SOURCES ${sources}
-  PUBLIC strata_checkpoint strata_cpu strata_cuda_loader strata_data strata_job strata_model_files strata_models strata_offload strata_parallel
+  PUBLIC strata_checkpoint strata_cpu strata_cuda_loader strata_data strata_model_files strata_planner strata_run_folder
   PRIVATE PkgConfig::hdf5 strata_conformance strata_io strata_watch)
 
 # The template of a base model that is tuned on conversations.

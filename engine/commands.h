@@ -12,8 +12,8 @@
 
 #include "engine/data_preview.h"
 #include "engine/environment.h"
-#include "engine/job/job.h"
 #include "engine/observer.h"
+#include "job/job.h"
 
 namespace strata {
 

@@ -7,10 +7,10 @@
 
 #include "checkpoint/folder.h"
 #include "engine/commands.h"
-#include "engine/job/paths.h"
 #include "engine/setup/agreement.h"
 #include "engine/setup/defaults.h"
 #include "engine/setup/prepared_job.h"
+#include "job/paths.h"
 
 namespace strata {
 namespace {

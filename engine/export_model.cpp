@@ -2,7 +2,7 @@
 
 #include "core/error.h"
 #include "engine/checkpoints/saved_model.h"
-#include "engine/job/paths.h"
+#include "job/paths.h"
 #include "models/build_model.h"
 #include "models/files/adapter.h"
 
@@ -18,12 +18,6 @@ DType settle_export_dtype(const Job& resolved, const std::optional<InitialWeight
                        : weights                             ? weights->stored_dtype
                                                              : DType::f32;
   return lossless_dtype(source, resolved.train.precision.value(), resolved.model.lora.has_value());
-}
-
-int64_t export_bytes(const Job& job, const Model& model, DType dtype) {
-  const int64_t whole = model.parameter_count() * size_of(dtype);
-  if (!model.tuning.lora) return whole;
-  return count_elements(model.trained_parameters()) * size_of(DType::f32) + (job.export_.merge ? whole : 0);
 }
 
 void export_model(const Job& job, const ModelInputs& inputs, DType dtype, RunBase& base,

@@ -2,7 +2,7 @@
 
 // What a run writes at its end.
 
-#include "engine/job/run_folder.h"
+#include "engine/folder/run_folder.h"
 #include "engine/run_base.h"
 
 namespace strata {
@@ -11,9 +11,6 @@ namespace strata {
 // any.
 DType settle_export_dtype(const Job& resolved, const std::optional<InitialWeights>& weights,
                           const checkpoint::Manifest* earlier);
-
-// The room that export_model needs.
-int64_t export_bytes(const Job& job, const Model& model, DType dtype);
 
 // Writes model/ and, for LoRA, adapter/. Frozen tensors come from `base`, which has all their bits, and the
 // others from `trained`.

@@ -6,9 +6,9 @@
 #include "core/random.h"
 #include "data/chat/chat_template.h"
 #include "engine/commands.h"
-#include "engine/job/paths.h"
 #include "engine/setup/model_source.h"
 #include "engine/setup/prepared_job.h"
+#include "job/paths.h"
 #include "models/files/adapter.h"
 
 namespace strata {

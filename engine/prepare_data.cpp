@@ -4,8 +4,8 @@
 #include "core/text.h"
 #include "data/prepared.h"
 #include "engine/commands.h"
-#include "engine/job/paths.h"
 #include "engine/setup/chat_setup.h"
+#include "job/paths.h"
 
 namespace strata {
 

@@ -4,8 +4,8 @@
 
 #include "core/text.h"
 #include "engine/checkpoints/model_identity.h"
-#include "engine/job/paths.h"
 #include "engine/setup/model_source.h"
+#include "job/paths.h"
 #include "models/build_model.h"
 
 namespace strata {

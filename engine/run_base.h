@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/ranks.h"
+#include "core/ranks.h"
 #include "engine/setup/inputs.h"
 
 namespace strata {

@@ -30,12 +30,12 @@ double format_1_tokens_per_sequence(const Job& job, const Samples& samples) {
 }
 
 RunLength::RunLength(const Job& job, const Samples& samples, const checkpoint::Progress& done,
-                     std::vector<RunRecord::Detour> detours)
+                     std::vector<RunRecord::SkippedData> skipped_data)
     : order_(samples.order()),
       batch_(job.train.global_batch.value()),
       tokens_per_sequence_(done.format_1_pace ? format_1_tokens_per_sequence(job, samples)
                                               : samples.tokens_per_sequence()),
-      detours_(std::move(detours)),
+      skipped_data_(std::move(skipped_data)),
       budget_(job.train.steps.value_or(0)) {
   const auto batch = static_cast<double>(batch_);
   if (job.train.tokens) budget_ = {static_cast<double>(*job.train.tokens), PointUnit::tokens};
@@ -56,15 +56,15 @@ RunLength::RunLength(const Job& job, const Samples& samples, const checkpoint::P
 
   // Detours shorten a number of epochs, and are made up for in a number of steps or tokens.
   int64_t position = done.data_position;
-  for (const RunRecord::Detour& detour : detours_) {
-    const int64_t landing = position + round_up(std::max<int64_t>(detour.first - position, 0), batch_);
-    if (landing >= std::min(detour.end, end_position_)) continue;
+  for (const RunRecord::SkippedData& skipped : skipped_data_) {
+    const int64_t landing = position + round_up(std::max<int64_t>(skipped.first - position, 0), batch_);
+    if (landing >= std::min(skipped.end, end_position_)) continue;
     if (job.train.epochs) {
-      left -= static_cast<double>(std::min(detour.end, end_position_) - landing);
+      left -= static_cast<double>(std::min(skipped.end, end_position_) - landing);
     } else {
-      end_position_ += detour.end - landing;
+      end_position_ += skipped.end - landing;
     }
-    position = detour.end;
+    position = skipped.end;
   }
   steps_ = done.step + static_cast<int64_t>(std::ceil(left / batch));
 }
@@ -95,8 +95,8 @@ bool RunLength::is_overshot(const checkpoint::Progress& done) const {
 
 Range RunLength::next_batch(const checkpoint::Progress& done) const {
   int64_t position = done.data_position;
-  for (const RunRecord::Detour& detour : detours_) {
-    if (position >= detour.first) position = std::max(position, detour.end);
+  for (const RunRecord::SkippedData& skipped : skipped_data_) {
+    if (position >= skipped.first) position = std::max(position, skipped.end);
   }
   return {position, budget_.unit == PointUnit::epochs ? std::min(batch_, end_position_ - position) : batch_};
 }

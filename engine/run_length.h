@@ -1,7 +1,7 @@
 #pragma once
 
 #include "checkpoint/manifest.h"
-#include "engine/job/run_record.h"
+#include "engine/folder/run_record.h"
 #include "engine/setup/samples.h"
 
 namespace strata {
@@ -12,10 +12,10 @@ class RunLength {
  public:
   // Keeps references to the first two. `job` has its batch and sequence length settled.
   RunLength(const Job& job, const Samples& samples, const checkpoint::Progress& done,
-            std::vector<RunRecord::Detour> detours);
+            std::vector<RunRecord::SkippedData> skipped_data);
 
   const RunPoint& budget() const { return budget_; }
-  const std::vector<RunRecord::Detour>& detours() const { return detours_; }
+  const std::vector<RunRecord::SkippedData>& skipped_data() const { return skipped_data_; }
 
   // In all. For a budget of tokens it is an estimate, which is exact once the budget is met.
   int64_t steps(const checkpoint::Progress& done) const;
@@ -54,7 +54,7 @@ class RunLength {
   const SampleOrder& order_;
   int64_t batch_;
   double tokens_per_sequence_;
-  std::vector<RunRecord::Detour> detours_;
+  std::vector<RunRecord::SkippedData> skipped_data_;
   RunPoint budget_;
   int64_t steps_ = 0;
   int64_t end_position_ = 0;

@@ -6,14 +6,15 @@
 #include "engine/checkpoints/job_storage.h"
 #include "engine/checkpoints/resume.h"
 #include "engine/export_model.h"
-#include "engine/job/run_point.h"
 #include "engine/rate_schedule.h"
 #include "engine/recovery/go_back.h"
 #include "engine/run/collect_weights.h"
 #include "engine/setup/agreement.h"
 #include "engine/setup/train_tokens.h"
+#include "engine/step_time.h"
 #include "engine/training_loop.h"
 #include "engine/watch/memory_record.h"
+#include "job/run_point.h"
 
 namespace strata {
 namespace {
@@ -56,7 +57,7 @@ class Run {
 
   // Gives nothing if the run has gone back to an earlier step, and must start again.
   std::optional<Ending> run() {
-    const std::unique_ptr<Engine> engine = start_engine();
+    std::unique_ptr<Engine> engine = start_engine();
     const Job resolved = resolve();
     const checkpoint::Manifest header = {.writer = "strata " STRATA_VERSION,
                                          .run_id = storage_.run_id,
@@ -74,6 +75,8 @@ class Run {
     std::optional<Ending> ending;
     ranks_.or_end_all([&] { claim_.blame_if_lost([&] { ending = train_with(*engine, saves); }); });
     ranks_.vitals().on_failure(nullptr);
+    engine.reset();
+    if (ending == Ending::finished) report_step_time(*prepared_, ranks_);
     return ending;
   }
 
@@ -102,8 +105,8 @@ class Run {
       events_.add_start(done_.step, ranks_.size(), unix_seconds(ranks_.vitals().born),
                         {{"changes", changes}, {"cut_rows", data_->cut_rows()}});
       folder_->rewind(own_step());
-      if (length_->detours().size() != folder_->record().detours.size())
-        folder_->set_detours(length_->detours());
+      if (length_->skipped_data().size() != folder_->record().skipped_data.size())
+        folder_->set_skipped_data(length_->skipped_data());
       write_file_atomically(job_.output / "memory.json", memory);
       dashboards_ = std::make_unique<Dashboards>(job_.output, own_step(), observer_,
                                                  [claim = claim_] { return claim.is_held(); });
@@ -119,13 +122,13 @@ class Run {
     const Halt halt = run_steps({*prepared_, *length_, *data_, held_out_.get(), engine, *saves, requests,
                                  folder_.get(), dashboards_.get(), ranks_, observer_},
                                 done_);
-    const bool is_finished = halt.request.empty() && !halt.setback;
+    const bool is_finished = halt.request.empty() && !halt.rollback;
     if (is_finished && job_.export_.at_end) write_results(engine);
     ranks_.set_activity("the last checkpoint");
     saves->finish();
     saves.reset();
-    if (halt.setback) {
-      go_back(*halt.setback, halt.done.data_position, settled_->job, storage_, folder_.get(), ranks_);
+    if (halt.rollback) {
+      go_back(*halt.rollback, halt.done.data_position, settled_->job, storage_, folder_.get(), ranks_);
       return std::nullopt;
     }
     if (folder_) folder_->claim().check();
@@ -149,7 +152,7 @@ class Run {
   bool continues() { return resume_.manifest() != nullptr && resume_.continues_run(); }
   int64_t own_step() { return continues() ? done_.step : 0; }
 
-  int64_t model_bytes() const { return export_bytes(job_, inputs_->model(), export_dtype_); }
+  int64_t model_bytes() const { return inputs_->model().export_bytes(export_dtype_, job_.export_.merge); }
 
   void check_room_for_export() {
     if (job_.export_.at_end) on_first([&] { RunFolder::check_room(job_, model_bytes()); });
@@ -180,9 +183,9 @@ class Run {
     }
     // Places in other data mean nothing.
     const std::string own =
-        folder_ && (has_same_data || has_gone_back_) ? checkpoint::pack(folder_->record().detours) : "";
-    const auto detours = checkpoint::unpack<RunRecord::Detour>(ranks_.group().all_gather(own).front());
-    ranks_.together([&] { length_.emplace(job, *data_, done_, detours); });
+        folder_ && (has_same_data || has_gone_back_) ? pack(folder_->record().skipped_data) : "";
+    const auto skipped_data = unpack<RunRecord::SkippedData>(ranks_.group().all_gather(own).front());
+    ranks_.together([&] { length_.emplace(job, *data_, done_, skipped_data); });
     if (continues()) on_first([&] { folder_->check_more_to_do(job_, length_->steps(done_)); });
     if (!length_->is_overshot(done_)) return;
     throw Shared<InputError>(

@@ -34,7 +34,7 @@ class TrainingLoop : LoopParts {
     while (goes_on()) {
       ranks.set_activity(fmt::format("step {}", done_.step + 1));
       StepMetrics metrics = take_step();
-      if (std::optional<Setback> setback = after_step(metrics)) return {done_, "", std::move(setback)};
+      if (std::optional<Rollback> rollback = after_step(metrics)) return {done_, "", std::move(rollback)};
     }
     return end();
   }
@@ -50,19 +50,19 @@ class TrainingLoop : LoopParts {
   }
 
   // A step with a spike, or whose replicas differ, is neither saved nor recorded.
-  std::optional<Setback> after_step(StepMetrics& metrics) {
+  std::optional<Rollback> after_step(StepMetrics& metrics) {
     step_seconds_ = metrics.step_seconds;
     if (!is_over()) request_ = stop_requests.agree(step_seconds_);
     const bool is_last = !goes_on() || is_stop_step();
-    std::optional<Setback> setback = health_.judge(metrics, done_);
-    if (!setback && is_last) setback = health_.judge_last(done_.step);
-    if (setback) return setback;
+    std::optional<Rollback> rollback = health_.judge(metrics, done_);
+    if (!rollback && is_last) rollback = health_.judge_last(done_.step);
+    if (rollback) return rollback;
 
     saves.after_step(done_, health_.is_sound(metrics, done_), is_last && keeps_last(), metrics);
     record(metrics);
     if (tracer_ && (done_.step == last_traced_ || (done_.step < last_traced_ && is_last)))
       save_trace(tracer_->finish());
-    if (std::optional<Setback> blow_up = health_.limit_bad_steps(metrics, done_)) return blow_up;
+    if (std::optional<Rollback> blow_up = health_.limit_bad_steps(metrics, done_)) return blow_up;
     evaluate_if_due();
     if (is_last && goes_on()) request_ = "train.stop_after";
     return std::nullopt;
@@ -70,11 +70,11 @@ class TrainingLoop : LoopParts {
 
   // A request may also come during an evaluation, when the step before it was not known to be the last.
   Halt end() {
-    if (std::optional<Setback> setback = health_.judge_last(done_.step))
-      return {done_, "", std::move(setback)};
+    if (std::optional<Rollback> rollback = health_.judge_last(done_.step))
+      return {done_, "", std::move(rollback)};
     if (keeps_last()) saves.keep(done_);
     const double loss = loss_after_last_update();
-    const std::optional<Setback> blow_up =
+    const std::optional<Rollback> blow_up =
         is_over() ? health_.judge_result(loss, held_out_loss_, done_) : health_.judge_stop(loss, done_);
     saves.vouch(!blow_up);
     return {done_, request_, blow_up};

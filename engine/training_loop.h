@@ -2,7 +2,7 @@
 
 #include "engine/checkpoints/saves.h"
 #include "engine/commands.h"
-#include "engine/job/run_folder.h"
+#include "engine/folder/run_folder.h"
 #include "engine/recovery/health.h"
 #include "engine/recovery/stop_requests.h"
 #include "engine/run_length.h"
@@ -30,7 +30,7 @@ struct LoopParts {
 struct Halt {
   checkpoint::Progress done;
   std::string request;  // what asked for a stop
-  std::optional<Setback> setback;
+  std::optional<Rollback> rollback;
 };
 
 // Takes the steps after those that are `done`. A save may still be under way.

@@ -2,13 +2,14 @@ find_package(CLI11 REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 
+strata_sources(sources report)
 strata_library(launcher
-  SOURCES console.cpp data_view.cpp import_deepspeed.cpp job_file.cpp terminal_text.cpp
-          launch/hosts.cpp report/charts.cpp report/page.cpp report/run_record.cpp
-  PUBLIC strata_job
+  SOURCES ${sources} console.cpp data_view.cpp import_deepspeed.cpp job_file.cpp terminal_text.cpp launch/hosts.cpp
+  PUBLIC strata_run_folder
   PRIVATE strata_checkpoint PkgConfig::utf8proc)
 
-add_subdirectory(plan)
+strata_sources(sources plan)
+strata_library(plan_command SOURCES ${sources} PUBLIC strata_engine strata_launcher)
 
 # All of Strata, of which only the functions of include/strata can be seen from outside.
 add_library(strata_shared SHARED
@@ -18,7 +19,7 @@ add_library(Strata::strata ALIAS strata_shared)
 target_compile_features(strata_shared PUBLIC cxx_std_20)
 target_include_directories(strata_shared INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
-target_link_libraries(strata_shared PRIVATE strata_launcher strata_engine strata_planning strata_mpi CLI11::CLI11)
+target_link_libraries(strata_shared PRIVATE strata_plan_command strata_mpi CLI11::CLI11)
 target_link_options(strata_shared PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(strata_shared PROPERTIES
   OUTPUT_NAME strata EXPORT_NAME strata CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON

@@ -4,7 +4,7 @@
 
 #include "core/json.h"
 #include "core/text.h"
-#include "engine/job/run_record.h"
+#include "engine/folder/run_record.h"
 #include "launcher/terminal_text.h"
 #include "models/files/safetensors.h"
 

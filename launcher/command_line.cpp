@@ -5,8 +5,8 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "engine/job/key_types.h"
-#include "engine/job/reference.h"
+#include "job/key_types.h"
+#include "job/reference.h"
 #include "launcher/job_file.h"
 
 namespace strata {

@@ -8,9 +8,9 @@
 #include "core/error.h"
 #include "core/file.h"
 #include "core/text.h"
-#include "engine/job/key_types.h"
-#include "engine/job/yaml.h"
-#include "engine/job/yaml_text.h"
+#include "job/key_types.h"
+#include "job/yaml.h"
+#include "job/yaml_text.h"
 #include "launcher/terminal_text.h"
 
 namespace strata {

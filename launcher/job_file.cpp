@@ -5,10 +5,10 @@
 #include "core/error.h"
 #include "core/file.h"
 #include "core/text.h"
-#include "engine/job/keys.h"
-#include "engine/job/settings_reader.h"
-#include "engine/job/tuning_keys.h"
-#include "engine/job/yaml.h"
+#include "job/keys.h"
+#include "job/settings_reader.h"
+#include "job/tuning_keys.h"
+#include "job/yaml.h"
 
 namespace strata {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/job/job.h"
+#include "job/job.h"
 
 namespace strata {
 

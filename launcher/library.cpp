@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "engine/commands.h"
-#include "engine/job/remembered.h"
+#include "engine/folder/remembered.h"
 #include "launcher/job_file.h"
 #include "strata/strata.h"
 

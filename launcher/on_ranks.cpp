@@ -3,7 +3,7 @@
 #include <iostream>
 #include <limits>
 
-#include "engine/ranks.h"
+#include "core/ranks.h"
 #include "launcher/launch/heartbeat.h"
 #include "launcher/terminal_text.h"
 #include "launcher/watchdog.h"

@@ -6,8 +6,8 @@
 #include <functional>
 
 #include "engine/environment.h"
-#include "engine/job/job.h"
 #include "engine/observer.h"
+#include "job/job.h"
 
 namespace strata {
 

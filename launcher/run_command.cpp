@@ -7,11 +7,11 @@
 #include <iostream>
 
 #include "core/error.h"
+#include "core/ranks.h"
 #include "core/text.h"
 #include "engine/commands.h"
 #include "engine/doctor.h"
-#include "engine/job/remembered.h"
-#include "engine/ranks.h"
+#include "engine/folder/remembered.h"
 #include "launcher/checkpoint_commands.h"
 #include "launcher/command_line.h"
 #include "launcher/console.h"
@@ -20,7 +20,6 @@
 #include "launcher/job_file.h"
 #include "launcher/launch/supervisor.h"
 #include "launcher/on_ranks.h"
-#include "launcher/plan/planned_run.h"
 #include "launcher/report/page.h"
 #include "launcher/stop_signals.h"
 #include "launcher/terminal_text.h"
@@ -72,12 +71,10 @@ int run_train(const Invocation& invocation, const Environment& process) {
   Ending ending = Ending::finished;
   const int status = run_on_ranks(
       process, read, console, [&](const Job& job, const Environment& environment, Observer& observer) {
-        planner::PlannedRun planned(job, environment, observer);
         Environment stoppable = environment;
         stoppable.stop_signal = &stop_signal;
-        ending = train(planned.job(), stoppable, observer);
+        ending = train(job, stoppable, observer);
         if (ending == Ending::stopped) return;
-        planned.compare();
         observer.fact("finished", fmt::format("in {}; {}", format_duration(display.seconds() - started_at),
                                               describe_results(job)));
       });

@@ -36,6 +36,12 @@ int64_t Model::parameter_count() const {
   return count_elements(base_parameters());
 }
 
+int64_t Model::export_bytes(DType dtype, bool merges) const {
+  const int64_t whole = parameter_count() * size_of(dtype);
+  if (!tuning.lora) return whole;
+  return count_elements(trained_parameters()) * size_of(DType::f32) + (merges ? whole : 0);
+}
+
 ModelCost Model::cost(const BatchShape& shape) const {
   ModelCost cost = {.vocabulary_size = vocabulary_size, .width = width};
   for (const auto& unit : units) cost.units.push_back(unit->cost(shape));
@@ -45,8 +51,8 @@ ModelCost Model::cost(const BatchShape& shape) const {
   for (UnitCost& unit : std::span(cost.units).subspan(1)) {
     for (const int group : unit.groups) {
       for (const ParameterGroup::Member& member : groups[group].members()) {
-        if (member.slot.frozen && member.slot.decayed)
-          unit.frozen_flops_per_token += 2.0 * static_cast<double>(member.slot.rows * member.slot.columns);
+        if (member.view.frozen && member.view.decayed)
+          unit.frozen_flops_per_token += 2.0 * static_cast<double>(member.view.rows * member.view.columns);
       }
     }
   }

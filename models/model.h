@@ -41,7 +41,8 @@ struct Model {
   std::vector<Parameter> parameters() const;
   std::vector<Parameter> base_parameters() const;
   std::vector<Parameter> trained_parameters() const;
-  int64_t parameter_count() const;  // of the base
+  int64_t parameter_count() const;                       // of the base
+  int64_t export_bytes(DType dtype, bool merges) const;  // an adapter, and the whole model if it `merges`
   ModelCost cost(const BatchShape& shape) const;
 
   // What units find in UnitContext::constants.

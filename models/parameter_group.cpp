@@ -18,7 +18,7 @@ Piece Piece::of_columns(const Parameter& parameter, Range columns, int64_t room)
   return {parameter, {0, parameter.shape[0]}, columns, parameter.shape[0], room};
 }
 
-Slot ParameterGroup::declare(std::vector<Piece> stack, int64_t row_multiple) {
+ParameterView ParameterGroup::declare(std::vector<Piece> stack, int64_t row_multiple) {
   constexpr int64_t kAlignmentElements = 128;  // 256 bytes of bf16, which cuBLAS likes best
   const bool matrix = stack.front().parameter.shape.size() == 2;
   const int64_t columns = stack.front().room_columns;
@@ -32,10 +32,11 @@ Slot ParameterGroup::declare(std::vector<Piece> stack, int64_t row_multiple) {
     rows += piece.room_rows;
   }
 
-  const Slot slot = matrix ? Slot{round_up(rows, row_multiple), columns, true, used, kind_, frozen_}
-                           : Slot{1, rows, false, used, kind_, frozen_};
-  used += round_up(slot.rows * slot.columns, kAlignmentElements);
-  return slot;
+  const ParameterView view =
+      matrix ? ParameterView{round_up(rows, row_multiple), columns, true, used, kind_, frozen_}
+             : ParameterView{1, rows, false, used, kind_, frozen_};
+  used += round_up(view.rows * view.columns, kAlignmentElements);
+  return view;
 }
 
 std::vector<Range> ParameterGroup::gaps(int64_t slab_elements) const {

@@ -11,7 +11,7 @@
 namespace strata {
 
 // A matrix or vector in a group. The default is absent, and binds to an empty view.
-struct Slot {
+struct ParameterView {
   int64_t rows = 0;
   int64_t columns = 0;
   bool decayed = false;
@@ -39,19 +39,21 @@ class ParameterGroup {
  public:
   struct Member {
     Piece piece;
-    Slot slot;  // [piece.rows.count, piece.room_columns]
+    ParameterView view;  // [piece.rows.count, piece.room_columns]
   };
 
   ParameterGroup(GroupKind kind, bool frozen) : kind_(kind), frozen_(frozen) {}
 
   // Stacks the pieces, so that one product serves them all: matrices by rows, vectors end to end. Rows
   // of zeros are added up to a multiple of `row_multiple`.
-  Slot declare(std::vector<Piece> stack, int64_t row_multiple = 1);
+  ParameterView declare(std::vector<Piece> stack, int64_t row_multiple = 1);
 
   GroupKind kind() const { return kind_; }
   bool frozen() const { return frozen_; }
   const std::vector<Member>& members() const { return members_; }
-  int64_t offset_of(const Slot& slot) const { return slot.offset + (slot.decayed ? 0 : decayed_elements_); }
+  int64_t offset_of(const ParameterView& view) const {
+    return view.offset + (view.decayed ? 0 : decayed_elements_);
+  }
   int64_t decayed_elements() const { return decayed_elements_; }
 
   // A multiple of 4 KiB in any dtype.
@@ -59,7 +61,7 @@ class ParameterGroup {
 
   // Where a member lies in the slab, and where none does.
   Range extent_of(const Member& member) const {
-    return {offset_of(member.slot), member.slot.rows * member.slot.columns};
+    return {offset_of(member.view), member.view.rows * member.view.columns};
   }
   std::vector<Range> gaps(int64_t slab_elements) const;
 
@@ -78,15 +80,17 @@ struct BoundGroup {
   Tensor gradients;         // the whole slab, fp32; empty unless the call computes some
   bool accumulate = false;  // false when the gradients hold garbage
 
-  ConstTensor weight(const Slot& slot) const { return view(weights, slot); }
-  Tensor gradient(const Slot& slot) const { return slot.frozen ? Tensor() : view(gradients, slot); }
+  ConstTensor weight(const ParameterView& view) const { return part_of_slab(weights, view); }
+  Tensor gradient(const ParameterView& view) const {
+    return view.frozen ? Tensor() : part_of_slab(gradients, view);
+  }
 
  private:
   template <typename View>
-  View view(const View& slab, const Slot& slot) const {
-    if (slot.rows == 0 || slab.empty()) return {};
-    return View::matrix(slab.data + group->offset_of(slot) * size_of(slab.dtype), slab.dtype, slot.rows,
-                        slot.columns);
+  View part_of_slab(const View& slab, const ParameterView& view) const {
+    if (view.rows == 0 || slab.empty()) return {};
+    return View::matrix(slab.data + group->offset_of(view) * size_of(slab.dtype), slab.dtype, view.rows,
+                        view.columns);
   }
 };
 

@@ -64,21 +64,21 @@ struct UnitContext {
 
   void launch(const Op& op) const { stream->launch(op); }
 
-  // Both are empty for an absent slot, and the gradient for a frozen one.
-  ConstTensor weight(const Slot& slot) const {
-    return slot.rows == 0 ? ConstTensor() : group_of(slot).weight(slot);
+  // Both are empty for an absent view, and the gradient for a frozen one.
+  ConstTensor weight(const ParameterView& view) const {
+    return view.rows == 0 ? ConstTensor() : group_of(view).weight(view);
   }
-  Tensor gradient(const Slot& slot) const {
-    return slot.rows == 0 ? Tensor() : group_of(slot).gradient(slot);
+  Tensor gradient(const ParameterView& view) const {
+    return view.rows == 0 ? Tensor() : group_of(view).gradient(view);
   }
-  bool accumulates(const Slot& slot) const { return group_of(slot).accumulate; }
+  bool accumulates(const ParameterView& view) const { return group_of(view).accumulate; }
 
-  const BoundGroup& group_of(const Slot& slot) const {
+  const BoundGroup& group_of(const ParameterView& view) const {
     for (const BoundGroup& bound : groups) {
-      if (bound.group != nullptr && bound.group->kind() == slot.kind && bound.group->frozen() == slot.frozen)
+      if (bound.group != nullptr && bound.group->kind() == view.kind && bound.group->frozen() == view.frozen)
         return bound;
     }
-    fail_check("the slot's group is bound", __FILE__, __LINE__);
+    fail_check("the view's group is bound", __FILE__, __LINE__);
   }
 
   Tensor operator[](const Activation& activation) const {

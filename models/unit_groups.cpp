@@ -2,7 +2,7 @@
 
 namespace strata {
 
-Slot UnitGroups::declare(GroupKind kind, std::vector<Piece> stack) {
+ParameterView UnitGroups::declare(GroupKind kind, std::vector<Piece> stack) {
   const Parameter& first = stack.front().parameter;
   const bool frozen = !first.is_adapter && tuning().freezes(first.name);
   return groups_.at((kind == GroupKind::norms ? 2 : 0) + (frozen ? 1 : 0)).declare(std::move(stack));

@@ -15,7 +15,7 @@ class UnitGroups {
   const Tuning& tuning() const { return model_.tuning; }
 
   // As ParameterGroup::declare. The pieces are all trained, or all frozen.
-  Slot declare(GroupKind kind, std::vector<Piece> stack);
+  ParameterView declare(GroupKind kind, std::vector<Piece> stack);
 
   // Adds the groups that hold something to the model, and gives their numbers.
   std::vector<int> finish();

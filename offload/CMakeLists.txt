@@ -1,1 +1,2 @@
-strata_library(offload SOURCES host_threads.cpp ledger.cpp room.cpp scratch_file.cpp store.cpp PUBLIC strata_io)
+strata_sources(sources . passes)
+strata_library(offload SOURCES ${sources} PUBLIC strata_io strata_parallel)

@@ -11,7 +11,7 @@
 
 #include "core/io/io_engine.h"
 #include "core/reporter.h"
-#include "offload/room.h"
+#include "offload/disk_space.h"
 
 namespace strata {
 

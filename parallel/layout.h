@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/order.h"
 #include "core/unit_cost.h"
-#include "parallel/order.h"
 
 namespace strata {
 
@@ -43,7 +43,7 @@ struct Layout {
   bool shards_gradients = false;
   bool shards_weights = false;
 
-  // Round-robin order only, in which stage r is rank r. See rotation.h.
+  // Round-robin order only, in which stage r is rank r. See round_robin/rotation.h.
   int backward_segments = 0;  // the last of `segments`, which cut the model again from its end
   std::vector<int> owners;    // of each parameter group
 

@@ -79,7 +79,7 @@ const Binding* Program::find(const Action& action, Role role, int group) const {
   return nullptr;
 }
 
-TierBytes arena_bytes(const std::vector<Program>& programs) {
+TierBytes arena_bytes(std::span<const Program> programs) {
   TierBytes bytes = {};
   for (const Program& program : programs) {
     for (const Buffer& buffer : program.buffers) {
@@ -100,7 +100,7 @@ int64_t shared_bytes(const Program& program) {
   return round_up(end, kArenaAlignmentBytes);
 }
 
-TierBytes charged_bytes(const std::vector<Program>& programs, int rank) {
+TierBytes charged_bytes(std::span<const Program> programs, int rank) {
   TierBytes bytes = arena_bytes(programs);
   if (rank == 0) bytes[static_cast<int>(Tier::host)] += shared_bytes(programs.front());
   return bytes;

@@ -3,11 +3,12 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "core/tier.h"
-#include "parallel/seat.h"
+#include "parallel/rank_plan.h"
 
 namespace strata {
 
@@ -157,9 +158,10 @@ struct Action {
   int unit = -1;
   int group = -1;
   int micro_batch = -1;
-  std::optional<Team> team;  // whom it communicates with; a unit's own collectives do not count
-  int visit = -1;            // of a unit's action: as in Task
-  int64_t time = 0;          // likewise, the task's end
+  std::optional<ProcessGroup>
+      process_group;  // whom it communicates with; a unit's own collectives do not count
+  int visit = -1;     // of a unit's action: as in Task
+  int64_t time = 0;   // likewise, the task's end
   std::vector<Binding> bindings;
 
   // Each waits for the latest run of that action, which may belong to an earlier step or may never have been.
@@ -233,8 +235,8 @@ struct Program {
   const Binding* find(const Action& action, Role role, int group) const;
 };
 
-inline Action team_action(ActionKind kind, Team team, int group = -1) {
-  return {.kind = kind, .stream = stream_of(team), .group = group, .team = team};
+inline Action collective_action(ActionKind kind, ProcessGroup process_group, int group = -1) {
+  return {.kind = kind, .stream = stream_of(process_group), .group = group, .process_group = process_group};
 }
 
 // These two leave out what is empty.
@@ -250,13 +252,13 @@ inline void bind_message(Action& exchange, BufferId buffer, Range part, int peer
 }
 
 // The size of each tier's arena, without what is shared.
-TierBytes arena_bytes(const std::vector<Program>& programs);
+TierBytes arena_bytes(std::span<const Program> programs);
 
 // How much of the start of the host's arena lies once for all its ranks.
 int64_t shared_bytes(const Program& program);
 
 // The arenas, and on the first rank what is shared: so over all ranks each byte counts once.
-TierBytes charged_bytes(const std::vector<Program>& programs, int rank);
+TierBytes charged_bytes(std::span<const Program> programs, int rank);
 
 std::string_view name_of(ActionKind kind);
 std::string_view name_of(StreamKind kind);

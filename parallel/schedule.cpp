@@ -5,7 +5,6 @@
 
 #include "core/error.h"
 #include "parallel/orders.h"
-#include "parallel/rotation.h"
 
 namespace strata {
 namespace {
@@ -102,8 +101,7 @@ int Schedule::Stage::micro_batch_of(int turn, int replica) const {
   return found == end ? -1 : static_cast<int>(found - replica_of.begin());
 }
 
-Schedule make_schedule(const Plan& plan, bool trains) {
-  if (plan.layout.rotates()) return Rotation(plan).schedule(trains);
+Schedule schedule_stages(const Plan& plan, bool trains) {
   Schedule schedule;
   for (const Stage& stage : plan.layout.stages)
     schedule.stages.push_back({.replica_of = deal_micro_batches(stage, plan.micro_batches)});

@@ -55,7 +55,7 @@ struct Schedule {
   std::vector<std::vector<int64_t>> forward_end, backward_end;
 };
 
-// Without `trains` there are only forward passes.
-Schedule make_schedule(const Plan& plan, bool trains);
+// Of a pipeline. Without `trains` there are only forward passes.
+Schedule schedule_stages(const Plan& plan, bool trains);
 
 }  // namespace strata

@@ -35,21 +35,21 @@ double unfused_attention_seconds(const Work& work, const Card& card, DType dtype
 }
 
 // A ring passes every member in turn. A sum may go up and down a tree of nodes instead.
-double latency_of(bool sums_all, const Reach& reach, const Slot& slot, const Cluster& cluster) {
-  const double link = slot.card->link_latency_seconds, network = slot.group->network_latency_seconds;
+double latency_of(bool sums_all, const Reach& reach, const Worker& worker, const Cluster& cluster) {
+  const double link = worker.card->link_latency_seconds, network = worker.group->network_latency_seconds;
   const double far = reach.sites > 1 ? cluster.uplink_latency_seconds : 0;
-  if (slot.card->is_cpu()) return (sums_all ? 2 : 1) * std::max({link, reach.nodes > 1 ? network : 0, far});
+  if (worker.card->is_cpu()) return (sums_all ? 2 : 1) * std::max({link, reach.nodes > 1 ? network : 0, far});
   if (sums_all) return 2 * ((reach.on_node - 1) * link + std::ceil(std::log2(reach.nodes)) * network + far);
   return (reach.members - reach.nodes) * link + (reach.nodes - 1) * network + (reach.sites - 1) * far;
 }
 
 // Within the node. Without a link of their own, GPUs copy to the host and back, over a path that they all
 // share.
-double link_rate_of(const Slot& slot) {
-  const Card& card = *slot.card;
+double link_rate_of(const Worker& worker) {
+  const Card& card = *worker.card;
   if (card.link_rate > 0) return card.link_rate;
   if (card.is_cpu()) return card.memory_rate / 2;
-  return card.pcie_rate / std::max(2.0, kHostPathCrowding * static_cast<double>(slot.group->cards.size()));
+  return card.pcie_rate / std::max(2.0, kHostPathCrowding * static_cast<double>(worker.group->cards.size()));
 }
 
 }  // namespace
@@ -70,17 +70,17 @@ double arithmetic_seconds(const Work& work, double seconds, const Card& card) {
   return std::max(seconds - card.launch_seconds - kExposed * work.bytes / card.memory_rate, seconds / 2);
 }
 
-std::vector<Reach> reaches_of(std::span<const int> team, std::span<const Slot> slots) {
+std::vector<Reach> reaches_of(std::span<const int> members, std::span<const Worker> workers) {
   std::map<int, int> on_node, in_site;
-  for (const int member : team) {
-    ++on_node[slots[member].node];
-    ++in_site[slots[member].site];
+  for (const int member : members) {
+    ++on_node[workers[member].node];
+    ++in_site[workers[member].site];
   }
   std::vector<Reach> reaches;
-  reaches.reserve(team.size());
-  for (const int member : team) {
-    reaches.push_back({static_cast<int>(team.size()), on_node[slots[member].node],
-                       in_site[slots[member].site], static_cast<int>(on_node.size()),
+  reaches.reserve(members.size());
+  for (const int member : members) {
+    reaches.push_back({static_cast<int>(members.size()), on_node[workers[member].node],
+                       in_site[workers[member].site], static_cast<int>(on_node.size()),
                        static_cast<int>(in_site.size())});
   }
   return reaches;
@@ -89,25 +89,25 @@ std::vector<Reach> reaches_of(std::span<const int> team, std::span<const Slot> s
 // NCCL's rings enter each node and site once, and its members there share that. CPU ranks send to each other
 // directly.
 Traffic traffic_of(Work::Kind collective, double bytes, double least_shard, const Reach& reach,
-                   const Slot& slot, const Cluster& cluster) {
+                   const Worker& worker, const Cluster& cluster) {
   if (reach.members == 1) return {};
   const bool sums_all = collective == Work::Kind::all_reduce;
   const double sent = (sums_all ? 2 : 1) * bytes * (1 - least_shard);
   const auto leaving = [&](int inside) {
     if (inside == reach.members) return 0.0;
-    return slot.card->is_cpu() ? sent * (reach.members - inside) / (reach.members - 1) : sent / inside;
+    return worker.card->is_cpu() ? sent * (reach.members - inside) / (reach.members - 1) : sent / inside;
   };
   const auto sustained = [&](double rate) {
-    return !slot.card->is_cpu() && rate <= kFastestEthernet ? kSustainedOfEthernet : 1;
+    return !worker.card->is_cpu() && rate <= kFastestEthernet ? kSustainedOfEthernet : 1;
   };
   return {.link_bytes = sent - leaving(reach.on_node),
-          .network_bytes = leaving(reach.on_node) / sustained(slot.group->network_rate),
+          .network_bytes = leaving(reach.on_node) / sustained(worker.group->network_rate),
           .uplink_bytes = leaving(reach.in_site) / sustained(cluster.uplink_rate),
           .summed_bytes = collective == Work::Kind::all_gather ? 0 : bytes * (1 + 1.0 / reach.members),
-          .latency_seconds = slot.card->launch_seconds + latency_of(sums_all, reach, slot, cluster)};
+          .latency_seconds = worker.card->launch_seconds + latency_of(sums_all, reach, worker, cluster)};
 }
 
-Traffic traffic_of(double bytes, const Slot& own, const Slot& peer, const Cluster& cluster) {
+Traffic traffic_of(double bytes, const Worker& own, const Worker& peer, const Cluster& cluster) {
   const double launch = own.card->launch_seconds;
   if (own.node == peer.node)
     return {.link_bytes = bytes, .latency_seconds = launch + own.card->link_latency_seconds};
@@ -122,15 +122,16 @@ double LinkSeconds::total() const {
   return latency + std::max({link, pcie, network, uplink, cores});
 }
 
-LinkSeconds link_seconds(const Traffic& traffic, const Crowd& crowd, const Slot& slot,
+LinkSeconds link_seconds(const Traffic& traffic, const Crowd& crowd, const Worker& worker,
                          const Cluster& cluster) {
-  const Card& card = *slot.card;
-  LinkSeconds seconds = {.link = traffic.link_bytes / link_rate_of(slot), .latency = traffic.latency_seconds};
+  const Card& card = *worker.card;
+  LinkSeconds seconds = {.link = traffic.link_bytes / link_rate_of(worker),
+                         .latency = traffic.latency_seconds};
   if (traffic.network_bytes > 0)
-    seconds.network = traffic.network_bytes * crowd.on_node / slot.group->network_rate;
+    seconds.network = traffic.network_bytes * crowd.on_node / worker.group->network_rate;
   if (traffic.uplink_bytes > 0) seconds.uplink = traffic.uplink_bytes * crowd.in_site / cluster.uplink_rate;
   if (card.is_cpu()) {
-    seconds.cores = (traffic.link_bytes + traffic.network_bytes) / link_rate_of(slot) +
+    seconds.cores = (traffic.link_bytes + traffic.network_bytes) / link_rate_of(worker) +
                     traffic.summed_bytes / card.memory_rate;
   } else {
     seconds.pcie = traffic.network_bytes / card.pcie_rate +

@@ -6,7 +6,7 @@
 
 #include "core/dtype.h"
 #include "core/unit_work.h"
-#include "planner/cluster.h"
+#include "planner/cluster/cluster.h"
 
 namespace strata::planner {
 
@@ -19,7 +19,7 @@ double kernel_seconds(const Work& work, const Card& card, DType dtype, const Sof
 // What is left of a kernel's time for its arithmetic. `strata profile` finds a card's rates with it.
 double arithmetic_seconds(const Work& work, double seconds, const Card& card);
 
-// How a team lies around one of its members, who is counted in each.
+// How a process group lies around one of its members, who is counted in each.
 struct Reach {
   int members = 1;
   int on_node = 1;
@@ -30,8 +30,8 @@ struct Reach {
   auto operator<=>(const Reach&) const = default;
 };
 
-// For each of the team's members, which are places in `slots`.
-std::vector<Reach> reaches_of(std::span<const int> team, std::span<const Slot> slots);
+// For each of the process group's members, which are places in `workers`.
+std::vector<Reach> reaches_of(std::span<const int> members, std::span<const Worker> workers);
 
 // The bytes that one rank puts on each kind of link, in one direction.
 struct Traffic {
@@ -44,10 +44,10 @@ struct Traffic {
 
 // `bytes` are those of the whole tensor, and `least_shard` its smallest part's share of them.
 Traffic traffic_of(Work::Kind collective, double bytes, double least_shard, const Reach& reach,
-                   const Slot& slot, const Cluster& cluster);
+                   const Worker& worker, const Cluster& cluster);
 
 // Of a message between two ranks.
-Traffic traffic_of(double bytes, const Slot& own, const Slot& peer, const Cluster& cluster);
+Traffic traffic_of(double bytes, const Worker& own, const Worker& peer, const Cluster& cluster);
 
 // How many ranks do the same at the same time.
 struct Crowd {
@@ -67,7 +67,7 @@ struct LinkSeconds {
   double total() const;
 };
 
-LinkSeconds link_seconds(const Traffic& traffic, const Crowd& crowd, const Slot& slot,
+LinkSeconds link_seconds(const Traffic& traffic, const Crowd& crowd, const Worker& worker,
                          const Cluster& cluster);
 
 }  // namespace strata::planner

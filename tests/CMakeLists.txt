@@ -16,6 +16,7 @@ endfunction()
 
 add_subdirectory(emulator)
 add_subdirectory(core)
+add_subdirectory(job)
 add_subdirectory(data)
 add_subdirectory(models)
 add_subdirectory(parallel)

@@ -118,7 +118,7 @@ void IoQueue::fill() {
 }
 
 void IoQueue::attempt(int slot) {
-  Slot& state = slots_[slot];
+  Entry& state = slots_[slot];
   IoRequest rest = requests_[state.request];
   const int64_t bytes = std::min(whole_blocks(std::ssize(rest.memory)) - state.done_bytes, kMostAttemptBytes);
   rest.offset += state.done_bytes;
@@ -132,7 +132,7 @@ void IoQueue::attempt(int slot) {
 
 void IoQueue::settle(io::Outcome outcome) {
   if (failure_) return;
-  Slot& state = slots_[outcome.slot];
+  Entry& state = slots_[outcome.slot];
   const IoRequest& request = requests_[state.request];
   if (outcome.result == 0) return fail(outcome.slot, ENODATA);
   if (outcome.result < 0) {

@@ -47,7 +47,7 @@ class IoQueue {
   [[nodiscard]] std::optional<IoFailure> run(std::span<const IoRequest> requests, const Hooks& hooks = {});
 
  private:
-  struct Slot {
+  struct Entry {
     size_t request = 0;
     int64_t done_bytes = 0;     // whole blocks
     int64_t allowed_bytes = 0;  // of the attempt in flight
@@ -65,7 +65,7 @@ class IoQueue {
   IoEngine engine_;
   std::string refusals_;
   std::unique_ptr<io::Backend> backend_;
-  std::vector<Slot> slots_;
+  std::vector<Entry> slots_;
   std::vector<int> free_slots_;
   std::vector<io::Outcome> outcomes_;
 

@@ -8,8 +8,8 @@
 #include <ctime>
 
 #include "core/error.h"
+#include "core/hash.h"
 #include "data/chat/remarks.h"
-#include "data/hash.h"
 #include "data/jinja/strings.h"
 #include "data/jinja/template.h"
 #include "data/token_batch.h"

@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <functional>
 
+#include "core/row_options.h"
 #include "data/chat/chat_template.h"
-#include "data/row_options.h"
 
 namespace strata {
 

@@ -3,10 +3,10 @@
 #include <optional>
 
 #include "core/error.h"
+#include "core/hash.h"
 #include "core/text.h"
 #include "data/chat/chat_template.h"
 #include "data/chat/training_marks.h"
-#include "data/hash.h"
 #include "data/jinja/strings.h"
 
 namespace strata {

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "data/row_options.h"
+#include "core/row_options.h"
 
 namespace strata {
 

@@ -10,7 +10,7 @@
 #include <string_view>
 
 #include "core/error.h"
-#include "data/row_options.h"
+#include "core/row_options.h"
 #include "data/token_batch.h"
 #include "data/tokenizer.h"
 

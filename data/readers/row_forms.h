@@ -8,8 +8,8 @@
 #include <string>
 #include <string_view>
 
+#include "core/row_options.h"
 #include "data/chat/conversation_rows.h"
-#include "data/row_options.h"
 
 namespace strata {
 

@@ -3,7 +3,7 @@
 #include <bit>
 
 #include "core/error.h"
-#include "data/hash.h"
+#include "core/hash.h"
 
 namespace strata {
 

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "data/hash.h"
+#include "core/hash.h"
 
 namespace strata {
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "data/hash.h"
-#include "engine/job/keys.h"
-#include "engine/job/yaml.h"
+#include "core/hash.h"
 #include "engine/run_length.h"
+#include "job/keys.h"
+#include "job/yaml.h"
 
 namespace strata {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/io/file_system.h"
-#include "engine/job/folder_lock.h"
+#include "engine/folder/folder_lock.h"
 
 namespace strata {
 

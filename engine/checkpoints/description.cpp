@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "data/hash.h"
+#include "core/hash.h"
 #include "engine/checkpoints/model_identity.h"
-#include "engine/job/keys.h"
 #include "engine/setup/agreement.h"
+#include "job/keys.h"
 #include "models/architecture.h"
 
 namespace strata {
@@ -26,8 +26,9 @@ Json sorted(const Json& value) {
 std::vector<checkpoint::SavedSetting> settings_of(const Job& job, const Job& resolved) {
   std::vector<checkpoint::SavedSetting> settings;
   for (const JobKey& key : job_keys()) {
-    settings.push_back(
-        {std::string(key.name), to_flow_yaml(key.type.write(resolved)), key.type.write(job).is_auto()});
+    const Setting asked = key.type.write(job);
+    const bool was_auto = asked.is_auto() || (key.name == "parallel.stages" && job.parallel.stages.empty());
+    settings.push_back({std::string(key.name), to_flow_yaml(key.type.write(resolved)), was_auto});
   }
   return settings;
 }

@@ -7,10 +7,10 @@
 #include "engine/checkpoints/partial_export.h"
 #include "engine/checkpoints/saved_model.h"
 #include "engine/checkpoints/tools.h"
-#include "engine/job/paths.h"
 #include "engine/setup/model_source.h"
 #include "engine/setup/stop_tokens.h"
 #include "engine/setup/stored_weights.h"
+#include "job/paths.h"
 #include "models/build_model.h"
 #include "models/files/adapter.h"
 

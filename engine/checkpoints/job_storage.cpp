@@ -1,7 +1,7 @@
 #include "engine/checkpoints/job_storage.h"
 
 #include "checkpoint/together.h"
-#include "engine/job/paths.h"
+#include "job/paths.h"
 
 namespace strata {
 namespace {
@@ -42,7 +42,7 @@ checkpoint::Storage open_storage(const Job& job, const RunRecord& record, const 
       .memory_root = environment.shared_memory_folder,
       .local_root = job.checkpoint.local_path,
       .hosts = {},
-      .starts = checkpoint::unpack<int64_t>(of_first(checkpoint::pack(record.starts)))};
+      .starts = unpack<int64_t>(of_first(pack(record.starts)))};
   for (int rank = 0; rank < ranks.size(); ++rank) storage.hosts.push_back(ranks.host_of(rank));
   for (size_t left = ranks.share(record.local_paths.size()).front(); left > 0; --left) {
     const fs::path root = of_first(ranks.is_first() ? record.local_paths[left - 1] : "");

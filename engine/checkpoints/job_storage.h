@@ -1,10 +1,10 @@
 #pragma once
 
 #include "checkpoint/levels.h"
+#include "core/ranks.h"
 #include "engine/environment.h"
-#include "engine/job/job.h"
-#include "engine/job/run_record.h"
-#include "engine/ranks.h"
+#include "engine/folder/run_record.h"
+#include "job/job.h"
 
 namespace strata {
 

@@ -10,7 +10,7 @@
 #include "checkpoint/together.h"
 #include "core/text.h"
 #include "engine/checkpoints/saved_model.h"
-#include "engine/job/keys.h"
+#include "job/keys.h"
 
 namespace strata {
 namespace {

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "checkpoint/search.h"
-#include "engine/ranks.h"
+#include "core/ranks.h"
 #include "engine/run/engine.h"
 
 namespace strata {

@@ -3,11 +3,11 @@
 #include <chrono>
 
 #include "checkpoint/saver.h"
-#include "engine/job/job.h"
+#include "core/ranks.h"
 #include "engine/observer.h"
-#include "engine/ranks.h"
 #include "engine/run/engine.h"
 #include "engine/run_length.h"
+#include "job/job.h"
 
 namespace strata {
 

@@ -6,7 +6,7 @@
 
 #include "checkpoint/folder.h"
 #include "checkpoint/reader.h"
-#include "engine/job/run_record.h"
+#include "engine/folder/run_record.h"
 #include "models/files/safetensors.h"
 
 namespace strata {

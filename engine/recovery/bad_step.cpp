@@ -43,7 +43,7 @@ std::string find_weight(Engine& engine, const Program& program, Ranks& ranks) {
 std::string find_gradient(Engine& engine, const CompiledPlan& plan, int group, Ranks& ranks) {
   const Program& program = plan.programs.front();
   const BufferId id = program.state.groups[group].gradient;
-  const Range measured = plan.seat().placement(group).measured;
+  const Range measured = plan.rank_plan().placement(group).measured;
   const bool can_look = !measured.empty() && !program.buffers[id].is_chunked();
   const std::string name = can_look ? find_non_finite(engine, group, id, measured) : "";
   const std::string found =

@@ -28,28 +28,29 @@ int64_t oldest_step(const Job& job, const checkpoint::Storage& storage, Ranks& r
 }
 
 // Joins it with those that it touches, and gives the whole.
-RunRecord::Detour add_detour(std::vector<RunRecord::Detour>& all, RunRecord::Detour detour) {
-  std::erase_if(all, [&](const RunRecord::Detour& other) {
-    if (other.end < detour.first || other.first > detour.end) return false;
-    detour = {std::min(detour.first, other.first), std::max(detour.end, other.end),
-              detour.spikes + other.spikes};
+RunRecord::SkippedData add_skipped_data(std::vector<RunRecord::SkippedData>& all,
+                                        RunRecord::SkippedData skipped) {
+  std::erase_if(all, [&](const RunRecord::SkippedData& other) {
+    if (other.end < skipped.first || other.first > skipped.end) return false;
+    skipped = {std::min(skipped.first, other.first), std::max(skipped.end, other.end),
+               skipped.spikes + other.spikes};
     return true;
   });
-  all.insert(std::ranges::upper_bound(all, detour.first, {}, &RunRecord::Detour::first), detour);
-  return detour;
+  all.insert(std::ranges::upper_bound(all, skipped.first, {}, &RunRecord::SkippedData::first), skipped);
+  return skipped;
 }
 
-[[noreturn]] void fail_from_divergence(const Setback& setback, const Job& job,
+[[noreturn]] void fail_from_divergence(const Rollback& rollback, const Job& job,
                                        const checkpoint::Storage& storage, RunFolder* folder, Ranks& ranks) {
-  Failure failure = setback.failure;
-  failure.cause += fmt::format(" They last agreed at step {}, ", setback.last_sound_step);
-  if (oldest_step(job, storage, ranks) > setback.last_sound_step) {
+  Failure failure = rollback.failure;
+  failure.cause += fmt::format(" They last agreed at step {}, ", rollback.last_sound_step);
+  if (oldest_step(job, storage, ranks) > rollback.last_sound_step) {
     if (folder != nullptr) folder->mark_suspect();
     ranks.give_up(failure.cause +
                   "and every checkpoint is later and may hold the fault. Raise checkpoint.keep, or lower "
                   "recovery.compare_every.");
   }
-  checkpoint::tidy(storage, setback.last_sound_step, ranks.group(), ranks.reporter());
+  checkpoint::tidy(storage, rollback.last_sound_step, ranks.group(), ranks.reporter());
   failure.cause += "so the next start uses no later checkpoint.";
   if (ranks.is_first()) ranks.vitals().fail(failure);
   throw Shared<Error>("{}", failure.cause);
@@ -57,11 +58,12 @@ RunRecord::Detour add_detour(std::vector<RunRecord::Detour>& all, RunRecord::Det
 
 }  // namespace
 
-void go_back(const Setback& setback, int64_t next_position, const Job& job,
+void go_back(const Rollback& rollback, int64_t next_position, const Job& job,
              const checkpoint::Storage& storage, RunFolder* folder, Ranks& ranks) {
-  if (setback.kind == Setback::Kind::divergence) fail_from_divergence(setback, job, storage, folder, ranks);
-  if (setback.kind == Setback::Kind::blow_up) {
-    checkpoint::tidy(storage, setback.last_sound_step, ranks.group(), ranks.reporter());
+  if (rollback.kind == Rollback::Kind::divergence)
+    fail_from_divergence(rollback, job, storage, folder, ranks);
+  if (rollback.kind == Rollback::Kind::blow_up) {
+    checkpoint::tidy(storage, rollback.last_sound_step, ranks.group(), ranks.reporter());
     ranks.together([&] {
       if (folder == nullptr) return;
       const std::vector<int64_t> kept =
@@ -69,34 +71,34 @@ void go_back(const Setback& setback, int64_t next_position, const Job& job,
       // The hosts' levels may hold any sound step.
       const bool saves_on_hosts =
           job.checkpoint.memory_every.is_on() || job.checkpoint.local_interval().is_on();
-      folder->forget_start_unless_saved(saves_on_hosts ? setback.last_sound_step
+      folder->forget_start_unless_saved(saves_on_hosts ? rollback.last_sound_step
                                         : kept.empty() ? 0
                                                        : kept.front());
     });
-    ranks.give_up(setback.failure.cause);
+    ranks.give_up(rollback.failure.cause);
   }
 
-  std::vector<RunRecord::Detour> detours =
-      folder != nullptr ? folder->record().detours : std::vector<RunRecord::Detour>();
-  const RunRecord::Detour detour =
+  std::vector<RunRecord::SkippedData> skipped_data =
+      folder != nullptr ? folder->record().skipped_data : std::vector<RunRecord::SkippedData>();
+  const RunRecord::SkippedData skipped =
       ranks
-          .share(add_detour(
-              detours,
+          .share(add_skipped_data(
+              skipped_data,
               {std::max<int64_t>(next_position - 2 * job.train.global_batch.value(), 0), next_position}))
           .front();
-  if (detour.spikes > kMostSpikes) {
+  if (skipped.spikes > kMostSpikes) {
     ranks.give_up(
         fmt::format("{} The run has gone back {} times there, so other data does not help. A lower "
                     "optimizer.lr often does.",
-                    setback.failure.cause, kMostSpikes));
+                    rollback.failure.cause, kMostSpikes));
   }
-  checkpoint::tidy(storage, std::max(setback.last_sound_step, oldest_step(job, storage, ranks)),
+  checkpoint::tidy(storage, std::max(rollback.last_sound_step, oldest_step(job, storage, ranks)),
                    ranks.group(), ranks.reporter());
   const std::string text = fmt::format("{} The run goes back, and will pass over samples {} to {}.",
-                                       setback.failure.cause, detour.first, detour.end - 1);
+                                       rollback.failure.cause, skipped.first, skipped.end - 1);
   ranks.together([&] {
     if (folder == nullptr) return;
-    folder->set_detours(detours);
+    folder->set_skipped_data(skipped_data);
     const EventLog events(job.output);
     events.add("rollback", {{"step", events.last_step() + 1}, {"cause", text}});
     ranks.reporter().notice(text);

@@ -1,15 +1,15 @@
 #pragma once
 
 #include "checkpoint/levels.h"
-#include "engine/job/run_folder.h"
+#include "engine/folder/run_folder.h"
 #include "engine/recovery/health.h"
 
 namespace strata {
 
-// Puts away the checkpoints that a setback casts doubt on. After a spike it returns, and the run will pass
+// Puts away the checkpoints that a rollback casts doubt on. After a spike it returns, and the run will pass
 // over the two batches before `next_position`. After any other it throws a Shared error. All ranks call
 // this, once no save is under way; only the first has the folder.
-void go_back(const Setback& setback, int64_t next_position, const Job& job,
+void go_back(const Rollback& rollback, int64_t next_position, const Job& job,
              const checkpoint::Storage& storage, RunFolder* folder, Ranks& ranks);
 
 }  // namespace strata

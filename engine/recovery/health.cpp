@@ -46,9 +46,9 @@ void Health::mention_skip(const StepResult& result, std::span<const Sequence> ba
   tell("skip", text, {{"step", done.step}});
 }
 
-std::optional<Setback> Health::judge(const StepMetrics& metrics, checkpoint::Progress& done) {
+std::optional<Rollback> Health::judge(const StepMetrics& metrics, checkpoint::Progress& done) {
   if (done.first_loss == 0 && !metrics.skipped) done.first_loss = metrics.loss;
-  if (std::optional<Setback> spike = look_for_spike(metrics, done)) return spike;
+  if (std::optional<Rollback> spike = look_for_spike(metrics, done)) return spike;
   if (ranks_.size() == 1) return std::nullopt;
 
   struct News {
@@ -82,13 +82,14 @@ bool Health::is_sound(double loss, const checkpoint::Progress& done) const {
   return loss <= std::max(blind_guess, kRuinFactor * done.first_loss);  // false for NaN
 }
 
-Setback Health::blow_up(const std::string& cause) const {
-  return {Setback::Kind::blow_up,
+Rollback Health::blow_up(const std::string& cause) const {
+  return {Rollback::Kind::blow_up,
           {cause + " No model is exported. A lower optimizer.lr or a longer warm-up often helps."},
           last_sound_step_};
 }
 
-std::optional<Setback> Health::limit_bad_steps(const StepMetrics& metrics, const checkpoint::Progress& done) {
+std::optional<Rollback> Health::limit_bad_steps(const StepMetrics& metrics,
+                                                const checkpoint::Progress& done) {
   if (is_sound(metrics, done)) {
     last_sound_step_ = done.step - 1;
     ruined_in_a_row_ = 0;
@@ -109,31 +110,31 @@ std::optional<Setback> Health::limit_bad_steps(const StepMetrics& metrics, const
                   done.first_loss, count_of(ruined_in_a_row_, "step"), metrics.loss, done.step));
 }
 
-std::optional<Setback> Health::judge_result(double loss, double held_out_loss,
-                                            const checkpoint::Progress& done) const {
+std::optional<Rollback> Health::judge_result(double loss, double held_out_loss,
+                                             const checkpoint::Progress& done) const {
   if (done.updates == 0) return blow_up("Every step was skipped, so nothing has been trained.");
   if (done.skipped_in_a_row > 1)
     return blow_up(fmt::format("The run has diverged: its last {} gave no finite gradient.",
                                count_of(done.skipped_in_a_row, "step")));
-  if (std::optional<Setback> ruin = judge_stop(loss, done)) return ruin;
+  if (std::optional<Rollback> ruin = judge_stop(loss, done)) return ruin;
   if (!std::isfinite(held_out_loss))
     return blow_up(fmt::format("The run has diverged: its held-out loss is {}.", held_out_loss));
   return std::nullopt;
 }
 
-std::optional<Setback> Health::judge_stop(double loss, const checkpoint::Progress& done) const {
+std::optional<Rollback> Health::judge_stop(double loss, const checkpoint::Progress& done) const {
   if (is_sound(loss, done)) return std::nullopt;
   return blow_up(fmt::format("The run has diverged: its loss began at {:.4g}, and is {:.4g} after step {}.",
                              done.first_loss, loss, done.step));
 }
 
 // The update before the step may be what did the harm.
-std::optional<Setback> Health::look_for_spike(const StepMetrics& metrics, checkpoint::Progress& done) const {
+std::optional<Rollback> Health::look_for_spike(const StepMetrics& metrics, checkpoint::Progress& done) const {
   if (metrics.skipped) return std::nullopt;
   const double usual = done.smoothed_loss, factor = job_.recovery.spike_factor;
   if (factor > 0 && usual > 0 && done.updates > kSmoothedSteps && metrics.loss > factor * usual) {
-    return Setback{
-        Setback::Kind::spike,
+    return Rollback{
+        Rollback::Kind::spike,
         {fmt::format(
             "The loss of step {} is {:.4g}, against a recent mean of {:.4g} (recovery.spike_factor).",
             done.step, metrics.loss, usual)},
@@ -144,11 +145,11 @@ std::optional<Setback> Health::look_for_spike(const StepMetrics& metrics, checkp
   return std::nullopt;
 }
 
-std::optional<Setback> Health::look_for_divergence(int64_t step) {
+std::optional<Rollback> Health::look_for_divergence(int64_t step) {
   if (step == compared_step_ || !job_.recovery.compare_every.is_on() || !has_replicas(plan_.plan.layout))
     return std::nullopt;
   if (std::optional<Failure> failure = compare_replicas(engine_, plan_, ranks_))
-    return Setback{Setback::Kind::divergence, *std::move(failure), compared_step_};
+    return Rollback{Rollback::Kind::divergence, *std::move(failure), compared_step_};
   compared_step_ = step;
   compared_at_ = Clock::now();
   return std::nullopt;

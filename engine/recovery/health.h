@@ -3,7 +3,7 @@
 #include <chrono>
 #include <optional>
 
-#include "engine/job/events.h"
+#include "engine/folder/events.h"
 #include "engine/observer.h"
 #include "engine/recovery/stragglers.h"
 #include "engine/run_length.h"
@@ -12,7 +12,7 @@
 namespace strata {
 
 // A reason to distrust the state after some step.
-struct Setback {
+struct Rollback {
   enum class Kind : uint8_t {
     spike,
     divergence,  // of replicas
@@ -37,7 +37,7 @@ class Health {
                     const checkpoint::Progress& done);
 
   // After each step, and before it is saved. Updates the smoothed loss.
-  std::optional<Setback> judge(const StepMetrics& metrics, checkpoint::Progress& done);
+  std::optional<Rollback> judge(const StepMetrics& metrics, checkpoint::Progress& done);
 
   // Whether this is the loss of a model that is not ruined: finite, and not both above a blind guess's and
   // far above that of the run's first step.
@@ -47,27 +47,27 @@ class Health {
   }
 
   // After a step has been recorded: too many in a row that were not sound end the run.
-  std::optional<Setback> limit_bad_steps(const StepMetrics& metrics, const checkpoint::Progress& done);
+  std::optional<Rollback> limit_bad_steps(const StepMetrics& metrics, const checkpoint::Progress& done);
 
   // Before the export. `loss` is the final model's on a batch that it has trained on, and `held_out_loss` its
   // last evaluation, or 0.
-  std::optional<Setback> judge_result(double loss, double held_out_loss,
-                                      const checkpoint::Progress& done) const;
+  std::optional<Rollback> judge_result(double loss, double held_out_loss,
+                                       const checkpoint::Progress& done) const;
 
   // The same before a stop, whose checkpoint the next start would trust.
-  std::optional<Setback> judge_stop(double loss, const checkpoint::Progress& done) const;
+  std::optional<Rollback> judge_stop(double loss, const checkpoint::Progress& done) const;
 
   // Before the run stops or finishes. A resume would give all replicas the same weights, right or wrong.
-  std::optional<Setback> judge_last(int64_t step) { return look_for_divergence(step); }
+  std::optional<Rollback> judge_last(int64_t step) { return look_for_divergence(step); }
 
  private:
   using Clock = std::chrono::steady_clock;
 
   void tell(std::string_view kind, const std::string& text, Json::Object fields);
-  std::optional<Setback> look_for_spike(const StepMetrics& metrics, checkpoint::Progress& done) const;
-  std::optional<Setback> look_for_divergence(int64_t step);
+  std::optional<Rollback> look_for_spike(const StepMetrics& metrics, checkpoint::Progress& done) const;
+  std::optional<Rollback> look_for_divergence(int64_t step);
 
-  Setback blow_up(const std::string& cause) const;
+  Rollback blow_up(const std::string& cause) const;
 
   const Job& job_;
   const RunLength& length_;

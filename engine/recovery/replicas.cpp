@@ -31,7 +31,7 @@ struct Odd {
 
 std::vector<Digest> digest_weights(Engine& engine, const CompiledPlan& plan) {
   const Program& program = plan.programs.front();
-  const Seat seat = plan.seat();
+  const RankPlan rank_plan = plan.rank_plan();
   std::vector<Digest> digests;
   for (int group = 0; group < plan.plan.group_count(); ++group) {
     const State::Group& state = program.state.groups[group];
@@ -39,7 +39,7 @@ std::vector<Digest> digest_weights(Engine& engine, const CompiledPlan& plan) {
       if (id == kNoBuffer) continue;
       const Range elements = program.buffers[id].elements();
       Digest& digest =
-          digests.emplace_back(Digest{{group, seat.stage_number(), seat.tensor_index(),
+          digests.emplace_back(Digest{{group, rank_plan.stage_number(), rank_plan.tensor_index(),
                                        id != state.weights ? 1 : 0, elements.first, elements.count}});
       engine.scan(id, elements, [&](int64_t /*first*/, std::span<const float> values) {
         digest.sum = random_bits(digest.sum, checksum(std::as_bytes(values)));
@@ -52,8 +52,7 @@ std::vector<Digest> digest_weights(Engine& engine, const CompiledPlan& plan) {
 Odd find_odd(const std::vector<std::string>& all) {
   std::map<Place, std::map<uint64_t, std::vector<int>>> holders;
   for (int rank = 0; rank < std::ssize(all); ++rank) {
-    for (const auto& [place, sum] : checkpoint::unpack<Digest>(all[rank]))
-      holders[place][sum].push_back(rank);
+    for (const auto& [place, sum] : unpack<Digest>(all[rank])) holders[place][sum].push_back(rank);
   }
   for (const auto& [place, camps] : holders) {
     if (camps.size() == 1) continue;
@@ -72,8 +71,7 @@ bool has_replicas(const Layout& layout) {
 
 std::optional<Failure> compare_replicas(Engine& engine, const CompiledPlan& plan, Ranks& ranks) {
   engine.finish_updates();
-  const Odd odd =
-      ranks.share(find_odd(ranks.group().gather(checkpoint::pack(digest_weights(engine, plan))))).front();
+  const Odd odd = ranks.share(find_odd(ranks.group().gather(pack(digest_weights(engine, plan))))).front();
   if (odd.group < 0) return std::nullopt;
   const std::string& name = engine.model().groups[odd.group].members().front().piece.parameter.name;
   return Failure{fmt::format("The replicas have diverged: {} and {} have different weights in or beside {}. "

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "engine/ranks.h"
+#include "core/ranks.h"
 #include "engine/run/engine.h"
 
 namespace strata {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <csignal>
 
-#include "engine/job/events.h"
-#include "engine/job/paths.h"
+#include "engine/folder/events.h"
+#include "job/paths.h"
 
 namespace strata {
 namespace {

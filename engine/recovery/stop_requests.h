@@ -2,9 +2,9 @@
 
 #include <string>
 
+#include "core/ranks.h"
 #include "engine/environment.h"
-#include "engine/job/job.h"
-#include "engine/ranks.h"
+#include "job/job.h"
 
 namespace strata {
 

@@ -9,12 +9,13 @@
 
 namespace strata {
 
-Engine::Engine(Device& device, const Model& model, const CompiledPlan& plan, const Teams& teams,
-               const EngineOptions& options, const ReadParameter& initial_weights, Reporter& reporter)
+Engine::Engine(Device& device, const Model& model, const CompiledPlan& plan,
+               const ProcessGroups& process_groups, const EngineOptions& options,
+               const ReadParameter& initial_weights, Reporter& reporter)
     : model_(model),
       seed_(options.seed),
       memory_(device, plan.programs, options.store, options.shared, reporter),
-      executor_(device, model, plan, memory_, teams, options.host),
+      executor_(device, model, plan, memory_, process_groups, options.host),
       transfer_(model, plan, memory_) {
   transfer_.initialize(executor_.idle_stream(), initial_weights);
 }

@@ -3,9 +3,9 @@
 #include <optional>
 #include <span>
 
-#include "engine/job/job.h"
 #include "engine/run/executor.h"
 #include "engine/run/state_transfer.h"
+#include "job/job.h"
 
 namespace strata {
 
@@ -31,7 +31,7 @@ struct EngineOptions {
 class Engine {
  public:
   // Keeps references to the first four, and to `reporter`. Without `initial_weights`, all state is zero.
-  Engine(Device& device, const Model& model, const CompiledPlan& plan, const Teams& teams,
+  Engine(Device& device, const Model& model, const CompiledPlan& plan, const ProcessGroups& process_groups,
          const EngineOptions& options, const ReadParameter& initial_weights, Reporter& reporter);
 
   StepResult step(std::span<const Sequence> sequences, const Job::Optimizer& optimizer, double rate);

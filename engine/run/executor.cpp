@@ -37,13 +37,13 @@ Range sequences_of_micro_batch(int64_t sequences, int64_t micro_batch, int64_t m
 }
 
 Executor::Executor(Device& device, const Model& model, const CompiledPlan& plan, const Memory& memory,
-                   const Teams& teams, const HostOptions& host)
+                   const ProcessGroups& process_groups, const HostOptions& host)
     : model_(model),
       plan_(plan),
       memory_(memory),
-      teams_(teams),
+      process_groups_(process_groups),
       vitals_(host.vitals),
-      seat_(plan.seat()),
+      rank_plan_(plan.rank_plan()),
       layout_(plan.shape),
       counts_(plan.plan.micro_batches),
       snapshots_(device, model, plan, memory),
@@ -123,15 +123,15 @@ void Executor::issue(const Operands& operands, const Arguments& arguments, Resul
     case ActionKind::add:
       return launch(ops::Add{.x = source, .y = target});
     case ActionKind::gather:
-      return team_of(action).all_gather(source, target, stream(action.stream),
-                                        seat_.placement(action.group).shards);
+      return process_group_of(action).all_gather(source, target, stream(action.stream),
+                                                 rank_plan_.placement(action.group).shards);
     case ActionKind::reduce_scatter:
-      return team_of(action).reduce_scatter(source, target, stream(action.stream),
-                                            seat_.placement(action.group).shards);
+      return process_group_of(action).reduce_scatter(source, target, stream(action.stream),
+                                                     rank_plan_.placement(action.group).shards);
     case ActionKind::fence:
-      return team_of(action).all_reduce(target, Reduction::max, stream(action.stream));
+      return process_group_of(action).all_reduce(target, Reduction::max, stream(action.stream));
     case ActionKind::all_reduce:
-      return team_of(action).all_reduce(target, Reduction::sum, stream(action.stream));
+      return process_group_of(action).all_reduce(target, Reduction::sum, stream(action.stream));
     case ActionKind::exchange:
       return exchange(operands);
     case ActionKind::measure:
@@ -198,7 +198,7 @@ void Executor::exchange(const Operands& operands) {
       receives.push_back({memory_.view(buffer, part), binding.peer});
     }
   }
-  team_of(operands.action()).exchange(sends, receives, stream(operands.action().stream));
+  process_group_of(operands.action()).exchange(sends, receives, stream(operands.action().stream));
 }
 
 UnitContext Executor::bind_unit(const Operands& operands, const Arguments& arguments) {
@@ -206,12 +206,12 @@ UnitContext Executor::bind_unit(const Operands& operands, const Arguments& argum
   UnitContext context = {.stream = &stream(action.stream),
                          .shape = plan_.shape,
                          .share = model_.share,
-                         .tensor_group = &teams_[Team::tensor]};
+                         .tensor_group = &process_groups_[ProcessGroup::tensor]};
   context.batch = layout_.view(counts_[action.micro_batch], operands.get(Role::batch).data,
                                operands.get(Role::host_batch).data);
   context.constants = operands.get(Role::constants);
 
-  const std::vector<int>& groups = seat_.model().units[action.unit].groups;
+  const std::vector<int>& groups = rank_plan_.model().units[action.unit].groups;
   for (size_t i = 0; i < groups.size(); ++i) {
     context.groups.at(i) = {&model_.groups[groups[i]], operands.get(Role::weights, groups[i]),
                             operands.get(Role::gradient, groups[i]),
@@ -231,7 +231,8 @@ UnitContext Executor::bind_unit(const Operands& operands, const Arguments& argum
   context.d_input = hidden(Role::d_input);
 
   if (const Tensor cache = operands.get(Role::cache); !cache.empty()) {
-    context.cache = cache.data + std::max(action.unit - 1, 0) * seat_.model().units[action.unit].cache_bytes;
+    context.cache =
+        cache.data + std::max(action.unit - 1, 0) * rank_plan_.model().units[action.unit].cache_bytes;
     context.cached_tokens = arguments.cached_tokens;
   }
 

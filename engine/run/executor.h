@@ -7,12 +7,12 @@
 
 #include "core/cpu/kernels.h"
 #include "core/vitals.h"
-#include "engine/run/batch_layout.h"
 #include "engine/run/dispatcher.h"
 #include "engine/run/operands.h"
+#include "engine/run/process_groups.h"
 #include "engine/run/snapshots.h"
-#include "engine/run/teams.h"
-#include "engine/setup/compiled_plan.h"
+#include "models/batch_layout.h"
+#include "planner/compiled_plan.h"
 
 namespace strata {
 
@@ -50,7 +50,7 @@ class Executor {
  public:
   // Keeps references to the first five.
   Executor(Device& device, const Model& model, const CompiledPlan& plan, const Memory& memory,
-           const Teams& teams, const HostOptions& host);
+           const ProcessGroups& process_groups, const HostOptions& host);
 
   // Returns once the program's results are in. Other work may still be queued.
   Results run(ProgramKind kind, const Arguments& arguments);
@@ -65,7 +65,9 @@ class Executor {
 
  private:
   Stream& stream(StreamKind kind) { return dispatcher_.stream(kind); }
-  Communicator& team_of(const Action& action) const { return teams_[action.team.value()]; }
+  Communicator& process_group_of(const Action& action) const {
+    return process_groups_[action.process_group.value()];
+  }
 
   void issue(const Operands& operands, const Arguments& arguments, Results& results);
   void update(const Operands& operands, const Arguments& arguments);
@@ -76,9 +78,9 @@ class Executor {
   const Model& model_;
   const CompiledPlan& plan_;
   const Memory& memory_;
-  const Teams& teams_;
+  const ProcessGroups& process_groups_;
   Vitals* vitals_;
-  Seat seat_;
+  RankPlan rank_plan_;
   BatchLayout layout_;
   std::vector<BatchLayout::Counts> counts_;                             // for each micro-batch
   std::optional<cpu::Kernels> host_kernels_;                            // if the host updates

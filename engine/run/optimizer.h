@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "core/ops.h"
-#include "engine/job/job.h"
+#include "job/job.h"
 
 namespace strata {
 

@@ -2,7 +2,7 @@
 
 #include "checkpoint/reader.h"
 #include "engine/run/state_access.h"
-#include "engine/setup/compiled_plan.h"
+#include "planner/compiled_plan.h"
 
 namespace strata {
 

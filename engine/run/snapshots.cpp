@@ -8,11 +8,11 @@ namespace strata {
 
 Snapshots::Snapshots(Device& device, const Model& model, const CompiledPlan& plan, const Memory& memory)
     : program_(plan.programs.front()), memory_(memory) {
-  const Seat seat = plan.seat();
+  const RankPlan rank_plan = plan.rank_plan();
   for (const Action& action : program_.actions) {
     if (action.kind != ActionKind::snapshot) continue;
     const BufferId home = action.bindings.at(0).buffer;
-    parts_[home] = {overlap(program_.buffers[home].elements(), seat.placement(action.group).saved)};
+    parts_[home] = {overlap(program_.buffers[home].elements(), rank_plan.placement(action.group).saved)};
   }
   for (auto& [home, part] : parts_) {
     const Buffer& buffer = program_.buffers[home];

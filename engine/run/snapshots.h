@@ -5,7 +5,7 @@
 
 #include "checkpoint/share.h"
 #include "engine/run/memory.h"
-#include "engine/setup/compiled_plan.h"
+#include "planner/compiled_plan.h"
 
 namespace strata {
 

@@ -32,7 +32,7 @@ StateTransfer::StateTransfer(const Model& model, const CompiledPlan& plan, const
       program_(plan.programs.front()),
       memory_(memory),
       access_(program_, memory),
-      seat_(plan.seat()),
+      rank_plan_(plan.rank_plan()),
       transfer_(memory.view(program_, program_.state.transfer)) {
   for (int group = 0; group < plan.plan.group_count(); ++group) {
     for (const Member& member : model.groups[group].members())
@@ -63,8 +63,8 @@ void StateTransfer::upload(Stream& stream, int group, const Member& member, cons
   const Piece& piece = member.piece;
   const State::Group& state = program_.state.groups[group];
   const Range extent = model_.groups[group].extent_of(member);
-  const Range rows = rows_of(overlap(extent, seat_.placement(group).written_weights()).from(extent.first),
-                             piece.room_columns);
+  const Range rows = rows_of(
+      overlap(extent, rank_plan_.placement(group).written_weights()).from(extent.first), piece.room_columns);
   const int64_t length = piece.parameter.row_length(), most = transfer_.elements() / length;
   for (int64_t row = rows.first; row < rows.end(); row += most) {
     const int64_t count = std::min(most, rows.end() - row);
@@ -108,9 +108,10 @@ void StateTransfer::read(Stream& stream, const WeightRequest& request, const Tak
   for (auto [entry, end] = members_.equal_range(request.parameter); entry != end; ++entry) {
     const auto [group, member] = entry->second;
     const Piece& piece = member->piece;
-    const Placement& placement = seat_.placement(group);
+    const Placement& placement = rank_plan_.placement(group);
     // Both the first and the last stage have a frozen table that is tied.
-    const bool is_second_use = group == seat_.model().units.front().groups.front() && !seat_.runs(0);
+    const bool is_second_use =
+        group == rank_plan_.model().units.front().groups.front() && !rank_plan_.runs(0);
     const bool answers = placement.frozen ? !is_second_use && !placement.shard.empty() : placement.updates();
     if (!answers || (placement.copy != 0 && !request.any_copy)) continue;
     const int64_t start = model_.groups[group].extent_of(*member).first,

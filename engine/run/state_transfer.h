@@ -7,8 +7,8 @@
 
 #include "checkpoint/reader.h"
 #include "engine/run/state_access.h"
-#include "engine/setup/compiled_plan.h"
 #include "models/files/model_writer.h"
+#include "planner/compiled_plan.h"
 
 namespace strata {
 
@@ -63,7 +63,7 @@ class StateTransfer {
   const Program& program_;
   const Memory& memory_;
   StateAccess access_;
-  Seat seat_;
+  RankPlan rank_plan_;
   Tensor transfer_;
   std::multimap<std::string, std::pair<int, const Member*>> members_;  // with their groups, by parameter name
 };

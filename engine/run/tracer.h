@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/ranks.h"
+#include "core/ranks.h"
 #include "engine/run/engine.h"
 
 namespace strata {

@@ -5,10 +5,10 @@
 #include <thread>
 
 #include "core/file.h"
+#include "core/hash.h"
 #include "core/installation.h"
 #include "core/text.h"
-#include "data/hash.h"
-#include "engine/job/keys.h"
+#include "job/keys.h"
 
 namespace strata {
 namespace {

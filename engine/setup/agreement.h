@@ -5,7 +5,7 @@
 
 #include <filesystem>
 
-#include "engine/ranks.h"
+#include "core/ranks.h"
 #include "engine/setup/samples.h"
 
 namespace strata {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "engine/ranks.h"
+#include "core/ranks.h"
 
 namespace strata {
 

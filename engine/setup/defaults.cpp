@@ -4,9 +4,9 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "engine/job/keys.h"
 #include "engine/setup/agreement.h"
 #include "engine/setup/chat_setup.h"
+#include "job/keys.h"
 
 namespace strata {
 namespace {

@@ -3,7 +3,7 @@
 // The keys whose `auto` follows from the job and its data: the template, the sequence length, the batch and
 // the rate.
 
-#include "engine/ranks.h"
+#include "core/ranks.h"
 #include "engine/setup/samples.h"
 
 namespace strata {

@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "core/text.h"
-#include "engine/setup/memory_budget.h"
+#include "planner/memory/limits.h"
 
 namespace strata {
 namespace {
@@ -19,18 +19,19 @@ struct Homes {
 };
 
 Homes count_homes(const CompiledPlan& compiled) {
-  const Seat seat = compiled.seat();
+  const RankPlan rank_plan = compiled.rank_plan();
   const Plan& plan = compiled.plan;
   Homes homes;
   for (int group = 0; group < plan.group_count(); ++group) {
-    if (seat.placement(group).elements == 0 || seat.model().groups[group].kind == GroupKind::norms) continue;
+    if (rank_plan.placement(group).elements == 0 || rank_plan.model().groups[group].kind == GroupKind::norms)
+      continue;
     const auto [weights, gradient, optimizer] = plan.offload.homes_of(group);
     ++homes.weights[static_cast<int>(weights)];
-    if (!seat.placement(group).frozen) ++homes.gradients[static_cast<int>(gradient)];
-    if (seat.placement(group).updates()) ++homes.optimizer[static_cast<int>(optimizer)];
+    if (!rank_plan.placement(group).frozen) ++homes.gradients[static_cast<int>(gradient)];
+    if (rank_plan.placement(group).updates()) ++homes.optimizer[static_cast<int>(optimizer)];
   }
   for (int unit = 0; unit + 1 < plan.unit_count(); ++unit) {
-    if (seat.runs(unit)) ++homes.activations[static_cast<int>(plan.offload.activations_of(unit))];
+    if (rank_plan.runs(unit)) ++homes.activations[static_cast<int>(plan.offload.activations_of(unit))];
   }
   return homes;
 }
@@ -52,6 +53,12 @@ std::string describe(const Counts& counts) {
 
 }  // namespace
 
+std::optional<Recompute> common_recomputation(const Plan& plan) {
+  const auto blocks = std::span(plan.recompute).subspan(1, plan.unit_count() - 2);
+  if (std::ranges::adjacent_find(blocks, std::not_equal_to()) != blocks.end()) return {};
+  return plan.recompute[1];
+}
+
 std::string describe_batches(const CompiledPlan& plan) {
   constexpr std::string_view kRecomputeNames[] = {"none", "selective", "full"};
   const bool has_waves = plan.plan.layout.has_waves() && plan.plan.layout.rank_count() == 1;
@@ -59,7 +66,7 @@ std::string describe_batches(const CompiledPlan& plan) {
                      plan.plan.micro_batches, count_of(plan.micro_batch, "sequence"),
                      plan.shape.sequence_length,
                      has_waves ? fmt::format(" in waves of {}", plan.plan.layout.wave) : "",
-                     kRecomputeNames[static_cast<int>(plan.recompute)]);
+                     kRecomputeNames[static_cast<int>(common_recomputation(plan.plan).value())]);
 }
 
 std::string describe_memory(const CompiledPlan& plan) {
@@ -75,7 +82,7 @@ std::string describe_memory(const CompiledPlan& plan) {
   const auto [device, host, nvme] = arena_bytes(plan.programs);
   const Offload& offload = plan.plan.offload;
   const int64_t slots = std::accumulate(offload.slots.begin(), offload.slots.end(), 0) * offload.slot_bytes();
-  const int64_t process = expected_process_bytes();
+  const int64_t process = planner::expected_process_bytes();
   const std::string training =
       plan.plan.purpose != Purpose::train
           ? ""
@@ -111,7 +118,7 @@ std::string describe_tiers(const CompiledPlan& plan) {
 }
 
 std::string describe_traffic(const CompiledPlan& plan) {
-  const Seat seat = plan.seat();
+  const RankPlan rank_plan = plan.rank_plan();
   const Program& step = *std::ranges::find(plan.programs, ProgramKind::steady_step, &Program::kind);
   const Traffic traffic = traffic_of(step);
   std::string text =
@@ -122,10 +129,13 @@ std::string describe_traffic(const CompiledPlan& plan) {
     text += fmt::format("; the host does {:.0f}% of offloaded updates",
                         100 * plan.plan.offload.host_update_share);
 
-  const double tokens = hiding_tokens(step, seat, plan.shape.tokens, plan.rates) * seat.stage().replicas();
+  if (!plan.rates) return text;
+  const double tokens =
+      hiding_tokens(step, rank_plan, plan.shape.tokens, *plan.rates) * rank_plan.stage().replicas();
   if (!(tokens < 1e15))
     return text + "; activations travel slower than they are computed, so try offload.recompute=full";
-  const bool has_waves = seat.layout().has_waves() || plan.plan.micro_batches <= seat.stage().replicas();
+  const bool has_waves =
+      rank_plan.layout().has_waves() || plan.plan.micro_batches <= rank_plan.stage().replicas();
   return text + fmt::format("; hidden from about {} tokens a step{}", format_count(std::llround(tokens)),
                             has_waves ? "" : " with parallel.schedule=layer-major");
 }

@@ -5,8 +5,8 @@
 #include <optional>
 #include <string>
 
-#include "engine/setup/compiled_plan.h"
-#include "parallel/fill_tiers.h"
+#include "offload/fill_tiers.h"
+#include "planner/compiled_plan.h"
 
 namespace strata {
 
@@ -14,6 +14,9 @@ std::string describe_batches(const CompiledPlan& plan);
 
 // All that it takes on the device and the host, and for what.
 std::string describe_memory(const CompiledPlan& plan);
+
+// That of the blocks, or none if they differ.
+std::optional<Recompute> common_recomputation(const Plan& plan);
 
 // The tier of each kind of thing, or none where it has several.
 TierWishes common_tiers(const CompiledPlan& plan);

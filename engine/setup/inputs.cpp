@@ -10,9 +10,9 @@
 #include "data/tokenizer/unicode.h"
 #include "engine/checkpoints/model_identity.h"
 #include "engine/checkpoints/saved_model.h"
-#include "engine/job/paths.h"
 #include "engine/setup/model_source.h"
 #include "engine/setup/tuning.h"
+#include "job/paths.h"
 #include "models/build_model.h"
 #include "models/random_weights.h"
 

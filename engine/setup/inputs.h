@@ -8,10 +8,10 @@
 #include "checkpoint/reader.h"
 #include "data/tokenizer.h"
 #include "engine/environment.h"
-#include "engine/job/job.h"
 #include "engine/setup/starting_adapter.h"
 #include "engine/setup/stop_tokens.h"
 #include "engine/setup/stored_weights.h"
+#include "job/job.h"
 #include "models/files/weight_reader.h"
 #include "models/model.h"
 

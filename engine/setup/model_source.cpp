@@ -4,9 +4,9 @@
 #include "core/error.h"
 #include "core/file.h"
 #include "engine/checkpoints/saved_model.h"
-#include "engine/job/keys.h"
-#include "engine/job/paths.h"
-#include "engine/job/run_record.h"
+#include "engine/folder/run_record.h"
+#include "job/keys.h"
+#include "job/paths.h"
 #include "models/files/adapter.h"
 
 namespace strata {

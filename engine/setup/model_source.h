@@ -7,7 +7,7 @@
 #include <optional>
 #include <string>
 
-#include "engine/job/job.h"
+#include "job/job.h"
 
 namespace strata {
 

@@ -4,9 +4,8 @@
 
 #include "core/conformance/conformance.h"
 #include "core/cpu/cpu_device.h"
-#include "core/cuda/plugin_loader.h"
 #include "core/error.h"
-#include "engine/setup/inputs.h"
+#include "engine/setup/cores.h"
 
 namespace strata {
 namespace {
@@ -23,7 +22,7 @@ std::unique_ptr<Device> find_gpu(const Job& job, const CudaOptions& options, Rep
   }
 }
 
-std::vector<conformance::Failure> self_test(Device& device, const Model& model, DType dtype) {
+std::vector<conformance::Failure> failures_of(Device& device, const Model& model, DType dtype) {
   std::vector<conformance::Case> cases = conformance::kernel_cases(conformance::Depth::quick);
   for (const ops::AttentionShape& shape : model.attention_shapes) {
     for (conformance::Case& added : conformance::attention_cases(shape, dtype))
@@ -32,39 +31,58 @@ std::vector<conformance::Failure> self_test(Device& device, const Model& model, 
   return conformance::run_cases(device, cases);
 }
 
+StoreOptions store_for(const Job& job, Purpose purpose, const Environment& environment) {
+  StoreOptions store = {
+      .folders = job.offload.nvme_paths, .engine = job.offload.io, .system_calls = environment.system_calls};
+  if (store.folders.empty())
+    store.folders = {purpose == Purpose::train ? job.output : environment.cache_folder};
+  if (store.folders.front().empty()) store.folders = {"."};
+  return store;
+}
+
 }  // namespace
 
-std::unique_ptr<Device> open_device(const Job& job, const Model& model, Reporter& reporter, int local_rank) {
-  CudaOptions options = {.emulated = job.device == DeviceChoice::cuda_emulated,
-                         .local_rank = local_rank,
-                         .attention = job.deterministic ? CudaAttention::tiled : CudaAttention::fastest,
-                         .reporter = &reporter};
-  std::unique_ptr<Device> gpu = find_gpu(job, options, reporter);
-  if (!gpu) return open_cpu_device({.threads = thread_count(job)});
+RankDevice::RankDevice(const Job& job, Purpose purpose, const Environment& environment, Ranks& ranks)
+    : ranks_(ranks),
+      threads_(static_cast<int>(job.threads.value_or(share_cores(ranks, environment.bound_by_mpirun)))),
+      options_{.emulated = job.device == DeviceChoice::cuda_emulated,
+               .local_rank = ranks.local_rank(),
+               .attention = job.deterministic ? CudaAttention::tiled : CudaAttention::fastest,
+               .reporter = &ranks.reporter()},
+      device_(environment.device) {
+  ranks.together([&] {
+    if (device_ != nullptr) return;
+    own_device_ = find_gpu(job, options_, ranks.reporter());
+    if (!own_device_) own_device_ = open_cpu_device({.threads = threads_});
+    device_ = own_device_.get();
+  });
+  ranks.expect_same("the kind of device", device_->info().kind,
+                    "Start one rank for each GPU, or set device: cpu.");
+  machines_.emplace(device_->info(), threads_, job.memory, store_for(job, purpose, environment),
+                    environment.cache_folder, ranks);
+}
 
-  const DType dtype = working_dtype(job, *gpu);
-  std::vector<conformance::Failure> failures = self_test(*gpu, model, dtype);
-  const bool only_attention =
-      std::all_of(failures.begin(), failures.end(), [](const auto& failure) { return failure.attention; });
-  if (!failures.empty() && only_attention && options.attention == CudaAttention::fastest) {
-    reporter.notice(fmt::format("cuDNN's attention failed the self-test, so Strata's own is used. {}: {}",
-                                failures.front().name, failures.front().message));
-    options.attention = CudaAttention::tiled;
-    gpu.reset();
-    gpu = open_cuda_device(options);
-    failures = self_test(*gpu, model, dtype);
-  }
-  if (!failures.empty()) {
+void RankDevice::self_test(const Model& model, DType dtype) {
+  ranks_.together([&] {
+    if (!own_device_ || device_->info().shares_host_memory) return;
+    std::vector<conformance::Failure> failures = failures_of(*device_, model, dtype);
+    const bool only_attention = std::ranges::all_of(failures, &conformance::Failure::attention);
+    if (!failures.empty() && only_attention && options_.attention == CudaAttention::fastest) {
+      ranks_.reporter().notice(
+          fmt::format("cuDNN's attention failed the self-test, so Strata's own is used. {}: {}",
+                      failures.front().name, failures.front().message));
+      options_.attention = CudaAttention::tiled;
+      own_device_.reset();
+      own_device_ = open_cuda_device(options_);
+      device_ = own_device_.get();
+      failures = failures_of(*device_, model, dtype);
+    }
+    if (failures.empty()) return;
     throw Error(
         "{} failed the self-test, so its results cannot be trusted. {}: {}\n`strata doctor` checks it in "
         "full.",
-        gpu->info().description, failures.front().name, failures.front().message);
-  }
-  return gpu;
-}
-
-DType working_dtype(const Job& job, const Device& device) {
-  return job.train.precision.value_or(device.info().has_bf16 ? DType::bf16 : DType::f32);
+        device_->info().description, failures.front().name, failures.front().message);
+  });
 }
 
 }  // namespace strata

@@ -2,19 +2,35 @@
 
 #include <memory>
 
-#include "core/device.h"
-#include "core/reporter.h"
-#include "engine/job/job.h"
+#include "core/cuda/plugin_loader.h"
+#include "engine/environment.h"
 #include "models/model.h"
+#include "parallel/plan.h"
+#include "planner/cluster/machines.h"
 
 namespace strata {
 
-// The device that the job names. A GPU must first pass the self-test, with the model's attention in it; if
-// only cuDNN's attention fails, Strata's own takes over.
-std::unique_ptr<Device> open_device(const Job& job, const Model& model, Reporter& reporter,
-                                    int local_rank = 0);
+// The device that the job names, on each rank, and the cluster that they make. All ranks make the same calls.
+class RankDevice {
+ public:
+  // Keeps a reference to `ranks`.
+  RankDevice(const Job& job, Purpose purpose, const Environment& environment, Ranks& ranks);
 
-// The job's train.precision on that device.
-DType working_dtype(const Job& job, const Device& device);
+  Device& device() const { return *device_; }
+  int threads() const { return threads_; }
+  planner::Machines& machines() { return *machines_; }
+
+  // A GPU must pass this before its results are trusted, with the attention of the rank's share of the model
+  // in it. If only cuDNN's attention fails, the GPU is opened again with Strata's own.
+  void self_test(const Model& model, DType dtype);
+
+ private:
+  Ranks& ranks_;
+  int threads_ = 1;
+  CudaOptions options_;
+  std::unique_ptr<Device> own_device_;
+  Device* device_;
+  std::optional<planner::Machines> machines_;
+};
 
 }  // namespace strata

@@ -2,111 +2,118 @@
 
 #include <algorithm>
 
+#include "checkpoint/levels.h"
 #include "core/cpu/cpu_device.h"
 #include "core/text.h"
 #include "engine/setup/agreement.h"
-#include "engine/setup/cores.h"
 #include "engine/setup/describe_plan.h"
-#include "engine/setup/make_layout.h"
-#include "engine/setup/make_plan.h"
-#include "engine/setup/open_device.h"
-#include "engine/setup/round_robin.h"
+#include "engine/setup/earlier_plan.h"
 #include "engine/setup/summary.h"
 #include "models/build_model.h"
+#include "planner/keys/make_layout.h"
 
 namespace strata {
 namespace {
+
+static_assert(planner::kHeldCheckpoints == checkpoint::kGenerations);
+
+// A resumed run mentions a plan that is this much faster than its own, which takes more than a profile's
+// noise.
+constexpr double kGainToMention = 1.15;
 
 DeviceChoice choice_for(const DeviceInfo& device) {
   if (device.kind == "cpu") return DeviceChoice::cpu;
   return device.kind == "cuda" ? DeviceChoice::cuda : DeviceChoice::cuda_emulated;
 }
 
-StoreOptions store_for(const Job& job, Purpose purpose, const Environment& environment) {
-  StoreOptions store = {
-      .folders = job.offload.nvme_paths, .engine = job.offload.io, .system_calls = environment.system_calls};
-  if (store.folders.empty())
-    store.folders = {purpose == Purpose::train ? job.output : environment.cache_folder};
-  return store;
-}
-
-TensorShare tensor_share_of(const Layout& layout, int rank) {
-  for (const Stage& stage : layout.stages) {
-    const auto found = std::find(stage.ranks.begin(), stage.ranks.end(), rank);
-    if (found != stage.ranks.end())
-      return {static_cast<int>(found - stage.ranks.begin()) % stage.tensor, stage.tensor,
-              layout.splits_sequence};
-  }
-  return {};
+// The same memory on every rank, or null for 0 bytes.
+std::unique_ptr<SharedMemory> share_memory(int64_t bytes, Ranks& ranks) {
+  if (bytes == 0) return nullptr;
+  auto made = ranks.together([&] { return ranks.is_first() ? SharedMemory::create(bytes) : nullptr; });
+  const SharedMemory::Address address = ranks.share(made ? made->address() : SharedMemory::Address()).front();
+  return ranks.together([&] { return made ? std::move(made) : SharedMemory::attach(address); });
 }
 
 }  // namespace
 
-PreparedJob::PreparedJob(Job job, Purpose purpose, const ModelInputs& inputs, const Environment& environment,
-                         Ranks& ranks, const EarlierRun& earlier)
-    : job_(std::move(job)),
-      inputs_(inputs),
-      environment_(environment),
-      ranks_(ranks),
-      device_(environment.device),
-      store_(store_for(job_, purpose, environment)) {
-  Reporter& reporter = ranks.reporter();
+PreparedJob::PreparedJob(const Job& job, Purpose purpose, const ModelInputs& inputs,
+                         const Environment& environment, Ranks& ranks, const EarlierRun& earlier)
+    : inputs_(inputs), environment_(environment), ranks_(ranks), device_(job, purpose, environment, ranks) {
   agree_on_model(ranks, inputs.model());
-  reporter.fact("model", inputs.describe());
-  const Layout layout = ranks.together([&] {
-    job_.data.sequence_length = resolve_sequence_length(job_, inputs.model(), reporter);
-    check_one_host(job_, ranks);
-    return make_layout(job_, inputs.model(), ranks.size());
-  });
-  model_ = split_model(inputs.model(), tensor_share_of(layout, ranks.rank()));
-  mention_idle_keys(job_, layout, reporter);
-  settle_device();
-  settle_plan(purpose, layout, earlier);
-  record_choices();
+  ranks.reporter().fact("model", inputs.describe());
+  ranks.together([&] { resolve_sequence_length(job, inputs.model(), ranks.reporter()); });
 
-  report_setup(job_, plan_, model_, *device_, ranks);
-  teams_.emplace(*device_, plan_.seat(), ranks.group());
+  planned_ =
+      std::make_unique<planner::PlannedJob>(job, inputs.model(), purpose, device_.machines(), device());
+  if (const planner::Findings& findings = planned_->findings();
+      earlier.checkpoint == nullptr && findings.simulated > 0) {
+    ranks.reporter().fact("planner",
+                          fmt::format("chose among {} simulated plans, and predicts {:.3g} s a step",
+                                      findings.simulated, findings.plans.front().prediction.step_seconds));
+  }
+  if (earlier.checkpoint != nullptr && earlier.checkpoint->ranks == ranks.size())
+    keep_earlier_plan(job, *earlier.checkpoint);
+  job_ = with_plan(job, *planned_);
+
+  const Plan draft = planned_->problem().draft(planned_->choice()).plan;
+  const RankPlan own(draft, ranks.rank());
+  model_ =
+      split_model(inputs.model(), {own.tensor_index(), own.stage().tensor, draft.layout.splits_sequence});
+  device_.self_test(model_, draft.dtype);
+  plan_ = planned_->compile(device(), earlier.shared_memory_bytes);
+  record_tiers();
+  report_setup(job_, plan_, model_, device(), ranks);
+  process_groups_.emplace(device(), plan_.rank_plan(), ranks.group());
 }
 
-void PreparedJob::settle_device() {
-  const int cores = share_cores(ranks_, environment_.bound_by_mpirun);
-  job_.threads = job_.threads.value_or(cores);
-  ranks_.together([&] {
-    if (device_ != nullptr) return;
-    own_device_ = open_device(job_, model_, ranks_.reporter(), ranks_.local_rank());
-    device_ = own_device_.get();
-  });
-  ranks_.expect_same("the kind of device", device_->info().kind,
-                     "Start one rank for each GPU, or set device: cpu.");
-  job_.device = choice_for(device_->info());
-  const std::vector<DType> dtypes = ranks_.share(working_dtype(job_, *device_));
-  job_.train.precision = std::count(dtypes.begin(), dtypes.end(), DType::f32) > 0 ? DType::f32 : DType::bf16;
-}
-
-void PreparedJob::settle_plan(Purpose purpose, const Layout& layout, const EarlierRun& earlier) {
-  const auto plan = [&](const Job& job, const Layout& its_layout) {
-    plan_ = make_plan(
-        {job, purpose, its_layout, inputs_.model(), model_, *device_, store_, earlier.shared_memory_bytes},
-        ranks_);
-  };
-  const std::optional<Job> as_before =
-      earlier.checkpoint != nullptr ? with_earlier_choices(job_, layout, *earlier.checkpoint) : std::nullopt;
-  if (!as_before) return plan(job_, layout);
+void PreparedJob::keep_earlier_plan(const Job& job, const checkpoint::Manifest& checkpoint) {
+  const std::optional<Job> as_before = with_earlier_plan(job, checkpoint);
+  if (!as_before || has_same_plan(with_plan(job, *planned_), checkpoint)) return;
+  Reporter& reporter = ranks_.reporter();
+  std::unique_ptr<planner::PlannedJob> kept;
   try {
-    plan(*as_before,
-         ranks_.together([&] { return make_layout(*as_before, inputs_.model(), ranks_.size()); }));
-  } catch (const InputError&) {
-    plan(job_, layout);
-    ranks_.reporter().notice(
+    kept = std::make_unique<planner::PlannedJob>(*as_before, inputs_.model(), Purpose::train,
+                                                 device_.machines(), device());
+  } catch (const planner::DoesNotFit&) {
+    return reporter.notice(
         "The checkpoint's micro-batch, order and wave no longer fit, so they are chosen anew. That changes "
         "the order of sums.");
+  } catch (const InputError&) {
+    return;  // the job now gives keys that rule that plan out
   }
+  if (!has_same_plan(with_plan(*as_before, *kept), checkpoint)) return;
+
+  if (planned_->problem().cluster.has_rates) {
+    kept->simulate(device());
+    const double own = kept->findings().plans.front().prediction.step_seconds,
+                 best = planned_->findings().plans.front().prediction.step_seconds;
+    reporter.fact("planner",
+                  fmt::format("keeps the plan that the run had, and predicts {:.3g} s a step", own));
+    if (own > kGainToMention * best) {
+      reporter.notice(
+          fmt::format("Another plan would take {:.3g} s a step, but change the order of sums. To go on with "
+                      "it, train the job that strata plan --out writes.",
+                      best));
+    }
+  }
+  planned_ = std::move(kept);
 }
 
-void PreparedJob::record_choices() {
-  job_.train.micro_batch = plan_.micro_batch;
-  record_layout(plan_.plan.layout, job_.parallel);
-  job_.offload.recompute = plan_.recompute;
+Job PreparedJob::with_plan(Job job, const planner::PlannedJob& planned) const {
+  const Job keys = planned.problem().job_for(planned.choice());
+  const CompiledPlan draft = planned.problem().draft(planned.choice());
+  job.device = choice_for(device().info());
+  job.threads = device_.threads();
+  job.train.precision = draft.plan.dtype;
+  job.train.micro_batch = draft.micro_batch;
+  job.parallel = keys.parallel;
+  planner::record_layout(draft.plan.layout, job.parallel);
+  return job;
+}
+
+// A key stays `auto` where it differs between units or ranks.
+void PreparedJob::record_tiers() {
+  job_.offload.recompute = common_recomputation(plan_.plan);
   const std::vector<TierWishes> tiers = ranks_.share(common_tiers(plan_));
   const auto record = [&](Auto<Tier>& key, std::optional<Tier> TierWishes::*kind) {
     const auto agrees = [&](const TierWishes& each) { return each.*kind == tiers.front().*kind; };
@@ -117,8 +124,8 @@ void PreparedJob::record_choices() {
   record(job_.offload.optimizer, &TierWishes::optimizer);
   record(job_.offload.activations, &TierWishes::activations);
   job_.memory.host = job_.memory.host.value_or(host_memory().total_bytes);
-  if (!device_->info().shares_host_memory)
-    job_.memory.device = job_.memory.device.value_or(device_->info().total_bytes);
+  if (!device().info().shares_host_memory)
+    job_.memory.device = job_.memory.device.value_or(device().info().total_bytes);
 }
 
 Job PreparedJob::job_of_all_ranks() const {
@@ -144,11 +151,18 @@ std::unique_ptr<Engine> PreparedJob::start_with(const ReadParameter& initial) co
   const EngineOptions options = {
       .seed = static_cast<uint64_t>(job_.seed),
       .host = {thread_count(job_), environment_.disturbance_seed, &ranks_.vitals()},
-      .store = store_,
+      .store = device_.machines().store(),
       .shared = share_memory(shared_bytes(plan_.programs.front()), ranks_)};
   return ranks_.together([&] {
-    return std::make_unique<Engine>(*device_, model_, plan_, *teams_, options, initial, ranks_.reporter());
+    return std::make_unique<Engine>(device(), model_, plan_, *process_groups_, options, initial,
+                                    ranks_.reporter());
   });
+}
+
+std::optional<double> PreparedJob::predict_step() {
+  if (planned_->problem().is_small()) return {};
+  planned_->simulate(device());
+  return planned_->findings().plans.front().prediction.step_seconds;
 }
 
 }  // namespace strata

@@ -3,27 +3,35 @@
 #include <memory>
 #include <optional>
 
+#include "core/ranks.h"
 #include "engine/observer.h"
-#include "engine/ranks.h"
 #include "engine/run/engine.h"
-#include "engine/setup/earlier_choices.h"
+#include "engine/setup/open_device.h"
 #include "engine/setup/samples.h"
+#include "planner/plan_job.h"
 
 namespace strata {
 
-// The start-up that all commands share: Job -> layout -> device -> Plan -> verified programs. It reads no
-// weights, and reports each thing it settles. All ranks make the same calls.
+// What an earlier start of a training job has left.
+struct EarlierRun {
+  const checkpoint::Manifest* checkpoint = nullptr;  // that this one goes on from
+  int64_t shared_memory_bytes = 0;                   // of its checkpoints on this host
+};
+
+// The start-up that all commands share: Job -> device -> Plan -> verified programs. It reads no weights, and
+// reports each thing it settles. All ranks make the same calls.
 class PreparedJob {
  public:
-  // `job` has its batch settled. Keeps references to `inputs`, `environment` and `ranks`.
-  PreparedJob(Job job, Purpose purpose, const ModelInputs& inputs, const Environment& environment,
+  // `job` has its sequence length and its batch settled. Keeps references to `inputs`, `environment` and
+  // `ranks`.
+  PreparedJob(const Job& job, Purpose purpose, const ModelInputs& inputs, const Environment& environment,
               Ranks& ranks, const EarlierRun& earlier = {});
   PreparedJob(const PreparedJob&) = delete;
   PreparedJob& operator=(const PreparedJob&) = delete;
 
-  const Job& job() const { return job_; }  // with what was `auto` filled in
+  const Job& job() const { return job_; }  // a record of the run: the job with what each `auto` came to
   const CompiledPlan& plan() const { return plan_; }
-  Device& device() const { return *device_; }
+  Device& device() const { return device_.device(); }
 
   // The same, but `auto` again where the ranks differ.
   Job job_of_all_ranks() const;
@@ -34,22 +42,25 @@ class PreparedJob {
   std::unique_ptr<Engine> start(const std::optional<InitialWeights>& weights) const;
   std::unique_ptr<Engine> start_blank() const { return start_with({}); }  // for Engine::restore
 
+  // The first rank gets the simulated seconds of a step. Nothing for a job that is too small to be worth a
+  // profile.
+  std::optional<double> predict_step();
+
  private:
   std::unique_ptr<Engine> start_with(const ReadParameter& initial) const;
-  void settle_device();
-  void settle_plan(Purpose purpose, const Layout& layout, const EarlierRun& earlier);
-  void record_choices();
+  void keep_earlier_plan(const Job& job, const checkpoint::Manifest& checkpoint);
+  Job with_plan(Job job, const planner::PlannedJob& planned) const;
+  void record_tiers();
 
-  Job job_;
   const ModelInputs& inputs_;
   const Environment& environment_;
   Ranks& ranks_;
+  mutable RankDevice device_;
+  std::unique_ptr<planner::PlannedJob> planned_;
+  Job job_;
   Model model_;  // this rank's share
-  std::unique_ptr<Device> own_device_;
-  Device* device_;
-  StoreOptions store_;
   CompiledPlan plan_;
-  std::optional<Teams> teams_;
+  std::optional<ProcessGroups> process_groups_;
 };
 
 }  // namespace strata

@@ -5,12 +5,12 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/hash.h"
 #include "core/random.h"
 #include "core/text.h"
-#include "data/hash.h"
-#include "engine/job/data_keys.h"
-#include "engine/job/run_folder.h"
-#include "engine/job/scalars.h"
+#include "engine/folder/run_folder.h"
+#include "job/data_keys.h"
+#include "job/scalars.h"
 
 namespace strata {
 namespace {

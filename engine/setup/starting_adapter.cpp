@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "core/text.h"
-#include "engine/job/paths.h"
-#include "engine/job/run_record.h"
+#include "engine/folder/run_record.h"
 #include "engine/setup/model_source.h"
+#include "job/paths.h"
 
 namespace strata {
 namespace {

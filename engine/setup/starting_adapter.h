@@ -1,7 +1,7 @@
 #pragma once
 
-#include "engine/job/job.h"
 #include "engine/setup/stored_weights.h"
+#include "job/job.h"
 #include "models/files/adapter.h"
 #include "models/files/weight_reader.h"
 

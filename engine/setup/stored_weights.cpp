@@ -4,12 +4,12 @@
 
 #include <algorithm>
 
-#include "data/hash.h"
+#include "core/hash.h"
 #include "engine/checkpoints/saved_model.h"
-#include "engine/job/job.h"
-#include "engine/job/paths.h"
 #include "engine/setup/agreement.h"
 #include "engine/setup/model_source.h"
+#include "job/job.h"
+#include "job/paths.h"
 #include "models/build_model.h"
 #include "models/files/adapter.h"
 #include "models/files/weight_reader.h"

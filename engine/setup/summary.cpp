@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "checkpoint/levels.h"
 #include "core/text.h"
 #include "engine/setup/describe_plan.h"
-#include "engine/setup/make_layout.h"
-#include "engine/setup/make_plan.h"
+#include "planner/keys/make_layout.h"
 
 namespace strata {
 namespace {
@@ -43,7 +43,7 @@ void report_plan(const Job& job, const CompiledPlan& plan, Ranks& ranks) {
   };
   ranks.reporter().fact("plan", describe_batches(plan));
   tell("memory", arena_bytes(plan.programs)[static_cast<int>(Tier::device)], describe_memory);
-  if (const int64_t bytes = shared_memory_bytes(job, plan);
+  if (const int64_t bytes = checkpoint::kGenerations * plan.rank_plan().saved_bytes();
       plan.plan.takes_snapshots && job.checkpoint.memory_every.is_on())
     ranks.reporter().fact("shared", of_fullest(bytes, ranks, [&] {
                             return format_bytes(bytes) + " more of host memory, for two checkpoints";
@@ -61,7 +61,7 @@ void report_setup(const Job& job, const CompiledPlan& plan, const Model& model, 
   reporter.fact("device", device.info().description);
   if (!device.info().shares_host_memory)
     reporter.fact("attention", describe_attention(device, model, plan.shape.dtype));
-  if (ranks.size() > 1) reporter.fact("layout", describe(plan.plan.layout, job.parallel));
+  if (ranks.size() > 1) reporter.fact("layout", planner::describe(plan.plan.layout, job.parallel));
   report_plan(job, plan, ranks);
 }
 

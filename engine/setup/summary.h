@@ -1,10 +1,10 @@
 #pragma once
 
 #include "core/device.h"
-#include "engine/job/job.h"
-#include "engine/ranks.h"
-#include "engine/setup/compiled_plan.h"
+#include "core/ranks.h"
+#include "job/job.h"
 #include "models/model.h"
+#include "planner/compiled_plan.h"
 
 namespace strata {
 

@@ -102,8 +102,8 @@ void settle_train_tokens(const Job& job, ModelInputs& inputs, const checkpoint::
   const std::string chosen = ranks.together([&] {
     if (!ranks.is_first()) return std::string();
     if (earlier == nullptr) {
-      return checkpoint::pack(listed ? listed_tokens(job, *listed, inputs)
-                                     : find_untrained_tokens(job, inputs, datasets, ranks.reporter()));
+      return pack(listed ? listed_tokens(job, *listed, inputs)
+                         : find_untrained_tokens(job, inputs, datasets, ranks.reporter()));
     }
     const std::vector<int32_t> before = ModelIdentity::parse(earlier->identity.model).tokens;
     if (listed && listed_tokens(job, *listed, inputs) != before) {
@@ -112,9 +112,9 @@ void settle_train_tokens(const Job& job, ModelInputs& inputs, const checkpoint::
           "output=FOLDER.",
           job.locate("model.lora"), Json(*listed).dump(), fmt::join(before, ", "));
     }
-    return checkpoint::pack(before);
+    return pack(before);
   });
-  const auto ids = checkpoint::unpack<int32_t>(ranks.group().all_gather(chosen).front());
+  const auto ids = unpack<int32_t>(ranks.group().all_gather(chosen).front());
   if (ids.empty()) return;
   inputs.train_tokens(ids);
   ranks.reporter().fact(

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/job/job.h"
+#include "job/job.h"
 #include "models/model.h"
 
 namespace strata {

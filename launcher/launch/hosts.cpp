@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "engine/job/scalars.h"
+#include "job/scalars.h"
 
 namespace strata::launch {
 namespace {

@@ -1,15 +1,17 @@
 #include "launcher/plan/commands.h"
 
 #include "core/cpu/cpu_device.h"
+#include "core/ranks.h"
 #include "core/text.h"
-#include "engine/ranks.h"
-#include "launcher/plan/cluster_file.h"
+#include "engine/setup/defaults.h"
+#include "engine/setup/open_device.h"
 #include "launcher/plan/launch_line.h"
 #include "launcher/plan/output_file.h"
 #include "launcher/plan/plan_view.h"
-#include "launcher/plan/planned_model.h"
-#include "launcher/plan/profile.h"
 #include "launcher/terminal_text.h"
+#include "planner/cluster/cluster_file.h"
+#include "planner/cluster/machines.h"
+#include "planner/plan_job.h"
 
 namespace strata::planner {
 namespace {
@@ -24,23 +26,6 @@ void validate_for_planning(Job job) {
   validate(job, JobUse::train);
 }
 
-[[noreturn]] void refuse(const Findings& findings, const JobProblem& problem) {
-  if (findings.near_misses.empty() && problem.problem().given.order == Order::round_robin)
-    throw InputError(
-        "The round-robin schedule takes the cards of one node, and no node has as many as the job asks for. "
-        "Lower "
-        "parallel.pipeline, or use parallel.schedule=layer-major.");
-  if (findings.near_misses.empty())
-    throw InputError(
-        "No layout of the cluster agrees with the job's parallel keys and train.global_batch. Leave more of "
-        "them auto.");
-  const Outcome& nearest = findings.near_misses.front();
-  throw InputError(
-      "No plan fits. The nearest is {}, in which {}.\nUse more memory or cards, a shorter "
-      "data.sequence_length, or leave more keys auto.",
-      describe(nearest, problem), nearest.shortfall);
-}
-
 void write_job(const Job& job, const fs::path& path, Reporter& reporter) {
   write_output(kPlanFile, path, to_yaml(job));
   try {
@@ -50,7 +35,7 @@ void write_job(const Job& job, const fs::path& path, Reporter& reporter) {
   }
 }
 
-// Planning reads no data, so what follows from the data stays `auto`. A fine-tune's batch may then be small.
+// What follows from the data stays `auto`. A fine-tune's batch may then be small.
 Job with_sizes_open(Job planned, const Job& asked) {
   planned.data.sequence_length = asked.data.sequence_length;
   planned.train.global_batch = asked.train.global_batch;
@@ -59,27 +44,32 @@ Job with_sizes_open(Job planned, const Job& asked) {
   return planned;
 }
 
-std::string plan_on(const Cluster& cluster, Job job, const PlanRequest& request,
-                    const Environment& environment, Reporter& reporter) {
-  const ModelInputs inputs = read_model(job, environment, reporter);
-  const Job asked = job;
-  job.data.sequence_length = resolve_sequence_length(job, inputs.model(), reporter);
-  const JobProblem problem(job, inputs.model(), cluster);
-  Findings findings =
-      search(problem.problem(), cluster, {.threads = usable_cores(), .must_fit = !problem.is_settled()});
-  if (findings.plans.empty()) refuse(findings, problem);
+// Without data to read, a fine-tune is planned with the usual sizes. A model that has weights then needs only
+// its config.
+Job with_usual_sizes(Job job, std::optional<ModelInputs>& inputs, const Environment& environment,
+                     Reporter& reporter) {
+  Job without_tokenizer = job;
+  if (!job.model.from.empty()) without_tokenizer.model.tokenizer = "bytes";
+  inputs.emplace(without_tokenizer, environment, reporter);
+  job.data.sequence_length = resolve_sequence_length(job, inputs->model(), reporter);
+  job.train.global_batch =
+      job.train.global_batch.value_or(std::max(kUsualBatch, job.train.micro_batch.value_or(1)));
+  return job;
+}
 
+// Writes the files, and gives the text to print.
+std::string present(const Findings& findings, const Problem& problem, const Job& asked,
+                    const PlanRequest& request, const Environment& environment, Reporter& reporter) {
   const Outcome& best = findings.plans.front();
   if (!request.trace.empty()) {
-    const Outcome traced =
-        try_choice(best.choice, problem.problem(), cluster, {.threads = usable_cores(), .traces = true});
+    const Outcome traced = try_choice(best.choice, problem, {.threads = usable_cores(), .traces = true});
     write_output(kTraceFile, request.trace, traced.prediction.trace);
   }
   std::string launch;
   if (!request.out.empty()) {
     write_job(with_sizes_open(problem.job_for(best.choice), asked), request.out, reporter);
     // Only the program that brought a family can train it.
-    launch = launch_line(best.choice, problem.slots(), request.out,
+    launch = launch_line(best.choice, problem.workers, request.out,
                          environment.families.empty() ? "strata" : program_invocation_name);
   }
   if (!request.json)
@@ -101,11 +91,40 @@ std::string plan(const Job& job, const PlanRequest& request, const Environment& 
     check_output(kPlanFile, request.out, {job.file, request.cluster, job.model.config_path});
     check_output(kTraceFile, request.trace, {job.file, request.cluster, job.model.config_path, request.out});
   });
-  const Cluster cluster = request.cluster.empty()
-                              ? Machines(job, environment, ranks).stored_profile()
-                              : ranks.together([&] { return read_cluster(request.cluster); });
-  return ranks.together(
-      [&] { return ranks.is_first() ? plan_on(cluster, job, request, environment, reporter) : ""; });
+  std::optional<ModelInputs> inputs;
+  if (!request.cluster.empty()) {
+    return ranks.together([&]() -> std::string {
+      if (!ranks.is_first()) return "";
+      const Cluster cluster = with_budgets(read_cluster(request.cluster), job.memory);
+      const Job sized = with_usual_sizes(job, inputs, environment, reporter);
+      const Problem problem({sized, inputs->model()}, cluster);
+      Findings findings = plan_job(problem);
+      if (Outcome& best = findings.plans.front(); best.prediction.memory.empty())
+        best = try_choice(best.choice, problem, {.threads = usable_cores()});
+      return present(findings, problem, job, request, environment, reporter);
+    });
+  }
+
+  // On the ranks that would train it, a job that names its data is planned as `strata train` plans it.
+  Job sized;
+  if ((job.data.train.empty() && job.data.train_sources.empty()) ||
+      (job.data.sequence_length && job.train.global_batch)) {
+    sized = ranks.together([&] { return with_usual_sizes(job, inputs, environment, ranks.reporter()); });
+  } else {
+    ranks.together([&] { inputs.emplace(job, environment, ranks.reporter()); });
+    const SettledJob settled(job, JobUse::train, *inputs, environment, ranks);
+    sized = job;
+    sized.data.sequence_length = settled.job.data.sequence_length;
+    sized.train.global_batch = settled.job.train.global_batch;
+  }
+  RankDevice device(sized, Purpose::train, environment, ranks);
+  PlannedJob planned(sized, inputs->model(), Purpose::train, device.machines(), device.device());
+  planned.simulate(device.device());
+  return ranks.together([&] {
+    return ranks.is_first()
+               ? present(planned.findings(), planned.problem(), job, request, environment, reporter)
+               : "";
+  });
 }
 
 std::string profile(const Job& job, const fs::path& out, const Environment& environment, Reporter& reporter) {
@@ -121,12 +140,13 @@ std::string profile(const Job& job, const fs::path& out, const Environment& envi
     }
     if (ranks.is_first()) check_output(kProfileFile, out);
   });
-  Machines machines(job, environment, ranks);
-  if (!std::ranges::is_sorted(machines.rank_of_slot()))
+  RankDevice device(job, Purpose::train, environment, ranks);
+  Machines& machines = device.machines();
+  if (!std::ranges::is_sorted(machines.sizes().ranks))
     reporter.notice(
         "The ranks of a host are not numbered in a row, as plans assume. Start jobs with the line that "
         "strata plan prints.");
-  const std::string text = to_yaml(machines.measure(Machines::Effort::full));
+  const std::string text = to_yaml(machines.measure(device.device(), Machines::Effort::full));
   ranks.together([&] {
     if (ranks.is_first() && !out.empty()) write_output(kProfileFile, out, text);
   });

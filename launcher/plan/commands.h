@@ -6,7 +6,7 @@
 #include <string>
 
 #include "engine/environment.h"
-#include "engine/job/job.h"
+#include "job/job.h"
 
 namespace strata::planner {
 

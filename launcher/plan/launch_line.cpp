@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <map>
 
-#include "engine/job/scalars.h"
+#include "job/scalars.h"
 
 namespace strata::planner {
 namespace {
@@ -24,11 +24,11 @@ std::string shell_word(const std::string& text) {
 
 }  // namespace
 
-std::string launch_line(const Choice& choice, const std::vector<Slot>& slots,
+std::string launch_line(const Choice& choice, const std::vector<Worker>& workers,
                         const std::filesystem::path& job_file, const std::string& program) {
-  std::map<int, std::vector<Slot>> nodes;
-  for (const int place : choice.slots_by_rank()) nodes[slots[place].node].push_back(slots[place]);
-  const bool has_hosts = slots.back().node > 0;
+  std::map<int, std::vector<Worker>> nodes;
+  for (const int place : choice.workers_by_rank()) nodes[workers[place].node].push_back(workers[place]);
+  const bool has_hosts = workers.back().node > 0;
 
   // mpirun starts each run of ranks with its own command.
   struct Run {
@@ -39,16 +39,17 @@ std::string launch_line(const Choice& choice, const std::vector<Slot>& slots,
   std::vector<Run> runs;
   for (const auto& [node, used] : nodes) {
     const NodeGroup& group = *used.front().group;
-    const int first_node = std::ranges::find(slots, &group, &Slot::group)->node;
+    const int first_node = std::ranges::find(workers, &group, &Worker::group)->node;
     const std::string host =
         group.hosts.empty() ? fmt::format("node{}", node) : group.hosts[node - first_node];
     std::vector<int> locals;
-    for (const Slot& slot : used) locals.push_back(slot.local);
-    for (const Slot& slot : used) {
+    for (const Worker& worker : used) locals.push_back(worker.local);
+    for (const Worker& worker : used) {
       std::string command = shell_word(program) + " train " + shell_word(job_file.string());
-      if (slot.card->is_cpu()) {
-        command += fmt::format(" threads={}", slot.card->threads);
-        if (slot.card->memory_bytes > 0) command += " memory.device=" + print_bytes(slot.card->memory_bytes);
+      if (worker.card->is_cpu()) {
+        command += fmt::format(" threads={}", worker.card->threads);
+        if (worker.card->memory_bytes > 0)
+          command += " memory.device=" + print_bytes(worker.card->memory_bytes);
       } else if (locals.back() >= std::ssize(locals)) {
         command = fmt::format("env CUDA_VISIBLE_DEVICES={} {}", fmt::join(locals, ","), command);
       }

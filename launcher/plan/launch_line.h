@@ -3,12 +3,12 @@
 #include <filesystem>
 #include <string>
 
-#include "planner/search/problem.h"
+#include "planner/problem.h"
 
 namespace strata::planner {
 
 // A shell command that starts the job on the choice's cards. Nodes without names are node0, node1 and so on.
-std::string launch_line(const Choice& choice, const std::vector<Slot>& slots,
+std::string launch_line(const Choice& choice, const std::vector<Worker>& workers,
                         const std::filesystem::path& job_file, const std::string& program = "strata");
 
 }  // namespace strata::planner

@@ -4,7 +4,7 @@
 #include "core/file.h"
 #include "core/io/checksum.h"
 #include "core/text.h"
-#include "engine/job/paths.h"
+#include "job/paths.h"
 
 namespace strata::planner {
 namespace {

@@ -7,8 +7,9 @@
 
 #include "core/rank_group.h"
 #include "core/text.h"
-#include "engine/job/keys.h"
+#include "job/keys.h"
 #include "launcher/terminal_text.h"
+#include "planner/describe_choice.h"
 
 namespace strata::planner {
 namespace {
@@ -19,38 +20,18 @@ constexpr std::string_view kOtherPlannedKeys[] = {
 
 constexpr double kSecondsInDay = 86400;
 
-std::string value_of(const Job& job, std::string_view key) {
-  return find_job_key(key)->type.write(job).text;
-}
-
-double tokens_per_second(const Outcome& outcome, const JobProblem& problem) {
-  return static_cast<double>(problem.problem().sequences * problem.problem().sequence_length) /
-         outcome.prediction.step_seconds;
+double tokens_per_second(const Outcome& outcome, const Problem& problem) {
+  return static_cast<double>(problem.sequences * problem.sequence_length) / outcome.prediction.step_seconds;
 }
 
 // Of the peak of the cards in use.
-double utilisation(const Outcome& outcome, const JobProblem& problem) {
+double utilisation(const Outcome& outcome, const Problem& problem) {
   double peak = 0;
-  for (const int slot : outcome.choice.slots_by_rank()) {
-    const Card& card = *problem.slots()[slot].card;
-    peak += arithmetic_of(card, problem.problem().dtype).products * card.peak_ratio;
+  for (const int worker : outcome.choice.workers_by_rank()) {
+    const Card& card = *problem.workers[worker].card;
+    peak += arithmetic_of(card, problem.dtype).products * card.peak_ratio;
   }
   return problem.flops_per_step() / outcome.prediction.step_seconds / peak;
-}
-
-// "8 H100-80GB + 2 RTX-4090"
-std::string describe_cards(const std::vector<int>& places, const std::vector<Slot>& slots) {
-  std::vector<std::pair<std::string, int>> kinds;
-  for (const int place : places) {
-    const std::string name = neutralize_line(slots[place].card->name);
-    const auto found = std::ranges::find(kinds, name, &std::pair<std::string, int>::first);
-    ++(found == kinds.end() ? kinds.emplace_back(name, 0) : *found).second;
-  }
-  std::string text;
-  for (const auto& [name, count] : kinds)
-    text += fmt::format("{}{} {}", text.empty() ? "" : " + ", count,
-                        name.find(',') == std::string::npos ? name : "(" + name + ")");
-  return text;
 }
 
 // "3 (x8) : 1 (x2)"
@@ -65,9 +46,9 @@ std::string describe_shares(const std::vector<int64_t>& shares) {
   return text;
 }
 
-std::string describe_stage(const Choice::Stage& stage, const std::vector<Slot>& slots) {
-  std::string text =
-      fmt::format("{} on {}", count_of(stage.layers, "layer"), describe_cards(stage.slots, slots));
+std::string describe_stage(const Choice::Stage& stage, const std::vector<Worker>& workers) {
+  std::string text = fmt::format("{} on {}", count_of(stage.layers, "layer"),
+                                 neutralize_line(describe_cards(stage.workers, workers)));
   if (stage.tensor > 1) text += fmt::format(", tensor {}", stage.tensor);
   for (const auto& [name, shares] :
        {std::pair("batch", &stage.batch_shares), {"state", &stage.state_shares}}) {
@@ -78,14 +59,14 @@ std::string describe_stage(const Choice::Stage& stage, const std::vector<Slot>& 
 }
 
 // Equal stages in a row share a line.
-std::string stage_lines(const Choice& choice, const std::vector<Slot>& slots) {
+std::string stage_lines(const Choice& choice, const std::vector<Worker>& workers) {
   if (choice.settings.order == Order::round_robin)
     return fmt::format("  {:<14} all layers, over {}\n", "rotation",
-                       describe_cards(choice.slots_by_rank(), slots));
+                       neutralize_line(describe_cards(choice.workers_by_rank(), workers)));
   std::string lines;
   for (size_t first = 0, end = 0; first < choice.stages.size(); first = end) {
-    const std::string text = describe_stage(choice.stages[first], slots);
-    while (end < choice.stages.size() && describe_stage(choice.stages[end], slots) == text) ++end;
+    const std::string text = describe_stage(choice.stages[first], workers);
+    while (end < choice.stages.size() && describe_stage(choice.stages[end], workers) == text) ++end;
     lines += fmt::format(
         "  {:<14} {}\n",
         end - first == 1 ? fmt::format("stage {}", first) : fmt::format("stages {}-{}", first, end - 1),
@@ -95,11 +76,11 @@ std::string stage_lines(const Choice& choice, const std::vector<Slot>& slots) {
 }
 
 // The most that a rank of each kind of card holds.
-std::string memory_lines(const Outcome& outcome, const JobProblem& problem) {
-  const std::vector<int> places = outcome.choice.slots_by_rank();
+std::string memory_lines(const Outcome& outcome, const Problem& problem) {
+  const std::vector<int> places = outcome.choice.workers_by_rank();
   std::map<int, std::vector<int>> pools;
   for (int rank = 0; rank < std::ssize(places); ++rank)
-    pools[problem.slots()[places[rank]].pool].push_back(rank);
+    pools[problem.workers[places[rank]].pool].push_back(rank);
   std::string lines;
   for (const auto& [pool, ranks] : pools) {
     std::vector<std::string> tiers;
@@ -110,7 +91,7 @@ std::string memory_lines(const Outcome& outcome, const JobProblem& problem) {
         tiers.push_back(fmt::format("{} {}", name_of(static_cast<Tier>(tier)), format_bytes(most)));
     }
     lines += fmt::format("  {:<14} {}, {}: {}{}\n", lines.empty() ? "memory" : "", format_ranks(ranks),
-                         neutralize_line(problem.slots()[places[ranks.front()]].card->name),
+                         neutralize_line(problem.workers[places[ranks.front()]].card->name),
                          ranks.size() > 1 ? "up to " : "", fmt::join(tiers, ", "));
   }
   return lines;
@@ -122,9 +103,9 @@ int64_t offloaded_bytes(const Prediction& prediction) {
   return bytes;
 }
 
-std::string disk_line(const Outcome& outcome, const JobProblem& problem) {
-  const int64_t offloaded = offloaded_bytes(outcome.prediction), kept = problem.problem().run_folder_bytes;
-  const bool keeps_all = problem.job_for(outcome.choice).checkpoint.keep == 0;
+std::string disk_line(const Outcome& outcome, const Problem& problem) {
+  const int64_t offloaded = offloaded_bytes(outcome.prediction), kept = problem.run_folder_bytes;
+  const bool keeps_all = problem.job.checkpoint.keep == 0;
   return fmt::format("  {:<14} {}{} for checkpoints and the model{}\n", "disk",
                      offloaded > 0 ? fmt::format("{}: {} offloaded, and ", format_bytes(offloaded + kept),
                                                  format_bytes(offloaded))
@@ -143,20 +124,37 @@ std::string time_line(const Prediction& prediction) {
   return fmt::format("  {:<14} {}\n", "time", fmt::join(texts, ", "));
 }
 
-std::string row_of(std::string_view label, const Outcome& outcome, const JobProblem& problem) {
+std::string shortfall_of(const Outcome& outcome, const Problem& problem) {
+  const Usage& usage = outcome.usage;
+  const Tier tier = usage.is_short_of(Tier::device) ? Tier::device
+                    : usage.is_short_of(Tier::host) ? Tier::host
+                                                    : Tier::nvme;
+  const int64_t needed = usage.needed[static_cast<int>(tier)],
+                allowed = usage.limits.allowed[static_cast<int>(tier)];
+  const Worker& worker = problem.workers[outcome.choice.workers_by_rank()[usage.rank]];
+  const std::string place =
+      tier == Tier::device
+          ? fmt::format("the memory of rank {} ({})", usage.rank, worker.card->name)
+          : fmt::format("the {} of node {}", tier == Tier::host ? "host memory" : "NVMe disk", worker.node);
+  return fmt::format("{} is short by {}: {} needed, {} available", place, format_bytes(needed - allowed),
+                     format_bytes(needed), format_bytes(allowed));
+}
+
+std::string row_of(std::string_view label, const Outcome& outcome, const Problem& problem) {
   return fmt::format(
       "{:<9} {:>9.4g} {:>9} {:>5.0f}% {:>6.0f}%  {:<15} {}\n", label, outcome.prediction.step_seconds,
       format_count(std::llround(tokens_per_second(outcome, problem))), 100 * utilisation(outcome, problem),
-      100 * outcome.fullness, name_of(outcome.prediction.bottleneck()), describe(outcome, problem));
+      100 * outcome.fullness(), name_of(outcome.prediction.bottleneck()),
+      neutralize_line(describe(outcome.choice, problem)));
 }
 
-Json to_json(const Outcome& outcome, const JobProblem& problem) {
+Json to_json(const Outcome& outcome, const Problem& problem) {
   const Prediction& prediction = outcome.prediction;
   Json::Array ranks;
-  for (const int place : outcome.choice.slots_by_rank()) {
-    const Slot& slot = problem.slots()[place];
-    Json rank =
-        Json::Object{{"rank", static_cast<int>(ranks.size())}, {"node", slot.node}, {"gpu", slot.card->name}};
+  for (const int place : outcome.choice.workers_by_rank()) {
+    const Worker& worker = problem.workers[place];
+    Json rank = Json::Object{
+        {"rank", static_cast<int>(ranks.size())}, {"node", worker.node}, {"gpu", worker.card->name}};
     for (int tier = 0; tier < kTierCount; ++tier)
       rank.set(fmt::format("{}_bytes", name_of(static_cast<Tier>(tier))),
                prediction.memory[ranks.size()][tier]);
@@ -172,11 +170,11 @@ Json to_json(const Outcome& outcome, const JobProblem& problem) {
                            {"bottleneck", std::string(name_of(prediction.bottleneck()))},
                            {"critical_path_seconds", seconds},
                            {"nvme_written_bytes", prediction.written_bytes},
-                           {"run_folder_bytes", problem.problem().run_folder_bytes},
-                           {"disk_bytes", offloaded_bytes(prediction) + problem.problem().run_folder_bytes},
+                           {"run_folder_bytes", problem.run_folder_bytes},
+                           {"disk_bytes", offloaded_bytes(prediction) + problem.run_folder_bytes},
                            {"job", planned_keys(problem.job_for(outcome.choice))},
                            {"ranks", ranks}};
-  if (!outcome.fits()) plan.set("shortfall", outcome.shortfall);
+  if (!outcome.fits()) plan.set("shortfall", shortfall_of(outcome, problem));
   return plan;
 }
 
@@ -196,35 +194,13 @@ Json planned_keys(const Job& job) {
   return sections;
 }
 
-std::string describe(const Outcome& outcome, const JobProblem& problem) {
-  const Job job = problem.job_for(outcome.choice);
-  const Job::Parallel& keys = job.parallel;
-  const Settings& settings = outcome.choice.settings;
-  const auto stages = std::ssize(outcome.choice.stages);
-  std::string text = describe_cards(outcome.choice.slots_by_rank(), problem.slots());
-  if (!keys.stages.empty()) {
-    text += stages == 1 ? ", uneven shares" : fmt::format(", {} uneven stages", stages);
-  } else if (outcome.prediction.memory.size() > 1 && settings.order != Order::round_robin) {
-    text += fmt::format(", data {} x tensor {} x pipeline {}", *keys.data, *keys.tensor, *keys.pipeline);
-  }
-  if (settings.zero > 0) text += fmt::format(", ZeRO-{}", settings.zero);
-  if (settings.shard_group > 1) text += fmt::format(" over {}", settings.shard_group);
-  const bool has_waves = settings.order == Order::layer_major || settings.order == Order::round_robin;
-  if (stages > 1 || has_waves) text += ", " + value_of(job, "parallel.schedule");
-  if (settings.order == Order::interleaved && stages > 1)
-    text += fmt::format(" x {}", settings.virtual_stages);
-  if (has_waves) text += fmt::format(" in waves of {}", settings.wave);
-  if (settings.offloads) text += ", offloaded";
-  return text + fmt::format(", micro-batch {}, recompute {}", settings.micro_batch,
-                            value_of(job, "offload.recompute"));
-}
-
-std::string findings_as_text(const Findings& findings, const JobProblem& problem) {
+std::string findings_as_text(const Findings& findings, const Problem& problem) {
   std::string text = fmt::format("{:<9} {:>9} {:>9} {:>6} {:>7}  {:<15} {}\n", "Simulated", "s/step",
                                  "tokens/s", "util.", "memory", "bottleneck", "plan");
   for (size_t index = 0; index < findings.plans.size(); ++index)
     text += row_of(std::to_string(index + 1), findings.plans[index], problem);
-  if (const Given& given = problem.problem().given; given.has_rivals() && problem.slots().size() > 1) {
+  if (const Given& given = problem.given;
+      given.has_rivals() && findings.simulated > 0 && problem.workers.size() > 1) {
     const auto add = [&](std::string_view label, const std::optional<Outcome>& outcome, bool skipped) {
       text += outcome ? row_of(label, *outcome, problem)
                       : fmt::format("{:<9} {}\n", label,
@@ -232,26 +208,28 @@ std::string findings_as_text(const Findings& findings, const JobProblem& problem
                                             : "none fits and agrees with the job's keys");
     };
     add("best even", findings.best_even, findings.skipped_even);
-    add("one card", findings.best_single, findings.skipped_single);
+    if (!problem.uses_all_cards) add("one card", findings.best_single, findings.skipped_single);
   }
 
   const Outcome& best = findings.plans.front();
-  text += "\nPlan 1\n" + stage_lines(best.choice, problem.slots()) + memory_lines(best, problem) +
+  text += "\nPlan 1\n" + stage_lines(best.choice, problem.workers) + memory_lines(best, problem) +
           disk_line(best, problem) + time_line(best.prediction);
   if (const int64_t written = best.prediction.written_bytes; written > 0) {
     const double daily = static_cast<double>(written) * kSecondsInDay / best.prediction.step_seconds;
     text += fmt::format("  {:<14} {} written in a step, and {:.3g} TB in a day\n", "disk wear",
                         format_bytes(written), daily / 1e12);
   }
-  if (!best.fits()) text += fmt::format("  {:<14} {}\n", "does not fit", neutralize_line(best.shortfall));
+  if (!best.fits())
+    text += fmt::format("  {:<14} {}\n", "does not fit", neutralize_line(shortfall_of(best, problem)));
   if (!findings.near_misses.empty()) text += "\nFaster, but they do not fit\n";
   for (const Outcome& miss : findings.near_misses)
-    text += fmt::format("  {:.4g} s: {}\n    {}\n", miss.prediction.step_seconds, describe(miss, problem),
-                        neutralize_line(miss.shortfall));
+    text += fmt::format("  {:.4g} s: {}\n    {}\n", miss.prediction.step_seconds,
+                        neutralize_line(describe(miss.choice, problem)),
+                        neutralize_line(shortfall_of(miss, problem)));
   return text;
 }
 
-Json findings_as_json(const Findings& findings, const JobProblem& problem) {
+Json findings_as_json(const Findings& findings, const Problem& problem) {
   const auto all = [&](const std::vector<Outcome>& outcomes) {
     Json::Array plans;
     for (const Outcome& outcome : outcomes) plans.push_back(to_json(outcome, problem));

@@ -12,7 +12,7 @@
 #include "core/error.h"
 #include "core/file.h"
 #include "core/json.h"
-#include "engine/job/paths.h"
+#include "job/paths.h"
 
 namespace strata::report {
 namespace {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/job/events.h"
+#include "engine/folder/events.h"
 
 namespace strata::report {
 

@@ -85,11 +85,11 @@ void Adapters::backward_input(const UnitContext& context, ConstTensor dy, Tensor
 
 void Adapters::backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const {
   if (empty()) return;
-  const auto take = [&](const Slot& slot, ConstTensor gradient, ConstTensor input) {
+  const auto take = [&](const ParameterView& view, ConstTensor gradient, ConstTensor input) {
     context.launch(ops::LinearBackwardWeights{.dy = gradient,
                                               .x = input,
-                                              .dweight = context.gradient(slot),
-                                              .accumulate = context.accumulates(slot)});
+                                              .dweight = context.gradient(view),
+                                              .accumulate = context.accumulates(view)});
   };
   take(down_, context[d_narrow_], part(x, columns_));
   for (const Up& up : ups_) take(up.matrix, part(dy, up.columns), part(context[pending_narrow_], up.narrow));

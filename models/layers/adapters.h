@@ -37,7 +37,7 @@ class Adapters {
 
  private:
   struct Up {
-    Slot matrix;           // B
+    ParameterView matrix;  // B
     Range narrow;          // its columns of `narrow_`
     Range columns;         // of y
     bool follows = false;  // another section of its module
@@ -47,8 +47,8 @@ class Adapters {
   void complete(const UnitContext& context, Tensor narrow) const;
 
   float scale_ = 0;
-  Range columns_;  // of x
-  Slot down_;      // every A
+  Range columns_;       // of x
+  ParameterView down_;  // every A
   std::vector<Up> ups_;
   Activation narrow_, d_narrow_;  // [T, modules * rank]; both carry the scale
   Activation pending_narrow_;     // a copy, as backward_weights sees nothing that is kept

@@ -71,7 +71,7 @@ Linear Linear::split_by_inputs(const LinearSpec& spec, int64_t inputs, int64_t o
                               {0, share.room_for(inputs)}, groups, layout);
   if (!spec.bias) return linear;
   const bool has_bias = share.index == 0;
-  const Slot bias = groups.declare(
+  const ParameterView bias = groups.declare(
       GroupKind::matrices, {Piece::of_rows(bias_of(spec, 0, outputs), {0, has_bias ? outputs : 0}, outputs)});
   if (has_bias) stack.bias = bias;
   return linear;

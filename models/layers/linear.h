@@ -35,7 +35,7 @@ class Linear {
  private:
   // Neighbouring modules that one product serves: all of them, unless only some are frozen.
   struct Stack {
-    Slot weight, bias;
+    ParameterView weight, bias;
     Range columns;  // of y
 
     template <typename View>

@@ -36,14 +36,14 @@ ops::NormBackward Norm::backward_op(const UnitContext& context, ConstTensor x, T
           .accumulate = context.accumulates(weight_.frozen && bias_.rows > 0 ? bias_ : weight_)};
 }
 
-void Norm::enter(const UnitContext& context, ConstTensor x, Tensor y) const {
+void Norm::forward(const UnitContext& context, ConstTensor x, Tensor y) const {
   const Tensor held = tensor_parallel::held_rows(context, y);
   context.launch(forward_op(context, x, held));
   tensor_parallel::gather(context, held, y);
 }
 
-void Norm::leave(const UnitContext& context, ConstTensor x, Tensor partial, Tensor dx,
-                 ConstTensor dresidual) const {
+void Norm::backward(const UnitContext& context, ConstTensor x, Tensor partial, Tensor dx,
+                    ConstTensor dresidual) const {
   using tensor_parallel::own_rows;
   const Tensor own = own_rows(context, dx);
   tensor_parallel::sum(context, partial, own);

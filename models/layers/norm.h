@@ -20,17 +20,17 @@ class Norm {
                                 ConstTensor dresidual = {}) const;
 
   // The start of a sublayer: the whole `y`, from the `x` that the rank holds.
-  void enter(const UnitContext& context, ConstTensor x, Tensor y) const;
+  void forward(const UnitContext& context, ConstTensor x, Tensor y) const;
 
   // The way back: `dx`, held or whole, from each rank's `partial` gradient of y, which is overwritten. Each
   // rank works on its own rows.
-  void leave(const UnitContext& context, ConstTensor x, Tensor partial, Tensor dx,
-             ConstTensor dresidual = {}) const;
+  void backward(const UnitContext& context, ConstTensor x, Tensor partial, Tensor dx,
+                ConstTensor dresidual = {}) const;
 
  private:
   ops::NormKind kind_;
   float epsilon_;
-  Slot weight_, bias_;
+  ParameterView weight_, bias_;
 };
 
 }  // namespace strata

@@ -57,16 +57,16 @@ void Block::add_sublayer(const UnitContext& context, const Sublayer& sublayer, C
 }
 
 void Block::forward(const UnitContext& context) const {
-  attention_norm_.enter(context, context.input, context[attention_input_]);
+  attention_norm_.forward(context, context.input, context[attention_input_]);
   add_sublayer(context, attention_, context[attention_input_], context.input, context[middle_]);
-  mlp_norm_.enter(context, context[middle_], context[mlp_input_]);
+  mlp_norm_.forward(context, context[middle_], context[mlp_input_]);
   add_sublayer(context, mlp_, context[mlp_input_], context[middle_], context.output);
 }
 
 void Block::restore_cheap(const UnitContext& context) const {
-  attention_norm_.enter(context, context.input, context[attention_input_]);
+  attention_norm_.forward(context, context.input, context[attention_input_]);
   attention_.restore_cheap(context);
-  mlp_norm_.enter(context, context[middle_], context[mlp_input_]);
+  mlp_norm_.forward(context, context[middle_], context[mlp_input_]);
   mlp_.restore_cheap(context);
 }
 
@@ -74,11 +74,11 @@ void Block::backward_input(const UnitContext& context) const {
   const Tensor d_middle = context[d_middle_];
   if (context.share.splits_sequence) tensor_parallel::gather(context, context.d_output, context[d_output_]);
   mlp_.backward_input(context, whole_of(context, context.d_output, context[d_output_]), d_middle);
-  mlp_norm_.leave(context, context[middle_], d_middle, d_middle, context.d_output);
+  mlp_norm_.backward(context, context[middle_], d_middle, d_middle, context.d_output);
 
   const Tensor partial = whole_of(context, context.d_input, context[partial_]);
   attention_.backward_input(context, d_middle, partial);
-  attention_norm_.leave(context, context.input, partial, context.d_input, d_middle);
+  attention_norm_.backward(context, context.input, partial, context.d_input, d_middle);
 }
 
 void Block::backward_weights(const UnitContext& context) const {

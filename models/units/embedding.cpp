@@ -11,23 +11,23 @@ namespace {
 void look_up(const UnitContext& context, const BoundGroup& group, const Table& table, ConstTensor ids,
              Tensor y, bool accumulate) {
   context.launch(ops::Embedding{
-      .ids = ids, .table = group.weight(table.slot), .y = y, .accumulate = accumulate, .held = table.held});
+      .ids = ids, .table = group.weight(table.view), .y = y, .accumulate = accumulate, .held = table.held});
 }
 
 void add_rows(const UnitContext& context, const BoundGroup& group, const Table& table, ConstTensor ids,
               ConstTensor dy, int32_t skipped_id) {
-  if (table.slot.frozen) return;
+  if (table.view.frozen) return;
   if (!group.accumulate) context.launch(ops::Zero{group.gradients});
   context.launch(ops::EmbeddingBackward{.ids = ids,
                                         .dy = dy,
-                                        .dtable = group.gradient(table.slot),
+                                        .dtable = group.gradient(table.view),
                                         .skipped_id = skipped_id,
                                         .held = table.held});
 }
 
 // Each id is in a trained run or between two, so exactly one kernel gives it a row.
 void look_up_trained(const UnitContext& context, const Table& table, const TrainedRows& trained, Tensor y) {
-  const ConstTensor frozen = context.groups[0].weight(table.slot);
+  const ConstTensor frozen = context.groups[0].weight(table.view);
   const Range held = table.held.value_or(Range{0, frozen.rows});
   bool accumulate = false;
   const auto add = [&](ConstTensor rows, int64_t first_row, Range ids) {
@@ -41,7 +41,7 @@ void look_up_trained(const UnitContext& context, const Table& table, const Train
   int64_t next = held.first;
   for (const auto& [ids, first_row] : trained.runs) {
     add(frozen, next - held.first, {next, ids.first - next});
-    add(context.weight(trained.slot), first_row, ids);
+    add(context.weight(trained.view), first_row, ids);
     next = ids.end();
   }
   add(frozen, next - held.first, {next, held.end() - next});
@@ -49,13 +49,13 @@ void look_up_trained(const UnitContext& context, const Table& table, const Train
 
 void add_trained_rows(const UnitContext& context, const TrainedRows& trained, ConstTensor dy,
                       int32_t skipped_id) {
-  const BoundGroup& group = context.group_of(trained.slot);
+  const BoundGroup& group = context.group_of(trained.view);
   if (!group.accumulate) context.launch(ops::Zero{group.gradients});
   for (const auto& [ids, first_row] : trained.runs) {
     context.launch(
         ops::EmbeddingBackward{.ids = context.batch.ids,
                                .dy = dy,
-                               .dtable = group.gradient(trained.slot).slice_rows(first_row, ids.count),
+                               .dtable = group.gradient(trained.view).slice_rows(first_row, ids.count),
                                .skipped_id = skipped_id,
                                .held = ids});
   }
@@ -72,7 +72,7 @@ TrainedRows declare_trained_rows(const std::string& module, int64_t entries, Mod
   const Range own = places_of(model.share.of(entries), tokens);
 
   TrainedRows trained = {.group = model.add_group({GroupKind::matrices, /*frozen=*/false})};
-  trained.slot = model.groups[trained.group].declare({Piece::of_rows(parameter, own, room)});
+  trained.view = model.groups[trained.group].declare({Piece::of_rows(parameter, own, room)});
   for (int64_t row = 0; row < own.count; ++row) {
     const int32_t id = tokens[own.first + row];
     if (trained.runs.empty() || trained.runs.back().ids.end() != id) trained.runs.push_back({{id, 0}, row});
@@ -88,7 +88,7 @@ Table Table::declare(const std::string& module, int64_t entries, float deviation
   const Parameter parameter = {name, {entries, model.width}, {.deviation = deviation}};
   const Piece piece = Piece::of_rows(parameter, model.share.of(entries), model.share.room_for(entries));
   Table table = {.group = model.add_group({GroupKind::matrices, model.tuning.freezes(name)})};
-  table.slot = model.groups[table.group].declare({piece}, /*row_multiple=*/128);
+  table.view = model.groups[table.group].declare({piece}, /*row_multiple=*/128);
   if (model.share.degree > 1) table.held = piece.rows;
   if (model.tuning.lora && model.tuning.lora->tokens.contains(module))
     table.trained = declare_trained_rows(module, entries, model);
@@ -103,7 +103,7 @@ Embedding::Embedding(const EmbeddingSpec& spec, const Model& model)
 UnitCost Embedding::cost(const BatchShape& shape) const {
   UnitCost cost = {.name = "embedding",
                    .groups = {spec_.tokens.group},
-                   .output_bytes = layout_.share().held_tokens(shape.tokens) * spec_.tokens.slot.columns *
+                   .output_bytes = layout_.share().held_tokens(shape.tokens) * spec_.tokens.view.columns *
                                    size_of(shape.dtype),
                    .workspace_bytes = layout_.bytes(Region::workspace, shape.tokens, shape.dtype)};
   if (spec_.positions) cost.groups.push_back(spec_.positions->group);

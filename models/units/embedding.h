@@ -13,11 +13,11 @@ namespace strata {
 struct TrainedRows {
   struct Run {
     Range ids;
-    int64_t first_row = 0;  // in `slot`
+    int64_t first_row = 0;  // in `view`
   };
 
   int group = 0;
-  Slot slot;
+  ParameterView view;
   std::vector<Run> runs;  // of consecutive ids, each of which takes one kernel
 };
 
@@ -25,7 +25,7 @@ struct TrainedRows {
 // split it by rows.
 struct Table {
   int group = 0;
-  Slot slot;                  // with rows of zeros up to a size that products are fast at
+  ParameterView view;         // with rows of zeros up to a size that products are fast at
   std::optional<Range> held;  // this rank's entries, if it has not all
   std::optional<TrainedRows> trained;
 

@@ -27,12 +27,12 @@ Head::Head(const NormSpec& norm, const Table& table, Model& model, UnitGroups gr
           layout_.declare(Region::workspace, table.held ? 2 * model.share.degree : 0, Values::fp32)) {}
 
 UnitCost Head::cost(const BatchShape& shape) const {
-  const int64_t logit_bytes = shape.logit_tokens * table_.slot.rows * size_of(shape.dtype);
+  const int64_t logit_bytes = shape.logit_tokens * table_.view.rows * size_of(shape.dtype);
   UnitCost cost = {
       .name = "head",
       .groups = {table_.group, norm_group_},
       .workspace_bytes = layout_.bytes(Region::workspace, shape.tokens, shape.dtype) + logit_bytes,
-      .flops_per_token = 2.0 * static_cast<double>(classes_ * table_.slot.columns) / layout_.share().degree,
+      .flops_per_token = 2.0 * static_cast<double>(classes_ * table_.view.columns) / layout_.share().degree,
       .fuses_backward = true};
   if (table_.trained) cost.groups.push_back(table_.trained->group);
   return cost;
@@ -40,25 +40,25 @@ UnitCost Head::cost(const BatchShape& shape) const {
 
 void Head::forward(const UnitContext& context) const {
   const Tensor d_normed = tensor_parallel::whole_of(context, context.d_input, context[d_normed_]);
-  norm_.enter(context, context.input, context[normed_]);
+  norm_.forward(context, context.input, context[normed_]);
   if (!context.last_logits.empty()) predict(context);
   if (!context.loss.empty()) score(context, d_normed);
-  if (!d_normed.empty()) norm_.leave(context, context.input, d_normed, context.d_input);
+  if (!d_normed.empty()) norm_.backward(context, context.input, d_normed, context.d_input);
 }
 
 Tensor Head::logits(const UnitContext& context, int64_t tokens) const {
   const DType dtype = context.shape.dtype;
   std::byte* start = context[normed_].data + layout_.bytes(Region::workspace, context.batch.tokens(), dtype);
-  return Tensor::matrix(start, dtype, tokens, table_.slot.rows);
+  return Tensor::matrix(start, dtype, tokens, table_.view.rows);
 }
 
 void Head::take_logits(const UnitContext& context, ConstTensor x, Tensor logits) const {
-  context.launch(ops::Linear{.x = x, .weight = context.groups[0].weight(table_.slot), .y = logits});
+  context.launch(ops::Linear{.x = x, .weight = context.groups[0].weight(table_.view), .y = logits});
   if (!table_.trained) return;
   for (const auto& [ids, first_row] : table_.trained->runs) {
     context.launch(
         ops::Linear{.x = x,
-                    .weight = context.weight(table_.trained->slot).slice_rows(first_row, ids.count),
+                    .weight = context.weight(table_.trained->view).slice_rows(first_row, ids.count),
                     .y = columns_of(ids, logits, table_)});
   }
 }
@@ -67,29 +67,29 @@ void Head::take_gradients(const UnitContext& context, ConstTensor x, Tensor d_lo
                           bool is_first_chunk) const {
   bool accumulate = false;
   if (const std::optional<TrainedRows>& trained = table_.trained) {
-    const BoundGroup& rows = context.group_of(trained->slot);
+    const BoundGroup& rows = context.group_of(trained->view);
     for (const auto& [ids, first_row] : trained->runs) {
       const Tensor dy = columns_of(ids, d_logits, table_);
       context.launch(
           ops::LinearBackwardInput{.dy = dy,
-                                   .weight = rows.weight(trained->slot).slice_rows(first_row, ids.count),
+                                   .weight = rows.weight(trained->view).slice_rows(first_row, ids.count),
                                    .dx = dx,
                                    .accumulate = std::exchange(accumulate, true)});
       context.launch(
           ops::LinearBackwardWeights{.dy = dy,
                                      .x = x,
-                                     .dweight = rows.gradient(trained->slot).slice_rows(first_row, ids.count),
+                                     .dweight = rows.gradient(trained->view).slice_rows(first_row, ids.count),
                                      .accumulate = rows.accumulate || !is_first_chunk});
       context.launch(ops::Scale{.factor = 0, .y = dy});  // the frozen rows did not give these logits
     }
   }
   const BoundGroup& group = context.groups[0];
   context.launch(ops::LinearBackwardInput{
-      .dy = d_logits, .weight = group.weight(table_.slot), .dx = dx, .accumulate = accumulate});
-  if (table_.slot.frozen) return;
+      .dy = d_logits, .weight = group.weight(table_.view), .dx = dx, .accumulate = accumulate});
+  if (table_.view.frozen) return;
   context.launch(ops::LinearBackwardWeights{.dy = d_logits,
                                             .x = x,
-                                            .dweight = group.gradient(table_.slot),
+                                            .dweight = group.gradient(table_.view),
                                             .accumulate = group.accumulate || !is_first_chunk});
 }
 

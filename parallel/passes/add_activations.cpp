@@ -11,7 +11,7 @@ namespace {
 // stage.
 class Binder {
  public:
-  Binder(Program& program, const Seat& seat) : program_(program), seat_(seat) {}
+  Binder(Program& program, const RankPlan& rank_plan) : program_(program), rank_plan_(rank_plan) {}
 
   void bind_all(Action& action) {
     const int unit = action.unit;
@@ -45,28 +45,30 @@ class Binder {
 
  private:
   Buffer describe(Role content, int unit, int micro_batch) const {
-    const UnitCost& cost = seat_.model().units[unit];
-    Buffer buffer = {.role = content, .owner = unit, .micro_batch = micro_batch, .dtype = seat_.plan().dtype};
+    const UnitCost& cost = rank_plan_.model().units[unit];
+    Buffer buffer = {
+        .role = content, .owner = unit, .micro_batch = micro_batch, .dtype = rank_plan_.plan().dtype};
     if (content == Role::kept) buffer.bytes = cost.kept_bytes;
     if (content == Role::cheap) buffer.bytes = cost.cheap_bytes;
     if (content == Role::pending) buffer.bytes = cost.pending_bytes;
     if (content == Role::workspace) buffer.bytes = cost.workspace_bytes;
     if (content == Role::output || content == Role::d_output) {
       buffer.bytes = cost.output_bytes;
-      if (seat_.layout().splits_sequence) buffer.origin = seat_.tensor_index() * buffer.elements().count;
+      if (rank_plan_.layout().splits_sequence)
+        buffer.origin = rank_plan_.tensor_index() * buffer.elements().count;
     }
     return buffer;
   }
 
   Program& program_;
-  const Seat& seat_;
+  const RankPlan& rank_plan_;
   std::map<std::tuple<Role, int, int>, BufferId> newest_;  // by content, unit and micro-batch
 };
 
 }  // namespace
 
-Program add_activations(Program program, const Seat& seat) {
-  Binder binder(program, seat);
+Program add_activations(Program program, const RankPlan& rank_plan) {
+  Binder binder(program, rank_plan);
   for (Action& action : program.actions) {
     if (!action.is_idle()) binder.bind_all(action);
   }

@@ -5,7 +5,7 @@
 
 namespace strata {
 
-Program add_batches(Program program, const Seat& seat) {
+Program add_batches(Program program, const RankPlan& rank_plan) {
   struct Copies {
     BufferId on_host = kNoBuffer, on_device = kNoBuffer;
   };
@@ -20,7 +20,7 @@ Program add_batches(Program program, const Seat& seat) {
     const int number = action.micro_batch;
     Copies& batch = batches[number];
     if (batch.on_host == kNoBuffer) {
-      const int64_t bytes = seat.plan().batch_bytes;
+      const int64_t bytes = rank_plan.plan().batch_bytes;
       batch = {program.add({.role = Role::batch, .tier = Tier::host, .bytes = bytes, .micro_batch = number}),
                program.add({.role = Role::batch, .bytes = bytes, .micro_batch = number})};
       // All are staged at once, at 16 bytes a token, so the host never has to wait for a buffer within a

@@ -12,16 +12,16 @@ bool continues(const Action& last, const Action& next) {
 
 // For each group, in the order they end. A window has all of the step's actions or, where the gradient is
 // scattered, those of one visit of a unit.
-std::vector<std::vector<Window>> find_windows(const Program& program, const Seat& seat) {
-  std::vector<std::vector<Window>> windows(seat.plan().group_count());
+std::vector<std::vector<Window>> find_windows(const Program& program, const RankPlan& rank_plan) {
+  std::vector<std::vector<Window>> windows(rank_plan.plan().group_count());
   for (size_t index = 0; index < program.actions.size(); ++index) {
     const Action& action = program.actions[index];
     if (!action.runs_unit()) continue;
-    for (const int group : seat.model().units[action.unit].groups) {
-      if (!action.computes_gradient_of(seat.model().groups[group])) continue;
+    for (const int group : rank_plan.model().units[action.unit].groups) {
+      if (!action.computes_gradient_of(rank_plan.model().groups[group])) continue;
       std::vector<Window>& own = windows[group];
       const Action* last = own.empty() ? nullptr : &program.actions[own.back().back()];
-      if (last == nullptr || (seat.placement(group).scatters_gradient && !continues(*last, action)))
+      if (last == nullptr || (rank_plan.placement(group).scatters_gradient && !continues(*last, action)))
         own.emplace_back();
       own.back().push_back(index);
     }
@@ -31,11 +31,11 @@ std::vector<std::vector<Window>> find_windows(const Program& program, const Seat
 
 }  // namespace
 
-Program add_gradients(Program program, const Seat& seat) {
-  const std::vector<std::vector<Window>> windows = find_windows(program, seat);
+Program add_gradients(Program program, const RankPlan& rank_plan) {
+  const std::vector<std::vector<Window>> windows = find_windows(program, rank_plan);
   Insertions insertions;
-  for (int group = 0; group < seat.plan().group_count(); ++group) {
-    const Placement& placement = seat.placement(group);
+  for (int group = 0; group < rank_plan.plan().group_count(); ++group) {
+    const Placement& placement = rank_plan.placement(group);
     const BufferId kept = program.state.groups[group].gradient;
     for (const Window& window : windows[group]) {
       const BufferId slab =
@@ -51,14 +51,14 @@ Program add_gradients(Program program, const Seat& seat) {
         bind(add, Role::source, kept, Access::read);
         insertions.after(window.back(), std::move(add));
       }
-      Action scatter = team_action(ActionKind::reduce_scatter, Team::sharers, group);
+      Action scatter = collective_action(ActionKind::reduce_scatter, ProcessGroup::shard, group);
       bind(scatter, Role::source, slab, Access::read);
       bind(scatter, Role::target, kept, slab == kept ? Access::update : Access::write, placement.shard);
       insertions.after(window.back(), std::move(scatter));
     }
 
     if (windows[group].empty() || !placement.has_copies || placement.shard.empty()) continue;
-    Action sum = team_action(ActionKind::all_reduce, placement.copies, group);
+    Action sum = collective_action(ActionKind::all_reduce, placement.copies, group);
     bind(sum, Role::target, kept, Access::update, placement.shard);
     insertions.after(windows[group].back().back(), std::move(sum));
   }

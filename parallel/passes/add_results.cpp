@@ -29,10 +29,10 @@ class Total {
   }
 
   // Sums it over all ranks, and binds it to `report`.
-  void finish(Program& program, const Seat& seat, Action& report) {
+  void finish(Program& program, const RankPlan& rank_plan, Action& report) {
     if (!started_) program.actions.push_back(clear());
-    if (seat.layout().rank_count() > 1) {
-      program.actions.push_back(team_action(ActionKind::all_reduce, Team::everyone));
+    if (rank_plan.layout().rank_count() > 1) {
+      program.actions.push_back(collective_action(ActionKind::all_reduce, ProcessGroup::world));
       bind(program.actions.back(), Role::target, id_, Access::update);
     }
     buffer_.tier = Tier::host;
@@ -51,24 +51,24 @@ class Total {
 };
 
 // Each wave has its own term, so it changes no bit which rank has which head.
-Total add_losses_of_waves(Program& program, const Seat& seat) {
-  const int wave = seat.layout().wave;
+Total add_losses_of_waves(Program& program, const RankPlan& rank_plan) {
+  const int wave = rank_plan.layout().wave;
   Total loss(program, Role::loss, DType::f64,
-             divide_up(seat.plan().micro_batches, wave) * size_of(DType::f64));
+             divide_up(rank_plan.plan().micro_batches, wave) * size_of(DType::f64));
   program.actions.insert(program.actions.begin(), loss.clear());
   for (Action& action : program.actions) {
-    if (action.unit == seat.plan().unit_count() - 1) loss.add_from(action, action.micro_batch / wave);
+    if (action.unit == rank_plan.plan().unit_count() - 1) loss.add_from(action, action.micro_batch / wave);
   }
   return loss;
 }
 
 // The loss, or the logits.
-Total add_answer(Program& program, const Seat& seat) {
+Total add_answer(Program& program, const RankPlan& rank_plan) {
   Total answer = program.kind == ProgramKind::predict
-                     ? Total(program, Role::logits, DType::f32, seat.model().logit_bytes)
+                     ? Total(program, Role::logits, DType::f32, rank_plan.model().logit_bytes)
                      : Total(program, Role::loss, DType::f64, sizeof(double));
   for (Action& action : program.actions) {
-    if (action.unit == seat.plan().unit_count() - 1 && !action.is_idle()) answer.add_from(action);
+    if (action.unit == rank_plan.plan().unit_count() - 1 && !action.is_idle()) answer.add_from(action);
   }
   return answer;
 }
@@ -76,8 +76,9 @@ Total add_answer(Program& program, const Seat& seat) {
 // A gradient that compute completes is measured at once. One that a reduction completes is measured after all
 // else, so that compute does not wait for it, or a unit later if it cannot stay. Each group has its own term,
 // so their order changes no bit.
-Program add_measures(Program program, const Seat& seat, Total& square_norm) {
-  std::vector<std::pair<size_t, int>> last_writes(seat.plan().group_count());  // the action, and the group
+Program add_measures(Program program, const RankPlan& rank_plan, Total& square_norm) {
+  std::vector<std::pair<size_t, int>> last_writes(
+      rank_plan.plan().group_count());  // the action, and the group
   for (size_t index = 0; index < program.actions.size(); ++index) {
     for (const Binding& binding : program.actions[index].bindings) {
       const Buffer& buffer = program.buffers[binding.buffer];
@@ -85,19 +86,19 @@ Program add_measures(Program program, const Seat& seat, Total& square_norm) {
         last_writes[buffer.owner].first = index;
     }
   }
-  for (int group = 0; group < seat.plan().group_count(); ++group) last_writes[group].second = group;
+  for (int group = 0; group < rank_plan.plan().group_count(); ++group) last_writes[group].second = group;
   std::sort(last_writes.begin(), last_writes.end());
 
   const Pace pace(program);
   Insertions insertions;
   insertions.before(0, square_norm.clear());
   for (const auto& [index, group] : last_writes) {
-    if (seat.placement(group).measured.empty()) continue;
+    if (rank_plan.placement(group).measured.empty()) continue;
     Action measure = {.kind = ActionKind::measure, .group = group};
     bind(measure, Role::gradient, program.state.groups[group].gradient, Access::read,
-         seat.placement(group).measured);
+         rank_plan.placement(group).measured);
     square_norm.add_from(measure, group);
-    const bool stays = seat.plan().offload.homes_of(group).gradient == Tier::device;
+    const bool stays = rank_plan.plan().offload.homes_of(group).gradient == Tier::device;
     const size_t later = stays ? program.actions.size() : pace.start_of_beat(pace.beat(index) + 2);
     insertions.before(program.actions[index].stream == StreamKind::compute ? index + 1 : later,
                       std::move(measure));
@@ -107,19 +108,20 @@ Program add_measures(Program program, const Seat& seat, Total& square_norm) {
 
 }  // namespace
 
-Program add_results(Program program, const Seat& seat) {
+Program add_results(Program program, const RankPlan& rank_plan) {
   if (program.kind == ProgramKind::drain) return program;
   Action report = {.kind = ActionKind::report, .stream = StreamKind::host};
   std::optional<Total> square_norm;
   if (trains(program.kind)) {
     square_norm.emplace(program, Role::square_norm, DType::f64,
-                        seat.plan().group_count() * size_of(DType::f64));
-    program = add_measures(std::move(program), seat, *square_norm);
+                        rank_plan.plan().group_count() * size_of(DType::f64));
+    program = add_measures(std::move(program), rank_plan, *square_norm);
   }
 
-  (seat.layout().rotates() ? add_losses_of_waves : add_answer)(program, seat).finish(program, seat, report);
+  (rank_plan.layout().rotates() ? add_losses_of_waves : add_answer)(program, rank_plan)
+      .finish(program, rank_plan, report);
 
-  if (square_norm) square_norm->finish(program, seat, report);
+  if (square_norm) square_norm->finish(program, rank_plan, report);
   program.actions.push_back(std::move(report));
   return program;
 }

@@ -3,8 +3,8 @@
 
 namespace strata {
 
-Program add_snapshots(Program program, const Seat& seat) {
-  if (!seat.plan().takes_snapshots || !(trains(program.kind) || updates(program.kind))) return program;
+Program add_snapshots(Program program, const RankPlan& rank_plan) {
+  if (!rank_plan.plan().takes_snapshots || !(trains(program.kind) || updates(program.kind))) return program;
 
   std::vector<size_t> settled(program.buffers.size());  // the index after each buffer's last write
   std::vector<bool> fenced(settled.size());  // the first fence must not wait for a snapshot; the second may
@@ -16,13 +16,13 @@ Program add_snapshots(Program program, const Seat& seat) {
   }
 
   Insertions insertions;
-  for (int group = 0; group < seat.plan().group_count(); ++group) {
+  for (int group = 0; group < rank_plan.plan().group_count(); ++group) {
     const State::Group& state = program.state.groups[group];
     for (const BufferId id : {state.master, state.first_moment, state.second_moment}) {
       const Range homes = program.homes_of(id);
       for (auto home = static_cast<BufferId>(homes.first); home < homes.end(); ++home) {
         const Buffer& buffer = program.buffers[home];
-        const Range part = overlap(buffer.elements(), seat.placement(group).saved);
+        const Range part = overlap(buffer.elements(), rank_plan.placement(group).saved);
         if (part.empty()) continue;
         Action snapshot = {.kind = ActionKind::snapshot, .stream = StreamKind::snapshot, .group = group};
         // A chunk on NVMe is read whole.

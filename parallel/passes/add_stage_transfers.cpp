@@ -15,11 +15,11 @@ Range passed(int64_t elements, bool splits_sequence, std::pair<int, int> from, s
 }
 
 // Binds a message for each rank of the other replica that has some of the buffer to give or take.
-void add_messages(Action& exchange, const Seat& seat, BufferId id, const Buffer& buffer, bool sends,
+void add_messages(Action& exchange, const RankPlan& rank_plan, BufferId id, const Buffer& buffer, bool sends,
                   const Stage& other, int replica) {
-  const bool split = seat.layout().splits_sequence;
-  const int64_t elements = buffer.elements().count * (split ? seat.stage().tensor : 1);
-  const std::pair own(seat.stage().tensor, seat.tensor_index());
+  const bool split = rank_plan.layout().splits_sequence;
+  const int64_t elements = buffer.elements().count * (split ? rank_plan.stage().tensor : 1);
+  const std::pair own(rank_plan.stage().tensor, rank_plan.tensor_index());
   for (int index = 0; index < other.tensor; ++index) {
     const std::pair peer(other.tensor, index);
     const Range part = sends ? passed(elements, split, own, peer) : passed(elements, split, peer, own);
@@ -29,8 +29,8 @@ void add_messages(Action& exchange, const Seat& seat, BufferId id, const Buffer&
 
 }  // namespace
 
-Program add_stage_transfers(Program program, const Seat& seat, const Schedule& schedule) {
-  const Layout& layout = seat.layout();
+Program add_stage_transfers(Program program, const RankPlan& rank_plan, const Schedule& schedule) {
+  const Layout& layout = rank_plan.layout();
   if (layout.stage_count() == 1) return program;
   std::map<int, int> segment_after;  // the last unit of each segment
   for (int segment = 1; segment < layout.segment_count(); ++segment)
@@ -42,13 +42,13 @@ Program add_stage_transfers(Program program, const Seat& seat, const Schedule& s
     const bool forward = buffer.role == Role::output;
     const auto border = segment_after.find(buffer.owner);
     if ((!forward && buffer.role != Role::d_output) || border == segment_after.end()) continue;
-    if (!forward && buffer.owner < seat.model().first_trained_unit()) continue;
+    if (!forward && buffer.owner < rank_plan.model().first_trained_unit()) continue;
     const int from = border->second - (forward ? 1 : 0), to = border->second - (forward ? 0 : 1);
-    const bool sends = layout.stage_of(from) == seat.stage_number();
+    const bool sends = layout.stage_of(from) == rank_plan.stage_number();
     const int other = layout.stage_of(sends ? to : from);
     const int64_t time = (forward ? schedule.forward_end : schedule.backward_end)[from][buffer.micro_batch];
-    add_messages(exchange_at(exchanges, time, Team::everyone), seat, id, buffer, sends, layout.stages[other],
-                 schedule.stages[other].replica_of[buffer.micro_batch]);
+    add_messages(exchange_at(exchanges, time, ProcessGroup::world), rank_plan, id, buffer, sends,
+                 layout.stages[other], schedule.stages[other].replica_of[buffer.micro_batch]);
   }
   return insert_by_time(std::move(program), std::move(exchanges));
 }

@@ -17,9 +17,9 @@ std::vector<Range> cut_state(Range range, const Placement& placement, int64_t mo
   return parts;
 }
 
-State::Group declare_group(Program& program, const Seat& seat, int group) {
-  const Plan& plan = seat.plan();
-  const Placement& placement = seat.placement(group);
+State::Group declare_group(Program& program, const RankPlan& rank_plan, int group) {
+  const Plan& plan = rank_plan.plan();
+  const Placement& placement = rank_plan.placement(group);
   const auto declare = [&](Role role, DType dtype, Range range, Tier home) {
     Buffer buffer = part_of_group(role, group, dtype, range);
     buffer.persistent = true;
@@ -50,19 +50,19 @@ State::Group declare_group(Program& program, const Seat& seat, int group) {
 
 }  // namespace
 
-Program add_state(Program program, const Seat& seat) {
-  const Plan& plan = seat.plan();
+Program add_state(Program program, const RankPlan& rank_plan) {
+  const Plan& plan = rank_plan.plan();
   for (int group = 0; group < plan.group_count(); ++group)
-    program.state.groups.push_back(declare_group(program, seat, group));
+    program.state.groups.push_back(declare_group(program, rank_plan, group));
 
   const bool uses_disk = std::any_of(program.buffers.begin(), program.buffers.end(),
                                      [](const Buffer& buffer) { return buffer.tier == Tier::nvme; });
   const auto declare = [&](Role role, int64_t bytes, Tier tier = Tier::device) {
     return program.add({.role = role, .tier = tier, .bytes = bytes, .persistent = true});
   };
-  program.state.constants = declare(Role::constants, seat.model().constant_bytes);
+  program.state.constants = declare(Role::constants, rank_plan.model().constant_bytes);
   int64_t cache_bytes = 0;
-  for (const UnitCost& unit : seat.model().units) cache_bytes += unit.cache_bytes;
+  for (const UnitCost& unit : rank_plan.model().units) cache_bytes += unit.cache_bytes;
   if (plan.purpose == Purpose::predict) program.state.cache = declare(Role::cache, cache_bytes);
   program.state.scratch = declare(Role::scratch, plan.scratch_bytes);
   program.state.transfer = declare(Role::transfer, plan.transfer_bytes, Tier::host);

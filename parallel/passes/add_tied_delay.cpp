@@ -4,8 +4,8 @@
 
 namespace strata {
 
-Program add_tied_delay(Program program, const Seat& seat) {
-  if (seat.model().tied_group < 0 || !delays_tied_gradient(seat.layout())) return program;
+Program add_tied_delay(Program program, const RankPlan& rank_plan) {
+  if (rank_plan.model().tied_group < 0 || !delays_tied_gradient(rank_plan.layout())) return program;
   const auto is_delayed = [](const Action& action) {
     return action.unit == 0 && action.kind == ActionKind::backward_weights;
   };
@@ -19,7 +19,7 @@ Program add_tied_delay(Program program, const Seat& seat) {
       continue;
     }
     held.push_back(std::move(action));
-    if (--left > 0 && std::ssize(held) < seat.plan().tie_period) continue;
+    if (--left > 0 && std::ssize(held) < rank_plan.plan().tie_period) continue;
     for (Action& each : held) {
       each.visit = held.back().visit;
       each.time = held.back().time;

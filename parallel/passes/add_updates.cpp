@@ -35,18 +35,18 @@ class Dealer {
 
 }  // namespace
 
-Program add_updates(Program program, const Seat& seat) {
+Program add_updates(Program program, const RankPlan& rank_plan) {
   if (!updates(program.kind)) return program;
-  const Offload& offload = seat.plan().offload;
+  const Offload& offload = rank_plan.plan().offload;
   Dealer dealer(offload.host_update_share);
 
   Insertions insertions;
-  std::vector<bool> updated(seat.plan().group_count());
+  std::vector<bool> updated(rank_plan.plan().group_count());
   const auto update_once = [&](size_t index, int group) {
-    if (updated[group] || !seat.placement(group).updates()) return;
+    if (updated[group] || !rank_plan.placement(group).updates()) return;
     updated[group] = true;
     const State::Group& state = program.state.groups[group];
-    const Range shard = seat.placement(group).shard;
+    const Range shard = rank_plan.placement(group).shard;
     const Offload::Homes homes = offload.homes_of(group);
     if (homes == Offload::Homes())
       return insertions.before(index, update_action(state, group, shard, StreamKind::compute));
@@ -58,18 +58,19 @@ Program add_updates(Program program, const Seat& seat) {
   };
 
   // Shared weights may be needed on any rank.
-  for (const UnitCost& unit : seat.model().units) {
+  for (const UnitCost& unit : rank_plan.model().units) {
     for (const int group : unit.groups) {
-      if (seat.placement(group).shares_weights) update_once(0, group);
+      if (rank_plan.placement(group).shares_weights) update_once(0, group);
     }
   }
   for (size_t index = 0; index < program.actions.size(); ++index) {
     const Action& action = program.actions[index];
     if (action.group >= 0) update_once(index, action.group);
     if (!action.runs_unit()) continue;
-    for (const int group : seat.model().units[action.unit].groups) update_once(index, group);
+    for (const int group : rank_plan.model().units[action.unit].groups) update_once(index, group);
   }
-  for (int group = 0; group < seat.plan().group_count(); ++group) update_once(program.actions.size(), group);
+  for (int group = 0; group < rank_plan.plan().group_count(); ++group)
+    update_once(program.actions.size(), group);
   return insertions.into(std::move(program));
 }
 

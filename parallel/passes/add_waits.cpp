@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <climits>
 
-#include "parallel/cells.h"
+#include "parallel/memory_intervals.h"
 #include "parallel/passes/passes.h"
 
 namespace strata {
@@ -17,16 +17,16 @@ struct PerStream : std::array<int, kStreamCount> {
   }
 };
 
-// The last actions of one program that touched each cell.
+// The last actions of one program that touched each interval.
 class Touches {
  public:
-  explicit Touches(const Cells& cells) : cells_(cells), table_(cells.count()) {}
+  explicit Touches(const MemoryIntervals& intervals) : intervals_(intervals), table_(intervals.count()) {}
 
   void note(const Program& program, int index) {
     const Action& action = program.actions[index];
     const auto stream = static_cast<int>(action.stream);
     for (const Binding& binding : action.bindings) {
-      for (Row& row : cells_.rows(table_, program.buffers[binding.buffer], binding.part)) {
+      for (Row& row : intervals_.rows(table_, program.buffers[binding.buffer], binding.part)) {
         row.any[stream] = index;
         if (binding.access != Access::read) row.write[stream] = index;
       }
@@ -37,7 +37,7 @@ class Touches {
   PerStream conflicts(const Program& program, const Action& action) const {
     PerStream last;
     for (const Binding& binding : action.bindings) {
-      for (const Row& row : cells_.rows(table_, program.buffers[binding.buffer], binding.part)) {
+      for (const Row& row : intervals_.rows(table_, program.buffers[binding.buffer], binding.part)) {
         last.join(binding.access == Access::read ? row.write : row.any);
       }
     }
@@ -51,7 +51,7 @@ class Touches {
     PerStream any, write;
   };
 
-  const Cells& cells_;
+  const MemoryIntervals& intervals_;
   std::vector<Row> table_;
 };
 
@@ -66,9 +66,9 @@ void add_wait(std::vector<Program>& programs, Action& action, const ActionRef& o
   programs[other.program].actions[other.action].signals = true;
 }
 
-Summary add_own_waits(std::vector<Program>& programs, int current, const Cells& cells) {
+Summary add_own_waits(std::vector<Program>& programs, int current, const MemoryIntervals& intervals) {
   Program& program = programs[current];
-  Touches touches(cells);
+  Touches touches(intervals);
   std::array<PerStream, kStreamCount> known;  // what each stream knows to be over
   std::vector<PerStream> known_after(program.actions.size());
 
@@ -112,12 +112,12 @@ void add_waits_for_earlier_runs(std::vector<Program>& programs, int current, int
 }  // namespace
 
 std::vector<Program> add_waits(std::vector<Program> programs) {
-  const Cells cells(programs);
+  const MemoryIntervals intervals(programs);
   const auto count = static_cast<int>(programs.size());
   std::vector<Summary> summaries;
   summaries.reserve(count);
   for (int current = 0; current < count; ++current)
-    summaries.push_back(add_own_waits(programs, current, cells));
+    summaries.push_back(add_own_waits(programs, current, intervals));
   for (int current = 0; current < count; ++current) {
     for (int earlier = 0; earlier < count; ++earlier)
       add_waits_for_earlier_runs(programs, current, earlier, summaries[earlier]);

@@ -7,44 +7,44 @@ namespace strata {
 namespace {
 
 // `whole` may be the buffer that holds the shard.
-Action gather(const Program& program, const Seat& seat, int group, BufferId whole) {
+Action gather(const Program& program, const RankPlan& rank_plan, int group, BufferId whole) {
   const BufferId kept = program.state.groups[group].weights;
-  Action action = team_action(ActionKind::gather, Team::sharers, group);
-  bind(action, Role::source, kept, Access::read, seat.placement(group).shard);
+  Action action = collective_action(ActionKind::gather, ProcessGroup::shard, group);
+  bind(action, Role::source, kept, Access::read, rank_plan.placement(group).shard);
   bind(action, Role::target, whole, Access::write);
   return action;
 }
 
 }  // namespace
 
-Program add_weights(Program program, const Seat& seat) {
-  const int groups = seat.plan().group_count();
+Program add_weights(Program program, const RankPlan& rank_plan) {
+  const int groups = rank_plan.plan().group_count();
   // Weights that are kept whole but updated in shards are gathered once, after the update.
   std::vector<bool> outdated(groups);
   for (int group = 0; group < groups; ++group) {
-    const Placement& placement = seat.placement(group);
+    const Placement& placement = rank_plan.placement(group);
     outdated[group] =
         updates(program.kind) && !placement.frozen && placement.sharded() && !placement.gathers_weights;
   }
 
   Insertions insertions;
-  std::vector<int> last_visit(seat.plan().unit_count(), -1);
+  std::vector<int> last_visit(rank_plan.plan().unit_count(), -1);
   std::vector<std::vector<BufferId>> bound(
-      seat.plan().unit_count());   // in that visit, for each of its groups
-  std::optional<size_t> previous;  // the action that opened the visit of the unit before
+      rank_plan.plan().unit_count());  // in that visit, for each of its groups
+  std::optional<size_t> previous;      // the action that opened the visit of the unit before
   for (size_t index = 0; index < program.actions.size(); ++index) {
     Action& action = program.actions[index];
     if (!action.reads_weights()) continue;
     if (std::exchange(last_visit[action.unit], action.visit) != action.visit) {
       bound[action.unit].clear();
-      for (const int group : seat.model().units[action.unit].groups) {
-        const Placement& placement = seat.placement(group);
-        const BufferId whole =
-            placement.gathers_weights
-                ? program.add(part_of_group(Role::weights, group, seat.plan().dtype, {0, placement.elements}))
-                : program.state.groups[group].weights;
+      for (const int group : rank_plan.model().units[action.unit].groups) {
+        const Placement& placement = rank_plan.placement(group);
+        const BufferId whole = placement.gathers_weights
+                                   ? program.add(part_of_group(Role::weights, group, rank_plan.plan().dtype,
+                                                               {0, placement.elements}))
+                                   : program.state.groups[group].weights;
         if (placement.gathers_weights || outdated[group])
-          insertions.before(previous.value_or(index), gather(program, seat, group, whole));
+          insertions.before(previous.value_or(index), gather(program, rank_plan, group, whole));
         outdated[group] = false;
         bound[action.unit].push_back(whole);
       }
@@ -56,7 +56,7 @@ Program add_weights(Program program, const Seat& seat) {
   for (int group = 0; group < groups; ++group) {
     if (outdated[group])
       insertions.before(program.actions.size(),
-                        gather(program, seat, group, program.state.groups[group].weights));
+                        gather(program, rank_plan, group, program.state.groups[group].weights));
   }
   return insertions.into(std::move(program));
 }

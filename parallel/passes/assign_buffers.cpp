@@ -125,15 +125,15 @@ Life life_around(const Action& action, size_t index, const Binding& binding, con
   return life;
 }
 
-// A slot's first micro-batch needs all its weights, and its last completes all its gradients. So they travel
-// during the slots before and after.
-void span_slot(Life& life, const Action& call, const Buffer& buffer, const Pace& pace) {
+// A wave pass's first micro-batch needs all its weights, and its last completes all its gradients. So they
+// travel during the passes before and after.
+void span_wave_pass(Life& life, const Action& call, const Buffer& buffer, const Pace& pace) {
   if (buffer.role == Role::weights) life.first = pace.start_of_visit(call.visit - 1);
   if (buffer.role == Role::gradient) life.end = pace.start_of_visit(call.visit + 2);
 }
 
 // Of the buffers that are not persistent, in the order of their first use.
-std::vector<Life> find_lives(const Program& program, const Seat& seat) {
+std::vector<Life> find_lives(const Program& program, const RankPlan& rank_plan) {
   const Pace pace(program);
   std::vector<Life> lives;
   std::vector<size_t> numbers(program.buffers.size(), SIZE_MAX), last_uses;
@@ -143,7 +143,7 @@ std::vector<Life> find_lives(const Program& program, const Seat& seat) {
       const Buffer& buffer = program.buffers[binding.buffer];
       if (buffer.persistent) continue;
       Life around = life_around(action, index, binding, buffer, pace);
-      if (seat.layout().rotates() && action.runs_unit()) span_slot(around, action, buffer, pace);
+      if (rank_plan.layout().rotates() && action.runs_unit()) span_wave_pass(around, action, buffer, pace);
       size_t& number = numbers[binding.buffer];
       if (number == SIZE_MAX) {
         number = lives.size();
@@ -158,8 +158,8 @@ std::vector<Life> find_lives(const Program& program, const Seat& seat) {
 
   // What is being sent or reduced stays for about one more visit of a unit, or that visit would have to wait.
   for (size_t number = 0; number < lives.size(); ++number) {
-    if (!program.actions[last_uses[number]].team) continue;
-    const int64_t last_call = pace.call(last_uses[number]) + 3 * int64_t{seat.layout().wave};
+    if (!program.actions[last_uses[number]].process_group) continue;
+    const int64_t last_call = pace.call(last_uses[number]) + 3 * int64_t{rank_plan.layout().wave};
     lives[number].end = std::max(lives[number].end, pace.start_of_call(last_call) + 1);
   }
   return lives;
@@ -167,9 +167,9 @@ std::vector<Life> find_lives(const Program& program, const Seat& seat) {
 
 }  // namespace
 
-Program assign_buffers(Program program, const Seat& seat) {
-  Space space(program, seat.plan().offload);
-  std::vector<Life> starts = find_lives(program, seat);
+Program assign_buffers(Program program, const RankPlan& rank_plan) {
+  Space space(program, rank_plan.plan().offload);
+  std::vector<Life> starts = find_lives(program, rank_plan);
   std::vector<Life> ends = starts;
   std::stable_sort(starts.begin(), starts.end(),
                    [](const Life& a, const Life& b) { return a.first < b.first; });

@@ -2,12 +2,12 @@
 
 namespace strata {
 
-Program order_compute(Program program, const Seat& seat, const Schedule& schedule) {
+Program order_compute(Program program, const RankPlan& rank_plan, const Schedule& schedule) {
   if (program.kind == ProgramKind::drain) return program;
-  const Schedule::Stage& stage = schedule.stages[seat.stage_number()];
-  const int first_trained = seat.model().first_trained_unit();
+  const Schedule::Stage& stage = schedule.stages[rank_plan.stage_number()];
+  const int first_trained = rank_plan.model().first_trained_unit();
   for (const Task& task : stage.tasks) {
-    const int micro_batch = stage.micro_batch_of(task.turn, seat.replica());
+    const int micro_batch = stage.micro_batch_of(task.turn, rank_plan.replica());
     const auto run = [&](ActionKind kind, int unit) {
       program.actions.push_back({.kind = kind,
                                  .unit = unit,
@@ -16,9 +16,9 @@ Program order_compute(Program program, const Seat& seat, const Schedule& schedul
                                  .time = task.end_time});
     };
     const auto fuses = [&](int unit) {
-      return trains(program.kind) && seat.model().units[unit].fuses_backward;
+      return trains(program.kind) && rank_plan.model().units[unit].fuses_backward;
     };
-    const auto [first, end] = seat.layout().segments[task.segment];
+    const auto [first, end] = rank_plan.layout().segments[task.segment];
 
     if (task.pass == Pass::forward) {
       for (int unit = first; unit < end; ++unit)
@@ -28,7 +28,7 @@ Program order_compute(Program program, const Seat& seat, const Schedule& schedul
     for (int unit = end - 1; unit >= std::max(first, first_trained); --unit) {
       if (fuses(unit)) continue;
       if (task.pass != Pass::backward_weights && unit > 0) run(ActionKind::backward_input, unit);
-      if (task.pass != Pass::backward_input && seat.model().trains(unit, GroupKind::matrices))
+      if (task.pass != Pass::backward_input && rank_plan.model().trains(unit, GroupKind::matrices))
         run(ActionKind::backward_weights, unit);
     }
   }

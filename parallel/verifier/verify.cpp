@@ -1,5 +1,7 @@
 #include "parallel/verifier/verify.h"
 
+#include "parallel/scheduler.h"
+
 namespace strata {
 namespace {
 
@@ -16,21 +18,16 @@ Program with_originals(Program program) {
 
 }  // namespace
 
-void verify(const std::vector<Program>& programs, const Seat& seat) {
-  verify_memory(programs, seat.plan());
+void verify(const std::vector<Program>& programs, const RankPlan& rank_plan) {
+  verify_memory(programs, rank_plan.plan());
   verify_order(programs);
   for (const Program& with_copies : programs) {
-    verify_copies(with_copies, seat);
-    verify_snapshots(with_copies, seat);
+    verify_copies(with_copies, rank_plan);
+    verify_snapshots(with_copies, rank_plan);
     const Program program = with_originals(with_copies);
-    verify_flow(program, seat);
-    if (seat.layout().rotates()) {
-      verify_fences(with_copies, seat);
-      verify_owned_gradients(program, seat);
-    } else {
-      verify_gradients(program, seat);
-    }
-    verify_results(program, seat);
+    verify_flow(program, rank_plan);
+    scheduler_of(rank_plan.layout()).verify(with_copies, program, rank_plan);
+    verify_results(program, rank_plan);
   }
 }
 

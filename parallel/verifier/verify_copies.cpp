@@ -137,7 +137,7 @@ void follow(const Program& program, const Action& action, Versions& versions) {
 
 }  // namespace
 
-void verify_copies(const Program& program, const Seat& seat) {
+void verify_copies(const Program& program, const RankPlan& rank_plan) {
   for (const Action& action : program.actions) check_reach(program, action);
   Versions versions(program);
   for (const Action& action : program.actions) follow(program, action, versions);
@@ -148,7 +148,7 @@ void verify_copies(const Program& program, const Seat& seat) {
       continue;
     // Only its shard of a gradient is used later.
     const bool is_dead = buffer.role == Role::gradient &&
-                         overlap(buffer.elements(), seat.placement(buffer.owner).shard).empty();
+                         overlap(buffer.elements(), rank_plan.placement(buffer.owner).shard).empty();
     if (!is_dead && !versions.is_newest(id, buffer.elements()))
       throw program_fault(program, fmt::format("{} is left outdated", to_text(buffer)));
   }

@@ -27,16 +27,17 @@ void check_activations(const Program& program, const Action& action) {
 }
 
 // The messages of one exchange fill their buffer. State has padding, which stays as it is.
-void check_receives(const Program& program, const Action& action, const Seat& seat) {
+void check_receives(const Program& program, const Action& action, const RankPlan& rank_plan) {
   std::map<BufferId, std::vector<Range>> received;
   for (const Binding& binding : action.bindings) {
     if (binding.role == Role::target) received[binding.buffer].push_back(program.part_of(binding));
   }
   for (auto& [id, parts] : received) {
     Range wanted = program.buffers[id].elements();
-    if (action.group >= 0 && seat.placement(action.group).tie != Placement::Tie::none) {
-      wanted = overlap(seat.placement(action.group).shard,
-                       {0, tied_elements(seat.stage(), seat.tensor_index(), seat.model()).count});
+    if (action.group >= 0 && rank_plan.placement(action.group).tie != Placement::Tie::none) {
+      wanted =
+          overlap(rank_plan.placement(action.group).shard,
+                  {0, tied_elements(rank_plan.stage(), rank_plan.tensor_index(), rank_plan.model()).count});
     }
     if (!tile(std::move(parts), wanted))
       throw program_fault(program, action, fmt::format("does not fill {}", to_text(program.buffers[id])));
@@ -46,16 +47,17 @@ void check_receives(const Program& program, const Action& action, const Seat& se
 // Follows how new each buffer of weights is.
 class Weights {
  public:
-  Weights(const Program& program, const Seat& seat)
+  Weights(const Program& program, const RankPlan& rank_plan)
       : program_(program),
-        seat_(seat),
+        rank_plan_(rank_plan),
         ages_(program.buffers.size(), Age::old),
-        updated_(seat.plan().group_count()) {
-    for (int group = 0; group < seat.plan().group_count(); ++group) {
-      const Placement& placement = seat.placement(group);
-      const int64_t filled = placement.tie == Placement::Tie::borrows
-                                 ? tied_elements(seat.stage(), seat.tensor_index(), seat.model()).count
-                                 : placement.elements;
+        updated_(rank_plan.plan().group_count()) {
+    for (int group = 0; group < rank_plan.plan().group_count(); ++group) {
+      const Placement& placement = rank_plan.placement(group);
+      const int64_t filled =
+          placement.tie == Placement::Tie::borrows
+              ? tied_elements(rank_plan.stage(), rank_plan.tensor_index(), rank_plan.model()).count
+              : placement.elements;
       if (kept(group) == kNoBuffer) continue;
       if (!updates(program.kind) || placement.frozen) {
         ages_[kept(group)] = Age::all_new;
@@ -78,19 +80,19 @@ class Weights {
       if (kept(action.group) != kNoBuffer && ages_[kept(action.group)] == Age::old)
         throw program_fault(program_, action, "sends weights before their update");
       if (passes_weights) return;
-      if (source == nullptr ? !seat_.placement(action.group).shard.empty()
+      if (source == nullptr ? !rank_plan_.placement(action.group).shard.empty()
                             : source->buffer != kept(action.group))
         throw program_fault(program_, action, "does not send the rank's shard");
       expect_shard(action, source);
       if (target != nullptr && program_.buffers[target->buffer].owner == action.group)
         ages_[target->buffer] = Age::all_new;
     } else if (action.reads_weights()) {
-      for (const int group : seat_.model().units.at(action.unit).groups) expect_whole(action, group);
+      for (const int group : rank_plan_.model().units.at(action.unit).groups) expect_whole(action, group);
     }
   }
 
   void finish() const {
-    for (int group = 0; group < seat_.plan().group_count(); ++group) {
+    for (int group = 0; group < rank_plan_.plan().group_count(); ++group) {
       if (kept(group) != kNoBuffer && ages_[kept(group)] != Age::all_new)
         throw program_fault(program_,
                             fmt::format("the update does not reach the weights of group {}", group));
@@ -103,13 +105,13 @@ class Weights {
   BufferId kept(int group) const { return program_.state.groups.at(group).weights; }
 
   void renew_shard(int group) {
-    const Placement& placement = seat_.placement(group);
+    const Placement& placement = rank_plan_.placement(group);
     ages_[kept(group)] = placement.sharded() && !placement.gathers_weights ? Age::shard_new : Age::all_new;
   }
 
   // The updates of a shard's chunks come in order.
   bool completes_shard(const Action& update) {
-    const Range shard = seat_.placement(update.group).shard;
+    const Range shard = rank_plan_.placement(update.group).shard;
     const Range next = {shard.first + updated_[update.group], program_.part_of(update.bindings.at(0)).count};
     for (const Binding& binding : update.bindings) {
       if (program_.buffers[binding.buffer].owner != update.group || program_.part_of(binding) != next ||
@@ -122,7 +124,7 @@ class Weights {
 
   void expect_shard(const Action& action, const Binding* binding) const {
     if (binding != nullptr && (program_.buffers[binding->buffer].owner != action.group ||
-                               program_.part_of(*binding) != seat_.placement(action.group).shard)) {
+                               program_.part_of(*binding) != rank_plan_.placement(action.group).shard)) {
       throw program_fault(program_, action, "is not bound to the rank's shard");
     }
   }
@@ -130,26 +132,26 @@ class Weights {
   void expect_whole(const Action& action, int group) const {
     const Binding* binding = program_.find(action, Role::weights, group);
     if (binding == nullptr || ages_[binding->buffer] != Age::all_new ||
-        program_.part_of(*binding) != Range{0, seat_.placement(group).elements})
+        program_.part_of(*binding) != Range{0, rank_plan_.placement(group).elements})
       throw program_fault(program_, action,
                           fmt::format("lacks the whole, updated weights of group {}", group));
   }
 
   const Program& program_;
-  const Seat& seat_;
+  const RankPlan& rank_plan_;
   std::vector<Age> ages_;
   std::vector<int64_t> updated_;  // elements, by group
 };
 
 }  // namespace
 
-void verify_flow(const Program& program, const Seat& seat) {
-  Weights weights(program, seat);
+void verify_flow(const Program& program, const RankPlan& rank_plan) {
+  Weights weights(program, rank_plan);
   for (const Action& action : program.actions) {
-    if (action.team && action.stream != stream_of(*action.team))
-      throw program_fault(program, action, "is not on its team's stream");
+    if (action.process_group && action.stream != stream_of(*action.process_group))
+      throw program_fault(program, action, "is not on its process group's stream");
     if (action.runs_unit()) check_activations(program, action);
-    if (action.kind == ActionKind::exchange) check_receives(program, action, seat);
+    if (action.kind == ActionKind::exchange) check_receives(program, action, rank_plan);
     weights.follow(action);
   }
   weights.finish();

@@ -23,13 +23,17 @@ struct Sum {
 
 class Ledger {
  public:
-  Ledger(const Program& program, const Seat& seat)
-      : program_(program), seat_(seat), sums_(program.buffers.size()), expected_(seat.plan().group_count()) {
-    const std::vector<int> replicas = deal_micro_batches(seat.stage(), seat.plan().micro_batches);
+  Ledger(const Program& program, const RankPlan& rank_plan)
+      : program_(program),
+        rank_plan_(rank_plan),
+        sums_(program.buffers.size()),
+        expected_(rank_plan.plan().group_count()) {
+    const std::vector<int> replicas = deal_micro_batches(rank_plan.stage(), rank_plan.plan().micro_batches);
     for (int micro_batch = 0; micro_batch < std::ssize(replicas); ++micro_batch) {
-      for (int unit = 0; replicas[micro_batch] == seat.replica() && unit < seat.plan().unit_count(); ++unit) {
-        for (const int group : seat.model().units[unit].groups)
-          expected_[group] += seat.runs(unit) ? mark_of(unit, micro_batch) : 0;
+      for (int unit = 0; replicas[micro_batch] == rank_plan.replica() && unit < rank_plan.plan().unit_count();
+           ++unit) {
+        for (const int group : rank_plan.model().units[unit].groups)
+          expected_[group] += rank_plan.runs(unit) ? mark_of(unit, micro_batch) : 0;
       }
     }
   }
@@ -40,7 +44,7 @@ class Ledger {
     Sum nothing = {.is_stale = false};
     Sum& source = sum_of(action, Role::source, nothing);
     Sum& target = sum_of(action, Role::target, nothing);
-    const Placement& placement = seat_.placement(action.group);
+    const Placement& placement = rank_plan_.placement(action.group);
     switch (action.kind) {
       case ActionKind::clear:
       case ActionKind::clear_gaps:
@@ -54,7 +58,7 @@ class Ledger {
         require(action, covers_same(action), "adds to other elements than it reads");
         break;
       case ActionKind::reduce_scatter: {
-        require(action, source.is_open() && action.team == Team::sharers,
+        require(action, source.is_open() && action.process_group == ProcessGroup::shard,
                 "reduces a gradient that is not open");
         const uint64_t all = source.own + source.scattered;
         source.is_spent = true;
@@ -63,7 +67,7 @@ class Ledger {
         break;
       }
       case ActionKind::all_reduce:
-        require(action, action.team == placement.copies && writes_shard(action),
+        require(action, action.process_group == placement.copies && writes_shard(action),
                 "does not sum the shard over its copies");
         require(action,
                 !target.is_stale && target.borrowers_sums == 0 && holds_all_uses(action.group, target),
@@ -88,10 +92,11 @@ class Ledger {
   }
 
   void finish() const {
-    for (int group = 0; trains(program_.kind) && group < seat_.plan().group_count(); ++group) {
-      if (seat_.placement(group).frozen && kept(group) != kNoBuffer)
+    for (int group = 0; trains(program_.kind) && group < rank_plan_.plan().group_count(); ++group) {
+      if (rank_plan_.placement(group).frozen && kept(group) != kNoBuffer)
         throw program_fault(program_, fmt::format("group {} is frozen, but has a gradient", group));
-      if (!seat_.placement(group).frozen && !seat_.placement(group).shard.empty() && !is_complete(group))
+      if (!rank_plan_.placement(group).frozen && !rank_plan_.placement(group).shard.empty() &&
+          !is_complete(group))
         throw program_fault(program_, fmt::format("the gradient of group {} is not complete", group));
     }
   }
@@ -116,14 +121,14 @@ class Ledger {
 
   bool writes_shard(const Action& action) const {
     const Binding* target = action.find(Role::target);
-    const Range shard = seat_.placement(action.group).shard;
+    const Range shard = rank_plan_.placement(action.group).shard;
     return target == nullptr ? shard.empty()
                              : target->buffer == kept(action.group) && program_.part_of(*target) == shard;
   }
 
   void follow_unit(const Action& action) {
-    for (const int group : seat_.model().units.at(action.unit).groups) {
-      if (!action.computes_gradient_of(seat_.model().groups[group])) continue;
+    for (const int group : rank_plan_.model().units.at(action.unit).groups) {
+      if (!action.computes_gradient_of(rank_plan_.model().groups[group])) continue;
       const Binding* binding = program_.find(action, Role::gradient, group);
       require(action, binding != nullptr, "lacks a gradient");
       Sum& sum = sums_[binding->buffer];
@@ -135,32 +140,33 @@ class Ledger {
   }
 
   bool holds_all_uses(int group, const Sum& sum) const {
-    const bool sharded = seat_.placement(group).sharded();
+    const bool sharded = rank_plan_.placement(group).sharded();
     return (sharded ? sum.scattered : sum.own) == expected_[group] &&
            (sharded ? sum.own : sum.scattered) == 0 &&
-           (!sharded || sum.is_spent || seat_.placement(group).scatters_gradient);
+           (!sharded || sum.is_spent || rank_plan_.placement(group).scatters_gradient);
   }
 
   bool is_complete(int group) const {
-    const Placement& placement = seat_.placement(group);
+    const Placement& placement = rank_plan_.placement(group);
     const Sum& sum = sums_[kept(group)];
     const bool is_lent =
         placement.tie == Placement::Tie::lends &&
-        placement.shard.first < tied_elements(seat_.stage(), seat_.tensor_index(), seat_.model()).count;
+        placement.shard.first <
+            tied_elements(rank_plan_.stage(), rank_plan_.tensor_index(), rank_plan_.model()).count;
     return !sum.is_stale && holds_all_uses(group, sum) &&
            sum.sums_over_copies == (placement.has_copies ? 1 : 0) && sum.borrowers_sums == (is_lent ? 1 : 0);
   }
 
   const Program& program_;
-  const Seat& seat_;
+  const RankPlan& rank_plan_;
   std::vector<Sum> sums_;           // by buffer
   std::vector<uint64_t> expected_;  // by group
 };
 
 }  // namespace
 
-void verify_gradients(const Program& program, const Seat& seat) {
-  Ledger ledger(program, seat);
+void verify_gradients(const Program& program, const RankPlan& rank_plan) {
+  Ledger ledger(program, rank_plan);
   for (const Action& action : program.actions) ledger.follow(action);
   ledger.finish();
 }

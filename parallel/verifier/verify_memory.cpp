@@ -1,7 +1,7 @@
 #include <set>
 #include <tuple>
 
-#include "parallel/cells.h"
+#include "parallel/memory_intervals.h"
 #include "parallel/verifier/verify.h"
 
 namespace strata {
@@ -42,18 +42,18 @@ void check_carried(const Program& program, const std::vector<Program>& programs)
   }
 }
 
-// Follows which buffer's value each cell holds.
-void check_contents(const Program& program, const Cells& cells) {
-  std::vector<BufferId> holders(cells.count(), kNoBuffer);
+// Follows which buffer's value each interval holds.
+void check_contents(const Program& program, const MemoryIntervals& intervals) {
+  std::vector<BufferId> holders(intervals.count(), kNoBuffer);
   std::vector<bool> filled(program.buffers.size());
   const auto fill = [&](BufferId id) {
     if (filled[id] && program.buffers[id].copy_of != kNoBuffer)
       return;  // a later part must not hide an overwritten one
     filled[id] = true;
-    for (BufferId& holder : cells.rows(holders, program.buffers[id])) holder = id;
+    for (BufferId& holder : intervals.rows(holders, program.buffers[id])) holder = id;
   };
   const auto intact = [&](BufferId id) {
-    const auto rows = cells.rows(holders, program.buffers[id]);
+    const auto rows = intervals.rows(holders, program.buffers[id]);
     return std::all_of(rows.begin(), rows.end(), [id](BufferId holder) { return holder == id; });
   };
 
@@ -89,11 +89,11 @@ void check_contents(const Program& program, const Cells& cells) {
 }  // namespace
 
 void verify_memory(const std::vector<Program>& programs, const Plan& plan) {
-  const Cells cells(programs);
+  const MemoryIntervals intervals(programs);
   for (const Program& program : programs) {
     check_places(program, programs.front(), plan);
     check_carried(program, programs);
-    check_contents(program, cells);
+    check_contents(program, intervals);
   }
 }
 

@@ -1,6 +1,6 @@
 #include <map>
 
-#include "parallel/cells.h"
+#include "parallel/memory_intervals.h"
 #include "parallel/verifier/verify.h"
 
 namespace strata {
@@ -18,8 +18,8 @@ void join(Clock& clock, const Clock& other) {
 // was issued before it, so waits cannot form a cycle.
 class Replay {
  public:
-  Replay(const std::vector<Program>& programs, const Cells& cells)
-      : programs_(programs), cells_(cells), table_(cells.count()) {}
+  Replay(const std::vector<Program>& programs, const MemoryIntervals& intervals)
+      : programs_(programs), intervals_(intervals), table_(intervals.count()) {}
 
   void run(int number) {
     const Program& program = programs_[number];
@@ -41,7 +41,7 @@ class Replay {
   }
 
  private:
-  // The last action of each stream that touched a cell.
+  // The last action of each stream that touched an interval.
   struct Row {
     Clock any = {}, write = {};
   };
@@ -50,7 +50,7 @@ class Replay {
     const auto own = static_cast<int>(action.stream);
     const Clock& clock = clocks_[own];
     const Buffer& buffer = program.buffers[binding.buffer];
-    for (Row& row : cells_.rows(table_, buffer, binding.part)) {
+    for (Row& row : intervals_.rows(table_, buffer, binding.part)) {
       const Clock& needed = binding.access == Access::read ? row.write : row.any;
       for (int stream = 0; stream < kStreamCount; ++stream) {
         if (needed[stream] <= clock[stream]) continue;
@@ -63,7 +63,7 @@ class Replay {
   }
 
   const std::vector<Program>& programs_;
-  const Cells& cells_;
+  const MemoryIntervals& intervals_;
   std::vector<Row> table_;
   std::array<Clock, kStreamCount> clocks_ = {};
   std::map<std::pair<int, int>, Clock> signals_;
@@ -73,9 +73,9 @@ class Replay {
 
 void verify_order(const std::vector<Program>& programs) {
   // Programs in between only add order, so pairs cover every sequence.
-  const Cells cells(programs);
+  const MemoryIntervals intervals(programs);
   for (int first = 0; first < static_cast<int>(programs.size()); ++first) {
-    Replay after_first(programs, cells);
+    Replay after_first(programs, intervals);
     after_first.run(first);
     for (int second = 0; second < static_cast<int>(programs.size()); ++second)
       Replay(after_first).run(second);

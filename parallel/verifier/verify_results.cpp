@@ -1,26 +1,22 @@
 #include <algorithm>
 #include <map>
 
-#include "parallel/rotation.h"
+#include "parallel/scheduler.h"
 #include "parallel/verifier/verify.h"
 
 namespace strata {
 namespace {
 
-void check_forward_passes(const Program& program, const Seat& seat) {
+void check_forward_passes(const Program& program, const RankPlan& rank_plan) {
   std::map<std::pair<int, int>, int> passes;  // by unit and micro-batch: those found, less those expected
   for (const Action& action : program.actions) {
     if (action.kind == ActionKind::forward || action.kind == ActionKind::forward_backward)
       ++passes[{action.unit, action.micro_batch}];
   }
-  const std::vector<int> replicas = deal_micro_batches(seat.stage(), seat.plan().micro_batches);
-  const auto rotation = seat.layout().rotates() ? std::optional<Rotation>(seat.plan()) : std::nullopt;
-  for (int micro_batch = 0; micro_batch < std::ssize(replicas); ++micro_batch) {
-    for (int unit = 0; replicas[micro_batch] == seat.replica() && unit < seat.plan().unit_count(); ++unit) {
-      const bool runs = rotation
-                            ? rotation->rank_of(rotation->forward_segment(unit), micro_batch) == seat.rank()
-                            : seat.runs(unit);
-      passes[{unit, micro_batch}] -= runs ? 1 : 0;
+  const auto is_duty = scheduler_of(rank_plan.layout()).forward_duties(rank_plan);
+  for (int micro_batch = 0; micro_batch < rank_plan.plan().micro_batches; ++micro_batch) {
+    for (int unit = 0; unit < rank_plan.plan().unit_count(); ++unit) {
+      if (is_duty(unit, micro_batch)) --passes[{unit, micro_batch}];
     }
   }
   for (const auto& [pass, excess] : passes) {
@@ -33,9 +29,9 @@ void check_forward_passes(const Program& program, const Seat& seat) {
 // A total starts once, takes each term, is summed over all ranks, goes to the host and is reported: in that
 // order.
 template <typename IsTerm>
-void check_total(const Program& program, const Seat& seat, Role role, const IsTerm& is_term) {
+void check_total(const Program& program, const RankPlan& rank_plan, Role role, const IsTerm& is_term) {
   enum class Phase : uint8_t { unset, open, summed, stored, reported } phase = Phase::unset;
-  const Phase complete = seat.layout().rank_count() > 1 ? Phase::summed : Phase::open;
+  const Phase complete = rank_plan.layout().rank_count() > 1 ? Phase::summed : Phase::open;
   const std::string name = to_text(Buffer{.role = role});
   BufferId total = kNoBuffer;
   for (const Action& action : program.actions) {
@@ -50,7 +46,7 @@ void check_total(const Program& program, const Seat& seat, Role role, const IsTe
       phase = to;
       total = action.kind == ActionKind::store ? action.find(Role::target)->buffer : binding->buffer;
     };
-    if (action.kind == ActionKind::all_reduce && action.team == Team::everyone) {
+    if (action.kind == ActionKind::all_reduce && action.process_group == ProcessGroup::world) {
       advance(Phase::open, Phase::summed);
     } else if (action.kind == ActionKind::store) {
       advance(complete, Phase::stored);
@@ -66,14 +62,14 @@ void check_total(const Program& program, const Seat& seat, Role role, const IsTe
 
 }  // namespace
 
-void verify_results(const Program& program, const Seat& seat) {
+void verify_results(const Program& program, const RankPlan& rank_plan) {
   if (program.kind == ProgramKind::drain) return;
-  check_forward_passes(program, seat);
+  check_forward_passes(program, rank_plan);
   if (program.kind == ProgramKind::predict) return;
-  check_total(program, seat, Role::loss,
-              [&](const Action& action) { return action.unit == seat.plan().unit_count() - 1; });
+  check_total(program, rank_plan, Role::loss,
+              [&](const Action& action) { return action.unit == rank_plan.plan().unit_count() - 1; });
   if (trains(program.kind))
-    check_total(program, seat, Role::square_norm,
+    check_total(program, rank_plan, Role::square_norm,
                 [](const Action& action) { return action.kind == ActionKind::measure; });
 }
 

@@ -4,7 +4,7 @@
 
 namespace strata {
 
-void verify_snapshots(const Program& program, const Seat& seat) {
+void verify_snapshots(const Program& program, const RankPlan& rank_plan) {
   std::map<BufferId, std::vector<Range>> taken;  // by original
   std::vector<bool> is_taken(program.buffers.size());
   for (const Action& action : program.actions) {
@@ -17,14 +17,14 @@ void verify_snapshots(const Program& program, const Seat& seat) {
         throw program_fault(program, action, "does not read state at its home");
       is_taken[binding.buffer] = true;
       taken[program.original(binding.buffer)].push_back(
-          overlap(program.part_of(binding), seat.placement(buffer.owner).saved));
+          overlap(program.part_of(binding), rank_plan.placement(buffer.owner).saved));
     }
   }
 
-  const bool takes = seat.plan().takes_snapshots && (trains(program.kind) || updates(program.kind));
-  for (int group = 0; takes && group < seat.plan().group_count(); ++group) {
+  const bool takes = rank_plan.plan().takes_snapshots && (trains(program.kind) || updates(program.kind));
+  for (int group = 0; takes && group < rank_plan.plan().group_count(); ++group) {
     const State::Group& state = program.state.groups[group];
-    const Range saved = seat.placement(group).saved;
+    const Range saved = rank_plan.placement(group).saved;
     if (saved.empty()) continue;
     for (const BufferId id : {state.master, state.first_moment, state.second_moment}) {
       if (!tile(taken[id], saved))

@@ -67,7 +67,7 @@ bool deal_layers(Candidate& candidate, const Sketch& sketch, const Problem& prob
     return true;
   }
   if (shape.is_even || count == 1) {
-    const std::vector<int> blocks = balance_stages(problem.model(1, true, 1).cost.units, count, segments);
+    const std::vector<int> blocks = balance_stages(problem.whole_cost().units, count, segments);
     for (int number = 0; number < count; ++number) candidate.stages[number].layers = blocks[number];
     return true;
   }
@@ -121,7 +121,7 @@ std::optional<Estimate> balance(Candidate& candidate, RoughCosts& costs, double 
   if (is_blank && sketch.shares_state_freely()) share_state(candidate, sketch);
   if (!normalize(candidate, problem, shape)) return {};
   const Estimate found = sketch.estimate();
-  if (candidate.settings.offloads && !problem.must_offload && found.fullness <= 1) return {};
+  if (candidate.settings.offloads() && !problem.must_offload && found.fullness <= 1) return {};
   return found;
 }
 

@@ -1,6 +1,7 @@
 #include "planner/search/candidate.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <set>
 
@@ -41,7 +42,7 @@ std::vector<int64_t> halves(int64_t total, int64_t most) {
 
 bool cuts_every_stage(int shard_group, const Shape& shape) {
   return std::ranges::all_of(shape.stages, [&](const Shape::Stage& stage) {
-    const auto ranks = static_cast<int>(stage.slots.size());
+    const auto ranks = static_cast<int>(stage.workers.size());
     return shard_group >= ranks || (ranks % shard_group == 0 && shard_group % stage.tensor == 0);
   });
 }
@@ -49,7 +50,7 @@ bool cuts_every_stage(int shard_group, const Shape& shape) {
 // All, and then a node's ranks and a site's, which keep the sharding off the slower links.
 std::vector<int> shard_groups(const Shape& shape) {
   std::set<int> groups = {0};
-  const int ranks = most_of(shape, [](const auto& stage) { return static_cast<int>(stage.slots.size()); });
+  const int ranks = most_of(shape, [](const auto& stage) { return static_cast<int>(stage.workers.size()); });
   const int tensor = most_of(shape, [](const auto& stage) { return stage.tensor; });
   for (const Shape::Stage& stage : shape.stages) {
     for (const Shape::Band& band : stage.bands) {
@@ -83,7 +84,7 @@ std::vector<Order> orders_for(const Settings& settings, const Problem& problem, 
   if (given.virtual_stages > 1) return {Order::interleaved, Order::layer_major};
   std::vector<Order> orders;
   if (settings.zero < 2 || !glances) orders.push_back(Order::one_f_one_b);
-  if (settings.zero >= 2 || settings.offloads) orders.push_back(Order::layer_major);
+  if (settings.zero >= 2 || settings.offloads()) orders.push_back(Order::layer_major);
   if (shape.stages.size() == 1 || (glances && settings.zero >= 2)) return orders;
   if (settings.recompute == Recompute::none) orders.push_back(Order::zero_bubble);
   if (!glances) orders.push_back(Order::interleaved);
@@ -110,7 +111,8 @@ void add_with_other_settings(std::vector<Candidate>& found, const Candidate& can
   for (int zero = 0; zero <= 3; ++zero) add(&Settings::zero, zero);
   for (const int group : shard_groups(shape)) add(&Settings::shard_group, group);
   add(&Settings::sequence, !own.sequence);
-  if (problem.may_offload && !problem.must_offload) add(&Settings::offloads, !own.offloads);
+  if (problem.may_offload && !problem.must_offload)
+    add(&Settings::offloading, own.offloads() ? Offloading::none : Offloading::all);
   for (const Order order : {Order::one_f_one_b, Order::interleaved, Order::zero_bubble, Order::layer_major})
     add(&Settings::order, order);
   for (const Recompute recompute : {Recompute::none, Recompute::selective, Recompute::full})
@@ -173,7 +175,7 @@ Choice choice_of(const Candidate& candidate, const Shape& shape, const Given& gi
     Choice::Stage& stage = choice.stages[number];
     stage.layers = chosen.layers;
     if (!given.stages.empty()) continue;
-    stage.slots = arranged.slots;
+    stage.workers = arranged.workers;
     stage.tensor = arranged.tensor;
     for (size_t band = 0; band < arranged.bands.size(); ++band) {
       const int replicas = arranged.bands[band].replicas;
@@ -192,8 +194,10 @@ std::vector<Settings> list_settings(const Problem& problem, const Shape& shape, 
   const bool has_replicas = most_of(shape, [](const auto& stage) { return stage.replicas(); }) > 1;
 
   std::vector<Settings> all = {{.sequence = given.sequence.value_or(true)}};
-  vary(all, &Settings::offloads, [&](const Settings& /*settings*/) {
-    return problem.must_offload ? std::vector{1} : problem.may_offload ? std::vector{0, 1} : std::vector{0};
+  vary(all, &Settings::offloading, [&](const Settings& /*settings*/) {
+    return problem.must_offload  ? std::vector{Offloading::all}
+           : problem.may_offload ? std::vector{Offloading::none, Offloading::all}
+                                 : std::vector{Offloading::none};
   });
   vary(all, &Settings::micro_batch, [&](const Settings& /*settings*/) {
     std::vector<int64_t> sizes = halves(sequences, problem.most_micro_batch);
@@ -270,6 +274,11 @@ bool normalize(Candidate& candidate, const Problem& problem, const Shape& shape)
     settings.virtual_stages = 0;
   if (settings.virtual_stages == 0) settings.virtual_stages = most_segments;
   if (settings.order != Order::layer_major) settings.wave = 1;
+  // Only waves that divide a tied matrix's period give the bits of 1F1B order.
+  const int period = problem.tie_period(settings.micro_batch);
+  if (count == 1 && settings.zero < 2 && !given.wave && problem.whole_cost().tied_group >= 0 &&
+      divide_up(sequences_of_replica(problem, shape), settings.micro_batch) > period)
+    settings.wave = static_cast<int>(std::bit_floor<unsigned>(std::min(settings.wave, period)));
   if (settings.zero == 0 && !given.shard_group) settings.shard_group = 0;
   if (!given.sequence && most_of(shape, [](const auto& stage) { return stage.tensor; }) == 1)
     settings.sequence = true;

@@ -17,23 +17,23 @@ Line RoughCosts::turn_seconds(const Shape::Band& band, int number, int count, co
 
 const RoughCosts::UnitSeconds& RoughCosts::seconds_of(const Shape::Band& band, bool sequence,
                                                       int64_t micro_batch) {
-  const Slot& slot = slots_[band.slot];
-  const auto [entry, is_new] = seconds_.try_emplace({slot.pool, band.tensor, sequence, micro_batch});
+  const Worker& worker = workers_[band.worker];
+  const auto [entry, is_new] = seconds_.try_emplace({worker.pool, band.tensor, sequence, micro_batch});
   if (!is_new) return entry->second;
   const auto total = [&](const std::vector<Work>& calls) {
     double seconds = 0;
     for (const Work& work : calls) {
       if (!work.is_collective()) {
-        seconds += kernel_seconds(work, *slot.card, problem_.dtype, cluster_.software);
+        seconds += kernel_seconds(work, *worker.card, problem_.dtype, cluster_.software);
         continue;
       }
       const Traffic traffic =
-          traffic_of(work.kind, work.bytes, 1.0 / band.tensor.members, band.tensor, slot, cluster_);
-      seconds += link_seconds(traffic, {band.tensor.on_node, band.tensor.in_site}, slot, cluster_).total();
+          traffic_of(work.kind, work.bytes, 1.0 / band.tensor.members, band.tensor, worker, cluster_);
+      seconds += link_seconds(traffic, {band.tensor.on_node, band.tensor.in_site}, worker, cluster_).total();
     }
     return seconds;
   };
-  const SizedModel& model = problem_.model(band.tensor.members, sequence, micro_batch);
+  const SizedModel& model = problem_.sized(band.tensor.members, sequence, micro_batch);
   for (int unit = 0, first_trained = model.cost.first_trained_unit(); unit < std::ssize(model.work); ++unit) {
     const UnitWork& work = model.work[unit];
     const End end = unit == 0 ? kEmbedding : unit + 1 == std::ssize(model.work) ? kHead : kBlock;
@@ -57,35 +57,37 @@ const std::vector<StageLinks>& RoughCosts::links_of(int shape, const Settings& s
   const std::vector<Shape::Stage>& stages = shapes_[shape].stages;
   for (size_t number = 0; is_new && number < stages.size(); ++number) {
     const Shape::Stage& stage = stages[number];
-    const auto slowest = [&](TeamCost& cost, const Traffic& traffic, int slot) {
-      const auto band = std::ranges::find(stage.bands, slots_[slot].pool,
-                                          [&](const Shape::Band& each) { return slots_[each.slot].pool; });
+    const auto slowest = [&](CollectiveCost& cost, const Traffic& traffic, int worker) {
+      const auto band = std::ranges::find(stage.bands, workers_[worker].pool, [&](const Shape::Band& each) {
+        return workers_[each.worker].pool;
+      });
       const Crowd crowd = (band == stage.bands.end() ? stage.bands.front() : *band).crowd;
-      const LinkSeconds seconds = link_seconds(traffic, crowd, slots_[slot], cluster_);
+      const LinkSeconds seconds = link_seconds(traffic, crowd, workers_[worker], cluster_);
       cost = {std::max(cost.per_byte, seconds.total() - seconds.latency),
               std::max(cost.latency, seconds.latency)};
     };
-    const auto team_cost = [&](int count, int step) {
-      std::vector<int> team(count);
+    const auto collective_cost = [&](int count, int step) {
+      std::vector<int> members(count);
       for (int member = 0; member < count; ++member)
-        team[member] = stage.slots[size_t{1} * member * step * stage.tensor];
-      const std::vector<Reach> reaches = reaches_of(team, slots_);
-      TeamCost cost;
+        members[member] = stage.workers[size_t{1} * member * step * stage.tensor];
+      const std::vector<Reach> reaches = reaches_of(members, workers_);
+      CollectiveCost cost;
       for (int member = 0; member < count; ++member) {
-        const Slot& slot = slots_[team[member]];
-        if (member == 0 || slot.pool != slots_[team[member - 1]].pool)
-          slowest(cost, traffic_of(Work::Kind::all_gather, 1, 1.0 / count, reaches[member], slot, cluster_),
-                  team[member]);
+        const Worker& worker = workers_[members[member]];
+        if (member == 0 || worker.pool != workers_[members[member - 1]].pool)
+          slowest(cost, traffic_of(Work::Kind::all_gather, 1, 1.0 / count, reaches[member], worker, cluster_),
+                  members[member]);
       }
       return cost;
     };
     const int sharers = group == 0 ? stage.replicas() : std::clamp(group / stage.tensor, 1, stage.replicas());
-    StageLinks links = {team_cost(sharers, 1), team_cost(stage.replicas() / sharers, sharers), {}, sharers};
+    StageLinks links = {
+        collective_cost(sharers, 1), collective_cost(stage.replicas() / sharers, sharers), {}, sharers};
     const Shape::Stage& next = stages[(number + 1) % stages.size()];
-    for (const auto& [own, far] :
-         {std::pair(stage.slots.front(), next.slots.front()), {stage.slots.back(), next.slots.back()}}) {
-      slowest(links.next, traffic_of(1, slots_[own], slots_[far], cluster_), own);
-      slowest(links.next, traffic_of(1, slots_[far], slots_[own], cluster_), far);
+    for (const auto& [own, far] : {std::pair(stage.workers.front(), next.workers.front()),
+                                   {stage.workers.back(), next.workers.back()}}) {
+      slowest(links.next, traffic_of(1, workers_[own], workers_[far], cluster_), own);
+      slowest(links.next, traffic_of(1, workers_[far], workers_[own], cluster_), far);
     }
     entry->second.push_back(links);
   }

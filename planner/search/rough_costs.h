@@ -18,12 +18,12 @@ struct Line {
 };
 
 // Of the slowest member, for each byte and for each call.
-struct TeamCost {
+struct CollectiveCost {
   double per_byte = 0, latency = 0;
 };
 
 struct StageLinks {
-  TeamCost sharers, copies, next;
+  CollectiveCost sharers, copies, next;
   int sharer_count = 1;
 };
 
@@ -31,13 +31,12 @@ struct StageLinks {
 class RoughCosts {
  public:
   // Keeps references to all.
-  RoughCosts(const Problem& problem, const Cluster& cluster, const std::vector<Slot>& slots,
-             const std::vector<Shape>& shapes)
-      : problem_(problem), cluster_(cluster), slots_(slots), shapes_(shapes) {}
+  RoughCosts(const Problem& problem, const std::vector<Shape>& shapes)
+      : problem_(problem), cluster_(problem.cluster), workers_(problem.workers), shapes_(shapes) {}
 
   const Problem& problem() const { return problem_; }
   const Cluster& cluster() const { return cluster_; }
-  const Slot& slot(int place) const { return slots_[place]; }
+  const Worker& worker(int place) const { return workers_[place]; }
   const Shape& shape(int number) const { return shapes_[number]; }
 
   // Of one micro-batch, forward and backward, on a band of stage `number` of `count`.
@@ -55,7 +54,7 @@ class RoughCosts {
 
   const Problem& problem_;
   const Cluster& cluster_;
-  const std::vector<Slot>& slots_;
+  const std::vector<Worker>& workers_;
   const std::vector<Shape>& shapes_;
   std::map<std::tuple<int, Reach, bool, int64_t>, UnitSeconds> seconds_;
   std::map<std::pair<int, int>, std::vector<StageLinks>> links_;

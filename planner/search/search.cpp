@@ -7,7 +7,7 @@
 #include <set>
 
 #include "core/error.h"
-#include "planner/in_parallel.h"
+#include "core/parallel_for.h"
 #include "planner/search/balance.h"
 #include "planner/search/rotations.h"
 
@@ -66,7 +66,7 @@ bool is_plain(const Shape& shape) {
 }
 
 bool seems_too_large(const Lead& lead) {
-  return lead.estimate.fullness > 1 && !lead.candidate.settings.offloads;
+  return lead.estimate.fullness > 1 && !lead.candidate.settings.offloads();
 }
 
 // Of plans that are as fast, the plainest is better.
@@ -74,7 +74,7 @@ bool is_better(const Outcome& a, const Outcome& b) {
   const auto rank_of = [](const Outcome& outcome) {
     return std::tuple(std::llround(std::log(outcome.prediction.step_seconds) * 1e5),
                       outcome.prediction.memory.size(), outcome.choice.stages.size(), outcome.choice.settings,
-                      outcome.fullness);
+                      outcome.fullness());
   };
   return rank_of(a) < rank_of(b);
 }
@@ -84,7 +84,7 @@ std::vector<int> kind_of(const Outcome& outcome) {
   const Settings& settings = outcome.choice.settings;
   std::vector<int> kind = {settings.order == Order::round_robin ? -1 : settings.zero};
   for (const Choice::Stage& stage : outcome.choice.stages)
-    kind.insert(kind.end(), {static_cast<int>(stage.slots.size()), stage.tensor});
+    kind.insert(kind.end(), {static_cast<int>(stage.workers.size()), stage.tensor});
   return kind;
 }
 
@@ -100,14 +100,13 @@ std::vector<Outcome> first_of_each_kind(const std::vector<const Outcome*>& outco
 // Best first: the most promising lead is simulated, and the neighbours of good results become leads.
 class Search {
  public:
-  Search(const Problem& problem, const Cluster& cluster, const SearchOptions& options)
+  Search(const Problem& problem, const SearchOptions& options)
       : problem_(problem),
-        cluster_(cluster),
         options_(options),
-        slots_(cluster.slots()),
-        shapes_(list_shapes(problem, slots_)),
-        costs_(problem, cluster, slots_, shapes_),
-        has_few_cards_(std::ssize(slots_) <= kFewCards),
+        workers_(problem.workers),
+        shapes_(list_shapes(problem, workers_)),
+        costs_(problem, shapes_),
+        has_few_cards_(std::ssize(workers_) <= kFewCards),
         margins_(has_few_cards_ ? kAmongFewCards : kUsual) {}
 
   Findings run() && {
@@ -115,7 +114,7 @@ class Search {
         options_.effort *
         std::min(
             kMostActions,
-            kLeastActions + (options_.must_fit ? kActionsPerCard * static_cast<double>(slots_.size()) : 0));
+            kLeastActions + (options_.must_fit ? kActionsPerCard * static_cast<double>(workers_.size()) : 0));
     // The formulas are often too hopeful for pipelines and mixed replicas, which would then take all the
     // effort.
     if (problem_.given.has_rivals()) explore(is_plain, actions / 8);
@@ -126,7 +125,7 @@ class Search {
       findings_.best_single = explore([](const Shape& shape) { return shape.ranks == 1; }, actions / 16);
       findings_.skipped_single = has_skipped_;
     }
-    rotations_ = try_rotations(problem_, cluster_, least_seconds_,
+    rotations_ = try_rotations(problem_, least_seconds_,
                                {.threads = options_.threads, .whole_actions = options_.whole_actions()});
     rank();
     return std::move(findings_);
@@ -180,13 +179,13 @@ class Search {
   }
 
   double weight_of(const Lead& lead) const {
-    if (!lead.candidate.settings.offloads) return 1;
-    return slots_.size() <= kSmallCluster ? kWeightInSmallCluster : kWeightOfOffloading;
+    if (!lead.candidate.settings.offloads()) return 1;
+    return workers_.size() <= kSmallCluster ? kWeightInSmallCluster : kWeightOfOffloading;
   }
 
   bool is_too_long(const Lead& lead, double actions_left) const {
     const double actions =
-        lead.estimate.actions * (lead.candidate.settings.offloads ? kWeightOfOffloading : 1);
+        lead.estimate.actions * (lead.candidate.settings.offloads() ? kWeightOfOffloading : 1);
     const bool may_win = least_seconds_ < HUGE_VAL && lead.estimate.seconds < least_seconds_;
     return !may_win && actions > std::max(kMostActionsToCompare, actions_left);
   }
@@ -202,7 +201,7 @@ class Search {
             lead.candidate.settings.order,
             lead.candidate.settings.zero >= 2,
             lead.candidate.settings.shard_group > 1,
-            lead.candidate.settings.offloads};
+            lead.candidate.settings.offloads()};
   }
 
   // The next few that may beat `best`. A lead goes back in line if its family has proved slower than it
@@ -259,16 +258,15 @@ class Search {
     std::vector<std::string> refusals(batch.size());
     std::vector<int64_t> wasted(batch.size());
     std::mutex large_turn;
-    in_parallel(batch.size(), options_.threads, [&](size_t index) {
+    parallel_for(std::ssize(batch), options_.threads, [&](int64_t index) {
       const Candidate& candidate = batch[index].candidate;
       if (outcomes_.contains(candidate)) return;
       try {
-        found[index] =
-            try_choice(choice_of(candidate, shapes_[candidate.shape], problem_.given), problem_, cluster_,
-                       {.threads = batch.size() == 1 ? options_.threads : 1,
-                        .most_cohorts = most_cohorts(batch[index], actions_left),
-                        .whole_actions = options_.whole_actions(),
-                        .large_turn = &large_turn});
+        found[index] = try_choice(choice_of(candidate, shapes_[candidate.shape], problem_.given), problem_,
+                                  {.threads = batch.size() == 1 ? options_.threads : 1,
+                                   .most_cohorts = most_cohorts(batch[index], actions_left),
+                                   .whole_actions = options_.whole_actions(),
+                                   .large_turn = &large_turn});
       } catch (const TooLarge& error) {
         wasted[index] = error.actions;
         refusals[index] = error.what();
@@ -290,7 +288,7 @@ class Search {
 
   void learn_from(const Lead& lead, const Outcome& outcome, double best) {
     const double seconds = outcome.prediction.step_seconds;
-    const bool may_offload = lead.candidate.settings.offloads;
+    const bool may_offload = lead.candidate.settings.offloads();
     const bool was_penalized = seems_too_large(lead);
     const double error = was_penalized ? 1 : seconds / lead.estimate.seconds;
     if (!was_penalized && outcome.fits()) {
@@ -303,7 +301,7 @@ class Search {
     if (kLeastGain * seconds > record) return;
     if (outcome.fits()) record = seconds;
     const double memory_ratio =
-        may_offload ? lead.memory_ratio : lead.memory_ratio * outcome.fullness / lead.estimate.fullness;
+        may_offload ? lead.memory_ratio : lead.memory_ratio * outcome.fullness() / lead.estimate.fullness;
     for (Candidate& candidate : neighbours_of(lead.candidate, problem_, shapes_[lead.candidate.shape])) {
       std::optional<Lead> next = lead_of(std::move(candidate), memory_ratio);
       if (!next || tried_.contains(next->candidate)) continue;
@@ -359,9 +357,8 @@ class Search {
   }
 
   const Problem& problem_;
-  const Cluster& cluster_;
   SearchOptions options_;
-  std::vector<Slot> slots_;
+  const std::vector<Worker>& workers_;
   std::vector<Shape> shapes_;
   RoughCosts costs_;
   bool has_few_cards_;
@@ -381,21 +378,22 @@ class Search {
 
 }  // namespace
 
-Findings search(const Problem& problem, const Cluster& cluster, const SearchOptions& options) {
-  Findings findings = Search(problem, cluster, options).run();
+Findings search(const Problem& problem, const SearchOptions& options) {
+  Findings findings = Search(problem, options).run();
   if (!findings.plans.empty() || findings.near_misses.empty()) return findings;
 
   // Fast plans come first, so the effort may have run out before the leanest.
   if (problem.given.micro_batch && problem.given.recompute) return findings;
-  Problem lean = problem;
-  lean.given.micro_batch = problem.given.micro_batch.value_or(1);
-  lean.given.recompute = problem.given.recompute.value_or(Recompute::full);
+  Job lean = problem.job;
+  lean.train.micro_batch = problem.given.micro_batch.value_or(1);
+  lean.offload.recompute = problem.given.recompute.value_or(Recompute::full);
   try {
-    Findings second = Search(lean, cluster, {.threads = options.threads, .effort = options.effort / 2}).run();
+    Findings second =
+        Search(problem.with(lean), {.threads = options.threads, .effort = options.effort / 2}).run();
     second.estimated = findings.estimated += second.estimated;
     second.simulated = findings.simulated += second.simulated;
     const bool is_nearer = !second.near_misses.empty() &&
-                           second.near_misses.front().fullness < findings.near_misses.front().fullness;
+                           second.near_misses.front().fullness() < findings.near_misses.front().fullness();
     return !second.plans.empty() || is_nearer ? second : findings;
   } catch (const InputError&) {
     return findings;  // the engine takes no step of so many micro-batches

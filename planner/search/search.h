@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "planner/search/outcome.h"
+#include "planner/outcome.h"
 
 namespace strata::planner {
 
@@ -36,6 +36,6 @@ struct SearchOptions {
 };
 
 // Throws an InputError if the engine refuses every choice.
-Findings search(const Problem& problem, const Cluster& cluster, const SearchOptions& options = {});
+Findings search(const Problem& problem, const SearchOptions& options = {});
 
 }  // namespace strata::planner

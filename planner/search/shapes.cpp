@@ -10,8 +10,8 @@
 namespace strata::planner {
 namespace {
 
-using Slots = std::vector<int>;
-using Pools = std::vector<Slots>;  // none is empty
+using Workers = std::vector<int>;
+using Pools = std::vector<Workers>;  // none is empty
 using Stages = std::vector<Shape::Stage>;
 
 constexpr size_t kMostPoolsToPermute = 3;
@@ -25,22 +25,22 @@ std::vector<int> divisors_of(int number) {
   return divisors;
 }
 
-Slots joined(std::span<const Slots> pools) {
-  Slots all;
-  for (const Slots& pool : pools) all.insert(all.end(), pool.begin(), pool.end());
+Workers joined(std::span<const Workers> pools) {
+  Workers all;
+  for (const Workers& pool : pools) all.insert(all.end(), pool.begin(), pool.end());
   return all;
 }
 
-void append_equal_stages(Stages& stages, std::span<const int> slots, int count, int tensor) {
-  const size_t size = slots.size() / count;
-  for (size_t first = 0; first < slots.size(); first += size)
-    stages.push_back({{slots.begin() + first, slots.begin() + first + size}, tensor});
+void append_equal_stages(Stages& stages, std::span<const int> workers, int count, int tensor) {
+  const size_t size = workers.size() / count;
+  for (size_t first = 0; first < workers.size(); first += size)
+    stages.push_back({{workers.begin() + first, workers.begin() + first + size}, tensor});
 }
 
 class Lister {
  public:
-  Lister(const Problem& problem, const std::vector<Slot>& slots)
-      : problem_(problem), given_(problem.given), slots_(slots), all_(slots.size()) {
+  Lister(const Problem& problem, const std::vector<Worker>& workers)
+      : problem_(problem), given_(problem.given), workers_(workers), all_(workers.size()) {
     std::iota(all_.begin(), all_.end(), 0);
     degrees_ = given_.tensor ? std::vector{*given_.tensor} : divisors_of(problem.kv_heads);
   }
@@ -52,7 +52,7 @@ class Lister {
       return std::move(shapes_);
     }
     add_even(all_, true);
-    if (std::ssize(slots_) <= kFewCards) {
+    if (std::ssize(workers_) <= kFewCards) {
       add_every_arrangement();
     } else {
       for (const Pools& subset : subsets()) {
@@ -63,14 +63,14 @@ class Lister {
   }
 
  private:
-  double speed_of(int slot) const { return arithmetic_of(*slots_[slot].card, problem_.dtype).products; }
-  int64_t memory_of(int slot) const {
-    return problem_.budget(slots_[slot], 2)[static_cast<int>(Tier::device)];
+  double speed_of(int worker) const { return arithmetic_of(*workers_[worker].card, problem_.dtype).products; }
+  int64_t memory_of(int worker) const {
+    return RankLimits::of_size(workers_[worker], 2).allowed[static_cast<int>(Tier::device)];
   }
 
   void add_given() {
     Stages stages;
-    for (const Choice::Stage& stage : given_.stages) stages.push_back({stage.slots, stage.tensor});
+    for (const Choice::Stage& stage : given_.stages) stages.push_back({stage.workers, stage.tensor});
     const bool is_listed = !stages.empty();
     if (!is_listed) {
       append_equal_stages(stages, std::span(all_).first(*given_.data * *given_.tensor * *given_.pipeline),
@@ -79,22 +79,22 @@ class Lister {
     add(std::move(stages), !is_listed);
   }
 
-  bool suits_replicas(std::span<const int> slots, int tensor) const {
-    if (slots.size() % tensor != 0) return false;
-    for (size_t place = 0; place < slots.size(); ++place) {
-      const Slot &own = slots_[slots[place]], &first = slots_[slots[place - place % tensor]];
+  bool suits_replicas(std::span<const int> workers, int tensor) const {
+    if (workers.size() % tensor != 0) return false;
+    for (size_t place = 0; place < workers.size(); ++place) {
+      const Worker &own = workers_[workers[place]], &first = workers_[workers[place - place % tensor]];
       if (own.node != first.node || own.pool != first.pool) return false;
     }
     return true;
   }
 
-  void add_even(std::span<const int> slots, bool is_even) {
+  void add_even(std::span<const int> workers, bool is_even) {
     for (const int tensor : degrees_) {
-      if (is_even ? slots.size() % tensor != 0 : !suits_replicas(slots, tensor)) continue;
-      for (const int count : divisors_of(static_cast<int>(slots.size()) / tensor)) {
+      if (is_even ? workers.size() % tensor != 0 : !suits_replicas(workers, tensor)) continue;
+      for (const int count : divisors_of(static_cast<int>(workers.size()) / tensor)) {
         if (count > problem_.layers + 2) break;
         Stages stages;
-        append_equal_stages(stages, slots, count, tensor);
+        append_equal_stages(stages, workers, count, tensor);
         add(std::move(stages), is_even);
       }
     }
@@ -102,10 +102,10 @@ class Lister {
 
   // Some cards in any order, cut anywhere, with any tensor degrees.
   void add_every_arrangement() {
-    for (unsigned mask = 1; mask < 1U << slots_.size(); ++mask) {
-      Slots order;
-      for (const int slot : all_) {
-        if ((mask >> slot & 1U) != 0) order.push_back(slot);
+    for (unsigned mask = 1; mask < 1U << workers_.size(); ++mask) {
+      Workers order;
+      for (const int worker : all_) {
+        if ((mask >> worker & 1U) != 0) order.push_back(worker);
       }
       do {
         cut_anywhere({}, order);
@@ -129,10 +129,12 @@ class Lister {
   // alone.
   std::set<Pools> subsets() const {
     Pools pools;
-    for (const int slot : all_) {
-      pools.resize(std::max<size_t>(pools.size(), slots_[slot].pool + 1));
-      pools[slots_[slot].pool].push_back(slot);
+    for (const int worker : all_) {
+      pools.resize(std::max<size_t>(pools.size(), workers_[worker].pool + 1));
+      pools[workers_[worker].pool].push_back(worker);
     }
+    for (Workers& pool : pools)
+      std::ranges::stable_sort(pool, {}, [&](int worker) { return workers_[worker].node; });
     std::set<Pools> subsets = {pools};
     if (problem_.uses_all_cards) return subsets;
 
@@ -140,25 +142,25 @@ class Lister {
       Pools left = pools;
       for (size_t dropped = 0; dropped < kMostPoolsToDrop && left.size() > 1; ++dropped) {
         left.erase(
-            std::ranges::min_element(left, {}, [&](const Slots& pool) { return worth(pool.front()); }));
+            std::ranges::min_element(left, {}, [&](const Workers& pool) { return worth(pool.front()); }));
         subsets.insert(left);
       }
     };
-    drop_by([&](int slot) { return speed_of(slot); });
-    drop_by([&](int slot) { return memory_of(slot); });
-    drop_by([&](int slot) { return slots_[slot].group->network_rate; });
+    drop_by([&](int worker) { return speed_of(worker); });
+    drop_by([&](int worker) { return memory_of(worker); });
+    drop_by([&](int worker) { return workers_[worker].group->network_rate; });
 
     std::map<int, Pools> sites;
-    for (const Slots& pool : pools) {
-      sites[slots_[pool.front()].site].push_back(pool);
+    for (const Workers& pool : pools) {
+      sites[workers_[pool.front()].site].push_back(pool);
       subsets.insert(Pools(1, pool));
-      const auto on_first_node =
-          std::ranges::count(pool, slots_[pool.front()].node, [&](int slot) { return slots_[slot].node; });
+      const auto on_first_node = std::ranges::count(pool, workers_[pool.front()].node,
+                                                    [&](int worker) { return workers_[worker].node; });
       for (size_t size = 1; size < pool.size(); size *= 2) {
         if (size == 1 || 4 * size > pool.size())
-          subsets.insert(Pools(1, Slots(pool.begin(), pool.begin() + size)));
+          subsets.insert(Pools(1, Workers(pool.begin(), pool.begin() + size)));
       }
-      subsets.insert(Pools(1, Slots(pool.begin(), pool.begin() + on_first_node)));
+      subsets.insert(Pools(1, Workers(pool.begin(), pool.begin() + on_first_node)));
     }
     for (const auto& [site, own] : sites) subsets.insert(own);
     return subsets;
@@ -168,15 +170,15 @@ class Lister {
   std::set<Pools> orders_of(Pools pools) const {
     std::set<Pools> orders = {pools};
     const auto add_by = [&](const auto& worth) {
-      std::ranges::stable_sort(pools, {}, [&](const Slots& pool) {
-        return std::pair(slots_[pool.front()].site, -static_cast<double>(worth(pool.front())));
+      std::ranges::stable_sort(pools, {}, [&](const Workers& pool) {
+        return std::pair(workers_[pool.front()].site, -static_cast<double>(worth(pool.front())));
       });
       orders.insert(pools);
       orders.emplace(pools.rbegin(), pools.rend());
     };
-    add_by([&](int slot) { return speed_of(slot); });
-    add_by([&](int slot) { return memory_of(slot); });
-    add_by([&](int slot) { return slots_[slot].group->network_rate; });
+    add_by([&](int worker) { return speed_of(worker); });
+    add_by([&](int worker) { return memory_of(worker); });
+    add_by([&](int worker) { return workers_[worker].group->network_rate; });
     if (pools.size() > kMostPoolsToPermute) return orders;
     std::sort(pools.begin(), pools.end());
     do {
@@ -186,7 +188,7 @@ class Lister {
   }
 
   void add_cuts(const Pools& pools) {
-    const Slots all = joined(pools);
+    const Workers all = joined(pools);
     add_even(all, false);
     for (const int tensor : degrees_) add_with_given_replicas(all, tensor);
     if (pools.size() == 1) return;
@@ -194,7 +196,7 @@ class Lister {
     add_blocks(pools);
     Pools sites;
     for (size_t pool = 0; pool < pools.size(); ++pool) {
-      if (pool == 0 || slots_[pools[pool].front()].site != slots_[pools[pool - 1].front()].site)
+      if (pool == 0 || workers_[pools[pool].front()].site != workers_[pools[pool - 1].front()].site)
         sites.emplace_back();
       sites.back().insert(sites.back().end(), pools[pool].begin(), pools[pool].end());
       if (pool > 0 && pools.size() <= kMostPoolsToDrop)
@@ -204,10 +206,10 @@ class Lister {
   }
 
   // The job's degrees may not divide the cards, and then leave the last ones out.
-  void add_with_given_replicas(std::span<const int> slots, int tensor) {
+  void add_with_given_replicas(std::span<const int> workers, int tensor) {
     if (!given_.data && !given_.pipeline) return;
     const size_t unit = size_t{1} * given_.data.value_or(1) * given_.pipeline.value_or(1) * tensor;
-    if (slots.size() >= unit) add_even(slots.first(slots.size() / unit * unit), false);
+    if (workers.size() >= unit) add_even(workers.first(workers.size() / unit * unit), false);
   }
 
   // No stage crosses from one block into the next. Each block takes the highest tensor degree that it can, up
@@ -216,7 +218,7 @@ class Lister {
     for (const int most : degrees_) {
       std::vector<int> tensors;
       std::set<int> targets;
-      for (const Slots& block : blocks) {
+      for (const Workers& block : blocks) {
         int tensor = 0;
         for (const int degree : degrees_)
           tensor = degree <= most && suits_replicas(block, degree) ? degree : tensor;
@@ -244,11 +246,11 @@ class Lister {
     const auto count = static_cast<int>(shape.stages.size());
     if (given_.has_layout()) return true;
     if (count > problem_.layers + 2 || given_.pipeline.value_or(count) != count) return false;
-    if (problem_.uses_all_cards && shape.ranks < std::ssize(slots_)) return false;
+    if (problem_.uses_all_cards && shape.ranks < std::ssize(workers_)) return false;
     // Asking to shard is asking for replicas, where there are cards for them.
     const bool wants_replicas =
         (given_.zero > 0 || given_.shard_group > 1) && !given_.data &&
-        std::ssize(slots_) >= 2 * given_.tensor.value_or(1) * given_.pipeline.value_or(1);
+        std::ssize(workers_) >= 2 * given_.tensor.value_or(1) * given_.pipeline.value_or(1);
     if (wants_replicas &&
         std::ranges::none_of(shape.stages, [](const auto& stage) { return stage.replicas() > 1; }))
       return false;
@@ -264,10 +266,10 @@ class Lister {
     std::map<int, int> nodes;
     for (const Shape::Stage& stage : shape.stages) {
       signature.push_back(-stage.tensor);
-      for (const int slot : stage.slots) {
-        signature.push_back(slots_[slot].pool);
+      for (const int worker : stage.workers) {
+        signature.push_back(workers_[worker].pool);
         signature.push_back(
-            nodes.try_emplace(slots_[slot].node, static_cast<int>(nodes.size())).first->second);
+            nodes.try_emplace(workers_[worker].node, static_cast<int>(nodes.size())).first->second);
       }
     }
     return signature;
@@ -275,23 +277,23 @@ class Lister {
 
   void find_bands(Shape::Stage& stage, const std::vector<int>& node_ranks) const {
     std::map<int, int> on_node, in_site;
-    for (const int slot : stage.slots) {
-      ++on_node[slots_[slot].node];
-      ++in_site[slots_[slot].site];
+    for (const int worker : stage.workers) {
+      ++on_node[workers_[worker].node];
+      ++in_site[workers_[worker].site];
     }
-    const bool merges = std::ssize(slots_) > kFewCards && given_.stages.empty();
+    const bool merges = std::ssize(workers_) > kFewCards && given_.stages.empty();
     for (int replica = 0; replica < stage.replicas(); ++replica) {
       const std::span<const int> own =
-          std::span(stage.slots).subspan(size_t{1} * replica * stage.tensor, stage.tensor);
-      const int slowest = std::ranges::min(own, {}, [&](int slot) { return speed_of(slot); });
-      const Slot& slot = slots_[slowest];
-      if (!merges || stage.bands.empty() || slots_[stage.bands.back().slot].pool != slot.pool) {
+          std::span(stage.workers).subspan(size_t{1} * replica * stage.tensor, stage.tensor);
+      const int slowest = std::ranges::min(own, {}, [&](int worker) { return speed_of(worker); });
+      const Worker& worker = workers_[slowest];
+      if (!merges || stage.bands.empty() || workers_[stage.bands.back().worker].pool != worker.pool) {
         stage.bands.push_back(
-            {.slot = slowest,
+            {.worker = slowest,
              .smallest = std::ranges::min(own, {}, [&](int each) { return memory_of(each); }),
-             .tensor = reaches_of(own, slots_).front(),
-             .crowd = {on_node[slot.node], in_site[slot.site]},
-             .node_ranks = node_ranks[slot.node]});
+             .tensor = reaches_of(own, workers_).front(),
+             .crowd = {on_node[worker.node], in_site[worker.site]},
+             .node_ranks = node_ranks[worker.node]});
       }
       ++stage.bands.back().replicas;
     }
@@ -299,10 +301,10 @@ class Lister {
 
   void add(Stages stages, bool is_even) {
     Shape shape = {.stages = std::move(stages), .is_even = is_even};
-    std::vector<int> node_ranks(slots_.back().node + 1);
+    std::vector<int> node_ranks(workers_.size());
     for (const Shape::Stage& stage : shape.stages) {
-      shape.ranks += static_cast<int>(stage.slots.size());
-      for (const int slot : stage.slots) ++node_ranks[slots_[slot].node];
+      shape.ranks += static_cast<int>(stage.workers.size());
+      for (const int worker : stage.workers) ++node_ranks[workers_[worker].node];
     }
     if (!agrees_with_job(shape) || !seen_.insert(signature_of(shape)).second) return;
     for (Shape::Stage& stage : shape.stages) find_bands(stage, node_ranks);
@@ -311,8 +313,8 @@ class Lister {
 
   const Problem& problem_;
   const Given& given_;
-  const std::vector<Slot>& slots_;
-  Slots all_;
+  const std::vector<Worker>& workers_;
+  Workers all_;
   std::vector<int> degrees_;
   std::set<std::vector<int>> seen_;
   std::vector<Shape> shapes_;
@@ -320,8 +322,8 @@ class Lister {
 
 }  // namespace
 
-std::vector<Shape> list_shapes(const Problem& problem, const std::vector<Slot>& slots) {
-  return Lister(problem, slots).list();
+std::vector<Shape> list_shapes(const Problem& problem, const std::vector<Worker>& workers) {
+  return Lister(problem, workers).list();
 }
 
 }  // namespace strata::planner

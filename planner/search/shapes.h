@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "planner/cost_model.h"
-#include "planner/search/problem.h"
+#include "planner/problem.h"
 
 namespace strata::planner {
 
@@ -16,18 +16,18 @@ struct Shape {
   // Replicas in a row that are alike, and get the same shares.
   struct Band {
     int replicas = 0;
-    int slot = 0;      // of the slowest card of its first replica
+    int worker = 0;    // of the slowest card of its first replica
     int smallest = 0;  // and of the one with the least memory
     Reach tensor;
-    Crowd crowd;         // of the stage's ranks around `slot`
+    Crowd crowd;         // of the stage's ranks around `worker`
     int node_ranks = 1;  // of the whole job, on that node
   };
   struct Stage {
-    std::vector<int> slots;
+    std::vector<int> workers;
     int tensor = 1;
     std::vector<Band> bands;
 
-    int replicas() const { return static_cast<int>(slots.size()) / tensor; }
+    int replicas() const { return static_cast<int>(workers.size()) / tensor; }
   };
 
   std::vector<Stage> stages;
@@ -38,6 +38,6 @@ struct Shape {
 // Those that agree with the job's keys, and none for round-robin order. A replica's cards are equal and in
 // one node, unless the shape is even or the job's own. Stages keep sites and kinds of node together, so that
 // slow links carry only activations.
-std::vector<Shape> list_shapes(const Problem& problem, const std::vector<Slot>& slots);
+std::vector<Shape> list_shapes(const Problem& problem, const std::vector<Worker>& workers);
 
 }  // namespace strata::planner

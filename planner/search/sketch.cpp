@@ -100,7 +100,7 @@ Line Sketch::activation_bytes(const ModelCost& model, int number, int64_t turns)
 
 Sketch::Stage Sketch::describe_stage(int number) const {
   const Shape::Stage& arranged = shape_.stages[number];
-  const ModelCost& model = problem_.model(arranged.tensor, settings_.sequence, settings_.micro_batch).cost;
+  const ModelCost& model = problem_.sized(arranged.tensor, settings_.sequence, settings_.micro_batch).cost;
   const bool is_first = number == 0, is_last = number == count_ - 1;
   const double embedding = is_first ? elements_of(model, model.units.front()) : 0;
   const double head = is_last ? elements_of(model, model.units.back()) : 0;
@@ -123,7 +123,7 @@ Sketch::Stage Sketch::describe_stage(int number) const {
   const double filled = static_cast<double>(problem_.sequences) / static_cast<double>(size * micro_batches_);
   for (size_t index = 0; index < shares.size(); ++index) {
     const Shape::Band& own = arranged.bands[index];
-    Band& band = stage.bands.emplace_back(Band{&costs_.slot(own.slot), own.replicas});
+    Band& band = stage.bands.emplace_back(Band{&costs_.worker(own.worker), own.replicas});
     band.turns = divide_up(micro_batches_ * shares[index], all_shares);
     const Line turn = turn_seconds_of(own, number, size);
     const double part = band.turns > 1 ? std::ceil(filled * static_cast<double>(band.turns * size)) /
@@ -141,17 +141,18 @@ Sketch::Stage Sketch::describe_stage(int number) const {
 }
 
 void Sketch::find_room(Band& band, const Shape::Band& own) const {
-  const Slot& slot = costs_.slot(own.smallest);
-  const TierBytes budget = problem_.budget(slot, shape_.ranks);
+  const Worker& worker = costs_.worker(own.smallest);
+  const TierBytes budget = RankLimits::of_size(worker, shape_.ranks).allowed;
   const int64_t on_host = budget[static_cast<int>(Tier::host)] / own.node_ranks;
   const int64_t on_card = budget[static_cast<int>(Tier::device)];
-  band.room = std::max(1.0, static_cast<double>(slot.card->is_cpu() ? std::min(on_card, on_host) : on_card));
-  if (!settings_.offloads) return;
-  const double disk_rate = slot.group->nvme.write_rate / own.node_ranks;
+  band.room =
+      std::max(1.0, static_cast<double>(worker.card->is_cpu() ? std::min(on_card, on_host) : on_card));
+  if (!settings_.offloads()) return;
+  const double disk_rate = worker.group->nvme.write_rate / own.node_ranks;
   band.host_room =
-      slot.card->is_cpu() ? static_cast<double>(on_host) - band.room : static_cast<double>(on_host);
-  band.host_rate = std::min(slot.card->is_cpu() ? slot.card->memory_rate : slot.card->pcie_rate,
-                            slot.group->host_rate / own.node_ranks);
+      worker.card->is_cpu() ? static_cast<double>(on_host) - band.room : static_cast<double>(on_host);
+  band.host_rate = std::min(worker.card->is_cpu() ? worker.card->memory_rate : worker.card->pcie_rate,
+                            worker.group->host_rate / own.node_ranks);
   band.disk_rate = disk_rate;
 }
 
@@ -182,14 +183,14 @@ Sketch::Load Sketch::load_of(int number, int layers, bool shares_are_set) const 
         memory_ratio_ * (band.whole_bytes.at(layers) + part * stage.sharded_bytes * elements);
     const double updated = problem_.trained_part * elements * (stage.sharded_bytes > 0 ? part : 1);
     double seconds = static_cast<double>(band.turns) * band.turn_seconds.at(layers) +
-                     updated * (2 * problem_.optimizer_bytes + 10) / band.slot->card->memory_rate;
+                     updated * (2 * problem_.optimizer_bytes + 10) / band.worker->card->memory_rate;
     // Optimizer state goes first, and moves once a step. The rest moves with each wave.
     const double excess = std::max(bytes - band.room, 0.0),
                  beyond_host = std::max(excess - band.host_room, 0.0);
     const double once = std::min(excess, updated * problem_.optimizer_bytes);
-    if (settings_.offloads)
+    if (settings_.offloads())
       seconds += (once + (excess - once) * static_cast<double>(waves_of(band))) / band.host_rate;
-    if (settings_.offloads && excess > 0) {
+    if (settings_.offloads() && excess > 0) {
       const double held = elements * (stage.sharded_bytes > 0 ? part : 1);
       load.actions +=
           std::clamp(held / kChunkElements, kFewestChunks, kMostChunks) *
@@ -213,8 +214,8 @@ double Sketch::exposed_seconds(int number, double compute, int64_t turns) const 
   const auto weight = static_cast<double>(size_of(problem_.dtype));
   const auto waves = static_cast<double>(divide_up(turns, settings_.wave));
   const double reductions = settings_.zero >= 2 ? waves : 1, gathers = settings_.zero >= 3 ? 2 * waves : 1;
-  const auto pass = [&](const TeamCost& team, double bytes) {
-    return bytes * team.per_byte + units * team.latency;
+  const auto pass = [&](const CollectiveCost& members, double bytes) {
+    return bytes * members.per_byte + units * members.latency;
   };
   const double copies = 2 * pass(links.copies, 4 * trained / links.sharer_count);
   const double reducing = reductions * pass(links.sharers, 4 * trained) + copies;
@@ -224,7 +225,8 @@ double Sketch::exposed_seconds(int number, double compute, int64_t turns) const 
                forward = compute / 3 * (settings_.zero >= 3 ? 1 : 1 / waves);
   const double in_backward = reducing + (settings_.zero >= 3 ? gathering / 2 : 0),
                in_forward = gathering + reducing - in_backward;
-  const bool hides = costs_.cluster().software.overlap && !stages_[number].bands.front().slot->card->is_cpu();
+  const bool hides =
+      costs_.cluster().software.overlap && !stages_[number].bands.front().worker->card->is_cpu();
   if (!hides) return reducing + gathering;
   return std::max(in_backward - backward, in_backward / units) +
          std::max(in_forward - forward, in_forward / units);

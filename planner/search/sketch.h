@@ -41,7 +41,7 @@ class Sketch {
 
  private:
   struct Band {
-    const Slot* slot = nullptr;
+    const Worker* worker = nullptr;
     int replicas = 1;
     int64_t turns = 0;
     Line turn_seconds;         // of one micro-batch

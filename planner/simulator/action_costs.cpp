@@ -66,10 +66,10 @@ class ActionCosts::Builder {
       : costs_(costs),
         number_(number),
         cohort_(costs.cohorts_.all[number]),
-        slot_(costs.scenario_.slots[cohort_.ranks.front()]),
-        card_(*slot_.card) {}
+        worker_(costs.scenario_.workers[cohort_.ranks.front()]),
+        card_(*worker_.card) {}
 
-  const Slot& slot() const { return slot_; }
+  const Worker& worker() const { return worker_; }
 
   void kernel(const Work& work) {
     const double seconds = kernel_seconds(work, card_, costs_.scenario_.plan.dtype, costs_.cluster_.software);
@@ -80,7 +80,7 @@ class ActionCosts::Builder {
   }
 
   void traffic(const Traffic& traffic, Way way, double least_seconds = 0) {
-    const LinkSeconds seconds = link_seconds(traffic, cohort_.crowd(), slot_, costs_.cluster_);
+    const LinkSeconds seconds = link_seconds(traffic, cohort_.crowd(), worker_, costs_.cluster_);
     const bool is_remote = std::max(seconds.network, seconds.uplink) > seconds.link;
     take(is_remote ? Spent::network : Spent::links, std::max(seconds.total(), least_seconds));
     for (const int inward : {0, 1}) {
@@ -88,7 +88,7 @@ class ActionCosts::Builder {
       use_card(kLink + inward, seconds.link);
       use_card(kPcie + inward, seconds.pcie);
       use_nodes(kNetwork + inward, seconds.network / cohort_.crowd().on_node);
-      use(costs_.site_resources_.at(slot_.site) + inward, seconds.uplink);
+      use(costs_.site_resources_.at(worker_.site) + inward, seconds.uplink);
     }
     // A CPU's rate is that of sending and receiving at once.
     const double part = way == Way::both ? 1 : 0.5;
@@ -106,11 +106,11 @@ class ActionCosts::Builder {
     take(Spent::pcie, card_.launch_seconds + seconds);
     use_card(kPcie + (on_device.written > 0 ? 1 : 0), seconds);
     use_card(kMemory, on_device.all() / card_.memory_rate);
-    use_nodes(kHostMemory, on_device.all() / slot_.group->host_rate);
+    use_nodes(kHostMemory, on_device.all() / worker_.group->host_rate);
   }
 
   void on_host(double bytes, int threads) {
-    const double share = bytes / slot_.group->host_rate;
+    const double share = bytes / worker_.group->host_rate;
     const double seconds = card_.is_cpu() ? bytes / card_.memory_rate : share * cohort_.crowd().on_node;
     take(Spent::host, seconds);
     use_nodes(kHostMemory, share);
@@ -118,12 +118,12 @@ class ActionCosts::Builder {
   }
 
   void on_disk(const Touched& bytes) {
-    const Disk& disk = slot_.group->nvme;
+    const Disk& disk = worker_.group->nvme;
     const double share = disk.read_rate > 0 ? bytes.read / disk.read_rate + bytes.written / disk.write_rate
                                             : bytes.all() / kRateOfNoDisk;
     take(Spent::disk, share * cohort_.crowd().on_node);
     use_nodes(kDisk, share);
-    use_nodes(kHostMemory, bytes.all() / slot_.group->host_rate);
+    use_nodes(kHostMemory, bytes.all() / worker_.group->host_rate);
     use_cores(bytes.all() / card_.memory_rate);  // for checksums
   }
 
@@ -157,14 +157,14 @@ class ActionCosts::Builder {
 
   void use_cores(double core_seconds) {
     if (!card_.is_cpu()) return;
-    const int cores = slot_.group->cores;
+    const int cores = worker_.group->cores;
     use_nodes(kCores, core_seconds / (cores > 0 ? cores : costs_.threads_on_node_.at(cohort_.home)));
   }
 
   const ActionCosts& costs_;
   int number_;
   const Cohort& cohort_;
-  const Slot& slot_;
+  const Worker& worker_;
   const Card& card_;
 };
 
@@ -174,17 +174,17 @@ ActionCosts::ActionCosts(const Scenario& scenario, const Cluster& cluster, const
       cohorts_(cohorts),
       resource_count_(static_cast<int>(cohorts.all.size()) * kOfCard) {
   for (const Cohort& cohort : cohorts.all) {
-    const Slot& slot = scenario.slots[cohort.ranks.front()];
+    const Worker& worker = scenario.workers[cohort.ranks.front()];
     if (node_resources_.try_emplace(cohort.home, resource_count_).second) resource_count_ += kOfNode;
-    if (site_resources_.try_emplace(slot.site, resource_count_).second) resource_count_ += 2;
+    if (site_resources_.try_emplace(worker.site, resource_count_).second) resource_count_ += 2;
     int& threads = threads_on_node_[cohort.home] = 0;
-    for (const Card& card : slot.group->cards) threads += card.threads;
+    for (const Card& card : worker.group->cards) threads += card.threads;
   }
 }
 
 Demand ActionCosts::of_action(int cohort, const Program& program, const Action& action) const {
   if (action.runs_unit()) return of_unit(cohort, action);
-  if (action.team) return of_collective(cohort, program, action);
+  if (action.process_group) return of_collective(cohort, program, action);
 
   Builder builder(*this, cohort);
   const Touched device = touched_in(Tier::device, program, action),
@@ -199,7 +199,7 @@ Demand ActionCosts::of_action(int cohort, const Program& program, const Action& 
   } else if (device.all() > 0) {
     builder.copy(device);
   } else {
-    builder.on_host(host.all(), builder.slot().card->threads);
+    builder.on_host(host.all(), builder.worker().card->threads);
   }
   return builder.demand;
 }
@@ -207,12 +207,13 @@ Demand ActionCosts::of_action(int cohort, const Program& program, const Action& 
 Demand ActionCosts::of_unit(int cohort, const Action& action) const {
   Builder builder(*this, cohort);
   const Cohort& own = cohorts_.all[cohort];
-  const Reach& reach = own.reach[static_cast<int>(Team::tensor)];
+  const Reach& reach = own.reach[static_cast<int>(ProcessGroup::tensor)];
   const UnitWork& unit = scenario_.work(own.stage, scenario_.sequences_in(action.micro_batch))[action.unit];
   for (const Work& work : calls_of(unit, action.kind)) {
     if (work.is_collective()) {
-      builder.traffic(traffic_of(work.kind, work.bytes, 1.0 / reach.members, reach, builder.slot(), cluster_),
-                      Way::both);
+      builder.traffic(
+          traffic_of(work.kind, work.bytes, 1.0 / reach.members, reach, builder.worker(), cluster_),
+          Way::both);
     } else {
       builder.kernel(work);
     }
@@ -222,7 +223,7 @@ Demand ActionCosts::of_unit(int cohort, const Action& action) const {
 
 Demand ActionCosts::of_collective(int cohort, const Program& program, const Action& action) const {
   const Cohort& own = cohorts_.all[cohort];
-  const Reach& reach = own.reach[static_cast<int>(*action.team)];
+  const Reach& reach = own.reach[static_cast<int>(*action.process_group)];
   const Work::Kind kind = action.kind == ActionKind::gather           ? Work::Kind::all_gather
                           : action.kind == ActionKind::reduce_scatter ? Work::Kind::reduce_scatter
                                                                       : Work::Kind::all_reduce;
@@ -232,7 +233,7 @@ Demand ActionCosts::of_collective(int cohort, const Program& program, const Acti
   }
 
   double least_shard = 1.0 / reach.members;
-  if (action.team == Team::sharers && action.kind != ActionKind::fence) {
+  if (action.process_group == ProcessGroup::shard && action.kind != ActionKind::fence) {
     const Stage& stage = scenario_.plan.layout.stages[own.stage];
     double all = 0, least = HUGE_VAL;
     for (int sharer = 0; sharer < stage.shard_group; ++sharer) {
@@ -243,7 +244,7 @@ Demand ActionCosts::of_collective(int cohort, const Program& program, const Acti
     least_shard = least / all;
   }
   Builder builder(*this, cohort);
-  builder.traffic(traffic_of(kind, bytes, least_shard, reach, builder.slot(), cluster_), Way::both);
+  builder.traffic(traffic_of(kind, bytes, least_shard, reach, builder.worker(), cluster_), Way::both);
   builder.hold_compute(1);
   return builder.demand;
 }
@@ -255,7 +256,7 @@ Demand ActionCosts::of_message(int cohort, double bytes, bool is_activation, int
   if (!cluster_.software.overlap && !layout.splits_sequence && is_activation)
     bytes /= layout.stages[cohorts_.all[cohort].stage].tensor;
   // The peer is that of the cohort's first rank. A message is no faster than its far end.
-  const Slot &own = builder.slot(), &far = scenario_.slots[peer];
+  const Worker &own = builder.worker(), &far = scenario_.workers[peer];
   const Crowd far_crowd = cohorts_.all[cohorts_.of_rank[peer]].crowd();
   const double far_seconds =
       link_seconds(traffic_of(bytes, far, own, cluster_), far_crowd, far, cluster_).total();

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <numeric>
 
-#include "parallel/schedule.h"
+#include "parallel/scheduler.h"
 
 namespace strata::planner {
 namespace {
 
 using Signature = std::vector<int64_t>;
-using Teams = std::vector<std::vector<int>>;
+using ProcessGroups = std::vector<std::vector<int>>;
 
 // Equal signatures get equal numbers, from 0.
 class Numbering {
@@ -22,24 +22,25 @@ class Numbering {
   std::map<Signature, int> numbers_;
 };
 
-// Every team of this kind in the job.
-Teams teams_of(const Plan& plan, Team kind) {
-  Teams teams;
-  if (kind == Team::everyone || (kind == Team::sharers && plan.layout.rotates()))
-    return {Seat(plan, 0).members(kind)};
+// Every process group of this kind in the job.
+ProcessGroups process_groups_of(const Plan& plan, ProcessGroup kind) {
+  ProcessGroups process_groups;
+  if (kind == ProcessGroup::world || (kind == ProcessGroup::shard && plan.layout.rotates()))
+    return {RankPlan(plan, 0).members(kind)};
   for (const Stage& stage : plan.layout.stages) {
     std::map<int, std::vector<int>> of_stage;
     for (int place = 0; place < std::ssize(stage.ranks); ++place) {
       const int replica = place / stage.tensor, index = place % stage.tensor;
-      const int team = kind == Team::tensor    ? replica
-                       : kind == Team::sharers ? replica / stage.shard_group * stage.tensor + index
-                       : kind == Team::copies  ? replica % stage.shard_group * stage.tensor + index
-                                               : 0;
-      of_stage[team].push_back(stage.ranks[place]);
+      const int process_group =
+          kind == ProcessGroup::tensor      ? replica
+          : kind == ProcessGroup::shard     ? replica / stage.shard_group * stage.tensor + index
+          : kind == ProcessGroup::replicate ? replica % stage.shard_group * stage.tensor + index
+                                            : 0;
+      of_stage[process_group].push_back(stage.ranks[place]);
     }
-    for (auto& [number, members] : of_stage) teams.push_back(std::move(members));
+    for (auto& [number, members] : of_stage) process_groups.push_back(std::move(members));
   }
-  return teams;
+  return process_groups;
 }
 
 // For each replica: when it is busy, with how much, and whence and when that comes and goes.
@@ -49,14 +50,14 @@ std::vector<Signature> duties_of(const Scenario& scenario, const Schedule& sched
   std::vector<Signature> duties(stages[number].replicas());
   for (int micro_batch = 0; micro_batch < scenario.plan.micro_batches; ++micro_batch) {
     const int replica = schedule.stages[number].replica_of[micro_batch];
-    const Slot& own = scenario.slots[stages[number].rank_at(replica, 0)];
+    const Worker& own = scenario.workers[stages[number].rank_at(replica, 0)];
     Signature& duty = duties[replica];
     duty.push_back(scenario.sequences_in(micro_batch));
     duty.push_back(schedule.stages[number].turns.run_of(micro_batch));
     if (count == 1) continue;
     for (const int other : {(number + 1) % count, (number + count - 1) % count}) {
-      const Slot& peer =
-          scenario.slots[stages[other].rank_at(schedule.stages[other].replica_of[micro_batch], 0)];
+      const Worker& peer =
+          scenario.workers[stages[other].rank_at(schedule.stages[other].replica_of[micro_batch], 0)];
       duty.push_back(schedule.stages[other].turns.run_of(micro_batch));
       duty.push_back(peer.node == own.node ? -1 - peer.pool : peer.pool);
     }
@@ -71,16 +72,16 @@ std::vector<int> ordinals_of(const Stage& stage, const std::vector<int>& replica
   return ordinals;
 }
 
-void join_circles(Cohorts& cohorts, Team kind, const Teams& teams) {
+void join_circles(Cohorts& cohorts, ProcessGroup kind, const ProcessGroups& process_groups) {
   std::vector<int> leaders(cohorts.all.size());
   std::iota(leaders.begin(), leaders.end(), 0);
   const auto leader_of = [&](int cohort) {
     while (leaders[cohort] != cohort) cohort = leaders[cohort] = leaders[leaders[cohort]];
     return cohort;
   };
-  for (const std::vector<int>& team : teams) {
-    for (const int rank : team)
-      leaders[leader_of(cohorts.of_rank[rank])] = leader_of(cohorts.of_rank[team.front()]);
+  for (const std::vector<int>& process_group : process_groups) {
+    for (const int rank : process_group)
+      leaders[leader_of(cohorts.of_rank[rank])] = leader_of(cohorts.of_rank[process_group.front()]);
   }
   for (int cohort = 0; cohort < std::ssize(leaders); ++cohort)
     cohorts.all[cohort].circle[static_cast<int>(kind)] = leader_of(cohort);
@@ -90,17 +91,18 @@ void join_circles(Cohorts& cohorts, Team kind, const Teams& teams) {
 
 Cohorts find_cohorts(const Scenario& scenario, Merging merging) {
   const Layout& layout = scenario.plan.layout;
-  std::array<Teams, kTeamCount> teams;
-  std::vector<std::array<Reach, kTeamCount>> reaches(layout.rank_count());
-  for (int kind = 0; kind < kTeamCount; ++kind) {
-    teams[kind] = teams_of(scenario.plan, static_cast<Team>(kind));
-    for (const std::vector<int>& team : teams[kind]) {
-      const std::vector<Reach> found = reaches_of(team, scenario.slots);
-      for (size_t member = 0; member < team.size(); ++member) reaches[team[member]][kind] = found[member];
+  std::array<ProcessGroups, kProcessGroupCount> process_groups;
+  std::vector<std::array<Reach, kProcessGroupCount>> reaches(layout.rank_count());
+  for (int kind = 0; kind < kProcessGroupCount; ++kind) {
+    process_groups[kind] = process_groups_of(scenario.plan, static_cast<ProcessGroup>(kind));
+    for (const std::vector<int>& process_group : process_groups[kind]) {
+      const std::vector<Reach> found = reaches_of(process_group, scenario.workers);
+      for (size_t member = 0; member < process_group.size(); ++member)
+        reaches[process_group[member]][kind] = found[member];
     }
   }
 
-  const Schedule schedule = make_schedule(scenario.plan, true);
+  const Schedule schedule = scheduler_of(scenario.plan.layout).schedule(scenario.plan, true);
   Cohorts cohorts = {.of_rank = std::vector<int>(layout.rank_count())};
   Numbering duty_numbers, cohort_numbers;
   for (int number = 0; number < layout.stage_count(); ++number) {
@@ -110,14 +112,14 @@ Cohorts find_cohorts(const Scenario& scenario, Merging merging) {
     for (int place = 0, duty = 0; place < std::ssize(stage.ranks); ++place) {
       if (place % stage.tensor == 0) duty = duty_numbers.of(duties[place / stage.tensor]);
       const int rank = stage.ranks[place];
-      Signature signature = {merging == Merging::none ? rank : -1, number, duty, scenario.slots[rank].pool,
+      Signature signature = {merging == Merging::none ? rank : -1, number, duty, scenario.workers[rank].pool,
                              stage.state_shares[place % stage.state_shares.size()]};
       for (const Reach& reach : reaches[rank])
         signature.insert(signature.end(), {reach.on_node, reach.in_site, reach.nodes, reach.sites});
       const int found = cohorts.of_rank[rank] = cohort_numbers.of(signature);
       if (found == std::ssize(cohorts.all)) cohorts.all.push_back({.stage = number, .reach = reaches[rank]});
       cohorts.all[found].ranks.push_back(rank);
-      ++cohorts.all[found].on_node[scenario.slots[rank].node];
+      ++cohorts.all[found].on_node[scenario.workers[rank].node];
     }
   }
 
@@ -125,7 +127,8 @@ Cohorts find_cohorts(const Scenario& scenario, Merging merging) {
     const auto fewer = [](const auto& a, const auto& b) { return a.second < b.second; };
     cohort.home = std::max_element(cohort.on_node.begin(), cohort.on_node.end(), fewer)->first;
   }
-  for (int kind = 0; kind < kTeamCount; ++kind) join_circles(cohorts, static_cast<Team>(kind), teams[kind]);
+  for (int kind = 0; kind < kProcessGroupCount; ++kind)
+    join_circles(cohorts, static_cast<ProcessGroup>(kind), process_groups[kind]);
   return cohorts;
 }
 

@@ -6,23 +6,24 @@
 #include <map>
 #include <vector>
 
-#include "parallel/seat.h"
+#include "parallel/rank_plan.h"
 #include "planner/cost_model.h"
 #include "planner/simulator/scenario.h"
 
 namespace strata::planner {
 
 // Ranks of one stage, on equal hardware, that have the same share of the state, are busy in the same turns,
-// and reach their teams and their neighbours over the same kinds of links.
+// and reach their process groups and their neighbours over the same kinds of links.
 struct Cohort {
   std::vector<int> ranks;  // the first stands for all
   int stage = 0;
   std::map<int, int> on_node;  // how many of them each node has
   int home = 0;                // a node that has the most
-  std::array<Reach, kTeamCount> reach;
+  std::array<Reach, kProcessGroupCount> reach;
 
-  // Cohorts that have members in one team have the same number here, and so do those linked through others.
-  std::array<int, kTeamCount> circle = {};
+  // Cohorts that have members in one process group have the same number here, and so do those linked through
+  // others.
+  std::array<int, kProcessGroupCount> circle = {};
 
   Crowd crowd() const { return {on_node.at(home), static_cast<int>(ranks.size())}; }
 };

@@ -4,22 +4,23 @@
 #include <vector>
 
 #include "core/unit_work.h"
-#include "parallel/plan.h"
-#include "planner/cluster.h"
+#include "parallel/rank_plan.h"
+#include "planner/cluster/cluster.h"
 
 namespace strata::planner {
 
 // A plan on some of a cluster's cards. Its functions may be called from several threads at once.
 struct Scenario {
-  Plan plan;                  // what all ranks agree on
-  std::vector<Slot> slots;    // for each rank
-  int64_t sequences = 1;      // in a step
-  int64_t micro_batch = 1;    // the most sequences that one has room for
-  int64_t process_bytes = 0;  // of each rank, on the host
-  int held_checkpoints = 0;   // likewise
+  Plan plan;                    // what all ranks agree on
+  std::vector<Worker> workers;  // for each rank
+  int64_t sequences = 1;        // in a step
+  int64_t micro_batch = 1;      // the most sequences that one has room for
 
   // Each unit's work on one of this stage's ranks, for a micro-batch of so many sequences.
   std::function<const std::vector<UnitWork>&(int stage, int64_t sequences)> work;
+
+  // What a rank takes of the host beside its programs and arenas.
+  std::function<int64_t(const RankPlan&)> other_host_bytes;
 
   // Fills in what is the rank's own. May be empty.
   std::function<void(Plan& plan, int rank)> settle;

@@ -10,11 +10,12 @@
 #include <set>
 
 #include "core/json.h"
+#include "core/parallel_for.h"
 #include "core/rank_group.h"
-#include "parallel/steady_step.h"
-#include "parallel/step_size.h"
-#include "parallel/traffic.h"
-#include "planner/in_parallel.h"
+#include "offload/traffic.h"
+#include "planner/compile.h"
+#include "planner/memory/footprint.h"
+#include "planner/memory/step_size.h"
 #include "planner/simulator/step_graph.h"
 
 namespace strata::planner {
@@ -96,7 +97,7 @@ std::string trace_of(const StepGraph& graph, const Scenario& scenario, const Coh
     };
     name_row(
         "process_name", 0,
-        fmt::format("{} on {}, simulated", format_ranks(ranks), scenario.slots[ranks.front()].card->name));
+        fmt::format("{} on {}, simulated", format_ranks(ranks), scenario.workers[ranks.front()].card->name));
     std::set<StreamKind> named;
     for (size_t index = 0; index < graph.spans(cohort).size(); ++index) {
       const Action& action = programs[cohort].actions[index];
@@ -189,7 +190,7 @@ Scenario with_step(Scenario scenario, Plan plan) {
 Plan affordable_step(Plan plan, double most_actions) {
   plan.offload = {};
   StepSize size;
-  for (const Stage& stage : plan.layout.stages) size += size_step(Seat(plan, stage.ranks.front()));
+  for (const Stage& stage : plan.layout.stages) size += size_step(RankPlan(plan, stage.ranks.front()));
   if (std::optional<ShorterSteps> steps = with_fewer_waves(plan, size, most_actions, 1))
     plan = std::move(steps->longer);
   if (std::optional<ShorterSteps> steps = with_shorter_waves(plan, size, kWaveAllowance * most_actions))
@@ -211,7 +212,7 @@ class Simulation {
   Prediction run() && {
     if (std::ssize(cohorts_.all) > options_.most_cohorts) throw TooLarge(0);
     refuse_if_too_large_resident();
-    in_parallel(settled_.size(), threads_, [&](size_t cohort) {
+    parallel_for(std::ssize(settled_), threads_, [&](int64_t cohort) {
       Plan plan = scenario_.plan;
       if (scenario_.settle) scenario_.settle(plan, cohorts_.all[cohort].ranks.front());
       settled_[cohort] = {plan.scratch_bytes, plan.budget_bytes, std::move(plan.offload)};
@@ -229,14 +230,13 @@ class Simulation {
     Prediction& prediction = timing.prediction;
     prediction.cohorts = static_cast<int>(cohorts_.all.size());
     prediction.actions *= coarsening_;  // the memory is found with the true chunks, which costs as much
-    prediction.memory.resize(scenario_.slots.size());
-    in_parallel(settled_.size(), threads_, [&](size_t cohort) {
+    prediction.memory.resize(scenario_.workers.size());
+    parallel_for(std::ssize(settled_), threads_, [&](int64_t cohort) {
       const std::vector<int>& ranks = cohorts_.all[cohort].ranks;
       const Plan plan = plan_of(scenario_.plan, ranks.front(), 1);
-      const Seat seat(plan, ranks.front());
-      TierBytes memory = quick_footprint_of(seat).total();
-      memory[static_cast<int>(Tier::host)] +=
-          scenario_.process_bytes + scenario_.held_checkpoints * seat.saved_bytes();
+      const RankPlan rank_plan(plan, ranks.front());
+      TierBytes memory = quick_footprint_of(rank_plan).total();
+      memory[static_cast<int>(Tier::host)] += scenario_.other_host_bytes(rank_plan);
       for (const int rank : ranks) prediction.memory[rank] = memory;
     });
     return std::move(prediction);
@@ -263,7 +263,7 @@ class Simulation {
     StepSize size;
     for (const Cohort& cohort : cohorts.all) {
       const Plan plan = plan_of(common, cohort.ranks.front(), coarsening_);
-      size += size_step(Seat(plan, cohort.ranks.front()));
+      size += size_step(RankPlan(plan, cohort.ranks.front()));
     }
     return size;
   }
@@ -293,10 +293,10 @@ class Simulation {
     std::unique_lock<std::mutex> turn;
     if (is_large && options_.large_turn != nullptr) turn = std::unique_lock(*options_.large_turn);
     std::vector<Program> programs(cohorts.all.size());
-    in_parallel(programs.size(), threads_, [&](size_t cohort) {
+    parallel_for(std::ssize(programs), threads_, [&](int64_t cohort) {
       const int rank = cohorts.all[cohort].ranks.front();
       const Plan plan = plan_of(common, rank, coarsening_);
-      programs[cohort] = compile_steady_step(Seat(plan, rank));
+      programs[cohort] = compile_steady_step(RankPlan(plan, rank));
     });
     TimedStep timing = replay(scenario, cluster_, cohorts, programs, options_.traces);
     programs.clear();

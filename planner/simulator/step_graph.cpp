@@ -72,10 +72,11 @@ int StepGraph::meet(int cohort, const Action& action) {
   const auto kind = static_cast<int64_t>(action.kind);
   Key key;
   if (action.runs_unit()) {
-    key = {-1, own.circle[static_cast<int>(Team::tensor)], kind, action.unit,
+    key = {-1, own.circle[static_cast<int>(ProcessGroup::tensor)], kind, action.unit,
            scenario_.sequences_in(action.micro_batch)};
-  } else if (action.team) {
-    key = {static_cast<int>(*action.team), own.circle[static_cast<int>(*action.team)], kind, action.group};
+  } else if (action.process_group) {
+    key = {static_cast<int>(*action.process_group), own.circle[static_cast<int>(*action.process_group)], kind,
+           action.group};
   } else {
     key = {-2, cohort, kind, static_cast<int64_t>(action.stream)};
     for (const Binding& binding : action.bindings) {
@@ -105,11 +106,12 @@ StepGraph::Span StepGraph::add_exchange(int cohort, const Action& action) {
     const bool sends = binding.role == Role::source;
     // In round-robin order a buffer may go to several ranks, so messages match by their number on the
     // channel.
-    const auto team = static_cast<int64_t>(action.team.value());
+    const auto process_group = static_cast<int64_t>(action.process_group.value());
     const bool rotates = scenario_.plan.layout.rotates();
-    const int number = rotates ? messages_[{cohort, binding.peer, sends ? 1 : 0, team}]++ : 0;
+    const int number = rotates ? messages_[{cohort, binding.peer, sends ? 1 : 0, process_group}]++ : 0;
     const auto post_of = [&](int whose, bool sending) {
-      if (rotates) return Key{whose, sending ? 1 : 0, whose == cohort ? binding.peer : cohort, team, number};
+      if (rotates)
+        return Key{whose, sending ? 1 : 0, whose == cohort ? binding.peer : cohort, process_group, number};
       const int ordinal =
           buffer.micro_batch < 0 ? -1 : cohorts_.ordinals[cohorts_.all[whose].stage][buffer.micro_batch];
       return Key{whose, sending ? 1 : 0, static_cast<int64_t>(buffer.role), buffer.owner, ordinal};

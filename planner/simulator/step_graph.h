@@ -77,7 +77,7 @@ class StepGraph {
   std::vector<SharedDemand> demands_;
   Table<int> message_demands_;
   Table<Series> series_;
-  Table<int> messages_;  // so far, by cohort, peer, direction and team
+  Table<int> messages_;  // so far, by cohort, peer, direction and process group
   // Of this step: each end of a message, from when its cohort comes to it, and the far end that it needs.
   Table<Span> ends_;
   std::vector<std::pair<Key, Span>> far_ends_;

@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "core/hash.h"
 #include "data/chat/chat_template.h"
-#include "data/hash.h"
 #include "data/tokenizer/pattern.h"
 #include "tests/data/chat_fixtures.h"
 

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "data/hash.h"
+#include "core/hash.h"
 #include "tests/data/chat_fixtures.h"
 
 namespace strata {

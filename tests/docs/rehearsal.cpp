@@ -7,7 +7,7 @@
 
 #include "core/error.h"
 #include "core/file.h"
-#include "engine/job/yaml.h"
+#include "job/yaml.h"
 #include "launcher/job_file.h"
 #include "tests/docs/mentions.h"
 #include "tests/docs/stand_ins.h"

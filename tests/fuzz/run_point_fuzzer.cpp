@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "core/error.h"
-#include "engine/job/run_point.h"
+#include "job/run_point.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const auto parse = [](const std::string& text) {

@@ -4,7 +4,7 @@
 
 #include <numeric>
 
-#include "engine/job/events.h"
+#include "engine/folder/events.h"
 #include "launcher/job_file.h"
 #include "tests/launcher/command_fixture.h"
 

@@ -5,7 +5,7 @@
 #include <csignal>
 #include <thread>
 
-#include "engine/job/events.h"
+#include "engine/folder/events.h"
 #include "tests/launcher/command_fixture.h"
 
 namespace strata {

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include <fstream>
-#include "engine/job/folder_lock.h"
+#include "engine/folder/folder_lock.h"
 
 #include "tests/jobs/bare_job.h"
 

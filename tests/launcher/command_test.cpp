@@ -8,7 +8,7 @@
 
 #include "core/file.h"
 #include "core/json.h"
-#include "engine/job/keys.h"
+#include "job/keys.h"
 #include "launcher/job_file.h"
 #include "tests/launcher/command_fixture.h"
 

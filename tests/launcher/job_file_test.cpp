@@ -5,7 +5,7 @@
 #include <random>
 
 #include "core/error.h"
-#include "engine/job/yaml.h"
+#include "job/yaml.h"
 #include "tests/support.h"
 
 namespace strata {

@@ -9,7 +9,7 @@
 #include <fstream>
 #include <optional>
 
-#include "engine/job/events.h"
+#include "engine/folder/events.h"
 #include "tests/launcher/command_fixture.h"
 
 namespace strata {

@@ -8,7 +8,7 @@
 #include <sstream>
 
 #include "core/file.h"
-#include "engine/job/reference.h"
+#include "job/reference.h"
 #include "launcher/job_file.h"
 #include "tests/support.h"
 
@@ -25,14 +25,16 @@ const std::map<std::string, std::set<std::string>>& folder_table() {
   static const std::map<std::string, std::set<std::string>> table = {
       {"include", {}},
       {"core", {}},
+      {"job", {"core"}},
       {"data", {"core"}},
       {"models", {"core"}},
       {"parallel", {"core"}},
-      {"offload", {"core"}},
+      {"offload", {"core", "parallel"}},
       {"checkpoint", {"core"}},
-      {"planner", {"core", "parallel"}},
-      {"engine", {"core", "data", "models", "parallel", "offload", "checkpoint"}},
-      {"launcher", {"core", "data", "models", "parallel", "offload", "checkpoint", "planner", "engine"}},
+      {"planner", {"core", "job", "models", "parallel", "offload"}},
+      {"engine", {"core", "job", "data", "models", "parallel", "offload", "checkpoint", "planner"}},
+      {"launcher",
+       {"core", "job", "data", "models", "parallel", "offload", "checkpoint", "planner", "engine"}},
   };
   return table;
 }
@@ -54,7 +56,7 @@ constexpr Vendor kVendors[] = {
     {"mpi.h", "core/mpi/", true},
     {"liburing", "core/io/", true},
     {"libaio.h", "core/io/", false},
-    {"yaml-cpp/", "engine/job/", true},
+    {"yaml-cpp/", "job/", true},
     {"CLI/", "launcher/", true},
     {"nlohmann/", "", true},
     {"simdjson", "", true},

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "parallel/fill_tiers.h"
-#include "parallel/footprint.h"
-#include "parallel/traffic.h"
+#include "offload/fill_tiers.h"
+#include "offload/traffic.h"
+#include "planner/memory/footprint.h"
 #include "tests/parallel/plans.h"
 
 namespace strata {
@@ -115,18 +115,19 @@ TEST(OffloadUpdates, AreSplitInThePlansRatio) {
 
 TEST(HidingTokens, FollowTheSlowestResource) {
   const Plan plan = offloaded(streamed(4, 4), {host, host, host});
-  const Seat seat(plan, 0);
-  const Program step = compile(seat).at(kSteady);
+  const RankPlan rank_plan(plan, 0);
+  const Program step = compile(rank_plan).at(kSteady);
   // The update of 10 Mi elements takes 10 s, and a token's forward pass 8 ms.
   EXPECT_DOUBLE_EQ(
-      hiding_tokens(step, seat, 100, {.flops = 1e6, .link_bytes = 1e15, .host_update_elements = kMiB}), 1250);
+      hiding_tokens(step, rank_plan, 100, {.flops = 1e6, .link_bytes = 1e15, .host_update_elements = kMiB}),
+      1250);
 }
 
 TEST(FillTiers, FillsTheFastestFirstAndStaysInsideAnyRoom) {
   Plan plan = streamed(4, 4, 24);
   const TierBytes resident = memory_needed({plan, 0});
   plan.offload = leanest_offload(plan, 0, {});
-  const TierBytes leanest = footprint_of(Seat(plan, 0)).total();
+  const TierBytes leanest = planner::footprint_of(RankPlan(plan, 0)).total();
   ASSERT_LT(leanest[0], resident[0] / 8);
 
   for (const double on_device : {0.0, 0.3, 1.0}) {
@@ -134,17 +135,17 @@ TEST(FillTiers, FillsTheFastestFirstAndStaysInsideAnyRoom) {
       const auto between = [&](int64_t least, double share) {
         return least + std::llround(share * static_cast<double>(resident[0]));
       };
-      const Room room = {between(leanest[0], on_device), between(leanest[1], on_host)};
-      plan.offload = fill_tiers(plan, 0, {}, room);
-      const TierBytes bytes = footprint_of(Seat(plan, 0)).total();
-      EXPECT_TRUE(room.holds(bytes));
+      const MemoryLimit limit = {between(leanest[0], on_device), between(leanest[1], on_host)};
+      plan.offload = fill_tiers(plan, 0, {}, limit, planner::safe_footprint);
+      const TierBytes bytes = planner::footprint_of(RankPlan(plan, 0)).total();
+      EXPECT_TRUE(limit.holds(bytes));
       EXPECT_EQ(bytes[2] == 0, on_device + on_host >= 1);
       const int64_t largest_step = 12 * kMiB;
       if (on_device < 1) {
-        EXPECT_GT(bytes[0], room.device_bytes - largest_step);
+        EXPECT_GT(bytes[0], limit.device_bytes - largest_step);
       }
       if (bytes[2] > 0) {
-        EXPECT_GT(bytes[1], room.host_bytes - largest_step);
+        EXPECT_GT(bytes[1], limit.host_bytes - largest_step);
       }
     }
   }
@@ -152,8 +153,8 @@ TEST(FillTiers, FillsTheFastestFirstAndStaysInsideAnyRoom) {
 
 TEST(FillTiers, KeepsWishes) {
   const Plan plan = streamed(4, 4);
-  const Offload offload =
-      fill_tiers(plan, 0, {.gradients = nvme, .activations = host}, {INT64_MAX, INT64_MAX});
+  const Offload offload = fill_tiers(plan, 0, {.gradients = nvme, .activations = host},
+                                     {INT64_MAX, INT64_MAX}, planner::safe_footprint);
   EXPECT_EQ(offload.homes_of(3), (Offload::Homes{device, nvme, device}));
   EXPECT_EQ(offload.activations_of(3), host);
 }

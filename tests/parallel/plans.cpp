@@ -235,13 +235,13 @@ AllPrograms compile_all(const Plan& plan) {
 }
 
 void verify_all(const AllPrograms& programs, const Plan& plan) {
-  std::vector<Outline> outlines;
+  std::vector<CommTrace> traces;
   for (int rank = 0; rank < std::ssize(programs); ++rank) {
-    const Seat seat(plan, rank);
-    verify(programs[rank], seat);
-    outlines.push_back(outline_of(programs[rank], seat));
+    const RankPlan rank_plan(plan, rank);
+    verify(programs[rank], rank_plan);
+    traces.push_back(comm_trace_of(programs[rank], rank_plan));
   }
-  verify_meetings(outlines, plan);
+  verify_communication(traces, plan);
 }
 
 }  // namespace strata

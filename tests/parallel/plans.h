@@ -5,9 +5,17 @@
 #include <functional>
 #include <vector>
 
-#include "parallel/compile.h"
+#include "planner/compile.h"
+#include "planner/memory/footprint.h"
 
 namespace strata {
+
+using planner::compile;
+
+// A rank's arenas, with what the ranks share on the first.
+inline TierBytes memory_needed(const RankPlan& rank_plan) {
+  return planner::footprint_of(rank_plan).arenas;
+}
 
 struct Shape {
   int data = 1, tensor = 1, pipeline = 1;

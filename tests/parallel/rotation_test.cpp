@@ -1,10 +1,10 @@
-#include "parallel/rotation.h"
+#include "parallel/round_robin/rotation.h"
 
 #include <algorithm>
 #include <cstdio>
 
 #include "parallel/passes/passes.h"
-#include "parallel/plan_rotation.h"
+#include "parallel/round_robin/plan_rotation.h"
 #include "parallel/verifier/verify.h"
 #include "tests/parallel/plans.h"
 #include "tests/parallel/stopwatch.h"
@@ -144,7 +144,7 @@ TEST(RoundRobin, FaultsAreFoundByTheVerifier) {
        }},
       {"does not order", [](Program& p) { find(p, fence)->bindings.back().access = Access::read; }},
       {"does not match",
-       [](Program& p) { p.actions.insert(last_fence(p), team_action(fence, Team::sharers)); }},
+       [](Program& p) { p.actions.insert(last_fence(p), collective_action(fence, ProcessGroup::shard)); }},
       {"not complete", [](Program& p) { p.actions.erase(find(p, add, Role::gradient)); }},
       {"not open",
        [](Program& p) {

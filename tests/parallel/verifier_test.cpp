@@ -195,7 +195,7 @@ TEST(Verifier, RejectsFaultsOfDataParallelism) {
         [](const Victim& v) {
           std::rotate(v.find(all_reduce, 1), v.find(all_reduce, 1) + 1, v.find(all_reduce, 2) + 1);
         }},
-       {"team's stream", [](const Victim& v) { v.find(all_reduce)->stream = StreamKind::upload; }},
+       {"process group's stream", [](const Victim& v) { v.find(all_reduce)->stream = StreamKind::upload; }},
        {"each element of group", [](const Victim& v) { v.binding(measure, Role::gradient).part.reset(); }}});
   expect_all_rejected(
       {.data = 2, .zero = 1, .micro_batches = 4},

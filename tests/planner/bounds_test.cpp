@@ -3,8 +3,9 @@
 #include <sys/resource.h>
 
 #include "core/random.h"
-#include "parallel/steady_step.h"
-#include "parallel/step_size.h"
+#include "planner/compile.h"
+#include "planner/memory/footprint.h"
+#include "planner/memory/step_size.h"
 #include "tests/planner/planning.h"
 
 namespace strata::planner {
@@ -74,7 +75,7 @@ TEST(Bounds, TwoHundredRandomClustersAndBatchesEachPlanInUnderOneGiB) {
     try {
       const Findings findings = Planning(cluster, keys).find(0.001);
       planned += findings.plans.empty() ? 0 : 1;
-      offloaded += !findings.plans.empty() && findings.plans.front().choice.settings.offloads ? 1 : 0;
+      offloaded += !findings.plans.empty() && findings.plans.front().choice.settings.offloads() ? 1 : 0;
     } catch (const InputError&) {
       continue;  // such as a batch too small for the replicas
     }
@@ -94,7 +95,7 @@ TEST_P(LongStep, FollowsFromShortOnes) {
   const Planning planning(kFourCards,
                           fmt::format("train.micro_batch: 1, offload.recompute: full, {}", GetParam()));
   const Outcome outcome = planning.given();
-  const Scenario scenario = planning.problem().scenario(outcome.choice);
+  const Scenario scenario = planning.problem.scenario(outcome.choice);
   const Prediction whole = simulate(scenario, planning.cluster, {.whole_actions = kMostActionsAtOnce});
   const Prediction cut = simulate(scenario, planning.cluster, {.whole_actions = 5000});
   EXPECT_LT(cut.actions, whole.actions / 2);
@@ -104,13 +105,13 @@ TEST_P(LongStep, FollowsFromShortOnes) {
   // Estimates of memory take over only for longer steps.
   Plan plan = scenario.plan;
   scenario.settle(plan, 0);
-  while (is_footprint_exact(Seat(plan, 0))) plan.micro_batches = 2 * plan.micro_batches + 1;
-  const Seat seat(plan, 0);
-  const TierBytes built = footprint_of(seat).total(), estimated = estimate_footprint(seat).total();
+  while (is_footprint_exact(RankPlan(plan, 0))) plan.micro_batches = 2 * plan.micro_batches + 1;
+  const RankPlan rank_plan(plan, 0);
+  const TierBytes built = footprint_of(rank_plan).total(), estimated = estimate_footprint(rank_plan).total();
   for (int tier = 0; tier < kTierCount; ++tier)
     EXPECT_NEAR(estimated[tier], built[tier], 0.01 * built[tier]) << tier;
   const double ratio =
-      size_step(seat).actions(plan) / static_cast<double>(compile_steady_step(seat).actions.size());
+      size_step(rank_plan).actions(plan) / static_cast<double>(compile_steady_step(rank_plan).actions.size());
   EXPECT_TRUE(ratio > 0.5 && ratio < 2) << ratio;
 }
 
@@ -131,10 +132,11 @@ TEST(Bounds, OneLongWaveTakesTheMemoryThatShortOnesPromise) {
       kFourCards,
       "train: {global_batch: 2048, micro_batch: 1}, offload: {recompute: full, activations: host}, "
       "parallel: {data: 1, tensor: 1, pipeline: 1, wave: 2048}");
-  const Scenario scenario = planning.problem().scenario(planning.given().choice);
-  const Seat seat(scenario.plan, 0);
-  ASSERT_TRUE(with_shorter_waves(scenario.plan, size_step(seat), 3e3));
-  const TierBytes built = footprint_by_steady_step(seat).arenas, estimated = rough_footprint_of(seat).arenas;
+  const Scenario scenario = planning.problem.scenario(planning.given().choice);
+  const RankPlan rank_plan(scenario.plan, 0);
+  ASSERT_TRUE(with_shorter_waves(scenario.plan, size_step(rank_plan), 3e3));
+  const TierBytes built = footprint_by_steady_step(rank_plan).arenas,
+                  estimated = rough_footprint_of(rank_plan).arenas;
   for (int tier = 0; tier < kTierCount; ++tier)
     EXPECT_NEAR(estimated[tier], built[tier], 0.02 * built[tier]) << tier;
 }

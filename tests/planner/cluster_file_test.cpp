@@ -1,7 +1,7 @@
-#include "launcher/plan/cluster_file.h"
+#include "planner/cluster/cluster_file.h"
 
-#include "launcher/plan/quantities.h"
-#include "planner/catalogue.h"
+#include "planner/cluster/catalogue.h"
+#include "planner/cluster/quantities.h"
 #include "tests/support.h"
 
 namespace strata::planner {
@@ -14,13 +14,13 @@ constexpr std::string_view kTwoKinds = R"(nodes:
 
 TEST(ClusterFile, NumbersCardsNodeByNode) {
   const Cluster cluster = parse_cluster(kTwoKinds, "lab.yaml");
-  const std::vector<Slot> slots = cluster.slots();
-  ASSERT_EQ(slots.size(), 34U);
-  EXPECT_EQ(std::tuple(slots[9].node, slots[9].local, slots[9].pool), std::tuple(1, 1, 0));
-  EXPECT_EQ(std::tuple(slots[33].node, slots[33].local, slots[33].pool), std::tuple(4, 1, 1));
-  EXPECT_EQ(slots[0].group->network_rate, 200e9);
-  EXPECT_EQ(slots[33].group->nvme.write_rate, 5e9);
-  EXPECT_EQ(slots[33].card->memory_bytes, int64_t{24} << 30);
+  const std::vector<Worker> workers = cluster.workers();
+  ASSERT_EQ(workers.size(), 34U);
+  EXPECT_EQ(std::tuple(workers[9].node, workers[9].local, workers[9].pool), std::tuple(1, 1, 0));
+  EXPECT_EQ(std::tuple(workers[33].node, workers[33].local, workers[33].pool), std::tuple(4, 1, 1));
+  EXPECT_EQ(workers[0].group->network_rate, 200e9);
+  EXPECT_EQ(workers[33].group->nvme.write_rate, 5e9);
+  EXPECT_EQ(workers[33].card->memory_bytes, int64_t{24} << 30);
 }
 
 TEST(ClusterFile, ReadsBackWhatItWrites) {

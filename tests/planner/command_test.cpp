@@ -1,6 +1,6 @@
 // `strata plan`, `strata profile`, and the planner's part in `strata train`.
 
-#include "launcher/plan/cluster_file.h"
+#include "planner/cluster/cluster_file.h"
 #include "tests/launcher/command_fixture.h"
 
 namespace strata {
@@ -98,7 +98,7 @@ TEST_F(Planner, TrainsByTheStoredProfileAndKeepsThatPlan) {
 
   const fs::path stored = fs::directory_iterator(folder.path() / ".cache/strata/profiles")->path();
   planner::Cluster cluster = planner::read_cluster(stored);
-  ASSERT_EQ(cluster.slots().size(), 2U);
+  ASSERT_EQ(cluster.workers().size(), 2U);
   EXPECT_GT(cluster.nodes[0].cards[1].link_rate, 0);
   const auto store_speeds = [&](double fast, double slow) {
     cluster.nodes[0].cards[0].fp32 = {fast, fast};

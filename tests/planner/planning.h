@@ -4,12 +4,12 @@
 
 #include <fmt/format.h>
 
-#include "engine/job/settings_reader.h"
-#include "engine/job/yaml.h"
 #include "engine/setup/tuning.h"
-#include "launcher/plan/cluster_file.h"
-#include "launcher/plan/job_problem.h"
+#include "job/settings_reader.h"
+#include "job/yaml.h"
 #include "models/build_model.h"
+#include "planner/cluster/cluster_file.h"
+#include "planner/problem.h"
 #include "planner/search/search.h"
 #include "tests/support.h"
 
@@ -34,26 +34,21 @@ inline Job job_with(std::string_view keys) {
 
 struct Planning {
   Planning(std::string_view cluster_text, std::string_view keys)
-      : cluster(parse_cluster(cluster_text, "cluster")),
-        job(job_with(keys)),
+      : job(job_with(keys)),
+        cluster(with_budgets(parse_cluster(cluster_text, "cluster"), job.memory)),
         model(apply_tuning(job, nullptr, build_model(job.model.config, "job", ConfigOrigin::file, reporter))),
-        bridge(job, model, cluster) {}
+        problem({job, model}, cluster) {}
 
-  const Problem& problem() const { return bridge.problem(); }
-  Findings find(double effort = 1) const {
-    return search(problem(), cluster, {.threads = 2, .effort = effort});
-  }
+  Findings find(double effort = 1) const { return search(problem, {.threads = 2, .effort = effort}); }
 
   // Of a job that gives its layout.
-  Outcome given() const {
-    return search(problem(), cluster, {.effort = 0.01, .must_fit = false}).plans.at(0);
-  }
+  Outcome given() const { return search(problem, {.effort = 0.01, .must_fit = false}).plans.at(0); }
 
   Reporter reporter;
-  Cluster cluster;
   Job job;
+  Cluster cluster;
   Model model;
-  JobProblem bridge;
+  Problem problem;
 };
 
 }  // namespace strata::planner

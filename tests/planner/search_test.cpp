@@ -3,8 +3,8 @@
 
 #include "launcher/plan/launch_line.h"
 #include "launcher/plan/plan_view.h"
-#include "parallel/compile.h"
 #include "parallel/verifier/verify.h"
+#include "planner/compile.h"
 #include "tests/planner/planning.h"
 
 namespace strata::planner {
@@ -13,8 +13,8 @@ namespace {
 // Every value of every key, with shares of up to 3, and no shortcut of the search's.
 class Enumeration {
  public:
-  explicit Enumeration(const Planning& planning) : planning_(planning), given_(planning.problem().given) {
-    extend({}, (1U << planning.bridge.slots().size()) - 1, planning.problem().layers);
+  explicit Enumeration(const Planning& planning) : planning_(planning), given_(planning.problem.given) {
+    extend({}, (1U << planning.problem.workers.size()) - 1, planning.problem.layers);
   }
 
   double best = HUGE_VAL;
@@ -37,22 +37,22 @@ class Enumeration {
     if (layers_left == 0 && !choice.stages.empty()) try_settings(choice);
     for (unsigned taken = free; taken != 0; taken = (taken - 1) & free) {
       Choice::Stage stage;
-      for (int slot = 0; taken >> slot != 0; ++slot) {
-        if ((taken >> slot & 1U) != 0) stage.slots.push_back(slot);
+      for (int worker = 0; taken >> worker != 0; ++worker) {
+        if ((taken >> worker & 1U) != 0) stage.workers.push_back(worker);
       }
-      const std::vector<Slot>& slots = planning_.bridge.slots();
-      const bool is_pair = stage.slots.size() == 2 &&
-                           slots[stage.slots[0]].node == slots[stage.slots[1]].node &&
-                           slots[stage.slots[0]].pool == slots[stage.slots[1]].pool;
+      const std::vector<Worker>& workers = planning_.problem.workers;
+      const bool is_pair = stage.workers.size() == 2 &&
+                           workers[stage.workers[0]].node == workers[stage.workers[1]].node &&
+                           workers[stage.workers[0]].pool == workers[stage.workers[1]].pool;
       for (stage.tensor = 1; stage.tensor <= (is_pair ? 2 : 1); ++stage.tensor) {
         const bool shards = given_.zero != 0 && stage.tensor == 1;
-        for (const auto& batch : shares_of(stage.slots.size() / stage.tensor)) {
+        for (const auto& batch : shares_of(stage.workers.size() / stage.tensor)) {
           for (const auto& state :
-               shards ? shares_of(stage.slots.size())
-                      : std::vector<std::vector<int64_t>>{std::vector<int64_t>(stage.slots.size(), 1)}) {
+               shards ? shares_of(stage.workers.size())
+                      : std::vector<std::vector<int64_t>>{std::vector<int64_t>(stage.workers.size(), 1)}) {
             for (int layers = 0; layers <= layers_left; ++layers) {
               Choice longer = choice;
-              longer.stages.push_back({layers, stage.slots, stage.tensor, batch, state});
+              longer.stages.push_back({layers, stage.workers, stage.tensor, batch, state});
               extend(longer, free & ~taken, layers_left - layers);
             }
           }
@@ -62,7 +62,7 @@ class Enumeration {
   }
 
   void try_settings(Choice choice) {
-    const Problem& problem = planning_.problem();
+    const Problem& problem = planning_.problem;
     Settings& settings = choice.settings;
     const bool has_replicas =
         std::ranges::any_of(choice.stages, [](const auto& stage) { return stage.batch_shares.size() > 1; });
@@ -94,7 +94,7 @@ class Enumeration {
 
   void try_one(const Choice& choice) {
     try {
-      const Outcome outcome = try_choice(choice, planning_.problem(), planning_.cluster);
+      const Outcome outcome = try_choice(choice, planning_.problem);
       ++tried;
       if (outcome.fits()) best = std::min(best, outcome.prediction.step_seconds);
     } catch (const InputError&) {
@@ -107,17 +107,17 @@ class Enumeration {
 };
 
 void expect_verified(const Outcome& outcome, const Planning& planning) {
-  const Scenario scenario = planning.problem().scenario(outcome.choice);
-  std::vector<Outline> outlines;
-  for (int rank = 0; rank < std::ssize(scenario.slots); ++rank) {
+  const Scenario scenario = planning.problem.scenario(outcome.choice);
+  std::vector<CommTrace> traces;
+  for (int rank = 0; rank < std::ssize(scenario.workers); ++rank) {
     Plan plan = scenario.plan;
     scenario.settle(plan, rank);
-    const Seat seat(plan, rank);
-    const std::vector<Program> programs = compile(seat);
-    verify(programs, seat);
-    outlines.push_back(outline_of(programs, seat));
+    const RankPlan rank_plan(plan, rank);
+    const std::vector<Program> programs = compile(rank_plan);
+    verify(programs, rank_plan);
+    traces.push_back(comm_trace_of(programs, rank_plan));
   }
-  verify_meetings(outlines, scenario.plan);
+  verify_communication(traces, scenario.plan);
 }
 
 struct Case {
@@ -179,18 +179,18 @@ TEST(Search, KeepsTheJobsKeysWhateverTheThreads) {
   const Planning planning(
       kLab, "parallel.tensor: 2, parallel.zero: 2, offload.recompute: full, train.micro_batch: 2");
   const auto find = [&](int threads) {
-    return search(planning.problem(), planning.cluster, {.threads = threads, .effort = 0.05});
+    return search(planning.problem, {.threads = threads, .effort = 0.05});
   };
   const Findings findings = find(1);
   ASSERT_FALSE(findings.plans.empty());
   for (const Outcome& plan : findings.plans) {
-    const Job job = planning.bridge.job_for(plan.choice);
+    const Job job = planning.problem.job_for(plan.choice);
     EXPECT_EQ(std::tuple(job.parallel.zero, job.offload.recompute, job.train.micro_batch),
               std::tuple(2, Recompute::full, 2));
     for (const Choice::Stage& stage : plan.choice.stages) EXPECT_EQ(stage.tensor, 2);
   }
-  EXPECT_EQ(findings_as_json(findings, planning.bridge).dump(),
-            findings_as_json(find(3), planning.bridge).dump());
+  EXPECT_EQ(findings_as_json(findings, planning.problem).dump(),
+            findings_as_json(find(3), planning.problem).dump());
 }
 
 // The file lists the nodes of the two sites in turn.
@@ -201,12 +201,12 @@ TEST(Search, CutsThePipelineAtTheSlowLink) {
                           "intermediate_size: 28672, num_hidden_layers: 8, "
                           "num_attention_heads: 64, num_key_value_heads: 8}, train.global_batch: 64");
   const Choice choice = planning.find(0.1).plans.at(0).choice;
-  EXPECT_EQ(choice.slots_by_rank().size(), 8U);
-  int crossings = 0, site = planning.bridge.slots()[choice.stages.front().slots.front()].site;
+  EXPECT_EQ(choice.workers_by_rank().size(), 8U);
+  int crossings = 0, site = planning.problem.workers[choice.stages.front().workers.front()].site;
   for (const Choice::Stage& stage : choice.stages) {
-    const int own = planning.bridge.slots()[stage.slots.front()].site;
+    const int own = planning.problem.workers[stage.workers.front()].site;
     crossings += std::exchange(site, own) != own ? 1 : 0;
-    for (const int slot : stage.slots) EXPECT_EQ(planning.bridge.slots()[slot].site, own);
+    for (const int worker : stage.workers) EXPECT_EQ(planning.problem.workers[worker].site, own);
   }
   EXPECT_EQ(crossings, 1);
 }
@@ -215,7 +215,7 @@ TEST(Search, LeavesOutACardThatOnlyHinders) {
   const Planning planning("nodes: [{hosts: [box], gpu: [{like: L4, pcie: 10MB/s}, H100, H100]}]",
                           "data.sequence_length: 4096");
   const Choice choice = planning.find(0.05).plans.at(0).choice;
-  EXPECT_EQ(launch_line(choice, planning.bridge.slots(), "it's.yaml"),
+  EXPECT_EQ(launch_line(choice, planning.problem.workers, "it's.yaml"),
             "mpirun --bind-to none -np 2 env CUDA_VISIBLE_DEVICES=1,2 strata train 'it'\\''s.yaml'");
 }
 
@@ -225,7 +225,7 @@ TEST(LaunchLine, GivesAHostAllItsSlotsInEachPart) {
   - {hosts: a, host_memory: 1GB, network: 1GB/s, gpu: &one {threads: 1, fp32: 1GFLOPS, memory_bandwidth: 1GB/s}}
   - {hosts: b, host_memory: 1GB, network: 1GB/s, gpu: [*one, {threads: 2, fp32: 1GFLOPS, memory_bandwidth: 1GB/s}]})",
                                         "cluster");
-  EXPECT_EQ(launch_line({.stages = {{.slots = {0, 1, 2}}}}, cluster.slots(), "j.yaml"),
+  EXPECT_EQ(launch_line({.stages = {{.workers = {0, 1, 2}}}}, cluster.workers(), "j.yaml"),
             "mpirun --bind-to none -np 2 --host a:1,b:2 strata train j.yaml threads=1 : "
             "-np 1 --host b:2 strata train j.yaml threads=2");
 }
@@ -235,8 +235,8 @@ TEST(Search, RotatesOnTheFastestCardsOfOneNode) {
       "nodes: [{gpu: L4, gpus: 2, network: 1GB/s}, {gpu: [RTX-4090, Titan-RTX, RTX-4090], network: 1GB/s}]",
       "parallel.schedule: round-robin, offload.parameters: auto, train.micro_batch: 1, parallel.wave: 4");
   const Outcome outcome = planning.find().plans.at(0);
-  EXPECT_EQ(outcome.choice.slots_by_rank(), (std::vector{2, 4}));
-  EXPECT_EQ(planning.bridge.job_for(outcome.choice).parallel.schedule, Order::round_robin);
+  EXPECT_EQ(outcome.choice.workers_by_rank(), (std::vector{2, 4}));
+  EXPECT_EQ(planning.problem.job_for(outcome.choice).parallel.schedule, Order::round_robin);
   expect_verified(outcome, planning);
 }
 
@@ -244,8 +244,8 @@ TEST(Search, OffloadsOnlyWhatDoesNotFit) {
   constexpr std::string_view kSmall = "nodes: [{gpu: {like: L4, memory: 2200MiB}, host_memory: 8GiB}]";
   const Findings resident = Planning(kSmall, "").find(0.02);
   ASSERT_TRUE(resident.plans.empty());
-  EXPECT_TRUE(
-      mentions(resident.near_misses.at(0).shortfall, {"rank 0 (L4) is short by", "664.0 MiB available"}));
+  EXPECT_TRUE(resident.near_misses.at(0).usage.is_short_of(Tier::device));
+  EXPECT_EQ(resident.near_misses.at(0).usage.limits.allowed[0], 664 * kMiB);
 
   const Planning planning(kSmall,
                           "offload: {parameters: auto, gradients: auto, optimizer: auto, activations: auto}");

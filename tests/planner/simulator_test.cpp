@@ -2,8 +2,8 @@
 
 #include "core/cpu/cpu_device.h"
 #include "engine/setup/prepared_job.h"
-#include "parallel/footprint.h"
-#include "parallel/plan_rotation.h"
+#include "parallel/round_robin/plan_rotation.h"
+#include "planner/memory/footprint.h"
 #include "planner/simulator/timeline.h"
 #include "tests/planner/planning.h"
 
@@ -116,8 +116,7 @@ TEST(Simulator, GivesOneRankOfACohortTheTimeOfThemAll) {
                                                 keys));
     const Outcome merged = planning.given();
     const Prediction apart =
-        try_choice(merged.choice, planning.problem(), planning.cluster, {.merging = Merging::none})
-            .prediction;
+        try_choice(merged.choice, planning.problem, {.merging = Merging::none}).prediction;
     EXPECT_NEAR(merged.prediction.step_seconds / apart.step_seconds, 1, 0.03) << keys;
     EXPECT_LE(2 * merged.prediction.cohorts, apart.cohorts) << keys;
     EXPECT_NEAR(std::accumulate(apart.spending.begin(), apart.spending.end(), 0.0) / apart.step_seconds, 1,
@@ -168,10 +167,10 @@ TEST(Simulator, CountsTheBytesThatTheEngineTakes) {
     Ranks ranks(nullptr, silent);
     const Environment environment;
     const ModelInputs inputs(planning.job, environment, silent);
-    const PreparedJob prepared(planning.bridge.job_for(outcome.choice), Purpose::train, inputs, environment,
+    const PreparedJob prepared(planning.problem.job_for(outcome.choice), Purpose::train, inputs, environment,
                                ranks);
     TierBytes taken = footprint_of(prepared.plan().programs, 0).total();
-    taken[static_cast<int>(Tier::host)] += planning.problem().scenario(outcome.choice).process_bytes;
+    taken[static_cast<int>(Tier::host)] += kProcessBytes;
     EXPECT_EQ(outcome.prediction.memory.at(0), taken) << keys;
   }
 }
@@ -200,14 +199,14 @@ TEST(Simulator, RotatesSlotsOverAllRanks) {
   const Outcome outcome = planning.given();
   const double work = 16 * (4 * kBlockSeconds + 6.0 * 512 * 4096 * 1024 / 1e12) / 4;
   EXPECT_NEAR(work / outcome.prediction.step_seconds,
-              rotation_efficiency(planning.problem().scenario(outcome.choice).plan), 0.03);
+              rotation_efficiency(planning.problem.scenario(outcome.choice).plan), 0.03);
 }
 
 TEST(Simulator, TracesEachActionWithinTheStep) {
   const Planning planning(ideal_cluster(2, 2, "1GB/s"),
                           fmt::format("{}, parallel.data: 2, parallel.pipeline: 2", kPlain));
   const Prediction prediction =
-      try_choice(planning.given().choice, planning.problem(), planning.cluster, {.traces = true}).prediction;
+      try_choice(planning.given().choice, planning.problem, {.traces = true}).prediction;
   const Json trace = Json::parse(prediction.trace, "trace");
   int64_t spans = 0;
   double end = 0;

@@ -6,8 +6,8 @@
 #include "checkpoint/folder.h"
 #include "core/cpu/cpu_device.h"
 #include "core/file.h"
-#include "engine/job/settings_reader.h"
-#include "engine/job/yaml.h"
+#include "job/settings_reader.h"
+#include "job/yaml.h"
 #include "tests/engine/checkpoints/states.h"
 
 namespace strata {

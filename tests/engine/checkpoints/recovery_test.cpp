@@ -5,7 +5,7 @@
 #include <csignal>
 #include <thread>
 
-#include "engine/job/events.h"
+#include "engine/folder/events.h"
 #include "engine/recovery/stragglers.h"
 #include "tests/engine/checkpoints/fixture.h"
 

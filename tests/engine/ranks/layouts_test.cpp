@@ -2,8 +2,8 @@
 
 #include <map>
 
+#include "core/hash.h"
 #include "core/random.h"
-#include "data/hash.h"
 #include "engine/run/collect_weights.h"
 #include "engine/setup/prepared_job.h"
 #include "tests/engine/ranks/rank_runs.h"

@@ -7,8 +7,8 @@
 
 #include "core/cpu/cpu_device.h"
 #include "core/cuda/plugin_loader.h"
-#include "engine/job/settings_reader.h"
-#include "engine/job/yaml.h"
+#include "job/settings_reader.h"
+#include "job/yaml.h"
 
 namespace strata {
 namespace {

@@ -6,7 +6,7 @@
 #include <functional>
 #include <string>
 
-#include "engine/ranks.h"
+#include "core/ranks.h"
 #include "tests/engine/runs.h"
 
 namespace strata {

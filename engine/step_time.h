@@ -1,0 +1,11 @@
+#pragma once
+
+#include "engine/setup/prepared_job.h"
+
+namespace strata {
+
+// After training: reports the simulated step of the plan that ran, beside the measured one. All ranks call
+// this.
+void report_step_time(PreparedJob& prepared, Ranks& ranks);
+
+}  // namespace strata

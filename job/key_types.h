@@ -1,0 +1,110 @@
+#pragma once
+
+// The parts from which the table of job keys is put together.
+
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <utility>
+
+#include "job/keys.h"
+#include "job/scalars.h"
+
+namespace strata::key_types {
+
+constexpr int64_t kMostRanks = int64_t{1} << 16;
+
+// Turns text into a T and back.
+template <typename T>
+struct Format {
+  std::string accepts;
+  std::function<std::optional<T>(const Setting&, const PathRules&)> parse;
+  std::function<Setting(const T&)> print;
+};
+
+Format<int64_t> whole(int64_t least, int64_t most = std::numeric_limits<int64_t>::max());
+Format<int64_t> whole_or_off(int64_t least, int64_t most);  // off, false and none mean the least
+Format<double> non_negative();
+Format<double> positive();
+Format<double> share();             // from 0 to 1
+Format<double> positive_in_fp32();  // for a divisor, which must not round to 0
+Format<std::array<double, 2>> two_fractions();
+Format<int64_t> size();
+Format<double> time_or_off();  // seconds; 0 for off
+Format<bool> flag();
+Format<std::filesystem::path> folder();
+Format<std::vector<std::filesystem::path>> folders();  // a list, or one
+Format<std::string> data_files();
+Format<std::string> model_source();
+Format<std::string> tokenizer_source();
+
+// "a, b or c"
+std::string list_of(const std::vector<std::string_view>& words);
+
+template <typename T>
+Format<T> choice(const std::vector<std::pair<std::string_view, T>>& options) {
+  std::vector<std::string_view> names;
+  names.reserve(options.size());
+  for (const auto& option : options) names.push_back(option.first);
+  const auto parse = [options](const Setting& value, const PathRules& /*paths*/) -> std::optional<T> {
+    for (const auto& [name, meaning] : options) {
+      if (to_lower(value.text) == name) return meaning;
+    }
+    return std::nullopt;
+  };
+  const auto print = [options](const T& value) {
+    for (const auto& [name, meaning] : options) {
+      if (meaning == value) return Setting::bare(std::string(name));
+    }
+    return Setting::bare("unsupported");
+  };
+  return {list_of(names), parse, print};
+}
+
+// A member of Job.
+template <typename T>
+struct Field {
+  T& (*in)(Job&);
+  const T& (*of)(const Job&);
+};
+
+// A key whose default is the one in job.h.
+template <typename T>
+KeyType plain(Field<T> field, const Format<T>& format) {
+  const auto read = [field, parse = format.parse](const Setting& value, const PathRules& paths, Job& job) {
+    std::optional<T> parsed = parse(value, paths);
+    if (parsed) field.in(job) = std::move(*parsed);
+    return parsed.has_value();
+  };
+  return {.accepts = format.accepts,
+          .read = read,
+          .write = [field, print = format.print](const Job& job) { return print(field.of(job)); },
+          .reset = [field](Job& job) { field.in(job) = field.of(Job{}); }};
+}
+
+// A key that may be left out, and is then written as `absent`.
+template <typename T>
+KeyType optional(Field<std::optional<T>> field, const Format<T>& format, const Setting& absent = {}) {
+  const auto read = [field, parse = format.parse](const Setting& value, const PathRules& paths, Job& job) {
+    field.in(job) = parse(value, paths);
+    return field.of(job).has_value();
+  };
+  const auto write = [field, absent, print = format.print](const Job& job) {
+    return field.of(job) ? print(*field.of(job)) : absent;
+  };
+  return {.accepts = format.accepts, .read = read, .write = write, .reset = [field](Job& job) {
+            field.in(job).reset();
+          }};
+}
+
+template <typename T>
+KeyType automatic(Field<Auto<T>> field, const Format<T>& format) {
+  return optional(field, format, Setting::bare("auto"));
+}
+
+KeyType model_config();
+
+// Null, an empty list or map, false, off, none, never, or zero in any unit.
+bool means_off(const Setting& value);
+
+}  // namespace strata::key_types

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+#include "job/key_types.h"
+
+namespace strata {
+
+std::string to_text(const RunPoint& point);
+
+namespace key_types {
+
+Format<RunPoint> run_point();
+
+}  // namespace key_types
+}  // namespace strata

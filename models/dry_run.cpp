@@ -1,0 +1,192 @@
+#include "models/dry_run.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/communicator.h"
+#include "models/batch_layout.h"
+
+namespace strata {
+namespace {
+
+template <typename... Views>
+double bytes_of(const Views&... views) {
+  return (static_cast<double>(views.elements() * size_of(views.dtype)) + ...);
+}
+
+template <typename... Views>
+Work pass_over(const Views&... views) {
+  return {.bytes = bytes_of(views...)};
+}
+
+Work product(ConstTensor rows, ConstTensor matrix, double bytes) {
+  return {Work::Kind::product, 2.0 * static_cast<double>(rows.rows) * static_cast<double>(matrix.elements()),
+          bytes};
+}
+
+// `products` is how many of the size of the scores it takes.
+template <typename Attention>
+Work attention(Work::Kind kind, const Attention& op, double products, double bytes) {
+  const auto length = static_cast<double>(op.documents.max_length);
+  const double window = op.shape.window > 0 ? std::min(static_cast<double>(op.shape.window), length) : length;
+  const double mean_keys = window * (1 - window / (2 * length));
+  return {kind, 2 * products * mean_keys * static_cast<double>(op.q.elements()), bytes,
+          static_cast<double>(op.q.rows * op.shape.heads * size_of(op.q.dtype)) * length};
+}
+
+// It has no default, so that a new kernel does not compile until it is weighed.
+struct Weigher {
+  Work operator()(const ops::Linear& op) const {
+    return product(op.x, op.weight, bytes_of(op.x, op.weight, op.residual, op.y));
+  }
+  Work operator()(const ops::LinearBackwardInput& op) const {
+    return product(op.dy, op.weight, bytes_of(op.dy, op.weight, op.dx));
+  }
+  Work operator()(const ops::LinearBackwardWeights& op) const {
+    return product(op.dy, op.dweight, bytes_of(op.dy, op.x, op.dweight, op.dweight));
+  }
+  Work operator()(const ops::Attention& op) const {
+    return attention(Work::Kind::attention, op, 2, bytes_of(op.q, op.k, op.v, op.y));
+  }
+  Work operator()(const ops::AttentionBackward& op) const {
+    return attention(Work::Kind::attention_backward, op, 5, 2 * bytes_of(op.q, op.k, op.v, op.y));
+  }
+  Work operator()(const ops::Norm& op) const { return pass_over(op.x, op.y); }
+  Work operator()(const ops::NormBackward& op) const { return pass_over(op.x, op.dy, op.dresidual, op.dx); }
+  Work operator()(const ops::Rope& op) const { return pass_over(op.x, op.x); }
+  Work operator()(const ops::Activation& op) const { return pass_over(op.x, op.y); }
+  Work operator()(const ops::ActivationBackward& op) const { return pass_over(op.x, op.dy, op.dx); }
+  Work operator()(const ops::Embedding& op) const { return pass_over(op.y, op.y); }
+  Work operator()(const ops::EmbeddingBackward& op) const { return pass_over(op.dy, op.dy, op.dy); }
+  Work operator()(const ops::CrossEntropy& op) const { return pass_over(op.logits, op.logits, op.logits); }
+  Work operator()(const ops::SoftmaxPart& op) const { return pass_over(op.logits); }
+  Work operator()(const ops::CrossEntropyPart& op) const { return pass_over(op.logits, op.logits); }
+  Work operator()(const ops::Sum& op) const { return pass_over(op.x); }
+  Work operator()(const ops::Convert& op) const { return pass_over(op.x, op.y); }
+  Work operator()(const ops::Add& op) const { return pass_over(op.x, op.y, op.y); }
+  Work operator()(const ops::Scale& op) const { return pass_over(op.y, op.y); }
+  Work operator()(const ops::Zero& op) const { return pass_over(op.y); }
+  Work operator()(const ops::CachedAttention& op) const { return pass_over(op.q, op.k, op.v, op.y); }
+  Work operator()(const ops::AdamW& op) const {
+    return pass_over(op.gradient, op.master, op.master, op.m, op.m, op.v, op.v, op.working);
+  }
+};
+
+struct NotingStream : Stream {
+  void launch(const Op& op) override {
+    noted.push_back(work_of(op));
+    if (on_kernel) on_kernel(op);
+  }
+  void copy(const std::byte* /*from*/, std::byte* /*to*/, int64_t bytes) override {
+    noted.push_back({.bytes = 2 * static_cast<double>(bytes)});
+  }
+  void set_scratch(std::span<std::byte> /*scratch*/) override {}
+  void record(Event& /*event*/) override {}
+  void wait(const Event& /*event*/) override {}
+  void synchronize() override {}
+
+  std::function<void(const Op&)> on_kernel;
+  std::vector<Work> noted;
+};
+
+// A group that has only a size.
+struct NoRanks : RankGroup {
+  explicit NoRanks(const TensorShare& share) : RankGroup(share.index, std::vector<int>(share.degree), 1) {}
+  std::vector<std::string> all_gather(std::string_view /*text*/) override { return {}; }
+  std::unique_ptr<RankGroup> split(int /*colour*/, int /*key*/) override { return {}; }
+  void transfer(std::span<const Send> /*sends*/, std::span<const Receive> /*receives*/,
+                std::string_view /*purpose*/) override {}
+};
+
+struct NotingCommunicator : Communicator {
+  NotingCommunicator(Device& device, const TensorShare& share)
+      : Communicator(device, std::make_unique<NoRanks>(share)) {}
+
+  void launch(const Collective& collective, Stream& stream) override {
+    if (size() == 1) return;
+    const Work::Kind kind = collective.kind == Collective::Kind::all_gather       ? Work::Kind::all_gather
+                            : collective.kind == Collective::Kind::reduce_scatter ? Work::Kind::reduce_scatter
+                                                                                  : Work::Kind::all_reduce;
+    dynamic_cast<NotingStream&>(stream).noted.push_back(
+        {.kind = kind, .bytes = std::max(bytes_of(collective.input), bytes_of(collective.output))});
+  }
+};
+
+// Addresses that are never followed, and far enough apart that no two buffers overlap.
+class Nowhere {
+ public:
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  std::byte* next() { return reinterpret_cast<std::byte*>(++count_ << 56); }
+
+ private:
+  uintptr_t count_ = 0;
+};
+
+}  // namespace
+
+Work work_of(const Op& op) {
+  return std::visit(Weigher(), op);
+}
+
+std::vector<UnitWork> dry_run(const Model& model, const BatchShape& shape, int64_t sequences, bool trains,
+                              Device& device, const std::function<void(const Op&)>& on_kernel) {
+  const int64_t tokens =
+      std::min(shape.tokens, round_up(sequences * shape.sequence_length, shape.token_multiple));
+  Nowhere nowhere;
+  NotingStream stream;
+  stream.on_kernel = on_kernel;
+  NotingCommunicator tensor_group(device, model.share);
+
+  UnitContext context = {
+      .stream = &stream, .shape = shape, .share = model.share, .tensor_group = &tensor_group};
+  context.batch = BatchLayout(shape).view({tokens, tokens, divide_up(tokens, shape.sequence_length)},
+                                          nowhere.next(), nullptr);
+  context.constants.data = nowhere.next();
+  for (std::byte*& region : context.regions) region = nowhere.next();
+  const auto hidden = [&] {
+    return Tensor::matrix(nowhere.next(), shape.dtype, model.share.held_tokens(tokens), model.width);
+  };
+  context.input = hidden();
+  context.d_output = hidden();
+  if (trains) context.d_input = hidden();
+  context.loss = Tensor::vector(nowhere.next(), DType::f64, 1);
+  if (!trains) context.last_logits = Tensor::vector(nowhere.next(), DType::f32, model.vocabulary_size);
+  const Tensor output = hidden();
+  std::byte* const state = nowhere.next();
+
+  std::vector<UnitWork> all;
+  for (const auto& unit : model.units) {
+    const std::vector<int> groups = unit->cost(shape).groups;
+    for (size_t i = 0; i < groups.size(); ++i) {
+      const ParameterGroup& group = model.groups[groups[i]];
+      const Tensor gradients = Tensor::vector(state, DType::f32, group.elements());
+      context.groups.at(i) = {&group, Tensor::vector(state, shape.dtype, group.elements()), gradients, true};
+      if (on_kernel) on_kernel(ops::Sum{.x = gradients, .squares = true, .total = context.loss});
+    }
+    const auto note = [&](void (Unit::*call)(const UnitContext&) const, Tensor bound_output) {
+      context.output = bound_output;
+      ((*unit).*call)(context);
+      return std::exchange(stream.noted, {});
+    };
+    UnitWork& work = all.emplace_back(UnitWork{.forward = note(&Unit::forward, output)});
+    if (!trains) continue;
+    work.recompute = note(&Unit::forward, {});
+    work.restore_cheap = note(&Unit::restore_cheap, {});
+    work.backward_input = note(&Unit::backward_input, {});
+    work.backward_weights = note(&Unit::backward_weights, {});
+  }
+  return all;
+}
+
+int64_t most_scratch_bytes(const Model& model, const BatchShape& shape, bool trains, Device& device) {
+  int64_t most = 0;
+  const auto note = [&](const Op& op) { most = std::max(most, device.scratch_bytes(op)); };
+  dry_run(model, shape, divide_up(shape.tokens, shape.sequence_length), trains, device, note);
+  for (const ops::AttentionShape& heads : model.attention_shapes) {
+    const Tensor row = Tensor::vector(Nowhere().next(), shape.dtype, heads.heads * heads.head_size);
+    if (!trains) note(ops::CachedAttention{.shape = heads, .q = row, .y = row});
+  }
+  return most;
+}
+
+}  // namespace strata

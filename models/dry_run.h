@@ -1,0 +1,25 @@
+#pragma once
+
+// Calls each unit on a stream that runs nothing, and notes what it queues. So what the planner knows of a
+// unit's kernels, scratch and collectives cannot drift from what the unit does.
+
+#include <functional>
+#include <vector>
+
+#include "core/unit_work.h"
+#include "models/model.h"
+
+namespace strata {
+
+// Of a kernel that units launch.
+Work work_of(const Op& op);
+
+// On a micro-batch of this many full sequences. Without `trains` there are only forward passes. `on_kernel`
+// also sees the kernels that the engine runs for the units, such as a gradient's norm.
+std::vector<UnitWork> dry_run(const Model& model, const BatchShape& shape, int64_t sequences, bool trains,
+                              Device& device, const std::function<void(const Op&)>& on_kernel = {});
+
+// The most that any kernel of such a job asks for.
+int64_t most_scratch_bytes(const Model& model, const BatchShape& shape, bool trains, Device& device);
+
+}  // namespace strata

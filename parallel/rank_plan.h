@@ -1,0 +1,93 @@
+#pragma once
+
+// A plan as one rank sees it.
+
+#include <cstdint>
+#include <vector>
+
+#include "core/range.h"
+#include "parallel/plan.h"
+
+namespace strata {
+
+// The sets of ranks that a rank communicates with. It belongs to one of each.
+enum class ProcessGroup : uint8_t {
+  world,
+  stage,
+  tensor,     // its replica
+  shard,      // those who have the other shards of its slabs, or share its weights
+  replicate,  // those who have the same shards
+};
+constexpr int kProcessGroupCount = 5;
+
+// A process group's calls must not overlap, so each keeps to one stream.
+StreamKind stream_of(ProcessGroup process_group);
+
+// What a rank holds of one parameter group. Ranges count the elements of its slab.
+struct Placement {
+  int64_t elements = 0;            // of the slab; 0 if the rank's stage does not use the group
+  std::vector<int64_t> shards;     // the size of each sharer's
+  Range shard;                     // its own
+  Range weights, gradient;         // what it keeps of these: the shard, or the whole slab
+  bool gathers_weights = false;    // for each visit of a unit, instead of keeping them whole
+  bool scatters_gradient = false;  // likewise
+  bool shares_weights = false;     // they lie once on the host, and only the rank with the shard writes them
+  ProcessGroup copies = ProcessGroup::replicate;  // whose gradients of the shard add up to the true one
+  bool has_copies = false;
+  int copy = 0;    // its place in that process group
+  Range measured;  // the part of the shard that it counts in the norm
+  Range saved;     // and that it writes to checkpoints
+
+  bool frozen = false;  // it has only weights, and each stage loads its own
+
+  // A matrix that two stages share belongs to the first. The other borrows it, and has no optimizer state.
+  enum class Tie : uint8_t { none, lends, borrows } tie = Tie::none;
+
+  bool sharded() const { return shards.size() > 1; }
+  Range written_weights() const { return shares_weights ? shard : weights; }
+  bool updates() const { return !frozen && tie != Tie::borrows && !shard.empty(); }
+};
+
+constexpr int64_t kGranule = 16;  // elements; cuts fall on multiples of it, which keeps kernels aligned
+constexpr int64_t kPageElements = 2048;  // in any dtype, so that a checkpoint is written straight from memory
+
+// Where a slab is cut among the sharers with this tensor index: from 0 to its size, padding included.
+std::vector<int64_t> slab_cuts(const Stage& stage, int tensor_index, const GroupCost& group);
+
+// Which elements of the whole tied matrix a slab starts with.
+Range tied_elements(const Stage& stage, int tensor_index, const ModelCost& model);
+
+class RankPlan {
+ public:
+  // Keeps a reference to `plan`.
+  RankPlan(const Plan& plan, int rank);
+
+  const Plan& plan() const { return plan_; }
+  const Layout& layout() const { return plan_.layout; }
+  const Stage& stage() const { return layout().stages[stage_number_]; }
+  const ModelCost& model() const { return plan_.models[stage_number_]; }
+
+  int rank() const { return stage().rank_at(replica_, tensor_index_); }
+  int stage_number() const { return stage_number_; }
+  int replica() const { return replica_; }
+  int tensor_index() const { return tensor_index_; }
+
+  bool runs(int unit) const { return runs_[unit]; }
+  const Placement& placement(int group) const { return placements_[group]; }
+
+  // About the size of its file in a checkpoint.
+  int64_t saved_bytes() const;
+
+  // In the order of their shards or parts.
+  std::vector<int> members(ProcessGroup process_group) const;
+
+ private:
+  const Plan& plan_;
+  int stage_number_ = -1;
+  int replica_ = 0;
+  int tensor_index_ = 0;
+  std::vector<bool> runs_;
+  std::vector<Placement> placements_;
+};
+
+}  // namespace strata

@@ -1,0 +1,89 @@
+#include "parallel/scheduler.h"
+
+#include "core/tensor.h"
+#include "parallel/passes/passes.h"
+#include "parallel/round_robin/round_robin.h"
+#include "parallel/verifier/verify.h"
+
+namespace strata {
+namespace {
+
+Range granules_of(Range range, int64_t granule, int parts, int index) {
+  const Range part = part_of(divide_up(range.count, granule), parts, index);
+  return overlap({range.first + part.first * granule, part.count * granule}, range);
+}
+
+class Pipeline final : public Scheduler {
+ public:
+  std::vector<bool> units_of(const Plan& plan, int stage) const override {
+    const Layout& layout = plan.layout;
+    std::vector<bool> runs(plan.unit_count());
+    for (int segment = stage; segment < layout.segment_count(); segment += layout.stage_count()) {
+      const auto [first, end] = layout.segments[segment];
+      std::fill(runs.begin() + first, runs.begin() + end, true);
+    }
+    return runs;
+  }
+
+  Placement place(const RankPlan& rank_plan, int group) const override {
+    const Stage& stage = rank_plan.stage();
+    const GroupCost& cost = rank_plan.model().groups[group];
+    const std::vector<int64_t> cuts = slab_cuts(stage, rank_plan.tensor_index(), cost);
+    Placement placement = {.elements = cuts.back()};
+    for (size_t i = 1; i < cuts.size(); ++i) placement.shards.push_back(cuts[i] - cuts[i - 1]);
+    const size_t sharer = rank_plan.replica() % placement.shards.size();
+    const Range whole = {0, placement.elements};
+    placement.shard = {cuts[sharer], placement.shards[sharer]};
+    placement.gathers_weights = placement.sharded() && rank_plan.layout().shards_weights;
+    placement.frozen = cost.frozen;
+    placement.scatters_gradient = !cost.frozen && placement.sharded() && rank_plan.layout().shards_gradients;
+    placement.weights = placement.gathers_weights ? placement.shard : whole;
+    if (!cost.frozen) placement.gradient = placement.scatters_gradient ? placement.shard : whole;
+    if (group == rank_plan.model().tied_group && rank_plan.layout().stage_count() > 1)
+      placement.tie = rank_plan.stage_number() == 0 ? Placement::Tie::lends : Placement::Tie::borrows;
+
+    // One sum over all ranks of the stage keeps the norms' weights equal to the bit on each.
+    const bool norms = cost.kind == GroupKind::norms;
+    const int copies = norms ? static_cast<int>(stage.ranks.size()) : stage.copies();
+    placement.copy = norms ? rank_plan.replica() * stage.tensor + rank_plan.tensor_index()
+                           : rank_plan.replica() / stage.shard_group;
+    placement.copies = norms ? ProcessGroup::stage : ProcessGroup::replicate;
+    placement.has_copies = copies > 1;
+    if (!placement.updates()) return placement;
+    placement.measured = granules_of(placement.shard, kGranule, copies, placement.copy);
+    placement.saved = granules_of(placement.shard, kPageElements, copies, placement.copy);
+    return placement;
+  }
+
+  Schedule schedule(const Plan& plan, bool trains) const override { return schedule_stages(plan, trains); }
+
+  Program add_transfers(Program program, const RankPlan& rank_plan, const Schedule& schedule) const override {
+    return add_stage_transfers(std::move(program), rank_plan, schedule);
+  }
+
+  Program add_reductions(Program program, const RankPlan& rank_plan,
+                         const Schedule& /*schedule*/) const override {
+    return add_tied_transfers(add_gradients(std::move(program), rank_plan), rank_plan);
+  }
+
+  std::function<bool(int, int)> forward_duties(const RankPlan& rank_plan) const override {
+    return [&, replicas = deal_micro_batches(rank_plan.stage(), rank_plan.plan().micro_batches)](
+               int unit, int micro_batch) {
+      return rank_plan.runs(unit) && replicas[micro_batch] == rank_plan.replica();
+    };
+  }
+
+  void verify(const Program& /*program*/, const Program& originals,
+              const RankPlan& rank_plan) const override {
+    verify_gradients(originals, rank_plan);
+  }
+};
+
+}  // namespace
+
+const Scheduler& scheduler_of(const Layout& layout) {
+  static const Pipeline pipeline;
+  return layout.rotates() ? round_robin_scheduler() : pipeline;
+}
+
+}  // namespace strata

@@ -1,0 +1,47 @@
+#include "planner/choice.h"
+
+#include <algorithm>
+
+#include "core/rank_group.h"
+
+namespace strata::planner {
+
+std::vector<int> Choice::workers_by_rank() const {
+  std::vector<int> workers;
+  for (const Stage& stage : stages) workers.insert(workers.end(), stage.workers.begin(), stage.workers.end());
+  std::sort(workers.begin(), workers.end());
+  return workers;
+}
+
+std::string Choice::to_bytes() const {
+  std::vector<int64_t> numbers;
+  for (const Stage& stage : stages) {
+    numbers.insert(numbers.end(), {stage.layers, stage.tensor, std::ssize(stage.workers)});
+    numbers.insert(numbers.end(), stage.workers.begin(), stage.workers.end());
+    for (const auto* shares : {&stage.batch_shares, &stage.state_shares})
+      numbers.insert(numbers.end(), shares->begin(), shares->end());
+  }
+  return pack(std::vector{settings}) + pack(numbers);
+}
+
+Choice Choice::from_bytes(std::string_view bytes) {
+  Choice choice = {.settings = unpack<Settings>(bytes.substr(0, sizeof(Settings))).front()};
+  const std::vector<int64_t> numbers = unpack<int64_t>(bytes.substr(sizeof(Settings)));
+  for (auto next = numbers.begin(); next != numbers.end();) {
+    const auto layers = static_cast<int>(next[0]), tensor = static_cast<int>(next[1]);
+    const auto workers = next + 3, batch = workers + next[2], state = batch + next[2] / tensor;
+    next = state + next[2];
+    choice.stages.push_back({layers, {workers, batch}, tensor, {batch, state}, {state, next}});
+  }
+  return choice;
+}
+
+bool Given::allows(const Settings& settings) const {
+  const auto holds = [](const auto& given, const auto& value) { return !given || *given == value; };
+  return holds(zero, settings.zero) && holds(shard_group, settings.shard_group) &&
+         holds(virtual_stages, settings.virtual_stages) && holds(sequence, settings.sequence) &&
+         holds(order, settings.order) && holds(micro_batch, settings.micro_batch) &&
+         holds(recompute, settings.recompute) && holds(wave, settings.wave);
+}
+
+}  // namespace strata::planner

@@ -1,0 +1,123 @@
+#include "planner/cluster/catalogue.h"
+
+#include <cctype>
+
+#include "core/text.h"
+
+namespace strata::planner {
+namespace {
+
+// The parts of a data sheet's figures that training sustains.
+struct Sustained {
+  double products, attention, memory;
+};
+
+// The first two are fitted to published runs, by benchmarks/published_runs.py. No run has checked the others.
+constexpr Sustained kHopper = {0.61, 0.27, 0.45};
+constexpr Sustained kA100 = {0.78, 0.42, 0.55};
+constexpr Sustained kLowPower = {0.55, 0.28, 0.55};  // a power limit holds it far below its peak
+constexpr Sustained kOther = {0.78, 0.42, 0.55};
+constexpr double kSustainedOfLink = 0.8;
+
+// Each direction of 16 lanes, in GB/s. Cards that reach each other over PCIe, and not through the host, get
+// half.
+constexpr double kPcie3 = 15.75, kPcie4 = 31.5, kPcie5 = 63;
+
+struct Entry {
+  std::string_view name, alias;
+  double gib;
+  double bf16, fp32;          // dense TFLOP/s, summed in fp32; fp32 is without tensor cores
+  double memory, pcie, link;  // GB/s, and links in each direction
+  Sustained sustained;
+};
+
+// Sources, all of which quote the makers' data sheets:
+//   [1] github.com/stas00/ml-engineering, compute/accelerator/README.md
+//   [2] github.com/karpathy/llm.c, llmc/mfu.h
+//   [3] github.com/winston-zhang-orz/gpu-specs, specs.md
+//   [4] llmbook.apartsin.com, appendix G.1
+//   [5] baseten.co/blog/nvidia-a10-vs-a10g-for-ml-model-inference
+//   [6] waredb.com/processor/nvidia-geforce-rtx-4090
+//   [7] codesota.com/hardware/rtx-5090 and spheron.network/blog/nvidia-rtx-5090-specs
+//   [8] github.com/xiaozheyao/triteia, triteia/python/configs/gpus/specs.py
+// docs/planner.md lists the figures that none of them confirms.
+// clang-format off
+constexpr Entry kEntries[] = {
+    // name        alias     GiB   bf16   fp32  memory  host    link
+    {"H100-80GB",  "H100",   79.6, 989,   67,   3350,   kPcie5, 450, kHopper},    // SXM [1, 4]
+    {"H100-PCIe",  "",       79.6, 756,   51,   2000,   kPcie5, 32,  kLowPower},  // [1, 2]
+    {"H200-141GB", "H200",   140,  989,   67,   4800,   kPcie5, 450, kHopper},    // SXM [1, 4]
+    {"GH200-96GB", "GH200",  95,   989,   67,   4000,   450,    450, kHopper},    // [1]
+    {"A100-80GB",  "",       80,   312,   19.5, 2039,   kPcie4, 300, kA100},      // SXM [1, 4]
+    {"A100-40GB",  "",       40,   312,   19.5, 1555,   kPcie4, 300, kA100},      // SXM [1, 3]
+    {"L40S",       "",       45,   362,   91.6, 864,    kPcie4, 16,  kLowPower},  // [1, 3, 4]
+    {"L4",         "",       22.5, 121,   30.3, 300,    kPcie4, 0,   kLowPower},  // [3]
+    {"A10G",       "",       22.5, 70,    35,   600,    kPcie4, 0,   kOther},     // [5]
+    {"RTX-A6000",  "A6000",  48,   154.8, 38.7, 768,    kPcie4, 16,  kOther},
+    {"RTX-5090",   "",       31.8, 209.5, 105,  1792,   kPcie5, 0,   kOther},     // [7]
+    {"RTX-4090",   "",       24,   165.2, 82.6, 1008,   kPcie4, 0,   kOther},     // [2, 6]
+    {"RTX-3090",   "",       24,   71,    35.6, 936,    kPcie4, 0,   kOther},     // [2, 8]
+    {"Titan-RTX",  "",       24,   0,     16.3, 672,    kPcie3, 0,   kOther},
+    {"RTX-2080-Ti", "",      11,   0,     13.4, 616,    kPcie3, 0,   kOther},
+    {"RTX-2080",   "",       8,    0,     10.1, 448,    kPcie3, 0,   kOther},
+};
+// clang-format on
+
+std::string plain(std::string_view name) {
+  std::string letters;
+  for (const char letter : name) {
+    const auto code = static_cast<unsigned char>(letter);
+    if (letter != ' ' && letter != '-' && letter != '_') letters += static_cast<char>(std::tolower(code));
+  }
+  for (const std::string_view maker : {"nvidia", "geforce"}) {
+    if (letters.starts_with(maker)) letters.erase(0, maker.size());
+  }
+  return letters;
+}
+
+Card card_of(const Entry& entry) {
+  const Sustained& part = entry.sustained;
+  const auto arithmetic = [&](double teraflops) {
+    return Card::Arithmetic{1e12 * teraflops * part.products, 1e12 * teraflops * part.attention};
+  };
+  return {.name = std::string(entry.name),
+          .memory_bytes = static_cast<int64_t>(entry.gib * 1024) << 20,
+          .bf16 = arithmetic(entry.bf16),
+          .fp32 = arithmetic(entry.fp32),
+          .peak_ratio = 1 / part.products,
+          .memory_rate = 1e9 * entry.memory * part.memory,
+          .pcie_rate = 1e9 * entry.pcie * kSustainedOfLink,
+          .link_rate = 1e9 * entry.link * kSustainedOfLink};
+}
+
+}  // namespace
+
+std::optional<Card> find_card(std::string_view name) {
+  const std::string wanted = plain(name);
+  for (const Entry& entry : kEntries) {
+    if (!wanted.empty() && (wanted == plain(entry.name) || wanted == plain(entry.alias)))
+      return card_of(entry);
+  }
+  return {};
+}
+
+std::vector<std::string> card_names() {
+  std::vector<std::string> names;
+  for (const Entry& entry : kEntries) names.emplace_back(entry.name);
+  return names;
+}
+
+std::vector<std::string> near_card_names(std::string_view name) {
+  const std::string typed = plain(name);
+  std::vector<std::string> related, misspelt;
+  for (const Entry& entry : kEntries) {
+    const std::string known = plain(entry.name), family = plain(entry.name.substr(0, entry.name.find('-')));
+    if ((typed.size() > 1 && known.find(typed) != std::string::npos) ||
+        (family != "rtx" && typed.starts_with(family)))
+      related.emplace_back(entry.name);
+    if (!nearest_word(typed, {known}).empty()) misspelt.emplace_back(entry.name);
+  }
+  return related.empty() ? misspelt : related;
+}
+
+}  // namespace strata::planner

@@ -1,0 +1,285 @@
+#include "planner/cluster/cluster_file.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "core/error.h"
+#include "core/file.h"
+#include "core/text.h"
+#include "job/key_types.h"
+#include "job/yaml.h"
+#include "planner/cluster/catalogue.h"
+#include "planner/cluster/quantities.h"
+
+namespace strata::planner {
+namespace {
+
+constexpr int64_t kMostCardsInNode = 1024;
+
+// Where a card's own figure is not given.
+constexpr double kUsualAttentionPart = 0.5;  // of the rate of products
+constexpr double kUsualPcieRate = 25e9;
+
+using Names = std::vector<std::string>;
+
+std::string list_of(const Names& names) {
+  return key_types::list_of({names.begin(), names.end()});
+}
+
+// A kind of figure, and the range in which it is believable.
+struct Measure {
+  std::optional<double> (*parse)(std::string_view);
+  double least, most;
+  std::string_view accepts;
+};
+
+std::optional<double> parse_size(std::string_view text) {
+  const std::optional<int64_t> bytes = parse_bytes(text);
+  return bytes ? std::optional(static_cast<double>(*bytes)) : std::nullopt;
+}
+
+constexpr Measure kSize = {parse_size, 0x1p16, 0x1p56, "a size with its unit, such as 80GiB"};
+constexpr Measure kByteRate = {parse_byte_rate, 1e3, 1e16,
+                               "a rate with its unit, such as 25GB/s or 200Gbit/s"};
+constexpr Measure kFlopRate = {parse_flop_rate, 1e3, 1e19, "a rate with its unit, such as 130TFLOP/s"};
+constexpr Measure kLatency = {parse_latency, 0, 10, "a time of up to 10s with its unit, such as 5us"};
+
+// A map that may hold only certain keys, each once. A key without a value, or with `auto`, counts as absent.
+class Section {
+ public:
+  Section(const Setting& map, std::string name, const Names& keys) : map_(map), name_(std::move(name)) {
+    const std::string title = name_.empty() ? "a cluster file" : name_;
+    if (map.kind != Setting::Kind::map)
+      throw InputError("{}: {} takes the keys {}, but is {}.", map.origin, title, list_of(keys),
+                       describe(map));
+    std::map<std::string, std::string> seen;
+    for (const Setting& item : map.items) {
+      if (std::find(keys.begin(), keys.end(), item.name) == keys.end()) {
+        const std::string near = nearest_word(item.name, keys);
+        throw InputError(
+            "{}: {} is no key of {}. {}", item.origin, quote(item.name), title,
+            near.empty() ? fmt::format("Use {}.", list_of(keys)) : fmt::format("Did you mean {}?", near));
+      }
+      if (const auto [first, is_new] = seen.emplace(item.name, item.origin); !is_new)
+        throw InputError("{}: {} is repeated; it was first set at {}. Keep one.", item.origin,
+                         name_of(item.name), first->second);
+    }
+  }
+
+  std::string name_of(std::string_view key) const {
+    return fmt::format("{}{}{}", name_, name_.empty() ? "" : ".", key);
+  }
+
+  const Setting* find(std::string_view key) const {
+    const Setting* value = map_.find(key);
+    return value == nullptr || value->is_empty() || value->is_auto() ? nullptr : value;
+  }
+
+  void require(std::string_view key, std::string_view advice) const {
+    if (find(key) == nullptr) throw InputError("{}: {} is missing. {}.", map_.origin, name_of(key), advice);
+  }
+
+  [[noreturn]] void refuse(std::string_view key, std::string_view accepts) const {
+    const Setting& value = *map_.find(key);
+    throw InputError("{}: {} is {}, but it takes {}.", value.origin, name_of(key), describe(value), accepts);
+  }
+
+  template <typename T>
+  void read(std::string_view key, T& target, const Measure& measure) const {
+    const Setting* value = find(key);
+    if (value == nullptr) return;
+    const std::optional<double> figure = measure.parse(value->text);
+    if (!figure || *figure < measure.least || *figure > measure.most) refuse(key, measure.accepts);
+    target = static_cast<T>(*figure);
+  }
+
+  template <typename T, typename Parsed>
+  void read(std::string_view key, T& target, const key_types::Format<Parsed>& format) const {
+    const Setting* value = find(key);
+    if (value == nullptr) return;
+    const std::optional<Parsed> parsed = format.parse(*value, {});
+    if (!parsed) refuse(key, format.accepts);
+    target = static_cast<T>(*parsed);
+  }
+
+  void read(std::string_view key, std::string& target) const {
+    const Setting* value = find(key);
+    if (value == nullptr) return;
+    if (value->kind != Setting::Kind::scalar) refuse(key, "a name");
+    target = value->text;
+  }
+
+ private:
+  const Setting& map_;
+  std::string name_;
+};
+
+Card card_named(const Setting& value, const std::string& key) {
+  if (const std::optional<Card> card = find_card(value.text)) return *card;
+  const Names near = near_card_names(value.text);
+  throw InputError(
+      "{}: {} is {}, which is not in the catalogue. {} A card's figures can also be given inline.",
+      value.origin, key, describe(value),
+      near.empty() ? fmt::format("Use {}.", list_of(card_names()))
+                   : fmt::format("Did you mean {}?", list_of(near)));
+}
+
+void read_arithmetic(const Section& section, const std::string& key, Card::Arithmetic& rates) {
+  const double part = rates.products > 0 ? rates.attention / rates.products : kUsualAttentionPart;
+  section.read(key, rates.products, kFlopRate);
+  if (section.find(key) != nullptr) rates.attention = part * rates.products;
+  section.read(key + "_attention", rates.attention, kFlopRate);
+}
+
+Card read_card(const Setting& value, const std::string& name) {
+  if (value.kind == Setting::Kind::scalar) return card_named(value, name);
+  const Section section(value, name,
+                        {"name", "like", "memory", "bf16", "bf16_attention", "fp32", "fp32_attention",
+                         "memory_bandwidth", "pcie", "link", "link_latency", "launch", "threads"});
+  Card card = {.name = "GPU", .pcie_rate = kUsualPcieRate};
+  const Setting* like = section.find("like");
+  if (like != nullptr) card = card_named(*like, section.name_of("like"));
+  section.read("threads", card.threads, key_types::whole(1, 4096));
+  if (card.is_cpu()) card.name = "CPU";
+  if (like == nullptr) {
+    constexpr std::string_view kAdvice = "Give it, or name a card of the catalogue with like";
+    if (!card.is_cpu()) section.require("memory", kAdvice);
+    section.require("fp32", kAdvice);
+    section.require("memory_bandwidth", kAdvice);
+  }
+  section.read("name", card.name);
+  section.read("memory", card.memory_bytes, kSize);
+  read_arithmetic(section, "bf16", card.bf16);
+  read_arithmetic(section, "fp32", card.fp32);
+  section.read("memory_bandwidth", card.memory_rate, kByteRate);
+  section.read("pcie", card.pcie_rate, kByteRate);
+  if (const Setting* link = section.find("link"); link != nullptr && key_types::means_off(*link)) {
+    card.link_rate = 0;
+  } else {
+    section.read("link", card.link_rate, kByteRate);
+  }
+  section.read("link_latency", card.link_latency_seconds, kLatency);
+  section.read("launch", card.launch_seconds, kLatency);
+  return card;
+}
+
+std::vector<Card> read_cards(const Section& node) {
+  node.require("gpu", "Name a card, such as H100-80GB");
+  const Setting& value = *node.find("gpu");
+  const bool is_list = value.kind == Setting::Kind::list;
+  size_t count = is_list ? value.items.size() : 1;
+  node.read("gpus", count, key_types::whole(1, kMostCardsInNode));
+  if (!is_list) return std::vector<Card>(count, read_card(value, node.name_of("gpu")));
+  if (value.items.size() > kMostCardsInNode)
+    node.refuse("gpu", fmt::format("at most {} cards", kMostCardsInNode));
+  if (count != value.items.size())
+    node.refuse("gpus", fmt::format("the length of the list in gpu, which is {}", value.items.size()));
+  std::vector<Card> cards;
+  cards.reserve(count);
+  for (const Setting& item : value.items)
+    cards.push_back(read_card(item, fmt::format("{}[{}]", node.name_of("gpu"), cards.size())));
+  return cards;
+}
+
+// They go into a command, and mpirun gives commas and colons a meaning.
+void read_hosts(const Section& node, NodeGroup& group) {
+  const Setting* hosts = node.find("hosts");
+  if (hosts == nullptr) return;
+  for (const Setting& host : hosts->kind == Setting::Kind::list ? hosts->items : std::vector{*hosts}) {
+    const auto is_plain = [](unsigned char letter) {
+      return std::isalnum(letter) != 0 || letter == '.' || letter == '-' || letter == '_';
+    };
+    if (host.text.empty() || host.text.starts_with('-') || !std::ranges::all_of(host.text, is_plain))
+      node.refuse("hosts", "a list of host names, made of letters, digits, '.', '-' and '_'");
+    group.hosts.push_back(host.text);
+  }
+  if (node.find("count") == nullptr) group.count = static_cast<int>(group.hosts.size());
+  if (group.count != std::ssize(group.hosts))
+    node.refuse("hosts", fmt::format("a name for each of the {}", count_of(group.count, "node")));
+}
+
+NodeGroup read_node(const Section& node) {
+  NodeGroup group = {.cards = read_cards(node)};
+  node.read("count", group.count, key_types::whole(1, Cluster::kMostCards));
+  read_hosts(node, group);
+  for (const Card& card : group.cards) {
+    if (card.is_cpu()) node.require("host_memory", "CPU ranks need it");
+    group.host_bytes = std::min(group.host_bytes + 2 * card.memory_bytes, static_cast<int64_t>(kSize.most));
+  }
+  node.read("host_memory", group.host_bytes, kSize);
+  node.read("host_bandwidth", group.host_rate, kByteRate);
+  node.read("cores", group.cores, key_types::whole(1, 1 << 16));
+  node.read("network", group.network_rate, kByteRate);
+  node.read("network_latency", group.network_latency_seconds, kLatency);
+  node.read("site", group.site);
+  if (const Setting* value = node.find("nvme"); value != nullptr && !key_types::means_off(*value)) {
+    const Section nvme(*value, node.name_of("nvme"), {"read", "write", "size"});
+    for (const char* key : {"read", "write"}) nvme.require(key, "Give the disk's rate, such as 5GB/s");
+    nvme.read("read", group.nvme.read_rate, kByteRate);
+    nvme.read("write", group.nvme.write_rate, kByteRate);
+    nvme.read("size", group.nvme.bytes, kSize);
+  }
+  return group;
+}
+
+void read_nodes(const Section& top, Cluster& cluster) {
+  top.require("nodes", "List them, as in nodes: [{gpu: H100-80GB, gpus: 8}]");
+  const Setting& list = *top.find("nodes");
+  if (list.kind != Setting::Kind::list)
+    top.refuse("nodes", "a list, each of whose entries starts with a dash");
+  int64_t cards = 0;
+  std::set<std::string> hosts;
+  for (const Setting& item : list.items) {
+    const Section node(item, fmt::format("nodes[{}]", cluster.nodes.size()),
+                       {"count", "hosts", "gpu", "gpus", "host_memory", "host_bandwidth", "cores", "network",
+                        "network_latency", "nvme", "site"});
+    const NodeGroup& group = cluster.nodes.emplace_back(read_node(node));
+    if (list.items.size() > 1 || group.count > 1)
+      node.require("network", "Give each node's rate, such as 100Gbit/s");
+    if (cards += group.count * std::ssize(group.cards); cards > Cluster::kMostCards)
+      throw InputError("{}: the cluster has more than the limit of {} cards.", item.origin,
+                       Cluster::kMostCards);
+    if (std::ranges::any_of(group.cards, [&](const Card& card) {
+          return card.is_cpu() != cluster.nodes.front().cards.front().is_cpu();
+        }))
+      throw InputError("{}: the cluster has both CPU ranks and GPUs, but a job's ranks are all of one kind.",
+                       item.origin);
+    for (const std::string& host : group.hosts) {
+      if (!hosts.insert(host).second)
+        throw InputError("{}: the host {} is named twice. Keep one.", item.origin, quote(host));
+    }
+    if (group.site != cluster.nodes.front().site)
+      top.require("uplink", "Give the rate between the sites, such as 1Gbit/s");
+  }
+}
+
+}  // namespace
+
+Cluster parse_cluster(std::string_view yaml, std::string_view source) {
+  Setting settings = parse_yaml(yaml, source);
+  if (settings.kind == Setting::Kind::null)
+    settings = {.kind = Setting::Kind::map, .origin = std::string(source)};
+  if (const Setting* version = settings.find("version");
+      version != nullptr && parse_whole(version->text) != kClusterVersion) {
+    throw InputError("{}: version is {}, but this Strata reads only cluster files of version {}.",
+                     version->origin, describe(*version), kClusterVersion);
+  }
+  const Section top(settings, "", {"version", "nodes", "uplink", "uplink_latency", "software"});
+  Cluster cluster;
+  read_nodes(top, cluster);
+  top.read("uplink", cluster.uplink_rate, kByteRate);
+  top.read("uplink_latency", cluster.uplink_latency_seconds, kLatency);
+  if (const Setting* value = top.find("software")) {
+    const Section software(*value, "software", {"fused_attention", "overlap"});
+    software.read("fused_attention", cluster.software.fused_attention, key_types::flag());
+    software.read("overlap", cluster.software.overlap, key_types::flag());
+  }
+  return cluster;
+}
+
+Cluster read_cluster(const std::filesystem::path& path) {
+  return parse_cluster(read_file(path, kMaxYamlBytes), path.string());
+}
+
+}  // namespace strata::planner

@@ -1,0 +1,234 @@
+// The methods of Problem that turn a choice into a plan.
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "core/cpu/cpu_device.h"
+#include "models/batch_layout.h"
+#include "models/build_model.h"
+#include "models/dry_run.h"
+#include "parallel/round_robin/plan_rotation.h"
+#include "parallel/scheduler.h"
+#include "planner/keys/batch_sizes.h"
+#include "planner/keys/make_layout.h"
+#include "planner/memory/footprint.h"
+#include "planner/memory/step_size.h"
+#include "planner/problem.h"
+#include "planner/simulator/simulate.h"
+
+namespace strata::planner {
+namespace {
+
+constexpr int64_t kTransferBytes = 16 * kMiB;                          // holds at least a row of any matrix
+constexpr int64_t kLogitTokensOnCpu = 1024, kLogitTokensOnGpu = 8192;  // with more, the head gets no faster
+
+// A tie period bounds a wave, and its tokens' gradients are kept until it ends.
+constexpr int64_t kTiePeriodTokens = int64_t{1} << 17;
+constexpr int64_t kLongestTiePeriod = 64;
+
+// The weights that the ranks of a round-robin plan share, which count on the first.
+int64_t shared_bytes_of(const Plan& plan) {
+  int64_t bytes = 0;
+  for (const GroupCost& group : plan.models.front().groups) bytes += group.elements * size_of(plan.dtype);
+  return plan.layout.rotates() ? bytes : 0;
+}
+
+// Optimizer state leaves the device first, and the rest only if it must.
+Offload fill_roughly(Plan plan, int rank, const Problem& problem, const Settings& settings,
+                     MemoryLimit limit) {
+  // For what the other turns and programs take.
+  limit.device_bytes -= limit.device_bytes / 100;
+  limit.host_bytes -= limit.host_bytes / 100;
+  const auto footprint_of = [](const RankPlan& rank_plan) { return rough_footprint_of(rank_plan).total(); };
+  TierWishes tiers;
+  for (const Offloading level : {Offloading::none, Offloading::optimizer, settings.offloading}) {
+    tiers = problem.tiers_for({.order = settings.order, .offloading = std::min(level, settings.offloading)});
+    plan.offload =
+        leanest_offload(plan, rank, tiers);  // which has the longest programs of all that are tried
+    const RankPlan rank_plan(plan, rank);
+    if (least_actions(plan, size_step(rank_plan)) > kMostActionsAtOnce) throw TooLarge(kActionsOfFilling);
+    if (level >= settings.offloading || limit.holds(footprint_of(rank_plan))) break;
+  }
+  return fill_tiers(std::move(plan), rank, tiers, limit, footprint_of);
+}
+
+}  // namespace
+
+// A choice becomes job keys, and those a layout. So the job that `strata plan` writes runs the plan that it
+// timed.
+CompiledPlan Problem::draft(const Choice& choice) const {
+  const Settings& settings = choice.settings;
+  std::vector<Worker> cards;
+  for (const int worker : choice.workers_by_rank()) cards.push_back(workers[worker]);
+  const Job keys = job_for(choice);
+  Layout layout = make_layout(keys, model, static_cast<int>(cards.size()));
+  check_micro_batch(keys, layout, settings.micro_batch);
+  layout.wave =
+      settings.wave == 0 ? waves(choice).front() : wave_sizes(keys, layout, settings.micro_batch).front();
+
+  int64_t token_multiple = kTokenMultiple;
+  for (const Stage& stage : layout.stages)
+    token_multiple = std::lcm(token_multiple, kTokenMultiple * stage.tensor);
+  const BatchShape shape = shape_for(settings.micro_batch, token_multiple, cards);
+  Plan plan = {.purpose = purpose,
+               .layout = layout,
+               .dtype = dtype,
+               .optimizer_dtype = job.optimizer.state,
+               .micro_batches = static_cast<int>(micro_batch_count(keys, layout, settings.micro_batch)),
+               .recompute = std::vector(model.units.size(), settings.recompute),
+               .batch_bytes = BatchLayout(shape).bytes(),
+               .takes_snapshots = purpose == Purpose::train,
+               .tie_period = tie_period(settings.micro_batch)};
+  for (const Stage& stage : layout.stages)
+    plan.models.push_back(sized(stage.tensor, layout.splits_sequence, shape, settings.micro_batch).cost);
+  for (const ParameterGroup& group : model.groups)
+    plan.transfer_bytes =
+        std::clamp(group.elements() * size_of(DType::f32), plan.transfer_bytes, kTransferBytes);
+  plan.offload.gradient_dtype = job.offload.gradient_dtype;
+  // Any share between 0 and 1 takes the same memory. On a CPU the same cores do either, and the host needs no
+  // copy.
+  plan.offload.host_update_share = job.offload.host_updates.value_or(cards.front().card->is_cpu() ? 1 : 0.5);
+  scheduler_of(layout).complete(plan);
+  return {.plan = std::move(plan), .shape = shape, .micro_batch = settings.micro_batch};
+}
+
+Scenario Problem::scenario(const Choice& choice) const {
+  const auto common = std::make_shared<const CompiledPlan>(draft(choice));
+  Scenario scenario = {.plan = common->plan, .sequences = sequences, .micro_batch = common->micro_batch};
+  for (const int worker : choice.workers_by_rank()) scenario.workers.push_back(workers[worker]);
+  scenario.other_host_bytes = [this](const RankPlan& rank_plan) {
+    return kProcessBytes + held_bytes(rank_plan);
+  };
+  scenario.work = [this, common](int stage, int64_t count) -> const std::vector<UnitWork>& {
+    const Layout& layout = common->plan.layout;
+    return sized(layout.stages[stage].tensor, layout.splits_sequence, common->shape, count).work;
+  };
+  scenario.settle = [this, common, cards = scenario.workers, all = limits(choice),
+                     settings = choice.settings](Plan& own, int rank) {
+    const RankPlan rank_plan(own, rank);
+    own.scratch_bytes = scratch_bytes(cards[rank], *common, rank_plan.stage().tensor);
+    own.budget_bytes = all.ranks[rank].allowed;
+    if (tiers_for(settings) == kResident) return;
+    own.offload.host_update_share = host_update_share(cards[rank]);
+    const int64_t other_bytes = kProcessBytes + held_bytes(rank_plan);
+    std::vector<TierBytes> least(cards.size(), {0, other_bytes, 0});
+    least.front()[static_cast<int>(Tier::host)] += shared_bytes_of(own);
+    MemoryLimit limit = all.share_of(rank, least);
+    limit.host_bytes -= other_bytes;
+    own.offload = fill_roughly(own, rank, *this, settings, limit);
+  };
+  return scenario;
+}
+
+std::vector<int> Problem::waves(Choice choice) const {
+  Settings& settings = choice.settings;
+  settings.wave = 1;
+  if (settings.order == Order::round_robin && !given.wave) {
+    // The wave decides the order of sums, so it must not follow from the job's recomputation.
+    settings.recompute = workers.front().card->is_cpu() ? Recompute::none : Recompute::full;
+    return rotation_waves(draft(choice).plan,
+                          static_cast<int>(good_tokens / (settings.micro_batch * sequence_length)));
+  }
+  const Layout layout = draft(choice).plan.layout;
+  std::vector<int> sizes = wave_sizes(job, layout, settings.micro_batch);
+  const int period = tie_period(settings.micro_batch);
+  if (given.wave || whole_cost().tied_group < 0 || !delays_tied_gradient(layout) || sizes.front() <= period)
+    return sizes;
+  sizes.clear();
+  for (int size = period; size > 0; size /= 2) sizes.push_back(size);
+  return sizes;
+}
+
+int Problem::tie_period(int64_t micro_batch) const {
+  const int64_t count = kTiePeriodTokens / (micro_batch * sequence_length);
+  return static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(count, 1, kLongestTiePeriod)));
+}
+
+// The logits take at most a thirty-second of the smallest card.
+BatchShape Problem::shape_for(int64_t micro_batch, int64_t token_multiple,
+                              std::span<const Worker> cards) const {
+  const bool is_cpu = cards.front().card->is_cpu();
+  int64_t most = purpose == Purpose::predict ? 1 : is_cpu ? kLogitTokensOnCpu : kLogitTokensOnGpu;
+  for (const Worker& worker : cards) {
+    const int64_t bytes = is_cpu ? worker.group->host_bytes : worker.card->memory_bytes;
+    most = std::clamp<int64_t>(bytes / 32 / (model.vocabulary_size * size_of(dtype)), 1, most);
+  }
+  const int64_t tokens = round_up(micro_batch * sequence_length, token_multiple);
+  return {tokens, token_multiple, sequence_length,
+          round_up(divide_up(tokens, divide_up(tokens, most)), kTokenMultiple), dtype};
+}
+
+MemoryLimits Problem::limits(const Choice& choice) const {
+  MemoryLimits all = {.run_folder_bytes =
+                          !is_started && job.offload.nvme_paths.empty() ? run_folder_bytes : 0};
+  const std::vector<int> in_use = choice.workers_by_rank();
+  for (const int worker : in_use)
+    all.ranks.push_back(RankLimits::of_size(workers[worker], static_cast<int>(in_use.size())));
+  return all;
+}
+
+int64_t Problem::held_bytes(const RankPlan& rank_plan) const {
+  return purpose == Purpose::train && job.checkpoint.memory_every.is_on()
+             ? kHeldCheckpoints * rank_plan.saved_bytes()
+             : 0;
+}
+
+// The host and the device each update as much as they can in the same time.
+double Problem::host_update_share(const Worker& worker) const {
+  if (job.offload.host_updates || worker.card->is_cpu()) return job.offload.host_updates.value_or(1);
+  if (worker.card->pcie_rate == 0) return 0.5;
+  const auto state_bytes = static_cast<double>(3 * size_of(job.optimizer.state));
+  const double host =
+      worker.group->host_rate / static_cast<double>(worker.group->cards.size()) / (6 + 2 * state_bytes);
+  return host / (host + worker.card->pcie_rate / (4 + state_bytes));
+}
+
+// That of a GPU is cuBLAS's workspace, and two fp32 copies of attention's queries.
+int64_t Problem::scratch_bytes(const Worker& worker, const CompiledPlan& draft, int tensor) const {
+  const std::lock_guard lock(mutex_);
+  const BatchShape& shape = draft.shape;
+  const bool sequence = draft.plan.layout.splits_sequence, trains = purpose == Purpose::train;
+  const Model& share = share_of(tensor, sequence);
+  if (const ops::AttentionShape& heads = share.attention_shapes.front(); !worker.card->is_cpu())
+    return 64 * kMiB + (trains ? 2 * shape.tokens * heads.heads * heads.head_size * size_of(DType::f32) : 0);
+  const int threads = worker.card->threads;
+  const auto [entry, is_new] = scratch_.try_emplace(
+      {tensor, sequence, shape.tokens, shape.token_multiple, shape.logit_tokens, threads});
+  if (is_new) entry->second = most_scratch_bytes(share, shape, trains, cpu_with(threads));
+  return entry->second;
+}
+
+const SizedModel& Problem::sized(int tensor, bool sequence, int64_t micro_batch) const {
+  const std::lock_guard lock(mutex_);
+  const SizedModel*& found = usual_[{tensor, sequence, micro_batch}];
+  if (found == nullptr)
+    found = &sized(tensor, sequence, shape_for(micro_batch, kTokenMultiple * tensor, workers), micro_batch);
+  return *found;
+}
+
+const SizedModel& Problem::sized(int tensor, bool sequence, const BatchShape& shape, int64_t count) const {
+  const std::lock_guard lock(mutex_);
+  const auto [entry, is_new] =
+      sized_.try_emplace({tensor, sequence, shape.tokens, shape.token_multiple, shape.logit_tokens, count});
+  if (!is_new) return entry->second;
+  const Model& share = share_of(tensor, sequence);
+  entry->second.cost = share.cost(shape);
+  if (cluster.has_rates) entry->second.work = dry_run(share, shape, count, true, cpu_with(1));
+  return entry->second;
+}
+
+const Model& Problem::share_of(int tensor, bool sequence) const {
+  const std::lock_guard lock(mutex_);
+  const auto [entry, is_new] = shares_.try_emplace({tensor, sequence});
+  if (is_new) entry->second = split_model(model, {0, tensor, sequence});
+  return entry->second;
+}
+
+Device& Problem::cpu_with(int threads) const {
+  std::unique_ptr<Device>& device = cpus_[threads];
+  if (!device) device = open_cpu_device({.threads = threads});
+  return *device;
+}
+
+}  // namespace strata::planner

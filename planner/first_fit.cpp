@@ -1,0 +1,229 @@
+#include "planner/first_fit.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/error.h"
+#include "planner/keys/batch_sizes.h"
+#include "planner/keys/make_layout.h"
+
+namespace strata::planner {
+namespace {
+
+// `keys` are the job's, or those of a choice that takes these workers.
+Choice choice_of(const Job& keys, const Problem& problem, const std::vector<int>& workers) {
+  const Layout layout = make_layout(keys, problem.model, static_cast<int>(workers.size()));
+  Choice choice = {
+      .settings = {.zero = static_cast<int>(keys.parallel.zero.value_or(layout.shards_weights ? 3 : 0)),
+                   .shard_group = static_cast<int>(keys.parallel.shard_group.value_or(0)),
+                   .sequence = keys.parallel.sequence.value_or(true),
+                   .order = layout.order,
+                   .virtual_stages = std::max(1, layout.segment_count() / layout.stage_count())}};
+  const std::vector<int> blocks = blocks_of_stages(layout);
+  for (const Stage& stage : layout.stages) {
+    Choice::Stage& own = choice.stages.emplace_back(Choice::Stage{
+        blocks[choice.stages.size()], {}, stage.tensor, stage.batch_shares, stage.state_shares});
+    for (const int rank : stage.ranks) own.workers.push_back(workers[rank]);
+  }
+  return choice;
+}
+
+// In round-robin order, what is kept must cross to another GPU, which takes longer than computing it again.
+std::vector<Recompute> recomputations(const Problem& problem, Order order) {
+  if (problem.purpose != Purpose::train) return {Recompute::none};
+  if (problem.given.recompute) return {*problem.given.recompute};
+  if (order == Order::round_robin && !problem.workers.front().card->is_cpu()) return {Recompute::full};
+  return {Recompute::none, Recompute::selective, Recompute::full};
+}
+
+// Settles what can change the order of sums, on one layout and with one reach of offloading.
+class Ladder {
+ public:
+  Ladder(const Problem& problem, Choice start, Offloading offloading)
+      : problem_(problem), choice_(std::move(start)) {
+    choice_.settings.offloading = offloading;
+    const TierWishes tiers = problem.tiers_for(choice_.settings);
+    streams_ = tiers.weights != Tier::device || tiers.gradients != Tier::device;
+    const std::vector<int> workers = choice_.workers_by_rank();
+    Job keys = problem.job_for(choice_);
+    keys.parallel.wave = problem.job.parallel.wave;
+    if (streams_ && !problem.given.order) {  // layer-major order moves state once for a whole wave
+      keys.parallel.schedule = Order::layer_major;
+      keys.parallel.virtual_stages = problem.job.parallel.virtual_stages;
+      choice_ = choice_of(keys, problem, workers);
+      choice_.settings.offloading = offloading;
+    }
+    const Layout layout = make_layout(keys, problem.model, static_cast<int>(workers.size()));
+    micro_batches_ = micro_batch_sizes(problem.job, layout, problem.good_tokens);
+    check_micro_batch(problem.job, layout, micro_batches_.front());
+    std::erase_if(micro_batches_,
+                  [&](int64_t size) { return !within_step_limit(problem.job, layout, size); });
+    recomputations_ = recomputations(problem, layout.order);
+    // Zero-bubble order keeps a stage's activations until its weight gradients, which would undo
+    // recomputation.
+    may_split_ = !problem.given.order && layout.stage_count() > 1 && layout.order == Order::one_f_one_b &&
+                 recomputations_.front() == Recompute::none;
+  }
+
+  Choice fastest() && {
+    Settings& settings = choice_.settings;
+    settings.micro_batch = micro_batches_.front();
+    settings.recompute = recomputations_.front();
+    settings.wave = waves().front();
+    if (may_split_) settings.order = Order::zero_bubble;
+    return std::move(choice_);
+  }
+
+  Choice settle() && {
+    streams_ ? settle_for_streaming() : settle_for_resident_weights();
+    choice_.settings.recompute = recomputations_.front();
+    return std::move(choice_);
+  }
+
+ private:
+  bool fits() const { return Survey().fits(problem_, choice_); }
+  std::vector<int> waves() const { return problem_.waves(choice_); }
+
+  // Takes the first of `values` that fits, or else the last.
+  template <typename Value>
+  void take_first(Value Settings::*member, const std::vector<Value>& values) {
+    for (const Value& value : values) {
+      choice_.settings.*member = value;
+      if (&value == &values.back() || fits()) return;
+    }
+  }
+
+  // A smaller micro-batch costs less speed than recomputation does.
+  void settle_for_resident_weights() {
+    Settings& settings = choice_.settings;
+    settings.recompute =
+        problem_.tiers_for(settings).activations ? recomputations_.front() : recomputations_.back();
+    settings.wave = problem_.given.wave.value_or(1);
+    take_first(&Settings::micro_batch, micro_batches_);
+
+    // The wave is the largest that fits with the least recomputation that allows a good one: it fills the
+    // pipeline, and its compute is long enough to hide a layer's traffic.
+    const std::vector<int> sizes = waves();
+    const int64_t hiding = problem_.good_tokens / (settings.micro_batch * problem_.sequence_length);
+    const int64_t good = std::min<int64_t>(sizes.front(), std::max(std::ssize(choice_.stages), hiding));
+    for (const Recompute recompute : recomputations_) {
+      settings.recompute = recompute;
+      take_first(&Settings::wave, sizes);
+      if (sizes.size() == 1 || (settings.wave >= good && fits())) break;
+    }
+    if (may_split_) take_first(&Settings::order, {Order::zero_bubble, Order::one_f_one_b});
+  }
+
+  // Traffic grows with the number of waves, so a long wave comes before all else but a much smaller
+  // micro-batch.
+  void settle_for_streaming() {
+    Settings& settings = choice_.settings;
+    settings.recompute = recomputations_.back();
+    settings.micro_batch = micro_batches_.back();
+    settings.wave = waves().back();
+    if (!fits()) return;
+
+    std::vector<Settings> fitting;
+    for (const int64_t size : micro_batches_) {
+      settings.micro_batch = size;
+      const std::vector<int> sizes = waves();
+      settings.wave = sizes.back();
+      if (!fits()) continue;
+      take_first(&Settings::wave, sizes);
+      fitting.push_back(settings);
+      if (settings.wave == sizes.front() || fitting.size() == 3) break;
+    }
+    settings =
+        std::ranges::max(fitting, {}, [](const Settings& each) { return each.micro_batch * each.wave; });
+  }
+
+  const Problem& problem_;
+  Choice choice_;
+  bool streams_ = false;  // state travels for each visit of a unit
+  bool may_split_ = false;
+  std::vector<int64_t> micro_batches_;  // each list has the fastest first
+  std::vector<Recompute> recomputations_;
+};
+
+Choice plain_layout(const Problem& problem) {
+  const Given& given = problem.given;
+  size_t ranks = problem.workers.size();
+  if (!problem.uses_all_cards && given.has_layout()) {
+    ranks = given.stages.empty() ? *given.data * *given.tensor * *given.pipeline
+                                 : Choice{given.stages}.workers_by_rank().size();
+  }
+  std::vector<int> workers(ranks);
+  std::iota(workers.begin(), workers.end(), 0);
+  const auto is_elsewhere = [&](int worker) {
+    return problem.workers[worker].node != problem.workers.front().node;
+  };
+  if (const auto other = std::ranges::find_if(workers, is_elsewhere);
+      given.order == Order::round_robin && other != workers.end()) {
+    throw InputError(
+        "{} is round-robin, whose ranks share their host's memory, but rank 0 and rank {} are on different "
+        "hosts. "
+        "Start all ranks on one host, or use parallel.schedule=layer-major.",
+        problem.job.locate("parallel.schedule"), *other);
+  }
+  return choice_of(problem.job, problem, workers);
+}
+
+}  // namespace
+
+Choice usual_choice(const Problem& problem) {
+  return Ladder(problem, plain_layout(problem), Offloading::none).fastest();
+}
+
+Choice first_fit(const Problem& problem, const Choice& start) {
+  Choice plain = start;
+  if (plain.settings.order == Order::zero_bubble && !problem.given.order)
+    plain.settings.order = Order::one_f_one_b;
+  Choice choice;
+  for (const Offloading level : {Offloading::none, Offloading::optimizer, Offloading::all}) {
+    choice = Ladder(problem, plain, level).settle();
+    choice.settings.offloading = std::min(level, Offloading::state);
+    for (const Choice& each : concessions(problem, choice)) {
+      if (each.settings.offloading <= level && Survey().fits(problem, each)) return each;
+    }
+  }
+  choice.settings.offloading = Offloading::none;
+  return choice;
+}
+
+// Activations spill by themselves only with the most recomputation, which keeps least.
+std::vector<Choice> concessions(const Problem& problem, const Choice& choice) {
+  const std::vector<Recompute> all = recomputations(problem, choice.settings.order);
+  std::vector<Choice> found;
+  const auto add = [&](Offloading level, Recompute recompute) {
+    Choice next = choice;
+    next.settings.offloading = level;
+    next.settings.recompute = recompute;
+    const auto is_same = [&](const Choice& other) {
+      return other.settings.recompute == recompute &&
+             problem.tiers_for(other.settings) == problem.tiers_for(next.settings);
+    };
+    if (std::ranges::none_of(found, is_same)) found.push_back(std::move(next));
+  };
+  const Settings& own = choice.settings;
+  constexpr Offloading kLevels[] = {Offloading::none, Offloading::optimizer, Offloading::state,
+                                    Offloading::all};
+  for (const Offloading level : kLevels) {
+    if (level <= own.offloading) add(level, own.recompute);
+  }
+  for (const Offloading level : kLevels) {
+    for (const Recompute recompute : all) {
+      const bool gives_way = level > own.offloading || (level == own.offloading && recompute > own.recompute);
+      if (gives_way && (level < Offloading::all || recompute == all.back())) add(level, recompute);
+    }
+  }
+  return found;
+}
+
+std::optional<Choice> give_way(const Problem& problem, const Choice& choice, const Survey& survey) {
+  for (const Choice& each : concessions(problem, choice)) {
+    if (survey.fits(problem, each)) return each;
+  }
+  return {};
+}
+
+}  // namespace strata::planner

@@ -1,0 +1,152 @@
+#include "planner/memory/limits.h"
+
+#include <algorithm>
+#include <map>
+
+#include "core/cpu/cpu_device.h"
+#include "core/text.h"
+
+namespace strata::planner {
+namespace {
+
+constexpr int kOnDevice = static_cast<int>(Tier::device), kOnHost = static_cast<int>(Tier::host),
+              kOnDisk = static_cast<int>(Tier::nvme);
+
+constexpr int64_t kGrowthBytes = 6 * kMiB, kReserveBytes = 64 * kMiB;
+constexpr int64_t kGpuContextBytes = 512 * kMiB, kGpuLibraryBytes = 1024 * kMiB;
+// For NCCL's communicators, which are made later and connect as they are used. An estimate, not a
+// measurement.
+constexpr int64_t kNcclBytes = 2048 * kMiB;
+constexpr int64_t kSystemsPartOfHost = 16;
+
+RankLimits with_budgets(const Worker& worker, int64_t device_bytes, int64_t host_bytes,
+                        int64_t reserve_bytes) {
+  const Card& card = *worker.card;
+  const Disk& disk = worker.group->nvme;
+  const TierBytes machine = {card.is_cpu() ? (card.memory_bytes > 0 ? card.memory_bytes : INT64_MAX)
+                                           : std::max<int64_t>(device_bytes, 0),
+                             host_bytes, disk.read_rate > 0 && disk.bytes == 0 ? INT64_MAX : disk.bytes};
+  return {machine,
+          {std::min(machine[kOnDevice], card.budget_bytes),
+           std::min(host_bytes, worker.group->host_budget_bytes), machine[kOnDisk]},
+          reserve_bytes,
+          worker.node,
+          card.is_cpu()};
+}
+
+Usage fullest_of(const std::vector<Usage>& usages) {
+  return std::ranges::max(usages, {},
+                          [](const Usage& usage) { return std::pair(!usage.fits(), usage.fullness()); });
+}
+
+}  // namespace
+
+int64_t reserved_device_bytes(const Card& card, int ranks) {
+  return card.is_cpu() ? 0 : kGpuContextBytes + kGpuLibraryBytes + (ranks > 1 ? kNcclBytes : 0);
+}
+
+int64_t expected_process_bytes() {
+  return resident_bytes() + kGrowthBytes;
+}
+
+RankLimits RankLimits::of_size(const Worker& worker, int ranks) {
+  const int64_t host_bytes = worker.group->host_bytes;
+  return with_budgets(worker, worker.card->memory_bytes - reserved_device_bytes(*worker.card, ranks),
+                      host_bytes - host_bytes / kSystemsPartOfHost, kReserveBytes);
+}
+
+// The device is open, so its context is already taken from what is free.
+RankLimits RankLimits::of_free(const Worker& worker, int ranks, const DeviceInfo& device,
+                               int64_t held_bytes) {
+  return with_budgets(worker,
+                      device.free_bytes + kGpuContextBytes - reserved_device_bytes(*worker.card, ranks),
+                      host_memory().free_bytes + held_bytes,
+                      kReserveBytes + std::max<int64_t>(resident_bytes() - kProcessBytes, 0));
+}
+
+double Usage::fullness() const {
+  double most = 0;
+  for (int tier = 0; tier < kTierCount; ++tier)
+    most = std::max(most, static_cast<double>(needed[tier]) /
+                              static_cast<double>(std::max<int64_t>(limits.allowed[tier], 1)));
+  return most;
+}
+
+std::string Usage::table(const Job& job) const {
+  std::string lines;
+  for (int tier = 0; tier < kTierCount; ++tier) {
+    const int64_t allowed = limits.allowed[tier];
+    if (allowed == INT64_MAX || needed[tier] == 0) continue;
+    const std::string_view name = name_of(static_cast<Tier>(tier));
+    lines +=
+        fmt::format("  {:7} {} ({} bytes) needed{}, {} ({} bytes) {}{}\n", fmt::format("{}:", name),
+                    format_bytes(needed[tier]), needed[tier],
+                    tier == kOnDisk && run_folder_bytes > 0
+                        ? fmt::format(" with {} of checkpoints and the model", format_bytes(run_folder_bytes))
+                        : "",
+                    format_bytes(allowed), allowed,
+                    allowed < limits.machine[tier]
+                        ? fmt::format("allowed ({})", job.locate(fmt::format("memory.{}", name)))
+                        : "available",
+                    needed[tier] > allowed ? ": too little" : "");
+  }
+  return lines;
+}
+
+std::vector<Usage> MemoryLimits::usages(std::span<const TierBytes> footprints) const {
+  std::map<int, TierBytes> of_node;
+  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    const RankLimits& limits = ranks[rank];
+    const auto [device, host, disk] = footprints[rank];
+    TierBytes& sums = of_node[limits.node];
+    sums[kOnHost] += host + (limits.shares_host_memory ? device : 0) + limits.reserve_bytes;
+    sums[limits.machine[kOnDisk] > 0 ? kOnDisk : kOnHost] +=
+        disk;  // what lacks a disk is what the host is short of
+  }
+  std::vector<Usage> all;
+  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    Usage& usage = all.emplace_back(Usage{static_cast<int>(rank), of_node[ranks[rank].node], ranks[rank]});
+    usage.needed[kOnDevice] = footprints[rank][kOnDevice];
+    if (ranks[rank].node == ranks.front().node && usage.needed[kOnDisk] > 0)
+      usage.needed[kOnDisk] += usage.run_folder_bytes = run_folder_bytes;
+  }
+  return all;
+}
+
+Usage MemoryLimits::fullest(std::span<const TierBytes> footprints) const {
+  return fullest_of(usages(footprints));
+}
+
+Usage MemoryLimits::fullest_once_filled(std::span<const TierBytes> footprints) const {
+  std::vector<TierBytes> filled(footprints.begin(), footprints.end());
+  std::vector<Usage> all = usages(footprints);
+  std::map<int, int64_t> host_left;
+  for (const Usage& usage : all) {
+    TierBytes& own = filled[usage.rank];
+    const auto left = [&](int tier) {
+      return std::max<int64_t>(usage.limits.allowed[tier] - usage.needed[tier], 0);
+    };
+    int64_t& on_host = host_left.try_emplace(usage.limits.node, left(kOnHost)).first->second;
+    if (!usage.limits.shares_host_memory) own[kOnDisk] -= std::min(own[kOnDisk], left(kOnDevice));
+    const int64_t moved = std::min(own[kOnDisk], on_host);
+    own[kOnDisk] -= moved;
+    on_host -= moved;
+  }
+  return fullest(filled);
+}
+
+MemoryLimit MemoryLimits::share_of(int rank, std::span<const TierBytes> footprints) const {
+  const RankLimits& own = ranks[rank];
+  const auto in_host_memory = [&](size_t each) {
+    return footprints[each][kOnHost] + (own.shares_host_memory ? footprints[each][kOnDevice] : 0);
+  };
+  int64_t left = own.allowed[kOnHost], sharers = 0;
+  for (size_t other = 0; other < ranks.size(); ++other) {
+    if (ranks[other].node != own.node) continue;
+    left -= in_host_memory(other) + ranks[other].reserve_bytes;
+    ++sharers;
+  }
+  return {own.allowed[kOnDevice], in_host_memory(rank) + left / sharers, own.shares_host_memory};
+}
+
+}  // namespace strata::planner

@@ -1,0 +1,164 @@
+#include "planner/plan_job.h"
+
+#include <malloc.h>
+
+#include "core/cpu/cpu_device.h"
+#include "models/dry_run.h"
+#include "parallel/verifier/verify.h"
+#include "planner/compile.h"
+#include "planner/first_fit.h"
+#include "planner/keys/batch_sizes.h"
+#include "planner/keys/make_layout.h"
+#include "planner/keys/round_robin_keys.h"
+#include "planner/memory/footprint.h"
+#include "planner/refusal.h"
+
+namespace strata::planner {
+namespace {
+
+constexpr double kEffortOnCpus = 0.125;       // whose jobs are small
+constexpr double kStepShareOfProducts = 0.8;  // a step runs at about this part of its products' speed
+
+constexpr char kFound = 'p', kRefused = 'r';
+
+bool is_quick(const Problem& problem) {
+  if (problem.is_small() && problem.uses_all_cards) return true;
+  return !problem.leaves_layout() && Survey().fits(problem, usual_choice(problem));
+}
+
+// A search that has found nothing has not tried everything. The quick strategy ends with the plan that takes
+// least memory.
+Choice leanest_that_fits(const Problem& problem, const std::vector<Outcome>& near_misses) {
+  const Choice start = near_misses.empty() ? usual_choice(problem) : near_misses.front().choice;
+  const Choice choice = first_fit(problem, start);
+  if (!Survey().fits(problem, choice)) refuse(problem, choice, Survey());
+  return choice;
+}
+
+Rates rates_of(const Worker& worker, const Plan& plan) {
+  const Card& card = *worker.card;
+  const auto cards = static_cast<double>(worker.group->cards.size());
+  return {.flops = kStepShareOfProducts * arithmetic_of(card, plan.dtype).products,
+          .link_bytes = card.is_cpu() ? card.memory_rate / 2 : card.pcie_rate,
+          .read_bytes = worker.group->nvme.read_rate / cards,
+          .write_bytes = worker.group->nvme.write_rate / cards,
+          .host_update_elements = worker.group->host_rate / cards / (7 * sizeof(float))};
+}
+
+void verify_on_all(const CompiledPlan& compiled, Ranks& ranks) {
+  const CommTrace own = ranks.together([&] {
+    verify(compiled.programs, compiled.rank_plan());
+    return comm_trace_of(compiled.programs, compiled.rank_plan());
+  });
+  std::vector<CommTrace> traces;
+  for (std::string& bytes : ranks.group().gather(pack(own)))
+    traces.push_back(unpack<CommEvent>(std::exchange(bytes, {})));
+  ranks.together([&] {
+    if (ranks.is_first()) verify_communication(traces, compiled.plan);
+  });
+}
+
+}  // namespace
+
+Findings plan_job(const Problem& problem) {
+  // A cluster file's user may ask for the time of one plan, even if it does not fit.
+  const bool must_fit = problem.is_started || !problem.is_settled();
+  if (must_fit && is_quick(problem))
+    return {.plans = {{problem.is_small() ? leanest_that_fits(problem, {}) : usual_choice(problem)}}};
+
+  Findings findings = search(problem, {.threads = usable_cores(),
+                                       .effort = problem.workers.front().card->is_cpu() ? kEffortOnCpus : 1,
+                                       .must_fit = must_fit});
+  if (findings.plans.empty()) {
+    const Outcome& outcome =
+        findings.plans.emplace_back(try_choice(leanest_that_fits(problem, findings.near_misses), problem));
+    if (!outcome.fits() && must_fit) refuse(problem, outcome.choice, outcome.usage, "");
+  }
+  return findings;
+}
+
+PlannedJob::PlannedJob(const Job& job, const Model& model, Purpose purpose, Machines& machines,
+                       Device& device)
+    : machines_(machines) {
+  Ranks& ranks = machines.ranks();
+  const bool needs_rates = ranks.together([&] {
+    problem_ = std::make_unique<Problem>(Request{job, model, purpose, true}, machines.sizes());
+    // All ranks refuse faulty keys alike, so that the message names no rank.
+    if (!problem_->leaves_layout() || problem_->is_small()) usual_choice(*problem_);
+    return ranks.is_first() && !is_quick(*problem_);
+  });
+  if (ranks.share(needs_rates ? 1 : 0).front() != 0) use_rates(device);
+  // The others get the plan, or else the message of DoesNotFit.
+  const std::string own = ranks.together([&]() -> std::string {
+    try {
+      if (ranks.is_first()) findings_ = plan_job(*problem_);
+      return ranks.is_first() ? kFound + choice().to_bytes() : "";
+    } catch (const DoesNotFit& error) {
+      return kRefused + std::string(error.what());
+    }
+  });
+  const std::string answer = ranks.group().all_gather(own).front();
+  if (answer.front() == kRefused) throw DoesNotFit("{}", answer.substr(1));
+  if (!ranks.is_first()) findings_.plans = {{Choice::from_bytes(answer.substr(1))}};
+}
+
+void PlannedJob::use_rates(Device& device) {
+  if (problem_->cluster.has_rates) return;
+  problem_ = std::make_unique<Problem>(Request{problem_->job, problem_->model, problem_->purpose, true},
+                                       machines_.profile(device));
+}
+
+void PlannedJob::simulate(Device& device) {
+  use_rates(device);
+  machines_.ranks().together([&] {
+    if (machines_.ranks().is_first() && findings_.plans.front().prediction.memory.empty())
+      findings_.plans.front() = try_choice(choice(), *problem_, {.threads = usable_cores()});
+  });
+}
+
+CompiledPlan PlannedJob::compile(Device& device, int64_t held_bytes) {
+  Ranks& ranks = machines_.ranks();
+  const int rank = ranks.rank();
+  malloc_trim(0);  // or the search's memory would stay with the process
+  const MemoryLimits limits = {ranks.share(
+      RankLimits::of_free(machines_.sizes().workers()[rank], ranks.size(), device.info(), held_bytes))};
+  const Survey survey(limits, device, ranks);
+  const std::optional<Choice> fitting = give_way(*problem_, choice(), survey);
+  if (!fitting) refuse(*problem_, choice(), survey);
+  if (fitting->settings.recompute != choice().settings.recompute ||
+      fitting->settings.offloading > choice().settings.offloading)
+    findings_.plans = {{*fitting}};
+
+  const TierWishes tiers = problem_->tiers_for(fitting->settings);
+  if (tiers != kResident && !problem_->is_small()) use_rates(device);
+  const Problem& problem = *problem_;
+  CompiledPlan compiled = problem.draft(*fitting);
+  Plan& plan = compiled.plan;
+  compiled.rank = rank;
+  const Model& share = problem.share_of(compiled.rank_plan().stage().tensor, plan.layout.splits_sequence);
+  plan.scratch_bytes = most_scratch_bytes(share, compiled.shape, plan.purpose == Purpose::train, device);
+  plan.budget_bytes = limits.ranks[rank].allowed;
+  const int64_t other_bytes = kProcessBytes + problem.held_bytes(compiled.rank_plan());
+  if (tiers != kResident) {
+    if (problem.cluster.has_rates) compiled.rates = rates_of(problem.workers[rank], plan);
+    plan.offload.host_update_share = problem.host_update_share(problem.workers[rank]);
+    MemoryLimit limit =
+        limits.share_of(rank, survey.footprints(problem, *fitting, Survey::Extent::with_scratch));
+    limit.host_bytes -= other_bytes;
+    plan.offload = fill_tiers(plan, rank, tiers, limit, safe_footprint);
+  }
+
+  compiled.programs = planner::compile(compiled.rank_plan());
+  TierBytes taken = footprint_of(compiled.programs, rank).total();
+  taken[static_cast<int>(Tier::host)] += other_bytes;
+  if (const Usage usage = limits.fullest(ranks.share(taken)); !usage.fits())
+    refuse(problem, *fitting, usage, usage.is_short_of(Tier::nvme) ? "" : "Use a smaller train.micro_batch.");
+  mention_idle_keys(problem.job, plan.layout, ranks.reporter());
+  mention_idle_ranks(problem.job, plan.layout, compiled.micro_batch, ranks.reporter());
+  mention_idle_rotation(plan, ranks.reporter());
+  verify_on_all(compiled, ranks);
+  malloc_trim(0);
+  return compiled;
+}
+
+}  // namespace strata::planner

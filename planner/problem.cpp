@@ -1,0 +1,252 @@
+#include "planner/problem.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "planner/keys/batch_sizes.h"
+#include "planner/keys/make_layout.h"
+
+namespace strata::planner {
+namespace {
+
+constexpr int64_t kGoodTokensOnCpu = 2048, kGoodTokensOnGpu = 16384;
+constexpr double kLeastStepFlops = 2e10;
+
+constexpr Auto<Tier> Job::Offload::*kTierKeys[] = {&Job::Offload::parameters, &Job::Offload::gradients,
+                                                   &Job::Offload::optimizer, &Job::Offload::activations};
+
+DType dtype_for(const Job& job, const std::vector<Worker>& workers) {
+  const auto has_bf16 = [](const Worker& worker) { return worker.card->bf16.products > 0; };
+  return job.train.precision.value_or(std::ranges::all_of(workers, has_bf16) ? DType::bf16 : DType::f32);
+}
+
+double trained_part_of(const ModelCost& model) {
+  double trained = 0, all = 0;
+  for (const GroupCost& group : model.groups) {
+    all += static_cast<double>(group.elements);
+    if (!group.frozen) trained += static_cast<double>(group.elements);
+  }
+  return trained / all;
+}
+
+// A new checkpoint is whole before the oldest goes, and a stop saves one even with checkpoint.every off. The
+// export counts in fp32 unless the job says otherwise, since its dtype can follow from weights not yet seen.
+int64_t run_folder_bytes_of(const Job& job, const Model& model, const ModelCost& cost, DType dtype) {
+  const DType master = job.optimizer.state == DType::f32 ? DType::f32 : dtype;
+  int64_t checkpoint = 0;
+  for (const GroupCost& group : cost.groups)
+    checkpoint += group.frozen ? 0 : group.elements * (size_of(master) + 2 * size_of(job.optimizer.state));
+  const int64_t count = job.checkpoint.every.is_on() ? job.checkpoint.keep + 1 : 1;
+  return count * checkpoint +
+         (job.export_.at_end ? model.export_bytes(job.export_.dtype.value_or(DType::f32), job.export_.merge)
+                             : 0);
+}
+
+template <typename Number>
+bool are_even(const std::vector<Number>& shares) {
+  return std::ranges::adjacent_find(shares, std::not_equal_to()) == shares.end();
+}
+
+std::vector<double> ratios_of(const std::vector<int64_t>& shares) {
+  return are_even(shares) ? std::vector<double>() : std::vector<double>(shares.begin(), shares.end());
+}
+
+int64_t fewest_ranks(const Job::Parallel& keys) {
+  int64_t ranks =
+      keys.stages.empty() ? keys.data.value_or(1) * keys.tensor.value_or(1) * keys.pipeline.value_or(1) : 0;
+  for (const Job::Stage& stage : keys.stages) ranks += std::ssize(stage.ranks);
+  return ranks;
+}
+
+std::optional<int> narrowed(Auto<int64_t> value) {
+  return value ? std::optional(static_cast<int>(*value)) : std::nullopt;
+}
+
+// Whether data, tensor and pipeline say as much as the stages do.
+bool has_shorthand(const std::vector<Job::Stage>& stages, const std::vector<int>& balanced) {
+  int64_t next = 0;
+  for (size_t number = 0; number < stages.size(); ++number) {
+    const Job::Stage& stage = stages[number];
+    if (stage.tensor != stages.front().tensor || stage.ranks.size() != stages.front().ranks.size() ||
+        stage.layers != balanced[number] || !stage.batch_shares.empty() || !stage.state_shares.empty() ||
+        std::ranges::any_of(stage.ranks, [&](int64_t rank) { return rank != next++; }))
+      return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+Problem::Problem(const Request& request, const Cluster& cluster)
+    : job(request.job),
+      model(request.model),
+      purpose(request.purpose),
+      is_started(request.is_started),
+      cluster(cluster),
+      workers(cluster.workers()),
+      uses_all_cards(is_started || workers.size() == 1),
+      sequences(job.train.global_batch.value()),
+      sequence_length(job.data.sequence_length.value()),
+      good_tokens(workers.front().card->is_cpu() ? kGoodTokensOnCpu : kGoodTokensOnGpu),
+      most_micro_batch(std::max<int64_t>(1, good_tokens / sequence_length)),
+      layers(static_cast<int>(model.layers)),
+      kv_heads(static_cast<int>(model.attention_shapes.front().kv_heads)),
+      dtype(dtype_for(job, workers)) {
+  if (const bool is_cpu = workers.front().card->is_cpu();
+      !is_started && job.device && (job.device == DeviceChoice::cpu) != is_cpu) {
+    throw InputError("{} is {}, but the cluster has {}. Use auto, or another cluster.", job.locate("device"),
+                     is_cpu ? "a GPU" : "cpu", is_cpu ? "CPU ranks" : "GPUs");
+  }
+  given = read_given();
+  optimizer_bytes = job.optimizer.state == DType::bf16 ? 4 : dtype == DType::f32 ? 8 : 12;
+  trained_part = trained_part_of(whole_cost());
+  run_folder_bytes = run_folder_bytes_of(job, model, whole_cost(), dtype);
+  for (const auto key : kTierKeys) {
+    may_offload = may_offload || job.offload.*key != Tier::device;
+    must_offload = must_offload || (job.offload.*key).value_or(Tier::device) != Tier::device;
+  }
+}
+
+// The keys are checked on the ranks that run, unless the search may cut those into uneven stages. Otherwise
+// it is on the fewest ranks that they allow.
+Given Problem::read_given() const {
+  const Job::Parallel& keys = job.parallel;
+  int64_t ranks = fewest_ranks(keys);
+  const bool may_be_uneven =
+      !is_small() && leaves_layout() && keys.stages.empty() && !keys.data && keys.pipeline > 1;
+  if (is_started && (!may_be_uneven || ranks > std::ssize(workers))) ranks = std::ssize(workers);
+  if (ranks > std::ssize(workers)) {
+    const char* key = !keys.stages.empty() ? "parallel.stages"
+                      : keys.data          ? "parallel.data"
+                      : keys.pipeline      ? "parallel.pipeline"
+                                           : "parallel.tensor";
+    throw InputError("{} makes the job need {} ranks, but the cluster has {}. Use auto, or a larger cluster.",
+                     job.locate(key), ranks, count_of(std::ssize(workers), "card"));
+  }
+  // Ranks that `data` leaves over are for the search to put in replicas or stages.
+  if (is_started && !is_small() && keys.stages.empty() && keys.data && !(keys.tensor && keys.pipeline) &&
+      ranks % fewest_ranks(keys) == 0)
+    ranks = fewest_ranks(keys);
+  const Layout layout = make_layout(job, model, static_cast<int>(ranks));
+  Given fixed = {.data = narrowed(keys.data),
+                 .tensor = narrowed(keys.tensor),
+                 .pipeline = narrowed(keys.pipeline),
+                 .zero = narrowed(keys.zero),
+                 .shard_group = narrowed(keys.shard_group),
+                 .virtual_stages = narrowed(keys.virtual_stages),
+                 .wave = narrowed(keys.wave),
+                 .sequence = keys.sequence,
+                 .order = keys.schedule,
+                 .micro_batch = job.train.micro_batch,
+                 .recompute = job.offload.recompute};
+  if (fixed.micro_batch) fixed.micro_batch = std::min(*fixed.micro_batch, sequences);
+  for (size_t number = 0; number < keys.stages.size(); ++number) {
+    const Stage& stage = layout.stages[number];
+    fixed.stages.push_back({narrowed(keys.stages[number].layers).value_or(-1), stage.ranks, stage.tensor,
+                            stage.batch_shares, stage.state_shares});
+    if (!keys.stages[number].state_shares.empty() && !fixed.zero) fixed.zero = 3;
+  }
+  // With its major keys given, the others get their usual values and not the best ones.
+  if (fixed.has_layout() && !leaves_layout() && !layout.rotates()) {
+    fixed.virtual_stages = layout.segment_count() / layout.stage_count();
+    fixed.sequence = fixed.sequence.value_or(true);
+    fixed.shard_group = fixed.shard_group.value_or(0);
+  }
+  return fixed;
+}
+
+bool Problem::leaves_layout() const {
+  const Job::Parallel& keys = job.parallel;
+  if (workers.size() == 1) return false;
+  if (keys.schedule == Order::round_robin)
+    return !is_started;  // which cuts its segments and its waves itself
+  const bool has_layout = keys.stages.empty() ? keys.data && keys.tensor && keys.pipeline
+                                              : keys.stages.front().layers.has_value();
+  return !(has_layout && keys.zero && keys.schedule && job.train.micro_batch);
+}
+
+bool Problem::is_settled() const {
+  const bool takes_all = fewest_ranks(job.parallel) == std::ssize(workers);
+  return (!given.has_rivals() || takes_all) && job.train.micro_batch && job.offload.recompute &&
+         std::ranges::all_of(kTierKeys, [&](auto key) { return (job.offload.*key).has_value(); });
+}
+
+// An emulated GPU has no speed to measure.
+bool Problem::is_small() const {
+  const double flops =
+      6 * static_cast<double>(model.parameter_count()) * static_cast<double>(sequences * sequence_length);
+  return purpose != Purpose::train || flops < kLeastStepFlops || job.device == DeviceChoice::cuda_emulated;
+}
+
+double Problem::flops_per_step() const {
+  return whole_cost().training_flops_per_token() * static_cast<double>(sequences * sequence_length);
+}
+
+Job Problem::job_for(const Choice& choice) const {
+  Job result = job;
+  result.train.precision = dtype;
+  if (workers.front().card->is_cpu()) result.device = DeviceChoice::cpu;
+  Job::Parallel& keys = result.parallel;
+  const Settings& settings = choice.settings;
+  const std::vector<int> in_use = choice.workers_by_rank();
+  const bool is_listed = !keys.stages.empty();
+  keys.stages.resize(choice.stages.size());
+  for (size_t number = 0; number < choice.stages.size(); ++number) {
+    const Choice::Stage& chosen = choice.stages[number];
+    Job::Stage& stage = keys.stages[number];
+    if (!is_listed) {
+      stage = {.tensor = chosen.tensor,
+               .batch_shares = ratios_of(chosen.batch_shares),
+               .state_shares = ratios_of(chosen.state_shares)};
+      for (const int worker : chosen.workers)
+        stage.ranks.push_back(std::ranges::lower_bound(in_use, worker) - in_use.begin());
+    }
+    stage.layers = chosen.layers;
+  }
+  const auto count = static_cast<int>(choice.stages.size());
+  const bool rotates = settings.order == Order::round_robin;
+  if (rotates ||
+      (!is_listed && count * settings.virtual_stages <= layers + 2 &&
+       has_shorthand(keys.stages, balance_stages(whole_cost().units, count, settings.virtual_stages)))) {
+    keys.tensor = keys.stages.front().tensor;
+    keys.data = std::ssize(keys.stages.front().ranks) / *keys.tensor;
+    keys.pipeline = count;
+    keys.stages.clear();
+  }
+  keys.zero = settings.zero;
+  keys.shard_group = settings.shard_group;
+  keys.sequence = settings.sequence;
+  keys.schedule = settings.order;
+  keys.virtual_stages = settings.virtual_stages;
+  if (settings.wave > 0) keys.wave = settings.wave;
+  result.train.micro_batch = settings.micro_batch;
+  result.offload.recompute = settings.recompute;
+  const TierWishes tiers = tiers_for(settings);
+  result.offload.parameters = tiers.weights;
+  result.offload.gradients = tiers.gradients;
+  result.offload.optimizer = tiers.optimizer;
+  result.offload.activations = tiers.activations;
+  return result;
+}
+
+TierWishes Problem::tiers_for(const Settings& settings) const {
+  const auto open_from = [&](Offloading level, const Auto<Tier>& key) {
+    return settings.offloading >= level ? key : key.value_or(Tier::device);
+  };
+  const Job::Offload& keys = job.offload;
+  return {settings.order == Order::round_robin ? Tier::host : open_from(Offloading::state, keys.parameters),
+          open_from(Offloading::state, keys.gradients), open_from(Offloading::optimizer, keys.optimizer),
+          open_from(Offloading::all, keys.activations)};
+}
+
+Cluster with_budgets(Cluster cluster, const Job::Memory& budgets) {
+  for (NodeGroup& node : cluster.nodes) {
+    node.host_budget_bytes = budgets.host.value_or(INT64_MAX);
+    for (Card& card : node.cards) card.budget_bytes = budgets.device.value_or(INT64_MAX);
+  }
+  return cluster;
+}
+
+}  // namespace strata::planner

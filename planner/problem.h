@@ -1,0 +1,117 @@
+#pragma once
+
+// A job on a cluster: what is open, and the plan that each choice makes.
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <tuple>
+
+#include "job/job.h"
+#include "models/model.h"
+#include "planner/choice.h"
+#include "planner/compiled_plan.h"
+#include "planner/memory/limits.h"
+#include "planner/simulator/scenario.h"
+
+namespace strata::planner {
+
+struct Request {
+  const Job& job;  // with its sequence length and its batch settled
+  const Model& model;
+  Purpose purpose = Purpose::train;
+  bool is_started =
+      false;  // the cluster is the job's running ranks, so all must be used, and its disk is what is free
+};
+
+// Each rank holds so many checkpoints in host memory, with checkpoint.memory_every.
+constexpr int kHeldCheckpoints = 2;
+
+// One rank's share of the model, at one size of micro-batch.
+struct SizedModel {
+  ModelCost cost;
+  std::vector<UnitWork> work;
+};
+
+// Its methods may be called from several threads at once.
+class Problem {
+ public:
+  // Keeps references to the model and the cluster. Keys that do not suit those are an InputError.
+  Problem(const Request& request, const Cluster& cluster);
+
+  // For a job that differs in some keys.
+  Problem with(const Job& other) const { return {{other, model, purpose, is_started}, cluster}; }
+
+  // Whether the layout, or the way that the batch goes through it, is left to the planner.
+  bool leaves_layout() const;
+  // Whether the job gives its layout, micro-batch, tiers and recomputation. Degrees that take all cards are a
+  // layout.
+  bool is_settled() const;
+  // Whether a step is too short to be worth a profile and a search.
+  bool is_small() const;
+  double flops_per_step() const;  // forward and backward, without recomputation
+
+  const ModelCost& whole_cost() const { return sized(1, true, 1).cost; }
+  const SizedModel& sized(int tensor, bool sequence, int64_t micro_batch) const;
+  const Model& share_of(int tensor, bool sequence) const;  // that of a replica's first rank
+
+  // The job with the keys that run this choice.
+  Job job_for(const Choice& choice) const;
+  TierWishes tiers_for(const Settings& settings) const;
+  int tie_period(int64_t micro_batch) const;
+  // The waves to try, best first.
+  std::vector<int> waves(Choice choice) const;
+
+  // What all ranks agree on, without programs. Throws an InputError if the choice cannot run.
+  CompiledPlan draft(const Choice& choice) const;
+  Scenario scenario(const Choice& choice) const;
+
+  MemoryLimits limits(const Choice& choice) const;      // from the cluster's sizes
+  int64_t held_bytes(const RankPlan& rank_plan) const;  // of its checkpoints in host memory
+  int64_t scratch_bytes(const Worker& worker, const CompiledPlan& draft,
+                        int tensor) const;  // a GPU's is an estimate
+  double host_update_share(const Worker& worker) const;
+
+  const Job job;
+  const Model& model;
+  const Purpose purpose;
+  const bool is_started;
+  const Cluster& cluster;
+  const std::vector<Worker> workers;
+
+  const bool uses_all_cards;
+  const int64_t sequences;  // in a step
+  const int64_t sequence_length;
+  const int64_t good_tokens;  // in a micro-batch; with more, products get no faster
+  const int64_t most_micro_batch;
+  const int layers, kv_heads;
+  const DType dtype;
+
+  Given given;
+  int optimizer_bytes = 0;  // for each parameter that is trained
+  double trained_part = 1;  // of the parameters
+  bool may_offload = false,
+       must_offload = false;     // the job leaves some tier open; it puts one off the device
+  int64_t run_folder_bytes = 0;  // at its fullest: the checkpoints and the trained model
+
+ private:
+  using ShapeKey = std::tuple<int, bool, int64_t, int64_t, int64_t, int64_t>;
+
+  Given read_given() const;
+  BatchShape shape_for(int64_t micro_batch, int64_t token_multiple, std::span<const Worker> cards) const;
+  const SizedModel& sized(int tensor, bool sequence, const BatchShape& shape, int64_t count) const;
+  Device& cpu_with(int threads) const;
+
+  mutable std::recursive_mutex mutex_;  // guards what follows
+  mutable std::map<int, std::unique_ptr<Device>> cpus_;
+  mutable std::map<std::pair<int, bool>, Model> shares_;
+  mutable std::map<ShapeKey, SizedModel> sized_;
+  mutable std::map<std::tuple<int, bool, int64_t>, const SizedModel*>
+      usual_;  // with the shape that all cards allow
+  mutable std::map<ShapeKey, int64_t> scratch_;
+};
+
+// The cluster, with the job's memory.device and memory.host on every rank.
+Cluster with_budgets(Cluster cluster, const Job::Memory& budgets);
+
+}  // namespace strata::planner

@@ -1,0 +1,155 @@
+#include "planner/refusal.h"
+
+#include <fmt/format.h>
+#include <algorithm>
+#include <utility>
+
+#include "core/shared_error.h"
+#include "core/text.h"
+#include "planner/describe_choice.h"
+#include "planner/first_fit.h"
+
+namespace strata::planner {
+namespace {
+
+// A change says whether it made a difference.
+using Change = std::pair<std::string_view, bool (*)(Job&)>;
+
+template <typename T>
+bool release(Auto<T>& key) {
+  return std::exchange(key, {}).has_value();
+}
+
+constexpr Change kReleases[] = {
+    {"offload.recompute=auto", [](Job& job) { return release(job.offload.recompute); }},
+    {"train.micro_batch=auto", [](Job& job) { return release(job.train.micro_batch); }},
+    {"parallel.wave=auto", [](Job& job) { return release(job.parallel.wave); }},
+    {"offload.optimizer=auto", [](Job& job) { return release(job.offload.optimizer); }},
+    {"offload.gradients=auto", [](Job& job) { return release(job.offload.gradients); }},
+    {"offload.parameters=auto", [](Job& job) { return release(job.offload.parameters); }},
+    {"offload.activations=auto", [](Job& job) { return release(job.offload.activations); }}};
+
+constexpr int64_t kShortestSequence = 128;  // that is worth suggesting
+
+// As KEY=VALUE, or empty. Gives up the job's own settings, one by one and then all, and only then changes
+// what it learns.
+std::string smaller_job(const Problem& problem, const Choice& choice, const Survey& survey) {
+  const auto fits = [&](const Job& job) {
+    const Problem changed = problem.with(job);
+    return give_way(changed, first_fit(changed, choice), survey).has_value();
+  };
+  Job released = problem.job;
+  std::string keys;
+  for (const auto& [key, change] : kReleases) {
+    if (Job job = problem.job; change(job) && fits(job)) return std::string(key);
+    if (change(released)) keys += fmt::format("{} ", key);
+  }
+  if (!keys.empty() && fits(released)) return keys.substr(0, keys.size() - 1);
+  if (problem.purpose == Purpose::predict) return "";
+
+  // Fewer tokens do not help where even the fewest do not fit.
+  const auto fits_length = [&](int64_t length) {
+    released.data.sequence_length = length;
+    return fits(released);
+  };
+  if (problem.sequence_length < 2 * kShortestSequence || !fits_length(kShortestSequence)) return "";
+  int64_t length = problem.sequence_length / 2;
+  while (length > kShortestSequence && !fits_length(length)) length /= 2;
+  return fmt::format("{}data.sequence_length={}", keys, std::max(length, kShortestSequence));
+}
+
+// As KEY=VALUE: the least budgets that would do. Empty if the machines themselves are too small.
+std::string larger_budgets(const std::vector<Usage>& usages) {
+  TierBytes most = {};
+  for (const Usage& usage : usages) {
+    for (int tier = 0; tier < kTierCount; ++tier) {
+      if (usage.needed[tier] > usage.limits.machine[tier] && static_cast<Tier>(tier) != Tier::nvme) return "";
+      if (usage.is_short_of(static_cast<Tier>(tier))) most[tier] = std::max(most[tier], usage.needed[tier]);
+    }
+  }
+  std::vector<std::string> keys;
+  for (const Tier tier : {Tier::device, Tier::host}) {
+    const int64_t bytes = most[static_cast<int>(tier)];
+    const int64_t margin = tier == Tier::host ? bytes / 64 : 0;  // a process is not the same size twice
+    if (bytes > 0)
+      keys.push_back(fmt::format("memory.{}={}MiB", name_of(tier), divide_up(bytes + margin, kMiB)));
+  }
+  return fmt::to_string(fmt::join(keys, " "));
+}
+
+// Over all ranks and tiers.
+int64_t excess_bytes(const std::vector<Usage>& usages) {
+  int64_t bytes = 0;
+  for (const Usage& usage : usages) {
+    for (const Tier tier : {Tier::device, Tier::host})
+      bytes += std::max<int64_t>(
+          usage.needed[static_cast<int>(tier)] - usage.limits.allowed[static_cast<int>(tier)], 0);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+void refuse(const Problem& problem, const Choice& choice, const Survey& survey) {
+  const MemoryLimits limits = survey.limits(problem, choice);
+  const std::vector<Choice> all = concessions(problem, choice);
+  // Building a large model's programs takes seconds, and this none.
+  const Usage of_state =
+      limits.fullest_once_filled(survey.footprints(problem, all.back(), Survey::Extent::state));
+  if (of_state.is_short_of(Tier::nvme)) refuse(problem, all.back(), of_state, "");
+
+  // The last keeps least in its arenas. But its program has actions for each chunk of each micro-batch, and
+  // can outweigh all that offloading saves.
+  const Choice* nearest = nullptr;
+  std::vector<TierBytes> least;
+  for (const Choice& each : all) {
+    std::vector<TierBytes> footprints = survey.footprints(problem, each, Survey::Extent::with_scratch);
+    if (nearest != nullptr && excess_bytes(limits.usages(footprints)) > excess_bytes(limits.usages(least)))
+      continue;
+    nearest = &each;
+    least = std::move(footprints);
+  }
+  const std::string smaller = smaller_job(problem, choice, survey),
+                    larger = larger_budgets(limits.usages(least));
+  refuse(problem, *nearest, limits.fullest_once_filled(least),
+         smaller.empty() && larger.empty()
+             ? ""
+             : fmt::format("It fits with {}{}{}.", smaller,
+                           smaller.empty() || larger.empty() ? "" : ", or with ", larger));
+}
+
+void refuse(const Problem& problem, const Choice& choice, const Usage& usage, std::string advice) {
+  const Job& job = problem.job;
+  const bool lacks_disk = usage.is_short_of(Tier::nvme);
+  if (lacks_disk) {
+    std::vector<std::string> folders;
+    for (const std::filesystem::path& folder : job.offload.nvme_paths)
+      folders.push_back(quote(folder.string()));
+    if (folders.empty())
+      folders = {problem.is_started && problem.purpose == Purpose::train ? quote(job.output.string())
+                                                                         : "its folder"};
+    advice += fmt::format(
+        "{}Make room in {}, name a larger disk in offload.nvme_paths, or keep less with "
+        "optimizer.state=bf16.",
+        advice.empty() ? "" : " ", fmt::join(folders, ", "));
+  }
+  if (advice.empty())
+    advice = usage.limits.machine.back() == 0
+                 ? "Use a smaller model, more memory or cards, or a disk to offload to."
+                 : "Use a smaller model, more memory, or more ranks with parallel.tensor.";
+
+  const Plan plan = problem.draft(choice).plan;
+  if (const int64_t held = problem.held_bytes({plan, usage.rank}); held > 0)
+    advice = fmt::format("That counts {} for checkpoint.memory_every. {}", format_bytes(held), advice);
+  const Worker& worker = problem.workers[choice.workers_by_rank()[usage.rank]];
+  const std::string host =
+      worker.group->hosts.size() == 1 ? worker.group->hosts.front() : fmt::format("node {}", worker.node);
+  throw DoesNotFit("The job does not fit {}. The nearest plan is {}.\n{}{}{}",
+                   lacks_disk ? "on disk" : "in memory", describe(choice, problem),
+                   problem.workers.size() > 1
+                       ? fmt::format("For rank {} on {}, with all ranks of that host:\n", usage.rank, host)
+                       : "",
+                   usage.table(job), advice);
+}
+
+}  // namespace strata::planner

@@ -1,0 +1,57 @@
+#include "planner/survey.h"
+
+#include <map>
+
+#include "models/dry_run.h"
+#include "planner/memory/footprint.h"
+
+namespace strata::planner {
+
+std::vector<TierBytes> Survey::footprints(const Problem& problem, const Choice& choice, Extent extent) const {
+  CompiledPlan draft = problem.draft(choice);
+  Plan& plan = draft.plan;
+  const std::vector<int> workers = choice.workers_by_rank();
+  const auto of_rank = [&](int rank) {
+    plan.offload = leanest_offload(plan, rank, problem.tiers_for(choice.settings));
+    const RankPlan rank_plan(plan, rank);
+    const int tensor = rank_plan.stage().tensor;
+    if (extent == Extent::with_scratch) {
+      plan.scratch_bytes = device_ == nullptr
+                               ? problem.scratch_bytes(problem.workers[workers[rank]], draft, tensor)
+                               : most_scratch_bytes(problem.share_of(tensor, plan.layout.splits_sequence),
+                                                    draft.shape, plan.purpose == Purpose::train, *device_);
+    }
+    TierBytes bytes =
+        extent == Extent::state ? state_bytes(rank_plan) : estimate_footprint(rank_plan).total();
+    bytes[static_cast<int>(Tier::host)] += kProcessBytes + problem.held_bytes(rank_plan);
+    return bytes;
+  };
+  if (ranks_ != nullptr) return ranks_->share(of_rank(ranks_->rank()));
+
+  // The first of a stage's ranks with the same shares and the same card has the most to do.
+  std::vector<TierBytes> all(workers.size());
+  for (const Stage& stage : plan.layout.stages) {
+    std::map<std::tuple<int64_t, int64_t, int>, TierBytes> alike;
+    for (size_t place = 0; place < stage.ranks.size(); ++place) {
+      const int rank = stage.ranks[place];
+      const auto [entry, is_new] = alike.try_emplace({stage.batch_shares[place / stage.tensor],
+                                                      stage.state_shares[place % stage.state_shares.size()],
+                                                      problem.workers[workers[rank]].card->threads});
+      all[rank] = is_new ? entry->second = of_rank(rank) : entry->second;
+    }
+  }
+  return all;
+}
+
+// Asking a GPU for its scratch is slow, and is left out where the rest does not fit.
+bool Survey::fits(const Problem& problem, const Choice& choice) const {
+  const MemoryLimits all = limits(problem, choice);
+  const bool asks_gpu = device_ != nullptr && !device_->info().shares_host_memory;
+  return std::ranges::all_of(std::array{Extent::state, Extent::programs, Extent::with_scratch},
+                             [&](Extent extent) {
+                               return (extent == Extent::programs && !asks_gpu) ||
+                                      all.fullest_once_filled(footprints(problem, choice, extent)).fits();
+                             });
+}
+
+}  // namespace strata::planner

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+
+#include "core/ranks.h"
+#include "planner/problem.h"
+
+namespace strata::planner {
+
+// Finds out whether a choice fits: the cluster's sizes, in this process alone, or the free memory of running
+// ranks, each of which measures itself. All of those then make the same calls.
+class Survey {
+ public:
+  Survey() = default;
+  // Keeps references to the last two.
+  Survey(MemoryLimits free, Device& device, Ranks& ranks)
+      : free_(std::move(free)), device_(&device), ranks_(&ranks) {}
+
+  MemoryLimits limits(const Problem& problem, const Choice& choice) const {
+    return free_ ? *free_ : problem.limits(choice);
+  }
+
+  // Each rank's, with all that may go to disk there.
+  enum class Extent : uint8_t { state, programs, with_scratch };  // each takes longer to find
+  std::vector<TierBytes> footprints(const Problem& problem, const Choice& choice, Extent extent) const;
+
+  bool fits(const Problem& problem, const Choice& choice) const;
+
+ private:
+  std::optional<MemoryLimits> free_;
+  Device* device_ = nullptr;
+  Ranks* ranks_ = nullptr;
+};
+
+}  // namespace strata::planner
