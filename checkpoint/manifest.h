@@ -20,10 +20,8 @@ inline constexpr std::string_view kManifestName = "manifest.pb";
 inline constexpr int64_t kMostManifestBytes = int64_t{256} << 20;
 inline constexpr int64_t kBlockBytes = int64_t{1} << 20;  // the most that one checksum covers
 
-// The kinds of tensor.
+// The kind of the master weights. An optimizer names the kinds of its own tensors.
 inline constexpr std::string_view kWeights = "weights";
-inline constexpr std::string_view kFirstMoment = "first_moment";
-inline constexpr std::string_view kSecondMoment = "second_moment";
 
 struct Block {
   int64_t offset = 0;

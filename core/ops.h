@@ -98,6 +98,8 @@ struct AttentionShape {
   int64_t head_size = 0;  // any even number
   int64_t window = 0;     // a query sees this many positions, ending at its own; 0: all earlier ones
   float scale = 0;        // multiplies the scores
+
+  bool operator==(const AttentionShape&) const = default;
 };
 
 // Causal attention within each document.
@@ -162,14 +164,14 @@ struct EmbeddingBackward {
 };
 
 // losses[t] = -log softmax(logits[t, :classes])[targets[t]], or 0 for kNoTarget. With `backward`, the
-// logits are replaced by gradient_scale * d losses[t] / d logits, which is 0 in the padding columns.
+// logits are replaced by weights[t] * d losses[t] / d logits, which is 0 in the padding columns.
 struct CrossEntropy {
   Tensor logits;        // [T, classes + padding]
   ConstTensor targets;  // [T] i32
   int64_t classes = 0;
   Tensor losses;  // [T] fp32
   bool backward = false;
-  float gradient_scale = 1;
+  ConstTensor weights;  // [T] fp32; empty: ones
 };
 
 // The next two are CrossEntropy in two passes, where each rank has the logits of a part of the classes.
@@ -190,7 +192,7 @@ struct CrossEntropyPart {
   ConstTensor normalisers;  // [parts * T, 2] fp32: those of every part, one after another
   Tensor losses;            // [T] fp32
   bool backward = false;
-  float gradient_scale = 1;
+  ConstTensor weights;  // [T] fp32; empty: ones
 };
 
 // total (+)= the sum of x, or of its squares: fixed chunks in a fixed order, whatever the thread count.

@@ -4,25 +4,49 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "core/dtype.h"
 #include "core/range.h"
+#include "core/unit_work.h"
 
 namespace strata {
 
-enum class GroupKind : uint8_t {
-  // Each rank of a tensor-parallel group has a part. The gradient comes from backward_weights.
-  matrices,
-  // Small, and whole on every rank. The gradient falls out of backward_input, and is each rank's part of a
-  // sum.
-  norms,
+// How a group's working weights are stored. Its elements come in blocks, and no shard or chunk divides one.
+struct Format {
+  DType element = DType::f32;
+  int64_t block = 1;  // divides 1,024
+
+  bool operator==(const Format&) const = default;
 };
+
+// How a parameter group is stored and shared.
+struct GroupSpec {
+  Axes sharded_over;                // along `data` only as far as the plan's ZeRO stage asks
+  Axes summed_over;                 // the ranks whose gradients add up to the true one
+  bool falls_out_of_input = false;  // its gradient comes from backward_input, and not from backward_weights
+  bool frozen = false;              // it has weights, but no gradient and no optimizer state
+  std::optional<Format> format;     // none: the plan's working dtype
+
+  // Too small to be worth sharding, it is not worth offloading either.
+  bool stays_whole() const { return !sharded_over.data; }
+  GroupSpec frozen_if(bool is_frozen) const {
+    return {sharded_over, summed_over, falls_out_of_input, is_frozen, format};
+  }
+  bool operator==(const GroupSpec&) const = default;
+};
+
+// Each rank of a tensor-parallel group has a part of a matrix. It has a whole norm, and a part of its
+// gradient's sum.
+constexpr GroupSpec kMatrices = {.sharded_over = {.data = true, .tensor = true},
+                                 .summed_over = {.data = true}};
+constexpr GroupSpec kNorms = {.summed_over = {.data = true, .tensor = true}, .falls_out_of_input = true};
 
 struct GroupCost {
   int64_t elements = 0;  // padding included
-  GroupKind kind = GroupKind::matrices;
-  bool frozen = false;  // it has weights, but no gradient and no optimizer state
+  GroupSpec spec = kMatrices;
 };
 
 // One unit at one micro-batch size.
@@ -38,6 +62,7 @@ struct UnitCost {
   bool fuses_backward = false;        // its forward pass goes on to both gradients
   double frozen_flops_per_token = 0;  // those of products with frozen matrices
   int64_t cache_bytes = 0;            // in generation: the keys and values of a whole sequence
+  UnitWork collectives;               // those of its calls, for the verifier
 };
 
 // Where those of the rising `tokens` that are among `ids` lie in that list.
@@ -60,17 +85,18 @@ struct ModelCost {
   int64_t vocabulary_size = 0;
   int64_t width = 0;
 
-  bool trains(int unit, GroupKind kind) const {
-    return std::any_of(units[unit].groups.begin(), units[unit].groups.end(),
-                       [&](int group) { return groups[group].kind == kind && !groups[group].frozen; });
+  // Whether backward_weights has anything to do.
+  bool has_weight_gradients(int unit) const {
+    return std::ranges::any_of(units[unit].groups, [&](int group) {
+      return !groups[group].spec.frozen && !groups[group].spec.falls_out_of_input;
+    });
   }
 
   // The backward pass ends there.
   int first_trained_unit() const {
+    const auto is_frozen = [&](int group) { return groups[group].spec.frozen; };
     int unit = 0;
-    while (unit + 1 < std::ssize(units) && !trains(unit, GroupKind::matrices) &&
-           !trains(unit, GroupKind::norms))
-      ++unit;
+    while (unit + 1 < std::ssize(units) && std::ranges::all_of(units[unit].groups, is_frozen)) ++unit;
     return unit;
   }
 

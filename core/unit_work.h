@@ -7,7 +7,16 @@
 
 namespace strata {
 
-// One kernel, or one collective of the tensor-parallel group.
+// The directions in which a stage's ranks differ.
+enum class Axis : uint8_t { data, tensor };
+
+struct Axes {
+  bool data = false, tensor = false;
+
+  bool operator==(const Axes&) const = default;
+};
+
+// One kernel, or one collective.
 struct Work {
   enum class Kind : uint8_t {
     product,
@@ -20,9 +29,10 @@ struct Work {
   };
 
   Kind kind = Kind::pass;
-  double flops = 0;        // causal attention counts half
-  double bytes = 0;        // read and written, each operand once; of a collective, its whole tensor
-  double score_bytes = 0;  // of attention's full matrices, were they stored
+  double flops = 0;          // causal attention counts half
+  double bytes = 0;          // read and written, each operand once; of a collective, its whole tensor
+  double score_bytes = 0;    // of attention's full matrices, were they stored
+  Axis axis = Axis::tensor;  // of a collective
 
   bool is_collective() const { return kind >= Kind::all_gather; }
 };

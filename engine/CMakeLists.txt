@@ -1,7 +1,7 @@
 add_subdirectory(folder)
 add_subdirectory(watch)
 
-strata_sources(sources . checkpoints recovery run setup)
+strata_sources(sources . checkpoints objectives optimizers recovery run setup)
 strata_library(engine
   SOURCES ${sources}
   PUBLIC strata_checkpoint strata_cpu strata_cuda_loader strata_data strata_model_files strata_planner strata_run_folder

@@ -120,7 +120,7 @@ class TrainingLoop : LoopParts {
     for (const Sequence& sequence : batch) tokens += std::ssize(sequence.tokens);
     length.advance(done_, samples, tokens);
     const double rate = learning_rate(job_.optimizer, length, done_);
-    const StepResult result = engine.step(batch, job_.optimizer, rate);
+    const StepResult result = engine.step(batch, rate);
     if (folder != nullptr) folder->claim().check();
     done_.updates = engine.updates();
     if (!result.skipped) trained_batch_ = samples;

@@ -10,6 +10,7 @@ Model assemble(const Model& origin, const TensorShare& share, const Tuning& tuni
   Model model = {.family = origin.family,
                  .is_built_in = origin.is_built_in,
                  .architecture = origin.architecture,
+                 .branches = origin.branches,
                  .config = origin.config,
                  .naming = {.optional_prefix = spec.optional_prefix},
                  .share = share,
@@ -17,8 +18,7 @@ Model assemble(const Model& origin, const TensorShare& share, const Tuning& tuni
                  .width = spec.width,
                  .layers = std::ssize(spec.blocks),
                  .vocabulary_size = spec.vocabulary_size,
-                 .max_positions = spec.max_positions,
-                 .rope = origin.rope};
+                 .max_positions = spec.max_positions};
   const auto table = [&](const std::string& module, int64_t entries) {
     return Table::declare(module, entries, static_cast<float>(spec.deviation), model);
   };
@@ -29,7 +29,9 @@ Model assemble(const Model& origin, const TensorShare& share, const Tuning& tuni
     embedding.positions = table(spec.position_embedding, spec.max_positions);
   model.units.push_back(std::make_unique<Embedding>(embedding, model));
 
-  for (const BlockSpec& block : spec.blocks) model.units.push_back(std::make_unique<Block>(block, model));
+  for (size_t block = 0; block < spec.blocks.size(); ++block)
+    model.units.push_back(
+        std::make_unique<Block>(spec.blocks[block].name, origin.branches->at(block), model));
 
   if (spec.tied) {
     model.naming.tied_copy = "lm_head.weight";

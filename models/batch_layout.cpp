@@ -7,12 +7,13 @@
 
 namespace strata {
 
-BatchLayout::Counts BatchLayout::write(std::span<const Sequence> sequences, std::byte* host,
-                                       int64_t cached_tokens) const {
+BatchLayout::Counts BatchLayout::write(std::span<const Sequence> sequences, std::span<const float> weights,
+                                       std::byte* host, int64_t cached_tokens) const {
   auto* ids = reinterpret_cast<int32_t*>(host);
   int32_t* positions = ids + shape_.tokens;
   int32_t* targets = positions + shape_.tokens;
-  int32_t* offsets = targets + shape_.tokens;
+  auto* own_weights = reinterpret_cast<float*>(targets + shape_.tokens);
+  int32_t* offsets = targets + 2 * shape_.tokens;
 
   Counts counts;
   offsets[0] = 0;
@@ -34,6 +35,8 @@ BatchLayout::Counts BatchLayout::write(std::span<const Sequence> sequences, std:
       cached_tokens > 0 ? 1 : round_up(divide_up(shape_.tokens, 32), shape_.token_multiple);
   const int64_t padded = std::clamp(round_up(counts.tokens, granule), shape_.token_multiple, shape_.tokens);
   std::fill(ids + counts.tokens, ids + padded, 0);
+  std::fill(std::copy_n(weights.begin(), weights.empty() ? 0 : counts.tokens, own_weights),
+            own_weights + padded, 0.0F);
   std::fill(targets + counts.tokens, targets + padded, kNoTarget);
   while (counts.tokens < padded) end_document(std::min(padded - counts.tokens, shape_.sequence_length));
   return counts;
@@ -48,9 +51,10 @@ Batch BatchLayout::view(const Counts& counts, const std::byte* device, const std
       .ids = part(0, counts.tokens),
       .positions = part(1, counts.tokens),
       .targets = part(2, counts.tokens),
-      .documents = {.offsets = part(3, counts.documents + 1),
+      .weights = ConstTensor::vector(device + 3 * part_bytes, DType::f32, counts.tokens),
+      .documents = {.offsets = part(4, counts.documents + 1),
                     .host_offsets =
-                        host == nullptr ? nullptr : reinterpret_cast<const int32_t*>(host + 3 * part_bytes),
+                        host == nullptr ? nullptr : reinterpret_cast<const int32_t*>(host + 4 * part_bytes),
                     .max_length = shape_.sequence_length},
       .real_tokens = counts.real_tokens};
 }

@@ -26,15 +26,21 @@ Model read_outline(const ConfigReader& config, std::span<const Family> others) {
   const std::string type = config.text("model_type");
   const auto outside = std::ranges::find(others, type, &Family::model_type);
   const bool is_built_in = outside == others.end();
-  const auto spec = std::make_shared<const Architecture>(is_built_in ? describe_built_in(config, others)
+  const BuiltInFamily* family = is_built_in ? &find_built_in(config, others) : nullptr;
+  const auto spec = std::make_shared<const Architecture>(is_built_in ? family->describe(config)
                                                                      : describe_outside(config, *outside));
   Model model = {.family = type, .is_built_in = is_built_in, .architecture = spec};
   if (const std::string flaw = find_flaw(*spec); !flaw.empty())
     throw config.error("model_type",
                        fmt::format("is {}, and in that family's model {}.", quote(model.family), flaw));
+  std::optional<Rope> rope;
   if (std::ranges::any_of(spec->blocks, [](const BlockSpec& block) { return block.attention.rope; }))
-    model.rope =
+    rope =
         Rope::read(config, spec->blocks.front().attention.head_size, spec->max_positions, spec->rope_theta);
+  std::vector<std::vector<BranchSpec>> branches;
+  for (const BlockSpec& block : spec->blocks)
+    branches.push_back((is_built_in ? family->lower : pre_norm_branches)(block, rope));
+  model.branches = std::make_shared<const decltype(branches)>(std::move(branches));
   return model;
 }
 

@@ -157,12 +157,14 @@ std::vector<UnitWork> dry_run(const Model& model, const BatchShape& shape, int64
   std::vector<UnitWork> all;
   for (const auto& unit : model.units) {
     const std::vector<int> groups = unit->cost(shape).groups;
-    for (size_t i = 0; i < groups.size(); ++i) {
-      const ParameterGroup& group = model.groups[groups[i]];
+    std::vector<BoundGroup> bound;
+    for (const int number : groups) {
+      const ParameterGroup& group = model.groups[number];
       const Tensor gradients = Tensor::vector(state, DType::f32, group.elements());
-      context.groups.at(i) = {&group, Tensor::vector(state, shape.dtype, group.elements()), gradients, true};
+      bound.push_back({&group, Tensor::vector(state, shape.dtype, group.elements()), gradients, true});
       if (on_kernel) on_kernel(ops::Sum{.x = gradients, .squares = true, .total = context.loss});
     }
+    context.groups = bound;
     const auto note = [&](void (Unit::*call)(const UnitContext&) const, Tensor bound_output) {
       context.output = bound_output;
       ((*unit).*call)(context);
@@ -176,6 +178,18 @@ std::vector<UnitWork> dry_run(const Model& model, const BatchShape& shape, int64
     work.backward_weights = note(&Unit::backward_weights, {});
   }
   return all;
+}
+
+void declare_collectives(ModelCost& cost, const Model& model, const BatchShape& shape, bool trains,
+                         Device& device) {
+  std::vector<UnitWork> all =
+      dry_run(model, shape, divide_up(shape.tokens, shape.sequence_length), trains, device);
+  for (size_t unit = 0; unit < all.size(); ++unit) {
+    UnitWork& own = cost.units[unit].collectives = std::move(all[unit]);
+    for (std::vector<Work>* calls :
+         {&own.forward, &own.recompute, &own.restore_cheap, &own.backward_input, &own.backward_weights})
+      std::erase_if(*calls, [](const Work& work) { return !work.is_collective(); });
+  }
 }
 
 int64_t most_scratch_bytes(const Model& model, const BatchShape& shape, bool trains, Device& device) {

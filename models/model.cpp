@@ -9,6 +9,16 @@ int Model::add_group(ParameterGroup group) {
   return static_cast<int>(groups.size()) - 1;
 }
 
+int64_t Model::add_rope(const Rope& rope) {
+  int64_t offset = 0;
+  for (const Rope& known : ropes) {
+    if (known == rope) return offset;
+    offset += known.head_size();
+  }
+  ropes.push_back(rope);
+  return offset;
+}
+
 std::vector<Parameter> Model::parameters() const {
   std::vector<Parameter> result;
   for (const ParameterGroup& group : groups) {
@@ -45,13 +55,12 @@ int64_t Model::export_bytes(DType dtype, bool merges) const {
 ModelCost Model::cost(const BatchShape& shape) const {
   ModelCost cost = {.vocabulary_size = vocabulary_size, .width = width};
   for (const auto& unit : units) cost.units.push_back(unit->cost(shape));
-  for (const ParameterGroup& group : groups)
-    cost.groups.push_back({group.elements(), group.kind(), group.frozen()});
+  for (const ParameterGroup& group : groups) cost.groups.push_back({group.elements(), group.spec()});
   // The embedding only looks its matrices up.
   for (UnitCost& unit : std::span(cost.units).subspan(1)) {
     for (const int group : unit.groups) {
       for (const ParameterGroup::Member& member : groups[group].members()) {
-        if (member.view.frozen && member.view.decayed)
+        if (member.view.frozen() && member.view.decayed)
           unit.frozen_flops_per_token += 2.0 * static_cast<double>(member.view.rows * member.view.columns);
       }
     }
@@ -61,13 +70,16 @@ ModelCost Model::cost(const BatchShape& shape) const {
     cost.tied_group = trains_rows ? cost.units.front().groups.back() : table;
     if (trains_rows) cost.tied_tokens = tuning.lora->tokens.begin()->second;
   }
-  cost.constant_bytes = rope ? shape.sequence_length * rope->head_size() * size_of(DType::f32) : 0;
+  for (const Rope& rope : ropes)
+    cost.constant_bytes += shape.sequence_length * rope.head_size() * size_of(DType::f32);
   cost.logit_bytes = vocabulary_size * size_of(DType::f32);
   return cost;
 }
 
 std::vector<float> Model::constants(int64_t sequence_length) const {
-  return rope ? rope->table(sequence_length) : std::vector<float>();
+  std::vector<float> all;
+  for (const Rope& rope : ropes) std::ranges::copy(rope.table(sequence_length), std::back_inserter(all));
+  return all;
 }
 
 }  // namespace strata

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/json.h"
-#include "models/layers/rope.h"
+#include "models/branch.h"
 #include "models/tuning.h"
 #include "models/unit.h"
 #include "strata/family.h"
@@ -19,6 +19,7 @@ struct Model {
   std::string family;
   bool is_built_in = true;
   std::shared_ptr<const Architecture> architecture;
+  std::shared_ptr<const std::vector<std::vector<BranchSpec>>> branches;  // of each of its blocks
   Json config;
   FileNaming naming;
   TensorShare share;
@@ -27,15 +28,18 @@ struct Model {
   int64_t width = 0;
   int64_t layers = 0;
   int64_t vocabulary_size = 0;
-  int64_t max_positions = 0;  // a hard limit, unless positions come from `rope` alone
-  std::optional<Rope> rope;
-  std::vector<ops::AttentionShape> attention_shapes;  // of this rank's heads; one for each window size
+  int64_t max_positions = 0;                          // a hard limit, unless positions come from RoPE alone
+  std::vector<Rope> ropes;                            // each different one
+  std::vector<ops::AttentionShape> attention_shapes;  // of this rank's heads; each different one
 
   std::vector<ParameterGroup> groups;
   std::vector<std::unique_ptr<Unit>> units;
 
   // Gives the new group's number.
   int add_group(ParameterGroup group);
+
+  // Gives where its table starts among the constants, in floats for each position.
+  int64_t add_rope(const Rope& rope);
 
   // Whole, whatever the share. The first has the adapters too.
   std::vector<Parameter> parameters() const;

@@ -26,15 +26,14 @@ ParameterView ParameterGroup::declare(std::vector<Piece> stack, int64_t row_mult
 
   int64_t rows = 0;
   for (Piece& piece : stack) {
-    piece.parameter.frozen = frozen_;
+    piece.parameter.frozen = spec_.frozen;
     STRATA_CHECK(piece.room_columns == columns);
-    members_.push_back({piece, {piece.rows.count, columns, matrix, used + rows * columns, kind_, frozen_}});
+    members_.push_back({piece, {piece.rows.count, columns, matrix, used + rows * columns, spec_}});
     rows += piece.room_rows;
   }
 
-  const ParameterView view =
-      matrix ? ParameterView{round_up(rows, row_multiple), columns, true, used, kind_, frozen_}
-             : ParameterView{1, rows, false, used, kind_, frozen_};
+  const ParameterView view = matrix ? ParameterView{round_up(rows, row_multiple), columns, true, used, spec_}
+                                    : ParameterView{1, rows, false, used, spec_};
   used += round_up(view.rows * view.columns, kAlignmentElements);
   return view;
 }

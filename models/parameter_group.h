@@ -15,9 +15,10 @@ struct ParameterView {
   int64_t rows = 0;
   int64_t columns = 0;
   bool decayed = false;
-  int64_t offset = 0;                    // among the group's decayed elements, or among the rest
-  GroupKind kind = GroupKind::matrices;  // these two tell its group from the others of a unit
-  bool frozen = false;
+  int64_t offset = 0;          // among the group's decayed elements, or among the rest
+  GroupSpec spec = kMatrices;  // tells its group from the others of a unit
+
+  bool frozen() const { return spec.frozen; }
 };
 
 // The part of a parameter that one rank holds, and the room it has; what it does not fill is zeros. A vector
@@ -42,14 +43,14 @@ class ParameterGroup {
     ParameterView view;  // [piece.rows.count, piece.room_columns]
   };
 
-  ParameterGroup(GroupKind kind, bool frozen) : kind_(kind), frozen_(frozen) {}
+  explicit ParameterGroup(const GroupSpec& spec) : spec_(spec) {}
 
   // Stacks the pieces, so that one product serves them all: matrices by rows, vectors end to end. Rows
   // of zeros are added up to a multiple of `row_multiple`.
   ParameterView declare(std::vector<Piece> stack, int64_t row_multiple = 1);
 
-  GroupKind kind() const { return kind_; }
-  bool frozen() const { return frozen_; }
+  const GroupSpec& spec() const { return spec_; }
+  bool frozen() const { return spec_.frozen; }
   const std::vector<Member>& members() const { return members_; }
   int64_t offset_of(const ParameterView& view) const {
     return view.offset + (view.decayed ? 0 : decayed_elements_);
@@ -66,8 +67,7 @@ class ParameterGroup {
   std::vector<Range> gaps(int64_t slab_elements) const;
 
  private:
-  GroupKind kind_;
-  bool frozen_;
+  GroupSpec spec_;
   std::vector<Member> members_;
   int64_t decayed_elements_ = 0;
   int64_t other_elements_ = 0;
@@ -82,7 +82,7 @@ struct BoundGroup {
 
   ConstTensor weight(const ParameterView& view) const { return part_of_slab(weights, view); }
   Tensor gradient(const ParameterView& view) const {
-    return view.frozen ? Tensor() : part_of_slab(gradients, view);
+    return view.frozen() ? Tensor() : part_of_slab(gradients, view);
   }
 
  private:

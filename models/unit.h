@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 
 #include "core/device.h"
 #include "core/error.h"
@@ -13,9 +14,6 @@ namespace strata {
 
 // Any run of tokens that a rank holds is a multiple of this, which keeps every activation aligned.
 constexpr int64_t kTokenMultiple = 16;
-
-// Matrices and norms, each trained or frozen.
-constexpr int kMostUnitGroups = 4;
 
 // The largest micro-batch of a job.
 struct BatchShape {
@@ -31,6 +29,7 @@ struct Batch {
   ConstTensor ids;        // [T] i32
   ConstTensor positions;  // [T] i32, from 0 in each document
   ConstTensor targets;    // [T] i32
+  ConstTensor weights;    // [T] fp32: gradients are those of the tokens' losses, each times its weight
   ops::Documents documents;
   int64_t real_tokens = 0;  // the rest is padding
 
@@ -43,9 +42,9 @@ struct UnitContext {
   BatchShape shape;
   Batch batch;
   TensorShare share;
-  Communicator* tensor_group = nullptr;            // null where kernels are only sized, not run
-  ConstTensor constants;                           // Model::constants
-  std::array<BoundGroup, kMostUnitGroups> groups;  // as listed in UnitCost::groups
+  Communicator* tensor_group = nullptr;  // may be null for a whole model
+  ConstTensor constants;                 // Model::constants
+  std::span<const BoundGroup> groups;    // as listed in UnitCost::groups
   std::array<std::byte*, kRegionCount> regions = {};
 
   ConstTensor input, d_output;  // [the tokens that the rank holds, width]
@@ -59,8 +58,7 @@ struct UnitContext {
   // For the head.
   Tensor loss;  // [1] f64: the sum over the target tokens in this rank's part of the vocabulary
   bool accumulate_loss = false;
-  float loss_scale = 1;  // gradients are those of loss_scale * loss
-  Tensor last_logits;    // [vocabulary] fp32, of the last real token
+  Tensor last_logits;  // [vocabulary] fp32, of the last real token
 
   void launch(const Op& op) const { stream->launch(op); }
 
@@ -75,8 +73,7 @@ struct UnitContext {
 
   const BoundGroup& group_of(const ParameterView& view) const {
     for (const BoundGroup& bound : groups) {
-      if (bound.group != nullptr && bound.group->kind() == view.kind && bound.group->frozen() == view.frozen)
-        return bound;
+      if (bound.group->spec() == view.spec) return bound;
     }
     fail_check("the view's group is bound", __FILE__, __LINE__);
   }

@@ -1,18 +1,24 @@
 #include "models/unit_groups.h"
 
+#include <algorithm>
+
 namespace strata {
 
-ParameterView UnitGroups::declare(GroupKind kind, std::vector<Piece> stack) {
+ParameterView UnitGroups::declare(const GroupSpec& spec, std::vector<Piece> stack) {
   const Parameter& first = stack.front().parameter;
-  const bool frozen = !first.is_adapter && tuning().freezes(first.name);
-  return groups_.at((kind == GroupKind::norms ? 2 : 0) + (frozen ? 1 : 0)).declare(std::move(stack));
+  const GroupSpec own = spec.frozen_if(!first.is_adapter && tuning().freezes(first.name));
+  const auto found = std::ranges::find(groups_, own, &ParameterGroup::spec);
+  return (found != groups_.end() ? *found : groups_.emplace_back(own)).declare(std::move(stack));
 }
 
+// A group's number seeds its stochastic rounding, so the order must not change.
 std::vector<int> UnitGroups::finish() {
+  std::ranges::stable_sort(groups_, {}, [](const ParameterGroup& group) {
+    return std::pair(group.spec().stays_whole(), group.frozen());
+  });
   std::vector<int> numbers;
-  for (ParameterGroup& group : groups_) {
-    if (!group.members().empty()) numbers.push_back(model_.add_group(std::move(group)));
-  }
+  numbers.reserve(groups_.size());
+  for (ParameterGroup& group : groups_) numbers.push_back(model_.add_group(std::move(group)));
   return numbers;
 }
 

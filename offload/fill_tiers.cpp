@@ -34,7 +34,7 @@ class Candidates {
     int64_t elements = 0;
     for (int group = 0; group < plan.group_count(); ++group) {
       const Placement& placement = rank_plan_.placement(group);
-      if (placement.elements == 0 || rank_plan_.model().groups[group].kind == GroupKind::norms) continue;
+      if (placement.elements == 0 || rank_plan_.model().groups[group].spec.stays_whole()) continue;
       groups_.push_back(group);
       // Ranks must cut what they share alike. A rank with a small shard may still hold whole weights.
       elements += placement.shares_weights ? placement.elements / plan.layout.rank_count()
@@ -112,7 +112,7 @@ class Candidates {
       if (optimizer == Tier::nvme)
         optimizer_chunks += divide_up(rank_plan_.placement(group).shard.count, chunk_elements_);
     }
-    // With slots for a third of the optimizer state, which has three buffers a chunk, the disk has work for
+    // With slots for one buffer of each chunk of the optimizer state, the disk has work for
     // the whole step.
     if (optimizer_chunks > 0)
       want(Pool::optimizer, 6, std::min(optimizer_chunks, kMostSlotBytes / offload.slot_bytes()));

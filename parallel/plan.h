@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/dtype.h"
+#include "core/optimizer_state.h"
 #include "core/recompute.h"
 #include "core/tier.h"
 #include "core/unit_cost.h"
@@ -25,13 +26,13 @@ enum class Purpose : uint8_t {
 struct Plan {
   Purpose purpose = Purpose::train;
   Layout layout;
-  std::vector<ModelCost> models;       // for each stage: the whole model, at the stage's tensor degree
-  DType dtype = DType::f32;            // of the working weights
-  DType optimizer_dtype = DType::f32;  // of the moments. With bf16 the working weights are the master weights
-  int micro_batches = 1;               // in a step, over all replicas
-  std::vector<Recompute> recompute;    // for each unit
-  int64_t batch_bytes = 0;             // one micro-batch's tokens, targets and boundaries
-  int64_t transfer_bytes = 0;          // on the host, for loading and exporting weights
+  std::vector<ModelCost> models;  // for each stage: the whole model, at the stage's tensor degree
+  DType dtype = DType::f32;       // of activations, and of working weights that declare no format
+  OptimizerState optimizer;
+  int micro_batches = 1;             // in a step, over all replicas
+  std::vector<Recompute> recompute;  // for each unit
+  int64_t batch_bytes = 0;           // one micro-batch's tokens, targets and boundaries
+  int64_t transfer_bytes = 0;        // on the host, for loading and exporting weights
   bool takes_snapshots = false;
 
   // A tied embedding adds to its gradient only after this many turns, when the head has added all of them. So
@@ -43,6 +44,9 @@ struct Plan {
   TierBytes budget_bytes = {};
   Offload offload;
 
+  DType dtype_of(int group) const {
+    return models.front().groups[group].spec.format.value_or(Format{dtype}).element;
+  }
   int unit_count() const { return static_cast<int>(models.front().units.size()); }
   int group_count() const { return static_cast<int>(models.front().groups.size()); }
 };

@@ -12,10 +12,9 @@ namespace {
 
 std::string_view name_of(Role role) {
   constexpr std::string_view names[] = {
-      "weights",   "master",   "first_moment", "second_moment", "gradient", "constants",
-      "cache",     "scratch",  "transfer",     "host_batch",    "batch",    "input",
-      "output",    "d_output", "d_input",      "kept",          "cheap",    "pending",
-      "workspace", "loss",     "square_norm",  "logits",        "source",   "target"};
+      "weights",    "master",    "optimizer", "gradient",    "constants", "cache",   "scratch", "transfer",
+      "host_batch", "batch",     "input",     "output",      "d_output",  "d_input", "kept",    "cheap",
+      "pending",    "workspace", "loss",      "square_norm", "logits",    "source",  "target"};
   static_assert(std::size(names) == static_cast<size_t>(Role::target) + 1);
   return names[static_cast<int>(role)];
 }

@@ -17,8 +17,7 @@ enum class Role : uint8_t {
   // State.
   weights,
   master,
-  first_moment,
-  second_moment,
+  optimizer,  // one of OptimizerState::tensors. An update binds them in that order
   gradient,
   constants,
   cache,  // of keys and values, in generation
@@ -177,10 +176,18 @@ struct Action {
   bool reads_weights() const { return runs_unit() && kind != ActionKind::backward_weights; }
   bool computes_gradient_of(const GroupCost& cost) const {
     const ActionKind own =
-        cost.kind == GroupKind::norms ? ActionKind::backward_input : ActionKind::backward_weights;
-    return !cost.frozen && (kind == ActionKind::forward_backward || kind == own);
+        cost.spec.falls_out_of_input ? ActionKind::backward_input : ActionKind::backward_weights;
+    return !cost.spec.frozen && (kind == ActionKind::forward_backward || kind == own);
   }
 };
+
+// What a unit queues in an action of this kind.
+inline const std::vector<Work>& calls_of(const UnitWork& work, ActionKind kind) {
+  if (kind == ActionKind::recompute) return work.recompute;
+  if (kind == ActionKind::restore_cheap) return work.restore_cheap;
+  if (kind == ActionKind::backward_input) return work.backward_input;
+  return kind == ActionKind::backward_weights ? work.backward_weights : work.forward;
+}
 
 // The persistent buffers, or kNoBuffer where the rank holds nothing. They have the same numbers in every
 // program of a job.
@@ -188,9 +195,15 @@ struct State {
   struct Group {
     BufferId weights = kNoBuffer;
     BufferId master = kNoBuffer;  // the same as `weights` unless updates need an fp32 copy of those
-    BufferId first_moment = kNoBuffer;
-    BufferId second_moment = kNoBuffer;
+    std::vector<BufferId> optimizer;
     BufferId gradient = kNoBuffer;
+
+    // What an update changes, and a checkpoint holds.
+    std::vector<BufferId> saved() const {
+      std::vector<BufferId> all = optimizer;
+      all.insert(all.begin(), master);
+      return all;
+    }
   };
   std::vector<Group> groups;
   BufferId constants = kNoBuffer;

@@ -14,17 +14,18 @@ StreamKind stream_of(ProcessGroup process_group) {
 }
 
 std::vector<int64_t> slab_cuts(const Stage& stage, int tensor_index, const GroupCost& group) {
-  const int sharers = group.kind == GroupKind::norms ? 1 : stage.shard_group;
+  const int sharers = group.spec.stays_whole() ? 1 : stage.shard_group;
+  const int64_t granule = granule_of(group.spec);
   // Equal shares then give equal shards, which NCCL moves faster.
-  const int64_t granules = round_up(divide_up(group.elements, kGranule), sharers);
-  if (sharers == 1) return {0, granules * kGranule};
+  const int64_t granules = round_up(divide_up(group.elements, granule), sharers);
+  if (sharers == 1) return {0, granules * granule};
 
   std::vector<int64_t> cuts = {0};
   for (int sharer = 0; sharer < sharers; ++sharer)
     cuts.push_back(cuts.back() + stage.state_shares[sharer * stage.tensor + tensor_index]);
   const int64_t all = cuts.back();
   STRATA_CHECK(all > 0);
-  for (int64_t& cut : cuts) cut = static_cast<int64_t>(__int128_t{granules} * cut / all) * kGranule;
+  for (int64_t& cut : cuts) cut = static_cast<int64_t>(__int128_t{granules} * cut / all) * granule;
   return cuts;
 }
 
@@ -54,10 +55,9 @@ RankPlan::RankPlan(const Plan& plan, int rank) : plan_(plan), placements_(plan.g
 }
 
 int64_t RankPlan::saved_bytes() const {
-  const DType master = plan_.optimizer_dtype == DType::f32 ? DType::f32 : plan_.dtype;
   int64_t elements = 0;
   for (const Placement& placement : placements_) elements += round_up(placement.saved.count, kPageElements);
-  return elements * (size_of(master) + 2 * size_of(plan_.optimizer_dtype));
+  return elements * plan_.optimizer.saved_bytes(plan_.dtype);
 }
 
 std::vector<int> RankPlan::members(ProcessGroup process_group) const {

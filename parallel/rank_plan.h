@@ -3,6 +3,7 @@
 // A plan as one rank sees it.
 
 #include <cstdint>
+#include <numeric>
 #include <vector>
 
 #include "core/range.h"
@@ -22,6 +23,11 @@ constexpr int kProcessGroupCount = 5;
 
 // A process group's calls must not overlap, so each keeps to one stream.
 StreamKind stream_of(ProcessGroup process_group);
+
+// Of a unit's collectives.
+inline ProcessGroup process_group_of(Axis axis) {
+  return axis == Axis::tensor ? ProcessGroup::tensor : ProcessGroup::replicate;
+}
 
 // What a rank holds of one parameter group. Ranges count the elements of its slab.
 struct Placement {
@@ -48,7 +54,11 @@ struct Placement {
   bool updates() const { return !frozen && tie != Tie::borrows && !shard.empty(); }
 };
 
-constexpr int64_t kGranule = 16;  // elements; cuts fall on multiples of it, which keeps kernels aligned
+// Cuts fall on multiples of so many elements, which keeps kernels aligned and blocks whole.
+inline int64_t granule_of(const GroupSpec& spec) {
+  return std::lcm(16, spec.format.value_or(Format()).block);
+}
+
 constexpr int64_t kPageElements = 2048;  // in any dtype, so that a checkpoint is written straight from memory
 
 // Where a slab is cut among the sharers with this tensor index: from 0 to its size, padding included.

@@ -1,5 +1,6 @@
 #include "parallel/scheduler.h"
 
+#include "core/error.h"
 #include "core/tensor.h"
 #include "parallel/passes/passes.h"
 #include "parallel/round_robin/round_robin.h"
@@ -35,22 +36,24 @@ class Pipeline final : public Scheduler {
     const Range whole = {0, placement.elements};
     placement.shard = {cuts[sharer], placement.shards[sharer]};
     placement.gathers_weights = placement.sharded() && rank_plan.layout().shards_weights;
-    placement.frozen = cost.frozen;
-    placement.scatters_gradient = !cost.frozen && placement.sharded() && rank_plan.layout().shards_gradients;
+    placement.frozen = cost.spec.frozen;
+    placement.scatters_gradient =
+        !cost.spec.frozen && placement.sharded() && rank_plan.layout().shards_gradients;
     placement.weights = placement.gathers_weights ? placement.shard : whole;
-    if (!cost.frozen) placement.gradient = placement.scatters_gradient ? placement.shard : whole;
+    if (!cost.spec.frozen) placement.gradient = placement.scatters_gradient ? placement.shard : whole;
     if (group == rank_plan.model().tied_group && rank_plan.layout().stage_count() > 1)
       placement.tie = rank_plan.stage_number() == 0 ? Placement::Tie::lends : Placement::Tie::borrows;
 
     // One sum over all ranks of the stage keeps the norms' weights equal to the bit on each.
-    const bool norms = cost.kind == GroupKind::norms;
-    const int copies = norms ? static_cast<int>(stage.ranks.size()) : stage.copies();
-    placement.copy = norms ? rank_plan.replica() * stage.tensor + rank_plan.tensor_index()
-                           : rank_plan.replica() / stage.shard_group;
-    placement.copies = norms ? ProcessGroup::stage : ProcessGroup::replicate;
+    const bool spans_stage = cost.spec.summed_over.tensor;
+    STRATA_CHECK(cost.spec.summed_over.data && spans_stage == cost.spec.stays_whole());
+    const int copies = spans_stage ? static_cast<int>(stage.ranks.size()) : stage.copies();
+    placement.copy = spans_stage ? rank_plan.replica() * stage.tensor + rank_plan.tensor_index()
+                                 : rank_plan.replica() / stage.shard_group;
+    placement.copies = spans_stage ? ProcessGroup::stage : ProcessGroup::replicate;
     placement.has_copies = copies > 1;
     if (!placement.updates()) return placement;
-    placement.measured = granules_of(placement.shard, kGranule, copies, placement.copy);
+    placement.measured = granules_of(placement.shard, granule_of(cost.spec), copies, placement.copy);
     placement.saved = granules_of(placement.shard, kPageElements, copies, placement.copy);
     return placement;
   }

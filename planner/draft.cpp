@@ -30,7 +30,8 @@ constexpr int64_t kLongestTiePeriod = 64;
 // The weights that the ranks of a round-robin plan share, which count on the first.
 int64_t shared_bytes_of(const Plan& plan) {
   int64_t bytes = 0;
-  for (const GroupCost& group : plan.models.front().groups) bytes += group.elements * size_of(plan.dtype);
+  for (int group = 0; group < plan.group_count(); ++group)
+    bytes += plan.models.front().groups[group].elements * size_of(plan.dtype_of(group));
   return plan.layout.rotates() ? bytes : 0;
 }
 
@@ -74,7 +75,7 @@ CompiledPlan Problem::draft(const Choice& choice) const {
   Plan plan = {.purpose = purpose,
                .layout = layout,
                .dtype = dtype,
-               .optimizer_dtype = job.optimizer.state,
+               .optimizer = optimizer,
                .micro_batches = static_cast<int>(micro_batch_count(keys, layout, settings.micro_batch)),
                .recompute = std::vector(model.units.size(), settings.recompute),
                .batch_bytes = BatchLayout(shape).bytes(),
@@ -178,7 +179,7 @@ int64_t Problem::held_bytes(const RankPlan& rank_plan) const {
 double Problem::host_update_share(const Worker& worker) const {
   if (job.offload.host_updates || worker.card->is_cpu()) return job.offload.host_updates.value_or(1);
   if (worker.card->pcie_rate == 0) return 0.5;
-  const auto state_bytes = static_cast<double>(3 * size_of(job.optimizer.state));
+  const auto state_bytes = static_cast<double>(optimizer.saved_bytes(dtype));
   const double host =
       worker.group->host_rate / static_cast<double>(worker.group->cards.size()) / (6 + 2 * state_bytes);
   return host / (host + worker.card->pcie_rate / (4 + state_bytes));

@@ -160,10 +160,11 @@ Choice plain_layout(const Problem& problem) {
   if (const auto other = std::ranges::find_if(workers, is_elsewhere);
       given.order == Order::round_robin && other != workers.end()) {
     throw InputError(
-        "{} is round-robin, whose ranks share their host's memory, but rank 0 and rank {} are on different "
-        "hosts. "
+        "{} is round-robin, whose ranks share their host's memory, but the job has rank 0 on {} and rank {} "
+        "on {}. "
         "Start all ranks on one host, or use parallel.schedule=layer-major.",
-        problem.job.locate("parallel.schedule"), *other);
+        problem.job.locate("parallel.schedule"), problem.workers.front().host_name(), *other,
+        problem.workers[*other].host_name());
   }
   return choice_of(problem.job, problem, workers);
 }

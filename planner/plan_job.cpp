@@ -63,26 +63,30 @@ void verify_on_all(const CompiledPlan& compiled, Ranks& ranks) {
 Findings plan_job(const Problem& problem) {
   // A cluster file's user may ask for the time of one plan, even if it does not fit.
   const bool must_fit = problem.is_started || !problem.is_settled();
-  if (must_fit && is_quick(problem))
-    return {.plans = {{problem.is_small() ? leanest_that_fits(problem, {}) : usual_choice(problem)}}};
-
-  Findings findings = search(problem, {.threads = usable_cores(),
-                                       .effort = problem.workers.front().card->is_cpu() ? kEffortOnCpus : 1,
-                                       .must_fit = must_fit});
-  if (findings.plans.empty()) {
-    const Outcome& outcome =
-        findings.plans.emplace_back(try_choice(leanest_that_fits(problem, findings.near_misses), problem));
-    if (!outcome.fits() && must_fit) refuse(problem, outcome.choice, outcome.usage, "");
+  Findings findings;
+  if (!must_fit || !is_quick(problem)) {
+    findings = search(problem, {.threads = usable_cores(),
+                                .effort = problem.workers.front().card->is_cpu() ? kEffortOnCpus : 1,
+                                .must_fit = must_fit});
+    if (!findings.plans.empty()) return findings;
+  } else if (!problem.is_small()) {
+    findings.plans = {{usual_choice(problem)}};
   }
+  if (findings.plans.empty()) findings.plans = {{leanest_that_fits(problem, findings.near_misses)}};
+  if (!problem.cluster.has_rates) return findings;
+
+  Outcome& outcome = findings.plans.front() =
+      try_choice(findings.plans.front().choice, problem, {.threads = usable_cores()});
+  if (!outcome.fits() && must_fit) refuse(problem, outcome.choice, outcome.usage, "");
   return findings;
 }
 
-PlannedJob::PlannedJob(const Job& job, const Model& model, Purpose purpose, Machines& machines,
-                       Device& device)
+PlannedJob::PlannedJob(const Job& job, const Model& model, const OptimizerState& optimizer, Purpose purpose,
+                       Machines& machines, Device& device)
     : machines_(machines) {
   Ranks& ranks = machines.ranks();
   const bool needs_rates = ranks.together([&] {
-    problem_ = std::make_unique<Problem>(Request{job, model, purpose, true}, machines.sizes());
+    problem_ = std::make_unique<Problem>(Request{job, model, optimizer, purpose, true}, machines.sizes());
     // All ranks refuse faulty keys alike, so that the message names no rank.
     if (!problem_->leaves_layout() || problem_->is_small()) usual_choice(*problem_);
     return ranks.is_first() && !is_quick(*problem_);
@@ -104,8 +108,9 @@ PlannedJob::PlannedJob(const Job& job, const Model& model, Purpose purpose, Mach
 
 void PlannedJob::use_rates(Device& device) {
   if (problem_->cluster.has_rates) return;
-  problem_ = std::make_unique<Problem>(Request{problem_->job, problem_->model, problem_->purpose, true},
-                                       machines_.profile(device));
+  problem_ = std::make_unique<Problem>(
+      Request{problem_->job, problem_->model, problem_->optimizer, problem_->purpose, true},
+      machines_.profile(device));
 }
 
 void PlannedJob::simulate(Device& device) {
@@ -116,7 +121,7 @@ void PlannedJob::simulate(Device& device) {
   });
 }
 
-CompiledPlan PlannedJob::compile(Device& device, int64_t held_bytes) {
+CompiledPlan PlannedJob::compile(const Model& share, Device& device, int64_t held_bytes) {
   Ranks& ranks = machines_.ranks();
   const int rank = ranks.rank();
   malloc_trim(0);  // or the search's memory would stay with the process
@@ -135,8 +140,9 @@ CompiledPlan PlannedJob::compile(Device& device, int64_t held_bytes) {
   CompiledPlan compiled = problem.draft(*fitting);
   Plan& plan = compiled.plan;
   compiled.rank = rank;
-  const Model& share = problem.share_of(compiled.rank_plan().stage().tensor, plan.layout.splits_sequence);
   plan.scratch_bytes = most_scratch_bytes(share, compiled.shape, plan.purpose == Purpose::train, device);
+  declare_collectives(plan.models[compiled.rank_plan().stage_number()], share, compiled.shape,
+                      plan.purpose == Purpose::train, device);
   plan.budget_bytes = limits.ranks[rank].allowed;
   const int64_t other_bytes = kProcessBytes + problem.held_bytes(compiled.rank_plan());
   if (tiers != kResident) {

@@ -14,7 +14,7 @@ namespace strata::planner {
 // and on every run. A job that fits nowhere throws DoesNotFit, with what is short.
 //
 // A small job gets first_fit, and a job that has only memory to give way to gets usual_choice if that fits.
-// Those are not simulated, and need no rates. All others are searched.
+// Those need no rates, and are simulated only if the cluster has some. All others are searched.
 Findings plan_job(const Problem& problem);
 
 // A job on the ranks that run it. All ranks make the same calls.
@@ -22,15 +22,17 @@ class PlannedJob {
  public:
   // The first rank calls plan_job, on the machines' profile if that needs one. Keeps references to the model
   // and `machines`.
-  PlannedJob(const Job& job, const Model& model, Purpose purpose, Machines& machines, Device& device);
+  PlannedJob(const Job& job, const Model& model, const OptimizerState& optimizer, Purpose purpose,
+             Machines& machines, Device& device);
 
   const Problem& problem() const { return *problem_; }
   const Choice& choice() const { return findings_.plans.front().choice; }
   const Findings& findings() const { return findings_; }  // whole only on the first rank
 
-  // This rank's verified programs. Where less memory is free than the plan expects, it gives way by
-  // recomputing and offloading, which change no bit. `held_bytes` are those of RankLimits::of_free.
-  CompiledPlan compile(Device& device, int64_t held_bytes);
+  // This rank's verified programs, for its share of the model. Where less memory is free than the plan
+  // expects, it gives way by recomputing and offloading, which change no bit. `held_bytes` are those of
+  // RankLimits::of_free.
+  CompiledPlan compile(const Model& share, Device& device, int64_t held_bytes);
 
   // Gives the problem the machines' rates, and the plan its prediction.
   void simulate(Device& device);

@@ -26,18 +26,17 @@ double trained_part_of(const ModelCost& model) {
   double trained = 0, all = 0;
   for (const GroupCost& group : model.groups) {
     all += static_cast<double>(group.elements);
-    if (!group.frozen) trained += static_cast<double>(group.elements);
+    if (!group.spec.frozen) trained += static_cast<double>(group.elements);
   }
   return trained / all;
 }
 
 // A new checkpoint is whole before the oldest goes, and a stop saves one even with checkpoint.every off. The
 // export counts in fp32 unless the job says otherwise, since its dtype can follow from weights not yet seen.
-int64_t run_folder_bytes_of(const Job& job, const Model& model, const ModelCost& cost, DType dtype) {
-  const DType master = job.optimizer.state == DType::f32 ? DType::f32 : dtype;
+int64_t run_folder_bytes_of(const Job& job, const Model& model, const ModelCost& cost, int64_t saved_bytes) {
   int64_t checkpoint = 0;
   for (const GroupCost& group : cost.groups)
-    checkpoint += group.frozen ? 0 : group.elements * (size_of(master) + 2 * size_of(job.optimizer.state));
+    checkpoint += group.spec.frozen ? 0 : group.elements * saved_bytes;
   const int64_t count = job.checkpoint.every.is_on() ? job.checkpoint.keep + 1 : 1;
   return count * checkpoint +
          (job.export_.at_end ? model.export_bytes(job.export_.dtype.value_or(DType::f32), job.export_.merge)
@@ -82,6 +81,7 @@ bool has_shorthand(const std::vector<Job::Stage>& stages, const std::vector<int>
 Problem::Problem(const Request& request, const Cluster& cluster)
     : job(request.job),
       model(request.model),
+      optimizer(request.optimizer),
       purpose(request.purpose),
       is_started(request.is_started),
       cluster(cluster),
@@ -100,9 +100,8 @@ Problem::Problem(const Request& request, const Cluster& cluster)
                      is_cpu ? "a GPU" : "cpu", is_cpu ? "CPU ranks" : "GPUs");
   }
   given = read_given();
-  optimizer_bytes = job.optimizer.state == DType::bf16 ? 4 : dtype == DType::f32 ? 8 : 12;
   trained_part = trained_part_of(whole_cost());
-  run_folder_bytes = run_folder_bytes_of(job, model, whole_cost(), dtype);
+  run_folder_bytes = run_folder_bytes_of(job, model, whole_cost(), optimizer.saved_bytes(dtype));
   for (const auto key : kTierKeys) {
     may_offload = may_offload || job.offload.*key != Tier::device;
     must_offload = must_offload || (job.offload.*key).value_or(Tier::device) != Tier::device;

@@ -19,6 +19,7 @@ namespace strata::planner {
 struct Request {
   const Job& job;  // with its sequence length and its batch settled
   const Model& model;
+  OptimizerState optimizer;
   Purpose purpose = Purpose::train;
   bool is_started =
       false;  // the cluster is the job's running ranks, so all must be used, and its disk is what is free
@@ -40,7 +41,7 @@ class Problem {
   Problem(const Request& request, const Cluster& cluster);
 
   // For a job that differs in some keys.
-  Problem with(const Job& other) const { return {{other, model, purpose, is_started}, cluster}; }
+  Problem with(const Job& other) const { return {{other, model, optimizer, purpose, is_started}, cluster}; }
 
   // Whether the layout, or the way that the batch goes through it, is left to the planner.
   bool leaves_layout() const;
@@ -74,6 +75,7 @@ class Problem {
 
   const Job job;
   const Model& model;
+  const OptimizerState optimizer;
   const Purpose purpose;
   const bool is_started;
   const Cluster& cluster;
@@ -88,7 +90,6 @@ class Problem {
   const DType dtype;
 
   Given given;
-  int optimizer_bytes = 0;  // for each parameter that is trained
   double trained_part = 1;  // of the parameters
   bool may_offload = false,
        must_offload = false;     // the job leaves some tier open; it puts one off the device

@@ -142,14 +142,13 @@ void refuse(const Problem& problem, const Choice& choice, const Usage& usage, st
   if (const int64_t held = problem.held_bytes({plan, usage.rank}); held > 0)
     advice = fmt::format("That counts {} for checkpoint.memory_every. {}", format_bytes(held), advice);
   const Worker& worker = problem.workers[choice.workers_by_rank()[usage.rank]];
-  const std::string host =
-      worker.group->hosts.size() == 1 ? worker.group->hosts.front() : fmt::format("node {}", worker.node);
-  throw DoesNotFit("The job does not fit {}. The nearest plan is {}.\n{}{}{}",
-                   lacks_disk ? "on disk" : "in memory", describe(choice, problem),
-                   problem.workers.size() > 1
-                       ? fmt::format("For rank {} on {}, with all ranks of that host:\n", usage.rank, host)
-                       : "",
-                   usage.table(job), advice);
+  throw DoesNotFit(
+      "The job does not fit {}. The nearest plan is {}.\n{}{}{}", lacks_disk ? "on disk" : "in memory",
+      describe(choice, problem),
+      problem.workers.size() > 1
+          ? fmt::format("For rank {} on {}, with all ranks of that host:\n", usage.rank, worker.host_name())
+          : "",
+      usage.table(job), advice);
 }
 
 }  // namespace strata::planner

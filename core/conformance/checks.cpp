@@ -14,7 +14,7 @@ namespace {
 using Ops = std::vector<Op>;
 
 constexpr float kNormEpsilon = 1e-5F;
-constexpr float kGradientScale = 0.37F;
+constexpr float kScaleFactor = 0.37F;
 
 // Integers below `limit`. The first two are the extremes.
 Fill indices_below(int64_t limit) {
@@ -297,14 +297,14 @@ void check_embedding_backward(Trial& trial, const EmbeddingCase& c) {
 void check_cross_entropy(Trial& trial, const CrossEntropyCase& c) {
   const Operand logits = padded_logits(trial, "logits", c, c.classes, c.classes + c.padding);
   const Operand targets = some_targets(trial, c.classes);
+  const Operand weights =
+      trial.token_vector("weights", DType::f32, [](int64_t /*index*/, double random) { return random; });
   const Operand losses = trial.token_vector("losses", DType::f32, poison());
   reference::CrossEntropyResults expected =
-      reference::cross_entropy(logits.values(), targets.values(), c.classes, kGradientScale);
+      reference::cross_entropy(logits.values(), targets.values(), c.classes, weights.values());
   trial.expect("losses", losses, std::move(expected.losses));
   if (c.backward) trial.expect("logits", logits, std::move(expected.dlogits));
-  trial.run([&] {
-    return Ops{ops::CrossEntropy{logits, targets, c.classes, losses, c.backward, kGradientScale}};
-  });
+  trial.run([&] { return Ops{ops::CrossEntropy{logits, targets, c.classes, losses, c.backward, weights}}; });
 }
 
 void check_cross_entropy_parts(Trial& trial, const CrossEntropyCase& c) {
@@ -321,11 +321,13 @@ void check_cross_entropy_parts(Trial& trial, const CrossEntropyCase& c) {
       std::copy_n(&values(t, 0), classes.count, &whole(t, 0) + classes.first);
   }
   const Operand targets = some_targets(trial, c.classes);
+  const Operand weights =
+      trial.token_vector("weights", DType::f32, [](int64_t /*index*/, double random) { return random; });
   const Matrix target_ids = targets.values();
   const Operand normalisers = trial.matrix("normalisers", DType::f32, c.parts * tokens, 2, poison());
   trial.expect("normalisers", normalisers, {});
 
-  const auto expected = reference::cross_entropy(whole, target_ids, c.classes, kGradientScale);
+  const auto expected = reference::cross_entropy(whole, target_ids, c.classes, weights.values());
   for (int64_t part = 0; part < c.parts; ++part) {
     const Range classes = part_of(c.classes, c.parts, part);
     Expected own_losses(1, tokens), dlogits(tokens, columns);
@@ -342,8 +344,8 @@ void check_cross_entropy_parts(Trial& trial, const CrossEntropyCase& c) {
       const Range classes = part_of(c.classes, c.parts, part);
       const Tensor all = normalisers;
       passes[part] = ops::SoftmaxPart{logits[part], classes.count, all.slice_rows(part * tokens, tokens)};
-      passes[c.parts + part] = ops::CrossEntropyPart{logits[part], targets,    classes,       all,
-                                                     losses[part], c.backward, kGradientScale};
+      passes[c.parts + part] =
+          ops::CrossEntropyPart{logits[part], targets, classes, all, losses[part], c.backward, weights};
     }
     return passes;
   });
@@ -380,9 +382,9 @@ void check_add(Trial& trial, const AddCase& c) {
 void check_scale(Trial& trial, const AddCase& c) {
   const Operand y = trial.per_token("y", c.columns, uniform());
   Expected expected = reference::exactly(y.values());
-  for (Bounded& cell : expected.cells) cell.value = static_cast<float>(cell.value) * kGradientScale;
+  for (Bounded& cell : expected.cells) cell.value = static_cast<float>(cell.value) * kScaleFactor;
   trial.expect("y", y, std::move(expected));
-  trial.run([&] { return Ops{ops::Scale{kGradientScale, y}}; });
+  trial.run([&] { return Ops{ops::Scale{kScaleFactor, y}}; });
 }
 
 void check_zero(Trial& trial, const ZeroCase& c) {

@@ -226,7 +226,7 @@ Expected embedding_backward(const Matrix& ids, const Matrix& dy, int64_t rows, R
 }
 
 CrossEntropyResults cross_entropy(const Matrix& logits, const Matrix& targets, int64_t classes,
-                                  double gradient_scale) {
+                                  const Matrix& weights) {
   CrossEntropyResults result{{1, logits.rows}, {logits.rows, logits.columns}};
   for (int64_t t = 0; t < logits.rows; ++t) {
     const auto target = static_cast<int64_t>(targets(0, t));
@@ -246,7 +246,7 @@ CrossEntropyResults cross_entropy(const Matrix& logits, const Matrix& targets, i
       const double probability = std::exp(row[i] - log_total);
       Bounded gradient{probability, probability * error_at(i)};
       if (i == target) gradient += {-1, 4 * kFp32Rounding};
-      result.dlogits(t, i) = times(gradient, gradient_scale);
+      result.dlogits(t, i) = times(gradient, weights(0, t));
       result.dlogits(t, i).error += 4 * std::numeric_limits<float>::min();  // underflow
     }
   }

@@ -45,7 +45,7 @@ struct CrossEntropyResults {
   Expected losses, dlogits;
 };
 CrossEntropyResults cross_entropy(const Matrix& logits, const Matrix& targets, int64_t classes,
-                                  double gradient_scale);
+                                  const Matrix& weights);
 
 Expected sum(const Matrix& x, bool squares);
 

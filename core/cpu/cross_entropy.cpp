@@ -53,7 +53,8 @@ double sum_of_exponentials(T* logits, int64_t classes, float largest, bool keep,
 }
 
 template <typename T>
-float row_loss(const ops::CrossEntropy& op, T* logits, int32_t target) {
+float row_loss(const ops::CrossEntropy& op, T* logits, int64_t t) {
+  const int32_t target = op.targets.as<int32_t>()[t];
   const int64_t classes = op.classes;
   if (target == kNoTarget) {
     if (op.backward) std::fill_n(logits, op.logits.columns, T{});
@@ -67,12 +68,13 @@ float row_loss(const ops::CrossEntropy& op, T* logits, int32_t target) {
   const double loss = std::log(total) - target_margin;
 
   if (op.backward) {
-    const Vector factor = broadcast(static_cast<float>(op.gradient_scale / total));
+    const float weight = op.weights.empty() ? 1 : op.weights.as<float>()[t];
+    const Vector factor = broadcast(static_cast<float>(weight / total));
     for_each_vector(classes, [&](int64_t i, int64_t n) STRATA_INLINE {
       const Vector held = load(logits + i, n);
       store(factor * (can_hold_exponentials ? held : exponential(held - broadcast(largest))), logits + i, n);
     });
-    store(broadcast(static_cast<float>(op.gradient_scale * std::expm1(-loss))), logits + target, 1);
+    store(broadcast(static_cast<float>(weight * std::expm1(-loss))), logits + target, 1);
     std::fill(logits + classes, logits + op.logits.columns, T{});
   }
   return static_cast<float>(loss);
@@ -90,9 +92,8 @@ void for_each_token(const View& logits, const Workers& workers, const Visit& vis
 }
 
 void cross_entropy(const ops::CrossEntropy& op, const Workers& workers) {
-  for_each_token(op.logits, workers, [&](int64_t t, auto* logits) {
-    op.losses.as<float>()[t] = row_loss(op, logits, op.targets.as<int32_t>()[t]);
-  });
+  for_each_token(op.logits, workers,
+                 [&](int64_t t, auto* logits) { op.losses.as<float>()[t] = row_loss(op, logits, t); });
 }
 
 void softmax_part(const ops::SoftmaxPart& op, const Workers& workers) {
@@ -120,12 +121,13 @@ float part_loss(const ops::CrossEntropyPart& op, T* logits, int64_t t) {
   const double loss = hit == nullptr ? 0 : std::log(total) - (static_cast<double>(to_float(*hit)) - largest);
 
   if (op.backward) {
-    const Vector factor = broadcast(static_cast<float>(op.gradient_scale / total));
+    const float weight = op.weights.empty() ? 1 : op.weights.as<float>()[t];
+    const Vector factor = broadcast(static_cast<float>(weight / total));
     for_each_vector(live, [&](int64_t i, int64_t n) STRATA_INLINE {
       prefetch_far(logits + op.logits.stride + i);
       store(factor * exponential(load(logits + i, n) - broadcast(largest)), logits + i, n);
     });
-    if (hit != nullptr) store(broadcast(static_cast<float>(op.gradient_scale * std::expm1(-loss))), hit, 1);
+    if (hit != nullptr) store(broadcast(static_cast<float>(weight * std::expm1(-loss))), hit, 1);
     std::fill(logits + live, logits + op.logits.columns, T{});
   }
   return static_cast<float>(loss);

@@ -10,6 +10,7 @@
 #include "checkpoint/together.h"
 #include "core/text.h"
 #include "engine/checkpoints/saved_model.h"
+#include "engine/optimizers/optimizer.h"
 #include "job/keys.h"
 
 namespace strata {
@@ -114,9 +115,10 @@ void Resume::check(const Identity& identity, const Model& model) {
   }
   ranks_.together([&] {
     check_still_trained(*saved, model);
-    check_tensors(*saved, model.trained_parameters(),
-                  {checkpoint::kWeights, checkpoint::kFirstMoment, checkpoint::kSecondMoment},
-                  name_of_checkpoint(*saved));
+    const OptimizerState state = make_optimizer(job_.optimizer)->state();
+    std::vector<std::string_view> kinds = {checkpoint::kWeights};
+    for (const OptimizerState::Tensor& tensor : state.tensors) kinds.push_back(tensor.name);
+    check_tensors(*saved, model.trained_parameters(), kinds, name_of_checkpoint(*saved));
     if (lines.empty()) return;
     throw InputError(
         "{} is of another job:\n{}Undo the change, start a new run with output=FOLDER, or go on all the same "

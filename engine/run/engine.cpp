@@ -5,7 +5,6 @@
 
 #include "core/error.h"
 #include "core/random.h"
-#include "engine/run/optimizer.h"
 
 namespace strata {
 
@@ -14,22 +13,24 @@ Engine::Engine(Device& device, const Model& model, const CompiledPlan& plan,
                const ReadParameter& initial_weights, Reporter& reporter)
     : model_(model),
       seed_(options.seed),
+      clip_norm_(options.optimizer.clip_norm),
+      optimizer_(make_optimizer(options.optimizer)),
+      objective_(make_next_token_objective()),
       memory_(device, plan.programs, options.store, options.shared, reporter),
-      executor_(device, model, plan, memory_, process_groups, options.host),
+      executor_(device, model, *optimizer_, plan, memory_, process_groups, options.host),
       transfer_(model, plan, memory_) {
   transfer_.initialize(executor_.idle_stream(), initial_weights);
 }
 
-StepResult Engine::step(std::span<const Sequence> sequences, const Job::Optimizer& optimizer, double rate) {
-  // Every micro-batch is scaled by the whole step's count, so how the step is cut does not matter.
-  const int64_t targets = count_targets(sequences);
-  const double scale = targets > 0 ? 1 / static_cast<double>(targets) : 0;
+StepResult Engine::step(std::span<const Sequence> sequences, double rate) {
+  objective_->weigh(sequences, weighing_);
+  const int64_t targets = weighing_.target_tokens;
   transfer_.finish();
   const Results results =
       executor_.run(pending_update_ ? ProgramKind::steady_step : ProgramKind::first_step,
-                    with_update({.sequences = sequences, .loss_scale = static_cast<float>(scale)}));
+                    with_update({.sequences = sequences, .token_weights = weighing_.token_weights}));
 
-  StepResult result = {.loss = results.loss_sum * scale,
+  StepResult result = {.loss = results.loss_sum * weighing_.loss_scale,
                        .gradient_norm = std::sqrt(results.square_norm),
                        .target_tokens = targets,
                        .waits = results.waits};
@@ -38,8 +39,8 @@ StepResult Engine::step(std::span<const Sequence> sequences, const Job::Optimize
     if (!std::isfinite(results.square_norms[group])) result.spoilt_group = group;
   }
   pending_update_.reset();
-  if (!result.skipped)
-    pending_update_ = adamw_coefficients(optimizer, rate, result.gradient_norm, ++updates_);
+  const double clip = clip_norm_ > 0 ? std::min(1.0, clip_norm_ / (result.gradient_norm + 1e-6)) : 1;
+  if (!result.skipped) pending_update_ = {++updates_, rate, clip};
   return result;
 }
 
@@ -85,18 +86,9 @@ void Engine::restore(checkpoint::Reader& reader) {
 
 Arguments Engine::with_update(Arguments arguments) {
   arguments.snapshot = std::exchange(pending_snapshot_, nullptr);
-  arguments.update = pending_update_.value_or(ops::AdamWCoefficients());
+  arguments.update = pending_update_.value_or(Update());
   arguments.rounding_key = random_bits(random_key(seed_, "rounding"), updates_);
   return arguments;
-}
-
-int64_t count_targets(std::span<const Sequence> sequences) {
-  int64_t count = 0;
-  for (const Sequence& sequence : sequences) {
-    count += std::count_if(sequence.targets.begin(), sequence.targets.end(),
-                           [](int32_t target) { return target != kNoTarget; });
-  }
-  return count;
 }
 
 }  // namespace strata

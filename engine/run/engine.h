@@ -3,6 +3,7 @@
 #include <optional>
 #include <span>
 
+#include "engine/objectives/objective.h"
 #include "engine/run/executor.h"
 #include "engine/run/state_transfer.h"
 #include "job/job.h"
@@ -20,6 +21,7 @@ struct StepResult {
 
 struct EngineOptions {
   uint64_t seed = 0;  // of stochastic rounding
+  Job::Optimizer optimizer;
   HostOptions host;
   StoreOptions store;                    // without its size
   std::shared_ptr<SharedMemory> shared;  // of the programs' shared_bytes, if they have any
@@ -34,7 +36,7 @@ class Engine {
   Engine(Device& device, const Model& model, const CompiledPlan& plan, const ProcessGroups& process_groups,
          const EngineOptions& options, const ReadParameter& initial_weights, Reporter& reporter);
 
-  StepResult step(std::span<const Sequence> sequences, const Job::Optimizer& optimizer, double rate);
+  StepResult step(std::span<const Sequence> sequences, double rate);
 
   // The sum over the target tokens.
   double total_loss(std::span<const Sequence> sequences);
@@ -71,15 +73,17 @@ class Engine {
 
   const Model& model_;
   uint64_t seed_;
+  double clip_norm_;
+  std::unique_ptr<Optimizer> optimizer_;
+  std::unique_ptr<Objective> objective_;
+  Weighing weighing_;
   Memory memory_;
   Executor executor_;  // after memory_, so that its streams end first
   StateTransfer transfer_;
-  std::optional<ops::AdamWCoefficients> pending_update_;
+  std::optional<Update> pending_update_;
   std::shared_ptr<checkpoint::ShareWriter> pending_snapshot_;
   int64_t updates_ = 0;
   std::vector<int32_t> cached_;  // the tokens whose keys and values are in the cache
 };
-
-int64_t count_targets(std::span<const Sequence> sequences);
 
 }  // namespace strata

@@ -36,9 +36,10 @@ Range sequences_of_micro_batch(int64_t sequences, int64_t micro_batch, int64_t m
   return {micro_batch * size + std::min(micro_batch, longer), size + (micro_batch < longer ? 1 : 0)};
 }
 
-Executor::Executor(Device& device, const Model& model, const CompiledPlan& plan, const Memory& memory,
-                   const ProcessGroups& process_groups, const HostOptions& host)
+Executor::Executor(Device& device, const Model& model, const Optimizer& optimizer, const CompiledPlan& plan,
+                   const Memory& memory, const ProcessGroups& process_groups, const HostOptions& host)
     : model_(model),
+      optimizer_(optimizer),
       plan_(plan),
       memory_(memory),
       process_groups_(process_groups),
@@ -57,6 +58,9 @@ Executor::Executor(Device& device, const Model& model, const CompiledPlan& plan,
         host_kernels_.emplace(host.threads, cpu::Bf16Products::widened);
     }
   }
+  cache_offsets_ = {0};
+  for (const UnitCost& unit : rank_plan_.model().units)
+    cache_offsets_.push_back(cache_offsets_.back() + unit.cache_bytes);
   const Program& any = plan.programs.front();
   stream(StreamKind::compute)
       .set_scratch({memory.view(any, any.state.scratch).data, static_cast<size_t>(plan.plan.scratch_bytes)});
@@ -68,6 +72,10 @@ Results Executor::run(ProgramKind kind, const Arguments& arguments) {
   STRATA_CHECK(found != plan_.programs.end());
   STRATA_CHECK(static_cast<int64_t>(arguments.sequences.size()) <=
                plan_.plan.micro_batches * plan_.micro_batch);
+
+  first_tokens_.assign(1, 0);
+  for (const Sequence& sequence : arguments.sequences)
+    first_tokens_.push_back(first_tokens_.back() + std::ssize(sequence.tokens));
 
   Results results;
   results.waits =
@@ -93,6 +101,8 @@ void Executor::issue(const Operands& operands, const Arguments& arguments, Resul
           sequences_of_micro_batch(std::ssize(arguments.sequences), action.micro_batch, std::ssize(counts_));
       counts_[action.micro_batch] =
           layout_.write(arguments.sequences.subspan(share.first, share.count),
+                        arguments.token_weights.subspan(
+                            std::min<size_t>(first_tokens_[share.first], arguments.token_weights.size())),
                         operands.get(Role::host_batch).data, arguments.cached_tokens);
       return;
     }
@@ -153,18 +163,26 @@ void Executor::issue(const Operands& operands, const Arguments& arguments, Resul
 void Executor::update(const Operands& operands, const Arguments& arguments) {
   const Action& action = operands.action();
   const Range part = operands.part_of(Role::master);
-  const ops::AdamW op = {
-      .coefficients = arguments.update,
-      .decayed_elements = overlap(part, {0, model_.groups[action.group].decayed_elements()}).count,
-      .rounding_key = random_bits(arguments.rounding_key, action.group),
-      .first_element = part.first,
+  bound_state_.clear();
+  for (const Binding& binding : action.bindings) {
+    if (binding.role == Role::optimizer) bound_state_.push_back(operands.get(binding));
+  }
+  const UpdateOperands bound = {
       .gradient = operands.get(Role::gradient),
       .master = operands.get(Role::master),
-      .m = operands.get(Role::first_moment),
-      .v = operands.get(Role::second_moment),
-      .working = operands.get(Role::weights)};
-  if (is_device_queue(action.stream)) return stream(action.stream).launch(op);
-  dispatcher_.post(action, [this, op] { host_kernels_.value().run(op, {}); });
+      .state = bound_state_,
+      .working = operands.get(Role::weights),
+      .decayed_elements = overlap(part, {0, model_.groups[action.group].decayed_elements()}).count,
+      .first_element = part.first,
+      .rounding_key = random_bits(arguments.rounding_key, action.group)};
+  if (is_device_queue(action.stream))
+    return optimizer_.update(arguments.update, bound,
+                             [&](const Op& op) { stream(action.stream).launch(op); });
+  std::vector<Op> kernels;
+  optimizer_.update(arguments.update, bound, [&](const Op& op) { kernels.push_back(op); });
+  dispatcher_.post(action, [this, kernels = std::move(kernels)] {
+    for (const Op& op : kernels) host_kernels_.value().run(op, {});
+  });
 }
 
 void Executor::reach_disk(const Operands& operands) {
@@ -211,12 +229,13 @@ UnitContext Executor::bind_unit(const Operands& operands, const Arguments& argum
                                operands.get(Role::host_batch).data);
   context.constants = operands.get(Role::constants);
 
-  const std::vector<int>& groups = rank_plan_.model().units[action.unit].groups;
-  for (size_t i = 0; i < groups.size(); ++i) {
-    context.groups.at(i) = {&model_.groups[groups[i]], operands.get(Role::weights, groups[i]),
-                            operands.get(Role::gradient, groups[i]),
-                            operands.accumulates(Role::gradient, groups[i])};
+  bound_groups_.clear();
+  for (const int group : rank_plan_.model().units[action.unit].groups) {
+    bound_groups_.push_back({&model_.groups[group], operands.get(Role::weights, group),
+                             operands.get(Role::gradient, group),
+                             operands.accumulates(Role::gradient, group)});
   }
+  context.groups = bound_groups_;
   context.regions = {operands.get(Role::kept).data, operands.get(Role::cheap).data,
                      operands.get(Role::pending).data, operands.get(Role::workspace).data};
 
@@ -231,14 +250,12 @@ UnitContext Executor::bind_unit(const Operands& operands, const Arguments& argum
   context.d_input = hidden(Role::d_input);
 
   if (const Tensor cache = operands.get(Role::cache); !cache.empty()) {
-    context.cache =
-        cache.data + std::max(action.unit - 1, 0) * rank_plan_.model().units[action.unit].cache_bytes;
+    context.cache = cache.data + cache_offsets_[action.unit];
     context.cached_tokens = arguments.cached_tokens;
   }
 
   context.loss = operands.get(Role::loss);
   context.accumulate_loss = operands.accumulates(Role::loss);
-  context.loss_scale = arguments.loss_scale;
   context.last_logits = operands.get(Role::logits);
   return context;
 }

@@ -7,6 +7,7 @@
 
 #include "core/cpu/kernels.h"
 #include "core/vitals.h"
+#include "engine/optimizers/optimizer.h"
 #include "engine/run/dispatcher.h"
 #include "engine/run/operands.h"
 #include "engine/run/process_groups.h"
@@ -18,10 +19,10 @@ namespace strata {
 
 // What differs from one run of a program to the next.
 struct Arguments {
-  std::span<const Sequence> sequences;  // of all ranks: spread over the micro-batches, in order
-  int64_t cached_tokens = 0;            // in generation: those that come before the one token of `sequences`
-  float loss_scale = 1;
-  ops::AdamWCoefficients update;
+  std::span<const Sequence> sequences;   // of all ranks: spread over the micro-batches, in order
+  int64_t cached_tokens = 0;             // in generation: those that come before the one token of `sequences`
+  std::span<const float> token_weights;  // in training: as in Weighing
+  Update update;
   uint64_t rounding_key = 0;                          // of that update
   std::shared_ptr<checkpoint::ShareWriter> snapshot;  // of the state after that update; may be null
 };
@@ -48,9 +49,9 @@ Range sequences_of_micro_batch(int64_t sequences, int64_t micro_batch, int64_t m
 // Runs programs. It knows what each kind of action does, and nothing of why.
 class Executor {
  public:
-  // Keeps references to the first five.
-  Executor(Device& device, const Model& model, const CompiledPlan& plan, const Memory& memory,
-           const ProcessGroups& process_groups, const HostOptions& host);
+  // Keeps references to all but the last.
+  Executor(Device& device, const Model& model, const Optimizer& optimizer, const CompiledPlan& plan,
+           const Memory& memory, const ProcessGroups& process_groups, const HostOptions& host);
 
   // Returns once the program's results are in. Other work may still be queued.
   Results run(ProgramKind kind, const Arguments& arguments);
@@ -76,14 +77,19 @@ class Executor {
   UnitContext bind_unit(const Operands& operands, const Arguments& arguments);
 
   const Model& model_;
+  const Optimizer& optimizer_;
   const CompiledPlan& plan_;
   const Memory& memory_;
   const ProcessGroups& process_groups_;
   Vitals* vitals_;
   RankPlan rank_plan_;
   BatchLayout layout_;
-  std::vector<BatchLayout::Counts> counts_;                             // for each micro-batch
-  std::optional<cpu::Kernels> host_kernels_;                            // if the host updates
+  std::vector<BatchLayout::Counts> counts_;   // for each micro-batch
+  std::vector<int64_t> cache_offsets_;        // for each unit
+  std::vector<int64_t> first_tokens_;         // of each of a run's sequences, among all its tokens
+  std::vector<BoundGroup> bound_groups_;      // of the unit that is being called
+  std::vector<Tensor> bound_state_;           // of the update
+  std::optional<cpu::Kernels> host_kernels_;  // if the host updates
   std::array<std::unique_ptr<Store::Channel>, kStreamCount> channels_;  // for the streams that read or write
   Snapshots snapshots_;
   Dispatcher dispatcher_;  // last, since queued work uses the rest

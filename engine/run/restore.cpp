@@ -20,10 +20,11 @@ struct Window {
 
 class Restorer {
  public:
-  Restorer(checkpoint::Reader& reader, const Model& model, const Program& program, const Memory& memory,
-           StateAccess& access, Stream& stream)
+  Restorer(checkpoint::Reader& reader, const Model& model, const OptimizerState& state,
+           const Program& program, const Memory& memory, StateAccess& access, Stream& stream)
       : reader_(reader),
         model_(model),
+        state_(state),
         program_(program),
         memory_(memory),
         access_(access),
@@ -48,7 +49,7 @@ class Restorer {
   // In the order in which a rank writes them.
   void list_windows(const State::Group& group) {
     if (group.weights == kNoBuffer) return;
-    if (program_.buffers[group.weights].shared && group.first_moment == kNoBuffer) return;  // another rank's
+    if (program_.buffers[group.weights].shared && group.gradient == kNoBuffer) return;  // another rank's
     const Range whole = program_.buffers[group.weights].elements();
     if (group.master == group.weights) {
       add_windows(group.weights, whole);
@@ -58,7 +59,7 @@ class Restorer {
       add_windows(group.weights, {shard.end(), whole.end() - shard.end()});
       add_windows(group.master, shard, group.weights);
     }
-    for (const BufferId moment : {group.first_moment, group.second_moment}) add_windows(moment, whole);
+    for (const BufferId id : group.optimizer) add_windows(id, whole);
   }
 
   void add_windows(BufferId id, Range elements, BufferId rounded = kNoBuffer) {
@@ -75,7 +76,7 @@ class Restorer {
   }
 
   const SavedTensor& tensor_of(const Window& window, const SlabBox& box) const {
-    return *tensors_.at({box.parameter->name, kind_of(program_.buffers[window.home].role)});
+    return *tensors_.at({box.parameter->name, kind_of(window.home, program_, state_)});
   }
 
   // Where to put elements of a buffer: in it, if the host can reach them there.
@@ -106,6 +107,7 @@ class Restorer {
 
   checkpoint::Reader& reader_;
   const Model& model_;
+  const OptimizerState& state_;
   const Program& program_;
   const Memory& memory_;
   StateAccess& access_;
@@ -117,9 +119,9 @@ class Restorer {
 
 }  // namespace
 
-void restore_state(checkpoint::Reader& reader, const Model& model, const Program& program,
-                   const Memory& memory, StateAccess& access, Stream& stream) {
-  Restorer(reader, model, program, memory, access, stream).run();
+void restore_state(checkpoint::Reader& reader, const Model& model, const OptimizerState& state,
+                   const Program& program, const Memory& memory, StateAccess& access, Stream& stream) {
+  Restorer(reader, model, state, program, memory, access, stream).run();
 }
 
 }  // namespace strata

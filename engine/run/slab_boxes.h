@@ -40,10 +40,11 @@ inline std::vector<SlabBox> boxes_in(const ParameterGroup& group, Range elements
   return all;
 }
 
-inline std::string_view kind_of(Role role) {
-  return role == Role::first_moment    ? checkpoint::kFirstMoment
-         : role == Role::second_moment ? checkpoint::kSecondMoment
-                                       : checkpoint::kWeights;
+// What a checkpoint calls the state in this buffer, or in this chunk of one.
+inline std::string_view kind_of(BufferId id, const Program& program, const OptimizerState& state) {
+  const std::vector<BufferId>& own = program.state.groups[program.buffers[id].owner].optimizer;
+  const auto found = std::ranges::find(own, program.original(id));
+  return found == own.end() ? checkpoint::kWeights : state.tensors[found - own.begin()].name;
 }
 
 }  // namespace strata

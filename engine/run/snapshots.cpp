@@ -16,20 +16,21 @@ Snapshots::Snapshots(Device& device, const Model& model, const CompiledPlan& pla
   }
   for (auto& [home, part] : parts_) {
     const Buffer& buffer = program_.buffers[home];
-    add_part(model.groups[buffer.owner], buffer, part);
+    add_part(model.groups[buffer.owner], buffer, kind_of(home, program_, plan.plan.optimizer), part);
     if (buffer.tier == Tier::nvme && !channel_) channel_ = memory.open_channel();
     if (buffer.tier == Tier::device && !memory.host_reaches(buffer) && !stream_)
       stream_ = device.create_stream(StreamKind::download);
   }
 }
 
-void Snapshots::add_part(const ParameterGroup& group, const Buffer& buffer, Part& part) {
+void Snapshots::add_part(const ParameterGroup& group, const Buffer& buffer, std::string_view kind,
+                         Part& part) {
   const int64_t size = size_of(buffer.dtype);
   part.offset = share_.add_part(part.elements.count * size);
   for (const auto& [parameter, box, first, row_stride] : boxes_in(group, part.elements)) {
     share_.add_extent(
         {.name = parameter->name,
-         .kind = std::string(kind_of(buffer.role)),
+         .kind = std::string(kind),
          .dtype = buffer.dtype,
          .shape = parameter->shape,
          .exported_transposed = parameter->stored_transposed},

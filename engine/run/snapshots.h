@@ -30,7 +30,7 @@ class Snapshots {
     int64_t offset = 0;  // in the file
   };
 
-  void add_part(const ParameterGroup& group, const Buffer& buffer, Part& part);
+  void add_part(const ParameterGroup& group, const Buffer& buffer, std::string_view kind, Part& part);
   void take(BufferId home, const Part& part, checkpoint::ShareWriter& writer);
   void take_from_device(std::span<const std::byte> bytes, int64_t offset, checkpoint::ShareWriter& writer);
 

@@ -56,7 +56,7 @@ void StateTransfer::initialize(Stream& stream, const ReadParameter& source) {
 }
 
 void StateTransfer::restore(Stream& stream, checkpoint::Reader& reader) {
-  restore_state(reader, model_, program_, memory_, access_, stream);
+  restore_state(reader, model_, rank_plan_.plan().optimizer, program_, memory_, access_, stream);
 }
 
 void StateTransfer::upload(Stream& stream, int group, const Member& member, const ReadParameter& source) {

@@ -23,7 +23,7 @@ Homes count_homes(const CompiledPlan& compiled) {
   const Plan& plan = compiled.plan;
   Homes homes;
   for (int group = 0; group < plan.group_count(); ++group) {
-    if (rank_plan.placement(group).elements == 0 || rank_plan.model().groups[group].kind == GroupKind::norms)
+    if (rank_plan.placement(group).elements == 0 || rank_plan.model().groups[group].spec.stays_whole())
       continue;
     const auto [weights, gradient, optimizer] = plan.offload.homes_of(group);
     ++homes.weights[static_cast<int>(weights)];

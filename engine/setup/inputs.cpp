@@ -198,7 +198,7 @@ int64_t resolve_sequence_length(const Job& job, const Model& model, Reporter& re
   const int64_t length = job.data.sequence_length.value_or(std::min<int64_t>(1024, model.max_positions));
   if (length <= model.max_positions) return length;
   const std::string key = job.locate("data.sequence_length");
-  if (!model.rope || !model.architecture->position_embedding.empty()) {
+  if (model.ropes.empty() || !model.architecture->position_embedding.empty()) {
     throw InputError("{} is {}, but the model has only {} positions. Use {} or less.", key, length,
                      model.max_positions, model.max_positions);
   }

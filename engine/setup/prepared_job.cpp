@@ -43,8 +43,8 @@ PreparedJob::PreparedJob(const Job& job, Purpose purpose, const ModelInputs& inp
   ranks.reporter().fact("model", inputs.describe());
   ranks.together([&] { resolve_sequence_length(job, inputs.model(), ranks.reporter()); });
 
-  planned_ =
-      std::make_unique<planner::PlannedJob>(job, inputs.model(), purpose, device_.machines(), device());
+  planned_ = std::make_unique<planner::PlannedJob>(
+      job, inputs.model(), make_optimizer(job.optimizer)->state(), purpose, device_.machines(), device());
   if (const planner::Findings& findings = planned_->findings();
       earlier.checkpoint == nullptr && findings.simulated > 0) {
     ranks.reporter().fact("planner",
@@ -60,7 +60,7 @@ PreparedJob::PreparedJob(const Job& job, Purpose purpose, const ModelInputs& inp
   model_ =
       split_model(inputs.model(), {own.tensor_index(), own.stage().tensor, draft.layout.splits_sequence});
   device_.self_test(model_, draft.dtype);
-  plan_ = planned_->compile(device(), earlier.shared_memory_bytes);
+  plan_ = planned_->compile(model_, device(), earlier.shared_memory_bytes);
   record_tiers();
   report_setup(job_, plan_, model_, device(), ranks);
   process_groups_.emplace(device(), plan_.rank_plan(), ranks.group());
@@ -72,7 +72,8 @@ void PreparedJob::keep_earlier_plan(const Job& job, const checkpoint::Manifest& 
   Reporter& reporter = ranks_.reporter();
   std::unique_ptr<planner::PlannedJob> kept;
   try {
-    kept = std::make_unique<planner::PlannedJob>(*as_before, inputs_.model(), Purpose::train,
+    kept = std::make_unique<planner::PlannedJob>(*as_before, inputs_.model(),
+                                                 make_optimizer(job.optimizer)->state(), Purpose::train,
                                                  device_.machines(), device());
   } catch (const planner::DoesNotFit&) {
     return reporter.notice(
@@ -150,6 +151,7 @@ std::unique_ptr<Engine> PreparedJob::start(const std::optional<InitialWeights>& 
 std::unique_ptr<Engine> PreparedJob::start_with(const ReadParameter& initial) const {
   const EngineOptions options = {
       .seed = static_cast<uint64_t>(job_.seed),
+      .optimizer = job_.optimizer,
       .host = {thread_count(job_), environment_.disturbance_seed, &ranks_.vitals()},
       .store = device_.machines().store(),
       .shared = share_memory(shared_bytes(plan_.programs.front()), ranks_)};

@@ -99,7 +99,7 @@ void check_token_rows(const Job& job, Lora& lora, const Model& model) {
 // One kernel takes the gradients of a matrix and of its bias.
 void check_biases(const Job& job, const Model& model) {
   for (const ParameterGroup& group : model.groups) {
-    if (group.frozen() || group.kind() != GroupKind::matrices) continue;
+    if (group.frozen() || group.spec() != kMatrices) continue;
     for (const ParameterGroup::Member& member : group.members()) {
       const std::string& name = member.piece.parameter.name;
       const std::string module = name.substr(0, name.rfind('.'));

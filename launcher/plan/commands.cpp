@@ -3,6 +3,7 @@
 #include "core/cpu/cpu_device.h"
 #include "core/ranks.h"
 #include "core/text.h"
+#include "engine/optimizers/optimizer.h"
 #include "engine/setup/defaults.h"
 #include "engine/setup/open_device.h"
 #include "launcher/plan/launch_line.h"
@@ -97,11 +98,8 @@ std::string plan(const Job& job, const PlanRequest& request, const Environment& 
       if (!ranks.is_first()) return "";
       const Cluster cluster = with_budgets(read_cluster(request.cluster), job.memory);
       const Job sized = with_usual_sizes(job, inputs, environment, reporter);
-      const Problem problem({sized, inputs->model()}, cluster);
-      Findings findings = plan_job(problem);
-      if (Outcome& best = findings.plans.front(); best.prediction.memory.empty())
-        best = try_choice(best.choice, problem, {.threads = usable_cores()});
-      return present(findings, problem, job, request, environment, reporter);
+      const Problem problem({sized, inputs->model(), make_optimizer(job.optimizer)->state()}, cluster);
+      return present(plan_job(problem), problem, job, request, environment, reporter);
     });
   }
 
@@ -118,7 +116,8 @@ std::string plan(const Job& job, const PlanRequest& request, const Environment& 
     sized.train.global_batch = settled.job.train.global_batch;
   }
   RankDevice device(sized, Purpose::train, environment, ranks);
-  PlannedJob planned(sized, inputs->model(), Purpose::train, device.machines(), device.device());
+  PlannedJob planned(sized, inputs->model(), make_optimizer(job.optimizer)->state(), Purpose::train,
+                     device.machines(), device.device());
   planned.simulate(device.device());
   return ranks.together([&] {
     return ranks.is_first()

@@ -38,10 +38,7 @@ std::string launch_line(const Choice& choice, const std::vector<Worker>& workers
   };
   std::vector<Run> runs;
   for (const auto& [node, used] : nodes) {
-    const NodeGroup& group = *used.front().group;
-    const int first_node = std::ranges::find(workers, &group, &Worker::group)->node;
-    const std::string host =
-        group.hosts.empty() ? fmt::format("node{}", node) : group.hosts[node - first_node];
+    const std::string host = used.front().host_name();
     std::vector<int> locals;
     for (const Worker& worker : used) locals.push_back(worker.local);
     for (const Worker& worker : used) {

@@ -3,25 +3,23 @@
 namespace strata {
 namespace {
 
-struct BuiltInFamily {
-  std::string_view model_type;
-  Architecture (*describe)(const ConfigReader&);
+constexpr BuiltInFamily kFamilies[] = {
+    {"gpt2", describe_gpt2},   {"llama", describe_llama}, {"mistral", describe_mistral},
+    {"qwen2", describe_qwen2}, {"qwen3", describe_qwen3},
 };
-
-constexpr BuiltInFamily kFamilies[] = {{"gpt2", describe_gpt2},
-                                       {"llama", describe_llama},
-                                       {"mistral", describe_mistral},
-                                       {"qwen2", describe_qwen2},
-                                       {"qwen3", describe_qwen3}};
 
 }  // namespace
 
-Architecture describe_built_in(const ConfigReader& config, std::span<const Family> others) {
+std::span<const BuiltInFamily> built_in_families() {
+  return kFamilies;
+}
+
+const BuiltInFamily& find_built_in(const ConfigReader& config, std::span<const Family> others) {
   const std::string type = config.text("model_type");
   std::string known;
   for (const Family& family : others) known += family.model_type + ", ";
   for (const BuiltInFamily& family : kFamilies) {
-    if (family.model_type == type) return family.describe(config);
+    if (family.model_type == type) return family;
     const ptrdiff_t later = std::end(kFamilies) - &family - 1;
     known += fmt::format("{}{}", family.model_type, later > 1 ? ", " : later == 1 ? " and " : "");
   }

@@ -5,12 +5,21 @@
 #include <span>
 
 #include "models/architecture.h"
+#include "models/branch.h"
 #include "models/config_reader.h"
 
 namespace strata {
 
+struct BuiltInFamily {
+  std::string_view model_type;
+  Architecture (*describe)(const ConfigReader&);
+  Lowering lower = pre_norm_branches;
+};
+
+std::span<const BuiltInFamily> built_in_families();
+
 // By model_type. `others` are only named, where that is unknown.
-Architecture describe_built_in(const ConfigReader& config, std::span<const Family> others);
+const BuiltInFamily& find_built_in(const ConfigReader& config, std::span<const Family> others);
 
 // By a family that a program brought.
 Architecture describe_outside(const ConfigReader& config, const Family& family);

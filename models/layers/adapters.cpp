@@ -30,15 +30,14 @@ Adapters::Adapters(const std::vector<Section>& sections, int64_t inputs, Range c
         .name = section.module + std::string(kLoraB), .shape = {section.outputs, rank}, .is_adapter = true};
     const bool follows = !downs.empty() && downs.back().parameter.name == a.name;
     if (!follows) downs.push_back(Piece::of_columns(a, layout.share().of(inputs), columns.count));
-    ups_.push_back(
-        {groups.declare(GroupKind::matrices, {Piece::of_rows(b, section.rows, section.columns.count)}),
-         {(std::ssize(downs) - 1) * rank, rank},
-         section.columns,
-         follows});
+    ups_.push_back({groups.declare(kMatrices, {Piece::of_rows(b, section.rows, section.columns.count)}),
+                    {(std::ssize(downs) - 1) * rank, rank},
+                    section.columns,
+                    follows});
   }
   if (empty()) return;
   scale_ = groups.tuning().lora->scale();
-  down_ = groups.declare(GroupKind::matrices, downs);
+  down_ = groups.declare(kMatrices, downs);
   narrow_ = layout.declare(Region::kept, down_.rows);
   d_narrow_ = layout.declare(Region::pending, down_.rows);
   pending_narrow_ = layout.declare(Region::pending, down_.rows);

@@ -51,8 +51,8 @@ Linear Linear::split_by_outputs(const LinearSpec& spec, int64_t inputs, const st
     if (i + 1 < outputs.size() && (joined || frozen_parts(i) == frozen_parts(i + 1))) continue;
 
     Stack& stack = linear.stacks_.emplace_back();
-    stack.weight = groups.declare(GroupKind::matrices, std::exchange(weights, {}));
-    if (spec.bias) stack.bias = groups.declare(GroupKind::matrices, std::exchange(biases, {}));
+    stack.weight = groups.declare(kMatrices, std::exchange(weights, {}));
+    if (spec.bias) stack.bias = groups.declare(kMatrices, std::exchange(biases, {}));
     stack.columns = {column - stack.weight.rows, stack.weight.rows};
   }
   linear.adapters_ = Adapters(sections, inputs, own_part(inputs, share), groups, layout);
@@ -64,15 +64,14 @@ Linear Linear::split_by_inputs(const LinearSpec& spec, int64_t inputs, int64_t o
   const TensorShare& share = layout.share();
   Linear linear;
   Stack& stack = linear.stacks_.emplace_back(Stack{.columns = {0, outputs}});
-  stack.weight = groups.declare(
-      GroupKind::matrices,
-      {Piece::of_columns(weight_of(spec, 0, outputs, inputs), share.of(inputs), share.room_for(inputs))});
+  stack.weight = groups.declare(kMatrices, {Piece::of_columns(weight_of(spec, 0, outputs, inputs),
+                                                              share.of(inputs), share.room_for(inputs))});
   linear.adapters_ = Adapters({{spec.names[0], outputs, share.of(outputs), own_part(outputs, share)}}, inputs,
                               {0, share.room_for(inputs)}, groups, layout);
   if (!spec.bias) return linear;
   const bool has_bias = share.index == 0;
   const ParameterView bias = groups.declare(
-      GroupKind::matrices, {Piece::of_rows(bias_of(spec, 0, outputs), {0, has_bias ? outputs : 0}, outputs)});
+      kMatrices, {Piece::of_rows(bias_of(spec, 0, outputs), {0, has_bias ? outputs : 0}, outputs)});
   if (has_bias) stack.bias = bias;
   return linear;
 }
@@ -126,7 +125,7 @@ void Linear::backward_input(const UnitContext& context, ConstTensor dy, Tensor d
 
 void Linear::backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const {
   for (const Stack& stack : stacks_) {
-    if (stack.weight.frozen) continue;
+    if (stack.weight.frozen()) continue;
     context.launch(ops::LinearBackwardWeights{.dy = stack.of(dy),
                                               .x = x,
                                               .dweight = context.gradient(stack.weight),

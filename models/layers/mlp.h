@@ -1,21 +1,23 @@
 #pragma once
 
 #include "models/layers/linear.h"
+#include "models/layers/sublayer.h"
 
 namespace strata {
 
 // y = residual + down(activation(up(x))), over this rank's part of the hidden width.
-class Mlp {
+class Mlp final : public Sublayer {
  public:
   Mlp(const MlpSpec& spec, int64_t width, UnitGroups& groups, ActivationLayout& layout);
 
-  double flops_per_token() const { return up_.flops_per_token() + down_.flops_per_token(); }
+  double flops_per_token(int64_t /*sequence_length*/) const override {
+    return up_.flops_per_token() + down_.flops_per_token();
+  }
 
-  // With an empty `y`, stops before the last product.
-  void forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const;
-  void restore_cheap(const UnitContext& context) const;
-  void backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const;
-  void backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const;
+  void forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const override;
+  void restore_cheap(const UnitContext& context) const override;
+  void backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const override;
+  void backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const override;
 
  private:
   ops::ActivationKind kind_;

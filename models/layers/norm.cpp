@@ -7,10 +7,9 @@ namespace strata {
 Norm::Norm(const NormSpec& spec, int64_t width, UnitGroups& groups)
     : kind_(spec.kind == NormSpec::Kind::rms ? ops::NormKind::rms : ops::NormKind::layer),
       epsilon_(static_cast<float>(spec.epsilon)),
-      weight_(
-          groups.declare(GroupKind::norms, {Piece::whole({spec.name + ".weight", {width}, {.mean = 1}})})) {
+      weight_(groups.declare(kNorms, {Piece::whole({spec.name + ".weight", {width}, {.mean = 1}})})) {
   if (kind_ == ops::NormKind::layer)
-    bias_ = groups.declare(GroupKind::norms, {Piece::whole({spec.name + ".bias", {width}})});
+    bias_ = groups.declare(kNorms, {Piece::whole({spec.name + ".bias", {width}})});
 }
 
 ops::Norm Norm::forward_op(const UnitContext& context, ConstTensor x, Tensor y) const {
@@ -33,7 +32,7 @@ ops::NormBackward Norm::backward_op(const UnitContext& context, ConstTensor x, T
           .dx = gradient,
           .dweight = context.gradient(weight_),
           .dbias = context.gradient(bias_),
-          .accumulate = context.accumulates(weight_.frozen && bias_.rows > 0 ? bias_ : weight_)};
+          .accumulate = context.accumulates(weight_.frozen() && bias_.rows > 0 ? bias_ : weight_)};
 }
 
 void Norm::forward(const UnitContext& context, ConstTensor x, Tensor y) const {

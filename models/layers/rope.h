@@ -18,6 +18,7 @@ struct Rope {
   // From rope_theta and rope_scaling, or from rope_parameters.
   static Rope read(const ConfigReader& config, int64_t head_size, int64_t max_positions, double usual_base);
 
+  bool operator==(const Rope&) const = default;
   int64_t head_size() const { return 2 * static_cast<int64_t>(frequencies.size()); }
 
   // [positions, head_size], as ops::Rope takes it.

@@ -23,22 +23,23 @@ int64_t width_of(int64_t heads, const AttentionSpec& spec) {
 
 }  // namespace
 
-SelfAttention::SelfAttention(const AttentionSpec& spec, int64_t width, UnitGroups& groups,
-                             ActivationLayout& layout)
+SelfAttention::SelfAttention(const AttentionSpec& spec, const std::optional<Rope>& rope, Model& model,
+                             UnitGroups& groups, ActivationLayout& layout)
     : shape_(own_heads(spec, layout.share())),
-      rope_(spec.rope),
+      rope_(spec.rope ? std::optional(model.add_rope(rope.value())) : std::nullopt),
       q_width_(width_of(shape_.heads, spec)),
       kv_width_(width_of(shape_.kv_heads, spec)),
       qkv_(Linear::split_by_outputs(
-          spec.qkv, width,
+          spec.qkv, model.width,
           {width_of(spec.heads, spec), width_of(spec.kv_heads, spec), width_of(spec.kv_heads, spec)}, groups,
           layout)),
-      out_(Linear::split_by_inputs(spec.out, width_of(spec.heads, spec), width, groups, layout)),
+      out_(Linear::split_by_inputs(spec.out, width_of(spec.heads, spec), model.width, groups, layout)),
       projected_(layout.declare(Region::kept, qkv_.outputs())),
       mixed_(layout.declare(Region::cheap, q_width_)),
       statistics_(layout.declare(Region::cheap, shape_.heads, Values::fp32)),
       d_mixed_(layout.declare(Region::workspace, q_width_)),
       d_projected_(layout.declare(Region::pending, qkv_.outputs())) {
+  if (std::ranges::count(model.attention_shapes, shape_) == 0) model.attention_shapes.push_back(shape_);
   if (spec.q_norm && spec.k_norm) {
     norms_ =
         HeadNorms{Norm(*spec.q_norm, shape_.head_size, groups), Norm(*spec.k_norm, shape_.head_size, groups),
@@ -140,8 +141,9 @@ void SelfAttention::norm_and_rotate_backward(const UnitContext& context, const N
 }
 
 ops::Rope SelfAttention::rotation(const UnitContext& context, Tensor heads, bool backward) const {
-  const auto table = ConstTensor::matrix(context.constants.data, DType::f32, context.shape.sequence_length,
-                                         shape_.head_size);
+  const auto table = ConstTensor::matrix(
+      context.constants.data + rope_.value() * context.shape.sequence_length * size_of(DType::f32),
+      DType::f32, context.shape.sequence_length, shape_.head_size);
   return {.x = heads, .positions = context.batch.positions, .table = table, .backward = backward};
 }
 

@@ -4,25 +4,27 @@
 
 #include "models/layers/linear.h"
 #include "models/layers/norm.h"
+#include "models/layers/sublayer.h"
 
 namespace strata {
 
 // y = residual + out(attention(rope(norm(q)), rope(norm(k)), v)), where [q | k | v] = qkv(x), over this
 // rank's heads.
-class SelfAttention {
+class SelfAttention final : public Sublayer {
  public:
-  SelfAttention(const AttentionSpec& spec, int64_t width, UnitGroups& groups, ActivationLayout& layout);
+  // Adds its shape and its RoPE table to `model`.
+  SelfAttention(const AttentionSpec& spec, const std::optional<Rope>& rope, Model& model, UnitGroups& groups,
+                ActivationLayout& layout);
 
-  const ops::AttentionShape& shape() const { return shape_; }
-  double flops_per_token(int64_t sequence_length) const;
-  int64_t cache_bytes(const BatchShape& shape) const {
+  double flops_per_token(int64_t sequence_length) const override;
+  int64_t cache_bytes(const BatchShape& shape) const override {
     return shape.sequence_length * 2 * kv_width_ * size_of(shape.dtype);
   }
 
-  void forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const;
-  void restore_cheap(const UnitContext& context) const { attend(context); }
-  void backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const;
-  void backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const;
+  void forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const override;
+  void restore_cheap(const UnitContext& context) const override { attend(context); }
+  void backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const override;
+  void backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const override;
 
  private:
   struct HeadNorms {
@@ -49,7 +51,7 @@ class SelfAttention {
   ops::Rope rotation(const UnitContext& context, Tensor heads, bool backward) const;
 
   ops::AttentionShape shape_;
-  bool rope_;
+  std::optional<int64_t> rope_;  // as Model::add_rope gives it
   int64_t q_width_, kv_width_;
   Linear qkv_, out_;
   std::optional<HeadNorms> norms_;

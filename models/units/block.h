@@ -1,18 +1,21 @@
 #pragma once
 
+#include <memory>
+#include <optional>
 #include <string>
+#include <vector>
 
-#include "models/layers/mlp.h"
-#include "models/layers/self_attention.h"
+#include "models/layers/norm.h"
+#include "models/layers/sublayer.h"
 #include "models/model.h"
 
 namespace strata {
 
-// middle = input + attention(norm(input)), output = middle + mlp(norm(middle))
+// Residual branches, one after another. The *stream* is the [T, width] matrix that each adds to.
 class Block : public Unit {
  public:
   // Adds its parameter groups to `model`.
-  Block(const BlockSpec& spec, Model& model) : Block(spec, model, UnitGroups(model)) {}
+  Block(std::string name, const std::vector<BranchSpec>& branches, Model& model);
 
   UnitCost cost(const BatchShape& shape) const override;
   void forward(const UnitContext& context) const override;
@@ -21,21 +24,26 @@ class Block : public Unit {
   void backward_weights(const UnitContext& context) const override;
 
  private:
-  Block(const BlockSpec& spec, Model& model, UnitGroups groups);
+  // Each activation is [T, width].
+  struct Branch {
+    std::optional<Norm> before;
+    std::unique_ptr<Sublayer> body;
+    std::optional<Norm> after;
+    Activation body_input;
+    Activation body_output, d_body_output;  // with a norm after it
+    Activation stream, d_stream;            // after this branch, unless it is the last
+  };
 
-  // y = residual + sublayer(x), of which the rank holds `residual` and `y`.
-  template <typename Sublayer>
-  void add_sublayer(const UnitContext& context, const Sublayer& sublayer, ConstTensor x, ConstTensor residual,
-                    Tensor y) const;
+  ConstTensor stream_before(const UnitContext& context, size_t branch) const;
+  ConstTensor d_stream_after(const UnitContext& context, size_t branch) const;  // whole
+  void restore_body_input(const UnitContext& context, size_t branch) const;
+  void forward_branch(const UnitContext& context, size_t branch) const;
+  void backward_branch(const UnitContext& context, size_t branch) const;
 
   std::string name_;
   int64_t width_;
   ActivationLayout layout_;
-  Norm attention_norm_;
-  SelfAttention attention_;
-  Norm mlp_norm_;
-  Mlp mlp_;
-  Activation attention_input_, mlp_input_, middle_, d_middle_;  // each [T, width]
+  std::vector<Branch> branches_;
   Activation partial_, d_output_;  // room for the whole of what the rank holds a part of
   std::vector<int> groups_;
 };

@@ -16,7 +16,7 @@ void look_up(const UnitContext& context, const BoundGroup& group, const Table& t
 
 void add_rows(const UnitContext& context, const BoundGroup& group, const Table& table, ConstTensor ids,
               ConstTensor dy, int32_t skipped_id) {
-  if (table.view.frozen) return;
+  if (table.view.frozen()) return;
   if (!group.accumulate) context.launch(ops::Zero{group.gradients});
   context.launch(ops::EmbeddingBackward{.ids = ids,
                                         .dy = dy,
@@ -71,7 +71,7 @@ TrainedRows declare_trained_rows(const std::string& module, int64_t entries, Mod
     room = std::max(room, places_of(part_of(entries, model.share.degree, index), tokens).count);
   const Range own = places_of(model.share.of(entries), tokens);
 
-  TrainedRows trained = {.group = model.add_group({GroupKind::matrices, /*frozen=*/false})};
+  TrainedRows trained = {.group = model.add_group(ParameterGroup(kMatrices))};
   trained.view = model.groups[trained.group].declare({Piece::of_rows(parameter, own, room)});
   for (int64_t row = 0; row < own.count; ++row) {
     const int32_t id = tokens[own.first + row];
@@ -87,7 +87,7 @@ Table Table::declare(const std::string& module, int64_t entries, float deviation
   const std::string name = module + ".weight";
   const Parameter parameter = {name, {entries, model.width}, {.deviation = deviation}};
   const Piece piece = Piece::of_rows(parameter, model.share.of(entries), model.share.room_for(entries));
-  Table table = {.group = model.add_group({GroupKind::matrices, model.tuning.freezes(name)})};
+  Table table = {.group = model.add_group(ParameterGroup(kMatrices.frozen_if(model.tuning.freezes(name))))};
   table.view = model.groups[table.group].declare({piece}, /*row_multiple=*/128);
   if (model.share.degree > 1) table.held = piece.rows;
   if (model.tuning.lora && model.tuning.lora->tokens.contains(module))

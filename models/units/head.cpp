@@ -86,7 +86,7 @@ void Head::take_gradients(const UnitContext& context, ConstTensor x, Tensor d_lo
   const BoundGroup& group = context.groups[0];
   context.launch(ops::LinearBackwardInput{
       .dy = d_logits, .weight = group.weight(table_.view), .dx = dx, .accumulate = accumulate});
-  if (table_.view.frozen) return;
+  if (table_.view.frozen()) return;
   context.launch(ops::LinearBackwardWeights{.dy = d_logits,
                                             .x = x,
                                             .dweight = group.gradient(table_.view),
@@ -108,7 +108,7 @@ void Head::score(const UnitContext& context, Tensor d_normed) const {
                           .classes = classes_,
                           .losses = losses.slice_columns(first, count),
                           .backward = backward,
-                          .gradient_scale = context.loss_scale});
+                          .weights = context.batch.weights.slice_columns(first, count)});
     if (backward) take_gradients(context, x, chunk, d_normed.slice_rows(first, count), first == 0);
   }
   context.launch(ops::Sum{.x = losses, .total = context.loss, .accumulate = context.accumulate_loss});
@@ -127,7 +127,7 @@ void Head::take_losses(const UnitContext& context, const ops::CrossEntropy& chun
                                        .normalisers = all,
                                        .losses = chunk.losses,
                                        .backward = chunk.backward,
-                                       .gradient_scale = chunk.gradient_scale});
+                                       .weights = chunk.weights});
 }
 
 void Head::predict(const UnitContext& context) const {

@@ -12,11 +12,12 @@ namespace {
 std::vector<BufferId> first_needed(const Program& program, int slots) {
   std::vector<BufferId> chunks;
   for (const State::Group& group : program.state.groups) {
-    if (group.first_moment == kNoBuffer || program.buffers[group.first_moment].tier != Tier::nvme) continue;
-    for (int chunk = 0; chunk < program.buffers[group.first_moment].chunk_count; ++chunk) {
-      for (const BufferId id : {group.master, group.first_moment, group.second_moment}) {
-        if (id != group.weights && std::ssize(chunks) < slots)
-          chunks.push_back(program.buffers[id].first_chunk + chunk);
+    std::vector<BufferId> own = group.saved();
+    std::erase(own, group.weights);
+    if (own.empty() || program.buffers[own.front()].tier != Tier::nvme) continue;
+    for (int chunk = 0; chunk < program.buffers[own.front()].chunk_count; ++chunk) {
+      for (const BufferId id : own) {
+        if (std::ssize(chunks) < slots) chunks.push_back(program.buffers[id].first_chunk + chunk);
       }
     }
   }

@@ -23,7 +23,7 @@ Program add_batches(Program program, const RankPlan& rank_plan) {
       const int64_t bytes = rank_plan.plan().batch_bytes;
       batch = {program.add({.role = Role::batch, .tier = Tier::host, .bytes = bytes, .micro_batch = number}),
                program.add({.role = Role::batch, .bytes = bytes, .micro_batch = number})};
-      // All are staged at once, at 16 bytes a token, so the host never has to wait for a buffer within a
+      // All are staged at once, at 20 bytes a token, so the host never has to wait for a buffer within a
       // step.
       insertions.before(0, {.kind = ActionKind::stage,
                             .stream = StreamKind::host,

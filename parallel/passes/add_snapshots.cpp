@@ -18,7 +18,7 @@ Program add_snapshots(Program program, const RankPlan& rank_plan) {
   Insertions insertions;
   for (int group = 0; group < rank_plan.plan().group_count(); ++group) {
     const State::Group& state = program.state.groups[group];
-    for (const BufferId id : {state.master, state.first_moment, state.second_moment}) {
+    for (const BufferId id : state.saved()) {
       const Range homes = program.homes_of(id);
       for (auto home = static_cast<BufferId>(homes.first); home < homes.end(); ++home) {
         const Buffer& buffer = program.buffers[home];

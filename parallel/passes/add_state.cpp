@@ -7,12 +7,12 @@ namespace strata {
 namespace {
 
 // No chunk crosses an end of the shard, so each update takes whole ones.
-std::vector<Range> cut_state(Range range, const Placement& placement, int64_t most) {
+std::vector<Range> cut_state(Range range, const Placement& placement, int64_t most, int64_t granule) {
   const Range shard = placement.shard;
   std::vector<Range> parts;
   for (const Range region :
        {Range{0, shard.first}, shard, Range{shard.end(), placement.elements - shard.end()}}) {
-    for (const Range part : cut_evenly(overlap(region, range), most)) parts.push_back(part);
+    for (const Range part : cut_evenly(overlap(region, range), most, granule)) parts.push_back(part);
   }
   return parts;
 }
@@ -27,22 +27,23 @@ State::Group declare_group(Program& program, const RankPlan& rank_plan, int grou
     const BufferId id = program.add(buffer);
     if (id != kNoBuffer && home != Tier::device) {
       move_home(program, id, home, role == Role::gradient ? plan.offload.gradient_dtype : dtype,
-                cut_state(range, placement, plan.offload.chunk_elements));
+                cut_state(range, placement, plan.offload.chunk_elements,
+                          granule_of(rank_plan.model().groups[group].spec)));
     }
     return id;
   };
 
   const Offload::Homes homes = plan.offload.homes_of(group);
   State::Group buffers;
-  buffers.weights = buffers.master = declare(Role::weights, plan.dtype, placement.weights, homes.weights);
+  buffers.weights = buffers.master =
+      declare(Role::weights, plan.dtype_of(group), placement.weights, homes.weights);
   if (plan.purpose != Purpose::train) return buffers;
   if (placement.updates()) {
-    if (plan.dtype != DType::f32 && plan.optimizer_dtype == DType::f32)
-      buffers.master = declare(Role::master, DType::f32, placement.shard, homes.optimizer);
-    buffers.first_moment =
-        declare(Role::first_moment, plan.optimizer_dtype, placement.shard, homes.optimizer);
-    buffers.second_moment =
-        declare(Role::second_moment, plan.optimizer_dtype, placement.shard, homes.optimizer);
+    if (const DType master = plan.optimizer.master_dtype(plan.dtype_of(group));
+        master != plan.dtype_of(group))
+      buffers.master = declare(Role::master, master, placement.shard, homes.optimizer);
+    for (const OptimizerState::Tensor& tensor : plan.optimizer.tensors)
+      buffers.optimizer.push_back(declare(Role::optimizer, tensor.dtype, placement.shard, homes.optimizer));
   }
   buffers.gradient = declare(Role::gradient, DType::f32, placement.gradient, homes.gradient);
   return buffers;

@@ -9,8 +9,7 @@ Action update_action(const State::Group& state, int group, Range part, StreamKin
   Action update = {.kind = ActionKind::update, .stream = stream, .group = group};
   bind(update, Role::gradient, state.gradient, Access::read, part);
   bind(update, Role::master, state.master, Access::update, part);
-  bind(update, Role::first_moment, state.first_moment, Access::update, part);
-  bind(update, Role::second_moment, state.second_moment, Access::update, part);
+  for (const BufferId id : state.optimizer) bind(update, Role::optimizer, id, Access::update, part);
   if (state.weights != state.master) bind(update, Role::weights, state.weights, Access::write, part);
   return update;
 }
@@ -50,7 +49,8 @@ Program add_updates(Program program, const RankPlan& rank_plan) {
     const Offload::Homes homes = offload.homes_of(group);
     if (homes == Offload::Homes())
       return insertions.before(index, update_action(state, group, shard, StreamKind::compute));
-    for (const Range chunk : cut_evenly(shard, offload.chunk_elements)) {
+    for (const Range chunk :
+         cut_evenly(shard, offload.chunk_elements, granule_of(rank_plan.model().groups[group].spec))) {
       const StreamKind stream =
           homes.optimizer == Tier::device ? StreamKind::device_update : dealer.deal(chunk);
       insertions.before(index, update_action(state, group, chunk, stream));

@@ -39,10 +39,11 @@ Program add_weights(Program program, const RankPlan& rank_plan) {
       bound[action.unit].clear();
       for (const int group : rank_plan.model().units[action.unit].groups) {
         const Placement& placement = rank_plan.placement(group);
-        const BufferId whole = placement.gathers_weights
-                                   ? program.add(part_of_group(Role::weights, group, rank_plan.plan().dtype,
-                                                               {0, placement.elements}))
-                                   : program.state.groups[group].weights;
+        const BufferId whole =
+            placement.gathers_weights
+                ? program.add(part_of_group(Role::weights, group, rank_plan.plan().dtype_of(group),
+                                            {0, placement.elements}))
+                : program.state.groups[group].weights;
         if (placement.gathers_weights || outdated[group])
           insertions.before(previous.value_or(index), gather(program, rank_plan, group, whole));
         outdated[group] = false;

@@ -9,11 +9,11 @@
 
 namespace strata {
 
-// As few parts as have at most `most` elements each, which is a multiple of 16. They are about equal.
-inline std::vector<Range> cut_evenly(Range range, int64_t most) {
+// As few parts as have at most `most` elements each, which is a multiple of `granule`. They are about equal.
+inline std::vector<Range> cut_evenly(Range range, int64_t most, int64_t granule = 16) {
   std::vector<Range> parts;
   if (range.empty()) return parts;
-  const int64_t size = round_up(divide_up(range.count, divide_up(range.count, most)), 16);
+  const int64_t size = round_up(divide_up(range.count, divide_up(range.count, most)), granule);
   for (int64_t first = range.first; first < range.end(); first += size)
     parts.push_back(overlap({first, size}, range));
   return parts;

@@ -28,7 +28,7 @@ Program order_compute(Program program, const RankPlan& rank_plan, const Schedule
     for (int unit = end - 1; unit >= std::max(first, first_trained); --unit) {
       if (fuses(unit)) continue;
       if (task.pass != Pass::backward_weights && unit > 0) run(ActionKind::backward_input, unit);
-      if (task.pass != Pass::backward_input && rank_plan.model().trains(unit, GroupKind::matrices))
+      if (task.pass != Pass::backward_input && rank_plan.model().has_weight_gradients(unit))
         run(ActionKind::backward_weights, unit);
     }
   }

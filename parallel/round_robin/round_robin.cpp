@@ -18,7 +18,7 @@ class RoundRobin final : public Scheduler {
     const Stage& stage = rank_plan.stage();
     const Range whole = {0, slab_cuts(stage, 0, rank_plan.model().groups[group]).back()};
     const Range owned = rank_plan.layout().owners.at(group) == rank_plan.rank() ? whole : Range();
-    const bool frozen = rank_plan.model().groups[group].frozen;
+    const bool frozen = rank_plan.model().groups[group].spec.frozen;
     const Range trained = frozen ? Range() : owned;
     return {.elements = whole.count,
             .shards = {whole.count},

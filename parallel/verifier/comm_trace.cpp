@@ -52,9 +52,18 @@ CommTrace comm_trace_of(const std::vector<Program>& programs, const RankPlan& ra
         return trace.emplace_back(
             CommEvent{kind, static_cast<int32_t>(party), static_cast<int32_t>(program.kind), index});
       };
-      if (action.runs_unit() && rank_plan.stage().tensor > 1) {
-        add(CommEvent::Kind::collective, ProcessGroup::tensor).digest =
-            digest_of({static_cast<int>(action.kind), action.unit, action.micro_batch});
+      if (action.runs_unit()) {
+        // Those in a row on one axis count as one.
+        const std::vector<Work>& calls =
+            calls_of(rank_plan.model().units[action.unit].collectives, action.kind);
+        for (const Work& call : calls) {
+          if (&call == calls.data() || call.axis != (&call - 1)->axis) {
+            add(CommEvent::Kind::collective, process_group_of(call.axis)).digest =
+                digest_of({static_cast<int>(action.kind), action.unit, action.micro_batch});
+          }
+          trace.back().digest =
+              digest_of({static_cast<int>(call.kind), static_cast<int64_t>(call.bytes)}, trace.back().digest);
+        }
       } else if (action.kind == ActionKind::measure) {
         add(CommEvent::Kind::measure, action.group).elements = program.part_of(action.bindings.at(0));
       } else if (action.kind == ActionKind::exchange) {

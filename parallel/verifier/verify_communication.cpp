@@ -110,7 +110,7 @@ void check_norm(const std::vector<CommTrace>& traces, const Plan& plan, ProgramK
     const RankPlan rank_plan(plan, static_cast<int>(rank));
     const auto slab_of = [&](int group) -> Slab& {
       return slabs[{
-          group, rank_plan.model().groups.at(group).kind == GroupKind::norms ? 0 : rank_plan.tensor_index()}];
+          group, rank_plan.model().groups.at(group).spec.sharded_over.tensor ? rank_plan.tensor_index() : 0}];
     };
     for (int group = 0; group < rank_plan.plan().group_count(); ++group) {
       if (rank_plan.placement(group).updates()) slab_of(group).elements = rank_plan.placement(group).elements;

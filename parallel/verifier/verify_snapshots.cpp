@@ -26,7 +26,7 @@ void verify_snapshots(const Program& program, const RankPlan& rank_plan) {
     const State::Group& state = program.state.groups[group];
     const Range saved = rank_plan.placement(group).saved;
     if (saved.empty()) continue;
-    for (const BufferId id : {state.master, state.first_moment, state.second_moment}) {
+    for (const BufferId id : state.saved()) {
       if (!tile(taken[id], saved))
         throw program_fault(program,
                             fmt::format("the snapshots do not take {} once", to_text(program.buffers[id])));

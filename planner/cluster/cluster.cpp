@@ -13,6 +13,10 @@ auto figures_of(const NodeGroup& group) {
 
 }  // namespace
 
+std::string Worker::host_name() const {
+  return group->hosts.empty() ? "node" + std::to_string(node) : group->hosts[node_in_group];
+}
+
 std::vector<Worker> Cluster::workers() const {
   std::vector<Worker> all, pools;
   std::map<std::string, int> sites;
@@ -32,6 +36,7 @@ std::vector<Worker> Cluster::workers() const {
     for (int copy = 0; copy < group.count; ++copy, ++node) {
       for (Worker worker : of_node) {
         worker.node = node;
+        worker.node_in_group = copy;
         all.push_back(worker);
       }
     }

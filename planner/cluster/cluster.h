@@ -66,6 +66,9 @@ struct Worker {
   int local = 0;  // among the node's cards
   int site = 0;
   int pool = 0;  // workers of one pool are equal cards in equal nodes of one site
+  int node_in_group = 0;
+
+  std::string host_name() const;  // "node3" if it has none
 };
 
 // How the trainer works, for comparing with published runs of others. The default is Strata.

@@ -96,10 +96,12 @@ StepSize size_step(const RankPlan& rank_plan) {
     size.each_wave += 2 * (weights * chunks(placement.weights) + gradient * chunks(placement.gradient));
     if (placement.scatters_gradient || placement.gathers_weights) size.each_wave += kCollectivesOfGroup;
     if (!placement.updates()) continue;
-    // Three buffers of optimizer state come and go.
+    // The master weights and the optimizer's tensors come and go.
     size.once += kCollectivesOfGroup;
     if (homes != Offload::Homes())
-      size.once += chunks(placement.shard) * (1 + weights + gradient + 6 * moves_from(homes.optimizer));
+      size.once += chunks(placement.shard) * (1 + weights + gradient +
+                                              2.0 * static_cast<double>(1 + plan.optimizer.tensors.size()) *
+                                                  moves_from(homes.optimizer));
   }
 
   for (int unit = 0; unit < plan.unit_count(); ++unit) {

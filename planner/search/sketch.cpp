@@ -29,6 +29,7 @@ Sketch::Sketch(RoughCosts& costs, const Candidate& candidate, double memory_rati
       settings_(candidate.settings),
       shape_(costs.shape(candidate.shape)),
       count_(static_cast<int>(shape_.stages.size())),
+      optimizer_bytes_(static_cast<double>(problem_.optimizer.bytes(problem_.dtype))),
       memory_ratio_(memory_ratio),
       links_(costs.links_of(candidate.shape, candidate.settings)) {
   count_micro_batches();
@@ -110,8 +111,7 @@ Sketch::Stage Sketch::describe_stage(int number) const {
 
   const int zero = links_[number].sharer_count > 1 ? settings_.zero : 0;
   const auto weight = static_cast<double>(size_of(problem_.dtype));
-  const double optimizer = problem_.trained_part * problem_.optimizer_bytes,
-               gradient = problem_.trained_part * 4;
+  const double optimizer = problem_.trained_part * optimizer_bytes_, gradient = problem_.trained_part * 4;
   stage.sharded_bytes = (zero >= 1 ? optimizer : 0) + (zero >= 2 ? gradient : 0) + (zero >= 3 ? weight : 0);
   const double whole = optimizer + gradient + weight - stage.sharded_bytes;
   const double passing = ((zero >= 2 ? gradient : 0) + (zero >= 3 ? weight : 0)) *
@@ -183,11 +183,11 @@ Sketch::Load Sketch::load_of(int number, int layers, bool shares_are_set) const 
         memory_ratio_ * (band.whole_bytes.at(layers) + part * stage.sharded_bytes * elements);
     const double updated = problem_.trained_part * elements * (stage.sharded_bytes > 0 ? part : 1);
     double seconds = static_cast<double>(band.turns) * band.turn_seconds.at(layers) +
-                     updated * (2 * problem_.optimizer_bytes + 10) / band.worker->card->memory_rate;
+                     updated * (2 * optimizer_bytes_ + 10) / band.worker->card->memory_rate;
     // Optimizer state goes first, and moves once a step. The rest moves with each wave.
     const double excess = std::max(bytes - band.room, 0.0),
                  beyond_host = std::max(excess - band.host_room, 0.0);
-    const double once = std::min(excess, updated * problem_.optimizer_bytes);
+    const double once = std::min(excess, updated * optimizer_bytes_);
     if (settings_.offloads())
       seconds += (once + (excess - once) * static_cast<double>(waves_of(band))) / band.host_rate;
     if (settings_.offloads() && excess > 0) {

@@ -77,6 +77,7 @@ class Sketch {
   const Settings& settings_;
   const Shape& shape_;
   int count_;
+  double optimizer_bytes_;  // for each trained element
   double memory_ratio_;
   const std::vector<StageLinks>& links_;
   int64_t micro_batches_ = 1;

@@ -15,13 +15,6 @@ constexpr double kComputeOfCollectives = 0.5;
 
 constexpr double kRateOfNoDisk = 1e9;  // such a plan does not fit, but is still timed
 
-const std::vector<Work>& calls_of(const UnitWork& work, ActionKind kind) {
-  if (kind == ActionKind::recompute) return work.recompute;
-  if (kind == ActionKind::restore_cheap) return work.restore_cheap;
-  if (kind == ActionKind::backward_input) return work.backward_input;
-  return kind == ActionKind::backward_weights ? work.backward_weights : work.forward;
-}
-
 // What an action reads and writes in one tier.
 struct Touched {
   double read = 0, written = 0;
@@ -207,10 +200,10 @@ Demand ActionCosts::of_action(int cohort, const Program& program, const Action& 
 Demand ActionCosts::of_unit(int cohort, const Action& action) const {
   Builder builder(*this, cohort);
   const Cohort& own = cohorts_.all[cohort];
-  const Reach& reach = own.reach[static_cast<int>(ProcessGroup::tensor)];
   const UnitWork& unit = scenario_.work(own.stage, scenario_.sequences_in(action.micro_batch))[action.unit];
   for (const Work& work : calls_of(unit, action.kind)) {
     if (work.is_collective()) {
+      const Reach& reach = own.reach[static_cast<int>(process_group_of(work.axis))];
       builder.traffic(
           traffic_of(work.kind, work.bytes, 1.0 / reach.members, reach, builder.worker(), cluster_),
           Way::both);

@@ -223,7 +223,7 @@ TEST(Planning, ShrinksTheMicroBatchAndThenRecomputesToFitABudget) {
                                                     {1, Recompute::full}};
   for (const auto& choice : expected) {
     const PreparedJob prepared(job, Purpose::train, inputs, environment, alone);
-    EXPECT_EQ(std::pair(prepared.plan().micro_batch, prepared.plan().recompute), choice);
+    EXPECT_EQ(std::pair(prepared.plan().micro_batch, prepared.plan().plan.recompute[1]), choice);
     job.memory.device = arena_bytes(prepared.plan().programs)[0] - 1;
   }
   EXPECT_TRUE(
@@ -245,7 +245,7 @@ TEST(Planning, RecomputesRatherThanGiveUpTheWave) {
   job.offload.recompute.reset();
   const PreparedJob prepared(job, Purpose::train, inputs, environment, alone);
   EXPECT_EQ(prepared.job().parallel.wave, 4);
-  EXPECT_EQ(prepared.plan().recompute, Recompute::full);
+  EXPECT_EQ(prepared.plan().plan.recompute[1], Recompute::full);
 }
 
 TEST(Planning, NamesASettingThatFits) {

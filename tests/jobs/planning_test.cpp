@@ -111,7 +111,7 @@ TEST_F(Plans, DiskFigureIsWhatARunTakes) {
                              size));
     return with_keys({"plan", "job.yaml", "--cluster", "disk.yaml", "--json"});
   };
-  EXPECT_TRUE(refuses(with_disk("32MiB"), {"NVMe disk", "checkpoints"}));
+  EXPECT_TRUE(refuses(with_disk("32MiB"), {"nvme:", "32.0 MiB", "checkpoints"}));
   const Json best = best_of(succeed(with_disk("1GiB")));
 
   succeed(with_keys({"train", "job.yaml"}));

@@ -1,2 +1,2 @@
 add_subdirectory(files)
-strata_test(models SOURCES models_test.cpp LIBRARIES strata_models strata_model_files)
+strata_test(models SOURCES gradients_test.cpp models_test.cpp LIBRARIES strata_cpu strata_models strata_model_files)

@@ -89,7 +89,7 @@ TEST(Families, ReadWindowsAsTransformersDoes) {
 
 TEST(Families, ReadEverySpellingOfRope) {
   const auto frequencies = [](const std::string& keys) {
-    return build("llama", keys).rope.value().frequencies;
+    return build("llama", keys).ropes.at(0).frequencies;
   };
   const std::vector<float> expected =
       frequencies(R"("rope_theta": 256, "rope_scaling": {"type": "linear", "factor": 2})");
@@ -236,7 +236,7 @@ TEST(ExportedConfig, SpellsRopeForBothVersionsOfTransformers) {
     EXPECT_EQ(written("rope_parameters"), "absent");
     Reporter reporter;
     const Model reread = build_model(config, "", ConfigOrigin::file, reporter);
-    EXPECT_EQ(reread.rope.value().table(3), trained.rope.value().table(3));
+    EXPECT_EQ(reread.ropes.at(0).table(3), trained.ropes.at(0).table(3));
   }
 }
 
@@ -246,7 +246,7 @@ TEST(ExportedConfig, OfARunWithANullTruncateMeansWhatWasTrained) {
   Reporter reporter;
   const Model reread =
       build_model(exported_config(trained.config, DType::f32), "", ConfigOrigin::file, reporter);
-  EXPECT_EQ(reread.rope.value().table(3), trained.rope.value().table(3));
+  EXPECT_EQ(reread.ropes.at(0).table(3), trained.ropes.at(0).table(3));
 }
 
 TEST(ExportedConfig, LeavesOutWhatOnlyTransformersWouldObey) {

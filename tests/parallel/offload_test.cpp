@@ -44,7 +44,8 @@ TEST(OffloadTraffic, EqualsTheory) {
   EXPECT_EQ(read_and_written(offloaded(streamed(2, 4), {host, device, nvme})), std::pair(12.0, 12.0));
 
   Plan narrow = all(streamed(4, 4));
-  narrow.optimizer_dtype = narrow.offload.gradient_dtype = DType::bf16;
+  narrow.optimizer = made_up_optimizer(2, DType::bf16);
+  narrow.offload.gradient_dtype = DType::bf16;
   EXPECT_EQ(read_and_written(narrow), std::pair(4 + 2 + 2 * 2.0, 4 + 2 + 2.0));
 }
 

@@ -29,8 +29,8 @@ ModelCost make_model(const ModelSizes& sizes, int tensor, bool splits_sequence, 
                      .tied_group = sizes.tied ? 0 : -1,
                      .vocabulary_size = sizes.vocabulary_size,
                      .width = sizes.width};
-  const auto add_group = [&](int64_t elements, GroupKind kind = GroupKind::matrices) {
-    model.groups.push_back({elements, kind});
+  const auto add_group = [&](int64_t elements, const GroupSpec& spec = kMatrices) {
+    model.groups.push_back({elements, spec});
     return static_cast<int>(model.groups.size()) - 1;
   };
   const int64_t table = divide_up(sizes.vocabulary_size, tensor) * sizes.width;
@@ -44,16 +44,18 @@ ModelCost make_model(const ModelSizes& sizes, int tensor, bool splits_sequence, 
                            .pending_bytes = sizes.size(),
                            .workspace_bytes = sizes.size(),
                            .flops_per_token = 1000});
-    if (with_norms) model.units.back().groups.push_back(add_group(sizes.size(), GroupKind::norms));
+    if (with_norms) model.units.back().groups.push_back(add_group(sizes.size(), kNorms));
   }
-  model.units.push_back(
-      {.groups = {sizes.tied ? 0 : add_group(table), add_group(sizes.size(), GroupKind::norms)},
-       .workspace_bytes = sizes.size(),
-       .fuses_backward = true});
+  model.units.push_back({.groups = {sizes.tied ? 0 : add_group(table), add_group(sizes.size(), kNorms)},
+                         .workspace_bytes = sizes.size(),
+                         .fuses_backward = true});
+  const std::vector<Work> sum(tensor > 1 ? 1 : 0, {.kind = Work::Kind::all_reduce, .bytes = 1});
+  for (UnitCost& unit : model.units) unit.collectives = {sum, sum, sum, sum, sum};
   return model;
 }
 
 void complete(Plan& plan, int virtual_stages, Recompute recompute, const std::function<int64_t()>& size) {
+  plan.optimizer = made_up_optimizer(2, DType::f32);
   const std::vector<UnitCost>& units = plan.models.front().units;
   plan.layout.segments =
       cut_segments(units, balance_stages(units, plan.layout.stage_count(), virtual_stages), virtual_stages);
@@ -132,16 +134,18 @@ Offload random_offload(const Plan& plan) {
 void freeze_some(Plan& plan) {
   const int first_trained = pick(0, plan.unit_count() - 1);
   const auto freeze = [&](int group, bool frozen) {
-    for (ModelCost& model : plan.models) model.groups[group].frozen = frozen;
+    for (ModelCost& model : plan.models) model.groups[group].spec.frozen = frozen;
   };
   for (int unit = 0; unit < plan.unit_count(); ++unit) {
     for (const int group : plan.models.front().units[unit].groups)
       freeze(group, unit < first_trained || pick(0, 2) == 0);
     if (unit == 0 || unit == plan.unit_count() - 1 || pick(0, 1) == 0) continue;
     const int64_t elements = 4 * int64_t{pick(1, 5000)};
+    const Format format = {pick(0, 1) == 0 ? DType::bf16 : DType::f32, int64_t{1} << pick(0, 8)};
     for (ModelCost& model : plan.models) {
       model.units[unit].groups.push_back(static_cast<int>(model.groups.size()));
-      model.groups.push_back({elements, GroupKind::matrices, true});
+      model.groups.push_back(
+          {elements, {kMatrices.sharded_over, kMatrices.summed_over, false, true, format}});
     }
   }
   freeze(plan.models.front().units[first_trained].groups.at(first_trained == 0 ? 0 : 1), false);
@@ -174,7 +178,7 @@ Plan random_plan(int most_ranks) {
   if (pick(0, 2) == 0) freeze_some(plan);
   complete(plan, virtual_stages, Recompute::none, size);
   for (Recompute& recompute : plan.recompute) recompute = static_cast<Recompute>(pick(0, 2));
-  plan.optimizer_dtype = pick(0, 3) == 0 ? DType::bf16 : DType::f32;
+  plan.optimizer = made_up_optimizer(pick(0, 3), pick(0, 3) == 0 ? DType::bf16 : DType::f32);
   plan.tie_period = pick(1, 4);
   if (pick(0, 3) == 0) plan.offload = random_offload(plan);
   return plan;

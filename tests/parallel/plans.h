@@ -17,6 +17,10 @@ inline TierBytes memory_needed(const RankPlan& rank_plan) {
   return planner::footprint_of(rank_plan).arenas;
 }
 
+inline OptimizerState made_up_optimizer(int tensors, DType dtype) {
+  return {std::vector<OptimizerState::Tensor>(tensors, {"state", dtype}), dtype == DType::f32};
+}
+
 struct Shape {
   int data = 1, tensor = 1, pipeline = 1;
   int zero = 0;

@@ -121,7 +121,7 @@ TEST(Verifier, RejectsFaultsOfOffloading) {
   };
   const std::pair<const char*, std::function<void(const Victim&)>> faults[] = {
       {"left outdated",
-       [&](const Victim& v) { v.program.actions.erase(of_state(v, write, Role::first_moment)); }},
+       [&](const Victim& v) { v.program.actions.erase(of_state(v, write, Role::optimizer)); }},
       {"left outdated",
        [&](const Victim& v) { v.program.actions.erase(of_state(v, write, Role::gradient)); }},
       {"uses an outdated weights",
@@ -132,8 +132,7 @@ TEST(Verifier, RejectsFaultsOfOffloading) {
       {"uses an outdated gradient", [](const Victim& v) { v.drop(clear_gaps); }},
       {"different things",
        [&](const Victim& v) {
-         of_state(v, read, Role::first_moment)->bindings[0] =
-             of_state(v, read, Role::second_moment)->bindings[0];
+         of_state(v, read, Role::optimizer)->bindings[0] = of_state(v, read, Role::master)->bindings[0];
        }},
       {"wrong tier", [](const Victim& v) { v.find(update)->stream = StreamKind::compute; }},
       {"does not leave what it expects",

@@ -53,7 +53,7 @@ TEST_F(Planner, NeedsOnlyAConfigAndSaysWhatIsShort) {
                "device, optimizer: device}");
   folder.write("cluster.yaml", "nodes: [{gpu: L4}]");
   Words words = {"plan", "bare.yaml", "--cluster", "cluster.yaml"};
-  EXPECT_TRUE(refuses(words, {"No plan fits", "rank 0 (L4) is short by", "21.0 GiB available"}));
+  EXPECT_TRUE(refuses(words, {"does not fit", "L4", "device: 61.", "21.0 GiB", "offload.optimizer=auto"}));
 
   words.insert(words.end(), {"parallel.data=1", "train.micro_batch=1", "offload.recompute=none",
                              "offload.activations=device", "--json"});

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "engine/optimizers/optimizer.h"
 #include "engine/setup/tuning.h"
 #include "job/settings_reader.h"
 #include "job/yaml.h"
@@ -37,7 +38,7 @@ struct Planning {
       : job(job_with(keys)),
         cluster(with_budgets(parse_cluster(cluster_text, "cluster"), job.memory)),
         model(apply_tuning(job, nullptr, build_model(job.model.config, "job", ConfigOrigin::file, reporter))),
-        problem({job, model}, cluster) {}
+        problem({job, model, make_optimizer(job.optimizer)->state()}, cluster) {}
 
   Findings find(double effort = 1) const { return search(problem, {.threads = 2, .effort = effort}); }
 

@@ -50,7 +50,8 @@ class Tile {
 template <typename T, int N>
 __global__ void __launch_bounds__(kRowThreads, 1)
     cross_entropy_kernel(View<T> logits, View<const int32_t> targets, View<float> losses, int classes,
-                         bool backward, float gradient_scale) {
+                         bool backward, const float* weights) {
+  const float weight = weights == nullptr ? 1 : weights[blockIdx.x];
   T* row = logits.row(blockIdx.x);
   const int32_t target = targets.data[blockIdx.x];
   const int columns = static_cast<int>(logits.columns);
@@ -77,7 +78,7 @@ __global__ void __launch_bounds__(kRowThreads, 1)
   if (!backward) return;
 
   __syncthreads();  // thread 0 has read the target's logit
-  const float factor = gradient_scale / sum;
+  const float factor = weight / sum;
   for (int start = 0; start < packed; start += tile.columns()) {
     if (start > 0) tile.read(row, start, packed);
     tile.for_each([&](T* place, const Pack<T, N>& pack) {
@@ -91,7 +92,7 @@ __global__ void __launch_bounds__(kRowThreads, 1)
     row[at] = static_cast<T>(at < classes ? __expf(static_cast<float>(row[at]) - max) * factor : 0.0F);
   }
   __syncthreads();  // the target's column has been written as any other
-  if (threadIdx.x == 0) row[target] = static_cast<T>((__expf(target_logit - max) / sum - 1) * gradient_scale);
+  if (threadIdx.x == 0) row[target] = static_cast<T>((__expf(target_logit - max) / sum - 1) * weight);
 }
 
 }  // namespace
@@ -104,7 +105,7 @@ void run(const ops::CrossEntropy& op, const LaunchContext& context) {
                             block_of(divide_up(op.classes, N * kTilePacks), kRowThreads)};
     launch("cross_entropy", cross_entropy_kernel<T, N>, geometry, context.stream, view_of<T>(op.logits),
            view_of<const int32_t>(op.targets), view_of<float>(op.losses), static_cast<int>(op.classes),
-           op.backward, op.gradient_scale);
+           op.backward, op.weights.as<float>());
   });
 }
 

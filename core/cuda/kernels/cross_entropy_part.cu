@@ -29,7 +29,8 @@ __global__ void softmax_part_kernel(View<const T> logits, View<float> normaliser
 template <typename T, int N>
 __global__ void cross_entropy_part_kernel(View<T> logits, View<const int32_t> targets,
                                           View<const float> normalisers, View<float> losses, Range classes,
-                                          bool backward, float gradient_scale) {
+                                          bool backward, const float* weights) {
+  const float weight = weights == nullptr ? 1 : weights[blockIdx.x];
   T* row = logits.row(blockIdx.x);
   const bool scored = targets.data[blockIdx.x] != kNoTarget;
   const int64_t target = targets.data[blockIdx.x] - classes.first;
@@ -51,7 +52,7 @@ __global__ void cross_entropy_part_kernel(View<T> logits, View<const int32_t> ta
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const float excess = __expf(values[i] - whole.max) * inverse - (at + i == target ? 1.0F : 0.0F);
-      values[i] = at + i < live ? excess * gradient_scale : 0.0F;
+      values[i] = at + i < live ? excess * weight : 0.0F;
     }
     store(row + at, values);
   }
@@ -76,7 +77,7 @@ void run(const ops::CrossEntropyPart& op, const LaunchContext& context) {
   with_access(op.logits.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
     launch("cross_entropy_part", cross_entropy_part_kernel<T, N>, block_per_row(op.logits, N), context.stream,
            view_of<T>(op.logits), view_of<const int32_t>(op.targets), view_of<const float>(op.normalisers),
-           view_of<float>(op.losses), op.classes, op.backward, op.gradient_scale);
+           view_of<float>(op.losses), op.classes, op.backward, op.weights.as<float>());
   });
 }
 

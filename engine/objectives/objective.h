@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "core/sequence.h"
+
+namespace strata {
+
+// What the head trains on. It is settled for the whole step, so no result depends on how that is cut into
+// micro-batches.
+struct Weighing {
+  std::vector<float>
+      token_weights;  // for each token of each sequence in turn: the factor on the gradient of its loss
+  int64_t target_tokens = 0;
+  double loss_scale = 0;  // turns the sum of the tokens' losses into the one that is reported
+};
+
+class Objective {
+ public:
+  virtual ~Objective() = default;
+
+  // Reuses the memory of `weighing`.
+  virtual void weigh(std::span<const Sequence> sequences, Weighing& weighing) const = 0;
+};
+
+// The mean of the cross-entropy over all target tokens.
+std::unique_ptr<Objective> make_next_token_objective();
+
+int64_t count_targets(std::span<const Sequence> sequences);
+
+}  // namespace strata

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "core/ops.h"
+#include "core/optimizer_state.h"
+#include "job/job.h"
+
+namespace strata {
+
+// The same for all groups in a step.
+struct Update {
+  int64_t number = 0;  // from 1, and without skipped steps
+  double rate = 0;
+  double gradient_scale = 1;  // clips it
+};
+
+// A run of one group's elements, on the device or on the host. Each tensor is [n].
+struct UpdateOperands {
+  ConstTensor gradient;  // fp32 or bf16
+  Tensor master;
+  std::span<const Tensor> state;  // as OptimizerState::tensors lists them
+  Tensor working;                 // empty if those are the master weights
+  int64_t decayed_elements = 0;   // the first so many
+  int64_t first_element = 0;      // in the group's slab
+  uint64_t rounding_key = 0;      // a new one for each slab and step
+};
+
+// It declares its state, and the engine shards, offloads, saves and restores that.
+class Optimizer {
+ public:
+  virtual ~Optimizer() = default;
+
+  virtual OptimizerState state() const = 0;
+
+  // Queues the kernels. An element's result must not depend on how its slab is cut into runs.
+  virtual void update(const Update& update, const UpdateOperands& operands,
+                      const std::function<void(const Op&)>& launch) const = 0;
+};
+
+std::unique_ptr<Optimizer> make_optimizer(const Job::Optimizer& keys);
+
+std::unique_ptr<Optimizer> make_adamw(const Job::Optimizer& keys);
+
+}  // namespace strata

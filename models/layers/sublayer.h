@@ -1,0 +1,25 @@
+#pragma once
+
+#include "models/unit.h"
+
+namespace strata {
+
+// The body of a residual branch, such as attention or an MLP. It takes the whole [T, width] matrix, and gives
+// this tensor-parallel rank's part of a sum. Its constructor declares its parameters and activations; see
+// Unit for what each call may touch.
+class Sublayer {
+ public:
+  virtual ~Sublayer() = default;
+
+  virtual double flops_per_token(int64_t sequence_length) const = 0;            // forward
+  virtual int64_t cache_bytes(const BatchShape& /*shape*/) const { return 0; }  // in generation
+
+  // y = residual + f(x), where `residual` may be empty. With an empty `y`, only restores what the backward
+  // pass needs.
+  virtual void forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const = 0;
+  virtual void restore_cheap(const UnitContext& context) const = 0;
+  virtual void backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const = 0;
+  virtual void backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const = 0;
+};
+
+}  // namespace strata

@@ -1,0 +1,210 @@
+// Holds the backward pass of every built-in family's blocks to finite differences, so a new sublayer is
+// checked as soon as a family uses it.
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/cpu/cpu_device.h"
+#include "core/random.h"
+#include "core/recompute.h"
+#include "models/assemble.h"
+#include "models/batch_layout.h"
+#include "models/build_model.h"
+#include "models/dry_run.h"
+#include "models/families/families.h"
+#include "tests/support.h"
+
+namespace strata {
+namespace {
+
+using Floats = std::vector<float>;
+
+constexpr BatchShape kShape = {.tokens = 16, .sequence_length = 16, .logit_tokens = 16};
+
+Floats random_floats(size_t count, std::string_view name, float spread) {
+  Floats values(count);
+  for (size_t i = 0; i < count; ++i)
+    values[i] = spread * static_cast<float>(2 * random_uniform(random_key(0, name), i) - 1);
+  return values;
+}
+
+double dot(std::span<const float> a, std::span<const float> b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
+
+// One block on two documents, in fp32. Its loss is the dot product of its output with `d_output`.
+class BlockTrial {
+ public:
+  BlockTrial(const Model& model, int unit)
+      : unit_(*model.units[unit]),
+        cost_(unit_.cost(kShape)),
+        device_(open_cpu_device({.threads = 1})),
+        scratch_(device_->allocate(Tier::device,
+                                   std::max<int64_t>(most_scratch_bytes(model, kShape, true, *device_), 1))),
+        stream_(device_->create_stream(StreamKind::compute)),
+        constants_(model.constants(kShape.sequence_length)),
+        batch_(BatchLayout(kShape).bytes()),
+        width_(model.width) {
+    stream_->set_scratch(scratch_->bytes());
+    input = random_floats(kShape.tokens * width_, "input", 1);
+    d_output_ = random_floats(input.size(), "d_output", 1);
+    d_input = output_ = input;
+    for (const int64_t bytes :
+         {cost_.kept_bytes, cost_.cheap_bytes, cost_.pending_bytes, cost_.workspace_bytes})
+      regions_.emplace_back(bytes / sizeof(float));
+    for (const int number : cost_.groups) {
+      const ParameterGroup& group = *groups.emplace_back(&model.groups[number]);
+      Floats& own = weights.emplace_back(random_floats(group.elements(), std::to_string(number), 0.4F));
+      for (const Range gap : group.gaps(group.elements())) std::fill_n(own.begin() + gap.first, gap.count, 0);
+      gradients.emplace_back(own.size());
+    }
+    const Sequence documents = {std::vector<int32_t>(16), std::vector<int32_t>(16), {9, 7}};
+    counts_ = BatchLayout(kShape).write({&documents, 1}, {}, batch_.data());
+  }
+
+  double loss() {
+    call(&Unit::forward, true);
+    return dot(output_, d_output_);
+  }
+
+  // Each call finds NaN in whatever the engine need not have kept for it.
+  void backward(Recompute recompute) {
+    loss();
+    if (recompute != Recompute::none) spoil(Region::cheap);
+    if (recompute == Recompute::full) spoil(Region::kept);
+    if (recompute != Recompute::none)
+      call(recompute == Recompute::full ? &Unit::forward : &Unit::restore_cheap, false);
+    call(&Unit::backward_input, false);
+    spoil(Region::kept);
+    call(&Unit::backward_weights, false);
+  }
+
+  Floats input, d_input;
+  std::vector<const ParameterGroup*> groups;
+  std::vector<Floats> weights, gradients;
+
+ private:
+  void spoil(Region region) { std::ranges::fill(regions_[static_cast<int>(region)], NAN); }
+
+  void call(void (Unit::*pass)(const UnitContext&) const, bool has_output) {
+    spoil(Region::workspace);
+    const auto vector = [](Floats& values) {
+      return Tensor::vector(reinterpret_cast<std::byte*>(values.data()), DType::f32, std::ssize(values));
+    };
+    const auto hidden = [&](Floats& values) {
+      return Tensor::matrix(vector(values).data, DType::f32, kShape.tokens, width_);
+    };
+    const bool reads_weights = pass != &Unit::backward_weights;
+    std::vector<BoundGroup> bound(groups.size());
+    for (size_t i = 0; i < groups.size(); ++i)
+      bound[i] = {groups[i], reads_weights ? vector(weights[i]) : Tensor(), vector(gradients[i])};
+    UnitContext context = {.stream = stream_.get(),
+                           .shape = kShape,
+                           .batch = BatchLayout(kShape).view(counts_, batch_.data(), batch_.data()),
+                           .constants = vector(constants_),
+                           .groups = bound,
+                           .input = reads_weights ? hidden(input) : Tensor(),
+                           .d_output = hidden(d_output_),
+                           .output = has_output ? hidden(output_) : Tensor(),
+                           .d_input = hidden(d_input)};
+    for (int region = 0; region < kRegionCount; ++region)
+      context.regions[region] = vector(regions_[region]).data;
+    (unit_.*pass)(context);
+    stream_->synchronize();
+  }
+
+  const Unit& unit_;
+  UnitCost cost_;
+  std::unique_ptr<Device> device_;
+  std::unique_ptr<Arena> scratch_;
+  std::unique_ptr<Stream> stream_;
+  Floats constants_, output_, d_output_;
+  std::vector<Floats> regions_;
+  std::vector<std::byte> batch_;
+  BatchLayout::Counts counts_;
+  int64_t width_;
+};
+
+// Along the gradient itself, where the slope is steepest against rounding, and along a random direction,
+// which sees what the gradient leaves out.
+void expect_slopes(BlockTrial& trial, std::span<float> values, std::span<const float> gradient,
+                   const std::string& name) {
+  constexpr double kStep = 0.01;
+  const Floats start(values.begin(), values.end());
+  const double steepest = std::sqrt(dot(gradient, gradient));
+  for (const Floats& direction :
+       {Floats(gradient.begin(), gradient.end()), random_floats(values.size(), name, 1)}) {
+    const double length = std::max(std::sqrt(dot(direction, direction)), 1e-30);
+    const auto loss_at = [&](double distance) {
+      for (size_t i = 0; i < values.size(); ++i)
+        values[i] = static_cast<float>(start[i] + distance * direction[i] / length);
+      return trial.loss();
+    };
+    const double slope = (loss_at(kStep) - loss_at(-kStep)) / (2 * kStep);
+    EXPECT_NEAR(slope, dot(gradient, direction) / length, 1e-3 * steepest + 3e-3) << name;
+  }
+  std::ranges::copy(start, values.begin());
+}
+
+void expect_true_gradients(const Model& model) {
+  for (int unit = 1; unit <= model.layers; ++unit) {
+    BlockTrial trial(model, unit);
+    trial.backward(Recompute::none);
+    const auto [d_input, gradients] = std::pair(trial.d_input, trial.gradients);
+    for (const Recompute recompute : {Recompute::selective, Recompute::full}) {
+      trial.backward(recompute);
+      EXPECT_TRUE(trial.d_input == d_input && trial.gradients == gradients);
+    }
+    expect_slopes(trial, trial.input, d_input, "the input");
+    for (size_t group = 0; group < gradients.size(); ++group) {
+      if (trial.groups[group]->frozen()) continue;
+      for (const ParameterGroup::Member& member : trial.groups[group]->members()) {
+        const auto [first, count] = trial.groups[group]->extent_of(member);
+        expect_slopes(trial, std::span(trial.weights[group]).subspan(first, count),
+                      std::span(gradients[group]).subspan(first, count), member.piece.parameter.name);
+      }
+    }
+  }
+}
+
+Model small_model(std::string_view family) {
+  Json config =
+      Json::parse(R"({"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
+      "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8})",
+                  "config");
+  config.set("model_type", std::string(family));
+  Reporter reporter;
+  return build_model(config, "config", ConfigOrigin::file, reporter);
+}
+
+TEST(Gradients, OfEveryFamilyMatchFiniteDifferences) {
+  for (const BuiltInFamily& family : built_in_families()) {
+    SCOPED_TRACE(family.model_type);
+    const Model model = small_model(family.model_type);
+    expect_true_gradients(model);
+    expect_true_gradients(tune_model(model, {.lora = Lora{.rank = 2, .alpha = 1}}));
+  }
+}
+
+TEST(Gradients, OfBranchesWithAnyNormsMatchFiniteDifferences) {
+  Model origin = small_model("qwen3");
+  const BlockSpec& block = origin.architecture->blocks.front();
+  const auto norm = [](const char* name) { return NormSpec{name, NormSpec::Kind::layer}; };
+  const auto with = [](BranchSpec branch, std::optional<NormSpec> before, std::optional<NormSpec> after) {
+    return BranchSpec{std::move(before), std::move(after), std::move(branch.body)};
+  };
+  const BranchSpec attention = attention_branch(block.attention, origin.ropes.at(0)),
+                   mlp = mlp_branch(block.mlp);
+  const BranchSpec slower = attention_branch(block.attention, Rope{{0.5F, 0.1F, 0.01F, 0.001F}});
+  origin.branches =
+      std::make_shared<const std::vector<std::vector<BranchSpec>>>(std::vector<std::vector<BranchSpec>>{
+          {with(attention, {}, norm("a")), with(mlp, norm("b"), norm("c")), mlp},
+          {with(slower, norm("d"), norm("e"))}});
+  const Model model = assemble(origin, {}, {});
+  EXPECT_EQ(model.ropes.size(), 2U);
+  expect_true_gradients(model);
+}
+
+}  // namespace
+}  // namespace strata
