@@ -22,6 +22,12 @@ enum class Purpose : uint8_t {
   predict,   // likewise
 };
 
+// What a unit holds of a micro-batch from its forward pass to its backward pass.
+inline int64_t saved_bytes(const UnitCost& unit, Recompute recompute) {
+  return unit.output_bytes + (recompute == Recompute::full ? 0 : unit.kept_bytes) +
+         (recompute == Recompute::none ? unit.cheap_bytes : 0);
+}
+
 // Every choice that programs are compiled from. Nothing in it is `auto`.
 struct Plan {
   Purpose purpose = Purpose::train;

@@ -13,10 +13,17 @@ std::vector<int> Choice::workers_by_rank() const {
   return workers;
 }
 
+int Choice::spared_blocks() const {
+  int count = 0;
+  for (const Stage& stage : stages) count += stage.spared.blocks;
+  return count;
+}
+
 std::string Choice::to_bytes() const {
   std::vector<int64_t> numbers;
   for (const Stage& stage : stages) {
-    numbers.insert(numbers.end(), {stage.layers, stage.tensor, std::ssize(stage.workers)});
+    numbers.insert(numbers.end(), {stage.layers, stage.tensor, std::ssize(stage.workers), stage.spared.blocks,
+                                   static_cast<int>(stage.spared.recompute)});
     numbers.insert(numbers.end(), stage.workers.begin(), stage.workers.end());
     for (const auto* shares : {&stage.batch_shares, &stage.state_shares})
       numbers.insert(numbers.end(), shares->begin(), shares->end());
@@ -29,9 +36,10 @@ Choice Choice::from_bytes(std::string_view bytes) {
   const std::vector<int64_t> numbers = unpack<int64_t>(bytes.substr(sizeof(Settings)));
   for (auto next = numbers.begin(); next != numbers.end();) {
     const auto layers = static_cast<int>(next[0]), tensor = static_cast<int>(next[1]);
-    const auto workers = next + 3, batch = workers + next[2], state = batch + next[2] / tensor;
+    const auto workers = next + 5, batch = workers + next[2], state = batch + next[2] / tensor;
+    const Spared spared = {static_cast<int>(next[3]), static_cast<Recompute>(next[4])};
     next = state + next[2];
-    choice.stages.push_back({layers, {workers, batch}, tensor, {batch, state}, {state, next}});
+    choice.stages.push_back({layers, {workers, batch}, tensor, {batch, state}, {state, next}, spared});
   }
   return choice;
 }

@@ -32,6 +32,14 @@ struct Settings {
   auto operator<=>(const Settings&) const = default;
 };
 
+// Where memory allows, a stage's last blocks recompute less than Settings::recompute.
+struct Spared {
+  int blocks = 0;
+  Recompute recompute = Recompute::none;
+
+  auto operator<=>(const Spared&) const = default;
+};
+
 struct Choice {
   struct Stage {
     int layers = -1;           // -1 only where a job leaves them open
@@ -39,10 +47,13 @@ struct Choice {
     int tensor = 1;
     std::vector<int64_t> batch_shares;  // for each replica
     std::vector<int64_t> state_shares;  // for each worker
+    Spared spared;
   };
 
   std::vector<Stage> stages;
   Settings settings;
+
+  int spared_blocks() const;
 
   // The workers in use, in the cluster's order, which is that of their ranks.
   std::vector<int> workers_by_rank() const;

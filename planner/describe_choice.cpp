@@ -47,8 +47,13 @@ std::string describe(const Choice& choice, const Problem& problem) {
     text += fmt::format(" x {}", settings.virtual_stages);
   if (has_waves) text += fmt::format(" in waves of {}", settings.wave);
   if (settings.offloads()) text += ", offloaded";
-  return text + fmt::format(", micro-batch {}, recompute {}", settings.micro_batch,
-                            value_of(job, "offload.recompute"));
+  Job most = job;
+  most.offload.recompute = settings.recompute;
+  text += fmt::format(", micro-batch {}, recompute {}", settings.micro_batch,
+                      value_of(most, "offload.recompute"));
+  const int spared = choice.spared_blocks();
+  return spared == 0 ? text
+                     : text + fmt::format(" in {} of {} layers", problem.layers - spared, problem.layers);
 }
 
 }  // namespace strata::planner

@@ -12,7 +12,7 @@
 #include "parallel/scheduler.h"
 #include "planner/keys/batch_sizes.h"
 #include "planner/keys/make_layout.h"
-#include "planner/memory/footprint.h"
+#include "planner/memory/linear_footprint.h"
 #include "planner/memory/step_size.h"
 #include "planner/problem.h"
 #include "planner/simulator/simulate.h"
@@ -39,19 +39,21 @@ int64_t shared_bytes_of(const Plan& plan) {
 Offload fill_roughly(Plan plan, int rank, const Problem& problem, const Settings& settings,
                      MemoryLimit limit) {
   // For what the other turns and programs take.
-  limit.device_bytes -= limit.device_bytes / 100;
-  limit.host_bytes -= limit.host_bytes / 100;
-  const auto footprint_of = [](const RankPlan& rank_plan) { return rough_footprint_of(rank_plan).total(); };
-  TierWishes tiers;
-  for (const Offloading level : {Offloading::none, Offloading::optimizer, settings.offloading}) {
-    tiers = problem.tiers_for({.order = settings.order, .offloading = std::min(level, settings.offloading)});
-    plan.offload =
-        leanest_offload(plan, rank, tiers);  // which has the longest programs of all that are tried
-    const RankPlan rank_plan(plan, rank);
-    if (least_actions(plan, size_step(rank_plan)) > kMostActionsAtOnce) throw TooLarge(kActionsOfFilling);
-    if (level >= settings.offloading || limit.holds(footprint_of(rank_plan))) break;
+  limit.device_bytes -= limit.device_bytes / 50;
+  limit.host_bytes -= limit.host_bytes / 50;
+  for (const Offloading level : {Offloading::optimizer, Offloading::all}) {
+    const TierWishes tiers =
+        problem.tiers_for({.order = settings.order, .offloading = std::min(level, settings.offloading)});
+    plan.offload = leanest_offload(plan, rank, tiers);
+    const RankPlan leanest(plan, rank);
+    const bool is_last = level >= settings.offloading;
+    if (!is_last && !limit.holds(LinearFootprint::of_state(leanest))) continue;
+    if (least_actions(plan, size_step(leanest)) > kMostCoarsening * kMostActionsAtOnce) throw TooLarge(0);
+    const LinearFootprint footprint_of(leanest);
+    if (is_last || limit.holds(footprint_of(leanest)))
+      return fill_tiers(plan, rank, tiers, limit, footprint_of);
   }
-  return fill_tiers(std::move(plan), rank, tiers, limit, footprint_of);
+  return plan.offload;
 }
 
 }  // namespace
@@ -83,6 +85,14 @@ CompiledPlan Problem::draft(const Choice& choice) const {
                .tie_period = tie_period(settings.micro_batch)};
   for (const Stage& stage : layout.stages)
     plan.models.push_back(sized(stage.tensor, layout.splits_sequence, shape, settings.micro_batch).cost);
+  for (int stage = 0; stage < layout.stage_count() && !layout.rotates(); ++stage) {
+    const std::vector<bool> runs = scheduler_of(layout).units_of(plan, stage);
+    const auto [count, lighter] = choice.stages[stage].spared;
+    for (int block = layers, left = count; block > 0 && left > 0; --block) {
+      if (runs[block]) plan.recompute[block] = lighter;
+      left -= runs[block] ? 1 : 0;
+    }
+  }
   for (const ParameterGroup& group : model.groups)
     plan.transfer_bytes =
         std::clamp(group.elements() * size_of(DType::f32), plan.transfer_bytes, kTransferBytes);

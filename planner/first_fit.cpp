@@ -28,6 +28,11 @@ Choice choice_of(const Job& keys, const Problem& problem, const std::vector<int>
   return choice;
 }
 
+Choice without_sparing(Choice choice) {
+  for (Choice::Stage& stage : choice.stages) stage.spared = {};
+  return choice;
+}
+
 // In round-robin order, what is kept must cross to another GPU, which takes longer than computing it again.
 std::vector<Recompute> recomputations(const Problem& problem, Order order) {
   if (problem.purpose != Purpose::train) return {Recompute::none};
@@ -176,7 +181,7 @@ Choice usual_choice(const Problem& problem) {
 }
 
 Choice first_fit(const Problem& problem, const Choice& start) {
-  Choice plain = start;
+  Choice plain = without_sparing(start);
   if (plain.settings.order == Order::zero_bubble && !problem.given.order)
     plain.settings.order = Order::one_f_one_b;
   Choice choice;
@@ -196,7 +201,7 @@ std::vector<Choice> concessions(const Problem& problem, const Choice& choice) {
   const std::vector<Recompute> all = recomputations(problem, choice.settings.order);
   std::vector<Choice> found;
   const auto add = [&](Offloading level, Recompute recompute) {
-    Choice next = choice;
+    Choice next = without_sparing(choice);
     next.settings.offloading = level;
     next.settings.recompute = recompute;
     const auto is_same = [&](const Choice& other) {
@@ -217,6 +222,7 @@ std::vector<Choice> concessions(const Problem& problem, const Choice& choice) {
       if (gives_way && (level < Offloading::all || recompute == all.back())) add(level, recompute);
     }
   }
+  if (choice.spared_blocks() > 0) found.insert(found.begin(), choice);
   return found;
 }
 

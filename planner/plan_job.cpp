@@ -131,6 +131,7 @@ CompiledPlan PlannedJob::compile(const Model& share, Device& device, int64_t hel
   const std::optional<Choice> fitting = give_way(*problem_, choice(), survey);
   if (!fitting) refuse(*problem_, choice(), survey);
   if (fitting->settings.recompute != choice().settings.recompute ||
+      fitting->spared_blocks() != choice().spared_blocks() ||
       fitting->settings.offloading > choice().settings.offloading)
     findings_.plans = {{*fitting}};
 

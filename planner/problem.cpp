@@ -221,7 +221,7 @@ Job Problem::job_for(const Choice& choice) const {
   keys.virtual_stages = settings.virtual_stages;
   if (settings.wave > 0) keys.wave = settings.wave;
   result.train.micro_batch = settings.micro_batch;
-  result.offload.recompute = settings.recompute;
+  if (choice.spared_blocks() == 0) result.offload.recompute = settings.recompute;
   const TierWishes tiers = tiers_for(settings);
   result.offload.parameters = tiers.weights;
   result.offload.gradients = tiers.gradients;

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "models/dry_run.h"
-#include "planner/memory/footprint.h"
+#include "planner/memory/linear_footprint.h"
 
 namespace strata::planner {
 
@@ -21,8 +21,8 @@ std::vector<TierBytes> Survey::footprints(const Problem& problem, const Choice& 
                                : most_scratch_bytes(problem.share_of(tensor, plan.layout.splits_sequence),
                                                     draft.shape, plan.purpose == Purpose::train, *device_);
     }
-    TierBytes bytes =
-        extent == Extent::state ? state_bytes(rank_plan) : estimate_footprint(rank_plan).total();
+    TierBytes bytes = extent == Extent::state ? LinearFootprint::of_state(rank_plan)
+                                              : estimate_footprint(rank_plan).total();
     bytes[static_cast<int>(Tier::host)] += kProcessBytes + problem.held_bytes(rank_plan);
     return bytes;
   };

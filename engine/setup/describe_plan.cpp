@@ -41,6 +41,18 @@ std::optional<Tier> only_tier(const Counts& counts) {
   return static_cast<Tier>(std::ranges::max_element(counts) - counts.begin());
 }
 
+std::string describe_recomputation(const Plan& plan) {
+  constexpr std::string_view kNames[] = {"none", "selective", "full"};
+  if (const std::optional<Recompute> common = common_recomputation(plan))
+    return std::string(kNames[static_cast<int>(*common)]);
+  std::vector<std::string> parts;
+  for (const Recompute each : {Recompute::full, Recompute::selective, Recompute::none}) {
+    if (const auto count = std::count(plan.recompute.begin() + 1, plan.recompute.end() - 1, each); count > 0)
+      parts.push_back(fmt::format("{} {}", count, kNames[static_cast<int>(each)]));
+  }
+  return fmt::format("{} (layers)", fmt::join(parts, " + "));
+}
+
 std::string describe(const Counts& counts) {
   if (const std::optional<Tier> tier = only_tier(counts)) return std::string(name_of(*tier));
   std::vector<std::string> parts;
@@ -60,13 +72,12 @@ std::optional<Recompute> common_recomputation(const Plan& plan) {
 }
 
 std::string describe_batches(const CompiledPlan& plan) {
-  constexpr std::string_view kRecomputeNames[] = {"none", "selective", "full"};
   const bool has_waves = plan.plan.layout.has_waves() && plan.plan.layout.rank_count() == 1;
   return fmt::format("{}, {} x {} of {} tokens a step{}, recompute {}", name_of(plan.shape.dtype),
                      plan.plan.micro_batches, count_of(plan.micro_batch, "sequence"),
                      plan.shape.sequence_length,
                      has_waves ? fmt::format(" in waves of {}", plan.plan.layout.wave) : "",
-                     kRecomputeNames[static_cast<int>(common_recomputation(plan.plan).value())]);
+                     describe_recomputation(plan.plan));
 }
 
 std::string describe_memory(const CompiledPlan& plan) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <climits>
 
+#include "core/tensor.h"
 #include "parallel/memory_intervals.h"
 #include "parallel/passes/passes.h"
 
@@ -8,11 +9,12 @@ namespace strata {
 namespace {
 
 // An action of one program on each stream, or -1.
-struct PerStream : std::array<int, kStreamCount> {
+// Its size is a multiple of 4, so that `join` becomes vector instructions.
+struct PerStream : std::array<int, round_up(kStreamCount, 4)> {
   PerStream() { fill(-1); }
 
-  void join(const PerStream& other) {
-    for (int stream = 0; stream < kStreamCount; ++stream)
+  void join(const PerStream other) {
+    for (size_t stream = 0; stream < size(); ++stream)
       (*this)[stream] = std::max((*this)[stream], other[stream]);
   }
 };

@@ -12,11 +12,18 @@ struct Sustained {
   double products, attention, memory;
 };
 
-// The first two are fitted to published runs, by benchmarks/published_runs.py. No run has checked the others.
-constexpr Sustained kHopper = {0.61, 0.27, 0.45};
-constexpr Sustained kA100 = {0.78, 0.42, 0.55};
-constexpr Sustained kLowPower = {0.55, 0.28, 0.55};  // a power limit holds it far below its peak
-constexpr Sustained kOther = {0.78, 0.42, 0.55};
+struct Family {
+  Sustained strata, published;
+};
+
+// Strata's on Hopper follow from the times of its kernels in docs/gpu.md, and the published ones of the first
+// two from benchmarks/published_runs.py. The others are guesses, with the share of memory's rate that Strata
+// reaches on Hopper.
+constexpr Family kHopper = {{0.79, 0.36, 0.77}, {0.61, 0.27, 0.45}};
+constexpr Family kA100 = {{0.82, 0.52, 0.77}, {0.78, 0.42, 0.55}};
+constexpr Family kLowPower = {{0.6, 0.32, 0.77},
+                              {0.55, 0.28, 0.55}};  // a power limit holds it far below its peak
+constexpr Family kOther = {{0.95, 0.7, 0.77}, {0.78, 0.42, 0.55}};  // it boosts above the data sheet's clock
 constexpr double kSustainedOfLink = 0.8;
 
 // Each direction of 16 lanes, in GB/s. Cards that reach each other over PCIe, and not through the host, get
@@ -28,7 +35,7 @@ struct Entry {
   double gib;
   double bf16, fp32;          // dense TFLOP/s, summed in fp32; fp32 is without tensor cores
   double memory, pcie, link;  // GB/s, and links in each direction
-  Sustained sustained;
+  Family sustained;
 };
 
 // Sources, all of which quote the makers' data sheets:
@@ -55,7 +62,7 @@ constexpr Entry kEntries[] = {
     {"A10G",       "",       22.5, 70,    35,   600,    kPcie4, 0,   kOther},     // [5]
     {"RTX-A6000",  "A6000",  48,   154.8, 38.7, 768,    kPcie4, 16,  kOther},
     {"RTX-5090",   "",       31.8, 209.5, 105,  1792,   kPcie5, 0,   kOther},     // [7]
-    {"RTX-4090",   "",       24,   165.2, 82.6, 1008,   kPcie4, 0,   kOther},     // [2, 6]
+    {"RTX-4090",   "",       23.52, 165.2, 82.6, 1008,   kPcie4, 0,   kOther},     // [2, 6]
     {"RTX-3090",   "",       24,   71,    35.6, 936,    kPcie4, 0,   kOther},     // [2, 8]
     {"Titan-RTX",  "",       24,   0,     16.3, 672,    kPcie3, 0,   kOther},
     {"RTX-2080-Ti", "",      11,   0,     13.4, 616,    kPcie3, 0,   kOther},
@@ -75,8 +82,8 @@ std::string plain(std::string_view name) {
   return letters;
 }
 
-Card card_of(const Entry& entry) {
-  const Sustained& part = entry.sustained;
+Card card_of(const Entry& entry, Trainer trainer) {
+  const Sustained& part = trainer == Trainer::strata ? entry.sustained.strata : entry.sustained.published;
   const auto arithmetic = [&](double teraflops) {
     return Card::Arithmetic{1e12 * teraflops * part.products, 1e12 * teraflops * part.attention};
   };
@@ -92,11 +99,11 @@ Card card_of(const Entry& entry) {
 
 }  // namespace
 
-std::optional<Card> find_card(std::string_view name) {
+std::optional<Card> find_card(std::string_view name, Trainer trainer) {
   const std::string wanted = plain(name);
   for (const Entry& entry : kEntries) {
     if (!wanted.empty() && (wanted == plain(entry.name) || wanted == plain(entry.alias)))
-      return card_of(entry);
+      return card_of(entry, trainer);
   }
   return {};
 }

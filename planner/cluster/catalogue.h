@@ -11,8 +11,11 @@
 
 namespace strata::planner {
 
+// Whose kernels a card's rates are those of.
+enum class Trainer : uint8_t { strata, published };
+
 // Case, spaces, dashes and a leading "NVIDIA" or "GeForce" do not matter.
-std::optional<Card> find_card(std::string_view name);
+std::optional<Card> find_card(std::string_view name, Trainer trainer = Trainer::strata);
 
 std::vector<std::string> card_names();
 

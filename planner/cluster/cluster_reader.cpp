@@ -115,8 +115,8 @@ class Section {
   std::string name_;
 };
 
-Card card_named(const Setting& value, const std::string& key) {
-  if (const std::optional<Card> card = find_card(value.text)) return *card;
+Card card_named(const Setting& value, const std::string& key, Trainer trainer) {
+  if (const std::optional<Card> card = find_card(value.text, trainer)) return *card;
   const Names near = near_card_names(value.text);
   throw InputError(
       "{}: {} is {}, which is not in the catalogue. {} A card's figures can also be given inline.",
@@ -132,14 +132,14 @@ void read_arithmetic(const Section& section, const std::string& key, Card::Arith
   section.read(key + "_attention", rates.attention, kFlopRate);
 }
 
-Card read_card(const Setting& value, const std::string& name) {
-  if (value.kind == Setting::Kind::scalar) return card_named(value, name);
+Card read_card(const Setting& value, const std::string& name, Trainer trainer) {
+  if (value.kind == Setting::Kind::scalar) return card_named(value, name, trainer);
   const Section section(value, name,
                         {"name", "like", "memory", "bf16", "bf16_attention", "fp32", "fp32_attention",
                          "memory_bandwidth", "pcie", "link", "link_latency", "launch", "threads"});
   Card card = {.name = "GPU", .pcie_rate = kUsualPcieRate};
   const Setting* like = section.find("like");
-  if (like != nullptr) card = card_named(*like, section.name_of("like"));
+  if (like != nullptr) card = card_named(*like, section.name_of("like"), trainer);
   section.read("threads", card.threads, key_types::whole(1, 4096));
   if (card.is_cpu()) card.name = "CPU";
   if (like == nullptr) {
@@ -164,13 +164,13 @@ Card read_card(const Setting& value, const std::string& name) {
   return card;
 }
 
-std::vector<Card> read_cards(const Section& node) {
+std::vector<Card> read_cards(const Section& node, Trainer trainer) {
   node.require("gpu", "Name a card, such as H100-80GB");
   const Setting& value = *node.find("gpu");
   const bool is_list = value.kind == Setting::Kind::list;
   size_t count = is_list ? value.items.size() : 1;
   node.read("gpus", count, key_types::whole(1, kMostCardsInNode));
-  if (!is_list) return std::vector<Card>(count, read_card(value, node.name_of("gpu")));
+  if (!is_list) return std::vector<Card>(count, read_card(value, node.name_of("gpu"), trainer));
   if (value.items.size() > kMostCardsInNode)
     node.refuse("gpu", fmt::format("at most {} cards", kMostCardsInNode));
   if (count != value.items.size())
@@ -178,7 +178,7 @@ std::vector<Card> read_cards(const Section& node) {
   std::vector<Card> cards;
   cards.reserve(count);
   for (const Setting& item : value.items)
-    cards.push_back(read_card(item, fmt::format("{}[{}]", node.name_of("gpu"), cards.size())));
+    cards.push_back(read_card(item, fmt::format("{}[{}]", node.name_of("gpu"), cards.size()), trainer));
   return cards;
 }
 
@@ -199,8 +199,8 @@ void read_hosts(const Section& node, NodeGroup& group) {
     node.refuse("hosts", fmt::format("a name for each of the {}", count_of(group.count, "node")));
 }
 
-NodeGroup read_node(const Section& node) {
-  NodeGroup group = {.cards = read_cards(node)};
+NodeGroup read_node(const Section& node, Trainer trainer) {
+  NodeGroup group = {.cards = read_cards(node, trainer)};
   node.read("count", group.count, key_types::whole(1, Cluster::kMostCards));
   read_hosts(node, group);
   for (const Card& card : group.cards) {
@@ -224,6 +224,7 @@ NodeGroup read_node(const Section& node) {
 }
 
 void read_nodes(const Section& top, Cluster& cluster) {
+  const Trainer trainer = top.find("software") != nullptr ? Trainer::published : Trainer::strata;
   top.require("nodes", "List them, as in nodes: [{gpu: H100-80GB, gpus: 8}]");
   const Setting& list = *top.find("nodes");
   if (list.kind != Setting::Kind::list)
@@ -234,7 +235,7 @@ void read_nodes(const Section& top, Cluster& cluster) {
     const Section node(item, fmt::format("nodes[{}]", cluster.nodes.size()),
                        {"count", "hosts", "gpu", "gpus", "host_memory", "host_bandwidth", "cores", "network",
                         "network_latency", "nvme", "site"});
-    const NodeGroup& group = cluster.nodes.emplace_back(read_node(node));
+    const NodeGroup& group = cluster.nodes.emplace_back(read_node(node, trainer));
     if (list.items.size() > 1 || group.count > 1)
       node.require("network", "Give each node's rate, such as 100Gbit/s");
     if (cards += group.count * std::ssize(group.cards); cards > Cluster::kMostCards)

@@ -103,15 +103,6 @@ Footprint footprint_by_steady_step(const RankPlan& rank_plan) {
   return footprint;
 }
 
-TierBytes state_bytes(const RankPlan& rank_plan) {
-  TierBytes bytes = {};
-  for (const Buffer& buffer : add_state({}, rank_plan).buffers) {
-    if (buffer.is_state() && !buffer.is_chunked() && (!buffer.shared || rank_plan.rank() == 0))
-      bytes[static_cast<int>(buffer.tier)] += buffer.bytes;
-  }
-  return bytes;
-}
-
 TierBytes safe_footprint(const RankPlan& rank_plan) {
   Footprint footprint = estimate_footprint(rank_plan);
   if (is_footprint_exact(rank_plan)) return footprint.total();

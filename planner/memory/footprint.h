@@ -34,7 +34,4 @@ Footprint quick_footprint_of(const RankPlan& rank_plan);
 // Always by the steady step, and from a single short one.
 Footprint rough_footprint_of(const RankPlan& rank_plan);
 
-// Of the state alone, which is known at once.
-TierBytes state_bytes(const RankPlan& rank_plan);
-
 }  // namespace strata::planner

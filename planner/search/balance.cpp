@@ -106,20 +106,28 @@ void share_state(Candidate& candidate, const Sketch& sketch) {
 
 }  // namespace
 
-std::optional<Estimate> balance(Candidate& candidate, RoughCosts& costs, double memory_ratio) {
+std::optional<Estimate> balance(Candidate& candidate, RoughCosts& costs,
+                                std::span<const double> memory_ratios) {
   const Problem& problem = costs.problem();
   const Shape& shape = costs.shape(candidate.shape);
   // The engine deals an even shape's layers itself, and that depends on the settings.
   if (shape.is_even) candidate.stages.clear();
+  for (Candidate::Stage& stage : candidate.stages) stage.spared = {};
   const bool is_blank = candidate.stages.empty();
   if (!is_blank && !normalize(candidate, problem, shape)) return {};
   if (candidate.settings.order != Order::layer_major) candidate.settings.wave = 1;
 
   if (is_blank) share_batch(candidate, costs);
-  const Sketch sketch(costs, candidate, memory_ratio);
+  const Sketch sketch(costs, candidate, memory_ratios);
   if (is_blank && !deal_layers(candidate, sketch, problem, shape)) return {};
   if (is_blank && sketch.shares_state_freely()) share_state(candidate, sketch);
   if (!normalize(candidate, problem, shape)) return {};
+  if (!problem.given.recompute && !candidate.settings.offloads()) {
+    int spared = 0;
+    for (int number = 0; number < std::ssize(candidate.stages); ++number)
+      spared += (candidate.stages[number].spared = sketch.best_sparing(number)).blocks;
+    if (spared == problem.layers) return {};  // another candidate recomputes less to begin with
+  }
   const Estimate found = sketch.estimate();
   if (candidate.settings.offloads() && !problem.must_offload && found.fullness <= 1) return {};
   return found;

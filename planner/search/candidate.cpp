@@ -174,6 +174,7 @@ Choice choice_of(const Candidate& candidate, const Shape& shape, const Given& gi
     const Candidate::Stage& chosen = candidate.stages[number];
     Choice::Stage& stage = choice.stages[number];
     stage.layers = chosen.layers;
+    stage.spared = chosen.spared;
     if (!given.stages.empty()) continue;
     stage.workers = arranged.workers;
     stage.tensor = arranged.tensor;

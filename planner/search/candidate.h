@@ -12,6 +12,7 @@ struct Candidate {
   struct Stage {
     int layers = 0;
     std::vector<int64_t> batch_shares, state_shares;  // for each band
+    Spared spared;
 
     auto operator<=>(const Stage&) const = default;
   };

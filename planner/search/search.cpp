@@ -8,24 +8,24 @@
 
 #include "core/error.h"
 #include "core/parallel_for.h"
+#include "planner/describe_choice.h"  // DEBUG
 #include "planner/search/balance.h"
 #include "planner/search/rotations.h"
 
 namespace strata::planner {
 namespace {
 
-constexpr size_t kPlans = 5, kNearMisses = 3;
+constexpr size_t kPlans = 5, kNearMisses = 3, kMostChecked = 12;
 constexpr size_t kBatch = 4;  // simulations at a time, whatever the threads
 constexpr size_t kMostWaiting = 64;
 
-// A search may simulate so many actions, and more for each card. A simulation also costs some by itself.
-constexpr double kLeastActions = 160e3, kActionsPerCard = 1.5e3, kMostActions = 1.7e6;
-constexpr double kActionsOfSimulation = 50, kActionsOfRank = 2;
+// A search may simulate so many actions, and more for each card. A simulation also costs some by itself, and
+// an offloading plan's actions count more, since its tiers must be filled.
+constexpr double kLeastActions = 500e3, kActionsPerCard = 4e3, kMostActions = 4e6;
+constexpr double kActionsOfSimulation = 300, kActionsOfRank = 2, kWeightOfOffloading = 1.5;
 
-// The actions of a plan that offloads take longer, as filling its tiers compiles it many times, and there are
-// many more. A small cluster often has no other plan, so its search is given that time.
-constexpr size_t kSmallCluster = 32;
-constexpr double kWeightOfOffloading = 3, kWeightInSmallCluster = 0.5;
+// A plan may be so much slower than the fastest, if it spares the SSD or has memory to spare.
+constexpr double kNearlyAsFast = 1.021, kComfortableFullness = 0.97;
 
 // A plan that seems slower than the best is of interest only for comparison, and may take only so many
 // actions. One card would take minutes to simulate on a job that is meant for hundreds.
@@ -50,7 +50,7 @@ struct Lead {
   Candidate candidate;
   Estimate estimate;
   double expected_seconds = 0;
-  double memory_ratio = 1;
+  std::vector<double> memory_ratios;  // as in Sketch
 
   bool operator<(const Lead& other) const {
     return std::tie(other.expected_seconds, other.candidate) < std::tie(expected_seconds, candidate);
@@ -67,6 +67,32 @@ bool is_plain(const Shape& shape) {
 
 bool seems_too_large(const Lead& lead) {
   return lead.estimate.fullness > 1 && !lead.candidate.settings.offloads();
+}
+
+// How far the formulas were from each stage's fullest card.
+std::vector<double> ratios_shown_by(const Outcome& outcome, const Lead& lead) {
+  std::vector<double> ratios = lead.memory_ratios;
+  ratios.resize(outcome.choice.stages.size(), 1);
+  const std::vector<int> workers = outcome.choice.workers_by_rank();
+  for (size_t number = 0; number < ratios.size(); ++number) {
+    const auto rank =
+        std::ranges::lower_bound(workers, lead.estimate.fullest_workers[number]) - workers.begin();
+    const int64_t most = outcome.prediction.memory[rank].front();
+    ratios[number] *= static_cast<double>(most) / lead.estimate.stage_bytes[number];
+  }
+  return ratios;
+}
+
+// Of plans that are nearly as fast as the first, which is the fastest, the one that is easiest on the machine
+// comes first.
+void prefer_gentle(std::vector<const Outcome*>& outcomes) {
+  const auto strain_of = [](const Outcome* outcome) {
+    return std::pair(outcome->prediction.written_bytes > 0, outcome->fullness() > kComfortableFullness);
+  };
+  const auto end = std::ranges::find_if(outcomes, [&](const Outcome* outcome) {
+    return outcome->prediction.step_seconds > kNearlyAsFast * outcomes.front()->prediction.step_seconds;
+  });
+  std::ranges::stable_sort(outcomes.begin(), end, {}, strain_of);
 }
 
 // Of plans that are as fast, the plainest is better.
@@ -127,6 +153,7 @@ class Search {
     }
     rotations_ = try_rotations(problem_, least_seconds_,
                                {.threads = options_.threads, .whole_actions = options_.whole_actions()});
+    check_memory_of_best();
     rank();
     return std::move(findings_);
   }
@@ -135,11 +162,11 @@ class Search {
   using Filter = bool (*)(const Shape&);
   using Family = std::tuple<bool, bool, Order, bool, bool, bool>;
 
-  std::optional<Lead> lead_of(Candidate candidate, double memory_ratio = 1) {
+  std::optional<Lead> lead_of(Candidate candidate, const std::vector<double>& memory_ratios = {}) {
     ++findings_.estimated;
-    const std::optional<Estimate> estimate = balance(candidate, costs_, memory_ratio);
+    const std::optional<Estimate> estimate = balance(candidate, costs_, memory_ratios);
     if (!estimate) return {};
-    return Lead{std::move(candidate), *estimate, estimate->seconds, memory_ratio};
+    return Lead{std::move(candidate), *estimate, estimate->seconds, memory_ratios};
   }
 
   // Best last.
@@ -178,14 +205,12 @@ class Search {
     }
   }
 
-  double weight_of(const Lead& lead) const {
-    if (!lead.candidate.settings.offloads()) return 1;
-    return workers_.size() <= kSmallCluster ? kWeightInSmallCluster : kWeightOfOffloading;
+  static double weight_of(const Lead& lead) {
+    return lead.candidate.settings.offloads() ? kWeightOfOffloading : 1;
   }
 
   bool is_too_long(const Lead& lead, double actions_left) const {
-    const double actions =
-        lead.estimate.actions * (lead.candidate.settings.offloads() ? kWeightOfOffloading : 1);
+    const double actions = lead.estimate.actions * weight_of(lead);
     const bool may_win = least_seconds_ < HUGE_VAL && lead.estimate.seconds < least_seconds_;
     return !may_win && actions > std::max(kMostActionsToCompare, actions_left);
   }
@@ -264,6 +289,7 @@ class Search {
       try {
         found[index] = try_choice(choice_of(candidate, shapes_[candidate.shape], problem_.given), problem_,
                                   {.threads = batch.size() == 1 ? options_.threads : 1,
+                                   .is_memory_rough = true,
                                    .most_cohorts = most_cohorts(batch[index], actions_left),
                                    .whole_actions = options_.whole_actions(),
                                    .large_turn = &large_turn});
@@ -279,6 +305,7 @@ class Search {
       if (first_refusal_.empty()) first_refusal_ = refusals[index];
       actions += kActionsOfSimulation + kActionsOfRank * shapes_[batch[index].candidate.shape].ranks;
       actions += static_cast<double>(wasted[index]);
+      if (std::getenv("DBG")) { const auto& L = batch[index]; const Choice c = choice_of(L.candidate, shapes_[L.candidate.shape], problem_.given); std::string st; for (auto& s : c.stages) st += fmt::format(" {}x{}:{}", s.workers.size() / s.tensor, s.tensor, s.layers); fmt::print(stderr, "est {:.4g} exp {:.4g} got {:.4g} full {:.2f}/{:.2f} act {:.0f}/{} coh {} | {} |{} {}\n", L.estimate.seconds, L.expected_seconds, found[index] ? found[index]->prediction.step_seconds : 0, L.estimate.fullness, found[index] ? found[index]->fullness() : 0, L.estimate.actions, found[index] ? found[index]->prediction.actions : 0, found[index] ? found[index]->prediction.cohorts : 0, describe(c, problem_).substr(describe_cards(c.workers_by_rank(), workers_).size()), st, refusals[index].substr(0, 40)); }  // DEBUG
       if (!found[index]) continue;
       actions += static_cast<double>(found[index]->prediction.actions) * weight_of(batch[index]);
       outcomes_.emplace(batch[index].candidate, std::move(*found[index]));
@@ -300,10 +327,10 @@ class Search {
         records_.try_emplace({lead.candidate.shape, lead.candidate.settings.order}, HUGE_VAL).first->second;
     if (kLeastGain * seconds > record) return;
     if (outcome.fits()) record = seconds;
-    const double memory_ratio =
-        may_offload ? lead.memory_ratio : lead.memory_ratio * outcome.fullness() / lead.estimate.fullness;
+    const std::vector<double> memory_ratios =
+        may_offload ? lead.memory_ratios : ratios_shown_by(outcome, lead);
     for (Candidate& candidate : neighbours_of(lead.candidate, problem_, shapes_[lead.candidate.shape])) {
-      std::optional<Lead> next = lead_of(std::move(candidate), memory_ratio);
+      std::optional<Lead> next = lead_of(std::move(candidate), memory_ratios);
       if (!next || tried_.contains(next->candidate)) continue;
       if (family_of(*next) == family_of(lead)) next->expected_seconds *= error;
       leads_.push(std::move(*next));
@@ -334,6 +361,24 @@ class Search {
     return best != nullptr ? std::optional(*best) : std::nullopt;
   }
 
+  // The search's figures for memory are rough, and those of a plan that may be the answer must not be.
+  void check_memory_of_best() {
+    std::vector<Outcome*> all;
+    for (auto& [candidate, outcome] : outcomes_) {
+      if (outcome.fits() || !options_.must_fit) all.push_back(&outcome);
+    }
+    for (std::set<const Outcome*> checked; checked.size() < kMostChecked;) {
+      std::vector<const Outcome*> ranked(all.begin(), all.end());
+      std::erase_if(ranked, [&](const Outcome* outcome) { return options_.must_fit && !outcome->fits(); });
+      std::ranges::stable_sort(ranked, [](const Outcome* a, const Outcome* b) { return is_better(*a, *b); });
+      prefer_gentle(ranked);
+      if (ranked.empty() || !checked.insert(ranked.front()).second) return;
+      Outcome& best = **std::ranges::find(all, ranked.front());
+      best = try_choice(best.choice, problem_,
+                        {.threads = options_.threads, .whole_actions = options_.whole_actions()});
+    }
+  }
+
   void rank() {
     if (outcomes_.empty() && rotations_.empty() && !first_refusal_.empty())
       throw InputError("{}", first_refusal_);
@@ -348,6 +393,7 @@ class Search {
       findings_.plans = first_of_each_kind(fitting.empty() ? others : fitting, 1);
       return;
     }
+    prefer_gentle(fitting);
     findings_.plans = first_of_each_kind(fitting, kPlans);
     std::erase_if(others, [&](const Outcome* other) {
       return !fitting.empty() && !is_better(*other, *fitting.front());

@@ -31,8 +31,8 @@ struct SearchOptions {
   // Without this there is one plan: the fastest that fits, or else the fastest.
   bool must_fit = true;
 
-  // Less effort also makes do with shorter steps.
-  double whole_actions() const { return kWholeActions * std::clamp(effort, 0.1, 1.0); }
+  // A search times shorter steps than a single plan gets, and shorter still with less effort.
+  double whole_actions() const { return kWholeActions * (must_fit ? std::clamp(effort, 0.5, 1.0) / 5 : 1); }
 };
 
 // Throws an InputError if the engine refuses every choice.

@@ -9,10 +9,11 @@
 namespace strata::planner {
 namespace {
 
-// Offloaded state moves in chunks, each of which takes some actions for its update, and more in each wave if
-// its weights and gradient move too.
-constexpr double kChunkElements = 1 << 22, kFewestChunks = 128, kMostChunks = 6000;
+// What offloading adds to a simulation for each block: for its update, and in each wave if its weights and
+// gradient move too.
 constexpr double kActionsOfUpdate = 8, kActionsOfWave = 16;
+
+constexpr double kSparingFullness = 0.96;
 
 double elements_of(const ModelCost& model, const UnitCost& unit) {
   double elements = 0;
@@ -22,7 +23,7 @@ double elements_of(const ModelCost& model, const UnitCost& unit) {
 
 }  // namespace
 
-Sketch::Sketch(RoughCosts& costs, const Candidate& candidate, double memory_ratio)
+Sketch::Sketch(RoughCosts& costs, const Candidate& candidate, std::span<const double> memory_ratios)
     : costs_(costs),
       problem_(costs.problem()),
       candidate_(candidate),
@@ -30,10 +31,11 @@ Sketch::Sketch(RoughCosts& costs, const Candidate& candidate, double memory_rati
       shape_(costs.shape(candidate.shape)),
       count_(static_cast<int>(shape_.stages.size())),
       optimizer_bytes_(static_cast<double>(problem_.optimizer.bytes(problem_.dtype))),
-      memory_ratio_(memory_ratio),
       links_(costs.links_of(candidate.shape, candidate.settings)) {
   count_micro_batches();
   for (int number = 0; number < count_; ++number) stages_.push_back(describe_stage(number));
+  for (size_t number = 0; number < memory_ratios.size(); ++number)
+    stages_[number].memory_ratio = memory_ratios[number];
 }
 
 bool Sketch::shares_state_freely() const {
@@ -44,8 +46,8 @@ std::vector<double> Sketch::room_for_state(int number) const {
   std::vector<double> left;
   left.reserve(stages_[number].bands.size());
   for (const Band& band : stages_[number].bands)
-    left.push_back(
-        std::max(0.0, band.room / memory_ratio_ - band.whole_bytes.at(candidate_.stages[number].layers)));
+    left.push_back(std::max(0.0, band.room / stages_[number].memory_ratio -
+                                     band.whole_bytes.at(candidate_.stages[number].layers)));
   return left;
 }
 
@@ -80,14 +82,13 @@ double Sketch::in_flight(int number, int64_t turns) const {
   return std::min(most, static_cast<double>(turns));
 }
 
-Line Sketch::activation_bytes(const ModelCost& model, int number, int64_t turns) const {
+Line Sketch::activation_bytes(const ModelCost& model, int number, int64_t turns, Recompute recompute) const {
   if (turns == 0) return {};
   const UnitCost& block = model.units[1];
   const auto output = static_cast<double>(block.output_bytes), kept = static_cast<double>(block.kept_bytes),
              cheap = static_cast<double>(block.cheap_bytes),
              pending = static_cast<double>(block.pending_bytes);
-  const double saved = output + (settings_.recompute == Recompute::full ? 0 : kept) +
-                       (settings_.recompute == Recompute::none ? cheap : 0);
+  const auto saved = static_cast<double>(saved_bytes(block, recompute));
   const double held = in_flight(number, turns);
   const double deferred = settings_.order == Order::zero_bubble ? std::min<double>(number + 1, held) : 0;
   const double passing =
@@ -130,7 +131,15 @@ Sketch::Stage Sketch::describe_stage(int number) const {
                                              static_cast<double>(band.turns * size)
                                        : 1;
     band.turn_seconds = {turn.fixed * part, turn.each * part};
-    const Line activations = activation_bytes(model, number, band.turns);
+    const Line activations = activation_bytes(model, number, band.turns, settings_.recompute);
+    for (int lighter = 0; lighter < static_cast<int>(settings_.recompute); ++lighter) {
+      Settings other = settings_;
+      other.recompute = static_cast<Recompute>(lighter);
+      band.spared_seconds[lighter] =
+          band.turn_seconds.each - part * costs_.turn_seconds(own, number, count_, other, size).each;
+      band.spared_bytes[lighter] =
+          activation_bytes(model, number, band.turns, other.recompute).each - activations.each;
+    }
     band.whole_bytes = {whole * stage.elements.fixed + passing + activations.fixed,
                         whole * stage.elements.each + activations.each};
     band.passing_bytes =
@@ -169,6 +178,35 @@ double Sketch::state_part(int number, size_t band, bool is_set) const {
   return stages_[number].bands[band].room / all;
 }
 
+double Sketch::turn_of(const Band& band, int number, int layers) const {
+  const Spared spared = candidate_.stages[number].spared;
+  return band.turn_seconds.at(layers) -
+         spared.blocks * band.spared_seconds[static_cast<int>(spared.recompute)];
+}
+
+Spared Sketch::best_sparing(int number) const {
+  const Stage& stage = stages_[number];
+  const int layers = candidate_.stages[number].layers;
+  Spared best;
+  double most_seconds = 0;
+  for (int lighter = 0; lighter < static_cast<int>(settings_.recompute); ++lighter) {
+    double blocks = layers;
+    for (size_t index = 0; index < stage.bands.size(); ++index) {
+      const Band& band = stage.bands[index];
+      const double taken = band.whole_bytes.at(layers) +
+                           state_part(number, index, true) * stage.sharded_bytes * stage.elements.at(layers);
+      if (band.turns > 0)
+        blocks = std::min(blocks, std::floor((kSparingFullness * band.room / stage.memory_ratio - taken) /
+                                             band.spared_bytes[lighter]));
+    }
+    if (const double seconds = blocks * stage.bands.front().spared_seconds[lighter]; seconds > most_seconds) {
+      most_seconds = seconds;
+      best = {static_cast<int>(blocks), static_cast<Recompute>(lighter)};
+    }
+  }
+  return best;
+}
+
 int64_t Sketch::waves_of(const Band& band) const {
   return divide_up(std::max<int64_t>(band.turns, 1), settings_.wave);
 }
@@ -179,10 +217,13 @@ Sketch::Load Sketch::load_of(int number, int layers, bool shares_are_set) const 
   for (size_t index = 0; index < stage.bands.size(); ++index) {
     const Band& band = stage.bands[index];
     const double elements = stage.elements.at(layers), part = state_part(number, index, shares_are_set);
+    const Spared spared = shares_are_set ? candidate_.stages[number].spared : Spared();
     const double bytes =
-        memory_ratio_ * (band.whole_bytes.at(layers) + part * stage.sharded_bytes * elements);
+        stage.memory_ratio *
+        (band.whole_bytes.at(layers) + spared.blocks * band.spared_bytes[static_cast<int>(spared.recompute)] +
+         part * stage.sharded_bytes * elements);
     const double updated = problem_.trained_part * elements * (stage.sharded_bytes > 0 ? part : 1);
-    double seconds = static_cast<double>(band.turns) * band.turn_seconds.at(layers) +
+    double seconds = static_cast<double>(band.turns) * turn_of(band, number, layers) +
                      updated * (2 * optimizer_bytes_ + 10) / band.worker->card->memory_rate;
     // Optimizer state goes first, and moves once a step. The rest moves with each wave.
     const double excess = std::max(bytes - band.room, 0.0),
@@ -190,16 +231,16 @@ Sketch::Load Sketch::load_of(int number, int layers, bool shares_are_set) const 
     const double once = std::min(excess, updated * optimizer_bytes_);
     if (settings_.offloads())
       seconds += (once + (excess - once) * static_cast<double>(waves_of(band))) / band.host_rate;
-    if (settings_.offloads() && excess > 0) {
-      const double held = elements * (stage.sharded_bytes > 0 ? part : 1);
-      load.actions +=
-          std::clamp(held / kChunkElements, kFewestChunks, kMostChunks) *
-          (kActionsOfUpdate + (excess > once ? kActionsOfWave * static_cast<double>(waves_of(band)) : 0));
-    }
+    if (settings_.offloads() && excess > 0)
+      load.actions += layers * (kActionsOfUpdate + (excess > once ? 2 * kActionsOfWave : 0));
     if (band.disk_rate > 0) seconds += 2 * beyond_host / band.disk_rate;
     load.unplaced = std::max({load.unplaced, band.disk_rate > 0 ? 0 : beyond_host / band.room,
                               band.passing_bytes / band.room - 1});
     load.seconds = std::max(load.seconds, seconds);
+    if (bytes / band.room > load.fullness) {
+      load.bytes = bytes;
+      load.worker = shape_.stages[number].bands[index].smallest;
+    }
     load.fullness = std::max(load.fullness, bytes / band.room);
   }
   return load;
@@ -245,17 +286,19 @@ Estimate Sketch::estimate() const {
     int64_t turns = 1;
     for (size_t index = 0; index < stages_[number].bands.size(); ++index) {
       const Band& band = stages_[number].bands[index];
-      if (band.turns > 0) turn = std::max(turn, band.turn_seconds.at(layers));
+      if (band.turns > 0) turn = std::max(turn, turn_of(band, number, layers));
       turns = std::max(turns, band.turns);
       speed += band.replicas /
                turn_seconds_of(shape_.stages[number].bands[index], number, settings_.micro_batch).at(layers);
-      estimate.actions += static_cast<double>(band.turns + 2) * (layers + 1) *
+      estimate.actions += std::min(static_cast<double>(band.turns + 2), 4.0 * count_ + 8) * (layers + 1) *
                           (3 + (settings_.zero >= 2 ? 4.0 / settings_.wave : 0));
     }
     estimate.actions += load.actions;
     estimate.least_seconds =
         std::max(estimate.least_seconds, static_cast<double>(problem_.sequences) /
                                              static_cast<double>(settings_.micro_batch) / speed);
+    estimate.stage_bytes.push_back(load.bytes);
+    estimate.fullest_workers.push_back(load.worker);
     estimate.fullness = std::max(estimate.fullness, load.fullness);
     unplaced = std::max(unplaced, load.unplaced);
     exposed = std::max(exposed, exposed_seconds(number, load.seconds, turns));

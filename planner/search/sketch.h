@@ -9,10 +9,12 @@
 namespace strata::planner {
 
 struct Estimate {
-  double seconds = 0;        // with a penalty if it seems not to fit
-  double least_seconds = 0;  // what compute alone takes, with perfect shares
-  double fullness = 0;       // of the fullest card, were nothing offloaded
-  double actions = 0;        // that a simulation would compile
+  double seconds = 0;               // with a penalty if it seems not to fit
+  double least_seconds = 0;         // what compute alone takes, with perfect shares
+  double fullness = 0;              // of the fullest card, were nothing offloaded
+  double actions = 0;               // that a simulation would compile
+  std::vector<double> stage_bytes;  // on the fullest card of each
+  std::vector<int> fullest_workers;
 };
 
 class Sketch {
@@ -20,22 +22,27 @@ class Sketch {
   struct Load {
     double seconds = 0;  // of the busiest replica
     double fullness = 0;
+    double bytes = 0;  // on that card
+    int worker = 0;
     double unplaced = 0;  // what neither fits nor can move, as a part of the card
     double actions = 0;   // that offloading adds to the programs
   };
 
   // Keeps references to the first two. The candidate has its batch shares; its layers and state shares may
-  // still change. `memory_ratio` corrects the bytes that it expects.
-  Sketch(RoughCosts& costs, const Candidate& candidate, double memory_ratio);
+  // still change. `memory_ratios` correct the bytes that it expects of each stage, or are empty.
+  Sketch(RoughCosts& costs, const Candidate& candidate, std::span<const double> memory_ratios);
 
   // Whether the search chooses the state shares. Until they are set, they then follow the cards' memory.
   bool shares_state_freely() const;
 
-  // Of a stage, were it to have these layers.
+  // Of a stage, were it to have these layers. Blocks are spared only once the shares are set.
   Load load_of(int number, int layers, bool shares_are_set) const;
 
   // What each band of the stage has left for sharded state.
   std::vector<double> room_for_state(int number) const;
+
+  // The blocks of the stage that the memory left over spares most time.
+  Spared best_sparing(int number) const;
 
   Estimate estimate() const;
 
@@ -44,9 +51,11 @@ class Sketch {
     const Worker* worker = nullptr;
     int replicas = 1;
     int64_t turns = 0;
-    Line turn_seconds;         // of one micro-batch
-    Line whole_bytes;          // what it holds whatever its share
-    double passing_bytes = 0;  // and what no offloading saves it
+    Line turn_seconds;  // of one micro-batch
+    Line whole_bytes;   // what it holds whatever its share
+    std::array<double, 2> spared_seconds = {},
+                          spared_bytes = {};  // of a block with none or selective recomputation
+    double passing_bytes = 0;                 // and what no offloading saves it
     double room = 0;
     double host_room = 0;                 // for what it offloads
     double host_rate = 1, disk_rate = 0;  // at which that moves
@@ -56,6 +65,7 @@ class Sketch {
     Line elements;
     double sharded_bytes = 0;  // for each element
     double output_bytes = 0;
+    double memory_ratio = 1;
   };
 
   Line turn_seconds_of(const Shape::Band& band, int number, int64_t micro_batch) const {
@@ -64,10 +74,11 @@ class Sketch {
   int64_t sum_over_replicas(int number, const std::vector<int64_t>& shares) const;
   void count_micro_batches();
   double in_flight(int number, int64_t turns) const;
-  Line activation_bytes(const ModelCost& model, int number, int64_t turns) const;
+  Line activation_bytes(const ModelCost& model, int number, int64_t turns, Recompute recompute) const;
   Stage describe_stage(int number) const;
   void find_room(Band& band, const Shape::Band& own) const;
   double state_part(int number, size_t band, bool is_set) const;
+  double turn_of(const Band& band, int number, int layers) const;
   int64_t waves_of(const Band& band) const;
   double exposed_seconds(int number, double compute, int64_t turns) const;
 
@@ -78,7 +89,6 @@ class Sketch {
   const Shape& shape_;
   int count_;
   double optimizer_bytes_;  // for each trained element
-  double memory_ratio_;
   const std::vector<StageLinks>& links_;
   int64_t micro_batches_ = 1;
   std::vector<Stage> stages_;

@@ -27,9 +27,7 @@ constexpr double kActionsOfLargeStep = 60e3;
 // Shorter waves are a worse guide than fewer, so whole ones may have this many times the actions.
 constexpr double kWaveAllowance = 2;
 
-// Where the chunks alone make a step large, it is timed with larger ones. The same bytes move.
-constexpr int kMostCoarsening = 16;
-
+constexpr double kWorthCoarsening = 0.8;  // of actions, for which chunks are made larger again
 // Each holds a program while it fills a rank's tiers.
 constexpr int kMostThreads = 4;
 
@@ -218,9 +216,10 @@ class Simulation {
       settled_[cohort] = {plan.scratch_bytes, plan.budget_bytes, std::move(plan.offload)};
     });
     size_ = size_of_all(scenario_.plan, cohorts_);
-    while (coarsening_ < kMostCoarsening && least_actions(scenario_.plan, size_) > kActionsOfLargeStep) {
+    while (coarsening_ < kMostCoarsening && least_actions(scenario_.plan, size_) > options_.whole_actions) {
       coarsening_ *= 2;
-      size_ = size_of_all(scenario_.plan, cohorts_);
+      const StepSize before = std::exchange(size_, size_of_all(scenario_.plan, cohorts_));
+      if (least_actions(scenario_.plan, size_) > kWorthCoarsening * least_actions(scenario_.plan, before)) break;
     }
 
     const std::optional<ShorterSteps> steps =
@@ -229,13 +228,13 @@ class Simulation {
     if (steps) timing = extend(*steps, time_waves(steps->shorter), std::move(timing));
     Prediction& prediction = timing.prediction;
     prediction.cohorts = static_cast<int>(cohorts_.all.size());
-    prediction.actions *= coarsening_;  // the memory is found with the true chunks, which costs as much
     prediction.memory.resize(scenario_.workers.size());
     parallel_for(std::ssize(settled_), threads_, [&](int64_t cohort) {
       const std::vector<int>& ranks = cohorts_.all[cohort].ranks;
       const Plan plan = plan_of(scenario_.plan, ranks.front(), 1);
       const RankPlan rank_plan(plan, ranks.front());
-      TierBytes memory = quick_footprint_of(rank_plan).total();
+      TierBytes memory =
+          (options_.is_memory_rough ? rough_footprint_of : quick_footprint_of)(rank_plan).total();
       memory[static_cast<int>(Tier::host)] += scenario_.other_host_bytes(rank_plan);
       for (const int rank : ranks) prediction.memory[rank] = memory;
     });

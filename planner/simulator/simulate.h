@@ -30,12 +30,16 @@ constexpr double kMostActionsAtOnce = 300e3;
 
 constexpr double kWholeActions = 40e3;
 
+// Where the chunks alone make a step large, it is timed with ones up to so many times larger. The same bytes
+// move.
+constexpr int kMostCoarsening = 64;
 // Filling one rank's tiers takes about as long as simulating this many.
 constexpr int64_t kActionsOfFilling = 4000;
 
 struct SimulationOptions {
   int threads = 1;
   bool traces = false;
+  bool is_memory_rough = false;  // which is quicker, and about a hundredth off
   Merging merging = Merging::alike;
   int most_cohorts = INT32_MAX;
   double whole_actions = kWholeActions;  // a step of more is timed by shorter ones
