@@ -69,7 +69,7 @@ class Column {
   explicit Column(const ScaleModel& scaled) : blocks_(scaled.blocks) {
     Reporter quiet;
     const Model model =
-        build_model(Json::parse(scaled.config, scaled.name), scaled.name, ConfigOrigin::job, quiet);
+        build_model(Json::parse(scaled.config, scaled.name), scaled.name, models::ConfigOrigin::job, quiet);
     step_ = count_step(model, {.tokens = kTokens,
                                .sequence_length = scaled.sequence_length,
                                .logit_tokens = kLogitTokens,

@@ -63,7 +63,7 @@ struct WorkOf {
 };
 
 // Adds up the launches of every step but the first two, which warm caches.
-class Profile : public Observer {
+class Profile : public engine::Observer {
  public:
   explicit Profile(Device& device) : device_(device) {}
 
@@ -81,7 +81,7 @@ class Profile : public Observer {
 
   void fact(std::string_view topic, std::string_view text) override { fmt::print("{}: {}\n", topic, text); }
 
-  void step_finished(const StepMetrics& metrics) override {
+  void step_finished(const engine::StepMetrics& metrics) override {
     const size_t count = std::exchange(used_, 0);
     if (metrics.step <= 2) return;
     ++steps_;
@@ -190,15 +190,15 @@ class TimedDevice : public Device {
 
 void profile_job(const std::vector<std::string>& words) {
   if (words.empty()) throw InputError("Usage: kernel_times JOB.yaml [KEY=VALUE...]");
-  Job job = read_job(words.front(), {words.begin() + 1, words.end()});
+  Job job = launcher::read_job(words.front(), {words.begin() + 1, words.end()});
   job.data.eval.clear();
   job.train.eval_every = 0;
   job.export_.at_end = false;
 
-  Environment environment = Environment::from_process();
+  engine::Environment environment = engine::Environment::from_process();
   Reporter quiet;
   Ranks alone(nullptr, quiet);
-  const RankDevice opened(job, Purpose::train, environment, alone);
+  const engine::RankDevice opened(job, Purpose::train, environment, alone);
   Profile profile(opened.device());
   TimedDevice timed(opened.device(), profile);
   environment.device = &timed;

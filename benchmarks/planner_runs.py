@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Holds the planner to real runs on two cores, and times its search. docs/planner.md explains each part."""
+"""Holds the planner to real runs on two cores. docs/planner.md explains each part."""
 
 import argparse
 import json
@@ -60,7 +60,6 @@ LAYOUTS = {
     "round-robin": (1, 1, 2, "parallel.schedule=round-robin parallel.wave=2 offload.parameters=host"),
 }
 
-SEARCHES = [("8b", "mixed-64"), ("70b", "mixed-64"), ("70b", "mixed-1024"), ("1t", "a100-pod")]
 
 Rank = tuple[list[str], list[str]]  # what comes before `strata`, and its own keys
 
@@ -196,25 +195,8 @@ def check_link(bench: Bench) -> None:
         print(f"  data-parallel ZeRO-1 takes {even:.3f} s")
 
 
-def time_searches(bench: Bench) -> None:
-    print("| Job | Cluster | Seconds | Plans simulated | Best s a step | Best even |")
-    print("|---|---|--:|--:|--:|--:|")
-    for job, cluster in SEARCHES:
-        start = time.monotonic()
-        words = [
-            f"{ROOT}/benchmarks/plans/{job}.yaml",
-            "--cluster",
-            f"{ROOT}/configs/clusters/{cluster}.yaml",
-        ]
-        output, _ = bench.call([([], [])], ["plan", *words, "--json"])
-        seconds, found = time.monotonic() - start, json.loads(output)
-        even = f"{found['best_even']['step_seconds']:.1f}" if found["best_even"] else ""
-        best = found["plans"][0]["step_seconds"]
-        print(f"| {job} | {cluster} | {seconds:.1f} | {found['simulated']} | {best:.1f} | {even} |")
-
-
 def main() -> None:
-    parts = {"layouts": check_layouts, "unequal": check_unequal, "link": check_link, "search": time_searches}
+    parts = {"layouts": check_layouts, "unequal": check_unequal, "link": check_link}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--strata", type=Path, default=ROOT / "build/release/bin/strata")

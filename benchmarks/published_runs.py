@@ -1,12 +1,14 @@
 #!/usr/bin/env python3
 """Compares `strata plan` with step times that others have published.
 
-Each row of the CSV becomes a job with its whole layout given, and a cluster of catalogue cards. Exits 1 if
-the mean error on the Megatron A100 and llm-foundry rows is above 10%.
+Each row of the CSV becomes a job with its whole layout given, and a cluster of catalogue cards. Each Megatron
+A100 and llm-foundry row is then predicted again, with its card's rates fitted to the other rows alone. Exits 1
+if the mean error of those predictions is above 10%.
 """
 
 import argparse
 import csv
+import itertools
 import json
 import re
 import statistics
@@ -24,7 +26,14 @@ USUAL_GBPS = "3200"  # of an H100 node, where a source does not say
 OLD_TRAINERS = ("megatron_sc21", "megatron_seqsel", "sailor")  # without fused attention or overlap
 JUDGED = ("megatron_sc21", "megatron_seqsel", "llm_foundry")
 
+# From the data sheets: dense bf16 TFLOP/s, and GB/s of memory.
+PEAKS = {"H100-80GB": (989, 3350), "A100-80GB": (312, 2039), "A100-40GB": (312, 1555)}
+# The sustained parts of those peaks that a fit may choose: for products, attention and memory.
+GRID = [[part / 100 for part in range(first, end, 2)] for first, end in ((50, 92), (20, 62), (30, 92))]
+MIDDLE = (0.7, 0.4, 0.6)
+
 Row = dict[str, str]
+Parts = tuple[float, ...]
 
 
 @dataclass
@@ -101,17 +110,56 @@ def make_cluster(row: Row) -> dict[str, Any]:
     return {"nodes": nodes, "software": {"fused_attention": is_new, "overlap": is_new}}
 
 
-def predict(row: Row, strata: Path) -> float:
+def predict(row: Row, strata: Path, parts: Parts | None = None) -> float:
+    described = make_cluster(row)
+    if parts:
+        teraflops, gigabytes = PEAKS[row["gpu"]]
+        described["nodes"][0]["gpu"] = {
+            "like": row["gpu"],
+            "bf16": f"{parts[0] * teraflops}TFLOP/s",
+            "bf16_attention": f"{parts[1] * teraflops}TFLOP/s",
+            "memory_bandwidth": f"{parts[2] * gigabytes}GB/s",
+        }
     with tempfile.TemporaryDirectory() as folder:
         job, cluster = Path(folder, "job.yaml"), Path(folder, "cluster.yaml")
         job.write_text(json.dumps(make_job(row)))
-        cluster.write_text(json.dumps(make_cluster(row)))
+        cluster.write_text(json.dumps(described))
         done = subprocess.run(
             [strata, "plan", job, "--cluster", cluster, "--json"], capture_output=True, text=True, check=False
         )
     if done.returncode != 0:
         sys.exit(f"{row['source']} {row['model']}: {done.stderr}")
     return float(json.loads(done.stdout)["plans"][0]["step_seconds"])
+
+
+def errors_by_parts(row: Row, strata: Path) -> dict[Parts, float]:
+    """A step's time is nearly linear in the inverse of each rate, so four simulations give the whole grid."""
+    middle = predict(row, strata, MIDDLE)
+    slopes = []
+    for which, part in enumerate(MIDDLE):
+        slower = predict(row, strata, (*MIDDLE[:which], 0.8 * part, *MIDDLE[which + 1 :]))
+        slopes.append((slower - middle) / (1 / (0.8 * part) - 1 / part))
+    errors = {}
+    for parts in itertools.product(*GRID):
+        change = sum(slope * (1 / new - 1 / old) for slope, new, old in zip(slopes, parts, MIDDLE, strict=True))
+        errors[parts] = (middle + change) / published_seconds(row) - 1
+    return errors
+
+
+def best_parts(tables: list[dict[Parts, float]]) -> Parts:
+    return min(tables[0], key=lambda parts: sum(table[parts] ** 2 for table in tables))
+
+
+def held_out_errors(rows: list[Row], strata: Path) -> list[float]:
+    errors = []
+    for family in ("A100", "H100"):
+        own = [row for row in rows if row["source"].startswith(JUDGED) and row["gpu"].startswith(family)]
+        tables = [errors_by_parts(row, strata) for row in own]
+        print(f"{family}, fitted to all {len(own)} rows: {best_parts(tables)}")
+        for number, row in enumerate(own):
+            parts = best_parts(tables[:number] + tables[number + 1 :])
+            errors.append(abs(predict(row, strata, parts) / published_seconds(row) - 1))
+    return errors
 
 
 def layout_of(row: Row) -> str:
@@ -157,11 +205,9 @@ def main() -> int:
             f"{source}: {len(errors)} rows, mean error {statistics.mean(errors):.1%}, worst {max(errors):.1%}"
         )
     print_orders(results)
-    judged = statistics.mean(
-        abs(result.error) for result in results if result.row["source"].startswith(JUDGED)
-    )
-    print(f"Megatron A100 and llm-foundry: mean error {judged:.1%}")
-    return 0 if judged <= MOST_MEAN_ERROR else 1
+    errors = held_out_errors(rows, arguments.strata)
+    print(f"Each left out of the fit: mean error {statistics.mean(errors):.1%}, worst {max(errors):.1%}")
+    return 0 if statistics.mean(errors) <= MOST_MEAN_ERROR else 1
 
 
 if __name__ == "__main__":

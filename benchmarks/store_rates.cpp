@@ -23,7 +23,7 @@ using Clock = std::chrono::steady_clock;
 constexpr int64_t kMebibyte = int64_t{1} << 20;
 
 struct Settings {
-  StoreOptions store;
+  offload::StoreOptions store;
   int64_t call_bytes = 0;
   std::chrono::milliseconds duration = {};
   bool has_huge_pages = false;
@@ -86,7 +86,7 @@ void measure(std::string_view name, const Work& work) {
 
 void run(const Settings& settings) {
   Printer printer;
-  Store store(settings.store, printer);
+  offload::Store store(settings.store, printer);
   if (store.engine() != settings.store.engine) throw Error("That engine cannot be timed here.");
   const auto reader = store.open_channel();
   const auto writer = store.open_channel();

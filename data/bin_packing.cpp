@@ -10,7 +10,7 @@
 
 #include "core/error.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 using Lengths = std::span<const int32_t>;
@@ -117,4 +117,4 @@ std::vector<Bin> pack_into_bins(Lengths lengths, int32_t capacity) {
   return bins;
 }
 
-}  // namespace strata
+}  // namespace strata::data

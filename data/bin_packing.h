@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-namespace strata {
+namespace strata::data {
 
 inline constexpr int64_t kMostPackedItems = int64_t{1} << 16;
 
@@ -15,4 +15,4 @@ using Bin = std::vector<uint16_t>;
 // in rising order, and the bins are in the order of their first items.
 std::vector<Bin> pack_into_bins(std::span<const int32_t> lengths, int32_t capacity);
 
-}  // namespace strata
+}  // namespace strata::data

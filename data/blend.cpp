@@ -9,7 +9,7 @@
 
 #include "core/error.h"
 
-namespace strata {
+namespace strata::data {
 
 Blend::Blend(std::vector<int64_t> weights) : weights_(std::move(weights)), rests_(weights_.size()) {
   std::partial_sum(weights_.rbegin(), weights_.rend(), rests_.rbegin());
@@ -47,4 +47,4 @@ std::vector<int64_t> Blend::counts(int64_t samples) const {
   return counts;
 }
 
-}  // namespace strata
+}  // namespace strata::data

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-namespace strata {
+namespace strata::data {
 
 // Deals sample numbers to sources in proportion to their weights. It keeps no state, and after any number of
 // samples each source is within one sample of its share for every source up to it.
@@ -34,4 +34,4 @@ class Blend {
   std::vector<int64_t> rests_;  // the sum of the weights from each on
 };
 
-}  // namespace strata
+}  // namespace strata::data

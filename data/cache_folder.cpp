@@ -13,7 +13,7 @@
 #include "core/error.h"
 #include "core/hash.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -89,4 +89,4 @@ void trim_cache(const fs::path& newest, int64_t limit_bytes) {
   }
 }
 
-}  // namespace strata
+}  // namespace strata::data

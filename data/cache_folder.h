@@ -8,7 +8,7 @@
 
 #include "core/file.h"
 
-namespace strata {
+namespace strata::data {
 
 inline constexpr int64_t kDefaultCacheBytes = int64_t{100} << 30;
 
@@ -25,4 +25,4 @@ void remove_leftovers(const std::filesystem::path& folder, const std::filesystem
 // the files that were used longest ago, until at most `limit_bytes` are left.
 void trim_cache(const std::filesystem::path& newest, int64_t limit_bytes);
 
-}  // namespace strata
+}  // namespace strata::data

@@ -15,7 +15,7 @@
 #include "data/token_files.h"
 #include "data/tokenize_files.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -257,4 +257,4 @@ const std::string& Dataset::fingerprint() const {
   return fingerprint_;
 }
 
-}  // namespace strata
+}  // namespace strata::data

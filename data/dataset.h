@@ -15,7 +15,7 @@
 #include "data/token_store.h"
 #include "data/tokenizer.h"
 
-namespace strata {
+namespace strata::data {
 
 // The rows are conversations, and there is nothing to render them with.
 class NeedsChatTemplate : public InputError {
@@ -70,4 +70,4 @@ class Dataset {
   std::vector<TemplateSource> prepared_templates_;
 };
 
-}  // namespace strata
+}  // namespace strata::data

@@ -7,7 +7,7 @@
 
 #include "core/error.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 static_assert(std::is_same_v<hid_t, int64_t>);
@@ -172,4 +172,4 @@ void Hdf5File::close() {
   check(H5Fclose(std::exchange(file_, -1)));
 }
 
-}  // namespace strata
+}  // namespace strata::data

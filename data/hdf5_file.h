@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-namespace strata {
+namespace strata::data {
 
 // A failure to read is an InputError and one to write an Error. For one thread at a time.
 class Hdf5File {
@@ -49,4 +49,4 @@ class Hdf5File {
   std::map<std::string, int64_t> arrays_;  // kept open, with their caches
 };
 
-}  // namespace strata
+}  // namespace strata::data

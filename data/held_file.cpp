@@ -8,7 +8,7 @@
 
 #include "core/hash.h"
 
-namespace strata {
+namespace strata::data {
 
 HeldFile::HeldFile(const std::filesystem::path& path)
     : path_(path), file_(File::open(path)), stamp_(stamp_of(*file_)) {}
@@ -58,4 +58,4 @@ void HeldFile::read_at(int64_t offset, void* into, int64_t bytes) const {
       path_.string(), cause);
 }
 
-}  // namespace strata
+}  // namespace strata::data

@@ -9,7 +9,7 @@
 #include "core/error.h"
 #include "core/file.h"
 
-namespace strata {
+namespace strata::data {
 
 // The data that a job began with can no longer be read. What was trained so far is sound.
 class DataLostError : public Error {
@@ -52,4 +52,4 @@ class HeldFile {
   Stamp stamp_;
 };
 
-}  // namespace strata
+}  // namespace strata::data

@@ -7,7 +7,7 @@
 
 #include "core/random.h"
 
-namespace strata {
+namespace strata::data {
 
 enum class Permuting : uint8_t {
   forward,  // where `index` goes
@@ -39,4 +39,4 @@ constexpr int64_t permute(int64_t index, int64_t count, uint64_t key,
   return static_cast<int64_t>(value);
 }
 
-}  // namespace strata
+}  // namespace strata::data

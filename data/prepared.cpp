@@ -12,7 +12,7 @@
 #include "data/hdf5_file.h"
 #include "data/readers/rows.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -263,4 +263,4 @@ std::unique_ptr<Reader> open_prepared(const fs::path& path, const Encoding& enco
   return std::make_unique<PreparedReader>(path, encoding);
 }
 
-}  // namespace strata
+}  // namespace strata::data

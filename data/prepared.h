@@ -9,7 +9,7 @@
 #include "data/readers/reader.h"
 #include "data/token_store.h"
 
-namespace strata {
+namespace strata::data {
 
 // The file gets its name only once it is complete. `tokenizer` may be null.
 void write_prepared(const TokenStore& store, const Tokenizer* tokenizer, const std::filesystem::path& path,
@@ -20,4 +20,4 @@ std::string prepared_chat_template(const std::filesystem::path& path);
 
 std::unique_ptr<Reader> open_prepared(const std::filesystem::path& path, const Encoding& encoding);
 
-}  // namespace strata
+}  // namespace strata::data

@@ -7,7 +7,7 @@
 #include "data/bin_packing.h"
 #include "data/permutation.h"
 
-namespace strata {
+namespace strata::data {
 
 static_assert(kIgnoredLabel == kNoTarget, "labels become targets as they are");
 
@@ -199,4 +199,4 @@ void Sampler::for_each_unread(int64_t sample_number,
   }
 }
 
-}  // namespace strata
+}  // namespace strata::data

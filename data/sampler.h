@@ -8,7 +8,7 @@
 #include "data/dataset.h"
 #include "data/selection.h"
 
-namespace strata {
+namespace strata::data {
 
 struct SamplerOptions {
   int64_t sequence_length = 0;
@@ -81,4 +81,4 @@ class Sampler {
   std::vector<int64_t> window_starts_;     // in bins
 };
 
-}  // namespace strata
+}  // namespace strata::data

@@ -5,7 +5,7 @@
 
 #include "data/permutation.h"
 
-namespace strata {
+namespace strata::data {
 
 Selection::Selection(const TokenCounts& counts, int64_t sequence_length, Split split, bool drops_long_rows)
     : documents_(counts.documents),
@@ -37,4 +37,4 @@ Selection::Choice Selection::choose(int64_t index, DocumentExtent document) cons
   return {Fate::truncated, document};
 }
 
-}  // namespace strata
+}  // namespace strata::data

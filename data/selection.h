@@ -4,7 +4,7 @@
 
 #include "data/token_store.h"
 
-namespace strata {
+namespace strata::data {
 
 // One side of a dataset that is split for evaluation.
 struct Split {
@@ -35,4 +35,4 @@ class Selection {
   int64_t held_out_documents_ = 0;  // 0: each text gives its end instead
 };
 
-}  // namespace strata
+}  // namespace strata::data

@@ -10,7 +10,7 @@
 #include "core/file.h"
 #include "core/random.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 // What a sampler has not yet read of an epoch, as a dataset. The tokens stay in `source`.
@@ -108,4 +108,4 @@ int64_t SourceOrder::left_in_epoch(int64_t number) const {
   return whole_.sequences_per_epoch() - (number - rest_sequences()) % whole_.sequences_per_epoch();
 }
 
-}  // namespace strata
+}  // namespace strata::data

@@ -8,7 +8,7 @@
 
 #include "data/sampler.h"
 
-namespace strata {
+namespace strata::data {
 
 // The samples of one source, in a run that may have read it with other options before. After such a change,
 // what the epoch had left is packed and shuffled anew, so that no token is repeated or skipped. Whole epochs
@@ -44,4 +44,4 @@ class SourceOrder {
   int64_t first_whole_epoch_ = 0;
 };
 
-}  // namespace strata
+}  // namespace strata::data

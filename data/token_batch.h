@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-namespace strata {
+namespace strata::data {
 
 inline constexpr int32_t kIgnoredLabel = -100;
 
@@ -71,4 +71,4 @@ struct TokenBatch {
   }
 };
 
-}  // namespace strata
+}  // namespace strata::data

@@ -14,7 +14,7 @@
 #include "core/json.h"
 #include "data/cache_folder.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -256,4 +256,4 @@ CacheLock::CacheLock(const fs::path& cache_file, Reporter& reporter) : file_(cre
   while (::flock(file_.descriptor(), LOCK_EX) != 0 && errno == EINTR) continue;
 }
 
-}  // namespace strata
+}  // namespace strata::data

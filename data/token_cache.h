@@ -12,7 +12,7 @@
 #include "core/reporter.h"
 #include "data/token_store.h"
 
-namespace strata {
+namespace strata::data {
 
 class TokenCache final : public TokenStore {
  public:
@@ -51,4 +51,4 @@ class CacheLock {
   File file_;
 };
 
-}  // namespace strata
+}  // namespace strata::data

@@ -8,7 +8,7 @@
 #include "core/error.h"
 #include "data/tokenizer/unicode.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 using namespace std::string_view_literals;
@@ -230,4 +230,4 @@ void TokenFile::read_ids(int64_t first, std::span<int32_t> into) const {
   }
 }
 
-}  // namespace strata
+}  // namespace strata::data

@@ -9,7 +9,7 @@
 
 #include "data/held_file.h"
 
-namespace strata {
+namespace strata::data {
 
 class TokenFile {
  public:
@@ -55,4 +55,4 @@ class TokenFile {
   int64_t documents_without_targets_ = 0;
 };
 
-}  // namespace strata
+}  // namespace strata::data

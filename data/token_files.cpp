@@ -8,7 +8,7 @@
 #include "core/parallel_for.h"
 #include "data/token_cache.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -109,4 +109,4 @@ void TokenFiles::read_labels(const DocumentExtent& document, int64_t from, std::
   read_ids(document, from, into);
 }
 
-}  // namespace strata
+}  // namespace strata::data

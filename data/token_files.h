@@ -7,7 +7,7 @@
 #include "data/token_file.h"
 #include "data/token_store.h"
 
-namespace strata {
+namespace strata::data {
 
 // Binary token files, read where they lie.
 class TokenFiles final : public TokenStore {
@@ -30,4 +30,4 @@ class TokenFiles final : public TokenStore {
   std::string fingerprint_;
 };
 
-}  // namespace strata
+}  // namespace strata::data

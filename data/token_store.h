@@ -5,7 +5,7 @@
 
 #include "data/token_batch.h"
 
-namespace strata {
+namespace strata::data {
 
 struct TokenCounts {
   int64_t documents = 0;
@@ -74,4 +74,4 @@ class ExtentCursor {
   int64_t end_ = 0;
 };
 
-}  // namespace strata
+}  // namespace strata::data

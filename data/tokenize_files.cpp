@@ -7,7 +7,7 @@
 
 #include "core/parallel_for.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 // Hands out the chunks of all the files, numbered in order.
@@ -120,4 +120,4 @@ void tokenize_files(const std::vector<DataFile>& files, const Encoding& encoding
   report(total_bytes);
 }
 
-}  // namespace strata
+}  // namespace strata::data

@@ -8,7 +8,7 @@
 #include "core/reporter.h"
 #include "data/readers/format.h"
 
-namespace strata {
+namespace strata::data {
 
 struct DataFile {
   std::filesystem::path path;
@@ -22,4 +22,4 @@ struct DataFile {
 void tokenize_files(const std::vector<DataFile>& files, const Encoding& encoding, int threads,
                     Reporter& reporter, const std::function<void(const TokenBatch&)>& append);
 
-}  // namespace strata
+}  // namespace strata::data

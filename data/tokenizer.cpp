@@ -3,7 +3,7 @@
 #include "core/file.h"
 #include "core/json.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 // One template is a file of its own. Several are a list in the config, which needs no subfolder.
@@ -57,4 +57,4 @@ void Tokenizer::save(const std::filesystem::path& folder) const {
   for (const auto& [name, contents] : files()) write_file_atomically(folder / name, contents);
 }
 
-}  // namespace strata
+}  // namespace strata::data

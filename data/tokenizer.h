@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-namespace strata {
+namespace strata::data {
 
 // Which ends of its document a stretch of text touches.
 struct DocumentEnds {
@@ -110,4 +110,4 @@ std::unique_ptr<Tokenizer> make_bytes_tokenizer();
 // says.
 std::unique_ptr<Tokenizer> load_tokenizer(const std::filesystem::path& path);
 
-}  // namespace strata
+}  // namespace strata::data

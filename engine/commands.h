@@ -15,7 +15,7 @@
 #include "engine/observer.h"
 #include "job/job.h"
 
-namespace strata {
+namespace strata::engine {
 
 enum class Ending : uint8_t {
   finished,
@@ -38,7 +38,7 @@ struct GenerateRequest {
   double temperature = 0.8;  // 0: always the likeliest token
   int64_t top_k = 50;        // 0: no limit
   int64_t seed = 0;
-  Auto<DeviceChoice> device;
+  Auto<job::DeviceChoice> device;
   Auto<int64_t> threads;
   Auto<DType> precision;  // auto: as train.precision if the config names a 16-bit dtype, else fp32
 };
@@ -55,4 +55,4 @@ DataPreview preview_data(const Job& job, int64_t rows, const Environment& enviro
 void prepare_data(const Job& job, const std::filesystem::path& out, const Environment& environment,
                   Reporter& reporter);
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -6,7 +6,7 @@
 
 #include "data/sampler.h"
 
-namespace strata {
+namespace strata::engine {
 
 // What data.train gives to training.
 struct DataPreview {
@@ -16,9 +16,9 @@ struct DataPreview {
 
   struct Row {
     int64_t number = 0;  // in its source, from 1
-    Selection::Fate fate = Selection::Fate::kept;
-    Document document;   // what is left of it; of a dropped one, the start
-    int64_t tokens = 0;  // before truncation
+    data::Selection::Fate fate = data::Selection::Fate::kept;
+    data::Document document;  // what is left of it; of a dropped one, the start
+    int64_t tokens = 0;       // before truncation
     int64_t kept_tokens = 0;
     int64_t targets = 0;
     std::vector<std::string> pieces;  // the bytes of each token of its start; empty without a tokenizer
@@ -38,9 +38,9 @@ struct DataPreview {
     int64_t documents = 0;  // in its files
     int64_t held_out = 0;   // whole ones
     int64_t sequences = 0;
-    EpochCounts epoch;
+    data::EpochCounts epoch;
     Lengths lengths;
-    RowTally tally;
+    data::RowTally tally;
     std::vector<int64_t> first_truncated;  // the numbers of a few
     std::vector<int64_t> first_dropped;
   };
@@ -49,4 +49,4 @@ struct DataPreview {
   int64_t sequence_length = 0;
 };
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -9,7 +9,7 @@
 #include "core/io/io_queue.h"
 #include "core/text.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 void check_kernels(Device& device, std::vector<Finding>& findings) {
@@ -73,4 +73,4 @@ std::vector<Finding> diagnose(Reporter& /*reporter*/) {
   return findings;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

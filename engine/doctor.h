@@ -5,7 +5,7 @@
 
 #include "core/reporter.h"
 
-namespace strata {
+namespace strata::engine {
 
 struct Finding {
   std::string topic;
@@ -16,4 +16,4 @@ struct Finding {
 // Checks this machine: its CPU, memory, I/O engines and GPU, and every kernel. Having no GPU is no fault.
 std::vector<Finding> diagnose(Reporter& reporter);
 
-}  // namespace strata
+}  // namespace strata::engine

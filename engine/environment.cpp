@@ -4,7 +4,7 @@
 
 #include <cstdlib>
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 std::filesystem::path variable(const char* name) {
@@ -22,10 +22,10 @@ std::filesystem::path default_cache_folder() {
 }  // namespace
 
 Environment Environment::from_process() {
-  return {.hub = HubSettings::from_environment(),
+  return {.hub = models::HubSettings::from_environment(),
           .cache_folder = default_cache_folder(),
           .cache_limit = variable("STRATA_CACHE_LIMIT"),
           .bound_by_mpirun = variable("OMPI_MCA_orte_bound_at_launch") == "1"};
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -5,14 +5,13 @@
 #include <optional>
 
 #include "core/device.h"
+#include "core/io/file_system.h"
+#include "core/io/system_calls.h"
 #include "core/mpi/world.h"
 #include "models/files/hub.h"
 #include "strata/family.h"
 
-namespace strata {
-
-class FileSystem;
-class SystemCalls;
+namespace strata::engine {
 
 // How a signal handler asks training to save and stop.
 struct StopSignal {
@@ -22,7 +21,7 @@ struct StopSignal {
 
 // What the engine takes from outside the job.
 struct Environment {
-  HubSettings hub;
+  models::HubSettings hub;
   std::filesystem::path cache_folder;  // for tokenized data
   std::string cache_limit;             // STRATA_CACHE_LIMIT, as it is written
   Device* device = nullptr;            // an open device to run on, in place of the one the job names
@@ -42,4 +41,4 @@ struct Environment {
   static Environment from_process();
 };
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -12,21 +12,21 @@
 #include "engine/setup/prepared_job.h"
 #include "job/paths.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 // The job's own results are easily mistaken for what is evaluated.
 void mention_training(const Job& job, const ModelInputs& inputs, Reporter& reporter) {
-  if (job.output.empty() || path_exists(inputs.folder() / checkpoint::kManifestName)) return;
+  if (job.output.empty() || job::path_exists(inputs.folder() / checkpoint::kManifestName)) return;
   const std::filesystem::path model = job.output / "model", adapter = job.output / "adapter";
   std::error_code missing;
   if (std::filesystem::equivalent(model, inputs.folder(), missing)) return;
   if (job.model.lora && std::filesystem::equivalent(adapter, job.model.lora->from, missing)) return;
   std::string key;
-  if (job.model.lora && path_exists(adapter)) {
+  if (job.model.lora && job::path_exists(adapter)) {
     key = "model.lora.from=" + adapter.string();
-  } else if (path_exists(model) || !checkpoint::checkpoints_at(real_file_system(), job.output).empty()) {
-    key = fmt::format("model.from={}{}", (path_exists(model) ? model : job.output).string(),
+  } else if (job::path_exists(model) || !checkpoint::checkpoints_at(real_file_system(), job.output).empty()) {
+    key = fmt::format("model.from={}{}", (job::path_exists(model) ? model : job.output).string(),
                       job.model.lora ? " model.lora=off" : "");
   }
   if (!key.empty()) reporter.notice("This is the model before training. For the trained one, add " + key);
@@ -51,7 +51,7 @@ std::optional<Evaluation> evaluate_on(Engine& engine, Samples& samples, int64_t 
 Evaluation evaluate(Job job, const Environment& environment, Reporter& reporter) {
   Ranks ranks(environment.world, reporter);
   ranks.together([&] {
-    validate(job, JobUse::evaluate);
+    validate(job, job::JobUse::evaluate);
     const std::filesystem::path& named = job.checkpoint.resume.from;
     if (!named.empty())
       job.model = {.from = checkpoint::newest_at(real_file_system(), named),
@@ -61,7 +61,7 @@ Evaluation evaluate(Job job, const Environment& environment, Reporter& reporter)
   ModelInputs inputs = ranks.together([&] { return ModelInputs(job, environment, ranks.reporter()); });
   ranks.together([&] { mention_training(job, inputs, ranks.reporter()); });
 
-  SettledJob settled(job, JobUse::evaluate, inputs, environment, ranks);
+  SettledJob settled(job, job::JobUse::evaluate, inputs, environment, ranks);
   const PreparedJob prepared(settled.job, Purpose::evaluate, inputs, environment, ranks);
   const std::unique_ptr<Samples> held_out = settled.open_samples(Samples::Part::eval, ranks);
   reporter.fact("held out", held_out->describe());
@@ -76,4 +76,4 @@ Evaluation evaluate(Job job, const Environment& environment, Reporter& reporter)
   return evaluation;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -7,10 +7,10 @@
 #include "engine/run/engine.h"
 #include "engine/setup/samples.h"
 
-namespace strata {
+namespace strata::engine {
 
 // One pass over held-out data, unless `gives_up` says so before some batch.
 std::optional<Evaluation> evaluate_on(Engine& engine, Samples& samples, int64_t global_batch,
                                       const std::function<bool()>& gives_up = {});
 
-}  // namespace strata
+}  // namespace strata::engine

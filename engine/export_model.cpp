@@ -6,7 +6,7 @@
 #include "models/build_model.h"
 #include "models/files/adapter.h"
 
-namespace strata {
+namespace strata::engine {
 
 DType settle_export_dtype(const Job& resolved, const std::optional<InitialWeights>& weights,
                           const checkpoint::Manifest* earlier) {
@@ -21,36 +21,38 @@ DType settle_export_dtype(const Job& resolved, const std::optional<InitialWeight
 }
 
 void export_model(const Job& job, const ModelInputs& inputs, DType dtype, RunBase& base,
-                  const ReadParameter& trained, RunFolder& folder, Reporter& reporter) {
+                  const models::ReadParameter& trained, RunFolder& folder, Reporter& reporter) {
   const Model& model = inputs.model();
-  const ReadParameter frozen = base.frozen_weights(trained, reporter);
+  const models::ReadParameter frozen = base.frozen_weights(trained, reporter);
   const auto save_small_files = [&](const std::filesystem::path& path) {
     write_file_atomically(path / "generation_config.json", base.configs().generation.dump(2) + '\n');
     if (inputs.tokenizer() != nullptr) inputs.tokenizer()->save(path);
   };
-  ReadParameter read = [&](const Parameter& parameter, int64_t first, std::span<float> values) {
+  models::ReadParameter read = [&](const models::Parameter& parameter, int64_t first,
+                                   std::span<float> values) {
     (!parameter.is_adapter && model.tuning.freezes(parameter.name) ? frozen : trained)(parameter, first,
                                                                                        values);
   };
-  if (const std::optional<Lora>& lora = model.tuning.lora) {
+  if (const std::optional<models::Lora>& lora = model.tuning.lora) {
     folder.publish_adapter([&](const std::filesystem::path& path) {
       write_adapter(path, *lora, base.name(), base.digest(), model.parameters(), trained);
       save_small_files(path);
     });
     if (!job.export_.merge) {
-      if (const std::filesystem::path earlier = folder.path() / "model"; path_exists(earlier))
+      if (const std::filesystem::path earlier = folder.path() / "model"; job::path_exists(earlier))
         reporter.notice(fmt::format(
             "{} is of an earlier step, and stays as it is, since export.merge is false.", earlier.string()));
       return;
     }
-    read = merge_adapters(model.parameters(), *lora, read);
+    read = models::merge_adapters(model.parameters(), *lora, read);
   }
   // In the plain model's order, whatever is frozen.
   folder.publish_model([&](const std::filesystem::path& path) {
-    const DType written = write_model(
-        path,
-        {.config = base.configs().model, .parameters = tune_model(model, {}).parameters(), .dtype = dtype},
-        read);
+    const DType written = models::write_model(path,
+                                              {.config = base.configs().model,
+                                               .parameters = models::tune_model(model, {}).parameters(),
+                                               .dtype = dtype},
+                                              read);
     if (written != dtype)
       reporter.notice(fmt::format("Some weights are too large for {}, so the model is saved in {}.",
                                   name_of(dtype), name_of(written)));
@@ -58,4 +60,4 @@ void export_model(const Job& job, const ModelInputs& inputs, DType dtype, RunBas
   });
 }
 
-}  // namespace strata
+}  // namespace strata::engine

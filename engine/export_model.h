@@ -5,7 +5,7 @@
 #include "engine/folder/run_folder.h"
 #include "engine/run_base.h"
 
-namespace strata {
+namespace strata::engine {
 
 // What export.dtype comes to. `resolved` has its precision. `earlier` is the checkpoint to go on from, if
 // any.
@@ -15,6 +15,6 @@ DType settle_export_dtype(const Job& resolved, const std::optional<InitialWeight
 // Writes model/ and, for LoRA, adapter/. Frozen tensors come from `base`, which has all their bits, and the
 // others from `trained`.
 void export_model(const Job& job, const ModelInputs& inputs, DType dtype, RunBase& base,
-                  const ReadParameter& trained, RunFolder& folder, Reporter& reporter);
+                  const models::ReadParameter& trained, RunFolder& folder, Reporter& reporter);
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -11,7 +11,7 @@
 #include "job/paths.h"
 #include "models/files/adapter.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 // `chance` is uniform in [0, 1).
@@ -52,20 +52,20 @@ Json message(const char* role, const std::string& content) {
 }
 
 // Nothing where the prompt is text to continue.
-std::optional<ChatTemplate> find_template(const GenerateRequest& request, const ModelInputs& inputs) {
+std::optional<data::ChatTemplate> find_template(const GenerateRequest& request, const ModelInputs& inputs) {
   if (inputs.tokenizer() == nullptr)
     throw InputError("{}: there is no tokenizer.json to read the prompt with.", request.model);
-  if (!request.raw && ChatTemplate::is_among_files_of(*inputs.tokenizer()))
-    return ChatTemplate(*inputs.tokenizer(), {.variables = request.variables});
+  if (!request.raw && data::ChatTemplate::is_among_files_of(*inputs.tokenizer()))
+    return data::ChatTemplate(*inputs.tokenizer(), {.variables = request.variables});
   if (request.system || !request.variables.empty())
     throw InputError("{} needs a chat template, and {}.", request.system ? "--system" : "--variable",
                      request.raw ? "--raw does without it" : "this model has none");
   return std::nullopt;
 }
 
-std::vector<int32_t> encode_prompt(const GenerateRequest& request, const std::optional<ChatTemplate>& chat,
-                                   const ModelInputs& inputs) {
-  Conversation conversation;
+std::vector<int32_t> encode_prompt(const GenerateRequest& request,
+                                   const std::optional<data::ChatTemplate>& chat, const ModelInputs& inputs) {
+  data::Conversation conversation;
   if (request.system) conversation.messages.push_back(message("system", *request.system));
   conversation.messages.push_back(message("user", request.prompt));
   std::vector<int32_t> ids =
@@ -100,17 +100,19 @@ size_t whole_characters(std::string_view text) {
 // base.
 void use_adapter(Job& job) {
   std::filesystem::path folder = job.model.from;
-  if (path_exists(folder / "adapter" / kAdapterConfigName)) folder /= "adapter";
-  if (!path_exists(folder / kAdapterConfigName) || path_exists(folder / "config.json")) return;
-  job.model.from = open_adapter(folder).base;
+  if (job::path_exists(folder / "adapter" / models::kAdapterConfigName)) folder /= "adapter";
+  if (!job::path_exists(folder / models::kAdapterConfigName) || job::path_exists(folder / "config.json"))
+    return;
+  job.model.from = models::open_adapter(folder).base;
   if (job.model.from.empty())
-    throw InputError("{}: base_model_name_or_path names no model.", (folder / kAdapterConfigName).string());
+    throw InputError("{}: base_model_name_or_path names no model.",
+                     (folder / models::kAdapterConfigName).string());
   // The run's folder may have been moved, with the copy of the base in it.
   if (const std::filesystem::path kept = folder / ".." / kKeptBaseName;
       std::filesystem::path(job.model.from).filename() == kKeptBaseName && KeptBase::in(kept))
     job.model.from = std::filesystem::canonical(kept);
   job.model.lora = {.from = folder};
-  if (path_exists(folder / "tokenizer.json")) job.model.tokenizer = folder;
+  if (job::path_exists(folder / "tokenizer.json")) job.model.tokenizer = folder;
 }
 
 Job job_for(const GenerateRequest& request) {
@@ -131,7 +133,7 @@ void generate(const GenerateRequest& request, const Environment& environment, Re
               const std::function<void(std::string_view)>& emit) {
   Job job = job_for(request);
   const ModelInputs inputs(job, environment, reporter);
-  const std::optional<ChatTemplate> chat = find_template(request, inputs);
+  const std::optional<data::ChatTemplate> chat = find_template(request, inputs);
   std::vector<int32_t> ids = encode_prompt(request, chat, inputs);
   const auto prompt_tokens = static_cast<int64_t>(ids.size());
   const int64_t context =
@@ -144,7 +146,7 @@ void generate(const GenerateRequest& request, const Environment& environment, Re
   const PreparedJob prepared(job, Purpose::predict, inputs, environment, alone);
   const std::unique_ptr<Engine> engine = prepared.start(prepared.open_weights());
 
-  const Tokenizer& tokenizer = *inputs.tokenizer();
+  const data::Tokenizer& tokenizer = *inputs.tokenizer();
   const int64_t choices = std::min(tokenizer.vocabulary_size(), inputs.model().vocabulary_size);
   const uint64_t key = random_key(request.seed, "generate");
   if (!chat) emit(request.prompt);
@@ -166,4 +168,4 @@ void generate(const GenerateRequest& request, const Environment& environment, Re
   }
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -5,7 +5,7 @@
 #include "core/reporter.h"
 #include "engine/run/waits.h"
 
-namespace strata {
+namespace strata::engine {
 
 struct StepMetrics {
   int64_t step = 0;  // from 1
@@ -38,4 +38,4 @@ class Observer : public Reporter {
   virtual void evaluated(int64_t /*step*/, const Evaluation& /*evaluation*/) {}
 };
 
-}  // namespace strata
+}  // namespace strata::engine

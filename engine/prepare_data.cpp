@@ -7,11 +7,11 @@
 #include "engine/setup/chat_setup.h"
 #include "job/paths.h"
 
-namespace strata {
+namespace strata::engine {
 
 void prepare_data(const Job& job, const std::filesystem::path& out, const Environment& environment,
                   Reporter& reporter) {
-  validate(job, JobUse::show_data);
+  validate(job, job::JobUse::show_data);
   const std::vector<Job::Data::Source> sources = training_sources(job);
   if (sources.size() > 1) {
     throw InputError(
@@ -19,21 +19,21 @@ void prepare_data(const Job& job, const std::filesystem::path& out, const Enviro
         "results.",
         job.locate("data.train"), sources.size());
   }
-  if (out.empty() || path_exists(out))
+  if (out.empty() || job::path_exists(out))
     throw InputError("--out is {}, which {}. Choose another name, or remove it.", quote(out.string()),
                      out.empty() ? "names nothing" : "exists");
-  if (const std::filesystem::path folder = absolute_path(out).parent_path();
+  if (const std::filesystem::path folder = job::absolute_path(out).parent_path();
       ::access(folder.c_str(), W_OK | X_OK) != 0)
     throw InputError("--out is {}, but {} is not a folder that can be written.", quote(out.string()),
                      quote(folder.string()));
   ModelInputs inputs(job, environment, reporter);
   Datasets datasets(job, inputs, environment, reporter);
-  settle_chat_template(job, JobUse::show_data, inputs, datasets, reporter);
+  settle_chat_template(job, job::JobUse::show_data, inputs, datasets, reporter);
   check_chat_template(job, datasets);
-  const Dataset& dataset = datasets.train().front();
+  const data::Dataset& dataset = datasets.train().front();
   write_prepared(dataset.store(), inputs.tokenizer(), out, reporter);
   reporter.fact("prepared", fmt::format("{} tokens in {}, in {}", format_count(dataset.token_count()),
                                         count_of(dataset.document_count(), "document"), out.string()));
 }
 
-}  // namespace strata
+}  // namespace strata::engine

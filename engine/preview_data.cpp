@@ -4,16 +4,17 @@
 #include "engine/commands.h"
 #include "engine/setup/defaults.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
-using Fate = Selection::Fate;
+using Fate = data::Selection::Fate;
 
-DataPreview::Row read_row(const TokenStore& store, const DocumentExtent& whole,
-                          const Selection::Choice& choice, const Tokenizer* tokenizer,
+DataPreview::Row read_row(const data::TokenStore& store, const data::DocumentExtent& whole,
+                          const data::Selection::Choice& choice, const data::Tokenizer* tokenizer,
                           DataPreview::Extent extent) {
-  const DocumentExtent& source = choice.fate == Fate::dropped ? whole : choice.extent;
-  const bool is_kept_conversation = source.kind == DocumentKind::conversation && choice.fate != Fate::dropped;
+  const data::DocumentExtent& source = choice.fate == Fate::dropped ? whole : choice.extent;
+  const bool is_kept_conversation =
+      source.kind == data::DocumentKind::conversation && choice.fate != Fate::dropped;
   const int64_t start =
       is_kept_conversation ? source.length : std::min(source.length, DataPreview::kStartTokens);
   const int64_t length =
@@ -26,9 +27,9 @@ DataPreview::Row read_row(const TokenStore& store, const DocumentExtent& whole,
   std::vector<int32_t>& labels = row.document.labels;
   store.read_ids(source, 0, row.document.input_ids);
   store.read_labels(source, 0, labels);
-  if (choice.fate == Fate::dropped) labels.assign(length, kIgnoredLabel);
+  if (choice.fate == Fate::dropped) labels.assign(length, data::kIgnoredLabel);
   if (choice.fate == Fate::truncated)
-    row.targets = length - 1 - std::count(labels.begin() + 1, labels.end(), kIgnoredLabel);
+    row.targets = length - 1 - std::count(labels.begin() + 1, labels.end(), data::kIgnoredLabel);
   for (int64_t i = 0; i < start && tokenizer != nullptr; ++i)
     row.pieces.push_back(tokenizer->decode({&row.document.input_ids[i], 1}));
   return row;
@@ -43,20 +44,20 @@ DataPreview::Lengths summarize(const std::map<int64_t, int64_t>& documents_by_le
   return {at(0), at(50), at(95), at(100)};
 }
 
-DataPreview::Source preview_source(const Samples::Source& source, int64_t rows, const Tokenizer* tokenizer,
-                                   DataPreview::Extent extent) {
+DataPreview::Source preview_source(const Samples::Source& source, int64_t rows,
+                                   const data::Tokenizer* tokenizer, DataPreview::Extent extent) {
   constexpr size_t kMostNamed = 5;
-  const TokenStore& store = source.dataset.store();
+  const data::TokenStore& store = source.dataset.store();
   DataPreview::Source preview{.path = source.path,
                               .documents = store.counts().documents,
                               .sequences = source.sampler.sequences_per_epoch(),
                               .epoch = source.sampler.counts(),
                               .tally = store.tally()};
   std::map<int64_t, int64_t> documents_by_length;
-  ExtentCursor cursor(store);
+  data::ExtentCursor cursor(store);
   for (int64_t index = 0, kept = 0, dropped = 0; index < preview.documents; ++index) {
-    const DocumentExtent& document = cursor.at(index);
-    const Selection::Choice choice = source.sampler.selection().choose(index, document);
+    const data::DocumentExtent& document = cursor.at(index);
+    const data::Selection::Choice choice = source.sampler.selection().choose(index, document);
     ++documents_by_length[document.length];
     preview.held_out += choice.fate == Fate::other_side ? 1 : 0;
     const bool is_dropped = choice.fate == Fate::dropped;
@@ -76,10 +77,10 @@ DataPreview::Source preview_source(const Samples::Source& source, int64_t rows, 
 
 DataPreview preview_data(const Job& job, int64_t rows, const Environment& environment, Reporter& reporter,
                          DataPreview::Extent extent) {
-  validate(job, JobUse::show_data);
+  validate(job, job::JobUse::show_data);
   ModelInputs inputs(job, environment, reporter);
   Ranks alone(nullptr, reporter);
-  SettledJob settled(job, JobUse::show_data, inputs, environment, alone);
+  SettledJob settled(job, job::JobUse::show_data, inputs, environment, alone);
   const Samples samples(settled.job, Samples::Part::train, settled.datasets, reporter);
   DataPreview preview{.sequence_length = resolve_sequence_length(settled.job, inputs.model(), reporter)};
   for (const Samples::Source& source : samples.sources()) {
@@ -89,4 +90,4 @@ DataPreview preview_data(const Job& job, int64_t rows, const Environment& enviro
   return preview;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

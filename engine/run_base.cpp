@@ -8,7 +8,7 @@
 #include "job/paths.h"
 #include "models/build_model.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 namespace fs = std::filesystem;
@@ -26,7 +26,7 @@ std::string digest_together(const Model& model, const InitialWeights& weights, R
 void copy_model_files(const fs::path& from, const fs::path& to) {
   for (const fs::directory_entry& entry : fs::directory_iterator(from)) {
     const fs::path name = entry.path().filename();
-    if (name != "config.json" && name != kIndexName && name.extension() != ".safetensors") continue;
+    if (name != "config.json" && name != models::kIndexName && name.extension() != ".safetensors") continue;
     std::error_code error;
     fs::copy_file(entry.path(), to / name, error);
     if (error) throw Error("{}: cannot write: {}.", (to / name).string(), error.message());
@@ -50,7 +50,7 @@ RunBase::RunBase(const Job& job, const ModelInputs& inputs, std::optional<Initia
   digest_ = weights_->digest.empty() ? digest_together(inputs.model(), *weights_, ranks) : weights_->digest;
   ranks.together([&] {
     const fs::path copy = job.output / kKeptBaseName;
-    if (belongs_to_a_run(folder_) && path_exists(copy) && !KeptBase::in(copy)) {
+    if (belongs_to_a_run(folder_) && job::path_exists(copy) && !KeptBase::in(copy)) {
       throw InputError("The run must keep a copy of {} in {}, which Strata did not write. Move that away.",
                        job.locate("model.from"), quote(copy.string()));
     }
@@ -84,11 +84,11 @@ void RunBase::keep(Reporter& reporter) {
   weights_ = open_stored_weights(name_, inputs_.model(), {}, reporter);
 }
 
-ReadParameter RunBase::frozen_weights(const ReadParameter& in_memory, Reporter& reporter) {
+models::ReadParameter RunBase::frozen_weights(const models::ReadParameter& in_memory, Reporter& reporter) {
   if (digest_.empty()) return inputs_.initial_weights(job_, weights_);
   const auto open_again = [&] {
     Reporter silent;
-    return open_stored_weights(absolute_path(folder_), inputs_.model(), {}, silent);
+    return open_stored_weights(job::absolute_path(folder_), inputs_.model(), {}, silent);
   };
   if (is_intact(open_again)) return open_again().read;
 
@@ -109,8 +109,8 @@ bool RunBase::is_intact(const std::function<InitialWeights()>& open) const {
   }
 }
 
-void RunBase::write_copy(const ReadParameter& read) {
-  const Model plain = tune_model(inputs_.model(), {});
+void RunBase::write_copy(const models::ReadParameter& read) {
+  const Model plain = models::tune_model(inputs_.model(), {});
   publish_copy([&](const fs::path& copy) {
     write_model(copy, {.config = configs_.model, .parameters = plain.parameters(), .dtype = DType::f32},
                 read);
@@ -120,7 +120,7 @@ void RunBase::write_copy(const ReadParameter& read) {
 void RunBase::publish_copy(const std::function<void(const fs::path& folder)>& write_weights) {
   FileSystem& files = real_file_system();
   const fs::path copy = job_.output / kKeptBaseName, partial = fs::path(copy) += ".partial";
-  if (path_exists(copy) && !KeptBase::in(copy))
+  if (job::path_exists(copy) && !KeptBase::in(copy))
     throw Error("{}: Strata did not write it, and needs the name for a copy of the base model.",
                 copy.string());
   files.remove_all(partial);
@@ -138,7 +138,7 @@ void RunBase::publish_copy(const std::function<void(const fs::path& folder)>& wr
   files.rename(partial, copy);
   files.sync_folder(job_.output);
   folder_ = copy;
-  name_ = absolute_path(copy);
+  name_ = job::absolute_path(copy);
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -3,7 +3,7 @@
 #include "core/ranks.h"
 #include "engine/setup/inputs.h"
 
-namespace strata {
+namespace strata::engine {
 
 // The model that a run starts from. Neither checkpoints nor adapters hold frozen weights, so a run with some
 // depends on it for good: it records a digest of every weight, and keeps a copy in its own folder where the
@@ -24,12 +24,12 @@ class RunBase {
 
   // The weights that the run has trained with. If the files no longer hold them, it first makes a copy: of
   // those that it has open, or else of `in_memory`.
-  ReadParameter frozen_weights(const ReadParameter& in_memory, Reporter& reporter);
+  models::ReadParameter frozen_weights(const models::ReadParameter& in_memory, Reporter& reporter);
 
  private:
   bool is_intact(const std::function<InitialWeights()>& open) const;
   void publish_copy(const std::function<void(const std::filesystem::path& folder)>& write_weights);
-  void write_copy(const ReadParameter& read);
+  void write_copy(const models::ReadParameter& read);
 
   const Job& job_;
   const ModelInputs& inputs_;
@@ -40,4 +40,4 @@ class RunBase {
   ServingConfigs configs_;
 };
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
-using PointUnit = RunPoint::Unit;
+using PointUnit = job::RunPoint::Unit;
 
 constexpr double kMostSequences = 0x1p52;
 constexpr double kRoundingSlack = 1e-12;  // 0.1 epochs and 3% have no exact binary form
@@ -116,7 +116,7 @@ checkpoint::Mark RunLength::mark(const checkpoint::Progress& done) const {
           order_.progress(done.data_position) / static_cast<double>(order_.sequences_per_epoch())};
 }
 
-RunPoint RunLength::absolute(const RunPoint& point) const {
+job::RunPoint RunLength::absolute(const job::RunPoint& point) const {
   if (point.unit != PointUnit::percent) return point;
   const double amount = budget_.amount * point.amount / 100;
   return {budget_.unit == PointUnit::steps ? std::ceil(amount * (1 - kRoundingSlack)) : amount, budget_.unit};
@@ -128,13 +128,13 @@ double RunLength::per_step(PointUnit unit) const {
   return unit == PointUnit::tokens ? batch * tokens_per_sequence_ : 1;
 }
 
-double RunLength::in_budget_unit(const RunPoint& distance) const {
+double RunLength::in_budget_unit(const job::RunPoint& distance) const {
   const auto [amount, unit] = absolute(distance);
   return unit == budget_.unit ? amount : amount / per_step(unit) * per_step(budget_.unit);
 }
 
 // A share is not rounded to steps here, or its multiples would drift.
-double RunLength::times_reached(const RunPoint& interval, const checkpoint::Mark& mark) const {
+double RunLength::times_reached(const job::RunPoint& interval, const checkpoint::Mark& mark) const {
   if (interval.is_zero()) return 0;
   const bool is_share = interval.unit == PointUnit::percent;
   const double times = is_share ? measure(mark, budget_.unit) / budget_.amount * 100 / interval.amount
@@ -142,12 +142,12 @@ double RunLength::times_reached(const RunPoint& interval, const checkpoint::Mark
   return std::floor(is_share || interval.unit == PointUnit::epochs ? times * (1 + kRoundingSlack) : times);
 }
 
-bool RunLength::has_just_reached(const RunPoint& point, const checkpoint::Progress& done) const {
+bool RunLength::has_just_reached(const job::RunPoint& point, const checkpoint::Progress& done) const {
   return !is_past(point, done.before) && is_past(point, mark(done));
 }
 
-bool RunLength::is_due(const RunPoint& interval, const checkpoint::Progress& done) const {
+bool RunLength::is_due(const job::RunPoint& interval, const checkpoint::Progress& done) const {
   return !interval.is_zero() && times_reached(interval, mark(done)) > times_reached(interval, done.before);
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -4,7 +4,7 @@
 #include "engine/folder/run_record.h"
 #include "engine/setup/samples.h"
 
-namespace strata {
+namespace strata::engine {
 
 // How long a run is, seen from some step of it, and where its points lie. Its budget is in steps, tokens or
 // epochs. Only with epochs can the last step be short.
@@ -14,7 +14,7 @@ class RunLength {
   RunLength(const Job& job, const Samples& samples, const checkpoint::Progress& done,
             std::vector<RunRecord::SkippedData> skipped_data);
 
-  const RunPoint& budget() const { return budget_; }
+  const job::RunPoint& budget() const { return budget_; }
   const std::vector<RunRecord::SkippedData>& skipped_data() const { return skipped_data_; }
 
   // In all. For a budget of tokens it is an estimate, which is exact once the budget is met.
@@ -33,37 +33,37 @@ class RunLength {
   checkpoint::Mark mark(const checkpoint::Progress& done) const;
 
   // The point in steps, tokens or epochs: a share becomes so much of the budget.
-  RunPoint absolute(const RunPoint& point) const;
+  job::RunPoint absolute(const job::RunPoint& point) const;
 
   // About how much of the budget lies between two points that are this far apart, at today's batch.
-  double in_budget_unit(const RunPoint& distance) const;
+  double in_budget_unit(const job::RunPoint& distance) const;
 
   // Whether the latest step is the one that reached the point, or a multiple of the interval. Never for 0.
-  bool has_just_reached(const RunPoint& point, const checkpoint::Progress& done) const;
-  bool is_due(const RunPoint& interval, const checkpoint::Progress& done) const;
+  bool has_just_reached(const job::RunPoint& point, const checkpoint::Progress& done) const;
+  bool is_due(const job::RunPoint& interval, const checkpoint::Progress& done) const;
 
-  bool is_past(const RunPoint& point, const checkpoint::Mark& mark) const {
+  bool is_past(const job::RunPoint& point, const checkpoint::Mark& mark) const {
     return times_reached(point, mark) > 0;
   }
 
  private:
-  double times_reached(const RunPoint& interval, const checkpoint::Mark& mark) const;
-  double per_step(RunPoint::Unit unit) const;
+  double times_reached(const job::RunPoint& interval, const checkpoint::Mark& mark) const;
+  double per_step(job::RunPoint::Unit unit) const;
   int64_t position_after(double sequences, int64_t from) const;
 
   const SampleOrder& order_;
   int64_t batch_;
   double tokens_per_sequence_;
   std::vector<RunRecord::SkippedData> skipped_data_;
-  RunPoint budget_;
+  job::RunPoint budget_;
   int64_t steps_ = 0;
   int64_t end_position_ = 0;
 };
 
 // The mark's steps, tokens or epochs.
-double measure(const checkpoint::Mark& mark, RunPoint::Unit unit);
+double measure(const checkpoint::Mark& mark, job::RunPoint::Unit unit);
 
 // A run that began in checkpoint format 1 takes every packed sequence to be full.
 double format_1_tokens_per_sequence(const Job& job, const Samples& samples);
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -5,7 +5,7 @@
 
 #include "core/file.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 constexpr int64_t kMostMetricsBytes = int64_t{1} << 20;  // of the file's end
@@ -42,4 +42,4 @@ void report_step_time(PreparedJob& prepared, Ranks& ranks) {
   }
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -16,7 +16,7 @@
 #include "engine/watch/memory_record.h"
 #include "job/run_point.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 using checkpoint::Level;
@@ -39,7 +39,7 @@ class Run {
     if (!continues()) on_first([&] { folder_->check_restart(job); });
     ranks.together(
         [&] { inputs_.emplace(job, environment, ranks.reporter(), RunStart{resume_.manifest()}); });
-    settled_.emplace(job, JobUse::train, *inputs_, environment, ranks, resume_.manifest());
+    settled_.emplace(job, job::JobUse::train, *inputs_, environment, ranks, resume_.manifest());
     settle_train_tokens(job, *inputs_, resume_.manifest(), settled_->datasets, ranks);
     prepared_.emplace(settled_->job, Purpose::train, *inputs_, environment, ranks, earlier_run());
     data_ = settled_->open_samples(Samples::Part::train, ranks);
@@ -203,7 +203,7 @@ class Run {
     observer_.fact("data", fmt::format("{}; {}, or {:.3g} epochs", data_->describe(), steps, epochs));
     data_->report_sources(length_->end_position(), observer_);
     if (held_out_) observer_.fact("held out", held_out_->describe());
-    const RunPoint& warmup = job_.optimizer.warmup_steps;
+    const job::RunPoint& warmup = job_.optimizer.warmup_steps;
     if (const double share = length_->budget().amount / length_->in_budget_unit(warmup); share < 1 - 1e-9) {
       observer_.notice(
           fmt::format("{} is {}, but the run has only {}, so the rate reaches {:.2g}% of its peak. A share "
@@ -215,7 +215,7 @@ class Run {
   Job resolve() const {
     Job resolved = prepared_->job_of_all_ranks();
     if (export_dtype_ != DType::f16) resolved.export_.dtype = export_dtype_;  // only `auto` spells fp16
-    if (job_.optimizer.schedule == RateSchedule::wsd)
+    if (job_.optimizer.schedule == job::RateSchedule::wsd)
       resolved.optimizer.decay_steps = decay_length(job_.optimizer);
     resolved.checkpoint.local_every = job_.checkpoint.local_interval();
     return resolved;
@@ -232,7 +232,7 @@ class Run {
 
   void write_results(Engine& engine) {
     ranks_.set_activity("the export");
-    collect_weights(engine, ranks_.group(), [&](const ReadParameter& read) {
+    collect_weights(engine, ranks_.group(), [&](const models::ReadParameter& read) {
       export_model(job_, *inputs_, export_dtype_, *base_, read, *folder_, observer_);
     });
   }
@@ -266,7 +266,7 @@ class Run {
 
 Ending train(const Job& job, const Environment& environment, Observer& observer) {
   Ranks ranks(environment.world, observer);
-  ranks.together([&] { validate(job, JobUse::train); });
+  ranks.together([&] { job::validate(job, job::JobUse::train); });
   agree_on_job(ranks, job);
   Job next = job;
   for (bool has_gone_back = false;; has_gone_back = true) {
@@ -278,4 +278,4 @@ Ending train(const Job& job, const Environment& environment, Observer& observer)
   }
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -9,7 +9,7 @@
 #include "engine/rate_schedule.h"
 #include "engine/run/tracer.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -102,7 +102,7 @@ class TrainingLoop : LoopParts {
     std::string loss;
     try {
       batch = data.read(samples.first, samples.count);
-    } catch (const DataLostError& error) {
+    } catch (const data::DataLostError& error) {
       loss = error.what();
     }
     loss = checkpoint::first_of(ranks.group(), loss);
@@ -191,4 +191,4 @@ Halt run_steps(const LoopParts& parts, const checkpoint::Progress& done) {
   return TrainingLoop(parts, done).run();
 }
 
-}  // namespace strata
+}  // namespace strata::engine

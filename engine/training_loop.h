@@ -9,7 +9,7 @@
 #include "engine/setup/prepared_job.h"
 #include "engine/watch/dashboards.h"
 
-namespace strata {
+namespace strata::engine {
 
 // What the steps of a run work with.
 struct LoopParts {
@@ -36,4 +36,4 @@ struct Halt {
 // Takes the steps after those that are `done`. A save may still be under way.
 Halt run_steps(const LoopParts& parts, const checkpoint::Progress& done);
 
-}  // namespace strata
+}  // namespace strata::engine

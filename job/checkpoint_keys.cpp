@@ -6,7 +6,7 @@
 
 #include "job/run_point.h"
 
-namespace strata::key_types {
+namespace strata::job::key_types {
 namespace {
 
 namespace fs = std::filesystem;
@@ -90,4 +90,4 @@ Format<std::vector<std::string>> allowed_changes() {
   return {"a list of model, tokenizer and data", parse, print};
 }
 
-}  // namespace strata::key_types
+}  // namespace strata::job::key_types

@@ -4,7 +4,7 @@
 
 #include "job/key_types.h"
 
-namespace strata::key_types {
+namespace strata::job::key_types {
 
 Format<Job::Interval> interval();
 Format<double> factor_or_off();
@@ -12,4 +12,4 @@ Format<Job::Checkpoint::Resume> resume_choice();
 Format<std::filesystem::path> folder_or_off();
 Format<std::vector<std::string>> allowed_changes();
 
-}  // namespace strata::key_types
+}  // namespace strata::job::key_types

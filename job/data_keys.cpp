@@ -7,7 +7,7 @@
 #include "core/text.h"
 #include "core/text_decoder.h"
 
-namespace strata::key_types {
+namespace strata::job::key_types {
 namespace {
 
 using Names = std::span<const std::string_view>;
@@ -187,7 +187,7 @@ KeyType template_variables() {
       if (value.find(name) != nullptr)
         refuse(value, fmt::format("data.template_variables cannot set {}, which each row decides.", name));
     }
-    job.data.template_variables = *strata::to_json(value).object();
+    job.data.template_variables = *job::to_json(value).object();
     return true;
   };
   return {.accepts = "values by name, as in {enable_thinking: false}",
@@ -243,9 +243,9 @@ Format<double> fraction_or_off() {
   return {"a number, 0 or more and below 1", parse, non_negative().print};
 }
 
-}  // namespace strata::key_types
+}  // namespace strata::job::key_types
 
-namespace strata {
+namespace strata::job {
 
 RowOptions row_options(const Job::Data::Source& source, const Job::Data& data) {
   RowOptions options = {.columns = source.columns.empty() ? data.columns : source.columns,
@@ -259,4 +259,4 @@ RowOptions row_options(const Job::Data::Source& source, const Job::Data& data) {
   return options;
 }
 
-}  // namespace strata
+}  // namespace strata::job

@@ -6,7 +6,7 @@
 
 #include "job/key_types.h"
 
-namespace strata::key_types {
+namespace strata::job::key_types {
 
 KeyType training_data();
 KeyType column_names();
@@ -17,11 +17,11 @@ Format<std::chrono::year_month_day> date();
 Format<std::string> text_encoding();
 Format<double> fraction_or_off();
 
-}  // namespace strata::key_types
+}  // namespace strata::job::key_types
 
-namespace strata {
+namespace strata::job {
 
 // What the keys say about reading the rows of one source.
 RowOptions row_options(const Job::Data::Source& source, const Job::Data& data);
 
-}  // namespace strata
+}  // namespace strata::job

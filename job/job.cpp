@@ -7,7 +7,7 @@
 #include "job/keys.h"
 #include "job/run_point.h"
 
-namespace strata {
+namespace strata::job {
 namespace {
 
 bool is_set(const Job& job, std::string_view key) {
@@ -144,4 +144,4 @@ std::string to_yaml(const Job& job) {
   return yaml;
 }
 
-}  // namespace strata
+}  // namespace strata::job

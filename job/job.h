@@ -19,7 +19,7 @@
 #include "core/row_options.h"
 #include "core/tier.h"
 
-namespace strata {
+namespace strata::job {
 
 enum class DeviceChoice : uint8_t { cpu, cuda, cuda_emulated };
 enum class RateSchedule : uint8_t { constant, linear, cosine, wsd };
@@ -226,4 +226,8 @@ void validate(const Job& job, JobUse use);
 // A job file that reads back as this job, from any folder. Keys that are unset or `auto` are left out.
 std::string to_yaml(const Job& job);
 
-}  // namespace strata
+}  // namespace strata::job
+
+namespace strata {
+using job::Auto, job::Job;
+}

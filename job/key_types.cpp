@@ -3,7 +3,7 @@
 #include "core/error.h"
 #include "core/text.h"
 
-namespace strata::key_types {
+namespace strata::job::key_types {
 namespace {
 
 namespace fs = std::filesystem;
@@ -231,4 +231,4 @@ bool means_off(const Setting& value) {
          parse_real(word) == 0.0 || parse_seconds(word) == 0.0;
 }
 
-}  // namespace strata::key_types
+}  // namespace strata::job::key_types

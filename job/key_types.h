@@ -10,7 +10,7 @@
 #include "job/keys.h"
 #include "job/scalars.h"
 
-namespace strata::key_types {
+namespace strata::job::key_types {
 
 constexpr int64_t kMostRanks = int64_t{1} << 16;
 
@@ -107,4 +107,4 @@ KeyType model_config();
 // Null, an empty list or map, false, off, none, never, or zero in any unit.
 bool means_off(const Setting& value);
 
-}  // namespace strata::key_types
+}  // namespace strata::job::key_types

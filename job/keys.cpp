@@ -20,7 +20,7 @@
   }
 // NOLINTEND(bugprone-macro-parentheses)
 
-namespace strata {
+namespace strata::job {
 namespace {
 
 using namespace key_types;
@@ -290,4 +290,4 @@ const std::vector<std::vector<std::string_view>>& alternative_keys() {
   return groups;
 }
 
-}  // namespace strata
+}  // namespace strata::job

@@ -12,7 +12,7 @@
 #include "job/paths.h"
 #include "job/setting.h"
 
-namespace strata {
+namespace strata::job {
 
 // How a key's text and its member of Job turn into each other.
 struct KeyType {
@@ -52,4 +52,4 @@ const JobKey* find_job_key(std::string_view name);
 // The groups of keys of which a job sets exactly one.
 const std::vector<std::vector<std::string_view>>& alternative_keys();
 
-}  // namespace strata
+}  // namespace strata::job

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cctype>
 
-namespace strata {
+namespace strata::job {
 namespace {
 
 namespace fs = std::filesystem;
@@ -67,4 +67,4 @@ bool has_hub_id_form(std::string_view text) {
          (slash == std::string_view::npos || is_name(text.substr(slash + 1)));
 }
 
-}  // namespace strata
+}  // namespace strata::job

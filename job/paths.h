@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-namespace strata {
+namespace strata::job {
 
 // Turns the paths that a user wrote into paths that this process can open.
 struct PathRules {
@@ -26,4 +26,4 @@ bool path_exists(const std::filesystem::path& path);
 // NAME or OWNER/NAME, in the letters that the Hub allows.
 bool has_hub_id_form(std::string_view text);
 
-}  // namespace strata
+}  // namespace strata::job

@@ -6,7 +6,7 @@
 
 #include "job/keys.h"
 
-namespace strata {
+namespace strata::job {
 namespace {
 
 constexpr size_t kHelpWidth = 100;
@@ -50,4 +50,4 @@ std::string job_keys_as_markdown() {
   return table;
 }
 
-}  // namespace strata
+}  // namespace strata::job

@@ -4,7 +4,7 @@
 
 #include <string>
 
-namespace strata {
+namespace strata::job {
 
 // For `strata train --help`.
 std::string job_keys_as_help();
@@ -12,4 +12,4 @@ std::string job_keys_as_help();
 // For docs/reference.md.
 std::string job_keys_as_markdown();
 
-}  // namespace strata
+}  // namespace strata::job

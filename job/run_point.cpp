@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-namespace strata {
+namespace strata::job {
 namespace {
 
 struct UnitName {
@@ -52,4 +52,4 @@ key_types::Format<RunPoint> key_types::run_point() {
           [](const RunPoint& point) { return Setting::bare(to_text(point)); }};
 }
 
-}  // namespace strata
+}  // namespace strata::job

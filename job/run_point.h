@@ -4,7 +4,7 @@
 
 #include "job/key_types.h"
 
-namespace strata {
+namespace strata::job {
 
 std::string to_text(const RunPoint& point);
 
@@ -13,4 +13,4 @@ namespace key_types {
 Format<RunPoint> run_point();
 
 }  // namespace key_types
-}  // namespace strata
+}  // namespace strata::job

@@ -7,7 +7,7 @@
 #include <cmath>
 #include <span>
 
-namespace strata {
+namespace strata::job {
 namespace {
 
 constexpr double kPastInt64 = 0x1p63;
@@ -107,4 +107,4 @@ std::string to_lower(std::string_view text) {
   return lower;
 }
 
-}  // namespace strata
+}  // namespace strata::job

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-namespace strata {
+namespace strata::job {
 
 std::optional<double> parse_real(std::string_view text);     // "3e-4"; always finite
 std::optional<int64_t> parse_whole(std::string_view text);   // "1000", "1_000", "1e3"
@@ -21,4 +21,4 @@ std::string print_bytes(int64_t bytes);
 
 std::string to_lower(std::string_view text);
 
-}  // namespace strata
+}  // namespace strata::job

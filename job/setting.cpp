@@ -8,7 +8,7 @@
 #include "core/text.h"
 #include "job/scalars.h"
 
-namespace strata {
+namespace strata::job {
 namespace {
 
 Json scalar_to_json(const Setting& scalar) {
@@ -120,4 +120,4 @@ std::string describe(const Setting& setting) {
   return quote(setting.kind == Setting::Kind::scalar ? setting.text : to_flow_yaml(setting));
 }
 
-}  // namespace strata
+}  // namespace strata::job

@@ -7,7 +7,7 @@
 
 #include "core/json.h"
 
-namespace strata {
+namespace strata::job {
 
 // A value as the user wrote it, before its key gives it a type. The launcher makes these from YAML.
 struct Setting {
@@ -40,4 +40,4 @@ std::string to_flow_yaml(const Setting& setting);
 // For a message: "'fast'", "empty", "'[1, 2]'".
 std::string describe(const Setting& setting);
 
-}  // namespace strata
+}  // namespace strata::job

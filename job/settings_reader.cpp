@@ -8,7 +8,7 @@
 #include "job/key_types.h"
 #include "job/keys.h"
 
-namespace strata {
+namespace strata::job {
 namespace {
 
 // What other trainers call our keys.
@@ -212,4 +212,4 @@ std::set<std::string> apply_settings(const Setting& settings, const PathRules& p
   return reader.named();
 }
 
-}  // namespace strata
+}  // namespace strata::job

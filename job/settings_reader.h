@@ -4,7 +4,7 @@
 #include "job/paths.h"
 #include "job/setting.h"
 
-namespace strata {
+namespace strata::job {
 
 // Lays `settings`, a map of keys and sections, over `job`. A name may be dotted, as in "optimizer.lr". A key
 // replaces those of its alternatives that `job` had: train.epochs replaces train.steps. An unknown, repeated
@@ -12,4 +12,4 @@ namespace strata {
 // Gives the keys that it has named.
 std::set<std::string> apply_settings(const Setting& settings, const PathRules& paths, Job& job);
 
-}  // namespace strata
+}  // namespace strata::job

@@ -5,7 +5,7 @@
 #include "core/error.h"
 #include "core/text.h"
 
-namespace strata::key_types {
+namespace strata::job::key_types {
 namespace {
 
 constexpr double kMostShare = 1e6;
@@ -98,4 +98,4 @@ Format<std::vector<Job::Stage>> stage_list() {
   return {"a list of {layers, ranks, tensor, batch_shares, state_shares}", parse, print_stages};
 }
 
-}  // namespace strata::key_types
+}  // namespace strata::job::key_types

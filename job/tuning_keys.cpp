@@ -6,7 +6,7 @@
 #include "core/error.h"
 #include "core/text.h"
 
-namespace strata {
+namespace strata::job {
 
 Job::Lora with_defaults(Job::Lora lora) {
   constexpr int64_t kDefaultRank = 16;
@@ -161,4 +161,4 @@ KeyType lora() {
 }
 
 }  // namespace key_types
-}  // namespace strata
+}  // namespace strata::job

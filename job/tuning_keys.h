@@ -2,7 +2,7 @@
 
 #include "job/key_types.h"
 
-namespace strata {
+namespace strata::job {
 
 // With the rank and alpha that `auto` stands for, unless `from` names an adapter, which decides them.
 Job::Lora with_defaults(Job::Lora lora);
@@ -13,4 +13,4 @@ Format<std::vector<std::string>> name_patterns();
 KeyType lora();
 
 }  // namespace key_types
-}  // namespace strata
+}  // namespace strata::job

@@ -13,7 +13,7 @@
 #include "core/text.h"
 #include "job/yaml_text.h"
 
-namespace strata {
+namespace strata::job {
 namespace {
 
 // Builds Settings from the parser's events. yaml-cpp's own tree would not stop at our limits.
@@ -200,4 +200,4 @@ Setting parse_yaml(std::string_view bytes, std::string_view source) {
   return builder.take();
 }
 
-}  // namespace strata
+}  // namespace strata::job

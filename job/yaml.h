@@ -5,7 +5,7 @@
 
 #include "job/setting.h"
 
-namespace strata {
+namespace strata::job {
 
 constexpr int64_t kMaxYamlBytes = int64_t{1}
                                   << 20;  // of the file, and of its values once aliases are expanded
@@ -16,4 +16,4 @@ constexpr int64_t kMaxYamlDepth = 32;
 // syntax, a second document and input past the limits are InputErrors.
 Setting parse_yaml(std::string_view bytes, std::string_view source);
 
-}  // namespace strata
+}  // namespace strata::job

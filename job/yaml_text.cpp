@@ -8,7 +8,7 @@
 #include "core/text.h"
 #include "core/text_decoder.h"
 
-namespace strata {
+namespace strata::job {
 namespace {
 
 // Text pasted from a web page has spaces that YAML takes for letters, and that nobody can see in a message.
@@ -67,4 +67,4 @@ std::string to_yaml_text(std::string_view bytes, std::string_view source) {
   return text;
 }
 
-}  // namespace strata
+}  // namespace strata::job

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-namespace strata {
+namespace strata::job {
 
 // Text in UTF-8 or in what its byte-order mark says, as UTF-8 without that mark.
 std::string to_utf8(std::string_view bytes, std::string_view source);
@@ -13,4 +13,4 @@ std::string to_utf8(std::string_view bytes, std::string_view source);
 // line.
 std::string to_yaml_text(std::string_view bytes, std::string_view source);
 
-}  // namespace strata
+}  // namespace strata::job

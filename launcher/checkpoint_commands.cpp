@@ -8,7 +8,7 @@
 #include "launcher/terminal_text.h"
 #include "models/files/safetensors.h"
 
-namespace strata {
+namespace strata::launcher {
 namespace {
 
 // What a command found, for people and for programs.
@@ -26,11 +26,11 @@ std::string format_time(int64_t unix_seconds) {
   return text;
 }
 
-Findings list(const std::string& run, const Environment& environment) {
+Findings list(const std::string& run, const engine::Environment& environment) {
   constexpr const char* kLevelNames[] = {"memory", "local", "run"};
   Findings findings;
   Json::Array entries;
-  for (const ListedCheckpoint& each : list_checkpoints(run, environment)) {
+  for (const engine::ListedCheckpoint& each : engine::list_checkpoints(run, environment)) {
     const char* level = kLevelNames[static_cast<int>(each.level)];
     const std::string time = each.unix_seconds != 0 ? format_time(each.unix_seconds) : "";
     findings.lines.push_back(fmt::format("step {:<8} {:<6} {:>10}  {:20}  {}", each.step, level,
@@ -48,7 +48,7 @@ Findings list(const std::string& run, const Environment& environment) {
   return findings;
 }
 
-void add_tensors(const Inspection& inspection, Findings& findings) {
+void add_tensors(const engine::Inspection& inspection, Findings& findings) {
   const std::vector<checkpoint::SavedTensor>& tensors = inspection.manifest.tensors;
   size_t width = 6;
   for (const checkpoint::SavedTensor& tensor : tensors)
@@ -60,13 +60,13 @@ void add_tensors(const Inspection& inspection, Findings& findings) {
   int64_t non_finite = 0;
   for (size_t i = 0; i < tensors.size(); ++i) {
     const checkpoint::SavedTensor& tensor = tensors[i];
-    const Inspection::Statistics& values = inspection.statistics[i];
-    const std::vector<int64_t> shape = exported_shape(tensor);
+    const engine::Inspection::Statistics& values = inspection.statistics[i];
+    const std::vector<int64_t> shape = engine::exported_shape(tensor);
     non_finite += values.non_finite;
     findings.lines.push_back(fmt::format("{:{}} {:13} {:5} {:15} {:10.3g} {:10.3g} {:10.3g} {:10.3g} {:10}",
                                          tensor.name, width, tensor.kind, name_of(tensor.dtype),
-                                         format_shape(shape), values.least, values.greatest, values.mean,
-                                         values.deviation, values.non_finite));
+                                         models::format_shape(shape), values.least, values.greatest,
+                                         values.mean, values.deviation, values.non_finite));
     entries.emplace_back(Json::Object{{"name", tensor.name},
                                       {"kind", tensor.kind},
                                       {"dtype", std::string(name_of(tensor.dtype))},
@@ -84,7 +84,7 @@ void add_tensors(const Inspection& inspection, Findings& findings) {
 }
 
 Findings inspect(const std::string& path) {
-  const Inspection inspection = inspect_checkpoint(path);
+  const engine::Inspection inspection = engine::inspect_checkpoint(path);
   const checkpoint::Manifest& manifest = inspection.manifest;
   Json::Object facts = {{"path", inspection.path.string()},
                         {"writer", manifest.writer},
@@ -92,7 +92,7 @@ Findings inspect(const std::string& path) {
                         {"ranks", manifest.ranks},
                         {"bytes", manifest.bytes()},
                         {"total_steps", manifest.progress.total_steps}};
-  for (const auto& [name, count] : counts_of(manifest.progress)) facts.emplace_back(name, count);
+  for (const auto& [name, count] : engine::counts_of(manifest.progress)) facts.emplace_back(name, count);
   const Json::Object identity = {{"model", manifest.identity.model},
                                  {"tokenizer", manifest.identity.tokenizer},
                                  {"data", manifest.identity.data}};
@@ -114,7 +114,7 @@ Findings inspect(const std::string& path) {
 }
 
 Findings verify(const std::string& path) {
-  const Verification result = verify_checkpoint(path);
+  const engine::Verification result = engine::verify_checkpoint(path);
   Findings findings = {.lines = result.faults, .is_clean = result.faults.empty()};
   findings.lines.push_back(findings.is_clean
                                ? fmt::format("{} is sound: {} in {}", result.path.string(),
@@ -129,7 +129,7 @@ Findings verify(const std::string& path) {
 }
 
 Findings diff(const std::string& first, const std::string& second) {
-  const Comparison result = compare_checkpoints(first, second);
+  const engine::Comparison result = engine::compare_checkpoints(first, second);
   Findings findings = {.json = Json::Object{{"first", result.first.string()},
                                             {"second", result.second.string()},
                                             {"same", result.is_same()}},
@@ -144,7 +144,7 @@ Findings diff(const std::string& first, const std::string& second) {
     findings.json.set(topic, entries);
   }
   Json::Array entries;
-  for (const Comparison::Tensor& tensor : result.tensors) {
+  for (const engine::Comparison::Tensor& tensor : result.tensors) {
     const std::string how =
         fmt::format("{}, by up to {:.3g}", count_of(tensor.elements, "element"), tensor.greatest);
     findings.lines.push_back(fmt::format("{:9} {} of {}: {}", "tensor", tensor.kind, tensor.name,
@@ -161,17 +161,19 @@ Findings diff(const std::string& first, const std::string& second) {
   return findings;
 }
 
-Findings export_to(const ExportRequest& request, const Environment& environment, Reporter& reporter) {
-  const std::string source = export_checkpoint(request, environment, reporter).string();
+Findings export_to(const engine::ExportRequest& request, const engine::Environment& environment,
+                   Reporter& reporter) {
+  const std::string source = engine::export_checkpoint(request, environment, reporter).string();
   return {{fmt::format("Exported {} to {}", source, request.out)},
           Json::Object{{"path", source}, {"out", request.out}}};
 }
 
 // A run folder stands for the newest checkpoint in it, but a host's levels may be further.
-void mention_newer(const std::filesystem::path& path, const Environment& environment, Reporter& reporter) {
-  if (path.empty() || !RunRecord::of(path)) return;
-  const std::vector<ListedCheckpoint> all = list_checkpoints(path, environment);
-  const auto is_as_new = [&](const ListedCheckpoint& other) {
+void mention_newer(const std::filesystem::path& path, const engine::Environment& environment,
+                   Reporter& reporter) {
+  if (path.empty() || !engine::RunRecord::of(path)) return;
+  const std::vector<engine::ListedCheckpoint> all = engine::list_checkpoints(path, environment);
+  const auto is_as_new = [&](const engine::ListedCheckpoint& other) {
     return other.level == checkpoint::Level::run && other.step == all.back().step;
   };
   if (all.empty() || std::ranges::any_of(all, is_as_new)) return;
@@ -179,7 +181,7 @@ void mention_newer(const std::filesystem::path& path, const Environment& environ
                               all.back().step, name_of(all.back().level), all.back().path.string()));
 }
 
-Findings run(const Invocation& invocation, const Environment& environment, Reporter& reporter) {
+Findings run(const Invocation& invocation, const engine::Environment& environment, Reporter& reporter) {
   const std::string& path = invocation.checkpoint;
   if (invocation.command != Invocation::Command::ckpt_list) {
     for (const std::string& named :
@@ -202,7 +204,7 @@ Findings run(const Invocation& invocation, const Environment& environment, Repor
 
 }  // namespace
 
-CommandOutput run_checkpoint_command(const Invocation& invocation, const Environment& environment,
+CommandOutput run_checkpoint_command(const Invocation& invocation, const engine::Environment& environment,
                                      Reporter& reporter) {
   const Findings findings = run(invocation, environment, reporter);
   if (invocation.json) return {findings.json.dump() + '\n', findings.is_clean};
@@ -211,4 +213,4 @@ CommandOutput run_checkpoint_command(const Invocation& invocation, const Environ
   return output;
 }
 
-}  // namespace strata
+}  // namespace strata::launcher

@@ -5,7 +5,7 @@
 #include "core/reporter.h"
 #include "launcher/command_line.h"
 
-namespace strata {
+namespace strata::launcher {
 
 struct CommandOutput {
   std::string text;      // for standard output
@@ -13,7 +13,7 @@ struct CommandOutput {
 };
 
 // Runs one of the `ckpt` commands.
-CommandOutput run_checkpoint_command(const Invocation& invocation, const Environment& environment,
+CommandOutput run_checkpoint_command(const Invocation& invocation, const engine::Environment& environment,
                                      Reporter& reporter);
 
-}  // namespace strata
+}  // namespace strata::launcher

@@ -9,7 +9,7 @@
 #include "job/reference.h"
 #include "launcher/job_file.h"
 
-namespace strata {
+namespace strata::launcher {
 namespace {
 
 using Command = Invocation::Command;
@@ -17,10 +17,10 @@ using Command = Invocation::Command;
 // Options are parsed as job keys are, so that 1e3 is a whole number and errors read alike.
 template <typename T, typename Target>
 CLI::Option* add_option(CLI::App& command, const std::string& name, Target& target,
-                        const key_types::Format<T>& format, const std::string& meaning) {
+                        const job::key_types::Format<T>& format, const std::string& meaning) {
   const auto read = [name, &target, format](const std::string& text) {
-    if (to_lower(text) == "auto") return;
-    const std::optional<T> value = format.parse(Setting::bare(text), {});
+    if (job::to_lower(text) == "auto") return;
+    const std::optional<T> value = format.parse(job::Setting::bare(text), {});
     if (!value) throw InputError("{} is {}, but it takes {}.", name, quote(text), format.accepts);
     target = T(*value);
   };
@@ -45,8 +45,8 @@ void add_json(CLI::App& command, Invocation& invocation) {
                    "Print one JSON document, and nothing else, on standard output");
 }
 
-void add_generate_options(CLI::App& command, GenerateRequest& request) {
-  using key_types::whole;
+void add_generate_options(CLI::App& command, engine::GenerateRequest& request) {
+  using job::key_types::whole;
   command.add_option("MODEL", request.model, "A model folder, a run folder, a checkpoint or a Hub id")
       ->required()
       ->type_name("");
@@ -72,20 +72,20 @@ void add_generate_options(CLI::App& command, GenerateRequest& request) {
   command.add_flag("--raw", request.raw, "Continue the text, without the chat template");
   add_option(command, "--max-tokens", request.max_tokens, whole(1), "The most tokens to add")
       ->default_str(std::to_string(request.max_tokens));
-  add_option(command, "--temperature", request.temperature, key_types::non_negative(),
+  add_option(command, "--temperature", request.temperature, job::key_types::non_negative(),
              "0 always takes the likeliest token")
-      ->default_str(print_real(request.temperature));
+      ->default_str(job::print_real(request.temperature));
   add_option(command, "--top-k", request.top_k, whole(0),
              "Sample among this many likeliest tokens; 0: among all")
       ->default_str(std::to_string(request.top_k));
   add_option(command, "--seed", request.seed, whole(0), "Decides the sample")
       ->default_str(std::to_string(request.seed));
   for (const char* name : {"device", "threads", "train.precision"}) {
-    const JobKey* key = find_job_key(name);
+    const job::JobKey* key = job::find_job_key(name);
     const auto read = [&request, key](const std::string& text) {
       Job job{.device = request.device, .threads = request.threads};
       job.train.precision = request.precision;
-      key->assign(Setting::bare(text), {}, job);
+      key->assign(job::Setting::bare(text), {}, job);
       request.device = job.device;
       request.threads = job.threads;
       request.precision = job.train.precision;
@@ -117,19 +117,19 @@ void add_checkpoint_commands(CLI::App& parent, Invocation& invocation) {
   add_path(diff, "A", invocation.checkpoint);
   add_path(diff, "B", invocation.other_checkpoint);
 
-  ExportRequest& request = invocation.export_;
+  engine::ExportRequest& request = invocation.export_;
   CLI::App& write = add("export", Command::ckpt_export, "Write a Hugging Face folder, or all state as HDF5");
   add_path(write, "CKPT", request.checkpoint);
-  using Format = ExportRequest::Format;
+  using Format = engine::ExportRequest::Format;
   add_option(write, "--to", request.format,
-             key_types::choice<Format>(
+             job::key_types::choice<Format>(
                  {{"hf", Format::hugging_face}, {"peft", Format::peft}, {"hdf5", Format::hdf5}}),
              "The format")
       ->required()
       ->type_name("hf|peft|hdf5");
   write.add_option("--out", request.out, "The new folder or file")->required()->type_name("PATH");
   add_option(write, "--dtype", request.dtype,
-             key_types::choice<DType>({{"fp32", DType::f32}, {"bf16", DType::bf16}}),
+             job::key_types::choice<DType>({{"fp32", DType::f32}, {"bf16", DType::bf16}}),
              "For hf; auto is the run's export.dtype")
       ->type_name("fp32|bf16");
 }
@@ -166,10 +166,11 @@ void add_launch(CLI::App& app, Invocation& invocation) {
   launch::Request& request = invocation.launch;
   CLI::App& command = add_command(app, "launch", Command::launch, invocation,
                                   "Train under mpirun, and restart after a failure");
-  add_option(command, "-n", request.ranks, key_types::whole(1, 65536), "The number of ranks")->required();
+  add_option(command, "-n", request.ranks, job::key_types::whole(1, 65536), "The number of ranks")
+      ->required();
   command.add_option("--hostfile", request.hostfile, "A line for each host, as in: node7 slots=8")
       ->type_name("FILE");
-  add_option(command, "--max-restarts", request.max_restarts, key_types::whole(0), "The most restarts")
+  add_option(command, "--max-restarts", request.max_restarts, job::key_types::whole(0), "The most restarts")
       ->default_str(std::to_string(request.max_restarts));
   add_job(command, invocation);
 }
@@ -179,7 +180,7 @@ void add_commands(CLI::App& app, Invocation& invocation) {
   add_job(train, invocation);
   train.add_flag("--trace", invocation.trace,
                  "Write trace.json, a Chrome trace of the first steps on every rank");
-  train.footer(job_keys_as_help());
+  train.footer(job::job_keys_as_help());
   add_launch(app, invocation);
 
   CLI::App& eval =
@@ -195,7 +196,7 @@ void add_commands(CLI::App& app, Invocation& invocation) {
   CLI::App& show = add_command(data, "show", Command::data_show, invocation,
                                "Show the first documents, with trained tokens marked");
   add_job(show, invocation);
-  add_option(show, "--rows", invocation.rows, key_types::whole(0), "Documents to show")
+  add_option(show, "--rows", invocation.rows, job::key_types::whole(0), "Documents to show")
       ->default_str(std::to_string(invocation.rows));
   add_json(show, invocation);
   CLI::App& prepare =
@@ -229,7 +230,7 @@ std::string check_command(const CLI::App& app, const std::vector<std::string>& a
     std::vector<std::string> names;
     for (const CLI::App* command : parent->get_subcommands({})) names.push_back(command->get_name());
     std::string above = typed.empty() ? "strata" : "strata " + typed;
-    const std::string choices = key_types::list_of({names.begin(), names.end()});
+    const std::string choices = job::key_types::list_of({names.begin(), names.end()});
     if (names.empty() || (depth < arguments.size() && arguments[depth].starts_with('-'))) return above;
     if (depth == arguments.size())
       throw InputError("{0} needs a command: {1}. See {0} --help.", above, choices);
@@ -273,7 +274,7 @@ std::string completions(const CLI::App& app, std::span<const std::string> words)
     wants_value = option != nullptr && option->get_expected_min() > 0;
   }
   if (takes("KEY=VALUE") && has_job && !wants_value) {
-    for (const JobKey& key : job_keys()) offer(std::string(key.name) + '=');
+    for (const job::JobKey& key : job::job_keys()) offer(std::string(key.name) + '=');
   }
   return lines;
 }
@@ -305,4 +306,4 @@ Invocation parse_command_line(const std::vector<std::string>& arguments) {
   return invocation;
 }
 
-}  // namespace strata
+}  // namespace strata::launcher

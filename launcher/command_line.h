@@ -9,7 +9,7 @@
 #include "launcher/launch/supervisor.h"
 #include "launcher/plan/commands.h"
 
-namespace strata {
+namespace strata::launcher {
 
 // What the user typed.
 struct Invocation {
@@ -42,14 +42,14 @@ struct Invocation {
   bool json = false;
   bool trace = false;
   int64_t rows = 3;
-  GenerateRequest generate;
+  engine::GenerateRequest generate;
   launch::Request launch;
   std::string checkpoint, other_checkpoint;
-  ExportRequest export_;
-  planner::PlanRequest plan;  // `profile` uses its `out`
+  engine::ExportRequest export_;
+  PlanRequest plan;  // `profile` uses its `out`
 };
 
 // `arguments` are those after the program's name. Bad usage is an InputError.
 Invocation parse_command_line(const std::vector<std::string>& arguments);
 
-}  // namespace strata
+}  // namespace strata::launcher

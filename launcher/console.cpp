@@ -14,7 +14,7 @@
 #include "core/text.h"
 #include "launcher/terminal_text.h"
 
-namespace strata {
+namespace strata::launcher {
 namespace {
 
 constexpr double kRedrawSeconds = 0.1;
@@ -34,9 +34,9 @@ std::string bar(int64_t done, int64_t total) {
 }
 
 // Empty for less than a fiftieth of the step.
-std::string describe_waits(const StepMetrics& metrics) {
-  constexpr std::string_view kCauses[kWaitCauseCount] = {"copies", "disk", "host update", "other ranks",
-                                                         "checkpoint"};
+std::string describe_waits(const engine::StepMetrics& metrics) {
+  constexpr std::string_view kCauses[engine::kWaitCauseCount] = {"copies", "disk", "host update",
+                                                                 "other ranks", "checkpoint"};
   const double seconds = std::accumulate(metrics.waits.begin(), metrics.waits.end(), 0.0);
   if (seconds * 50 <= metrics.step_seconds) return "";
   const auto longest = std::max_element(metrics.waits.begin(), metrics.waits.end()) - metrics.waits.begin();
@@ -110,7 +110,7 @@ void Console::progress(std::string_view task, int64_t done_bytes, int64_t total_
   }
 }
 
-void Console::step_finished(const StepMetrics& metrics) {
+void Console::step_finished(const engine::StepMetrics& metrics) {
   const std::lock_guard lock(mutex_);
   // The first step also builds kernels and touches memory, so the second replaces it.
   const auto weight = static_cast<double>(std::clamp<int64_t>(steps_seen_++, 1, kAveragedSteps));
@@ -138,7 +138,7 @@ void Console::step_finished(const StepMetrics& metrics) {
   }
 }
 
-void Console::evaluated(int64_t step, const Evaluation& evaluation) {
+void Console::evaluated(int64_t step, const engine::Evaluation& evaluation) {
   fact("held out", fmt::format("loss {:.4f}, perplexity {:.2f}, {}", evaluation.loss, evaluation.perplexity,
                                step == 0 ? "before training" : fmt::format("after step {}", step)));
 }
@@ -163,4 +163,4 @@ void Console::clear_live() {
   has_live_line_ = false;
 }
 
-}  // namespace strata
+}  // namespace strata::launcher

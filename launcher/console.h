@@ -9,10 +9,10 @@
 
 #include "engine/observer.h"
 
-namespace strata {
+namespace strata::launcher {
 
 // Shows a job's progress. A terminal gets a live last line; a log gets only whole, plain lines.
-class Console : public Observer {
+class Console : public engine::Observer {
  public:
   struct Display {
     std::function<int64_t()> columns;  // the terminal's present width, or 0 for a log
@@ -28,8 +28,8 @@ class Console : public Observer {
   void notice(std::string_view text) override;
   void failure(std::string_view text) override;
   void progress(std::string_view task, int64_t done_bytes, int64_t total_bytes) override;
-  void step_finished(const StepMetrics& metrics) override;
-  void evaluated(int64_t step, const Evaluation& evaluation) override;
+  void step_finished(const engine::StepMetrics& metrics) override;
+  void evaluated(int64_t step, const engine::Evaluation& evaluation) override;
 
  private:
   void print_line(std::ostream& stream, std::string_view line);
@@ -51,4 +51,4 @@ class Console : public Observer {
   double usual_step_seconds_ = 0;
 };
 
-}  // namespace strata
+}  // namespace strata::launcher

@@ -8,21 +8,21 @@
 #include "core/text.h"
 #include "launcher/terminal_text.h"
 
-namespace strata {
+namespace strata::launcher {
 namespace {
 
-using Fate = Selection::Fate;
-using Source = DataPreview::Source;
+using Fate = data::Selection::Fate;
+using Source = engine::DataPreview::Source;
 
 // Nothing comes before a document's first token to predict it from.
-bool is_trained(const Document& document, size_t position) {
+bool is_trained(const data::Document& document, size_t position) {
   return position > 0 && document.labels[position] >= 0;
 }
 
-std::string mark_trained_tokens(const DataPreview::Row& row, bool has_colour) {
+std::string mark_trained_tokens(const engine::DataPreview::Row& row, bool has_colour) {
   const std::vector<int32_t>& ids = row.document.input_ids;
-  const size_t shown =
-      row.pieces.empty() ? std::min<size_t>(ids.size(), DataPreview::kStartTokens) : row.pieces.size();
+  const size_t shown = row.pieces.empty() ? std::min<size_t>(ids.size(), engine::DataPreview::kStartTokens)
+                                          : row.pieces.size();
   const std::string_view gap = row.pieces.empty() ? " " : "";
   std::string text;
   for (size_t position = 0; position < shown;) {
@@ -46,17 +46,17 @@ int64_t dropped(const Source& source) {
   return source.epoch.dropped_as_long + source.epoch.dropped_without_answer;
 }
 
-double unused_share(int64_t tokens, int64_t sequences, const DataPreview& preview) {
+double unused_share(int64_t tokens, int64_t sequences, const engine::DataPreview& preview) {
   return 1 - static_cast<double>(tokens) / static_cast<double>(sequences) /
                  static_cast<double>(preview.sequence_length);
 }
 
-std::string summarize(const Source& source, const DataPreview& preview) {
+std::string summarize(const Source& source, const engine::DataPreview& preview) {
   std::string text;
   const auto add = [&](std::string_view topic, const std::string& line) {
     text += fmt::format("{:<10} {}\n", topic, neutralize_line(line));
   };
-  const auto add_tally = [&](std::string_view topic, const RowTally::Counts& counts) {
+  const auto add_tally = [&](std::string_view topic, const data::RowTally::Counts& counts) {
     std::vector<std::string> parts;
     for (const auto& [name, rows] : counts)
       parts.push_back(fmt::format("{} in {}", quote(name), count_of(rows, "row")));
@@ -71,7 +71,7 @@ std::string summarize(const Source& source, const DataPreview& preview) {
     add("source", fmt::format("{}, {:.3g}% of the sequences", source.path, 100 * source.share));
   add_tally("read as", source.tally.forms);
   add_tally("not used", source.tally.unused);
-  const DataPreview::Lengths& lengths = source.lengths;
+  const engine::DataPreview::Lengths& lengths = source.lengths;
   add("lengths", fmt::format("{} to {} tokens; half are within {}, and 95% within {}", lengths.shortest,
                              lengths.longest, lengths.median, lengths.percentile_95));
   add("truncated", with_examples(source.epoch.truncated, source.first_truncated));
@@ -86,7 +86,7 @@ std::string summarize(const Source& source, const DataPreview& preview) {
 }
 
 // Of the sources together.
-Json counts_as_json(std::span<const Source> sources, const DataPreview& preview) {
+Json counts_as_json(std::span<const Source> sources, const engine::DataPreview& preview) {
   const auto total = [&](const auto& count) {
     int64_t sum = 0;
     for (const Source& source : sources) sum += count(source);
@@ -104,8 +104,8 @@ Json counts_as_json(std::span<const Source> sources, const DataPreview& preview)
                       {"unfilled", unused_share(tokens, sequences, preview)}};
 }
 
-Json source_as_json(const Source& source, const DataPreview& preview) {
-  const DataPreview::Lengths& lengths = source.lengths;
+Json source_as_json(const Source& source, const engine::DataPreview& preview) {
+  const engine::DataPreview::Lengths& lengths = source.lengths;
   Json json = counts_as_json({&source, 1}, preview);
   json.set("path", source.path);
   json.set("share", source.share);
@@ -120,11 +120,11 @@ Json source_as_json(const Source& source, const DataPreview& preview) {
 
 }  // namespace
 
-std::string preview_as_text(const DataPreview& preview, bool has_colour) {
+std::string preview_as_text(const engine::DataPreview& preview, bool has_colour) {
   std::string text;
   for (const Source& source : preview.sources) {
     if (!text.empty()) text += '\n';
-    for (const DataPreview::Row& row : source.rows) {
+    for (const engine::DataPreview::Row& row : source.rows) {
       const std::string fate = row.fate == Fate::dropped     ? "dropped"
                                : row.fate == Fate::truncated ? fmt::format("truncated to {}, {} ⟦trained⟧",
                                                                            row.kept_tokens, row.targets)
@@ -138,11 +138,11 @@ std::string preview_as_text(const DataPreview& preview, bool has_colour) {
 }
 
 // Rows are written directly: they hold only integers, and a document may have millions.
-std::string preview_as_json(const DataPreview& preview) {
+std::string preview_as_json(const engine::DataPreview& preview) {
   std::string rows;
   Json::Array sources;
   for (const Source& source : preview.sources) {
-    for (const DataPreview::Row& row : source.rows) {
+    for (const engine::DataPreview::Row& row : source.rows) {
       if (row.fate == Fate::dropped) continue;
       rows += fmt::format(R"({}{{"input_ids":[{}],"labels":[{}]}})", rows.empty() ? "" : ",",
                           fmt::join(row.document.input_ids, ","), fmt::join(row.document.labels, ","));
@@ -154,4 +154,4 @@ std::string preview_as_json(const DataPreview& preview) {
   return fmt::format("{{\"rows\":[{}],{}\n", rows, counts.dump().substr(1));
 }
 
-}  // namespace strata
+}  // namespace strata::launcher

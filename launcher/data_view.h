@@ -6,11 +6,11 @@
 
 #include "engine/commands.h"
 
-namespace strata {
+namespace strata::launcher {
 
 // Trained tokens stand between ⟦ and ⟧. Long documents are cut.
-std::string preview_as_text(const DataPreview& preview, bool has_colour);
+std::string preview_as_text(const engine::DataPreview& preview, bool has_colour);
 
-std::string preview_as_json(const DataPreview& preview);
+std::string preview_as_json(const engine::DataPreview& preview);
 
-}  // namespace strata
+}  // namespace strata::launcher

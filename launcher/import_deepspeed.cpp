@@ -13,7 +13,7 @@
 #include "job/yaml_text.h"
 #include "launcher/terminal_text.h"
 
-namespace strata {
+namespace strata::launcher {
 namespace {
 
 // Keys that tune what a compiled plan decides by itself, or that only concern DeepSpeed's own output.
@@ -94,7 +94,7 @@ class Importer {
   std::string yaml() const {
     std::string text = fmt::format("# Imported from {}\n", neutralize_line(source_));
     std::string_view section;
-    for (const JobKey& key : job_keys()) {
+    for (const job::JobKey& key : job::job_keys()) {
       if (!chosen_.contains(std::string(key.name))) continue;
       // Dotted, so that the user can add a section `data` with the rest.
       if (key.section() == "data") {
@@ -129,7 +129,8 @@ class Importer {
   // DeepSpeed ignores a section that is misspelt, so its user may never have known.
   static std::string spelling_hint(const std::string& name) {
     const std::string section = name.substr(0, name.find('.'));
-    const std::string near = nearest_word(to_lower(section), {"optimizer", "scheduler", "zero_optimization"});
+    const std::string near =
+        nearest_word(job::to_lower(section), {"optimizer", "scheduler", "zero_optimization"});
     return near.empty() || near == section ? "" : fmt::format(" (did you mean {}?)", near);
   }
 
@@ -142,7 +143,8 @@ class Importer {
       } else if (name == "zero_optimization" && value.boolean() != nullptr) {  // its oldest form
         unread_[name + ".stage"] = *value.boolean() ? 1 : 0;
       } else if (std::ranges::count(kSections, name) > 0) {
-        throw InputError("{}: {} is {}, but it takes an object.", source_, name, describe(from_json(value)));
+        throw InputError("{}: {} is {}, but it takes an object.", source_, name,
+                         describe(job::from_json(value)));
       } else {
         unread_[name] = value;
       }
@@ -157,45 +159,46 @@ class Importer {
   }
 
   // Each key is taken once, and what is left has no equivalent.
-  Setting take(const std::string& name, const Json& fallback = {}) {
+  job::Setting take(const std::string& name, const Json& fallback = {}) {
     const auto found = unread_.extract(name);
-    return from_json(found.empty() ? fallback : found.mapped());
+    return job::from_json(found.empty() ? fallback : found.mapped());
   }
 
-  static bool is_auto(const Setting& value) { return to_lower(value.text) == "auto"; }
+  static bool is_auto(const job::Setting& value) { return job::to_lower(value.text) == "auto"; }
 
-  [[noreturn]] void refuse(const std::string& name, const Setting& value, std::string_view accepts) const {
+  [[noreturn]] void refuse(const std::string& name, const job::Setting& value,
+                           std::string_view accepts) const {
     throw InputError("{}: {} is {}, but it takes \"auto\", or {}.", source_, name, describe(value), accepts);
   }
 
   // Nothing for "auto".
   template <typename T>
-  std::optional<T> take_as(const std::string& name, const key_types::Format<T>& format,
+  std::optional<T> take_as(const std::string& name, const job::key_types::Format<T>& format,
                            const Json& fallback = {}) {
-    const Setting value = take(name, fallback);
-    if (is_auto(value) || value.kind == Setting::Kind::null) return std::nullopt;
+    const job::Setting value = take(name, fallback);
+    if (is_auto(value) || value.kind == job::Setting::Kind::null) return std::nullopt;
     if (std::optional<T> parsed = format.parse(value, {})) return parsed;
     refuse(name, value, format.accepts);
   }
 
   void set(const std::string& key, const Json& value) {
-    set(key, value.string() != nullptr ? Setting::bare(*value.string()) : from_json(value), key);
+    set(key, value.string() != nullptr ? job::Setting::bare(*value.string()) : job::from_json(value), key);
   }
 
-  void set(const std::string& key, const Setting& value, const std::string& name) {
-    const JobKey& job_key = *find_job_key(key);
+  void set(const std::string& key, const job::Setting& value, const std::string& name) {
+    const job::JobKey& job_key = *job::find_job_key(key);
     if (!job_key.type.read(value, {}, job_)) refuse(name, value, job_key.type.accepts);
     chosen_[key] = job_key.type.write(job_);
   }
 
   // `fallback` is DeepSpeed's default. "auto" stands for a value of the training script's.
   void carry(const std::string& name, const std::string& key, const Json& fallback = {}) {
-    const Setting value = take(name, fallback);
-    if (value.kind == Setting::Kind::null) return;
+    const job::Setting value = take(name, fallback);
+    if (value.kind == job::Setting::Kind::null) return;
     if (!is_auto(value)) return set(key, value, name);
-    if (!chosen_.emplace(key, Setting::bare("auto")).second) return;
+    if (!chosen_.emplace(key, job::Setting::bare("auto")).second) return;
     if (key == "train.micro_batch" || key == "train.steps") return;  // the plan's affair; listed anyway
-    const Setting usual = find_job_key(key)->default_value();
+    const job::Setting usual = job::find_job_key(key)->default_value();
     missing_.push_back(fmt::format(
         "{}, which was \"auto\": as in your training arguments. Strata's auto {}", key,
         usual.is_auto() || usual.is_empty() ? "makes its own choice" : "is " + to_flow_yaml(usual)));
@@ -214,7 +217,7 @@ class Importer {
         "each sequence that it fills, where your script may have cut it");
     carry("train_micro_batch_size_per_gpu", "train.micro_batch");
     const std::optional<int64_t> accumulation =
-        take_as("gradient_accumulation_steps", key_types::whole(1, 1 << 24), 1);
+        take_as("gradient_accumulation_steps", job::key_types::whole(1, 1 << 24), 1);
     const std::optional<int64_t> micro = job_.train.micro_batch;
     if (has_total && !chosen_.at("train.global_batch").is_auto()) {
       if (micro > job_.train.global_batch)
@@ -232,7 +235,7 @@ class Importer {
   }
 
   void read_precision() {
-    const auto enabled = [&](const char* name) { return take_as(name, key_types::flag(), false); };
+    const auto enabled = [&](const char* name) { return take_as(name, job::key_types::flag(), false); };
     const bool autocasts = unread_.contains("torch_autocast.enabled") || unread_.contains("amp.enabled");
     const std::optional<bool> bf16 = enabled(unread_.contains("bfloat16.enabled") ? "bfloat16.enabled"
                                                                                   : "bf16.enabled"),
@@ -248,7 +251,7 @@ class Importer {
     }
     if (bf16 == true || fp16 == true) return set("train.precision", "bf16");
     if (bf16 && fp16 && !autocasts) return set("train.precision", "fp32");
-    chosen_["train.precision"] = Setting::bare("auto");
+    chosen_["train.precision"] = job::Setting::bare("auto");
   }
 
   void read_optimizer() {
@@ -258,7 +261,7 @@ class Importer {
           "set optimizer.clip_norm: 0");
     carry("gradient_clipping", "optimizer.clip_norm", 1.0);
     const auto type = unread_.find("optimizer.type");
-    const std::string name = type == unread_.end() ? "" : to_lower(from_json(type->second).text);
+    const std::string name = type == unread_.end() ? "" : job::to_lower(job::from_json(type->second).text);
     if (name != "adam" && name != "adamw") {
       missing_.push_back(
           fmt::format("optimizer.lr, betas, eps and weight_decay: {}",
@@ -269,9 +272,9 @@ class Importer {
     carry("optimizer.params.lr", "optimizer.lr", 1e-3);
     carry("optimizer.params.betas", "optimizer.betas", Json::Array{0.9, 0.999});
     carry("optimizer.params.eps", "optimizer.eps", 1e-8);
-    const bool is_torch = take_as("optimizer.params.torch_adam", key_types::flag(), false) == true;
+    const bool is_torch = take_as("optimizer.params.torch_adam", job::key_types::flag(), false) == true;
     const bool is_decoupled =
-        take_as("optimizer.params.adam_w_mode", key_types::flag(), true) != false || name == "adamw";
+        take_as("optimizer.params.adam_w_mode", job::key_types::flag(), true) != false || name == "adamw";
     carry("optimizer.params.weight_decay", "optimizer.weight_decay", is_torch && is_decoupled ? 0.01 : 0.0);
     if (job_.optimizer.weight_decay == 0) return;
     differences_.emplace_back("weight decay spares biases and norms");
@@ -285,8 +288,9 @@ class Importer {
     const std::map<std::string, std::string> schedules = {
         {"warmuplr", "constant"}, {"warmupdecaylr", "linear"}, {"warmupcosinelr", "cosine"}};
     const auto type = unread_.find("scheduler.type");
-    const auto known =
-        type == unread_.end() ? schedules.end() : schedules.find(to_lower(from_json(type->second).text));
+    const auto known = type == unread_.end()
+                           ? schedules.end()
+                           : schedules.find(job::to_lower(job::from_json(type->second).text));
     if (known == schedules.end()) {
       missing_.push_back(fmt::format(
           "optimizer.schedule and warmup_steps: {}. Strata's default is cosine",
@@ -296,7 +300,7 @@ class Importer {
     unread_.erase(type);
     const std::string& schedule = known->second;
     const auto number = [&](const char* name, double fallback) {
-      return take_as(fmt::format("scheduler.params.{}", name), key_types::non_negative(), fallback)
+      return take_as(fmt::format("scheduler.params.{}", name), job::key_types::non_negative(), fallback)
           .value_or(fallback);
     };
     set("optimizer.schedule", schedule);
@@ -316,13 +320,14 @@ class Importer {
     if (schedule == "cosine") {
       const double ratio = number("cos_min_ratio", 1e-4);
       if (has_rate()) {
-        set("optimizer.min_lr", parse_real(fmt::format("{:.12g}", ratio * *job_.optimizer.lr)).value_or(0));
+        set("optimizer.min_lr",
+            job::parse_real(fmt::format("{:.12g}", ratio * *job_.optimizer.lr)).value_or(0));
       } else if (ratio > 0) {
         missing_.push_back(fmt::format("optimizer.min_lr: {} times optimizer.lr", ratio));
       }
     }
     if (start > 0) differences_.emplace_back("warm-up starts from 0");
-    if (to_lower(take("scheduler.params.warmup_type").text) != "linear")
+    if (job::to_lower(take("scheduler.params.warmup_type").text) != "linear")
       differences_.emplace_back(
           "warm-up is linear, where DeepSpeed's is logarithmic unless warmup_type is linear");
   }
@@ -331,17 +336,18 @@ class Importer {
     carry("zero_optimization.stage", "parallel.zero", 0);
     carry_unless("-1", "zero_optimization.mics_shard_size", "parallel.shard_group");
 
-    const auto tiers = key_types::choice<std::string>({{"none", ""}, {"cpu", "host"}, {"nvme", "nvme"}});
-    Setting paths = {.kind = Setting::Kind::list};
+    const auto tiers = job::key_types::choice<std::string>({{"none", ""}, {"cpu", "host"}, {"nvme", "nvme"}});
+    job::Setting paths = {.kind = job::Setting::Kind::list};
     for (const auto& [section, old_flag, key] :
          {std::tuple("offload_optimizer", "cpu_offload", "offload.optimizer"),
           std::tuple("offload_param", "cpu_offload_param", "offload.parameters")}) {
       const std::string prefix = fmt::format("zero_optimization.{}.", section);
-      const bool is_on = take_as(fmt::format("zero_optimization.{}", old_flag), key_types::flag()) == true;
+      const bool is_on =
+          take_as(fmt::format("zero_optimization.{}", old_flag), job::key_types::flag()) == true;
       const std::string tier = take_as(prefix + "device", tiers).value_or(is_on ? "host" : "");
       if (!tier.empty()) set(key, tier);
       if (tier != "nvme") continue;
-      const Setting path = take(prefix + "nvme_path");
+      const job::Setting path = take(prefix + "nvme_path");
       if (path.text.empty() || is_auto(path)) {
         missing_.push_back(fmt::format("offload.nvme_paths: the file has no {}nvme_path", prefix));
       } else if (paths.items.empty() || paths.items.front().text != path.text) {
@@ -349,7 +355,7 @@ class Importer {
       }
     }
     if (!paths.items.empty()) chosen_["offload.nvme_paths"] = paths;
-    if (take_as("activation_checkpointing.cpu_checkpointing", key_types::flag()) == true) {
+    if (take_as("activation_checkpointing.cpu_checkpointing", job::key_types::flag()) == true) {
       set("offload.activations", "host");
       set("offload.recompute", "full");
     }
@@ -358,7 +364,7 @@ class Importer {
   std::string source_;
   std::map<std::string, Json> unread_;  // by dotted name
   Job job_;
-  std::map<std::string, Setting> chosen_;  // by job key
+  std::map<std::string, job::Setting> chosen_;  // by job key
   std::vector<std::string> missing_, differences_;
 };
 
@@ -366,11 +372,12 @@ class Importer {
 
 std::string import_deepspeed(const std::filesystem::path& path) {
   const std::string source = path.string();
-  const Json config = Json::parse(to_strict_json(to_utf8(read_file(path, kMaxYamlBytes), source)), source);
+  const Json config =
+      Json::parse(to_strict_json(job::to_utf8(read_file(path, job::kMaxYamlBytes), source)), source);
   if (config.object() == nullptr)
     throw InputError("{}: a DeepSpeed config is a JSON object, such as {{\"train_batch_size\": 32}}.",
                      source);
   return Importer(config, source).yaml();
 }
 
-}  // namespace strata
+}  // namespace strata::launcher

@@ -8,14 +8,14 @@
 #include "launcher/job_file.h"
 #include "strata/strata.h"
 
-namespace strata {
+namespace strata::launcher {
 namespace {
 
-class Callbacks : public Observer {
+class Callbacks : public engine::Observer {
  public:
   explicit Callbacks(const Training& training) : training_(training) {}
 
-  void step_finished(const StepMetrics& metrics) override {
+  void step_finished(const engine::StepMetrics& metrics) override {
     if (!training_.on_step) return;
     training_.on_step({.step = metrics.step,
                        .total_steps = metrics.total_steps,
@@ -26,7 +26,7 @@ class Callbacks : public Observer {
                        .skipped = metrics.skipped});
   }
 
-  void evaluated(int64_t step, const Evaluation& evaluation) override {
+  void evaluated(int64_t step, const engine::Evaluation& evaluation) override {
     if (training_.on_evaluation)
       training_.on_evaluation({.step = step, .loss = evaluation.loss, .tokens = evaluation.tokens});
   }
@@ -41,15 +41,20 @@ class Callbacks : public Observer {
 
 }  // namespace
 
+}  // namespace strata::launcher
+
+namespace strata {
+
 TrainingResult train(const Training& training) {
   try {
-    const Job job = training.job_file.empty() ? job_of_overrides(training.overrides)
-                                              : read_job(training.job_file, training.overrides);
-    Environment environment = Environment::from_process();
+    const Job job = training.job_file.empty() ? launcher::job_of_overrides(training.overrides)
+                                              : launcher::read_job(training.job_file, training.overrides);
+    engine::Environment environment = engine::Environment::from_process();
     environment.families = training.families;
     environment.should_stop = training.should_stop;
-    Callbacks callbacks(training);
-    return {.finished = train(with_remembered_settings(job), environment, callbacks) == Ending::finished};
+    launcher::Callbacks callbacks(training);
+    return {.finished = engine::train(engine::with_remembered_settings(job), environment, callbacks) ==
+                        engine::Ending::finished};
   } catch (const InputError& error) {
     throw std::invalid_argument(error.what());
   }

@@ -8,7 +8,7 @@
 #include "launcher/terminal_text.h"
 #include "launcher/watchdog.h"
 
-namespace strata {
+namespace strata::launcher {
 namespace {
 
 void print_error(std::string_view message) {
@@ -20,11 +20,12 @@ int status_of(const std::exception& error) {
 }
 
 // For every rank but the first.
-struct Bystander : Observer {
+struct Bystander : engine::Observer {
   void failure(std::string_view text) override { print_error(text); }
 };
 
-int run_in(World& world, Watchdog& watchdog, Observer& observer, const std::function<void(Ranks&)>& work) {
+int run_in(World& world, Watchdog& watchdog, engine::Observer& observer,
+           const std::function<void(Ranks&)>& work) {
   Ranks ranks(&world, observer);
   std::vector<std::string> names(ranks.size());
   for (int rank = 0; rank < ranks.size(); ++rank) names[rank] = ranks.describe(rank);
@@ -49,8 +50,8 @@ int report_error(const std::exception& error) {
   return status_of(error);
 }
 
-int run_on_ranks(Environment environment, const std::function<Job()>& read_job, Observer& observer,
-                 const RankCommand& command) {
+int run_on_ranks(engine::Environment environment, const std::function<Job()>& read_job,
+                 engine::Observer& observer, const RankCommand& command) {
   // MPI needs the job's timeout, but a faulty job is reported only once the ranks can agree on who does that.
   Job job;
   std::exception_ptr fault;
@@ -73,7 +74,7 @@ int run_on_ranks(Environment environment, const std::function<Job()>& read_job, 
   environment.bound_by_mpirun = environment.bound_by_mpirun || started.by_prrte;
 
   Bystander bystander;
-  Observer& own = world->ranks().rank() == 0 ? observer : bystander;
+  engine::Observer& own = world->ranks().rank() == 0 ? observer : bystander;
   return run_in(*world, watchdog, own, [&](Ranks& ranks) {
     ranks.together([&] {
       if (fault) std::rethrow_exception(fault);
@@ -83,4 +84,4 @@ int run_on_ranks(Environment environment, const std::function<Job()>& read_job, 
   });
 }
 
-}  // namespace strata
+}  // namespace strata::launcher

@@ -9,21 +9,22 @@
 #include "engine/observer.h"
 #include "job/job.h"
 
-namespace strata {
+namespace strata::launcher {
 
 constexpr int kFinished = 0;
 constexpr int kFailed = 1;
 constexpr int kBadInput = 2;
 constexpr int kStopped = 75;
 
-using RankCommand = std::function<void(const Job& job, const Environment& environment, Observer& observer)>;
+using RankCommand =
+    std::function<void(const Job& job, const engine::Environment& environment, engine::Observer& observer)>;
 
 // Gives the exit status. Only the first rank speaks to `observer`, and an error that all ranks share is
 // printed once. Any other error is printed by its rank, and ends them all.
-int run_on_ranks(Environment environment, const std::function<Job()>& read_job, Observer& observer,
-                 const RankCommand& command);
+int run_on_ranks(engine::Environment environment, const std::function<Job()>& read_job,
+                 engine::Observer& observer, const RankCommand& command);
 
 // Prints the error, and gives its exit status.
 int report_error(const std::exception& error);
 
-}  // namespace strata
+}  // namespace strata::launcher

@@ -25,7 +25,7 @@
 #include "launcher/terminal_text.h"
 #include "strata/strata.h"
 
-namespace strata {
+namespace strata::launcher {
 namespace {
 
 constexpr int64_t kTracedSteps = 5;
@@ -46,7 +46,7 @@ Console console_on_standard_error() {
 }
 
 // For what only one rank should do.
-bool is_first(const Environment& environment) {
+bool is_first(const engine::Environment& environment) {
   return environment.world->ranks().rank() == 0;
 }
 
@@ -57,28 +57,29 @@ std::string describe_results(const Job& job) {
   return "the adapter is in " + adapter + (job.export_.merge ? ", and the merged model in " + model : "");
 }
 
-int run_train(const Invocation& invocation, const Environment& process) {
+int run_train(const Invocation& invocation, const engine::Environment& process) {
   std::signal(SIGPIPE, SIG_IGN);  // losing the log's reader is no reason to lose the run
-  StopSignal& stop_signal = catch_stop_signals();
+  engine::StopSignal& stop_signal = catch_stop_signals();
   const Console::Display display = display_of(STDOUT_FILENO);
   const double started_at = display.seconds();
   Console console(std::cout, std::cerr, display);
   const auto read = [&] {
-    Job job = with_remembered_settings(read_job(invocation.job_path, invocation.overrides));
+    Job job = engine::with_remembered_settings(read_job(invocation.job_path, invocation.overrides));
     if (invocation.trace && job.train.trace_steps == 0) job.train.trace_steps = kTracedSteps;
     return job;
   };
-  Ending ending = Ending::finished;
+  engine::Ending ending = engine::Ending::finished;
   const int status = run_on_ranks(
-      process, read, console, [&](const Job& job, const Environment& environment, Observer& observer) {
-        Environment stoppable = environment;
+      process, read, console,
+      [&](const Job& job, const engine::Environment& environment, engine::Observer& observer) {
+        engine::Environment stoppable = environment;
         stoppable.stop_signal = &stop_signal;
-        ending = train(job, stoppable, observer);
-        if (ending == Ending::stopped) return;
+        ending = engine::train(job, stoppable, observer);
+        if (ending == engine::Ending::stopped) return;
         observer.fact("finished", fmt::format("in {}; {}", format_duration(display.seconds() - started_at),
                                               describe_results(job)));
       });
-  return status == kFinished && ending == Ending::stopped ? kStopped : status;
+  return status == kFinished && ending == engine::Ending::stopped ? kStopped : status;
 }
 
 int run_launch(const Invocation& invocation) {
@@ -87,12 +88,13 @@ int run_launch(const Invocation& invocation) {
   return launch::supervise(invocation.launch, invocation.job_path, invocation.overrides, console);
 }
 
-int run_eval(const Invocation& invocation, const Environment& process) {
+int run_eval(const Invocation& invocation, const engine::Environment& process) {
   Console console = console_on_standard_error();
   const auto read = [&] { return read_job(invocation.job_path, invocation.overrides); };
   return run_on_ranks(
-      process, read, console, [&](const Job& job, const Environment& environment, Observer& observer) {
-        const Evaluation result = evaluate(job, environment, observer);
+      process, read, console,
+      [&](const Job& job, const engine::Environment& environment, engine::Observer& observer) {
+        const engine::Evaluation result = engine::evaluate(job, environment, observer);
         if (!is_first(environment)) return;
         const Json json =
             Json::Object{{"loss", result.loss}, {"perplexity", result.perplexity}, {"tokens", result.tokens}};
@@ -102,7 +104,7 @@ int run_eval(const Invocation& invocation, const Environment& process) {
       });
 }
 
-int run_generate(const GenerateRequest& request, const Environment& process) {
+int run_generate(const engine::GenerateRequest& request, const engine::Environment& process) {
   Console console = console_on_standard_error();
   const bool is_terminal = ::isatty(STDOUT_FILENO) != 0;
   const auto emit = [&](std::string_view text) {
@@ -110,7 +112,7 @@ int run_generate(const GenerateRequest& request, const Environment& process) {
   };
   return run_on_ranks(
       process, [] { return Job(); }, console,
-      [&](const Job& /*job*/, const Environment& environment, Observer& observer) {
+      [&](const Job& /*job*/, const engine::Environment& environment, engine::Observer& observer) {
         if (const int ranks = environment.world->ranks().size(); ranks > 1)
           throw Shared<InputError>(
               "strata generate runs in one process, but was started as {} ranks. Start it without mpirun.",
@@ -120,39 +122,41 @@ int run_generate(const GenerateRequest& request, const Environment& process) {
       });
 }
 
-void run_data_show(const Invocation& invocation, const Environment& process) {
+void run_data_show(const Invocation& invocation, const engine::Environment& process) {
   Console console = console_on_standard_error();
-  const DataPreview preview =
+  const engine::DataPreview preview =
       preview_data(read_job(invocation.job_path, invocation.overrides), invocation.rows, process, console,
-                   invocation.json ? DataPreview::Extent::whole : DataPreview::Extent::start);
+                   invocation.json ? engine::DataPreview::Extent::whole : engine::DataPreview::Extent::start);
   const bool has_colour = display_of(STDOUT_FILENO).columns() > 0 && std::getenv("NO_COLOR") == nullptr;
   print_result(invocation.json ? preview_as_json(preview) : preview_as_text(preview, has_colour));
 }
 
-void run_data_prepare(const Invocation& invocation, const Environment& process) {
+void run_data_prepare(const Invocation& invocation, const engine::Environment& process) {
   Console console = console_on_standard_error();
   prepare_data(read_job(invocation.job_path, invocation.overrides), invocation.prepared_path, process,
                console);
 }
 
-int run_plan(const Invocation& invocation, const Environment& process) {
+int run_plan(const Invocation& invocation, const engine::Environment& process) {
   Console console = console_on_standard_error();
-  planner::PlanRequest request = invocation.plan;
+  PlanRequest request = invocation.plan;
   request.json = invocation.json;
   const auto read = [&] { return read_job(invocation.job_path, invocation.overrides); };
-  return run_on_ranks(process, read, console,
-                      [&](const Job& job, const Environment& environment, Observer& observer) {
-                        print_result(planner::plan(job, request, environment, observer));
-                      });
+  return run_on_ranks(
+      process, read, console,
+      [&](const Job& job, const engine::Environment& environment, engine::Observer& observer) {
+        print_result(plan(job, request, environment, observer));
+      });
 }
 
-int run_profile(const Invocation& invocation, const Environment& process) {
+int run_profile(const Invocation& invocation, const engine::Environment& process) {
   Console console = console_on_standard_error();
   const auto read = [&] { return job_of_overrides(invocation.overrides); };
-  return run_on_ranks(process, read, console,
-                      [&](const Job& job, const Environment& environment, Observer& observer) {
-                        print_result(planner::profile(job, invocation.plan.out, environment, observer));
-                      });
+  return run_on_ranks(
+      process, read, console,
+      [&](const Job& job, const engine::Environment& environment, engine::Observer& observer) {
+        print_result(profile(job, invocation.plan.out, environment, observer));
+      });
 }
 
 int run_doctor(const Invocation& invocation) {
@@ -160,7 +164,7 @@ int run_doctor(const Invocation& invocation) {
   bool all_ok = true;
   std::string lines;
   Json::Array findings;
-  for (const Finding& finding : diagnose(console)) {
+  for (const engine::Finding& finding : engine::diagnose(console)) {
     all_ok = all_ok && finding.ok;
     lines += fmt::format("{:<6} {:<9} {}\n", finding.ok ? "ok" : "FAULT", finding.topic,
                          neutralize_line(finding.text));
@@ -171,14 +175,14 @@ int run_doctor(const Invocation& invocation) {
   return all_ok ? kFinished : kFailed;
 }
 
-int run_ckpt(const Invocation& invocation, const Environment& process) {
+int run_ckpt(const Invocation& invocation, const engine::Environment& process) {
   Console console = console_on_standard_error();
   const CommandOutput output = run_checkpoint_command(invocation, process, console);
   print_result(output.text);
   return output.is_clean ? kFinished : kFailed;
 }
 
-int run(const Invocation& invocation, const Environment& process) {
+int run(const Invocation& invocation, const engine::Environment& process) {
   switch (invocation.command) {
     case Invocation::Command::print_text:
       print_result(invocation.text);
@@ -219,7 +223,7 @@ int run(const Invocation& invocation, const Environment& process) {
   return kFinished;
 }
 
-int parse_and_run(const std::vector<std::string>& arguments, const Environment& process) {
+int parse_and_run(const std::vector<std::string>& arguments, const engine::Environment& process) {
   Invocation invocation;
   try {
     invocation = parse_command_line(arguments);
@@ -233,14 +237,18 @@ int parse_and_run(const std::vector<std::string>& arguments, const Environment& 
 
 }  // namespace
 
+}  // namespace strata::launcher
+
+namespace strata {
+
 int run_command(int argc, const char* const* argv, const std::vector<Family>& families) {
   std::signal(SIGXFSZ, SIG_IGN);  // so that passing a file size limit is an error that names the file
   try {
-    Environment process = Environment::from_process();
+    engine::Environment process = engine::Environment::from_process();
     process.families = families;
-    return parse_and_run({argv + std::min(argc, 1), argv + argc}, process);
+    return launcher::parse_and_run({argv + std::min(argc, 1), argv + argc}, process);
   } catch (const std::exception& error) {
-    return report_error(error);
+    return launcher::report_error(error);
   }
 }
 

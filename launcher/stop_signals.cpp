@@ -2,16 +2,16 @@
 
 #include <csignal>
 
-namespace strata {
+namespace strata::launcher {
 namespace {
 
-StopSignal& stop_signal() {
-  static constinit StopSignal request;
+engine::StopSignal& stop_signal() {
+  static constinit engine::StopSignal request;
   return request;
 }
 
 void note_signal(int number) {
-  StopSignal& request = stop_signal();
+  engine::StopSignal& request = stop_signal();
   const int earlier = request.number.exchange(number);
   if (number == SIGUSR1 || (request.is_heard && (number != SIGINT || earlier != SIGINT))) return;
   std::signal(number, SIG_DFL);
@@ -20,7 +20,7 @@ void note_signal(int number) {
 
 }  // namespace
 
-StopSignal& catch_stop_signals() {
+engine::StopSignal& catch_stop_signals() {
   struct sigaction action {};
   action.sa_handler = note_signal;
   action.sa_flags = SA_RESTART;
@@ -33,4 +33,4 @@ StopSignal& catch_stop_signals() {
   return stop_signal();
 }
 
-}  // namespace strata
+}  // namespace strata::launcher

@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 #include <utf8proc.h>
 
-namespace strata {
+namespace strata::launcher {
 namespace {
 
 struct Character {
@@ -60,4 +60,4 @@ std::string_view fit_columns(std::string_view text, int64_t columns) {
   return text.substr(0, length);
 }
 
-}  // namespace strata
+}  // namespace strata::launcher

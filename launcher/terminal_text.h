@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-namespace strata {
+namespace strata::launcher {
 
 // Text that cannot command a terminal: control characters other than newline and tab, bidirectional overrides
 // and bytes that are not UTF-8 are shown as escapes such as \x1b.
@@ -16,4 +16,4 @@ std::string neutralize_line(std::string_view text);
 // As much of the start of neutral text as fits in `columns`.
 std::string_view fit_columns(std::string_view text, int64_t columns);
 
-}  // namespace strata
+}  // namespace strata::launcher

@@ -8,7 +8,7 @@
 #include <map>
 #include <utility>
 
-namespace strata {
+namespace strata::launcher {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -155,4 +155,4 @@ void Watchdog::end_job(const Failure& failure) {
   std::_Exit(1);
 }
 
-}  // namespace strata
+}  // namespace strata::launcher

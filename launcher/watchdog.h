@@ -9,7 +9,7 @@
 #include "core/mpi/world.h"
 #include "core/reporter.h"
 
-namespace strata {
+namespace strata::launcher {
 
 // Ends the job, from a thread of its own, when a rank falls silent or no rank makes progress for the timeout.
 // Progress is an action issued, a message moved, a file read or written, or memory touched for the first
@@ -54,4 +54,4 @@ class Watchdog {
   std::thread thread_;
 };
 
-}  // namespace strata
+}  // namespace strata::launcher

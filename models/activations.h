@@ -6,7 +6,7 @@
 #include "core/tensor.h"
 #include "models/tensor_share.h"
 
-namespace strata {
+namespace strata::models {
 
 // How long an activation is needed. UnitCost describes each.
 enum class Region : uint8_t { kept, cheap, pending, workspace };
@@ -63,4 +63,4 @@ class ActivationLayout {
   std::array<TokenWidth, kRegionCount> widths_;
 };
 
-}  // namespace strata
+}  // namespace strata::models

@@ -8,7 +8,7 @@
 #include "models/config_reader.h"
 #include "models/layers/rope.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 // Keeps the first flaw.
@@ -131,4 +131,4 @@ std::string find_flaw(const Architecture& architecture) {
   return inspector.flaw();
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -5,7 +5,7 @@
 
 #include "strata/family.h"
 
-namespace strata {
+namespace strata::models {
 
 constexpr int64_t kMaxLayers = 4096;
 constexpr int64_t kMaxWidth = int64_t{1} << 20;
@@ -19,4 +19,4 @@ std::string find_flaw(const Architecture& architecture);
 // digest of it, so the text for a given model must never change.
 std::string arithmetic_of(const Architecture& architecture);
 
-}  // namespace strata
+}  // namespace strata::models

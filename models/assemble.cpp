@@ -3,7 +3,7 @@
 #include "models/units/block.h"
 #include "models/units/head.h"
 
-namespace strata {
+namespace strata::models {
 
 Model assemble(const Model& origin, const TensorShare& share, const Tuning& tuning) {
   const Architecture& spec = *origin.architecture;
@@ -42,4 +42,4 @@ Model assemble(const Model& origin, const TensorShare& share, const Tuning& tuni
   return model;
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 
-namespace strata {
+namespace strata::models {
 
 BatchLayout::Counts BatchLayout::write(std::span<const Sequence> sequences, std::span<const float> weights,
                                        std::byte* host, int64_t cached_tokens) const {
@@ -59,4 +59,4 @@ Batch BatchLayout::view(const Counts& counts, const std::byte* device, const std
       .real_tokens = counts.real_tokens};
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -7,7 +7,7 @@
 #include "core/sequence.h"
 #include "models/unit.h"
 
-namespace strata {
+namespace strata::models {
 
 // How a micro-batch lies in its buffer, on the host and on the device: ids, positions, targets and weights,
 // each with room for the most tokens, and then the documents' offsets.
@@ -36,4 +36,4 @@ class BatchLayout {
   BatchShape shape_;
 };
 
-}  // namespace strata
+}  // namespace strata::models

@@ -3,7 +3,7 @@
 #include "models/layers/mlp.h"
 #include "models/layers/self_attention.h"
 
-namespace strata {
+namespace strata::models {
 
 BranchSpec attention_branch(const AttentionSpec& spec, const std::optional<Rope>& rope) {
   return {.body = [=](Model& model, UnitGroups& groups, ActivationLayout& layout) {
@@ -24,4 +24,4 @@ std::vector<BranchSpec> pre_norm_branches(const BlockSpec& block, const std::opt
   return branches;
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -11,7 +11,7 @@
 #include "models/layers/rope.h"
 #include "strata/family.h"
 
-namespace strata {
+namespace strata::models {
 
 struct Model;
 class ActivationLayout;
@@ -34,4 +34,4 @@ using Lowering = std::vector<BranchSpec> (*)(const BlockSpec& block, const std::
 // Attention and then the MLP, each with its norm before it.
 std::vector<BranchSpec> pre_norm_branches(const BlockSpec& block, const std::optional<Rope>& rope);
 
-}  // namespace strata
+}  // namespace strata::models

@@ -8,7 +8,7 @@
 #include "models/config_checks.h"
 #include "models/families/families.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 constexpr int64_t kMaxParameters = int64_t{1} << 44;  // keeps every byte count far inside 64 bits
@@ -70,4 +70,4 @@ Model tune_model(const Model& whole, const Tuning& tuning) {
   return assemble(whole, whole.share, tuning);
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -6,7 +6,7 @@
 #include "core/reporter.h"
 #include "models/model.h"
 
-namespace strata {
+namespace strata::models {
 
 enum class ConfigOrigin : uint8_t {
   file,  // other programs leave keys of their own there
@@ -25,4 +25,4 @@ Model split_model(const Model& whole, const TensorShare& share);
 // The same, with frozen tensors or adapters. A bias is not trained unless its matrix is.
 Model tune_model(const Model& whole, const Tuning& tuning);
 
-}  // namespace strata
+}  // namespace strata::models

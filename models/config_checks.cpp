@@ -5,7 +5,7 @@
 
 #include "core/text.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 // Keys of real config files that have no bearing on training.
@@ -105,4 +105,4 @@ void check_config(const ConfigReader& config, ConfigOrigin origin, const Model& 
   check_unread_keys(config, kIdleKeys, reporter);
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -4,7 +4,7 @@
 
 #include "core/text.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 // The range of fp32, which they are used in.
@@ -138,4 +138,4 @@ InputError ConfigReader::expected(std::string_view key, std::string_view what) c
                                 near.empty() ? "" : fmt::format(" Is {} meant to be it?", quote(near))));
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -10,7 +10,7 @@
 #include "core/error.h"
 #include "core/json.h"
 
-namespace strata {
+namespace strata::models {
 
 // Typed access to an object of a config.json. A key without a fallback is required, and null counts as
 // absent. Every InputError names the source and the key.
@@ -66,4 +66,4 @@ class ConfigReader {
   std::shared_ptr<Record> record_;
 };
 
-}  // namespace strata
+}  // namespace strata::models

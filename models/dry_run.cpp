@@ -6,7 +6,7 @@
 #include "core/communicator.h"
 #include "models/batch_layout.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 template <typename... Views>
@@ -76,6 +76,15 @@ struct NotingStream : Stream {
   void launch(const Op& op) override {
     noted.push_back(work_of(op));
     if (on_kernel) on_kernel(op);
+  }
+  // A product's activation can run in its shadow.
+  void launch_pair(const Op& first, const Op& second) override {
+    launch(first);
+    launch(second);
+    Work& before = *(noted.end() - 2);
+    if (before.kind != Work::Kind::product) return;
+    before.bytes += noted.back().bytes;
+    noted.pop_back();
   }
   void copy(const std::byte* /*from*/, std::byte* /*to*/, int64_t bytes) override {
     noted.push_back({.bytes = 2 * static_cast<double>(bytes)});
@@ -203,4 +212,4 @@ int64_t most_scratch_bytes(const Model& model, const BatchShape& shape, bool tra
   return most;
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -9,7 +9,7 @@
 #include "core/unit_work.h"
 #include "models/model.h"
 
-namespace strata {
+namespace strata::models {
 
 // Of a kernel that units launch.
 Work work_of(const Op& op);
@@ -26,4 +26,4 @@ void declare_collectives(ModelCost& cost, const Model& model, const BatchShape& 
 // The most that any kernel of such a job asks for.
 int64_t most_scratch_bytes(const Model& model, const BatchShape& shape, bool trains, Device& device);
 
-}  // namespace strata
+}  // namespace strata::models

@@ -2,7 +2,7 @@
 
 #include <span>
 
-namespace strata {
+namespace strata::models {
 
 int Model::add_group(ParameterGroup group) {
   groups.push_back(std::move(group));
@@ -82,4 +82,4 @@ std::vector<float> Model::constants(int64_t sequence_length) const {
   return all;
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -12,7 +12,7 @@
 #include "models/unit.h"
 #include "strata/family.h"
 
-namespace strata {
+namespace strata::models {
 
 // An architecture, without weights, as one rank of a tensor-parallel group computes it.
 struct Model {
@@ -53,4 +53,8 @@ struct Model {
   std::vector<float> constants(int64_t sequence_length) const;
 };
 
-}  // namespace strata
+}  // namespace strata::models
+
+namespace strata {
+using models::Model;
+}

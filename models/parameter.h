@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-namespace strata {
+namespace strata::models {
 
 // Random weights are mean + deviation * a standard normal.
 struct Initializer {
@@ -46,4 +46,4 @@ struct FileNaming {
   std::string tied_source;      // the parameter that tied_copy repeats
 };
 
-}  // namespace strata
+}  // namespace strata::models

@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 
-namespace strata {
+namespace strata::models {
 
 Piece Piece::whole(const Parameter& parameter) {
   return of_rows(parameter, {0, parameter.shape[0]}, parameter.shape[0]);
@@ -50,4 +50,4 @@ std::vector<Range> ParameterGroup::gaps(int64_t slab_elements) const {
   return gaps;
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -8,7 +8,7 @@
 #include "core/unit_cost.h"
 #include "models/parameter.h"
 
-namespace strata {
+namespace strata::models {
 
 // A matrix or vector in a group. The default is absent, and binds to an empty view.
 struct ParameterView {
@@ -94,4 +94,4 @@ struct BoundGroup {
   }
 };
 
-}  // namespace strata
+}  // namespace strata::models

@@ -6,7 +6,7 @@
 
 #include "core/random.h"
 
-namespace strata {
+namespace strata::models {
 
 void draw_weights(const Parameter& parameter, uint64_t seed, int64_t first, std::span<float> values,
                   int threads) {
@@ -28,4 +28,4 @@ void draw_weights(const Parameter& parameter, uint64_t seed, int64_t first, std:
   }
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -4,7 +4,7 @@
 
 #include "core/range.h"
 
-namespace strata {
+namespace strata::models {
 
 // One rank's place in a tensor-parallel group. The default is the whole model.
 struct TensorShare {
@@ -20,4 +20,4 @@ struct TensorShare {
   int64_t held_tokens(int64_t tokens) const { return splits_sequence ? tokens / degree : tokens; }
 };
 
-}  // namespace strata
+}  // namespace strata::models

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 bool any_matches(const std::vector<std::string>& patterns, const std::string& tensor) {
@@ -38,4 +38,4 @@ bool target_matches(const std::string& target, const std::string& module) {
   return module == target || module.ends_with("." + target);
 }
 
-}  // namespace strata
+}  // namespace strata::models

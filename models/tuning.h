@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-namespace strata {
+namespace strata::models {
 
 // Low-rank adapters: each chosen matrix W stays frozen, and acts as W + alpha / rank * B A.
 struct Lora {
@@ -38,4 +38,4 @@ bool pattern_matches(const std::string& pattern, const std::string& tensor);
 
 bool target_matches(const std::string& target, const std::string& module);
 
-}  // namespace strata
+}  // namespace strata::models

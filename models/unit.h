@@ -10,7 +10,7 @@
 #include "models/activations.h"
 #include "models/parameter_group.h"
 
-namespace strata {
+namespace strata::models {
 
 // Any run of tokens that a rank holds is a multiple of this, which keeps every activation aligned.
 constexpr int64_t kTokenMultiple = 16;
@@ -109,4 +109,4 @@ class Unit {
   virtual void backward_weights(const UnitContext& /*context*/) const {}
 };
 
-}  // namespace strata
+}  // namespace strata::models

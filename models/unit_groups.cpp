@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace strata {
+namespace strata::models {
 
 ParameterView UnitGroups::declare(const GroupSpec& spec, std::vector<Piece> stack) {
   const Parameter& first = stack.front().parameter;
@@ -22,4 +22,4 @@ std::vector<int> UnitGroups::finish() {
   return numbers;
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -4,7 +4,7 @@
 
 #include "models/model.h"
 
-namespace strata {
+namespace strata::models {
 
 // Sorts the parameters of a unit that is being built into groups: by their spec, and trained or frozen.
 class UnitGroups {
@@ -24,4 +24,4 @@ class UnitGroups {
   std::vector<ParameterGroup> groups_;
 };
 
-}  // namespace strata
+}  // namespace strata::models

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 // In SmolLM2-135M, the cosine of <|im_end|> with other unused rows is 0.9999. After instruction tuning it is
@@ -92,4 +92,4 @@ std::vector<int32_t> find_untrained_rows(const Parameter& table, const ReadParam
   return found;
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -5,7 +5,7 @@
 
 #include "models/files/model_writer.h"
 
-namespace strata {
+namespace strata::models {
 
 // Which of the rising `ids` have a row in `table`, an embedding or a head, that training never set apart:
 //  - Rows of tokens that no text had get the same gradient, so they end up parallel to each other.
@@ -15,4 +15,4 @@ namespace strata {
 std::vector<int32_t> find_untrained_rows(const Parameter& table, const ReadParameter& read,
                                          const std::vector<int32_t>& ids, const std::vector<bool>& is_added);
 
-}  // namespace strata
+}  // namespace strata::models

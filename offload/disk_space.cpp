@@ -9,7 +9,7 @@
 
 #include "core/io/system_calls.h"
 
-namespace strata {
+namespace strata::offload {
 namespace {
 
 namespace fs = std::filesystem;
@@ -62,4 +62,4 @@ int64_t room_in(const std::vector<fs::path>& folders, SystemCalls* calls) {
   return share / kStripeBytes * kStripeBytes * std::ssize(folders);
 }
 
-}  // namespace strata
+}  // namespace strata::offload

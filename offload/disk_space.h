@@ -4,9 +4,9 @@
 #include <filesystem>
 #include <vector>
 
-namespace strata {
+#include "core/io/system_calls.h"
 
-class SystemCalls;
+namespace strata::offload {
 
 // A store goes round its folders in stripes of this size, so each holds an equal share.
 constexpr int64_t kStripeBytes = int64_t{1} << 20;
@@ -24,4 +24,4 @@ int64_t share_bytes(int64_t bytes, int64_t files);
 // not exist yet. Creates nothing.
 int64_t room_in(const std::vector<std::filesystem::path>& folders, SystemCalls* calls = nullptr);
 
-}  // namespace strata
+}  // namespace strata::offload

@@ -5,7 +5,7 @@
 
 #include "core/tensor.h"
 
-namespace strata {
+namespace strata::offload {
 namespace {
 
 constexpr int kFullDepth = 8;
@@ -165,4 +165,4 @@ Offload fill_tiers(Plan plan, int rank, const TierWishes& wishes, const MemoryLi
   return candidates.make(on_device, in_memory, depth);
 }
 
-}  // namespace strata
+}  // namespace strata::offload

@@ -7,7 +7,7 @@
 
 #include "parallel/rank_plan.h"
 
-namespace strata {
+namespace strata::offload {
 
 // Empty where the choice is open. Norms are too small to be worth moving, and stay on the device.
 struct TierWishes {
@@ -37,4 +37,4 @@ Offload leanest_offload(const Plan& plan, int rank, const TierWishes& wishes);
 Offload fill_tiers(Plan plan, int rank, const TierWishes& wishes, const MemoryLimit& limit,
                    const std::function<TierBytes(const RankPlan&)>& footprint_of);
 
-}  // namespace strata
+}  // namespace strata::offload

@@ -5,7 +5,7 @@
 #include "core/error.h"
 #include "core/random.h"
 
-namespace strata {
+namespace strata::offload {
 
 HostThreads::HostThreads(int threads, std::optional<uint64_t> disturbance_seed)
     : disturbance_seed_(disturbance_seed), queues_(threads) {}
@@ -95,4 +95,4 @@ void HostThreads::serve(int number) {
   }
 }
 
-}  // namespace strata
+}  // namespace strata::offload

@@ -10,7 +10,7 @@
 #include <thread>
 #include <vector>
 
-namespace strata {
+namespace strata::offload {
 
 // Threads that each work through a queue of their own, and can wait for each other. Once a job has thrown,
 // the others are counted off unrun, and whoever asks or waits gets that exception.
@@ -59,4 +59,4 @@ class HostThreads {
   bool closing_ = false;
 };
 
-}  // namespace strata
+}  // namespace strata::offload

@@ -1,6 +1,6 @@
 #include "offload/ledger.h"
 
-namespace strata {
+namespace strata::offload {
 
 void Ledger::forget(int64_t offset, int64_t bytes) {
   const std::scoped_lock lock(mutex_);
@@ -34,4 +34,4 @@ bool Ledger::look_up(int64_t offset, int64_t bytes, std::vector<uint64_t>& check
   return true;
 }
 
-}  // namespace strata
+}  // namespace strata::offload

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-namespace strata {
+namespace strata::offload {
 
 // Which extents a store holds, and the checksums of their pieces. It is kept in memory, so a write that the
 // disk lost or misplaced is caught too. Safe from several threads; rewriting an extent allocates nothing.
@@ -29,4 +29,4 @@ class Ledger {
   std::map<int64_t, Entry> entries_;  // by offset; none overlap
 };
 
-}  // namespace strata
+}  // namespace strata::offload

@@ -10,7 +10,7 @@
 
 #include "core/error.h"
 
-namespace strata {
+namespace strata::offload {
 namespace {
 
 namespace fs = std::filesystem;
@@ -63,4 +63,4 @@ bool ScratchFile::is_in_memory() const {
          (status.f_type == TMPFS_MAGIC || status.f_type == RAMFS_MAGIC);
 }
 
-}  // namespace strata
+}  // namespace strata::offload

@@ -5,7 +5,7 @@
 
 #include "core/io/system_calls.h"
 
-namespace strata {
+namespace strata::offload {
 
 // A file without a name: no other job can meet it, and the kernel frees it however this process ends.
 class ScratchFile {
@@ -34,4 +34,4 @@ class ScratchFile {
   bool is_direct_ = false;
 };
 
-}  // namespace strata
+}  // namespace strata::offload

@@ -12,7 +12,7 @@
 #include "offload/ledger.h"
 #include "offload/scratch_file.h"
 
-namespace strata {
+namespace strata::offload {
 namespace {
 
 // Enough for a fast disk. A deeper queue finishes more reads at once at the end of a call, and no transfer
@@ -248,4 +248,4 @@ std::string Store::describe() const {
                      shared_->method());
 }
 
-}  // namespace strata
+}  // namespace strata::offload

@@ -10,12 +10,11 @@
 #include <vector>
 
 #include "core/io/io_engine.h"
+#include "core/io/system_calls.h"
 #include "core/reporter.h"
 #include "offload/disk_space.h"
 
-namespace strata {
-
-class SystemCalls;
+namespace strata::offload {
 
 struct StoreOptions {
   std::vector<std::filesystem::path> folders;  // at least one; made if missing
@@ -68,4 +67,4 @@ class Store {
   std::shared_ptr<Shared> shared_;
 };
 
-}  // namespace strata
+}  // namespace strata::offload

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-namespace strata {
+namespace strata::offload {
 
 void Traffic::add(const Program& program, const Action& action) {
   if (action.stream == StreamKind::host_update)
@@ -58,4 +58,4 @@ double hiding_tokens(const Program& steady_step, const RankPlan& rank_plan, int6
                   forward_flops > 0 ? updating.seconds(rates) * rates.flops * count / forward_flops : 0);
 }
 
-}  // namespace strata
+}  // namespace strata::offload

@@ -4,7 +4,7 @@
 
 #include "parallel/program.h"
 
-namespace strata {
+namespace strata::offload {
 
 // Of one rank, per second.
 struct Rates {
@@ -33,4 +33,4 @@ Traffic traffic_of(const Program& program);
 double hiding_tokens(const Program& steady_step, const RankPlan& rank_plan, int64_t micro_batch_tokens,
                      const Rates& rates);
 
-}  // namespace strata
+}  // namespace strata::offload

@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 // A stage or a segment, while blocks are handed out.
@@ -98,4 +98,4 @@ std::vector<int> deal_micro_batches(const Stage& stage, int micro_batches) {
   return replicas;
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -8,7 +8,7 @@
 #include "core/order.h"
 #include "core/unit_cost.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 // Ranks that run the same units. Each `tensor` of them in a row are a replica. A rank is in one stage.
 struct Stage {
@@ -78,4 +78,4 @@ std::vector<Segment> cut_segments(const std::vector<UnitCost>& units, const std:
 // The replica that takes each micro-batch: always the one that would be done with it first.
 std::vector<int> deal_micro_batches(const Stage& stage, int micro_batches);
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -8,7 +8,7 @@
 
 #include "parallel/program.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 // The arenas, cut at both ends of every buffer of a job and of every part of state that an action binds. Two
 // of these share bytes exactly if they share an interval, so whatever is known about memory can be kept in a
@@ -60,4 +60,4 @@ class MemoryIntervals {
   std::vector<std::pair<Tier, int64_t>> cuts_;
 };
 
-}  // namespace strata
+}  // namespace strata::inline parallel

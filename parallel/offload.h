@@ -10,7 +10,7 @@
 #include "core/dtype.h"
 #include "core/tier.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 // Rotating slots that chunks pass through. More slots let transfers run further ahead of compute, and behind
 // it.
@@ -52,4 +52,4 @@ struct Offload {
   int64_t slot_bytes() const { return chunk_elements * size_of(DType::f32); }
 };
 
-}  // namespace strata
+}  // namespace strata::inline parallel

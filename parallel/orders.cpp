@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <span>
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 using Stages = std::vector<Schedule::Stage>;
@@ -134,4 +134,4 @@ void order_tasks(const Layout& layout, Stages& stages) {
   one_f_one_b(stages, layout.order == Order::zero_bubble);
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

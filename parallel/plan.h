@@ -12,7 +12,7 @@
 #include "parallel/layout.h"
 #include "parallel/offload.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 using TierBytes = std::array<int64_t, kTierCount>;
 
@@ -57,4 +57,4 @@ struct Plan {
   int group_count() const { return static_cast<int>(models.front().groups.size()); }
 };
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -7,7 +7,7 @@
 
 #include "core/tensor.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 std::string_view name_of(Role role) {
@@ -139,4 +139,4 @@ std::string to_text(const Program& program) {
   return text;
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -10,7 +10,7 @@
 #include "core/tier.h"
 #include "parallel/rank_plan.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 // What a buffer holds, or what it is to the action that binds it.
 enum class Role : uint8_t {
@@ -280,4 +280,4 @@ std::string to_text(const Action& action);
 std::string to_text(ProgramKind kind);
 std::string to_text(const Program& program);
 
-}  // namespace strata
+}  // namespace strata::inline parallel

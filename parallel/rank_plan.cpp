@@ -7,7 +7,7 @@
 #include "core/tensor.h"
 #include "parallel/scheduler.h"
 
-namespace strata {
+namespace strata::inline parallel {
 StreamKind stream_of(ProcessGroup process_group) {
   if (process_group == ProcessGroup::tensor) return StreamKind::compute;
   return process_group == ProcessGroup::world ? StreamKind::exchange : StreamKind::communication;
@@ -86,4 +86,4 @@ std::vector<int> RankPlan::members(ProcessGroup process_group) const {
   return ranks;
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -9,7 +9,7 @@
 #include "core/range.h"
 #include "parallel/plan.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 // The sets of ranks that a rank communicates with. It belongs to one of each.
 enum class ProcessGroup : uint8_t {
@@ -100,4 +100,4 @@ class RankPlan {
   std::vector<Placement> placements_;
 };
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -6,7 +6,7 @@
 #include "core/error.h"
 #include "parallel/orders.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 constexpr int64_t kNotYet = -1;
@@ -112,4 +112,4 @@ Schedule schedule_stages(const Plan& plan, bool trains) {
   return schedule;
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

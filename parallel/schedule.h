@@ -12,7 +12,7 @@
 
 #include "parallel/plan.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 enum class Pass : uint8_t { forward, backward, backward_input, backward_weights };
 
@@ -58,4 +58,4 @@ struct Schedule {
 // Of a pipeline. Without `trains` there are only forward passes.
 Schedule schedule_stages(const Plan& plan, bool trains);
 
-}  // namespace strata
+}  // namespace strata::inline parallel

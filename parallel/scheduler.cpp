@@ -6,7 +6,7 @@
 #include "parallel/round_robin/round_robin.h"
 #include "parallel/verifier/verify.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 Range granules_of(Range range, int64_t granule, int parts, int index) {
@@ -89,4 +89,4 @@ const Scheduler& scheduler_of(const Layout& layout) {
   return layout.rotates() ? round_robin_scheduler() : pipeline;
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

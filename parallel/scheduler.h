@@ -8,7 +8,7 @@
 #include "parallel/program.h"
 #include "parallel/schedule.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 class Scheduler {
  public:
@@ -40,4 +40,4 @@ class Scheduler {
 
 const Scheduler& scheduler_of(const Layout& layout);
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -26,9 +26,9 @@ Program lay_out(const RankPlan& rank_plan, ProgramKind kind) {
   program = add_updates(std::move(program), rank_plan);
   program = add_batches(std::move(program), rank_plan);
   program = add_results(std::move(program), rank_plan);
-  program = add_device_residency(std::move(program), rank_plan);
-  program = add_host_residency(std::move(program));
-  program = add_prefetch(std::move(program), rank_plan);
+  program = offload::add_device_residency(std::move(program), rank_plan);
+  program = offload::add_host_residency(std::move(program));
+  program = offload::add_prefetch(std::move(program), rank_plan);
   program = assign_buffers(std::move(program), rank_plan);
   return drop_idle_turns(std::move(program));
 }

@@ -9,7 +9,7 @@ namespace strata::planner {
 namespace {
 
 std::string value_of(const Job& job, std::string_view key) {
-  return find_job_key(key)->type.write(job).text;
+  return job::find_job_key(key)->type.write(job).text;
 }
 
 }  // namespace

@@ -37,14 +37,14 @@ int64_t shared_bytes_of(const Plan& plan) {
 
 // Optimizer state leaves the device first, and the rest only if it must.
 Offload fill_roughly(Plan plan, int rank, const Problem& problem, const Settings& settings,
-                     MemoryLimit limit) {
+                     offload::MemoryLimit limit) {
   // For what the other turns and programs take.
   limit.device_bytes -= limit.device_bytes / 50;
   limit.host_bytes -= limit.host_bytes / 50;
   for (const Offloading level : {Offloading::optimizer, Offloading::all}) {
-    const TierWishes tiers =
+    const offload::TierWishes tiers =
         problem.tiers_for({.order = settings.order, .offloading = std::min(level, settings.offloading)});
-    plan.offload = leanest_offload(plan, rank, tiers);
+    plan.offload = offload::leanest_offload(plan, rank, tiers);
     const RankPlan leanest(plan, rank);
     const bool is_last = level >= settings.offloading;
     if (!is_last && !limit.holds(LinearFootprint::of_state(leanest))) continue;
@@ -70,17 +70,17 @@ CompiledPlan Problem::draft(const Choice& choice) const {
   layout.wave =
       settings.wave == 0 ? waves(choice).front() : wave_sizes(keys, layout, settings.micro_batch).front();
 
-  int64_t token_multiple = kTokenMultiple;
+  int64_t token_multiple = models::kTokenMultiple;
   for (const Stage& stage : layout.stages)
-    token_multiple = std::lcm(token_multiple, kTokenMultiple * stage.tensor);
-  const BatchShape shape = shape_for(settings.micro_batch, token_multiple, cards);
+    token_multiple = std::lcm(token_multiple, models::kTokenMultiple * stage.tensor);
+  const models::BatchShape shape = shape_for(settings.micro_batch, token_multiple, cards);
   Plan plan = {.purpose = purpose,
                .layout = layout,
                .dtype = dtype,
                .optimizer = optimizer,
                .micro_batches = static_cast<int>(micro_batch_count(keys, layout, settings.micro_batch)),
                .recompute = std::vector(model.units.size(), settings.recompute),
-               .batch_bytes = BatchLayout(shape).bytes(),
+               .batch_bytes = models::BatchLayout(shape).bytes(),
                .takes_snapshots = purpose == Purpose::train,
                .tie_period = tie_period(settings.micro_batch)};
   for (const Stage& stage : layout.stages)
@@ -93,7 +93,7 @@ CompiledPlan Problem::draft(const Choice& choice) const {
       left -= runs[block] ? 1 : 0;
     }
   }
-  for (const ParameterGroup& group : model.groups)
+  for (const models::ParameterGroup& group : model.groups)
     plan.transfer_bytes =
         std::clamp(group.elements() * size_of(DType::f32), plan.transfer_bytes, kTransferBytes);
   plan.offload.gradient_dtype = job.offload.gradient_dtype;
@@ -120,12 +120,12 @@ Scenario Problem::scenario(const Choice& choice) const {
     const RankPlan rank_plan(own, rank);
     own.scratch_bytes = scratch_bytes(cards[rank], *common, rank_plan.stage().tensor);
     own.budget_bytes = all.ranks[rank].allowed;
-    if (tiers_for(settings) == kResident) return;
+    if (tiers_for(settings) == offload::kResident) return;
     own.offload.host_update_share = host_update_share(cards[rank]);
     const int64_t other_bytes = kProcessBytes + held_bytes(rank_plan);
     std::vector<TierBytes> least(cards.size(), {0, other_bytes, 0});
     least.front()[static_cast<int>(Tier::host)] += shared_bytes_of(own);
-    MemoryLimit limit = all.share_of(rank, least);
+    offload::MemoryLimit limit = all.share_of(rank, least);
     limit.host_bytes -= other_bytes;
     own.offload = fill_roughly(own, rank, *this, settings, limit);
   };
@@ -157,8 +157,8 @@ int Problem::tie_period(int64_t micro_batch) const {
 }
 
 // The logits take at most a thirty-second of the smallest card.
-BatchShape Problem::shape_for(int64_t micro_batch, int64_t token_multiple,
-                              std::span<const Worker> cards) const {
+models::BatchShape Problem::shape_for(int64_t micro_batch, int64_t token_multiple,
+                                      std::span<const Worker> cards) const {
   const bool is_cpu = cards.front().card->is_cpu();
   int64_t most = purpose == Purpose::predict ? 1 : is_cpu ? kLogitTokensOnCpu : kLogitTokensOnGpu;
   for (const Worker& worker : cards) {
@@ -167,7 +167,7 @@ BatchShape Problem::shape_for(int64_t micro_batch, int64_t token_multiple,
   }
   const int64_t tokens = round_up(micro_batch * sequence_length, token_multiple);
   return {tokens, token_multiple, sequence_length,
-          round_up(divide_up(tokens, divide_up(tokens, most)), kTokenMultiple), dtype};
+          round_up(divide_up(tokens, divide_up(tokens, most)), models::kTokenMultiple), dtype};
 }
 
 MemoryLimits Problem::limits(const Choice& choice) const {
@@ -198,7 +198,7 @@ double Problem::host_update_share(const Worker& worker) const {
 // That of a GPU is cuBLAS's workspace, and two fp32 copies of attention's queries.
 int64_t Problem::scratch_bytes(const Worker& worker, const CompiledPlan& draft, int tensor) const {
   const std::lock_guard lock(mutex_);
-  const BatchShape& shape = draft.shape;
+  const models::BatchShape& shape = draft.shape;
   const bool sequence = draft.plan.layout.splits_sequence, trains = purpose == Purpose::train;
   const Model& share = share_of(tensor, sequence);
   if (const ops::AttentionShape& heads = share.attention_shapes.front(); !worker.card->is_cpu())
@@ -206,7 +206,7 @@ int64_t Problem::scratch_bytes(const Worker& worker, const CompiledPlan& draft, 
   const int threads = worker.card->threads;
   const auto [entry, is_new] = scratch_.try_emplace(
       {tensor, sequence, shape.tokens, shape.token_multiple, shape.logit_tokens, threads});
-  if (is_new) entry->second = most_scratch_bytes(share, shape, trains, cpu_with(threads));
+  if (is_new) entry->second = models::most_scratch_bytes(share, shape, trains, cpu_with(threads));
   return entry->second;
 }
 
@@ -214,25 +214,27 @@ const SizedModel& Problem::sized(int tensor, bool sequence, int64_t micro_batch)
   const std::lock_guard lock(mutex_);
   const SizedModel*& found = usual_[{tensor, sequence, micro_batch}];
   if (found == nullptr)
-    found = &sized(tensor, sequence, shape_for(micro_batch, kTokenMultiple * tensor, workers), micro_batch);
+    found = &sized(tensor, sequence, shape_for(micro_batch, models::kTokenMultiple * tensor, workers),
+                   micro_batch);
   return *found;
 }
 
-const SizedModel& Problem::sized(int tensor, bool sequence, const BatchShape& shape, int64_t count) const {
+const SizedModel& Problem::sized(int tensor, bool sequence, const models::BatchShape& shape,
+                                 int64_t count) const {
   const std::lock_guard lock(mutex_);
   const auto [entry, is_new] =
       sized_.try_emplace({tensor, sequence, shape.tokens, shape.token_multiple, shape.logit_tokens, count});
   if (!is_new) return entry->second;
   const Model& share = share_of(tensor, sequence);
   entry->second.cost = share.cost(shape);
-  if (cluster.has_rates) entry->second.work = dry_run(share, shape, count, true, cpu_with(1));
+  if (cluster.has_rates) entry->second.work = models::dry_run(share, shape, count, true, cpu_with(1));
   return entry->second;
 }
 
 const Model& Problem::share_of(int tensor, bool sequence) const {
   const std::lock_guard lock(mutex_);
   const auto [entry, is_new] = shares_.try_emplace({tensor, sequence});
-  if (is_new) entry->second = split_model(model, {0, tensor, sequence});
+  if (is_new) entry->second = models::split_model(model, {0, tensor, sequence});
   return entry->second;
 }
 

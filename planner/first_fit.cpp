@@ -47,7 +47,7 @@ class Ladder {
   Ladder(const Problem& problem, Choice start, Offloading offloading)
       : problem_(problem), choice_(std::move(start)) {
     choice_.settings.offloading = offloading;
-    const TierWishes tiers = problem.tiers_for(choice_.settings);
+    const offload::TierWishes tiers = problem.tiers_for(choice_.settings);
     streams_ = tiers.weights != Tier::device || tiers.gradients != Tier::device;
     const std::vector<int> workers = choice_.workers_by_rank();
     Job keys = problem.job_for(choice_);

@@ -35,7 +35,7 @@ Choice leanest_that_fits(const Problem& problem, const std::vector<Outcome>& nea
   return choice;
 }
 
-Rates rates_of(const Worker& worker, const Plan& plan) {
+offload::Rates rates_of(const Worker& worker, const Plan& plan) {
   const Card& card = *worker.card;
   const auto cards = static_cast<double>(worker.group->cards.size());
   return {.flops = kStepShareOfProducts * arithmetic_of(card, plan.dtype).products,
@@ -135,24 +135,25 @@ CompiledPlan PlannedJob::compile(const Model& share, Device& device, int64_t hel
       fitting->settings.offloading > choice().settings.offloading)
     findings_.plans = {{*fitting}};
 
-  const TierWishes tiers = problem_->tiers_for(fitting->settings);
-  if (tiers != kResident && !problem_->is_small()) use_rates(device);
+  const offload::TierWishes tiers = problem_->tiers_for(fitting->settings);
+  if (tiers != offload::kResident && !problem_->is_small()) use_rates(device);
   const Problem& problem = *problem_;
   CompiledPlan compiled = problem.draft(*fitting);
   Plan& plan = compiled.plan;
   compiled.rank = rank;
-  plan.scratch_bytes = most_scratch_bytes(share, compiled.shape, plan.purpose == Purpose::train, device);
+  plan.scratch_bytes =
+      models::most_scratch_bytes(share, compiled.shape, plan.purpose == Purpose::train, device);
   declare_collectives(plan.models[compiled.rank_plan().stage_number()], share, compiled.shape,
                       plan.purpose == Purpose::train, device);
   plan.budget_bytes = limits.ranks[rank].allowed;
   const int64_t other_bytes = kProcessBytes + problem.held_bytes(compiled.rank_plan());
-  if (tiers != kResident) {
+  if (tiers != offload::kResident) {
     if (problem.cluster.has_rates) compiled.rates = rates_of(problem.workers[rank], plan);
     plan.offload.host_update_share = problem.host_update_share(problem.workers[rank]);
-    MemoryLimit limit =
+    offload::MemoryLimit limit =
         limits.share_of(rank, survey.footprints(problem, *fitting, Survey::Extent::with_scratch));
     limit.host_bytes -= other_bytes;
-    plan.offload = fill_tiers(plan, rank, tiers, limit, safe_footprint);
+    plan.offload = offload::fill_tiers(plan, rank, tiers, limit, safe_footprint);
   }
 
   compiled.programs = planner::compile(compiled.rank_plan());

@@ -95,7 +95,7 @@ Problem::Problem(const Request& request, const Cluster& cluster)
       kv_heads(static_cast<int>(model.attention_shapes.front().kv_heads)),
       dtype(dtype_for(job, workers)) {
   if (const bool is_cpu = workers.front().card->is_cpu();
-      !is_started && job.device && (job.device == DeviceChoice::cpu) != is_cpu) {
+      !is_started && job.device && (job.device == job::DeviceChoice::cpu) != is_cpu) {
     throw InputError("{} is {}, but the cluster has {}. Use auto, or another cluster.", job.locate("device"),
                      is_cpu ? "a GPU" : "cpu", is_cpu ? "CPU ranks" : "GPUs");
   }
@@ -176,7 +176,8 @@ bool Problem::is_settled() const {
 bool Problem::is_small() const {
   const double flops =
       6 * static_cast<double>(model.parameter_count()) * static_cast<double>(sequences * sequence_length);
-  return purpose != Purpose::train || flops < kLeastStepFlops || job.device == DeviceChoice::cuda_emulated;
+  return purpose != Purpose::train || flops < kLeastStepFlops ||
+         job.device == job::DeviceChoice::cuda_emulated;
 }
 
 double Problem::flops_per_step() const {
@@ -186,7 +187,7 @@ double Problem::flops_per_step() const {
 Job Problem::job_for(const Choice& choice) const {
   Job result = job;
   result.train.precision = dtype;
-  if (workers.front().card->is_cpu()) result.device = DeviceChoice::cpu;
+  if (workers.front().card->is_cpu()) result.device = job::DeviceChoice::cpu;
   Job::Parallel& keys = result.parallel;
   const Settings& settings = choice.settings;
   const std::vector<int> in_use = choice.workers_by_rank();
@@ -222,7 +223,7 @@ Job Problem::job_for(const Choice& choice) const {
   if (settings.wave > 0) keys.wave = settings.wave;
   result.train.micro_batch = settings.micro_batch;
   if (choice.spared_blocks() == 0) result.offload.recompute = settings.recompute;
-  const TierWishes tiers = tiers_for(settings);
+  const offload::TierWishes tiers = tiers_for(settings);
   result.offload.parameters = tiers.weights;
   result.offload.gradients = tiers.gradients;
   result.offload.optimizer = tiers.optimizer;
@@ -230,7 +231,7 @@ Job Problem::job_for(const Choice& choice) const {
   return result;
 }
 
-TierWishes Problem::tiers_for(const Settings& settings) const {
+offload::TierWishes Problem::tiers_for(const Settings& settings) const {
   const auto open_from = [&](Offloading level, const Auto<Tier>& key) {
     return settings.offloading >= level ? key : key.value_or(Tier::device);
   };

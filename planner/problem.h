@@ -58,7 +58,7 @@ class Problem {
 
   // The job with the keys that run this choice.
   Job job_for(const Choice& choice) const;
-  TierWishes tiers_for(const Settings& settings) const;
+  offload::TierWishes tiers_for(const Settings& settings) const;
   int tie_period(int64_t micro_batch) const;
   // The waves to try, best first.
   std::vector<int> waves(Choice choice) const;
@@ -99,8 +99,9 @@ class Problem {
   using ShapeKey = std::tuple<int, bool, int64_t, int64_t, int64_t, int64_t>;
 
   Given read_given() const;
-  BatchShape shape_for(int64_t micro_batch, int64_t token_multiple, std::span<const Worker> cards) const;
-  const SizedModel& sized(int tensor, bool sequence, const BatchShape& shape, int64_t count) const;
+  models::BatchShape shape_for(int64_t micro_batch, int64_t token_multiple,
+                               std::span<const Worker> cards) const;
+  const SizedModel& sized(int tensor, bool sequence, const models::BatchShape& shape, int64_t count) const;
   Device& cpu_with(int threads) const;
 
   mutable std::recursive_mutex mutex_;  // guards what follows

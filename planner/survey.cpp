@@ -12,7 +12,7 @@ std::vector<TierBytes> Survey::footprints(const Problem& problem, const Choice& 
   Plan& plan = draft.plan;
   const std::vector<int> workers = choice.workers_by_rank();
   const auto of_rank = [&](int rank) {
-    plan.offload = leanest_offload(plan, rank, problem.tiers_for(choice.settings));
+    plan.offload = offload::leanest_offload(plan, rank, problem.tiers_for(choice.settings));
     const RankPlan rank_plan(plan, rank);
     const int tensor = rank_plan.stage().tensor;
     if (extent == Extent::with_scratch) {

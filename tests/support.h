@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/reporter.h"
+#include "tests/namespaces.h"
 
 namespace strata {
 

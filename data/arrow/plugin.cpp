@@ -19,7 +19,7 @@
 
 #include "data/readers/json_text.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 using Type = arrow::Type;
@@ -249,8 +249,9 @@ class ArrowRows final : public TableRows {
 };
 
 }  // namespace
-}  // namespace strata
+}  // namespace strata::data
 
-extern "C" __attribute__((visibility("default"))) strata::TableRows* strata_open_table(const char* path) {
-  return new strata::ArrowRows(path);
+extern "C" __attribute__((visibility("default"))) strata::data::TableRows* strata_open_table(
+    const char* path) {
+  return new strata::data::ArrowRows(path);
 }

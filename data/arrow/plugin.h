@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string>
 
-namespace strata {
+namespace strata::data {
 
 class TableRows {
  public:
@@ -21,4 +21,4 @@ class TableRows {
 // The type of `strata_open_table`. It reads nothing yet, and the caller owns the result.
 using OpenTable = TableRows*(const char* path);
 
-}  // namespace strata
+}  // namespace strata::data

@@ -15,7 +15,7 @@
 #include "data/token_batch.h"
 #include "data/tokenizer/unicode.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 using jinja::Rendering;
@@ -388,4 +388,4 @@ EncodedConversation ChatTemplate::encode(const Conversation& conversation) const
   return result;
 }
 
-}  // namespace strata
+}  // namespace strata::data

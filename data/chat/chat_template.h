@@ -11,7 +11,7 @@
 #include "core/json.h"
 #include "data/tokenizer.h"
 
-namespace strata {
+namespace strata::data {
 
 namespace jinja {
 class Template;
@@ -88,4 +88,4 @@ class ChatTemplate {
   std::shared_ptr<const TurnFrame> frame_;           // null if it could not be measured
 };
 
-}  // namespace strata
+}  // namespace strata::data

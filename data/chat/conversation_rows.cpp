@@ -6,7 +6,7 @@
 #include "data/chat/training_marks.h"
 #include "data/chat/words.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 // By plain name. The text of the last two roles is a call as JSON. ShareGPT's function_call is a turn of its
@@ -386,4 +386,4 @@ void for_each_sample(Conversation conversation, AssistantTurns turns,
   }
 }
 
-}  // namespace strata
+}  // namespace strata::data

@@ -8,7 +8,7 @@
 #include "core/row_options.h"
 #include "data/chat/chat_template.h"
 
-namespace strata {
+namespace strata::data {
 
 enum class ConversationForm : uint8_t { messages, alpaca, completion };
 
@@ -34,4 +34,4 @@ const std::string& as_text(const Json& value, std::string_view name);
 void for_each_sample(Conversation conversation, AssistantTurns turns,
                      const std::function<void(const Conversation&)>& on_sample);
 
-}  // namespace strata
+}  // namespace strata::data

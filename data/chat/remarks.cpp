@@ -4,7 +4,7 @@
 
 #include "data/jinja/strings.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 constexpr size_t kMostSought = 128;  // calls of a message, or tools: each is a search through the text
@@ -85,4 +85,4 @@ std::set<std::string_view> remarks_on(const Conversation& conversation, std::str
   return remarks;
 }
 
-}  // namespace strata
+}  // namespace strata::data

@@ -9,7 +9,7 @@
 
 #include "data/chat/chat_template.h"
 
-namespace strata {
+namespace strata::data {
 
 inline constexpr std::string_view kEmptyTurn = "a question or an answer is empty";
 inline constexpr std::string_view kNoEndToken =
@@ -23,4 +23,4 @@ inline constexpr std::string_view kLastAnswerShortened =
 std::set<std::string_view> remarks_on(const Conversation& conversation, std::string_view text,
                                       std::span<const std::vector<TextSpan>> turns);
 
-}  // namespace strata
+}  // namespace strata::data

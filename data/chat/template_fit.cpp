@@ -9,7 +9,7 @@
 #include "data/jinja/strings.h"
 #include "data/token_batch.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 constexpr std::string_view kUseAnotherTemplate = "name a template that does in data.chat_template.";
@@ -212,4 +212,4 @@ void TemplateFit::refuse_losses(const Conversation& conversation) const {
         kUseAnotherTemplate);
 }
 
-}  // namespace strata
+}  // namespace strata::data

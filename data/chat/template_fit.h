@@ -8,7 +8,7 @@
 
 #include "data/chat/chat_template.h"
 
-namespace strata {
+namespace strata::data {
 
 class TemplateFit {
  public:
@@ -45,4 +45,4 @@ class TemplateFit {
   std::vector<std::string> end_tokens_;  // none if the template does not end an answer with a token
 };
 
-}  // namespace strata
+}  // namespace strata::data

@@ -9,7 +9,7 @@
 #include "data/chat/training_marks.h"
 #include "data/jinja/strings.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 // Removes the first element with this tag from `text`, and gives what it held.
@@ -179,4 +179,4 @@ bool give_long_ids(Json::Array& messages) {
   return has_changed;
 }
 
-}  // namespace strata
+}  // namespace strata::data

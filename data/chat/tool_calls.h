@@ -7,7 +7,7 @@
 
 #include "core/json.h"
 
-namespace strata {
+namespace strata::data {
 
 inline constexpr size_t kMostCalls = 1024;  // that are gathered into one turn
 
@@ -36,4 +36,4 @@ bool set_argument_form(Json& message, bool as_string, bool may_stay);
 // taken in order. Returns whether any changed.
 bool give_long_ids(Json::Array& messages);
 
-}  // namespace strata
+}  // namespace strata::data

@@ -5,7 +5,7 @@
 #include <cctype>
 #include <span>
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 // True means to train.
@@ -93,4 +93,4 @@ TrainingMark read_mark(std::string_view name, const Json& value) {
   return *flag == is_listed(plain, kMarksFor) ? TrainingMark::trained : TrainingMark::not_trained;
 }
 
-}  // namespace strata
+}  // namespace strata::data

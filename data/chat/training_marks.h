@@ -10,7 +10,7 @@
 
 #include "core/json.h"
 
-namespace strata {
+namespace strata::data {
 
 enum class TrainingMark : uint8_t {
   none,  // the field is no mark, or is empty
@@ -33,4 +33,4 @@ bool is_weight_or_mask(std::string_view plain);
 std::optional<bool> as_flag(const Json& value);
 bool is_truth_value(const Json& value);  // false or true, and not a number
 
-}  // namespace strata
+}  // namespace strata::data

@@ -4,7 +4,7 @@
 
 #include "data/jinja/strings.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 constexpr int kMostMatches = 64;  // so that the time stays linear
@@ -40,4 +40,4 @@ bool quotes_input(std::string_view prompt, std::string_view input) {
   return false;
 }
 
-}  // namespace strata
+}  // namespace strata::data

@@ -6,7 +6,7 @@
 #include "core/text.h"
 #include "data/jinja/builtins.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 
 const Value* Call::named(std::string_view keyword) const {
   budget.spend(std::ssize(keywords));
@@ -61,4 +61,4 @@ List bind_macro_arguments(const Call& call, std::span<const std::string_view> pa
   return bound;
 }
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

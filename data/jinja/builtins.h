@@ -10,7 +10,7 @@
 
 #include "data/jinja/value.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 
 struct Call {
   std::string_view name;
@@ -67,4 +67,4 @@ List wrap_line(std::string_view line, int64_t width, bool breaks_words, bool bre
 // Whether `word` is among `words`, which have spaces between them.
 bool is_among(std::string_view words, std::string_view word);
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

@@ -8,7 +8,7 @@
 #include "data/jinja/printing.h"
 #include "data/jinja/strings.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 namespace {
 
 constexpr std::string_view kListFilters =
@@ -213,4 +213,4 @@ bool is_filter(std::string_view name) {
   return is_among(kListFilters, name) || is_among(kOtherFilters, name);
 }
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

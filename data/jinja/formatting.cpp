@@ -9,7 +9,7 @@
 #include "data/jinja/strings.h"
 #include "data/tokenizer/unicode.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 namespace {
 
 // [[fill]align][sign][#][0][width][grouping][.precision][type]
@@ -275,4 +275,4 @@ std::string format_with_percent(std::string_view text, const Value& arguments, B
   return result.append(text);
 }
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

@@ -7,7 +7,7 @@
 
 #include "data/jinja/builtins.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 
 // text.format(...) or text.format_map(mapping), as the call's name says.
 std::string format_with_braces(std::string_view text, const Call& call);
@@ -15,4 +15,4 @@ std::string format_with_braces(std::string_view text, const Call& call);
 // text % arguments
 std::string format_with_percent(std::string_view text, const Value& arguments, Budget& budget);
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

@@ -7,7 +7,7 @@
 #include "data/jinja/printing.h"
 #include "data/tokenizer/unicode.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 namespace {
 
 Value format_date(const std::string& format, std::chrono::year_month_day day) {
@@ -104,4 +104,4 @@ Value Functions::call(const Function& function, const Call& call) {
   return std::exchange(next, separator);
 }
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

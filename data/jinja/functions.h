@@ -8,7 +8,7 @@
 
 #include "data/jinja/builtins.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 
 // For one rendering, whose namespaces it owns.
 class Functions {
@@ -28,4 +28,4 @@ class Functions {
   std::deque<Members> namespaces_;
 };
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

@@ -10,7 +10,7 @@
 #include "data/tokenizer/stretch.h"
 #include "data/tokenizer/unicode.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 namespace {
 
 bool is_digit(char letter) {
@@ -226,4 +226,4 @@ std::vector<Token> split_into_tokens(std::string_view source, std::string_view o
   return Lexer(text, origin).run();
 }
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 
 struct Token {
   enum class Kind : uint8_t { text, open_output, open_tag, close, name, string, number, symbol, end };
@@ -19,4 +19,4 @@ struct Token {
 // `end`. `source` is UTF-8, and `origin` starts each message.
 std::vector<Token> split_into_tokens(std::string_view source, std::string_view origin);
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

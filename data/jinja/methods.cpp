@@ -7,7 +7,7 @@
 #include "core/text.h"
 #include "data/jinja/builtins.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 namespace {
 
 constexpr std::string_view kTextMethods =
@@ -77,4 +77,4 @@ Value call_method(const Value& object, const Call& call) {
   return std::move(*result);
 }
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

@@ -8,7 +8,7 @@
 #include "data/jinja/builtins.h"
 #include "data/jinja/strings.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 namespace {
 
 // Without white space, a plus sign and the underscores that Python allows between digits.
@@ -103,4 +103,4 @@ std::optional<Value> filter_number(const Value& input, const Call& call) {
   return real || fallback.is_undefined() ? Value(real.value_or(0)) : fallback;
 }
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

@@ -10,7 +10,7 @@
 #include "data/jinja/strings.h"
 #include "data/tokenizer/unicode.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 namespace {
 
 constexpr int64_t kStepsPerItem = 4;
@@ -184,4 +184,4 @@ Value get_slice(const Value& object, const Value& start, const Value& stop, cons
   return text != nullptr ? Value(std::move(letters)) : Value(std::move(list), kind_of_part(*object.items()));
 }
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

@@ -4,7 +4,7 @@
 
 #include "data/jinja/strings.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 
 void Output::append(std::string_view text, const Value& subject, bool is_generated) {
   if (text.empty()) return;
@@ -64,4 +64,4 @@ void Output::follow_draft(const Members* owner, std::string_view name, const Val
   draft.runs.push_back({begin, text.size(), subject, false});
 }
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

@@ -9,7 +9,7 @@
 
 #include "data/jinja/value.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 
 struct Rendering {
   // Bytes that were written in one go about one thing.
@@ -53,4 +53,4 @@ class Output {
   std::map<std::pair<const Members*, std::string_view>, Draft> drafts_;
 };
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

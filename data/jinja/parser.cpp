@@ -8,7 +8,7 @@
 #include "data/jinja/lexer.h"
 #include "data/jinja/syntax.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 namespace {
 
 using Kind = Node::Kind;
@@ -474,4 +474,4 @@ Syntax parse(std::string_view source, std::string_view origin) {
   return Parser(source, origin).run();
 }
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

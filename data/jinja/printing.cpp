@@ -7,7 +7,7 @@
 #include "data/jinja/strings.h"
 #include "data/tokenizer/unicode.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 namespace {
 
 std::string print_real(double value) {
@@ -168,4 +168,4 @@ std::string to_json_text(const Value& value, const JsonStyle& style, Budget& bud
   return std::move(writer.out);
 }
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

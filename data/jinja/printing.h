@@ -7,7 +7,7 @@
 
 #include "data/jinja/value.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 
 // str(value); an undefined value is empty.
 std::string to_text(const Value& value, Budget& budget);
@@ -26,4 +26,4 @@ struct JsonStyle {
 
 std::string to_json_text(const Value& value, const JsonStyle& style, Budget& budget);
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

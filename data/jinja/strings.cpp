@@ -7,7 +7,7 @@
 
 #include "data/tokenizer/unicode.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 namespace {
 
 bool is_stripped(std::string_view character, const std::string* set) {
@@ -202,4 +202,4 @@ std::string capitalize(std::string_view text, bool (*starts_word)(char32_t befor
                      [&](size_t at) { return at == 0 || starts_word(character_before(text, at).code); });
 }
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

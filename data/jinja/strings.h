@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 
 // Without white space, or else without the characters in `set`.
 std::string_view strip_left(std::string_view text, const std::string* set = nullptr);
@@ -38,4 +38,4 @@ std::string to_title_case(std::string_view text);
 // Lower case, but for the first letter and each that `starts_word` says of the character before it.
 std::string capitalize(std::string_view text, bool (*starts_word)(char32_t before));
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

@@ -8,7 +8,7 @@
 
 #include "data/jinja/value.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 
 struct Node {
   // Beside each kind stand its children.
@@ -65,4 +65,4 @@ struct Syntax {
 // `origin` starts each message.
 Syntax parse(std::string_view source, std::string_view origin);
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

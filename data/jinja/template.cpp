@@ -10,7 +10,7 @@
 #include "data/jinja/strings.h"
 #include "data/tokenizer/unicode.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 namespace {
 
 using Kind = Node::Kind;
@@ -417,4 +417,4 @@ Rendering Template::render(const Members& variables, std::chrono::year_month_day
   }
 }
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

@@ -10,7 +10,7 @@
 #include "data/jinja/output.h"
 #include "data/jinja/syntax.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 
 // Both parsing and rendering take bounded time and memory, and throw an InputError with the template's line.
 class Template {
@@ -27,4 +27,4 @@ class Template {
   Syntax syntax_;
 };
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

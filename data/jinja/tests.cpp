@@ -5,7 +5,7 @@
 #include "data/jinja/builtins.h"
 #include "data/jinja/printing.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 namespace {
 
 constexpr std::string_view kTests =
@@ -61,4 +61,4 @@ bool apply_test(const Value& input, const Call& call) {
   return input.describe() == other.describe() && are_equal(input, other, call.budget);
 }
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

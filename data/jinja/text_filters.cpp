@@ -10,7 +10,7 @@
 #include "data/jinja/printing.h"
 #include "data/jinja/strings.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 namespace {
 
 Value to_json(const Value& input, const Call& call) {
@@ -194,4 +194,4 @@ std::optional<Value> filter_text(const Value& input, const Call& call) {
   });
 }
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

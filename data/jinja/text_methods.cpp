@@ -9,7 +9,7 @@
 #include "data/jinja/strings.h"
 #include "data/tokenizer/unicode.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 namespace {
 
 constexpr int64_t kStepsPerText = 12;
@@ -238,4 +238,4 @@ std::optional<Value> call_on_text(const Value& object, const Call& call) {
   return call.values.empty() ? call_without_arguments(text, name) : std::nullopt;
 }
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

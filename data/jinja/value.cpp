@@ -6,7 +6,7 @@
 #include "core/text.h"
 #include "data/tokenizer/unicode.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 namespace {
 
 constexpr int64_t kValueBytes = 16;
@@ -186,4 +186,4 @@ void set_member(Members& members, const Value& key, Value value, Budget& budget)
   members.emplace_back(key, std::move(value));
 }
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

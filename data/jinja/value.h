@@ -13,7 +13,7 @@
 
 #include "core/json.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 
 class Value;
 struct Node;
@@ -144,4 +144,4 @@ bool is_less(const Value& left, const Value& right, Budget& budget);
 const Value* find_member(const Members& members, const Value& key, Budget& budget);
 void set_member(Members& members, const Value& key, Value value, Budget& budget);
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

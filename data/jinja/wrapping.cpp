@@ -7,7 +7,7 @@
 #include "data/jinja/builtins.h"
 #include "data/jinja/strings.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 namespace {
 
 using Characters = std::u32string_view;
@@ -88,4 +88,4 @@ List wrap_line(std::string_view line, int64_t width, bool breaks_words, bool bre
   return lines;
 }
 
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

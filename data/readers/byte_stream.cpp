@@ -9,7 +9,7 @@
 
 #include "core/error.h"
 
-namespace strata {
+namespace strata::data {
 
 class ByteStream::Decompressor {
  public:
@@ -118,4 +118,4 @@ std::string ByteStream::read() {
   return block;
 }
 
-}  // namespace strata
+}  // namespace strata::data

@@ -7,7 +7,7 @@
 
 #include "core/file.h"
 
-namespace strata {
+namespace strata::data {
 
 // A file's bytes, with gzip or zstd undone.
 class ByteStream {
@@ -37,4 +37,4 @@ class ByteStream {
   std::string compressed_;  // read, and not yet used
 };
 
-}  // namespace strata
+}  // namespace strata::data

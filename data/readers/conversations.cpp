@@ -5,7 +5,7 @@
 #include "data/dataset.h"
 #include "data/jinja/strings.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 void append(const EncodedConversation& encoded, const Encoding& encoding, TokenBatch& batch) {
@@ -108,4 +108,4 @@ void append_conversation(Json row, ConversationForm form, const Encoding& encodi
   }
 }
 
-}  // namespace strata
+}  // namespace strata::data

@@ -7,7 +7,7 @@
 #include "data/chat/template_fit.h"
 #include "data/readers/reader.h"
 
-namespace strata {
+namespace strata::data {
 
 // Parses the template when the first conversation needs it, so that it cannot stop a job that has none.
 class LazyChatTemplate {
@@ -38,4 +38,4 @@ class LazyChatTemplate {
 void append_conversation(Json row, ConversationForm form, const Encoding& encoding, const FileLine& line,
                          TokenBatch& batch);
 
-}  // namespace strata
+}  // namespace strata::data

@@ -3,7 +3,7 @@
 #include "data/readers/row_forms.h"
 #include "data/readers/unused_fields.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 constexpr int64_t kMostTitleLines = 20;
@@ -113,4 +113,4 @@ bool starts_with_table(std::string_view text, const RowOptions& options, bool is
          (count_known(header, options) > 1 || line.find(' ') == std::string_view::npos);
 }
 
-}  // namespace strata
+}  // namespace strata::data

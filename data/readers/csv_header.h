@@ -11,7 +11,7 @@
 
 #include "core/row_options.h"
 
-namespace strata {
+namespace strata::data {
 
 inline constexpr size_t kMaxCsvColumns = 4096;
 
@@ -45,4 +45,4 @@ std::optional<CsvHeader> find_header(std::string_view text, const RowOptions& op
 // Whether a file that is not named like a table is one, such as Excel's "Unicode Text", which is UTF-16.
 bool starts_with_table(std::string_view text, const RowOptions& options, bool is_utf16);
 
-}  // namespace strata
+}  // namespace strata::data

@@ -9,7 +9,7 @@
 #include "data/readers/rows.h"
 #include "data/readers/text_stream.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 class CsvReader final : public Reader {
@@ -154,4 +154,4 @@ std::unique_ptr<Reader> open_tsv(const std::filesystem::path& path, const Encodi
   return std::make_unique<CsvReader>(path, encoding, '\t');
 }
 
-}  // namespace strata
+}  // namespace strata::data

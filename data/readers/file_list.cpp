@@ -14,7 +14,7 @@
 #include "core/text.h"
 #include "data/readers/format.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -286,4 +286,4 @@ std::vector<fs::path> list_data_files(const std::string& path, const SourceConte
   return own;
 }
 
-}  // namespace strata
+}  // namespace strata::data

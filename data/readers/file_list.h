@@ -7,7 +7,7 @@
 #include "core/reporter.h"
 #include "data/readers/splits.h"
 
-namespace strata {
+namespace strata::data {
 
 // What the rest of a job says about which of a source's files are its data.
 struct SourceContext {
@@ -21,4 +21,4 @@ struct SourceContext {
 std::vector<std::filesystem::path> list_data_files(const std::string& path, const SourceContext& context,
                                                    Reporter& reporter);
 
-}  // namespace strata
+}  // namespace strata::data

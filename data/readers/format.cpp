@@ -10,7 +10,7 @@
 #include "data/readers/row_forms.h"
 #include "data/readers/text_stream.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -163,4 +163,4 @@ bool has_data_name(const fs::path& path) {
          has_extension(path, kCompressedExtensions) || find_binary("", name) != nullptr;
 }
 
-}  // namespace strata
+}  // namespace strata::data

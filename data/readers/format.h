@@ -8,7 +8,7 @@
 #include "core/reporter.h"
 #include "data/readers/reader.h"
 
-namespace strata {
+namespace strata::data {
 
 struct Format {
   std::string_view name;
@@ -21,4 +21,4 @@ Format detect_format(const File& file, const RowOptions& options, Reporter& repo
 // Whether a file found in a folder is meant as data, going by its name.
 bool has_data_name(const std::filesystem::path& path);
 
-}  // namespace strata
+}  // namespace strata::data

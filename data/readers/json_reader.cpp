@@ -6,7 +6,7 @@
 #include "data/readers/rows.h"
 #include "data/readers/text_stream.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 class JsonlReader final : public Reader {
@@ -156,4 +156,4 @@ std::unique_ptr<Reader> open_json(const std::filesystem::path& path, const Encod
   return std::make_unique<JsonReader>(path, encoding);
 }
 
-}  // namespace strata
+}  // namespace strata::data

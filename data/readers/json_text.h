@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-namespace strata {
+namespace strata::data {
 
 // Bytes that are not UTF-8 pass through, for the parser of rows to refuse.
 inline void append_json_string(std::string_view text, std::string& out) {
@@ -20,4 +20,4 @@ inline void append_json_string(std::string_view text, std::string& out) {
   out += '"';
 }
 
-}  // namespace strata
+}  // namespace strata::data

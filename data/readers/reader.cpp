@@ -4,7 +4,7 @@
 
 #include "core/text.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 std::vector<int32_t> start_tokens(const Tokenizer& tokenizer) {
@@ -78,4 +78,4 @@ void Encoding::append_text(std::string_view text, DocumentEnds ends, const FileL
   if (ends.end) batch.end_document(DocumentKind::text);
 }
 
-}  // namespace strata
+}  // namespace strata::data

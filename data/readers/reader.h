@@ -14,7 +14,7 @@
 #include "data/token_batch.h"
 #include "data/tokenizer.h"
 
-namespace strata {
+namespace strata::data {
 
 // A line of a file, for messages.
 struct FileLine {
@@ -76,4 +76,4 @@ std::unique_ptr<Reader> open_csv(const std::filesystem::path& path, const Encodi
 std::unique_ptr<Reader> open_tsv(const std::filesystem::path& path, const Encoding& encoding);
 std::unique_ptr<Reader> open_table(const std::filesystem::path& path, const Encoding& encoding);
 
-}  // namespace strata
+}  // namespace strata::data

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace strata {
+namespace strata::data {
 
 std::string_view column_meant(std::string_view name, const RowOptions& options) {
   if (options.ignores(name)) return {};
@@ -29,4 +29,4 @@ bool names_a_form(std::span<const std::string> columns, const RowOptions& option
                              [&](const RowForm& form) { return std::ranges::all_of(form.marks, is_there); });
 }
 
-}  // namespace strata
+}  // namespace strata::data

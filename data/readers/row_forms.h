@@ -11,7 +11,7 @@
 #include "core/row_options.h"
 #include "data/chat/conversation_rows.h"
 
-namespace strata {
+namespace strata::data {
 
 struct RowForm {
   std::string_view name;
@@ -50,4 +50,4 @@ bool starts_a_form(std::string_view name);
 // Whether a header has every field that some form needs.
 bool names_a_form(std::span<const std::string> columns, const RowOptions& options);
 
-}  // namespace strata
+}  // namespace strata::data

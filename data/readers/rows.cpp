@@ -17,7 +17,7 @@
 #include "data/readers/unused_fields.h"
 #include "data/tokenizer/unicode.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 namespace dom = simdjson::dom;
@@ -446,4 +446,4 @@ Chunk make_chunk(RowBlock block, int64_t file_offset, const Encoding& encoding) 
           }};
 }
 
-}  // namespace strata
+}  // namespace strata::data

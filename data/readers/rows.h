@@ -8,7 +8,7 @@
 
 #include "data/readers/reader.h"
 
-namespace strata {
+namespace strata::data {
 
 struct RowBlock {
   struct Entry {
@@ -29,4 +29,4 @@ struct RowBlock {
 
 Chunk make_chunk(RowBlock block, int64_t file_offset, const Encoding& encoding);
 
-}  // namespace strata
+}  // namespace strata::data

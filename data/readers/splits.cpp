@@ -7,7 +7,7 @@
 #include <string>
 #include <tuple>
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -153,4 +153,4 @@ std::vector<fs::path> remove_other_splits(std::vector<fs::path>& files, DataUse 
   return removed;
 }
 
-}  // namespace strata
+}  // namespace strata::data

@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <vector>
 
-namespace strata {
+namespace strata::data {
 
 enum class DataUse : uint8_t { training, held_out };
 
@@ -16,4 +16,4 @@ enum class DataUse : uint8_t { training, held_out };
 std::vector<std::filesystem::path> remove_other_splits(std::vector<std::filesystem::path>& files,
                                                        DataUse use);
 
-}  // namespace strata
+}  // namespace strata::data

@@ -7,7 +7,7 @@
 #include "data/arrow/plugin.h"
 #include "data/readers/rows.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -64,4 +64,4 @@ std::unique_ptr<Reader> open_table(const fs::path& path, const Encoding& encodin
   return std::make_unique<TableReader>(path, encoding);
 }
 
-}  // namespace strata
+}  // namespace strata::data

@@ -5,7 +5,7 @@
 #include "data/readers/text_stream.h"
 #include "data/tokenizer/unicode.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 class TextReader final : public Reader {
@@ -55,4 +55,4 @@ std::unique_ptr<Reader> open_text(const std::filesystem::path& path, const Encod
   return std::make_unique<TextReader>(path, encoding);
 }
 
-}  // namespace strata
+}  // namespace strata::data

@@ -6,7 +6,7 @@
 #include "data/tokenizer/stretch.h"
 #include "data/tokenizer/unicode.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 int64_t count_line_ends(std::string_view text) {
@@ -76,4 +76,4 @@ void check_utf8(std::string_view text, const FileLine& first) {
       kNameTheEncoding);
 }
 
-}  // namespace strata
+}  // namespace strata::data

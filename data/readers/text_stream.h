@@ -9,7 +9,7 @@
 #include "data/readers/byte_stream.h"
 #include "data/readers/reader.h"
 
-namespace strata {
+namespace strata::data {
 
 inline constexpr std::string_view kNameTheEncoding =
     "Set data.encoding to the encoding that the file was saved in, by a name that `iconv -l` lists.";
@@ -48,4 +48,4 @@ class TextStream {
 // Refuses text that is not UTF-8, naming the line. The text starts at `first`.
 void check_utf8(std::string_view text, const FileLine& first);
 
-}  // namespace strata
+}  // namespace strata::data

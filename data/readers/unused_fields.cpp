@@ -8,7 +8,7 @@
 #include "data/chat/words.h"
 #include "data/jinja/strings.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 // What a field of some name usually holds.
@@ -231,4 +231,4 @@ void UnusedFields::refuse_losses() const {
   }
 }
 
-}  // namespace strata
+}  // namespace strata::data

@@ -10,7 +10,7 @@
 #include "data/readers/reader.h"
 #include "data/readers/row_forms.h"
 
-namespace strata {
+namespace strata::data {
 
 // Such as "question", "context" or "Response".
 bool is_named_like_content(std::string_view name);
@@ -33,4 +33,4 @@ struct UnusedFields {
   const FileLine& line;
 };
 
-}  // namespace strata
+}  // namespace strata::data

@@ -7,7 +7,7 @@
 #include "core/text.h"
 #include "data/tokenizer/unicode.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 bool touches_word(std::string_view text, size_t begin, size_t end) {
@@ -103,4 +103,4 @@ void AddedTokenFinder::split(Stretch stretch, const std::function<void(Stretch)>
   if (done < text.size()) on_text(stretch.slice(done, text.size()));
 }
 
-}  // namespace strata
+}  // namespace strata::data

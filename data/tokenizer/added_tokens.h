@@ -12,7 +12,7 @@
 #include "data/tokenizer/stretch.h"
 #include "data/tokenizer/vocabulary.h"
 
-namespace strata {
+namespace strata::data {
 
 // A token that is found in the text whole, before any splitting.
 struct AddedToken {
@@ -50,4 +50,4 @@ class AddedTokenFinder {
   std::bitset<256> first_bytes_;
 };
 
-}  // namespace strata
+}  // namespace strata::data

@@ -9,7 +9,7 @@
 #include "core/random.h"
 #include "data/tokenizer/byte_alphabet.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 constexpr size_t kSeamBits = size_t{1} << 20;
@@ -211,4 +211,4 @@ void Bpe::append_text(int32_t id, std::string& text) const {
   }
 }
 
-}  // namespace strata
+}  // namespace strata::data

@@ -12,7 +12,7 @@
 #include "data/tokenizer/vocabulary.h"
 #include "data/tokenizer/word_cache.h"
 
-namespace strata {
+namespace strata::data {
 
 // The "model" of tokenizer.json: byte-pair encoding of one word. A word starts as one symbol per letter,
 // and the neighbours whose merge has the lowest rank are joined until none can be. A letter is a character,
@@ -81,4 +81,4 @@ class Bpe {
   std::vector<bool> seams_;  // by the hash of two letters: does a merge join them? Empty if we cannot tell
 };
 
-}  // namespace strata
+}  // namespace strata::data

@@ -15,7 +15,7 @@
 #include "data/tokenizer/pre_tokenizer.h"
 #include "data/tokenizer/resolve.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -294,4 +294,4 @@ std::unique_ptr<Tokenizer> load_tokenizer(const fs::path& path) {
   return std::make_unique<BpeTokenizer>(file, Section(file.settings, json.string()), std::move(resolved));
 }
 
-}  // namespace strata
+}  // namespace strata::data

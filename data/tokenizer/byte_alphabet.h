@@ -5,7 +5,7 @@
 #include <array>
 #include <cstdint>
 
-namespace strata {
+namespace strata::data {
 
 inline constexpr std::array<char32_t, 256> kLetterOfByte = [] {
   std::array<char32_t, 256> letters{};
@@ -25,4 +25,4 @@ inline constexpr std::array<int16_t, 324> kByteOfLetter = [] {
   return bytes;
 }();
 
-}  // namespace strata
+}  // namespace strata::data

@@ -3,7 +3,7 @@
 #include "data/tokenizer/byte_alphabet.h"
 #include "data/tokenizer/unicode.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 constexpr int32_t kEndId = 256;
@@ -96,4 +96,4 @@ std::unique_ptr<Tokenizer> make_bytes_tokenizer() {
   return std::make_unique<BytesTokenizer>();
 }
 
-}  // namespace strata
+}  // namespace strata::data

@@ -5,7 +5,7 @@
 #include "data/tokenizer/tokenizer_file.h"
 #include "data/tokenizer/unicode.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -100,4 +100,4 @@ std::string Companions::model_type() const {
   return type.is_text() ? type.text() : "";
 }
 
-}  // namespace strata
+}  // namespace strata::data

@@ -8,7 +8,7 @@
 #include "data/tokenizer.h"
 #include "data/tokenizer/section.h"
 
-namespace strata {
+namespace strata::data {
 
 // A file that belongs to a tokenizer. A Git LFS pointer is refused.
 std::string read_tokenizer_file(const std::filesystem::path& path);
@@ -46,4 +46,4 @@ class Companions {
   FolderContents older_files_;
 };
 
-}  // namespace strata
+}  // namespace strata::data

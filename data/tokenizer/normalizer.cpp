@@ -2,7 +2,7 @@
 
 #include "data/tokenizer/unicode.h"
 
-namespace strata {
+namespace strata::data {
 
 Normalizer::Normalizer(const Section& section) {
   for (const Section& step : section.steps("normalizers")) {
@@ -42,4 +42,4 @@ std::string Normalizer::space_marker() const {
   return {};
 }
 
-}  // namespace strata
+}  // namespace strata::data

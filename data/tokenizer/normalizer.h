@@ -7,7 +7,7 @@
 #include "data/tokenizer/section.h"
 #include "data/tokenizer/stretch.h"
 
-namespace strata {
+namespace strata::data {
 
 // The "normalizer" of tokenizer.json: rewrites text before it is split.
 class Normalizer {
@@ -30,4 +30,4 @@ class Normalizer {
   std::vector<Step> steps_;
 };
 
-}  // namespace strata
+}  // namespace strata::data

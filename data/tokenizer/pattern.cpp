@@ -13,7 +13,7 @@
 #include "core/text.h"
 #include "data/tokenizer/unicode.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 // Oniguruma's \s. PCRE2's has U+180E too.
@@ -132,4 +132,4 @@ std::string Pattern::unicode_version() {
   return fmt::format("{} {}", version.data(), utf8proc_unicode_version());
 }
 
-}  // namespace strata
+}  // namespace strata::data

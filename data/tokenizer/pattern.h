@@ -8,7 +8,7 @@
 struct pcre2_real_code_8;
 struct pcre2_real_match_data_8;
 
-namespace strata {
+namespace strata::data {
 
 // A regular expression of tokenizer.json. These are written for Oniguruma and run here by PCRE2, so syntax
 // whose meaning differs between the two is translated, or refused with an InputError.
@@ -51,4 +51,4 @@ class Pattern {
   bool is_compiled_ = false;  // to machine code
 };
 
-}  // namespace strata
+}  // namespace strata::data

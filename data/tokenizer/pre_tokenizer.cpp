@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 // ByteLevel implies it; it is not in the file.
@@ -102,4 +102,4 @@ std::string PreTokenizer::space_marker() const {
   return {};
 }
 
-}  // namespace strata
+}  // namespace strata::data

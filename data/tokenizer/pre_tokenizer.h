@@ -10,7 +10,7 @@
 #include "data/tokenizer/section.h"
 #include "data/tokenizer/stretch.h"
 
-namespace strata {
+namespace strata::data {
 
 // The "pre_tokenizer" of tokenizer.json: splits text into words, across which nothing merges.
 class PreTokenizer {
@@ -48,4 +48,4 @@ class PreTokenizer {
   bool makes_short_words_ = false;
 };
 
-}  // namespace strata
+}  // namespace strata::data

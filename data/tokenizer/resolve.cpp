@@ -5,7 +5,7 @@
 #include "data/tokenizer/pre_tokenizer.h"
 #include "data/tokenizer/special_tokens.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 constexpr const char* kSpaceMarker = "▁";
@@ -168,4 +168,4 @@ ResolvedTokenizer resolve_tokenizer(std::string contents, TokenizerFile& file,
   return result;
 }
 
-}  // namespace strata
+}  // namespace strata::data

@@ -14,7 +14,7 @@
 #include "data/tokenizer/companions.h"
 #include "data/tokenizer/tokenizer_file.h"
 
-namespace strata {
+namespace strata::data {
 
 struct ResolvedTokenizer {
   FolderContents files;  // tokenizer.json keeps its bytes, and so its fingerprint, unless some ids change
@@ -30,4 +30,4 @@ struct ResolvedTokenizer {
 ResolvedTokenizer resolve_tokenizer(std::string contents, TokenizerFile& file,
                                     const std::filesystem::path& path);
 
-}  // namespace strata
+}  // namespace strata::data

@@ -5,7 +5,7 @@
 #include "data/tokenizer/unicode.h"
 #include "data/tokenizer/vocabulary.h"
 
-namespace strata {
+namespace strata::data {
 
 Section Section::operator[](std::string_view key) const {
   if (!is_null() && value_->object() == nullptr) refuse("must be an object");
@@ -78,4 +78,4 @@ void Section::refuse_unsupported(std::string_view supported) const {
   refuse(fmt::format("is {}, which is not supported. Strata supports {}", value, supported));
 }
 
-}  // namespace strata
+}  // namespace strata::data

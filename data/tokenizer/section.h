@@ -9,7 +9,7 @@
 
 #include "core/json.h"
 
-namespace strata {
+namespace strata::data {
 
 // A value in a JSON file that knows where it is, for messages. A missing member is a null section, and a
 // value of the wrong type an InputError. Keeps a reference to the value.
@@ -49,4 +49,4 @@ class Section {
   std::string name_;
 };
 
-}  // namespace strata
+}  // namespace strata::data

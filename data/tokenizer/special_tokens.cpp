@@ -9,7 +9,7 @@
 #include "core/error.h"
 #include "core/text.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 // In the order in which new ones get their ids.
@@ -203,4 +203,4 @@ bool is_usual_token_name(std::string_view name) {
   return std::ranges::count(kTokenNames, name) > 0;
 }
 
-}  // namespace strata
+}  // namespace strata::data

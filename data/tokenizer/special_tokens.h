@@ -9,7 +9,7 @@
 #include "data/tokenizer/added_tokens.h"
 #include "data/tokenizer/companions.h"
 
-namespace strata {
+namespace strata::data {
 
 struct SpecialTokens {
   std::vector<AddedToken> added;  // every token that is found in text whole
@@ -26,4 +26,4 @@ SpecialTokens gather_special_tokens(const Section& root, const Vocabulary& vocab
 // False for a name of the model's own, such as image_token.
 bool is_usual_token_name(std::string_view name);
 
-}  // namespace strata
+}  // namespace strata::data

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-namespace strata {
+namespace strata::data {
 
 // Text on its way through the tokenizer. What comes before it decides whether it gets a leading space.
 struct Stretch {
@@ -32,4 +32,4 @@ inline std::string replace_all(std::string_view text, std::string_view from, std
   return result;
 }
 
-}  // namespace strata
+}  // namespace strata::data

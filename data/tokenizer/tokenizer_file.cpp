@@ -7,7 +7,7 @@
 #include "data/tokenizer/section.h"
 #include "data/tokenizer/unicode.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 namespace dom = simdjson::dom;
@@ -128,4 +128,4 @@ std::string TokenizerFile::rewrite(std::string_view contents, const Json::Object
   return text + "}\n";
 }
 
-}  // namespace strata
+}  // namespace strata::data

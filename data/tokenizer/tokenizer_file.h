@@ -8,7 +8,7 @@
 #include "core/json.h"
 #include "data/tokenizer/vocabulary.h"
 
-namespace strata {
+namespace strata::data {
 
 struct Merge {
   int32_t left;
@@ -31,4 +31,4 @@ struct TokenizerFile {
   std::vector<Merge> merges;  // the first is applied first
 };
 
-}  // namespace strata
+}  // namespace strata::data

@@ -11,7 +11,7 @@
 #include "core/error.h"
 #include "data/tokenizer/unicode_tables.h"
 
-namespace strata {
+namespace strata::data {
 namespace {
 
 // The first offset from `offset` on that does not hold an ASCII character.
@@ -155,4 +155,4 @@ std::string to_nfc(std::string_view text) {
   return result;
 }
 
-}  // namespace strata
+}  // namespace strata::data

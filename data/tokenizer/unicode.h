@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-namespace strata {
+namespace strata::data {
 
 inline constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
 
@@ -53,4 +53,4 @@ std::string_view with_old_characters(std::string_view text, std::string& copy);
 
 std::string to_nfc(std::string_view text);
 
-}  // namespace strata
+}  // namespace strata::data

@@ -2,7 +2,7 @@
 
 // Made by scripts/make-unicode-tables.
 
-namespace strata {
+namespace strata::data {
 
 struct CodeRange {
   char32_t first;
@@ -61,4 +61,4 @@ inline constexpr CodeRange kUnknownToNfc[] = {
     {0x1e130, 0x1e136}, {0x1e2ae, 0x1e2ae}, {0x1e2ec, 0x1e2ef}, {0x1e4ec, 0x1e4ef}, {0x1e5ee, 0x1e5ef},
     {0x1e6e3, 0x1e6e3}, {0x1e6e6, 0x1e6e6}, {0x1e6ee, 0x1e6ef}, {0x1e6f5, 0x1e6f5}};
 
-}  // namespace strata
+}  // namespace strata::data

@@ -5,7 +5,7 @@
 #include "core/error.h"
 #include "core/hash.h"
 
-namespace strata {
+namespace strata::data {
 
 Vocabulary::Vocabulary(int64_t most_tokens) : slots_(std::bit_ceil<size_t>(2 * most_tokens + 2), kNone) {}
 
@@ -33,4 +33,4 @@ size_t Vocabulary::slot_of(std::string_view spelling) const {
   return slot;
 }
 
-}  // namespace strata
+}  // namespace strata::data

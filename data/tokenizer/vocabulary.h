@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-namespace strata {
+namespace strata::data {
 
 // Tokens as tokenizer.json spells them, and their ids. Flat, so that a large one loads in milliseconds.
 class Vocabulary {
@@ -38,4 +38,4 @@ class Vocabulary {
   int64_t token_count_ = 0;
 };
 
-}  // namespace strata
+}  // namespace strata::data

@@ -9,7 +9,7 @@
 
 #include "core/hash.h"
 
-namespace strata {
+namespace strata::data {
 
 // The ids of recent short words, in fixed memory. A word has one slot, and evicts what it finds there.
 class WordCache {
@@ -43,4 +43,4 @@ class WordCache {
   std::vector<Slot> slots_ = std::vector<Slot>(kSlots);
 };
 
-}  // namespace strata
+}  // namespace strata::data

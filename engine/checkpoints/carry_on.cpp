@@ -8,18 +8,19 @@
 #include "job/keys.h"
 #include "job/yaml.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 // The job, with the checkpoint's values for the keys that decide its steps.
 Job as_it_was(Job job, const checkpoint::Manifest& saved) {
-  for (const JobKey& key : job_keys()) {
+  for (const job::JobKey& key : job::job_keys()) {
     if (key.section() != "data" && key.name != "seed" && key.name != "train.global_batch" &&
         key.name != "optimizer.warmup_steps")
       continue;
     const checkpoint::SavedSetting* setting = saved.find_setting(key.name);
-    key.assign(setting != nullptr ? parse_yaml(setting->value, "the checkpoint") : Setting::bare("auto"), {},
-               job);
+    key.assign(
+        setting != nullptr ? job::parse_yaml(setting->value, "the checkpoint") : job::Setting::bare("auto"),
+        {}, job);
   }
   return job;
 }
@@ -83,4 +84,4 @@ checkpoint::Progress progress_from(const checkpoint::Manifest& saved, bool has_s
   return done;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

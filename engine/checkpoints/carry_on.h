@@ -4,7 +4,7 @@
 
 #include "engine/setup/defaults.h"
 
-namespace strata {
+namespace strata::engine {
 
 // The order that the checkpoint's run read its data in. Format 1 does not record one, so there it is rebuilt
 // from the saved job; it has no sources if that job's files have changed or gone.
@@ -16,4 +16,4 @@ checkpoint::DataOrder order_of(const checkpoint::Manifest& saved, bool has_same_
 checkpoint::Progress progress_from(const checkpoint::Manifest& saved, bool has_same_data, const Job& job,
                                    const Samples& data);
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -3,7 +3,7 @@
 #include "core/io/file_system.h"
 #include "engine/folder/folder_lock.h"
 
-namespace strata {
+namespace strata::engine {
 
 // Refuses each change under the run folder once that is no longer this job's. A save runs in the background
 // and finds its files by path, so it would otherwise go on in the folder of the next job with that name.
@@ -42,4 +42,4 @@ class ClaimedFiles final : public FileSystem {
   FolderClaim claim_;
 };
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -8,7 +8,7 @@
 #include "job/keys.h"
 #include "models/architecture.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 namespace fs = std::filesystem;
@@ -25,10 +25,10 @@ Json sorted(const Json& value) {
 
 std::vector<checkpoint::SavedSetting> settings_of(const Job& job, const Job& resolved) {
   std::vector<checkpoint::SavedSetting> settings;
-  for (const JobKey& key : job_keys()) {
-    const Setting asked = key.type.write(job);
+  for (const job::JobKey& key : job::job_keys()) {
+    const job::Setting asked = key.type.write(job);
     const bool was_auto = asked.is_auto() || (key.name == "parallel.stages" && job.parallel.stages.empty());
-    settings.push_back({std::string(key.name), to_flow_yaml(key.type.write(resolved)), was_auto});
+    settings.push_back({std::string(key.name), job::to_flow_yaml(key.type.write(resolved)), was_auto});
   }
   return settings;
 }
@@ -38,11 +38,12 @@ checkpoint::Identity identity_of(const Job& resolved, const ModelInputs& inputs,
                                  const std::optional<InitialWeights>& weights, const Samples& data) {
   const auto brief = [](std::string_view text) { return digest(text).substr(0, 16); };
   // Random weights that are frozen are drawn again at each start.
-  const Tuning& tuning = inputs.model().tuning;
+  const models::Tuning& tuning = inputs.model().tuning;
   std::string frozen = tuning.lora ? fmt::format(", LoRA alpha {}", tuning.lora->alpha) : "";
   if (!weights && !tuning.trains_all()) frozen += fmt::format(", seed {}", resolved.seed);
-  const std::string layers =
-      inputs.model().is_built_in ? "" : ", layers " + brief(arithmetic_of(*inputs.model().architecture));
+  const std::string layers = inputs.model().is_built_in
+                                 ? ""
+                                 : ", layers " + brief(models::arithmetic_of(*inputs.model().architecture));
   const Job::Data& keys = resolved.data;
   return {
       .model = fmt::format("config {}, weights {}{}{}", brief(sorted(inputs.model().config).dump()),
@@ -87,4 +88,4 @@ std::map<std::string, std::string> attachments_of(const Job& job, const ModelInp
   return files;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

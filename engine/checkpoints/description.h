@@ -11,7 +11,7 @@
 #include "engine/run_base.h"
 #include "engine/setup/samples.h"
 
-namespace strata {
+namespace strata::engine {
 
 // `resolved` is `job` with its `auto` values filled in.
 std::vector<checkpoint::SavedSetting> settings_of(const Job& job, const Job& resolved);
@@ -33,4 +33,4 @@ checkpoint::Identity identity_to_save(checkpoint::Identity identity, const RunBa
 std::map<std::string, std::string> attachments_of(const Job& job, const ModelInputs& inputs,
                                                   const RunBase& base, const std::filesystem::path& scratch);
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -14,7 +14,7 @@
 #include "models/build_model.h"
 #include "models/files/adapter.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 namespace fs = std::filesystem;
@@ -23,15 +23,15 @@ namespace fs = std::filesystem;
 // may have the ids of a tokenizer that the run replaced.
 ServingConfigs name_stop_tokens(const checkpoint::Manifest& manifest, const Json& config,
                                 const fs::path& folder) {
-  const std::unique_ptr<Tokenizer> tokenizer =
-      path_exists(folder / "tokenizer.json") ? load_tokenizer(folder) : nullptr;
+  const std::unique_ptr<data::Tokenizer> tokenizer =
+      job::path_exists(folder / "tokenizer.json") ? data::load_tokenizer(folder) : nullptr;
   const checkpoint::SavedSetting* named = manifest.find_setting("model.tokenizer");
   const bool has_other_ids =
       tokenizer && named != nullptr && named->value != "null" && tokenizer->end_of_sequence() &&
       std::ranges::count(serving_configs(config, folder, {}).stop_tokens(), tokenizer->end_of_sequence()) ==
           0;
   if (tokenizer) {  // those checkpoints also have the tokenizer's files as the base had them
-    tokenizer->set_model_type(std::string(text_at(config, "model_type")));
+    tokenizer->set_model_type(std::string(data::text_at(config, "model_type")));
     tokenizer->save(folder);
   }
   ServingConfigs configs = serving_configs(config, folder, {tokenizer.get(), has_other_ids});
@@ -47,8 +47,8 @@ void write_hugging_face(const std::shared_ptr<checkpoint::Reader>& reader, const
   const checkpoint::StoredFile* config = manifest.find_file("config.json");
   if (config == nullptr) throw InputError("{}: the manifest does not list it.", config_name);
   Reporter silent;  // what it says concerns training
-  const Model model = build_model(Json::parse(reader->read(*config), config_name), config_name,
-                                  ConfigOrigin::run, silent, environment.families);
+  const Model model = models::build_model(Json::parse(reader->read(*config), config_name), config_name,
+                                          models::ConfigOrigin::run, silent, environment.families);
 
   FileSystem& files = real_file_system();
   files.make_folder(folder, FileSystem::Privacy::usual);
@@ -60,7 +60,7 @@ void write_hugging_face(const std::shared_ptr<checkpoint::Reader>& reader, const
     const std::optional<SavedTuning> saved = tuning_in(*reader, source);
     if (!saved || !saved->tuning.lora)
       throw InputError("{}: --to peft needs a checkpoint of a LoRA run. Use --to hf.", source.string());
-    const Model tuned = tune_model(model, saved->tuning);
+    const Model tuned = models::tune_model(model, saved->tuning);
     check_tensors(manifest, tuned.trained_parameters(), {checkpoint::kWeights}, source.string());
     files.remove(folder / "config.json");
     std::string base = saved->base;
@@ -123,4 +123,4 @@ fs::path export_checkpoint(const ExportRequest& request, const Environment& envi
   return source;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

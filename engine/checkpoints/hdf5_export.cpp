@@ -8,7 +8,7 @@
 #include "engine/checkpoints/saved_model.h"
 #include "engine/checkpoints/tools.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 constexpr int64_t kHdf5Format = 1;
@@ -100,9 +100,9 @@ void write_tensor(const Hdf5File& file, checkpoint::Reader& reader, const checkp
   const Hdf5File::Handle dataset = file.add_dataset(tensor.kind + "/" + tensor.name, H5T_IEEE_F32LE, shape);
   file.set(dataset, "stored_dtype", std::string(name_of(tensor.dtype)));
   int64_t done = 0;
-  stream_as_stored(
+  models::stream_as_stored(
       {.name = tensor.name, .shape = tensor.shape, .stored_transposed = tensor.exported_transposed},
-      [&](const Parameter& /*parameter*/, int64_t first, std::span<float> values) {
+      [&](const models::Parameter& /*parameter*/, int64_t first, std::span<float> values) {
         reader.read(tensor, first, values);
       },
       [&](std::span<const float> values) {
@@ -136,4 +136,4 @@ void write_hdf5(checkpoint::Reader& reader, const std::filesystem::path& path) {
   file.flush();
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -4,10 +4,10 @@
 
 #include "checkpoint/reader.h"
 
-namespace strata {
+namespace strata::engine {
 
 // Writes /KIND/NAME for each tensor, in fp32 and in Hugging Face's shape; the job's keys as attributes of
 // /job; the progress as attributes of the root; and config.json and the tokenizer as bytes under /files.
 void write_hdf5(checkpoint::Reader& reader, const std::filesystem::path& path);
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -3,7 +3,7 @@
 #include "checkpoint/together.h"
 #include "job/paths.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 namespace fs = std::filesystem;
@@ -11,8 +11,8 @@ using checkpoint::Level;
 
 fs::path canonical_output(const Job& job) {
   std::error_code unreadable;
-  fs::path folder = fs::weakly_canonical(absolute_path(job.output), unreadable);
-  if (unreadable) folder = absolute_path(job.output);
+  fs::path folder = fs::weakly_canonical(job::absolute_path(job.output), unreadable);
+  if (unreadable) folder = job::absolute_path(job.output);
   return folder.has_filename() ? folder : folder.parent_path();
 }
 
@@ -24,7 +24,7 @@ bool can_go_on(const fs::path& folder, const std::string& id) {
        entry.increment(error)) {
     const std::optional<RunRecord> record = RunRecord::of(entry->path());
     if (record && record->id == id && !record->is_finished) return true;
-    if (!record && entry->path() == folder && path_exists(folder / RunRecord::kName)) return true;
+    if (!record && entry->path() == folder && job::path_exists(folder / RunRecord::kName)) return true;
   }
   return static_cast<bool>(error);
 }
@@ -46,7 +46,7 @@ checkpoint::Storage open_storage(const Job& job, const RunRecord& record, const 
   for (int rank = 0; rank < ranks.size(); ++rank) storage.hosts.push_back(ranks.host_of(rank));
   for (size_t left = ranks.share(record.local_paths.size()).front(); left > 0; --left) {
     const fs::path root = of_first(ranks.is_first() ? record.local_paths[left - 1] : "");
-    if (storage.local_root.empty() || root != absolute_path(storage.local_root))
+    if (storage.local_root.empty() || root != job::absolute_path(storage.local_root))
       storage.former_local_roots.push_back(root);
   }
 
@@ -58,4 +58,4 @@ checkpoint::Storage open_storage(const Job& job, const RunRecord& record, const 
   return storage;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -5,7 +5,7 @@
 #include <optional>
 #include <sstream>
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 constexpr std::string_view kTokensPart = ", tokens ", kTokenizerPart = ", the adapter's tokenizer",
@@ -40,4 +40,4 @@ std::string ModelIdentity::to_text() const {
   return text;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

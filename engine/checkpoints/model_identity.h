@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-namespace strata {
+namespace strata::engine {
 
 // The text of checkpoint::Identity::model. A part that is empty or false is left out, as it is in the
 // checkpoints of version 0.1.
@@ -18,4 +18,4 @@ struct ModelIdentity {
   std::string base_digest;  // of all the weights that it started from, if any are frozen
 };
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -9,7 +9,7 @@
 
 #include "checkpoint/folder.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 namespace fs = std::filesystem;
@@ -57,4 +57,4 @@ void remove_abandoned_exports(const fs::path& out) {
   }
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -4,7 +4,7 @@
 
 #include <filesystem>
 
-namespace strata {
+namespace strata::engine {
 
 // "OUT.PID@HOST.partial"
 std::filesystem::path partial_export_path(const std::filesystem::path& out);
@@ -13,4 +13,4 @@ std::filesystem::path partial_export_path(const std::filesystem::path& out);
 // told, so its files go only if they were for `out` too, which no more than one export can write.
 void remove_abandoned_exports(const std::filesystem::path& out);
 
-}  // namespace strata
+}  // namespace strata::engine

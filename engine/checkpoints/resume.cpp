@@ -13,7 +13,7 @@
 #include "engine/optimizers/optimizer.h"
 #include "job/keys.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 using checkpoint::Identity;
@@ -31,7 +31,7 @@ std::string name_of_checkpoint(const Manifest& manifest) {
 void check_still_trained(const Manifest& saved, const Model& model) {
   if (model.tuning.trains_all()) return;
   std::set<std::string> trained;
-  for (const Parameter& parameter : model.trained_parameters()) trained.insert(parameter.name);
+  for (const models::Parameter& parameter : model.trained_parameters()) trained.insert(parameter.name);
   for (const checkpoint::SavedTensor& tensor : saved.tensors) {
     if (trained.contains(tensor.name)) continue;
     throw InputError(
@@ -68,7 +68,7 @@ void Resume::choose_named(const checkpoint::Storage& storage) {
   } catch (const checkpoint::NoneUsable&) {
     own = nullptr;
   }
-  const std::string name = to_flow_yaml(find_job_key("checkpoint.resume")->type.write(job_));
+  const std::string name = job::to_flow_yaml(job::find_job_key("checkpoint.resume")->type.write(job_));
   const checkpoint::SavedSetting* earlier = own != nullptr ? own->find_setting("checkpoint.resume") : nullptr;
   if (earlier != nullptr && earlier->value == name) {
     return ranks_.reporter().notice(fmt::format(
@@ -170,4 +170,4 @@ Json::Array Resume::mention_changes(const Identity& identity,
   return changes;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

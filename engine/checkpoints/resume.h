@@ -6,7 +6,7 @@
 #include "core/ranks.h"
 #include "engine/run/engine.h"
 
-namespace strata {
+namespace strata::engine {
 
 // Which checkpoint a job goes on from, if any. All ranks make the same calls.
 class Resume {
@@ -40,4 +40,4 @@ class Resume {
   bool continues_run_ = true;
 };
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -6,21 +6,21 @@
 #include "core/text.h"
 #include "models/files/safetensors.h"
 
-namespace strata {
+namespace strata::engine {
 
 using checkpoint::Manifest;
 using checkpoint::SavedTensor;
 
-void check_tensors(const Manifest& manifest, const std::vector<Parameter>& parameters,
+void check_tensors(const Manifest& manifest, const std::vector<models::Parameter>& parameters,
                    const std::vector<std::string_view>& kinds, std::string_view source) {
-  for (const Parameter& parameter : parameters) {
+  for (const models::Parameter& parameter : parameters) {
     for (const std::string_view kind : kinds) {
       const SavedTensor* tensor = manifest.find_tensor(parameter.name, kind);
       if (tensor != nullptr && tensor->shape == parameter.shape) continue;
       throw InputError("{} does not fit the model: its {} of {} {}, and should have the shape {}.", source,
                        kind, quote(parameter.name),
-                       tensor ? "has the shape " + format_shape(tensor->shape) : "is missing",
-                       format_shape(parameter.shape));
+                       tensor ? "has the shape " + models::format_shape(tensor->shape) : "is missing",
+                       models::format_shape(parameter.shape));
     }
   }
 }
@@ -53,18 +53,18 @@ DType export_dtype_of(const Manifest& manifest) {
   const checkpoint::SavedSetting* precision = manifest.find_setting("train.precision");
   return lossless_dtype(dtype, precision != nullptr && precision->value == "bf16" ? DType::bf16 : DType::f32,
                         std::ranges::any_of(manifest.tensors, [](const SavedTensor& each) {
-                          return each.name.ends_with(kLoraA);
+                          return each.name.ends_with(models::kLoraA);
                         }));
 }
 
-ReadParameter weights_in(const std::shared_ptr<checkpoint::Reader>& reader) {
+models::ReadParameter weights_in(const std::shared_ptr<checkpoint::Reader>& reader) {
   std::map<std::string_view, const SavedTensor*> tensors;
   for (const SavedTensor& tensor : reader->manifest().tensors) {
     if (tensor.kind == checkpoint::kWeights) tensors[tensor.name] = &tensor;
   }
-  return [reader, tensors](const Parameter& parameter, int64_t first, std::span<float> values) {
+  return [reader, tensors](const models::Parameter& parameter, int64_t first, std::span<float> values) {
     reader->read(*tensors.at(parameter.name), first, values);
   };
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -8,10 +8,10 @@
 #include "checkpoint/reader.h"
 #include "models/files/model_writer.h"
 
-namespace strata {
+namespace strata::engine {
 
 // Refuses a checkpoint that lacks a tensor of one of these kinds for a parameter, or has it in another shape.
-void check_tensors(const checkpoint::Manifest& manifest, const std::vector<Parameter>& parameters,
+void check_tensors(const checkpoint::Manifest& manifest, const std::vector<models::Parameter>& parameters,
                    const std::vector<std::string_view>& kinds, std::string_view source);
 
 // The files that hold no tensors, such as config.json.
@@ -25,6 +25,6 @@ DType lossless_dtype(DType source, DType precision, bool has_adapters);
 DType export_dtype_of(const checkpoint::Manifest& manifest);
 
 // For one thread at a time. It keeps the reader alive.
-ReadParameter weights_in(const std::shared_ptr<checkpoint::Reader>& reader);
+models::ReadParameter weights_in(const std::shared_ptr<checkpoint::Reader>& reader);
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -6,7 +6,7 @@
 #include "core/clock.h"
 #include "core/text.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 using checkpoint::ByLevel;
@@ -183,4 +183,4 @@ void Saves::report(const std::vector<checkpoint::Saved>& saves) {
   }
 }
 
-}  // namespace strata
+}  // namespace strata::engine

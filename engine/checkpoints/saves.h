@@ -9,7 +9,7 @@
 #include "engine/run_length.h"
 #include "job/job.h"
 
-namespace strata {
+namespace strata::engine {
 
 // Decides when a training run saves, and to which levels. All ranks make the same calls.
 class Saves {
@@ -55,4 +55,4 @@ class Saves {
   bool has_saved_ = false, said_waiting_ = false, said_skipping_ = false;
 };
 
-}  // namespace strata
+}  // namespace strata::engine

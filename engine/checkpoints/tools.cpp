@@ -9,7 +9,7 @@
 #include "engine/folder/run_record.h"
 #include "models/files/safetensors.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 namespace fs = std::filesystem;
@@ -82,8 +82,8 @@ Comparison::Tensor compare(checkpoint::Reader& first, const SavedTensor& tensor,
   if (other == nullptr) {
     result.mismatch = "only in the first";
   } else if (other->shape != tensor.shape) {
-    result.mismatch = fmt::format("shapes {} and {}", format_shape(exported_shape(tensor)),
-                                  format_shape(exported_shape(*other)));
+    result.mismatch = fmt::format("shapes {} and {}", models::format_shape(exported_shape(tensor)),
+                                  models::format_shape(exported_shape(*other)));
   }
   if (!result.mismatch.empty()) return result;
   Chunks ours(first, tensor), theirs(second, *other);
@@ -195,4 +195,4 @@ Comparison compare_checkpoints(const fs::path& first, const fs::path& second) {
   return result;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

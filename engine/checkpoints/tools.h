@@ -13,7 +13,7 @@
 #include "core/reporter.h"
 #include "engine/environment.h"
 
-namespace strata {
+namespace strata::engine {
 
 struct ListedCheckpoint {
   std::filesystem::path path;
@@ -90,4 +90,4 @@ std::vector<std::pair<std::string, int64_t>> counts_of(const checkpoint::Progres
 // As Hugging Face's files have it.
 std::vector<int64_t> exported_shape(const checkpoint::SavedTensor& tensor);
 
-}  // namespace strata
+}  // namespace strata::engine

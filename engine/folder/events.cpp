@@ -10,7 +10,7 @@
 #include "core/error.h"
 #include "core/file.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 constexpr int64_t kEventFormat = 1;
@@ -163,4 +163,4 @@ void EventLog::add_end(std::string_view kind, int64_t step, const std::string& c
   add(kind, fields);
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -11,7 +11,7 @@
 #include "core/json.h"
 #include "core/vitals.h"
 
-namespace strata {
+namespace strata::engine {
 
 constexpr const char* kMetricsFile = "metrics.jsonl";
 
@@ -54,4 +54,4 @@ class EventLog {
   std::filesystem::path folder_;
 };
 
-}  // namespace strata
+}  // namespace strata::engine

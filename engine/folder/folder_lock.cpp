@@ -19,7 +19,7 @@
 #include "core/text.h"
 #include "job/paths.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 namespace fs = std::filesystem;
@@ -145,7 +145,7 @@ void FolderClaim::blame_if_lost(const std::function<void()>& work) const {
 }
 
 FolderLock::FolderLock(const fs::path& folder) : claim_{folder}, path_(folder / kName) {
-  if (!path_exists(path_)) return;
+  if (!job::path_exists(path_)) return;
   is_busy_ = !try_flock() || holder_lives(path_, read_lock(path_));
   seen_ = read_lock(path_).text;
 }
@@ -190,4 +190,4 @@ void FolderLock::beat(const std::stop_token& stop) {
     ::futimens(file_->descriptor(), nullptr);
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -12,7 +12,7 @@
 
 #include "core/file.h"
 
-namespace strata {
+namespace strata::engine {
 
 // What any rank needs to tell whether the folder is still its job's.
 struct FolderClaim {
@@ -65,4 +65,4 @@ class FolderLock {
   std::jthread heartbeat_;
 };
 
-}  // namespace strata
+}  // namespace strata::engine

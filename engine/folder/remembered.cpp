@@ -11,7 +11,7 @@
 #include "job/settings_reader.h"
 #include "job/yaml.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 namespace fs = std::filesystem;
@@ -21,12 +21,12 @@ bool is_among(std::string_view name, const KeyNames& names) {
   return std::ranges::find(names, name) != names.end();
 }
 
-bool decides_results(const JobKey& key) {
+bool decides_results(const job::JobKey& key) {
   return key.identifies_job || key.section() == "export" ||
          is_among(key.name, {"deterministic", "recovery.spike_factor"});
 }
 
-bool is_remembered(const JobKey& key) {
+bool is_remembered(const job::JobKey& key) {
   if (is_among(key.name, {"checkpoint.resume", "checkpoint.allow_changes"})) return false;
   return decides_results(key) || key.name == "train.eval_every" ||
          is_among(key.section(), {"checkpoint", "recovery"});
@@ -35,7 +35,7 @@ bool is_remembered(const JobKey& key) {
 // The key, and those that take its place.
 KeyNames group_of(std::string_view name) {
   if (KeyNames held_out = {"data.eval", "data.eval_fraction"}; is_among(name, held_out)) return held_out;
-  for (const KeyNames& group : alternative_keys()) {
+  for (const KeyNames& group : job::alternative_keys()) {
     if (is_among(name, group)) return group;
   }
   return {name};
@@ -56,9 +56,9 @@ std::string text_in_file(const Job& job, std::string_view name) {
 Json settings_of_format_1(const Job& job) {
   const fs::path path = job.output / "job.yaml";
   Job ran;
-  const Setting settings = parse_yaml(read_file(path, kMaxYamlBytes), path.string());
-  if (settings.kind == Setting::Kind::map) apply_settings(settings, {}, ran);
-  for (const JobKey& key : job_keys()) {
+  const job::Setting settings = job::parse_yaml(read_file(path, job::kMaxYamlBytes), path.string());
+  if (settings.kind == job::Setting::Kind::map) job::apply_settings(settings, {}, ran);
+  for (const job::JobKey& key : job::job_keys()) {
     const bool follows_others =
         is_among(key.name, {"train.precision", "export.dtype", "checkpoint.local_every"});
     if (!follows_others && (ran.origins.contains(key.name) || job.stated.in_file.contains(key.name)))
@@ -72,7 +72,7 @@ Json settings_of_format_1(const Job& job) {
     ran.stated.in_file["checkpoint.keep"] = text_in_file(job, "checkpoint.keep");
   // Their paths differ too when a project has moved, and the checkpoint knows them by their contents.
   std::erase_if(ran.stated.in_file, [](const auto& entry) {
-    return is_among(find_job_key(entry.first)->section(), {"model", "data"});
+    return is_among(job::find_job_key(entry.first)->section(), {"model", "data"});
   });
   return settings_to_remember(ran);
 }
@@ -86,14 +86,14 @@ std::string spell_out(const Job& job, const KeyNames& group) {
   const auto is_set = [&](std::string_view name) { return job.origins.contains(name); };
   const auto set = std::ranges::find_if(group, is_set);
   const std::string_view name = set != group.end() ? *set : group.front();
-  return fmt::format("{}={}", name, find_job_key(name)->text_in(job));
+  return fmt::format("{}={}", name, job::find_job_key(name)->text_in(job));
 }
 
 }  // namespace
 
 Json settings_to_remember(const Job& job) {
   Json::Object given, file;
-  for (const JobKey& key : job_keys()) {
+  for (const job::JobKey& key : job::job_keys()) {
     if (!is_remembered(key)) continue;
     const std::string in_file = text_in_file(job, key.name);
     if (!in_file.empty()) file.emplace_back(key.name, in_file);
@@ -107,20 +107,20 @@ Json settings_to_remember(const Job& job) {
 Job with_remembered_settings(Job job) {
   const std::optional<RunRecord> record = job.output.empty() ? std::nullopt : RunRecord::of(job.output);
   if (!record || EventLog(job.output).last_step() == 0) return job;  // a run without a step binds no job
-  if (record->settings.is_null() && !path_exists(job.output / "job.yaml")) return job;
+  if (record->settings.is_null() && !job::path_exists(job.output / "job.yaml")) return job;
   const Json settings = record->settings.is_null() ? settings_of_format_1(job) : record->settings;
   const std::string origin = (job.output / RunRecord::kName).string();
-  const auto restore = [&](const JobKey& key, Job& into) {
-    Setting value = parse_yaml(text_at(settings.find("given"), key.name), origin);
+  const auto restore = [&](const job::JobKey& key, Job& into) {
+    job::Setting value = job::parse_yaml(text_at(settings.find("given"), key.name), origin);
     value.origin = origin;
     key.assign(value, {}, into);
     into.stated.remembered.emplace(key.name);
   };
-  const auto was_given = [&](const JobKey& key) {
+  const auto was_given = [&](const job::JobKey& key) {
     return !text_at(settings.find("given"), key.name).empty();
   };
   Job run;
-  for (const JobKey& key : job_keys()) {
+  for (const job::JobKey& key : job::job_keys()) {
     if (was_given(key)) restore(key, run);
   }
 
@@ -131,9 +131,9 @@ Job with_remembered_settings(Job job) {
            (!in_file.empty() && in_file != text_at(settings.find("file"), name));
   };
   const auto has_value_in_file = [&](std::string_view name) {
-    return asked.stated.in_file.contains(name) && !find_job_key(name)->type.write(asked).is_auto();
+    return asked.stated.in_file.contains(name) && !job::find_job_key(name)->type.write(asked).is_auto();
   };
-  for (const JobKey& key : job_keys()) {
+  for (const job::JobKey& key : job::job_keys()) {
     const KeyNames group = group_of(key.name);
     if (!is_remembered(key) || !was_given(key) || std::ranges::any_of(group, is_stated_anew)) continue;
     if (std::ranges::none_of(group, has_value_in_file)) {
@@ -150,4 +150,4 @@ Job with_remembered_settings(Job job) {
   return job;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

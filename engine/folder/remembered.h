@@ -5,7 +5,7 @@
 #include "core/json.h"
 #include "job/job.h"
 
-namespace strata {
+namespace strata::engine {
 
 // For run.json. `given` has each key that was stated, with its value, and `file` what the job file said.
 Json settings_to_remember(const Job& job);
@@ -15,4 +15,4 @@ Json settings_to_remember(const Job& job);
 // value would take the place of an earlier override, and so change a result or delete a checkpoint.
 Job with_remembered_settings(Job job);
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -11,7 +11,7 @@
 #include "core/io/checksum.h"
 #include "core/json.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 namespace fs = std::filesystem;
@@ -61,4 +61,4 @@ void carry_over(const fs::path& replaced, const fs::path& current, const std::se
   fs::remove_all(replaced);
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -7,7 +7,7 @@
 #include <set>
 #include <string>
 
-namespace strata {
+namespace strata::engine {
 
 // "NAME CHECKSUM" for each file but the weights, which their names tell.
 std::set<std::string> fingerprint_export(const std::filesystem::path& folder);
@@ -22,4 +22,4 @@ std::set<std::string> fingerprint_namesakes(const std::filesystem::path& old,
 void carry_over(const std::filesystem::path& replaced, const std::filesystem::path& current,
                 const std::set<std::string>& own);
 
-}  // namespace strata
+}  // namespace strata::engine

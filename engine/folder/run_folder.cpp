@@ -17,7 +17,7 @@
 #include "engine/folder/replace_export.h"
 #include "job/keys.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 namespace fs = std::filesystem;
@@ -49,8 +49,8 @@ constexpr const char* kReplacedSuffix = ".replaced";
 // The keys that decide what a run computes, as text.
 Json identify(const Job& job) {
   Json identity = Json::Object{};
-  for (const JobKey& key : job_keys()) {
-    if (key.identifies_job) identity.set(key.name, to_flow_yaml(key.type.write(job)));
+  for (const job::JobKey& key : job::job_keys()) {
+    if (key.identifies_job) identity.set(key.name, job::to_flow_yaml(key.type.write(job)));
   }
   return identity;
 }
@@ -61,7 +61,7 @@ void check_same_job(const Job& job, Autos autos, const Json& earlier) {
   const Json current = identify(job);
   for (const auto& [name, value] : *current.object()) {
     const bool left_to_strata =
-        find_job_key(name)->default_value().is_auto() &&
+        job::find_job_key(name)->default_value().is_auto() &&
         (autos == Autos::open ? *value.string() == "auto" : !job.origins.contains(name));
     if (name == "data.packing" && !job.origins.contains(name)) continue;  // which a fine-tune may turn off
     const Json* before = earlier.find(name);
@@ -78,7 +78,9 @@ void check_no_foreign_files(const Job& job) {
     const std::string name = entry.path().filename();
     const bool is_partial_state = name.starts_with(kState) && name.ends_with(".partial");
     const auto leads_to = [&](const fs::path& scratch) {
-      return (absolute_path(scratch) / "").string().starts_with((absolute_path(entry.path()) / "").string());
+      return (job::absolute_path(scratch) / "")
+          .string()
+          .starts_with((job::absolute_path(entry.path()) / "").string());
     };
     if (name == FolderLock::kName || name == FolderLock::kMutexName || name == "lost+found" ||
         is_partial_state || std::ranges::any_of(job.offload.nvme_paths, leads_to))
@@ -104,12 +106,12 @@ RunRecord read_record(const Job& job) {
 
 // Returns whether the folder holds an unfinished run of this job, and refuses any other contents.
 bool check_contents(const Job& job, Autos autos) {
-  if (!path_exists(job.output / kState)) {
-    if (path_exists(job.output)) check_no_foreign_files(job);
+  if (!job::path_exists(job.output / kState)) {
+    if (job::path_exists(job.output)) check_no_foreign_files(job);
     return false;
   }
   const RunRecord record = read_record(job);
-  if (record.is_finished || path_exists(job.output / kModel)) refuse(job, "holds a finished run");
+  if (record.is_finished || job::path_exists(job.output / kModel)) refuse(job, "holds a finished run");
   // A run that recorded nothing, or diverged before it saved, has nothing to lose, whatever its job was.
   if (!record.job.object()->empty() &&
       (has_lines(job.output / kMetricsFile) || has_lines(job.output / kEvaluations)))
@@ -119,7 +121,7 @@ bool check_contents(const Job& job, Autos autos) {
 
 fs::path nearest_existing(const Job& job) {
   fs::path nearest = fs::absolute(job.output);
-  while (!path_exists(nearest) && nearest.has_relative_path()) nearest = nearest.parent_path();
+  while (!job::path_exists(nearest) && nearest.has_relative_path()) nearest = nearest.parent_path();
   return nearest;
 }
 
@@ -178,7 +180,7 @@ RunFolder::RunFolder(const Job& job) : path_(job.output), settings_(settings_to_
   check_writable(job);
   lock_ = std::make_unique<FolderLock>(path_);
   if (lock_->is_busy()) refuse_live(job);
-  if (path_exists(path_ / kState)) record_ = read_record(job);
+  if (job::path_exists(path_ / kState)) record_ = read_record(job);
   lacks_list_of_files_ = record_.exported_files.empty();
   std::random_device random;
   if (record_.id.empty()) record_.id = fmt::format("{:08x}{:08x}", random(), random());
@@ -205,7 +207,7 @@ void RunFolder::claim(const Job& resolved, int64_t step, Reporter& reporter) {
   std::error_code error;
   fs::create_directories(path_, error);
   if (error) refuse_unwritable(resolved, error);
-  if (!continues && !path_exists(path_ / kState)) check_no_foreign_files(resolved);
+  if (!continues && !job::path_exists(path_ / kState)) check_no_foreign_files(resolved);
   const FolderLock::Outcome outcome = lock_->acquire();
   if (outcome == FolderLock::Outcome::busy) refuse_live(resolved);
   if (outcome == FolderLock::Outcome::used_meanwhile)
@@ -215,14 +217,14 @@ void RunFolder::claim(const Job& resolved, int64_t step, Reporter& reporter) {
         fmt::format("{} holds an unfinished run with no checkpoint, so training restarts from step 0.",
                     quote(path_.string())));
   }
-  if (path_exists(path_ / kModel)) {
+  if (job::path_exists(path_ / kModel)) {
     reporter.notice(fmt::format("{} is from an earlier end of this run, and {}.",
                                 quote((path_ / kModel).string()),
                                 resolved.export_.at_end ? "will be replaced" : "stays as it is"));
   }
   if (const fs::path& path = resolved.checkpoint.local_path;
-      !path.empty() && std::ranges::count(record_.local_paths, absolute_path(path)) == 0)
-    record_.local_paths.push_back(absolute_path(path));
+      !path.empty() && std::ranges::count(record_.local_paths, job::absolute_path(path)) == 0)
+    record_.local_paths.push_back(job::absolute_path(path));
   before_start_ = record_;
   record_.is_finished = record_.is_suspect = false;
   record_.starts.push_back(step);
@@ -237,9 +239,9 @@ void RunFolder::rewind(int64_t step) {
   for (const char* name : {kModel, kAdapter}) {
     // The job may have died between the two renames that replace it.
     const fs::path replaced = (path_ / name) += kReplacedSuffix;
-    if (!path_exists(replaced)) continue;
+    if (!job::path_exists(replaced)) continue;
     std::error_code error;
-    if (!path_exists(path_ / name)) fs::rename(replaced, path_ / name, error);
+    if (!job::path_exists(path_ / name)) fs::rename(replaced, path_ / name, error);
     check_written(path_ / name, error);
     carry_over(replaced, path_ / name, record_.exported_files);
   }
@@ -316,7 +318,7 @@ void RunFolder::publish(const char* name, const std::function<void(const fs::pat
   record_.exported_files.merge(fingerprint_export(partial));
   record_.exports.erase(name);
   write_record();
-  if (path_exists(path_ / name)) fs::rename(path_ / name, replaced, error);
+  if (job::path_exists(path_ / name)) fs::rename(path_ / name, replaced, error);
   fs::rename(partial, path_ / name, error);
   if (error) {
     throw Error("{}: cannot write: {}. The trained model is complete in {}.", (path_ / name).string(),
@@ -340,7 +342,7 @@ void RunFolder::write_record() const {
 void RunFolder::sync() {
   claim().check();
   metrics_->sync();
-  if (path_exists(path_ / kEvaluations)) File::append_to(path_ / kEvaluations).sync();
+  if (job::path_exists(path_ / kEvaluations)) File::append_to(path_ / kEvaluations).sync();
 }
 
 void RunFolder::set_skipped_data(std::vector<RunRecord::SkippedData> skipped_data) {
@@ -371,4 +373,4 @@ void RunFolder::finish(int64_t steps) {
   write_record();
 }
 
-}  // namespace strata
+}  // namespace strata::engine

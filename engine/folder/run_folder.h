@@ -13,7 +13,7 @@
 #include "engine/observer.h"
 #include "job/job.h"
 
-namespace strata {
+namespace strata::engine {
 
 // The folder that `output` names, locked for one job. Results are never overwritten in silence: a finished
 // run, a live one, another job's, and a folder of other files are refused with an InputError.
@@ -84,4 +84,4 @@ class RunFolder {
   int64_t last_evaluated_ = -1;
 };
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -5,7 +5,7 @@
 #include "core/error.h"
 #include "core/file.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 namespace fs = std::filesystem;
@@ -91,4 +91,4 @@ void RunRecord::write(const fs::path& folder) const {
   write_file_atomically(folder / kName, state.dump(2) + '\n');
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -10,7 +10,7 @@
 
 #include "core/json.h"
 
-namespace strata {
+namespace strata::engine {
 
 // What a run folder's run.json says.
 struct RunRecord {
@@ -45,4 +45,4 @@ struct RunRecord {
   std::set<std::string> exported_files;    // see replace_export.h
 };
 
-}  // namespace strata
+}  // namespace strata::engine

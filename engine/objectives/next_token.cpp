@@ -3,7 +3,7 @@
 #include "core/ops.h"
 #include "engine/objectives/objective.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 class NextToken final : public Objective {
@@ -32,4 +32,4 @@ int64_t count_targets(std::span<const Sequence> sequences) {
   return count;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -6,7 +6,7 @@
 
 #include "core/sequence.h"
 
-namespace strata {
+namespace strata::engine {
 
 // What the head trains on. It is settled for the whole step, so no result depends on how that is cut into
 // micro-batches.
@@ -30,4 +30,4 @@ std::unique_ptr<Objective> make_next_token_objective();
 
 int64_t count_targets(std::span<const Sequence> sequences);
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -2,7 +2,7 @@
 
 #include "engine/optimizers/optimizer.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 class AdamW final : public Optimizer {
@@ -47,4 +47,4 @@ std::unique_ptr<Optimizer> make_adamw(const Job::Optimizer& keys) {
   return std::make_unique<AdamW>(keys);
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -8,7 +8,7 @@
 #include "core/optimizer_state.h"
 #include "job/job.h"
 
-namespace strata {
+namespace strata::engine {
 
 // The same for all groups in a step.
 struct Update {
@@ -44,4 +44,4 @@ std::unique_ptr<Optimizer> make_optimizer(const Job::Optimizer& keys);
 
 std::unique_ptr<Optimizer> make_adamw(const Job::Optimizer& keys);
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -6,7 +6,7 @@
 #include "checkpoint/together.h"
 #include "core/text.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 // The first tensor of the group that has such a value among these elements of a buffer, or "".
@@ -16,8 +16,8 @@ std::string find_non_finite(Engine& engine, int group, BufferId id, Range elemen
     const auto bad = std::ranges::find_if(values, [](float value) { return !std::isfinite(value); });
     if (found < 0 && bad != values.end()) found = first + (bad - values.begin());
   });
-  const ParameterGroup& slab = engine.model().groups[group];
-  for (const ParameterGroup::Member& member : slab.members()) {
+  const models::ParameterGroup& slab = engine.model().groups[group];
+  for (const models::ParameterGroup::Member& member : slab.members()) {
     if (slab.extent_of(member).holds(found)) return member.piece.parameter.name;
   }
   return "";
@@ -40,7 +40,7 @@ std::string find_weight(Engine& engine, const Program& program, Ranks& ranks) {
 }
 
 // A gradient that has left the device may be anywhere on its way, so then only its group is known.
-std::string find_gradient(Engine& engine, const CompiledPlan& plan, int group, Ranks& ranks) {
+std::string find_gradient(Engine& engine, const planner::CompiledPlan& plan, int group, Ranks& ranks) {
   const Program& program = plan.programs.front();
   const BufferId id = program.state.groups[group].gradient;
   const Range measured = plan.rank_plan().placement(group).measured;
@@ -78,7 +78,7 @@ std::string find_sample(Engine& engine, const Plan& plan, std::span<const Sequen
 
 }  // namespace
 
-std::string explain_bad_step(Engine& engine, const CompiledPlan& plan, const StepResult& result,
+std::string explain_bad_step(Engine& engine, const planner::CompiledPlan& plan, const StepResult& result,
                              std::span<const Sequence> batch, int64_t first_sample, Ranks& ranks) {
   std::string text = find_weight(engine, plan.programs.front(), ranks);
   if (result.spoilt_group >= 0) text += find_gradient(engine, plan, result.spoilt_group, ranks);
@@ -86,4 +86,4 @@ std::string explain_bad_step(Engine& engine, const CompiledPlan& plan, const Ste
   return text;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

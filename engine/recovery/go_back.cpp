@@ -5,7 +5,7 @@
 #include "checkpoint/folder.h"
 #include "checkpoint/search.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 constexpr int64_t kMostSpikes = 3;  // at one place in the data
@@ -105,4 +105,4 @@ void go_back(const Rollback& rollback, int64_t next_position, const Job& job,
   });
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -4,7 +4,7 @@
 #include "engine/folder/run_folder.h"
 #include "engine/recovery/health.h"
 
-namespace strata {
+namespace strata::engine {
 
 // Puts away the checkpoints that a rollback casts doubt on. After a spike it returns, and the run will pass
 // over the two batches before `next_position`. After any other it throws a Shared error. All ranks call
@@ -12,4 +12,4 @@ namespace strata {
 void go_back(const Rollback& rollback, int64_t next_position, const Job& job,
              const checkpoint::Storage& storage, RunFolder* folder, Ranks& ranks);
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -6,7 +6,7 @@
 #include "engine/recovery/bad_step.h"
 #include "engine/recovery/replicas.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 constexpr int64_t kSmoothedSteps = 10;
@@ -155,4 +155,4 @@ std::optional<Rollback> Health::look_for_divergence(int64_t step) {
   return std::nullopt;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -9,7 +9,7 @@
 #include "engine/run_length.h"
 #include "engine/setup/prepared_job.h"
 
-namespace strata {
+namespace strata::engine {
 
 // A reason to distrust the state after some step.
 struct Rollback {
@@ -71,7 +71,7 @@ class Health {
 
   const Job& job_;
   const RunLength& length_;
-  const CompiledPlan& plan_;
+  const planner::CompiledPlan& plan_;
   Engine& engine_;
   Ranks& ranks_;
   Observer& observer_;
@@ -82,4 +82,4 @@ class Health {
   Clock::time_point compared_at_ = Clock::now();
 };
 
-}  // namespace strata
+}  // namespace strata::engine

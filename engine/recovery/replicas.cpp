@@ -8,7 +8,7 @@
 #include "core/random.h"
 #include "core/text.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 // Ranks that have the same place have the same bits there.
@@ -29,7 +29,7 @@ struct Odd {
   bool is_outvoted = false;
 };
 
-std::vector<Digest> digest_weights(Engine& engine, const CompiledPlan& plan) {
+std::vector<Digest> digest_weights(Engine& engine, const planner::CompiledPlan& plan) {
   const Program& program = plan.programs.front();
   const RankPlan rank_plan = plan.rank_plan();
   std::vector<Digest> digests;
@@ -69,7 +69,7 @@ bool has_replicas(const Layout& layout) {
   return std::ranges::any_of(layout.stages, [](const Stage& stage) { return stage.replicas() > 1; });
 }
 
-std::optional<Failure> compare_replicas(Engine& engine, const CompiledPlan& plan, Ranks& ranks) {
+std::optional<Failure> compare_replicas(Engine& engine, const planner::CompiledPlan& plan, Ranks& ranks) {
   engine.finish_updates();
   const Odd odd = ranks.share(find_odd(ranks.group().gather(pack(digest_weights(engine, plan))))).front();
   if (odd.group < 0) return std::nullopt;
@@ -81,4 +81,4 @@ std::optional<Failure> compare_replicas(Engine& engine, const CompiledPlan& plan
                  odd.is_outvoted ? odd.rank : -1};
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -6,7 +6,7 @@
 #include "engine/environment.h"
 #include "job/job.h"
 
-namespace strata {
+namespace strata::engine {
 
 // Hears requests to save and stop: a signal to any rank, the calling program, a STOP file in the run folder,
 // and train.time_limit.
@@ -32,4 +32,4 @@ class StopRequests {
   std::function<bool()> should_stop_;
 };
 
-}  // namespace strata
+}  // namespace strata::engine

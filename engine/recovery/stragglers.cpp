@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 // In each of the latest steps, a straggler takes this many times its due, and costs the job at least this
@@ -72,4 +72,4 @@ std::vector<Straggler> Stragglers::add_step(const std::vector<double>& busy_seco
   return found;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -4,7 +4,7 @@
 
 #include "parallel/plan.h"
 
-namespace strata {
+namespace strata::engine {
 
 struct Straggler {
   int rank = 0;
@@ -40,4 +40,4 @@ class Stragglers {
   std::vector<Rank> ranks_;
 };
 
-}  // namespace strata
+}  // namespace strata::engine

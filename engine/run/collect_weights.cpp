@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 // A request is a Range and a parameter's name, or empty for the end. An answer is any number of Ranges, each
@@ -36,7 +36,7 @@ void answer_requests(Engine& engine, RankGroup& ranks) {
   }
 }
 
-void request(Engine& engine, RankGroup& ranks, const Parameter& parameter, int64_t first,
+void request(Engine& engine, RankGroup& ranks, const models::Parameter& parameter, int64_t first,
              std::span<float> values) {
   const Range wanted = {first, std::ssize(values)};
   std::string text;
@@ -67,7 +67,7 @@ class ReadAhead {
  public:
   ReadAhead(Engine& engine, RankGroup& ranks) : engine_(engine), ranks_(ranks) {}
 
-  void operator()(const Parameter& parameter, int64_t first, std::span<float> values) {
+  void operator()(const models::Parameter& parameter, int64_t first, std::span<float> values) {
     constexpr int64_t kElements = int64_t{4} << 20;
     const Range wanted = {first, std::ssize(values)};
     if (ranks_.size() == 1 || wanted.count >= kElements)
@@ -91,11 +91,12 @@ class ReadAhead {
 
 }  // namespace
 
-void collect_weights(Engine& engine, RankGroup& ranks, const std::function<void(const ReadParameter&)>& use) {
+void collect_weights(Engine& engine, RankGroup& ranks,
+                     const std::function<void(const models::ReadParameter&)>& use) {
   engine.finish_updates();
   if (ranks.rank() != 0) return answer_requests(engine, ranks);
   use(ReadAhead(engine, ranks));
   ranks.all_gather("");
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -4,10 +4,11 @@
 
 #include "engine/run/engine.h"
 
-namespace strata {
+namespace strata::engine {
 
 // Runs `use` on the first rank, with a function that reads any part of the master weights. The other ranks
 // answer its requests meanwhile, so none ever holds more than a piece. All ranks call this.
-void collect_weights(Engine& engine, RankGroup& ranks, const std::function<void(const ReadParameter&)>& use);
+void collect_weights(Engine& engine, RankGroup& ranks,
+                     const std::function<void(const models::ReadParameter&)>& use);
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -4,7 +4,7 @@
 #include <span>
 #include <utility>
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 constexpr int kMainLane = 0;
@@ -165,7 +165,7 @@ void Dispatcher::issue_next(int program, Lane& lane, const std::function<void(co
 // one, so their next runs are held back until it is over.
 void Dispatcher::await_on_thread(const Action& action, Latest& own) {
   std::vector<Event*> events;
-  std::vector<HostThreads::Ticket> tickets;
+  std::vector<offload::HostThreads::Ticket> tickets;
   for (const ActionRef& wait : action.waits) {
     if (is_host_thread(action_at(wait).stream)) {
       tickets.push_back(latest(wait).ticket);
@@ -177,7 +177,7 @@ void Dispatcher::await_on_thread(const Action& action, Latest& own) {
                                                   events = std::move(events), tickets = std::move(tickets)] {
     for (Event* event : events) event->synchronize();
     own.cause = cause_of(stream);
-    for (const HostThreads::Ticket& ticket : tickets) {
+    for (const offload::HostThreads::Ticket& ticket : tickets) {
       if (threads_.reached(ticket)) continue;
       own.cause =
           WaitCause::disk;  // an update waits for no other thread, and a transfer is late for the disk anyway
@@ -205,4 +205,4 @@ void Dispatcher::synchronize() {
   }
 }
 
-}  // namespace strata
+}  // namespace strata::engine

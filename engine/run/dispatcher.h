@@ -10,7 +10,7 @@
 #include "offload/host_threads.h"
 #include "parallel/program.h"
 
-namespace strata {
+namespace strata::engine {
 
 // Sees each action but those of the issuing thread.
 class ActionWatcher {
@@ -52,10 +52,10 @@ class Dispatcher {
  private:
   // The latest run of an action.
   struct Latest {
-    std::unique_ptr<Event> event;       // on the device, if it signals
-    HostThreads::Ticket ticket;         // on a thread of the host
-    WaitCause cause = WaitCause::link;  // what made it late, as far as is known
-    bool next_waits = false;            // on the compute stream: the action after it waits for another stream
+    std::unique_ptr<Event> event;         // on the device, if it signals
+    offload::HostThreads::Ticket ticket;  // on a thread of the host
+    WaitCause cause = WaitCause::link;    // what made it late, as far as is known
+    bool next_waits = false;  // on the compute stream: the action after it waits for another stream
   };
 
   // Actions that are issued in order.
@@ -89,9 +89,9 @@ class Dispatcher {
   std::vector<Track> tracks_;
   WaitMeter meter_;
   ActionWatcher* watcher_ = nullptr;
-  HostThreads::Ticket posted_;
+  offload::HostThreads::Ticket posted_;
   std::array<std::unique_ptr<Stream>, kStreamCount> streams_;  // null unless a program uses it
-  HostThreads threads_;                                        // last, since its jobs use the rest
+  offload::HostThreads threads_;                               // last, since its jobs use the rest
 };
 
-}  // namespace strata
+}  // namespace strata::engine

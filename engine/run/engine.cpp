@@ -6,11 +6,11 @@
 #include "core/error.h"
 #include "core/random.h"
 
-namespace strata {
+namespace strata::engine {
 
-Engine::Engine(Device& device, const Model& model, const CompiledPlan& plan,
+Engine::Engine(Device& device, const Model& model, const planner::CompiledPlan& plan,
                const ProcessGroups& process_groups, const EngineOptions& options,
-               const ReadParameter& initial_weights, Reporter& reporter)
+               const models::ReadParameter& initial_weights, Reporter& reporter)
     : model_(model),
       seed_(options.seed),
       clip_norm_(options.optimizer.clip_norm),
@@ -91,4 +91,4 @@ Arguments Engine::with_update(Arguments arguments) {
   return arguments;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

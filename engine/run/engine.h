@@ -8,7 +8,7 @@
 #include "engine/run/state_transfer.h"
 #include "job/job.h"
 
-namespace strata {
+namespace strata::engine {
 
 struct StepResult {
   double loss = 0;  // the mean over the target tokens
@@ -23,7 +23,7 @@ struct EngineOptions {
   uint64_t seed = 0;  // of stochastic rounding
   Job::Optimizer optimizer;
   HostOptions host;
-  StoreOptions store;                    // without its size
+  offload::StoreOptions store;           // without its size
   std::shared_ptr<SharedMemory> shared;  // of the programs' shared_bytes, if they have any
 };
 
@@ -33,8 +33,9 @@ struct EngineOptions {
 class Engine {
  public:
   // Keeps references to the first four, and to `reporter`. Without `initial_weights`, all state is zero.
-  Engine(Device& device, const Model& model, const CompiledPlan& plan, const ProcessGroups& process_groups,
-         const EngineOptions& options, const ReadParameter& initial_weights, Reporter& reporter);
+  Engine(Device& device, const Model& model, const planner::CompiledPlan& plan,
+         const ProcessGroups& process_groups, const EngineOptions& options,
+         const models::ReadParameter& initial_weights, Reporter& reporter);
 
   StepResult step(std::span<const Sequence> sequences, double rate);
 
@@ -86,4 +87,4 @@ class Engine {
   std::vector<int32_t> cached_;  // the tokens whose keys and values are in the cache
 };
 
-}  // namespace strata
+}  // namespace strata::engine

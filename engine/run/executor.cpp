@@ -6,7 +6,7 @@
 #include "core/error.h"
 #include "core/random.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 // A GPU's copy engine finishes one copy before it turns to another stream's, so none is long.
@@ -36,8 +36,9 @@ Range sequences_of_micro_batch(int64_t sequences, int64_t micro_batch, int64_t m
   return {micro_batch * size + std::min(micro_batch, longer), size + (micro_batch < longer ? 1 : 0)};
 }
 
-Executor::Executor(Device& device, const Model& model, const Optimizer& optimizer, const CompiledPlan& plan,
-                   const Memory& memory, const ProcessGroups& process_groups, const HostOptions& host)
+Executor::Executor(Device& device, const Model& model, const Optimizer& optimizer,
+                   const planner::CompiledPlan& plan, const Memory& memory,
+                   const ProcessGroups& process_groups, const HostOptions& host)
     : model_(model),
       optimizer_(optimizer),
       plan_(plan),
@@ -189,7 +190,7 @@ void Executor::reach_disk(const Operands& operands) {
   const Action& action = operands.action();
   const bool reads = action.kind == ActionKind::read;
   const Binding& on_disk = *action.find(reads ? Role::source : Role::target);
-  const Extent extent =
+  const offload::Extent extent =
       extent_of(operands.buffer_of(on_disk), operands.get(reads ? Role::target : Role::source).data);
   dispatcher_.post(action, [channel = channels_[static_cast<int>(action.stream)].get(), extent, reads] {
     reads ? channel->read({&extent, 1}) : channel->write({&extent, 1});
@@ -219,12 +220,12 @@ void Executor::exchange(const Operands& operands) {
   process_group_of(operands.action()).exchange(sends, receives, stream(operands.action().stream));
 }
 
-UnitContext Executor::bind_unit(const Operands& operands, const Arguments& arguments) {
+models::UnitContext Executor::bind_unit(const Operands& operands, const Arguments& arguments) {
   const Action& action = operands.action();
-  UnitContext context = {.stream = &stream(action.stream),
-                         .shape = plan_.shape,
-                         .share = model_.share,
-                         .tensor_group = &process_groups_[ProcessGroup::tensor]};
+  models::UnitContext context = {.stream = &stream(action.stream),
+                                 .shape = plan_.shape,
+                                 .share = model_.share,
+                                 .tensor_group = &process_groups_[ProcessGroup::tensor]};
   context.batch = layout_.view(counts_[action.micro_batch], operands.get(Role::batch).data,
                                operands.get(Role::host_batch).data);
   context.constants = operands.get(Role::constants);
@@ -260,4 +261,4 @@ UnitContext Executor::bind_unit(const Operands& operands, const Arguments& argum
   return context;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -15,7 +15,7 @@
 #include "models/batch_layout.h"
 #include "planner/compiled_plan.h"
 
-namespace strata {
+namespace strata::engine {
 
 // What differs from one run of a program to the next.
 struct Arguments {
@@ -50,7 +50,7 @@ Range sequences_of_micro_batch(int64_t sequences, int64_t micro_batch, int64_t m
 class Executor {
  public:
   // Keeps references to all but the last.
-  Executor(Device& device, const Model& model, const Optimizer& optimizer, const CompiledPlan& plan,
+  Executor(Device& device, const Model& model, const Optimizer& optimizer, const planner::CompiledPlan& plan,
            const Memory& memory, const ProcessGroups& process_groups, const HostOptions& host);
 
   // Returns once the program's results are in. Other work may still be queued.
@@ -74,25 +74,26 @@ class Executor {
   void update(const Operands& operands, const Arguments& arguments);
   void reach_disk(const Operands& operands);
   void exchange(const Operands& operands);
-  UnitContext bind_unit(const Operands& operands, const Arguments& arguments);
+  models::UnitContext bind_unit(const Operands& operands, const Arguments& arguments);
 
   const Model& model_;
   const Optimizer& optimizer_;
-  const CompiledPlan& plan_;
+  const planner::CompiledPlan& plan_;
   const Memory& memory_;
   const ProcessGroups& process_groups_;
   Vitals* vitals_;
   RankPlan rank_plan_;
-  BatchLayout layout_;
-  std::vector<BatchLayout::Counts> counts_;   // for each micro-batch
-  std::vector<int64_t> cache_offsets_;        // for each unit
-  std::vector<int64_t> first_tokens_;         // of each of a run's sequences, among all its tokens
-  std::vector<BoundGroup> bound_groups_;      // of the unit that is being called
-  std::vector<Tensor> bound_state_;           // of the update
-  std::optional<cpu::Kernels> host_kernels_;  // if the host updates
-  std::array<std::unique_ptr<Store::Channel>, kStreamCount> channels_;  // for the streams that read or write
+  models::BatchLayout layout_;
+  std::vector<models::BatchLayout::Counts> counts_;  // for each micro-batch
+  std::vector<int64_t> cache_offsets_;               // for each unit
+  std::vector<int64_t> first_tokens_;                // of each of a run's sequences, among all its tokens
+  std::vector<models::BoundGroup> bound_groups_;     // of the unit that is being called
+  std::vector<Tensor> bound_state_;                  // of the update
+  std::optional<cpu::Kernels> host_kernels_;         // if the host updates
+  std::array<std::unique_ptr<offload::Store::Channel>, kStreamCount>
+      channels_;  // for the streams that read or write
   Snapshots snapshots_;
   Dispatcher dispatcher_;  // last, since queued work uses the rest
 };
 
-}  // namespace strata
+}  // namespace strata::engine

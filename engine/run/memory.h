@@ -10,20 +10,20 @@
 #include "offload/store.h"
 #include "parallel/program.h"
 
-namespace strata {
+namespace strata::engine {
 
 // An arena on the device, one on the host and a store on NVMe: all the room that a job's programs ever use.
 class Memory {
  public:
   // Fills in the size of `store`, and opens it only if it is needed. Keeps a reference to `reporter`.
-  Memory(Device& device, const std::vector<Program>& programs, StoreOptions store,
+  Memory(Device& device, const std::vector<Program>& programs, offload::StoreOptions store,
          std::shared_ptr<SharedMemory> shared, Reporter& reporter)
       : device_is_host_(device.info().shares_host_memory), shared_(std::move(shared)) {
     if (shared_) shared_arena_ = device.adopt(shared_->bytes());
     const TierBytes bytes = arena_bytes(programs);
     store.bytes = round_up(bytes[static_cast<int>(Tier::nvme)], kArenaAlignmentBytes);
     if (store.bytes > 0) {
-      store_ = std::make_unique<Store>(store, reporter);
+      store_ = std::make_unique<offload::Store>(store, reporter);
       reporter.fact("nvme", store_->describe());
     }
     for (const Tier tier : {Tier::device, Tier::host})
@@ -51,7 +51,9 @@ class Memory {
   }
 
   // Null without a store.
-  std::unique_ptr<Store::Channel> open_channel() const { return store_ ? store_->open_channel() : nullptr; }
+  std::unique_ptr<offload::Store::Channel> open_channel() const {
+    return store_ ? store_->open_channel() : nullptr;
+  }
 
  private:
   std::byte* start_of(const Buffer& buffer) const {
@@ -63,13 +65,13 @@ class Memory {
   bool device_is_host_;
   std::shared_ptr<SharedMemory> shared_;  // stands for the start of the host's arena
   std::unique_ptr<Arena> shared_arena_;
-  std::unique_ptr<Store> store_;
+  std::unique_ptr<offload::Store> store_;
   std::array<std::unique_ptr<Arena>, 2> arenas_;
 };
 
 // A chunk on NVMe, and the slot that it goes to or comes from.
-inline Extent extent_of(const Buffer& chunk, std::byte* slot) {
+inline offload::Extent extent_of(const Buffer& chunk, std::byte* slot) {
   return {chunk.offset, {slot, static_cast<size_t>(chunk.bytes)}};
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -2,7 +2,7 @@
 
 #include "engine/run/memory.h"
 
-namespace strata {
+namespace strata::engine {
 
 // Finds an action's memory by role. A role that the action does not bind gives an empty view.
 class Operands {
@@ -35,4 +35,4 @@ class Operands {
   const Action& action_;
 };
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace strata {
+namespace strata::engine {
 
 ProcessGroups::ProcessGroups(Device& device, const RankPlan& rank_plan, RankGroup& world) {
   for (int number = 0; number < kProcessGroupCount; ++number) {
@@ -21,4 +21,4 @@ ProcessGroups::ProcessGroups(Device& device, const RankPlan& rank_plan, RankGrou
   }
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -6,7 +6,7 @@
 #include "core/communicator.h"
 #include "parallel/rank_plan.h"
 
-namespace strata {
+namespace strata::engine {
 
 // A rank's communicator for each of its process groups.
 class ProcessGroups {
@@ -22,4 +22,4 @@ class ProcessGroups {
   std::array<std::shared_ptr<Communicator>, kProcessGroupCount> communicators_;
 };
 
-}  // namespace strata
+}  // namespace strata::engine

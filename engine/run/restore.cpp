@@ -6,7 +6,7 @@
 
 #include "engine/run/slab_boxes.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 using checkpoint::SavedTensor;
@@ -124,4 +124,4 @@ void restore_state(checkpoint::Reader& reader, const Model& model, const Optimiz
   Restorer(reader, model, state, program, memory, access, stream).run();
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -10,21 +10,21 @@
 #include "models/parameter_group.h"
 #include "parallel/program.h"
 
-namespace strata {
+namespace strata::engine {
 
 // A rectangle of a parameter, and where it lies in a slab.
 struct SlabBox {
-  const Parameter* parameter = nullptr;
+  const models::Parameter* parameter = nullptr;
   checkpoint::Box box;
   int64_t first = 0;
   int64_t row_stride = 0;
 };
 
 // All that these elements of the slab hold, but for padding.
-inline std::vector<SlabBox> boxes_in(const ParameterGroup& group, Range elements) {
+inline std::vector<SlabBox> boxes_in(const models::ParameterGroup& group, Range elements) {
   std::vector<SlabBox> all;
-  for (const ParameterGroup::Member& member : group.members()) {
-    const Piece& piece = member.piece;
+  for (const models::ParameterGroup::Member& member : group.members()) {
+    const models::Piece& piece = member.piece;
     const Range extent = group.extent_of(member);
     for (const auto& [rows, room] :
          checkpoint::boxes_of(overlap(extent, elements).from(extent.first), piece.room_columns)) {
@@ -47,4 +47,4 @@ inline std::string_view kind_of(BufferId id, const Program& program, const Optim
   return found == own.end() ? checkpoint::kWeights : state.tensors[found - own.begin()].name;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

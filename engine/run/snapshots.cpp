@@ -4,9 +4,10 @@
 
 #include "engine/run/slab_boxes.h"
 
-namespace strata {
+namespace strata::engine {
 
-Snapshots::Snapshots(Device& device, const Model& model, const CompiledPlan& plan, const Memory& memory)
+Snapshots::Snapshots(Device& device, const Model& model, const planner::CompiledPlan& plan,
+                     const Memory& memory)
     : program_(plan.programs.front()), memory_(memory) {
   const RankPlan rank_plan = plan.rank_plan();
   for (const Action& action : program_.actions) {
@@ -23,7 +24,7 @@ Snapshots::Snapshots(Device& device, const Model& model, const CompiledPlan& pla
   }
 }
 
-void Snapshots::add_part(const ParameterGroup& group, const Buffer& buffer, std::string_view kind,
+void Snapshots::add_part(const models::ParameterGroup& group, const Buffer& buffer, std::string_view kind,
                          Part& part) {
   const int64_t size = size_of(buffer.dtype);
   part.offset = share_.add_part(part.elements.count * size);
@@ -52,7 +53,7 @@ void Snapshots::take(BufferId home, const Part& part, checkpoint::ShareWriter& w
   const int64_t size = size_of(buffer.dtype);
   const auto bytes = static_cast<size_t>(part.elements.count * size);
   if (buffer.tier == Tier::nvme) {
-    const Extent chunk = extent_of(buffer, memory_.view(program_, program_.state.disk_cache).data);
+    const offload::Extent chunk = extent_of(buffer, memory_.view(program_, program_.state.disk_cache).data);
     channel_->read({&chunk, 1});
     return writer.write(part.offset,
                         chunk.memory.subspan((part.elements.first - buffer.origin) * size, bytes));
@@ -83,4 +84,4 @@ void Snapshots::take_from_device(std::span<const std::byte> bytes, int64_t offse
   }
 }
 
-}  // namespace strata
+}  // namespace strata::engine

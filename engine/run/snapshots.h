@@ -7,14 +7,14 @@
 #include "engine/run/memory.h"
 #include "planner/compiled_plan.h"
 
-namespace strata {
+namespace strata::engine {
 
 // Does a rank's snapshot actions, on one thread at a time. What the host can reach is written from where it
 // lies. The rest passes through the buffers that load and export state, which are idle while programs run.
 class Snapshots {
  public:
   // Keeps references to the last two.
-  Snapshots(Device& device, const Model& model, const CompiledPlan& plan, const Memory& memory);
+  Snapshots(Device& device, const Model& model, const planner::CompiledPlan& plan, const Memory& memory);
 
   const checkpoint::Share& share() const { return share_; }
 
@@ -30,7 +30,7 @@ class Snapshots {
     int64_t offset = 0;  // in the file
   };
 
-  void add_part(const ParameterGroup& group, const Buffer& buffer, std::string_view kind, Part& part);
+  void add_part(const models::ParameterGroup& group, const Buffer& buffer, std::string_view kind, Part& part);
   void take(BufferId home, const Part& part, checkpoint::ShareWriter& writer);
   void take_from_device(std::span<const std::byte> bytes, int64_t offset, checkpoint::ShareWriter& writer);
 
@@ -38,8 +38,8 @@ class Snapshots {
   const Memory& memory_;
   std::map<BufferId, Part> parts_;  // by home
   checkpoint::Share share_;
-  std::unique_ptr<Store::Channel> channel_;  // if a part is on NVMe
-  std::unique_ptr<Stream> stream_;           // if one is on a device that the host cannot reach
+  std::unique_ptr<offload::Store::Channel> channel_;  // if a part is on NVMe
+  std::unique_ptr<Stream> stream_;                    // if one is on a device that the host cannot reach
 };
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-namespace strata {
+namespace strata::engine {
 
 StateAccess::StateAccess(const Program& program, const Memory& memory)
     : program_(program), memory_(memory), is_blank_(program.buffers.size()) {
@@ -72,7 +72,7 @@ std::byte* StateAccess::fetch(BufferId chunk, bool writes) {
   Cached& entry = cache_[0];
   if (entry.chunk != chunk) {
     evict(entry);
-    const Extent extent = extent_of(program_.buffers[chunk], entry.slot);
+    const offload::Extent extent = extent_of(program_.buffers[chunk], entry.slot);
     if (is_blank_[chunk]) {
       std::memset(entry.slot, 0, extent.memory.size());
     } else {
@@ -87,10 +87,10 @@ std::byte* StateAccess::fetch(BufferId chunk, bool writes) {
 
 void StateAccess::evict(Cached& entry) {
   if (entry.is_changed) {
-    const Extent extent = extent_of(program_.buffers[entry.chunk], entry.slot);
+    const offload::Extent extent = extent_of(program_.buffers[entry.chunk], entry.slot);
     channel_->write({&extent, 1});
   }
   entry = {.slot = entry.slot};
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -5,7 +5,7 @@
 
 #include "engine/run/memory.h"
 
-namespace strata {
+namespace strata::engine {
 
 // Reaches any part of a persistent buffer, whatever its tier, while no program runs. Chunks on NVMe pass
 // through a cache of two. Each call needs an idle stream, and leaves it idle.
@@ -38,9 +38,9 @@ class StateAccess {
 
   const Program& program_;
   const Memory& memory_;
-  std::unique_ptr<Store::Channel> channel_;
+  std::unique_ptr<offload::Store::Channel> channel_;
   std::array<Cached, 2> cache_;  // the most recently used first
   std::vector<bool> is_blank_;   // by buffer: a chunk of zeros that has not been written out yet
 };
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -5,7 +5,7 @@
 
 #include "engine/run/restore.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 // The rows of `length` elements that `elements` touches.
@@ -15,7 +15,7 @@ Range rows_of(Range elements, int64_t length) {
 }
 
 // Cuts whole rows down to the piece's columns, in place.
-void keep_columns(float* values, int64_t rows, const Piece& piece) {
+void keep_columns(float* values, int64_t rows, const models::Piece& piece) {
   const int64_t length = piece.parameter.row_length();
   for (int64_t row = 0; piece.columns.count < length && row < rows; ++row) {
     float* const to = values + row * piece.room_columns;
@@ -26,7 +26,7 @@ void keep_columns(float* values, int64_t rows, const Piece& piece) {
 
 }  // namespace
 
-StateTransfer::StateTransfer(const Model& model, const CompiledPlan& plan, const Memory& memory)
+StateTransfer::StateTransfer(const Model& model, const planner::CompiledPlan& plan, const Memory& memory)
     : model_(model),
       shape_(plan.shape),
       program_(plan.programs.front()),
@@ -40,7 +40,7 @@ StateTransfer::StateTransfer(const Model& model, const CompiledPlan& plan, const
   }
 }
 
-void StateTransfer::initialize(Stream& stream, const ReadParameter& source) {
+void StateTransfer::initialize(Stream& stream, const models::ReadParameter& source) {
   access_.clear(stream);
   for (int group = 0; source && group < std::ssize(model_.groups); ++group) {
     for (const Member& member : model_.groups[group].members()) upload(stream, group, member, source);
@@ -59,8 +59,9 @@ void StateTransfer::restore(Stream& stream, checkpoint::Reader& reader) {
   restore_state(reader, model_, rank_plan_.plan().optimizer, program_, memory_, access_, stream);
 }
 
-void StateTransfer::upload(Stream& stream, int group, const Member& member, const ReadParameter& source) {
-  const Piece& piece = member.piece;
+void StateTransfer::upload(Stream& stream, int group, const Member& member,
+                           const models::ReadParameter& source) {
+  const models::Piece& piece = member.piece;
   const State::Group& state = program_.state.groups[group];
   const Range extent = model_.groups[group].extent_of(member);
   const Range rows = rows_of(
@@ -107,7 +108,7 @@ void StateTransfer::read(Stream& stream, const WeightRequest& request, const Tak
   const Range wanted = request.elements;
   for (auto [entry, end] = members_.equal_range(request.parameter); entry != end; ++entry) {
     const auto [group, member] = entry->second;
-    const Piece& piece = member->piece;
+    const models::Piece& piece = member->piece;
     const Placement& placement = rank_plan_.placement(group);
     // Both the first and the last stage have a frozen table that is tied.
     const bool is_second_use =
@@ -136,4 +137,4 @@ void StateTransfer::read(Stream& stream, const WeightRequest& request, const Tak
   }
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -10,7 +10,7 @@
 #include "models/files/model_writer.h"
 #include "planner/compiled_plan.h"
 
-namespace strata {
+namespace strata::engine {
 
 // Some elements of a whole parameter's master weights.
 struct WeightRequest {
@@ -28,11 +28,11 @@ using TakeValues = std::function<void(int64_t first, std::span<const float> valu
 class StateTransfer {
  public:
   // Keeps references to all three.
-  StateTransfer(const Model& model, const CompiledPlan& plan, const Memory& memory);
+  StateTransfer(const Model& model, const planner::CompiledPlan& plan, const Memory& memory);
 
   // Sets the weights from `source` if there is one, the constants from the model, and everything else to
   // zero.
-  void initialize(Stream& stream, const ReadParameter& source);
+  void initialize(Stream& stream, const models::ReadParameter& source);
 
   // Sets the weights and the moments.
   void restore(Stream& stream, checkpoint::Reader& reader);
@@ -47,9 +47,9 @@ class StateTransfer {
   void finish() { access_.finish(); }
 
  private:
-  using Member = ParameterGroup::Member;
+  using Member = models::ParameterGroup::Member;
 
-  void upload(Stream& stream, int group, const Member& member, const ReadParameter& source);
+  void upload(Stream& stream, int group, const Member& member, const models::ReadParameter& source);
 
   // Copies what the buffer holds of `range`, whose fp32 values lie in the transfer buffer and are spoilt
   // unless the buffer is fp32 too.
@@ -59,7 +59,7 @@ class StateTransfer {
   void copy_out(Stream& stream, BufferId id, Range range);
 
   const Model& model_;
-  const BatchShape& shape_;
+  const models::BatchShape& shape_;
   const Program& program_;
   const Memory& memory_;
   StateAccess access_;
@@ -68,4 +68,4 @@ class StateTransfer {
   std::multimap<std::string, std::pair<int, const Member*>> members_;  // with their groups, by parameter name
 };
 
-}  // namespace strata
+}  // namespace strata::engine

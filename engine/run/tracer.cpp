@@ -2,7 +2,7 @@
 
 #include <set>
 
-namespace strata {
+namespace strata::engine {
 
 Tracer::Tracer(Device& device, Engine& engine, Ranks& ranks)
     : device_(device), engine_(engine), ranks_(ranks) {
@@ -82,4 +82,4 @@ std::string Tracer::finish() {
   return trace + "\n]}\n";
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -8,7 +8,7 @@
 #include "core/ranks.h"
 #include "engine/run/engine.h"
 
-namespace strata {
+namespace strata::engine {
 
 // Times each action that an engine's streams run, from its construction to `finish`. All ranks call both.
 class Tracer : public ActionWatcher {
@@ -50,4 +50,4 @@ class Tracer : public ActionWatcher {
   std::vector<Timed> timed_;
 };
 
-}  // namespace strata
+}  // namespace strata::engine

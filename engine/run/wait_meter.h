@@ -6,7 +6,7 @@
 #include "core/device.h"
 #include "engine/run/waits.h"
 
-namespace strata {
+namespace strata::engine {
 
 // Times the gaps in a stream, between a mark after one action and a mark just before the next.
 class WaitMeter {
@@ -50,4 +50,4 @@ class WaitMeter {
   size_t count_ = 0;
 };
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
-namespace strata {
+namespace strata::engine {
 
 // What compute can be kept waiting by.
 enum class WaitCause : uint8_t {
@@ -20,4 +20,4 @@ constexpr std::string_view kWaitCauseNames[kWaitCauseCount] = {"link", "disk", "
 
 using WaitSeconds = std::array<double, kWaitCauseCount>;
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -10,7 +10,7 @@
 #include "core/text.h"
 #include "job/keys.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 constexpr size_t kShownDigits = 16;
@@ -28,7 +28,7 @@ std::string digest_of_program() {
 // A network file system may take a moment to show another host's file.
 bool appears(const std::filesystem::path& path) {
   for (int attempt = 0; attempt < 30; ++attempt) {
-    if (path_exists(path)) return true;
+    if (job::path_exists(path)) return true;
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
   }
   return false;
@@ -41,9 +41,9 @@ void agree_on_job(Ranks& ranks, const Job& job) {
   ranks.expect_same("the build of Strata", "checksum " + ranks.together(digest_of_program),
                     "Install the same program on every host.");
   std::string keys;
-  for (const JobKey& key : job_keys()) {
+  for (const job::JobKey& key : job::job_keys()) {
     if (key.name != "threads" && key.section() != "memory")
-      keys += fmt::format("{}: {}\n", key.name, to_flow_yaml(key.type.write(job)));
+      keys += fmt::format("{}: {}\n", key.name, job::to_flow_yaml(key.type.write(job)));
   }
   ranks.expect_same("the job", keys, "Give every rank the same job file, overrides and working directory.");
 }
@@ -54,7 +54,7 @@ void agree_on_model(Ranks& ranks, const Model& model) {
 
 std::string sample_digest(const Model& model, const InitialWeights& weights) {
   std::string bytes;
-  for (const Parameter& parameter : model.base_parameters()) {
+  for (const models::Parameter& parameter : model.base_parameters()) {
     // What is stored transposed can be read only in whole rows.
     std::vector<float> values(parameter.stored_transposed ? parameter.row_length()
                                                           : std::min<int64_t>(parameter.elements(), 256));
@@ -96,4 +96,4 @@ void agree_on_folder(Ranks& ranks, const Job& job) {
   }
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -8,7 +8,7 @@
 #include "core/ranks.h"
 #include "engine/setup/samples.h"
 
-namespace strata {
+namespace strata::engine {
 
 // The program, and every key but those that describe a rank's own hardware.
 void agree_on_job(Ranks& ranks, const Job& job);
@@ -26,4 +26,4 @@ void agree_on_data(Ranks& ranks, std::string_view key, const Samples& samples);
 // The first rank has made the folder.
 void agree_on_folder(Ranks& ranks, const Job& job);
 
-}  // namespace strata
+}  // namespace strata::engine

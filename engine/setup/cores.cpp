@@ -9,7 +9,7 @@
 #include "core/cpu/cpu_device.h"
 #include "core/cpu/host.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 // Empty if the system does not tell.
@@ -48,4 +48,4 @@ int share_cores(Ranks& ranks, bool bound_by_mpirun) {
   return fair_threads(everywhere[ranks.rank()], here, cpu::core_quota("/"));
 }
 
-}  // namespace strata
+}  // namespace strata::engine

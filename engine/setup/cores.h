@@ -6,7 +6,7 @@
 
 #include "core/ranks.h"
 
-namespace strata {
+namespace strata::engine {
 
 using CpuSet = std::bitset<4096>;
 
@@ -18,4 +18,4 @@ int fair_threads(const CpuSet& own, const std::vector<CpuSet>& all, std::optiona
 // itself. All ranks call this.
 int share_cores(Ranks& ranks, bool bound_by_mpirun);
 
-}  // namespace strata
+}  // namespace strata::engine

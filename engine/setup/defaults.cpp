@@ -8,7 +8,7 @@
 #include "engine/setup/chat_setup.h"
 #include "job/keys.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 constexpr int64_t kUsualLength = 1024;
@@ -32,14 +32,15 @@ struct RowSurvey {
   int64_t any = 0;
   int64_t kept_up_to = INT64_MAX;  // longer conversations will be dropped
 
-  void add(const Dataset& dataset, const std::string& path) {
-    ExtentCursor cursor(dataset.store());
+  void add(const data::Dataset& dataset, const std::string& path) {
+    data::ExtentCursor cursor(dataset.store());
     for (int64_t index = 0; index < dataset.document_count(); ++index) {
-      const DocumentExtent& row = cursor.at(index);
-      if (row.targets == 0 || (row.kind == DocumentKind::conversation && row.length > kept_up_to)) continue;
+      const data::DocumentExtent& row = cursor.at(index);
+      if (row.targets == 0 || (row.kind == data::DocumentKind::conversation && row.length > kept_up_to))
+        continue;
       any = std::max(any, row.length);
       if (row.first_label >= 0) labelled = std::max(labelled, row.length);
-      if (row.kind == DocumentKind::conversation && row.length > conversation.tokens)
+      if (row.kind == data::DocumentKind::conversation && row.length > conversation.tokens)
         conversation = {row.length, index + 1, path};
     }
   }
@@ -47,7 +48,7 @@ struct RowSurvey {
 
 class Defaults {
  public:
-  Defaults(Job& job, JobUse use, const Model& model, Datasets& datasets,
+  Defaults(Job& job, job::JobUse use, const Model& model, Datasets& datasets,
            const checkpoint::Manifest* checkpoint, int ranks, Reporter& reporter)
       : job_(job),
         use_(use),
@@ -64,34 +65,35 @@ class Defaults {
     }
     const bool leaves_all_open = !job_.train.global_batch && !job_.optimizer.lr && job_.optimizer.min_lr == 0;
     if (!job_.train.global_batch) settle_batch();
-    if (!job_.optimizer.schedule && use_ == JobUse::train) settle_schedule(leaves_all_open);
-    if (!job_.optimizer.lr && use_ == JobUse::train) settle_rate();
+    if (!job_.optimizer.schedule && use_ == job::JobUse::train) settle_schedule(leaves_all_open);
+    if (!job_.optimizer.lr && use_ == job::JobUse::train) settle_rate();
     validate(job_, use_);  // min_lr against the rate, and the micro-batch against the batch
   }
 
  private:
   void explain(std::string_view key, std::string_view reason) {
-    reporter_.fact("auto", fmt::format("{} is {}: {}", key, find_job_key(key)->text_in(job_), reason));
+    reporter_.fact("auto", fmt::format("{} is {}: {}", key, job::find_job_key(key)->text_in(job_), reason));
   }
 
   bool inherit(std::string_view key) {
     const checkpoint::SavedSetting* saved = checkpoint_ != nullptr ? checkpoint_->find_setting(key) : nullptr;
-    if (saved == nullptr || !find_job_key(key)->type.read(Setting::bare(saved->value), {}, job_))
+    if (saved == nullptr || !job::find_job_key(key)->type.read(job::Setting::bare(saved->value), {}, job_))
       return false;
     explain(key, "as in the checkpoint");
     return true;
   }
 
-  bool is_fine_tuning() const { return use_ != JobUse::evaluate && !job_.model.from.empty(); }
+  bool is_fine_tuning() const { return use_ != job::JobUse::evaluate && !job_.model.from.empty(); }
 
   RowSurvey survey_rows() {
     RowSurvey survey;
-    if (job_.data.long_rows == LongRows::drop) survey.kept_up_to = model_.max_positions;
-    if (use_ != JobUse::evaluate || job_.data.eval.empty()) {
+    if (job_.data.long_rows == job::LongRows::drop) survey.kept_up_to = model_.max_positions;
+    if (use_ != job::JobUse::evaluate || job_.data.eval.empty()) {
       const std::vector<Job::Data::Source> sources = training_sources(job_);
       for (size_t i = 0; i < sources.size(); ++i) survey.add(datasets_.train()[i], sources[i].path);
     }
-    if (use_ != JobUse::show_data && !job_.data.eval.empty()) survey.add(datasets_.eval(), job_.data.eval);
+    if (use_ != job::JobUse::show_data && !job_.data.eval.empty())
+      survey.add(datasets_.eval(), job_.data.eval);
     return survey;
   }
 
@@ -114,7 +116,7 @@ class Defaults {
     const std::vector<Job::Data::Source> sources = training_sources(job_);
     int64_t sequences = 0;
     for (size_t i = 0; i < sources.size(); ++i) {
-      const Dataset& dataset = datasets_.train()[i];
+      const data::Dataset& dataset = datasets_.train()[i];
       if (sources[i].weight == 0) continue;
       sequences += std::max(divide_up(dataset.token_count(), length),
                             job_.data.packing ? 0 : dataset.document_count());
@@ -132,7 +134,8 @@ class Defaults {
       return;
     }
     const RowSurvey rows = survey_rows();
-    if (job_.data.long_rows.value_or(LongRows::refuse) == LongRows::refuse && use_ != JobUse::show_data)
+    if (job_.data.long_rows.value_or(job::LongRows::refuse) == job::LongRows::refuse &&
+        use_ != job::JobUse::show_data)
       refuse_beyond(rows.conversation, model_.max_positions, "the model has positions for");
     const int64_t longest = std::max(rows.conversation.tokens, rows.labelled);
     const int64_t usual = std::min(kUsualLength, model_.max_positions);
@@ -183,7 +186,7 @@ class Defaults {
     if (inherit(kKey)) return;
     int64_t& batch = job_.train.global_batch.emplace(kUsualBatch);
     std::string reason = "the usual batch";
-    if (is_fine_tuning() && use_ == JobUse::train) {
+    if (is_fine_tuning() && use_ == job::JobUse::train) {
       const int64_t sequences = sequences_per_epoch(*job_.data.sequence_length);
       while (batch > 1 && sequences / batch < kLeastStepsPerEpoch) batch /= 2;
       if (batch < kUsualBatch)
@@ -194,19 +197,19 @@ class Defaults {
       batch = least;
       reason = "the fewest that give each replica a micro-batch";
     }
-    if (use_ == JobUse::train) explain(kKey, reason);
+    if (use_ == job::JobUse::train) explain(kKey, reason);
   }
 
   // A falling rate halves what the steps add up to, and so few have no noise to average out at the end.
   void settle_schedule(bool leaves_all_open) {
     constexpr std::string_view kKey = "optimizer.schedule";
     if (inherit(kKey)) return;
-    job_.optimizer.schedule = RateSchedule::cosine;
+    job_.optimizer.schedule = job::RateSchedule::cosine;
     if (!leaves_all_open || !is_fine_tuning() || !job_.train.epochs) return;
     const double sequences =
         *job_.train.epochs * static_cast<double>(sequences_per_epoch(*job_.data.sequence_length));
     if (sequences >= static_cast<double>(kLeastStepsPerEpoch * *job_.train.global_batch)) return;
-    job_.optimizer.schedule = RateSchedule::constant;
+    job_.optimizer.schedule = job::RateSchedule::constant;
     explain(kKey, "so little data gives too few steps to learn at a falling rate");
   }
 
@@ -221,7 +224,7 @@ class Defaults {
   }
 
   Job& job_;
-  JobUse use_;
+  job::JobUse use_;
   const Model& model_;
   Datasets& datasets_;
   const checkpoint::Manifest* checkpoint_;
@@ -236,13 +239,13 @@ Job with_date(Job job, const ModelInputs& inputs, const checkpoint::Manifest* ch
 
 }  // namespace
 
-SettledJob::SettledJob(const Job& asked, JobUse use, ModelInputs& inputs, const Environment& environment,
+SettledJob::SettledJob(const Job& asked, job::JobUse use, ModelInputs& inputs, const Environment& environment,
                        Ranks& ranks, const checkpoint::Manifest* checkpoint)
     : job(with_date(asked, inputs, checkpoint, ranks)), datasets(job, inputs, environment, ranks.reporter()) {
   ranks.together([&] {
     settle_chat_template(job, use, inputs, datasets, ranks.reporter());
-    if (use == JobUse::train && checkpoint == nullptr) check_chat_template(job, datasets);
-    if (use == JobUse::train && inputs.tokenizer() != nullptr)
+    if (use == job::JobUse::train && checkpoint == nullptr) check_chat_template(job, datasets);
+    if (use == job::JobUse::train && inputs.tokenizer() != nullptr)
       inputs.add_stop_tokens(find_answer_ends(*inputs.tokenizer(), datasets));
     Defaults(job, use, inputs.model(), datasets, checkpoint, ranks.size(), ranks.reporter()).settle();
   });
@@ -259,4 +262,4 @@ std::unique_ptr<Samples> SettledJob::open_samples(Samples::Part part, Ranks& ran
   return samples;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

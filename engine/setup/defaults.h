@@ -6,7 +6,7 @@
 #include "core/ranks.h"
 #include "engine/setup/samples.h"
 
-namespace strata {
+namespace strata::engine {
 
 // What `auto` comes to where no data is read, as in planning.
 inline constexpr int64_t kUsualBatch = 32;
@@ -16,8 +16,8 @@ struct SettledJob {
   // All ranks. A run that goes on from a checkpoint keeps that one's values. Reports each choice with its
   // reason, and opens only the datasets that a choice depends on. Keeps references to `inputs`, `environment`
   // and `ranks`.
-  SettledJob(const Job& asked, JobUse use, ModelInputs& inputs, const Environment& environment, Ranks& ranks,
-             const checkpoint::Manifest* checkpoint = nullptr);
+  SettledJob(const Job& asked, job::JobUse use, ModelInputs& inputs, const Environment& environment,
+             Ranks& ranks, const checkpoint::Manifest* checkpoint = nullptr);
 
   // All ranks.
   std::unique_ptr<Samples> open_samples(Samples::Part part, Ranks& ranks);
@@ -26,4 +26,4 @@ struct SettledJob {
   Datasets datasets;
 };
 
-}  // namespace strata
+}  // namespace strata::engine

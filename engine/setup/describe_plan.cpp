@@ -9,7 +9,7 @@
 #include "core/text.h"
 #include "planner/memory/limits.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 using Counts = std::array<int, kTierCount>;  // of groups or units
@@ -18,7 +18,7 @@ struct Homes {
   Counts weights = {}, gradients = {}, optimizer = {}, activations = {};
 };
 
-Homes count_homes(const CompiledPlan& compiled) {
+Homes count_homes(const planner::CompiledPlan& compiled) {
   const RankPlan rank_plan = compiled.rank_plan();
   const Plan& plan = compiled.plan;
   Homes homes;
@@ -71,7 +71,7 @@ std::optional<Recompute> common_recomputation(const Plan& plan) {
   return plan.recompute[1];
 }
 
-std::string describe_batches(const CompiledPlan& plan) {
+std::string describe_batches(const planner::CompiledPlan& plan) {
   const bool has_waves = plan.plan.layout.has_waves() && plan.plan.layout.rank_count() == 1;
   return fmt::format("{}, {} x {} of {} tokens a step{}, recompute {}", name_of(plan.shape.dtype),
                      plan.plan.micro_batches, count_of(plan.micro_batch, "sequence"),
@@ -80,7 +80,7 @@ std::string describe_batches(const CompiledPlan& plan) {
                      describe_recomputation(plan.plan));
 }
 
-std::string describe_memory(const CompiledPlan& plan) {
+std::string describe_memory(const planner::CompiledPlan& plan) {
   int64_t weights = 0, gradients = 0, optimizer = 0;
   for (const Buffer& buffer : plan.programs.front().buffers) {
     if (!buffer.persistent || !buffer.is_state() || buffer.is_chunked() || buffer.tier == Tier::nvme)
@@ -107,20 +107,20 @@ std::string describe_memory(const CompiledPlan& plan) {
                      format_bytes(process));
 }
 
-TierWishes common_tiers(const CompiledPlan& plan) {
+offload::TierWishes common_tiers(const planner::CompiledPlan& plan) {
   const Homes homes = count_homes(plan);
   return {only_tier(homes.weights), only_tier(homes.gradients), only_tier(homes.optimizer),
           only_tier(homes.activations)};
 }
 
-std::string describe_homes(const CompiledPlan& plan) {
+std::string describe_homes(const planner::CompiledPlan& plan) {
   const Homes homes = count_homes(plan);
   if (plan.plan.purpose != Purpose::train) return "parameters " + describe(homes.weights);
   return fmt::format("parameters {}, gradients {}, optimizer {}, activations {}", describe(homes.weights),
                      describe(homes.gradients), describe(homes.optimizer), describe(homes.activations));
 }
 
-std::string describe_tiers(const CompiledPlan& plan) {
+std::string describe_tiers(const planner::CompiledPlan& plan) {
   const auto [device, host, nvme] = arena_bytes(plan.programs);
   const int64_t shared = shared_bytes(plan.programs.front());
   return fmt::format("device {}, host {}{}, nvme {}", format_bytes(device), format_bytes(host),
@@ -128,10 +128,10 @@ std::string describe_tiers(const CompiledPlan& plan) {
                      format_bytes(nvme));
 }
 
-std::string describe_traffic(const CompiledPlan& plan) {
+std::string describe_traffic(const planner::CompiledPlan& plan) {
   const RankPlan rank_plan = plan.rank_plan();
   const Program& step = *std::ranges::find(plan.programs, ProgramKind::steady_step, &Program::kind);
-  const Traffic traffic = traffic_of(step);
+  const offload::Traffic traffic = offload::traffic_of(step);
   std::string text =
       fmt::format("a step writes {} to disk and reads {}, and copies {} to the device and {} back",
                   format_bytes(traffic.written_bytes), format_bytes(traffic.read_bytes),
@@ -151,4 +151,4 @@ std::string describe_traffic(const CompiledPlan& plan) {
                             has_waves ? "" : " with parallel.schedule=layer-major");
 }
 
-}  // namespace strata
+}  // namespace strata::engine

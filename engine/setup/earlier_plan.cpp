@@ -5,25 +5,25 @@
 #include "job/keys.h"
 #include "job/yaml.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 constexpr std::string_view kKeysOfStep[] = {"device", "data.sequence_length", "train.global_batch",
                                             "train.precision"};
 
-bool is_chosen(const JobKey& key) {
+bool is_chosen(const job::JobKey& key) {
   return key.section() == "parallel" || key.name == "train.micro_batch";
 }
 
 }  // namespace
 
 std::optional<Job> with_earlier_plan(Job job, const checkpoint::Manifest& checkpoint) {
-  for (const JobKey& key : job_keys()) {
-    const Setting now = key.type.write(job);
+  for (const job::JobKey& key : job::job_keys()) {
+    const job::Setting now = key.type.write(job);
     const checkpoint::SavedSetting* before = checkpoint.find_setting(key.name);
-    if (!is_chosen(key) || before == nullptr || before->value == to_flow_yaml(now)) continue;
+    if (!is_chosen(key) || before == nullptr || before->value == job::to_flow_yaml(now)) continue;
     if (before->was_auto && (now.is_auto() || key.name == "parallel.stages")) {
-      if (!key.type.read(parse_yaml(before->value, "the checkpoint"), {}, job)) return std::nullopt;
+      if (!key.type.read(job::parse_yaml(before->value, "the checkpoint"), {}, job)) return std::nullopt;
     } else if (now.is_auto()) {
       return std::nullopt;
     }
@@ -32,11 +32,11 @@ std::optional<Job> with_earlier_plan(Job job, const checkpoint::Manifest& checkp
 }
 
 bool has_same_plan(const Job& resolved, const checkpoint::Manifest& checkpoint) {
-  return std::ranges::all_of(job_keys(), [&](const JobKey& key) {
+  return std::ranges::all_of(job::job_keys(), [&](const job::JobKey& key) {
     if (!is_chosen(key) && std::ranges::count(kKeysOfStep, key.name) == 0) return true;
     const checkpoint::SavedSetting* before = checkpoint.find_setting(key.name);
-    return before != nullptr && before->value == to_flow_yaml(key.type.write(resolved));
+    return before != nullptr && before->value == job::to_flow_yaml(key.type.write(resolved));
   });
 }
 
-}  // namespace strata
+}  // namespace strata::engine

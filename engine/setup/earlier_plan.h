@@ -7,7 +7,7 @@
 #include "checkpoint/manifest.h"
 #include "job/job.h"
 
-namespace strata {
+namespace strata::engine {
 
 // The job with the checkpoint's values for the layout, the micro-batch, the order and the wave, where they
 // were `auto` then too. Nothing if one of them was given then, and is `auto` now.
@@ -16,4 +16,4 @@ std::optional<Job> with_earlier_plan(Job job, const checkpoint::Manifest& checkp
 // Whether a job, with nothing left `auto`, sums in the order that the checkpoint's did.
 bool has_same_plan(const Job& resolved, const checkpoint::Manifest& checkpoint);
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -16,12 +16,12 @@
 #include "models/build_model.h"
 #include "models/random_weights.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 namespace fs = std::filesystem;
 
-void replace_chat_template(const Job& job, Tokenizer* tokenizer) {
+void replace_chat_template(const Job& job, data::Tokenizer* tokenizer) {
   if (job.data.chat_template.value_or("none") == "none") return;
   const std::string &file = *job.data.chat_template, key = job.locate("data.chat_template");
   if (tokenizer == nullptr)
@@ -29,14 +29,14 @@ void replace_chat_template(const Job& job, Tokenizer* tokenizer) {
   if (!fs::exists(file))
     throw InputError("{} takes a Jinja file, and {} does not exist. Use auto for the model's own.", key,
                      quote(file));
-  std::string source = read_file(file, jinja::Template::kMaxBytes);
-  if (source.starts_with(kByteOrderMark)) source.erase(0, kByteOrderMark.size());
-  const jinja::Template checked(source, file);
+  std::string source = read_file(file, data::jinja::Template::kMaxBytes);
+  if (source.starts_with(data::kByteOrderMark)) source.erase(0, data::kByteOrderMark.size());
+  const data::jinja::Template checked(source, file);
   tokenizer->set_chat_template(std::move(source));
 }
 
 // A model that starts from random weights takes what its config leaves out from the tokenizer.
-void complete_from(const Tokenizer& tokenizer, Json& config) {
+void complete_from(const data::Tokenizer& tokenizer, Json& config) {
   if (config.object() == nullptr) return;
   if (config.find("vocab_size") == nullptr) config.set("vocab_size", tokenizer.vocabulary_size());
   const std::optional<int32_t> end = tokenizer.end_of_sequence();
@@ -48,11 +48,12 @@ void complete_from(const Tokenizer& tokenizer, Json& config) {
 }
 
 // A trained row starts as the adapter has it, or else as the base does.
-void read_token_rows(const Model& model, const StartingAdapter* adapter, const ReadParameter& base,
-                     const Parameter& rows, int64_t first, std::span<float> values) {
-  const std::string module = rows.name.substr(0, rows.name.size() - kTokenRows.size());
-  const std::vector<Parameter> parameters = model.base_parameters();
-  const Parameter& table = *std::ranges::find(parameters, module + ".weight", &Parameter::name);
+void read_token_rows(const Model& model, const StartingAdapter* adapter, const models::ReadParameter& base,
+                     const models::Parameter& rows, int64_t first, std::span<float> values) {
+  const std::string module = rows.name.substr(0, rows.name.size() - models::kTokenRows.size());
+  const std::vector<models::Parameter> parameters = model.base_parameters();
+  const models::Parameter& table =
+      *std::ranges::find(parameters, module + ".weight", &models::Parameter::name);
   const int64_t width = model.width;
   for (int64_t row = 0; const int32_t id : model.tuning.lora.value().tokens.at(module)) {
     const Range run = overlap({first, std::ssize(values)}, {row++ * width, width});
@@ -79,11 +80,12 @@ ModelInputs::ModelInputs(const Job& job, const Environment& environment, Reporte
   find_tokenizer(job, earlier, reporter);
   replace_chat_template(job, tokenizer_.get());
   if (source_.empty() && tokenizer_) complete_from(*tokenizer_, config);
-  const ConfigOrigin origin = earlier != nullptr || belongs_to_a_run(folder_) ? ConfigOrigin::run
-                              : file.empty()                                  ? ConfigOrigin::job
-                                                                              : ConfigOrigin::file;
-  model_ = build_model(config, file.empty() ? job.locate("model.config") : file.string(), origin, reporter,
-                       environment.families);
+  const models::ConfigOrigin origin = earlier != nullptr || belongs_to_a_run(folder_)
+                                          ? models::ConfigOrigin::run
+                                      : file.empty() ? models::ConfigOrigin::job
+                                                     : models::ConfigOrigin::file;
+  model_ = models::build_model(config, file.empty() ? job.locate("model.config") : file.string(), origin,
+                               reporter, environment.families);
   if (tokenizer_) tokenizer_->set_model_type(model_.family);
 
   model_ = apply_tuning(job, adapter_ ? &adapter_->lora() : nullptr, std::move(model_));
@@ -95,7 +97,7 @@ void ModelInputs::find_folder(const Job& job, std::optional<RunStart> start, Rep
   const bool trains_all = !job.model.lora && job.model.freeze.empty();
   if (!starts_over && !trains_all) source_ = find_kept_base(job).value_or(source_);
   // Other commands need its config only once it is gone.
-  const bool is_gone = !path_exists(source_), is_gone_folder = is_gone && !has_hub_id_form(source_);
+  const bool is_gone = !job::path_exists(source_), is_gone_folder = is_gone && !job::has_hub_id_form(source_);
   if (!starts_over && trains_all && (start ? is_gone || belongs_to_a_run(source_) : is_gone_folder)) {
     folder_ = own_checkpoint(job).value_or(fs::path());
     is_from_own_checkpoint_ = start && !folder_.empty();
@@ -121,36 +123,36 @@ void ModelInputs::find_tokenizer(const Job& job, const checkpoint::Manifest* ear
     has_adapter_tokenizer_ = !name.empty();
   }
   replaces_tokenizer_ = !name.empty() && !config_folder_.empty();
-  if (earlier != nullptr && !name.empty() && name != "bytes" && !path_exists(name))
+  if (earlier != nullptr && !name.empty() && name != "bytes" && !job::path_exists(name))
     name = own_tokenizer_folder(job).value_or(name);
   if (name.empty()) {
     if (!config_folder_.empty() && fs::exists(config_folder_ / "tokenizer.json"))
-      tokenizer_ = load_tokenizer(config_folder_);
+      tokenizer_ = data::load_tokenizer(config_folder_);
   } else if (name == "bytes") {
-    tokenizer_ = make_bytes_tokenizer();
+    tokenizer_ = data::make_bytes_tokenizer();
   } else {
-    tokenizer_ = load_tokenizer(
+    tokenizer_ = data::load_tokenizer(
         fs::exists(name) ? fs::path(name)
                          : find_model_folder(name, {.config = false, .tokenizer = true}, hub_, reporter));
   }
 }
 
-std::unique_ptr<Tokenizer> ModelInputs::original_tokenizer() const {
+std::unique_ptr<data::Tokenizer> ModelInputs::original_tokenizer() const {
   if (!replaces_tokenizer_) return nullptr;
   try {
     Reporter silent;
-    const bool is_on_hub = !source_.empty() && !is_from_own_checkpoint_ && !path_exists(source_);
-    return load_tokenizer(is_on_hub ? find_model_folder(source_, {.tokenizer = true}, hub_, silent)
-                                    : config_folder_);
+    const bool is_on_hub = !source_.empty() && !is_from_own_checkpoint_ && !job::path_exists(source_);
+    return data::load_tokenizer(is_on_hub ? find_model_folder(source_, {.tokenizer = true}, hub_, silent)
+                                          : config_folder_);
   } catch (const InputError&) {
     return nullptr;  // which may be why the job names another
   }
 }
 
 ServingConfigs ModelInputs::serving_configs(const Job& job) const {
-  const std::unique_ptr<Tokenizer> original = original_tokenizer();
+  const std::unique_ptr<data::Tokenizer> original = original_tokenizer();
   const std::optional<KeptBase> kept = source_.empty() ? std::nullopt : KeptBase::in(folder_);
-  return strata::serving_configs(kept ? kept->served_config : model_.config, folder_,
+  return engine::serving_configs(kept ? kept->served_config : model_.config, folder_,
                                  {tokenizer_.get(), replaces_tokenizer_, original.get()},
                                  job.data.template_variables, stop_tokens_);
 }
@@ -168,15 +170,16 @@ std::optional<InitialWeights> ModelInputs::open_weights(Reporter& reporter) cons
   return weights_ = std::move(weights);
 }
 
-ReadParameter ModelInputs::initial_weights(const Job& job,
-                                           const std::optional<InitialWeights>& weights) const {
-  const ReadParameter drawn = [seed = job.seed, threads = thread_count(job)](
-                                  const Parameter& parameter, int64_t first, std::span<float> values) {
+models::ReadParameter ModelInputs::initial_weights(const Job& job,
+                                                   const std::optional<InitialWeights>& weights) const {
+  const models::ReadParameter drawn = [seed = job.seed, threads = thread_count(job)](
+                                          const models::Parameter& parameter, int64_t first,
+                                          std::span<float> values) {
     draw_weights(parameter, seed, first, values, threads);
   };
-  return [this, drawn, base = weights ? weights->read : drawn](const Parameter& parameter, int64_t first,
-                                                               std::span<float> values) {
-    if (parameter.name.ends_with(kTokenRows))
+  return [this, drawn, base = weights ? weights->read : drawn](const models::Parameter& parameter,
+                                                               int64_t first, std::span<float> values) {
+    if (parameter.name.ends_with(models::kTokenRows))
       return read_token_rows(model_, adapter_ ? &*adapter_ : nullptr, base, parameter, first, values);
     if (parameter.is_adapter && adapter_) return adapter_->read(parameter, first, values);
     (parameter.is_adapter ? drawn : base)(parameter, first, values);
@@ -184,7 +187,7 @@ ReadParameter ModelInputs::initial_weights(const Job& job,
 }
 
 std::string ModelInputs::lasting_source() const {
-  return !source_.empty() && path_exists(source_) ? absolute_path(source_).string() : source_;
+  return !source_.empty() && job::path_exists(source_) ? job::absolute_path(source_).string() : source_;
 }
 
 std::string ModelInputs::describe() const {
@@ -211,4 +214,4 @@ int thread_count(const Job& job) {
   return job.threads ? static_cast<int>(*job.threads) : usable_cores();
 }
 
-}  // namespace strata
+}  // namespace strata::engine

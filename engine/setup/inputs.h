@@ -15,7 +15,7 @@
 #include "models/files/weight_reader.h"
 #include "models/model.h"
 
-namespace strata {
+namespace strata::engine {
 
 // How `train` starts.
 struct RunStart {
@@ -30,13 +30,13 @@ class ModelInputs {
               std::optional<RunStart> start = {});
 
   const Model& model() const { return model_; }
-  const Tokenizer* tokenizer() const { return tokenizer_.get(); }  // null if there is none
-  const std::filesystem::path& folder() const { return folder_; }  // empty for random weights
+  const data::Tokenizer* tokenizer() const { return tokenizer_.get(); }  // null if there is none
+  const std::filesystem::path& folder() const { return folder_; }        // empty for random weights
   std::string lasting_source() const;  // model.from, as it can be found from any folder
   bool has_adapter_tokenizer() const { return has_adapter_tokenizer_; }
 
   // The model's own, if the job or its adapter replaces it and Strata can read it. Else null.
-  std::unique_ptr<Tokenizer> original_tokenizer() const;
+  std::unique_ptr<data::Tokenizer> original_tokenizer() const;
   ServingConfigs serving_configs(const Job& job) const;
 
   void set_chat_template(std::string source) { tokenizer_->set_chat_template(std::move(source)); }
@@ -55,7 +55,7 @@ class ModelInputs {
   std::optional<InitialWeights> open_weights(Reporter& reporter) const;
 
   // The weights that a run starts from: those of `weights` and of model.lora.from, and the rest at random.
-  ReadParameter initial_weights(const Job& job, const std::optional<InitialWeights>& weights) const;
+  models::ReadParameter initial_weights(const Job& job, const std::optional<InitialWeights>& weights) const;
 
   // "gpt2, 124.4M parameters, ..."
   std::string describe() const;
@@ -65,14 +65,14 @@ class ModelInputs {
   void find_tokenizer(const Job& job, const checkpoint::Manifest* earlier, Reporter& reporter);
 
   std::string source_;
-  HubSettings hub_;
+  models::HubSettings hub_;
   std::filesystem::path folder_;
   std::filesystem::path config_folder_;             // empty for a config in the job
   std::shared_ptr<checkpoint::Reader> checkpoint_;  // if the source is one
   bool is_from_own_checkpoint_ = false;
   bool has_adapter_tokenizer_ = false;
   bool replaces_tokenizer_ = false;
-  std::unique_ptr<Tokenizer> tokenizer_;
+  std::unique_ptr<data::Tokenizer> tokenizer_;
   Model model_;
   std::optional<StartingAdapter> adapter_;
   std::vector<int32_t> trained_tokens_, stop_tokens_;
@@ -85,4 +85,4 @@ int64_t resolve_sequence_length(const Job& job, const Model& model, Reporter& re
 // The job's `threads`, or all usable cores.
 int thread_count(const Job& job);
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -9,7 +9,7 @@
 #include "job/paths.h"
 #include "models/files/adapter.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 namespace fs = std::filesystem;
@@ -18,7 +18,7 @@ constexpr char kKeptBaseRecord[] = "strata_copy.json";
 constexpr int64_t kKeptBaseFormat = 1;
 
 std::string key_as_yaml(const Job& job, std::string_view key) {
-  return to_flow_yaml(find_job_key(key)->type.write(job));
+  return to_flow_yaml(job::find_job_key(key)->type.write(job));
 }
 
 bool was_absolute_path(std::string_view recorded) {
@@ -28,7 +28,7 @@ bool was_absolute_path(std::string_view recorded) {
 // A short relative path reads as a Hub id once its folder is gone.
 bool was_folder_named(const std::string& name, std::string recorded) {
   if (recorded.ends_with('"')) recorded.pop_back();
-  return !path_exists(name) && has_hub_id_form(name) && recorded.ends_with("/" + name) &&
+  return !job::path_exists(name) && job::has_hub_id_form(name) && recorded.ends_with("/" + name) &&
          was_absolute_path(recorded);
 }
 
@@ -63,8 +63,9 @@ fs::path newest_result(const fs::path& folder, bool over_equal_checkpoint) {
   fs::path newest = folder;
   int64_t step = saved.empty() ? 0 : saved.front() + (over_equal_checkpoint ? 0 : 1);
   for (const auto& [name, config] :
-       {std::pair<const char*, std::string_view>{"adapter", kAdapterConfigName}, {"model", "config.json"}}) {
-    if (!path_exists(folder / name / config) || record.exports[name] < step) continue;
+       {std::pair<const char*, std::string_view>{"adapter", models::kAdapterConfigName},
+        {"model", "config.json"}}) {
+    if (!job::path_exists(folder / name / config) || record.exports[name] < step) continue;
     newest = folder / name;
     step = record.exports[name];
   }
@@ -77,7 +78,7 @@ bool belongs_to_a_run(const fs::path& folder) {
   const fs::path real = fs::canonical(folder, absent);
   const bool is_written_by_runs = real.filename() == "model" || real.filename() == kKeptBaseName;
   return checkpoint_named(folder) ||
-         (is_written_by_runs && path_exists(real.parent_path() / RunRecord::kName));
+         (is_written_by_runs && job::path_exists(real.parent_path() / RunRecord::kName));
 }
 
 std::optional<fs::path> own_checkpoint(const Job& job) {
@@ -108,7 +109,7 @@ std::optional<fs::path> own_tokenizer_folder(const Job& job) {
 
 std::optional<KeptBase> KeptBase::in(const fs::path& folder) {
   const fs::path file = folder / kKeptBaseRecord;
-  if (!path_exists(file)) return std::nullopt;
+  if (!job::path_exists(file)) return std::nullopt;
   const Json record = Json::read(file);
   const Json *format = record.find("format"), *from = record.find("from"), *config = record.find("config"),
              *served = record.find("served_config");
@@ -142,7 +143,7 @@ std::optional<fs::path> find_kept_base(const Job& job) {
 std::optional<fs::path> kept_base_beside(const fs::path& checkpoint) {
   std::error_code absent;
   const fs::path folder = fs::canonical(checkpoint, absent).parent_path().parent_path() / kKeptBaseName;
-  return !absent && path_exists(folder / kKeptBaseRecord) ? std::optional(folder) : std::nullopt;
+  return !absent && job::path_exists(folder / kKeptBaseRecord) ? std::optional(folder) : std::nullopt;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -9,7 +9,7 @@
 
 #include "job/job.h"
 
-namespace strata {
+namespace strata::engine {
 
 // The newest checkpoint that `source` stands for. A model's folder may hold some too, and stands for the
 // model.
@@ -47,4 +47,4 @@ std::optional<std::filesystem::path> find_kept_base(const Job& job);
 // The copy in the run folder of a checkpoint.
 std::optional<std::filesystem::path> kept_base_beside(const std::filesystem::path& checkpoint);
 
-}  // namespace strata
+}  // namespace strata::engine

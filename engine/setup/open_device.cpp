@@ -7,12 +7,12 @@
 #include "core/error.h"
 #include "engine/setup/cores.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 // Nothing if `auto` finds no GPU to use.
 std::unique_ptr<Device> find_gpu(const Job& job, const CudaOptions& options, Reporter& reporter) {
-  if (job.device == DeviceChoice::cpu || (!job.device && !has_nvidia_driver())) return nullptr;
+  if (job.device == job::DeviceChoice::cpu || (!job.device && !has_nvidia_driver())) return nullptr;
   try {
     return open_cuda_device(options);
   } catch (const InputError& error) {
@@ -31,8 +31,8 @@ std::vector<conformance::Failure> failures_of(Device& device, const Model& model
   return conformance::run_cases(device, cases);
 }
 
-StoreOptions store_for(const Job& job, Purpose purpose, const Environment& environment) {
-  StoreOptions store = {
+offload::StoreOptions store_for(const Job& job, Purpose purpose, const Environment& environment) {
+  offload::StoreOptions store = {
       .folders = job.offload.nvme_paths, .engine = job.offload.io, .system_calls = environment.system_calls};
   if (store.folders.empty())
     store.folders = {purpose == Purpose::train ? job.output : environment.cache_folder};
@@ -45,7 +45,7 @@ StoreOptions store_for(const Job& job, Purpose purpose, const Environment& envir
 RankDevice::RankDevice(const Job& job, Purpose purpose, const Environment& environment, Ranks& ranks)
     : ranks_(ranks),
       threads_(static_cast<int>(job.threads.value_or(share_cores(ranks, environment.bound_by_mpirun)))),
-      options_{.emulated = job.device == DeviceChoice::cuda_emulated,
+      options_{.emulated = job.device == job::DeviceChoice::cuda_emulated,
                .local_rank = ranks.local_rank(),
                .attention = job.deterministic ? CudaAttention::tiled : CudaAttention::fastest,
                .reporter = &ranks.reporter()},
@@ -85,4 +85,4 @@ void RankDevice::self_test(const Model& model, DType dtype) {
   });
 }
 
-}  // namespace strata
+}  // namespace strata::engine

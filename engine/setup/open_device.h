@@ -8,7 +8,7 @@
 #include "parallel/plan.h"
 #include "planner/cluster/machines.h"
 
-namespace strata {
+namespace strata::engine {
 
 // The device that the job names, on each rank, and the cluster that they make. All ranks make the same calls.
 class RankDevice {
@@ -33,4 +33,4 @@ class RankDevice {
   std::optional<planner::Machines> machines_;
 };
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -12,7 +12,7 @@
 #include "models/build_model.h"
 #include "planner/keys/make_layout.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 static_assert(planner::kHeldCheckpoints == checkpoint::kGenerations);
@@ -21,9 +21,9 @@ static_assert(planner::kHeldCheckpoints == checkpoint::kGenerations);
 // noise.
 constexpr double kGainToMention = 1.15;
 
-DeviceChoice choice_for(const DeviceInfo& device) {
-  if (device.kind == "cpu") return DeviceChoice::cpu;
-  return device.kind == "cuda" ? DeviceChoice::cuda : DeviceChoice::cuda_emulated;
+job::DeviceChoice choice_for(const DeviceInfo& device) {
+  if (device.kind == "cpu") return job::DeviceChoice::cpu;
+  return device.kind == "cuda" ? job::DeviceChoice::cuda : job::DeviceChoice::cuda_emulated;
 }
 
 // The same memory on every rank, or null for 0 bytes.
@@ -102,7 +102,7 @@ void PreparedJob::keep_earlier_plan(const Job& job, const checkpoint::Manifest& 
 
 Job PreparedJob::with_plan(Job job, const planner::PlannedJob& planned) const {
   const Job keys = planned.problem().job_for(planned.choice());
-  const CompiledPlan draft = planned.problem().draft(planned.choice());
+  const planner::CompiledPlan draft = planned.problem().draft(planned.choice());
   job.device = choice_for(device().info());
   job.threads = device_.threads();
   job.train.precision = draft.plan.dtype;
@@ -115,15 +115,15 @@ Job PreparedJob::with_plan(Job job, const planner::PlannedJob& planned) const {
 // A key stays `auto` where it differs between units or ranks.
 void PreparedJob::record_tiers() {
   job_.offload.recompute = common_recomputation(plan_.plan);
-  const std::vector<TierWishes> tiers = ranks_.share(common_tiers(plan_));
-  const auto record = [&](Auto<Tier>& key, std::optional<Tier> TierWishes::*kind) {
-    const auto agrees = [&](const TierWishes& each) { return each.*kind == tiers.front().*kind; };
+  const std::vector<offload::TierWishes> tiers = ranks_.share(common_tiers(plan_));
+  const auto record = [&](Auto<Tier>& key, std::optional<Tier> offload::TierWishes::*kind) {
+    const auto agrees = [&](const offload::TierWishes& each) { return each.*kind == tiers.front().*kind; };
     if (!key && std::ranges::all_of(tiers, agrees)) key = tiers.front().*kind;
   };
-  record(job_.offload.parameters, &TierWishes::weights);
-  record(job_.offload.gradients, &TierWishes::gradients);
-  record(job_.offload.optimizer, &TierWishes::optimizer);
-  record(job_.offload.activations, &TierWishes::activations);
+  record(job_.offload.parameters, &offload::TierWishes::weights);
+  record(job_.offload.gradients, &offload::TierWishes::gradients);
+  record(job_.offload.optimizer, &offload::TierWishes::optimizer);
+  record(job_.offload.activations, &offload::TierWishes::activations);
   job_.memory.host = job_.memory.host.value_or(host_memory().total_bytes);
   if (!device().info().shares_host_memory)
     job_.memory.device = job_.memory.device.value_or(device().info().total_bytes);
@@ -148,7 +148,7 @@ std::unique_ptr<Engine> PreparedJob::start(const std::optional<InitialWeights>& 
   return start_with(inputs_.initial_weights(job_, weights));
 }
 
-std::unique_ptr<Engine> PreparedJob::start_with(const ReadParameter& initial) const {
+std::unique_ptr<Engine> PreparedJob::start_with(const models::ReadParameter& initial) const {
   const EngineOptions options = {
       .seed = static_cast<uint64_t>(job_.seed),
       .optimizer = job_.optimizer,
@@ -167,4 +167,4 @@ std::optional<double> PreparedJob::predict_step() {
   return planned_->findings().plans.front().prediction.step_seconds;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

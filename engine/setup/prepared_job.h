@@ -10,7 +10,7 @@
 #include "engine/setup/samples.h"
 #include "planner/plan_job.h"
 
-namespace strata {
+namespace strata::engine {
 
 // What an earlier start of a training job has left.
 struct EarlierRun {
@@ -30,7 +30,7 @@ class PreparedJob {
   PreparedJob& operator=(const PreparedJob&) = delete;
 
   const Job& job() const { return job_; }  // a record of the run: the job with what each `auto` came to
-  const CompiledPlan& plan() const { return plan_; }
+  const planner::CompiledPlan& plan() const { return plan_; }
   Device& device() const { return device_.device(); }
 
   // The same, but `auto` again where the ranks differ.
@@ -47,7 +47,7 @@ class PreparedJob {
   std::optional<double> predict_step();
 
  private:
-  std::unique_ptr<Engine> start_with(const ReadParameter& initial) const;
+  std::unique_ptr<Engine> start_with(const models::ReadParameter& initial) const;
   void keep_earlier_plan(const Job& job, const checkpoint::Manifest& checkpoint);
   Job with_plan(Job job, const planner::PlannedJob& planned) const;
   void record_tiers();
@@ -59,8 +59,8 @@ class PreparedJob {
   std::unique_ptr<planner::PlannedJob> planned_;
   Job job_;
   Model model_;  // this rank's share
-  CompiledPlan plan_;
+  planner::CompiledPlan plan_;
   std::optional<ProcessGroups> process_groups_;
 };
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -7,12 +7,12 @@
 
 #include "core/error.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 using checkpoint::DataOrder;
 
-DataOrder::Phase phase_of(const SamplerOptions& options) {
+DataOrder::Phase phase_of(const data::SamplerOptions& options) {
   return {options.sequence_length, options.packing, options.shuffle, options.drops_long_rows,
           options.shuffle ? options.seed : 0};
 }
@@ -43,8 +43,8 @@ std::vector<int64_t> counts_before(const DataOrder& order, int64_t position) {
   const std::vector<int64_t> opening = weights_in(order, &DataOrder::Source::opening_weight);
   const int64_t samples = position - order.first_position, past_opening = samples - sum_of(opening);
   std::vector<int64_t> counts =
-      past_opening < 0 ? Blend(opening).counts(samples)
-                       : Blend(weights_in(order, &DataOrder::Source::weight)).counts(past_opening);
+      past_opening < 0 ? data::Blend(opening).counts(samples)
+                       : data::Blend(weights_in(order, &DataOrder::Source::weight)).counts(past_opening);
   for (size_t i = 0; i < counts.size(); ++i)
     counts[i] += order.sources[i].phases.back().sequences + (past_opening < 0 ? 0 : opening[i]);
   return counts;
@@ -58,9 +58,9 @@ SampleOrder::SampleOrder(std::vector<Source> sources, const std::vector<double>&
       is_weighted_(!shares.empty()),
       scratch_folder_(std::move(scratch_folder)) {
   const std::vector<int64_t> weights =
-      is_weighted_ ? Blend::of_shares(shares).weights() : std::vector<int64_t>();
+      is_weighted_ ? data::Blend::of_shares(shares).weights() : std::vector<int64_t>();
   for (size_t i = 0; i < sources_.size(); ++i) {
-    const Sampler& sampler = *sources_[i].sampler;
+    const data::Sampler& sampler = *sources_[i].sampler;
     const int64_t weight = is_weighted_ ? weights[i] : sampler.sequences_per_epoch();
     fresh_.sources.push_back(
         {.fingerprint = sources_[i].fingerprint, .weight = weight, .phases = {phase_of(sampler.options())}});
@@ -136,8 +136,8 @@ void SampleOrder::follow_record() {
   orders_.clear();
   sequences_per_epoch_ = 0;
   for (size_t i = 0; i < sources_.size(); ++i) {
-    const Sampler& sampler = *sources_[i].sampler;
-    std::vector<SourceOrder::Phase> earlier;
+    const data::Sampler& sampler = *sources_[i].sampler;
+    std::vector<data::SourceOrder::Phase> earlier;
     for (const DataOrder::Phase& phase : record_.sources[i].phases) {
       earlier.push_back({{phase.sequence_length, phase.shuffle, phase.packing, phase.seed,
                           sampler.options().split, phase.drops_long_rows},
@@ -161,7 +161,7 @@ void SampleOrder::read(int64_t position, Sequence& sequence) const {
   const int64_t sample = position - record_.first_position;
   STRATA_CHECK(sample >= 0);
   const bool is_opening = sample < opening_length_;
-  const Blend::Pick pick = is_opening ? opening_->pick(sample) : blend_->pick(sample - opening_length_);
+  const data::Blend::Pick pick = is_opening ? opening_->pick(sample) : blend_->pick(sample - opening_length_);
   const DataOrder::Source& source = record_.sources[pick.source];
   orders_.at(pick.source)
       .read(source.phases.back().sequences + (is_opening ? 0 : source.opening_weight) + pick.number,
@@ -186,4 +186,4 @@ double SampleOrder::progress(int64_t position) const {
   return all;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -10,7 +10,7 @@
 #include "data/blend.h"
 #include "data/source_order.h"
 
-namespace strata {
+namespace strata::engine {
 
 // Which sample of which source stands at each position of a run. Each source has a position of its own, which
 // it keeps when the run goes on with other weights, lengths or sources.
@@ -18,7 +18,7 @@ class SampleOrder {
  public:
   struct Source {
     std::string fingerprint;
-    const Sampler* sampler;  // outlives the order
+    const data::Sampler* sampler;  // outlives the order
   };
 
   // From the start of every source. Without `shares`, each counts by its size.
@@ -58,9 +58,9 @@ class SampleOrder {
   std::filesystem::path scratch_folder_;
   checkpoint::DataOrder fresh_, record_;
   int64_t sequences_per_epoch_ = 0;
-  std::deque<SourceOrder> orders_;
-  std::optional<Blend> opening_, blend_;
+  std::deque<data::SourceOrder> orders_;
+  std::optional<data::Blend> opening_, blend_;
   int64_t opening_length_ = 0;
 };
 
-}  // namespace strata
+}  // namespace strata::engine

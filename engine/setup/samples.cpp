@@ -12,16 +12,16 @@
 #include "job/data_keys.h"
 #include "job/scalars.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 void report_losses(const Samples::Source& source, const Job& job, bool is_held_out, Reporter& reporter) {
-  const EpochCounts& counts = source.sampler.counts();
+  const data::EpochCounts& counts = source.sampler.counts();
   const int64_t length = job.data.sequence_length.value();
   const int64_t rows = counts.documents + counts.dropped_as_long + counts.dropped_without_answer;
   const std::string name = source.path + (is_held_out ? " (held out)" : "");
-  const bool drops = job.data.long_rows == LongRows::drop;
-  if (job.data.long_rows == LongRows::refuse && counts.truncated + counts.dropped_as_long > 0) {
+  const bool drops = job.data.long_rows == job::LongRows::drop;
+  if (job.data.long_rows == job::LongRows::refuse && counts.truncated + counts.dropped_as_long > 0) {
     throw InputError(
         "{}: {} of {} rows are longer than {}, which is {}. Raise it, or set data.long_rows to truncate or "
         "drop.",
@@ -52,7 +52,7 @@ void report_losses(const Samples::Source& source, const Job& job, bool is_held_o
 
 Auto<std::chrono::year_month_day> resolve_date(const Job& job, const ModelInputs& inputs,
                                                const checkpoint::Manifest* checkpoint) {
-  if (job.data.date || inputs.tokenizer() == nullptr || !ChatTemplate::uses_date(*inputs.tokenizer()))
+  if (job.data.date || inputs.tokenizer() == nullptr || !data::ChatTemplate::uses_date(*inputs.tokenizer()))
     return job.data.date;
   const std::optional<RunRecord> run = job.output.empty() ? std::nullopt : RunRecord::of(job.output);
   const Json* recorded = run ? run->job.find("data.date") : nullptr;
@@ -61,7 +61,7 @@ Auto<std::chrono::year_month_day> resolve_date(const Job& job, const ModelInputs
   const std::string earlier = saved != nullptr                                       ? saved->value
                               : recorded != nullptr && recorded->string() != nullptr ? *recorded->string()
                                                                                      : "";
-  return key_types::date().parse(Setting::bare(earlier), {}).value_or(today());
+  return job::key_types::date().parse(job::Setting::bare(earlier), {}).value_or(data::today());
 }
 
 std::vector<Job::Data::Source> training_sources(const Job& job) {
@@ -69,48 +69,48 @@ std::vector<Job::Data::Source> training_sources(const Job& job) {
                                         : job.data.train_sources;
 }
 
-Dataset open_source(const Job::Data::Source& source, const Job& job, const ModelInputs& inputs,
-                    const Environment& environment, Reporter& reporter, DataUse use) {
+data::Dataset open_source(const Job::Data::Source& source, const Job& job, const ModelInputs& inputs,
+                          const Environment& environment, Reporter& reporter, data::DataUse use) {
   const std::optional<int64_t> cache_limit =
-      environment.cache_limit.empty() ? kDefaultCacheBytes : parse_bytes(environment.cache_limit);
+      environment.cache_limit.empty() ? data::kDefaultCacheBytes : job::parse_bytes(environment.cache_limit);
   if (!cache_limit)
     throw InputError("STRATA_CACHE_LIMIT is {}, but it takes a size such as 20GiB.",
                      quote(environment.cache_limit));
-  SourceContext context = {.use = use, .own_folders = {job.output, environment.cache_folder}};
-  if (use == DataUse::held_out) {
+  data::SourceContext context = {.use = use, .own_folders = {job.output, environment.cache_folder}};
+  if (use == data::DataUse::held_out) {
     for (const Job::Data::Source& other : training_sources(job)) {
       if (!other.path.empty()) context.other_side.push_back(other.path);
     }
   } else if (!job.data.eval.empty()) {
     context.other_side = {job.data.eval};
   }
-  std::optional<ChatOptions> chat;
+  std::optional<data::ChatOptions> chat;
   if (job.data.chat_template != "none")
-    chat = {resolve_date(job, inputs).value_or(today()), job.data.template_variables};
-  return Dataset::open({.path = source.path,
-                        .tokenizer = inputs.tokenizer(),
-                        .vocabulary_size = inputs.model().vocabulary_size,
-                        .cache_folder = environment.cache_folder,
-                        .threads = thread_count(job),
-                        .rows = row_options(source, job.data),
-                        .chat = chat,
-                        .token_bytes = job.data.token_bytes.value_or(0),
-                        .context = context,
-                        .cache_limit_bytes = *cache_limit},
-                       reporter);
+    chat = {resolve_date(job, inputs).value_or(data::today()), job.data.template_variables};
+  return data::Dataset::open({.path = source.path,
+                              .tokenizer = inputs.tokenizer(),
+                              .vocabulary_size = inputs.model().vocabulary_size,
+                              .cache_folder = environment.cache_folder,
+                              .threads = thread_count(job),
+                              .rows = row_options(source, job.data),
+                              .chat = chat,
+                              .token_bytes = job.data.token_bytes.value_or(0),
+                              .context = context,
+                              .cache_limit_bytes = *cache_limit},
+                             reporter);
 }
 
-const std::vector<Dataset>& Datasets::train() {
+const std::vector<data::Dataset>& Datasets::train() {
   if (!train_.empty()) return train_;
-  std::vector<Dataset> opened;
+  std::vector<data::Dataset> opened;
   for (const Job::Data::Source& source : training_sources(job_))
-    opened.push_back(open_source(source, job_, inputs_, environment_, reporter_, DataUse::training));
+    opened.push_back(open_source(source, job_, inputs_, environment_, reporter_, data::DataUse::training));
   return train_ = std::move(opened);
 }
 
-const Dataset& Datasets::eval() {
+const data::Dataset& Datasets::eval() {
   if (!eval_)
-    eval_ = open_source({job_.data.eval}, job_, inputs_, environment_, reporter_, DataUse::held_out);
+    eval_ = open_source({job_.data.eval}, job_, inputs_, environment_, reporter_, data::DataUse::held_out);
   return *eval_;
 }
 
@@ -119,12 +119,12 @@ Samples::Samples(const Job& job, Part part, Datasets& datasets, Reporter& report
   const bool is_of_train = part == Part::train || is_held_out;
   const std::vector<Job::Data::Source> listed =
       is_of_train ? training_sources(job) : std::vector<Job::Data::Source>{{job.data.eval}};
-  SamplerOptions options{.sequence_length = job.data.sequence_length.value(),
-                         .shuffle = part == Part::train && job.data.shuffle,
-                         .packing = job.data.packing,
-                         .seed = static_cast<uint64_t>(job.seed),
-                         .split = {job.data.eval_fraction, is_held_out},
-                         .drops_long_rows = job.data.long_rows == LongRows::drop};
+  data::SamplerOptions options{.sequence_length = job.data.sequence_length.value(),
+                               .shuffle = part == Part::train && job.data.shuffle,
+                               .packing = job.data.packing,
+                               .seed = static_cast<uint64_t>(job.seed),
+                               .split = {job.data.eval_fraction, is_held_out},
+                               .drops_long_rows = job.data.long_rows == job::LongRows::drop};
   std::vector<SampleOrder::Source> ordered;
   std::vector<double> weights;
   for (size_t i = 0; i < listed.size(); ++i) {
@@ -151,7 +151,7 @@ Samples::Samples(const Job& job, Part part, Datasets& datasets, Reporter& report
 double Samples::tokens_per_sequence() const {
   double tokens = 0;
   for (size_t i = 0; i < sources_.size(); ++i) {
-    const Sampler& sampler = sources_[i].sampler;
+    const data::Sampler& sampler = sources_[i].sampler;
     tokens += share_of(i) * static_cast<double>(sampler.counts().tokens) /
               static_cast<double>(sampler.sequences_per_epoch());
   }
@@ -174,7 +174,7 @@ std::string Samples::describe() const {
 Json::Array Samples::cut_rows() const {
   Json::Array cut;
   for (const Source& source : sources_) {
-    const EpochCounts& counts = source.sampler.counts();
+    const data::EpochCounts& counts = source.sampler.counts();
     const int64_t dropped = counts.dropped_as_long + counts.dropped_without_answer;
     if (counts.truncated + dropped == 0) continue;
     cut.emplace_back(Json::Object{{"path", source.path},
@@ -188,7 +188,7 @@ Json::Array Samples::cut_rows() const {
 void Samples::report_sources(int64_t position, Reporter& reporter) const {
   const std::vector<double> progress = order_->progress_of_sources(position);
   for (size_t i = 0; i < sources_.size() && sources_.size() > 1; ++i) {
-    const Sampler& sampler = sources_[i].sampler;
+    const data::Sampler& sampler = sources_[i].sampler;
     const double epochs = progress[i] / static_cast<double>(sampler.sequences_per_epoch());
     const double tokens = std::min(0x1p62, epochs * static_cast<double>(sampler.counts().tokens));
     reporter.fact("source",
@@ -197,4 +197,4 @@ void Samples::report_sources(int64_t position, Reporter& reporter) const {
   }
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -10,7 +10,7 @@
 #include "engine/setup/inputs.h"
 #include "engine/setup/sample_order.h"
 
-namespace strata {
+namespace strata::engine {
 
 // The job's data.date; else that of the checkpoint, or of the run in its folder; else today. Nothing if no
 // chat template asks.
@@ -20,8 +20,9 @@ Auto<std::chrono::year_month_day> resolve_date(const Job& job, const ModelInputs
 // The sources of data.train, whether it is a list or not.
 std::vector<Job::Data::Source> training_sources(const Job& job);
 
-Dataset open_source(const Job::Data::Source& source, const Job& job, const ModelInputs& inputs,
-                    const Environment& environment, Reporter& reporter, DataUse use = DataUse::training);
+data::Dataset open_source(const Job::Data::Source& source, const Job& job, const ModelInputs& inputs,
+                          const Environment& environment, Reporter& reporter,
+                          data::DataUse use = data::DataUse::training);
 
 // A job's datasets, each opened once, when it is first asked for. They do not depend on the sequence length.
 class Datasets {
@@ -30,8 +31,8 @@ class Datasets {
   Datasets(Job job, const ModelInputs& inputs, const Environment& environment, Reporter& reporter)
       : job_(std::move(job)), inputs_(inputs), environment_(environment), reporter_(reporter) {}
 
-  const std::vector<Dataset>& train();  // one for each source
-  const Dataset& eval();                // of data.eval
+  const std::vector<data::Dataset>& train();  // one for each source
+  const data::Dataset& eval();                // of data.eval
 
   // After the tokenizer has changed.
   void close() {
@@ -46,8 +47,8 @@ class Datasets {
   const ModelInputs& inputs_;
   const Environment& environment_;
   Reporter& reporter_;
-  std::vector<Dataset> train_;
-  std::optional<Dataset> eval_;
+  std::vector<data::Dataset> train_;
+  std::optional<data::Dataset> eval_;
 };
 
 // Datasets with their order. `job` has its sequence length resolved.
@@ -56,12 +57,12 @@ class Samples {
   enum class Part : uint8_t { train, eval };
 
   struct Source {
-    Source(std::string name, Dataset opened, const SamplerOptions& options)
+    Source(std::string name, data::Dataset opened, const data::SamplerOptions& options)
         : path(std::move(name)), dataset(std::move(opened)), sampler(dataset, options) {}
 
     std::string path;
-    Dataset dataset;
-    Sampler sampler;
+    data::Dataset dataset;
+    data::Sampler sampler;
   };
 
   Samples(const Job& job, Part part, Datasets& datasets, Reporter& reporter);
@@ -100,4 +101,4 @@ class Samples {
   std::vector<Sequence> sequences_;
 };
 
-}  // namespace strata
+}  // namespace strata::engine

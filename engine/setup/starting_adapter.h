@@ -5,7 +5,7 @@
 #include "models/files/adapter.h"
 #include "models/files/weight_reader.h"
 
-namespace strata {
+namespace strata::engine {
 
 // The adapter that model.lora.from names.
 class StartingAdapter {
@@ -14,7 +14,7 @@ class StartingAdapter {
   // weights.
   StartingAdapter(const Job& job, bool resumes);
 
-  const Lora& lora() const { return stored_.lora; }
+  const models::Lora& lora() const { return stored_.lora; }
   std::string tokenizer_folder() const;  // empty if it has no tokenizer
 
   // Checks its tensors against the model that it has been applied to.
@@ -24,15 +24,15 @@ class StartingAdapter {
   void check_base(const std::string& source, const Model& model, InitialWeights& weights) const;
 
   // After `match`. The second reads a token's trained row from `column` on, and is false if there is none.
-  void read(const Parameter& parameter, int64_t first, std::span<float> values) const;
+  void read(const models::Parameter& parameter, int64_t first, std::span<float> values) const;
   bool read_row(const std::string& module, int32_t id, int64_t column, std::span<float> values) const;
 
  private:
   std::string key_;  // for messages
   std::filesystem::path folder_;
-  StoredAdapter stored_;
-  std::optional<WeightReader> weights_;
+  models::StoredAdapter stored_;
+  std::optional<models::WeightReader> weights_;
   int64_t width_ = 0;
 };
 
-}  // namespace strata
+}  // namespace strata::engine

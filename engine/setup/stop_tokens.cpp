@@ -7,7 +7,7 @@
 #include "data/token_batch.h"
 #include "models/files/exported_config.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 constexpr char kEndKey[] = "eos_token_id";
@@ -24,8 +24,8 @@ std::vector<int32_t> ids_at(const Json& config, std::string_view key) {
 
 // No file states them, so they are read off short conversations: some templates end a tool call, or an
 // earlier answer, with another token than the last answer.
-std::vector<int32_t> ends_of_turns(const Tokenizer& tokenizer, const Json::Object& variables) {
-  if (!ChatTemplate::is_among_files_of(tokenizer)) return {};
+std::vector<int32_t> ends_of_turns(const data::Tokenizer& tokenizer, const Json::Object& variables) {
+  if (!data::ChatTemplate::is_among_files_of(tokenizer)) return {};
   const Json samples = Json::parse(R"({
     "question": {"role": "user", "content": "a"},
     "answer": {"role": "assistant", "content": "b"},
@@ -36,17 +36,17 @@ std::vector<int32_t> ends_of_turns(const Tokenizer& tokenizer, const Json::Objec
                                    "sample conversations");
   std::vector<int32_t> ids;
   const Json &question = *samples.find("question"), &answer = *samples.find("answer");
-  const Conversation conversations[] = {
+  const data::Conversation conversations[] = {
       {.messages = {question, answer}, .is_trained = {false, true}},
       {.messages = {question, *samples.find("call")},
        .tools = *samples.find("tools"),
        .is_trained = {false, true}},
       {.messages = {question, answer, question, answer}, .is_trained = {false, true, false, false}}};
-  for (const Conversation& conversation : conversations) {
+  for (const data::Conversation& conversation : conversations) {
     try {
       std::vector<int32_t> labels =
-          ChatTemplate(tokenizer, {.variables = variables}).encode(conversation).labels;
-      std::erase(labels, kIgnoredLabel);
+          data::ChatTemplate(tokenizer, {.variables = variables}).encode(conversation).labels;
+      std::erase(labels, data::kIgnoredLabel);
       if (!labels.empty() && tokenizer.is_added(labels.back())) ids.push_back(labels.back());
     } catch (const InputError&) {
       continue;  // such a turn cannot have been trained either
@@ -84,7 +84,7 @@ ServingConfigs translate(const ServingConfigs& stated, const std::filesystem::pa
     const std::vector<int32_t> opening = tokenizers.used->encode("");
     result.model.set("bos_token_id", opening.empty() ? end : Json(opening.front()));
   }
-  result.generation = exported_generation_config(result.model, folder, /*keeps_token_ids=*/false);
+  result.generation = models::exported_generation_config(result.model, folder, /*keeps_token_ids=*/false);
   if (has_moved("pad_token_id")) result.generation.set("pad_token_id", end);
   return result;
 }
@@ -95,7 +95,7 @@ std::vector<int32_t> ServingConfigs::stop_tokens() const {
   return ids_at(generation, kEndKey);
 }
 
-std::optional<int32_t> token_with_text(const Tokenizer& tokenizer, std::string_view text) {
+std::optional<int32_t> token_with_text(const data::Tokenizer& tokenizer, std::string_view text) {
   const std::vector<int32_t> ids = tokenizer.encode_spans(text, {});
   return ids.size() == 1 ? std::optional(ids.front()) : std::nullopt;
 }
@@ -105,7 +105,8 @@ ServingConfigs serving_configs(const Json& config, const std::filesystem::path& 
                                std::span<const int32_t> answer_ends) {
   // An empty path would stand for the working directory.
   const std::filesystem::path source = folder.empty() ? "/dev/null" : folder;
-  ServingConfigs configs = {config, exported_generation_config(config, source, /*keeps_token_ids=*/true)};
+  ServingConfigs configs = {config,
+                            models::exported_generation_config(config, source, /*keeps_token_ids=*/true)};
   if (tokenizers.used == nullptr) return configs;
   if (tokenizers.is_replaced) configs = translate(configs, source, tokenizers);
 
@@ -126,4 +127,4 @@ ServingConfigs serving_configs(const Json& config, const std::filesystem::path& 
   return configs;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -8,7 +8,7 @@
 #include "core/json.h"
 #include "data/tokenizer.h"
 
-namespace strata {
+namespace strata::engine {
 
 struct ServingConfigs {
   Json model;       // config.json
@@ -19,9 +19,10 @@ struct ServingConfigs {
 
 // The tokenizer that a model is trained with, beside the one that it came with.
 struct Tokenizers {
-  const Tokenizer* used = nullptr;  // null if there is none
+  const data::Tokenizer* used = nullptr;  // null if there is none
   bool is_replaced = false;
-  const Tokenizer* original = nullptr;  // if it is replaced; null if the model has none that Strata reads
+  const data::Tokenizer* original =
+      nullptr;  // if it is replaced; null if the model has none that Strata reads
 };
 
 // `folder` holds the model's generation_config.json, if it has one. `variables` are the chat template's.
@@ -31,6 +32,6 @@ ServingConfigs serving_configs(const Json& config, const std::filesystem::path& 
                                std::span<const int32_t> answer_ends = {});
 
 // The id of the token with just this text.
-std::optional<int32_t> token_with_text(const Tokenizer& tokenizer, std::string_view text);
+std::optional<int32_t> token_with_text(const data::Tokenizer& tokenizer, std::string_view text);
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -15,17 +15,17 @@
 #include "models/files/weight_reader.h"
 #include "models/random_weights.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 constexpr int64_t kTuningFormat = 2;  // 1 has no base_digest and no lora_tokens
 constexpr int kMostBases = 16;
 
-ReadParameter open_base(const SavedTuning& saved, const checkpoint::Manifest& manifest,
-                        const std::string& source, const Model& model, const HubSettings& hub,
-                        Reporter& reporter, int depth) {
+models::ReadParameter open_base(const SavedTuning& saved, const checkpoint::Manifest& manifest,
+                                const std::string& source, const Model& model, const models::HubSettings& hub,
+                                Reporter& reporter, int depth) {
   if (saved.base.empty()) {
-    return [seed = saved.seed](const Parameter& parameter, int64_t first, std::span<float> values) {
+    return [seed = saved.seed](const models::Parameter& parameter, int64_t first, std::span<float> values) {
       draw_weights(parameter, seed, first, values, 1);
     };
   }
@@ -38,10 +38,10 @@ ReadParameter open_base(const SavedTuning& saved, const checkpoint::Manifest& ma
     const InitialWeights base = open_stored_weights(*kept, model, hub, reporter);
     if (is_unchanged(base)) return base.read;
   }
-  HubSettings trusting = hub;
+  models::HubSettings trusting = hub;
   trusting.trusts_cache = true;
   const InitialWeights base =
-      path_exists(std::filesystem::path(saved.base) / checkpoint::kManifestName)
+      job::path_exists(std::filesystem::path(saved.base) / checkpoint::kManifestName)
           ? open_saved_weights(std::make_shared<checkpoint::Reader>(real_file_system(), saved.base),
                                saved.base, model, hub, reporter, depth + 1)
           : open_stored_weights(saved.base, model, trusting, reporter);
@@ -53,13 +53,13 @@ ReadParameter open_base(const SavedTuning& saved, const checkpoint::Manifest& ma
 
 }  // namespace
 
-std::string tensor_digests(const Model& model, const ReadParameter& read, int part, int parts) {
+std::string tensor_digests(const Model& model, const models::ReadParameter& read, int part, int parts) {
   constexpr int64_t kElementsPerRead = int64_t{1} << 20;
-  const std::vector<Parameter> parameters = model.base_parameters();
+  const std::vector<models::Parameter> parameters = model.base_parameters();
   std::string digests;
   std::vector<float> values;
   for (size_t index = part; index < parameters.size(); index += parts) {
-    const Parameter& parameter = parameters[index];
+    const models::Parameter& parameter = parameters[index];
     // What is stored transposed can be read only in whole rows.
     const int64_t step = round_up(kElementsPerRead, parameter.row_length());
     std::string pieces = parameter.name;
@@ -81,12 +81,12 @@ std::string digest_of_tensors(std::string_view digests) {
   return digest(fmt::format("{}", fmt::join(each, "")));
 }
 
-std::string weights_digest(const Model& model, const ReadParameter& read) {
+std::string weights_digest(const Model& model, const models::ReadParameter& read) {
   return digest_of_tensors(tensor_digests(model, read, 0, 1));
 }
 
 std::string to_text(const SavedTuning& saved) {
-  const Lora lora = saved.tuning.lora.value_or(Lora());
+  const models::Lora lora = saved.tuning.lora.value_or(models::Lora());
   Json::Object tokens;
   for (const auto& [module, ids] : lora.tokens)
     tokens.emplace_back(module, Json::Array(ids.begin(), ids.end()));
@@ -142,23 +142,24 @@ std::optional<SavedTuning> tuning_in(checkpoint::Reader& reader, const std::stri
   return saved;
 }
 
-InitialWeights open_stored_weights(const std::string& source, const Model& model, const HubSettings& hub,
-                                   Reporter& reporter) {
-  const std::filesystem::path folder = find_model_folder(source, {.weights = true}, hub, reporter);
-  const auto files = std::make_shared<WeightReader>(folder, model.base_parameters(), model.naming, reporter);
-  return {std::bind_front(&WeightReader::read, files), files->stored_dtype()};
+InitialWeights open_stored_weights(const std::string& source, const Model& model,
+                                   const models::HubSettings& hub, Reporter& reporter) {
+  const std::filesystem::path folder = models::find_model_folder(source, {.weights = true}, hub, reporter);
+  const auto files =
+      std::make_shared<models::WeightReader>(folder, model.base_parameters(), model.naming, reporter);
+  return {std::bind_front(&models::WeightReader::read, files), files->stored_dtype()};
 }
 
 InitialWeights open_saved_weights(const std::shared_ptr<checkpoint::Reader>& reader,
-                                  const std::string& source, const Model& model, const HubSettings& hub,
-                                  Reporter& reporter, int depth) {
+                                  const std::string& source, const Model& model,
+                                  const models::HubSettings& hub, Reporter& reporter, int depth) {
   const checkpoint::Manifest& manifest = reader->manifest();
   const std::optional<SavedTuning> saved = tuning_in(*reader, source);
-  const Model tuned = tune_model(model, saved ? saved->tuning : Tuning());
+  const Model tuned = models::tune_model(model, saved ? saved->tuning : models::Tuning());
   check_tensors(manifest, tuned.trained_parameters(), {checkpoint::kWeights}, source);
   if (!saved) return {weights_in(reader), export_dtype_of(manifest)};
 
-  ReadParameter base;
+  models::ReadParameter base;
   try {
     base = open_base(*saved, manifest, source, tuned, hub, reporter, depth);
   } catch (const InputError& error) {
@@ -167,12 +168,13 @@ InitialWeights open_saved_weights(const std::shared_ptr<checkpoint::Reader>& rea
                      error.what());
   }
   // The caller's parameters are frozen as its own job says, not as the checkpoint's did.
-  ReadParameter read = [base, trained = weights_in(reader), tuning = saved->tuning](
-                           const Parameter& parameter, int64_t first, std::span<float> values) {
+  models::ReadParameter read = [base, trained = weights_in(reader), tuning = saved->tuning](
+                                   const models::Parameter& parameter, int64_t first,
+                                   std::span<float> values) {
     (!parameter.is_adapter && tuning.freezes(parameter.name) ? base : trained)(parameter, first, values);
   };
-  if (saved->tuning.lora) read = merge_adapters(tuned.parameters(), *saved->tuning.lora, read);
+  if (saved->tuning.lora) read = models::merge_adapters(tuned.parameters(), *saved->tuning.lora, read);
   return {read, export_dtype_of(manifest)};
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -7,7 +7,7 @@
 #include "engine/setup/describe_plan.h"
 #include "planner/keys/make_layout.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 std::string describe_attention(Device& device, const Model& model, DType dtype) {
@@ -29,15 +29,15 @@ std::string of_fullest(int64_t own, Ranks& ranks, const Describe& describe) {
   return ranks.size() == 1 ? text : fmt::format("on rank {}, which has the most, {}", fullest, text);
 }
 
-int64_t offloaded_bytes(const CompiledPlan& plan) {
+int64_t offloaded_bytes(const planner::CompiledPlan& plan) {
   int64_t bytes = 0;
   for (const Buffer& buffer : plan.programs.front().buffers) bytes += buffer.is_chunked() ? buffer.bytes : 0;
   return bytes;
 }
 
-void report_plan(const Job& job, const CompiledPlan& plan, Ranks& ranks) {
+void report_plan(const Job& job, const planner::CompiledPlan& plan, Ranks& ranks) {
   const auto tell = [&](std::string_view topic, int64_t amount,
-                        std::string (*describe)(const CompiledPlan&)) {
+                        std::string (*describe)(const planner::CompiledPlan&)) {
     const std::string text = of_fullest(amount, ranks, [&] { return describe(plan); });
     if (!text.empty()) ranks.reporter().fact(topic, text);
   };
@@ -55,7 +55,7 @@ void report_plan(const Job& job, const CompiledPlan& plan, Ranks& ranks) {
 
 }  // namespace
 
-void report_setup(const Job& job, const CompiledPlan& plan, const Model& model, Device& device,
+void report_setup(const Job& job, const planner::CompiledPlan& plan, const Model& model, Device& device,
                   Ranks& ranks) {
   Reporter& reporter = ranks.reporter();
   reporter.fact("device", device.info().description);
@@ -65,4 +65,4 @@ void report_setup(const Job& job, const CompiledPlan& plan, const Model& model, 
   report_plan(job, plan, ranks);
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -11,7 +11,7 @@
 #include "engine/setup/tuning.h"
 #include "models/untrained_rows.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 std::vector<int32_t> listed_tokens(const Job& job, const Json::Array& listed, const ModelInputs& inputs) {
@@ -37,13 +37,13 @@ std::vector<int32_t> listed_tokens(const Job& job, const Json::Array& listed, co
 }
 
 // Of a larger source it reads evenly spread documents, so that the start takes seconds.
-void mark_used_tokens(const Dataset& dataset, std::vector<bool>& is_used) {
+void mark_used_tokens(const data::Dataset& dataset, std::vector<bool>& is_used) {
   constexpr int64_t kMostTokens = int64_t{1} << 28, kTokensPerRead = int64_t{1} << 16;
   const int64_t stride = 1 + dataset.token_count() / kMostTokens;
-  ExtentCursor extents(dataset.store());
+  data::ExtentCursor extents(dataset.store());
   std::vector<int32_t> ids;
   for (int64_t document = 0; document < dataset.document_count(); document += stride) {
-    const DocumentExtent& extent = extents.at(document);
+    const data::DocumentExtent& extent = extents.at(document);
     for (int64_t first = 0; first < std::min(extent.length, kMostTokens); first += kTokensPerRead) {
       ids.resize(std::min(kTokensPerRead, extent.length - first));
       dataset.store().read_ids(extent, first, ids);
@@ -60,10 +60,10 @@ std::vector<int32_t> find_untrained_tokens(const Job& job, const ModelInputs& in
   const std::vector<std::string> tables = token_tables(model);
   if (job.model.from.empty() || tables.empty()) return {};
   std::vector<bool> is_used(model.vocabulary_size), is_added(model.vocabulary_size);
-  for (const Dataset& dataset : datasets.train()) mark_used_tokens(dataset, is_used);
+  for (const data::Dataset& dataset : datasets.train()) mark_used_tokens(dataset, is_used);
 
-  const Tokenizer* tokenizer = inputs.tokenizer();
-  const std::unique_ptr<Tokenizer> original = inputs.original_tokenizer();
+  const data::Tokenizer* tokenizer = inputs.tokenizer();
+  const std::unique_ptr<data::Tokenizer> original = inputs.original_tokenizer();
   std::vector<int32_t> used;
   std::set<int32_t> found;
   for (int32_t id = 0; id < model.vocabulary_size; ++id) {
@@ -76,15 +76,16 @@ std::vector<int32_t> find_untrained_tokens(const Job& job, const ModelInputs& in
   }
 
   const InitialWeights weights = inputs.open_weights(reporter).value();
-  for (const Parameter& table : model.base_parameters()) {
+  for (const models::Parameter& table : model.base_parameters()) {
     if (std::ranges::none_of(tables, [&](const std::string& name) { return table.name == name + ".weight"; }))
       continue;
-    for (const int32_t id : find_untrained_rows(table, weights.read, used, is_added)) found.insert(id);
+    for (const int32_t id : models::find_untrained_rows(table, weights.read, used, is_added))
+      found.insert(id);
   }
   return {found.begin(), found.end()};
 }
 
-std::string describe_tokens(const std::vector<int32_t>& ids, const Tokenizer* tokenizer) {
+std::string describe_tokens(const std::vector<int32_t>& ids, const data::Tokenizer* tokenizer) {
   constexpr size_t kMostShown = 8;
   std::vector<std::string> names;
   for (const int32_t& id : std::span(ids).first(std::min(ids.size(), kMostShown)))
@@ -122,4 +123,4 @@ void settle_train_tokens(const Job& job, ModelInputs& inputs, const checkpoint::
                             listed ? "" : ", which the base model has not learnt"));
 }
 
-}  // namespace strata
+}  // namespace strata::engine

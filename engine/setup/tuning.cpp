@@ -8,26 +8,27 @@
 #include "job/tuning_keys.h"
 #include "models/build_model.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
-std::set<std::string> adapted_modules(const Model& model, const Tuning& tuning) {
+std::set<std::string> adapted_modules(const Model& model, const models::Tuning& tuning) {
   std::set<std::string> modules;
-  for (const Parameter& parameter : tune_model(model, tuning).parameters()) {
-    if (parameter.name.ends_with(kLoraA))
-      modules.insert(parameter.name.substr(0, parameter.name.size() - kLoraA.size()));
+  for (const models::Parameter& parameter : tune_model(model, tuning).parameters()) {
+    if (parameter.name.ends_with(models::kLoraA))
+      modules.insert(parameter.name.substr(0, parameter.name.size() - models::kLoraA.size()));
   }
   return modules;
 }
 
 // The job that trained an adapter may name it too, so keys that agree with it are accepted.
-Lora choose_lora(const Job& job, const Job::Lora& asked, const Lora* stored, const Model& model) {
+models::Lora choose_lora(const Job& job, const Job::Lora& asked, const models::Lora* stored,
+                         const Model& model) {
   if (stored == nullptr) {
-    const Job::Lora lora = with_defaults(asked);
+    const Job::Lora lora = job::with_defaults(asked);
     return {lora.rank.value(), lora.alpha.value(), lora.targets};
   }
   const bool same_modules = (asked.targets.empty() && job.model.freeze.empty()) ||
-                            adapted_modules(model, {job.model.freeze, Lora{1, 1, asked.targets}}) ==
+                            adapted_modules(model, {job.model.freeze, models::Lora{1, 1, asked.targets}}) ==
                                 std::set(stored->targets.begin(), stored->targets.end());
   if (asked.rank.value_or(stored->rank) != stored->rank ||
       asked.alpha.value_or(stored->alpha) != stored->alpha || !same_modules) {
@@ -43,12 +44,14 @@ Lora choose_lora(const Job& job, const Job::Lora& asked, const Lora* stored, con
 }
 
 void check_patterns(const Job& job, const Model& model) {
-  const std::vector<Parameter> parameters = model.parameters();
+  const std::vector<models::Parameter> parameters = model.parameters();
   for (const std::string& pattern : job.model.freeze) {
-    if (std::ranges::any_of(parameters,
-                            [&](const Parameter& each) { return pattern_matches(pattern, each.name); }))
+    if (std::ranges::any_of(parameters, [&](const models::Parameter& each) {
+          return models::pattern_matches(pattern, each.name);
+        }))
       continue;
-    const bool is_tied = !model.naming.tied_copy.empty() && pattern_matches(pattern, model.naming.tied_copy);
+    const bool is_tied =
+        !model.naming.tied_copy.empty() && models::pattern_matches(pattern, model.naming.tied_copy);
     throw InputError(
         "{} has {}, which matches no tensor. {}", job.locate("model.freeze"), quote(pattern),
         is_tied
@@ -58,23 +61,23 @@ void check_patterns(const Job& job, const Model& model) {
   }
 }
 
-void check_targets(const Job& job, const Lora& lora, const Model& model) {
-  const std::set<std::string> modules = adapted_modules(model, {.lora = Lora{1, 1}});
+void check_targets(const Job& job, const models::Lora& lora, const Model& model) {
+  const std::set<std::string> modules = adapted_modules(model, {.lora = models::Lora{1, 1}});
   std::set<std::string> last_names;
   for (const std::string& module : modules) last_names.insert(module.substr(module.rfind('.') + 1));
   for (const std::string& target : lora.targets) {
-    if (std::ranges::any_of(modules,
-                            [&](const std::string& module) { return target_matches(target, module); }))
+    if (std::ranges::any_of(
+            modules, [&](const std::string& module) { return models::target_matches(target, module); }))
       continue;
     throw InputError("{} has the target {}, which is no linear layer of this model's blocks. Use {}.{}",
                      job.locate("model.lora"), quote(target),
-                     key_types::list_of({last_names.begin(), last_names.end()}),
+                     job::key_types::list_of({last_names.begin(), last_names.end()}),
                      target.find(',') == std::string::npos ? "" : " Several go in brackets: [a, b].");
   }
 }
 
 // An adapter of a tied model may hold the same rows twice, once as the head's.
-void check_token_rows(const Job& job, Lora& lora, const Model& model) {
+void check_token_rows(const Job& job, models::Lora& lora, const Model& model) {
   const std::string& embedding = model.architecture->token_embedding;
   auto& tokens = lora.tokens;
   if (model.architecture->tied && tokens.contains(embedding) && tokens.contains("lm_head") &&
@@ -98,9 +101,9 @@ void check_token_rows(const Job& job, Lora& lora, const Model& model) {
 
 // One kernel takes the gradients of a matrix and of its bias.
 void check_biases(const Job& job, const Model& model) {
-  for (const ParameterGroup& group : model.groups) {
+  for (const models::ParameterGroup& group : model.groups) {
     if (group.frozen() || group.spec() != kMatrices) continue;
-    for (const ParameterGroup::Member& member : group.members()) {
+    for (const models::ParameterGroup::Member& member : group.members()) {
       const std::string& name = member.piece.parameter.name;
       const std::string module = name.substr(0, name.rfind('.'));
       if (!name.ends_with(".bias") || !model.tuning.freezes(module + ".weight")) continue;
@@ -113,9 +116,9 @@ void check_biases(const Job& job, const Model& model) {
 
 }  // namespace
 
-Model apply_tuning(const Job& job, const Lora* stored, Model model) {
+Model apply_tuning(const Job& job, const models::Lora* stored, Model model) {
   if (job.model.freeze.empty() && !job.model.lora) return model;
-  Tuning tuning = {.freeze = job.model.freeze};
+  models::Tuning tuning = {.freeze = job.model.freeze};
   check_patterns(job, model);
   if (job.model.lora) {
     tuning.lora = choose_lora(job, *job.model.lora, stored, model);
@@ -137,7 +140,7 @@ std::vector<std::string> token_tables(const Model& model) {
 }
 
 Model with_trained_tokens(const Model& model, const std::vector<int32_t>& ids) {
-  Tuning tuning = model.tuning;
+  models::Tuning tuning = model.tuning;
   for (const std::string& table : token_tables(model)) {
     std::vector<int32_t>& rows = tuning.lora.value().tokens[table];
     std::set<int32_t> all(rows.begin(), rows.end());
@@ -148,12 +151,12 @@ Model with_trained_tokens(const Model& model, const std::vector<int32_t>& ids) {
 }
 
 std::string describe_tuning(const Model& model) {
-  const std::vector<Parameter> trained = model.trained_parameters();
-  const std::string count = format_count(count_elements(trained));
+  const std::vector<models::Parameter> trained = model.trained_parameters();
+  const std::string count = format_count(models::count_elements(trained));
   if (!model.tuning.lora) return model.tuning.freeze.empty() ? "" : fmt::format("{} are trained", count);
   return fmt::format("LoRA of rank {} on {} trains {}", model.tuning.lora->rank,
                      count_of((std::ssize(trained) - std::ssize(model.tuning.lora->tokens)) / 2, "module"),
                      count);
 }
 
-}  // namespace strata
+}  // namespace strata::engine

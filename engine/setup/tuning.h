@@ -3,12 +3,12 @@
 #include "job/job.h"
 #include "models/model.h"
 
-namespace strata {
+namespace strata::engine {
 
 // `model` with the job's model.freeze and model.lora applied. `stored` is the adapter that model.lora.from
 // names, if it does. A pattern or target that matches nothing is an InputError, as is a job that leaves
 // nothing to train.
-Model apply_tuning(const Job& job, const Lora* stored, Model model);
+Model apply_tuning(const Job& job, const models::Lora* stored, Model model);
 
 // The embedding and an untied head, unless model.freeze names them.
 std::vector<std::string> token_tables(const Model& model);
@@ -19,4 +19,4 @@ Model with_trained_tokens(const Model& model, const std::vector<int32_t>& ids);
 // "LoRA of rank 16 on 210 modules trains 4.9M", or nothing where every weight is trained.
 std::string describe_tuning(const Model& model);
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 namespace fs = std::filesystem;
@@ -73,4 +73,4 @@ void Dashboards::write_gauges() {
   gauges_written_at_ = gauges_.unix_seconds;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -7,7 +7,7 @@
 #include "engine/watch/event_file.h"
 #include "engine/watch/prometheus.h"
 
-namespace strata {
+namespace strata::engine {
 
 // Keeps a run folder's tensorboard/ and metrics.prom up to date. Neither is worth a run, so a failure to
 // write is a notice, after which both are left alone.
@@ -38,4 +38,4 @@ class Dashboards {
   double gauges_written_at_ = 0;  // as Gauges::unix_seconds
 };
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
@@ -66,4 +66,4 @@ void EventFile::append(std::string_view event) {
               bytes_of(masked_checksum(event)));
 }
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -10,7 +10,7 @@
 #include "core/clock.h"
 #include "core/file.h"
 
-namespace strata {
+namespace strata::engine {
 
 // A new TensorBoard event file in `folder`. Each call reaches the file whole, in one write.
 class EventFile {
@@ -26,4 +26,4 @@ class EventFile {
   File file_;
 };
 
-}  // namespace strata
+}  // namespace strata::engine

@@ -2,7 +2,7 @@
 
 #include "core/json.h"
 
-namespace strata {
+namespace strata::engine {
 
 std::string gather_memory_record(const std::vector<Program>& programs, RankGroup& ranks) {
   const TierBytes arenas = arena_bytes(programs);
@@ -28,4 +28,4 @@ std::string gather_memory_record(const std::vector<Program>& programs, RankGroup
   return "{\"format\": 1, \"ranks\": [\n" + lines + "\n]}\n";
 }
 
-}  // namespace strata
+}  // namespace strata::engine

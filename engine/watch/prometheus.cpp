@@ -6,7 +6,7 @@
 
 #include "core/json.h"
 
-namespace strata {
+namespace strata::engine {
 namespace {
 
 std::string escape_label(std::string_view text) {
@@ -54,4 +54,4 @@ std::string to_prometheus_text(const Gauges& gauges, std::string_view run) {
   return text;
 }
 
-}  // namespace strata
+}  // namespace strata::engine

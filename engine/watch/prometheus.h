@@ -6,7 +6,7 @@
 
 #include "engine/observer.h"
 
-namespace strata {
+namespace strata::engine {
 
 // The newest values of a run.
 struct Gauges {
@@ -20,4 +20,4 @@ struct Gauges {
 // In Prometheus's text format, with `run` as a label of each sample.
 std::string to_prometheus_text(const Gauges& gauges, std::string_view run);
 
-}  // namespace strata
+}  // namespace strata::engine

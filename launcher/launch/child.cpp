@@ -13,7 +13,7 @@
 
 #include "core/error.h"
 
-namespace strata::launch {
+namespace strata::launcher::launch {
 namespace {
 
 constexpr int kLookMilliseconds = 50;
@@ -103,4 +103,4 @@ Orphans::~Orphans() {
   ::prctl(PR_SET_CHILD_SUBREAPER, 0);
 }
 
-}  // namespace strata::launch
+}  // namespace strata::launcher::launch

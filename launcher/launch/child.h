@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-namespace strata::launch {
+namespace strata::launcher::launch {
 
 // A process in a session of its own, so that the terminal's signals pass it by. SIGTERM is blocked in it,
 // since mpirun would answer that by killing its ranks while they save. It gets SIGHUP if this process dies.
@@ -47,4 +47,4 @@ class Orphans {
   std::vector<pid_t> strangers_;
 };
 
-}  // namespace strata::launch
+}  // namespace strata::launcher::launch

@@ -3,9 +3,9 @@
 // Where `strata launch` sets this variable, the first rank's watchdog keeps writing this byte to standard
 // error. So a job whose ranks are all frozen is noticed too.
 
-namespace strata::launch {
+namespace strata::launcher::launch {
 
 inline constexpr const char* kHeartbeatVariable = "STRATA_HEARTBEAT";
 inline constexpr char kHeartbeat = '\x06';
 
-}  // namespace strata::launch
+}  // namespace strata::launcher::launch

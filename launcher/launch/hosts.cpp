@@ -7,7 +7,7 @@
 #include "core/text.h"
 #include "job/scalars.h"
 
-namespace strata::launch {
+namespace strata::launcher::launch {
 namespace {
 
 constexpr int64_t kMostSlots = 65536;
@@ -30,8 +30,8 @@ Host parse_line(const std::string& line, const std::string& origin) {
   if (!is_host_name(host.name))
     throw InputError("{}: {} is no host name. Write a line such as: node7 slots=8", origin, quote(host.name));
   for (std::string word; words >> word;) {
-    const std::string key = to_lower(word.substr(0, word.find('=')));
-    const int64_t count = parse_whole(word.substr(word.find('=') + 1)).value_or(0);
+    const std::string key = job::to_lower(word.substr(0, word.find('=')));
+    const int64_t count = job::parse_whole(word.substr(word.find('=') + 1)).value_or(0);
     if ((key != "slots" && key != "max_slots" && key != "max-slots") || count < 1 || count > kMostSlots)
       throw InputError("{}: {} should be slots=N, with N from 1 to {}.", origin, quote(word), kMostSlots);
     if (key == "slots" || host.slots == 0) host.slots = count;
@@ -83,4 +83,4 @@ int64_t count_slots(const std::vector<Host>& hosts) {
   return slots;
 }
 
-}  // namespace strata::launch
+}  // namespace strata::launcher::launch

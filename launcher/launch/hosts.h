@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-namespace strata::launch {
+namespace strata::launcher::launch {
 
 struct Host {
   std::string name;  // empty: this one
@@ -23,4 +23,4 @@ std::vector<Host> fill_hosts(const std::vector<Host>& hosts, int64_t ranks);
 
 int64_t count_slots(const std::vector<Host>& hosts);
 
-}  // namespace strata::launch
+}  // namespace strata::launcher::launch

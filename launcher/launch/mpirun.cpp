@@ -12,7 +12,7 @@
 #include "launcher/launch/child.h"
 #include "launcher/launch/heartbeat.h"
 
-namespace strata::launch {
+namespace strata::launcher::launch {
 namespace {
 
 constexpr size_t kProbesAtOnce = 32;
@@ -114,4 +114,4 @@ Failure read_failure(const std::string& errors, int status) {
   return {fmt::format("mpirun ended with status {}, as it does when it loses a host.", status)};
 }
 
-}  // namespace strata::launch
+}  // namespace strata::launcher::launch

@@ -7,7 +7,7 @@
 #include "core/vitals.h"
 #include "launcher/launch/hosts.h"
 
-namespace strata::launch {
+namespace strata::launcher::launch {
 
 // The command that runs `program` on every slot of the hosts, with ranks in their order.
 std::vector<std::string> mpirun_command(const std::vector<Host>& hosts,
@@ -23,4 +23,4 @@ void check_mpirun(double seconds);
 // Why a job that recorded no failure has ended, from the end of its standard error.
 Failure read_failure(const std::string& errors, int status);
 
-}  // namespace strata::launch
+}  // namespace strata::launcher::launch

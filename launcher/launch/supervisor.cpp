@@ -21,7 +21,7 @@
 #include "launcher/on_ranks.h"
 #include "launcher/stop_signals.h"
 
-namespace strata::launch {
+namespace strata::launcher::launch {
 namespace {
 
 namespace fs = std::filesystem;
@@ -47,8 +47,8 @@ struct Attempt {
   double seconds = 0;
 };
 
-const RunEvent* find(const std::vector<RunEvent>& events, std::string_view kind) {
-  const auto found = std::ranges::find(events, kind, &RunEvent::kind);
+const engine::RunEvent* find(const std::vector<engine::RunEvent>& events, std::string_view kind) {
+  const auto found = std::ranges::find(events, kind, &engine::RunEvent::kind);
   return found != events.end() ? &*found : nullptr;
 }
 
@@ -62,14 +62,14 @@ class Supervisor {
              Reporter& reporter)
       : request_(request),
         reporter_(reporter),
-        job_path_(absolute_path(job_path)),
+        job_path_(job::absolute_path(job_path)),
         overrides_(std::move(overrides)),
         job_(read_job(job_path, overrides_)),
         events_(job_.output),
         hosts_(request.hostfile.empty() ? std::vector<Host>{{"", request.ranks}}
                                         : parse_hosts(read_file(request.hostfile, kMostHostfileBytes),
                                                       request.hostfile, request.ranks)) {
-    validate(job_, JobUse::train);
+    validate(job_, job::JobUse::train);
     signal_.is_heard = true;
   }
 
@@ -108,7 +108,7 @@ class Supervisor {
     words.insert(words.end(), overrides_.begin(), overrides_.end());
     if (has_trained_ && job_.checkpoint.resume.never) words.emplace_back("checkpoint.resume=auto");
     if (count_slots(used) == request_.ranks) return words;
-    for (const JobKey& key : job_keys()) {
+    for (const job::JobKey& key : job::job_keys()) {
       if (key.name.starts_with("parallel.") || key.name == "train.micro_batch")
         words.push_back(fmt::format("{}=auto", key.name));
     }
@@ -116,10 +116,10 @@ class Supervisor {
   }
 
   // From the first start after so many events on; none if the job has not begun to train.
-  std::vector<RunEvent> events_since_start(size_t earlier) const {
-    std::vector<RunEvent> events = events_.read();
+  std::vector<engine::RunEvent> events_since_start(size_t earlier) const {
+    std::vector<engine::RunEvent> events = events_.read();
     const auto first = events.begin() + static_cast<ptrdiff_t>(std::min(earlier, events.size()));
-    events.erase(events.begin(), std::ranges::find(first, events.end(), "start", &RunEvent::kind));
+    events.erase(events.begin(), std::ranges::find(first, events.end(), "start", &engine::RunEvent::kind));
     return events;
   }
 
@@ -176,10 +176,10 @@ class Supervisor {
           "mpirun is not in PATH. Install Open MPI, which on Debian is the package openmpi-bin.");
 
     // Whatever is in the folder now is another job's.
-    if (attempt.status != kFinished && errors.find(FolderClaim::kLost) != std::string::npos)
+    if (attempt.status != kFinished && errors.find(engine::FolderClaim::kLost) != std::string::npos)
       throw Error("The job is not restarted, since its run folder is gone.");
 
-    const std::vector<RunEvent> events = events_since_start(earlier_events);
+    const std::vector<engine::RunEvent> events = events_since_start(earlier_events);
     attempt.has_trained = !events.empty();
     has_trained_ = has_trained_ || attempt.has_trained;
     // The job may have ended well, and only then been killed.
@@ -191,7 +191,7 @@ class Supervisor {
     if (is_verdict(attempt.status)) return attempt;
 
     attempt.step = attempt.has_trained ? events_.last_step() + 1 : 0;
-    if (const RunEvent* own = find(events, "failure")) {
+    if (const engine::RunEvent* own = find(events, "failure")) {
       attempt.failure = {own->text("cause"), static_cast<int>(own->number("rank", -1)),
                          own->number("would_repeat") != 0};
     } else {
@@ -259,12 +259,12 @@ class Supervisor {
 
   const Request& request_;
   Reporter& reporter_;
-  StopSignal& signal_ = catch_stop_signals();
+  engine::StopSignal& signal_ = catch_stop_signals();
   const double began_ = unix_seconds();
   std::string job_path_;
   std::vector<std::string> overrides_;
   Job job_;
-  EventLog events_;
+  engine::EventLog events_;
   std::vector<Host> hosts_;  // that have not been dropped
   std::string blamed_;       // for the latest failure
   int strikes_ = 0;
@@ -279,4 +279,4 @@ int supervise(const Request& request, const std::string& job_path, const std::ve
   return Supervisor(request, job_path, overrides, reporter).run();
 }
 
-}  // namespace strata::launch
+}  // namespace strata::launcher::launch

@@ -9,7 +9,7 @@
 
 #include "core/reporter.h"
 
-namespace strata::launch {
+namespace strata::launcher::launch {
 
 struct Request {
   int64_t ranks = 1;
@@ -21,4 +21,4 @@ struct Request {
 int supervise(const Request& request, const std::string& job_path, const std::vector<std::string>& overrides,
               Reporter& reporter);
 
-}  // namespace strata::launch
+}  // namespace strata::launcher::launch

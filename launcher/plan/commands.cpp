@@ -14,7 +14,7 @@
 #include "planner/cluster/machines.h"
 #include "planner/plan_job.h"
 
-namespace strata::planner {
+namespace strata::launcher {
 namespace {
 
 namespace fs = std::filesystem;
@@ -24,13 +24,13 @@ void validate_for_planning(Job job) {
   if (job.data.train.empty() && job.data.train_sources.empty()) job.data.train = "/";
   if (job.output.empty()) job.output = "/";
   if (!job.train.epochs && !job.train.tokens) job.train.steps = job.train.steps.value_or(1);
-  validate(job, JobUse::train);
+  validate(job, job::JobUse::train);
 }
 
 void write_job(const Job& job, const fs::path& path, Reporter& reporter) {
   write_output(kPlanFile, path, to_yaml(job));
   try {
-    validate(job, JobUse::train);
+    validate(job, job::JobUse::train);
   } catch (const InputError& error) {
     reporter.notice(fmt::format("{} cannot run yet. {}", quote(path.string()), error.what()));
   }
@@ -47,23 +47,24 @@ Job with_sizes_open(Job planned, const Job& asked) {
 
 // Without data to read, a fine-tune is planned with the usual sizes. A model that has weights then needs only
 // its config.
-Job with_usual_sizes(Job job, std::optional<ModelInputs>& inputs, const Environment& environment,
-                     Reporter& reporter) {
+Job with_usual_sizes(Job job, std::optional<engine::ModelInputs>& inputs,
+                     const engine::Environment& environment, Reporter& reporter) {
   Job without_tokenizer = job;
   if (!job.model.from.empty()) without_tokenizer.model.tokenizer = "bytes";
   inputs.emplace(without_tokenizer, environment, reporter);
-  job.data.sequence_length = resolve_sequence_length(job, inputs->model(), reporter);
+  job.data.sequence_length = engine::resolve_sequence_length(job, inputs->model(), reporter);
   job.train.global_batch =
-      job.train.global_batch.value_or(std::max(kUsualBatch, job.train.micro_batch.value_or(1)));
+      job.train.global_batch.value_or(std::max(engine::kUsualBatch, job.train.micro_batch.value_or(1)));
   return job;
 }
 
 // Writes the files, and gives the text to print.
-std::string present(const Findings& findings, const Problem& problem, const Job& asked,
-                    const PlanRequest& request, const Environment& environment, Reporter& reporter) {
-  const Outcome& best = findings.plans.front();
+std::string present(const planner::Findings& findings, const planner::Problem& problem, const Job& asked,
+                    const PlanRequest& request, const engine::Environment& environment, Reporter& reporter) {
+  const planner::Outcome& best = findings.plans.front();
   if (!request.trace.empty()) {
-    const Outcome traced = try_choice(best.choice, problem, {.threads = usable_cores(), .traces = true});
+    const planner::Outcome traced =
+        planner::try_choice(best.choice, problem, {.threads = usable_cores(), .traces = true});
     write_output(kTraceFile, request.trace, traced.prediction.trace);
   }
   std::string launch;
@@ -83,7 +84,7 @@ std::string present(const Findings& findings, const Problem& problem, const Job&
 
 }  // namespace
 
-std::string plan(const Job& job, const PlanRequest& request, const Environment& environment,
+std::string plan(const Job& job, const PlanRequest& request, const engine::Environment& environment,
                  Reporter& reporter) {
   Ranks ranks(environment.world, reporter);
   ranks.together([&] {
@@ -92,14 +93,16 @@ std::string plan(const Job& job, const PlanRequest& request, const Environment& 
     check_output(kPlanFile, request.out, {job.file, request.cluster, job.model.config_path});
     check_output(kTraceFile, request.trace, {job.file, request.cluster, job.model.config_path, request.out});
   });
-  std::optional<ModelInputs> inputs;
+  std::optional<engine::ModelInputs> inputs;
   if (!request.cluster.empty()) {
     return ranks.together([&]() -> std::string {
       if (!ranks.is_first()) return "";
-      const Cluster cluster = with_budgets(read_cluster(request.cluster), job.memory);
+      const planner::Cluster cluster =
+          planner::with_budgets(planner::read_cluster(request.cluster), job.memory);
       const Job sized = with_usual_sizes(job, inputs, environment, reporter);
-      const Problem problem({sized, inputs->model(), make_optimizer(job.optimizer)->state()}, cluster);
-      return present(plan_job(problem), problem, job, request, environment, reporter);
+      const planner::Problem problem({sized, inputs->model(), engine::make_optimizer(job.optimizer)->state()},
+                                     cluster);
+      return present(planner::plan_job(problem), problem, job, request, environment, reporter);
     });
   }
 
@@ -110,14 +113,14 @@ std::string plan(const Job& job, const PlanRequest& request, const Environment& 
     sized = ranks.together([&] { return with_usual_sizes(job, inputs, environment, ranks.reporter()); });
   } else {
     ranks.together([&] { inputs.emplace(job, environment, ranks.reporter()); });
-    const SettledJob settled(job, JobUse::train, *inputs, environment, ranks);
+    const engine::SettledJob settled(job, job::JobUse::train, *inputs, environment, ranks);
     sized = job;
     sized.data.sequence_length = settled.job.data.sequence_length;
     sized.train.global_batch = settled.job.train.global_batch;
   }
-  RankDevice device(sized, Purpose::train, environment, ranks);
-  PlannedJob planned(sized, inputs->model(), make_optimizer(job.optimizer)->state(), Purpose::train,
-                     device.machines(), device.device());
+  engine::RankDevice device(sized, Purpose::train, environment, ranks);
+  planner::PlannedJob planned(sized, inputs->model(), engine::make_optimizer(job.optimizer)->state(),
+                              Purpose::train, device.machines(), device.device());
   planned.simulate(device.device());
   return ranks.together([&] {
     return ranks.is_first()
@@ -126,7 +129,8 @@ std::string plan(const Job& job, const PlanRequest& request, const Environment& 
   });
 }
 
-std::string profile(const Job& job, const fs::path& out, const Environment& environment, Reporter& reporter) {
+std::string profile(const Job& job, const fs::path& out, const engine::Environment& environment,
+                    Reporter& reporter) {
   Ranks ranks(environment.world, reporter);
   ranks.together([&] {
     for (const auto& [key, origin] : job.origins) {
@@ -139,17 +143,17 @@ std::string profile(const Job& job, const fs::path& out, const Environment& envi
     }
     if (ranks.is_first()) check_output(kProfileFile, out);
   });
-  RankDevice device(job, Purpose::train, environment, ranks);
-  Machines& machines = device.machines();
+  engine::RankDevice device(job, Purpose::train, environment, ranks);
+  planner::Machines& machines = device.machines();
   if (!std::ranges::is_sorted(machines.sizes().ranks))
     reporter.notice(
         "The ranks of a host are not numbered in a row, as plans assume. Start jobs with the line that "
         "strata plan prints.");
-  const std::string text = to_yaml(machines.measure(device.device(), Machines::Effort::full));
+  const std::string text = to_yaml(machines.measure(device.device(), planner::Machines::Effort::full));
   ranks.together([&] {
     if (ranks.is_first() && !out.empty()) write_output(kProfileFile, out, text);
   });
   return ranks.is_first() ? neutralize(text) : "";
 }
 
-}  // namespace strata::planner
+}  // namespace strata::launcher

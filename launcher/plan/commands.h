@@ -8,7 +8,7 @@
 #include "engine/environment.h"
 #include "job/job.h"
 
-namespace strata::planner {
+namespace strata::launcher {
 
 // A path that is empty is not used.
 struct PlanRequest {
@@ -19,11 +19,11 @@ struct PlanRequest {
 };
 
 // If no plan fits, and the job leaves something to choose, that is an InputError.
-std::string plan(const Job& job, const PlanRequest& request, const Environment& environment,
+std::string plan(const Job& job, const PlanRequest& request, const engine::Environment& environment,
                  Reporter& reporter);
 
 // Of the job, only the keys that choose the device, its threads, its memory and its disks count.
-std::string profile(const Job& job, const std::filesystem::path& out, const Environment& environment,
+std::string profile(const Job& job, const std::filesystem::path& out, const engine::Environment& environment,
                     Reporter& reporter);
 
-}  // namespace strata::planner
+}  // namespace strata::launcher

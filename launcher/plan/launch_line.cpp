@@ -7,7 +7,7 @@
 
 #include "job/scalars.h"
 
-namespace strata::planner {
+namespace strata::launcher {
 namespace {
 
 std::string shell_word(const std::string& text) {
@@ -24,9 +24,9 @@ std::string shell_word(const std::string& text) {
 
 }  // namespace
 
-std::string launch_line(const Choice& choice, const std::vector<Worker>& workers,
+std::string launch_line(const planner::Choice& choice, const std::vector<planner::Worker>& workers,
                         const std::filesystem::path& job_file, const std::string& program) {
-  std::map<int, std::vector<Worker>> nodes;
+  std::map<int, std::vector<planner::Worker>> nodes;
   for (const int place : choice.workers_by_rank()) nodes[workers[place].node].push_back(workers[place]);
   const bool has_hosts = workers.back().node > 0;
 
@@ -40,13 +40,13 @@ std::string launch_line(const Choice& choice, const std::vector<Worker>& workers
   for (const auto& [node, used] : nodes) {
     const std::string host = used.front().host_name();
     std::vector<int> locals;
-    for (const Worker& worker : used) locals.push_back(worker.local);
-    for (const Worker& worker : used) {
+    for (const planner::Worker& worker : used) locals.push_back(worker.local);
+    for (const planner::Worker& worker : used) {
       std::string command = shell_word(program) + " train " + shell_word(job_file.string());
       if (worker.card->is_cpu()) {
         command += fmt::format(" threads={}", worker.card->threads);
         if (worker.card->memory_bytes > 0)
-          command += " memory.device=" + print_bytes(worker.card->memory_bytes);
+          command += " memory.device=" + job::print_bytes(worker.card->memory_bytes);
       } else if (locals.back() >= std::ssize(locals)) {
         command = fmt::format("env CUDA_VISIBLE_DEVICES={} {}", fmt::join(locals, ","), command);
       }
@@ -70,4 +70,4 @@ std::string launch_line(const Choice& choice, const std::vector<Worker>& workers
   return line;
 }
 
-}  // namespace strata::planner
+}  // namespace strata::launcher

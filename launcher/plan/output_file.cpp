@@ -6,7 +6,7 @@
 #include "core/text.h"
 #include "job/paths.h"
 
-namespace strata::planner {
+namespace strata::launcher {
 namespace {
 
 namespace fs = std::filesystem;
@@ -39,7 +39,8 @@ void check_output(const OutputKind& kind, const fs::path& path, std::initializer
   if (fs::is_directory(path, error) || !fs::is_directory(fs::absolute(path).parent_path(), error))
     throw InputError("{}, but it takes a file in a folder that exists.", given);
   for (const fs::path& other : others) {
-    if (!other.empty() && (fs::equivalent(path, other, error) || absolute_path(path) == absolute_path(other)))
+    if (!other.empty() &&
+        (fs::equivalent(path, other, error) || job::absolute_path(path) == job::absolute_path(other)))
       throw InputError("{}, which this command also uses for something else. Choose another file.", given);
   }
   if (!may_replace(kind, path)) {
@@ -55,4 +56,4 @@ void write_output(const OutputKind& kind, const fs::path& path, std::string_view
   write_file_atomically(path, first_line_for(kind, text).append(text));
 }
 
-}  // namespace strata::planner
+}  // namespace strata::launcher

@@ -8,7 +8,7 @@
 #include <initializer_list>
 #include <string_view>
 
-namespace strata::planner {
+namespace strata::launcher {
 
 struct OutputKind {
   std::string_view option, name;
@@ -26,4 +26,4 @@ void check_output(const OutputKind& kind, const std::filesystem::path& path,
 // Checks again, since the work takes a while.
 void write_output(const OutputKind& kind, const std::filesystem::path& path, std::string_view text);
 
-}  // namespace strata::planner
+}  // namespace strata::launcher

@@ -11,7 +11,7 @@
 #include "launcher/terminal_text.h"
 #include "planner/describe_choice.h"
 
-namespace strata::planner {
+namespace strata::launcher {
 namespace {
 
 constexpr std::string_view kOtherPlannedKeys[] = {
@@ -20,15 +20,15 @@ constexpr std::string_view kOtherPlannedKeys[] = {
 
 constexpr double kSecondsInDay = 86400;
 
-double tokens_per_second(const Outcome& outcome, const Problem& problem) {
+double tokens_per_second(const planner::Outcome& outcome, const planner::Problem& problem) {
   return static_cast<double>(problem.sequences * problem.sequence_length) / outcome.prediction.step_seconds;
 }
 
 // Of the peak of the cards in use.
-double utilisation(const Outcome& outcome, const Problem& problem) {
+double utilisation(const planner::Outcome& outcome, const planner::Problem& problem) {
   double peak = 0;
   for (const int worker : outcome.choice.workers_by_rank()) {
-    const Card& card = *problem.workers[worker].card;
+    const planner::Card& card = *problem.workers[worker].card;
     peak += arithmetic_of(card, problem.dtype).products * card.peak_ratio;
   }
   return problem.flops_per_step() / outcome.prediction.step_seconds / peak;
@@ -46,9 +46,9 @@ std::string describe_shares(const std::vector<int64_t>& shares) {
   return text;
 }
 
-std::string describe_stage(const Choice::Stage& stage, const std::vector<Worker>& workers) {
+std::string describe_stage(const planner::Choice::Stage& stage, const std::vector<planner::Worker>& workers) {
   std::string text = fmt::format("{} on {}", count_of(stage.layers, "layer"),
-                                 neutralize_line(describe_cards(stage.workers, workers)));
+                                 neutralize_line(planner::describe_cards(stage.workers, workers)));
   if (stage.tensor > 1) text += fmt::format(", tensor {}", stage.tensor);
   for (const auto& [name, shares] :
        {std::pair("batch", &stage.batch_shares), {"state", &stage.state_shares}}) {
@@ -59,10 +59,10 @@ std::string describe_stage(const Choice::Stage& stage, const std::vector<Worker>
 }
 
 // Equal stages in a row share a line.
-std::string stage_lines(const Choice& choice, const std::vector<Worker>& workers) {
+std::string stage_lines(const planner::Choice& choice, const std::vector<planner::Worker>& workers) {
   if (choice.settings.order == Order::round_robin)
     return fmt::format("  {:<14} all layers, over {}\n", "rotation",
-                       neutralize_line(describe_cards(choice.workers_by_rank(), workers)));
+                       neutralize_line(planner::describe_cards(choice.workers_by_rank(), workers)));
   std::string lines;
   for (size_t first = 0, end = 0; first < choice.stages.size(); first = end) {
     const std::string text = describe_stage(choice.stages[first], workers);
@@ -76,7 +76,7 @@ std::string stage_lines(const Choice& choice, const std::vector<Worker>& workers
 }
 
 // The most that a rank of each kind of card holds.
-std::string memory_lines(const Outcome& outcome, const Problem& problem) {
+std::string memory_lines(const planner::Outcome& outcome, const planner::Problem& problem) {
   const std::vector<int> places = outcome.choice.workers_by_rank();
   std::map<int, std::vector<int>> pools;
   for (int rank = 0; rank < std::ssize(places); ++rank)
@@ -97,13 +97,13 @@ std::string memory_lines(const Outcome& outcome, const Problem& problem) {
   return lines;
 }
 
-int64_t offloaded_bytes(const Prediction& prediction) {
+int64_t offloaded_bytes(const planner::Prediction& prediction) {
   int64_t bytes = 0;
   for (const TierBytes& own : prediction.memory) bytes += own[static_cast<int>(Tier::nvme)];
   return bytes;
 }
 
-std::string disk_line(const Outcome& outcome, const Problem& problem) {
+std::string disk_line(const planner::Outcome& outcome, const planner::Problem& problem) {
   const int64_t offloaded = offloaded_bytes(outcome.prediction), kept = problem.run_folder_bytes;
   const bool keeps_all = problem.job.checkpoint.keep == 0;
   return fmt::format("  {:<14} {}{} for checkpoints and the model{}\n", "disk",
@@ -113,10 +113,11 @@ std::string disk_line(const Outcome& outcome, const Problem& problem) {
                      format_bytes(kept), keeps_all ? ", and more with each save (checkpoint.keep is 0)" : "");
 }
 
-std::string time_line(const Prediction& prediction) {
+std::string time_line(const planner::Prediction& prediction) {
   std::multimap<double, std::string_view, std::greater<>> parts;
-  for (int what = 0; what < kSpentCount; ++what)
-    parts.emplace(prediction.spending[what] / prediction.step_seconds, name_of(static_cast<Spent>(what)));
+  for (int what = 0; what < planner::kSpentCount; ++what)
+    parts.emplace(prediction.spending[what] / prediction.step_seconds,
+                  name_of(static_cast<planner::Spent>(what)));
   std::vector<std::string> texts;
   for (const auto& [share, name] : parts) {
     if (share >= 0.005) texts.push_back(fmt::format("{} {:.0f}%", name, 100 * share));
@@ -124,14 +125,14 @@ std::string time_line(const Prediction& prediction) {
   return fmt::format("  {:<14} {}\n", "time", fmt::join(texts, ", "));
 }
 
-std::string shortfall_of(const Outcome& outcome, const Problem& problem) {
-  const Usage& usage = outcome.usage;
+std::string shortfall_of(const planner::Outcome& outcome, const planner::Problem& problem) {
+  const planner::Usage& usage = outcome.usage;
   const Tier tier = usage.is_short_of(Tier::device) ? Tier::device
                     : usage.is_short_of(Tier::host) ? Tier::host
                                                     : Tier::nvme;
   const int64_t needed = usage.needed[static_cast<int>(tier)],
                 allowed = usage.limits.allowed[static_cast<int>(tier)];
-  const Worker& worker = problem.workers[outcome.choice.workers_by_rank()[usage.rank]];
+  const planner::Worker& worker = problem.workers[outcome.choice.workers_by_rank()[usage.rank]];
   const std::string place =
       tier == Tier::device
           ? fmt::format("the memory of rank {} ({})", usage.rank, worker.card->name)
@@ -140,7 +141,7 @@ std::string shortfall_of(const Outcome& outcome, const Problem& problem) {
                      format_bytes(needed), format_bytes(allowed));
 }
 
-std::string row_of(std::string_view label, const Outcome& outcome, const Problem& problem) {
+std::string row_of(std::string_view label, const planner::Outcome& outcome, const planner::Problem& problem) {
   return fmt::format(
       "{:<9} {:>9.4g} {:>9} {:>5.0f}% {:>6.0f}%  {:<15} {}\n", label, outcome.prediction.step_seconds,
       format_count(std::llround(tokens_per_second(outcome, problem))), 100 * utilisation(outcome, problem),
@@ -148,11 +149,11 @@ std::string row_of(std::string_view label, const Outcome& outcome, const Problem
       neutralize_line(describe(outcome.choice, problem)));
 }
 
-Json to_json(const Outcome& outcome, const Problem& problem) {
-  const Prediction& prediction = outcome.prediction;
+Json to_json(const planner::Outcome& outcome, const planner::Problem& problem) {
+  const planner::Prediction& prediction = outcome.prediction;
   Json::Array ranks;
   for (const int place : outcome.choice.workers_by_rank()) {
-    const Worker& worker = problem.workers[place];
+    const planner::Worker& worker = problem.workers[place];
     Json rank = Json::Object{
         {"rank", static_cast<int>(ranks.size())}, {"node", worker.node}, {"gpu", worker.card->name}};
     for (int tier = 0; tier < kTierCount; ++tier)
@@ -161,8 +162,8 @@ Json to_json(const Outcome& outcome, const Problem& problem) {
     ranks.push_back(std::move(rank));
   }
   Json seconds = Json::Object{};
-  for (int what = 0; what < kSpentCount; ++what)
-    seconds.set(name_of(static_cast<Spent>(what)), prediction.spending[what]);
+  for (int what = 0; what < planner::kSpentCount; ++what)
+    seconds.set(name_of(static_cast<planner::Spent>(what)), prediction.spending[what]);
   Json plan = Json::Object{{"step_seconds", prediction.step_seconds},
                            {"tokens_per_second", tokens_per_second(outcome, problem)},
                            {"utilisation", utilisation(outcome, problem)},
@@ -182,8 +183,8 @@ Json to_json(const Outcome& outcome, const Problem& problem) {
 
 Json planned_keys(const Job& job) {
   Json sections = Json::Object{};
-  for (const JobKey& key : job_keys()) {
-    const Setting value = key.type.write(job);
+  for (const job::JobKey& key : job::job_keys()) {
+    const job::Setting value = key.type.write(job);
     const bool is_planned =
         key.section() == "parallel" || std::ranges::count(kOtherPlannedKeys, key.name) > 0;
     if (!is_planned || value.is_empty() || value.is_auto()) continue;
@@ -194,14 +195,15 @@ Json planned_keys(const Job& job) {
   return sections;
 }
 
-std::string findings_as_text(const Findings& findings, const Problem& problem) {
+std::string findings_as_text(const planner::Findings& findings, const planner::Problem& problem) {
   std::string text = fmt::format("{:<9} {:>9} {:>9} {:>6} {:>7}  {:<15} {}\n", "Simulated", "s/step",
                                  "tokens/s", "util.", "memory", "bottleneck", "plan");
   for (size_t index = 0; index < findings.plans.size(); ++index)
     text += row_of(std::to_string(index + 1), findings.plans[index], problem);
-  if (const Given& given = problem.given;
+  if (const planner::Given& given = problem.given;
       given.has_rivals() && findings.simulated > 0 && problem.workers.size() > 1) {
-    const auto add = [&](std::string_view label, const std::optional<Outcome>& outcome, bool skipped) {
+    const auto add = [&](std::string_view label, const std::optional<planner::Outcome>& outcome,
+                         bool skipped) {
       text += outcome ? row_of(label, *outcome, problem)
                       : fmt::format("{:<9} {}\n", label,
                                     skipped ? "not simulated: it seems slower, and would take long"
@@ -211,7 +213,7 @@ std::string findings_as_text(const Findings& findings, const Problem& problem) {
     if (!problem.uses_all_cards) add("one card", findings.best_single, findings.skipped_single);
   }
 
-  const Outcome& best = findings.plans.front();
+  const planner::Outcome& best = findings.plans.front();
   text += "\nPlan 1\n" + stage_lines(best.choice, problem.workers) + memory_lines(best, problem) +
           disk_line(best, problem) + time_line(best.prediction);
   if (const int64_t written = best.prediction.written_bytes; written > 0) {
@@ -222,20 +224,20 @@ std::string findings_as_text(const Findings& findings, const Problem& problem) {
   if (!best.fits())
     text += fmt::format("  {:<14} {}\n", "does not fit", neutralize_line(shortfall_of(best, problem)));
   if (!findings.near_misses.empty()) text += "\nFaster, but they do not fit\n";
-  for (const Outcome& miss : findings.near_misses)
+  for (const planner::Outcome& miss : findings.near_misses)
     text += fmt::format("  {:.4g} s: {}\n    {}\n", miss.prediction.step_seconds,
                         neutralize_line(describe(miss.choice, problem)),
                         neutralize_line(shortfall_of(miss, problem)));
   return text;
 }
 
-Json findings_as_json(const Findings& findings, const Problem& problem) {
-  const auto all = [&](const std::vector<Outcome>& outcomes) {
+Json findings_as_json(const planner::Findings& findings, const planner::Problem& problem) {
+  const auto all = [&](const std::vector<planner::Outcome>& outcomes) {
     Json::Array plans;
-    for (const Outcome& outcome : outcomes) plans.push_back(to_json(outcome, problem));
+    for (const planner::Outcome& outcome : outcomes) plans.push_back(to_json(outcome, problem));
     return plans;
   };
-  const auto one = [&](const std::optional<Outcome>& outcome) {
+  const auto one = [&](const std::optional<planner::Outcome>& outcome) {
     return outcome ? to_json(*outcome, problem) : Json();
   };
   return Json::Object{{"plans", all(findings.plans)},
@@ -246,4 +248,4 @@ Json findings_as_json(const Findings& findings, const Problem& problem) {
                       {"simulated", findings.simulated}};
 }
 
-}  // namespace strata::planner
+}  // namespace strata::launcher

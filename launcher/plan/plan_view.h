@@ -7,12 +7,12 @@
 #include "planner/problem.h"
 #include "planner/search/search.h"
 
-namespace strata::planner {
+namespace strata::launcher {
 
 // The keys that a plan sets, by section, except those that are `auto`.
 Json planned_keys(const Job& job);
 
-std::string findings_as_text(const Findings& findings, const Problem& problem);
-Json findings_as_json(const Findings& findings, const Problem& problem);
+std::string findings_as_text(const planner::Findings& findings, const planner::Problem& problem);
+Json findings_as_json(const planner::Findings& findings, const planner::Problem& problem);
 
-}  // namespace strata::planner
+}  // namespace strata::launcher

@@ -9,7 +9,7 @@
 #include "core/text.h"
 #include "launcher/terminal_text.h"
 
-namespace strata::report {
+namespace strata::launcher::report {
 namespace {
 
 constexpr double kWideWidth = 1100;  // of the pictures that span the page
@@ -212,4 +212,4 @@ std::string draw_timeline(const Timeline& timeline) {
   return draw_legend(action_classes()) + picture + "</svg>";
 }
 
-}  // namespace strata::report
+}  // namespace strata::launcher::report

@@ -8,7 +8,7 @@
 
 #include "launcher/report/run_record.h"
 
-namespace strata::report {
+namespace strata::launcher::report {
 
 // Any bytes as text, for an element or a quoted attribute.
 std::string escape(std::string_view text);
@@ -24,4 +24,4 @@ std::string draw_curve(std::string_view title, const Curve& curve, const Curve& 
 std::string draw_memory(const std::vector<TierUse>& tiers);
 std::string draw_timeline(const Timeline& timeline);
 
-}  // namespace strata::report
+}  // namespace strata::launcher::report

@@ -12,7 +12,7 @@
 #include "core/text.h"
 #include "launcher/report/charts.h"
 
-namespace strata::report {
+namespace strata::launcher::report {
 namespace {
 
 constexpr std::string_view kHead = R"(<!DOCTYPE html>
@@ -114,7 +114,7 @@ std::string list_checkpoints(const std::vector<SavedStep>& checkpoints) {
   return fmt::format("<table>{}</table>", rows);
 }
 
-std::string describe(const RunEvent& event) {
+std::string describe(const engine::RunEvent& event) {
   if (event.kind != "start") return event.text("cause");
   std::string text = fmt::format("Ranks: {:.0f}.", event.number("ranks"));
   if (event.number("recovery_seconds", -1) < 0) return text;
@@ -122,11 +122,11 @@ std::string describe(const RunEvent& event) {
                      event.number("lost_steps"));
 }
 
-std::string list_events(std::span<const RunEvent> events) {
+std::string list_events(std::span<const engine::RunEvent> events) {
   constexpr size_t kMostShown = 500;
   if (events.empty()) return "<p>None is recorded.</p>";
   std::string rows = "<tr><th>Time<th>Event<th>Step<th>";
-  for (const RunEvent& event : events.last(std::min(events.size(), kMostShown))) {
+  for (const engine::RunEvent& event : events.last(std::min(events.size(), kMostShown))) {
     const double step = event.number("step", -1);
     rows +=
         fmt::format("<tr><td>{}<td>{}<td>{}<td><pre>{}</pre>",
@@ -170,4 +170,4 @@ std::filesystem::path write_page(const std::filesystem::path& run_folder) {
   return path;
 }
 
-}  // namespace strata::report
+}  // namespace strata::launcher::report

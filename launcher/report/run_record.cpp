@@ -14,7 +14,7 @@
 #include "core/json.h"
 #include "job/paths.h"
 
-namespace strata::report {
+namespace strata::launcher::report {
 namespace {
 
 namespace fs = std::filesystem;
@@ -46,7 +46,7 @@ bool is_true(const Json& object, std::string_view key) {
 // A last line without its end is still being written.
 void for_each_line(const fs::path& path,
                    const std::function<void(const std::string& line, const std::string& origin)>& take) {
-  if (!path_exists(path)) return;
+  if (!job::path_exists(path)) return;
   File::open(path);  // says why, if it cannot be read
   std::ifstream file(path);
   int64_t count = 0;
@@ -65,7 +65,7 @@ void for_each_step(const fs::path& path, const std::function<void(double step, c
 
 std::vector<TierUse> read_memory(const fs::path& path) {
   std::vector<TierUse> fullest;
-  if (!path_exists(path)) return fullest;
+  if (!job::path_exists(path)) return fullest;
   const Json record = Json::read(path);
   const Json* ranks = record.find("ranks");
   if (number(record, "format") != 1 || ranks == nullptr || ranks->array() == nullptr)
@@ -162,13 +162,13 @@ std::vector<SavedStep> read_checkpoints(const fs::path& folder) {
 }  // namespace
 
 RunRecord read_run(const fs::path& folder) {
-  if (!path_exists(folder / "run.json"))
+  if (!job::path_exists(folder / "run.json"))
     throw InputError(
         "{}: this is no run folder, as it has no run.json. Name the folder that a job's output key names.",
         folder.string());
   RunRecord run = {.name = fs::canonical(folder).filename(),
                    .is_finished = is_true(Json::read(folder / "run.json"), "finished")};
-  if (path_exists(folder / "job.yaml")) run.job = read_file(folder / "job.yaml", Json::kMaxFileBytes);
+  if (job::path_exists(folder / "job.yaml")) run.job = read_file(folder / "job.yaml", Json::kMaxFileBytes);
   for_each_step(folder / "metrics.jsonl", [&](double step, const Json& row) {
     run.loss.push_back({step, number(row, "loss")});
     run.grad_norm.push_back({step, number(row, "grad_norm")});
@@ -184,9 +184,9 @@ RunRecord read_run(const fs::path& folder) {
   run.memory = read_memory(folder / "memory.json");
   run.timeline = read_timeline(folder / "trace.json");
   run.checkpoints = read_checkpoints(folder / checkpoint::kFolderName);
-  run.events = EventLog(folder).read();
-  run.training_share = EventLog(folder).training_share();
+  run.events = engine::EventLog(folder).read();
+  run.training_share = engine::EventLog(folder).training_share();
   return run;
 }
 
-}  // namespace strata::report
+}  // namespace strata::launcher::report

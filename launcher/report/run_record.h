@@ -10,7 +10,7 @@
 
 #include "engine/folder/events.h"
 
-namespace strata::report {
+namespace strata::launcher::report {
 
 // A value that is not finite was not recorded.
 struct Point {
@@ -63,11 +63,11 @@ struct RunRecord {
   std::vector<TierUse> memory;
   Timeline timeline;
   std::vector<SavedStep> checkpoints;  // newest first
-  std::vector<RunEvent> events;
+  std::vector<engine::RunEvent> events;
   double training_share = 0;
 };
 
 // A folder that is no run's, or a damaged file in it, is an InputError.
 RunRecord read_run(const std::filesystem::path& folder);
 
-}  // namespace strata::report
+}  // namespace strata::launcher::report

@@ -1,6 +1,6 @@
 #include "models/families/families.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 constexpr BuiltInFamily kFamilies[] = {
@@ -35,4 +35,4 @@ MlpSpec::Activation read_activation(const ConfigReader& config, std::string_view
   throw config.unsupported(key, "It has silu, swish, gelu_new, gelu_fast and gelu_pytorch_tanh.");
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -8,7 +8,7 @@
 #include "models/branch.h"
 #include "models/config_reader.h"
 
-namespace strata {
+namespace strata::models {
 
 struct BuiltInFamily {
   std::string_view model_type;
@@ -34,4 +34,4 @@ Architecture describe_qwen3(const ConfigReader& config);
 MlpSpec::Activation read_activation(const ConfigReader& config, std::string_view key,
                                     const std::string& fallback);
 
-}  // namespace strata
+}  // namespace strata::models

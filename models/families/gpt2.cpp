@@ -2,7 +2,7 @@
 
 #include "models/families/families.h"
 
-namespace strata {
+namespace strata::models {
 
 Architecture describe_gpt2(const ConfigReader& config) {
   if (config.flag("add_cross_attention", false)) {
@@ -63,4 +63,4 @@ Architecture describe_gpt2(const ConfigReader& config) {
   return model;
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -2,7 +2,7 @@
 
 #include "models/layers/rope.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 AttentionSpec read_heads(const ConfigReader& config, const LlamaVariant& variant, int64_t width) {
@@ -93,4 +93,4 @@ Architecture describe_llama(const ConfigReader& config) {
   return describe_llama_variant(config, variant);
 }
 
-}  // namespace strata
+}  // namespace strata::models

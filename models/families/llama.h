@@ -5,7 +5,7 @@
 
 #include "models/families/families.h"
 
-namespace strata {
+namespace strata::models {
 
 // How a family differs from Llama.
 struct LlamaVariant {
@@ -22,4 +22,4 @@ struct LlamaVariant {
 
 Architecture describe_llama_variant(const ConfigReader& config, const LlamaVariant& variant);
 
-}  // namespace strata
+}  // namespace strata::models

@@ -1,6 +1,6 @@
 #include "models/families/llama.h"
 
-namespace strata {
+namespace strata::models {
 
 Architecture describe_mistral(const ConfigReader& config) {
   if (config.find("layer_types") != nullptr) {
@@ -13,4 +13,4 @@ Architecture describe_mistral(const ConfigReader& config) {
   return describe_llama_variant(config, variant);
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -4,7 +4,7 @@
 
 #include "models/families/families.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 class PublicConfig final : public Config {
@@ -103,4 +103,4 @@ Architecture describe_outside(const ConfigReader& config, const Family& family) 
   }
 }
 
-}  // namespace strata
+}  // namespace strata::models

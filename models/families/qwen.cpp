@@ -1,7 +1,7 @@
 #include "core/text.h"
 #include "models/families/llama.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 // The window of each layer: as layer_types says, or else from layer max_window_layers on.
@@ -62,4 +62,4 @@ Architecture describe_qwen3(const ConfigReader& config) {
   return describe_llama_variant(config, variant);
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -9,7 +9,7 @@
 #include "core/range.h"
 #include "core/text.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 namespace fs = std::filesystem;
@@ -264,4 +264,4 @@ ReadParameter merge_adapters(const std::vector<Parameter>& parameters, const Lor
   return Merger(parameters, lora, std::move(read));
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -11,7 +11,7 @@
 #include "models/files/weight_files.h"
 #include "models/tuning.h"
 
-namespace strata {
+namespace strata::models {
 
 constexpr char kAdapterConfigName[] = "adapter_config.json";
 
@@ -38,4 +38,4 @@ void write_adapter(const std::filesystem::path& folder, const Lora& lora, const 
 // tensor as `read` does.
 ReadParameter merge_adapters(const std::vector<Parameter>& parameters, const Lora& lora, ReadParameter read);
 
-}  // namespace strata
+}  // namespace strata::models

@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 // The keys of generation_config.json that hold token ids.
@@ -148,4 +148,4 @@ Json exported_generation_config(const Json& config, const std::filesystem::path&
   return generation;
 }
 
-}  // namespace strata
+}  // namespace strata::models

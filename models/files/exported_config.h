@@ -7,7 +7,7 @@
 #include "core/dtype.h"
 #include "core/json.h"
 
-namespace strata {
+namespace strata::models {
 
 // config.json, spelt so that `transformers` 4 and 5 both build the model that Strata built from `config`.
 Json exported_config(const Json& config, DType dtype);
@@ -18,4 +18,4 @@ Json exported_config(const Json& config, DType dtype);
 Json exported_generation_config(const Json& config, const std::filesystem::path& source_folder,
                                 bool keeps_token_ids);
 
-}  // namespace strata
+}  // namespace strata::models

@@ -8,7 +8,7 @@
 
 #include "core/text.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 constexpr int kMaxRedirects = 10;
@@ -178,4 +178,4 @@ std::string percent_encode(std::string_view text) {
   return result;
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -11,7 +11,7 @@
 #include "core/error.h"
 #include "models/files/hub.h"
 
-namespace strata {
+namespace strata::models {
 
 // No complete answer came. Asking again may help.
 class NetworkError : public Error {
@@ -60,4 +60,4 @@ class HttpClient {
 // One segment of an address's path.
 std::string percent_encode(std::string_view text);
 
-}  // namespace strata
+}  // namespace strata::models

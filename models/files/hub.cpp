@@ -12,7 +12,7 @@
 #include "models/files/hub_client.h"
 #include "models/files/weight_files.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 namespace fs = std::filesystem;
@@ -240,4 +240,4 @@ fs::path find_model_folder(const std::string& source, ModelParts parts, const Hu
   }
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -6,7 +6,7 @@
 
 #include "core/reporter.h"
 
-namespace strata {
+namespace strata::models {
 
 struct HubSettings {
   std::filesystem::path cache_folder;  // holds models--ORG--NAME, as huggingface_hub lays it out
@@ -38,4 +38,4 @@ struct ModelParts {
 std::filesystem::path find_model_folder(const std::string& source, ModelParts parts,
                                         const HubSettings& settings, Reporter& reporter);
 
-}  // namespace strata
+}  // namespace strata::models

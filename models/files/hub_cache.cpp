@@ -12,7 +12,7 @@
 #include "core/json.h"
 #include "models/files/partial_blob.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 namespace fs = std::filesystem;
@@ -153,4 +153,4 @@ void HubCache::link(const std::string& commit, const std::string& name, const st
   if (error && !has(commit, name)) throw Error("{}: cannot write: {}.", path.string(), error.message());
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -17,7 +17,7 @@
 #include "core/file.h"
 #include "core/reporter.h"
 
-namespace strata {
+namespace strata::models {
 
 // Commits and ETags come from a server and become file names, so they must pass these.
 bool is_commit(std::string_view text);
@@ -50,4 +50,4 @@ class HubCache {
   std::filesystem::path root_;
 };
 
-}  // namespace strata
+}  // namespace strata::models

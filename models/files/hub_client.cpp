@@ -8,7 +8,7 @@
 #include "core/json.h"
 #include "core/text.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 namespace fs = std::filesystem;
@@ -274,4 +274,4 @@ void HubClient::append_rest(const RemoteFile& file, PartialBlob& partial) {
     throw NetworkError("{} ended after {} of {} bytes", quote(file.name), written, *file.bytes);
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -15,7 +15,7 @@
 #include "models/files/hub_cache.h"
 #include "models/files/partial_blob.h"
 
-namespace strata {
+namespace strata::models {
 
 // The Hub did not give a file. The message says why, as a sentence that does not name the model.
 class HubUnavailable : public Error {
@@ -76,4 +76,4 @@ class HubClient {
   std::map<std::string, Listing> listings_;  // by address
 };
 
-}  // namespace strata
+}  // namespace strata::models

@@ -11,7 +11,7 @@
 #include "core/file.h"
 #include "models/files/hub.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 std::string trimmed(std::string text) {
@@ -99,4 +99,4 @@ HubSettings HubSettings::from_environment() {
   return settings;
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -10,7 +10,7 @@
 #include "models/files/transpose.h"
 #include "models/files/weight_files.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 namespace fs = std::filesystem;
@@ -137,4 +137,4 @@ DType write_model(const fs::path& folder, const ModelExport& model, const ReadPa
   return dtype;
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -10,7 +10,7 @@
 #include "core/json.h"
 #include "models/parameter.h"
 
-namespace strata {
+namespace strata::models {
 
 // Fills `values` with elements [first, first + values.size()) of the parameter as it lies in memory.
 using ReadParameter = std::function<void(const Parameter& parameter, int64_t first, std::span<float> values)>;
@@ -37,4 +37,4 @@ DType write_model(const std::filesystem::path& folder, const ModelExport& model,
 void write_tensors(const std::filesystem::path& path, std::span<const Parameter> parameters, DType dtype,
                    const ReadParameter& read, std::string_view prefix = {});
 
-}  // namespace strata
+}  // namespace strata::models

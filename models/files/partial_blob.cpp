@@ -9,7 +9,7 @@
 
 #include "core/error.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 namespace fs = std::filesystem;
@@ -92,4 +92,4 @@ void PartialBlob::publish() {
   fs::rename(copy.path(), blob_);
 }
 
-}  // namespace strata
+}  // namespace strata::models

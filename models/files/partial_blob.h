@@ -5,7 +5,7 @@
 
 #include "core/file.h"
 
-namespace strata {
+namespace strata::models {
 
 // A download in progress, in a file that no other process writes. That holds without locks, which some
 // parallel file systems grant to everyone. Unless published, the file stays for a later run to go on from.
@@ -37,4 +37,4 @@ class PartialBlob {
 // A name beside `path` that no other process chooses, on any host.
 std::filesystem::path unique_sibling(const std::filesystem::path& path, std::string_view suffix);
 
-}  // namespace strata
+}  // namespace strata::models

@@ -10,7 +10,7 @@
 #include "core/tensor.h"
 #include "core/text.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
@@ -187,4 +187,4 @@ std::string format_shape(const std::vector<int64_t>& shape) {
   return "[" + text + "]";
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -11,7 +11,7 @@
 #include "core/dtype.h"
 #include "core/file.h"
 
-namespace strata {
+namespace strata::models {
 
 constexpr int64_t kMaxSafetensorsHeaderBytes = int64_t{32} << 20;  // about 250,000 tensors in one file
 
@@ -35,4 +35,4 @@ std::string safetensors_type_of(DType dtype);
 
 std::string format_shape(const std::vector<int64_t>& shape);  // "[768, 2304]"
 
-}  // namespace strata
+}  // namespace strata::models

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
-namespace strata {
+namespace strata::models {
 
 // from: [rows, columns], to: [columns, rows], each with its own row stride. A tile touches 16 cache lines
 // on either side.
@@ -23,4 +23,4 @@ inline void transpose(const float* from, int64_t from_stride, int64_t rows, int6
   }
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -7,7 +7,7 @@
 #include "core/json.h"
 #include "core/text.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 namespace fs = std::filesystem;
@@ -111,4 +111,4 @@ std::vector<WeightFile> open_weight_files(const fs::path& folder, Reporter& repo
   return files;
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -11,7 +11,7 @@
 #include "core/reporter.h"
 #include "models/files/safetensors.h"
 
-namespace strata {
+namespace strata::models {
 
 constexpr char kWeightsName[] = "model.safetensors";
 constexpr char kIndexName[] = "model.safetensors.index.json";
@@ -29,4 +29,4 @@ struct WeightFile {
 // Checks each header, and that the index and the shards agree. No tensor name appears twice in the result.
 std::vector<WeightFile> open_weight_files(const std::filesystem::path& folder, Reporter& reporter);
 
-}  // namespace strata
+}  // namespace strata::models

@@ -7,7 +7,7 @@
 #include "core/text.h"
 #include "models/files/transpose.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 constexpr int64_t kChunkElements = int64_t{1} << 17;  // small enough to stay in cache between two passes
@@ -170,4 +170,4 @@ void WeightReader::Location::read(int64_t first, std::span<float> values) const 
   }
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -12,7 +12,7 @@
 #include "models/files/weight_files.h"
 #include "models/parameter.h"
 
-namespace strata {
+namespace strata::models {
 
 // The safetensors weights of a Hugging Face folder, matched with a model's parameters.
 class WeightReader {
@@ -49,4 +49,4 @@ class WeightReader {
   std::map<std::string, Location> locations_;  // by parameter name; they point into files_
 };
 
-}  // namespace strata
+}  // namespace strata::models

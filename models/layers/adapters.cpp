@@ -4,7 +4,7 @@
 
 #include "models/layers/tensor_parallel.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 template <typename View>
@@ -94,4 +94,4 @@ void Adapters::backward_weights(const UnitContext& context, ConstTensor x, Const
   for (const Up& up : ups_) take(up.matrix, part(dy, up.columns), part(context[pending_narrow_], up.narrow));
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -5,7 +5,7 @@
 
 #include "models/unit_groups.h"
 
-namespace strata {
+namespace strata::models {
 
 // The LoRA adapters of modules that share an input: y += scale * (x A^T) B^T, with one product for all the A.
 //
@@ -54,4 +54,4 @@ class Adapters {
   Activation pending_narrow_;     // a copy, as backward_weights sees nothing that is kept
 };
 
-}  // namespace strata
+}  // namespace strata::models

@@ -3,7 +3,7 @@
 #include <numeric>
 #include <utility>
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 Parameter weight_of(const LinearSpec& spec, size_t module, int64_t outputs, int64_t inputs) {
@@ -135,4 +135,4 @@ void Linear::backward_weights(const UnitContext& context, ConstTensor x, ConstTe
   adapters_.backward_weights(context, x, dy);
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -6,7 +6,7 @@
 #include "models/layers/adapters.h"
 #include "strata/family.h"
 
-namespace strata {
+namespace strata::models {
 
 // y = x W^T + b, and what its adapters add.
 class Linear {
@@ -50,4 +50,4 @@ class Linear {
   Adapters adapters_;
 };
 
-}  // namespace strata
+}  // namespace strata::models

@@ -1,6 +1,6 @@
 #include "models/layers/mlp.h"
 
-namespace strata {
+namespace strata::models {
 
 Mlp::Mlp(const MlpSpec& spec, int64_t width, UnitGroups& groups, ActivationLayout& layout)
     : kind_(spec.activation == MlpSpec::Activation::silu ? ops::ActivationKind::silu
@@ -36,4 +36,4 @@ void Mlp::backward_weights(const UnitContext& context, ConstTensor x, ConstTenso
   down_.backward_weights(context, context[activated_], dy);
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -3,7 +3,7 @@
 #include "models/layers/linear.h"
 #include "models/layers/sublayer.h"
 
-namespace strata {
+namespace strata::models {
 
 // y = residual + down(activation(up(x))), over this rank's part of the hidden width.
 class Mlp final : public Sublayer {
@@ -26,4 +26,4 @@ class Mlp final : public Sublayer {
   Activation activated_, d_activated_;  // [T, hidden]; without a gate both gradients are one matrix
 };
 
-}  // namespace strata
+}  // namespace strata::models

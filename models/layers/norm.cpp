@@ -2,7 +2,7 @@
 
 #include "models/layers/tensor_parallel.h"
 
-namespace strata {
+namespace strata::models {
 
 Norm::Norm(const NormSpec& spec, int64_t width, UnitGroups& groups)
     : kind_(spec.kind == NormSpec::Kind::rms ? ops::NormKind::rms : ops::NormKind::layer),
@@ -50,4 +50,4 @@ void Norm::backward(const UnitContext& context, ConstTensor x, Tensor partial, T
   tensor_parallel::gather(context, own, dx);
 }
 
-}  // namespace strata
+}  // namespace strata::models

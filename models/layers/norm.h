@@ -5,7 +5,7 @@
 #include "models/unit_groups.h"
 #include "strata/family.h"
 
-namespace strata {
+namespace strata::models {
 
 // Normalises each run of `width` columns.
 class Norm {
@@ -33,4 +33,4 @@ class Norm {
   ParameterView weight_, bias_;
 };
 
-}  // namespace strata
+}  // namespace strata::models

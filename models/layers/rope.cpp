@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numbers>
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
@@ -119,4 +119,4 @@ std::vector<float> Rope::table(int64_t positions) const {
   return table;
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -5,7 +5,7 @@
 
 #include "models/config_reader.h"
 
-namespace strata {
+namespace strata::models {
 
 // Rotary positions. The arithmetic is fp32, as in transformers: at long positions its rounding is part of
 // what a model was trained with.
@@ -25,4 +25,4 @@ struct Rope {
   std::vector<float> table(int64_t positions) const;
 };
 
-}  // namespace strata
+}  // namespace strata::models

@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 ops::AttentionShape own_heads(const AttentionSpec& spec, const TensorShare& share) {
@@ -147,4 +147,4 @@ ops::Rope SelfAttention::rotation(const UnitContext& context, Tensor heads, bool
   return {.x = heads, .positions = context.batch.positions, .table = table, .backward = backward};
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -6,7 +6,7 @@
 #include "models/layers/norm.h"
 #include "models/layers/sublayer.h"
 
-namespace strata {
+namespace strata::models {
 
 // y = residual + out(attention(rope(norm(q)), rope(norm(k)), v)), where [q | k | v] = qkv(x), over this
 // rank's heads.
@@ -62,4 +62,4 @@ class SelfAttention final : public Sublayer {
   Activation d_projected_;  // [T, q + k + v]
 };
 
-}  // namespace strata
+}  // namespace strata::models

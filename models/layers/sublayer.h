@@ -2,7 +2,7 @@
 
 #include "models/unit.h"
 
-namespace strata {
+namespace strata::models {
 
 // The body of a residual branch, such as attention or an MLP. It takes the whole [T, width] matrix, and gives
 // this tensor-parallel rank's part of a sum. Its constructor declares its parameters and activations; see
@@ -22,4 +22,4 @@ class Sublayer {
   virtual void backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const = 0;
 };
 
-}  // namespace strata
+}  // namespace strata::models

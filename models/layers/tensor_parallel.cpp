@@ -2,7 +2,7 @@
 
 #include "core/communicator.h"
 
-namespace strata::tensor_parallel {
+namespace strata::models::tensor_parallel {
 
 Activation declare_room(Region region, int64_t width, const TensorShare& share, ActivationLayout& layout) {
   return layout.declare(region, share.splits_sequence ? width : 0);
@@ -19,4 +19,4 @@ void sum(const UnitContext& context, Tensor partial, Tensor held) {
   context.tensor_group->all_reduce(partial, Reduction::sum, *context.stream);
 }
 
-}  // namespace strata::tensor_parallel
+}  // namespace strata::models::tensor_parallel

@@ -8,7 +8,7 @@
 
 #include "models/unit.h"
 
-namespace strata::tensor_parallel {
+namespace strata::models::tensor_parallel {
 
 template <typename View>
 View own_rows(const UnitContext& context, View x) {
@@ -35,4 +35,4 @@ void gather(const UnitContext& context, ConstTensor held, Tensor whole);
 // `held` receives its rows of the sum of each rank's `partial`, in which it may lie.
 void sum(const UnitContext& context, Tensor partial, Tensor held);
 
-}  // namespace strata::tensor_parallel
+}  // namespace strata::models::tensor_parallel

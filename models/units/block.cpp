@@ -4,7 +4,7 @@
 
 #include "models/layers/tensor_parallel.h"
 
-namespace strata {
+namespace strata::models {
 
 using tensor_parallel::declare_room;
 using tensor_parallel::own_rows;
@@ -136,4 +136,4 @@ ConstTensor Block::d_stream_after(const UnitContext& context, size_t branch) con
                                        : whole_of(context, context.d_output, context[d_output_]);
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -9,7 +9,7 @@
 #include "models/layers/sublayer.h"
 #include "models/model.h"
 
-namespace strata {
+namespace strata::models {
 
 // Residual branches, one after another. The *stream* is the [T, width] matrix that each adds to.
 class Block : public Unit {
@@ -48,4 +48,4 @@ class Block : public Unit {
   std::vector<int> groups_;
 };
 
-}  // namespace strata
+}  // namespace strata::models

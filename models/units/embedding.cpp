@@ -5,7 +5,7 @@
 
 #include "models/layers/tensor_parallel.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 void look_up(const UnitContext& context, const BoundGroup& group, const Table& table, ConstTensor ids,
@@ -132,4 +132,4 @@ void Embedding::backward_weights(const UnitContext& context) const {
     add_rows(context, context.groups[1], *spec_.positions, context.batch.positions, dy, -1);
 }
 
-}  // namespace strata
+}  // namespace strata::models

@@ -6,7 +6,7 @@
 
 #include "models/model.h"
 
-namespace strata {
+namespace strata::models {
 
 // Rows of a frozen table that LoRA trains. They take the place of the table's own, and have a group of their
 // own. A rank has those of its part of the table.
@@ -54,4 +54,4 @@ class Embedding : public Unit {
   Activation whole_;  // room for the whole output, or its gradient
 };
 
-}  // namespace strata
+}  // namespace strata::models

@@ -5,7 +5,7 @@
 
 #include "models/layers/tensor_parallel.h"
 
-namespace strata {
+namespace strata::models {
 namespace {
 
 Tensor columns_of(Range ids, Tensor logits, const Table& table) {
@@ -136,4 +136,4 @@ void Head::predict(const UnitContext& context) const {
   context.launch(ops::Convert{.x = row.slice_columns(0, classes_), .y = context.last_logits});
 }
 
-}  // namespace strata
+}  // namespace strata::models

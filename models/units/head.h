@@ -3,7 +3,7 @@
 #include "models/layers/norm.h"
 #include "models/units/embedding.h"
 
-namespace strata {
+namespace strata::models {
 
 // The last norm, the logits and the loss. It takes a chunk of tokens at a time through logits, loss and both
 // gradients, so the logits of a whole micro-batch never exist. Each rank has those of its part of the
@@ -41,4 +41,4 @@ class Head : public Unit {
   Activation normalisers_;   // [ranks * T, 2], where the vocabulary is split
 };
 
-}  // namespace strata
+}  // namespace strata::models

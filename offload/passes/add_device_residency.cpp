@@ -6,7 +6,7 @@
 #include "parallel/passes/insertions.h"
 #include "parallel/passes/pace.h"
 
-namespace strata {
+namespace strata::offload {
 namespace {
 
 constexpr int kNearBeats = 2;  // for state: as far as a gather or a measure is from its unit
@@ -189,4 +189,4 @@ Program add_device_residency(Program program, const RankPlan& rank_plan) {
   return mover.finish();
 }
 
-}  // namespace strata
+}  // namespace strata::offload

@@ -3,7 +3,7 @@
 #include "parallel/passes/chunks.h"
 #include "parallel/passes/insertions.h"
 
-namespace strata {
+namespace strata::offload {
 namespace {
 
 constexpr size_t kNearActions = 8;  // the moves around one update
@@ -35,4 +35,4 @@ Program add_host_residency(Program program) {
   return insertions.into(std::move(program));
 }
 
-}  // namespace strata
+}  // namespace strata::offload

@@ -5,7 +5,7 @@
 #include "parallel/passes/chunks.h"
 #include "parallel/passes/insertions.h"
 
-namespace strata {
+namespace strata::offload {
 namespace {
 
 // The chunks on NVMe that the updates need first, as many as there are slots.
@@ -64,4 +64,4 @@ Program add_prefetch(Program program, const RankPlan& rank_plan) {
   return insertions.into(std::move(program));
 }
 
-}  // namespace strata
+}  // namespace strata::offload

@@ -5,7 +5,7 @@
 
 #include "parallel/program.h"
 
-namespace strata {
+namespace strata::offload {
 
 // So far every action binds its buffers as if they were where it runs. This gives it a passing copy of any
 // that is not, with loads before and stores after. Actions on the host bind at most a chunk.
@@ -17,4 +17,4 @@ Program add_host_residency(Program program);
 // Reads the first of the next update's optimizer state during this step's backward pass.
 Program add_prefetch(Program program, const RankPlan& rank_plan);
 
-}  // namespace strata
+}  // namespace strata::offload

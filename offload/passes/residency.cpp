@@ -1,6 +1,6 @@
 #include "offload/passes/residency.h"
 
-namespace strata {
+namespace strata::offload {
 
 std::vector<std::vector<Use>> find_uses(const Program& program,
                                         const std::function<bool(const Buffer&)>& wanted) {
@@ -47,4 +47,4 @@ Trips plan_trips(const Buffer& chunk, std::span<const Use> uses, bool lasts) {
   return trips;
 }
 
-}  // namespace strata
+}  // namespace strata::offload

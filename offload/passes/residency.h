@@ -9,7 +9,7 @@
 
 #include "parallel/program.h"
 
-namespace strata {
+namespace strata::offload {
 
 struct Use {
   size_t action = 0;
@@ -40,4 +40,4 @@ struct Trips {
 // `lasts`.
 Trips plan_trips(const Buffer& chunk, std::span<const Use> uses, bool lasts);
 
-}  // namespace strata
+}  // namespace strata::offload

@@ -3,7 +3,7 @@
 
 #include "parallel/passes/passes.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 // Each write makes a new buffer, and a read finds the newest. So what is recomputed dies after the forward
@@ -75,4 +75,4 @@ Program add_activations(Program program, const RankPlan& rank_plan) {
   return program;
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

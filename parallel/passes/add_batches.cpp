@@ -3,7 +3,7 @@
 #include "parallel/passes/insertions.h"
 #include "parallel/passes/passes.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 Program add_batches(Program program, const RankPlan& rank_plan) {
   struct Copies {
@@ -43,4 +43,4 @@ Program add_batches(Program program, const RankPlan& rank_plan) {
   return insertions.into(std::move(program));
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

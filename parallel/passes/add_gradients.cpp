@@ -1,7 +1,7 @@
 #include "parallel/passes/gradient_windows.h"
 #include "parallel/passes/passes.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 // A tied matrix's slab stays from the head to the embedding, which saves a reduction. It is alive at the peak
@@ -65,4 +65,4 @@ Program add_gradients(Program program, const RankPlan& rank_plan) {
   return insertions.into(std::move(program));
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -1,7 +1,7 @@
 #include "parallel/passes/insertions.h"
 #include "parallel/passes/passes.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 Program add_recomputation(Program program, const RankPlan& rank_plan) {
   Insertions insertions;
@@ -15,4 +15,4 @@ Program add_recomputation(Program program, const RankPlan& rank_plan) {
   return insertions.into(std::move(program));
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

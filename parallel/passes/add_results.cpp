@@ -6,7 +6,7 @@
 #include "parallel/passes/pace.h"
 #include "parallel/passes/passes.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 // A result that actions add to. The first of them overwrites it.
@@ -126,4 +126,4 @@ Program add_results(Program program, const RankPlan& rank_plan) {
   return program;
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

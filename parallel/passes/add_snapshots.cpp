@@ -1,7 +1,7 @@
 #include "parallel/passes/insertions.h"
 #include "parallel/passes/passes.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 Program add_snapshots(Program program, const RankPlan& rank_plan) {
   if (!rank_plan.plan().takes_snapshots || !(trains(program.kind) || updates(program.kind))) return program;
@@ -34,4 +34,4 @@ Program add_snapshots(Program program, const RankPlan& rank_plan) {
   return insertions.into(std::move(program));
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

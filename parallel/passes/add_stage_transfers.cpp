@@ -3,7 +3,7 @@
 #include "parallel/passes/passes.h"
 #include "parallel/passes/timed_insertions.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 // Which elements of a [tokens, width] matrix go from a rank of one replica to a rank of another, given their
@@ -53,4 +53,4 @@ Program add_stage_transfers(Program program, const RankPlan& rank_plan, const Sc
   return insert_by_time(std::move(program), std::move(exchanges));
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -3,7 +3,7 @@
 #include "parallel/passes/chunks.h"
 #include "parallel/passes/passes.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 // No chunk crosses an end of the shard, so each update takes whole ones.
@@ -72,4 +72,4 @@ Program add_state(Program program, const RankPlan& rank_plan) {
   return program;
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

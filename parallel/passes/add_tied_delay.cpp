@@ -2,7 +2,7 @@
 
 #include "parallel/passes/passes.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 Program add_tied_delay(Program program, const RankPlan& rank_plan) {
   if (rank_plan.model().tied_group < 0 || !delays_tied_gradient(rank_plan.layout())) return program;
@@ -31,4 +31,4 @@ Program add_tied_delay(Program program, const RankPlan& rank_plan) {
   return program;
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -1,6 +1,6 @@
 #include "parallel/passes/passes.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 // The rank's shard, without padding.
@@ -65,4 +65,4 @@ Program add_tied_transfers(Program program, const RankPlan& rank_plan) {
   return program;
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

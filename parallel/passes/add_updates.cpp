@@ -2,7 +2,7 @@
 #include "parallel/passes/insertions.h"
 #include "parallel/passes/passes.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 Action update_action(const State::Group& state, int group, Range part, StreamKind stream) {
@@ -74,4 +74,4 @@ Program add_updates(Program program, const RankPlan& rank_plan) {
   return insertions.into(std::move(program));
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -5,7 +5,7 @@
 #include "parallel/memory_intervals.h"
 #include "parallel/passes/passes.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 // An action of one program on each stream, or -1.
@@ -127,4 +127,4 @@ std::vector<Program> add_waits(std::vector<Program> programs) {
   return programs;
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -3,7 +3,7 @@
 #include "parallel/passes/insertions.h"
 #include "parallel/passes/passes.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 // `whole` may be the buffer that holds the shard.
@@ -62,4 +62,4 @@ Program add_weights(Program program, const RankPlan& rank_plan) {
   return insertions.into(std::move(program));
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

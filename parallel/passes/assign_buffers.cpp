@@ -7,7 +7,7 @@
 #include "parallel/passes/pace.h"
 #include "parallel/passes/passes.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 // Hands out the ranges of an arena that has no end.
@@ -182,4 +182,4 @@ Program assign_buffers(Program program, const RankPlan& rank_plan) {
   return program;
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -7,7 +7,7 @@
 #include "core/tensor.h"
 #include "parallel/program.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 // As few parts as have at most `most` elements each, which is a multiple of `granule`. They are about equal.
 inline std::vector<Range> cut_evenly(Range range, int64_t most, int64_t granule = 16) {
@@ -79,4 +79,4 @@ inline Action move_action(const Program& program, ActionKind kind, BufferId sour
       .bindings = {{Role::source, source, Access::read, part}, {Role::target, target, Access::write, part}}};
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -5,7 +5,7 @@
 
 #include "parallel/passes/insertions.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 // The actions that add to one whole slab of gradients. Idle ones count.
 using Window = std::vector<size_t>;
@@ -30,4 +30,4 @@ inline void fill(Program& program, Insertions& insertions, int group, const Wind
   if (first) insertions.after(window.back(), local_action(ActionKind::clear, group, slab, Access::write));
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

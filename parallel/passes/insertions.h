@@ -6,7 +6,7 @@
 
 #include "parallel/program.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 // Actions that a pass adds among those of a program, whose indices hold until it is done.
 class Insertions {
@@ -31,4 +31,4 @@ class Insertions {
   std::multimap<size_t, Action> added_;
 };
 
-}  // namespace strata
+}  // namespace strata::inline parallel

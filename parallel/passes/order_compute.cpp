@@ -1,6 +1,6 @@
 #include "parallel/passes/passes.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 Program order_compute(Program program, const RankPlan& rank_plan, const Schedule& schedule) {
   if (program.kind == ProgramKind::drain) return program;
@@ -40,4 +40,4 @@ Program drop_idle_turns(Program program) {
   return program;
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

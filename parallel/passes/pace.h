@@ -6,7 +6,7 @@
 
 #include "parallel/program.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 // Two clocks for how far apart actions are. A *call* is an action of a unit, and a *beat* a run of calls of
 // one unit. Both count from 1, and any other action has the numbers of the call before it.
@@ -43,4 +43,4 @@ class Pace {
   std::vector<int> calls_, beats_, visits_;
 };
 
-}  // namespace strata
+}  // namespace strata::inline parallel

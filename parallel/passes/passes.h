@@ -9,7 +9,7 @@
 #include "parallel/rank_plan.h"
 #include "parallel/schedule.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 // Declares the persistent buffers.
 Program add_state(Program program, const RankPlan& rank_plan);
@@ -62,4 +62,4 @@ Program add_snapshots(Program program, const RankPlan& rank_plan);
 // Orders every two actions that touch the same bytes from different streams, across programs too.
 std::vector<Program> add_waits(std::vector<Program> programs);
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -5,7 +5,7 @@
 
 #include "parallel/passes/insertions.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 // Actions by their time on the schedule's clock. Those of one time keep their order.
 using TimedActions = std::multimap<int64_t, Action>;
@@ -32,4 +32,4 @@ inline Action& exchange_at(TimedActions& exchanges, int64_t time, ProcessGroup p
       ->second;
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

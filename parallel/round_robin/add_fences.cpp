@@ -5,7 +5,7 @@
 #include "parallel/round_robin/rotation.h"
 #include "parallel/round_robin/round_robin.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 // As an update, so that all else that the rank does with them comes before or after.
@@ -58,4 +58,4 @@ Program add_fences(Program program, const RankPlan& rank_plan, const Schedule& s
   return insert_by_time(std::move(program), std::move(fences));
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

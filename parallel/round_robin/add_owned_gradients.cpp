@@ -7,7 +7,7 @@
 #include "parallel/round_robin/rotation.h"
 #include "parallel/round_robin/round_robin.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 // One wave pass's part of a group's gradient.
@@ -96,4 +96,4 @@ Program add_owned_gradients(Program program, const RankPlan& rank_plan, const Sc
   return insert_by_time(insertions.into(std::move(program)), std::move(moves));
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

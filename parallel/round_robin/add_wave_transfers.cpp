@@ -5,7 +5,7 @@
 #include "parallel/round_robin/rotation.h"
 #include "parallel/round_robin/round_robin.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 // Something that one segment writes for each micro-batch, and another reads.
@@ -63,4 +63,4 @@ Program add_wave_transfers(Program program, const RankPlan& rank_plan, const Sch
   return insert_by_time(insert_by_time(std::move(program), std::move(urgent)), std::move(bulk));
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

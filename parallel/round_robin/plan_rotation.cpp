@@ -8,7 +8,7 @@
 #include "core/tensor.h"
 #include "parallel/round_robin/rotation.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 constexpr double kLargestSegment = 1.25;       // of the costliest unit's cost
@@ -205,4 +205,4 @@ std::vector<int> rotation_waves(Plan plan, int shortest) {
   return waves;
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

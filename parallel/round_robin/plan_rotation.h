@@ -2,7 +2,7 @@
 
 #include "parallel/plan.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 // Sets the segments and owners of a round-robin layout, to suit the rest of the plan. No segment costs much
 // more than the head or one block's backward pass, which bounds what a device holds at once. Neither choice
@@ -17,4 +17,4 @@ double rotation_efficiency(const Plan& plan);
 // several. The best is the longest that is about as efficient as any of at least `shortest` micro-batches.
 std::vector<int> rotation_waves(Plan plan, int shortest);
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 constexpr double kTicksOfCostliestPass = 1024;
@@ -89,4 +89,4 @@ Schedule Rotation::schedule(bool trains) const {
   return schedule;
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -9,7 +9,7 @@
 
 #include "parallel/schedule.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 struct WavePass {
   int segment = 0;
@@ -54,4 +54,4 @@ class Rotation {
 double forward_cost(const UnitCost& unit, bool trains);
 double backward_cost(const UnitCost& unit, Recompute recompute);
 
-}  // namespace strata
+}  // namespace strata::inline parallel

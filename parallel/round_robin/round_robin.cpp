@@ -3,7 +3,7 @@
 #include "parallel/round_robin/plan_rotation.h"
 #include "parallel/round_robin/rotation.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 class RoundRobin final : public Scheduler {
@@ -61,4 +61,4 @@ const Scheduler& round_robin_scheduler() {
   return scheduler;
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -4,7 +4,7 @@
 
 #include "parallel/scheduler.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 const Scheduler& round_robin_scheduler();
 
@@ -25,4 +25,4 @@ void verify_owned_gradients(const Program& program, const RankPlan& rank_plan);
 // makes each fence a barrier over the same bytes, so no two ranks race, and each reads updated weights.
 void verify_fences(const Program& program, const RankPlan& rank_plan);
 
-}  // namespace strata
+}  // namespace strata::inline parallel

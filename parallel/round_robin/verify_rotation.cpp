@@ -5,7 +5,7 @@
 #include "parallel/round_robin/round_robin.h"
 #include "parallel/verifier/verify.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 // Follows each term of the rank's gradients: a use of a group by one of its own micro-batches, or a message.
@@ -177,4 +177,4 @@ void verify_fences(const Program& program, const RankPlan& rank_plan) {
     throw program_fault(program, "shared weights do not go back to their owner");
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

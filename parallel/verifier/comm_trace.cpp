@@ -4,7 +4,7 @@
 
 #include "core/random.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 uint64_t digest_of(std::initializer_list<int64_t> values, uint64_t digest = 0) {
@@ -89,4 +89,4 @@ CommTrace comm_trace_of(const std::vector<Program>& programs, const RankPlan& ra
   return trace;
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -5,7 +5,7 @@
 
 #include "parallel/program.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 // One thing that a rank does which concerns the others. It is plain bytes, so that it can be sent.
 struct CommEvent {
@@ -24,4 +24,4 @@ using CommTrace = std::vector<CommEvent>;
 
 CommTrace comm_trace_of(const std::vector<Program>& programs, const RankPlan& rank_plan);
 
-}  // namespace strata
+}  // namespace strata::inline parallel

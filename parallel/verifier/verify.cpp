@@ -2,7 +2,7 @@
 
 #include "parallel/scheduler.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 Program with_originals(Program program) {
@@ -40,4 +40,4 @@ Error program_fault(const Program& program, const Action& action, std::string_vi
       program, fmt::format("action {} ({}) {}", &action - program.actions.data(), to_text(action), fault));
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

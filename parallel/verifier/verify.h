@@ -9,7 +9,7 @@
 #include "parallel/program.h"
 #include "parallel/verifier/comm_trace.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 // The checks of one rank, which are the next seven.
 void verify(const std::vector<Program>& programs, const RankPlan& rank_plan);
@@ -49,4 +49,4 @@ void verify_communication(const std::vector<CommTrace>& traces, const Plan& plan
 Error program_fault(const Program& program, std::string_view fault);
 Error program_fault(const Program& program, const Action& action, std::string_view fault);
 
-}  // namespace strata
+}  // namespace strata::inline parallel

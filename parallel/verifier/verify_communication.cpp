@@ -6,7 +6,7 @@
 
 #include "parallel/verifier/verify.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 Error event_fault(int rank, const CommEvent& event, std::string_view fault) {
@@ -138,4 +138,4 @@ void verify_communication(const std::vector<CommTrace>& traces, const Plan& plan
     check_norm(traces, plan, kind);
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

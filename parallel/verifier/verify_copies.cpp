@@ -3,7 +3,7 @@
 
 #include "parallel/verifier/verify.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 // Whether the action can reach a buffer in this tier.
@@ -154,4 +154,4 @@ void verify_copies(const Program& program, const RankPlan& rank_plan) {
   }
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

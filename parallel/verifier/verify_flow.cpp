@@ -2,7 +2,7 @@
 
 #include "parallel/verifier/verify.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 void check_activations(const Program& program, const Action& action) {
@@ -157,4 +157,4 @@ void verify_flow(const Program& program, const RankPlan& rank_plan) {
   weights.finish();
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -1,7 +1,7 @@
 #include "core/random.h"
 #include "parallel/verifier/verify.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 // A multiset of uses of a group, as a sum of random numbers.
@@ -171,4 +171,4 @@ void verify_gradients(const Program& program, const RankPlan& rank_plan) {
   ledger.finish();
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -4,7 +4,7 @@
 #include "parallel/memory_intervals.h"
 #include "parallel/verifier/verify.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 void check_places(const Program& program, const Program& first, const Plan& plan) {
@@ -97,4 +97,4 @@ void verify_memory(const std::vector<Program>& programs, const Plan& plan) {
   }
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -3,7 +3,7 @@
 #include "parallel/memory_intervals.h"
 #include "parallel/verifier/verify.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 // For each stream, how many of its actions are known to be over.
@@ -82,4 +82,4 @@ void verify_order(const std::vector<Program>& programs) {
   }
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

@@ -4,7 +4,7 @@
 #include "parallel/scheduler.h"
 #include "parallel/verifier/verify.h"
 
-namespace strata {
+namespace strata::inline parallel {
 namespace {
 
 void check_forward_passes(const Program& program, const RankPlan& rank_plan) {
@@ -73,4 +73,4 @@ void verify_results(const Program& program, const RankPlan& rank_plan) {
                 [](const Action& action) { return action.kind == ActionKind::measure; });
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

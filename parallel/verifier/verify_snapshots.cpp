@@ -2,7 +2,7 @@
 
 #include "parallel/verifier/verify.h"
 
-namespace strata {
+namespace strata::inline parallel {
 
 void verify_snapshots(const Program& program, const RankPlan& rank_plan) {
   std::map<BufferId, std::vector<Range>> taken;  // by original
@@ -38,4 +38,4 @@ void verify_snapshots(const Program& program, const RankPlan& rank_plan) {
                         fmt::format("a snapshot takes {}", to_text(program.buffers[taken.begin()->first])));
 }
 
-}  // namespace strata
+}  // namespace strata::inline parallel

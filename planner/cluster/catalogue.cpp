@@ -19,7 +19,7 @@ struct Family {
 // Strata's on Hopper follow from the times of its kernels in docs/gpu.md, and the published ones of the first
 // two from benchmarks/published_runs.py. The others are guesses, with the share of memory's rate that Strata
 // reaches on Hopper.
-constexpr Family kHopper = {{0.79, 0.36, 0.77}, {0.61, 0.27, 0.45}};
+constexpr Family kHopper = {{0.80, 0.36, 0.77}, {0.61, 0.27, 0.45}};
 constexpr Family kA100 = {{0.82, 0.52, 0.77}, {0.78, 0.42, 0.55}};
 constexpr Family kLowPower = {{0.6, 0.32, 0.77},
                               {0.55, 0.28, 0.55}};  // a power limit holds it far below its peak
@@ -62,7 +62,7 @@ constexpr Entry kEntries[] = {
     {"A10G",       "",       22.5, 70,    35,   600,    kPcie4, 0,   kOther},     // [5]
     {"RTX-A6000",  "A6000",  48,   154.8, 38.7, 768,    kPcie4, 16,  kOther},
     {"RTX-5090",   "",       31.8, 209.5, 105,  1792,   kPcie5, 0,   kOther},     // [7]
-    {"RTX-4090",   "",       23.52, 165.2, 82.6, 1008,   kPcie4, 0,   kOther},     // [2, 6]
+    {"RTX-4090",   "",       23.516, 165.2, 82.6, 1008,   kPcie4, 0,   kOther},     // [2, 6]
     {"RTX-3090",   "",       24,   71,    35.6, 936,    kPcie4, 0,   kOther},     // [2, 8]
     {"Titan-RTX",  "",       24,   0,     16.3, 672,    kPcie3, 0,   kOther},
     {"RTX-2080-Ti", "",      11,   0,     13.4, 616,    kPcie3, 0,   kOther},

@@ -24,7 +24,7 @@ constexpr double kUsualPcieRate = 25e9;
 using Names = std::vector<std::string>;
 
 std::string list_of(const Names& names) {
-  return key_types::list_of({names.begin(), names.end()});
+  return job::key_types::list_of({names.begin(), names.end()});
 }
 
 // A kind of figure, and the range in which it is believable.
@@ -35,7 +35,7 @@ struct Measure {
 };
 
 std::optional<double> parse_size(std::string_view text) {
-  const std::optional<int64_t> bytes = parse_bytes(text);
+  const std::optional<int64_t> bytes = job::parse_bytes(text);
   return bytes ? std::optional(static_cast<double>(*bytes)) : std::nullopt;
 }
 
@@ -48,13 +48,13 @@ constexpr Measure kLatency = {parse_latency, 0, 10, "a time of up to 10s with it
 // A map that may hold only certain keys, each once. A key without a value, or with `auto`, counts as absent.
 class Section {
  public:
-  Section(const Setting& map, std::string name, const Names& keys) : map_(map), name_(std::move(name)) {
+  Section(const job::Setting& map, std::string name, const Names& keys) : map_(map), name_(std::move(name)) {
     const std::string title = name_.empty() ? "a cluster file" : name_;
-    if (map.kind != Setting::Kind::map)
+    if (map.kind != job::Setting::Kind::map)
       throw InputError("{}: {} takes the keys {}, but is {}.", map.origin, title, list_of(keys),
                        describe(map));
     std::map<std::string, std::string> seen;
-    for (const Setting& item : map.items) {
+    for (const job::Setting& item : map.items) {
       if (std::find(keys.begin(), keys.end(), item.name) == keys.end()) {
         const std::string near = nearest_word(item.name, keys);
         throw InputError(
@@ -71,8 +71,8 @@ class Section {
     return fmt::format("{}{}{}", name_, name_.empty() ? "" : ".", key);
   }
 
-  const Setting* find(std::string_view key) const {
-    const Setting* value = map_.find(key);
+  const job::Setting* find(std::string_view key) const {
+    const job::Setting* value = map_.find(key);
     return value == nullptr || value->is_empty() || value->is_auto() ? nullptr : value;
   }
 
@@ -81,13 +81,13 @@ class Section {
   }
 
   [[noreturn]] void refuse(std::string_view key, std::string_view accepts) const {
-    const Setting& value = *map_.find(key);
+    const job::Setting& value = *map_.find(key);
     throw InputError("{}: {} is {}, but it takes {}.", value.origin, name_of(key), describe(value), accepts);
   }
 
   template <typename T>
   void read(std::string_view key, T& target, const Measure& measure) const {
-    const Setting* value = find(key);
+    const job::Setting* value = find(key);
     if (value == nullptr) return;
     const std::optional<double> figure = measure.parse(value->text);
     if (!figure || *figure < measure.least || *figure > measure.most) refuse(key, measure.accepts);
@@ -95,8 +95,8 @@ class Section {
   }
 
   template <typename T, typename Parsed>
-  void read(std::string_view key, T& target, const key_types::Format<Parsed>& format) const {
-    const Setting* value = find(key);
+  void read(std::string_view key, T& target, const job::key_types::Format<Parsed>& format) const {
+    const job::Setting* value = find(key);
     if (value == nullptr) return;
     const std::optional<Parsed> parsed = format.parse(*value, {});
     if (!parsed) refuse(key, format.accepts);
@@ -104,18 +104,18 @@ class Section {
   }
 
   void read(std::string_view key, std::string& target) const {
-    const Setting* value = find(key);
+    const job::Setting* value = find(key);
     if (value == nullptr) return;
-    if (value->kind != Setting::Kind::scalar) refuse(key, "a name");
+    if (value->kind != job::Setting::Kind::scalar) refuse(key, "a name");
     target = value->text;
   }
 
  private:
-  const Setting& map_;
+  const job::Setting& map_;
   std::string name_;
 };
 
-Card card_named(const Setting& value, const std::string& key, Trainer trainer) {
+Card card_named(const job::Setting& value, const std::string& key, Trainer trainer) {
   if (const std::optional<Card> card = find_card(value.text, trainer)) return *card;
   const Names near = near_card_names(value.text);
   throw InputError(
@@ -132,15 +132,15 @@ void read_arithmetic(const Section& section, const std::string& key, Card::Arith
   section.read(key + "_attention", rates.attention, kFlopRate);
 }
 
-Card read_card(const Setting& value, const std::string& name, Trainer trainer) {
-  if (value.kind == Setting::Kind::scalar) return card_named(value, name, trainer);
+Card read_card(const job::Setting& value, const std::string& name, Trainer trainer) {
+  if (value.kind == job::Setting::Kind::scalar) return card_named(value, name, trainer);
   const Section section(value, name,
                         {"name", "like", "memory", "bf16", "bf16_attention", "fp32", "fp32_attention",
                          "memory_bandwidth", "pcie", "link", "link_latency", "launch", "threads"});
   Card card = {.name = "GPU", .pcie_rate = kUsualPcieRate};
-  const Setting* like = section.find("like");
+  const job::Setting* like = section.find("like");
   if (like != nullptr) card = card_named(*like, section.name_of("like"), trainer);
-  section.read("threads", card.threads, key_types::whole(1, 4096));
+  section.read("threads", card.threads, job::key_types::whole(1, 4096));
   if (card.is_cpu()) card.name = "CPU";
   if (like == nullptr) {
     constexpr std::string_view kAdvice = "Give it, or name a card of the catalogue with like";
@@ -154,7 +154,7 @@ Card read_card(const Setting& value, const std::string& name, Trainer trainer) {
   read_arithmetic(section, "fp32", card.fp32);
   section.read("memory_bandwidth", card.memory_rate, kByteRate);
   section.read("pcie", card.pcie_rate, kByteRate);
-  if (const Setting* link = section.find("link"); link != nullptr && key_types::means_off(*link)) {
+  if (const job::Setting* link = section.find("link"); link != nullptr && job::key_types::means_off(*link)) {
     card.link_rate = 0;
   } else {
     section.read("link", card.link_rate, kByteRate);
@@ -166,10 +166,10 @@ Card read_card(const Setting& value, const std::string& name, Trainer trainer) {
 
 std::vector<Card> read_cards(const Section& node, Trainer trainer) {
   node.require("gpu", "Name a card, such as H100-80GB");
-  const Setting& value = *node.find("gpu");
-  const bool is_list = value.kind == Setting::Kind::list;
+  const job::Setting& value = *node.find("gpu");
+  const bool is_list = value.kind == job::Setting::Kind::list;
   size_t count = is_list ? value.items.size() : 1;
-  node.read("gpus", count, key_types::whole(1, kMostCardsInNode));
+  node.read("gpus", count, job::key_types::whole(1, kMostCardsInNode));
   if (!is_list) return std::vector<Card>(count, read_card(value, node.name_of("gpu"), trainer));
   if (value.items.size() > kMostCardsInNode)
     node.refuse("gpu", fmt::format("at most {} cards", kMostCardsInNode));
@@ -177,16 +177,17 @@ std::vector<Card> read_cards(const Section& node, Trainer trainer) {
     node.refuse("gpus", fmt::format("the length of the list in gpu, which is {}", value.items.size()));
   std::vector<Card> cards;
   cards.reserve(count);
-  for (const Setting& item : value.items)
+  for (const job::Setting& item : value.items)
     cards.push_back(read_card(item, fmt::format("{}[{}]", node.name_of("gpu"), cards.size()), trainer));
   return cards;
 }
 
 // They go into a command, and mpirun gives commas and colons a meaning.
 void read_hosts(const Section& node, NodeGroup& group) {
-  const Setting* hosts = node.find("hosts");
+  const job::Setting* hosts = node.find("hosts");
   if (hosts == nullptr) return;
-  for (const Setting& host : hosts->kind == Setting::Kind::list ? hosts->items : std::vector{*hosts}) {
+  for (const job::Setting& host :
+       hosts->kind == job::Setting::Kind::list ? hosts->items : std::vector{*hosts}) {
     const auto is_plain = [](unsigned char letter) {
       return std::isalnum(letter) != 0 || letter == '.' || letter == '-' || letter == '_';
     };
@@ -201,7 +202,7 @@ void read_hosts(const Section& node, NodeGroup& group) {
 
 NodeGroup read_node(const Section& node, Trainer trainer) {
   NodeGroup group = {.cards = read_cards(node, trainer)};
-  node.read("count", group.count, key_types::whole(1, Cluster::kMostCards));
+  node.read("count", group.count, job::key_types::whole(1, Cluster::kMostCards));
   read_hosts(node, group);
   for (const Card& card : group.cards) {
     if (card.is_cpu()) node.require("host_memory", "CPU ranks need it");
@@ -209,11 +210,11 @@ NodeGroup read_node(const Section& node, Trainer trainer) {
   }
   node.read("host_memory", group.host_bytes, kSize);
   node.read("host_bandwidth", group.host_rate, kByteRate);
-  node.read("cores", group.cores, key_types::whole(1, 1 << 16));
+  node.read("cores", group.cores, job::key_types::whole(1, 1 << 16));
   node.read("network", group.network_rate, kByteRate);
   node.read("network_latency", group.network_latency_seconds, kLatency);
   node.read("site", group.site);
-  if (const Setting* value = node.find("nvme"); value != nullptr && !key_types::means_off(*value)) {
+  if (const job::Setting* value = node.find("nvme"); value != nullptr && !job::key_types::means_off(*value)) {
     const Section nvme(*value, node.name_of("nvme"), {"read", "write", "size"});
     for (const char* key : {"read", "write"}) nvme.require(key, "Give the disk's rate, such as 5GB/s");
     nvme.read("read", group.nvme.read_rate, kByteRate);
@@ -226,12 +227,12 @@ NodeGroup read_node(const Section& node, Trainer trainer) {
 void read_nodes(const Section& top, Cluster& cluster) {
   const Trainer trainer = top.find("software") != nullptr ? Trainer::published : Trainer::strata;
   top.require("nodes", "List them, as in nodes: [{gpu: H100-80GB, gpus: 8}]");
-  const Setting& list = *top.find("nodes");
-  if (list.kind != Setting::Kind::list)
+  const job::Setting& list = *top.find("nodes");
+  if (list.kind != job::Setting::Kind::list)
     top.refuse("nodes", "a list, each of whose entries starts with a dash");
   int64_t cards = 0;
   std::set<std::string> hosts;
-  for (const Setting& item : list.items) {
+  for (const job::Setting& item : list.items) {
     const Section node(item, fmt::format("nodes[{}]", cluster.nodes.size()),
                        {"count", "hosts", "gpu", "gpus", "host_memory", "host_bandwidth", "cores", "network",
                         "network_latency", "nvme", "site"});
@@ -258,11 +259,11 @@ void read_nodes(const Section& top, Cluster& cluster) {
 }  // namespace
 
 Cluster parse_cluster(std::string_view yaml, std::string_view source) {
-  Setting settings = parse_yaml(yaml, source);
-  if (settings.kind == Setting::Kind::null)
-    settings = {.kind = Setting::Kind::map, .origin = std::string(source)};
-  if (const Setting* version = settings.find("version");
-      version != nullptr && parse_whole(version->text) != kClusterVersion) {
+  job::Setting settings = job::parse_yaml(yaml, source);
+  if (settings.kind == job::Setting::Kind::null)
+    settings = {.kind = job::Setting::Kind::map, .origin = std::string(source)};
+  if (const job::Setting* version = settings.find("version");
+      version != nullptr && job::parse_whole(version->text) != kClusterVersion) {
     throw InputError("{}: version is {}, but this Strata reads only cluster files of version {}.",
                      version->origin, describe(*version), kClusterVersion);
   }
@@ -271,16 +272,16 @@ Cluster parse_cluster(std::string_view yaml, std::string_view source) {
   read_nodes(top, cluster);
   top.read("uplink", cluster.uplink_rate, kByteRate);
   top.read("uplink_latency", cluster.uplink_latency_seconds, kLatency);
-  if (const Setting* value = top.find("software")) {
+  if (const job::Setting* value = top.find("software")) {
     const Section software(*value, "software", {"fused_attention", "overlap"});
-    software.read("fused_attention", cluster.software.fused_attention, key_types::flag());
-    software.read("overlap", cluster.software.overlap, key_types::flag());
+    software.read("fused_attention", cluster.software.fused_attention, job::key_types::flag());
+    software.read("overlap", cluster.software.overlap, job::key_types::flag());
   }
   return cluster;
 }
 
 Cluster read_cluster(const std::filesystem::path& path) {
-  return parse_cluster(read_file(path, kMaxYamlBytes), path.string());
+  return parse_cluster(read_file(path, job::kMaxYamlBytes), path.string());
 }
 
 }  // namespace strata::planner

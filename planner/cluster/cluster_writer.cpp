@@ -10,13 +10,13 @@ namespace strata::planner {
 namespace {
 
 std::string yaml_text(const std::string& text) {
-  return to_flow_yaml(Setting::quoted(text));
+  return to_flow_yaml(job::Setting::quoted(text));
 }
 
 std::string to_yaml(const Card& card, std::string_view indent) {
   std::string text = fmt::format("{{name: {},\n{} ", yaml_text(card.name), indent);
   if (card.is_cpu()) text += fmt::format("threads: {}, ", card.threads);
-  if (card.memory_bytes > 0) text += fmt::format("memory: {}, ", print_bytes(card.memory_bytes));
+  if (card.memory_bytes > 0) text += fmt::format("memory: {}, ", job::print_bytes(card.memory_bytes));
   text += fmt::format("memory_bandwidth: {}, launch: {},", print_byte_rate(card.memory_rate),
                       print_latency(card.launch_seconds));
   if (!card.is_cpu()) text += fmt::format(" pcie: {},", print_byte_rate(card.pcie_rate));
@@ -37,7 +37,7 @@ std::string to_yaml(const NodeGroup& group) {
     text += fmt::format("    {}: {}\n", key, value);
   };
   if (!group.hosts.empty())
-    add("hosts", to_flow_yaml(from_json(Json::Array(group.hosts.begin(), group.hosts.end()))));
+    add("hosts", to_flow_yaml(job::from_json(Json::Array(group.hosts.begin(), group.hosts.end()))));
   if (!group.site.empty()) add("site", yaml_text(group.site));
   add("gpus", std::to_string(group.cards.size()));
   if (std::ranges::count(group.cards, group.cards.front()) == std::ssize(group.cards)) {
@@ -46,7 +46,7 @@ std::string to_yaml(const NodeGroup& group) {
     text += "    gpu:\n";
     for (const Card& card : group.cards) text += fmt::format("      - {}\n", to_yaml(card, "        "));
   }
-  add("host_memory", print_bytes(group.host_bytes));
+  add("host_memory", job::print_bytes(group.host_bytes));
   add("host_bandwidth", print_byte_rate(group.host_rate));
   if (group.cores > 0) add("cores", std::to_string(group.cores));
   if (group.network_rate > 0) {
@@ -56,7 +56,7 @@ std::string to_yaml(const NodeGroup& group) {
   if (const Disk& disk = group.nvme; disk.read_rate > 0) {
     add("nvme", fmt::format("{{read: {}, write: {}{}}}", print_byte_rate(disk.read_rate),
                             print_byte_rate(disk.write_rate),
-                            disk.bytes > 0 ? ", size: " + print_bytes(disk.bytes) : ""));
+                            disk.bytes > 0 ? ", size: " + job::print_bytes(disk.bytes) : ""));
   }
   return text;
 }

@@ -49,11 +49,12 @@ std::string host_name() {
 
 }  // namespace
 
-Machines::Machines(const DeviceInfo& device, int threads, const Job::Memory& budgets, StoreOptions store,
-                   const std::filesystem::path& cache_folder, Ranks& ranks)
+Machines::Machines(const DeviceInfo& device, int threads, const Job::Memory& budgets,
+                   offload::StoreOptions store, const std::filesystem::path& cache_folder, Ranks& ranks)
     : ranks_(ranks), threads_(threads), store_(std::move(store)), sizes_{.has_rates = false} {
   const bool is_cpu = device.shares_host_memory;
-  const int64_t disk_bytes = ranks.together([&] { return room_in(store_.folders, store_.system_calls); });
+  const int64_t disk_bytes =
+      ranks.together([&] { return offload::room_in(store_.folders, store_.system_calls); });
   const std::vector<OwnSizes> all = ranks.share(
       OwnSizes{is_cpu ? 0 : device.total_bytes, host_memory().total_bytes >> 20 << 20,
                budgets.device.value_or(INT64_MAX), budgets.host.value_or(INT64_MAX),
@@ -96,7 +97,7 @@ Machines::Machines(const DeviceInfo& device, int threads, const Job::Memory& bud
 
   // Each disk has a profile of its own.
   for (const std::filesystem::path& folder : store_.folders)
-    hardware += fmt::format("{}\n", file_system_of(folder));
+    hardware += fmt::format("{}\n", offload::file_system_of(folder));
   profile_path_ = cache_folder / "profiles" / (digest(hardware) + ".yaml");
 }
 
@@ -130,7 +131,7 @@ const Cluster& Machines::profile(Device& device) {
 Cluster Machines::stored_profile(Device& device) {
   std::string text;
   try {
-    if (ranks_.is_first()) text = read_file(profile_path_, kMaxYamlBytes);
+    if (ranks_.is_first()) text = read_file(profile_path_, job::kMaxYamlBytes);
     const auto nodes_of = [](const Cluster& cluster) {
       std::multiset<int> nodes;
       for (const Worker& worker : cluster.workers()) nodes.insert(worker.node);
@@ -147,10 +148,10 @@ Cluster Machines::stored_profile(Device& device) {
 // A brief profile leaves out the disk's size, which will change.
 Disk Machines::measure_own_disk(Device& device, Effort effort) {
   try {
-    StoreOptions store = store_;
-    for (std::filesystem::path& folder : store.folders) folder = existing_part(folder);
+    offload::StoreOptions store = store_;
+    for (std::filesystem::path& folder : store.folders) folder = offload::existing_part(folder);
     Disk disk = measure_disk(device, store);
-    if (effort == Effort::full) disk.bytes = room_in(store.folders) >> 30 << 30;
+    if (effort == Effort::full) disk.bytes = offload::room_in(store.folders) >> 30 << 30;
     return disk;
   } catch (const Error& error) {
     ranks_.reporter().notice(fmt::format("The profile has no disk. {}", error.what()));

@@ -19,11 +19,11 @@ class Machines {
   enum class Effort : uint8_t { brief, full };
 
   // `store` has the folders that the job would offload to. Keeps a reference to `ranks`.
-  Machines(const DeviceInfo& device, int threads, const Job::Memory& budgets, StoreOptions store,
+  Machines(const DeviceInfo& device, int threads, const Job::Memory& budgets, offload::StoreOptions store,
            const std::filesystem::path& cache_folder, Ranks& ranks);
 
   Ranks& ranks() const { return ranks_; }
-  const StoreOptions& store() const { return store_; }
+  const offload::StoreOptions& store() const { return store_; }
 
   // Known at once, and without rates.
   const Cluster& sizes() const { return sizes_; }
@@ -40,7 +40,7 @@ class Machines {
 
   Ranks& ranks_;
   int threads_;
-  StoreOptions store_;
+  offload::StoreOptions store_;
   std::vector<std::vector<int>> hosts_;  // the ranks of each
   Cluster sizes_;                        // with a group for each host
   std::optional<Cluster> profile_;

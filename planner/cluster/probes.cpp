@@ -92,8 +92,8 @@ class Bench {
     Work all;
     for (const Op& op : ops) {
       scratch = std::max(scratch, device_.scratch_bytes(op));
-      all.flops += work_of(op).flops;
-      all.bytes += work_of(op).bytes;
+      all.flops += models::work_of(op).flops;
+      all.bytes += models::work_of(op).bytes;
     }
     stream_->set_scratch({allocate(Tier::device, scratch), static_cast<size_t>(scratch)});
     const auto queue = [&] {
@@ -205,13 +205,13 @@ void measure_card(Device& device, Ranks& ranks, double seconds, Card& card) {
   if (device.info().has_bf16) card.bf16 = narrow;
 }
 
-Disk measure_disk(Device& device, StoreOptions store) {
+Disk measure_disk(Device& device, offload::StoreOptions store) {
   Reporter silent;  // the job's own store gives the same notices
   store.bytes = 64 * kMiB;
-  const std::unique_ptr<Store::Channel> channel = Store(store, silent).open_channel();
+  const std::unique_ptr<offload::Store::Channel> channel = offload::Store(store, silent).open_channel();
   const std::unique_ptr<Arena> memory = device.allocate(Tier::host, store.bytes);
   std::ranges::fill(memory->bytes(), std::byte{0x3c});
-  const Extent extent = {0, memory->bytes()};
+  const offload::Extent extent = {0, memory->bytes()};
   const auto best_rate = [&](const auto& transfer) {
     std::chrono::duration<double> least(HUGE_VAL);
     for (int run = 0; run < 3; ++run) {

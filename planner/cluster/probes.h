@@ -19,7 +19,7 @@ void measure_card(Device& device, Ranks& ranks, double seconds, Card& card);
 double measure_memory_rate(Device& device, Ranks& ranks, double seconds);
 
 // Of the store's folders, which exist.
-Disk measure_disk(Device& device, StoreOptions store);
+Disk measure_disk(Device& device, offload::StoreOptions store);
 
 // Between the ranks of this host. Its rate is 0 for a rank that is alone.
 Link measure_local_link(Device& device, Ranks& ranks, double seconds);

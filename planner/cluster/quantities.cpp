@@ -26,12 +26,12 @@ std::optional<double> take_unit(std::string_view& text, std::initializer_list<Un
 }
 
 std::optional<double> scaled(std::string_view number, std::optional<double> unit) {
-  const std::optional<double> amount = parse_real(number);
+  const std::optional<double> amount = job::parse_real(number);
   return amount && unit ? std::optional(*amount * *unit) : std::nullopt;
 }
 
 std::optional<double> with_prefix(std::string_view text, std::optional<double> unit) {
-  const std::string lower = to_lower(text);
+  const std::string lower = job::to_lower(text);
   std::string_view number = lower;
   const double prefix = take_unit(number, {{"ki", 0x1p10},
                                            {"mi", 0x1p20},
@@ -56,7 +56,7 @@ std::string with_prefix(double value) {
 }  // namespace
 
 std::optional<double> parse_byte_rate(std::string_view text) {
-  if (text.ends_with("b/s") && to_lower(text) == text) return {};
+  if (text.ends_with("b/s") && job::to_lower(text) == text) return {};
   const std::optional<double> unit = take_unit(text, {{"B/s", 1},
                                                       {"Bps", 1},
                                                       {"bit/s", 0.125},
@@ -69,7 +69,7 @@ std::optional<double> parse_byte_rate(std::string_view text) {
 }
 
 std::optional<double> parse_flop_rate(std::string_view text) {
-  const std::string lower = to_lower(text);
+  const std::string lower = job::to_lower(text);
   std::string_view rest = lower;
   const std::optional<double> unit = take_unit(rest, {{"flop/s", 1}, {"flops", 1}});
   return with_prefix(rest, unit);

@@ -192,7 +192,7 @@ std::string describe(const Layout& layout, const Job::Parallel& keys) {
   if (layout.stage_count() > 1)
     text += fmt::format(", {} layers", fmt::join(blocks_of_stages(layout), " + "));
   if (layout.stage_count() > 1 || layout.order == Order::layer_major)
-    text += ", " + find_job_key("parallel.schedule")->type.write({.parallel = keys}).text;
+    text += ", " + job::find_job_key("parallel.schedule")->type.write({.parallel = keys}).text;
   if (layout.order == Order::layer_major) text += fmt::format(" in waves of {}", layout.wave);
   return text;
 }

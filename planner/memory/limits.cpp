@@ -135,7 +135,7 @@ Usage MemoryLimits::fullest_once_filled(std::span<const TierBytes> footprints) c
   return fullest(filled);
 }
 
-MemoryLimit MemoryLimits::share_of(int rank, std::span<const TierBytes> footprints) const {
+offload::MemoryLimit MemoryLimits::share_of(int rank, std::span<const TierBytes> footprints) const {
   const RankLimits& own = ranks[rank];
   const auto in_host_memory = [&](size_t each) {
     return footprints[each][kOnHost] + (own.shares_host_memory ? footprints[each][kOnDevice] : 0);

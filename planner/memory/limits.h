@@ -68,7 +68,7 @@ struct MemoryLimits {
   Usage fullest_once_filled(std::span<const TierBytes> footprints) const;
 
   // The rank's footprint, and an equal part of what all ranks of its host leave over.
-  MemoryLimit share_of(int rank, std::span<const TierBytes> footprints) const;
+  offload::MemoryLimit share_of(int rank, std::span<const TierBytes> footprints) const;
 };
 
 }  // namespace strata::planner

@@ -129,7 +129,7 @@ TimedStep replay(const Scenario& scenario, const Cluster& cluster, const Cohorts
     const Program& program = programs[cohort];
     prediction.actions += std::ssize(program.actions);
     prediction.written_bytes +=
-        strata::traffic_of(program).written_bytes * std::ssize(cohorts.all[cohort].ranks);
+        offload::traffic_of(program).written_bytes * std::ssize(cohorts.all[cohort].ranks);
   }
 
   std::optional<StepGraph> graph;
@@ -219,7 +219,8 @@ class Simulation {
     while (coarsening_ < kMostCoarsening && least_actions(scenario_.plan, size_) > options_.whole_actions) {
       coarsening_ *= 2;
       const StepSize before = std::exchange(size_, size_of_all(scenario_.plan, cohorts_));
-      if (least_actions(scenario_.plan, size_) > kWorthCoarsening * least_actions(scenario_.plan, before)) break;
+      if (least_actions(scenario_.plan, size_) > kWorthCoarsening * least_actions(scenario_.plan, before))
+        break;
     }
 
     const std::optional<ShorterSteps> steps =

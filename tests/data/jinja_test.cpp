@@ -1,7 +1,7 @@
 #include "data/jinja/template.h"
 #include "tests/data/fixtures.h"
 
-namespace strata::jinja {
+namespace strata::data::jinja {
 namespace {
 
 std::string render(const std::string& source, const Members& variables = {}) {
@@ -76,4 +76,4 @@ TEST(Jinja, BoundsTimeMemoryAndDepth) {
 }
 
 }  // namespace
-}  // namespace strata::jinja
+}  // namespace strata::data::jinja

@@ -11,6 +11,7 @@
 #include "launcher/job_file.h"
 #include "tests/docs/mentions.h"
 #include "tests/docs/stand_ins.h"
+#include "tests/namespaces.h"
 
 namespace strata::docs {
 namespace {

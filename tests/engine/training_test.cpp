@@ -4,7 +4,6 @@
 #include "core/cpu/cpu_device.h"
 #include "core/error.h"
 #include "core/file.h"
-#include "engine/run/optimizer.h"
 #include "engine/setup/prepared_job.h"
 #include "tests/engine/runs.h"
 
@@ -195,10 +194,11 @@ TEST(Schedules, FollowTheirFormulas) {
   EXPECT_NEAR(wsd.at(110), 1e-3 / 11, 1e-15);
 }
 
+// Small enough for the quick strategy.
 Job deep_job() {
   Job job = {.device = DeviceChoice::cpu, .threads = 1};
   job.model.config = Json::Object{
-      {"model_type", "gpt2"}, {"n_embd", 64}, {"n_head", 2}, {"n_layer", 32}, {"vocab_size", 128}};
+      {"model_type", "gpt2"}, {"n_embd", 64}, {"n_head", 2}, {"n_layer", 30}, {"vocab_size", 128}};
   job.data = {.train = "tests/references/rows.jsonl", .sequence_length = 512};
   job.train = {.steps = 1, .global_batch = 4, .precision = DType::f32};
   return job;
@@ -260,7 +260,7 @@ TEST(Planning, RefusesWhatNoMachineHolds) {
   Job job = deep_job();
   job.model.config.set("n_embd", 131072);
   job.model.config.set("n_head", 1024);
-  EXPECT_TRUE(refused([&] { run(job); }, {"does not fit", "TiB", "free"}));
+  EXPECT_TRUE(refused([&] { run(job); }, {"does not fit", "TiB", "available"}));
   job = deep_job();
   job.data.sequence_length = 1025;
   EXPECT_TRUE(refused([&] { run(job); }, {"data.sequence_length is 1025", "1024 positions"}));

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "models/files/safetensors.h"
+#include "tests/namespaces.h"
 
 namespace strata {
 namespace {

@@ -4,6 +4,7 @@
 #include "core/error.h"
 #include "data/chat/chat_template.h"
 #include "data/tokenizer/unicode.h"
+#include "tests/namespaces.h"
 
 namespace strata {
 namespace {

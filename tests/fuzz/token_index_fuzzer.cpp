@@ -6,6 +6,7 @@
 
 #include "data/token_file.h"
 #include "tests/fuzz/scratch_folder.h"
+#include "tests/namespaces.h"
 
 namespace strata {
 namespace {

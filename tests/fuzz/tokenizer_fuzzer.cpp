@@ -2,6 +2,7 @@
 
 #include "data/tokenizer.h"
 #include "tests/fuzz/scratch_folder.h"
+#include "tests/namespaces.h"
 
 namespace strata {
 namespace {

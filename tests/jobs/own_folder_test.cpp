@@ -14,6 +14,7 @@
 extern "C" int flock(int /*descriptor*/, int /*operation*/) noexcept {
   return 0;
 }
+#include "tests/namespaces.h"
 
 namespace strata {
 namespace {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "parallel/verifier/verify.h"
 #include "tests/parallel/plans.h"
 #include "tests/support.h"
 
@@ -57,6 +58,33 @@ TEST(RandomPlans, NeverGiveTwoLiveBuffersTheSameBytes) {
 
 int64_t device_bytes(const Shape& shape, int rank = 0) {
   return memory_needed({even_plan(shape), rank})[0];
+}
+
+TEST(RandomPlans, StoreEachGroupInItsFormatAndCutNoBlock) {
+  int blocked = 0;
+  expect_for_random_plans(400, 6, [&](const Plan& plan) {
+    const RankPlan rank_plan(plan, plan.layout.rank_count() - 1);
+    const std::vector<Program> programs = compile(rank_plan);
+    for (const Buffer& buffer : programs.front().buffers) {
+      if (buffer.role != Role::weights) continue;
+      const Format format = rank_plan.model().groups[buffer.owner].spec.format.value_or(Format{plan.dtype});
+      RC_ASSERT(buffer.dtype == format.element);
+      RC_ASSERT(buffer.origin % format.block == 0);
+      RC_ASSERT(buffer.elements().count % format.block == 0);
+      blocked += format.block > 16 && buffer.origin > 0 ? 1 : 0;
+    }
+  });
+  EXPECT_GT(blocked, 10);
+}
+
+TEST(Collectives, ThatDifferBetweenTheRanksOfAReplicaAreFound) {
+  const Plan plan = even_plan({.tensor = 2, .blocks = 2});
+  Plan other = plan;
+  other.models[0].units[1].collectives.backward_input.at(0).bytes *= 2;
+  const AllPrograms programs = compile_all(plan);
+  EXPECT_THROW(verify_communication(
+                   {comm_trace_of(programs[0], {plan, 0}), comm_trace_of(programs[1], {other, 1})}, plan),
+               Error);
 }
 
 TEST(Memory, GrowsPerBlockByWhatRecomputationKeeps) {

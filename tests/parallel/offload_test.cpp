@@ -6,6 +6,7 @@
 #include "offload/fill_tiers.h"
 #include "offload/traffic.h"
 #include "planner/memory/footprint.h"
+#include "tests/namespaces.h"
 #include "tests/parallel/plans.h"
 
 namespace strata {

@@ -20,7 +20,7 @@ TEST(ClusterFile, NumbersCardsNodeByNode) {
   EXPECT_EQ(std::tuple(workers[33].node, workers[33].local, workers[33].pool), std::tuple(4, 1, 1));
   EXPECT_EQ(workers[0].group->network_rate, 200e9);
   EXPECT_EQ(workers[33].group->nvme.write_rate, 5e9);
-  EXPECT_EQ(workers[33].card->memory_bytes, int64_t{24} << 30);
+  EXPECT_EQ(workers[33].card->memory_bytes, int64_t{24080} << 20);
 }
 
 TEST(ClusterFile, ReadsBackWhatItWrites) {
@@ -39,7 +39,9 @@ nodes:
   EXPECT_EQ(again.nodes[0].count, 2);
   EXPECT_EQ(again.nodes[0].site, "up: stairs");
   EXPECT_EQ(again.nodes[0].cards[0].memory_bytes, int64_t{48} << 30);
-  EXPECT_NEAR(again.nodes[0].cards[0].bf16.products / find_card("RTX-4090")->bf16.products, 1, 1e-3);
+  EXPECT_NEAR(
+      again.nodes[0].cards[0].bf16.products / find_card("RTX-4090", Trainer::published)->bf16.products, 1,
+      1e-3);
   EXPECT_EQ(again.nodes[0].cards[1].name, "odd, one");
   EXPECT_EQ(again.nodes[1].nvme, (Disk{2e9, 1e9, 1'000'000'000'000}));
   EXPECT_EQ(again.uplink_rate, 125e6);

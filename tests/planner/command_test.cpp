@@ -1,5 +1,7 @@
 // `strata plan`, `strata profile`, and the planner's part in `strata train`.
 
+#include "launcher/job_file.h"
+#include "launcher/plan/plan_view.h"
 #include "planner/cluster/cluster_file.h"
 #include "tests/launcher/command_fixture.h"
 
@@ -80,6 +82,43 @@ TEST_F(Planner, RefusesBadRequests) {
   EXPECT_TRUE(refuses(with({"--trace", "nowhere/trace.json"}), {"a folder that exists"}));
   EXPECT_TRUE(refuses({"plan", "job.yaml", "--cluster", "missing.yaml"}, {"missing.yaml"}));
   EXPECT_TRUE(refuses({"profile", "seed=1"}, {"seed has no bearing on a profile"}));
+}
+
+// On one process and on two, for a job that is too small to be searched and for one that is not, with memory
+// to spare and without.
+TEST_F(Planner, PlanAndTrainChooseTheSamePlan) {
+  const std::string large =
+      "data.sequence_length=256 train.global_batch=8 model.config.hidden_size=256 "
+      "model.config.intermediate_size=1024 "
+      "model.config.num_hidden_layers=4 model.config.max_position_embeddings=256 train.precision=fp32 ";
+  const std::string two = "mpirun --bind-to none -np 2 ";
+  const std::tuple<std::string, std::string, bool> cases[] = {{"", "", false},
+                                                              {two, "train.global_batch=4 ", false},
+                                                              {"", large, false},
+                                                              {"", large + "memory.device=40MiB ", true},
+                                                              {two, large, true}};
+  for (const auto& [start, keys, is_searched] : cases) {
+    SCOPED_TRACE(start + keys);
+    fs::remove_all(folder.path() / "run");
+    const Outcome planned = shell(start + "strata plan job.yaml train.steps=1 --json " + keys);
+    const Outcome trained = shell(start + "strata train job.yaml train.steps=1 " + keys);
+    ASSERT_EQ(planned.status + trained.status, 0) << planned.err << trained.err;
+    const Json found = Json::parse(planned.out, "plan");
+    EXPECT_EQ(*found.find("simulated")->integer() > 0, is_searched);
+
+    // The run's record spells out what a plan may leave implied.
+    const Json ran = planned_keys(read_job(folder.path() / "run/job.yaml"));
+    int compared = 0;
+    for (const auto& [section, members] : *found.find("plans")->array()->front().find("job")->object()) {
+      for (const auto& [name, value] : *members.object()) {
+        if (name == "shard_group" || name == "sequence") continue;
+        const Json* own = ran.find(section)->find(name);
+        EXPECT_EQ(own != nullptr ? own->dump() : "auto", value.dump()) << name;
+        ++compared;
+      }
+    }
+    EXPECT_GE(compared, 7);
+  }
 }
 
 // A profile's figures depend on the machine, so the test puts its own into the stored one.

@@ -1,10 +1,12 @@
 #include <cmath>
 #include <numeric>
 
+#include "launcher/job_file.h"
 #include "launcher/plan/launch_line.h"
 #include "launcher/plan/plan_view.h"
 #include "parallel/verifier/verify.h"
 #include "planner/compile.h"
+#include "planner/plan_job.h"
 #include "tests/planner/planning.h"
 
 namespace strata::planner {
@@ -238,6 +240,54 @@ TEST(Search, RotatesOnTheFastestCardsOfOneNode) {
   EXPECT_EQ(outcome.choice.workers_by_rank(), (std::vector{2, 4}));
   EXPECT_EQ(planning.problem.job_for(outcome.choice).parallel.schedule, Order::round_robin);
   expect_verified(outcome, planning);
+}
+
+TEST(Search, RecomputesOnlyTheBlocksThatItMust) {
+  constexpr std::string_view kCard = "nodes: [{gpu: {like: L4, memory: 6GiB}}]";
+  constexpr std::string_view kKeys =
+      "model.config.num_hidden_layers: 8, data.sequence_length: 8192, model.config.max_position_embeddings: "
+      "8192";
+  const Planning planning(kCard, kKeys);
+  const Outcome outcome = plan_job(planning.problem).plans.at(0);
+  const std::vector<Recompute> chosen = planning.problem.draft(outcome.choice).plan.recompute;
+  EXPECT_NE(chosen.at(1), chosen.at(8));
+  EXPECT_LT(outcome.fullness(), 0.97);
+  EXPECT_FALSE(planning.problem.job_for(outcome.choice).offload.recompute);
+  expect_verified(outcome, planning);
+  EXPECT_EQ(Choice::from_bytes(outcome.choice.to_bytes()).stages.at(0).spared,
+            outcome.choice.stages.at(0).spared);
+  for (const char* uniform : {"none", "selective", "full"}) {
+    for (const Outcome& other :
+         Planning(kCard, fmt::format("{}, offload.recompute: {}", kKeys, uniform)).find().plans)
+      EXPECT_LT(outcome.prediction.step_seconds, other.prediction.step_seconds) << uniform;
+  }
+}
+
+// Recomputing costs it next to nothing here, since the head outweighs the blocks. Without that, activations
+// reach the disk.
+TEST(Search, SparesTheDiskWhereThatIsNearlyAsFast) {
+  constexpr std::string_view kCard =
+      "nodes: [{gpu: {like: L4, memory: 3400MiB}, host_memory: 320MiB, nvme: {read: 50GB/s, write: 50GB/s}}]";
+  const std::string keys =
+      "model.lora: {rank: 4}, model.config.vocab_size: 1000000, model.config.hidden_size: 256, "
+      "model.config.intermediate_size: 1024, "
+      "model.config.num_hidden_layers: 6, data.sequence_length: 16384, model.config.max_position_embeddings: "
+      "16384, offload.activations: auto";
+  const Outcome gentle = Planning(kCard, keys).find().plans.at(0);
+  const Outcome fastest = Planning(kCard, keys + ", offload.recompute: none").find().plans.at(0);
+  ASSERT_GT(fastest.prediction.written_bytes, 0);
+  ASSERT_LT(fastest.prediction.step_seconds, gentle.prediction.step_seconds);
+  EXPECT_EQ(gentle.prediction.written_bytes, 0);
+}
+
+// docs/gpu.md has that run.
+TEST(Search, PredictsTheMeasuredH100Run) {
+  Job job = read_job("benchmarks/gpu/job.yaml");
+  Reporter reporter;
+  const Model model = build_model(Json::read(job.model.config_path), "config", ConfigOrigin::file, reporter);
+  const Cluster cluster = parse_cluster("nodes: [{gpu: H100}]", "cluster");
+  const Findings findings = plan_job({{job, model, make_optimizer(job.optimizer)->state()}, cluster});
+  EXPECT_NEAR(64 * 2048 / findings.plans.at(0).prediction.step_seconds / 59027, 1, 0.05);
 }
 
 TEST(Search, OffloadsOnlyWhatDoesNotFit) {

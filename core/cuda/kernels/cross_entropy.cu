@@ -50,8 +50,8 @@ class Tile {
 template <typename T, int N>
 __global__ void __launch_bounds__(kRowThreads, 1)
     cross_entropy_kernel(View<T> logits, View<const int32_t> targets, View<float> losses, int classes,
-                         bool backward, const float* weights) {
-  const float weight = weights == nullptr ? 1 : weights[blockIdx.x];
+                         bool backward, View<const float> weights) {
+  const float weight = weights.data == nullptr ? 1 : weights.data[blockIdx.x];
   T* row = logits.row(blockIdx.x);
   const int32_t target = targets.data[blockIdx.x];
   const int columns = static_cast<int>(logits.columns);
@@ -105,7 +105,7 @@ void run(const ops::CrossEntropy& op, const LaunchContext& context) {
                             block_of(divide_up(op.classes, N * kTilePacks), kRowThreads)};
     launch("cross_entropy", cross_entropy_kernel<T, N>, geometry, context.stream, view_of<T>(op.logits),
            view_of<const int32_t>(op.targets), view_of<float>(op.losses), static_cast<int>(op.classes),
-           op.backward, op.weights.as<float>());
+           op.backward, view_of<const float>(op.weights));
   });
 }
 

@@ -29,8 +29,8 @@ __global__ void softmax_part_kernel(View<const T> logits, View<float> normaliser
 template <typename T, int N>
 __global__ void cross_entropy_part_kernel(View<T> logits, View<const int32_t> targets,
                                           View<const float> normalisers, View<float> losses, Range classes,
-                                          bool backward, const float* weights) {
-  const float weight = weights == nullptr ? 1 : weights[blockIdx.x];
+                                          bool backward, View<const float> weights) {
+  const float weight = weights.data == nullptr ? 1 : weights.data[blockIdx.x];
   T* row = logits.row(blockIdx.x);
   const bool scored = targets.data[blockIdx.x] != kNoTarget;
   const int64_t target = targets.data[blockIdx.x] - classes.first;
@@ -77,7 +77,7 @@ void run(const ops::CrossEntropyPart& op, const LaunchContext& context) {
   with_access(op.logits.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
     launch("cross_entropy_part", cross_entropy_part_kernel<T, N>, block_per_row(op.logits, N), context.stream,
            view_of<T>(op.logits), view_of<const int32_t>(op.targets), view_of<const float>(op.normalisers),
-           view_of<float>(op.losses), op.classes, op.backward, op.weights.as<float>());
+           view_of<float>(op.losses), op.classes, op.backward, view_of<const float>(op.weights));
   });
 }
 

@@ -138,17 +138,19 @@ class CountedStep {
     context_.batch = {.ids = integers(ids),
                       .positions = integers(positions),
                       .targets = integers(ids),
+                      .weights = vector(DType::f32, shape.tokens),
                       .documents = {integers(offsets_), offsets_.data(), shape.sequence_length},
                       .real_tokens = shape.tokens};
   }
 
   void bind(const Unit& unit, PassTraffic& pass) {
     const UnitCost cost = unit.cost(context_.shape);
-    context_.groups = {};
-    for (size_t i = 0; i < cost.groups.size(); ++i) {
-      context_.groups.at(i) = groups_[cost.groups[i]];
-      groups_[cost.groups[i]].accumulate = true;  // for its next user
+    bound_.clear();
+    for (const int group : cost.groups) {
+      bound_.push_back(groups_[group]);
+      groups_[group].accumulate = true;  // for its next user
     }
+    context_.groups = bound_;
     const auto region = [&](int64_t bytes) { return vector(DType::f32, divide_up(bytes, 4)).data; };
     context_.regions = {region(cost.kept_bytes), region(cost.cheap_bytes), region(cost.pending_bytes),
                         region(cost.workspace_bytes)};
@@ -171,7 +173,7 @@ class CountedStep {
   const Model& model_;
   std::vector<std::unique_ptr<Arena>> arenas_;
   std::vector<int32_t> offsets_;
-  std::vector<BoundGroup> groups_;
+  std::vector<BoundGroup> groups_, bound_;
   CountingStream stream_;
   UnitContext context_;
 };

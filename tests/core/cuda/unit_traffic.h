@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "models/model.h"
+#include "tests/namespaces.h"
 
 namespace strata {
 

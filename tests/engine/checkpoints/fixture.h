@@ -9,6 +9,7 @@
 #include "job/settings_reader.h"
 #include "job/yaml.h"
 #include "tests/engine/checkpoints/states.h"
+#include "tests/namespaces.h"
 
 namespace strata {
 

@@ -7,6 +7,7 @@
 #include "engine/run/collect_weights.h"
 #include "engine/setup/prepared_job.h"
 #include "tests/engine/ranks/rank_runs.h"
+#include "tests/namespaces.h"
 
 namespace strata {
 namespace {
@@ -243,7 +244,7 @@ TEST(ReplicatedWeights, StayEqualToTheBit) {
       Datasets datasets(job, inputs, site.environment, reporter);
       Samples samples(job, Samples::Part::train, datasets, reporter);
       const auto engine = prepared.start({});
-      for (int step = 0; step < 4; ++step) engine->step(samples.read(12 * step, 12), job.optimizer, 1e-2);
+      for (int step = 0; step < 4; ++step) engine->step(samples.read(12 * step, 12), 1e-2);
       engine->finish_updates();
 
       std::vector<float> norms;

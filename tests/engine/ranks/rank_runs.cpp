@@ -9,6 +9,7 @@
 #include "core/cuda/plugin_loader.h"
 #include "job/settings_reader.h"
 #include "job/yaml.h"
+#include "tests/namespaces.h"
 
 namespace strata {
 namespace {

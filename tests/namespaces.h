@@ -1,0 +1,22 @@
+#pragma once
+
+// A test speaks of several folders at once, and so sees all their names. Those of `checkpoint` and `planner`
+// stay apart.
+
+namespace strata {
+
+namespace job {}
+namespace data {}
+namespace models {}
+namespace offload {}
+namespace engine {}
+namespace launcher {}
+
+using namespace job;
+using namespace data;
+using namespace models;
+using namespace offload;
+using namespace engine;
+using namespace launcher;
+
+}  // namespace strata
