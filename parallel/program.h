@@ -76,6 +76,14 @@ struct Buffer {
   bool is_chunked() const { return chunk_count > 0; }
   bool is_state() const { return role <= Role::gradient; }
   Range elements() const { return {origin, bytes / size_of(dtype)}; }
+
+  // In its tier's arena. The parts of an activation shift with the number of tokens, so each counts as the
+  // whole.
+  Range bytes_of(const std::optional<Range>& part) const {
+    if (!part || !is_state()) return {offset, bytes};
+    const Range inside = overlap(*part, elements()).from(origin);
+    return {offset + inside.first * size_of(dtype), inside.count * size_of(dtype)};
+  }
 };
 
 inline Buffer part_of_group(Role role, int group, DType dtype, Range range) {

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <climits>
+#include <map>
 
 #include "core/tensor.h"
-#include "parallel/memory_intervals.h"
 #include "parallel/passes/passes.h"
 
 namespace strata::inline parallel {
@@ -19,19 +19,29 @@ struct PerStream : std::array<int, round_up(kStreamCount, 4)> {
   }
 };
 
-// The last actions of one program that touched each interval.
+// The last actions of one program that touched each byte. An action that writes comes after all that touched
+// its bytes before, so those can be forgotten, and its bytes become one span.
 class Touches {
  public:
-  explicit Touches(const MemoryIntervals& intervals) : intervals_(intervals), table_(intervals.count()) {}
+  Touches() {
+    for (Spans& spans : tiers_) spans[0];
+  }
 
   void note(const Program& program, int index) {
     const Action& action = program.actions[index];
     const auto stream = static_cast<int>(action.stream);
     for (const Binding& binding : action.bindings) {
-      for (Row& row : intervals_.rows(table_, program.buffers[binding.buffer], binding.part)) {
-        row.any[stream] = index;
-        if (binding.access != Access::read) row.write[stream] = index;
+      const Buffer& buffer = program.buffers[binding.buffer];
+      const Range bytes = buffer.bytes_of(binding.part);
+      if (bytes.empty()) continue;
+      Spans& spans = tiers_[static_cast<int>(buffer.tier)];
+      const auto end = cut(spans, bytes.end()), first = cut(spans, bytes.first);
+      if (binding.access != Access::read) {
+        spans.erase(std::next(first), end);
+        first->second = {};
+        first->second.write[stream] = index;
       }
+      for (auto span = first; span != end; ++span) span->second.any[stream] = index;
     }
   }
 
@@ -39,9 +49,13 @@ class Touches {
   PerStream conflicts(const Program& program, const Action& action) const {
     PerStream last;
     for (const Binding& binding : action.bindings) {
-      for (const Row& row : intervals_.rows(table_, program.buffers[binding.buffer], binding.part)) {
-        last.join(binding.access == Access::read ? row.write : row.any);
-      }
+      const Buffer& buffer = program.buffers[binding.buffer];
+      const Range bytes = buffer.bytes_of(binding.part);
+      if (bytes.empty()) continue;
+      const Spans& spans = tiers_[static_cast<int>(buffer.tier)];
+      for (auto span = std::prev(spans.upper_bound(bytes.first));
+           span != spans.end() && span->first < bytes.end(); ++span)
+        last.join(binding.access == Access::read ? span->second.write : span->second.any);
     }
     // A stream keeps its own order, and what the host did is over before anything later is issued.
     last[static_cast<int>(action.stream)] = last[static_cast<int>(StreamKind::host)] = -1;
@@ -49,12 +63,18 @@ class Touches {
   }
 
  private:
-  struct Row {
+  struct Span {
     PerStream any, write;
   };
+  using Spans = std::map<int64_t, Span>;  // by their first byte; each ends where the next starts
 
-  const MemoryIntervals& intervals_;
-  std::vector<Row> table_;
+  // Gives the span that starts at `offset`.
+  static Spans::iterator cut(Spans& spans, int64_t offset) {
+    const auto next = spans.upper_bound(offset), holder = std::prev(next);
+    return holder->first == offset ? holder : spans.emplace_hint(next, offset, holder->second);
+  }
+
+  std::array<Spans, kTierCount> tiers_;
 };
 
 // What a run of one program means for the runs after it.
@@ -68,9 +88,9 @@ void add_wait(std::vector<Program>& programs, Action& action, const ActionRef& o
   programs[other.program].actions[other.action].signals = true;
 }
 
-Summary add_own_waits(std::vector<Program>& programs, int current, const MemoryIntervals& intervals) {
+Summary add_own_waits(std::vector<Program>& programs, int current) {
   Program& program = programs[current];
-  Touches touches(intervals);
+  Touches touches;
   std::array<PerStream, kStreamCount> known;  // what each stream knows to be over
   std::vector<PerStream> known_after(program.actions.size());
 
@@ -114,12 +134,10 @@ void add_waits_for_earlier_runs(std::vector<Program>& programs, int current, int
 }  // namespace
 
 std::vector<Program> add_waits(std::vector<Program> programs) {
-  const MemoryIntervals intervals(programs);
   const auto count = static_cast<int>(programs.size());
   std::vector<Summary> summaries;
   summaries.reserve(count);
-  for (int current = 0; current < count; ++current)
-    summaries.push_back(add_own_waits(programs, current, intervals));
+  for (int current = 0; current < count; ++current) summaries.push_back(add_own_waits(programs, current));
   for (int current = 0; current < count; ++current) {
     for (int earlier = 0; earlier < count; ++earlier)
       add_waits_for_earlier_runs(programs, current, earlier, summaries[earlier]);

@@ -1,7 +1,7 @@
 #include <set>
 #include <tuple>
 
-#include "parallel/memory_intervals.h"
+#include "parallel/verifier/memory_intervals.h"
 #include "parallel/verifier/verify.h"
 
 namespace strata::inline parallel {

@@ -1,6 +1,6 @@
 #include <map>
 
-#include "parallel/memory_intervals.h"
+#include "parallel/verifier/memory_intervals.h"
 #include "parallel/verifier/verify.h"
 
 namespace strata::inline parallel {

@@ -63,6 +63,12 @@ std::vector<int> shard_groups(const Shape& shape) {
   return {groups.begin(), groups.end()};
 }
 
+std::vector<Offloading> offloadings_of(const Problem& problem) {
+  using enum Offloading;
+  if (problem.must_offload) return {optimizer, all};
+  return problem.may_offload ? std::vector{none, optimizer, all} : std::vector{none};
+}
+
 // Each of `all`, with each of the values in its place.
 template <typename T>
 void vary(std::vector<Settings>& all, T Settings::*member, const auto& values_for) {
@@ -111,8 +117,7 @@ void add_with_other_settings(std::vector<Candidate>& found, const Candidate& can
   for (int zero = 0; zero <= 3; ++zero) add(&Settings::zero, zero);
   for (const int group : shard_groups(shape)) add(&Settings::shard_group, group);
   add(&Settings::sequence, !own.sequence);
-  if (problem.may_offload && !problem.must_offload)
-    add(&Settings::offloading, own.offloads() ? Offloading::none : Offloading::all);
+  for (const Offloading offloading : offloadings_of(problem)) add(&Settings::offloading, offloading);
   for (const Order order : {Order::one_f_one_b, Order::interleaved, Order::zero_bubble, Order::layer_major})
     add(&Settings::order, order);
   for (const Recompute recompute : {Recompute::none, Recompute::selective, Recompute::full})
@@ -195,11 +200,7 @@ std::vector<Settings> list_settings(const Problem& problem, const Shape& shape, 
   const bool has_replicas = most_of(shape, [](const auto& stage) { return stage.replicas(); }) > 1;
 
   std::vector<Settings> all = {{.sequence = given.sequence.value_or(true)}};
-  vary(all, &Settings::offloading, [&](const Settings& /*settings*/) {
-    return problem.must_offload  ? std::vector{Offloading::all}
-           : problem.may_offload ? std::vector{Offloading::none, Offloading::all}
-                                 : std::vector{Offloading::none};
-  });
+  vary(all, &Settings::offloading, [&](const Settings& /*settings*/) { return offloadings_of(problem); });
   vary(all, &Settings::micro_batch, [&](const Settings& /*settings*/) {
     std::vector<int64_t> sizes = halves(sequences, problem.most_micro_batch);
     if (glances && sizes.size() > 2) sizes = {sizes[sizes.size() / 2 - 1], sizes.back()};

@@ -15,13 +15,14 @@
 namespace strata::planner {
 namespace {
 
-constexpr size_t kPlans = 5, kNearMisses = 3, kMostChecked = 12;
+constexpr size_t kPlans = 5, kNearMisses = 3;
+constexpr int kMostChecked = 4;
 constexpr size_t kBatch = 4;  // simulations at a time, whatever the threads
 constexpr size_t kMostWaiting = 64;
 
 // A search may simulate so many actions, and more for each card. A simulation also costs some by itself, and
 // an offloading plan's actions count more, since its tiers must be filled.
-constexpr double kLeastActions = 500e3, kActionsPerCard = 4e3, kMostActions = 4e6;
+constexpr double kLeastActions = 1e6, kActionsPerCard = 2e3, kMostActions = 4e6;
 constexpr double kActionsOfSimulation = 300, kActionsOfRank = 2, kWeightOfOffloading = 1.5;
 
 // A plan may be so much slower than the fastest, if it spares the SSD or has memory to spare.
@@ -40,8 +41,9 @@ constexpr size_t kPromisingShapes = 120, kFamiliesOfShape = 8;
 struct Margins {
   double explored, simulated, hoped;
 };
-constexpr Margins kUsual = {1.03, 1.10, 1}, kAmongFewCards = {1.15, 1.5, 0.75};
+constexpr Margins kUsual = {1.03, 1.10, 0.9}, kAmongFewCards = {1.15, 1.5, 0.75};
 
+constexpr double kPolished = 1.08;
 // A result that betters its shape and order by less has no neighbours worth trying, as many plans are nearly
 // equal.
 constexpr double kLeastGain = 1.0002;
@@ -144,7 +146,8 @@ class Search {
     // The formulas are often too hopeful for pipelines and mixed replicas, which would then take all the
     // effort.
     if (problem_.given.has_rivals()) explore(is_plain, actions / 8);
-    explore(is_any, actions);
+    explore(is_any, actions / 2);
+    explore(is_any, actions / 2, /*polishes=*/true);
     if (problem_.given.has_rivals()) {
       findings_.best_even = explore([](const Shape& shape) { return shape.is_even; }, actions / 4);
       findings_.skipped_even = has_skipped_;
@@ -153,14 +156,14 @@ class Search {
     }
     rotations_ = try_rotations(problem_, least_seconds_,
                                {.threads = options_.threads, .whole_actions = options_.whole_actions()});
-    check_memory_of_best();
+    check_best();
     rank();
     return std::move(findings_);
   }
 
  private:
   using Filter = bool (*)(const Shape&);
-  using Family = std::tuple<bool, bool, Order, bool, bool, bool>;
+  using Family = std::tuple<bool, bool, Order, bool, bool, Offloading>;
 
   std::optional<Lead> lead_of(Candidate candidate, const std::vector<double>& memory_ratios = {}) {
     ++findings_.estimated;
@@ -205,6 +208,22 @@ class Search {
     }
   }
 
+  // The formulas are too coarse to tell a plan from its neighbours, and the best may have been found late.
+  // Gives that one.
+  const Outcome* seed_around_best() {
+    std::vector<const Lead*> fitting;
+    for (const Lead& lead : simulated_) {
+      if (outcomes_.at(lead.candidate).fits()) fitting.push_back(&lead);
+    }
+    const auto outcome_of = [&](const Lead* lead) -> const Outcome& { return outcomes_.at(lead->candidate); };
+    std::ranges::stable_sort(fitting, is_better, outcome_of);
+    if (fitting.empty()) return nullptr;
+    const Outcome& best = outcome_of(fitting.front());
+    margins_.explored = std::max(margins_.explored, kPolished);
+    for (const Lead* lead : fitting) learn_from(*lead, outcome_of(lead), best.prediction.step_seconds);
+    return &best;
+  }
+
   static double weight_of(const Lead& lead) {
     return lead.candidate.settings.offloads() ? kWeightOfOffloading : 1;
   }
@@ -226,7 +245,7 @@ class Search {
             lead.candidate.settings.order,
             lead.candidate.settings.zero >= 2,
             lead.candidate.settings.shard_group > 1,
-            lead.candidate.settings.offloads()};
+            lead.candidate.settings.offloading};
   }
 
   // The next few that may beat `best`. A lead goes back in line if its family has proved slower than it
@@ -305,9 +324,24 @@ class Search {
       if (first_refusal_.empty()) first_refusal_ = refusals[index];
       actions += kActionsOfSimulation + kActionsOfRank * shapes_[batch[index].candidate.shape].ranks;
       actions += static_cast<double>(wasted[index]);
-      if (std::getenv("DBG")) { const auto& L = batch[index]; const Choice c = choice_of(L.candidate, shapes_[L.candidate.shape], problem_.given); std::string st; for (auto& s : c.stages) st += fmt::format(" {}x{}:{}", s.workers.size() / s.tensor, s.tensor, s.layers); fmt::print(stderr, "est {:.4g} exp {:.4g} got {:.4g} full {:.2f}/{:.2f} act {:.0f}/{} coh {} | {} |{} {}\n", L.estimate.seconds, L.expected_seconds, found[index] ? found[index]->prediction.step_seconds : 0, L.estimate.fullness, found[index] ? found[index]->fullness() : 0, L.estimate.actions, found[index] ? found[index]->prediction.actions : 0, found[index] ? found[index]->prediction.cohorts : 0, describe(c, problem_).substr(describe_cards(c.workers_by_rank(), workers_).size()), st, refusals[index].substr(0, 40)); }  // DEBUG
+      if (std::getenv("DBG")) {
+        const auto& L = batch[index];
+        const Choice c = choice_of(L.candidate, shapes_[L.candidate.shape], problem_.given);
+        std::string st;
+        for (auto& s : c.stages)
+          st += fmt::format(" {}x{}:{}", s.workers.size() / s.tensor, s.tensor, s.layers);
+        fmt::print(
+            stderr, "est {:.4g} exp {:.4g} got {:.4g} full {:.2f}/{:.2f} act {:.0f}/{} coh {} | {} |{} {}\n",
+            L.estimate.seconds, L.expected_seconds, found[index] ? found[index]->prediction.step_seconds : 0,
+            L.estimate.fullness, found[index] ? found[index]->fullness() : 0, L.estimate.actions,
+            found[index] ? found[index]->prediction.actions : 0,
+            found[index] ? found[index]->prediction.cohorts : 0,
+            describe(c, problem_).substr(describe_cards(c.workers_by_rank(), workers_).size()), st,
+            refusals[index].substr(0, 40));
+      }  // DEBUG
       if (!found[index]) continue;
       actions += static_cast<double>(found[index]->prediction.actions) * weight_of(batch[index]);
+      simulated_.push_back(batch[index]);
       outcomes_.emplace(batch[index].candidate, std::move(*found[index]));
     }
     return actions;
@@ -327,8 +361,9 @@ class Search {
         records_.try_emplace({lead.candidate.shape, lead.candidate.settings.order}, HUGE_VAL).first->second;
     if (kLeastGain * seconds > record) return;
     if (outcome.fits()) record = seconds;
-    const std::vector<double> memory_ratios =
-        may_offload ? lead.memory_ratios : ratios_shown_by(outcome, lead);
+    const std::vector<double> memory_ratios = may_offload && !outcome.usage.is_short_of(Tier::device)
+                                                  ? lead.memory_ratios
+                                                  : ratios_shown_by(outcome, lead);
     for (Candidate& candidate : neighbours_of(lead.candidate, problem_, shapes_[lead.candidate.shape])) {
       std::optional<Lead> next = lead_of(std::move(candidate), memory_ratios);
       if (!next || tried_.contains(next->candidate)) continue;
@@ -337,13 +372,13 @@ class Search {
     }
   }
 
-  std::optional<Outcome> explore(Filter wanted, double actions) {
+  std::optional<Outcome> explore(Filter wanted, double actions, bool polishes = false) {
     leads_ = {};
-    tried_.clear();
+    if (!polishes) tried_.clear();
     records_.clear();
     has_skipped_ = false;
-    seed(wanted);
-    const Outcome* best = nullptr;
+    const Outcome* best = polishes ? seed_around_best() : nullptr;
+    if (best == nullptr) seed(wanted);
     const auto best_seconds = [&] { return best != nullptr ? best->prediction.step_seconds : HUGE_VAL; };
     for (bool is_first = true; actions > 0 || is_first; is_first = false) {
       const std::vector<Lead> batch = next_leads(best_seconds(), actions, wanted == is_any);
@@ -361,21 +396,24 @@ class Search {
     return best != nullptr ? std::optional(*best) : std::nullopt;
   }
 
-  // The search's figures for memory are rough, and those of a plan that may be the answer must not be.
-  void check_memory_of_best() {
-    std::vector<Outcome*> all;
-    for (auto& [candidate, outcome] : outcomes_) {
-      if (outcome.fits() || !options_.must_fit) all.push_back(&outcome);
-    }
-    for (std::set<const Outcome*> checked; checked.size() < kMostChecked;) {
-      std::vector<const Outcome*> ranked(all.begin(), all.end());
-      std::erase_if(ranked, [&](const Outcome* outcome) { return options_.must_fit && !outcome->fits(); });
+  // The search's figures are rough, and those of the answer must not be. Where a few have proved too hopeful, those that still seem
+  // faster are given up.
+  void check_best() {
+    for (std::set<const Outcome*> checked;;) {
+      std::vector<const Outcome*> ranked;
+      for (const auto& [candidate, outcome] : outcomes_) {
+        if (outcome.fits() || !options_.must_fit) ranked.push_back(&outcome);
+      }
       std::ranges::stable_sort(ranked, [](const Outcome* a, const Outcome* b) { return is_better(*a, *b); });
       prefer_gentle(ranked);
-      if (ranked.empty() || !checked.insert(ranked.front()).second) return;
-      Outcome& best = **std::ranges::find(all, ranked.front());
-      best = try_choice(best.choice, problem_,
-                        {.threads = options_.threads, .whole_actions = options_.whole_actions()});
+      if (ranked.empty() || checked.contains(ranked.front())) return;
+      const auto best = std::ranges::find(outcomes_, ranked.front(), [](const auto& entry) { return &entry.second; });
+      if (std::ranges::count_if(checked, &Outcome::fits) >= kMostChecked) {
+        outcomes_.erase(best);
+        continue;
+      }
+      best->second = try_choice(best->second.choice, problem_, {.threads = options_.threads});
+      checked.insert(&best->second);
     }
   }
 
@@ -413,6 +451,7 @@ class Search {
   std::priority_queue<Lead> leads_;
   std::set<Candidate> tried_;
   std::map<Candidate, Outcome> outcomes_;
+  std::vector<Lead> simulated_;
   std::vector<Outcome> rotations_;
   std::map<Family, double> least_errors_;            // simulated over estimated seconds
   std::map<std::pair<int, Order>, double> records_;  // the least seconds of each shape and order

@@ -13,7 +13,9 @@ namespace {
 // gradient move too.
 constexpr double kActionsOfUpdate = 8, kActionsOfWave = 16;
 
-constexpr double kSparingFullness = 0.96;
+constexpr double kSparingFullness = 0.96, kOffloadingFullness = 0.97;
+// Of compute and the traffic beside it, the shorter hides behind the longer but for this part.
+constexpr double kExposedTraffic = 0.12;
 
 double elements_of(const ModelCost& model, const UnitCost& unit) {
   double elements = 0;
@@ -29,8 +31,8 @@ Sketch::Sketch(RoughCosts& costs, const Candidate& candidate, std::span<const do
       candidate_(candidate),
       settings_(candidate.settings),
       shape_(costs.shape(candidate.shape)),
+      tiers_(problem_.tiers_for(settings_)),
       count_(static_cast<int>(shape_.stages.size())),
-      optimizer_bytes_(static_cast<double>(problem_.optimizer.bytes(problem_.dtype))),
       links_(costs.links_of(candidate.shape, candidate.settings)) {
   count_micro_batches();
   for (int number = 0; number < count_; ++number) stages_.push_back(describe_stage(number));
@@ -43,11 +45,13 @@ bool Sketch::shares_state_freely() const {
 }
 
 std::vector<double> Sketch::room_for_state(int number) const {
+  const Stage& stage = stages_[number];
+  const int layers = candidate_.stages[number].layers;
   std::vector<double> left;
   left.reserve(stages_[number].bands.size());
   for (const Band& band : stages_[number].bands)
-    left.push_back(std::max(0.0, band.room / stages_[number].memory_ratio -
-                                     band.whole_bytes.at(candidate_.stages[number].layers)));
+    left.push_back(std::max(0.0, band.room / stage.memory_ratio - band.activations.at(layers) -
+                                     stage.whole.all() * stage.elements.at(layers)));
   return left;
 }
 
@@ -111,12 +115,12 @@ Sketch::Stage Sketch::describe_stage(int number) const {
                  .output_bytes = static_cast<double>(model.units[1].output_bytes)};
 
   const int zero = links_[number].sharer_count > 1 ? settings_.zero : 0;
-  const auto weight = static_cast<double>(size_of(problem_.dtype));
-  const double optimizer = problem_.trained_part * optimizer_bytes_, gradient = problem_.trained_part * 4;
-  stage.sharded_bytes = (zero >= 1 ? optimizer : 0) + (zero >= 2 ? gradient : 0) + (zero >= 3 ? weight : 0);
-  const double whole = optimizer + gradient + weight - stage.sharded_bytes;
-  const double passing = ((zero >= 2 ? gradient : 0) + (zero >= 3 ? weight : 0)) *
-                         (std::max(embedding, head) + 2 * stage.elements.each);
+  (zero >= 3 ? stage.sharded : stage.whole).weights = static_cast<double>(size_of(problem_.dtype));
+  (zero >= 2 ? stage.sharded : stage.whole).gradients = problem_.trained_part * sizeof(float);
+  (zero >= 1 ? stage.sharded : stage.whole).optimizer =
+      problem_.trained_part * static_cast<double>(problem_.optimizer.bytes(problem_.dtype));
+  stage.passing_elements = std::max(embedding, head) + 2 * stage.elements.each;
+  stage.saved_bytes = static_cast<double>(saved_bytes(model.units[1], settings_.recompute));
 
   const std::vector<int64_t>& shares = candidate_.stages[number].batch_shares;
   const int64_t all_shares = sum_over_replicas(number, shares),
@@ -140,10 +144,9 @@ Sketch::Stage Sketch::describe_stage(int number) const {
       band.spared_bytes[lighter] =
           activation_bytes(model, number, band.turns, other.recompute).each - activations.each;
     }
-    band.whole_bytes = {whole * stage.elements.fixed + passing + activations.fixed,
-                        whole * stage.elements.each + activations.each};
-    band.passing_bytes =
-        activations.fixed + (gradient + weight) * std::max({embedding, head, 2 * stage.elements.each});
+    band.activations = {
+        activations.fixed + (stage.sharded.weights + stage.sharded.gradients) * stage.passing_elements,
+        activations.each};
     find_room(band, own);
   }
   return stage;
@@ -156,13 +159,8 @@ void Sketch::find_room(Band& band, const Shape::Band& own) const {
   const int64_t on_card = budget[static_cast<int>(Tier::device)];
   band.room =
       std::max(1.0, static_cast<double>(worker.card->is_cpu() ? std::min(on_card, on_host) : on_card));
-  if (!settings_.offloads()) return;
-  const double disk_rate = worker.group->nvme.write_rate / own.node_ranks;
-  band.host_room =
-      worker.card->is_cpu() ? static_cast<double>(on_host) - band.room : static_cast<double>(on_host);
-  band.host_rate = std::min(worker.card->is_cpu() ? worker.card->memory_rate : worker.card->pcie_rate,
-                            worker.group->host_rate / own.node_ranks);
-  band.disk_rate = disk_rate;
+  band.node_ranks = own.node_ranks;
+  band.host_room = static_cast<double>(on_host) - (worker.card->is_cpu() ? band.room : 0);
 }
 
 // A rank's part of the stage's sharded state. Before the shares are set, it follows the memory.
@@ -193,8 +191,10 @@ Spared Sketch::best_sparing(int number) const {
     double blocks = layers;
     for (size_t index = 0; index < stage.bands.size(); ++index) {
       const Band& band = stage.bands[index];
-      const double taken = band.whole_bytes.at(layers) +
-                           state_part(number, index, true) * stage.sharded_bytes * stage.elements.at(layers);
+      const State state = state_of(number, index, layers, true);
+      const double taken =
+          band.activations.at(layers) +
+          (state.all() - (tiers_.optimizer == Tier::device ? 0 : state.optimizer)) / stage.memory_ratio;
       if (band.turns > 0)
         blocks = std::min(blocks, std::floor((kSparingFullness * band.room / stage.memory_ratio - taken) /
                                              band.spared_bytes[lighter]));
@@ -211,37 +211,103 @@ int64_t Sketch::waves_of(const Band& band) const {
   return divide_up(std::max<int64_t>(band.turns, 1), settings_.wave);
 }
 
+Sketch::State Sketch::state_of(int number, size_t band, int layers, bool shares_are_set) const {
+  const Stage& stage = stages_[number];
+  const double part = stage.sharded.all() > 0 ? state_part(number, band, shares_are_set) : 0;
+  const auto bytes = [&](double State::*kind) {
+    return stage.memory_ratio * stage.elements.at(layers) * (stage.whole.*kind + part * stage.sharded.*kind);
+  };
+  return {bytes(&State::weights), bytes(&State::gradients), bytes(&State::optimizer)};
+}
+
+// As fill_tiers does it: optimizer state leaves first, then activations, gradients and weights. Each kind
+// that has begun to leave needs room for what is on its way.
+Sketch::Spill Sketch::spill_of(const Stage& stage, const Band& band, const State& state, double bytes,
+                               int layers) const {
+  Spill spill;
+  double excess = bytes - kOffloadingFullness * band.room;
+  const auto take = [&](const Auto<Tier>& key, double all, double passing) {
+    if (key == Tier::device || (!key && excess <= 0)) return 0.0;
+    const double moved = key ? all : std::min(all, excess + passing);
+    excess += passing - moved;
+    return moved;
+  };
+  spill.state.optimizer = take(tiers_.optimizer, state.optimizer, 0);
+  spill.activations = take(tiers_.activations, band.activations.each * layers, 2 * stage.saved_bytes);
+  spill.state.gradients =
+      take(tiers_.gradients, state.gradients, stage.whole.gradients * stage.passing_elements);
+  spill.state.weights = take(tiers_.weights, state.weights, stage.whole.weights * stage.passing_elements);
+  spill.unplaced = std::max(excess, 0.0);
+  if (band.worker->group->nvme.read_rate == 0)
+    spill.unplaced += std::max(spill.state.all() + spill.activations - band.host_room, 0.0);
+  return spill;
+}
+
+// Weights come for both passes of each wave, gradients come and go with each, and activations with each turn.
+// The update has only the first wave's forward pass to hide behind.
+double Sketch::with_traffic(double compute, const Stage& stage, const Band& band, const State& state,
+                            const Spill& spill, int number) const {
+  const Card& card = *band.worker->card;
+  const NodeGroup& node = *band.worker->group;
+  const double host_rate = node.host_rate / band.node_ranks,
+               link_rate = card.is_cpu() ? card.memory_rate / 2 : card.pcie_rate;
+  const auto waves = static_cast<double>(waves_of(band)), turns = static_cast<double>(band.turns);
+  const double flowing =
+      settings_.order == Order::layer_major ? 1 + stage.output_bytes / stage.saved_bytes : 1;
+  const double activations =
+      turns > 0 ? flowing * spill.activations * turns / in_flight(number, band.turns) : 0;
+  const double down = activations + waves * spill.state.gradients;
+  const double up = down - spill.state.gradients + 2 * waves * spill.state.weights;
+  double moving = std::max(std::max(up, down) / link_rate, (up + down) / host_rate);
+
+  const double updated = state.optimizer > 0 ? spill.state.optimizer / state.optimizer : 0;
+  double updating = (2 * spill.state.optimizer + updated * state.optimizer) / host_rate;
+  const double on_disk = spill.state.all() + spill.activations - band.host_room;
+  if (on_disk > 0 && node.nvme.read_rate > 0) {
+    const double seconds_of_byte = band.node_ranks * (1 / node.nvme.read_rate + 1 / node.nvme.write_rate);
+    const double once = std::min(on_disk, spill.state.optimizer),
+                 others = spill.state.all() + spill.activations - spill.state.optimizer;
+    updating = std::max(updating, 0.8 * once * seconds_of_byte);
+    if (on_disk > once)
+      moving = std::max(moving, (on_disk - once) / others * (up + down) / 2 * seconds_of_byte);
+  }
+  const double hiding = compute / waves / (settings_.recompute == Recompute::full ? 4 : 3);
+  const auto overlapped = [](double a, double b) {
+    return std::max(a, b) + kExposedTraffic * std::min(a, b);
+  };
+  return overlapped(compute, moving) + overlapped(hiding, updating) - hiding;
+}
+
 Sketch::Load Sketch::load_of(int number, int layers, bool shares_are_set) const {
   const Stage& stage = stages_[number];
+  const Spared spared = shares_are_set ? candidate_.stages[number].spared : Spared();
   Load load;
   for (size_t index = 0; index < stage.bands.size(); ++index) {
     const Band& band = stage.bands[index];
-    const double elements = stage.elements.at(layers), part = state_part(number, index, shares_are_set);
-    const Spared spared = shares_are_set ? candidate_.stages[number].spared : Spared();
+    const State state = state_of(number, index, layers, shares_are_set);
     const double bytes =
-        stage.memory_ratio *
-        (band.whole_bytes.at(layers) + spared.blocks * band.spared_bytes[static_cast<int>(spared.recompute)] +
-         part * stage.sharded_bytes * elements);
-    const double updated = problem_.trained_part * elements * (stage.sharded_bytes > 0 ? part : 1);
+        state.all() +
+        stage.memory_ratio * (band.activations.at(layers) +
+                              spared.blocks * band.spared_bytes[static_cast<int>(spared.recompute)]);
     double seconds = static_cast<double>(band.turns) * turn_of(band, number, layers) +
-                     updated * (2 * optimizer_bytes_ + 10) / band.worker->card->memory_rate;
-    // Optimizer state goes first, and moves once a step. The rest moves with each wave.
-    const double excess = std::max(bytes - band.room, 0.0),
-                 beyond_host = std::max(excess - band.host_room, 0.0);
-    const double once = std::min(excess, updated * optimizer_bytes_);
-    if (settings_.offloads())
-      seconds += (once + (excess - once) * static_cast<double>(waves_of(band))) / band.host_rate;
-    if (settings_.offloads() && excess > 0)
-      load.actions += layers * (kActionsOfUpdate + (excess > once ? 2 * kActionsOfWave : 0));
-    if (band.disk_rate > 0) seconds += 2 * beyond_host / band.disk_rate;
-    load.unplaced = std::max({load.unplaced, band.disk_rate > 0 ? 0 : beyond_host / band.room,
-                              band.passing_bytes / band.room - 1});
-    load.seconds = std::max(load.seconds, seconds);
-    if (bytes / band.room > load.fullness) {
-      load.bytes = bytes;
-      load.worker = shape_.stages[number].bands[index].smallest;
+                     3 * state.optimizer / band.worker->card->memory_rate;
+    double unplaced = bytes - band.room, resident = bytes;
+    if (settings_.offloads()) {
+      const Spill spill = spill_of(stage, band, state, bytes, layers);
+      resident -= spill.state.all() + spill.activations;
+      load.moves_more = load.moves_more || spill.state.all() + spill.activations > spill.state.optimizer;
+      if (spill.state.all() + spill.activations > 0) {
+        seconds = with_traffic(seconds, stage, band, state, spill, number);
+        load.actions += layers * (kActionsOfUpdate + (spill.activations > 0 ? 2 * kActionsOfWave : 0));
+      }
+      unplaced = spill.unplaced;
     }
-    load.fullness = std::max(load.fullness, bytes / band.room);
+    load.unplaced = std::max(load.unplaced, unplaced / band.room);
+    load.seconds = std::max(load.seconds, seconds);
+    if (bytes / band.room <= load.fullness) continue;
+    load.fullness = bytes / band.room;
+    load.bytes = resident;
+    load.worker = shape_.stages[number].bands[index].smallest;
   }
   return load;
 }
@@ -297,6 +363,7 @@ Estimate Sketch::estimate() const {
     estimate.least_seconds =
         std::max(estimate.least_seconds, static_cast<double>(problem_.sequences) /
                                              static_cast<double>(settings_.micro_batch) / speed);
+    estimate.moves_more = estimate.moves_more || load.moves_more;
     estimate.stage_bytes.push_back(load.bytes);
     estimate.fullest_workers.push_back(load.worker);
     estimate.fullness = std::max(estimate.fullness, load.fullness);

@@ -13,6 +13,7 @@ struct Estimate {
   double least_seconds = 0;         // what compute alone takes, with perfect shares
   double fullness = 0;              // of the fullest card, were nothing offloaded
   double actions = 0;               // that a simulation would compile
+  bool moves_more = false;          // than optimizer state leaves some card
   std::vector<double> stage_bytes;  // on the fullest card of each
   std::vector<int> fullest_workers;
 };
@@ -24,6 +25,7 @@ class Sketch {
     double fullness = 0;
     double bytes = 0;  // on that card
     int worker = 0;
+    bool moves_more = false;
     double unplaced = 0;  // what neither fits nor can move, as a part of the card
     double actions = 0;   // that offloading adds to the programs
   };
@@ -47,25 +49,41 @@ class Sketch {
   Estimate estimate() const;
 
  private:
+  // Bytes of each kind of state.
+  struct State {
+    double weights = 0, gradients = 0, optimizer = 0;
+
+    double all() const { return weights + gradients + optimizer; }
+  };
+
   struct Band {
     const Worker* worker = nullptr;
     int replicas = 1;
     int64_t turns = 0;
     Line turn_seconds;  // of one micro-batch
-    Line whole_bytes;   // what it holds whatever its share
+    Line activations;   // in bytes, with the state that is gathered or reduced
     std::array<double, 2> spared_seconds = {},
                           spared_bytes = {};  // of a block with none or selective recomputation
-    double passing_bytes = 0;                 // and what no offloading saves it
     double room = 0;
-    double host_room = 0;                 // for what it offloads
-    double host_rate = 1, disk_rate = 0;  // at which that moves
+    double host_room = 0;  // for what it offloads
+    int node_ranks = 1;    // which share the host's memory and its disk
   };
+
   struct Stage {
     std::vector<Band> bands;
     Line elements;
-    double sharded_bytes = 0;  // for each element
+    State whole, sharded;         // for each element
+    double passing_elements = 0;  // of the groups that are on their way at once
     double output_bytes = 0;
+    double saved_bytes = 0;  // by a block, of one micro-batch
     double memory_ratio = 1;
+  };
+
+  // What a card cannot hold.
+  struct Spill {
+    State state;
+    double activations = 0;
+    double unplaced = 0;  // since no offloading saves it
   };
 
   Line turn_seconds_of(const Shape::Band& band, int number, int64_t micro_batch) const {
@@ -78,6 +96,10 @@ class Sketch {
   Stage describe_stage(int number) const;
   void find_room(Band& band, const Shape::Band& own) const;
   double state_part(int number, size_t band, bool is_set) const;
+  State state_of(int number, size_t band, int layers, bool shares_are_set) const;
+  Spill spill_of(const Stage& stage, const Band& band, const State& state, double bytes, int layers) const;
+  double with_traffic(double compute, const Stage& stage, const Band& band, const State& state,
+                      const Spill& spill, int number) const;
   double turn_of(const Band& band, int number, int layers) const;
   int64_t waves_of(const Band& band) const;
   double exposed_seconds(int number, double compute, int64_t turns) const;
@@ -87,8 +109,8 @@ class Sketch {
   const Candidate& candidate_;
   const Settings& settings_;
   const Shape& shape_;
+  offload::TierWishes tiers_;
   int count_;
-  double optimizer_bytes_;  // for each trained element
   const std::vector<StageLinks>& links_;
   int64_t micro_batches_ = 1;
   std::vector<Stage> stages_;

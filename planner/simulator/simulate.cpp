@@ -50,13 +50,15 @@ bool trails(const StepGraph& graph, int cohorts) {
   return false;
 }
 
-double busiest_compute(const StepGraph& graph, int cohorts) {
+// The most that a cohort's actions take, by this measure of each.
+template <typename Seconds>
+double busiest(const StepGraph& graph, const std::vector<Program>& programs, const Seconds& seconds_of) {
   double most = 0;
-  for (int cohort = 0; cohort < cohorts; ++cohort) {
+  for (int cohort = 0; cohort < std::ssize(programs); ++cohort) {
     double seconds = 0;
-    for (const StepGraph::Span& span : graph.spans(cohort)) {
-      if (span.first == span.last)
-        seconds += graph.demand(span.first).spending[static_cast<int>(Spent::compute)];
+    for (size_t index = 0; index < graph.spans(cohort).size(); ++index) {
+      if (programs[cohort].actions[index].runs_unit())
+        seconds += seconds_of(graph.spans(cohort)[index].first);
     }
     most = std::max(most, seconds);
   }
@@ -115,7 +117,7 @@ std::string trace_of(const StepGraph& graph, const Scenario& scenario, const Coh
   return "{\"traceEvents\": [\n" + events + "\n]}\n";
 }
 
-// A step's prediction but for its memory, and how long its busiest card computes.
+// A step's prediction but for its memory, and how long its busiest card is in the calls of units.
 struct TimedStep {
   Prediction prediction;
   double compute_seconds = 0;
@@ -149,13 +151,16 @@ TimedStep replay(const Scenario& scenario, const Cluster& cluster, const Cohorts
 
   prediction.step_seconds = graph->timeline().end(last_report(*graph, count)) - start;
   prediction.spending = critical_path(*graph, count, start);
-  const double busiest = busiest_compute(*graph, count);
+  const double own_compute = busiest(*graph, programs, [&](int task) {
+    return graph->demand(task).spending[static_cast<int>(Spent::compute)];
+  });
   if (double& compute = prediction.spending.on(Spent::compute); scenario.plan.layout.stage_count() > 1) {
-    prediction.spending.on(Spent::pipeline) = std::max(0.0, compute - busiest);
+    prediction.spending.on(Spent::pipeline) = std::max(0.0, compute - own_compute);
     compute -= prediction.spending.on(Spent::pipeline);
   }
   if (traces) prediction.trace = trace_of(*graph, scenario, cohorts, programs, start);
-  return {std::move(prediction), busiest};
+  return {std::move(prediction),
+          busiest(*graph, programs, [&](int task) { return graph->demand(task).seconds; })};
 }
 
 // The trace stays that of the longer.

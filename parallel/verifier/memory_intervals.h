@@ -27,7 +27,7 @@ class MemoryIntervals {
       for (const Action& action : program.actions) {
         for (const Binding& binding : action.bindings) {
           const Buffer& buffer = program.buffers[binding.buffer];
-          if (binding.part) cut(buffer, bytes_of(buffer, binding.part));
+          if (binding.part) cut(buffer, buffer.bytes_of(binding.part));
         }
       }
     }
@@ -40,19 +40,12 @@ class MemoryIntervals {
   // The rows of `table` that stand for the buffer's bytes, or for those of a binding's part.
   template <typename Table>
   auto rows(Table& table, const Buffer& buffer, const std::optional<Range>& part = {}) const {
-    const Range bytes = bytes_of(buffer, part);
+    const Range bytes = buffer.bytes_of(part);
     const size_t first = find(buffer.tier, bytes.first);
     return std::span(table).subspan(first, find(buffer.tier, bytes.end()) - first);
   }
 
  private:
-  // The parts of an activation shift with the number of tokens, so each counts as the whole.
-  static Range bytes_of(const Buffer& buffer, const std::optional<Range>& part) {
-    if (!part || !buffer.is_state()) return {buffer.offset, buffer.bytes};
-    const Range inside = overlap(*part, buffer.elements()).from(buffer.origin);
-    return {buffer.offset + inside.first * size_of(buffer.dtype), inside.count * size_of(buffer.dtype)};
-  }
-
   size_t find(Tier tier, int64_t offset) const {
     return std::lower_bound(cuts_.begin(), cuts_.end(), std::pair(tier, offset)) - cuts_.begin();
   }
