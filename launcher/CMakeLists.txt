@@ -12,8 +12,9 @@ strata_sources(sources plan)
 strata_library(plan_command SOURCES ${sources} PUBLIC strata_engine strata_launcher)
 
 # All of Strata, of which only the functions of include/strata can be seen from outside.
+strata_sources(sources commands)
 add_library(strata_shared SHARED
-  checkpoint_commands.cpp command_line.cpp library.cpp on_ranks.cpp run_command.cpp stop_signals.cpp watchdog.cpp
+  ${sources} command_line.cpp library.cpp on_ranks.cpp run_command.cpp stop_signals.cpp watchdog.cpp
   launch/child.cpp launch/mpirun.cpp launch/supervisor.cpp)
 add_library(Strata::strata ALIAS strata_shared)
 target_compile_features(strata_shared PUBLIC cxx_std_20)

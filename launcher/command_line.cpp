@@ -7,12 +7,13 @@
 #include "core/text.h"
 #include "job/key_types.h"
 #include "job/reference.h"
-#include "launcher/job_file.h"
+#include "launcher/commands/commands.h"
 
 namespace strata::launcher {
 namespace {
 
 using Command = Invocation::Command;
+using job::key_types::whole;
 
 // Options are parsed as job keys are, so that 1e3 is a whole number and errors read alike.
 template <typename T, typename Target>
@@ -27,6 +28,17 @@ CLI::Option* add_option(CLI::App& command, const std::string& name, Target& targ
   return command.add_option_function<std::string>(name, read, meaning)->type_name("N");
 }
 
+// The same, for an option whose help shows its default.
+template <typename T>
+void add_number(CLI::App& command, const std::string& name, T& target,
+                const job::key_types::Format<T>& format, const std::string& meaning) {
+  add_option(command, name, target, format, meaning)->default_str(format.print(target).text);
+}
+
+void add_argument(CLI::App& command, const char* name, std::string& target, const char* meaning) {
+  command.add_option(name, target, meaning)->required()->type_name("");
+}
+
 CLI::App& add_command(CLI::App& parent, const std::string& name, Command command, Invocation& invocation,
                       const std::string& meaning) {
   return *parent.add_subcommand(name, meaning)->callback([&invocation, command] {
@@ -35,7 +47,7 @@ CLI::App& add_command(CLI::App& parent, const std::string& name, Command command
 }
 
 void add_job(CLI::App& command, Invocation& invocation) {
-  command.add_option("JOB.yaml", invocation.job_path, "The job file")->required()->type_name("");
+  add_argument(command, "JOB.yaml", invocation.job_path, "The job file");
   command.add_option("KEY=VALUE", invocation.overrides, "Overrides a key, as in optimizer.lr=1e-4")
       ->type_name("");
 }
@@ -46,10 +58,7 @@ void add_json(CLI::App& command, Invocation& invocation) {
 }
 
 void add_generate_options(CLI::App& command, engine::GenerateRequest& request) {
-  using job::key_types::whole;
-  command.add_option("MODEL", request.model, "A model folder, a run folder, a checkpoint or a Hub id")
-      ->required()
-      ->type_name("");
+  add_argument(command, "MODEL", request.model, "A model folder, a run folder, a checkpoint or a Hub id");
   command
       .add_option("--prompt", request.prompt,
                   "A message to answer, or text to continue if the model has no chat template")
@@ -70,16 +79,12 @@ void add_generate_options(CLI::App& command, engine::GenerateRequest& request) {
       ->allow_extra_args(false)
       ->type_name("NAME=VALUE");
   command.add_flag("--raw", request.raw, "Continue the text, without the chat template");
-  add_option(command, "--max-tokens", request.max_tokens, whole(1), "The most tokens to add")
-      ->default_str(std::to_string(request.max_tokens));
-  add_option(command, "--temperature", request.temperature, job::key_types::non_negative(),
-             "0 always takes the likeliest token")
-      ->default_str(job::print_real(request.temperature));
-  add_option(command, "--top-k", request.top_k, whole(0),
-             "Sample among this many likeliest tokens; 0: among all")
-      ->default_str(std::to_string(request.top_k));
-  add_option(command, "--seed", request.seed, whole(0), "Decides the sample")
-      ->default_str(std::to_string(request.seed));
+  add_number(command, "--max-tokens", request.max_tokens, whole(1), "The most tokens to add");
+  add_number(command, "--temperature", request.temperature, job::key_types::non_negative(),
+             "0 always takes the likeliest token");
+  add_number(command, "--top-k", request.top_k, whole(0),
+             "Sample among this many likeliest tokens; 0: among all");
+  add_number(command, "--seed", request.seed, whole(0), "Decides the sample");
   for (const char* name : {"device", "threads", "train.precision"}) {
     const job::JobKey* key = job::find_job_key(name);
     const auto read = [&request, key](const std::string& text) {
@@ -103,23 +108,20 @@ void add_checkpoint_commands(CLI::App& parent, Invocation& invocation) {
     add_json(command, invocation);
     return command;
   };
-  const auto add_path = [](CLI::App& command, const char* name, auto& path,
-                           const char* meaning = "A checkpoint, or a run folder for its newest") {
-    command.add_option(name, path, meaning)->required()->type_name("");
-  };
-  add_path(add("list", Command::ckpt_list, "List a run's checkpoints"), "RUN", invocation.checkpoint,
-           "A run folder");
-  add_path(add("inspect", Command::ckpt_inspect, "Show the job, and each tensor's statistics"), "CKPT",
-           invocation.checkpoint);
-  add_path(add("verify", Command::ckpt_verify, "Check every byte; exit with 1 if a file is bad"), "CKPT",
-           invocation.checkpoint);
-  CLI::App& diff = add("diff", Command::ckpt_diff, "Compare two states; exit with 1 if they differ");
-  add_path(diff, "A", invocation.checkpoint);
-  add_path(diff, "B", invocation.other_checkpoint);
+  constexpr const char* kCheckpoint = "A checkpoint, or a run folder for its newest";
+  add_argument(add("list", run_ckpt_list, "List a run's checkpoints"), "RUN", invocation.path,
+               "A run folder");
+  add_argument(add("inspect", run_ckpt_inspect, "Show the job, and each tensor's statistics"), "CKPT",
+               invocation.path, kCheckpoint);
+  add_argument(add("verify", run_ckpt_verify, "Check every byte; exit with 1 if a file is bad"), "CKPT",
+               invocation.path, kCheckpoint);
+  CLI::App& diff = add("diff", run_ckpt_diff, "Compare two states; exit with 1 if they differ");
+  add_argument(diff, "A", invocation.path, kCheckpoint);
+  add_argument(diff, "B", invocation.other_path, kCheckpoint);
 
   engine::ExportRequest& request = invocation.export_;
-  CLI::App& write = add("export", Command::ckpt_export, "Write a Hugging Face folder, or all state as HDF5");
-  add_path(write, "CKPT", request.checkpoint);
+  CLI::App& write = add("export", run_ckpt_export, "Write a Hugging Face folder, or all state as HDF5");
+  add_argument(write, "CKPT", request.checkpoint, kCheckpoint);
   using Format = engine::ExportRequest::Format;
   add_option(write, "--to", request.format,
              job::key_types::choice<Format>(
@@ -144,82 +146,73 @@ void add_planning(CLI::App& app, Invocation& invocation) {
     command.add_option_function<std::string>(name, read, meaning)->type_name("FILE");
   };
   CLI::App& plan =
-      add_command(app, "plan", Command::plan, invocation, "Find the fastest way to train a job on a cluster");
+      add_command(app, "plan", run_plan, invocation, "Find the fastest way to train a job on a cluster");
   add_job(plan, invocation);
-  add_file(plan, "--cluster", invocation.plan.cluster,
+  add_file(plan, "--cluster", invocation.cluster_file,
            "The cluster file; without it, a profile of this command's ranks");
-  add_file(plan, "--out", invocation.plan.out,
+  add_file(plan, "--out", invocation.out_file,
            "Write the job with the best plan's keys, and print its launch line");
-  add_file(plan, "--trace", invocation.plan.trace, "Write a Chrome trace of the best plan's simulated step");
+  add_file(plan, "--trace", invocation.trace_file, "Write a Chrome trace of the best plan's simulated step");
   add_json(plan, invocation);
 
-  CLI::App& profile = add_command(app, "profile", Command::profile, invocation,
+  CLI::App& profile = add_command(app, "profile", run_profile, invocation,
                                   "Measure the ranks' devices and links, and print a cluster file");
   profile
       .add_option("KEY=VALUE", invocation.overrides,
                   "The job keys device, threads, memory.device, offload.nvme_paths and offload.io")
       ->type_name("");
-  add_file(profile, "--out", invocation.plan.out, "Write it to this file too");
+  add_file(profile, "--out", invocation.out_file, "Write it to this file too");
 }
 
 void add_launch(CLI::App& app, Invocation& invocation) {
   launch::Request& request = invocation.launch;
-  CLI::App& command = add_command(app, "launch", Command::launch, invocation,
-                                  "Train under mpirun, and restart after a failure");
-  add_option(command, "-n", request.ranks, job::key_types::whole(1, 65536), "The number of ranks")
-      ->required();
+  CLI::App& command =
+      add_command(app, "launch", run_launch, invocation, "Train under mpirun, and restart after a failure");
+  add_option(command, "-n", request.ranks, whole(1, 65536), "The number of ranks")->required();
   command.add_option("--hostfile", request.hostfile, "A line for each host, as in: node7 slots=8")
       ->type_name("FILE");
-  add_option(command, "--max-restarts", request.max_restarts, job::key_types::whole(0), "The most restarts")
-      ->default_str(std::to_string(request.max_restarts));
+  add_number(command, "--max-restarts", request.max_restarts, whole(0), "The most restarts");
   add_job(command, invocation);
 }
 
 void add_commands(CLI::App& app, Invocation& invocation) {
-  CLI::App& train = add_command(app, "train", Command::train, invocation, "Train a model");
+  CLI::App& train = add_command(app, "train", run_train, invocation, "Train a model");
   add_job(train, invocation);
   train.add_flag("--trace", invocation.trace,
                  "Write trace.json, a Chrome trace of the first steps on every rank");
   train.footer(job::job_keys_as_help());
   add_launch(app, invocation);
 
-  CLI::App& eval =
-      add_command(app, "eval", Command::eval, invocation, "Measure loss and perplexity on data.eval");
+  CLI::App& eval = add_command(app, "eval", run_eval, invocation, "Measure loss and perplexity on data.eval");
   add_job(eval, invocation);
   add_json(eval, invocation);
 
-  add_generate_options(
-      add_command(app, "generate", Command::generate, invocation, "Sample text from a model"),
-      invocation.generate);
+  add_generate_options(add_command(app, "generate", run_generate, invocation, "Sample text from a model"),
+                       invocation.generate);
 
   CLI::App& data = *app.add_subcommand("data", "Look at a job's data, or tokenize it")->require_subcommand(1);
-  CLI::App& show = add_command(data, "show", Command::data_show, invocation,
+  CLI::App& show = add_command(data, "show", run_data_show, invocation,
                                "Show the first documents, with trained tokens marked");
   add_job(show, invocation);
-  add_option(show, "--rows", invocation.rows, job::key_types::whole(0), "Documents to show")
-      ->default_str(std::to_string(invocation.rows));
+  add_number(show, "--rows", invocation.rows, whole(0), "Documents to show");
   add_json(show, invocation);
   CLI::App& prepare =
-      add_command(data, "prepare", Command::data_prepare, invocation, "Tokenize data.train once, into HDF5");
+      add_command(data, "prepare", run_data_prepare, invocation, "Tokenize data.train once, into HDF5");
   add_job(prepare, invocation);
   prepare.add_option("--out", invocation.prepared_path, "The file to make")->required()->type_name("FILE.h5");
 
   add_checkpoint_commands(
       *app.add_subcommand("ckpt", "Look at checkpoints, and export them")->require_subcommand(1), invocation);
-  add_command(app, "report", Command::report, invocation, "Write a run's report.html")
-      .add_option("RUN", invocation.path, "A run folder")
-      ->required()
-      ->type_name("");
-  add_command(app, "import-deepspeed", Command::import_deepspeed, invocation,
-              "Print the job keys that match a DeepSpeed config")
-      .add_option("CONFIG.json", invocation.path, "The DeepSpeed config")
-      ->required()
-      ->type_name("");
+  CLI::App& report = add_command(app, "report", run_report, invocation, "Write a run's report.html");
+  add_argument(report, "RUN", invocation.path, "A run folder");
+  CLI::App& deepspeed = add_command(app, "import-deepspeed", run_import_deepspeed, invocation,
+                                    "Print the job keys that match a DeepSpeed config");
+  add_argument(deepspeed, "CONFIG.json", invocation.path, "The DeepSpeed config");
 
   add_planning(app, invocation);
-  add_json(add_command(app, "doctor", Command::doctor, invocation,
-                       "Check this machine's devices, kernels and limits"),
-           invocation);
+  add_json(
+      add_command(app, "doctor", run_doctor, invocation, "Check this machine's devices, kernels and limits"),
+      invocation);
 }
 
 // Returns the command that `arguments` start with, such as "strata data show".

@@ -1,52 +1,36 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <string>
 #include <vector>
 
 #include "engine/checkpoints/tools.h"
 #include "engine/commands.h"
+#include "launcher/job_file.h"
 #include "launcher/launch/supervisor.h"
-#include "launcher/plan/commands.h"
 
 namespace strata::launcher {
 
 // What the user typed.
 struct Invocation {
-  enum class Command : uint8_t {
-    print_text,
-    train,
-    launch,
-    eval,
-    generate,
-    data_show,
-    data_prepare,
-    plan,
-    profile,
-    doctor,
-    report,
-    import_deepspeed,
-    ckpt_list,
-    ckpt_inspect,
-    ckpt_verify,
-    ckpt_diff,
-    ckpt_export
-  };
+  using Command = int (*)(const Invocation&, const engine::Environment&);
 
-  Command command = Command::print_text;
-  std::string text;  // the help or the version
+  Command command = nullptr;  // null: only print `text`
+  std::string text;           // the help, the version or completions
   std::string job_path;
-  std::string path;  // of report and import-deepspeed
   std::vector<std::string> overrides;
+  std::string path, other_path;  // the arguments of a command that takes no job
   std::string prepared_path;
+  std::filesystem::path cluster_file, out_file, trace_file;  // of plan and profile; empty: not given
   bool json = false;
   bool trace = false;
   int64_t rows = 3;
   engine::GenerateRequest generate;
   launch::Request launch;
-  std::string checkpoint, other_checkpoint;
   engine::ExportRequest export_;
-  PlanRequest plan;  // `profile` uses its `out`
+
+  Job read_job() const { return launcher::read_job(job_path, overrides); }
 };
 
 // `arguments` are those after the program's name. Bad usage is an InputError.

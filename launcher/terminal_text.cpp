@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 #include <utf8proc.h>
 
+#include <ctime>
+
 namespace strata::launcher {
 namespace {
 
@@ -58,6 +60,14 @@ std::string_view fit_columns(std::string_view text, int64_t columns) {
     length += next.bytes;
   }
   return text.substr(0, length);
+}
+
+std::string format_utc(int64_t unix_seconds, const char* pattern) {
+  const std::time_t time = unix_seconds;
+  std::tm parts{};
+  char text[64] = "";
+  if (::gmtime_r(&time, &parts) != nullptr) std::strftime(text, sizeof text, pattern, &parts);
+  return text;
 }
 
 }  // namespace strata::launcher

@@ -16,4 +16,7 @@ std::string neutralize_line(std::string_view text);
 // As much of the start of neutral text as fits in `columns`.
 std::string_view fit_columns(std::string_view text, int64_t columns);
 
+// `pattern` is strftime's. Empty for a time that has no date.
+std::string format_utc(int64_t unix_seconds, const char* pattern);
+
 }  // namespace strata::launcher

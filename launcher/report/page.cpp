@@ -3,17 +3,17 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
-#include <ctime>
 #include <span>
 
-#include "core/file.h"
 #include "core/text.h"
 #include "launcher/report/charts.h"
+#include "launcher/terminal_text.h"
 
 namespace strata::launcher::report {
 namespace {
+
+constexpr const char* kTimePattern = "%F %T UTC";
 
 constexpr std::string_view kHead = R"(<!DOCTYPE html>
 <html lang="en">
@@ -95,21 +95,15 @@ std::string show_timeline(const Timeline& timeline) {
          draw_timeline(timeline);
 }
 
-std::string print_time(std::time_t unix_seconds) {
-  std::tm time = {};
-  std::array<char, 64> text = {};
-  if (::gmtime_r(&unix_seconds, &time) == nullptr) return "";
-  return {text.data(), std::strftime(text.data(), text.size(), "%F %T UTC", &time)};
-}
-
 std::string list_checkpoints(const std::vector<SavedStep>& checkpoints) {
   if (checkpoints.empty()) return "<p>The run folder has none.</p>";
   std::string rows = "<tr><th>Name<th>Saved<th>Size<th>Ranks";
   for (const SavedStep& saved : checkpoints) {
     rows += "<tr><td>" + escape(saved.name);
-    rows += saved.fault.empty() ? fmt::format("<td>{}<td>{}<td>{}", print_time(saved.unix_seconds),
-                                              format_bytes(saved.bytes), saved.ranks)
-                                : "<td colspan=3>" + escape(saved.fault);
+    rows += saved.fault.empty()
+                ? fmt::format("<td>{}<td>{}<td>{}", format_utc(saved.unix_seconds, kTimePattern),
+                              format_bytes(saved.bytes), saved.ranks)
+                : "<td colspan=3>" + escape(saved.fault);
   }
   return fmt::format("<table>{}</table>", rows);
 }
@@ -130,12 +124,14 @@ std::string list_events(std::span<const engine::RunEvent> events) {
     const double step = event.number("step", -1);
     rows +=
         fmt::format("<tr><td>{}<td>{}<td>{}<td><pre>{}</pre>",
-                    print_time(static_cast<std::time_t>(std::clamp(event.time, 0.0, 1e11))),
+                    format_utc(static_cast<int64_t>(std::clamp(event.time, 0.0, 1e11)), kTimePattern),
                     escape(event.kind), step < 0 ? "" : fmt::format("{:.0f}", step), escape(describe(event)));
   }
   return fmt::format("{}<table>{}</table>",
                      events.size() > kMostShown ? "<p>The latest; events.jsonl has all.</p>" : "", rows);
 }
+
+}  // namespace
 
 std::string make_page(const RunRecord& run) {
   const auto chart = [](std::string_view title, const Curve& curve) {
@@ -160,14 +156,6 @@ std::string make_page(const RunRecord& run) {
   page += section("Events", list_events(run.events), true);
   page += section("Job", fmt::format("<pre>{}</pre>", escape(run.job)), true);
   return page + "</main>\n</html>\n";
-}
-
-}  // namespace
-
-std::filesystem::path write_page(const std::filesystem::path& run_folder) {
-  std::filesystem::path path = run_folder / "report.html";
-  write_file_atomically(path, make_page(read_run(run_folder)));
-  return path;
 }
 
 }  // namespace strata::launcher::report

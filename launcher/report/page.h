@@ -1,10 +1,10 @@
 #pragma once
 
-#include <filesystem>
+#include "launcher/report/run_record.h"
 
 namespace strata::launcher::report {
 
-// Writes report.html into a run folder, and gives its path. The page has no script and fetches nothing.
-std::filesystem::path write_page(const std::filesystem::path& run_folder);
+// The text of report.html. The page has no script and fetches nothing.
+std::string make_page(const RunRecord& run);
 
 }  // namespace strata::launcher::report

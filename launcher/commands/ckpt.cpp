@@ -1,15 +1,15 @@
-#include "launcher/checkpoint_commands.h"
-
-#include <ctime>
+#include <algorithm>
 
 #include "core/json.h"
 #include "core/text.h"
 #include "engine/folder/run_record.h"
-#include "launcher/terminal_text.h"
+#include "launcher/commands/commands.h"
 #include "models/files/safetensors.h"
 
 namespace strata::launcher {
 namespace {
+
+constexpr const char* kIsoTime = "%Y-%m-%dT%H:%M:%SZ";
 
 // What a command found, for people and for programs.
 struct Findings {
@@ -18,34 +18,24 @@ struct Findings {
   bool is_clean = true;
 };
 
-std::string format_time(int64_t unix_seconds) {
-  const std::time_t time = unix_seconds;
-  std::tm parts{};
-  char text[32] = "";
-  if (::gmtime_r(&time, &parts) != nullptr) std::strftime(text, sizeof text, "%Y-%m-%dT%H:%M:%SZ", &parts);
-  return text;
+int print_findings(const Findings& findings, bool as_json) {
+  std::string text;
+  for (const std::string& line : findings.lines) text += neutralize_line(line) + '\n';
+  print_result(as_json ? findings.json.dump() + '\n' : text);
+  return findings.is_clean ? kFinished : kFailed;
 }
 
-Findings list(const std::string& run, const engine::Environment& environment) {
-  constexpr const char* kLevelNames[] = {"memory", "local", "run"};
-  Findings findings;
-  Json::Array entries;
-  for (const engine::ListedCheckpoint& each : engine::list_checkpoints(run, environment)) {
-    const char* level = kLevelNames[static_cast<int>(each.level)];
-    const std::string time = each.unix_seconds != 0 ? format_time(each.unix_seconds) : "";
-    findings.lines.push_back(fmt::format("step {:<8} {:<6} {:>10}  {:20}  {}", each.step, level,
-                                         format_bytes(each.bytes), time,
-                                         each.fault.empty() ? each.path.string() : "FAULT " + each.fault));
-    entries.emplace_back(Json::Object{{"step", each.step},
-                                      {"level", level},
-                                      {"path", each.path.string()},
-                                      {"bytes", each.bytes},
-                                      {"time", time},
-                                      {"fault", each.fault.empty() ? Json() : Json(each.fault)}});
-  }
-  if (entries.empty()) findings.lines.push_back(fmt::format("{} has no checkpoint yet.", run));
-  findings.json = Json::Object{{"checkpoints", entries}};
-  return findings;
+// A run folder stands for the newest checkpoint in it, but a host's levels may be further.
+void mention_newer(const std::filesystem::path& path, const engine::Environment& environment) {
+  if (path.empty() || !engine::RunRecord::of(path)) return;
+  const std::vector<engine::ListedCheckpoint> all = engine::list_checkpoints(path, environment);
+  const auto is_as_new = [&](const engine::ListedCheckpoint& other) {
+    return other.level == checkpoint::Level::run && other.step == all.back().step;
+  };
+  if (all.empty() || std::ranges::any_of(all, is_as_new)) return;
+  console_on_standard_error().notice(
+      fmt::format("The run's newest checkpoint, of step {}, is only in {}. To use it, name {}.",
+                  all.back().step, name_of(all.back().level), all.back().path.string()));
 }
 
 void add_tensors(const engine::Inspection& inspection, Findings& findings) {
@@ -83,12 +73,37 @@ void add_tensors(const engine::Inspection& inspection, Findings& findings) {
   findings.json.set("tensors", entries);
 }
 
-Findings inspect(const std::string& path) {
-  const engine::Inspection inspection = engine::inspect_checkpoint(path);
+}  // namespace
+
+int run_ckpt_list(const Invocation& invocation, const engine::Environment& process) {
+  constexpr const char* kLevelNames[] = {"memory", "local", "run"};
+  Findings findings;
+  Json::Array entries;
+  for (const engine::ListedCheckpoint& each : engine::list_checkpoints(invocation.path, process)) {
+    const char* level = kLevelNames[static_cast<int>(each.level)];
+    const std::string time = each.unix_seconds != 0 ? format_utc(each.unix_seconds, kIsoTime) : "";
+    findings.lines.push_back(fmt::format("step {:<8} {:<6} {:>10}  {:20}  {}", each.step, level,
+                                         format_bytes(each.bytes), time,
+                                         each.fault.empty() ? each.path.string() : "FAULT " + each.fault));
+    entries.emplace_back(Json::Object{{"step", each.step},
+                                      {"level", level},
+                                      {"path", each.path.string()},
+                                      {"bytes", each.bytes},
+                                      {"time", time},
+                                      {"fault", each.fault.empty() ? Json() : Json(each.fault)}});
+  }
+  if (entries.empty()) findings.lines.push_back(fmt::format("{} has no checkpoint yet.", invocation.path));
+  findings.json = Json::Object{{"checkpoints", entries}};
+  return print_findings(findings, invocation.json);
+}
+
+int run_ckpt_inspect(const Invocation& invocation, const engine::Environment& process) {
+  mention_newer(invocation.path, process);
+  const engine::Inspection inspection = engine::inspect_checkpoint(invocation.path);
   const checkpoint::Manifest& manifest = inspection.manifest;
   Json::Object facts = {{"path", inspection.path.string()},
                         {"writer", manifest.writer},
-                        {"time", format_time(manifest.unix_seconds)},
+                        {"time", format_utc(manifest.unix_seconds, kIsoTime)},
                         {"ranks", manifest.ranks},
                         {"bytes", manifest.bytes()},
                         {"total_steps", manifest.progress.total_steps}};
@@ -110,11 +125,12 @@ Findings inspect(const std::string& path) {
   findings.json.set("identity", identity);
   findings.json.set("job", job);
   add_tensors(inspection, findings);
-  return findings;
+  return print_findings(findings, invocation.json);
 }
 
-Findings verify(const std::string& path) {
-  const engine::Verification result = engine::verify_checkpoint(path);
+int run_ckpt_verify(const Invocation& invocation, const engine::Environment& process) {
+  mention_newer(invocation.path, process);
+  const engine::Verification result = engine::verify_checkpoint(invocation.path);
   Findings findings = {.lines = result.faults, .is_clean = result.faults.empty()};
   findings.lines.push_back(findings.is_clean
                                ? fmt::format("{} is sound: {} in {}", result.path.string(),
@@ -125,11 +141,13 @@ Findings verify(const std::string& path) {
                                {"files", result.files},
                                {"bytes", result.bytes},
                                {"faults", Json::Array(result.faults.begin(), result.faults.end())}};
-  return findings;
+  return print_findings(findings, invocation.json);
 }
 
-Findings diff(const std::string& first, const std::string& second) {
-  const engine::Comparison result = engine::compare_checkpoints(first, second);
+int run_ckpt_diff(const Invocation& invocation, const engine::Environment& process) {
+  mention_newer(invocation.path, process);
+  mention_newer(invocation.other_path, process);
+  const engine::Comparison result = engine::compare_checkpoints(invocation.path, invocation.other_path);
   Findings findings = {.json = Json::Object{{"first", result.first.string()},
                                             {"second", result.second.string()},
                                             {"same", result.is_same()}},
@@ -158,59 +176,17 @@ Findings diff(const std::string& first, const std::string& second) {
   findings.json.set("tensors", entries);
   findings.lines.emplace_back(result.is_same() ? "The two hold the same state, bit for bit."
                                                : "The two states differ.");
-  return findings;
+  return print_findings(findings, invocation.json);
 }
 
-Findings export_to(const engine::ExportRequest& request, const engine::Environment& environment,
-                   Reporter& reporter) {
-  const std::string source = engine::export_checkpoint(request, environment, reporter).string();
-  return {{fmt::format("Exported {} to {}", source, request.out)},
-          Json::Object{{"path", source}, {"out", request.out}}};
-}
-
-// A run folder stands for the newest checkpoint in it, but a host's levels may be further.
-void mention_newer(const std::filesystem::path& path, const engine::Environment& environment,
-                   Reporter& reporter) {
-  if (path.empty() || !engine::RunRecord::of(path)) return;
-  const std::vector<engine::ListedCheckpoint> all = engine::list_checkpoints(path, environment);
-  const auto is_as_new = [&](const engine::ListedCheckpoint& other) {
-    return other.level == checkpoint::Level::run && other.step == all.back().step;
-  };
-  if (all.empty() || std::ranges::any_of(all, is_as_new)) return;
-  reporter.notice(fmt::format("The run's newest checkpoint, of step {}, is only in {}. To use it, name {}.",
-                              all.back().step, name_of(all.back().level), all.back().path.string()));
-}
-
-Findings run(const Invocation& invocation, const engine::Environment& environment, Reporter& reporter) {
-  const std::string& path = invocation.checkpoint;
-  if (invocation.command != Invocation::Command::ckpt_list) {
-    for (const std::string& named :
-         {path, invocation.other_checkpoint, std::string(invocation.export_.checkpoint)})
-      mention_newer(named, environment, reporter);
-  }
-  switch (invocation.command) {
-    case Invocation::Command::ckpt_list:
-      return list(path, environment);
-    case Invocation::Command::ckpt_inspect:
-      return inspect(path);
-    case Invocation::Command::ckpt_verify:
-      return verify(path);
-    case Invocation::Command::ckpt_diff:
-      return diff(path, invocation.other_checkpoint);
-    default:
-      return export_to(invocation.export_, environment, reporter);
-  }
-}
-
-}  // namespace
-
-CommandOutput run_checkpoint_command(const Invocation& invocation, const engine::Environment& environment,
-                                     Reporter& reporter) {
-  const Findings findings = run(invocation, environment, reporter);
-  if (invocation.json) return {findings.json.dump() + '\n', findings.is_clean};
-  CommandOutput output = {.is_clean = findings.is_clean};
-  for (const std::string& line : findings.lines) output.text += neutralize_line(line) + '\n';
-  return output;
+int run_ckpt_export(const Invocation& invocation, const engine::Environment& process) {
+  const engine::ExportRequest& request = invocation.export_;
+  mention_newer(request.checkpoint, process);
+  Console console = console_on_standard_error();
+  const std::string source = engine::export_checkpoint(request, process, console).string();
+  const Findings findings = {.lines = {fmt::format("Exported {} to {}", source, request.out)},
+                             .json = Json::Object{{"path", source}, {"out", request.out}}};
+  return print_findings(findings, invocation.json);
 }
 
 }  // namespace strata::launcher

@@ -1,15 +1,13 @@
-#include "launcher/plan/commands.h"
-
 #include "core/cpu/cpu_device.h"
 #include "core/ranks.h"
 #include "core/text.h"
 #include "engine/optimizers/optimizer.h"
 #include "engine/setup/defaults.h"
 #include "engine/setup/open_device.h"
+#include "launcher/commands/commands.h"
 #include "launcher/plan/launch_line.h"
 #include "launcher/plan/output_file.h"
 #include "launcher/plan/plan_view.h"
-#include "launcher/terminal_text.h"
 #include "planner/cluster/cluster_file.h"
 #include "planner/cluster/machines.h"
 #include "planner/plan_job.h"
@@ -17,17 +15,19 @@
 namespace strata::launcher {
 namespace {
 
-namespace fs = std::filesystem;
+bool lacks_data(const Job& job) {
+  return job.data.train.empty() && job.data.train_sources.empty();
+}
 
 // Planning needs no data, length of training or run folder.
 void validate_for_planning(Job job) {
-  if (job.data.train.empty() && job.data.train_sources.empty()) job.data.train = "/";
+  if (lacks_data(job)) job.data.train = "/";
   if (job.output.empty()) job.output = "/";
   if (!job.train.epochs && !job.train.tokens) job.train.steps = job.train.steps.value_or(1);
   validate(job, job::JobUse::train);
 }
 
-void write_job(const Job& job, const fs::path& path, Reporter& reporter) {
+void write_job(const Job& job, const std::filesystem::path& path, Reporter& reporter) {
   write_output(kPlanFile, path, to_yaml(job));
   try {
     validate(job, job::JobUse::train);
@@ -60,18 +60,18 @@ Job with_usual_sizes(Job job, std::optional<engine::ModelInputs>& inputs,
 
 // Writes the files, and gives the text to print.
 std::string present(const planner::Findings& findings, const planner::Problem& problem, const Job& asked,
-                    const PlanRequest& request, const engine::Environment& environment, Reporter& reporter) {
+                    const Invocation& request, const engine::Environment& environment, Reporter& reporter) {
   const planner::Outcome& best = findings.plans.front();
-  if (!request.trace.empty()) {
+  if (!request.trace_file.empty()) {
     const planner::Outcome traced =
         planner::try_choice(best.choice, problem, {.threads = usable_cores(), .traces = true});
-    write_output(kTraceFile, request.trace, traced.prediction.trace);
+    write_output(kTraceFile, request.trace_file, traced.prediction.trace);
   }
   std::string launch;
-  if (!request.out.empty()) {
-    write_job(with_sizes_open(problem.job_for(best.choice), asked), request.out, reporter);
+  if (!request.out_file.empty()) {
+    write_job(with_sizes_open(problem.job_for(best.choice), asked), request.out_file, reporter);
     // Only the program that brought a family can train it.
-    launch = launch_line(best.choice, problem.workers, request.out,
+    launch = launch_line(best.choice, problem.workers, request.out_file,
                          environment.families.empty() ? "strata" : program_invocation_name);
   }
   if (!request.json)
@@ -82,23 +82,24 @@ std::string present(const planner::Findings& findings, const planner::Problem& p
   return json.dump() + '\n';
 }
 
-}  // namespace
-
-std::string plan(const Job& job, const PlanRequest& request, const engine::Environment& environment,
+// All ranks call it, and only the first gets the text to print. If no plan fits, and the job leaves something
+// to choose, that is an InputError.
+std::string plan(const Job& job, const Invocation& request, const engine::Environment& environment,
                  Reporter& reporter) {
   Ranks ranks(environment.world, reporter);
   ranks.together([&] {
     validate_for_planning(job);
     if (!ranks.is_first()) return;
-    check_output(kPlanFile, request.out, {job.file, request.cluster, job.model.config_path});
-    check_output(kTraceFile, request.trace, {job.file, request.cluster, job.model.config_path, request.out});
+    check_output(kPlanFile, request.out_file, {job.file, request.cluster_file, job.model.config_path});
+    check_output(kTraceFile, request.trace_file,
+                 {job.file, request.cluster_file, job.model.config_path, request.out_file});
   });
   std::optional<engine::ModelInputs> inputs;
-  if (!request.cluster.empty()) {
+  if (!request.cluster_file.empty()) {
     return ranks.together([&]() -> std::string {
       if (!ranks.is_first()) return "";
       const planner::Cluster cluster =
-          planner::with_budgets(planner::read_cluster(request.cluster), job.memory);
+          planner::with_budgets(planner::read_cluster(request.cluster_file), job.memory);
       const Job sized = with_usual_sizes(job, inputs, environment, reporter);
       const planner::Problem problem({sized, inputs->model(), engine::make_optimizer(job.optimizer)->state()},
                                      cluster);
@@ -108,8 +109,7 @@ std::string plan(const Job& job, const PlanRequest& request, const engine::Envir
 
   // On the ranks that would train it, a job that names its data is planned as `strata train` plans it.
   Job sized;
-  if ((job.data.train.empty() && job.data.train_sources.empty()) ||
-      (job.data.sequence_length && job.train.global_batch)) {
+  if (lacks_data(job) || (job.data.sequence_length && job.train.global_batch)) {
     sized = ranks.together([&] { return with_usual_sizes(job, inputs, environment, ranks.reporter()); });
   } else {
     ranks.together([&] { inputs.emplace(job, environment, ranks.reporter()); });
@@ -129,31 +129,15 @@ std::string plan(const Job& job, const PlanRequest& request, const engine::Envir
   });
 }
 
-std::string profile(const Job& job, const fs::path& out, const engine::Environment& environment,
-                    Reporter& reporter) {
-  Ranks ranks(environment.world, reporter);
-  ranks.together([&] {
-    for (const auto& [key, origin] : job.origins) {
-      if (key != "device" && key != "threads" && key != "memory.device" && key != "offload.nvme_paths" &&
-          key != "offload.io")
-        throw InputError(
-            "{} has no bearing on a profile, which takes device, threads, memory.device, offload.nvme_paths "
-            "and offload.io.",
-            job.locate(key));
-    }
-    if (ranks.is_first()) check_output(kProfileFile, out);
-  });
-  engine::RankDevice device(job, Purpose::train, environment, ranks);
-  planner::Machines& machines = device.machines();
-  if (!std::ranges::is_sorted(machines.sizes().ranks))
-    reporter.notice(
-        "The ranks of a host are not numbered in a row, as plans assume. Start jobs with the line that "
-        "strata plan prints.");
-  const std::string text = to_yaml(machines.measure(device.device(), planner::Machines::Effort::full));
-  ranks.together([&] {
-    if (ranks.is_first() && !out.empty()) write_output(kProfileFile, out, text);
-  });
-  return ranks.is_first() ? neutralize(text) : "";
+}  // namespace
+
+int run_plan(const Invocation& invocation, const engine::Environment& process) {
+  const auto print = [&](const Job& job, const engine::Environment& environment, Reporter& reporter) {
+    print_result(plan(job, invocation, environment, reporter));
+  };
+  Console console = console_on_standard_error();
+  return run_on_ranks(
+      process, [&] { return invocation.read_job(); }, console, print);
 }
 
 }  // namespace strata::launcher
