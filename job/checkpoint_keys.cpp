@@ -1,9 +1,10 @@
-#include "job/checkpoint_keys.h"
+// The values of the `checkpoint` and `recovery` sections.
 
 #include <fmt/core.h>
 
 #include <algorithm>
 
+#include "job/key_types.h"
 #include "job/run_point.h"
 
 namespace strata::job::key_types {
@@ -76,9 +77,9 @@ Format<std::vector<std::string>> allowed_changes() {
     if (means_off(value)) return Names();
     if (parse_flag(value.text)) return all;
     Names names;
-    for (const Setting& item : value.kind == Setting::Kind::list ? value.items : std::vector{value}) {
-      if (std::count(all.begin(), all.end(), names.emplace_back(to_lower(item.text))) == 0)
-        return std::nullopt;
+    for (const Setting& item : value.as_list()) {
+      names.push_back(to_lower(item.text));
+      if (std::ranges::count(all, names.back()) == 0) return std::nullopt;
     }
     return names;
   };

@@ -1,9 +1,11 @@
+// The values of the `data` section that are more than a scalar.
+
 #include "job/data_keys.h"
 
+#include <algorithm>
 #include <span>
 #include <sstream>
 
-#include "core/error.h"
 #include "core/text.h"
 #include "core/text_decoder.h"
 
@@ -15,40 +17,30 @@ using Source = Job::Data::Source;
 
 constexpr size_t kMostSources = 1024;
 
-[[noreturn]] void refuse(const Setting& value, const std::string& cause) {
-  throw InputError("{}{}{}", value.origin, value.origin.empty() ? "" : ": ", cause);
-}
-
 void check_members(const Setting& map, const std::string& key, Names names) {
   for (const Setting& member : map.items) {
     if (std::ranges::find(names, member.name) == names.end()) {
       const std::string near = nearest_word(member.name, {names.begin(), names.end()});
-      refuse(member, fmt::format("{} has no key {}. {}", key, quote(member.name),
-                                 near.empty() ? fmt::format("Strata's name comes first: {}.",
-                                                            list_of({names.begin(), names.end()}))
-                                              : fmt::format("Did you mean {}?", near)));
+      refuse(member, "{} has no key {}. {}", key, quote(member.name),
+             near.empty()
+                 ? fmt::format("Strata's name comes first: {}.", list_of({names.begin(), names.end()}))
+                 : fmt::format("Did you mean {}?", near));
     }
-    if (map.find(member.name) != &member)
-      refuse(member, fmt::format("{}.{} is given twice. Keep one.", key, member.name));
+    check_not_repeated(map, member, key);
   }
 }
 
-const std::vector<std::string_view>& column_keys() {
-  static const std::vector<std::string_view> keys = [] {
-    std::vector<std::string_view> all(kColumnNames.begin(), kColumnNames.end());
-    all.push_back(kIgnoreKey);
-    return all;
-  }();
+std::vector<std::string_view> column_keys() {
+  std::vector<std::string_view> keys(kColumnNames.begin(), kColumnNames.end());
+  keys.push_back(kIgnoreKey);
   return keys;
 }
 
 std::string read_ignored(const Setting& value, const std::string& key) {
   std::string lines;
-  for (const Setting& item :
-       value.kind == Setting::Kind::list ? std::span(value.items) : std::span(&value, 1)) {
+  for (const Setting& item : value.as_list()) {
     if (item.text.empty() || item.text.find('\n') != std::string::npos)
-      refuse(value,
-             fmt::format("{}.{} has {}, but it takes the names of fields.", key, kIgnoreKey, describe(item)));
+      refuse(value, "{}.{} has {}, but it takes the names of fields.", key, kIgnoreKey, describe(item));
     lines += item.text + '\n';
   }
   return lines;
@@ -63,8 +55,7 @@ std::vector<std::string> lines_of(const std::string& text) {
 
 Renaming read_renaming(const Setting& map, const std::string& key, Names names) {
   if (map.kind != Setting::Kind::map && !map.is_empty())
-    refuse(map, fmt::format("{} is {}, but it takes names as in {{{}: NAME}}.", key, describe(map),
-                            names.front()));
+    refuse(map, "{} is {}, but it takes names as in {{{}: NAME}}.", key, describe(map), names.front());
   check_members(map, key, names);
   const auto is_of_message = [](std::string_view name) { return name == "role" || name == "content"; };
   Renaming renaming;
@@ -76,11 +67,10 @@ Renaming read_renaming(const Setting& map, const std::string& key, Names names) 
       continue;
     }
     if (member.text.empty())
-      refuse(member, fmt::format("{}.{} is {}, but it takes one name.", key, member.name, describe(member)));
+      refuse(member, "{}.{} is {}, but it takes one name.", key, member.name, describe(member));
     for (const auto& [own, theirs] : renaming) {
       if (is_same_name(theirs, member.text) && is_of_message(own) == is_of_message(member.name))
-        refuse(member,
-               fmt::format("{} gives {} as both {} and {}. Keep one.", key, quote(theirs), own, member.name));
+        refuse(member, "{} gives {} as both {} and {}. Keep one.", key, quote(theirs), own, member.name);
     }
     renaming[member.name] = member.text;
   }
@@ -96,16 +86,13 @@ Json to_json(const Renaming& renaming) {
   return names;
 }
 
-KeyType renaming_key(const std::string& key, Renaming Job::Data::*field, Names names, std::string accepts) {
-  return {.accepts = std::move(accepts),
-          .read =
-              [=](const Setting& value, const PathRules& /*paths*/, Job& job) {
-                job.data.*field = read_renaming(value, key, names);
-                return true;
-              },
-          .write = [field](const Job& job) { return from_json(to_json(job.data.*field)); },
-          .reset = [field](Job& job) { (job.data.*field).clear(); },
-          .has_members = true};
+Format<Renaming> renaming_of(const std::string& key, const std::vector<std::string_view>& names,
+                             std::string accepts) {
+  const auto parse = [key, names](const Setting& value, const PathRules& /*paths*/) {
+    return read_renaming(value, key, names);
+  };
+  const auto print = [](const Renaming& renaming) { return from_json(to_json(renaming)); };
+  return {.accepts = std::move(accepts), .parse = parse, .print = print, .has_members = true};
 }
 
 Source read_source(const Setting& list, const Setting& item, const std::string& key, const PathRules& paths) {
@@ -115,23 +102,15 @@ Source read_source(const Setting& list, const Setting& item, const std::string& 
   const Setting* path = is_map ? item.find("path") : &item;
   const std::optional<std::string> files = path != nullptr ? data_files().parse(*path, paths) : std::nullopt;
   if (!files)
-    refuse(item.origin.empty() ? list : item,
-           fmt::format("{} is {}, but it needs a path: a file, a folder or a glob.", key, describe(item)));
+    refuse(item.origin.empty() ? list : item, "{} is {}, but it needs a path: a file, a folder or a glob.",
+           key, describe(item));
   Source source{*files};
-  if (const Setting* weight = item.find("weight"); weight != nullptr && !weight->is_auto()) {
-    source.weight = non_negative().parse(*weight, paths);
-    if (!source.weight)
-      refuse(*weight, fmt::format("{}.weight is {}, but it takes {}.", key, describe(*weight),
-                                  non_negative().accepts));
-  }
+  if (const Setting* weight = item.find("weight"); weight != nullptr && !weight->is_auto())
+    source.weight = read_value(*weight, key + ".weight", non_negative());
   if (const Setting* columns = item.find("columns"))
     source.columns = read_renaming(*columns, key + ".columns", column_keys());
-  if (const Setting* encoding = item.find("encoding"); encoding != nullptr && !encoding->is_auto()) {
-    source.encoding = text_encoding().parse(*encoding, paths).value_or("");
-    if (source.encoding.empty())
-      refuse(*encoding, fmt::format("{}.encoding is {}, but it takes {}.", key, describe(*encoding),
-                                    text_encoding().accepts));
-  }
+  if (const Setting* encoding = item.find("encoding"); encoding != nullptr && !encoding->is_auto())
+    source.encoding = read_value(*encoding, key + ".encoding", text_encoding());
   return source;
 }
 
@@ -146,8 +125,7 @@ KeyType training_data() {
     reset(job);
     if (value.items.size() > kMostSources) return false;
     std::vector<Source>& sources = job.data.train_sources;
-    for (const Setting& item :
-         value.kind == Setting::Kind::list ? std::span(value.items) : std::span(&value, 1))
+    for (const Setting& item : value.as_list())
       sources.push_back(read_source(value, item, fmt::format("data.train[{}]", sources.size()), paths));
     if (sources.size() == 1 && sources[0].columns.empty() && sources[0].encoding.empty() &&
         sources[0].weight != 0)
@@ -170,30 +148,27 @@ KeyType training_data() {
           read, write, reset};
 }
 
-KeyType column_names() {
-  return renaming_key("data.columns", &Job::Data::columns, column_keys(),
-                      "names, as in {prompt: question, completion: answer}");
+Format<Renaming> column_names() {
+  return renaming_of("data.columns", column_keys(), "names, as in {prompt: question, completion: answer}");
 }
 
-KeyType role_names() {
-  return renaming_key("data.roles", &Job::Data::roles, kRoleNames,
-                      "names, as in {user: customer, assistant: agent}");
+Format<Renaming> role_names() {
+  return renaming_of("data.roles", {kRoleNames.begin(), kRoleNames.end()},
+                     "names, as in {user: customer, assistant: agent}");
 }
 
-KeyType template_variables() {
-  const auto read = [](const Setting& value, const PathRules& /*paths*/, Job& job) {
-    if (value.kind != Setting::Kind::map) return false;
+Format<Json::Object> template_variables() {
+  const auto parse = [](const Setting& value, const PathRules& /*paths*/) -> std::optional<Json::Object> {
+    if (value.kind != Setting::Kind::map) return std::nullopt;
     for (const char* name : {"messages", "tools", "add_generation_prompt"}) {
       if (value.find(name) != nullptr)
-        refuse(value, fmt::format("data.template_variables cannot set {}, which each row decides.", name));
+        refuse(value, "data.template_variables cannot set {}, which each row decides.", name);
     }
-    job.data.template_variables = *job::to_json(value).object();
-    return true;
+    return *job::to_json(value).object();
   };
   return {.accepts = "values by name, as in {enable_thinking: false}",
-          .read = read,
-          .write = [](const Job& job) { return from_json(job.data.template_variables); },
-          .reset = [](Job& job) { job.data.template_variables.clear(); },
+          .parse = parse,
+          .print = from_json,
           .has_members = true};
 }
 
@@ -231,8 +206,7 @@ Format<std::string> text_encoding() {
   const auto parse = [](const Setting& value, const PathRules& /*paths*/) {
     return TextDecoder::knows(value.text) ? std::optional(value.text) : std::nullopt;
   };
-  return {"a name that iconv knows, such as WINDOWS-1252 or CP932", parse,
-          [](const std::string& name) { return Setting::bare(name); }};
+  return {"a name that iconv knows, such as WINDOWS-1252 or CP932", parse, Setting::bare};
 }
 
 Format<double> fraction_or_off() {

@@ -1,5 +1,7 @@
 #include "job/key_types.h"
 
+#include <algorithm>
+
 #include "core/error.h"
 #include "core/text.h"
 
@@ -64,6 +66,16 @@ std::string list_of(const std::vector<std::string_view>& words) {
     text += words[i];
   }
   return text;
+}
+
+std::string suggest(std::string_view word, const std::vector<std::string>& names) {
+  const std::string near = nearest_word(word, names);
+  return near.empty() ? fmt::format("Use {}.", list_of({names.begin(), names.end()}))
+                      : fmt::format("Did you mean {}?", near);
+}
+
+void check_not_repeated(const Setting& map, const Setting& member, std::string_view key) {
+  if (map.find(member.name) != &member) refuse(member, "{}.{} is given twice. Keep one.", key, member.name);
 }
 
 Format<int64_t> whole(int64_t least, int64_t most) {
@@ -143,6 +155,10 @@ Format<bool> flag() {
           [](const bool& value) { return from_json(value); }};
 }
 
+Format<DType> float_type() {
+  return choice<DType>({{"fp32", DType::f32}, {"bf16", DType::bf16}});
+}
+
 Format<fs::path> folder() {
   const auto parse = [](const Setting& value, const PathRules& paths) -> std::optional<fs::path> {
     if (!is_path(value)) return std::nullopt;
@@ -156,7 +172,7 @@ Format<std::vector<fs::path>> folders() {
                         const PathRules& paths) -> std::optional<std::vector<fs::path>> {
     std::vector<fs::path> all;
     if (!value.is_quoted && means_off(value)) return all;
-    for (const Setting& item : value.kind == Setting::Kind::list ? value.items : std::vector{value}) {
+    for (const Setting& item : value.as_list()) {
       const bool lacks_brackets =
           value.kind != Setting::Kind::list && item.text.find(',') != std::string::npos;
       if (!is_path(item) || lacks_brackets) return std::nullopt;
@@ -164,7 +180,7 @@ Format<std::vector<fs::path>> folders() {
       const auto is_same = [&](const fs::path& other) {
         return absolute_path(other / "") == absolute_path(path / "");
       };
-      if (std::none_of(all.begin(), all.end(), is_same)) all.push_back(path);
+      if (std::ranges::none_of(all, is_same)) all.push_back(path);
     }
     return all;
   };

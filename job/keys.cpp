@@ -1,12 +1,7 @@
 #include "job/keys.h"
 
-#include "core/error.h"
-#include "job/checkpoint_keys.h"
-#include "job/data_keys.h"
 #include "job/key_types.h"
 #include "job/run_point.h"
-#include "job/stages_key.h"
-#include "job/tuning_keys.h"
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is a chain of member names.
 #define FIELD(member)                           \
@@ -29,34 +24,19 @@ constexpr int64_t kMostSequences = int64_t{1} << 24;
 constexpr int64_t kMostSteps = 1'000'000'000'000;
 constexpr bool kHowNotWhat = false;  // for JobKey::identifies_job
 
-std::vector<JobKey> make_keys() {
+// The top level, and the sections that say what to compute.
+std::vector<JobKey> computation_keys() {
   const auto devices = choice<DeviceChoice>({{"cpu", DeviceChoice::cpu},
                                              {"cuda", DeviceChoice::cuda},
                                              {"cuda-emulated", DeviceChoice::cuda_emulated}});
-  const auto dtypes = choice<DType>({{"fp32", DType::f32}, {"bf16", DType::bf16}});
   const auto schedules = choice<RateSchedule>({{"constant", RateSchedule::constant},
                                                {"linear", RateSchedule::linear},
                                                {"cosine", RateSchedule::cosine},
                                                {"wsd", RateSchedule::wsd}});
-  const auto recomputations = choice<Recompute>(
-      {{"none", Recompute::none}, {"selective", Recompute::selective}, {"full", Recompute::full}});
-  auto tiers = choice<Tier>({{"device", Tier::device}, {"host", Tier::host}, {"nvme", Tier::nvme}});
-  tiers.parse = [named = tiers.parse](const Setting& value, const PathRules& paths) {
-    if (to_lower(value.text) == "cpu") return std::optional(Tier::host);  // as DeepSpeed calls it
-    return means_off(value) ? Tier::device : named(value, paths);
-  };
-  const auto engines = choice<IoEngine>(
-      {{"io_uring", IoEngine::io_uring}, {"libaio", IoEngine::libaio}, {"threads", IoEngine::threads}});
-  const auto orders = choice<Order>({{"1f1b", Order::one_f_one_b},
-                                     {"interleaved", Order::interleaved},
-                                     {"zero-bubble", Order::zero_bubble},
-                                     {"layer-major", Order::layer_major},
-                                     {"round-robin", Order::round_robin}});
   const auto turns = choice<AssistantTurns>(
       {{"all", AssistantTurns::all}, {"last", AssistantTurns::last}, {"separate", AssistantTurns::separate}});
   const auto long_rows = choice<LongRows>(
       {{"truncate", LongRows::truncate}, {"drop", LongRows::drop}, {"refuse", LongRows::refuse}});
-  const auto degree = whole_or_off(1, kMostRanks);
 
   return {
       {"output", plain(FIELD(output), folder()), "The run folder.", kHowNotWhat},
@@ -87,12 +67,13 @@ std::vector<JobKey> make_keys() {
        "For conversations beyond sequence_length; auto truncates if that is given, and else refuses."},
       {"data.shuffle", plain(FIELD(data.shuffle), flag()), "false keeps file order."},
       {"data.packing", plain(FIELD(data.packing), flag()), "false gives each document its own sequence."},
-      {"data.columns", column_names(),
+      {"data.columns", plain(FIELD(data.columns), column_names()),
        "Your files' names for the fields that Strata reads; ignore lists fields to pass over."},
-      {"data.roles", role_names(), "Your files' names for the roles of messages."},
+      {"data.roles", plain(FIELD(data.roles), role_names()), "Your files' names for the roles of messages."},
       {"data.chat_template", automatic(FIELD(data.chat_template), template_file()),
        "auto is the model's own, or else a plain one. A file replaces that, in the exported model too."},
-      {"data.template_variables", template_variables(), "Passed to the chat template."},
+      {"data.template_variables", plain(FIELD(data.template_variables), template_variables()),
+       "Passed to the chat template."},
       {"data.date", automatic(FIELD(data.date), date()),
        "The chat template's today; auto is the day on which the run began."},
       {"data.assistant_turns", plain(FIELD(data.assistant_turns), turns),
@@ -112,7 +93,7 @@ std::vector<JobKey> make_keys() {
        "Sequences in a step; auto is 32, or with model.from so few that an epoch has 48 steps."},
       {"train.micro_batch", automatic(FIELD(train.micro_batch), whole(1, kMostSequences)),
        "The most sequences computed at once.", kHowNotWhat},
-      {"train.precision", automatic(FIELD(train.precision), dtypes),
+      {"train.precision", automatic(FIELD(train.precision), float_type()),
        "bf16 keeps fp32 master weights; auto is bf16 where the hardware has it."},
       {"train.eval_every", plain(FIELD(train.eval_every), run_point()),
        "Between held-out losses; 0: only before the first step and after the last.", kHowNotWhat},
@@ -143,105 +124,118 @@ std::vector<JobKey> make_keys() {
       {"optimizer.decay_steps", automatic(FIELD(optimizer.decay_steps), run_point()),
        "For wsd only: the last part, in which the rate falls; auto is 10%."},
       {"optimizer.min_lr", plain(FIELD(optimizer.min_lr), non_negative()), "The rate that a decay ends at."},
-      {"optimizer.state", plain(FIELD(optimizer.state), dtypes),
+      {"optimizer.state", plain(FIELD(optimizer.state), float_type()),
        "bf16 keeps the moments in bf16 and no master copy of the weights, and rounds at random."},
+  };
+}
 
+// The sections that say only how and where, so that none of their keys identifies the job.
+std::vector<JobKey> execution_keys() {
+  const auto recomputations = choice<Recompute>(
+      {{"none", Recompute::none}, {"selective", Recompute::selective}, {"full", Recompute::full}});
+  auto tiers = choice<Tier>({{"device", Tier::device}, {"host", Tier::host}, {"nvme", Tier::nvme}});
+  tiers.parse = [named = tiers.parse](const Setting& value, const PathRules& paths) {
+    if (to_lower(value.text) == "cpu") return std::optional(Tier::host);  // as DeepSpeed calls it
+    return means_off(value) ? Tier::device : named(value, paths);
+  };
+  const auto engines = choice<IoEngine>(
+      {{"io_uring", IoEngine::io_uring}, {"libaio", IoEngine::libaio}, {"threads", IoEngine::threads}});
+  const auto orders = choice<Order>({{"1f1b", Order::one_f_one_b},
+                                     {"interleaved", Order::interleaved},
+                                     {"zero-bubble", Order::zero_bubble},
+                                     {"layer-major", Order::layer_major},
+                                     {"round-robin", Order::round_robin}});
+  const auto degree = whole_or_off(1, kMostRanks);
+
+  return {
       {"parallel.data", automatic(FIELD(parallel.data), degree),
-       "Replicas, each with a part of the batch; auto uses the ranks that tensor and pipeline leave.",
-       kHowNotWhat},
+       "Replicas, each with a part of the batch; auto uses the ranks that tensor and pipeline leave."},
       {"parallel.tensor", automatic(FIELD(parallel.tensor), degree),
-       "Ranks that split each layer; it divides the key/value heads. auto is 1.", kHowNotWhat},
+       "Ranks that split each layer; it divides the key/value heads. auto is 1."},
       {"parallel.pipeline", automatic(FIELD(parallel.pipeline), degree),
-       "Stages, each with a part of the layers; auto is 1.", kHowNotWhat},
+       "Stages, each with a part of the layers; auto is 1."},
       {"parallel.zero", automatic(FIELD(parallel.zero), whole_or_off(0, 3)),
        "Replicas shard optimizer state at 1, gradients too at 2, and weights too at 3. auto is 0, or 3 if "
-       "shard_group or state_shares is given.",
-       kHowNotWhat},
+       "shard_group or state_shares is given."},
       {"parallel.shard_group", automatic(FIELD(parallel.shard_group), whole_or_off(0, kMostRanks)),
-       "Shard within groups of this many ranks, and replicate across groups; auto and 0 are a stage's all.",
-       kHowNotWhat},
+       "Shard within groups of this many ranks, and replicate across groups; auto and 0 are a stage's all."},
       {"parallel.sequence", automatic(FIELD(parallel.sequence), flag()),
-       "Tensor-parallel ranks also split the tokens between sublayers; auto is true.", kHowNotWhat},
+       "Tensor-parallel ranks also split the tokens between sublayers; auto is true."},
       {"parallel.schedule", automatic(FIELD(parallel.schedule), orders),
        "The order of compute; auto is layer-major under ZeRO 2 and 3, else zero-bubble if it fits without "
-       "recomputation, else 1f1b.",
-       kHowNotWhat},
+       "recomputation, else 1f1b."},
       {"parallel.virtual_stages", automatic(FIELD(parallel.virtual_stages), degree),
        "Runs of layers for each stage; auto is 2 when interleaved, and as many as stay balanced in "
-       "layer-major order.",
-       kHowNotWhat},
+       "layer-major order."},
       {"parallel.wave", automatic(FIELD(parallel.wave), whole_or_off(1, kMostSequences)),
        "In layer-major and round-robin order: a replica's micro-batches for each visit to a layer; auto is "
-       "the most that fit and keep the ranks busy.",
-       kHowNotWhat},
+       "the most that fit and keep the ranks busy."},
       {"parallel.stages", plain(FIELD(parallel.stages), stage_list()),
-       "Instead of data, tensor and pipeline: each stage by itself.", kHowNotWhat},
+       "Instead of data, tensor and pipeline: each stage by itself."},
 
       {"offload.parameters", automatic(FIELD(offload.parameters), tiers),
        "Where the working weights are kept. For each of these four, auto fills the fastest tier first, layer "
-       "by layer.",
-       kHowNotWhat},
+       "by layer."},
       {"offload.gradients", automatic(FIELD(offload.gradients), tiers),
-       "Where gradients wait for their update.", kHowNotWhat},
+       "Where gradients wait for their update."},
       {"offload.optimizer", automatic(FIELD(offload.optimizer), tiers),
-       "Where master weights and moments are kept.", kHowNotWhat},
+       "Where master weights and moments are kept."},
       {"offload.activations", automatic(FIELD(offload.activations), tiers),
-       "Where activations wait for the backward pass.", kHowNotWhat},
+       "Where activations wait for the backward pass."},
       {"offload.recompute", automatic(FIELD(offload.recompute), recomputations),
-       "Activations to compute again in the backward pass instead of keeping them.", kHowNotWhat},
+       "Activations to compute again in the backward pass instead of keeping them."},
       {"offload.nvme_paths", plain(FIELD(offload.nvme_paths), folders()),
-       "Folders for the nvme tier, which is striped over them. With none it is in the run folder.",
-       kHowNotWhat},
+       "Folders for the nvme tier, which is striped over them. With none it is in the run folder."},
       {"offload.io", automatic(FIELD(offload.io), engines),
-       "How to reach the disk; one that is blocked falls back to the next.", kHowNotWhat},
+       "How to reach the disk; one that is blocked falls back to the next."},
       {"offload.host_updates", automatic(FIELD(offload.host_updates), share()),
        "The part of offloaded optimizer state that the host updates; auto lets it and the device finish "
-       "together.",
-       kHowNotWhat},
-      {"offload.gradient_dtype", plain(FIELD(offload.gradient_dtype), dtypes),
-       "bf16 halves the traffic of gradients on the host or nvme, and rounds them after each wave.",
-       kHowNotWhat},
+       "together."},
+      {"offload.gradient_dtype", plain(FIELD(offload.gradient_dtype), float_type()),
+       "bf16 halves the traffic of gradients on the host or nvme, and rounds them after each wave."},
 
       {"memory.device", automatic(FIELD(memory.device), size()),
-       "Budget on each GPU; auto is what it allows.", kHowNotWhat},
+       "Budget on each GPU; auto is what it allows."},
       {"memory.host", automatic(FIELD(memory.host), size()),
        "Budget in each host's RAM; auto is what the machine or container allows. On the CPU it bounds "
-       "everything.",
-       kHowNotWhat},
+       "everything."},
 
       {"checkpoint.every", plain(FIELD(checkpoint.every), interval()),
-       "Between checkpoints in the run folder. The last step is saved too, unless this is 0.", kHowNotWhat},
+       "Between checkpoints in the run folder. The last step is saved too, unless this is 0."},
       {"checkpoint.keep", plain(FIELD(checkpoint.keep), whole(0, 1'000'000)),
-       "The newest that stay in the run folder; 0 keeps all.", kHowNotWhat},
+       "The newest that stay in the run folder; 0 keeps all."},
       {"checkpoint.resume", plain(FIELD(checkpoint.resume), resume_choice()),
-       "Where to go on from; auto is the run's own newest checkpoint, if it has one.", kHowNotWhat},
+       "Where to go on from; auto is the run's own newest checkpoint, if it has one."},
       {"checkpoint.allow_changes", plain(FIELD(checkpoint.allow_changes), allowed_changes()),
-       "What may differ from the checkpoint's job.", kHowNotWhat},
+       "What may differ from the checkpoint's job."},
       {"checkpoint.memory_every", plain(FIELD(checkpoint.memory_every), interval()),
-       "Between checkpoints in shared memory, which outlive the process.", kHowNotWhat},
+       "Between checkpoints in shared memory, which outlive the process."},
       {"checkpoint.local_path", plain(FIELD(checkpoint.local_path), folder_or_off()),
-       "A disk on each host, for checkpoints with a copy on the next host.", kHowNotWhat},
+       "A disk on each host, for checkpoints with a copy on the next host."},
       {"checkpoint.local_every", automatic(FIELD(checkpoint.local_every), interval()),
-       "Between those; auto is 5m.", kHowNotWhat},
+       "Between those; auto is 5m."},
 
       {"recovery.timeout", plain(FIELD(recovery.timeout), time_or_off()),
-       "No progress for this long ends the job.", kHowNotWhat},
+       "No progress for this long ends the job."},
       {"recovery.max_skipped_steps", plain(FIELD(recovery.max_skipped_steps), whole(0, kMostSteps)),
-       "Steps with a non-finite loss or gradient are skipped; this many in a row end the job.", kHowNotWhat},
+       "Steps with a non-finite loss or gradient are skipped; this many in a row end the job."},
       {"recovery.spike_factor", plain(FIELD(recovery.spike_factor), factor_or_off()),
-       "A loss this many times the recent mean sends the run back to a checkpoint, and past the data since.",
-       kHowNotWhat},
+       "A loss this many times the recent mean sends the run back to a checkpoint, and past the data since."},
       {"recovery.compare_every", plain(FIELD(recovery.compare_every), interval()),
-       "Between comparisons of the replicas' weights. The last step is compared too, unless this is 0.",
-       kHowNotWhat},
+       "Between comparisons of the replicas' weights. The last step is compared too, unless this is 0."},
 
-      {"export.at_end", plain(FIELD(export_.at_end), flag()), "Write the trained model into the run folder.",
-       kHowNotWhat},
-      {"export.dtype", automatic(FIELD(export_.dtype), dtypes),
-       "Of the exported weights; auto is fp32, or the source's for a run in bf16 without LoRA.", kHowNotWhat},
+      {"export.at_end", plain(FIELD(export_.at_end), flag()), "Write the trained model into the run folder."},
+      {"export.dtype", automatic(FIELD(export_.dtype), float_type()),
+       "Of the exported weights; auto is fp32, or the source's for a run in bf16 without LoRA."},
       {"export.merge", plain(FIELD(export_.merge), flag()),
-       "With LoRA: beside the adapter, write the model with it merged in.", kHowNotWhat},
+       "With LoRA: beside the adapter, write the model with it merged in."},
   };
+}
+
+std::vector<JobKey> make_keys() {
+  std::vector<JobKey> keys = computation_keys();
+  for (const JobKey& key : execution_keys()) keys.push_back({key.name, key.type, key.meaning, kHowNotWhat});
+  return keys;
 }
 
 }  // namespace
@@ -263,13 +257,10 @@ void JobKey::assign(const Setting& value, const PathRules& paths, Job& job) cons
     job.origins.erase(std::string(name));
     return;
   }
-  if (type.read(value, paths, job)) {
-    job.origins[std::string(name)] = value.origin;
-    return;
-  }
-  const std::string subject =
-      fmt::format("{}{}{} is {}", value.origin, value.origin.empty() ? "" : ": ", name, describe(value));
-  throw InputError("{}, but it takes {}{}.", subject, usual.is_auto() ? "auto, or " : "", type.accepts);
+  if (!type.read(value, paths, job))
+    refuse(value, "{} is {}, but it takes {}{}.", name, describe(value), usual.is_auto() ? "auto, or " : "",
+           type.accepts);
+  job.origins[std::string(name)] = value.origin;
 }
 
 const std::vector<JobKey>& job_keys() {

@@ -64,6 +64,10 @@ const Setting* Setting::find(std::string_view member) const {
   return nullptr;
 }
 
+std::span<const Setting> Setting::as_list() const {
+  return kind == Kind::list ? std::span(items) : std::span(this, 1);
+}
+
 Json to_json(const Setting& setting) {
   if (setting.kind == Setting::Kind::null) return {};
   if (setting.kind == Setting::Kind::scalar) return scalar_to_json(setting);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,6 +22,9 @@ struct Setting {
 
   // The member of a map, or null.
   const Setting* find(std::string_view member) const;
+
+  // The items of a list. Any other value counts as a list of one.
+  std::span<const Setting> as_list() const;
 
   Kind kind = Kind::null;
   std::string text;  // of a scalar

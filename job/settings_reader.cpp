@@ -11,51 +11,38 @@
 namespace strata::job {
 namespace {
 
-// What other trainers call our keys.
-constexpr std::pair<std::string_view, std::string_view> kSynonyms[] = {
-    {"output_dir", "output"},
-    {"out_dir", "output"},
-    {"num_threads", "threads"},
-    {"base_model", "model.from"},
-    {"model_name_or_path", "model.from"},
-    {"pretrained", "model.from"},
-    {"name", "model.from"},
-    {"dataset", "data.train"},
-    {"train_file", "data.train"},
-    {"validation", "data.eval"},
-    {"valid", "data.eval"},
-    {"datasets", "data.train"},
-    {"val_set_size", "data.eval_fraction"},
-    {"val_size", "data.eval_fraction"},
-    {"held_out", "data.eval_fraction"},
-    {"sample_packing", "data.packing"},
-    {"cutoff_len", "data.sequence_length"},
-    {"template", "data.chat_template"},
-    {"seq_len", "data.sequence_length"},
-    {"max_length", "data.sequence_length"},
-    {"max_seq_length", "data.sequence_length"},
-    {"block_size", "data.sequence_length"},
-    {"training", "train"},
-    {"max_steps", "train.steps"},
-    {"num_epochs", "train.epochs"},
-    {"num_train_epochs", "train.epochs"},
-    {"batch", "train.global_batch"},
-    {"batch_size", "train.global_batch"},
-    {"global_batch_size", "train.global_batch"},
-    {"micro_batch_size", "train.micro_batch"},
-    {"gradient_accumulation_steps", "train.micro_batch"},
-    {"bf16", "train.precision"},
-    {"eval_steps", "train.eval_every"},
-    {"learning_rate", "optimizer.lr"},
-    {"epsilon", "optimizer.eps"},
-    {"max_grad_norm", "optimizer.clip_norm"},
-    {"grad_clip", "optimizer.clip_norm"},
-    {"lr_scheduler", "optimizer.schedule"},
-    {"warmup", "optimizer.warmup_steps"},
-    {"warmup_ratio", "optimizer.warmup_steps"},
-    {"gradient_checkpointing", "offload.recompute"},
-    {"save_steps", "checkpoint.every"},
-};
+// Our key for what other trainers call `name`, or "".
+std::string key_for_synonym(std::string_view name) {
+  const std::map<std::string, std::set<std::string_view>> synonyms = {
+      {"output", {"output_dir", "out_dir"}},
+      {"threads", {"num_threads"}},
+      {"model.from", {"base_model", "model_name_or_path", "pretrained", "name"}},
+      {"data.train", {"dataset", "train_file", "datasets"}},
+      {"data.eval", {"validation", "valid"}},
+      {"data.eval_fraction", {"val_set_size", "val_size", "held_out"}},
+      {"data.packing", {"sample_packing"}},
+      {"data.sequence_length", {"cutoff_len", "seq_len", "max_length", "max_seq_length", "block_size"}},
+      {"data.chat_template", {"template"}},
+      {"train", {"training"}},
+      {"train.steps", {"max_steps"}},
+      {"train.epochs", {"num_epochs", "num_train_epochs"}},
+      {"train.global_batch", {"batch", "batch_size", "global_batch_size"}},
+      {"train.micro_batch", {"micro_batch_size", "gradient_accumulation_steps"}},
+      {"train.precision", {"bf16"}},
+      {"train.eval_every", {"eval_steps"}},
+      {"optimizer.lr", {"learning_rate"}},
+      {"optimizer.eps", {"epsilon"}},
+      {"optimizer.clip_norm", {"max_grad_norm", "grad_clip"}},
+      {"optimizer.schedule", {"lr_scheduler"}},
+      {"optimizer.warmup_steps", {"warmup", "warmup_ratio"}},
+      {"offload.recompute", {"gradient_checkpointing"}},
+      {"checkpoint.every", {"save_steps"}},
+  };
+  for (const auto& [key, names] : synonyms) {
+    if (names.contains(name)) return key;
+  }
+  return "";
+}
 
 std::string join(std::string_view section, std::string_view name) {
   return section.empty() ? std::string(name) : fmt::format("{}.{}", section, name);
@@ -95,9 +82,7 @@ std::string likely_intent(std::string_view section, std::string_view leaf) {
   if (std::string places = places_of(leaf); !places.empty()) return places;
   const std::string neighbour = nearest_word(leaf, names_in(section));
   if (!neighbour.empty()) return join(section, neighbour);
-  for (const auto& [synonym, key] : kSynonyms) {
-    if (synonym == leaf) return std::string(key);
-  }
+  if (std::string key = key_for_synonym(leaf); !key.empty()) return key;
   std::vector<std::string> leaves = names_in("");
   for (const JobKey& key : job_keys()) leaves.emplace_back(key.leaf());
   return places_of(nearest_word(leaf, leaves));
@@ -122,8 +107,7 @@ void set_member(Setting& map, std::string_view path, const Setting& value) {
   const size_t dot = path.find('.');
   const std::string name(path.substr(0, dot));
   if (map.kind != Setting::Kind::map) map = {.kind = Setting::Kind::map, .name = map.name};
-  auto member = std::find_if(map.items.begin(), map.items.end(),
-                             [&](const Setting& item) { return item.name == name; });
+  auto member = std::ranges::find(map.items, name, &Setting::name);
   if (member == map.items.end()) member = map.items.emplace(member);
   if (dot == std::string_view::npos) {
     *member = value;
@@ -190,7 +174,7 @@ class SettingsReader {
     named_.emplace(key.name);
     if (key.type.write(job_).is_empty()) return;
     for (const auto& group : alternative_keys()) {
-      if (std::find(group.begin(), group.end(), key.name) == group.end()) continue;
+      if (std::ranges::count(group, key.name) == 0) continue;
       for (const std::string_view other : group) {
         if (other != key.name && !origins_.contains(other)) find_job_key(other)->assign({}, paths_, job_);
       }

@@ -1,16 +1,16 @@
-#include "job/stages_key.h"
+// parallel.stages.
 
-#include <set>
+#include <algorithm>
 
-#include "core/error.h"
 #include "core/text.h"
+#include "job/key_types.h"
 
 namespace strata::job::key_types {
 namespace {
 
 constexpr double kMostShare = 1e6;
 
-Format<double> share() {
+Format<double> stage_share() {
   const auto parse = [](const Setting& value, const PathRules& /*paths*/) {
     const double number = parse_real(value.text).value_or(-1);
     return number == 0 || (number >= Job::Stage::kLeastShare && number <= kMostShare) ? std::optional(number)
@@ -19,49 +19,33 @@ Format<double> share() {
   return {fmt::format("0, or a number from {} to {}", Job::Stage::kLeastShare, kMostShare), parse};
 }
 
-// `name` is the member's whole name, such as "parallel.stages[0].layers".
-template <typename T>
-T read_one(const Setting& value, const std::string& name, const Format<T>& format) {
-  if (const std::optional<T> parsed = format.parse(value, {})) return *parsed;
-  throw InputError("{}{}{} is {}, but it takes {}.", value.origin, value.origin.empty() ? "" : ": ", name,
-                   describe(value), format.accepts);
-}
-
 // A single value is a list of one.
 template <typename T>
 std::vector<T> read_list(const Setting& value, const std::string& name, const Format<T>& format) {
-  if (value.kind != Setting::Kind::list) return {read_one(value, name, format)};
+  if (value.kind != Setting::Kind::list) return {read_value(value, name, format)};
   std::vector<T> values;
   values.reserve(value.items.size());
   for (const Setting& item : value.items)
-    values.push_back(read_one(item, fmt::format("{}[{}]", name, values.size()), format));
+    values.push_back(read_value(item, fmt::format("{}[{}]", name, values.size()), format));
   return values;
 }
 
 Job::Stage read_stage(const Setting& map, const std::string& name) {
   const std::vector<std::string> members = {"layers", "ranks", "tensor", "batch_shares", "state_shares"};
-  const auto at = [](const Setting& value) { return value.origin.empty() ? "" : value.origin + ": "; };
   Job::Stage stage;
-  std::set<std::string> seen;
   for (const Setting& value : map.items) {
     const std::string member = name + "." + value.name;
-    if (std::find(members.begin(), members.end(), value.name) == members.end()) {
-      const std::string near = nearest_word(value.name, members);
-      throw InputError("{}{} is no key of {}. {}", at(value), quote(value.name), name,
-                       near.empty() ? fmt::format("Use {}.", list_of({members.begin(), members.end()}))
-                                    : fmt::format("Did you mean {}?", near));
-    }
-    if (!seen.insert(value.name).second)
-      throw InputError("{}{} is given twice. Keep one.", at(value), member);
+    if (std::ranges::count(members, value.name) == 0)
+      refuse(value, "{} is no key of {}. {}", quote(value.name), name, suggest(value.name, members));
+    check_not_repeated(map, value, name);
     if (value.is_auto() || value.is_empty()) continue;
-    if (value.name == "layers") stage.layers = read_one(value, member, whole(0, kMostRanks));
+    if (value.name == "layers") stage.layers = read_value(value, member, whole(0, kMostRanks));
     if (value.name == "ranks") stage.ranks = read_list(value, member, whole(0, kMostRanks - 1));
-    if (value.name == "tensor") stage.tensor = read_one(value, member, whole(1, kMostRanks));
-    if (value.name == "batch_shares") stage.batch_shares = read_list(value, member, share());
-    if (value.name == "state_shares") stage.state_shares = read_list(value, member, share());
+    if (value.name == "tensor") stage.tensor = read_value(value, member, whole(1, kMostRanks));
+    if (value.name == "batch_shares") stage.batch_shares = read_list(value, member, stage_share());
+    if (value.name == "state_shares") stage.state_shares = read_list(value, member, stage_share());
   }
-  if (stage.ranks.empty())
-    throw InputError("{}{} has no ranks. List them, as in ranks: [0, 1].", at(map), name);
+  if (stage.ranks.empty()) refuse(map, "{} has no ranks. List them, as in ranks: [0, 1].", name);
   return stage;
 }
 

@@ -1,9 +1,5 @@
 #include "job/tuning_keys.h"
 
-#include <algorithm>
-#include <set>
-
-#include "core/error.h"
 #include "core/text.h"
 
 namespace strata::job {
@@ -20,23 +16,12 @@ Job::Lora with_defaults(Job::Lora lora) {
 namespace key_types {
 namespace {
 
-std::string at(const Setting& value) {
-  return value.origin.empty() ? "" : value.origin + ": ";
-}
-
-template <typename T>
-T read_member(const Setting& value, const Format<T>& format, const PathRules& paths) {
-  if (const std::optional<T> parsed = format.parse(value, paths)) return *parsed;
-  throw InputError("{}model.lora.{} is {}, but it takes {}.", at(value), value.name, describe(value),
-                   format.accepts);
-}
-
 // A bare whole number is an id, and anything else the text of a token.
 Format<Json::Array> token_list() {
   const auto parse = [](const Setting& value, const PathRules& /*paths*/) -> std::optional<Json::Array> {
     Json::Array tokens;
     if (!value.is_quoted && value.text != "0" && means_off(value)) return tokens;
-    for (const Setting& item : value.kind == Setting::Kind::list ? value.items : std::vector{value}) {
+    for (const Setting& item : value.as_list()) {
       if (item.text.empty()) return std::nullopt;
       const Json token = to_json(item);
       if (token.integer() != nullptr ? *token.integer() < 0 : token.string() == nullptr) return std::nullopt;
@@ -58,41 +43,36 @@ bool is_dropout(const Setting& value) {
   const std::vector<std::string> members = {"rank", "alpha", "targets", "train_tokens", "from"};
   const std::string name = to_lower(value.name);
   if (is_dropout(value))
-    throw InputError("{}model.lora.{} is set, but Strata applies no dropout. Remove it.", at(value),
-                     value.name);
-  const std::string near = name == "r"                         ? "rank"
-                           : name == "lora_alpha"              ? "alpha"
-                           : name == "target_modules"          ? "targets"
-                           : name == "trainable_token_indices" ? "train_tokens"
-                                                               : nearest_word(name, members);
-  throw InputError("{}{} is no key of model.lora. {}", at(value), quote(value.name),
-                   near.empty() ? "Use rank, alpha, targets, train_tokens or from."
-                                : fmt::format("Did you mean {}?", near));
+    refuse(value, "model.lora.{} is set, but Strata applies no dropout. Remove it.", value.name);
+  const std::string meant = name == "r"                         ? "rank"
+                            : name == "lora_alpha"              ? "alpha"
+                            : name == "target_modules"          ? "targets"
+                            : name == "trainable_token_indices" ? "train_tokens"
+                                                                : name;
+  refuse(value, "{} is no key of model.lora. {}", quote(value.name), suggest(meant, members));
 }
 
 std::optional<Job::Lora> read_members(const Setting& map, const PathRules& paths) {
   Job::Lora lora;
-  std::set<std::string> seen;
   for (const Setting& value : map.items) {
-    if (!seen.insert(value.name).second)
-      throw InputError("{}model.lora.{} is given twice. Keep one.", at(value), value.name);
+    check_not_repeated(map, value, "model.lora");
+    const std::string name = "model.lora." + value.name;
     const bool is_given = !value.is_auto() && value.kind != Setting::Kind::null;
     if (value.name == "rank") {
-      if (is_given) lora.rank = read_member(value, whole_or_off(0, Job::Lora::kMostRank), paths);
+      if (is_given) lora.rank = read_value(value, name, whole_or_off(0, Job::Lora::kMostRank), paths);
     } else if (value.name == "alpha") {
-      if (is_given) lora.alpha = read_member(value, positive(), paths);
+      if (is_given) lora.alpha = read_value(value, name, positive(), paths);
     } else if (value.name == "targets") {
       if (!is_given) continue;
-      lora.targets = read_member(value, name_patterns(), paths);
+      lora.targets = read_value(value, name, name_patterns(), paths);
       if (lora.targets.empty())
-        throw InputError("{}model.lora.targets is empty. List modules, as in [q_proj, v_proj], or use all.",
-                         at(value));
+        refuse(value, "model.lora.targets is empty. List modules, as in [q_proj, v_proj], or use all.");
       if (lora.targets.size() == 1 && (to_lower(lora.targets[0]) == "all" || lora.targets[0] == "all-linear"))
         lora.targets.clear();
     } else if (value.name == "train_tokens") {
-      if (is_given) lora.train_tokens = read_member(value, token_list(), paths);
+      if (is_given) lora.train_tokens = read_value(value, name, token_list(), paths);
     } else if (value.name == "from") {
-      if (is_given) lora.from = read_member(value, folder(), paths);
+      if (is_given) lora.from = read_value(value, name, folder(), paths);
     } else if (!is_dropout(value) || !means_off(value)) {
       refuse_member(value);
     }
@@ -125,16 +105,14 @@ Format<std::vector<std::string>> name_patterns() {
     if (value.kind == Setting::Kind::map) return std::nullopt;
     Names names;
     if (!value.is_quoted && means_off(value)) return names;
-    for (const Setting& item : value.kind == Setting::Kind::list ? value.items : std::vector{value}) {
+    for (const Setting& item : value.as_list()) {
       if (item.text.empty() || item.text.find('\0') != std::string::npos) return std::nullopt;
       names.push_back(item.text);
     }
     return names;
   };
   const auto print = [](const Names& names) {
-    Setting list = {.kind = names.empty() ? Setting::Kind::null : Setting::Kind::list};
-    for (const std::string& name : names) list.items.push_back(Setting::quoted(name));
-    return list;
+    return names.empty() ? Setting{} : from_json(Json::Array(names.begin(), names.end()));
   };
   return {"a name, or a list of names", parse, print};
 }

@@ -10,7 +10,6 @@
 #include "core/text.h"
 #include "job/key_types.h"
 #include "job/yaml.h"
-#include "job/yaml_text.h"
 #include "launcher/terminal_text.h"
 
 namespace strata::launcher {
@@ -95,15 +94,16 @@ class Importer {
     std::string text = fmt::format("# Imported from {}\n", neutralize_line(source_));
     std::string_view section;
     for (const job::JobKey& key : job::job_keys()) {
-      if (!chosen_.contains(std::string(key.name))) continue;
+      const auto chosen = chosen_.find(std::string(key.name));
+      if (chosen == chosen_.end()) continue;
+      const std::string value = to_flow_yaml(chosen->second);
       // Dotted, so that the user can add a section `data` with the rest.
       if (key.section() == "data") {
-        text += fmt::format("{}: {}\n", key.name, to_flow_yaml(chosen_.at(std::string(key.name))));
+        text += fmt::format("{}: {}\n", key.name, value);
         continue;
       }
       if (key.section() != section) text += fmt::format("{}:\n", section = key.section());
-      text += fmt::format("{}{}: {}\n", section.empty() ? "" : "  ", key.leaf(),
-                          to_flow_yaml(chosen_.at(std::string(key.name))));
+      text += fmt::format("{}{}: {}\n", section.empty() ? "" : "  ", key.leaf(), value);
     }
     std::vector<std::string> missing = {"output, model.from and data.train"}, unneeded, lost;
     if (!job_.train.steps) missing.emplace_back("one of train.steps, train.epochs and train.tokens");
@@ -164,8 +164,6 @@ class Importer {
     return job::from_json(found.empty() ? fallback : found.mapped());
   }
 
-  static bool is_auto(const job::Setting& value) { return job::to_lower(value.text) == "auto"; }
-
   [[noreturn]] void refuse(const std::string& name, const job::Setting& value,
                            std::string_view accepts) const {
     throw InputError("{}: {} is {}, but it takes \"auto\", or {}.", source_, name, describe(value), accepts);
@@ -176,9 +174,13 @@ class Importer {
   std::optional<T> take_as(const std::string& name, const job::key_types::Format<T>& format,
                            const Json& fallback = {}) {
     const job::Setting value = take(name, fallback);
-    if (is_auto(value) || value.kind == job::Setting::Kind::null) return std::nullopt;
+    if (value.is_auto() || value.kind == job::Setting::Kind::null) return std::nullopt;
     if (std::optional<T> parsed = format.parse(value, {})) return parsed;
     refuse(name, value, format.accepts);
+  }
+
+  std::optional<bool> take_flag(const std::string& name, bool fallback = false) {
+    return take_as(name, job::key_types::flag(), fallback);
   }
 
   void set(const std::string& key, const Json& value) {
@@ -195,7 +197,7 @@ class Importer {
   void carry(const std::string& name, const std::string& key, const Json& fallback = {}) {
     const job::Setting value = take(name, fallback);
     if (value.kind == job::Setting::Kind::null) return;
-    if (!is_auto(value)) return set(key, value, name);
+    if (!value.is_auto()) return set(key, value, name);
     if (!chosen_.emplace(key, job::Setting::bare("auto")).second) return;
     if (key == "train.micro_batch" || key == "train.steps") return;  // the plan's affair; listed anyway
     const job::Setting usual = job::find_job_key(key)->default_value();
@@ -235,15 +237,13 @@ class Importer {
   }
 
   void read_precision() {
-    const auto enabled = [&](const char* name) { return take_as(name, job::key_types::flag(), false); };
     const bool autocasts = unread_.contains("torch_autocast.enabled") || unread_.contains("amp.enabled");
-    const std::optional<bool> bf16 = enabled(unread_.contains("bfloat16.enabled") ? "bfloat16.enabled"
-                                                                                  : "bf16.enabled"),
-                              fp16 = enabled("fp16.enabled");
+    const char* bf16_key = unread_.contains("bfloat16.enabled") ? "bfloat16.enabled" : "bf16.enabled";
+    const std::optional<bool> bf16 = take_flag(bf16_key), fp16 = take_flag("fp16.enabled");
     if (bf16 == true && fp16 == true)
       throw InputError("{}: bf16 and fp16 are both enabled. Keep one.", source_);
     if (fp16 == true) differences_.emplace_back("fp16 becomes bf16, which needs no loss scaling");
-    if (bf16 != false && enabled("bf16.bf16_optimizer_states") == true) {
+    if (bf16 != false && take_flag("bf16.bf16_optimizer_states") == true) {
       take("bf16.bf16_master_weights_and_grads");  // which DeepSpeed requires beside it
       set("optimizer.state", "bf16");
       differences_.emplace_back(
@@ -272,9 +272,8 @@ class Importer {
     carry("optimizer.params.lr", "optimizer.lr", 1e-3);
     carry("optimizer.params.betas", "optimizer.betas", Json::Array{0.9, 0.999});
     carry("optimizer.params.eps", "optimizer.eps", 1e-8);
-    const bool is_torch = take_as("optimizer.params.torch_adam", job::key_types::flag(), false) == true;
-    const bool is_decoupled =
-        take_as("optimizer.params.adam_w_mode", job::key_types::flag(), true) != false || name == "adamw";
+    const bool is_torch = take_flag("optimizer.params.torch_adam") == true;
+    const bool is_decoupled = take_flag("optimizer.params.adam_w_mode", true) != false || name == "adamw";
     carry("optimizer.params.weight_decay", "optimizer.weight_decay", is_torch && is_decoupled ? 0.01 : 0.0);
     if (job_.optimizer.weight_decay == 0) return;
     differences_.emplace_back("weight decay spares biases and norms");
@@ -342,20 +341,19 @@ class Importer {
          {std::tuple("offload_optimizer", "cpu_offload", "offload.optimizer"),
           std::tuple("offload_param", "cpu_offload_param", "offload.parameters")}) {
       const std::string prefix = fmt::format("zero_optimization.{}.", section);
-      const bool is_on =
-          take_as(fmt::format("zero_optimization.{}", old_flag), job::key_types::flag()) == true;
+      const bool is_on = take_flag(fmt::format("zero_optimization.{}", old_flag)) == true;
       const std::string tier = take_as(prefix + "device", tiers).value_or(is_on ? "host" : "");
       if (!tier.empty()) set(key, tier);
       if (tier != "nvme") continue;
       const job::Setting path = take(prefix + "nvme_path");
-      if (path.text.empty() || is_auto(path)) {
+      if (path.text.empty() || path.is_auto()) {
         missing_.push_back(fmt::format("offload.nvme_paths: the file has no {}nvme_path", prefix));
       } else if (paths.items.empty() || paths.items.front().text != path.text) {
         paths.items.push_back(path);
       }
     }
     if (!paths.items.empty()) chosen_["offload.nvme_paths"] = paths;
-    if (take_as("activation_checkpointing.cpu_checkpointing", job::key_types::flag()) == true) {
+    if (take_flag("activation_checkpointing.cpu_checkpointing") == true) {
       set("offload.activations", "host");
       set("offload.recompute", "full");
     }
