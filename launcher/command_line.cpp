@@ -1,6 +1,7 @@
 #include "launcher/command_line.h"
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <span>
 
 #include "core/error.h"
@@ -130,8 +131,7 @@ void add_checkpoint_commands(CLI::App& parent, Invocation& invocation) {
       ->required()
       ->type_name("hf|peft|hdf5");
   write.add_option("--out", request.out, "The new folder or file")->required()->type_name("PATH");
-  add_option(write, "--dtype", request.dtype,
-             job::key_types::choice<DType>({{"fp32", DType::f32}, {"bf16", DType::bf16}}),
+  add_option(write, "--dtype", request.dtype, job::key_types::float_type(),
              "For hf; auto is the run's export.dtype")
       ->type_name("fp32|bf16");
 }
@@ -217,24 +217,20 @@ void add_commands(CLI::App& app, Invocation& invocation) {
 
 // Returns the command that `arguments` start with, such as "strata data show".
 std::string check_command(const CLI::App& app, const std::vector<std::string>& arguments) {
-  std::string typed;
+  std::string above = "strata";
   const CLI::App* parent = &app;
   for (size_t depth = 0;; ++depth) {
     std::vector<std::string> names;
     for (const CLI::App* command : parent->get_subcommands({})) names.push_back(command->get_name());
-    std::string above = typed.empty() ? "strata" : "strata " + typed;
-    const std::string choices = job::key_types::list_of({names.begin(), names.end()});
     if (names.empty() || (depth < arguments.size() && arguments[depth].starts_with('-'))) return above;
     if (depth == arguments.size())
-      throw InputError("{0} needs a command: {1}. See {0} --help.", above, choices);
+      throw InputError("{0} needs a command: {1}. See {0} --help.", above,
+                       job::key_types::list_of({names.begin(), names.end()}));
     const std::string& word = arguments[depth];
-    typed += typed.empty() ? word : " " + word;
-    if (std::find(names.begin(), names.end(), word) == names.end()) {
-      const std::string nearest = nearest_word(word, names);
-      throw InputError(
-          "{} is not a command of {}. {}", quote(word), above,
-          nearest.empty() ? fmt::format("Use {}.", choices) : fmt::format("Did you mean {}?", nearest));
-    }
+    if (std::ranges::count(names, word) == 0)
+      throw InputError("{} is not a command of {}. {}", quote(word), above,
+                       job::key_types::suggest(word, names));
+    above += " " + word;
     parent = parent->get_subcommand(word);
   }
 }

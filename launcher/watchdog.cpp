@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <condition_variable>
 #include <fstream>
 #include <map>
 #include <utility>
@@ -46,16 +47,12 @@ Watchdog::Watchdog(Vitals& vitals, Reporter& reporter, double timeout_seconds, s
   watch(nullptr, {"this process"});
   if (timeout_seconds <= 0) return;
   vitals.is_watched = true;
-  thread_ = std::thread([this] { keep_watch(); });
+  thread_ = std::jthread([this](const std::stop_token& stop) { keep_watch(stop); });
 }
 
 Watchdog::~Watchdog() {
   if (!thread_.joinable()) return;
-  {
-    const std::lock_guard lock(mutex_);
-    is_over_ = true;
-  }
-  woken_.notify_one();
+  thread_.request_stop();
   thread_.join();
   vitals_.is_watched = false;
 }
@@ -70,10 +67,11 @@ void Watchdog::watch(World* world, std::vector<std::string> names) {
 }
 
 // A long gap between two looks means that this process was suspended, which is no fault of the others.
-void Watchdog::keep_watch() {
+void Watchdog::keep_watch(const std::stop_token& stop) {
+  std::condition_variable_any stopped;
   std::unique_lock lock(mutex_);
   for (Clock::time_point last = Clock::now();
-       !woken_.wait_for(lock, Seconds(period_seconds_), [&] { return is_over_; });) {
+       !stopped.wait_for(lock, stop, Seconds(period_seconds_), [&] { return stop.stop_requested(); });) {
     const Clock::time_point now = Clock::now();
     look(std::min(Seconds(now - std::exchange(last, now)).count(), 3 * period_seconds_));
   }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <condition_variable>
 #include <functional>
 #include <mutex>
 #include <thread>
@@ -32,7 +31,7 @@ class Watchdog {
     double silent_seconds = 0;
   };
 
-  void keep_watch();
+  void keep_watch(const std::stop_token& stop);
   void look(double seconds);
   Failure describe_job(double least_silence) const;
   [[noreturn]] void end_job(const Failure& failure);
@@ -43,15 +42,13 @@ class Watchdog {
   std::function<void()> on_look_;
 
   std::mutex mutex_;  // guards the rest
-  std::condition_variable woken_;
-  bool is_over_ = false;
   World* world_ = nullptr;
   int rank_ = 0;
   std::vector<std::string> names_;
   std::vector<Peer> peers_;  // by rank
   double stalled_seconds_ = 0;
   int64_t moved_bytes_ = 0, page_faults_ = 0;
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 }  // namespace strata::launcher

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <chrono>
 #include <cstring>
 #include <list>
 
@@ -14,6 +15,8 @@
 
 namespace strata::launcher::launch {
 namespace {
+
+using Clock = std::chrono::steady_clock;
 
 constexpr size_t kProbesAtOnce = 32;
 
@@ -62,7 +65,6 @@ std::vector<std::string> mpirun_command(const std::vector<Host>& hosts,
 }
 
 std::vector<std::string> find_unreachable(const std::vector<Host>& hosts, double seconds) {
-  using Clock = std::chrono::steady_clock;
   const Orphans orphans;
   std::vector<std::string> unreachable;
   for (size_t first = 0; first < hosts.size(); first += kProbesAtOnce) {
@@ -82,18 +84,15 @@ std::vector<std::string> find_unreachable(const std::vector<Host>& hosts, double
 }
 
 void check_mpirun(double seconds) {
-  using Clock = std::chrono::steady_clock;
   const Orphans orphans;
   Child probe(mpirun_command({{"", 1}}, {"true"}));
-  for (const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
-       !probe.status() && Clock::now() < deadline;)
-    probe.read();
+  const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
+  while (!probe.status() && Clock::now() < deadline) probe.read();
   if (const int status = probe.status().value_or(0); status != 0) {
     throw InputError(
         "The mpirun in PATH cannot start a program on this host with Open MPI's options, and ends with "
-        "status "
-        "{}. Put first in PATH the mpirun of the Open MPI that Strata runs with; MPICH's and Intel's do not "
-        "do.",
+        "status {}. Put first in PATH the mpirun of the Open MPI that Strata runs with; MPICH's and Intel's "
+        "do not do.",
         status);
   }
 }

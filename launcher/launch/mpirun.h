@@ -2,8 +2,6 @@
 
 // What to tell Open MPI's mpirun, and what it tells.
 
-#include <optional>
-
 #include "core/vitals.h"
 #include "launcher/launch/hosts.h"
 

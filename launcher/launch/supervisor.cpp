@@ -33,8 +33,7 @@ constexpr int kStrikes = 2;  // failures in a row for which a host is dropped
 // In seconds.
 constexpr double kProbe = 20;        // for a host to answer
 constexpr double kRepeatSignal = 5;  // mpirun drops one that comes before its ranks
-constexpr double kWindUp =
-    5;  // for mpirun to exit after a failure; it waits for ever for a host that is cut off
+constexpr double kWindUp = 5;  // for mpirun to exit after a failure; it waits for ever for a cut-off host
 constexpr double kSteady = 60, kLongestPause = 60;  // after a run this long, the next restart has no pause
 
 // How one run of mpirun ended.

@@ -34,6 +34,11 @@ double utilisation(const planner::Outcome& outcome, const planner::Problem& prob
   return problem.flops_per_step() / outcome.prediction.step_seconds / peak;
 }
 
+// A line of the details under "Plan 1".
+std::string detail(std::string_view topic, std::string_view text) {
+  return fmt::format("  {:<14} {}\n", topic, neutralize_line(text));
+}
+
 // "3 (x8) : 1 (x2)"
 std::string describe_shares(const std::vector<int64_t>& shares) {
   std::string text;
@@ -48,7 +53,7 @@ std::string describe_shares(const std::vector<int64_t>& shares) {
 
 std::string describe_stage(const planner::Choice::Stage& stage, const std::vector<planner::Worker>& workers) {
   std::string text = fmt::format("{} on {}", count_of(stage.layers, "layer"),
-                                 neutralize_line(planner::describe_cards(stage.workers, workers)));
+                                 planner::describe_cards(stage.workers, workers));
   if (stage.tensor > 1) text += fmt::format(", tensor {}", stage.tensor);
   for (const auto& [name, shares] :
        {std::pair("batch", &stage.batch_shares), {"state", &stage.state_shares}}) {
@@ -61,14 +66,13 @@ std::string describe_stage(const planner::Choice::Stage& stage, const std::vecto
 // Equal stages in a row share a line.
 std::string stage_lines(const planner::Choice& choice, const std::vector<planner::Worker>& workers) {
   if (choice.settings.order == Order::round_robin)
-    return fmt::format("  {:<14} all layers, over {}\n", "rotation",
-                       neutralize_line(planner::describe_cards(choice.workers_by_rank(), workers)));
+    return detail("rotation",
+                  "all layers, over " + planner::describe_cards(choice.workers_by_rank(), workers));
   std::string lines;
   for (size_t first = 0, end = 0; first < choice.stages.size(); first = end) {
     const std::string text = describe_stage(choice.stages[first], workers);
     while (end < choice.stages.size() && describe_stage(choice.stages[end], workers) == text) ++end;
-    lines += fmt::format(
-        "  {:<14} {}\n",
+    lines += detail(
         end - first == 1 ? fmt::format("stage {}", first) : fmt::format("stages {}-{}", first, end - 1),
         text);
   }
@@ -90,9 +94,10 @@ std::string memory_lines(const planner::Outcome& outcome, const planner::Problem
       if (most > 0)
         tiers.push_back(fmt::format("{} {}", name_of(static_cast<Tier>(tier)), format_bytes(most)));
     }
-    lines += fmt::format("  {:<14} {}, {}: {}{}\n", lines.empty() ? "memory" : "", format_ranks(ranks),
-                         neutralize_line(problem.workers[places[ranks.front()]].card->name),
-                         ranks.size() > 1 ? "up to " : "", fmt::join(tiers, ", "));
+    const std::string& card = problem.workers[places[ranks.front()]].card->name;
+    lines += detail(lines.empty() ? "memory" : "",
+                    fmt::format("{}, {}: {}{}", format_ranks(ranks), card, ranks.size() > 1 ? "up to " : "",
+                                fmt::join(tiers, ", ")));
   }
   return lines;
 }
@@ -105,12 +110,12 @@ int64_t offloaded_bytes(const planner::Prediction& prediction) {
 
 std::string disk_line(const planner::Outcome& outcome, const planner::Problem& problem) {
   const int64_t offloaded = offloaded_bytes(outcome.prediction), kept = problem.run_folder_bytes;
-  const bool keeps_all = problem.job.checkpoint.keep == 0;
-  return fmt::format("  {:<14} {}{} for checkpoints and the model{}\n", "disk",
-                     offloaded > 0 ? fmt::format("{}: {} offloaded, and ", format_bytes(offloaded + kept),
-                                                 format_bytes(offloaded))
-                                   : "",
-                     format_bytes(kept), keeps_all ? ", and more with each save (checkpoint.keep is 0)" : "");
+  std::string text;
+  if (offloaded > 0)
+    text = fmt::format("{}: {} offloaded, and ", format_bytes(offloaded + kept), format_bytes(offloaded));
+  text += format_bytes(kept) + " for checkpoints and the model";
+  if (problem.job.checkpoint.keep == 0) text += ", and more with each save (checkpoint.keep is 0)";
+  return detail("disk", text);
 }
 
 std::string time_line(const planner::Prediction& prediction) {
@@ -122,7 +127,7 @@ std::string time_line(const planner::Prediction& prediction) {
   for (const auto& [share, name] : parts) {
     if (share >= 0.005) texts.push_back(fmt::format("{} {:.0f}%", name, 100 * share));
   }
-  return fmt::format("  {:<14} {}\n", "time", fmt::join(texts, ", "));
+  return detail("time", fmt::format("{}", fmt::join(texts, ", ")));
 }
 
 std::string shortfall_of(const planner::Outcome& outcome, const planner::Problem& problem) {
@@ -218,11 +223,10 @@ std::string findings_as_text(const planner::Findings& findings, const planner::P
           disk_line(best, problem) + time_line(best.prediction);
   if (const int64_t written = best.prediction.written_bytes; written > 0) {
     const double daily = static_cast<double>(written) * kSecondsInDay / best.prediction.step_seconds;
-    text += fmt::format("  {:<14} {} written in a step, and {:.3g} TB in a day\n", "disk wear",
-                        format_bytes(written), daily / 1e12);
+    text += detail("disk wear", fmt::format("{} written in a step, and {:.3g} TB in a day",
+                                            format_bytes(written), daily / 1e12));
   }
-  if (!best.fits())
-    text += fmt::format("  {:<14} {}\n", "does not fit", neutralize_line(shortfall_of(best, problem)));
+  if (!best.fits()) text += detail("does not fit", shortfall_of(best, problem));
   if (!findings.near_misses.empty()) text += "\nFaster, but they do not fit\n";
   for (const planner::Outcome& miss : findings.near_misses)
     text += fmt::format("  {:.4g} s: {}\n    {}\n", miss.prediction.step_seconds,

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "core/text.h"
 #include "launcher/terminal_text.h"
@@ -97,11 +96,8 @@ std::string draw_line(const Curve& curve, const Axis& x, const Axis& y) {
              : fmt::format(R"(<path class="band" d="{}"/><path class="line" d="{}h0"/>)", band, line);
 }
 
-const std::vector<std::string_view>& action_classes() {
-  static const std::vector<std::string_view> names = {
-      "forward", "backward", "update", "recomputation", "between ranks", "between tiers", "other"};
-  return names;
-}
+constexpr std::array kActionClasses = {"forward",       "backward",      "update", "recomputation",
+                                       "between ranks", "between tiers", "other"};
 
 size_t class_of(std::string_view kind) {
   const auto has = [&](std::initializer_list<std::string_view> words) {
@@ -176,10 +172,7 @@ std::string draw_curve(std::string_view title, const Curve& curve, const Curve& 
 }
 
 std::string draw_memory(const std::vector<TierUse>& tiers) {
-  const auto total = [](const TierUse& use) {
-    return std::accumulate(use.bytes.begin(), use.bytes.end(), 0.0);
-  };
-  const Axis x = {0, total(std::ranges::max(tiers, {}, total)), 170, kWideWidth - 90};
+  const Axis x = {0, std::ranges::max(tiers, {}, &TierUse::total).total(), 170, kWideWidth - 90};
   std::string picture = open_picture(kWideWidth, 28 * static_cast<double>(tiers.size()), "Memory");
   double top = 3;
   for (const TierUse& use : tiers) {
@@ -209,7 +202,7 @@ std::string draw_timeline(const Timeline& timeline) {
     picture += label(x.first_pixel - 8, top + 12, "end", lane.name) + draw_lane(lane, x, top);
     top += 20;
   }
-  return draw_legend(action_classes()) + picture + "</svg>";
+  return draw_legend({kActionClasses.begin(), kActionClasses.end()}) + picture + "</svg>";
 }
 
 }  // namespace strata::launcher::report

@@ -5,7 +5,6 @@
 #include <fstream>
 #include <functional>
 #include <map>
-#include <numeric>
 
 #include "checkpoint/folder.h"
 #include "checkpoint/manifest.h"
@@ -70,9 +69,6 @@ std::vector<TierUse> read_memory(const fs::path& path) {
   const Json* ranks = record.find("ranks");
   if (number(record, "format") != 1 || ranks == nullptr || ranks->array() == nullptr)
     throw InputError("{}: this version of Strata did not write it.", path.string());
-  const auto total = [](const TierUse& use) {
-    return std::accumulate(use.bytes.begin(), use.bytes.end(), 0.0);
-  };
   for (const char* tier : {"device", "host", "nvme"}) {
     TierUse most;
     for (int64_t rank = 0; rank < std::ssize(*ranks->array()); ++rank) {
@@ -80,9 +76,9 @@ std::vector<TierUse> read_memory(const fs::path& path) {
       TierUse use = {rank, tier};
       for (size_t i = 0; parts != nullptr && i < use.bytes.size(); ++i)
         use.bytes[i] = amount(*parts, TierUse::kParts[i]);
-      if (total(use) > total(most)) most = use;
+      if (use.total() > most.total()) most = use;
     }
-    if (total(most) > 0) fullest.push_back(most);
+    if (most.total() > 0) fullest.push_back(most);
   }
   return fullest;
 }

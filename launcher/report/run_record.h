@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <filesystem>
+#include <numeric>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,8 @@ struct TierUse {
   int64_t rank = 0;  // the one that has the most in this tier
   std::string tier;
   std::array<double, kParts.size()> bytes = {};
+
+  double total() const { return std::accumulate(bytes.begin(), bytes.end(), 0.0); }
 };
 
 struct Span {
