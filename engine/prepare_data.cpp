@@ -4,7 +4,7 @@
 #include "core/text.h"
 #include "data/prepared.h"
 #include "engine/commands.h"
-#include "engine/setup/chat_setup.h"
+#include "engine/setup/defaults.h"
 #include "job/paths.h"
 
 namespace strata::engine {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/text.h"
-#include "engine/checkpoints/model_identity.h"
+#include "engine/checkpoints/saved_model.h"
 #include "engine/setup/model_source.h"
 #include "job/paths.h"
 #include "models/build_model.h"

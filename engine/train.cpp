@@ -1,25 +1,42 @@
-#include "checkpoint/together.h"
+#include <algorithm>
+#include <sstream>
+
 #include "core/text.h"
-#include "engine/checkpoints/carry_on.h"
-#include "engine/checkpoints/claimed_files.h"
 #include "engine/checkpoints/description.h"
 #include "engine/checkpoints/job_storage.h"
 #include "engine/checkpoints/resume.h"
 #include "engine/export_model.h"
 #include "engine/rate_schedule.h"
 #include "engine/recovery/go_back.h"
-#include "engine/run/collect_weights.h"
+#include "engine/run/engine.h"
 #include "engine/setup/agreement.h"
-#include "engine/setup/train_tokens.h"
-#include "engine/step_time.h"
+#include "engine/setup/defaults.h"
+#include "engine/setup/summary.h"
 #include "engine/training_loop.h"
-#include "engine/watch/memory_record.h"
 #include "job/run_point.h"
 
 namespace strata::engine {
 namespace {
 
 using checkpoint::Level;
+
+constexpr int64_t kMostMetricsBytes = int64_t{1} << 20;  // of the file's end
+
+// The median of the last steps, or 0. A run's first step applies no update, and warms everything up.
+double measured_step_seconds(const std::filesystem::path& path) {
+  const File file = File::open(path);
+  std::string text(std::min(file.size(), kMostMetricsBytes), ' ');
+  file.read_at(file.size() - std::ssize(text), text.data(), std::ssize(text));
+  std::istringstream lines(text.substr(text.find('\n') + 1));
+  std::vector<double> seconds;
+  for (std::string line; std::getline(lines, line);) {
+    const Json row = Json::parse(line, path.string());
+    if (const Json* step = row.find("step_seconds"); step != nullptr && step->real() != nullptr)
+      seconds.push_back(*step->real());
+  }
+  std::sort(seconds.begin(), seconds.end());
+  return seconds.empty() ? 0 : seconds[seconds.size() / 2];
+}
 
 // A training job, from its start-up to its export. Only the first rank has the folder.
 class Run {
@@ -76,7 +93,7 @@ class Run {
     ranks_.or_end_all([&] { claim_.blame_if_lost([&] { ending = train_with(*engine, saves); }); });
     ranks_.vitals().on_failure(nullptr);
     engine.reset();
-    if (ending == Ending::finished) report_step_time(*prepared_, ranks_);
+    if (ending == Ending::finished) report_step_time();
     return ending;
   }
 
@@ -235,6 +252,22 @@ class Run {
     collect_weights(engine, ranks_.group(), [&](const models::ReadParameter& read) {
       export_model(job_, *inputs_, export_dtype_, *base_, read, *folder_, observer_);
     });
+  }
+
+  // The simulated step of the plan that ran, beside the measured one. The run is over and saved, so nothing
+  // that goes wrong here fails it.
+  void report_step_time() {
+    try {
+      const std::optional<double> predicted = prepared_->predict_step();
+      if (!predicted || !ranks_.is_first()) return;
+      const double measured = measured_step_seconds(prepared_->job().output / kMetricsFile);
+      if (measured == 0) return;
+      ranks_.reporter().fact(
+          "step time", fmt::format("predicted {:.3g} s, measured {:.3g} s ({:+.0f}%)", *predicted, measured,
+                                   100 * (measured / *predicted - 1)));
+    } catch (const Error& error) {
+      ranks_.reporter().notice(fmt::format("The step time was not predicted. {}", error.what()));
+    }
   }
 
   const Job& job_;

@@ -1,9 +1,8 @@
-#include "engine/checkpoints/carry_on.h"
-
 #include <algorithm>
 #include <cmath>
 
 #include "core/hash.h"
+#include "engine/checkpoints/resume.h"
 #include "engine/run_length.h"
 #include "job/keys.h"
 #include "job/yaml.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/hash.h"
-#include "engine/checkpoints/model_identity.h"
+#include "engine/checkpoints/saved_model.h"
 #include "engine/setup/agreement.h"
 #include "job/keys.h"
 #include "models/architecture.h"

@@ -1,10 +1,9 @@
-#include "engine/checkpoints/hdf5_export.h"
-
 #include <hdf5.h>
 
 #include <cerrno>
 
 #include "core/text.h"
+#include "engine/checkpoints/export.h"
 #include "engine/checkpoints/saved_model.h"
 #include "engine/checkpoints/tools.h"
 

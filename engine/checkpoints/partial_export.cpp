@@ -1,5 +1,3 @@
-#include "engine/checkpoints/partial_export.h"
-
 #include <fmt/core.h>
 #include <unistd.h>
 
@@ -8,6 +6,7 @@
 #include <csignal>
 
 #include "checkpoint/folder.h"
+#include "engine/checkpoints/export.h"
 
 namespace strata::engine {
 namespace {

@@ -5,6 +5,7 @@
 #include "checkpoint/search.h"
 #include "core/ranks.h"
 #include "engine/run/engine.h"
+#include "engine/setup/samples.h"
 
 namespace strata::engine {
 
@@ -39,5 +40,18 @@ class Resume {
   std::optional<checkpoint::Search> search_;
   bool continues_run_ = true;
 };
+
+// These two tell where a run stands in its data when it goes on from a checkpoint, whose job may have been
+// another.
+
+// The order that the checkpoint's run read its data in. Format 1 does not record one, so there it is rebuilt
+// from the saved job; it has no sources if that job's files have changed or gone.
+checkpoint::DataOrder order_of(const checkpoint::Manifest& saved, bool has_same_data, const Job& job,
+                               const Samples& data, const ModelInputs& inputs,
+                               const Environment& environment);
+
+// The checkpoint's progress, as this job goes on from it. `data` has been told the order.
+checkpoint::Progress progress_from(const checkpoint::Manifest& saved, bool has_same_data, const Job& job,
+                                   const Samples& data);
 
 }  // namespace strata::engine

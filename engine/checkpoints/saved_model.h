@@ -1,6 +1,6 @@
 #pragma once
 
-// A checkpoint as a model to start from.
+// The model in a checkpoint: which it is, and how to start from it.
 
 #include <string_view>
 #include <vector>
@@ -26,5 +26,17 @@ DType export_dtype_of(const checkpoint::Manifest& manifest);
 
 // For one thread at a time. It keeps the reader alive.
 models::ReadParameter weights_in(const std::shared_ptr<checkpoint::Reader>& reader);
+
+// The text of checkpoint::Identity::model. A part that is empty or false is left out, as it is in the
+// checkpoints of version 0.1.
+struct ModelIdentity {
+  static ModelIdentity parse(std::string text);
+  std::string to_text() const;
+
+  std::string start;            // the config, a sample of the weights, and LoRA's alpha
+  std::vector<int32_t> tokens;  // what model.lora.train_tokens came to
+  bool has_adapter_tokenizer = false;
+  std::string base_digest;  // of all the weights that it started from, if any are frozen
+};
 
 }  // namespace strata::engine

@@ -42,6 +42,4 @@ class Optimizer {
 
 std::unique_ptr<Optimizer> make_optimizer(const Job::Optimizer& keys);
 
-std::unique_ptr<Optimizer> make_adamw(const Job::Optimizer& keys);
-
 }  // namespace strata::engine

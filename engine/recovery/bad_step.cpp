@@ -1,10 +1,9 @@
-#include "engine/recovery/bad_step.h"
-
 #include <algorithm>
 #include <cmath>
 
 #include "checkpoint/together.h"
 #include "core/text.h"
+#include "engine/recovery/diagnosis.h"
 
 namespace strata::engine {
 namespace {

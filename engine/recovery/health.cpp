@@ -3,8 +3,7 @@
 #include <cmath>
 
 #include "core/text.h"
-#include "engine/recovery/bad_step.h"
-#include "engine/recovery/replicas.h"
+#include "engine/recovery/diagnosis.h"
 
 namespace strata::engine {
 namespace {

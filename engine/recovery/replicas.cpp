@@ -1,5 +1,3 @@
-#include "engine/recovery/replicas.h"
-
 #include <algorithm>
 #include <map>
 
@@ -7,6 +5,7 @@
 #include "core/io/checksum.h"
 #include "core/random.h"
 #include "core/text.h"
+#include "engine/recovery/diagnosis.h"
 
 namespace strata::engine {
 namespace {

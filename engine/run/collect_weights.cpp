@@ -1,9 +1,8 @@
-#include "engine/run/collect_weights.h"
-
 #include <algorithm>
 #include <cstring>
 
 #include "core/error.h"
+#include "engine/run/engine.h"
 
 namespace strata::engine {
 namespace {

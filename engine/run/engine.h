@@ -87,4 +87,9 @@ class Engine {
   std::vector<int32_t> cached_;  // the tokens whose keys and values are in the cache
 };
 
+// Runs `use` on the first rank, with a function that reads any part of the master weights. The other ranks
+// answer its requests meanwhile, so none ever holds more than a piece. All ranks call this.
+void collect_weights(Engine& engine, RankGroup& ranks,
+                     const std::function<void(const models::ReadParameter&)>& use);
+
 }  // namespace strata::engine

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/device.h"
-#include "engine/run/waits.h"
+#include "engine/observer.h"
 
 namespace strata::engine {
 

@@ -1,11 +1,10 @@
-#include "engine/setup/chat_setup.h"
-
 #include <algorithm>
 #include <map>
 
 #include "core/text.h"
 #include "data/chat/remarks.h"
 #include "data/jinja/strings.h"
+#include "engine/setup/defaults.h"
 
 namespace strata::engine {
 namespace {

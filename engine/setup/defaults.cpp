@@ -5,7 +5,6 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "engine/setup/agreement.h"
-#include "engine/setup/chat_setup.h"
 #include "job/keys.h"
 
 namespace strata::engine {

@@ -1,7 +1,7 @@
 #pragma once
 
-// The keys whose `auto` follows from the job and its data: the template, the sequence length, the batch and
-// the rate.
+// The keys whose `auto` follows from the job and its data: the template, the sequence length, the batch, the
+// rate, and the tokens whose rows LoRA trains.
 
 #include "core/ranks.h"
 #include "engine/setup/samples.h"
@@ -25,5 +25,22 @@ struct SettledJob {
   Job job;
   Datasets datasets;
 };
+
+// All ranks. Settles model.lora.train_tokens, and gives the model of `inputs` those rows to train. For `auto`
+// it reads the data and the base's tables, unless the run goes on from `earlier`, whose tokens it keeps.
+void settle_train_tokens(const Job& job, ModelInputs& inputs, const checkpoint::Manifest* earlier,
+                         Datasets& datasets, Ranks& ranks);
+
+// These three see that a model that is tuned on conversations can be served as it was trained.
+
+// Gives the tokenizer the template that the data was prepared with, or else, for a base model, a plain one.
+void settle_chat_template(const Job& job, job::JobUse use, ModelInputs& inputs, Datasets& datasets,
+                          Reporter& reporter);
+
+// Refuses a template with which the model would not learn to stop, or would miss a part of its answers.
+void check_chat_template(const Job& job, Datasets& datasets);
+
+// The added tokens that end most answers of a source. Rows that come as ids show them in no other way.
+std::vector<int32_t> find_answer_ends(const data::Tokenizer& tokenizer, Datasets& datasets);
 
 }  // namespace strata::engine

@@ -8,7 +8,6 @@
 #include "core/text.h"
 #include "data/jinja/template.h"
 #include "data/tokenizer/unicode.h"
-#include "engine/checkpoints/model_identity.h"
 #include "engine/checkpoints/saved_model.h"
 #include "engine/setup/model_source.h"
 #include "engine/setup/tuning.h"

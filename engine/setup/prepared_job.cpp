@@ -6,9 +6,9 @@
 #include "core/cpu/cpu_device.h"
 #include "core/text.h"
 #include "engine/setup/agreement.h"
-#include "engine/setup/describe_plan.h"
-#include "engine/setup/earlier_plan.h"
 #include "engine/setup/summary.h"
+#include "job/keys.h"
+#include "job/yaml.h"
 #include "models/build_model.h"
 #include "planner/keys/make_layout.h"
 
@@ -32,6 +32,38 @@ std::unique_ptr<SharedMemory> share_memory(int64_t bytes, Ranks& ranks) {
   auto made = ranks.together([&] { return ranks.is_first() ? SharedMemory::create(bytes) : nullptr; });
   const SharedMemory::Address address = ranks.share(made ? made->address() : SharedMemory::Address()).front();
   return ranks.together([&] { return made ? std::move(made) : SharedMemory::attach(address); });
+}
+
+constexpr std::string_view kKeysOfStep[] = {"device", "data.sequence_length", "train.global_batch",
+                                            "train.precision"};
+
+bool is_chosen(const job::JobKey& key) {
+  return key.section() == "parallel" || key.name == "train.micro_batch";
+}
+
+// The job with the checkpoint's values for the layout, the micro-batch, the order and the wave, where they
+// were `auto` then too. Nothing if one of them was given then, and is `auto` now.
+std::optional<Job> with_earlier_plan(Job job, const checkpoint::Manifest& checkpoint) {
+  for (const job::JobKey& key : job::job_keys()) {
+    const job::Setting now = key.type.write(job);
+    const checkpoint::SavedSetting* before = checkpoint.find_setting(key.name);
+    if (!is_chosen(key) || before == nullptr || before->value == job::to_flow_yaml(now)) continue;
+    if (before->was_auto && (now.is_auto() || key.name == "parallel.stages")) {
+      if (!key.type.read(job::parse_yaml(before->value, "the checkpoint"), {}, job)) return std::nullopt;
+    } else if (now.is_auto()) {
+      return std::nullopt;
+    }
+  }
+  return job;
+}
+
+// Whether a job, with nothing left `auto`, sums in the order that the checkpoint's did.
+bool has_same_plan(const Job& resolved, const checkpoint::Manifest& checkpoint) {
+  return std::ranges::all_of(job::job_keys(), [&](const job::JobKey& key) {
+    if (!is_chosen(key) && std::ranges::count(kKeysOfStep, key.name) == 0) return true;
+    const checkpoint::SavedSetting* before = checkpoint.find_setting(key.name);
+    return before != nullptr && before->value == job::to_flow_yaml(key.type.write(resolved));
+  });
 }
 
 }  // namespace
@@ -66,6 +98,7 @@ PreparedJob::PreparedJob(const Job& job, Purpose purpose, const ModelInputs& inp
   process_groups_.emplace(device(), plan_.rank_plan(), ranks.group());
 }
 
+// A run that goes on keeps the plan that it had, since a plan decides the order of sums.
 void PreparedJob::keep_earlier_plan(const Job& job, const checkpoint::Manifest& checkpoint) {
   const std::optional<Job> as_before = with_earlier_plan(job, checkpoint);
   if (!as_before || has_same_plan(with_plan(job, *planned_), checkpoint)) return;

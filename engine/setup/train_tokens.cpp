@@ -1,5 +1,3 @@
-#include "engine/setup/train_tokens.h"
-
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -7,7 +5,8 @@
 
 #include "checkpoint/together.h"
 #include "core/text.h"
-#include "engine/checkpoints/model_identity.h"
+#include "engine/checkpoints/saved_model.h"
+#include "engine/setup/defaults.h"
 #include "engine/setup/tuning.h"
 #include "models/untrained_rows.h"
 

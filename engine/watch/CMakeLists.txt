@@ -1,2 +1,2 @@
-strata_library(watch SOURCES dashboards.cpp event_file.cpp memory_record.cpp prometheus.cpp PUBLIC strata_parallel)
+strata_library(watch SOURCES dashboards.cpp event_file.cpp prometheus.cpp PUBLIC strata_core)
 strata_protobuf(strata_watch event)

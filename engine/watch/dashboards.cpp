@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/clock.h"
 #include "core/error.h"
 
 namespace strata::engine {

@@ -2,12 +2,42 @@
 
 #include <filesystem>
 #include <functional>
+#include <initializer_list>
 #include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
 
-#include "engine/watch/event_file.h"
-#include "engine/watch/prometheus.h"
+#include "core/file.h"
+#include "engine/observer.h"
 
 namespace strata::engine {
+
+// A new TensorBoard event file in `folder`. Each call reaches the file whole, in one write.
+class EventFile {
+ public:
+  // It supersedes what the folder's earlier files hold from `first_step` on.
+  EventFile(const std::filesystem::path& folder, int64_t first_step);
+
+  void add_scalars(int64_t step, std::initializer_list<std::pair<const char*, double>> scalars);
+
+ private:
+  void append(std::string_view event);
+
+  File file_;
+};
+
+// The newest values of a run.
+struct Gauges {
+  std::optional<StepMetrics> step;
+  std::optional<Evaluation> held_out;
+  int64_t tokens = 0;  // this and the next count from the start of the process
+  int64_t skipped_steps = 0;
+  double unix_seconds = 0;  // when the step ended
+};
+
+// In Prometheus's text format, with `run` as a label of each sample.
+std::string to_prometheus_text(const Gauges& gauges, std::string_view run);
 
 // Keeps a run folder's tensorboard/ and metrics.prom up to date. Neither is worth a run, so a failure to
 // write is a notice, after which both are left alone.

@@ -1,10 +1,10 @@
-#include "engine/watch/event_file.h"
-
 #include <event.pb.h>
 
 #include <bit>
 
+#include "core/clock.h"
 #include "core/error.h"
+#include "engine/watch/dashboards.h"
 
 namespace strata::engine {
 namespace {

@@ -1,10 +1,9 @@
-#include "engine/watch/prometheus.h"
-
 #include <fmt/core.h>
 
 #include <cmath>
 
 #include "core/json.h"
+#include "engine/watch/dashboards.h"
 
 namespace strata::engine {
 namespace {

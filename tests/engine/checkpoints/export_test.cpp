@@ -5,7 +5,7 @@
 
 #include <fstream>
 
-#include "engine/checkpoints/partial_export.h"
+#include "engine/checkpoints/export.h"
 #include "engine/checkpoints/tools.h"
 #include "engine/setup/inputs.h"
 #include "models/random_weights.h"

@@ -4,7 +4,7 @@
 
 #include "core/hash.h"
 #include "core/random.h"
-#include "engine/run/collect_weights.h"
+#include "engine/run/engine.h"
 #include "engine/setup/prepared_job.h"
 #include "tests/engine/ranks/rank_runs.h"
 #include "tests/namespaces.h"

@@ -1,5 +1,8 @@
 #pragma once
 
+// Looks into a rank's state, for `Health`.
+
+#include <optional>
 #include <string>
 
 #include "core/ranks.h"
@@ -12,5 +15,13 @@ namespace strata::engine {
 // batch's first. All ranks call this, and get the same sentences.
 std::string explain_bad_step(Engine& engine, const planner::CompiledPlan& plan, const StepResult& result,
                              std::span<const Sequence> batch, int64_t first_sample, Ranks& ranks);
+
+// Whether some ranks hold the same weights, and so can be compared.
+bool has_replicas(const Layout& layout);
+
+// Applies the pending update, and compares checksums of the weights among the ranks that should have the same
+// bits. The failure blames a rank only if the others outvote it. All ranks call this, and get the same
+// answer.
+std::optional<Failure> compare_replicas(Engine& engine, const planner::CompiledPlan& plan, Ranks& ranks);
 
 }  // namespace strata::engine
