@@ -100,7 +100,6 @@ Reader::Reader(FileSystem& files, const std::filesystem::path& folder)
 Reader::Reader(std::shared_ptr<const Manifest> manifest, std::unique_ptr<BlockSource> source)
     : manifest_(std::move(manifest)), source_(std::move(source)) {}
 
-Reader::Reader(Reader&& other) noexcept = default;
 Reader::~Reader() = default;
 
 void Reader::expect(const SavedTensor& tensor, const Box& box) {

@@ -21,7 +21,6 @@ class Reader {
   // Reads only the manifest.
   Reader(FileSystem& files, const std::filesystem::path& folder);
   Reader(std::shared_ptr<const Manifest> manifest, std::unique_ptr<BlockSource> source);
-  Reader(Reader&& other) noexcept;
   ~Reader();
 
   const Manifest& manifest() const { return *manifest_; }

@@ -20,7 +20,7 @@ void RemoteCopies::fetch(std::span<BlockRequest> requests) {
       open.push_back(&request);
     }
     if (asks.empty()) return;
-    meet(asks, open);
+    run_round(asks, open);
     for (size_t i = 0; i < open.size(); ++i) {
       if (open[i]->verify(manifest_) || !open[i]->fault.empty()) continue;
       open[i]->fault = fmt::format("{}, on the host of rank {}: the file is damaged or cannot be read.",
@@ -30,12 +30,12 @@ void RemoteCopies::fetch(std::span<BlockRequest> requests) {
 }
 
 void RemoteCopies::finish() {
-  while (meet({}, {})) {
+  while (run_round({}, {})) {
   }
 }
 
 // All go through the askers in one order, so none waits for ever, and a server holds one batch at a time.
-bool RemoteCopies::meet(const std::vector<Ask>& asks, const std::vector<BlockRequest*>& requests) {
+bool RemoteCopies::run_round(const std::vector<Ask>& asks, const std::vector<BlockRequest*>& requests) {
   const std::vector<std::string> all = ranks_.all_gather(pack(asks));
   bool any = false;
   for (int rank = 0; rank < ranks_.size(); ++rank) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Blocks that only other hosts have. Ranks meet in rounds, in which each may ask for some and serves others.
+// Blocks that only other hosts have. In each round, a collective, a rank may ask for some and serves others.
 
 #include <vector>
 
@@ -30,7 +30,7 @@ class RemoteCopies {
   };
 
   // Gives whether anyone asked for anything. `requests` line up with `asks`.
-  bool meet(const std::vector<Ask>& asks, const std::vector<BlockRequest*>& requests);
+  bool run_round(const std::vector<Ask>& asks, const std::vector<BlockRequest*>& requests);
   void serve(int rank, const std::vector<Ask>& asks);
 
   RankGroup& ranks_;

@@ -41,7 +41,7 @@ Saver::Saver(Storage storage, RankGroup& ranks, Share share, SaverOptions option
     if (options_.levels[level])
       lanes_[level].writer.emplace(storage_, contents_, level, options_.keep, ranks.split(0, ranks.rank()));
   }
-  together(ranks, [&] { check_room(); });
+  together(ranks, [&] { check_free_space(); });
 }
 
 Saver::~Saver() {
@@ -70,7 +70,7 @@ int64_t Saver::bytes() const {
   return std::accumulate(contents_.file_bytes.begin(), contents_.file_bytes.end(), int64_t{0});
 }
 
-void Saver::check_room() {
+void Saver::check_free_space() {
   for (const Level level : kLevels) {
     if (!lanes_[level].writer || (level == Level::run && !options_.checks_run_folder)) continue;
     const int64_t needed =

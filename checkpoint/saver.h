@@ -14,7 +14,7 @@ namespace strata::checkpoint {
 
 struct SaverOptions {
   ByLevel<bool> levels;                            // those in use
-  bool checks_run_folder = true;                   // for room; not if it is saved to only on request
+  bool checks_run_folder = true;                   // for space; not if it is saved to only on request
   int64_t keep = 3;                                // in the run folder; 0: all
   int64_t other_bytes = 0;                         // that the run folder needs for the trained model
   std::map<std::string, std::string> attachments;  // small files, by name; the first rank's count
@@ -34,7 +34,7 @@ struct Saved {
 // All ranks make the same calls, from one thread, and throw the same Shared errors.
 class Saver {
  public:
-  // Keeps a reference to `ranks`. Claims the hosts' folders, and refuses a disk without room.
+  // Keeps a reference to `ranks`. Claims the hosts' folders, and refuses a disk that is too full.
   Saver(Storage storage, RankGroup& ranks, Share share, SaverOptions options);
   Saver(const Saver&) = delete;
   Saver& operator=(const Saver&) = delete;
@@ -75,7 +75,7 @@ class Saver {
 
   bool uses_hosts() const { return options_.levels[Level::memory] || options_.levels[Level::local]; }
   std::map<std::string, std::string> hand_out(std::map<std::string, std::string> attachments) const;
-  void check_room();
+  void check_free_space();
   Level fastest_of(const ByLevel<bool>& levels) const;
   bool holds_up(Level level, const ByLevel<bool>& levels) const;
   std::shared_ptr<ShareWriter> begin_at(Level first, Manifest header, ByLevel<bool> levels);

@@ -18,7 +18,7 @@ std::string name_of_rank_file(int rank);
 
 class Share {
  public:
-  // Makes room for bytes that will be written together, and gives their offset in the file.
+  // Reserves space for bytes that will be written together, and gives their offset in the file.
   int64_t add_part(int64_t bytes);
 
   // `tensor` has no extents, and `extent.file` is not read.

@@ -85,7 +85,7 @@ DataPreview preview_data(const Job& job, int64_t rows, const Environment& enviro
   DataPreview preview{.sequence_length = resolve_sequence_length(settled.job, inputs.model(), reporter)};
   for (const Samples::Source& source : samples.sources()) {
     preview.sources.push_back(preview_source(source, rows, inputs.tokenizer(), extent));
-    preview.sources.back().share = samples.share_of(preview.sources.size() - 1);
+    preview.sources.back().share = samples.order().share_of(preview.sources.size() - 1);
   }
   return preview;
 }

@@ -60,8 +60,7 @@ RunBase::RunBase(const Job& job, const ModelInputs& inputs, std::optional<Initia
       return;
     throw InputError(
         "{} is {}, but the checkpoint of step {} is of another job, with other frozen weights. Put back "
-        "those "
-        "that the run started from, start a new run with output=FOLDER, or go on all the same with "
+        "those that the run started from, start a new run with output=FOLDER, or go on all the same with "
         "'checkpoint.allow_changes=[model]'.",
         job.locate("model.from"), quote(name_), earlier->progress.step);
   });

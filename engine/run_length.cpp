@@ -54,7 +54,7 @@ RunLength::RunLength(const Job& job, const Samples& samples, const checkpoint::P
   check_sequence_count(left);
   end_position_ = done.data_position + static_cast<int64_t>(left);
 
-  // Detours shorten a number of epochs, and are made up for in a number of steps or tokens.
+  // Skipped data shortens a number of epochs, and is made up for in a number of steps or tokens.
   int64_t position = done.data_position;
   for (const RunRecord::SkippedData& skipped : skipped_data_) {
     const int64_t landing = position + round_up(std::max<int64_t>(skipped.first - position, 0), batch_);
@@ -112,8 +112,7 @@ void RunLength::advance(checkpoint::Progress& done, Range batch, int64_t tokens)
 }
 
 checkpoint::Mark RunLength::mark(const checkpoint::Progress& done) const {
-  return {done.step, done.tokens,
-          order_.progress(done.data_position) / static_cast<double>(order_.sequences_per_epoch())};
+  return {done.step, done.tokens, order_.epochs(done.data_position)};
 }
 
 job::RunPoint RunLength::absolute(const job::RunPoint& point) const {

@@ -63,13 +63,14 @@ class Run {
     if (job.data.has_held_out()) held_out_ = settled_->open_samples(Samples::Part::eval, ranks);
     weights_ = prepared_->open_weights();
     base_.emplace(job, *inputs_, weights_, resume_.manifest(), ranks);
-    identity_ = ranks.together([&] { return identity_of(prepared_->job(), *inputs_, weights_, *data_); });
-    complete_identity(identity_, *inputs_, resume_.manifest());
+    const checkpoint::Manifest* saved = resume_.manifest();
+    identity_ =
+        ranks.together([&] { return identity_of(prepared_->job(), *inputs_, weights_, *data_, saved); });
     own_data_identity_ = identity_.data;
     settle_progress();
     describe_data();
     export_dtype_ = settle_export_dtype(prepared_->job(), weights_, resume_.manifest());
-    check_room_for_export();
+    check_space_for_export();
   }
 
   // Gives nothing if the run has gone back to an earlier step, and must start again.
@@ -102,7 +103,7 @@ class Run {
     const bool resumes = resume_.manifest() != nullptr;
     const bool is_saved_whole = resumes && inputs_->model().tuning.trains_all();
     std::unique_ptr<Engine> engine = is_saved_whole ? prepared_->start_blank() : prepared_->start(weights_);
-    check_room_for_export();  // again, since the NVMe tier may be on the same disk
+    check_space_for_export();  // again, since the NVMe tier may be on the same disk
     if (resumes) ranks_.or_end_all([&] { resume_.restore(*engine, [&] { settle_progress(); }); });
     if (length_->is_past(job_.train.stop_after, done_.before))
       observer_.notice(fmt::format("The run is past train.stop_after, at step {}, so it will not stop there.",
@@ -171,7 +172,7 @@ class Run {
 
   int64_t model_bytes() const { return inputs_->model().export_bytes(export_dtype_, job_.export_.merge); }
 
-  void check_room_for_export() {
+  void check_space_for_export() {
     if (job_.export_.at_end) on_first([&] { RunFolder::check_room(job_, model_bytes()); });
   }
 
@@ -207,15 +208,13 @@ class Run {
     if (!length_->is_overshot(done_)) return;
     throw Shared<InputError>(
         "The job has {}{}, but its checkpoint is of step {}, which is past that. Lengthen the job, or export "
-        "the checkpoint with "
-        "'strata ckpt export'.",
+        "the checkpoint with 'strata ckpt export'.",
         job.train.epochs == 1 ? "1 " : "",
         job.train.steps ? count_of(*job.train.steps, "step") : to_text(length_->budget()), done_.step);
   }
 
   void describe_data() {
-    const double epochs =
-        data_->order().progress(length_->end_position()) / static_cast<double>(data_->sequences_per_epoch());
+    const double epochs = data_->order().epochs(length_->end_position());
     const std::string steps = (job_.train.tokens ? "about " : "") + count_of(length_->steps(done_), "step");
     observer_.fact("data", fmt::format("{}; {}, or {:.3g} epochs", data_->describe(), steps, epochs));
     data_->report_sources(length_->end_position(), observer_);

@@ -55,7 +55,7 @@ class TrainingLoop : LoopParts {
     if (!is_over()) request_ = stop_requests.agree(step_seconds_);
     const bool is_last = !goes_on() || is_stop_step();
     std::optional<Rollback> rollback = health_.judge(metrics, done_);
-    if (!rollback && is_last) rollback = health_.judge_last(done_.step);
+    if (!rollback && is_last) rollback = health_.look_for_divergence(done_.step);
     if (rollback) return rollback;
 
     saves.after_step(done_, health_.is_sound(metrics, done_), is_last && keeps_last(), metrics);
@@ -70,7 +70,7 @@ class TrainingLoop : LoopParts {
 
   // A request may also come during an evaluation, when the step before it was not known to be the last.
   Halt end() {
-    if (std::optional<Rollback> rollback = health_.judge_last(done_.step))
+    if (std::optional<Rollback> rollback = health_.look_for_divergence(done_.step))
       return {done_, "", std::move(rollback)};
     if (keeps_last()) saves.keep(done_);
     const double loss = loss_after_last_update();

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/hash.h"
 #include "engine/checkpoints/resume.h"
 #include "engine/run_length.h"
+#include "engine/setup/agreement.h"
 #include "job/keys.h"
 #include "job/yaml.h"
 
@@ -40,8 +40,7 @@ void complete_format_1(checkpoint::Progress& done, const Job& earlier, const Sam
   done.format_1_pace = true;
   done.tokens =
       std::llround(static_cast<double>(done.sequences) * format_1_tokens_per_sequence(earlier, data));
-  const double epochs =
-      data.order().progress(done.data_position) / static_cast<double>(data.sequences_per_epoch());
+  const double epochs = data.order().epochs(done.data_position);
   const auto mark_of = [&](int64_t steps) -> checkpoint::Mark {
     const double share = static_cast<double>(steps) / static_cast<double>(std::max<int64_t>(done.step, 1));
     return {steps, std::llround(share * static_cast<double>(done.tokens)), share * epochs};
@@ -63,7 +62,7 @@ checkpoint::DataOrder order_of(const checkpoint::Manifest& saved, bool has_same_
       Reporter silent;
       Datasets datasets(guess, inputs, environment, silent);
       const Samples samples(guess, Samples::Part::train, datasets, silent);
-      if (saved.identity.data.starts_with("tokens " + digest(samples.fingerprint()).substr(0, 16)))
+      if (saved.identity.data.starts_with("tokens " + short_digest(samples.fingerprint())))
         return samples.order().from_the_start();
     } catch (const InputError&) {
       continue;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/hash.h"
 #include "engine/checkpoints/saved_model.h"
 #include "engine/setup/agreement.h"
 #include "job/keys.h"
@@ -28,38 +27,36 @@ std::vector<checkpoint::SavedSetting> settings_of(const Job& job, const Job& res
   for (const job::JobKey& key : job::job_keys()) {
     const job::Setting asked = key.type.write(job);
     const bool was_auto = asked.is_auto() || (key.name == "parallel.stages" && job.parallel.stages.empty());
-    settings.push_back({std::string(key.name), job::to_flow_yaml(key.type.write(resolved)), was_auto});
+    settings.push_back({std::string(key.name), key.text_in(resolved), was_auto});
   }
   return settings;
 }
 
 // Later versions must give the same texts, or they would refuse every earlier checkpoint.
 checkpoint::Identity identity_of(const Job& resolved, const ModelInputs& inputs,
-                                 const std::optional<InitialWeights>& weights, const Samples& data) {
-  const auto brief = [](std::string_view text) { return digest(text).substr(0, 16); };
+                                 const std::optional<InitialWeights>& weights, const Samples& data,
+                                 const checkpoint::Manifest* earlier) {
   // Random weights that are frozen are drawn again at each start.
   const models::Tuning& tuning = inputs.model().tuning;
   std::string frozen = tuning.lora ? fmt::format(", LoRA alpha {}", tuning.lora->alpha) : "";
   if (!weights && !tuning.trains_all()) frozen += fmt::format(", seed {}", resolved.seed);
-  const std::string layers = inputs.model().is_built_in
-                                 ? ""
-                                 : ", layers " + brief(models::arithmetic_of(*inputs.model().architecture));
+  const std::string layers =
+      inputs.model().is_built_in
+          ? ""
+          : ", layers " + short_digest(models::arithmetic_of(*inputs.model().architecture));
+  const std::string start =
+      fmt::format("config {}, weights {}{}{}", short_digest(sorted(inputs.model().config).dump()),
+                  weights ? sample_digest(inputs.model(), *weights) : "random", frozen, layers);
+  const ModelIdentity before = ModelIdentity::parse(earlier != nullptr ? earlier->identity.model : "");
+  const ModelIdentity now = {start, inputs.trained_tokens(), inputs.has_adapter_tokenizer(),
+                             before.base_digest};
   const Job::Data& keys = resolved.data;
   return {
-      .model = fmt::format("config {}, weights {}{}{}", brief(sorted(inputs.model().config).dump()),
-                           weights ? sample_digest(inputs.model(), *weights) : "random", frozen, layers),
+      .model = (inputs.is_from_own_checkpoint() ? before : now).to_text(),
       .tokenizer = inputs.tokenizer() != nullptr ? inputs.tokenizer()->fingerprint().substr(0, 16) : "none",
-      .data = fmt::format("tokens {}, length {}, {}, {}", brief(data.fingerprint()),
+      .data = fmt::format("tokens {}, length {}, {}, {}", short_digest(data.fingerprint()),
                           keys.sequence_length.value(), keys.packing ? "packed" : "unpacked",
                           keys.shuffle ? fmt::format("seed {}", resolved.seed) : "unshuffled")};
-}
-
-void complete_identity(checkpoint::Identity& identity, const ModelInputs& inputs,
-                       const checkpoint::Manifest* earlier) {
-  const ModelIdentity before = ModelIdentity::parse(earlier != nullptr ? earlier->identity.model : "");
-  const ModelIdentity now = {identity.model, inputs.trained_tokens(), inputs.has_adapter_tokenizer(),
-                             before.base_digest};
-  identity.model = (inputs.is_from_own_checkpoint() ? before : now).to_text();
 }
 
 checkpoint::Identity identity_to_save(checkpoint::Identity identity, const RunBase& base) {

@@ -17,14 +17,11 @@ namespace strata::engine {
 std::vector<checkpoint::SavedSetting> settings_of(const Job& job, const Job& resolved);
 
 // Of the contents, wherever they lie. The data's includes its order, since a position means nothing in
-// another.
+// another. For the base's digest it follows `earlier`, the checkpoint to go on from: that may have none, and
+// RunBase has compared it.
 checkpoint::Identity identity_of(const Job& resolved, const ModelInputs& inputs,
-                                 const std::optional<InitialWeights>& weights, const Samples& data);
-
-// Adds the rest of ModelIdentity, but for the base's digest, in which it follows `earlier`, the checkpoint to
-// go on from: that may have none, and RunBase has compared it.
-void complete_identity(checkpoint::Identity& identity, const ModelInputs& inputs,
-                       const checkpoint::Manifest* earlier);
+                                 const std::optional<InitialWeights>& weights, const Samples& data,
+                                 const checkpoint::Manifest* earlier);
 
 // What new checkpoints record: the same, with this base's digest.
 checkpoint::Identity identity_to_save(checkpoint::Identity identity, const RunBase& base);

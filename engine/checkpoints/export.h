@@ -1,6 +1,6 @@
 #pragma once
 
-// The parts of `export_checkpoint`.
+// The parts of `export_checkpoint`, which tools.h declares.
 
 #include <filesystem>
 

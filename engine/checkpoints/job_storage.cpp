@@ -1,6 +1,5 @@
 #include "engine/checkpoints/job_storage.h"
 
-#include "checkpoint/together.h"
 #include "job/paths.h"
 
 namespace strata::engine {

@@ -7,7 +7,6 @@
 #include <set>
 
 #include "checkpoint/folder.h"
-#include "checkpoint/together.h"
 #include "core/text.h"
 #include "engine/checkpoints/saved_model.h"
 #include "engine/optimizers/optimizer.h"
@@ -68,7 +67,7 @@ void Resume::choose_named(const checkpoint::Storage& storage) {
   } catch (const checkpoint::NoneUsable&) {
     own = nullptr;
   }
-  const std::string name = job::to_flow_yaml(job::find_job_key("checkpoint.resume")->type.write(job_));
+  const std::string name = job::find_job_key("checkpoint.resume")->text_in(job_);
   const checkpoint::SavedSetting* earlier = own != nullptr ? own->find_setting("checkpoint.resume") : nullptr;
   if (earlier != nullptr && earlier->value == name) {
     return ranks_.reporter().notice(fmt::format(
@@ -122,8 +121,7 @@ void Resume::check(const Identity& identity, const Model& model) {
     if (lines.empty()) return;
     throw InputError(
         "{} is of another job:\n{}Undo the change, start a new run with output=FOLDER, or go on all the same "
-        "with "
-        "'checkpoint.allow_changes=[{}]'.",
+        "with 'checkpoint.allow_changes=[{}]'.",
         name_of_checkpoint(*saved), lines, fmt::join(changed, ","));
   });
 }

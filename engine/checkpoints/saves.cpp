@@ -44,14 +44,13 @@ struct Latest {
 ByLevel<Latest> latest_saves(const checkpoint::Storage& storage, Ranks& ranks) {
   ByLevel<Latest> latest;
   ranks.together([&] {
+    if (!ranks.is_first()) return;
     for (const Level level : kLevels) {
-      const std::vector<std::filesystem::path> shelves =
-          ranks.is_first() ? storage.shelves(level) : std::vector<std::filesystem::path>();
+      const auto shelves = storage.shelves(level);
       if (shelves.empty()) continue;
-      const std::vector<std::filesystem::path> all =
-          checkpoint::checkpoints_at(*storage.files, shelves.front());
+      const auto all = checkpoint::checkpoints_at(*storage.files, shelves.front());
+      if (all.empty()) continue;
       try {
-        if (all.empty()) continue;
         const checkpoint::Manifest manifest = checkpoint::read_manifest(*storage.files, all.front());
         latest[level] = {manifest.progress.step, manifest.unix_seconds};
       } catch (const InputError&) {
@@ -119,11 +118,10 @@ void Saves::after_step(const checkpoint::Progress& progress, bool is_sound, bool
   if (due[Level::memory] && !due[Level::local] && !due[Level::run] && saver_.is_held_up_by_copies()) {
     due[Level::memory] = false;
     if (!std::exchange(said_skipping_, true)) {
-      observer_.notice(
-          fmt::format("Storage is falling behind: a disk is still copying an earlier checkpoint out of "
-                      "shared memory, so step {} "
-                      "is not saved there. Such steps are skipped from now on without a notice.",
-                      progress.step));
+      observer_.notice(fmt::format(
+          "Storage is falling behind: a disk is still copying an earlier checkpoint out of shared memory, so "
+          "step {} is not saved there. Such steps are skipped from now on without a notice.",
+          progress.step));
     }
   }
   if (any(due)) start(progress, due);
@@ -137,8 +135,7 @@ void Saves::after_step(const checkpoint::Progress& progress, bool is_sound, bool
     return;
   observer_.notice(
       fmt::format("Storage is falling behind: step {} waited {:.1f} s for a checkpoint to be written. Save "
-                  "less often, or set "
-                  "checkpoint.memory_every, so that disks copy from shared memory.",
+                  "less often, or set checkpoint.memory_every, so that disks copy from shared memory.",
                   progress.step, waited));
 }
 

@@ -19,24 +19,12 @@ using checkpoint::SavedTensor;
 
 constexpr int64_t kChunkElements = int64_t{4} << 20;
 
-// Stretches of a tensor, one at a time.
-class Chunks {
- public:
-  Chunks(checkpoint::Reader& reader, const SavedTensor& tensor) : reader_(reader), tensor_(tensor) {}
-
-  // Empty at the end.
-  std::span<const float> next() {
-    values_.resize(std::min(kChunkElements, tensor_.elements() - done_));
-    reader_.read(tensor_, std::exchange(done_, done_ + std::ssize(values_)), values_);
-    return values_;
-  }
-
- private:
-  checkpoint::Reader& reader_;
-  const SavedTensor& tensor_;
-  int64_t done_ = 0;
-  std::vector<float> values_;
-};
+// Sets `values` to the chunk of the tensor that starts at `first`.
+void read_chunk(checkpoint::Reader& reader, const SavedTensor& tensor, int64_t first,
+                std::vector<float>& values) {
+  values.resize(std::min(kChunkElements, tensor.elements() - first));
+  reader.read(tensor, first, values);
+}
 
 ListedCheckpoint describe(const fs::path& path, Level level, int64_t step) {
   ListedCheckpoint listed = {path, level, step};
@@ -59,8 +47,9 @@ Inspection::Statistics statistics_of(checkpoint::Reader& reader, const SavedTens
   float least = INFINITY, greatest = -INFINITY;
   double centre = 0, sum = 0, squares = 0;
   int64_t finite = 0;
-  Chunks chunks(reader, tensor);
-  for (std::span<const float> values; !(values = chunks.next()).empty();) {
+  std::vector<float> values;
+  for (int64_t done = 0; done < tensor.elements(); done += kChunkElements) {
+    read_chunk(reader, tensor, done, values);
     for (const float value : values) {
       if (!std::isfinite(value)) continue;
       if (finite++ == 0) centre = value;
@@ -86,9 +75,10 @@ Comparison::Tensor compare(checkpoint::Reader& first, const SavedTensor& tensor,
                                   models::format_shape(exported_shape(*other)));
   }
   if (!result.mismatch.empty()) return result;
-  Chunks ours(first, tensor), theirs(second, *other);
-  for (std::span<const float> a; !(a = ours.next()).empty();) {
-    const std::span<const float> b = theirs.next();
+  std::vector<float> a, b;
+  for (int64_t done = 0; done < tensor.elements(); done += kChunkElements) {
+    read_chunk(first, tensor, done, a);
+    read_chunk(second, *other, done, b);
     for (size_t i = 0; i < a.size(); ++i) {
       if (std::bit_cast<uint32_t>(a[i]) == std::bit_cast<uint32_t>(b[i])) continue;
       ++result.elements;

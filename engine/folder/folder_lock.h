@@ -16,8 +16,8 @@ namespace strata::engine {
 
 // What any rank needs to tell whether the folder is still its job's.
 struct FolderClaim {
-  static constexpr std::string_view kLost =
-      "has been removed, renamed or taken by another job";  // in the error
+  // In the error.
+  static constexpr std::string_view kLost = "has been removed, renamed or taken by another job";
 
   std::filesystem::path folder;
   std::string token;

@@ -25,8 +25,6 @@ namespace fs = std::filesystem;
 constexpr const char* kState = RunRecord::kName;
 constexpr const char* kEvaluations = "eval.jsonl";
 constexpr const char* kTrace = "trace.json";
-constexpr const char* kModel = "model";
-constexpr const char* kAdapter = "adapter";
 constexpr const char* kPartialModel = "model.partial";
 constexpr const char* kReplacedSuffix = ".replaced";
 
@@ -50,7 +48,7 @@ constexpr const char* kReplacedSuffix = ".replaced";
 Json identify(const Job& job) {
   Json identity = Json::Object{};
   for (const job::JobKey& key : job::job_keys()) {
-    if (key.identifies_job) identity.set(key.name, job::to_flow_yaml(key.type.write(job)));
+    if (key.identifies_job) identity.set(key.name, key.text_in(job));
   }
   return identity;
 }
@@ -111,7 +109,8 @@ bool check_contents(const Job& job, Autos autos) {
     return false;
   }
   const RunRecord record = read_record(job);
-  if (record.is_finished || job::path_exists(job.output / kModel)) refuse(job, "holds a finished run");
+  if (record.is_finished || job::path_exists(job.output / RunFolder::kModel))
+    refuse(job, "holds a finished run");
   // A run that recorded nothing, or diverged before it saved, has nothing to lose, whatever its job was.
   if (!record.job.object()->empty() &&
       (has_lines(job.output / kMetricsFile) || has_lines(job.output / kEvaluations)))
@@ -290,15 +289,7 @@ void RunFolder::append(int64_t step, const Evaluation& evaluation) {
   evaluations_->write(line.dump() + '\n');
 }
 
-void RunFolder::publish_model(const std::function<void(const fs::path& folder)>& write) {
-  publish(kModel, write);
-}
-
-void RunFolder::publish_adapter(const std::function<void(const fs::path& folder)>& write) {
-  publish(kAdapter, write);
-}
-
-void RunFolder::publish(const char* name, const std::function<void(const fs::path& folder)>& write) {
+void RunFolder::publish(const char* name, const Fill& write) {
   const fs::path partial = path_ / kPartialModel, replaced = (path_ / name) += kReplacedSuffix;
   claim().check();
   std::error_code error;

@@ -19,6 +19,9 @@ namespace strata::engine {
 // run, a live one, another job's, and a folder of other files are refused with an InputError.
 class RunFolder {
  public:
+  static constexpr const char* kModel = "model";
+  static constexpr const char* kAdapter = "adapter";
+
   // Refuses a folder whose disk has no room for the trained model.
   static void check_room(const Job& job, int64_t model_bytes);
 
@@ -55,9 +58,10 @@ class RunFolder {
   // Makes the lines so far durable. Safe from any thread.
   void sync();
 
-  // `write` fills an empty folder, which gets the name model/ only once it is complete.
-  void publish_model(const std::function<void(const std::filesystem::path& folder)>& write);
-  void publish_adapter(const std::function<void(const std::filesystem::path& folder)>& write);  // likewise
+  // `write` fills an empty folder, which gets its name only once it is complete.
+  using Fill = std::function<void(const std::filesystem::path& folder)>;
+  void publish_model(const Fill& write) { publish(kModel, write); }
+  void publish_adapter(const Fill& write) { publish(kAdapter, write); }
 
   void write_trace(std::string_view json) const;
 
@@ -71,7 +75,7 @@ class RunFolder {
 
  private:
   void write_record() const;
-  void publish(const char* name, const std::function<void(const std::filesystem::path& folder)>& write);
+  void publish(const char* name, const Fill& write);
 
   std::filesystem::path path_;
   RunRecord record_, before_start_;

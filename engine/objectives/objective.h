@@ -11,8 +11,8 @@ namespace strata::engine {
 // What the head trains on. It is settled for the whole step, so no result depends on how that is cut into
 // micro-batches.
 struct Weighing {
-  std::vector<float>
-      token_weights;  // for each token of each sequence in turn: the factor on the gradient of its loss
+  // For each token of each sequence in turn: the factor on the gradient of its loss.
+  std::vector<float> token_weights;
   int64_t target_tokens = 0;
   double loss_scale = 0;  // turns the sum of the tokens' losses into the one that is reported
 };

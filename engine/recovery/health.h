@@ -57,16 +57,15 @@ class Health {
   // The same before a stop, whose checkpoint the next start would trust.
   std::optional<Rollback> judge_stop(double loss, const checkpoint::Progress& done) const;
 
-  // Before the run stops or finishes. A resume would give all replicas the same weights, right or wrong.
-  std::optional<Rollback> judge_last(int64_t step) { return look_for_divergence(step); }
+  // Also due before the run stops or finishes: a resume would give all replicas the same weights, right or
+  // wrong.
+  std::optional<Rollback> look_for_divergence(int64_t step);
 
  private:
   using Clock = std::chrono::steady_clock;
 
   void tell(std::string_view kind, const std::string& text, Json::Object fields);
   std::optional<Rollback> look_for_spike(const StepMetrics& metrics, checkpoint::Progress& done) const;
-  std::optional<Rollback> look_for_divergence(int64_t step);
-
   Rollback blow_up(const std::string& cause) const;
 
   const Job& job_;

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <map>
 
-#include "checkpoint/together.h"
 #include "core/io/checksum.h"
 #include "core/random.h"
 #include "core/text.h"

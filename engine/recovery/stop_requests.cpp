@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 
+#include "checkpoint/together.h"
 #include "engine/folder/events.h"
 #include "job/paths.h"
 
@@ -36,10 +37,7 @@ std::string StopRequests::agree(std::optional<double> next_seconds) {
              unix_seconds() + *next_seconds > unix_seconds(ranks_.vitals().born) + job_.train.time_limit) {
     own = "train.time_limit";
   }
-  for (std::string& request : ranks_.group().all_gather(own)) {
-    if (!request.empty()) return std::move(request);
-  }
-  return "";
+  return checkpoint::first_of(ranks_.group(), own);
 }
 
 bool StopRequests::owes_stop(int64_t step) {

@@ -52,8 +52,8 @@ std::vector<Straggler> Stragglers::add_step(const std::vector<double>& busy_seco
     if (rank.best_pace == 0 || pace < rank.best_pace) rank.best_pace = pace;
   }
   std::vector<double> planned;
-  double planned_step =
-      0;  // a rank costs the job nothing until it is slower than the one with the most to do
+  // A rank costs the job nothing until it is slower than the one with the most to do.
+  double planned_step = 0;
   for (const Rank& rank : ranks_)
     planned_step = std::max(planned_step, planned.emplace_back(planned_pace(rank, medians)) * rank.load);
 

@@ -61,7 +61,7 @@ void request(Engine& engine, RankGroup& ranks, const models::Parameter& paramete
   STRATA_CHECK(filled == wanted.count);
 }
 
-// Each request is a meeting of all ranks, so it asks for more than the next read needs.
+// Each request is a collective, so it asks for more than the next read needs.
 class ReadAhead {
  public:
   ReadAhead(Engine& engine, RankGroup& ranks) : engine_(engine), ranks_(ranks) {}

@@ -179,8 +179,8 @@ void Dispatcher::await_on_thread(const Action& action, Latest& own) {
     own.cause = cause_of(stream);
     for (const offload::HostThreads::Ticket& ticket : tickets) {
       if (threads_.reached(ticket)) continue;
-      own.cause =
-          WaitCause::disk;  // an update waits for no other thread, and a transfer is late for the disk anyway
+      // An update waits for no other thread, and a transfer is late for the disk anyway.
+      own.cause = WaitCause::disk;
       if (ticket.thread == static_cast<int>(StreamKind::snapshot)) own.cause = WaitCause::checkpoint;
       threads_.wait(ticket);
     }

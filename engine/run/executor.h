@@ -90,8 +90,8 @@ class Executor {
   std::vector<models::BoundGroup> bound_groups_;     // of the unit that is being called
   std::vector<Tensor> bound_state_;                  // of the update
   std::optional<cpu::Kernels> host_kernels_;         // if the host updates
-  std::array<std::unique_ptr<offload::Store::Channel>, kStreamCount>
-      channels_;  // for the streams that read or write
+  // For the streams that read or write.
+  std::array<std::unique_ptr<offload::Store::Channel>, kStreamCount> channels_;
   Snapshots snapshots_;
   Dispatcher dispatcher_;  // last, since queued work uses the rest
 };

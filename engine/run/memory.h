@@ -12,7 +12,7 @@
 
 namespace strata::engine {
 
-// An arena on the device, one on the host and a store on NVMe: all the room that a job's programs ever use.
+// An arena on the device, one on the host and a store on NVMe: all the memory that a job's programs ever use.
 class Memory {
  public:
   // Fills in the size of `store`, and opens it only if it is needed. Keeps a reference to `reporter`.

@@ -26,9 +26,9 @@ inline std::vector<SlabBox> boxes_in(const models::ParameterGroup& group, Range 
   for (const models::ParameterGroup::Member& member : group.members()) {
     const models::Piece& piece = member.piece;
     const Range extent = group.extent_of(member);
-    for (const auto& [rows, room] :
+    for (const auto& [rows, padded] :
          checkpoint::boxes_of(overlap(extent, elements).from(extent.first), piece.room_columns)) {
-      const Range columns = overlap(room, {0, piece.columns.count});
+      const Range columns = overlap(padded, {0, piece.columns.count});
       if (columns.empty()) continue;
       all.push_back({&piece.parameter,
                      {rows.from(-piece.rows.first), columns.from(-piece.columns.first)},

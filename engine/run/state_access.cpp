@@ -21,8 +21,8 @@ void StateAccess::clear(Stream& stream) {
     const Tensor all = memory_.view(program_, id);
     if (buffer.tier == Tier::device) stream.launch(ops::Zero{all});
     if (buffer.tier == Tier::host) std::memset(all.data, 0, buffer.bytes);
-    is_blank_[id] =
-        buffer.tier == Tier::nvme && buffer.role != Role::gradient;  // which is written before it is read
+    // A gradient is written before it is read.
+    is_blank_[id] = buffer.tier == Tier::nvme && buffer.role != Role::gradient;
   }
   stream.synchronize();
 }
@@ -30,9 +30,8 @@ void StateAccess::clear(Stream& stream) {
 // Calls copy(where the run lies, its tier, its distance from the start of `part`, its size), in bytes.
 template <typename Copy>
 void StateAccess::for_each_run(BufferId id, Range part, bool writes, const Copy& copy) {
-  const Buffer& buffer = program_.buffers[id];
-  const BufferId first = buffer.is_chunked() ? buffer.first_chunk : id;
-  for (BufferId each = first; each < first + std::max(buffer.chunk_count, 1); ++each) {
+  const Range homes = program_.homes_of(id);
+  for (auto each = static_cast<BufferId>(homes.first); each < homes.end(); ++each) {
     const Buffer& chunk = program_.buffers[each];
     const Range run = overlap(part, chunk.elements());
     if (run.empty()) continue;

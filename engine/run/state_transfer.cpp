@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "engine/run/restore.h"
-
 namespace strata::engine {
 namespace {
 
@@ -53,10 +51,6 @@ void StateTransfer::initialize(Stream& stream, const models::ReadParameter& sour
     copy_in(stream, program_.state.constants, {first, count});
   }
   if (source) access_.finish();  // else `restore` does, and spares the disk a round of zeros
-}
-
-void StateTransfer::restore(Stream& stream, checkpoint::Reader& reader) {
-  restore_state(reader, model_, rank_plan_.plan().optimizer, program_, memory_, access_, stream);
 }
 
 void StateTransfer::upload(Stream& stream, int group, const Member& member,

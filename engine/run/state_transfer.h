@@ -16,8 +16,8 @@ namespace strata::engine {
 struct WeightRequest {
   std::string parameter;
   Range elements;
-  bool any_copy =
-      false;  // else only the first copy of the state answers, so over all ranks each element comes once
+  // Without it only the first copy of the state answers, so over all ranks each element comes once.
+  bool any_copy = false;
 };
 
 // Receives elements [first, first + values.size()) of a whole parameter.
@@ -34,7 +34,8 @@ class StateTransfer {
   // zero.
   void initialize(Stream& stream, const models::ReadParameter& source);
 
-  // Sets the weights and the moments.
+  // Sets the weights and the optimizer's state, in any tier and dtype, from a checkpoint that has them all.
+  // Their padding is zero already.
   void restore(Stream& stream, checkpoint::Reader& reader);
 
   // Passes on what this rank holds of the request. Training plans only.

@@ -15,10 +15,6 @@ namespace {
 
 constexpr size_t kShownDigits = 16;
 
-std::string short_digest(std::string_view bytes) {
-  return digest(bytes).substr(0, kShownDigits);
-}
-
 std::string digest_of_program() {
   const std::filesystem::path path = own_binary();
   const auto bytes = static_cast<int64_t>(std::filesystem::file_size(path));
@@ -43,13 +39,17 @@ void agree_on_job(Ranks& ranks, const Job& job) {
   std::string keys;
   for (const job::JobKey& key : job::job_keys()) {
     if (key.name != "threads" && key.section() != "memory")
-      keys += fmt::format("{}: {}\n", key.name, job::to_flow_yaml(key.type.write(job)));
+      keys += fmt::format("{}: {}\n", key.name, key.text_in(job));
   }
   ranks.expect_same("the job", keys, "Give every rank the same job file, overrides and working directory.");
 }
 
 void agree_on_model(Ranks& ranks, const Model& model) {
   ranks.expect_same("the model's config", model.config.dump(1), "Copy the same model to every host.");
+}
+
+std::string short_digest(std::string_view bytes) {
+  return digest(bytes).substr(0, kShownDigits);
 }
 
 std::string sample_digest(const Model& model, const InitialWeights& weights) {

@@ -15,10 +15,11 @@ void agree_on_job(Ranks& ranks, const Job& job);
 
 void agree_on_model(Ranks& ranks, const Model& model);
 
-// Of the start of each tensor. Checkpoints record it, so it must stay as it is.
+// Checkpoints record these two, so they must stay as they are. The second is of the start of each tensor.
+std::string short_digest(std::string_view bytes);
 std::string sample_digest(const Model& model, const InitialWeights& weights);
 
-// By that digest.
+// By sample_digest.
 void agree_on_weights(Ranks& ranks, const Model& model, const InitialWeights& weights);
 
 void agree_on_data(Ranks& ranks, std::string_view key, const Samples& samples);

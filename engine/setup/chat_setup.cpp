@@ -86,8 +86,8 @@ void check_chat_template(const Job& job, Datasets& datasets) {
     if (rows_with(data::kLastAnswerShortened) > 0) {
       throw InputError(
           "{}: in document {} of `strata data show`, {}. Name a template that writes it in "
-          "data.chat_template, or "
-          "do without it: remove it, or list its field in data.columns: {{ignore: [NAME]}}.",
+          "data.chat_template, or do without it: remove it, or list its field in data.columns: {{ignore: "
+          "[NAME]}}.",
           sources[i].path, tally.first_remarked.at(std::string(data::kLastAnswerShortened)),
           data::kLastAnswerShortened);
     }
@@ -98,8 +98,7 @@ void check_chat_template(const Job& job, Datasets& datasets) {
     if (job.data.chat_template && 2 * rows_with(data::kNoEndToken) > conversations) {
       throw InputError(
           "{}: {}. In the file of data.chat_template, end each answer with {{{{ eos_token }}}} or another "
-          "token "
-          "that this tokenizer has.",
+          "token that this tokenizer has.",
           sources[i].path, data::kNoEndToken);
     }
   }

@@ -110,7 +110,7 @@ class Defaults {
     return std::max<int64_t>(replicas, 1) * job_.train.micro_batch.value_or(1);
   }
 
-  // About: packing leaves some room unfilled.
+  // About: packing leaves some of each sequence unfilled.
   int64_t sequences_per_epoch(int64_t length) {
     const std::vector<Job::Data::Source> sources = training_sources(job_);
     int64_t sequences = 0;
@@ -175,8 +175,7 @@ class Defaults {
     if (row.tokens <= limit) return;
     throw InputError(
         "{}: row {} is a conversation of {} tokens, and {} {}. Set data.long_rows to drop, which leaves such "
-        "rows out, "
-        "or to truncate, which cuts their ends off; or set data.sequence_length.",
+        "rows out, or to truncate, which cuts their ends off; or set data.sequence_length.",
         row.path, row.number, row.tokens, whose, limit);
   }
 
@@ -214,12 +213,11 @@ class Defaults {
 
   void settle_rate() {
     constexpr std::string_view kKey = "optimizer.lr";
-    if (!inherit(kKey)) {
-      job_.optimizer.lr = is_fine_tuning() && !job_.model.lora ? kFineTuningRate : kUsualRate;
-      explain(kKey, job_.model.lora    ? "for LoRA"
-                    : is_fine_tuning() ? "for full fine-tuning"
-                                       : "for random weights");
-    }
+    if (inherit(kKey)) return;
+    job_.optimizer.lr = is_fine_tuning() && !job_.model.lora ? kFineTuningRate : kUsualRate;
+    explain(kKey, job_.model.lora    ? "for LoRA"
+                  : is_fine_tuning() ? "for full fine-tuning"
+                                     : "for random weights");
   }
 
   Job& job_;

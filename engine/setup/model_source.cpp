@@ -18,7 +18,7 @@ constexpr char kKeptBaseRecord[] = "strata_copy.json";
 constexpr int64_t kKeptBaseFormat = 1;
 
 std::string key_as_yaml(const Job& job, std::string_view key) {
-  return to_flow_yaml(job::find_job_key(key)->type.write(job));
+  return job::find_job_key(key)->text_in(job);
 }
 
 bool was_absolute_path(std::string_view recorded) {

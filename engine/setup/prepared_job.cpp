@@ -62,7 +62,7 @@ bool has_same_plan(const Job& resolved, const checkpoint::Manifest& checkpoint) 
   return std::ranges::all_of(job::job_keys(), [&](const job::JobKey& key) {
     if (!is_chosen(key) && std::ranges::count(kKeysOfStep, key.name) == 0) return true;
     const checkpoint::SavedSetting* before = checkpoint.find_setting(key.name);
-    return before != nullptr && before->value == job::to_flow_yaml(key.type.write(resolved));
+    return before != nullptr && before->value == key.text_in(resolved);
   });
 }
 

@@ -38,14 +38,16 @@ class SampleOrder {
 
   void read(int64_t position, Sequence& sequence) const;
 
-  int64_t sequences_per_epoch() const {
-    return sequences_per_epoch_;
-  }                                      // of the sources that are or were read
+  // Of the sources that are or were read.
+  int64_t sequences_per_epoch() const { return sequences_per_epoch_; }
   double share_of(size_t source) const;  // of the sequences
 
   // How far the run has come before this position, in today's sequences: in each source, and in all.
   std::vector<double> progress_of_sources(int64_t position) const;
   double progress(int64_t position) const;
+  double epochs(int64_t position) const {
+    return progress(position) / static_cast<double>(sequences_per_epoch_);
+  }
 
  private:
   void carry_positions_over(const checkpoint::DataOrder& earlier, int64_t position);

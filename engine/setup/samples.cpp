@@ -8,7 +8,7 @@
 #include "core/hash.h"
 #include "core/random.h"
 #include "core/text.h"
-#include "engine/folder/run_folder.h"
+#include "engine/folder/run_record.h"
 #include "job/data_keys.h"
 #include "job/scalars.h"
 
@@ -69,48 +69,47 @@ std::vector<Job::Data::Source> training_sources(const Job& job) {
                                         : job.data.train_sources;
 }
 
-data::Dataset open_source(const Job::Data::Source& source, const Job& job, const ModelInputs& inputs,
-                          const Environment& environment, Reporter& reporter, data::DataUse use) {
-  const std::optional<int64_t> cache_limit =
-      environment.cache_limit.empty() ? data::kDefaultCacheBytes : job::parse_bytes(environment.cache_limit);
+data::Dataset Datasets::open(const Job::Data::Source& source, data::DataUse use) const {
+  const std::optional<int64_t> cache_limit = environment_.cache_limit.empty()
+                                                 ? data::kDefaultCacheBytes
+                                                 : job::parse_bytes(environment_.cache_limit);
   if (!cache_limit)
     throw InputError("STRATA_CACHE_LIMIT is {}, but it takes a size such as 20GiB.",
-                     quote(environment.cache_limit));
-  data::SourceContext context = {.use = use, .own_folders = {job.output, environment.cache_folder}};
+                     quote(environment_.cache_limit));
+  data::SourceContext context = {.use = use, .own_folders = {job_.output, environment_.cache_folder}};
   if (use == data::DataUse::held_out) {
-    for (const Job::Data::Source& other : training_sources(job)) {
+    for (const Job::Data::Source& other : training_sources(job_)) {
       if (!other.path.empty()) context.other_side.push_back(other.path);
     }
-  } else if (!job.data.eval.empty()) {
-    context.other_side = {job.data.eval};
+  } else if (!job_.data.eval.empty()) {
+    context.other_side = {job_.data.eval};
   }
   std::optional<data::ChatOptions> chat;
-  if (job.data.chat_template != "none")
-    chat = {resolve_date(job, inputs).value_or(data::today()), job.data.template_variables};
+  if (job_.data.chat_template != "none")
+    chat = {resolve_date(job_, inputs_).value_or(data::today()), job_.data.template_variables};
   return data::Dataset::open({.path = source.path,
-                              .tokenizer = inputs.tokenizer(),
-                              .vocabulary_size = inputs.model().vocabulary_size,
-                              .cache_folder = environment.cache_folder,
-                              .threads = thread_count(job),
-                              .rows = row_options(source, job.data),
+                              .tokenizer = inputs_.tokenizer(),
+                              .vocabulary_size = inputs_.model().vocabulary_size,
+                              .cache_folder = environment_.cache_folder,
+                              .threads = thread_count(job_),
+                              .rows = row_options(source, job_.data),
                               .chat = chat,
-                              .token_bytes = job.data.token_bytes.value_or(0),
+                              .token_bytes = job_.data.token_bytes.value_or(0),
                               .context = context,
                               .cache_limit_bytes = *cache_limit},
-                             reporter);
+                             reporter_);
 }
 
 const std::vector<data::Dataset>& Datasets::train() {
   if (!train_.empty()) return train_;
   std::vector<data::Dataset> opened;
   for (const Job::Data::Source& source : training_sources(job_))
-    opened.push_back(open_source(source, job_, inputs_, environment_, reporter_, data::DataUse::training));
+    opened.push_back(open(source, data::DataUse::training));
   return train_ = std::move(opened);
 }
 
 const data::Dataset& Datasets::eval() {
-  if (!eval_)
-    eval_ = open_source({job_.data.eval}, job_, inputs_, environment_, reporter_, data::DataUse::held_out);
+  if (!eval_) eval_ = open({job_.data.eval}, data::DataUse::held_out);
   return *eval_;
 }
 
@@ -152,7 +151,7 @@ double Samples::tokens_per_sequence() const {
   double tokens = 0;
   for (size_t i = 0; i < sources_.size(); ++i) {
     const data::Sampler& sampler = sources_[i].sampler;
-    tokens += share_of(i) * static_cast<double>(sampler.counts().tokens) /
+    tokens += order_->share_of(i) * static_cast<double>(sampler.counts().tokens) /
               static_cast<double>(sampler.sequences_per_epoch());
   }
   return tokens;
@@ -193,7 +192,7 @@ void Samples::report_sources(int64_t position, Reporter& reporter) const {
     const double tokens = std::min(0x1p62, epochs * static_cast<double>(sampler.counts().tokens));
     reporter.fact("source",
                   fmt::format("{}: {:.3g}% of the sequences, {} tokens, {:.3g} epochs", sources_[i].path,
-                              100 * share_of(i), format_count(static_cast<int64_t>(tokens)), epochs));
+                              100 * order_->share_of(i), format_count(static_cast<int64_t>(tokens)), epochs));
   }
 }
 

@@ -20,10 +20,6 @@ Auto<std::chrono::year_month_day> resolve_date(const Job& job, const ModelInputs
 // The sources of data.train, whether it is a list or not.
 std::vector<Job::Data::Source> training_sources(const Job& job);
 
-data::Dataset open_source(const Job::Data::Source& source, const Job& job, const ModelInputs& inputs,
-                          const Environment& environment, Reporter& reporter,
-                          data::DataUse use = data::DataUse::training);
-
 // A job's datasets, each opened once, when it is first asked for. They do not depend on the sequence length.
 class Datasets {
  public:
@@ -43,6 +39,8 @@ class Datasets {
   const std::filesystem::path& cache_folder() const { return environment_.cache_folder; }
 
  private:
+  data::Dataset open(const Job::Data::Source& source, data::DataUse use) const;
+
   Job job_;
   const ModelInputs& inputs_;
   const Environment& environment_;
@@ -70,17 +68,15 @@ class Samples {
   Samples& operator=(const Samples&) = delete;
 
   const std::deque<Source>& sources() const { return sources_; }
-  const std::string& fingerprint() const {
-    return fingerprint_;
-  }  // of the sources, their weights and their split
+  // Of the sources, their weights and their split.
+  const std::string& fingerprint() const { return fingerprint_; }
   int64_t token_count() const { return token_count_; }
   int64_t sequences_per_epoch() const { return order_->sequences_per_epoch(); }
 
   SampleOrder& order() { return *order_; }
   const SampleOrder& order() const { return *order_; }
 
-  double share_of(size_t source) const { return order_->share_of(source); }  // of the sequences
-  double tokens_per_sequence() const;                                        // on average
+  double tokens_per_sequence() const;  // on average
 
   // Samples [first, first + count). They stay valid until the next call.
   std::span<const Sequence> read(int64_t first, int64_t count);

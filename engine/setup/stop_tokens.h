@@ -21,8 +21,7 @@ struct ServingConfigs {
 struct Tokenizers {
   const data::Tokenizer* used = nullptr;  // null if there is none
   bool is_replaced = false;
-  const data::Tokenizer* original =
-      nullptr;  // if it is replaced; null if the model has none that Strata reads
+  const data::Tokenizer* original = nullptr;  // if it is replaced, and Strata can read it
 };
 
 // `folder` holds the model's generation_config.json, if it has one. `variables` are the chat template's.

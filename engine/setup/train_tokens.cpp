@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "checkpoint/together.h"
 #include "core/text.h"
 #include "engine/checkpoints/saved_model.h"
 #include "engine/setup/defaults.h"

@@ -4,7 +4,6 @@
 
 #include "core/hash.h"
 #include "core/random.h"
-#include "engine/run/engine.h"
 #include "engine/setup/prepared_job.h"
 #include "tests/engine/ranks/rank_runs.h"
 #include "tests/namespaces.h"
