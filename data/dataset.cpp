@@ -12,7 +12,7 @@
 #include "data/prepared.h"
 #include "data/readers/conversations.h"
 #include "data/token_cache.h"
-#include "data/token_files.h"
+#include "data/token_file.h"
 #include "data/tokenize_files.h"
 
 namespace strata::data {

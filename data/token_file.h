@@ -1,16 +1,19 @@
 #pragma once
 
-// The layout of one .bin file of tokens: Megatron's with its .idx, llm.c's, or nanoGPT's bare one.
-
 #include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <span>
+#include <string>
+#include <vector>
 
+#include "core/reporter.h"
 #include "data/held_file.h"
+#include "data/token_store.h"
 
 namespace strata::data {
 
+// The layout of one .bin file of tokens: Megatron's with its .idx, llm.c's, or nanoGPT's bare one.
 class TokenFile {
  public:
   // Checks the header or the index against the file. `bare_width` is the bytes of an id in a file with
@@ -53,6 +56,27 @@ class TokenFile {
   int64_t documents_ = 1;
   int64_t empty_documents_ = 0;
   int64_t documents_without_targets_ = 0;
+};
+
+// Binary token files, read where they lie.
+class TokenFiles final : public TokenStore {
+ public:
+  // Checks every id and hashes the contents. For a large file, a note in `cache_folder` spares later jobs
+  // that.
+  TokenFiles(std::vector<TokenFile> files, int64_t vocabulary_size, const std::filesystem::path& cache_folder,
+             int threads, Reporter& reporter);
+
+  const std::string& fingerprint() const { return fingerprint_; }
+
+  void read_extents(int64_t first_document, std::span<DocumentExtent> into) const override;
+  void read_ids(const DocumentExtent& document, int64_t from, std::span<int32_t> into) const override;
+  void read_labels(const DocumentExtent& document, int64_t from, std::span<int32_t> into) const override;
+
+ private:
+  std::vector<TokenFile> files_;
+  std::vector<int64_t> first_documents_;  // of each file
+  std::vector<int64_t> first_tokens_;
+  std::string fingerprint_;
 };
 
 }  // namespace strata::data

@@ -1,5 +1,3 @@
-#include "data/token_files.h"
-
 #include <algorithm>
 #include <array>
 
@@ -7,6 +5,7 @@
 #include "core/hash.h"
 #include "core/parallel_for.h"
 #include "data/token_cache.h"
+#include "data/token_file.h"
 
 namespace strata::data {
 namespace {

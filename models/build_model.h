@@ -19,7 +19,10 @@ enum class ConfigOrigin : uint8_t {
 Model build_model(const Json& config, const std::string& source, ConfigOrigin origin, Reporter& reporter,
                   std::span<const Family> families = {});
 
-// One rank's share of it. The degree divides the key/value heads, and with adapters the width too.
+// The units and groups of `origin`'s architecture, for one rank's share of it.
+Model assemble(const Model& origin, const TensorShare& share, const Tuning& tuning);
+
+// One rank's share of a model. The degree divides the key/value heads, and with adapters the width too.
 Model split_model(const Model& whole, const TensorShare& share);
 
 // The same, with frozen tensors or adapters. A bias is not trained unless its matrix is.

@@ -1,7 +1,9 @@
 #pragma once
 
-// Operators, methods, filters and tests. Each refuses by name what it does not have.
+// Operators, methods, filters, tests and functions. Each refuses by name what it does not have.
 
+#include <chrono>
+#include <deque>
 #include <initializer_list>
 #include <optional>
 #include <span>
@@ -66,5 +68,29 @@ List wrap_line(std::string_view line, int64_t width, bool breaks_words, bool bre
 
 // Whether `word` is among `words`, which have spaces between them.
 bool is_among(std::string_view words, std::string_view word);
+
+// text.format(...) or text.format_map(mapping), as the call's name says.
+std::string format_with_braces(std::string_view text, const Call& call);
+
+// text % arguments
+std::string format_with_percent(std::string_view text, const Value& arguments, Budget& budget);
+
+// The functions that every template has. For one rendering, whose namespaces it owns.
+class Functions {
+ public:
+  static constexpr std::string_view kNames[] = {"cycler",          "dict",  "joiner",      "namespace",
+                                                "raise_exception", "range", "strftime_now"};
+
+  explicit Functions(std::chrono::year_month_day today) : today_(today) {}
+
+  // `function` is no macro.
+  Value call(const Function& function, const Call& call);
+
+ private:
+  Value make_cycler(const Call& call);
+
+  std::chrono::year_month_day today_;
+  std::deque<Members> namespaces_;
+};
 
 }  // namespace strata::data::jinja

@@ -1,10 +1,11 @@
-#include "data/jinja/formatting.h"
+// Python's two ways to put values into text.
 
 #include <algorithm>
 #include <cmath>
 
 #include "core/error.h"
 #include "core/text.h"
+#include "data/jinja/builtins.h"
 #include "data/jinja/printing.h"
 #include "data/jinja/strings.h"
 #include "data/tokenizer/unicode.h"

@@ -1,9 +1,10 @@
-#include "data/jinja/functions.h"
+// The functions that every template has.
 
 #include <ctime>
 
 #include "core/error.h"
 #include "core/text.h"
+#include "data/jinja/builtins.h"
 #include "data/jinja/printing.h"
 #include "data/tokenizer/unicode.h"
 

@@ -1,5 +1,3 @@
-#include "data/jinja/lexer.h"
-
 #include <algorithm>
 #include <cctype>
 #include <charconv>
@@ -7,6 +5,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "data/jinja/strings.h"
+#include "data/jinja/syntax.h"
 #include "data/tokenizer/stretch.h"
 #include "data/tokenizer/unicode.h"
 

@@ -5,7 +5,6 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "data/jinja/builtins.h"
-#include "data/jinja/formatting.h"
 #include "data/jinja/printing.h"
 #include "data/jinja/strings.h"
 #include "data/tokenizer/unicode.h"

@@ -5,7 +5,6 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "data/jinja/lexer.h"
 #include "data/jinja/syntax.h"
 
 namespace strata::data::jinja {

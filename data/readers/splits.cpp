@@ -1,4 +1,4 @@
-#include "data/readers/splits.h"
+// Downloaded and saved datasets keep all their splits in one folder.
 
 #include <algorithm>
 #include <array>
@@ -6,6 +6,8 @@
 #include <set>
 #include <string>
 #include <tuple>
+
+#include "data/readers/file_list.h"
 
 namespace strata::data {
 namespace {

@@ -7,7 +7,6 @@
 
 #include "core/error.h"
 #include "core/random.h"
-#include "data/tokenizer/byte_alphabet.h"
 
 namespace strata::data {
 namespace {

@@ -1,18 +1,52 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "core/hash.h"
 #include "data/tokenizer/section.h"
 #include "data/tokenizer/tokenizer_file.h"
 #include "data/tokenizer/unicode.h"
 #include "data/tokenizer/vocabulary.h"
-#include "data/tokenizer/word_cache.h"
 
 namespace strata::data {
+
+// The ids of recent short words, in fixed memory. A word has one slot, and evicts what it finds there.
+class WordCache {
+ public:
+  class alignas(64) Slot {
+   public:
+    bool holds(std::string_view word) const { return word == std::string_view(word_.data(), word_bytes_); }
+    std::span<const int32_t> ids() const { return {ids_.data(), id_count_}; }
+
+    // Does nothing if they do not fit.
+    void store(std::string_view word, std::span<const int32_t> ids) {
+      if (word.size() > word_.size() || ids.size() > ids_.size()) return;
+      word_bytes_ = static_cast<uint8_t>(word.size());
+      id_count_ = static_cast<uint8_t>(ids.size());
+      std::copy(word.begin(), word.end(), word_.begin());
+      std::copy(ids.begin(), ids.end(), ids_.begin());
+    }
+
+   private:
+    uint8_t word_bytes_ = 0;
+    uint8_t id_count_ = 0;
+    std::array<char, 26> word_{};
+    std::array<int32_t, 9> ids_{};
+  };
+
+  Slot& slot_of(std::string_view word) { return slots_[quick_hash(word) % kSlots]; }
+
+ private:
+  static constexpr size_t kSlots = size_t{1} << 16;
+
+  std::vector<Slot> slots_ = std::vector<Slot>(kSlots);
+};
 
 // The "model" of tokenizer.json: byte-pair encoding of one word. A word starts as one symbol per letter,
 // and the neighbours whose merge has the lowest rank are joined until none can be. A letter is a character,

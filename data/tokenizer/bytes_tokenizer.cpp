@@ -1,7 +1,7 @@
 #include "core/json.h"
 #include "data/tokenizer.h"
-#include "data/tokenizer/byte_alphabet.h"
 #include "data/tokenizer/unicode.h"
+#include "data/tokenizer/vocabulary.h"
 
 namespace strata::data {
 namespace {

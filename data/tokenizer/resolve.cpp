@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "data/tokenizer/pre_tokenizer.h"
-#include "data/tokenizer/special_tokens.h"
 
 namespace strata::data {
 namespace {

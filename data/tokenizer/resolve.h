@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "data/tokenizer.h"
@@ -15,6 +16,22 @@
 #include "data/tokenizer/tokenizer_file.h"
 
 namespace strata::data {
+
+// The added and special tokens of a tokenizer, gathered from all of its files as `transformers` gathers them.
+struct SpecialTokens {
+  std::vector<AddedToken> added;  // every token that is found in text whole
+  std::vector<NamedToken> named;  // the seven usual names, then the model's own
+  std::vector<std::string> unnamed;
+  std::optional<int32_t> end_of_sequence;
+  bool changes_ids = false;  // whether tokenizer.json alone would give other ids
+};
+
+// `root` is tokenizer.json.
+SpecialTokens gather_special_tokens(const Section& root, const Vocabulary& vocabulary,
+                                    const Companions& companions);
+
+// False for a name of the model's own, such as image_token.
+bool is_usual_token_name(std::string_view name);
 
 struct ResolvedTokenizer {
   FolderContents files;  // tokenizer.json keeps its bytes, and so its fingerprint, unless some ids change

@@ -1,5 +1,3 @@
-#include "data/tokenizer/special_tokens.h"
-
 #include <algorithm>
 #include <charconv>
 #include <map>
@@ -8,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "data/tokenizer/resolve.h"
 
 namespace strata::data {
 namespace {

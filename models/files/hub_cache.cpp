@@ -10,7 +10,6 @@
 
 #include "core/error.h"
 #include "core/json.h"
-#include "models/files/partial_blob.h"
 
 namespace strata::models {
 namespace {

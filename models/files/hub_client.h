@@ -13,7 +13,6 @@
 #include "models/files/http.h"
 #include "models/files/hub.h"
 #include "models/files/hub_cache.h"
-#include "models/files/partial_blob.h"
 
 namespace strata::models {
 

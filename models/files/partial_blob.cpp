@@ -1,5 +1,3 @@
-#include "models/files/partial_blob.h"
-
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,6 +6,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "models/files/hub_cache.h"
 
 namespace strata::models {
 namespace {

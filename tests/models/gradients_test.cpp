@@ -8,7 +8,6 @@
 #include "core/cpu/cpu_device.h"
 #include "core/random.h"
 #include "core/recompute.h"
-#include "models/assemble.h"
 #include "models/batch_layout.h"
 #include "models/build_model.h"
 #include "models/dry_run.h"
