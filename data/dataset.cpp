@@ -8,9 +8,9 @@
 #include "core/error.h"
 #include "core/hash.h"
 #include "core/text.h"
-#include "data/chat/training_marks.h"
 #include "data/prepared.h"
 #include "data/readers/conversations.h"
+#include "data/text.h"
 #include "data/token_cache.h"
 #include "data/token_file.h"
 #include "data/tokenize_files.h"
@@ -163,8 +163,8 @@ std::shared_ptr<TokenFiles> open_in_place(const std::vector<DataFile>& files, co
           source.path, quote(file.path.filename().string()));
     }
     TokenFile& tokens = opened.emplace_back(file.path, source.token_bytes, id_limit(source));
-    if (static_cast<rlim_t>(File::open(file.path).descriptor()) >
-        open_files.rlim_cur / 4) {  // the lowest free one
+    const auto lowest_free_descriptor = static_cast<rlim_t>(File::open(file.path).descriptor());
+    if (lowest_free_descriptor > open_files.rlim_cur / 4) {
       tokens.close();
     } else if (file.bytes <= copy_bytes) {
       tokens.copy_into(source.cache_folder);
@@ -232,18 +232,6 @@ Dataset Dataset::open(const DatasetSource& source, Reporter& reporter) {
   return dataset;
 }
 
-int64_t Dataset::document_count() const {
-  return store_->counts().documents;
-}
-
-int64_t Dataset::token_count() const {
-  return store_->counts().tokens;
-}
-
-int64_t Dataset::target_count() const {
-  return store_->counts().targets;
-}
-
 Document Dataset::document(int64_t index, int64_t most_tokens) const {
   const DocumentExtent extent = store_->extent(index);
   const int64_t length = std::min(extent.length, most_tokens);
@@ -251,10 +239,6 @@ Document Dataset::document(int64_t index, int64_t most_tokens) const {
   store_->read_ids(extent, 0, document.input_ids);
   store_->read_labels(extent, 0, document.labels);
   return document;
-}
-
-const std::string& Dataset::fingerprint() const {
-  return fingerprint_;
 }
 
 }  // namespace strata::data

@@ -48,15 +48,15 @@ class Dataset {
   // Tokenizes the files unless the cache has them already.
   static Dataset open(const DatasetSource& source, Reporter& reporter);
 
-  int64_t document_count() const;
-  int64_t token_count() const;
-  int64_t target_count() const;
+  int64_t document_count() const { return store_->counts().documents; }
+  int64_t token_count() const { return store_->counts().tokens; }
+  int64_t target_count() const { return store_->counts().targets; }
 
   // A document may be larger than memory; `most_tokens` takes only its start.
   Document document(int64_t index, int64_t most_tokens = INT64_MAX) const;
 
   // Of all that decides the tokens: the files' contents, the tokenizer, the options and the chat template.
-  const std::string& fingerprint() const;
+  const std::string& fingerprint() const { return fingerprint_; }
 
   // For each of its prepared files that names one, the template that rendered the conversations.
   const std::vector<TemplateSource>& prepared_templates() const { return prepared_templates_; }

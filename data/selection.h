@@ -19,8 +19,7 @@ class Selection {
 
   struct Choice {
     Fate fate;
-    DocumentExtent
-        extent;  // what is left; its length is 0 if nothing is. Truncation does not lower `targets`
+    DocumentExtent extent;  // what is left, which may have length 0. Truncation does not lower `targets`
   };
 
   Selection(const TokenCounts& counts, int64_t sequence_length, Split split, bool drops_long_rows);

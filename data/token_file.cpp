@@ -62,31 +62,31 @@ bool is_width_of(int type, int64_t width) {
   return type >= 1 && type <= 8 && (width == kWidths[type] || (type == 8 && width == 8));
 }
 
-[[noreturn]] void refuse_index(const std::filesystem::path& path, const std::string& cause) {
-  throw InputError("{}: {}. Copy the .bin and .idx files again, or make them again.", path.string(), cause);
+template <typename... Args>
+[[noreturn]] void refuse_index(const HeldFile& index, fmt::format_string<Args...> cause, Args&&... args) {
+  throw InputError("{}: {}. Copy the .bin and .idx files again, or make them again.", index.path().string(),
+                   fmt::format(cause, std::forward<Args>(args)...));
 }
 
 }  // namespace
 
-TokenFile::TokenFile(std::filesystem::path path, int bare_width, int64_t vocabulary_size)
-    : path_(std::move(path)), tokens_file_(path_), vocabulary_size_(vocabulary_size) {
-  const HeldFile& file = tokens_file_;
-  const int64_t bytes = file.size();
-  const std::filesystem::path index = std::filesystem::path(path_).replace_extension(".idx");
+TokenFile::TokenFile(const std::filesystem::path& path, int bare_width, int64_t vocabulary_size)
+    : tokens_file_(path), vocabulary_size_(vocabulary_size) {
+  const int64_t bytes = tokens_file_.size();
+  const std::filesystem::path index = std::filesystem::path(path).replace_extension(".idx");
   if (std::error_code ignored; std::filesystem::exists(index, ignored)) {
-    index_path_ = index;
     index_file_.emplace(index);
     read_index(bytes);
     return;
   }
-  const std::string head = read_head(file);
+  const std::string head = read_head(tokens_file_);
   const int32_t magic = head.size() >= 12 ? load<int32_t>(head, 0) : 0;
   if (magic == 20240520 || magic == 20240801) {
     header_bytes_ = kLlmcHeaderBytes;
     width_ = magic == 20240520 ? 2 : 4;
     tokens_ = load<uint32_t>(head, 8);
     if (const auto version = load<int32_t>(head, 4); version != (width_ == 2 ? 1 : 7))
-      throw InputError("{}: version {} of llm.c's format is not supported.", path_.string(), version);
+      throw InputError("{}: version {} of llm.c's format is not supported.", path.string(), version);
   } else {
     if (bare_width == 0) check_bare(head);
     width_ = bare_width == 0 ? 2 : bare_width;
@@ -94,7 +94,7 @@ TokenFile::TokenFile(std::filesystem::path path, int bare_width, int64_t vocabul
   }
   if (bytes != header_bytes_ + tokens_ * width_) {
     throw InputError("{}: the file has {} bytes, but {} ids of {} bytes make {}. It may have been cut off.",
-                     path_.string(), bytes, tokens_, width_, header_bytes_ + tokens_ * width_);
+                     path.string(), bytes, tokens_, width_, header_bytes_ + tokens_ * width_);
   }
   empty_documents_ = tokens_ == 0 ? 1 : 0;
   documents_without_targets_ = tokens_ <= 1 ? 1 : 0;
@@ -114,7 +114,7 @@ void TokenFile::check_bare(std::string_view head) const {
       "{}: the file has no header and no .idx file, so the size of its ids is not known, and {}. If it is "
       "Megatron's, "
       "put its .idx beside it. Otherwise set data.token_bytes to 2 or 4.",
-      path_.string(),
+      path().string(),
       is_wide   ? "they seem to have 4 bytes"
       : is_text ? "it seems to be text"
                 : "2 bytes cannot hold all of this model's");
@@ -124,20 +124,19 @@ void TokenFile::read_index(int64_t bin_bytes) {
   const HeldFile& index = *index_file_;
   const std::string head = read_head(index);
   if (head.starts_with("TNTIDX"))
-    refuse_index(index_path_, "the old TNTIDX format is not supported, only the mmap one");
+    refuse_index(index, "the old TNTIDX format is not supported, only the mmap one");
   if (std::ssize(head) < kIndexHeaderBytes || !head.starts_with("MMIDIDX\0\0"sv))
-    refuse_index(index_path_, "this is not a Megatron index");
+    refuse_index(index, "this is not a Megatron index");
   if (const auto version = load<uint64_t>(head, 9); version != 1)
-    refuse_index(index_path_, fmt::format("version {} of the index is not supported", version));
+    refuse_index(index, "version {} of the index is not supported", version);
   const auto sequences = load<uint64_t>(head, 18), bounds = load<uint64_t>(head, 26);
   const auto bytes = static_cast<uint64_t>(index.size());
   if (sequences > bytes || bounds > bytes || bounds == 0 ||
       bytes != kIndexHeaderBytes + 12 * sequences + 8 * bounds) {
-    refuse_index(
-        index_path_,
-        fmt::format("its {} bytes do not suit the {} sequences and {} document bounds that it announces, "
-                    "so it is cut off, damaged or multimodal",
-                    bytes, sequences, bounds));
+    refuse_index(index,
+                 "its {} bytes do not suit the {} sequences and {} document bounds that it announces, "
+                 "so it is cut off, damaged or multimodal",
+                 bytes, sequences, bounds);
   }
   sequences_ = static_cast<int64_t>(sequences);
   documents_ = static_cast<int64_t>(bounds) - 1;
@@ -149,14 +148,13 @@ void TokenFile::check_sequences(int type, int64_t bin_bytes) {
   const HeldFile& index = *index_file_;
   Entries<int32_t> lengths(index, kIndexHeaderBytes, sequences_);
   for (int64_t i = 0; i < sequences_; ++i) {
-    if (lengths[i] < 0)
-      refuse_index(index_path_, fmt::format("sequence {} has the length {}", i, lengths[i]));
+    if (lengths[i] < 0) refuse_index(index, "sequence {} has the length {}", i, lengths[i]);
     tokens_ += lengths[i];
     if (tokens_ > bin_bytes) break;
   }
   if (tokens_ == 0 || bin_bytes % tokens_ != 0 || !is_width_of(type, bin_bytes / tokens_)) {
-    refuse_index(index_path_, fmt::format("its {} or more tokens of type {} do not suit the {} bytes of {}",
-                                          tokens_, type, bin_bytes, path_.filename().string()));
+    refuse_index(index, "its {} or more tokens of type {} do not suit the {} bytes of {}", tokens_, type,
+                 bin_bytes, path().filename().string());
   }
   width_ = static_cast<int>(bin_bytes / tokens_);
   if (type == 2 || type == 3)
@@ -164,8 +162,7 @@ void TokenFile::check_sequences(int type, int64_t bin_bytes) {
   Entries<int64_t> offsets(index, kIndexHeaderBytes + 4 * sequences_, sequences_);
   for (int64_t i = 0, expected = 0; i < sequences_; expected += int64_t{lengths[i++]} * width_) {
     if (offsets[i] != expected)
-      refuse_index(index_path_,
-                   fmt::format("sequence {} starts at byte {}, and should at {}", i, offsets[i], expected));
+      refuse_index(index, "sequence {} starts at byte {}, and should at {}", i, offsets[i], expected);
   }
 }
 
@@ -174,11 +171,11 @@ void TokenFile::check_documents() {
   Entries<int32_t> lengths(index, kIndexHeaderBytes, sequences_);
   Entries<int64_t> bounds(index, kIndexHeaderBytes + 12 * sequences_, documents_ + 1);
   if (bounds[documents_] != sequences_ || bounds[0] != 0)
-    refuse_index(index_path_, fmt::format("its documents do not run from sequence 0 to {}", sequences_));
+    refuse_index(index, "its documents do not run from sequence 0 to {}", sequences_);
   for (int64_t document = 0, sequence = 0; document < documents_; ++document) {
     const int64_t end = bounds[document + 1];
     if (end < sequence || end > sequences_)
-      refuse_index(index_path_, fmt::format("document {} ends at sequence {}", document, end));
+      refuse_index(index, "document {} ends at sequence {}", document, end);
     int64_t length = 0;
     while (sequence < end) length += lengths[sequence++];
     empty_documents_ += length == 0 ? 1 : 0;
@@ -197,7 +194,7 @@ void TokenFile::close() {
 }
 
 void TokenFile::read_starts(int64_t first, std::span<int64_t> into) const {
-  if (index_path_.empty()) {
+  if (!index_file_) {
     for (int64_t& start : into) start = first++ == 0 ? 0 : tokens_;
     return;
   }
@@ -211,19 +208,18 @@ void TokenFile::read_starts(int64_t first, std::span<int64_t> into) const {
 }
 
 void TokenFile::read_ids(int64_t first, std::span<int32_t> into) const {
-  const HeldFile& file = tokens_file_;
   std::array<char, 8 * kBlock + 8> bytes{};
   const uint64_t mask = ~uint64_t{0} >> (64 - 8 * width_);
   for (int64_t done = 0; done < std::ssize(into); done += kBlock) {
     const int64_t count = std::min(kBlock, std::ssize(into) - done);
-    file.read_at(header_bytes_ + (first + done) * width_, bytes.data(), count * width_);
+    tokens_file_.read_at(header_bytes_ + (first + done) * width_, bytes.data(), count * width_);
     for (int64_t i = 0; i < count; ++i) {
       const uint64_t id = load<uint64_t>({bytes.data(), bytes.size()}, i * width_) & mask;
       if (id >= static_cast<uint64_t>(vocabulary_size_)) {
         throw InputError(
             "{}: token {} has the id {}, outside the model's vocabulary of {}. Its ids were read as {} bytes "
             "each. Use the tokenizer that made the file.",
-            path_.string(), first + done + i + 1, id, vocabulary_size_, width_);
+            path().string(), first + done + i + 1, id, vocabulary_size_, width_);
       }
       into[done + i] = static_cast<int32_t>(id);
     }

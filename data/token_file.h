@@ -18,10 +18,10 @@ class TokenFile {
  public:
   // Checks the header or the index against the file. `bare_width` is the bytes of an id in a file with
   // neither; 0 means 2, where nothing speaks against that.
-  TokenFile(std::filesystem::path path, int bare_width, int64_t vocabulary_size);
+  TokenFile(const std::filesystem::path& path, int bare_width, int64_t vocabulary_size);
 
-  const std::filesystem::path& path() const { return path_; }
-  const std::filesystem::path& index_path() const { return index_path_; }  // empty if it has none
+  const std::filesystem::path& path() const { return tokens_file_.path(); }
+  std::filesystem::path index_path() const { return index_file_ ? index_file_->path() : ""; }
   int width() const { return width_; }
   int64_t tokens() const { return tokens_; }
   int64_t documents() const { return documents_; }
@@ -44,8 +44,6 @@ class TokenFile {
   void check_documents();
   void check_bare(std::string_view head) const;
 
-  std::filesystem::path path_;
-  std::filesystem::path index_path_;
   HeldFile tokens_file_;
   std::optional<HeldFile> index_file_;
   int64_t vocabulary_size_;

@@ -88,12 +88,12 @@ void TokenFiles::read_extents(int64_t first_document, std::span<DocumentExtent> 
     files_[file].read_starts(first, std::span(starts).first(count + 1));
     for (int64_t i = 0; i < count; ++i) {
       const int64_t length = starts[i + 1] - starts[i];
-      into[done + i] = {first_tokens_[file] + starts[i],
-                        length,
-                        -1,
-                        std::max<int64_t>(length - 1, 0),
-                        DocumentKind::text,
-                        1};
+      into[done + i] = {.first_token = first_tokens_[file] + starts[i],
+                        .length = length,
+                        .first_label = -1,
+                        .targets = std::max<int64_t>(length - 1, 0),
+                        .kind = DocumentKind::text,
+                        .first_target = 1};
     }
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 
@@ -59,7 +60,7 @@ class ExtentCursor {
   const DocumentExtent& at(int64_t document) {
     if (document >= end_) {
       first_ = document;
-      end_ = document + kBlock < store_.counts().documents ? document + kBlock : store_.counts().documents;
+      end_ = std::min(document + kBlock, store_.counts().documents);
       store_.read_extents(first_, std::span(block_).first(end_ - first_));
     }
     return block_[document - first_];

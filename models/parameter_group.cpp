@@ -41,7 +41,7 @@ ParameterView ParameterGroup::declare(std::vector<Piece> stack, int64_t row_mult
 std::vector<Range> ParameterGroup::gaps(int64_t slab_elements) const {
   std::vector<Range> filled = {{slab_elements, 0}}, gaps;
   for (const Member& member : members_) filled.push_back(extent_of(member));
-  std::sort(filled.begin(), filled.end(), [](const Range& a, const Range& b) { return a.first < b.first; });
+  std::ranges::sort(filled, {}, &Range::first);
   int64_t end = 0;
   for (const Range& range : filled) {
     if (range.first > end) gaps.push_back({end, range.first - end});

@@ -12,8 +12,7 @@ namespace strata::models {
 struct Lora {
   int64_t rank = 0;
   double alpha = 0;
-  std::vector<std::string>
-      targets;  // modules' names or their last parts, as in PEFT; empty: all of the blocks'
+  std::vector<std::string> targets;  // modules' names or last parts, as in PEFT; empty: all of the blocks'
 
   // Rows that are trained in place of a frozen table's own: the rising ids of their tokens, by the name of
   // the embedding or the head. A tied head has the embedding's.

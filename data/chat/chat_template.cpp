@@ -192,6 +192,10 @@ struct ChatTemplate::TurnFrame {
   }
 };
 
+Json make_message(std::string_view role, std::string content) {
+  return Json::Object{{"role", std::string(role)}, {"content", std::move(content)}};
+}
+
 std::string_view text_at(const Json& object, std::string_view key) {
   const Json* value = object.find(key);
   return value != nullptr && value->string() != nullptr ? *value->string() : std::string_view();
@@ -300,7 +304,7 @@ ChatTemplate::TurnFrame ChatTemplate::measure_frame(const Conversation& like) co
 ChatTemplate::TurnFrame ChatTemplate::measure_frame(const Conversation& like, Json answer) const {
   constexpr const char* kAnswer = "An answer to measure by";
   constexpr const char* kQuestion = "A question";
-  const Json question = Json::Object{{"role", "user"}, {"content", kQuestion}};
+  const Json question = make_message("user", kQuestion);
   answer.set("role", "assistant");
   answer.set("content", kAnswer);
   Conversation probe{{question, answer, question, answer}, like.tools, like.variables};

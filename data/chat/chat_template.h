@@ -26,6 +26,8 @@ struct Conversation {
   std::vector<bool> is_trained;  // for each message; only `encode` needs it
 };
 
+Json make_message(std::string_view role, std::string content);
+
 // A field of a message or a tool, or "" if it is not text.
 std::string_view text_at(const Json& object, std::string_view key);
 

@@ -4,35 +4,23 @@
 #include "core/text.h"
 #include "data/chat/tool_calls.h"
 #include "data/chat/training_marks.h"
-#include "data/chat/words.h"
+#include "data/jinja/strings.h"
+#include "data/text.h"
 
 namespace strata::data {
 namespace {
 
-// By plain name. The text of the last two roles is a call as JSON. ShareGPT's function_call is a turn of its
-// own, while ms-swift's tool_call goes on with the assistant's turn before it.
-constexpr std::pair<std::string_view, std::string_view> kRoles[] = {{"system", "system"},
-                                                                    {"user", "user"},
-                                                                    {"human", "user"},
-                                                                    {"assistant", "assistant"},
-                                                                    {"gpt", "assistant"},
-                                                                    {"chatgpt", "assistant"},
-                                                                    {"bot", "assistant"},
-                                                                    {"model", "assistant"},
-                                                                    {"tool", "tool"},
-                                                                    {"observation", "tool"},
-                                                                    {"function", "tool"},
-                                                                    {"functionresponse", "tool"},
-                                                                    {"functionresult", "tool"},
-                                                                    {"toolresponse", "tool"},
-                                                                    {"toolresult", "tool"},
-                                                                    {"tooloutput", "tool"},
-                                                                    {"ipython", "ipython"},
-                                                                    {"developer", "developer"},
-                                                                    {"functioncall", "function_call"},
-                                                                    {"toolcall", "tool_call"},
-                                                                    {"toolcalls", "tool_call"},
-                                                                    {"tooluse", "tool_call"}};
+// A role, and its plain names in files. The text of the last two roles is a call as JSON. ShareGPT's
+// function_call is a turn of its own, while ms-swift's tool_call goes on with the assistant's turn before it.
+constexpr std::pair<std::string_view, std::string_view> kRoles[] = {
+    {"system", "system"},
+    {"user", "user human"},
+    {"assistant", "assistant gpt chatgpt bot model"},
+    {"tool", "tool observation function functionresponse functionresult toolresponse toolresult tooloutput"},
+    {"ipython", "ipython"},
+    {"developer", "developer"},
+    {"function_call", "functioncall"},
+    {"tool_call", "toolcall toolcalls tooluse"}};
 
 std::string show(const Json& value) {
   return quote(value.dump());
@@ -45,7 +33,8 @@ std::string optional_text(const Json& row, std::string_view name) {
 
 // Tables keep lists and objects as JSON in a string.
 Json unpack(const Json* value, std::string_view name) {
-  if (value == nullptr || value->string() == nullptr) return value != nullptr ? *value : Json();
+  if (value == nullptr) return {};
+  if (value->string() == nullptr) return *value;
   if (value->string()->starts_with("[{'") || value->string()->starts_with("{'")) {
     throw InputError(
         "\"{}\" is written as Python prints it, not as JSON. Save the column through json.dumps, or "
@@ -129,7 +118,7 @@ class Builder {
   explicit Builder(const RowOptions& options) : options_(options) {}
 
   void add(std::string_view role, std::string content) {
-    result.messages.emplace_back(Json::Object{{"role", std::string(role)}, {"content", std::move(content)}});
+    result.messages.push_back(make_message(role, std::move(content)));
     result.is_trained.push_back(role == "assistant");
   }
 
@@ -181,15 +170,15 @@ class Builder {
   std::string role_of(const std::string& written) {
     const std::string plain = plain_name(written);
     const auto* usual =
-        std::ranges::find(kRoles, plain, &std::pair<std::string_view, std::string_view>::first);
+        std::ranges::find_if(kRoles, [&](const auto& role) { return is_among(role.second, plain); });
     const bool is_known = usual != std::end(kRoles);
     for (const auto& [role, name] : options_.roles) {
       if (!is_same_name(written, name)) continue;
       // The assistant does speak in a call, but not in bare JSON.
-      if (role != "assistant" || !is_known || !usual->second.ends_with("_call")) return role;
+      if (role != "assistant" || !is_known || !usual->first.ends_with("_call")) return role;
       is_revised = true;
     }
-    if (is_known) return std::string(usual->second);
+    if (is_known) return std::string(usual->first);
     throw InputError(
         "the role {0} is not known. Say which it is, as in data.roles: {{user: {0}}}. The choices are "
         "system, "
@@ -263,7 +252,7 @@ class Builder {
       message.set("tool_calls", read_call_turn(*call).calls);
     }
     for (const char* name : {"image", "images", "audio", "video", "videos"}) {
-      if (message.find(name) != nullptr && message.find(name)->dump().size() > 2)
+      if (has_content_in(message, name))
         throw InputError("the message has \"{}\", and Strata trains on text alone.", name);
     }
     if (const Json* listed = message.find("tool_calls")) {
@@ -304,7 +293,7 @@ void add_system(const std::string& text, Conversation& conversation) {
   if (text.empty()) return;
   Json::Array& messages = conversation.messages;
   if (optional_text(messages.front(), "role") != "system") {
-    messages.insert(messages.begin(), Json::Object{{"role", "system"}, {"content", text}});
+    messages.insert(messages.begin(), make_message("system", text));
     conversation.is_trained.insert(conversation.is_trained.begin(), false);
   } else if (optional_text(messages.front(), "content") != text) {
     throw InputError("the row has both \"system\" and another system message. Keep one.");
@@ -318,20 +307,28 @@ const std::string& as_text(const Json& value, std::string_view name) {
   return *value.string();
 }
 
+bool has_content_in(const Json& message, std::string_view name) {
+  return message.find(name) != nullptr && message.find(name)->dump().size() > 2;
+}
+
+Json without(const Json& object, std::string_view name) {
+  Json::Object members = *object.object();
+  std::erase_if(members, [&](const auto& member) { return member.first == name; });
+  return members;
+}
+
 bool has_message_lists(const Json& row, const RowOptions& options) {
   return row.find("completion")->array() != nullptr || Builder(options).messages_in(*row.find("prompt"));
 }
 
 bool join_input(Json& row, const RowOptions& options) {
-  const std::string input = optional_text(row, "input");
   if (row.find("input") == nullptr) return false;
-  Json::Object fields = *row.object();
-  std::erase_if(fields, [](const auto& field) { return field.first == "input"; });
-  row = std::move(fields);
+  const std::string input = optional_text(row, "input");
+  row = without(row, "input");
   const Json& prompt = *row.find("prompt");
   if (Builder(options).messages_in(prompt)) {
     if (std::ranges::any_of(as_list(&prompt, "prompt"), [&](const Json& message) {
-          return quotes_input(text_at(message, "content"), input);
+          return quotes_input(text_at(message, "content"), jinja::strip(input));
         }))
       return false;
     throw InputError(
@@ -339,7 +336,7 @@ bool join_input(Json& row, const RowOptions& options) {
         "{{ignore: [input]}}.");
   }
   const std::string& text = as_text(prompt, "prompt");
-  if (quotes_input(text, input)) return false;
+  if (quotes_input(text, jinja::strip(input))) return false;
   row.set("prompt", text + (text.empty() ? "" : "\n") + input);
   return true;
 }

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "data/chat/tool_calls.h"
 #include "data/jinja/strings.h"
+#include "data/text.h"
 
 namespace strata::data {
 namespace {
@@ -15,29 +17,20 @@ constexpr std::string_view kShortened =
 constexpr std::string_view kQuotedAgain =
     "the chat template puts quotes around a call's arguments, since they are a string and not an object";
 
-// A call or a tool may be wrapped.
-const Json* function_of(const Json* item) {
-  return item->find("function") != nullptr ? item->find("function") : item;
-}
-
 std::span<const Json> items_of(const Json* list) {
   if (list == nullptr || list->array() == nullptr) return {};
   return std::span(*list->array()).first(std::min(list->array()->size(), kMostSought));
 }
 
-bool holds(std::string_view text, std::string_view part) {
-  return jinja::find_text(text, part) != std::string::npos;
-}
-
 bool names_each(std::string_view text, std::span<const Json> functions) {
   return std::ranges::all_of(
-      functions, [&](const Json& item) { return holds(text, text_at(*function_of(&item), "name")); });
+      functions, [&](const Json& item) { return has_part(text, text_at(function_of(item), "name")); });
 }
 
 // Templates trim an answer, escape it and add to it, so only the order of its visible bytes is sure to last.
 bool keeps(std::string_view text, std::string_view answer) {
   answer = jinja::strip(answer);
-  if (holds(text, answer)) return true;
+  if (has_part(text, answer)) return true;
   size_t position = 0;
   for (const char letter : answer) {
     if (static_cast<unsigned char>(letter) <= ' ') continue;
@@ -55,8 +48,8 @@ void check_answer(const Json& message, std::string_view turn, bool is_last,
   if (!keeps(turn, content) || !keeps(turn, text_at(message, "reasoning_content")))
     remarks.insert(is_last ? kLastAnswerShortened : kShortened);
   for (const Json& call : calls) {
-    const Json* arguments = function_of(&call)->find("arguments");
-    if (arguments != nullptr && arguments->string() != nullptr && holds(turn, arguments->dump()))
+    const Json* arguments = function_of(call).find("arguments");
+    if (arguments != nullptr && arguments->string() != nullptr && has_part(turn, arguments->dump()))
       remarks.insert(kQuotedAgain);
   }
 }
@@ -78,8 +71,8 @@ std::set<std::string_view> remarks_on(const Conversation& conversation, std::str
     if (conversation.is_trained[i]) check_answer(message, turn, i + 1 == turns.size(), remarks);
     if (content.empty() && text_at(message, "role") == "user") remarks.insert(kEmptyTurn);
     if (!turns[i].empty() || remarks.contains(kLeftOut)) continue;
-    position = jinja::find_text(text, content, position);  // such as a system message, outside the loop
-    if (position == std::string::npos) position = jinja::find_text(text, content);
+    position = find_text(text, content, position);  // such as a system message, outside the loop
+    if (position == std::string::npos) position = find_text(text, content);
     if (position == std::string::npos) remarks.insert(kLeftOut);
   }
   return remarks;

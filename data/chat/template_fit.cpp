@@ -7,6 +7,7 @@
 #include "data/chat/conversation_rows.h"
 #include "data/chat/tool_calls.h"
 #include "data/jinja/strings.h"
+#include "data/text.h"
 #include "data/token_batch.h"
 
 namespace strata::data {
@@ -20,30 +21,11 @@ constexpr const char* kProbeId = "call12345";
 constexpr const char* kContentFields[] = {"context", "documents",      "thought",   "thoughts",
                                           "tools",   "function_calls", "functions", "tool_call"};
 
-bool has_content_in(const Json& message, const char* name) {
-  return message.find(name) != nullptr && message.find(name)->dump().size() > 2;
-}
-
-Json turn_of(const char* role, const char* content) {
-  return Json::Object{{"role", role}, {"content", content}};
-}
-
-bool has_part(std::string_view text, std::string_view part) {
-  return jinja::find_text(text, part) != std::string::npos;
-}
-
 // Some datasets list the tools in the system message too, for templates that do not.
 bool names_tools(std::string_view text, const Json& tools) {
   return tools.array() != nullptr && std::ranges::all_of(*tools.array(), [&](const Json& tool) {
-           return has_part(text,
-                           text_at(tool.find("function") != nullptr ? *tool.find("function") : tool, "name"));
+           return has_part(text, text_at(function_of(tool), "name"));
          });
-}
-
-Json without(const Json& object, std::string_view name) {
-  Json::Object members = *object.object();
-  std::erase_if(members, [&](const auto& member) { return member.first == name; });
-  return members;
 }
 
 }  // namespace
@@ -69,7 +51,8 @@ TemplateFit::TemplateFit(const ChatTemplate& chat, const Tokenizer& tokenizer) :
   writes_tools_ = has_part(with_object + with_string, "A probe");
   try {
     const std::vector<int32_t> labels =
-        chat.encode({{turn_of("user", "Q"), turn_of("assistant", "A")}, {}, {}, {false, true}}).labels;
+        chat.encode({{make_message("user", "Q"), make_message("assistant", "A")}, {}, {}, {false, true}})
+            .labels;
     const auto last =
         std::find_if(labels.rbegin(), labels.rend(), [](int32_t id) { return id != kIgnoredLabel; });
     if (last == labels.rend() || !tokenizer.is_added(*last)) return;
@@ -103,7 +86,7 @@ std::string TemplateFit::render_call(const Json& arguments, const std::optional<
   answer.set("tool_calls", Json::Array{call});
   answer.set("reasoning_content", "probe_thought");
   answer.set("thinking", "probe_thought");
-  return render_or_nothing({{turn_of("user", "Q"), answer}, Json::Array{as_function(tool)}});
+  return render_or_nothing({{make_message("user", "Q"), answer}, Json::Array{as_function(tool)}});
 }
 
 bool TemplateFit::set_empty_content(Json& message) const {

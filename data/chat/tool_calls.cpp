@@ -8,6 +8,7 @@
 #include "data/chat/chat_template.h"
 #include "data/chat/training_marks.h"
 #include "data/jinja/strings.h"
+#include "data/text.h"
 
 namespace strata::data {
 namespace {
@@ -73,8 +74,13 @@ Json as_function(const Json& item) {
   return item.find("function") != nullptr ? item : Json::Object{{"type", "function"}, {"function", item}};
 }
 
+const Json& function_of(const Json& item) {
+  const Json* wrapped = item.find("function");
+  return *(wrapped != nullptr ? wrapped : &item);
+}
+
 bool name_arguments(Json& call) {
-  const Json function = call.find("function") != nullptr ? *call.find("function") : call;
+  const Json& function = function_of(call);
   if (function.object() == nullptr || function.find("name") == nullptr ||
       function.find("arguments") != nullptr)
     return false;
@@ -132,7 +138,7 @@ bool set_argument_form(Json& message, bool as_string, bool may_stay) {
   bool has_changed = false;
   for (Json& call : calls) {
     const bool is_wrapped = call.find("function") != nullptr;
-    Json function = is_wrapped ? *call.find("function") : call;
+    Json function = function_of(call);
     const Json* arguments = function.find("arguments");
     if (arguments == nullptr || (arguments->string() != nullptr) == as_string) continue;
     Json converted = as_string ? Json(spaced_json(*arguments)) : object_in(*arguments->string());

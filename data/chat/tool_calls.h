@@ -14,6 +14,9 @@ inline constexpr size_t kMostCalls = 1024;  // that are gathered into one turn
 // A tool or a call within {"type": "function", "function": ...}, if it is not already.
 Json as_function(const Json& item);
 
+// The reverse: what such a wrapper holds, or else the item itself.
+const Json& function_of(const Json& item);
+
 // Gives the arguments of a call that name, if they have another. Returns whether it did.
 bool name_arguments(Json& call);
 

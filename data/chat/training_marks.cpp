@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <span>
+
+#include "data/text.h"
 
 namespace strata::data {
 namespace {
@@ -46,14 +47,6 @@ bool is_listed(std::string_view plain, std::span<const std::string_view> names) 
 }
 
 }  // namespace
-
-std::string plain_name(std::string_view name) {
-  std::string plain;
-  for (const unsigned char letter : name) {
-    if (letter > 0x7f || std::isalnum(letter) != 0) plain += static_cast<char>(std::tolower(letter));
-  }
-  return plain;
-}
 
 bool is_known_mark(std::string_view plain) {
   return is_listed(plain, kMarksFor) || is_listed(plain, kMarksAgainst) || is_listed(plain, kChoosers);

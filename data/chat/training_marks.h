@@ -5,7 +5,6 @@
 
 #include <cstdint>
 #include <optional>
-#include <string>
 #include <string_view>
 
 #include "core/json.h"
@@ -21,10 +20,7 @@ enum class TrainingMark : uint8_t {
 
 TrainingMark read_mark(std::string_view name, const Json& value);
 
-// In lower case, with only its letters and digits: "Loss_Mask" is "lossmask".
-std::string plain_name(std::string_view name);
-
-// These take a plain name.
+// These take a name as plain_name gives it.
 bool is_known_mark(std::string_view plain);
 bool is_training_mark(std::string_view plain);  // known, or named like one
 bool is_weight_or_mask(std::string_view plain);

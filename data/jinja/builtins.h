@@ -66,9 +66,6 @@ std::optional<Value> filter_number(const Value& input, const Call& call);
 List wrap_line(std::string_view line, int64_t width, bool breaks_words, bool breaks_at_hyphens,
                Budget& budget);
 
-// Whether `word` is among `words`, which have spaces between them.
-bool is_among(std::string_view words, std::string_view word);
-
 // text.format(...) or text.format_map(mapping), as the call's name says.
 std::string format_with_braces(std::string_view text, const Call& call);
 

@@ -7,6 +7,7 @@
 #include "data/jinja/builtins.h"
 #include "data/jinja/printing.h"
 #include "data/jinja/strings.h"
+#include "data/text.h"
 
 namespace strata::data::jinja {
 namespace {

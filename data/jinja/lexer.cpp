@@ -6,7 +6,7 @@
 #include "core/text.h"
 #include "data/jinja/strings.h"
 #include "data/jinja/syntax.h"
-#include "data/tokenizer/stretch.h"
+#include "data/text.h"
 #include "data/tokenizer/unicode.h"
 
 namespace strata::data::jinja {
@@ -220,7 +220,7 @@ class Lexer {
 }  // namespace
 
 std::vector<Token> split_into_tokens(std::string_view source, std::string_view origin) {
-  std::string text = replace_all(replace_all(source, "\r\n", "\n"), "\r", "\n");
+  std::string text = with_unix_line_ends(source);
   if (text.ends_with('\n')) text.pop_back();
   return Lexer(text, origin).run();
 }

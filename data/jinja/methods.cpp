@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "data/jinja/builtins.h"
+#include "data/text.h"
 
 namespace strata::data::jinja {
 namespace {
@@ -30,7 +31,7 @@ std::optional<Value> call_on_list(const Value& object, const Call& call) {
   const auto found = std::ranges::find_if(part.items()->list, matches);
   if (found == part.items()->list.end())
     throw InputError("'index' does not find {} in the list.", arguments[0].describe());
-  const int64_t start = arguments[1].is_given() ? arguments[1].as_integer() : 0;
+  const int64_t start = arguments[1].integer_or(0);
   return (start < 0 ? std::max<int64_t>(start + std::ssize(object.items()->list), 0) : start) +
          (found - part.items()->list.begin());
 }

@@ -1,12 +1,12 @@
 // The filters that read or change a number.
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 
 #include "core/error.h"
 #include "data/jinja/builtins.h"
 #include "data/jinja/strings.h"
+#include "data/text.h"
 
 namespace strata::data::jinja {
 namespace {
@@ -22,11 +22,7 @@ std::string bare_number(const std::string& text, Budget& budget) {
 }
 
 std::optional<double> real_of(const Value& input, Budget& budget) {
-  if (input.string() == nullptr) return input.number();
-  const std::string text = bare_number(*input.string(), budget);
-  double value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  return error == std::errc() && end == text.data() + text.size() ? std::optional(value) : std::nullopt;
+  return input.string() != nullptr ? parse_real(bare_number(*input.string(), budget)) : input.number();
 }
 
 std::optional<int64_t> integer_of(const Value& input, int64_t base, Budget& budget) {
@@ -36,10 +32,7 @@ std::optional<int64_t> integer_of(const Value& input, int64_t base, Budget& budg
   const size_t sign = text.starts_with('-') ? 1 : 0;
   const char* prefix = base == 16 ? "0x" : base == 8 ? "0o" : base == 2 ? "0b" : nullptr;
   if (prefix != nullptr && text.compare(sign, 2, prefix) == 0) text.erase(sign, 2);
-  int64_t value = 0;
-  const auto [end, error] =
-      std::from_chars(text.data(), text.data() + text.size(), value, static_cast<int>(base));
-  return error == std::errc() && end == text.data() + text.size() ? std::optional(value) : std::nullopt;
+  return parse_integer(text, static_cast<int>(base));
 }
 
 int64_t whole_part(double value) {
@@ -49,9 +42,7 @@ int64_t whole_part(double value) {
 
 Value to_integer(const Value& input, const Call& call) {
   const List arguments = call.bind({"default", "base"});
-  if (const auto whole =
-          integer_of(input, arguments[1].is_given() ? arguments[1].as_integer() : 10, call.budget))
-    return *whole;
+  if (const auto whole = integer_of(input, arguments[1].integer_or(10), call.budget)) return *whole;
   if (const auto real = real_of(input, call.budget); real && !std::isnan(*real)) return whole_part(*real);
   return arguments[0].is_undefined() ? int64_t{0} : arguments[0];
 }
@@ -59,8 +50,7 @@ Value to_integer(const Value& input, const Call& call) {
 Value round_number(const Value& input, const Call& call) {
   const List arguments = call.bind({"precision", "method"});
   if (!input.number()) throw InputError("{} is rounded.", input.describe());
-  const int64_t digits =
-      arguments[0].is_given() ? std::clamp<int64_t>(arguments[0].as_integer(), -300, 300) : 0;
+  const int64_t digits = std::clamp<int64_t>(arguments[0].integer_or(0), -300, 300);
   const std::string how = arguments[1].is_given() ? arguments[1].as_string() : "common";
   const double value = *input.number(), scale = std::pow(10.0, static_cast<double>(digits));
   if (how == "ceil" || how == "floor")  // adding 0 turns -0 into 0, as Python's whole numbers do

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 
 #include "core/error.h"
@@ -7,6 +6,7 @@
 #include "data/jinja/builtins.h"
 #include "data/jinja/printing.h"
 #include "data/jinja/strings.h"
+#include "data/text.h"
 #include "data/tokenizer/unicode.h"
 
 namespace strata::data::jinja {
@@ -17,7 +17,7 @@ constexpr int64_t kStepsPerItem = 4;
 bool contains(const Value& container, const Value& part, Budget& budget) {
   if (const auto* text = container.string()) {
     budget.spend_bytes(static_cast<double>(text->size()));
-    return find_text(*text, part.as_string()) != std::string::npos;
+    return has_part(*text, part.as_string());
   }
   if (const Dict* dict = container.dict()) return find_member(dict->members, part, budget) != nullptr;
   return std::ranges::any_of(container.iterate(budget)->list,
@@ -87,14 +87,6 @@ Value method_named(const Value& object, const Value& key) {
 
 }  // namespace
 
-bool is_among(std::string_view words, std::string_view word) {
-  for (size_t at = 0, end = 0; at < words.size(); at = end + 1) {
-    end = std::min(words.find(' ', at), words.size());
-    if (words.substr(at, end - at) == word) return true;
-  }
-  return false;
-}
-
 Value operate(std::string_view name, const Value& left, const Value& right, Budget& budget) {
   if (name == "==" || name == "!=") return are_equal(left, right, budget) == (name == "==");
   if (name == "in") return contains(right, left, budget);
@@ -147,9 +139,8 @@ Value get_item(const Value& object, const Value& key, Budget& budget) {
 }
 
 Value as_index_or_key(std::string_view part) {
-  int64_t index = 0;
-  const auto [end, error] = std::from_chars(part.begin(), part.end(), index);
-  return error == std::errc() && end == part.end() && index >= 0 ? Value(index) : Value(part);
+  const std::optional<int64_t> index = parse_integer(part);
+  return index && *index >= 0 ? Value(*index) : Value(part);
 }
 
 Value get_slice(const Value& object, const Value& start, const Value& stop, const Value& step,
@@ -158,7 +149,7 @@ Value get_slice(const Value& object, const Value& start, const Value& stop, cons
   if (text == nullptr && object.items() == nullptr) throw InputError("{} is sliced.", object.describe());
   if (text != nullptr) budget.spend(std::ssize(*text) / 2);
   const int64_t length = text != nullptr ? count_characters(*text) : std::ssize(object.items()->list);
-  const int64_t stride = step.is_given() ? std::clamp(step.as_integer(), -length - 1, length + 1) : 1;
+  const int64_t stride = std::clamp(step.integer_or(1), -length - 1, length + 1);
   if (stride == 0) throw InputError("a slice has a step of 0.");
   const int64_t low = stride > 0 ? 0 : -1, high = length + low;
   const auto bound = [&](const Value& value, int64_t usual) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "data/jinja/strings.h"
+#include "data/text.h"
 
 namespace strata::data::jinja {
 

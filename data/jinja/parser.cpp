@@ -1,11 +1,11 @@
 // Recursive descent, with Jinja's precedence.
 
 #include <algorithm>
-#include <charconv>
 
 #include "core/error.h"
 #include "core/text.h"
 #include "data/jinja/syntax.h"
+#include "data/text.h"
 
 namespace strata::data::jinja {
 namespace {
@@ -421,15 +421,15 @@ class Parser {
     std::string text = tokens_[next_++].text;
     std::erase(text, '_');
     const size_t prefix = std::string_view("bBoOxX").find(text[1]);
-    const char *begin = text.data() + (prefix == std::string::npos ? 0 : 2), *end = text.data() + text.size();
-    const bool is_real = prefix == std::string::npos && text.find_first_of(".eE") != std::string::npos;
-    const int base = prefix == std::string::npos ? 10 : prefix < 2 ? 2 : prefix < 4 ? 8 : 16;
-    double real = 0;
-    int64_t whole = 0;
-    const auto [stop, error] =
-        is_real ? std::from_chars(begin, end, real) : std::from_chars(begin, end, whole, base);
-    if (error != std::errc() || stop != end) refuse("the number is too large, or has a wrong digit");
-    return constant(is_real ? Value(real) : Value(whole));
+    if (prefix != std::string::npos) {
+      const int base = prefix < 2 ? 2 : prefix < 4 ? 8 : 16;
+      if (const auto whole = parse_integer(text.substr(2), base)) return constant(*whole);
+    } else if (text.find_first_of(".eE") != std::string::npos) {
+      if (const auto real = parse_real(text)) return constant(*real);
+    } else if (const auto whole = parse_integer(text)) {
+      return constant(*whole);
+    }
+    refuse("the number is too large, or has a wrong digit");
   }
 
   Node primary() {

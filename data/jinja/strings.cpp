@@ -3,7 +3,6 @@
 #include <utf8proc.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "data/tokenizer/unicode.h"
 
@@ -79,6 +78,21 @@ std::string change_case(std::string_view text, const IsUpper& is_upper) {
   return result;
 }
 
+std::string fold_case(std::string_view text) {
+  std::string result;
+  for (const char32_t code : to_characters(text)) {
+    utf8proc_int32_t folded[4];  // three at the most
+    const utf8proc_ssize_t count = utf8proc_decompose_char(static_cast<utf8proc_int32_t>(code), folded,
+                                                           std::ssize(folded), UTF8PROC_CASEFOLD, nullptr);
+    for (utf8proc_ssize_t i = 0; i < std::min(count, std::ssize(folded)); ++i) append_utf8(folded[i], result);
+  }
+  return result;
+}
+
+std::string to_title_case(std::string_view text) {
+  return capitalize(text, [](char32_t before) { return !is_cased(before); });
+}
+
 }  // namespace
 
 std::string_view strip_left(std::string_view text, const std::string* set) {
@@ -152,13 +166,6 @@ int64_t count_characters(std::string_view text) {
   return std::ssize(text) - std::ranges::count_if(text, is_continuation_byte);
 }
 
-size_t find_text(std::string_view text, std::string_view part, size_t from) {
-  if (from > text.size()) return std::string_view::npos;
-  if (part.empty()) return from;
-  const void* found = ::memmem(text.data() + from, text.size() - from, part.data(), part.size());
-  return found != nullptr ? static_cast<const char*>(found) - text.data() : std::string_view::npos;
-}
-
 std::string escape_html(std::string_view text) {
   constexpr std::string_view kLetters = "&<>\"'";
   constexpr std::string_view kEntities[] = {"&amp;", "&lt;", "&gt;", "&#34;", "&#39;"};
@@ -170,36 +177,24 @@ std::string escape_html(std::string_view text) {
   return escaped;
 }
 
-std::string to_upper_case(std::string_view text) {
-  return change_case(text, [](size_t /*at*/) { return true; });
-}
-
 std::string to_lower_case(std::string_view text) {
   return change_case(text, [](size_t /*at*/) { return false; });
-}
-
-std::string swap_case(std::string_view text) {
-  return change_case(text, [&](size_t at) { return is_lower(character_at(text, at).code); });
-}
-
-std::string fold_case(std::string_view text) {
-  std::string result;
-  for (const char32_t code : to_characters(text)) {
-    utf8proc_int32_t folded[4];  // three at the most
-    const utf8proc_ssize_t count = utf8proc_decompose_char(static_cast<utf8proc_int32_t>(code), folded,
-                                                           std::ssize(folded), UTF8PROC_CASEFOLD, nullptr);
-    for (utf8proc_ssize_t i = 0; i < std::min(count, std::ssize(folded)); ++i) append_utf8(folded[i], result);
-  }
-  return result;
-}
-
-std::string to_title_case(std::string_view text) {
-  return capitalize(text, [](char32_t before) { return !is_cased(before); });
 }
 
 std::string capitalize(std::string_view text, bool (*starts_word)(char32_t before)) {
   return change_case(text,
                      [&](size_t at) { return at == 0 || starts_word(character_before(text, at).code); });
+}
+
+std::optional<std::string> convert_case(std::string_view text, std::string_view name) {
+  if (name == "upper") return change_case(text, [](size_t /*at*/) { return true; });
+  if (name == "lower") return to_lower_case(text);
+  if (name == "swapcase")
+    return change_case(text, [&](size_t at) { return is_lower(character_at(text, at).code); });
+  if (name == "casefold") return fold_case(text);
+  if (name == "title") return to_title_case(text);
+  if (name == "capitalize") return capitalize(text, [](char32_t /*before*/) { return false; });
+  return std::nullopt;
 }
 
 }  // namespace strata::data::jinja

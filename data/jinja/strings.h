@@ -22,18 +22,12 @@ int64_t count_characters(std::string_view text);
 std::u32string to_characters(std::string_view text);
 std::string to_utf8(std::u32string_view characters);
 
-// The answer of the method `name`, such as isdigit; nothing if there is no such method.
+// The answer of the method `name`, such as isdigit or upper; nothing if there is no such method.
 std::optional<bool> classify(std::string_view text, std::string_view name);
-
-// As string_view::find, but never quadratic.
-size_t find_text(std::string_view text, std::string_view part, size_t from = 0);
+std::optional<std::string> convert_case(std::string_view text, std::string_view name);
 
 std::string escape_html(std::string_view text);
-std::string to_upper_case(std::string_view text);
 std::string to_lower_case(std::string_view text);
-std::string swap_case(std::string_view text);
-std::string fold_case(std::string_view text);
-std::string to_title_case(std::string_view text);
 
 // Lower case, but for the first letter and each that `starts_word` says of the character before it.
 std::string capitalize(std::string_view text, bool (*starts_word)(char32_t before));

@@ -60,8 +60,7 @@ struct Node {
 
   Kind kind = Kind::absent;
   int line = 0;
-  std::string
-      name;  // of a variable, attribute, method, filter, test or operator; "recursive" for such a loop
+  std::string name;  // of a variable, attribute, method, filter, test or operator; or a loop's "recursive"
   std::vector<Node> children;
   Value constant;                     // also an attribute's name
   std::vector<std::string> keywords;  // of the last arguments; of a macro, the implicit parameters it uses

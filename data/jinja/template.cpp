@@ -7,6 +7,7 @@
 #include "data/jinja/builtins.h"
 #include "data/jinja/printing.h"
 #include "data/jinja/strings.h"
+#include "data/text.h"
 #include "data/tokenizer/unicode.h"
 
 namespace strata::data::jinja {
@@ -201,8 +202,8 @@ class Interpreter {
       subject_ = outer_subject;
       awaits_subject_ = true;
       assign(target, item);
-      awaits_subject_ =
-          item.integer().has_value();  // a loop over indexes is about the first mapping that it names
+      // A loop over indexes is about the first mapping that it names.
+      awaits_subject_ = item.integer().has_value();
       set_local(node.slot, Loop{items, index, depth});
       if (execute(node.children[3]) == Flow::stop) break;
     }

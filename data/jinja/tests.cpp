@@ -4,6 +4,7 @@
 #include "core/text.h"
 #include "data/jinja/builtins.h"
 #include "data/jinja/printing.h"
+#include "data/text.h"
 
 namespace strata::data::jinja {
 namespace {

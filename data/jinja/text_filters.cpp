@@ -8,6 +8,7 @@
 #include "data/jinja/builtins.h"
 #include "data/jinja/printing.h"
 #include "data/jinja/strings.h"
+#include "data/text.h"
 
 namespace strata::data::jinja {
 namespace {
@@ -42,17 +43,13 @@ Value indent(const Value& input, const Call& call) {
   return text;
 }
 
-int64_t integer_or(const Value& argument, int64_t usual) {
-  return argument.is_given() ? argument.as_integer() : usual;
-}
-
 Value truncate(const Value& text, const Call& call) {
   const List arguments = call.bind({"length", "killwords", "end", "leeway"});
   const std::string end = arguments[2].is_given() ? to_text(arguments[2], call.budget) : "...";
-  const int64_t length = integer_or(arguments[0], 255);
+  const int64_t length = arguments[0].integer_or(255);
   if (length < count_characters(end))
     throw InputError("the length for 'truncate' is less than that of its end.");
-  if (count_characters(text.as_string()) - length <= integer_or(arguments[3], 5)) return text;
+  if (count_characters(text.as_string()) - length <= arguments[3].integer_or(5)) return text;
   const std::string kept = get_slice(text, {}, length - count_characters(end), {}, call.budget).as_string();
   return kept.substr(0, arguments[1].is_true() ? kept.size() : kept.rfind(' ')) + end;
 }
@@ -63,7 +60,7 @@ Value wrap(const Value& text, const Call& call) {
   const Value gap = arguments[2].is_given() ? arguments[2] : "\n";
   List lines = method(text, "splitlines", {}, call.budget).items()->list;
   for (Value& line : lines) {
-    const Value parts = wrap_line(line.as_string(), integer_or(arguments[0], 79), is_on(arguments[1]),
+    const Value parts = wrap_line(line.as_string(), arguments[0].integer_or(79), is_on(arguments[1]),
                                   is_on(arguments[3]), call.budget);
     line = method(gap, "join", {parts}, call.budget);
   }
@@ -178,7 +175,7 @@ std::optional<Value> filter_text(const Value& input, const Call& call) {
                   budget);
   }
   if (name == "indent") return indent(input, call);
-  if (name == "center") return method(text(), name, {integer_or(call.bind({"width"})[0], 80)}, budget);
+  if (name == "center") return method(text(), name, {call.bind({"width"})[0].integer_or(80)}, budget);
   if (is_among("e escape forceescape", name)) return escape_html(scanned());
   if (name == "format") return format_arguments(scanned(), call);
   if (name == "truncate") return truncate(scanned(), call);

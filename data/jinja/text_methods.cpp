@@ -6,6 +6,7 @@
 #include "core/text.h"
 #include "data/jinja/builtins.h"
 #include "data/jinja/strings.h"
+#include "data/text.h"
 #include "data/tokenizer/unicode.h"
 
 namespace strata::data::jinja {
@@ -18,7 +19,7 @@ const std::string* optional_text(const Value& value) {
 }
 
 int64_t most_times(const Value& value) {
-  return !value.is_given() || value.as_integer() < 0 ? INT64_MAX : value.as_integer();
+  return value.integer_or(-1) < 0 ? INT64_MAX : value.as_integer();
 }
 
 // On white space if there is no separator.
@@ -131,7 +132,7 @@ Value search(const Value& whole, const Call& call) {
             find_text(std::string(text.rbegin(), text.rend()), std::string(wanted.rbegin(), wanted.rend()));
   }
   const int64_t length = count_characters(*whole.string());
-  const int64_t start = arguments[1].is_given() ? arguments[1].as_integer() : 0;
+  const int64_t start = arguments[1].integer_or(0);
   if (found != std::string::npos && start <= length)
     return (start < 0 ? std::max<int64_t>(start + length, 0) : start) +
            count_characters(text.substr(0, found));
@@ -154,8 +155,7 @@ Value justify(const std::string& text, const Call& call) {
 }
 
 Value expand_tabs(const std::string& text, const Call& call) {
-  const Value given = call.bind({"tabsize"})[0];
-  const int64_t size = given.is_given() ? given.as_integer() : 8;
+  const int64_t size = call.bind({"tabsize"})[0].integer_or(8);
   std::string result;
   int64_t column = 0;
   for (const char letter : text) {
@@ -201,16 +201,6 @@ Value remove_affix(std::string_view text, const Call& call) {
   return text;
 }
 
-std::optional<Value> call_without_arguments(const std::string& text, std::string_view name) {
-  if (name == "upper") return to_upper_case(text);
-  if (name == "lower") return to_lower_case(text);
-  if (name == "swapcase") return swap_case(text);
-  if (name == "casefold") return fold_case(text);
-  if (name == "title") return to_title_case(text);
-  if (name == "capitalize") return capitalize(text, [](char32_t /*before*/) { return false; });
-  return classify(text, name);
-}
-
 }  // namespace
 
 std::optional<Value> call_on_text(const Value& object, const Call& call) {
@@ -234,7 +224,9 @@ std::optional<Value> call_on_text(const Value& object, const Call& call) {
   if (is_among("center ljust rjust zfill", name)) return justify(text, call);
   if (name == "expandtabs") return expand_tabs(text, call);
   if (name == "translate") return translate(text, call);
-  return call.values.empty() ? call_without_arguments(text, name) : std::nullopt;
+  if (!call.values.empty()) return std::nullopt;
+  if (std::optional<std::string> converted = convert_case(text, name)) return std::move(*converted);
+  return classify(text, name);
 }
 
 }  // namespace strata::data::jinja

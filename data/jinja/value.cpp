@@ -79,7 +79,7 @@ bool Value::is_true() const {
   if (const auto* text = string()) return !text->empty();
   if (const auto* list = items()) return !list->list.empty() || list->kind == Sequence::generator;
   if (const auto* map = dict()) return !map->members.empty();
-  return !is_undefined() && !is_none();
+  return is_given();
 }
 
 int64_t Value::bytes() const {

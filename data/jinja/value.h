@@ -47,8 +47,7 @@ struct None {};
 struct Function {
   std::string_view name;
   const Node* macro = nullptr;  // null if it is built in
-  int64_t closure =
-      -1;  // the frame that a macro was defined in, or the namespace that a built-in keeps its state in
+  int64_t closure = -1;         // the frame of a macro's definition, or the namespace with a built-in's state
 };
 struct Loop {
   std::shared_ptr<const Items> items;
@@ -106,6 +105,7 @@ class Value {
   // These refuse a value of another type.
   const std::string& as_string() const;
   int64_t as_integer() const;
+  int64_t integer_or(int64_t usual) const { return is_given() ? as_integer() : usual; }
   std::shared_ptr<const Items> iterate(Budget& budget) const;
 
   // For a message: "a list", "'content', which is undefined,".

@@ -9,6 +9,7 @@
 #include "data/readers/csv_header.h"
 #include "data/readers/row_forms.h"
 #include "data/readers/text_stream.h"
+#include "data/text.h"
 
 namespace strata::data {
 namespace {
@@ -63,8 +64,7 @@ std::string lower_case(std::string text) {
 }
 
 bool has_extension(const fs::path& path, std::string_view extensions) {
-  return path.has_extension() &&
-         fmt::format("{} ", extensions).find(lower_case(path.extension()) + " ") != std::string::npos;
+  return is_among(extensions, lower_case(path.extension()));
 }
 
 fs::path inner_name(const fs::path& path) {
@@ -151,11 +151,8 @@ Format detect_format(const File& file, const RowOptions& options, Reporter& repo
 
 bool has_data_name(const fs::path& path) {
   const fs::path name = inner_name(path);
-  const std::string stem = lower_case(name.stem());
-  for (const std::string_view about_data :
-       {"readme", "license", "dataset_info", "dataset_infos", "dataset_dict"}) {
-    if (stem == about_data) return false;
-  }
+  if (is_among("readme license dataset_info dataset_infos dataset_dict", lower_case(name.stem())))
+    return false;
   if (name == "config.json" || name == "dummy_data.zip") return false;  // as in `datasets`
   std::error_code ignored;  // `datasets` writes state.json beside its Arrow files
   if (name == "state.json" && fs::exists(path.parent_path() / "dataset_info.json", ignored)) return false;

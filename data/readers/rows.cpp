@@ -1,5 +1,4 @@
 #include "data/readers/rows.h"
-#include "data/chat/training_marks.h"
 
 #include <simdjson.h>
 
@@ -11,21 +10,18 @@
 
 #include "core/json.h"
 #include "core/text.h"
+#include "data/chat/training_marks.h"
 #include "data/readers/conversations.h"
 #include "data/readers/row_forms.h"
 #include "data/readers/text_stream.h"
 #include "data/readers/unused_fields.h"
+#include "data/text.h"
 #include "data/tokenizer/unicode.h"
 
 namespace strata::data {
 namespace {
 
 namespace dom = simdjson::dom;
-
-template <typename List>
-bool is_among(std::string_view key, const List& list) {
-  return std::find(list.begin(), list.end(), key) != list.end();
-}
 
 std::string show(dom::element value) {
   return quote(simdjson::minify(value));
@@ -144,11 +140,9 @@ class Row {
         is_blank = is_blank && (mark.empty() || is_empty(mark));
         is_named = is_named || (!mark.empty() && known_[index_of(mark)].is_renamed);
       }
-      const int merit = !is_whole
-                            ? 0
-                            : (is_blank ? 0 : 3) + (is_named                                         ? 3
-                                                    : form.conversation && encoding_.chat == nullptr ? 1
-                                                                                                     : 2);
+      if (!is_whole) continue;
+      const bool lacks_template = form.conversation && encoding_.chat == nullptr;
+      const int merit = (is_blank ? 0 : 3) + (is_named ? 3 : lacks_template ? 1 : 2);
       if (merit > best_merit) best = &form;
       best_merit = std::max(best_merit, merit);
     }
@@ -159,8 +153,9 @@ class Row {
   // Strata's name for the field if the form reads it, or else "".
   std::string_view use_of(std::string_view key, const RowForm& form) const {
     const std::string_view name = column_meant(key, *encoding_.rows);
-    const bool is_used = !name.empty() && known_[index_of(name)].key == key &&
-                         (is_among(name, form.marks) || is_among(name, form.options));
+    const bool is_used =
+        !name.empty() && known_[index_of(name)].key == key &&
+        (std::ranges::count(form.marks, name) > 0 || std::ranges::count(form.options, name) > 0);
     return is_used ? name : "";
   }
 
@@ -229,11 +224,14 @@ class Row {
         kRowForms, names.empty() ? "no fields" : names, count > kMostNamed ? " and more" : "");
   }
 
+  // Whether Strata has no name for the field, and the job does not ignore it.
+  bool is_unknown(std::string_view key) const {
+    return column_meant(key, *encoding_.rows).empty() && !encoding_.rows->ignores(key);
+  }
+
   void refuse_lookalikes() const {
     for (const dom::key_value_pair member : fields_) {
-      if (!member.value.is_array() || !column_meant(member.key, *encoding_.rows).empty() ||
-          encoding_.rows->ignores(member.key))
-        continue;
+      if (!member.value.is_array() || !is_unknown(member.key)) continue;
       const std::string meant = nearest_word(member.key, {"labels", "attention_mask"});
       if (!meant.empty() && !field(meant)) {
         line_.refuse("the field {} would be ignored. Rename it to \"{}\", or remove it.", quote(member.key),
@@ -247,8 +245,7 @@ class Row {
       const std::string plain = plain_name(member.key);
       const bool is_mask = member.value.is_array() && (plain.ends_with("mask") || plain.ends_with("masks")) &&
                            !plain.starts_with("specialtokens");
-      if (member.value.is_null() || !(is_mask || plain.starts_with("promptlen")) ||
-          !column_meant(member.key, *encoding_.rows).empty() || encoding_.rows->ignores(member.key))
+      if (member.value.is_null() || !(is_mask || plain.starts_with("promptlen")) || !is_unknown(member.key))
         continue;
       line_.refuse(
           "the field {0} is not supported. Give \"labels\", with -100 for tokens without loss; to train on "

@@ -108,8 +108,11 @@ class SplitFinder {
   }
 
  private:
-  using Marked =
-      std::tuple<std::string, SplitMark, bool>;  // the folder that it is in, and whether it is a file
+  struct Marked {
+    std::string folder;  // that it is in
+    SplitMark mark;
+    bool is_file;
+  };
 
   std::vector<Marked> marks_of(const fs::path& file) const {
     const std::string& path = file.native();
@@ -118,7 +121,7 @@ class SplitFinder {
       end = std::min(path.find('/', begin), path.size());
       SplitMark mark = mark_of(path.substr(begin, end - begin), end == path.size());
       if (mark.split != SplitName::none)
-        marks.emplace_back(path.substr(0, begin), std::move(mark), end == path.size());
+        marks.push_back({path.substr(0, begin), std::move(mark), end == path.size()});
     }
     return marks;
   }

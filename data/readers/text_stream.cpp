@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "data/chat/training_marks.h"
-#include "data/tokenizer/stretch.h"
+#include "data/text.h"
 #include "data/tokenizer/unicode.h"
 
 namespace strata::data {
@@ -57,7 +56,7 @@ size_t TextStream::extend() {
   if (block.ends_with('\r') && ahead_.starts_with('\n')) block.pop_back();
   has_started_ = true;
   const size_t known = window_.size();
-  window_ += replace_all(replace_all(block, "\r\n", "\n"), "\r", "\n");
+  window_ += with_unix_line_ends(block);
   return known;
 }
 

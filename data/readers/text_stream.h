@@ -26,9 +26,7 @@ class TextStream {
   std::string take(size_t bytes);
 
   std::string_view window() const { return window_; }
-  bool is_exhausted() const {
-    return has_started_ && ahead_.empty();
-  }  // the window reaches the end of the file
+  bool is_exhausted() const { return has_started_ && ahead_.empty(); }  // the window reaches the file's end
   int64_t file_offset() const { return bytes_.file_offset(); }
   FileLine line() const { return {bytes_.path(), line_}; }  // at which the window starts
 

@@ -5,8 +5,8 @@
 
 #include "core/text.h"
 #include "data/chat/training_marks.h"
-#include "data/chat/words.h"
 #include "data/jinja/strings.h"
+#include "data/text.h"
 
 namespace strata::data {
 namespace {
@@ -91,63 +91,54 @@ bool is_class_number(const Json& value) {
                                    : value.string()->find_first_not_of("0123456789.-") == std::string::npos;
 }
 
-class LossFinder {
- public:
-  explicit LossFinder(const UnusedFields& row) : row_(row) {}
-
-  bool is_lost(const std::string& key, const Json& value, Holds kind) const {
-    const RowForm& form = row_.form;
-    // Its place is taken by a field that data.columns names.
-    if (const std::string_view own = column_meant(key, row_.options); !own.empty() && is_named(own))
-      return false;
-    if (!form.conversation) {
-      if (is_named("text") || kind == Holds::messages || kind == Holds::tools) return false;
-      if (plain_name(key) == "target" && is_class_number(value)) return false;
-      // A text that holds its answer is the whole row written out only if it holds a question too.
-      const bool has_question = std::ranges::any_of(row_.fields, [](const auto& field) {
-        const Holds other = usual_contents(plain_name(field.first));
-        return other == Holds::question || other == Holds::context || other == Holds::messages;
-      });
-      return !is_within(value, kind == Holds::answer && !has_question ? Json() : row_.used);
-    }
-    const bool is_listed = form.conversation == ConversationForm::messages;
-    switch (kind) {
-      case Holds::question:
-        if (is_listed ? has_turn("user", false) : is_named(form.marks[0])) return false;
-        break;
-      case Holds::answer:
-        if (is_listed ? has_turn("assistant", true) : is_named(form.marks[1])) return false;
-        break;
-      case Holds::text:  // often the whole row, written out
-        if (is_listed || is_named(form.marks[0]) || is_within(*row_.used.find(form.marks[1]), value))
-          return false;
-        break;
-      case Holds::messages:
-        if (is_listed || is_named(form.marks[0]) || is_named(form.marks[1])) return false;
-        break;
-      default:
-        break;
-    }
-    return !is_within(value, row_.used);
+bool has_turn(const UnusedFields& row, std::string_view role, bool is_last) {
+  try {
+    const Json::Array messages = to_conversation(row.used, *row.form.conversation, row.options).messages;
+    return std::any_of(is_last ? messages.end() - 1 : messages.begin(), messages.end(),
+                       [&](const Json& message) { return text_at(message, "role") == role; });
+  } catch (const InputError& problem) {
+    row.line.refuse("{}", problem.what());
   }
+}
 
- private:
-  bool is_named(std::string_view own) const {
-    return row_.options.columns.contains(own) && row_.used.find(own) != nullptr;
+bool is_lost(const UnusedFields& row, const std::string& key, const Json& value, Holds kind) {
+  const RowForm& form = row.form;
+  const auto is_named = [&](std::string_view own) {
+    return row.options.columns.contains(own) && row.used.find(own) != nullptr;
+  };
+  // Its place is taken by a field that data.columns names.
+  if (const std::string_view own = column_meant(key, row.options); !own.empty() && is_named(own))
+    return false;
+  if (!form.conversation) {
+    if (is_named("text") || kind == Holds::messages || kind == Holds::tools) return false;
+    if (plain_name(key) == "target" && is_class_number(value)) return false;
+    // A text that holds its answer is the whole row written out only if it holds a question too.
+    const bool has_question = std::ranges::any_of(row.fields, [](const auto& field) {
+      const Holds other = usual_contents(plain_name(field.first));
+      return other == Holds::question || other == Holds::context || other == Holds::messages;
+    });
+    return !is_within(value, kind == Holds::answer && !has_question ? Json() : row.used);
   }
-
-  bool has_turn(std::string_view role, bool is_last) const {
-    try {
-      const Json::Array messages = to_conversation(row_.used, *row_.form.conversation, row_.options).messages;
-      return std::any_of(is_last ? messages.end() - 1 : messages.begin(), messages.end(),
-                         [&](const Json& message) { return text_at(message, "role") == role; });
-    } catch (const InputError& problem) {
-      row_.line.refuse("{}", problem.what());
-    }
+  const bool is_listed = form.conversation == ConversationForm::messages;
+  switch (kind) {
+    case Holds::question:
+      if (is_listed ? has_turn(row, "user", false) : is_named(form.marks[0])) return false;
+      break;
+    case Holds::answer:
+      if (is_listed ? has_turn(row, "assistant", true) : is_named(form.marks[1])) return false;
+      break;
+    case Holds::text:  // often the whole row, written out
+      if (is_listed || is_named(form.marks[0]) || is_within(*row.used.find(form.marks[1]), value))
+        return false;
+      break;
+    case Holds::messages:
+      if (is_listed || is_named(form.marks[0]) || is_named(form.marks[1])) return false;
+      break;
+    default:
+      break;
   }
-
-  const UnusedFields& row_;
-};
+  return !is_within(value, row.used);
+}
 
 std::string way_to_use(const std::string& key, Holds kind, const RowForm& form) {
   const auto name_it = [&](std::string_view own) {
@@ -224,7 +215,7 @@ void UnusedFields::refuse_losses() const {
     } else if (kind == Holds::media) {
       if (form.conversation && value.dump().size() > 2)
         line.refuse("the row has {}, and Strata trains on text alone; {}", quote(key), way_to_ignore());
-    } else if (LossFinder(*this).is_lost(key, value, kind)) {
+    } else if (is_lost(*this, key, value, kind)) {
       line.refuse("the field {} would be lost, as the row is read as {}. {}; {}", quote(key), form.name,
                   way_to_use(key, kind, form), way_to_ignore());
     }

@@ -1,10 +1,8 @@
 #include "data/tokenizer/added_tokens.h"
 
 #include <algorithm>
-#include <unordered_set>
 
 #include "core/error.h"
-#include "core/text.h"
 #include "data/tokenizer/unicode.h"
 
 namespace strata::data {
@@ -45,24 +43,8 @@ AddedToken read_added_token(const Section& item, bool is_special) {
   return token;
 }
 
-std::vector<AddedToken> read_added_tokens(const Section& list, const Vocabulary& vocabulary) {
-  std::vector<AddedToken> tokens;
-  std::unordered_set<std::string> seen;
-  auto next_id = static_cast<int32_t>(vocabulary.token_count());
-  for (const Section& item : list.items()) {
-    AddedToken token = read_added_token(item);
-    if (token.content.empty()) continue;
-    if (!seen.insert(token.content).second) item.refuse(fmt::format("repeats {}", quote(token.content)));
-    token.id = vocabulary.find(token.content);
-    if (token.id == Vocabulary::kNone) token.id = next_id++;
-    tokens.push_back(std::move(token));
-  }
-  return tokens;
-}
-
 AddedTokenFinder::AddedTokenFinder(std::vector<AddedToken> tokens) : tokens_(std::move(tokens)) {
-  std::stable_sort(tokens_.begin(), tokens_.end(),
-                   [](const auto& a, const auto& b) { return a.content < b.content; });
+  std::ranges::stable_sort(tokens_, {}, &AddedToken::content);
   for (const AddedToken& token : tokens_) first_bytes_.set(static_cast<unsigned char>(token.content[0]));
 }
 

@@ -10,7 +10,6 @@
 #include "data/tokenizer.h"
 #include "data/tokenizer/section.h"
 #include "data/tokenizer/stretch.h"
-#include "data/tokenizer/vocabulary.h"
 
 namespace strata::data {
 
@@ -29,9 +28,6 @@ struct AddedToken {
 
 // Without its id. `item` is an object, or the text of a special token.
 AddedToken read_added_token(const Section& item, bool is_special = false);
-
-// As `tokenizers` does, gives a token its id in the vocabulary or else the next free one.
-std::vector<AddedToken> read_added_tokens(const Section& list, const Vocabulary& vocabulary);
 
 // Finds added tokens: the leftmost first, and of those the longest.
 class AddedTokenFinder {

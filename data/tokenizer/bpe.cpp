@@ -150,8 +150,7 @@ void Bpe::make_symbols(std::string_view word, Workspace& workspace) const {
     if (id != kNone) {
       if (std::exchange(owes_unknown, false)) add(unknown_id_);
       add(id);
-    } else if (std::all_of(bytes.begin(), bytes.end(),
-                           [&](char byte) { return fallback_id(byte) != kNone; })) {
+    } else if (std::ranges::all_of(bytes, [&](char byte) { return fallback_id(byte) != kNone; })) {
       for (const char byte : bytes) add(fallback_id(byte));
     } else if (unknown_id_ != kNone && std::exchange(owes_unknown, true) && !fuses_unknown_) {
       add(unknown_id_);

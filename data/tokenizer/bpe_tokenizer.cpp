@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/hash.h"
 #include "core/text.h"
+#include "data/text.h"
 #include "data/tokenizer.h"
 #include "data/tokenizer/added_tokens.h"
 #include "data/tokenizer/bpe.h"
@@ -76,8 +77,8 @@ class BpeTokenizer final : public Tokenizer {
         space_marker_(normalizer_.space_marker().empty() ? pre_tokenizer_.space_marker()
                                                          : normalizer_.space_marker()),
         vocabulary_size_(bpe_.vocabulary().id_limit()) {
-    end_of_sequence_ = resolved.end_of_sequence;
-    add_tokens(std::move(resolved.added_tokens), resolved.splits_special_tokens);
+    end_of_sequence_ = resolved.tokens.end_of_sequence;
+    add_tokens(std::move(resolved.tokens.added), resolved.splits_special_tokens);
     for (const auto* ids : {&template_.before, &template_.after}) {
       for (const int32_t id : *ids) vocabulary_size_ = std::max<int64_t>(vocabulary_size_, id + 1);
     }
@@ -85,7 +86,7 @@ class BpeTokenizer final : public Tokenizer {
         "{} {} {} {} {}", kAlgorithmVersion, digest(resolved.files.at("tokenizer.json")),
         end_of_sequence_.value_or(-1), resolved.splits_special_tokens, Pattern::unicode_version()));
     files_ = std::move(resolved.files);
-    named_tokens_ = std::move(resolved.named_tokens);
+    named_tokens_ = std::move(resolved.tokens.named);
     chat_templates_ = std::move(resolved.chat_templates);
     is_qwen2_ = resolved.is_qwen2;
   }
@@ -287,9 +288,9 @@ std::unique_ptr<Tokenizer> load_tokenizer(const fs::path& path) {
         path.string());
   }
   std::string contents = read_tokenizer_file(json);
+  // Python would refuse a byte-order mark in the saved file.
+  if (contents.starts_with(kByteOrderMark)) contents.erase(0, kByteOrderMark.size());
   TokenizerFile file = TokenizerFile::parse(contents, json.string());
-  if (contents.starts_with(kByteOrderMark))
-    contents.erase(0, kByteOrderMark.size());  // Python would refuse it
   ResolvedTokenizer resolved = resolve_tokenizer(std::move(contents), file, json);
   return std::make_unique<BpeTokenizer>(file, Section(file.settings, json.string()), std::move(resolved));
 }

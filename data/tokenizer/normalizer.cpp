@@ -1,5 +1,6 @@
 #include "data/tokenizer/normalizer.h"
 
+#include "data/text.h"
 #include "data/tokenizer/unicode.h"
 
 namespace strata::data {

@@ -63,7 +63,7 @@ std::string translate(std::string_view expression) {
       continue;
     }
     const auto starts_with_any = [&](std::initializer_list<std::string_view> forms) {
-      return std::any_of(forms.begin(), forms.end(), [&](auto form) { return rest.starts_with(form); });
+      return std::ranges::any_of(forms, [&](auto form) { return rest.starts_with(form); });
     };
     const bool differs = in_class ? starts_with_any({"[", "&&"})
                                   : starts_with_any({"^", "$", "}+", "}?", "{,", "[]", "[^]", "(*", "(?"}) &&

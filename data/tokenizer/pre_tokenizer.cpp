@@ -3,6 +3,7 @@
 #include <cctype>
 
 #include "core/error.h"
+#include "data/text.h"
 
 namespace strata::data {
 namespace {

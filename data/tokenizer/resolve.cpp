@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "data/text.h"
 #include "data/tokenizer/pre_tokenizer.h"
 
 namespace strata::data {
@@ -100,23 +101,12 @@ Json::Object token_names(const SpecialTokens& tokens) {
 Json config_to_save(const Section& root, const Companions& companions, const SpecialTokens& tokens) {
   // These would change the tokenizer again, name files of the source, or are written anew in a form that both
   // versions read.
-  constexpr std::string_view kDropped[] = {"add_bos_token",
-                                           "add_eos_token",
-                                           "add_prefix_space",
-                                           "legacy",
-                                           "from_slow",
-                                           "fix_mistral_regex",
-                                           "backend",
-                                           "auto_map",
-                                           "tokenizer_file",
-                                           "vocab_file",
-                                           "merges_file",
-                                           "chat_template",
-                                           "additional_special_tokens",
-                                           "extra_special_tokens",
-                                           "model_specific_special_tokens"};
+  constexpr std::string_view kDropped =
+      "add_bos_token add_eos_token add_prefix_space legacy from_slow fix_mistral_regex backend "
+      "auto_map tokenizer_file vocab_file merges_file "
+      "chat_template additional_special_tokens extra_special_tokens model_specific_special_tokens";
   Json::Object kept = *companions.json(Companions::kConfig).object();
-  std::erase_if(kept, [&](const auto& member) { return std::ranges::count(kDropped, member.first) > 0; });
+  std::erase_if(kept, [&](const auto& member) { return is_among(kDropped, member.first); });
   Json config = std::move(kept);
   config.set("tokenizer_class", "PreTrainedTokenizerFast");
 
@@ -154,7 +144,6 @@ ResolvedTokenizer resolve_tokenizer(std::string contents, TokenizerFile& file,
   ResolvedTokenizer result{
       .files = companions.older_files(),
       .chat_templates = companions.chat_templates(),
-      .end_of_sequence = tokens.end_of_sequence,
       .splits_special_tokens = companions[Companions::kConfig]["split_special_tokens"].flag(false),
       .is_qwen2 = is_qwen2(root, tokens)};
   result.files["tokenizer.json"] =
@@ -162,8 +151,7 @@ ResolvedTokenizer resolve_tokenizer(std::string contents, TokenizerFile& file,
   result.files[Companions::kConfig] = config_to_save(root, companions, tokens).dump();
   if (!companions.json(Companions::kSpecialTokens).object()->empty())
     result.files[Companions::kSpecialTokens] = Json(token_names(tokens)).dump(2) + "\n";
-  result.added_tokens = std::move(tokens.added);
-  result.named_tokens = std::move(tokens.named);
+  result.tokens = std::move(tokens);
   return result;
 }
 

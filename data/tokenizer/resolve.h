@@ -35,10 +35,8 @@ bool is_usual_token_name(std::string_view name);
 
 struct ResolvedTokenizer {
   FolderContents files;  // tokenizer.json keeps its bytes, and so its fingerprint, unless some ids change
-  std::vector<AddedToken> added_tokens;
-  std::vector<NamedToken> named_tokens;
+  SpecialTokens tokens;
   ChatTemplates chat_templates;
-  std::optional<int32_t> end_of_sequence;
   bool splits_special_tokens = false;  // the text of a special token is encoded as ordinary text
   bool is_qwen2 = false;               // the class Qwen2Tokenizer would rebuild it unchanged
 };

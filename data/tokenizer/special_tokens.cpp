@@ -1,11 +1,11 @@
 #include <algorithm>
-#include <charconv>
 #include <map>
 #include <tuple>
 #include <unordered_map>
 
 #include "core/error.h"
 #include "core/text.h"
+#include "data/text.h"
 #include "data/tokenizer/resolve.h"
 
 namespace strata::data {
@@ -46,7 +46,11 @@ class TokenGatherer {
         next_id_(static_cast<int32_t>(vocabulary.token_count())) {}
 
   SpecialTokens run() {
-    for (AddedToken& token : read_added_tokens(root_["added_tokens"], vocabulary_)) add(std::move(token));
+    for (const Section& item : root_["added_tokens"].items()) {
+      AddedToken token = read_added_token(item);
+      if (places_.contains(token.content)) item.refuse(fmt::format("repeats {}", quote(token.content)));
+      add(std::move(token));
+    }
     result_.changes_ids = false;
     if (reads_older_files_) {
       add_older_list();
@@ -64,8 +68,8 @@ class TokenGatherer {
     return places_.contains(content) || vocabulary_.find(content) != Vocabulary::kNone;
   }
 
-  // Does nothing if it is there. As in `transformers`, a new token gets the next free id, whatever a file
-  // says.
+  // Does nothing if it is there. As in `transformers`, a token gets its id in the vocabulary or else the next
+  // free one, whatever a file says.
   void add(AddedToken token) {
     if (token.content.empty() || !places_.emplace(token.content, result_.added.size()).second) return;
     token.id = vocabulary_.find(token.content);
@@ -78,10 +82,9 @@ class TokenGatherer {
   void add_decoder() {
     std::map<int64_t, AddedToken> listed;
     for (const auto& [key, item] : config_["added_tokens_decoder"].members()) {
-      int64_t id = 0;
-      const auto [end, error] = std::from_chars(key.data(), key.data() + key.size(), id);
-      if (error != std::errc() || end != key.data() + key.size()) item.refuse("must be named by a token id");
-      listed[id] = read_added_token(item);
+      const std::optional<int64_t> id = parse_integer(key);
+      if (!id) item.refuse("must be named by a token id");
+      listed[*id] = read_added_token(item);
     }
     const bool splits = config_["split_special_tokens"].flag(false);
     const auto options = [&](const AddedToken& token) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <string>
 #include <string_view>
 
 namespace strata::data {
@@ -20,16 +19,5 @@ struct Stretch {
     return {text.substr(begin, end - begin), begin == 0 ? after : After::kBreak};
   }
 };
-
-inline std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
-  std::string result;
-  result.reserve(text.size());
-  for (size_t found = 0; (found = text.find(from)) != std::string_view::npos;) {
-    result.append(text, 0, found).append(to);
-    text.remove_prefix(found + from.size());
-  }
-  result.append(text);
-  return result;
-}
 
 }  // namespace strata::data

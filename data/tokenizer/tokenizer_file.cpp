@@ -5,7 +5,6 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "data/tokenizer/section.h"
-#include "data/tokenizer/unicode.h"
 
 namespace strata::data {
 namespace {
@@ -85,7 +84,6 @@ std::vector<Merge> read_merges(dom::array list, const Vocabulary& vocabulary, co
 }  // namespace
 
 TokenizerFile TokenizerFile::parse(std::string_view contents, const std::string& source) {
-  if (contents.starts_with(kByteOrderMark)) contents.remove_prefix(kByteOrderMark.size());
   dom::parser parser;
   dom::element root;
   simdjson::error_code error = parser.allocate(contents.size(), Json::kMaxDepth);

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/range.h"
 #include "core/text.h"
+#include "models/files/json_fields.h"
 
 namespace strata::models {
 namespace {
@@ -47,14 +48,10 @@ void check_plain_lora(const Json& config, const std::string& source) {
     throw InputError("{}: {} is {}, and Strata reads only plain LoRA adapters.", source, key,
                      value == nullptr ? "missing" : quote(value->dump()));
   };
-  const auto text = [&](std::string_view key, const std::string& fallback) {
-    const Json* value = config.find(key);
-    return value != nullptr && value->string() != nullptr ? *value->string() : fallback;
-  };
-  if (text("peft_type", "") != "LORA") refuse("peft_type");
-  if (text("bias", "none") != "none") refuse("bias");
+  if (text_at(config, "peft_type", "") != "LORA") refuse("peft_type");
+  if (text_at(config, "bias", "none") != "none") refuse("bias");
   // The others, such as PiSSA, change the base model as they start.
-  const std::string start = text("init_lora_weights", "gaussian");
+  const std::string start = text_at(config, "init_lora_weights", "gaussian");
   if (start != "gaussian" && start != "eva" && start != "orthogonal") refuse("init_lora_weights");
   for (const auto& [key, value] : *config.object()) {
     if (is_variant(key) && !is_off(&value)) refuse(key);
@@ -62,11 +59,7 @@ void check_plain_lora(const Json& config, const std::string& source) {
 }
 
 double positive_number(const Json& config, std::string_view key, const std::string& source) {
-  const Json* value = config.find(key);
-  const double number = value == nullptr              ? 0
-                        : value->real() != nullptr    ? *value->real()
-                        : value->integer() != nullptr ? static_cast<double>(*value->integer())
-                                                      : 0;
+  const double number = number_at(config, key, 0);
   if (number <= 0 || number > 1e9)
     throw InputError("{}: {} must be a number above 0, and at most 1e9.", source, key);
   return number;
@@ -201,12 +194,10 @@ StoredAdapter open_adapter(const fs::path& folder) {
   adapter.lora.rank = static_cast<int64_t>(std::ceil(positive_number(config, "r", source)));
   adapter.lora.alpha = positive_number(config, "lora_alpha", source);
   if (!is_off(config.find("use_rslora"))) adapter.lora.alpha *= std::sqrt(adapter.lora.rank);
-  if (const Json* base = config.find("base_model_name_or_path"); base != nullptr && base->string() != nullptr)
-    adapter.base = *base->string();
+  adapter.base = text_at(config, "base_model_name_or_path", "");
   adapter.base_digest = read_base_digest(folder / kAdapterBaseName);
 
-  File file = File::open(folder / kAdapterWeightsName);
-  std::vector<StoredTensor> tensors = read_safetensors_header(file);
+  const auto& [file, tensors] = adapter.files.emplace_back(open_weight_file(folder / kAdapterWeightsName));
   for (const StoredTensor& tensor : tensors) {
     if (tensor.name.starts_with(kPrefix) && tensor.name.substr(kPrefix.size()).ends_with(kTokenRows)) {
       const std::string module = without_end(tensor.name.substr(kPrefix.size()), kTokenRows);
@@ -231,7 +222,6 @@ StoredAdapter open_adapter(const fs::path& folder) {
     throw InputError("{}: there is no lora_A tensor in it.", file.path().string());
   if (adapter.lora.tokens.empty() && !is_off(config.find(kTokensKey)))
     throw InputError("{}: {} is set, but {} has no such rows.", source, kTokensKey, kAdapterWeightsName);
-  adapter.files.push_back({std::move(file), std::move(tensors)});
   return adapter;
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "models/files/json_fields.h"
 
 namespace strata::models {
 namespace {
@@ -27,17 +28,6 @@ Json without(const Json& object, const std::vector<std::string_view>& keys) {
 
 void copy_if_set(const Json& from, std::string_view key, Json& to) {
   if (const Json* value = from.find(key); value != nullptr && !value->is_null()) to.set(key, *value);
-}
-
-double number_at(const Json& object, std::string_view key, double fallback) {
-  const Json* value = object.find(key);
-  if (value != nullptr && value->integer() != nullptr) return static_cast<double>(*value->integer());
-  return value != nullptr && value->real() != nullptr ? *value->real() : fallback;
-}
-
-std::string text_at(const Json& object, std::string_view key, const std::string& fallback) {
-  const Json* value = object.find(key);
-  return value != nullptr && value->string() != nullptr ? *value->string() : fallback;
 }
 
 // The members that are not null, of the section that Rope::read goes by.

@@ -112,14 +112,6 @@ HttpClient::HttpClient(const HubSettings& settings)
   }
 }
 
-HttpResponse HttpClient::head(const std::string& url, const IsFinal& is_final) {
-  return follow(url, 0, nullptr, is_final);
-}
-
-HttpResponse HttpClient::get(const std::string& url, int64_t first, const Receive& receive) {
-  return follow(url, first, &receive, nullptr);
-}
-
 HttpResponse HttpClient::follow(std::string url, int64_t first, const Receive* receive,
                                 const IsFinal& is_final) {
   for (int hop = 0; hop <= kMaxRedirects; ++hop) {

@@ -39,10 +39,14 @@ class HttpClient {
 
   explicit HttpClient(const HubSettings& settings);
 
-  HttpResponse head(const std::string& url, const IsFinal& is_final);
+  HttpResponse head(const std::string& url, const IsFinal& is_final) {
+    return follow(url, 0, nullptr, is_final);
+  }
 
   // Asks for the bytes from `first` on. A server may ignore that and start from 0.
-  HttpResponse get(const std::string& url, int64_t first, const Receive& receive);
+  HttpResponse get(const std::string& url, int64_t first, const Receive& receive) {
+    return follow(url, first, &receive, nullptr);
+  }
 
   // Whether any request so far has reached a server.
   bool has_connected() const { return has_connected_; }

@@ -51,12 +51,6 @@ bool is_plain_file_name(const std::string& name) {
   throw InputError("{}: the folder has no {} or {}. {}", folder.string(), kWeightsName, kIndexName, advice);
 }
 
-WeightFile open_weight_file(const fs::path& path) {
-  File file = File::open(path);
-  std::vector<StoredTensor> tensors = read_safetensors_header(file);
-  return {std::move(file), std::move(tensors)};
-}
-
 void check_against_index(const WeightFile& shard, const std::vector<std::string>& listed) {
   const auto fault = [&](const std::string& name, const char* text) {
     return InputError("{}: tensor {} {}. Copy the index and all shards from one version of the model.",
@@ -86,6 +80,12 @@ ShardIndex read_shard_index(const fs::path& path) {
     shards[*shard.string()].push_back(name);
   }
   return shards;
+}
+
+WeightFile open_weight_file(const fs::path& path) {
+  File file = File::open(path);
+  std::vector<StoredTensor> tensors = read_safetensors_header(file);
+  return {std::move(file), std::move(tensors)};
 }
 
 std::vector<WeightFile> open_weight_files(const fs::path& folder, Reporter& reporter) {

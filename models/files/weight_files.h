@@ -26,6 +26,8 @@ struct WeightFile {
   std::vector<StoredTensor> tensors;
 };
 
+WeightFile open_weight_file(const std::filesystem::path& path);
+
 // Checks each header, and that the index and the shards agree. No tensor name appears twice in the result.
 std::vector<WeightFile> open_weight_files(const std::filesystem::path& folder, Reporter& reporter);
 
