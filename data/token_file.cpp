@@ -112,8 +112,7 @@ void TokenFile::check_bare(std::string_view head) const {
   if (!is_wide && !is_text && vocabulary_size_ <= 65536) return;
   throw InputError(
       "{}: the file has no header and no .idx file, so the size of its ids is not known, and {}. If it is "
-      "Megatron's, "
-      "put its .idx beside it. Otherwise set data.token_bytes to 2 or 4.",
+      "Megatron's, put its .idx beside it. Otherwise set data.token_bytes to 2 or 4.",
       path().string(),
       is_wide   ? "they seem to have 4 bytes"
       : is_text ? "it seems to be text"

@@ -100,8 +100,8 @@ bool asks_for_loss(const Json& message) {
   if (trained > 0 && masked > 0) {
     throw InputError(
         "a part of the answer is marked as not to be trained, and an answer is trained whole. Remove that "
-        "part, "
-        "give it a message of its own with \"weight\": 0, or give the row as \"input_ids\" and \"labels\".");
+        "part, give it a message of its own with \"weight\": 0, or give the row as \"input_ids\" and "
+        "\"labels\".");
   }
   return masked == 0;
 }
@@ -181,8 +181,7 @@ class Builder {
     if (is_known) return std::string(usual->first);
     throw InputError(
         "the role {0} is not known. Say which it is, as in data.roles: {{user: {0}}}. The choices are "
-        "system, "
-        "user, assistant, tool_call for a call as JSON, and tool for its result.",
+        "system, user, assistant, tool_call for a call as JSON, and tool for its result.",
         quote(written));
   }
 

@@ -17,10 +17,8 @@ constexpr std::string_view kListFilters =
     "unique";
 constexpr std::string_view kOtherFilters =
     "abs attr capitalize center count d default dictsort e escape filesizeformat float forceescape format "
-    "indent "
-    "int items length lower replace reverse round safe string striptags title tojson trim truncate upper "
-    "urlencode "
-    "wordcount wordwrap xmlattr";
+    "indent int items length lower replace reverse round safe string striptags title tojson trim truncate "
+    "upper urlencode wordcount wordwrap xmlattr";
 
 // `path` is a key, or keys with dots between.
 Value follow(Value value, const Value& path, Budget& budget) {

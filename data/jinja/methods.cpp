@@ -13,12 +13,9 @@ namespace {
 
 constexpr std::string_view kTextMethods =
     "capitalize casefold center count endswith expandtabs find format format_map index isalnum isalpha "
-    "isascii "
-    "isdecimal isdigit isidentifier islower isnumeric isprintable isspace istitle isupper join ljust lower "
-    "lstrip "
-    "partition removeprefix removesuffix replace rfind rindex rjust rpartition rsplit rstrip split "
-    "splitlines "
-    "startswith strip swapcase title translate upper zfill";
+    "isascii isdecimal isdigit isidentifier islower isnumeric isprintable isspace istitle isupper join ljust "
+    "lower lstrip partition removeprefix removesuffix replace rfind rindex rjust rpartition rsplit rstrip "
+    "split splitlines startswith strip swapcase title translate upper zfill";
 
 // Those that change a list or a mapping are refused by `transformers` too.
 std::optional<Value> call_on_list(const Value& object, const Call& call) {

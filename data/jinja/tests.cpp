@@ -11,8 +11,7 @@ namespace {
 
 constexpr std::string_view kTests =
     "!= < <= == > >= boolean callable defined divisibleby eq equalto even false filter float ge greaterthan "
-    "gt in "
-    "integer iterable le lessthan lower lt mapping ne none number odd sameas sequence string test true "
+    "gt in integer iterable le lessthan lower lt mapping ne none number odd sameas sequence string test true "
     "undefined upper";
 
 std::optional<bool> test_type(const Value& input, std::string_view name) {

@@ -70,9 +70,8 @@ class CsvReader final : public Reader {
     if (lines < 2) return;
     line.refuse(
         "a quote opens here and closes on line {}, yet each line has the header's {}, so this may be one row "
-        "or "
-        "{}. If they are rows, put each cell that has a quote in quotes, and write its own as \"\". If it is "
-        "one, save the table with commas, or as JSON Lines.",
+        "or {}. If they are rows, put each cell that has a quote in quotes, and write its own as \"\". If it "
+        "is one, save the table with commas, or as JSON Lines.",
         line.number + std::ranges::count(written.substr(0, written.size() - 1), '\n'),
         count_of(std::ssize(header_), "cell"), lines);
   }

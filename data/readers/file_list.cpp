@@ -233,13 +233,12 @@ std::vector<fs::path> list_all(const std::string& path, const SourceContext& con
     refuse_missing(path);
   }
   listing.finish();
-  const std::string skipped = listing.skipped.empty()
-                                  ? ""
-                                  : fmt::format(
-                                        " Skipped as hidden, as a program's working files, or as not named "
-                                        "like data (.txt, .jsonl, .csv, "
-                                        ".parquet...): {}. A glob reads any extension.",
-                                        names_of({listing.skipped.begin(), listing.skipped.end()}, false));
+  const std::string skipped =
+      listing.skipped.empty() ? ""
+                              : fmt::format(
+                                    " Skipped as hidden, as a program's working files, or as not named like "
+                                    "data (.txt, .jsonl, .csv, .parquet...): {}. A glob reads any extension.",
+                                    names_of({listing.skipped.begin(), listing.skipped.end()}, false));
   if (listing.files.empty()) throw InputError("{}: no data files were found.{}", path, skipped);
   if (!skipped.empty()) reporter.notice(path + ":" + skipped);
   return {listing.files.begin(), listing.files.end()};

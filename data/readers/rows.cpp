@@ -249,8 +249,7 @@ class Row {
         continue;
       line_.refuse(
           "the field {0} is not supported. Give \"labels\", with -100 for tokens without loss; to train on "
-          "all, "
-          "set data.columns: {{ignore: [{0}]}}.",
+          "all, set data.columns: {{ignore: [{0}]}}.",
           quote(member.key));
     }
   }

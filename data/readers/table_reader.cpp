@@ -19,8 +19,7 @@ OpenTable* load_plugin(const fs::path& table) {
   if (entry == nullptr) {
     throw InputError(
         "{}: Parquet and Arrow files need Strata's Arrow plug-in, which cannot be loaded ({}). Run "
-        "scripts/build, "
-        "which sets it up, or convert the file to JSON Lines.",
+        "scripts/build, which sets it up, or convert the file to JSON Lines.",
         table.string(), ::dlerror());
   }
   return reinterpret_cast<OpenTable*>(entry);

@@ -37,8 +37,7 @@ void TextStream::refuse_utf8(std::string_view block) {
     return;
   throw InputError(
       "{}: the file is valid UTF-8, which data.encoding {} would garble. Give the encoding only to the "
-      "sources "
-      "that need it, as in data.train: [{{path: FILE, encoding: {}}}], or save them all as UTF-8.",
+      "sources that need it, as in data.train: [{{path: FILE, encoding: {}}}], or save them all as UTF-8.",
       bytes_.path().string(), encoding, encoding);
 }
 
