@@ -98,6 +98,11 @@ void File::sync() {
   if (::fsync(descriptor_) != 0) throw Error("{}: cannot write: {}.", path_.string(), last_cause());
 }
 
+bool is_present(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
+}
+
 std::string read_file(const std::filesystem::path& path, int64_t limit_bytes) {
   const File file = File::open(path);
   const int64_t bytes = file.size();

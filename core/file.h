@@ -36,6 +36,9 @@ class File {
   int descriptor_ = -1;
 };
 
+// Whether anything has this name. A dangling link counts, so that opening it reports the real fault.
+bool is_present(const std::filesystem::path& path);
+
 // The whole file. One larger than `limit_bytes` is refused unread.
 std::string read_file(const std::filesystem::path& path, int64_t limit_bytes);
 

@@ -10,6 +10,7 @@
 #include <span>
 
 #include "core/error.h"
+#include "core/file.h"
 #include "core/json.h"
 #include "core/text.h"
 #include "data/readers/format.h"
@@ -20,11 +21,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t kMaxFiles = 1'000'000;
-
-bool is_present(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
 
 bool is_folder(const fs::path& path) {
   std::error_code ignored;

@@ -14,13 +14,8 @@ bool is_lfs_pointer(std::string_view contents) {
   return contents.starts_with("version https://git-lfs");
 }
 
-bool has_companion(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
-
 Json read_companion(const fs::path& path) {
-  if (!has_companion(path)) return Json::Object{};
+  if (!is_present(path)) return Json::Object{};
   Json json = Json::parse(read_tokenizer_file(path), path.string());
   if (json.object() == nullptr) Section(json, path).refuse("must be an object");
   return json;
@@ -41,7 +36,7 @@ Companions::Companions(fs::path folder) : folder_(std::move(folder)) {
   for (const char* name : {kConfig, kSpecialTokens, kAddedTokens, kModelConfig})
     json_[name] = read_companion(folder_ / name);
   for (const char* name : {kAddedTokens, "vocab.json", "merges.txt", "tokenizer.model"}) {
-    if (!has_companion(folder_ / name)) continue;
+    if (!is_present(folder_ / name)) continue;
     std::string contents = read_file(folder_ / name, TokenizerFile::kMaxBytes);
     if (!is_lfs_pointer(contents)) older_files_[name] = std::move(contents);  // never downloaded: no loss
   }
@@ -56,7 +51,7 @@ void Companions::read_chat_templates() {
     chat_templates_[name] = {std::move(text), file};
   };
   const fs::path usual = "chat_template.jinja", others = "additional_chat_templates";
-  if (has_companion(folder_ / usual)) read("default", usual);
+  if (is_present(folder_ / usual)) read("default", usual);
   std::error_code ignored;
   for (const fs::path& path : fs::directory_iterator(folder_ / others, ignored)) {
     if (path.extension() == ".jinja") read(path.stem(), others / path.filename());

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/file.h"
 #include "core/text.h"
 #include "models/files/hub_cache.h"
 #include "models/files/hub_client.h"
@@ -52,10 +53,7 @@ std::string suggest_folder(fs::path missing) {
 
 // Points from a run folder, or from a model's folder in the Hub cache, to the model inside it.
 void check_has_config(const fs::path& folder) {
-  std::error_code ignored;
-  const auto has = [&](const fs::path& name) {
-    return fs::exists(fs::symlink_status(folder / name, ignored));
-  };
+  const auto has = [&](const fs::path& name) { return is_present(folder / name); };
   if (has(kConfigName)) return;
   std::string advice = "Name the folder that holds it, beside the weights.";
   if (has(fs::path("model") / kConfigName)) {

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/file.h"
 #include "core/json.h"
 #include "core/text.h"
 
@@ -13,12 +14,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t kMaxIndexBytes = int64_t{32} << 20;
-
-// A dangling link counts, so that opening it reports the real fault.
-bool is_present(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
 
 bool is_plain_file_name(const std::string& name) {
   const auto forbidden = [](unsigned char letter) { return letter == '/' || letter == '\\' || letter < ' '; };
