@@ -32,8 +32,8 @@ struct MemoryLimit {
 // Takes the least memory: what is open goes to NVMe, through few slots.
 Offload leanest_offload(const Plan& plan, int rank, const TierWishes& wishes);
 
-// Adds slots, and then moves what is open to the fastest tier with room: weights first, then gradients,
-// activations and optimizer state. Gives the leanest if even that does not fit.
+// Adds slots, and then moves what is open to the fastest tier that it fits in: weights first, then
+// gradients, activations and optimizer state. Gives the leanest if even that does not fit.
 Offload fill_tiers(Plan plan, int rank, const TierWishes& wishes, const MemoryLimit& limit,
                    const std::function<TierBytes(const RankPlan&)>& footprint_of);
 

@@ -40,8 +40,7 @@ struct Offload {
   std::vector<Homes> groups;      // may be empty, for the device
   std::vector<Tier> activations;  // for each unit, from forward to backward; likewise
 
-  double host_update_share =
-      1;  // of the optimizer state that is off the device: the part that the host updates
+  double host_update_share = 1;       // the host's part of updating the offloaded optimizer state
   DType gradient_dtype = DType::f32;  // off the device
   int64_t chunk_elements = 1 << 21;   // the most that move at once; a multiple of 1024
   std::array<int, kPoolCount> slots = {};

@@ -165,10 +165,9 @@ struct Action {
   int unit = -1;
   int group = -1;
   int micro_batch = -1;
-  std::optional<ProcessGroup>
-      process_group;  // whom it communicates with; a unit's own collectives do not count
-  int visit = -1;     // of a unit's action: as in Task
-  int64_t time = 0;   // likewise, the task's end
+  std::optional<ProcessGroup> process_group;  // whom it communicates with, apart from a unit's collectives
+  int visit = -1;                             // of a unit's action: as in Task
+  int64_t time = 0;                           // likewise, the task's end
   std::vector<Binding> bindings;
 
   // Each waits for the latest run of that action, which may belong to an earlier step or may never have been.

@@ -8,6 +8,7 @@
 #include "parallel/scheduler.h"
 
 namespace strata::inline parallel {
+
 StreamKind stream_of(ProcessGroup process_group) {
   if (process_group == ProcessGroup::tensor) return StreamKind::compute;
   return process_group == ProcessGroup::world ? StreamKind::exchange : StreamKind::communication;

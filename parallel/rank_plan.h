@@ -84,6 +84,7 @@ class RankPlan {
 
   bool runs(int unit) const { return runs_[unit]; }
   const Placement& placement(int group) const { return placements_[group]; }
+  Range own_tied_elements() const { return tied_elements(stage(), tensor_index_, model()); }
 
   // About the size of its file in a checkpoint.
   int64_t saved_bytes() const;

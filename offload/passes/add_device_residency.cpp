@@ -151,13 +151,10 @@ class Mover {
 
   // The NVMe tier counts as the host's, until add_host_residency.
   Action between(BufferId source, BufferId target, Range part) const {
-    const bool up = program_.buffers[source].tier != Tier::device,
-               down = program_.buffers[target].tier != Tier::device;
-    return move_action(program_,
-                       up     ? ActionKind::load
-                       : down ? ActionKind::store
-                              : ActionKind::convert,
-                       source, target, part);
+    ActionKind kind = ActionKind::convert;
+    if (program_.buffers[target].tier != Tier::device) kind = ActionKind::store;
+    if (program_.buffers[source].tier != Tier::device) kind = ActionKind::load;
+    return move_action(program_, kind, source, target, part);
   }
 
   Program& program_;

@@ -19,10 +19,10 @@ Program add_host_residency(Program program) {
     if (uses.empty()) continue;
     const Buffer chunk = program.buffers[id];
     for (size_t i = 0; i < uses.size(); ++i) {
-      const bool stays = chunk.is_state() && i > 0 && uses[i].action - uses[i - 1].action <= kNearActions;
+      const bool is_near = chunk.is_state() && i > 0 && uses[i].action - uses[i - 1].action <= kNearActions;
       uses[i].copy =
-          stays ? uses[i - 1].copy
-                : add_copy(program, id, chunk.elements(), Tier::host, chunk.dtype, host_pool_of(chunk));
+          is_near ? uses[i - 1].copy
+                  : add_copy(program, id, chunk.elements(), Tier::host, chunk.dtype, host_pool_of(chunk));
       rebind(program, uses[i], uses[i].copy);
     }
     const Trips trips = plan_trips(chunk, uses, chunk.persistent);

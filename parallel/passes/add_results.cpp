@@ -74,11 +74,10 @@ Total add_answer(Program& program, const RankPlan& rank_plan) {
 }
 
 // A gradient that compute completes is measured at once. One that a reduction completes is measured after all
-// else, so that compute does not wait for it, or a unit later if it cannot stay. Each group has its own term,
-// so their order changes no bit.
+// else, so that compute does not wait for it, or a unit later if it is offloaded. Each group has its own
+// term, so their order changes no bit.
 Program add_measures(Program program, const RankPlan& rank_plan, Total& square_norm) {
-  std::vector<std::pair<size_t, int>> last_writes(
-      rank_plan.plan().group_count());  // the action, and the group
+  std::vector<std::pair<size_t, int>> last_writes(rank_plan.plan().group_count());  // action and group
   for (size_t index = 0; index < program.actions.size(); ++index) {
     for (const Binding& binding : program.actions[index].bindings) {
       const Buffer& buffer = program.buffers[binding.buffer];
@@ -98,8 +97,8 @@ Program add_measures(Program program, const RankPlan& rank_plan, Total& square_n
     bind(measure, Role::gradient, program.state.groups[group].gradient, Access::read,
          rank_plan.placement(group).measured);
     square_norm.add_from(measure, group);
-    const bool stays = rank_plan.plan().offload.homes_of(group).gradient == Tier::device;
-    const size_t later = stays ? program.actions.size() : pace.start_of_beat(pace.beat(index) + 2);
+    const bool is_resident = rank_plan.plan().offload.homes_of(group).gradient == Tier::device;
+    const size_t later = is_resident ? program.actions.size() : pace.start_of_beat(pace.beat(index) + 2);
     insertions.before(program.actions[index].stream == StreamKind::compute ? index + 1 : later,
                       std::move(measure));
   }
@@ -118,9 +117,9 @@ Program add_results(Program program, const RankPlan& rank_plan) {
     program = add_measures(std::move(program), rank_plan, *square_norm);
   }
 
-  (rank_plan.layout().rotates() ? add_losses_of_waves : add_answer)(program, rank_plan)
-      .finish(program, rank_plan, report);
-
+  Total answer =
+      rank_plan.layout().rotates() ? add_losses_of_waves(program, rank_plan) : add_answer(program, rank_plan);
+  answer.finish(program, rank_plan, report);
   if (square_norm) square_norm->finish(program, rank_plan, report);
   program.actions.push_back(std::move(report));
   return program;

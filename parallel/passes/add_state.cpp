@@ -35,13 +35,11 @@ State::Group declare_group(Program& program, const RankPlan& rank_plan, int grou
 
   const Offload::Homes homes = plan.offload.homes_of(group);
   State::Group buffers;
-  buffers.weights = buffers.master =
-      declare(Role::weights, plan.dtype_of(group), placement.weights, homes.weights);
+  const DType working = plan.dtype_of(group), master = plan.optimizer.master_dtype(working);
+  buffers.weights = buffers.master = declare(Role::weights, working, placement.weights, homes.weights);
   if (plan.purpose != Purpose::train) return buffers;
   if (placement.updates()) {
-    if (const DType master = plan.optimizer.master_dtype(plan.dtype_of(group));
-        master != plan.dtype_of(group))
-      buffers.master = declare(Role::master, master, placement.shard, homes.optimizer);
+    if (master != working) buffers.master = declare(Role::master, master, placement.shard, homes.optimizer);
     for (const OptimizerState::Tensor& tensor : plan.optimizer.tensors)
       buffers.optimizer.push_back(declare(Role::optimizer, tensor.dtype, placement.shard, homes.optimizer));
   }
@@ -56,8 +54,7 @@ Program add_state(Program program, const RankPlan& rank_plan) {
   for (int group = 0; group < plan.group_count(); ++group)
     program.state.groups.push_back(declare_group(program, rank_plan, group));
 
-  const bool uses_disk = std::any_of(program.buffers.begin(), program.buffers.end(),
-                                     [](const Buffer& buffer) { return buffer.tier == Tier::nvme; });
+  const bool uses_disk = std::ranges::count(program.buffers, Tier::nvme, &Buffer::tier) > 0;
   const auto declare = [&](Role role, int64_t bytes, Tier tier = Tier::device) {
     return program.add({.role = role, .tier = tier, .bytes = bytes, .persistent = true});
   };

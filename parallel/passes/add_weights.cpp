@@ -18,7 +18,8 @@ Action gather(const Program& program, const RankPlan& rank_plan, int group, Buff
 }  // namespace
 
 Program add_weights(Program program, const RankPlan& rank_plan) {
-  const int groups = rank_plan.plan().group_count();
+  const Plan& plan = rank_plan.plan();
+  const int groups = plan.group_count();
   // Weights that are kept whole but updated in shards are gathered once, after the update.
   std::vector<bool> outdated(groups);
   for (int group = 0; group < groups; ++group) {
@@ -28,10 +29,9 @@ Program add_weights(Program program, const RankPlan& rank_plan) {
   }
 
   Insertions insertions;
-  std::vector<int> last_visit(rank_plan.plan().unit_count(), -1);
-  std::vector<std::vector<BufferId>> bound(
-      rank_plan.plan().unit_count());  // in that visit, for each of its groups
-  std::optional<size_t> previous;      // the action that opened the visit of the unit before
+  std::vector<int> last_visit(plan.unit_count(), -1);
+  std::vector<std::vector<BufferId>> bound(plan.unit_count());  // in that visit, for each of its groups
+  std::optional<size_t> previous;  // the action that opened the visit of the unit before
   for (size_t index = 0; index < program.actions.size(); ++index) {
     Action& action = program.actions[index];
     if (!action.reads_weights()) continue;
@@ -39,11 +39,10 @@ Program add_weights(Program program, const RankPlan& rank_plan) {
       bound[action.unit].clear();
       for (const int group : rank_plan.model().units[action.unit].groups) {
         const Placement& placement = rank_plan.placement(group);
-        const BufferId whole =
-            placement.gathers_weights
-                ? program.add(part_of_group(Role::weights, group, rank_plan.plan().dtype_of(group),
-                                            {0, placement.elements}))
-                : program.state.groups[group].weights;
+        BufferId whole = program.state.groups[group].weights;
+        if (placement.gathers_weights)
+          whole =
+              program.add(part_of_group(Role::weights, group, plan.dtype_of(group), {0, placement.elements}));
         if (placement.gathers_weights || outdated[group])
           insertions.before(previous.value_or(index), gather(program, rank_plan, group, whole));
         outdated[group] = false;
@@ -55,9 +54,8 @@ Program add_weights(Program program, const RankPlan& rank_plan) {
   }
 
   for (int group = 0; group < groups; ++group) {
-    if (outdated[group])
-      insertions.before(program.actions.size(),
-                        gather(program, rank_plan, group, program.state.groups[group].weights));
+    const BufferId whole = program.state.groups[group].weights;
+    if (outdated[group]) insertions.before(program.actions.size(), gather(program, rank_plan, group, whole));
   }
   return insertions.into(std::move(program));
 }

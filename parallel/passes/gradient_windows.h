@@ -9,6 +9,7 @@ namespace strata::inline parallel {
 
 // The actions that add to one whole slab of gradients. Idle ones count.
 using Window = std::vector<size_t>;
+
 inline Action local_action(ActionKind kind, int group, BufferId target, Access access,
                            std::optional<Range> part = {}) {
   Action action = {.kind = kind, .group = group};

@@ -25,11 +25,10 @@ inline Program insert_by_time(Program program, TimedActions added) {
 
 // Transfers of one time form one action, so that opposing ones advance together.
 inline Action& exchange_at(TimedActions& exchanges, int64_t time, ProcessGroup process_group) {
-  const auto found = exchanges.find(time);
-  return (found != exchanges.end()
-              ? found
-              : exchanges.emplace(time, collective_action(ActionKind::exchange, process_group)))
-      ->second;
+  auto found = exchanges.find(time);
+  if (found == exchanges.end())
+    found = exchanges.emplace(time, collective_action(ActionKind::exchange, process_group));
+  return found->second;
 }
 
 }  // namespace strata::inline parallel

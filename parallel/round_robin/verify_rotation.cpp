@@ -59,7 +59,7 @@ class Terms {
     for (size_t number = 0; number < groups_.size(); ++number) {
       const Group& group = groups_[number];
       if (group.uses.size() != uses[number] || group.settled != std::ssize(group.uses) + group.received)
-        throw program_fault(program_, fmt::format("the gradient of group {} is not complete", number));
+        throw program_fault(program_, "the gradient of group {} is not complete", number);
     }
   }
 
@@ -81,7 +81,7 @@ class Terms {
   }
 
   void require(const Action& action, bool holds, std::string_view fault) const {
-    if (!holds) throw program_fault(program_, action, fault);
+    if (!holds) throw program_fault(program_, action, "{}", fault);
   }
 
   const Binding* gradient_in(const Action& action, Role role) const {
@@ -147,8 +147,7 @@ void verify_fences(const Program& program, const RankPlan& rank_plan) {
   for (const Buffer& buffer : program.buffers) {
     const bool is_weights = buffer.persistent && buffer.role == Role::weights;
     if (!buffer.is_chunked() && is_weights != (buffer.tier == Tier::host && buffer.offset < shared_end))
-      throw program_fault(program,
-                          fmt::format("{} is on the wrong side of the shared memory", to_text(buffer)));
+      throw program_fault(program, "{} is on the wrong side of the shared memory", to_text(buffer));
   }
 
   std::vector<int> fences(program.buffers.size());  // that each buffer has passed
@@ -157,7 +156,7 @@ void verify_fences(const Program& program, const RankPlan& rank_plan) {
       const Buffer& buffer = program.buffers[binding.buffer];
       if (!buffer.shared) continue;
       const auto require = [&](bool holds, std::string_view fault) {
-        if (!holds) throw program_fault(program, action, fmt::format("{} {}", fault, to_text(buffer)));
+        if (!holds) throw program_fault(program, action, "{} {}", fault, to_text(buffer));
       };
       int& passed = fences[binding.buffer];
       require(passed < 2, "comes after the last fence of");

@@ -1,8 +1,7 @@
-#include "parallel/verifier/comm_trace.h"
-
 #include <initializer_list>
 
 #include "core/random.h"
+#include "parallel/verifier/verify.h"
 
 namespace strata::inline parallel {
 namespace {
@@ -67,10 +66,7 @@ CommTrace comm_trace_of(const std::vector<Program>& programs, const RankPlan& ra
       } else if (action.kind == ActionKind::measure) {
         add(CommEvent::Kind::measure, action.group).elements = program.part_of(action.bindings.at(0));
       } else if (action.kind == ActionKind::exchange) {
-        const int64_t start =
-            action.group < 0
-                ? 0
-                : tied_elements(rank_plan.stage(), rank_plan.tensor_index(), rank_plan.model()).first;
+        const int64_t start = action.group < 0 ? 0 : rank_plan.own_tied_elements().first;
         for (const Binding& binding : action.bindings) {
           CommEvent& message = add(
               binding.role == Role::source ? CommEvent::Kind::send : CommEvent::Kind::receive, binding.peer);

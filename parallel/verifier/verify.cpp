@@ -31,13 +31,4 @@ void verify(const std::vector<Program>& programs, const RankPlan& rank_plan) {
   }
 }
 
-Error program_fault(const Program& program, std::string_view fault) {
-  return Error("The {} program is faulty: {}. Please report this.", to_text(program.kind), fault);
-}
-
-Error program_fault(const Program& program, const Action& action, std::string_view fault) {
-  return program_fault(
-      program, fmt::format("action {} ({}) {}", &action - program.actions.data(), to_text(action), fault));
-}
-
 }  // namespace strata::inline parallel

@@ -3,11 +3,11 @@
 // The verifier trusts no pass: it replays the finished programs. Each check throws an Error that names the
 // program, the action and the fault.
 
+#include <cstdint>
 #include <vector>
 
 #include "core/error.h"
 #include "parallel/program.h"
-#include "parallel/verifier/comm_trace.h"
 
 namespace strata::inline parallel {
 
@@ -41,12 +41,39 @@ void verify_gradients(const Program& program, const RankPlan& rank_plan);
 // of all their terms on all ranks.
 void verify_results(const Program& program, const RankPlan& rank_plan);
 
+// One thing that a rank does which concerns the others. It is plain bytes, so that it can be sent.
+struct CommEvent {
+  enum class Kind : int32_t { collective, send, receive, measure };
+
+  Kind kind = Kind::collective;
+  int32_t party = 0;    // the ProcessGroup, the peer, or the measured group
+  int32_t program = 0;  // a ProgramKind
+  int32_t action = 0;
+  uint64_t digest = 0;  // of all that both ends must agree on
+  Range elements;
+};
+
+// In the order of issue.
+using CommTrace = std::vector<CommEvent>;
+
+CommTrace comm_trace_of(const std::vector<Program>& programs, const RankPlan& rank_plan);
+
 // The check of all ranks together, given each one's trace. Transfers pair up, the members of a process group
 // make the same collectives, and the norm counts each element once. No rank waits for ever, even if sends are
 // not buffered and each rank's calls must end in the order it issues them.
 void verify_communication(const std::vector<CommTrace>& traces, const Plan& plan);
 
-Error program_fault(const Program& program, std::string_view fault);
-Error program_fault(const Program& program, const Action& action, std::string_view fault);
+template <typename... Args>
+Error program_fault(const Program& program, fmt::format_string<Args...> fault, Args&&... args) {
+  return Error("The {} program is faulty: {}. Please report this.", to_text(program.kind),
+               fmt::format(fault, std::forward<Args>(args)...));
+}
+
+template <typename... Args>
+Error program_fault(const Program& program, const Action& action, fmt::format_string<Args...> fault,
+                    Args&&... args) {
+  return program_fault(program, "action {} ({}) {}", &action - program.actions.data(), to_text(action),
+                       fmt::format(fault, std::forward<Args>(args)...));
+}
 
 }  // namespace strata::inline parallel

@@ -65,9 +65,8 @@ class Rendezvous {
   }
 
   void arrive(int rank, const CommEvent& event) {
-    std::tuple place(
-        true, rank,
-        event.party);  // a message, from and to; or a process group's first member, and the process group
+    // A message, from and to; or a process group's first member, and the process group.
+    std::tuple place(true, rank, event.party);
     size_t expected = 2;
     if (event.kind == CommEvent::Kind::receive) place = {true, event.party, rank};
     if (event.kind == CommEvent::Kind::collective) {
@@ -109,10 +108,10 @@ void check_norm(const std::vector<CommTrace>& traces, const Plan& plan, ProgramK
   for (size_t rank = 0; rank < traces.size(); ++rank) {
     const RankPlan rank_plan(plan, static_cast<int>(rank));
     const auto slab_of = [&](int group) -> Slab& {
-      return slabs[{
-          group, rank_plan.model().groups.at(group).spec.sharded_over.tensor ? rank_plan.tensor_index() : 0}];
+      const bool is_split = rank_plan.model().groups.at(group).spec.sharded_over.tensor;
+      return slabs[{group, is_split ? rank_plan.tensor_index() : 0}];
     };
-    for (int group = 0; group < rank_plan.plan().group_count(); ++group) {
+    for (int group = 0; group < plan.group_count(); ++group) {
       if (rank_plan.placement(group).updates()) slab_of(group).elements = rank_plan.placement(group).elements;
     }
     for (const CommEvent& event : traces[rank]) {
@@ -121,10 +120,8 @@ void check_norm(const std::vector<CommTrace>& traces, const Plan& plan, ProgramK
     }
   }
   for (auto& [key, slab] : slabs) {
-    if (!tile(std::move(slab.measured), {0, slab.elements})) {
-      throw program_fault({.kind = kind},
-                          fmt::format("the norm does not count each element of group {} once", key.first));
-    }
+    if (!tile(std::move(slab.measured), {0, slab.elements}))
+      throw program_fault({.kind = kind}, "the norm does not count each element of group {} once", key.first);
   }
 }
 

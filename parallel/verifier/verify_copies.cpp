@@ -52,7 +52,7 @@ class Versions {
     for (BufferId id = 0; id < std::ssize(cuts_); ++id) {
       const Buffer& buffer = program.buffers[id];
       if (follows(id))
-        held_[id].assign(cells(id, buffer.elements()).count,
+        held_[id].assign(intervals(id, buffer.elements()).count,
                          buffer.persistent || buffer.carry == Carry::in ? 0 : -1);
     }
   }
@@ -76,19 +76,19 @@ class Versions {
     cuts_[original].insert(cuts_[original].end(), {part.first, part.end()});
   }
 
-  Range cells(BufferId id, Range part) const {
+  Range intervals(BufferId id, Range part) const {
     const std::vector<int64_t>& cuts = cuts_[program_.original(id)];
     const auto first = std::lower_bound(cuts.begin(), cuts.end(), part.first);
     return {first - cuts.begin(), std::lower_bound(first, cuts.end(), part.end()) - first};
   }
 
   std::span<int> newest(BufferId id, Range part) {
-    const Range range = cells(id, part);
+    const Range range = intervals(id, part);
     return std::span(newest_[program_.original(id)]).subspan(range.first, range.count);
   }
 
   std::span<int> held(BufferId id, Range part) {
-    const Range range = cells(id, part).from(cells(id, program_.buffers[id].elements()).first);
+    const Range range = intervals(id, part).from(intervals(id, program_.buffers[id].elements()).first);
     return std::span(held_[id]).subspan(range.first, range.count);
   }
 
@@ -104,9 +104,9 @@ void check_reach(const Program& program, const Action& action) {
     const Buffer& buffer = program.buffers[binding.buffer];
     const Range part = program.part_of(binding);
     if (overlap(part, buffer.elements()) != part || (buffer.tier == Tier::nvme && part != buffer.elements()))
-      throw program_fault(program, action, fmt::format("reaches outside {}", to_text(buffer)));
+      throw program_fault(program, action, "reaches outside {}", to_text(buffer));
     if (!reaches(action, binding, buffer.tier))
-      throw program_fault(program, action, fmt::format("finds {} in the wrong tier", to_text(buffer)));
+      throw program_fault(program, action, "finds {} in the wrong tier", to_text(buffer));
   }
 }
 
@@ -129,8 +129,7 @@ void follow(const Program& program, const Action& action, Versions& versions) {
     const bool keeps =
         binding.access != Access::write || (action.runs_unit() && binding.role == Role::gradient);
     if (keeps && !versions.is_newest(binding.buffer, program.part_of(binding)))
-      throw program_fault(program, action,
-                          fmt::format("uses an outdated {}", to_text(program.buffers[binding.buffer])));
+      throw program_fault(program, action, "uses an outdated {}", to_text(program.buffers[binding.buffer]));
     if (binding.access != Access::read) versions.write(binding.buffer, program.part_of(binding));
   }
 }
@@ -150,7 +149,7 @@ void verify_copies(const Program& program, const RankPlan& rank_plan) {
     const bool is_dead = buffer.role == Role::gradient &&
                          overlap(buffer.elements(), rank_plan.placement(buffer.owner).shard).empty();
     if (!is_dead && !versions.is_newest(id, buffer.elements()))
-      throw program_fault(program, fmt::format("{} is left outdated", to_text(buffer)));
+      throw program_fault(program, "{} is left outdated", to_text(buffer));
   }
 }
 

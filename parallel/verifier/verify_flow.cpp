@@ -8,14 +8,12 @@ namespace {
 void check_activations(const Program& program, const Action& action) {
   const auto expect = [&](bool needed, Role role, Role content, int unit) {
     const Binding* binding = action.find(role);
-    const Buffer* buffer = binding == nullptr ? nullptr : &program.buffers[binding->buffer];
-    if (buffer == nullptr
-            ? needed
-            : buffer->role != content || buffer->owner != unit || buffer->micro_batch != action.micro_batch) {
-      throw program_fault(
-          program, action,
-          "lacks " + to_text(Buffer{.role = content, .owner = unit, .micro_batch = action.micro_batch}));
-    }
+    const Buffer wanted = {.role = content, .owner = unit, .micro_batch = action.micro_batch};
+    const auto is_wanted = [&](const Buffer& buffer) {
+      return buffer.role == content && buffer.owner == unit && buffer.micro_batch == action.micro_batch;
+    };
+    if (binding == nullptr ? needed : !is_wanted(program.buffers[binding->buffer]))
+      throw program_fault(program, action, "lacks {}", to_text(wanted));
   };
   const bool backward =
       action.kind == ActionKind::backward_input || action.kind == ActionKind::backward_weights;
@@ -34,13 +32,10 @@ void check_receives(const Program& program, const Action& action, const RankPlan
   }
   for (auto& [id, parts] : received) {
     Range wanted = program.buffers[id].elements();
-    if (action.group >= 0 && rank_plan.placement(action.group).tie != Placement::Tie::none) {
-      wanted =
-          overlap(rank_plan.placement(action.group).shard,
-                  {0, tied_elements(rank_plan.stage(), rank_plan.tensor_index(), rank_plan.model()).count});
-    }
+    if (action.group >= 0 && rank_plan.placement(action.group).tie != Placement::Tie::none)
+      wanted = overlap(rank_plan.placement(action.group).shard, {0, rank_plan.own_tied_elements().count});
     if (!tile(std::move(parts), wanted))
-      throw program_fault(program, action, fmt::format("does not fill {}", to_text(program.buffers[id])));
+      throw program_fault(program, action, "does not fill {}", to_text(program.buffers[id]));
   }
 }
 
@@ -55,9 +50,7 @@ class Weights {
     for (int group = 0; group < rank_plan.plan().group_count(); ++group) {
       const Placement& placement = rank_plan.placement(group);
       const int64_t filled =
-          placement.tie == Placement::Tie::borrows
-              ? tied_elements(rank_plan.stage(), rank_plan.tensor_index(), rank_plan.model()).count
-              : placement.elements;
+          placement.tie == Placement::Tie::borrows ? rank_plan.own_tied_elements().count : placement.elements;
       if (kept(group) == kNoBuffer) continue;
       if (!updates(program.kind) || placement.frozen) {
         ages_[kept(group)] = Age::all_new;
@@ -83,7 +76,7 @@ class Weights {
       if (source == nullptr ? !rank_plan_.placement(action.group).shard.empty()
                             : source->buffer != kept(action.group))
         throw program_fault(program_, action, "does not send the rank's shard");
-      expect_shard(action, source);
+      if (source != nullptr) expect_shard(action, *source);
       if (target != nullptr && program_.buffers[target->buffer].owner == action.group)
         ages_[target->buffer] = Age::all_new;
     } else if (action.reads_weights()) {
@@ -94,8 +87,7 @@ class Weights {
   void finish() const {
     for (int group = 0; group < rank_plan_.plan().group_count(); ++group) {
       if (kept(group) != kNoBuffer && ages_[kept(group)] != Age::all_new)
-        throw program_fault(program_,
-                            fmt::format("the update does not reach the weights of group {}", group));
+        throw program_fault(program_, "the update does not reach the weights of group {}", group);
     }
   }
 
@@ -122,19 +114,17 @@ class Weights {
     return next.end() == shard.end();
   }
 
-  void expect_shard(const Action& action, const Binding* binding) const {
-    if (binding != nullptr && (program_.buffers[binding->buffer].owner != action.group ||
-                               program_.part_of(*binding) != rank_plan_.placement(action.group).shard)) {
+  void expect_shard(const Action& action, const Binding& binding) const {
+    if (program_.buffers[binding.buffer].owner != action.group ||
+        program_.part_of(binding) != rank_plan_.placement(action.group).shard)
       throw program_fault(program_, action, "is not bound to the rank's shard");
-    }
   }
 
   void expect_whole(const Action& action, int group) const {
     const Binding* binding = program_.find(action, Role::weights, group);
     if (binding == nullptr || ages_[binding->buffer] != Age::all_new ||
         program_.part_of(*binding) != Range{0, rank_plan_.placement(group).elements})
-      throw program_fault(program_, action,
-                          fmt::format("lacks the whole, updated weights of group {}", group));
+      throw program_fault(program_, action, "lacks the whole, updated weights of group {}", group);
   }
 
   const Program& program_;

@@ -30,10 +30,11 @@ class Ledger {
         expected_(rank_plan.plan().group_count()) {
     const std::vector<int> replicas = deal_micro_batches(rank_plan.stage(), rank_plan.plan().micro_batches);
     for (int micro_batch = 0; micro_batch < std::ssize(replicas); ++micro_batch) {
-      for (int unit = 0; replicas[micro_batch] == rank_plan.replica() && unit < rank_plan.plan().unit_count();
-           ++unit) {
+      if (replicas[micro_batch] != rank_plan.replica()) continue;
+      for (int unit = 0; unit < rank_plan.plan().unit_count(); ++unit) {
+        if (!rank_plan.runs(unit)) continue;
         for (const int group : rank_plan.model().units[unit].groups)
-          expected_[group] += rank_plan.runs(unit) ? mark_of(unit, micro_batch) : 0;
+          expected_[group] += mark_of(unit, micro_batch);
       }
     }
   }
@@ -93,11 +94,11 @@ class Ledger {
 
   void finish() const {
     for (int group = 0; trains(program_.kind) && group < rank_plan_.plan().group_count(); ++group) {
-      if (rank_plan_.placement(group).frozen && kept(group) != kNoBuffer)
-        throw program_fault(program_, fmt::format("group {} is frozen, but has a gradient", group));
-      if (!rank_plan_.placement(group).frozen && !rank_plan_.placement(group).shard.empty() &&
-          !is_complete(group))
-        throw program_fault(program_, fmt::format("the gradient of group {} is not complete", group));
+      const Placement& placement = rank_plan_.placement(group);
+      if (placement.frozen && kept(group) != kNoBuffer)
+        throw program_fault(program_, "group {} is frozen, but has a gradient", group);
+      if (!placement.frozen && !placement.shard.empty() && !is_complete(group))
+        throw program_fault(program_, "the gradient of group {} is not complete", group);
     }
   }
 
@@ -105,7 +106,7 @@ class Ledger {
   BufferId kept(int group) const { return program_.state.groups.at(group).gradient; }
 
   void require(const Action& action, bool holds, std::string_view fault) const {
-    if (!holds) throw program_fault(program_, action, fault);
+    if (!holds) throw program_fault(program_, action, "{}", fault);
   }
 
   Sum& sum_of(const Action& action, Role role, Sum& otherwise) {
@@ -140,19 +141,16 @@ class Ledger {
   }
 
   bool holds_all_uses(int group, const Sum& sum) const {
-    const bool sharded = rank_plan_.placement(group).sharded();
-    return (sharded ? sum.scattered : sum.own) == expected_[group] &&
-           (sharded ? sum.own : sum.scattered) == 0 &&
-           (!sharded || sum.is_spent || rank_plan_.placement(group).scatters_gradient);
+    const Placement& placement = rank_plan_.placement(group);
+    if (!placement.sharded()) return sum.own == expected_[group] && sum.scattered == 0;
+    return sum.scattered == expected_[group] && sum.own == 0 && (sum.is_spent || placement.scatters_gradient);
   }
 
   bool is_complete(int group) const {
     const Placement& placement = rank_plan_.placement(group);
     const Sum& sum = sums_[kept(group)];
-    const bool is_lent =
-        placement.tie == Placement::Tie::lends &&
-        placement.shard.first <
-            tied_elements(rank_plan_.stage(), rank_plan_.tensor_index(), rank_plan_.model()).count;
+    const bool is_lent = placement.tie == Placement::Tie::lends &&
+                         placement.shard.first < rank_plan_.own_tied_elements().count;
     return !sum.is_stale && holds_all_uses(group, sum) &&
            sum.sums_over_copies == (placement.has_copies ? 1 : 0) && sum.borrowers_sums == (is_lent ? 1 : 0);
   }

@@ -11,13 +11,10 @@ void check_places(const Program& program, const Program& first, const Plan& plan
   for (size_t id = 0; id < program.buffers.size(); ++id) {
     const Buffer& buffer = program.buffers[id];
     if (buffer.is_chunked()) continue;
-    if (buffer.offset < 0 ||
-        buffer.offset + buffer.bytes > plan.budget_bytes[static_cast<int>(buffer.tier)]) {
-      throw program_fault(program, fmt::format("{} lies outside the budget", to_text(buffer)));
-    }
-    if (buffer.persistent && (id >= first.buffers.size() || first.buffers[id].offset != buffer.offset)) {
-      throw program_fault(program, fmt::format("{} has another place in another program", to_text(buffer)));
-    }
+    if (buffer.offset < 0 || buffer.offset + buffer.bytes > plan.budget_bytes[static_cast<int>(buffer.tier)])
+      throw program_fault(program, "{} lies outside the budget", to_text(buffer));
+    if (buffer.persistent && (id >= first.buffers.size() || first.buffers[id].offset != buffer.offset))
+      throw program_fault(program, "{} has another place in another program", to_text(buffer));
   }
 }
 
@@ -37,8 +34,7 @@ void check_carried(const Program& program, const std::vector<Program>& programs)
   for (const Program& before : programs) {
     if (!expected.empty() &&
         (!updates(program.kind) || (trains(before.kind) && carried(before, Carry::out) != expected)))
-      throw program_fault(program,
-                          fmt::format("the {} program does not leave what it expects", to_text(before.kind)));
+      throw program_fault(program, "the {} program does not leave what it expects", to_text(before.kind));
   }
 }
 
@@ -47,8 +43,8 @@ void check_contents(const Program& program, const MemoryIntervals& intervals) {
   std::vector<BufferId> holders(intervals.count(), kNoBuffer);
   std::vector<bool> filled(program.buffers.size());
   const auto fill = [&](BufferId id) {
-    if (filled[id] && program.buffers[id].copy_of != kNoBuffer)
-      return;  // a later part must not hide an overwritten one
+    // A later part must not hide an overwritten one.
+    if (filled[id] && program.buffers[id].copy_of != kNoBuffer) return;
     filled[id] = true;
     for (BufferId& holder : intervals.rows(holders, program.buffers[id])) holder = id;
   };
@@ -74,15 +70,13 @@ void check_contents(const Program& program, const MemoryIntervals& intervals) {
     // Checked after the writes, so that two buffers of one action cannot share bytes either.
     for (const Binding& binding : action.bindings) {
       if (intact(binding.buffer)) continue;
-      throw program_fault(program, action,
-                          fmt::format("uses {}, which is unwritten or overwritten",
-                                      to_text(program.buffers[binding.buffer])));
+      throw program_fault(program, action, "uses {}, which is unwritten or overwritten",
+                          to_text(program.buffers[binding.buffer]));
     }
   }
   for (BufferId id = 0; id < count; ++id) {
-    if (crosses(id, Carry::out) && !intact(id)) {
-      throw program_fault(program, fmt::format("{} is overwritten", to_text(program.buffers[id])));
-    }
+    if (crosses(id, Carry::out) && !intact(id))
+      throw program_fault(program, "{} is overwritten", to_text(program.buffers[id]));
   }
 }
 

@@ -23,15 +23,14 @@ class Replay {
 
   void run(int number) {
     const Program& program = programs_[number];
-    for (int index = 0; index < static_cast<int>(program.actions.size()); ++index) {
+    for (int index = 0; index < std::ssize(program.actions); ++index) {
       const Action& action = program.actions[index];
       const auto stream = static_cast<int>(action.stream);
       Clock& clock = clocks_[stream];
       join(clock, clocks_[static_cast<int>(StreamKind::host)]);
       for (const ActionRef& wait : action.waits) {
-        if (!programs_.at(wait.program).actions.at(wait.action).signals) {
+        if (!programs_.at(wait.program).actions.at(wait.action).signals)
           throw program_fault(program, action, "waits for an action that does not signal");
-        }
         join(clock, signals_[{wait.program, wait.action}]);
       }
       ++clock[stream];
@@ -53,9 +52,8 @@ class Replay {
     for (Row& row : intervals_.rows(table_, buffer, binding.part)) {
       const Clock& needed = binding.access == Access::read ? row.write : row.any;
       for (int stream = 0; stream < kStreamCount; ++stream) {
-        if (needed[stream] <= clock[stream]) continue;
-        throw program_fault(program, action,
-                            fmt::format("races with another stream for {}", to_text(buffer)));
+        if (needed[stream] > clock[stream])
+          throw program_fault(program, action, "races with another stream for {}", to_text(buffer));
       }
       row.any[own] = clock[own];
       if (binding.access != Access::read) row.write[own] = clock[own];
@@ -74,11 +72,10 @@ class Replay {
 void verify_order(const std::vector<Program>& programs) {
   // Programs in between only add order, so pairs cover every sequence.
   const MemoryIntervals intervals(programs);
-  for (int first = 0; first < static_cast<int>(programs.size()); ++first) {
+  for (int first = 0; first < std::ssize(programs); ++first) {
     Replay after_first(programs, intervals);
     after_first.run(first);
-    for (int second = 0; second < static_cast<int>(programs.size()); ++second)
-      Replay(after_first).run(second);
+    for (int second = 0; second < std::ssize(programs); ++second) Replay(after_first).run(second);
   }
 }
 

@@ -21,8 +21,7 @@ void check_forward_passes(const Program& program, const RankPlan& rank_plan) {
   }
   for (const auto& [pass, excess] : passes) {
     if (excess != 0)
-      throw program_fault(program,
-                          fmt::format("micro-batch {} does not pass unit {} once", pass.second, pass.first));
+      throw program_fault(program, "micro-batch {} does not pass unit {} once", pass.second, pass.first);
   }
 }
 
@@ -42,7 +41,7 @@ void check_total(const Program& program, const RankPlan& rank_plan, Role role, c
     if (!is_bound && !is_term(action)) continue;
     const auto advance = [&](Phase from, Phase to) {
       if (!is_bound || phase != from || (from != Phase::unset && binding->buffer != total))
-        throw program_fault(program, action, fmt::format("is out of turn in the sum of the {}", name));
+        throw program_fault(program, action, "is out of turn in the sum of the {}", name);
       phase = to;
       total = action.kind == ActionKind::store ? action.find(Role::target)->buffer : binding->buffer;
     };
@@ -57,7 +56,7 @@ void check_total(const Program& program, const RankPlan& rank_plan, Role role, c
               Phase::open);
     }
   }
-  if (phase != Phase::reported) throw program_fault(program, fmt::format("the {} is not reported", name));
+  if (phase != Phase::reported) throw program_fault(program, "the {} is not reported", name);
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ void verify_snapshots(const Program& program, const RankPlan& rank_plan) {
     for (const Binding& binding : action.bindings) {
       const Buffer& buffer = program.buffers[binding.buffer];
       if (binding.access != Access::read && action.kind != ActionKind::fence && is_taken[binding.buffer])
-        throw program_fault(program, action, fmt::format("changes {} after its snapshot", to_text(buffer)));
+        throw program_fault(program, action, "changes {} after its snapshot", to_text(buffer));
       if (action.kind != ActionKind::snapshot) continue;
       if (!buffer.persistent || !buffer.is_state() || binding.access != Access::read)
         throw program_fault(program, action, "does not read state at its home");
@@ -28,14 +28,12 @@ void verify_snapshots(const Program& program, const RankPlan& rank_plan) {
     if (saved.empty()) continue;
     for (const BufferId id : state.saved()) {
       if (!tile(taken[id], saved))
-        throw program_fault(program,
-                            fmt::format("the snapshots do not take {} once", to_text(program.buffers[id])));
+        throw program_fault(program, "the snapshots do not take {} once", to_text(program.buffers[id]));
       taken.erase(id);
     }
   }
   if (!taken.empty())
-    throw program_fault(program,
-                        fmt::format("a snapshot takes {}", to_text(program.buffers[taken.begin()->first])));
+    throw program_fault(program, "a snapshot takes {}", to_text(program.buffers[taken.begin()->first]));
 }
 
 }  // namespace strata::inline parallel
