@@ -31,8 +31,7 @@ std::string listed(const std::vector<std::filesystem::path>& folders) {
 [[noreturn]] void refuse_size(const StoreOptions& options) {
   throw InputError(
       "Offloading needs {} of disk in {}, and {} is available{}. Free some space, or set offload.nvme_paths "
-      "to "
-      "folders on larger disks.",
+      "to folders on larger disks.",
       format_bytes(options.bytes), listed(options.folders),
       format_bytes(room_in(options.folders, options.system_calls)),
       options.folders.size() > 1 ? " when each takes an equal share" : "");
@@ -123,81 +122,79 @@ struct Store::Shared {
   std::atomic<bool> has_told = false;
 };
 
-struct Store::Channel::State {
+class Store::QueueChannel final : public Channel {
+ public:
+  QueueChannel(std::shared_ptr<Shared> store, IoQueue queue)
+      : store_(std::move(store)), queue_(std::move(queue)) {}
+
+  void read(std::span<const Extent> extents) override {
+    cut(IoDirection::read, extents);
+    checksums_.clear();
+    for (const auto& [offset, memory] : extents) {
+      if (memory.empty() || store_->ledger.look_up(offset, std::ssize(memory), checksums_)) continue;
+      throw Error(
+          "The scratch space in {} holds no extent of {} bytes at {}: it was never written, or overwritten.",
+          listed(store_->options.folders), memory.size(), offset);
+    }
+    run({.finished = [this](size_t i) {
+      if (checksum(requests_[i].memory) == checksums_[i]) return;
+      fail(i, "the checksum shows that this is not what was written. The disk or the memory may be failing");
+    }});
+  }
+
+  void write(std::span<const Extent> extents) override {
+    cut(IoDirection::write, extents);
+    checksums_.resize(requests_.size());
+    for (const auto& [offset, memory] : extents) {
+      if (!memory.empty()) store_->ledger.forget(offset, std::ssize(memory));
+    }
+    run({.started = [this](size_t i) { checksums_[i] = checksum(requests_[i].memory); }});
+    std::span<const uint64_t> rest = checksums_;
+    for (const Extent& extent : extents) {
+      if (extent.memory.empty()) continue;
+      const int64_t count = stripes_of(extent);
+      store_->ledger.record(extent.offset, std::ssize(extent.memory), rest.first(count));
+      rest = rest.subspan(count);
+    }
+  }
+
+ private:
   // One request for each part of an extent that lies in one stripe.
   void cut(IoDirection direction, std::span<const Extent> extents) {
-    requests.clear();
-    const int64_t files = std::ssize(store->files);
+    requests_.clear();
+    const int64_t files = std::ssize(store_->files);
     for (const auto& [offset, memory] : extents) {
       const int64_t end = offset + std::ssize(memory);
-      STRATA_CHECK(offset >= 0 && end <= whole_blocks(store->options.bytes));
+      STRATA_CHECK(offset >= 0 && end <= whole_blocks(store_->options.bytes));
       for (int64_t at = offset; at < end;) {
         const int64_t stripe = at / kStripeBytes;
         const int64_t bytes = std::min(end, (stripe + 1) * kStripeBytes) - at;
-        requests.push_back({direction, store->files[stripe % files].descriptor(),
-                            stripe / files * kStripeBytes + at % kStripeBytes,
-                            memory.subspan(at - offset, bytes)});
+        requests_.push_back({direction, store_->files[stripe % files].descriptor(),
+                             stripe / files * kStripeBytes + at % kStripeBytes,
+                             memory.subspan(at - offset, bytes)});
         at += bytes;
       }
     }
   }
 
   [[noreturn]] void fail(size_t index, std::string_view cause) const {
-    const IoRequest& request = requests[index];
-    const auto file = std::ranges::find(store->files, request.descriptor, &ScratchFile::descriptor);
+    const IoRequest& request = requests_[index];
+    const auto file = std::ranges::find(store_->files, request.descriptor, &ScratchFile::descriptor);
     throw Error("Cannot {} the scratch file in {}, at byte {}: {}.",
                 request.direction == IoDirection::read ? "read" : "write", file->folder().string(),
                 request.offset, cause);
   }
 
   void run(const IoQueue::Hooks& hooks) {
-    if (const std::optional<IoFailure> failure = queue.run(requests, hooks))
+    if (const std::optional<IoFailure> failure = queue_.run(requests_, hooks))
       fail(failure->request, failure->cause());
   }
 
-  std::shared_ptr<Shared> store;
-  IoQueue queue;
-  std::vector<IoRequest> requests;
-  std::vector<uint64_t> checksums;  // by request
+  std::shared_ptr<Shared> store_;
+  IoQueue queue_;
+  std::vector<IoRequest> requests_;
+  std::vector<uint64_t> checksums_;  // by request
 };
-
-Store::Channel::Channel(std::unique_ptr<State> state) : state_(std::move(state)) {}
-
-Store::Channel::~Channel() = default;
-
-void Store::Channel::read(std::span<const Extent> extents) {
-  State& state = *state_;
-  state.cut(IoDirection::read, extents);
-  state.checksums.clear();
-  for (const auto& [offset, memory] : extents) {
-    if (memory.empty() || state.store->ledger.look_up(offset, std::ssize(memory), state.checksums)) continue;
-    throw Error(
-        "The scratch space in {} holds no extent of {} bytes at {}: it was never written, or overwritten.",
-        listed(state.store->options.folders), memory.size(), offset);
-  }
-  state.run({.finished = [&state](size_t i) {
-    if (checksum(state.requests[i].memory) == state.checksums[i]) return;
-    state.fail(i,
-               "the checksum shows that this is not what was written. The disk or the memory may be failing");
-  }});
-}
-
-void Store::Channel::write(std::span<const Extent> extents) {
-  State& state = *state_;
-  state.cut(IoDirection::write, extents);
-  state.checksums.resize(state.requests.size());
-  for (const auto& [offset, memory] : extents) {
-    if (!memory.empty()) state.store->ledger.forget(offset, std::ssize(memory));
-  }
-  state.run({.started = [&state](size_t i) { state.checksums[i] = checksum(state.requests[i].memory); }});
-  std::span<const uint64_t> checksums = state.checksums;
-  for (const Extent& extent : extents) {
-    if (extent.memory.empty()) continue;
-    const int64_t count = stripes_of(extent);
-    state.store->ledger.record(extent.offset, std::ssize(extent.memory), checksums.first(count));
-    checksums = checksums.subspan(count);
-  }
-}
 
 Store::Store(const StoreOptions& options, Reporter& reporter)
     : shared_(std::make_shared<Shared>(options, reporter)) {
@@ -235,8 +232,7 @@ std::unique_ptr<Store::Channel> Store::open_channel() {
   IoQueue queue = shared_->open_queue(shared_->engine);
   if (!queue.refusals().empty()) shared_->engine = queue.engine();
   shared_->tell_of_fallback(queue.refusals());
-  return std::unique_ptr<Channel>(
-      new Channel(std::make_unique<Channel::State>(Channel::State{shared_, std::move(queue)})));
+  return std::make_unique<QueueChannel>(shared_, std::move(queue));
 }
 
 IoEngine Store::engine() const {

@@ -32,26 +32,17 @@ struct Extent {
 
 // Scratch space on disk: one range of bytes, striped over a nameless file in each folder.
 class Store {
-  struct Shared;
-
  public:
   // One thread's way to the store. Channels work at the same time, on extents that do not overlap.
   // Calls block. A failure is an Error that names the folder, and leaves nothing in flight.
   class Channel {
    public:
-    ~Channel();
+    virtual ~Channel() = default;
 
     // Each extent has the offset and size of its last write, and is checked against what was written.
-    void read(std::span<const Extent> extents);
+    virtual void read(std::span<const Extent> extents) = 0;
     // Ends the life of every earlier extent that these overlap, even if it fails.
-    void write(std::span<const Extent> extents);
-
-   private:
-    friend class Store;
-    struct State;
-    explicit Channel(std::unique_ptr<State> state);
-
-    std::unique_ptr<State> state_;
+    virtual void write(std::span<const Extent> extents) = 0;
   };
 
   // Claims all the space now. Too little of it, or a folder that cannot be used, is an InputError.
@@ -64,6 +55,9 @@ class Store {
   std::string describe() const;  // "1.50 GiB in /a and /b, direct I/O through io_uring"
 
  private:
+  struct Shared;
+  class QueueChannel;
+
   std::shared_ptr<Shared> shared_;
 };
 

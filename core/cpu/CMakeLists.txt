@@ -15,7 +15,7 @@ set(vector_code activation.cpp attention.cpp cached_attention.cpp cross_entropy.
 set_source_files_properties(${vector_code} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 strata_library(cpu
-  SOURCES ${vector_code} bf16_products.cpp cpu_device.cpp cpu_stream.cpp host.cpp host_collectives.cpp
+  SOURCES ${vector_code} bf16_products.cpp cpu_communicator.cpp cpu_device.cpp cpu_stream.cpp host.cpp
           kernels.cpp linear.cpp product_schedule.cpp thread_pool.cpp workers.cpp
   PUBLIC strata_core
   PRIVATE strata_cpu_dependencies)
