@@ -50,9 +50,8 @@ class Ranks {
   // Runs `work`, in which others may be waiting for this rank. An error that they do not share goes to
   // Reporter::failure and ends them all, without unwinding: a stream's destructor would wait for them.
   void or_end_all(const std::function<void()>& work);
-  void set_activity(std::string activity) {
-    vitals().set_activity(std::move(activity));
-  }  // for that message: "step 7"
+  // For that message: "step 7".
+  void set_activity(std::string activity) { vitals().set_activity(std::move(activity)); }
 
   // All. Throws a Shared error, for a failure that a restart would not mend.
   [[noreturn]] void give_up(const std::string& cause);
@@ -88,7 +87,7 @@ class Ranks {
 
     Reporter& target;
     Vitals& vitals;
-    std::vector<std::string> notices;  // since the ranks last met
+    std::vector<std::string> notices;  // since the last call of `together`
   };
 
   void run_together(const std::function<void()>& work);

@@ -77,8 +77,8 @@ class Table {
     add("cross_entropy_part", label, size, check_cross_entropy_parts, c);
   }
   void addition(std::string_view label, Size size, int64_t columns) {
-    add("add", label, size, check_add, AddCase{columns});
-    add("scale", label, size, check_scale, AddCase{columns});
+    add("add", label, size, check_add, ElementwiseCase{columns});
+    add("scale", label, size, check_scale, ElementwiseCase{columns});
   }
   void sum(std::string_view label, Size size, const SumCase& c) {
     add_one("sum", label, DType::f32, size, check_sum, c);
@@ -93,7 +93,7 @@ class Table {
     }
   }
   void zero(std::string_view label, DType dtype, Size size, int64_t columns) {
-    add_one("zero", label, dtype, size, check_zero, ZeroCase{columns});
+    add_one("zero", label, dtype, size, check_zero, ElementwiseCase{columns});
   }
 
  private:

@@ -297,8 +297,7 @@ void check_embedding_backward(Trial& trial, const EmbeddingCase& c) {
 void check_cross_entropy(Trial& trial, const CrossEntropyCase& c) {
   const Operand logits = padded_logits(trial, "logits", c, c.classes, c.classes + c.padding);
   const Operand targets = some_targets(trial, c.classes);
-  const Operand weights =
-      trial.token_vector("weights", DType::f32, [](int64_t /*index*/, double random) { return random; });
+  const Operand weights = trial.token_vector("weights", DType::f32, uniform());
   const Operand losses = trial.token_vector("losses", DType::f32, poison());
   reference::CrossEntropyResults expected =
       reference::cross_entropy(logits.values(), targets.values(), c.classes, weights.values());
@@ -321,8 +320,7 @@ void check_cross_entropy_parts(Trial& trial, const CrossEntropyCase& c) {
       std::copy_n(&values(t, 0), classes.count, &whole(t, 0) + classes.first);
   }
   const Operand targets = some_targets(trial, c.classes);
-  const Operand weights =
-      trial.token_vector("weights", DType::f32, [](int64_t /*index*/, double random) { return random; });
+  const Operand weights = trial.token_vector("weights", DType::f32, uniform());
   const Matrix target_ids = targets.values();
   const Operand normalisers = trial.matrix("normalisers", DType::f32, c.parts * tokens, 2, poison());
   trial.expect("normalisers", normalisers, {});
@@ -372,14 +370,14 @@ void check_convert(Trial& trial, const ConvertCase& c) {
   trial.run([&] { return Ops{ops::Convert{x, y}}; });
 }
 
-void check_add(Trial& trial, const AddCase& c) {
+void check_add(Trial& trial, const ElementwiseCase& c) {
   const Operand x = trial.per_token("x", c.columns, uniform());
   const Operand y = trial.per_token("y", c.columns, uniform());
   trial.expect("y", y, reference::add(x.values(), y.values()));
   trial.run([&] { return Ops{ops::Add{x, y}}; });
 }
 
-void check_scale(Trial& trial, const AddCase& c) {
+void check_scale(Trial& trial, const ElementwiseCase& c) {
   const Operand y = trial.per_token("y", c.columns, uniform());
   Expected expected = reference::exactly(y.values());
   for (Bounded& cell : expected.cells) cell.value = static_cast<float>(cell.value) * kScaleFactor;
@@ -387,7 +385,7 @@ void check_scale(Trial& trial, const AddCase& c) {
   trial.run([&] { return Ops{ops::Scale{kScaleFactor, y}}; });
 }
 
-void check_zero(Trial& trial, const ZeroCase& c) {
+void check_zero(Trial& trial, const ElementwiseCase& c) {
   const Operand y = trial.per_token("y", trial.setting().dtype, c.columns, uniform(1, 3), Layout::dense);
   trial.expect("y", y, Expected(trial.setting().tokens, c.columns));
   trial.run([&] { return Ops{ops::Zero{y}}; });

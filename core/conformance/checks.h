@@ -126,15 +126,11 @@ struct ConvertCase {
 };
 void check_convert(Trial& trial, const ConvertCase& c);
 
-struct AddCase {
+struct ElementwiseCase {
   int64_t columns = 0;
 };
-void check_add(Trial& trial, const AddCase& c);
-void check_scale(Trial& trial, const AddCase& c);
-
-struct ZeroCase {
-  int64_t columns = 0;
-};
-void check_zero(Trial& trial, const ZeroCase& c);
+void check_add(Trial& trial, const ElementwiseCase& c);
+void check_scale(Trial& trial, const ElementwiseCase& c);
+void check_zero(Trial& trial, const ElementwiseCase& c);
 
 }  // namespace strata::conformance

@@ -321,14 +321,6 @@ void Trial::expect(const std::string& name, const Operand& output, Expected expe
   output.storage->outputs.push_back({name, output.first_column, output.columns, std::move(expected)});
 }
 
-void Trial::run(const std::function<std::vector<Op>()>& make_ops, bool deterministic) {
-  run(make_ops, deterministic, 1);
-}
-
-void Trial::run_pair(const std::function<std::vector<Op>()>& make_ops) {
-  run(make_ops, true, 2);
-}
-
 void Trial::run(const std::function<std::vector<Op>()>& make_ops, bool deterministic, size_t ops_per_launch) {
   Stage stage(device_, storages_);
   const std::vector<Op> ops = make_ops();

@@ -90,13 +90,13 @@ class Trial {
 
   // Launches the ops in order, each with just the scratch it asks for, full of NaN. If they are deterministic
   // it does so twice, and wants the same bits. Throws an Error that describes the first fault.
-  void run(const std::function<std::vector<Op>()>& make_ops, bool deterministic = true);
+  void run(const std::function<std::vector<Op>()>& make_ops, bool deterministic = true,
+           size_t ops_per_launch = 1);
 
   // The same, for two ops that go to Stream::launch_pair.
-  void run_pair(const std::function<std::vector<Op>()>& make_ops);
+  void run_pair(const std::function<std::vector<Op>()>& make_ops) { run(make_ops, true, 2); }
 
  private:
-  void run(const std::function<std::vector<Op>()>& make_ops, bool deterministic, size_t ops_per_launch);
   Storage& add(const std::string& name, DType dtype, int64_t rows, int64_t columns, const Fill& fill,
                Layout layout);
 

@@ -1,8 +1,12 @@
 #pragma once
 
-// What each I/O engine offers to IoQueue.
+// What each I/O engine offers to IoQueue, and how both treat a call that fails.
 
+#include <cerrno>
+#include <chrono>
 #include <memory>
+#include <system_error>
+#include <thread>
 #include <vector>
 
 #include "core/io/io_request.h"
@@ -31,5 +35,26 @@ class Backend {
 std::unique_ptr<Backend> open_io_uring(int depth);
 std::unique_ptr<Backend> open_libaio(int depth);
 std::unique_ptr<Backend> open_threads(int depth);
+
+// For a call that sets an engine up, and gives a negative errno if it fails.
+inline void throw_if_refused(int result) {
+  if (result < 0) throw std::system_error(-result, std::generic_category());
+}
+
+// Decides whether a call that failed is worth another try: for about a second, if the cause can pass.
+class Patience {
+ public:
+  // `error` is a negative errno. Sleeps before it answers yes, each time twice as long.
+  bool waits_out(int error) {
+    if (error == -EINTR) return true;
+    if ((error != -EAGAIN && error != -EBUSY && error != -ENOMEM) || tries_ == kMostTries) return false;
+    std::this_thread::sleep_for(std::chrono::microseconds(16 << tries_++));
+    return true;
+  }
+
+ private:
+  static constexpr int kMostTries = 16;
+  int tries_ = 0;
+};
 
 }  // namespace strata::io

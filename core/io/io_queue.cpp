@@ -13,9 +13,7 @@ constexpr int64_t kMostAttemptBytes = int64_t{1} << 30;  // one call moves under
 constexpr int kMostStalls = 64;
 
 std::unique_ptr<io::Backend> open_backend(IoEngine engine, int depth, SystemCalls& calls) {
-  if (const int result = calls.before_setup(engine); result < 0) {
-    throw std::system_error(-result, std::generic_category());
-  }
+  io::throw_if_refused(calls.before_setup(engine));
   if (engine == IoEngine::io_uring) return io::open_io_uring(depth);
   return engine == IoEngine::libaio ? io::open_libaio(depth) : io::open_threads(depth);
 }

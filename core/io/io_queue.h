@@ -10,7 +10,6 @@
 #include "core/io/backend.h"
 #include "core/io/io_engine.h"
 #include "core/io/io_request.h"
-#include "core/io/patience.h"
 #include "core/io/system_calls.h"
 
 namespace strata {

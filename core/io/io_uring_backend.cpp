@@ -7,7 +7,6 @@
 
 #include "core/error.h"
 #include "core/io/backend.h"
-#include "core/io/patience.h"
 
 namespace strata::io {
 namespace {
@@ -18,8 +17,7 @@ class IoUringBackend final : public Backend {
   explicit IoUringBackend(int depth) {
     waiting_.reserve(depth);
     refused_.reserve(depth);
-    const int result = io_uring_queue_init(depth, &ring_, 0);
-    if (result < 0) throw std::system_error(-result, std::generic_category());
+    throw_if_refused(io_uring_queue_init(depth, &ring_, 0));
   }
   IoUringBackend(const IoUringBackend&) = delete;
   IoUringBackend& operator=(const IoUringBackend&) = delete;
@@ -29,8 +27,7 @@ class IoUringBackend final : public Backend {
   void check() {
     if ((ring_.features & IORING_FEAT_RW_CUR_POS) == 0)
       throw std::system_error(ENOSYS, std::generic_category());
-    const int result = enter(0);
-    if (result < 0) throw std::system_error(-result, std::generic_category());
+    throw_if_refused(enter(0));
   }
 
   void add(int slot, const IoRequest& attempt) override {
@@ -77,10 +74,9 @@ class IoUringBackend final : public Backend {
  private:
   // Sleeps until the ring holds `completions`. Unlike liburing's waits, it never submits.
   int enter(int completions) const {
-    return ::syscall(SYS_io_uring_enter, ring_.ring_fd, 0, completions, IORING_ENTER_GETEVENTS, nullptr, 0) <
-                   0
-               ? -errno
-               : 0;
+    const int64_t result =
+        ::syscall(SYS_io_uring_enter, ring_.ring_fd, 0, completions, IORING_ENTER_GETEVENTS, nullptr, 0);
+    return result < 0 ? -errno : 0;
   }
 
   io_uring ring_ = {};

@@ -1,11 +1,9 @@
 #include <libaio.h>
 
 #include <cerrno>
-#include <system_error>
 
 #include "core/error.h"
 #include "core/io/backend.h"
-#include "core/io/patience.h"
 
 namespace strata::io {
 namespace {
@@ -15,18 +13,14 @@ class LibaioBackend final : public Backend {
   explicit LibaioBackend(int depth) : blocks_(depth), events_(depth) {
     waiting_.reserve(depth);
     refused_.reserve(depth);
-    const int result = io_setup(depth, &context_);
-    if (result < 0) throw std::system_error(-result, std::generic_category());
+    throw_if_refused(io_setup(depth, &context_));
   }
   LibaioBackend(const LibaioBackend&) = delete;
   LibaioBackend& operator=(const LibaioBackend&) = delete;
   ~LibaioBackend() override { io_destroy(context_); }
 
   // A sandbox may allow a context and forbid its use.
-  void check() {
-    const int result = io_submit(context_, 0, nullptr);
-    if (result < 0) throw std::system_error(-result, std::generic_category());
-  }
+  void check() { throw_if_refused(io_submit(context_, 0, nullptr)); }
 
   void add(int slot, const IoRequest& attempt) override {
     const auto prepare = attempt.direction == IoDirection::read ? io_prep_pread : io_prep_pwrite;

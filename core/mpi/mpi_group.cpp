@@ -55,14 +55,67 @@ std::vector<int> job_ranks_of(MPI_Comm comm) {
 // would deadlock on GPUs does here too.
 class Messages {
  public:
-  Messages(Session& session, MPI_Comm comm, const std::vector<int>& job_ranks, std::string_view purpose);
+  Messages(Session& session, MPI_Comm comm, const std::vector<int>& job_ranks, std::string_view purpose)
+      : session_(session), comm_(comm), job_ranks_(job_ranks), purpose_(purpose) {}
 
-  void post(const Send& send);
-  void post(const Receive& receive);
+  void post(const Send& send) {
+    const std::lock_guard lock(session_.calls);
+    const int tag = tag_of(send.from);
+    const int64_t bytes = send.from.extent_bytes();
+    for (int64_t done = 0; done < bytes; done += session_.options.piece_bytes) {
+      const auto count = static_cast<int>(std::min(session_.options.piece_bytes, bytes - done));
+      pieces_.push_back({send.peer, tag, false});
+      check(MPI_Issend(send.from.data + done, count, MPI_BYTE, send.peer, tag, comm_,
+                       &requests_.emplace_back()),
+            "MPI_Issend");
+    }
+  }
+
+  void post(const Receive& receive) {
+    const std::lock_guard lock(session_.calls);
+    const int tag = tag_of(receive.to);
+    const int64_t bytes = receive.to.extent_bytes();
+    for (int64_t done = 0; done < bytes; done += session_.options.piece_bytes) {
+      const auto count = static_cast<int>(std::min(session_.options.piece_bytes, bytes - done));
+      pieces_.push_back({receive.peer, tag, true});
+      check(MPI_Irecv(receive.to.data + done, count, MPI_BYTE, receive.peer, MPI_ANY_TAG, comm_,
+                      &requests_.emplace_back()),
+            "MPI_Irecv");
+    }
+  }
 
   // Keeps MPI advancing, and sleeps when nothing happens. Throws if nothing does for `timeout_seconds`,
   // unless a watchdog is on.
-  void wait(double timeout_seconds);
+  void wait(double timeout_seconds) {
+    finished_.resize(requests_.size());
+    statuses_.resize(requests_.size());
+    Vitals& vitals = *session_.options.vitals;
+    std::optional<Vitals::Wait> noted;
+    try {
+      Clock::time_point last_progress = Clock::now(), last_look = last_progress;
+      for (int64_t left = std::ssize(requests_); left > 0;) {
+        if (const int count = collect(); count > 0) {
+          left -= count;
+          last_progress = Clock::now();
+          noted.reset();
+          vitals.advance();
+          continue;
+        }
+        const Clock::time_point now = Clock::now();
+        if (const Clock::duration gap = now - std::max(last_look, last_progress); gap > kFrozen)
+          last_progress += gap;
+        last_look = now;
+        const Clock::duration idle = now - last_progress;
+        if (idle > kNotable && !noted) noted.emplace(vitals, describe_wait());
+        if (std::chrono::duration<double>(idle).count() > timeout_seconds && !vitals.is_watched)
+          time_out(timeout_seconds);
+        rest(idle);
+      }
+    } catch (const Error&) {
+      abandon();
+      throw;
+    }
+  }
 
  private:
   struct Piece {
@@ -71,11 +124,55 @@ class Messages {
     bool incoming = false;
   };
 
-  int tag_of(ConstTensor message) const;
-  int collect();
-  std::string describe_wait() const;
-  [[noreturn]] void time_out(double timeout_seconds) const;
-  void abandon();
+  int tag_of(ConstTensor message) const {
+    return static_cast<int>(
+        random_bits(random_key(message.elements(), purpose_), static_cast<int>(message.dtype)) % kTags);
+  }
+
+  // Returns how many more pieces have finished.
+  int collect() {
+    const std::lock_guard lock(session_.calls);
+    int count = 0;
+    const int result = MPI_Testsome(static_cast<int>(requests_.size()), requests_.data(), &count,
+                                    finished_.data(), statuses_.data());
+    if (result != MPI_ERR_IN_STATUS) check(result, "MPI_Testsome");
+    for (int i = 0; i < count; ++i) {
+      const Piece& piece = pieces_[finished_[i]];
+      const int error = result == MPI_ERR_IN_STATUS ? statuses_[i].MPI_ERROR : MPI_SUCCESS;
+      if (error != MPI_ERR_TRUNCATE) check(error, "a transfer");
+      if (error == MPI_ERR_TRUNCATE || (piece.incoming && statuses_[i].MPI_TAG != piece.tag)) {
+        throw Error("The ranks are out of step: rank {} is in {}, but rank {} sent it something else.",
+                    rank_in(MPI_COMM_WORLD), purpose_, job_ranks_[piece.peer]);
+      }
+    }
+    return count;
+  }
+
+  std::string describe_wait() const {
+    std::vector<int> absent;
+    for (size_t i = 0; i < requests_.size(); ++i) {
+      if (requests_[i] != MPI_REQUEST_NULL) absent.push_back(job_ranks_[pieces_[i].peer]);
+    }
+    return fmt::format("{} in {}", format_ranks(absent), purpose_);
+  }
+
+  [[noreturn]] void time_out(double timeout_seconds) const {
+    throw Error(
+        "Rank {} waited {:g} s for {}. Look there, or where that rank is waiting in turn, for a host "
+        "that is down, frozen or out of memory; if it is only slow, raise the timeout.",
+        rank_in(MPI_COMM_WORLD), timeout_seconds, describe_wait());
+  }
+
+  // A late message must not land in memory that has been freed. Sends cannot be taken back.
+  void abandon() {
+    const std::lock_guard lock(session_.calls);
+    session_.failed = true;
+    for (size_t i = 0; i < requests_.size(); ++i) {
+      if (requests_[i] == MPI_REQUEST_NULL) continue;
+      if (pieces_[i].incoming) MPI_Cancel(&requests_[i]);
+      MPI_Request_free(&requests_[i]);
+    }
+  }
 
   Session& session_;
   MPI_Comm comm_;
@@ -86,117 +183,6 @@ class Messages {
   std::vector<int> finished_;
   std::vector<MPI_Status> statuses_;
 };
-
-Messages::Messages(Session& session, MPI_Comm comm, const std::vector<int>& job_ranks,
-                   std::string_view purpose)
-    : session_(session), comm_(comm), job_ranks_(job_ranks), purpose_(purpose) {}
-
-int Messages::tag_of(ConstTensor message) const {
-  return static_cast<int>(
-      random_bits(random_key(message.elements(), purpose_), static_cast<int>(message.dtype)) % kTags);
-}
-
-void Messages::post(const Send& send) {
-  const std::lock_guard lock(session_.calls);
-  const int tag = tag_of(send.from);
-  const int64_t bytes = send.from.extent_bytes();
-  for (int64_t done = 0; done < bytes; done += session_.options.piece_bytes) {
-    const auto count = static_cast<int>(std::min(session_.options.piece_bytes, bytes - done));
-    pieces_.push_back({send.peer, tag, false});
-    check(
-        MPI_Issend(send.from.data + done, count, MPI_BYTE, send.peer, tag, comm_, &requests_.emplace_back()),
-        "MPI_Issend");
-  }
-}
-
-void Messages::post(const Receive& receive) {
-  const std::lock_guard lock(session_.calls);
-  const int tag = tag_of(receive.to);
-  const int64_t bytes = receive.to.extent_bytes();
-  for (int64_t done = 0; done < bytes; done += session_.options.piece_bytes) {
-    const auto count = static_cast<int>(std::min(session_.options.piece_bytes, bytes - done));
-    pieces_.push_back({receive.peer, tag, true});
-    check(MPI_Irecv(receive.to.data + done, count, MPI_BYTE, receive.peer, MPI_ANY_TAG, comm_,
-                    &requests_.emplace_back()),
-          "MPI_Irecv");
-  }
-}
-
-void Messages::wait(double timeout_seconds) {
-  finished_.resize(requests_.size());
-  statuses_.resize(requests_.size());
-  Vitals& vitals = *session_.options.vitals;
-  std::optional<Vitals::Wait> noted;
-  try {
-    Clock::time_point last_progress = Clock::now(), last_look = last_progress;
-    for (int64_t left = std::ssize(requests_); left > 0;) {
-      if (const int count = collect(); count > 0) {
-        left -= count;
-        last_progress = Clock::now();
-        noted.reset();
-        vitals.advance();
-        continue;
-      }
-      const Clock::time_point now = Clock::now();
-      if (const Clock::duration gap = now - std::max(last_look, last_progress); gap > kFrozen)
-        last_progress += gap;
-      last_look = now;
-      const Clock::duration idle = now - last_progress;
-      if (idle > kNotable && !noted) noted.emplace(vitals, describe_wait());
-      if (std::chrono::duration<double>(idle).count() > timeout_seconds && !vitals.is_watched)
-        time_out(timeout_seconds);
-      rest(idle);
-    }
-  } catch (const Error&) {
-    abandon();
-    throw;
-  }
-}
-
-// Returns how many more pieces have finished.
-int Messages::collect() {
-  const std::lock_guard lock(session_.calls);
-  int count = 0;
-  const int result = MPI_Testsome(static_cast<int>(requests_.size()), requests_.data(), &count,
-                                  finished_.data(), statuses_.data());
-  if (result != MPI_ERR_IN_STATUS) check(result, "MPI_Testsome");
-  for (int i = 0; i < count; ++i) {
-    const Piece& piece = pieces_[finished_[i]];
-    const int error = result == MPI_ERR_IN_STATUS ? statuses_[i].MPI_ERROR : MPI_SUCCESS;
-    if (error != MPI_ERR_TRUNCATE) check(error, "a transfer");
-    if (error == MPI_ERR_TRUNCATE || (piece.incoming && statuses_[i].MPI_TAG != piece.tag)) {
-      throw Error("The ranks are out of step: rank {} is in {}, but rank {} sent it something else.",
-                  rank_in(MPI_COMM_WORLD), purpose_, job_ranks_[piece.peer]);
-    }
-  }
-  return count;
-}
-
-std::string Messages::describe_wait() const {
-  std::vector<int> absent;
-  for (size_t i = 0; i < requests_.size(); ++i) {
-    if (requests_[i] != MPI_REQUEST_NULL) absent.push_back(job_ranks_[pieces_[i].peer]);
-  }
-  return fmt::format("{} in {}", format_ranks(absent), purpose_);
-}
-
-void Messages::time_out(double timeout_seconds) const {
-  throw Error(
-      "Rank {} waited {:g} s for {}. Look there, or where that rank is waiting in turn, for a host "
-      "that is down, frozen or out of memory; if it is only slow, raise the timeout.",
-      rank_in(MPI_COMM_WORLD), timeout_seconds, describe_wait());
-}
-
-// A late message must not land in memory that has been freed. Sends cannot be taken back.
-void Messages::abandon() {
-  const std::lock_guard lock(session_.calls);
-  session_.failed = true;
-  for (size_t i = 0; i < requests_.size(); ++i) {
-    if (requests_[i] == MPI_REQUEST_NULL) continue;
-    if (pieces_[i].incoming) MPI_Cancel(&requests_[i]);
-    MPI_Request_free(&requests_[i]);
-  }
-}
 
 // Texts travel in whole four-byte words, since no dtype is one byte wide.
 using Words = std::vector<int32_t>;

@@ -193,8 +193,7 @@ std::unique_ptr<World> open_world(const Launch& launch, const WorldOptions& opti
   if (launch.launcher_ranks > 0 && launch.launcher_ranks != world->ranks().size()) {
     throw InputError(
         "The launcher started {} ranks, but MPI counts {}, so mpirun belongs to another MPI than the library "
-        "that "
-        "Strata has loaded: {}. Start the job with that one's mpirun.",
+        "that Strata has loaded: {}. Start the job with that one's mpirun.",
         launch.launcher_ranks, world->ranks().size(), library_version());
   }
   return world;
