@@ -17,23 +17,19 @@ ops::AttentionShape own_heads(const AttentionSpec& spec, const TensorShare& shar
           .scale = static_cast<float>(spec.scale.value_or(1 / std::sqrt(spec.head_size)))};
 }
 
-int64_t width_of(int64_t heads, const AttentionSpec& spec) {
-  return heads * spec.head_size;
-}
-
 }  // namespace
 
 SelfAttention::SelfAttention(const AttentionSpec& spec, const std::optional<Rope>& rope, Model& model,
                              UnitGroups& groups, ActivationLayout& layout)
     : shape_(own_heads(spec, layout.share())),
       rope_(spec.rope ? std::optional(model.add_rope(rope.value())) : std::nullopt),
-      q_width_(width_of(shape_.heads, spec)),
-      kv_width_(width_of(shape_.kv_heads, spec)),
+      q_width_(shape_.heads * spec.head_size),
+      kv_width_(shape_.kv_heads * spec.head_size),
       qkv_(Linear::split_by_outputs(
           spec.qkv, model.width,
-          {width_of(spec.heads, spec), width_of(spec.kv_heads, spec), width_of(spec.kv_heads, spec)}, groups,
-          layout)),
-      out_(Linear::split_by_inputs(spec.out, width_of(spec.heads, spec), model.width, groups, layout)),
+          {spec.heads * spec.head_size, spec.kv_heads * spec.head_size, spec.kv_heads * spec.head_size},
+          groups, layout)),
+      out_(Linear::split_by_inputs(spec.out, spec.heads * spec.head_size, model.width, groups, layout)),
       projected_(layout.declare(Region::kept, qkv_.outputs())),
       mixed_(layout.declare(Region::cheap, q_width_)),
       statistics_(layout.declare(Region::cheap, shape_.heads, Values::fp32)),

@@ -4,7 +4,7 @@
 
 namespace strata::models::tensor_parallel {
 
-Activation declare_room(Region region, int64_t width, const TensorShare& share, ActivationLayout& layout) {
+Activation declare_whole(Region region, int64_t width, const TensorShare& share, ActivationLayout& layout) {
   return layout.declare(region, share.splits_sequence ? width : 0);
 }
 

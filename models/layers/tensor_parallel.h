@@ -20,14 +20,14 @@ inline Tensor held_rows(const UnitContext& context, Tensor whole) {
   return context.share.splits_sequence ? own_rows(context, whole) : whole;
 }
 
-// Where the whole of a held matrix goes: in its own place if it is whole, else in `room`.
+// Where the whole of a held matrix goes: in its own place if it is whole, else in `buffer`.
 template <typename View>
-View whole_of(const UnitContext& context, View held, Tensor room) {
-  return held.empty() || held.rows == context.batch.tokens() ? held : View(room);
+View whole_of(const UnitContext& context, View held, Tensor buffer) {
+  return held.empty() || held.rows == context.batch.tokens() ? held : View(buffer);
 }
 
-// Declares the `room` above, which only sequence parallelism needs.
-Activation declare_room(Region region, int64_t width, const TensorShare& share, ActivationLayout& layout);
+// Declares the `buffer` above, which only sequence parallelism needs.
+Activation declare_whole(Region region, int64_t width, const TensorShare& share, ActivationLayout& layout);
 
 // Fills `whole` from each rank's `held`, which may lie in it.
 void gather(const UnitContext& context, ConstTensor held, Tensor whole);

@@ -44,7 +44,7 @@ class Block : public Unit {
   int64_t width_;
   ActivationLayout layout_;
   std::vector<Branch> branches_;
-  Activation partial_, d_output_;  // room for the whole of what the rank holds a part of
+  Activation partial_, d_output_;  // for the whole of what the rank holds a part of
   std::vector<int> groups_;
 };
 

@@ -51,7 +51,7 @@ class Embedding : public Unit {
  private:
   EmbeddingSpec spec_;
   ActivationLayout layout_;
-  Activation whole_;  // room for the whole output, or its gradient
+  Activation whole_;  // for the whole output, or its gradient
 };
 
 }  // namespace strata::models

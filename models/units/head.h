@@ -36,7 +36,7 @@ class Head : public Unit {
   int norm_group_;
   ActivationLayout layout_;  // a chunk's logits follow it in the workspace
   Activation normed_;        // [T, width]
-  Activation d_normed_;      // room for the whole of it
+  Activation d_normed_;      // for the whole of its gradient
   Activation losses_;        // [T, 1]
   Activation normalisers_;   // [ranks * T, 2], where the vocabulary is split
 };
