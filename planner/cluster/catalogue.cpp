@@ -1,8 +1,7 @@
 #include "planner/cluster/catalogue.h"
 
-#include <cctype>
-
 #include "core/text.h"
+#include "job/key_types.h"
 
 namespace strata::planner {
 namespace {
@@ -21,13 +20,13 @@ struct Family {
 // reaches on Hopper.
 constexpr Family kHopper = {{0.80, 0.36, 0.77}, {0.61, 0.27, 0.45}};
 constexpr Family kA100 = {{0.82, 0.52, 0.77}, {0.78, 0.42, 0.55}};
-constexpr Family kLowPower = {{0.6, 0.32, 0.77},
-                              {0.55, 0.28, 0.55}};  // a power limit holds it far below its peak
-constexpr Family kOther = {{0.95, 0.7, 0.77}, {0.78, 0.42, 0.55}};  // it boosts above the data sheet's clock
+// A power limit holds these far below their peak.
+constexpr Family kLowPower = {{0.6, 0.32, 0.77}, {0.55, 0.28, 0.55}};
+// These boost above the data sheet's clock.
+constexpr Family kOther = {{0.95, 0.7, 0.77}, {0.78, 0.42, 0.55}};
 constexpr double kSustainedOfLink = 0.8;
 
-// Each direction of 16 lanes, in GB/s. Cards that reach each other over PCIe, and not through the host, get
-// half.
+// Each direction of 16 lanes, in GB/s. Cards that reach each other directly over PCIe get half.
 constexpr double kPcie3 = 15.75, kPcie4 = 31.5, kPcie5 = 63;
 
 struct Entry {
@@ -71,11 +70,8 @@ constexpr Entry kEntries[] = {
 // clang-format on
 
 std::string plain(std::string_view name) {
-  std::string letters;
-  for (const char letter : name) {
-    const auto code = static_cast<unsigned char>(letter);
-    if (letter != ' ' && letter != '-' && letter != '_') letters += static_cast<char>(std::tolower(code));
-  }
+  std::string letters = job::to_lower(name);
+  std::erase_if(letters, [](char letter) { return letter == ' ' || letter == '-' || letter == '_'; });
   for (const std::string_view maker : {"nvidia", "geforce"}) {
     if (letters.starts_with(maker)) letters.erase(0, maker.size());
   }
@@ -108,23 +104,19 @@ std::optional<Card> find_card(std::string_view name, Trainer trainer) {
   return {};
 }
 
-std::vector<std::string> card_names() {
-  std::vector<std::string> names;
-  for (const Entry& entry : kEntries) names.emplace_back(entry.name);
-  return names;
-}
-
-std::vector<std::string> near_card_names(std::string_view name) {
+std::string suggest_card(std::string_view name) {
   const std::string typed = plain(name);
-  std::vector<std::string> related, misspelt;
+  std::vector<std::string_view> all, related, misspelt;
   for (const Entry& entry : kEntries) {
+    all.push_back(entry.name);
     const std::string known = plain(entry.name), family = plain(entry.name.substr(0, entry.name.find('-')));
     if ((typed.size() > 1 && known.find(typed) != std::string::npos) ||
         (family != "rtx" && typed.starts_with(family)))
       related.emplace_back(entry.name);
     if (!nearest_word(typed, {known}).empty()) misspelt.emplace_back(entry.name);
   }
-  return related.empty() ? misspelt : related;
+  if (related.empty() && misspelt.empty()) return fmt::format("Use {}.", job::key_types::list_of(all));
+  return fmt::format("Did you mean {}?", job::key_types::list_of(related.empty() ? misspelt : related));
 }
 
 }  // namespace strata::planner

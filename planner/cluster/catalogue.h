@@ -5,7 +5,6 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "planner/cluster/cluster.h"
 
@@ -17,9 +16,7 @@ enum class Trainer : uint8_t { strata, published };
 // Case, spaces, dashes and a leading "NVIDIA" or "GeForce" do not matter.
 std::optional<Card> find_card(std::string_view name, Trainer trainer = Trainer::strata);
 
-std::vector<std::string> card_names();
-
-// The names that `name` may have been meant for, which may be none.
-std::vector<std::string> near_card_names(std::string_view name);
+// For a name that is no card's: "Did you mean L4 or L40S?", or else a list of them all.
+std::string suggest_card(std::string_view name);
 
 }  // namespace strata::planner

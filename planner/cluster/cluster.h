@@ -85,8 +85,8 @@ struct Cluster {
   double uplink_latency_seconds = 50e-6;
   Software software;
   bool has_rates = true;  // without them only the sizes are true
-  std::vector<int>
-      ranks;  // of the cards, node by node, where ranks that run already are not numbered that way
+  // Of the cards, node by node, where ranks that run already are not numbered that way.
+  std::vector<int> ranks;
 
   // In the order of their ranks. mpirun numbers those node by node.
   std::vector<Worker> workers() const;

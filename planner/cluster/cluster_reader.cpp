@@ -1,7 +1,7 @@
 #include "planner/cluster/cluster_file.h"
 
 #include <algorithm>
-#include <map>
+#include <cctype>
 #include <set>
 
 #include "core/error.h"
@@ -15,17 +15,13 @@
 namespace strata::planner {
 namespace {
 
+namespace key_types = job::key_types;
+
 constexpr int64_t kMostCardsInNode = 1024;
 
 // Where a card's own figure is not given.
 constexpr double kUsualAttentionPart = 0.5;  // of the rate of products
 constexpr double kUsualPcieRate = 25e9;
-
-using Names = std::vector<std::string>;
-
-std::string list_of(const Names& names) {
-  return job::key_types::list_of({names.begin(), names.end()});
-}
 
 // A kind of figure, and the range in which it is believable.
 struct Measure {
@@ -48,22 +44,19 @@ constexpr Measure kLatency = {parse_latency, 0, 10, "a time of up to 10s with it
 // A map that may hold only certain keys, each once. A key without a value, or with `auto`, counts as absent.
 class Section {
  public:
-  Section(const job::Setting& map, std::string name, const Names& keys) : map_(map), name_(std::move(name)) {
+  Section(const job::Setting& map, std::string name, const std::vector<std::string>& keys)
+      : map_(map), name_(std::move(name)) {
     const std::string title = name_.empty() ? "a cluster file" : name_;
     if (map.kind != job::Setting::Kind::map)
-      throw InputError("{}: {} takes the keys {}, but is {}.", map.origin, title, list_of(keys),
-                       describe(map));
-    std::map<std::string, std::string> seen;
+      key_types::refuse(map, "{} takes the keys {}, but is {}.", title,
+                        key_types::list_of({keys.begin(), keys.end()}), describe(map));
     for (const job::Setting& item : map.items) {
-      if (std::find(keys.begin(), keys.end(), item.name) == keys.end()) {
-        const std::string near = nearest_word(item.name, keys);
-        throw InputError(
-            "{}: {} is no key of {}. {}", item.origin, quote(item.name), title,
-            near.empty() ? fmt::format("Use {}.", list_of(keys)) : fmt::format("Did you mean {}?", near));
-      }
-      if (const auto [first, is_new] = seen.emplace(item.name, item.origin); !is_new)
-        throw InputError("{}: {} is repeated; it was first set at {}. Keep one.", item.origin,
-                         name_of(item.name), first->second);
+      if (std::ranges::count(keys, item.name) == 0)
+        key_types::refuse(item, "{} is no key of {}. {}", quote(item.name), title,
+                          key_types::suggest(item.name, keys));
+      if (const job::Setting* first = map.find(item.name); first != &item)
+        key_types::refuse(item, "{} is repeated; it was first set at {}. Keep one.", name_of(item.name),
+                          first->origin);
     }
   }
 
@@ -95,12 +88,9 @@ class Section {
   }
 
   template <typename T, typename Parsed>
-  void read(std::string_view key, T& target, const job::key_types::Format<Parsed>& format) const {
-    const job::Setting* value = find(key);
-    if (value == nullptr) return;
-    const std::optional<Parsed> parsed = format.parse(*value, {});
-    if (!parsed) refuse(key, format.accepts);
-    target = static_cast<T>(*parsed);
+  void read(std::string_view key, T& target, const key_types::Format<Parsed>& format) const {
+    if (const job::Setting* value = find(key))
+      target = static_cast<T>(key_types::read_value(*value, name_of(key), format));
   }
 
   void read(std::string_view key, std::string& target) const {
@@ -117,12 +107,9 @@ class Section {
 
 Card card_named(const job::Setting& value, const std::string& key, Trainer trainer) {
   if (const std::optional<Card> card = find_card(value.text, trainer)) return *card;
-  const Names near = near_card_names(value.text);
-  throw InputError(
-      "{}: {} is {}, which is not in the catalogue. {} A card's figures can also be given inline.",
-      value.origin, key, describe(value),
-      near.empty() ? fmt::format("Use {}.", list_of(card_names()))
-                   : fmt::format("Did you mean {}?", list_of(near)));
+  key_types::refuse(value,
+                    "{} is {}, which is not in the catalogue. {} A card's figures can also be given inline.",
+                    key, describe(value), suggest_card(value.text));
 }
 
 void read_arithmetic(const Section& section, const std::string& key, Card::Arithmetic& rates) {
@@ -140,7 +127,7 @@ Card read_card(const job::Setting& value, const std::string& name, Trainer train
   Card card = {.name = "GPU", .pcie_rate = kUsualPcieRate};
   const job::Setting* like = section.find("like");
   if (like != nullptr) card = card_named(*like, section.name_of("like"), trainer);
-  section.read("threads", card.threads, job::key_types::whole(1, 4096));
+  section.read("threads", card.threads, key_types::whole(1, 4096));
   if (card.is_cpu()) card.name = "CPU";
   if (like == nullptr) {
     constexpr std::string_view kAdvice = "Give it, or name a card of the catalogue with like";
@@ -154,7 +141,7 @@ Card read_card(const job::Setting& value, const std::string& name, Trainer train
   read_arithmetic(section, "fp32", card.fp32);
   section.read("memory_bandwidth", card.memory_rate, kByteRate);
   section.read("pcie", card.pcie_rate, kByteRate);
-  if (const job::Setting* link = section.find("link"); link != nullptr && job::key_types::means_off(*link)) {
+  if (const job::Setting* link = section.find("link"); link != nullptr && key_types::means_off(*link)) {
     card.link_rate = 0;
   } else {
     section.read("link", card.link_rate, kByteRate);
@@ -169,7 +156,7 @@ std::vector<Card> read_cards(const Section& node, Trainer trainer) {
   const job::Setting& value = *node.find("gpu");
   const bool is_list = value.kind == job::Setting::Kind::list;
   size_t count = is_list ? value.items.size() : 1;
-  node.read("gpus", count, job::key_types::whole(1, kMostCardsInNode));
+  node.read("gpus", count, key_types::whole(1, kMostCardsInNode));
   if (!is_list) return std::vector<Card>(count, read_card(value, node.name_of("gpu"), trainer));
   if (value.items.size() > kMostCardsInNode)
     node.refuse("gpu", fmt::format("at most {} cards", kMostCardsInNode));
@@ -182,16 +169,11 @@ std::vector<Card> read_cards(const Section& node, Trainer trainer) {
   return cards;
 }
 
-// They go into a command, and mpirun gives commas and colons a meaning.
 void read_hosts(const Section& node, NodeGroup& group) {
   const job::Setting* hosts = node.find("hosts");
   if (hosts == nullptr) return;
-  for (const job::Setting& host :
-       hosts->kind == job::Setting::Kind::list ? hosts->items : std::vector{*hosts}) {
-    const auto is_plain = [](unsigned char letter) {
-      return std::isalnum(letter) != 0 || letter == '.' || letter == '-' || letter == '_';
-    };
-    if (host.text.empty() || host.text.starts_with('-') || !std::ranges::all_of(host.text, is_plain))
+  for (const job::Setting& host : hosts->as_list()) {
+    if (host.text.empty() || host.text.starts_with('-') || !std::ranges::all_of(host.text, suits_host_name))
       node.refuse("hosts", "a list of host names, made of letters, digits, '.', '-' and '_'");
     group.hosts.push_back(host.text);
   }
@@ -202,7 +184,7 @@ void read_hosts(const Section& node, NodeGroup& group) {
 
 NodeGroup read_node(const Section& node, Trainer trainer) {
   NodeGroup group = {.cards = read_cards(node, trainer)};
-  node.read("count", group.count, job::key_types::whole(1, Cluster::kMostCards));
+  node.read("count", group.count, key_types::whole(1, Cluster::kMostCards));
   read_hosts(node, group);
   for (const Card& card : group.cards) {
     if (card.is_cpu()) node.require("host_memory", "CPU ranks need it");
@@ -210,11 +192,11 @@ NodeGroup read_node(const Section& node, Trainer trainer) {
   }
   node.read("host_memory", group.host_bytes, kSize);
   node.read("host_bandwidth", group.host_rate, kByteRate);
-  node.read("cores", group.cores, job::key_types::whole(1, 1 << 16));
+  node.read("cores", group.cores, key_types::whole(1, 1 << 16));
   node.read("network", group.network_rate, kByteRate);
   node.read("network_latency", group.network_latency_seconds, kLatency);
   node.read("site", group.site);
-  if (const job::Setting* value = node.find("nvme"); value != nullptr && !job::key_types::means_off(*value)) {
+  if (const job::Setting* value = node.find("nvme"); value != nullptr && !key_types::means_off(*value)) {
     const Section nvme(*value, node.name_of("nvme"), {"read", "write", "size"});
     for (const char* key : {"read", "write"}) nvme.require(key, "Give the disk's rate, such as 5GB/s");
     nvme.read("read", group.nvme.read_rate, kByteRate);
@@ -239,17 +221,17 @@ void read_nodes(const Section& top, Cluster& cluster) {
     const NodeGroup& group = cluster.nodes.emplace_back(read_node(node, trainer));
     if (list.items.size() > 1 || group.count > 1)
       node.require("network", "Give each node's rate, such as 100Gbit/s");
-    if (cards += group.count * std::ssize(group.cards); cards > Cluster::kMostCards)
-      throw InputError("{}: the cluster has more than the limit of {} cards.", item.origin,
-                       Cluster::kMostCards);
-    if (std::ranges::any_of(group.cards, [&](const Card& card) {
-          return card.is_cpu() != cluster.nodes.front().cards.front().is_cpu();
-        }))
-      throw InputError("{}: the cluster has both CPU ranks and GPUs, but a job's ranks are all of one kind.",
-                       item.origin);
+    cards += group.count * std::ssize(group.cards);
+    if (cards > Cluster::kMostCards)
+      key_types::refuse(item, "the cluster has more than the limit of {} cards.", Cluster::kMostCards);
+    for (const Card& card : group.cards) {
+      if (card.is_cpu() != cluster.nodes.front().cards.front().is_cpu())
+        key_types::refuse(item,
+                          "the cluster has both CPU ranks and GPUs, but a job's ranks are all of one kind.");
+    }
     for (const std::string& host : group.hosts) {
       if (!hosts.insert(host).second)
-        throw InputError("{}: the host {} is named twice. Keep one.", item.origin, quote(host));
+        key_types::refuse(item, "the host {} is named twice. Keep one.", quote(host));
     }
     if (group.site != cluster.nodes.front().site)
       top.require("uplink", "Give the rate between the sites, such as 1Gbit/s");
@@ -257,6 +239,10 @@ void read_nodes(const Section& top, Cluster& cluster) {
 }
 
 }  // namespace
+
+bool suits_host_name(unsigned char letter) {
+  return std::isalnum(letter) != 0 || letter == '.' || letter == '-' || letter == '_';
+}
 
 Cluster parse_cluster(std::string_view yaml, std::string_view source) {
   job::Setting settings = job::parse_yaml(yaml, source);
@@ -274,8 +260,8 @@ Cluster parse_cluster(std::string_view yaml, std::string_view source) {
   top.read("uplink_latency", cluster.uplink_latency_seconds, kLatency);
   if (const job::Setting* value = top.find("software")) {
     const Section software(*value, "software", {"fused_attention", "overlap"});
-    software.read("fused_attention", cluster.software.fused_attention, job::key_types::flag());
-    software.read("overlap", cluster.software.overlap, job::key_types::flag());
+    software.read("fused_attention", cluster.software.fused_attention, key_types::flag());
+    software.read("overlap", cluster.software.overlap, key_types::flag());
   }
   return cluster;
 }

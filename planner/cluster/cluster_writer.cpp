@@ -64,8 +64,7 @@ std::string to_yaml(const NodeGroup& group) {
 }  // namespace
 
 std::string to_yaml(const Cluster& cluster) {
-  std::string text = fmt::format("version: {}\n", kClusterVersion);
-  text += "nodes:\n";
+  std::string text = fmt::format("version: {}\nnodes:\n", kClusterVersion);
   for (const NodeGroup& group : cluster.nodes) text += to_yaml(group);
   if (cluster.uplink_rate > 0)
     text += fmt::format("uplink: {}\nuplink_latency: {}\n", print_byte_rate(cluster.uplink_rate),

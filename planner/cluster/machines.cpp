@@ -3,7 +3,7 @@
 #include <unistd.h>
 #include <algorithm>
 #include <bit>
-#include <cctype>
+#include <functional>
 #include <map>
 #include <set>
 
@@ -41,9 +41,7 @@ std::string host_name() {
   char name[256] = {};
   ::gethostname(name, sizeof name - 1);
   std::string text = name;
-  std::erase_if(text, [](unsigned char letter) {
-    return std::isalnum(letter) == 0 && letter != '.' && letter != '-' && letter != '_';
-  });
+  std::erase_if(text, std::not_fn(suits_host_name));
   return text.starts_with('-') ? "" : text;
 }
 
@@ -90,9 +88,10 @@ Machines::Machines(const DeviceInfo& device, int threads, const Job::Memory& bud
   }
   for (const std::vector<int>& host : hosts_)
     sizes_.ranks.insert(sizes_.ranks.end(), host.begin(), host.end());
-  std::set<std::string> distinct(hosts.begin(), hosts.end());
-  for (NodeGroup& node : sizes_.nodes) {
-    if (distinct.size() != hosts_.size() || distinct.contains("")) node.hosts.clear();
+  // The names are of use only if they tell the hosts apart.
+  const std::set<std::string> distinct(hosts.begin(), hosts.end());
+  if (distinct.size() != hosts_.size() || distinct.contains("")) {
+    for (NodeGroup& node : sizes_.nodes) node.hosts.clear();
   }
 
   // Each disk has a profile of its own.

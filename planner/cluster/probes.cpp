@@ -64,8 +64,8 @@ class Bench {
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
 
-  // The median of some windows, so that one stall does not count. Each is long enough for a CPU quota to
-  // show.
+  // The median of some windows, so that one stall does not count.
+  // Each is long enough for a CPU quota to show.
   double mean_seconds(const std::function<void()>& queue, double duration) {
     seconds_of(queue, 1);
     ranks_.group().barrier();
@@ -73,6 +73,15 @@ class Bench {
     for (double& mean : means) mean = mean_over(queue, duration / static_cast<double>(means.size()));
     std::sort(means.begin(), means.end());
     return means[means.size() / 2];
+  }
+
+  // Ranks that talk must repeat it equally often, so all go by the slowest.
+  double mean_seconds_together(const std::function<void()>& queue, double duration) {
+    seconds_of(queue, 1);
+    ranks_.group().barrier();
+    const double once = std::ranges::max(ranks_.share(seconds_of(queue, 1)));
+    const auto repeats = static_cast<int64_t>(std::clamp(duration / once, 1.0, 200.0));
+    return seconds_of(queue, repeats) / static_cast<double>(repeats);
   }
 
   double mean_over(const std::function<void()>& queue, double duration) {
@@ -149,17 +158,7 @@ double measure_attention(Device& device, Ranks& ranks, DType dtype, const Card& 
   return bench.flops_per_second({forward, backward}, card, seconds);
 }
 
-// Ranks that talk must repeat it equally often, so all go by the slowest.
-double mean_seconds_together(Bench& bench, Ranks& ranks, const std::function<void()>& queue,
-                             double duration) {
-  bench.seconds_of(queue, 1);
-  ranks.group().barrier();
-  const double once = std::ranges::max(ranks.share(bench.seconds_of(queue, 1)));
-  const auto repeats = static_cast<int64_t>(std::clamp(duration / once, 1.0, 200.0));
-  return bench.seconds_of(queue, repeats) / static_cast<double>(repeats);
-}
-
-// Who meets whom in a round of a tournament; a host that meets itself rests.
+// Pairs the hosts as in a round of a tournament. One that is paired with itself rests.
 int opponent_of(int host, int round, int hosts) {
   return (round + hosts - host) % hosts;
 }
@@ -234,8 +233,7 @@ Link measure_local_link(Device& device, Ranks& ranks, double seconds) {
   const Tensor all = bench.matrix(DType::f32, 1, each * local->size());
   const auto seconds_to_gather = [&](int64_t count, double duration) {
     const Tensor whole = all.slice_columns(0, count * local->size());
-    return mean_seconds_together(
-        bench, ranks,
+    return bench.mean_seconds_together(
         [&] { local->all_gather(whole.slice_columns(count * local->rank(), count), whole, bench.stream()); },
         duration);
   };
@@ -290,10 +288,8 @@ std::vector<std::vector<Link>> measure_network(Device& device, Ranks& ranks,
       const std::vector<double> taken = exchange(done[own] ? 0 : elements, 3);
       for (int host = 0; host < count; ++host) {
         const int opponent = opponent_of(host, round, count);
-        if (done[host] || opponent == host) {
-          done[host] = true;
-          continue;
-        }
+        if (opponent == host) done[host] = true;
+        if (done[host]) continue;
         const auto bytes =
             static_cast<double>(4 * elements * std::min(hosts[host].size(), hosts[opponent].size()));
         links[host][opponent] = {bytes / std::max(taken[host] - latencies[host], taken[host] / 2),

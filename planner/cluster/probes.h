@@ -11,8 +11,7 @@
 
 namespace strata::planner {
 
-// Fills in the rates of arithmetic and memory, the launch time and PCIe. Each kernel is timed for about
-// `seconds`.
+// Fills in the rates of arithmetic, memory and PCIe, and the launch time. A kernel runs for about `seconds`.
 void measure_card(Device& device, Ranks& ranks, double seconds, Card& card);
 
 // What this rank's cores move in the optimizer's pass.

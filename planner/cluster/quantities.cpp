@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include <initializer_list>
+#include <span>
 
 #include "job/scalars.h"
 
@@ -14,8 +14,16 @@ struct Unit {
   double scale;
 };
 
+constexpr Unit kPrefixes[] = {{"ki", 0x1p10}, {"mi", 0x1p20}, {"gi", 0x1p30}, {"ti", 0x1p40}, {"k", 1e3},
+                              {"m", 1e6},     {"g", 1e9},     {"t", 1e12},    {"p", 1e15}};
+constexpr Unit kByteRateUnits[] = {{"B/s", 1},        {"Bps", 1},     {"bit/s", 0.125}, {"Bit/s", 0.125},
+                                   {"bits/s", 0.125}, {"bit", 0.125}, {"b/s", 0.125},   {"bps", 0.125}};
+constexpr Unit kFlopRateUnits[] = {{"flop/s", 1}, {"flops", 1}};
+constexpr Unit kLatencyUnits[] = {{"ns", 1e-9},      {"us", 1e-6}, {"\u00b5s", 1e-6},
+                                  {"\u03bcs", 1e-6}, {"ms", 1e-3}, {"s", 1}};
+
 // Takes the first of `units` that ends the text off it, with the spaces before.
-std::optional<double> take_unit(std::string_view& text, std::initializer_list<Unit> units) {
+std::optional<double> take_unit(std::string_view& text, std::span<const Unit> units) {
   for (const Unit& unit : units) {
     if (!text.ends_with(unit.name)) continue;
     text.remove_suffix(unit.name.size());
@@ -30,23 +38,14 @@ std::optional<double> scaled(std::string_view number, std::optional<double> unit
   return amount && unit ? std::optional(*amount * *unit) : std::nullopt;
 }
 
-std::optional<double> with_prefix(std::string_view text, std::optional<double> unit) {
+std::optional<double> parse_with_prefix(std::string_view text, std::optional<double> unit) {
   const std::string lower = job::to_lower(text);
   std::string_view number = lower;
-  const double prefix = take_unit(number, {{"ki", 0x1p10},
-                                           {"mi", 0x1p20},
-                                           {"gi", 0x1p30},
-                                           {"ti", 0x1p40},
-                                           {"k", 1e3},
-                                           {"m", 1e6},
-                                           {"g", 1e9},
-                                           {"t", 1e12},
-                                           {"p", 1e15}})
-                            .value_or(1);
+  const double prefix = take_unit(number, kPrefixes).value_or(1);
   return unit ? scaled(number, prefix * *unit) : std::nullopt;
 }
 
-std::string with_prefix(double value) {
+std::string print_with_prefix(double value) {
   for (const Unit& prefix : {Unit{"T", 1e12}, {"G", 1e9}, {"M", 1e6}}) {
     if (value >= prefix.scale) return fmt::format("{:.4g}{}", value / prefix.scale, prefix.name);
   }
@@ -57,36 +56,28 @@ std::string with_prefix(double value) {
 
 std::optional<double> parse_byte_rate(std::string_view text) {
   if (text.ends_with("b/s") && job::to_lower(text) == text) return {};
-  const std::optional<double> unit = take_unit(text, {{"B/s", 1},
-                                                      {"Bps", 1},
-                                                      {"bit/s", 0.125},
-                                                      {"Bit/s", 0.125},
-                                                      {"bits/s", 0.125},
-                                                      {"bit", 0.125},
-                                                      {"b/s", 0.125},
-                                                      {"bps", 0.125}});
-  return with_prefix(text, unit);
+  const std::optional<double> unit = take_unit(text, kByteRateUnits);
+  return parse_with_prefix(text, unit);
 }
 
 std::optional<double> parse_flop_rate(std::string_view text) {
   const std::string lower = job::to_lower(text);
   std::string_view rest = lower;
-  const std::optional<double> unit = take_unit(rest, {{"flop/s", 1}, {"flops", 1}});
-  return with_prefix(rest, unit);
+  const std::optional<double> unit = take_unit(rest, kFlopRateUnits);
+  return parse_with_prefix(rest, unit);
 }
 
 std::optional<double> parse_latency(std::string_view text) {
-  const std::optional<double> unit = take_unit(
-      text, {{"ns", 1e-9}, {"us", 1e-6}, {"\u00b5s", 1e-6}, {"\u03bcs", 1e-6}, {"ms", 1e-3}, {"s", 1}});
+  const std::optional<double> unit = take_unit(text, kLatencyUnits);
   return scaled(text, unit);
 }
 
 std::string print_byte_rate(double rate) {
-  return with_prefix(rate) + "B/s";
+  return print_with_prefix(rate) + "B/s";
 }
 
 std::string print_flop_rate(double rate) {
-  return with_prefix(rate) + "FLOP/s";
+  return print_with_prefix(rate) + "FLOP/s";
 }
 
 std::string print_latency(double seconds) {
