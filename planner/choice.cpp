@@ -9,7 +9,7 @@ namespace strata::planner {
 std::vector<int> Choice::workers_by_rank() const {
   std::vector<int> workers;
   for (const Stage& stage : stages) workers.insert(workers.end(), stage.workers.begin(), stage.workers.end());
-  std::sort(workers.begin(), workers.end());
+  std::ranges::sort(workers);
   return workers;
 }
 

@@ -12,7 +12,7 @@
 
 namespace strata::planner {
 
-// Which of the tiers that the job leaves `auto` may leave the device. They then go to the fastest with room.
+// Which of the tiers that the job leaves `auto` may leave the device, for the fastest place where they fit.
 enum class Offloading : uint8_t { none, optimizer, state, all };
 
 // What is chosen once for all stages.

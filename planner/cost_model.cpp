@@ -14,8 +14,7 @@ constexpr double kExposed = 0.5;
 constexpr double kScorePassesForward = 6.5;
 constexpr double kScorePassesBackward = 9.5;
 
-// These two are fitted to published runs on mixed cards, which have no links of their own and gigabit
-// Ethernet.
+// These two are fitted to published runs on mixed cards, with gigabit Ethernet and no links of their own.
 constexpr double kHostPathCrowding = 0.5;     // for each card of the node
 constexpr double kSustainedOfEthernet = 0.5;  // by NCCL's collectives
 
@@ -43,8 +42,7 @@ double latency_of(bool sums_all, const Reach& reach, const Worker& worker, const
   return (reach.members - reach.nodes) * link + (reach.nodes - 1) * network + (reach.sites - 1) * far;
 }
 
-// Within the node. Without a link of their own, GPUs copy to the host and back, over a path that they all
-// share.
+// Within the node. Without a link of their own, GPUs copy to the host and back, over one shared path.
 double link_rate_of(const Worker& worker) {
   const Card& card = *worker.card;
   if (card.link_rate > 0) return card.link_rate;
@@ -86,8 +84,8 @@ std::vector<Reach> reaches_of(std::span<const int> members, std::span<const Work
   return reaches;
 }
 
-// NCCL's rings enter each node and site once, and its members there share that. CPU ranks send to each other
-// directly.
+// NCCL's rings enter each node and site once, and its members there share that.
+// CPU ranks send to each other directly.
 Traffic traffic_of(Work::Kind collective, double bytes, double least_shard, const Reach& reach,
                    const Worker& worker, const Cluster& cluster) {
   if (reach.members == 1) return {};

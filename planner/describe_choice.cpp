@@ -29,7 +29,7 @@ std::string describe_cards(const std::vector<int>& places, const std::vector<Wor
 }
 
 std::string describe(const Choice& choice, const Problem& problem) {
-  const Job job = problem.job_for(choice);
+  Job job = problem.job_for(choice);
   const Job::Parallel& keys = job.parallel;
   const Settings& settings = choice.settings;
   const auto stages = std::ssize(choice.stages);
@@ -47,13 +47,12 @@ std::string describe(const Choice& choice, const Problem& problem) {
     text += fmt::format(" x {}", settings.virtual_stages);
   if (has_waves) text += fmt::format(" in waves of {}", settings.wave);
   if (settings.offloads()) text += ", offloaded";
-  Job most = job;
-  most.offload.recompute = settings.recompute;
-  text += fmt::format(", micro-batch {}, recompute {}", settings.micro_batch,
-                      value_of(most, "offload.recompute"));
-  const int spared = choice.spared_blocks();
-  return spared == 0 ? text
-                     : text + fmt::format(" in {} of {} layers", problem.layers - spared, problem.layers);
+  job.offload.recompute = settings.recompute;  // which stays open where blocks are spared
+  text += fmt::format(", micro-batch {}", settings.micro_batch);
+  text += ", recompute " + value_of(job, "offload.recompute");
+  if (const int spared = choice.spared_blocks(); spared > 0)
+    text += fmt::format(" in {} of {} layers", problem.layers - spared, problem.layers);
+  return text;
 }
 
 }  // namespace strata::planner

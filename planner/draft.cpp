@@ -58,12 +58,10 @@ Offload fill_roughly(Plan plan, int rank, const Problem& problem, const Settings
 
 }  // namespace
 
-// A choice becomes job keys, and those a layout. So the job that `strata plan` writes runs the plan that it
-// timed.
+// A choice becomes job keys, and those a layout. So the job that `strata plan` writes runs the plan it timed.
 CompiledPlan Problem::draft(const Choice& choice) const {
   const Settings& settings = choice.settings;
-  std::vector<Worker> cards;
-  for (const int worker : choice.workers_by_rank()) cards.push_back(workers[worker]);
+  const std::vector<Worker> cards = workers_of(choice);
   const Job keys = job_for(choice);
   Layout layout = make_layout(keys, model, static_cast<int>(cards.size()));
   check_micro_batch(keys, layout, settings.micro_batch);
@@ -97,20 +95,17 @@ CompiledPlan Problem::draft(const Choice& choice) const {
     plan.transfer_bytes =
         std::clamp(group.elements() * size_of(DType::f32), plan.transfer_bytes, kTransferBytes);
   plan.offload.gradient_dtype = job.offload.gradient_dtype;
-  // Any share between 0 and 1 takes the same memory. On a CPU the same cores do either, and the host needs no
-  // copy.
-  plan.offload.host_update_share = job.offload.host_updates.value_or(cards.front().card->is_cpu() ? 1 : 0.5);
+  // Any share between 0 and 1 takes the same memory.
+  // On a CPU the same cores do either, and the host needs no copy.
+  plan.offload.host_update_share = job.offload.host_updates.value_or(on_cpus ? 1 : 0.5);
   scheduler_of(layout).complete(plan);
   return {.plan = std::move(plan), .shape = shape, .micro_batch = settings.micro_batch};
 }
 
 Scenario Problem::scenario(const Choice& choice) const {
   const auto common = std::make_shared<const CompiledPlan>(draft(choice));
-  Scenario scenario = {.plan = common->plan, .sequences = sequences, .micro_batch = common->micro_batch};
-  for (const int worker : choice.workers_by_rank()) scenario.workers.push_back(workers[worker]);
-  scenario.other_host_bytes = [this](const RankPlan& rank_plan) {
-    return kProcessBytes + held_bytes(rank_plan);
-  };
+  Scenario scenario = {common->plan, workers_of(choice), sequences, common->micro_batch};
+  scenario.other_host_bytes = [this](const RankPlan& rank_plan) { return other_host_bytes(rank_plan); };
   scenario.work = [this, common](int stage, int64_t count) -> const std::vector<UnitWork>& {
     const Layout& layout = common->plan.layout;
     return sized(layout.stages[stage].tensor, layout.splits_sequence, common->shape, count).work;
@@ -122,9 +117,9 @@ Scenario Problem::scenario(const Choice& choice) const {
     own.budget_bytes = all.ranks[rank].allowed;
     if (tiers_for(settings) == offload::kResident) return;
     own.offload.host_update_share = host_update_share(cards[rank]);
-    const int64_t other_bytes = kProcessBytes + held_bytes(rank_plan);
+    const int64_t other_bytes = other_host_bytes(rank_plan);
     std::vector<TierBytes> least(cards.size(), {0, other_bytes, 0});
-    least.front()[static_cast<int>(Tier::host)] += shared_bytes_of(own);
+    least.front()[kOnHost] += shared_bytes_of(own);
     offload::MemoryLimit limit = all.share_of(rank, least);
     limit.host_bytes -= other_bytes;
     own.offload = fill_roughly(own, rank, *this, settings, limit);
@@ -137,7 +132,7 @@ std::vector<int> Problem::waves(Choice choice) const {
   settings.wave = 1;
   if (settings.order == Order::round_robin && !given.wave) {
     // The wave decides the order of sums, so it must not follow from the job's recomputation.
-    settings.recompute = workers.front().card->is_cpu() ? Recompute::none : Recompute::full;
+    settings.recompute = on_cpus ? Recompute::none : Recompute::full;
     return rotation_waves(draft(choice).plan,
                           static_cast<int>(good_tokens / (settings.micro_batch * sequence_length)));
   }
@@ -159,10 +154,9 @@ int Problem::tie_period(int64_t micro_batch) const {
 // The logits take at most a thirty-second of the smallest card.
 models::BatchShape Problem::shape_for(int64_t micro_batch, int64_t token_multiple,
                                       std::span<const Worker> cards) const {
-  const bool is_cpu = cards.front().card->is_cpu();
-  int64_t most = purpose == Purpose::predict ? 1 : is_cpu ? kLogitTokensOnCpu : kLogitTokensOnGpu;
+  int64_t most = purpose == Purpose::predict ? 1 : on_cpus ? kLogitTokensOnCpu : kLogitTokensOnGpu;
   for (const Worker& worker : cards) {
-    const int64_t bytes = is_cpu ? worker.group->host_bytes : worker.card->memory_bytes;
+    const int64_t bytes = on_cpus ? worker.group->host_bytes : worker.card->memory_bytes;
     most = std::clamp<int64_t>(bytes / 32 / (model.vocabulary_size * size_of(dtype)), 1, most);
   }
   const int64_t tokens = round_up(micro_batch * sequence_length, token_multiple);
@@ -171,18 +165,17 @@ models::BatchShape Problem::shape_for(int64_t micro_batch, int64_t token_multipl
 }
 
 MemoryLimits Problem::limits(const Choice& choice) const {
-  MemoryLimits all = {.run_folder_bytes =
-                          !is_started && job.offload.nvme_paths.empty() ? run_folder_bytes : 0};
-  const std::vector<int> in_use = choice.workers_by_rank();
-  for (const int worker : in_use)
-    all.ranks.push_back(RankLimits::of_size(workers[worker], static_cast<int>(in_use.size())));
+  MemoryLimits all;
+  if (!is_started && job.offload.nvme_paths.empty()) all.run_folder_bytes = run_folder_bytes;
+  const std::vector<Worker> cards = workers_of(choice);
+  for (const Worker& worker : cards)
+    all.ranks.push_back(RankLimits::of_size(worker, static_cast<int>(cards.size())));
   return all;
 }
 
 int64_t Problem::held_bytes(const RankPlan& rank_plan) const {
-  return purpose == Purpose::train && job.checkpoint.memory_every.is_on()
-             ? kHeldCheckpoints * rank_plan.saved_bytes()
-             : 0;
+  const bool holds = purpose == Purpose::train && job.checkpoint.memory_every.is_on();
+  return holds ? kHeldCheckpoints * rank_plan.saved_bytes() : 0;
 }
 
 // The host and the device each update as much as they can in the same time.

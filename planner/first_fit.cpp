@@ -37,7 +37,7 @@ Choice without_sparing(Choice choice) {
 std::vector<Recompute> recomputations(const Problem& problem, Order order) {
   if (problem.purpose != Purpose::train) return {Recompute::none};
   if (problem.given.recompute) return {*problem.given.recompute};
-  if (order == Order::round_robin && !problem.workers.front().card->is_cpu()) return {Recompute::full};
+  if (order == Order::round_robin && !problem.on_cpus) return {Recompute::full};
   return {Recompute::none, Recompute::selective, Recompute::full};
 }
 
@@ -64,8 +64,7 @@ class Ladder {
     std::erase_if(micro_batches_,
                   [&](int64_t size) { return !within_step_limit(problem.job, layout, size); });
     recomputations_ = recomputations(problem, layout.order);
-    // Zero-bubble order keeps a stage's activations until its weight gradients, which would undo
-    // recomputation.
+    // Zero-bubble order keeps activations until the weight gradients, which would undo recomputation.
     may_split_ = !problem.given.order && layout.stage_count() > 1 && layout.order == Order::one_f_one_b &&
                  recomputations_.front() == Recompute::none;
   }
@@ -74,7 +73,7 @@ class Ladder {
     Settings& settings = choice_.settings;
     settings.micro_batch = micro_batches_.front();
     settings.recompute = recomputations_.front();
-    settings.wave = waves().front();
+    settings.wave = problem_.waves(choice_).front();
     if (may_split_) settings.order = Order::zero_bubble;
     return std::move(choice_);
   }
@@ -87,7 +86,6 @@ class Ladder {
 
  private:
   bool fits() const { return Survey().fits(problem_, choice_); }
-  std::vector<int> waves() const { return problem_.waves(choice_); }
 
   // Takes the first of `values` that fits, or else the last.
   template <typename Value>
@@ -108,7 +106,7 @@ class Ladder {
 
     // The wave is the largest that fits with the least recomputation that allows a good one: it fills the
     // pipeline, and its compute is long enough to hide a layer's traffic.
-    const std::vector<int> sizes = waves();
+    const std::vector<int> sizes = problem_.waves(choice_);
     const int64_t hiding = problem_.good_tokens / (settings.micro_batch * problem_.sequence_length);
     const int64_t good = std::min<int64_t>(sizes.front(), std::max(std::ssize(choice_.stages), hiding));
     for (const Recompute recompute : recomputations_) {
@@ -119,19 +117,19 @@ class Ladder {
     if (may_split_) take_first(&Settings::order, {Order::zero_bubble, Order::one_f_one_b});
   }
 
-  // Traffic grows with the number of waves, so a long wave comes before all else but a much smaller
-  // micro-batch.
+  // Traffic grows with the number of waves, so a long wave matters most.
+  // Only a much smaller micro-batch is too high a price for it.
   void settle_for_streaming() {
     Settings& settings = choice_.settings;
     settings.recompute = recomputations_.back();
     settings.micro_batch = micro_batches_.back();
-    settings.wave = waves().back();
+    settings.wave = problem_.waves(choice_).back();
     if (!fits()) return;
 
     std::vector<Settings> fitting;
     for (const int64_t size : micro_batches_) {
       settings.micro_batch = size;
-      const std::vector<int> sizes = waves();
+      const std::vector<int> sizes = problem_.waves(choice_);
       settings.wave = sizes.back();
       if (!fits()) continue;
       take_first(&Settings::wave, sizes);
@@ -151,25 +149,16 @@ class Ladder {
 };
 
 Choice plain_layout(const Problem& problem) {
-  const Given& given = problem.given;
-  size_t ranks = problem.workers.size();
-  if (!problem.uses_all_cards && given.has_layout()) {
-    ranks = given.stages.empty() ? *given.data * *given.tensor * *given.pipeline
-                                 : Choice{given.stages}.workers_by_rank().size();
-  }
-  std::vector<int> workers(ranks);
+  const bool takes_all = problem.uses_all_cards || !problem.given.has_layout();
+  std::vector<int> workers(takes_all ? std::ssize(problem.workers) : fewest_ranks(problem.job.parallel));
   std::iota(workers.begin(), workers.end(), 0);
-  const auto is_elsewhere = [&](int worker) {
-    return problem.workers[worker].node != problem.workers.front().node;
-  };
-  if (const auto other = std::ranges::find_if(workers, is_elsewhere);
-      given.order == Order::round_robin && other != workers.end()) {
+  for (const int rank : workers) {
+    const Worker &first = problem.workers.front(), &own = problem.workers[rank];
+    if (problem.given.order != Order::round_robin || own.node == first.node) continue;
     throw InputError(
         "{} is round-robin, whose ranks share their host's memory, but the job has rank 0 on {} and rank {} "
-        "on {}. "
-        "Start all ranks on one host, or use parallel.schedule=layer-major.",
-        problem.job.locate("parallel.schedule"), problem.workers.front().host_name(), *other,
-        problem.workers[*other].host_name());
+        "on {}. Start all ranks on one host, or use parallel.schedule=layer-major.",
+        problem.job.locate("parallel.schedule"), first.host_name(), rank, own.host_name());
   }
   return choice_of(problem.job, problem, workers);
 }

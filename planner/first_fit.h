@@ -1,7 +1,6 @@
 #pragma once
 
-// The quick strategy, which needs no rates: start from what is usually fastest, and give way to memory a step
-// at a time.
+// The quick strategy, which needs no rates: start from what is usually fastest, and give way to memory.
 
 #include <optional>
 #include <vector>

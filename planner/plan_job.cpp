@@ -9,9 +9,7 @@
 #include "planner/first_fit.h"
 #include "planner/keys/batch_sizes.h"
 #include "planner/keys/make_layout.h"
-#include "planner/keys/round_robin_keys.h"
 #include "planner/memory/footprint.h"
-#include "planner/refusal.h"
 
 namespace strata::planner {
 namespace {
@@ -65,9 +63,8 @@ Findings plan_job(const Problem& problem) {
   const bool must_fit = problem.is_started || !problem.is_settled();
   Findings findings;
   if (!must_fit || !is_quick(problem)) {
-    findings = search(problem, {.threads = usable_cores(),
-                                .effort = problem.workers.front().card->is_cpu() ? kEffortOnCpus : 1,
-                                .must_fit = must_fit});
+    const double effort = problem.on_cpus ? kEffortOnCpus : 1;
+    findings = search(problem, {.threads = usable_cores(), .effort = effort, .must_fit = must_fit});
     if (!findings.plans.empty()) return findings;
   } else if (!problem.is_small()) {
     findings.plans = {{usual_choice(problem)}};
@@ -94,9 +91,10 @@ PlannedJob::PlannedJob(const Job& job, const Model& model, const OptimizerState&
   if (ranks.share(needs_rates ? 1 : 0).front() != 0) use_rates(device);
   // The others get the plan, or else the message of DoesNotFit.
   const std::string own = ranks.together([&]() -> std::string {
+    if (!ranks.is_first()) return "";
     try {
-      if (ranks.is_first()) findings_ = plan_job(*problem_);
-      return ranks.is_first() ? kFound + choice().to_bytes() : "";
+      findings_ = plan_job(*problem_);
+      return kFound + choice().to_bytes();
     } catch (const DoesNotFit& error) {
       return kRefused + std::string(error.what());
     }
@@ -141,12 +139,12 @@ CompiledPlan PlannedJob::compile(const Model& share, Device& device, int64_t hel
   CompiledPlan compiled = problem.draft(*fitting);
   Plan& plan = compiled.plan;
   compiled.rank = rank;
-  plan.scratch_bytes =
-      models::most_scratch_bytes(share, compiled.shape, plan.purpose == Purpose::train, device);
-  declare_collectives(plan.models[compiled.rank_plan().stage_number()], share, compiled.shape,
-                      plan.purpose == Purpose::train, device);
+  const bool trains = plan.purpose == Purpose::train;
+  plan.scratch_bytes = models::most_scratch_bytes(share, compiled.shape, trains, device);
+  declare_collectives(plan.models[compiled.rank_plan().stage_number()], share, compiled.shape, trains,
+                      device);
   plan.budget_bytes = limits.ranks[rank].allowed;
-  const int64_t other_bytes = kProcessBytes + problem.held_bytes(compiled.rank_plan());
+  const int64_t other_bytes = problem.other_host_bytes(compiled.rank_plan());
   if (tiers != offload::kResident) {
     if (problem.cluster.has_rates) compiled.rates = rates_of(problem.workers[rank], plan);
     plan.offload.host_update_share = problem.host_update_share(problem.workers[rank]);
@@ -158,7 +156,7 @@ CompiledPlan PlannedJob::compile(const Model& share, Device& device, int64_t hel
 
   compiled.programs = planner::compile(compiled.rank_plan());
   TierBytes taken = footprint_of(compiled.programs, rank).total();
-  taken[static_cast<int>(Tier::host)] += other_bytes;
+  taken[kOnHost] += other_bytes;
   if (const Usage usage = limits.fullest(ranks.share(taken)); !usage.fits())
     refuse(problem, *fitting, usage, usage.is_short_of(Tier::nvme) ? "" : "Use a smaller train.micro_batch.");
   mention_idle_keys(problem.job, plan.layout, ranks.reporter());

@@ -1,11 +1,9 @@
 #include "planner/problem.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "core/error.h"
 #include "core/text.h"
-#include "planner/keys/batch_sizes.h"
 #include "planner/keys/make_layout.h"
 
 namespace strata::planner {
@@ -43,24 +41,10 @@ int64_t run_folder_bytes_of(const Job& job, const Model& model, const ModelCost&
                              : 0);
 }
 
-template <typename Number>
-bool are_even(const std::vector<Number>& shares) {
-  return std::ranges::adjacent_find(shares, std::not_equal_to()) == shares.end();
-}
-
+// As a job gives them: none if they are even.
 std::vector<double> ratios_of(const std::vector<int64_t>& shares) {
-  return are_even(shares) ? std::vector<double>() : std::vector<double>(shares.begin(), shares.end());
-}
-
-int64_t fewest_ranks(const Job::Parallel& keys) {
-  int64_t ranks =
-      keys.stages.empty() ? keys.data.value_or(1) * keys.tensor.value_or(1) * keys.pipeline.value_or(1) : 0;
-  for (const Job::Stage& stage : keys.stages) ranks += std::ssize(stage.ranks);
-  return ranks;
-}
-
-std::optional<int> narrowed(Auto<int64_t> value) {
-  return value ? std::optional(static_cast<int>(*value)) : std::nullopt;
+  if (std::ranges::adjacent_find(shares, std::not_equal_to()) == shares.end()) return {};
+  return {shares.begin(), shares.end()};
 }
 
 // Whether data, tensor and pipeline say as much as the stages do.
@@ -86,18 +70,18 @@ Problem::Problem(const Request& request, const Cluster& cluster)
       is_started(request.is_started),
       cluster(cluster),
       workers(cluster.workers()),
+      on_cpus(workers.front().card->is_cpu()),
       uses_all_cards(is_started || workers.size() == 1),
       sequences(job.train.global_batch.value()),
       sequence_length(job.data.sequence_length.value()),
-      good_tokens(workers.front().card->is_cpu() ? kGoodTokensOnCpu : kGoodTokensOnGpu),
+      good_tokens(on_cpus ? kGoodTokensOnCpu : kGoodTokensOnGpu),
       most_micro_batch(std::max<int64_t>(1, good_tokens / sequence_length)),
       layers(static_cast<int>(model.layers)),
       kv_heads(static_cast<int>(model.attention_shapes.front().kv_heads)),
       dtype(dtype_for(job, workers)) {
-  if (const bool is_cpu = workers.front().card->is_cpu();
-      !is_started && job.device && (job.device == job::DeviceChoice::cpu) != is_cpu) {
+  if (!is_started && job.device && (job.device == job::DeviceChoice::cpu) != on_cpus) {
     throw InputError("{} is {}, but the cluster has {}. Use auto, or another cluster.", job.locate("device"),
-                     is_cpu ? "a GPU" : "cpu", is_cpu ? "CPU ranks" : "GPUs");
+                     on_cpus ? "a GPU" : "cpu", on_cpus ? "CPU ranks" : "GPUs");
   }
   given = read_given();
   trained_part = trained_part_of(whole_cost());
@@ -129,13 +113,13 @@ Given Problem::read_given() const {
       ranks % fewest_ranks(keys) == 0)
     ranks = fewest_ranks(keys);
   const Layout layout = make_layout(job, model, static_cast<int>(ranks));
-  Given fixed = {.data = narrowed(keys.data),
-                 .tensor = narrowed(keys.tensor),
-                 .pipeline = narrowed(keys.pipeline),
-                 .zero = narrowed(keys.zero),
-                 .shard_group = narrowed(keys.shard_group),
-                 .virtual_stages = narrowed(keys.virtual_stages),
-                 .wave = narrowed(keys.wave),
+  Given fixed = {.data = keys.data,
+                 .tensor = keys.tensor,
+                 .pipeline = keys.pipeline,
+                 .zero = keys.zero,
+                 .shard_group = keys.shard_group,
+                 .virtual_stages = keys.virtual_stages,
+                 .wave = keys.wave,
                  .sequence = keys.sequence,
                  .order = keys.schedule,
                  .micro_batch = job.train.micro_batch,
@@ -143,8 +127,8 @@ Given Problem::read_given() const {
   if (fixed.micro_batch) fixed.micro_batch = std::min(*fixed.micro_batch, sequences);
   for (size_t number = 0; number < keys.stages.size(); ++number) {
     const Stage& stage = layout.stages[number];
-    fixed.stages.push_back({narrowed(keys.stages[number].layers).value_or(-1), stage.ranks, stage.tensor,
-                            stage.batch_shares, stage.state_shares});
+    fixed.stages.push_back({static_cast<int>(keys.stages[number].layers.value_or(-1)), stage.ranks,
+                            stage.tensor, stage.batch_shares, stage.state_shares});
     if (!keys.stages[number].state_shares.empty() && !fixed.zero) fixed.zero = 3;
   }
   // With its major keys given, the others get their usual values and not the best ones.
@@ -159,8 +143,8 @@ Given Problem::read_given() const {
 bool Problem::leaves_layout() const {
   const Job::Parallel& keys = job.parallel;
   if (workers.size() == 1) return false;
-  if (keys.schedule == Order::round_robin)
-    return !is_started;  // which cuts its segments and its waves itself
+  // This order cuts its segments and its waves itself.
+  if (keys.schedule == Order::round_robin) return !is_started;
   const bool has_layout = keys.stages.empty() ? keys.data && keys.tensor && keys.pipeline
                                               : keys.stages.front().layers.has_value();
   return !(has_layout && keys.zero && keys.schedule && job.train.micro_batch);
@@ -184,10 +168,16 @@ double Problem::flops_per_step() const {
   return whole_cost().training_flops_per_token() * static_cast<double>(sequences * sequence_length);
 }
 
+std::vector<Worker> Problem::workers_of(const Choice& choice) const {
+  std::vector<Worker> in_use;
+  for (const int worker : choice.workers_by_rank()) in_use.push_back(workers[worker]);
+  return in_use;
+}
+
 Job Problem::job_for(const Choice& choice) const {
   Job result = job;
   result.train.precision = dtype;
-  if (workers.front().card->is_cpu()) result.device = job::DeviceChoice::cpu;
+  if (on_cpus) result.device = job::DeviceChoice::cpu;
   Job::Parallel& keys = result.parallel;
   const Settings& settings = choice.settings;
   const std::vector<int> in_use = choice.workers_by_rank();

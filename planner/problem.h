@@ -21,8 +21,8 @@ struct Request {
   const Model& model;
   OptimizerState optimizer;
   Purpose purpose = Purpose::train;
-  bool is_started =
-      false;  // the cluster is the job's running ranks, so all must be used, and its disk is what is free
+  // The cluster is the job's running ranks, so all must be used, and its disk is what is free.
+  bool is_started = false;
 };
 
 // Each rank holds so many checkpoints in host memory, with checkpoint.memory_every.
@@ -56,6 +56,8 @@ class Problem {
   const SizedModel& sized(int tensor, bool sequence, int64_t micro_batch) const;
   const Model& share_of(int tensor, bool sequence) const;  // that of a replica's first rank
 
+  std::vector<Worker> workers_of(const Choice& choice) const;  // for each rank
+
   // The job with the keys that run this choice.
   Job job_for(const Choice& choice) const;
   offload::TierWishes tiers_for(const Settings& settings) const;
@@ -69,8 +71,10 @@ class Problem {
 
   MemoryLimits limits(const Choice& choice) const;      // from the cluster's sizes
   int64_t held_bytes(const RankPlan& rank_plan) const;  // of its checkpoints in host memory
-  int64_t scratch_bytes(const Worker& worker, const CompiledPlan& draft,
-                        int tensor) const;  // a GPU's is an estimate
+  // What a rank takes of the host beside its programs and arenas.
+  int64_t other_host_bytes(const RankPlan& rank_plan) const { return kProcessBytes + held_bytes(rank_plan); }
+  // A GPU's is an estimate.
+  int64_t scratch_bytes(const Worker& worker, const CompiledPlan& draft, int tensor) const;
   double host_update_share(const Worker& worker) const;
 
   const Job job;
@@ -81,6 +85,7 @@ class Problem {
   const Cluster& cluster;
   const std::vector<Worker> workers;
 
+  const bool on_cpus;  // a cluster has those or GPUs, never both
   const bool uses_all_cards;
   const int64_t sequences;  // in a step
   const int64_t sequence_length;
@@ -90,9 +95,9 @@ class Problem {
   const DType dtype;
 
   Given given;
-  double trained_part = 1;  // of the parameters
-  bool may_offload = false,
-       must_offload = false;     // the job leaves some tier open; it puts one off the device
+  double trained_part = 1;       // of the parameters
+  bool may_offload = false;      // the job lets some tier leave the device
+  bool must_offload = false;     // it puts one off the device
   int64_t run_folder_bytes = 0;  // at its fullest: the checkpoints and the trained model
 
  private:
@@ -108,8 +113,8 @@ class Problem {
   mutable std::map<int, std::unique_ptr<Device>> cpus_;
   mutable std::map<std::pair<int, bool>, Model> shares_;
   mutable std::map<ShapeKey, SizedModel> sized_;
-  mutable std::map<std::tuple<int, bool, int64_t>, const SizedModel*>
-      usual_;  // with the shape that all cards allow
+  // Those of sized_ that have the shape that all cards allow.
+  mutable std::map<std::tuple<int, bool, int64_t>, const SizedModel*> usual_;
   mutable std::map<ShapeKey, int64_t> scratch_;
 };
 

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/shared_error.h"
 #include "core/text.h"
 #include "planner/describe_choice.h"
 #include "planner/first_fit.h"
@@ -60,19 +59,16 @@ std::string smaller_job(const Problem& problem, const Choice& choice, const Surv
 
 // As KEY=VALUE: the least budgets that would do. Empty if the machines themselves are too small.
 std::string larger_budgets(const std::vector<Usage>& usages) {
-  TierBytes most = {};
-  for (const Usage& usage : usages) {
-    for (int tier = 0; tier < kTierCount; ++tier) {
-      if (usage.needed[tier] > usage.limits.machine[tier] && static_cast<Tier>(tier) != Tier::nvme) return "";
-      if (usage.is_short_of(static_cast<Tier>(tier))) most[tier] = std::max(most[tier], usage.needed[tier]);
-    }
-  }
   std::vector<std::string> keys;
-  for (const Tier tier : {Tier::device, Tier::host}) {
-    const int64_t bytes = most[static_cast<int>(tier)];
-    const int64_t margin = tier == Tier::host ? bytes / 64 : 0;  // a process is not the same size twice
-    if (bytes > 0)
-      keys.push_back(fmt::format("memory.{}={}MiB", name_of(tier), divide_up(bytes + margin, kMiB)));
+  for (const int tier : {kOnDevice, kOnHost}) {
+    int64_t most = 0;
+    for (const Usage& usage : usages) {
+      if (usage.needed[tier] > usage.limits.machine[tier]) return "";
+      if (usage.needed[tier] > usage.limits.allowed[tier]) most = std::max(most, usage.needed[tier]);
+    }
+    if (tier == kOnHost) most += most / 64;  // a process is not the same size twice
+    if (most > 0)
+      keys.push_back(fmt::format("memory.{}={}MiB", name_of(static_cast<Tier>(tier)), divide_up(most, kMiB)));
   }
   return fmt::to_string(fmt::join(keys, " "));
 }
@@ -81,9 +77,8 @@ std::string larger_budgets(const std::vector<Usage>& usages) {
 int64_t excess_bytes(const std::vector<Usage>& usages) {
   int64_t bytes = 0;
   for (const Usage& usage : usages) {
-    for (const Tier tier : {Tier::device, Tier::host})
-      bytes += std::max<int64_t>(
-          usage.needed[static_cast<int>(tier)] - usage.limits.allowed[static_cast<int>(tier)], 0);
+    for (const int tier : {kOnDevice, kOnHost})
+      bytes += std::max<int64_t>(usage.needed[tier] - usage.limits.allowed[tier], 0);
   }
   return bytes;
 }
@@ -109,13 +104,11 @@ void refuse(const Problem& problem, const Choice& choice, const Survey& survey) 
     nearest = &each;
     least = std::move(footprints);
   }
-  const std::string smaller = smaller_job(problem, choice, survey),
-                    larger = larger_budgets(limits.usages(least));
+  std::vector<std::string> remedies = {smaller_job(problem, choice, survey),
+                                       larger_budgets(limits.usages(least))};
+  std::erase(remedies, "");
   refuse(problem, *nearest, limits.fullest_once_filled(least),
-         smaller.empty() && larger.empty()
-             ? ""
-             : fmt::format("It fits with {}{}{}.", smaller,
-                           smaller.empty() || larger.empty() ? "" : ", or with ", larger));
+         remedies.empty() ? "" : fmt::format("It fits with {}.", fmt::join(remedies, ", or with ")));
 }
 
 void refuse(const Problem& problem, const Choice& choice, const Usage& usage, std::string advice) {
@@ -134,21 +127,19 @@ void refuse(const Problem& problem, const Choice& choice, const Usage& usage, st
         advice.empty() ? "" : " ", fmt::join(folders, ", "));
   }
   if (advice.empty())
-    advice = usage.limits.machine.back() == 0
+    advice = usage.limits.machine[kOnDisk] == 0
                  ? "Use a smaller model, more memory or cards, or a disk to offload to."
                  : "Use a smaller model, more memory, or more ranks with parallel.tensor.";
 
   const Plan plan = problem.draft(choice).plan;
   if (const int64_t held = problem.held_bytes({plan, usage.rank}); held > 0)
     advice = fmt::format("That counts {} for checkpoint.memory_every. {}", format_bytes(held), advice);
-  const Worker& worker = problem.workers[choice.workers_by_rank()[usage.rank]];
-  throw DoesNotFit(
-      "The job does not fit {}. The nearest plan is {}.\n{}{}{}", lacks_disk ? "on disk" : "in memory",
-      describe(choice, problem),
-      problem.workers.size() > 1
-          ? fmt::format("For rank {} on {}, with all ranks of that host:\n", usage.rank, worker.host_name())
-          : "",
-      usage.table(job), advice);
+  std::string table = usage.table(job);
+  if (problem.workers.size() > 1)
+    table = fmt::format("For rank {} on {}, with all ranks of that host:\n{}", usage.rank,
+                        problem.workers_of(choice)[usage.rank].host_name(), table);
+  throw DoesNotFit("The job does not fit {}. The nearest plan is {}.\n{}{}",
+                   lacks_disk ? "on disk" : "in memory", describe(choice, problem), table, advice);
 }
 
 }  // namespace strata::planner

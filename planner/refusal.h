@@ -9,8 +9,7 @@ struct DoesNotFit : Shared<InputError> {
   using Shared::Shared;
 };
 
-// Both throw that, with what is needed against what is available. Running ranks all
-// call them.
+// Both throw that, with what is needed against what is available. Running ranks all call them.
 
 // None of this choice's concessions fits. The message has the smallest change that would.
 [[noreturn]] void refuse(const Problem& problem, const Choice& choice, const Survey& survey);

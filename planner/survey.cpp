@@ -10,20 +10,20 @@ namespace strata::planner {
 std::vector<TierBytes> Survey::footprints(const Problem& problem, const Choice& choice, Extent extent) const {
   CompiledPlan draft = problem.draft(choice);
   Plan& plan = draft.plan;
-  const std::vector<int> workers = choice.workers_by_rank();
+  const std::vector<Worker> workers = problem.workers_of(choice);
   const auto of_rank = [&](int rank) {
     plan.offload = offload::leanest_offload(plan, rank, problem.tiers_for(choice.settings));
     const RankPlan rank_plan(plan, rank);
     const int tensor = rank_plan.stage().tensor;
     if (extent == Extent::with_scratch) {
       plan.scratch_bytes = device_ == nullptr
-                               ? problem.scratch_bytes(problem.workers[workers[rank]], draft, tensor)
+                               ? problem.scratch_bytes(workers[rank], draft, tensor)
                                : most_scratch_bytes(problem.share_of(tensor, plan.layout.splits_sequence),
                                                     draft.shape, plan.purpose == Purpose::train, *device_);
     }
     TierBytes bytes = extent == Extent::state ? LinearFootprint::of_state(rank_plan)
                                               : estimate_footprint(rank_plan).total();
-    bytes[static_cast<int>(Tier::host)] += kProcessBytes + problem.held_bytes(rank_plan);
+    bytes[kOnHost] += problem.other_host_bytes(rank_plan);
     return bytes;
   };
   if (ranks_ != nullptr) return ranks_->share(of_rank(ranks_->rank()));
@@ -36,8 +36,9 @@ std::vector<TierBytes> Survey::footprints(const Problem& problem, const Choice& 
       const int rank = stage.ranks[place];
       const auto [entry, is_new] = alike.try_emplace({stage.batch_shares[place / stage.tensor],
                                                       stage.state_shares[place % stage.state_shares.size()],
-                                                      problem.workers[workers[rank]].card->threads});
-      all[rank] = is_new ? entry->second = of_rank(rank) : entry->second;
+                                                      workers[rank].card->threads});
+      if (is_new) entry->second = of_rank(rank);
+      all[rank] = entry->second;
     }
   }
   return all;
@@ -47,11 +48,11 @@ std::vector<TierBytes> Survey::footprints(const Problem& problem, const Choice& 
 bool Survey::fits(const Problem& problem, const Choice& choice) const {
   const MemoryLimits all = limits(problem, choice);
   const bool asks_gpu = device_ != nullptr && !device_->info().shares_host_memory;
-  return std::ranges::all_of(std::array{Extent::state, Extent::programs, Extent::with_scratch},
-                             [&](Extent extent) {
-                               return (extent == Extent::programs && !asks_gpu) ||
-                                      all.fullest_once_filled(footprints(problem, choice, extent)).fits();
-                             });
+  const auto fits_with = [&](Extent extent) {
+    return all.fullest_once_filled(footprints(problem, choice, extent)).fits();
+  };
+  return fits_with(Extent::state) && (!asks_gpu || fits_with(Extent::programs)) &&
+         fits_with(Extent::with_scratch);
 }
 
 }  // namespace strata::planner

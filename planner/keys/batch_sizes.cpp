@@ -18,8 +18,7 @@ constexpr int64_t kTurnsPerStage = 4;                 // which keep a pipeline's
 constexpr double kTolerableImbalance = 1.02;
 
 int64_t working_replicas(const Stage& stage) {
-  return std::count_if(stage.batch_shares.begin(), stage.batch_shares.end(),
-                       [](int64_t share) { return share > 0; });
+  return std::ranges::count_if(stage.batch_shares, [](int64_t share) { return share > 0; });
 }
 
 // The fewest micro-batches that give each replica its share.
@@ -45,19 +44,29 @@ int64_t even_count(const Layout& layout) {
   return count;
 }
 
-std::vector<int64_t> micro_batches_of_replicas(const Stage& stage, int64_t micro_batches) {
-  std::vector<int64_t> counts(stage.replicas());
-  for (const int replica : deal_micro_batches(stage, static_cast<int>(micro_batches))) ++counts[replica];
+// In a step, for each replica of one of the layout's stages.
+std::vector<int> micro_batches_of_replicas(const Job& job, const Layout& layout, const Stage& stage,
+                                           int64_t micro_batch) {
+  std::vector<int> counts(stage.replicas());
+  const auto all = static_cast<int>(micro_batch_count(job, layout, micro_batch));
+  for (const int replica : deal_micro_batches(stage, all)) ++counts[replica];
   return counts;
+}
+
+// The busiest replica's micro-batches in a step.
+int longest_wave(const Job& job, const Layout& layout, int64_t micro_batch) {
+  int most = 1;
+  for (const Stage& stage : layout.stages)
+    most = std::max(most, std::ranges::max(micro_batches_of_replicas(job, layout, stage, micro_batch)));
+  return most;
 }
 
 void check_every_replica_works(const Job& job, const Layout& layout, int64_t micro_batch) {
   const int64_t batch = job.train.global_batch.value();
   for (const Stage& stage : layout.stages) {
     const int64_t replicas = working_replicas(stage);
-    const std::vector<int64_t> counts =
-        micro_batches_of_replicas(stage, micro_batch_count(job, layout, micro_batch));
-    if (std::count(counts.begin(), counts.end(), 0) > stage.replicas() - replicas) {
+    const int64_t idle = std::ranges::count(micro_batches_of_replicas(job, layout, stage, micro_batch), 0);
+    if (idle > stage.replicas() - replicas) {
       throw InputError(
           "{} is {}, too few sequences to give each of {} data-parallel replicas its share. Use a multiple "
           "of {}, or fewer replicas.",
@@ -102,15 +111,6 @@ std::vector<int64_t> micro_batch_sizes(const Job& job, const Layout& layout, int
   const int64_t most =
       std::min(good_tokens / job.data.sequence_length.value(), divide_up(batch, count) / turns);
   return even_parts(divide_up(batch, count), std::max<int64_t>(most, 1));
-}
-
-int longest_wave(const Job& job, const Layout& layout, int64_t micro_batch) {
-  int64_t busiest = 1;
-  for (const Stage& stage : layout.stages) {
-    for (const int64_t count : micro_batches_of_replicas(stage, micro_batch_count(job, layout, micro_batch)))
-      busiest = std::max(busiest, count);
-  }
-  return static_cast<int>(busiest);
 }
 
 std::vector<int> wave_sizes(const Job& job, const Layout& layout, int64_t micro_batch) {

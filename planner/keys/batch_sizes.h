@@ -18,9 +18,6 @@ int64_t micro_batch_count(const Job& job, const Layout& layout, int64_t micro_ba
 // a pipeline enough micro-batches to fill it, and has at most `good_tokens`, unless one sequence has more.
 std::vector<int64_t> micro_batch_sizes(const Job& job, const Layout& layout, int64_t good_tokens);
 
-// The busiest replica's micro-batches in a step.
-int longest_wave(const Job& job, const Layout& layout, int64_t micro_batch);
-
 // The job's wave, or those to try, largest first.
 std::vector<int> wave_sizes(const Job& job, const Layout& layout, int64_t micro_batch);
 

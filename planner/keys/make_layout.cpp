@@ -8,8 +8,6 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "job/keys.h"
-#include "planner/keys/make_stages.h"
-#include "planner/keys/round_robin_keys.h"
 
 namespace strata::planner {
 namespace {
@@ -21,14 +19,13 @@ int64_t choose_zero(const Job& job) {
     throw InputError("{} is {}, but parallel.zero is 0, which shards nothing. Use parallel.zero=1, 2 or 3.",
                      job.locate("parallel.shard_group"), *keys.shard_group);
   }
-  const bool has_shares = std::any_of(keys.stages.begin(), keys.stages.end(),
-                                      [](const Job::Stage& stage) { return !stage.state_shares.empty(); });
+  const bool has_shares =
+      std::ranges::any_of(keys.stages, [](const Job::Stage& stage) { return !stage.state_shares.empty(); });
   return keys.zero.value_or(keys.shard_group > 1 || has_shares ? 3 : 0);
 }
 
 bool any_stage(const Layout& layout, int Stage::*degree) {
-  return std::any_of(layout.stages.begin(), layout.stages.end(),
-                     [&](const Stage& stage) { return stage.*degree > 1; });
+  return std::ranges::any_of(layout.stages, [&](const Stage& stage) { return stage.*degree > 1; });
 }
 
 // In ranks.
@@ -126,6 +123,13 @@ Layout make_layout(const Job& job, const Model& model, int ranks) {
   return layout;
 }
 
+int64_t fewest_ranks(const Job::Parallel& keys) {
+  if (keys.stages.empty()) return keys.data.value_or(1) * keys.tensor.value_or(1) * keys.pipeline.value_or(1);
+  int64_t ranks = 0;
+  for (const Job::Stage& stage : keys.stages) ranks += std::ssize(stage.ranks);
+  return ranks;
+}
+
 void mention_idle_keys(const Job& job, const Layout& layout, Reporter& reporter) {
   for (size_t number = 0; number < layout.stages.size(); ++number) {
     const Stage& stage = layout.stages[number];
@@ -136,8 +140,7 @@ void mention_idle_keys(const Job& job, const Layout& layout, Reporter& reporter)
                       "larger group.",
                       job.locate("parallel.shard_group")));
     }
-    if (std::adjacent_find(stage.state_shares.begin(), stage.state_shares.end(), std::not_equal_to()) !=
-        stage.state_shares.end()) {
+    if (std::ranges::min(stage.state_shares) != std::ranges::max(stage.state_shares)) {
       reporter.notice(
           fmt::format("{}[{}].state_shares have no effect: only replicas share state, and a replica's ranks "
                       "hold equal parts.",

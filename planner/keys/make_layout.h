@@ -1,11 +1,14 @@
 #pragma once
 
+// Between a job's `parallel` keys and a Layout.
+
 #include <string>
+#include <vector>
 
 #include "core/reporter.h"
 #include "job/job.h"
 #include "models/model.h"
-#include "parallel/layout.h"
+#include "parallel/plan.h"
 
 namespace strata::planner {
 
@@ -14,8 +17,22 @@ namespace strata::planner {
 // is an InputError that names values that do. `job` has its sequence length resolved.
 Layout make_layout(const Job& job, const Model& model, int ranks);
 
+// The ranks and shares of each stage: from parallel.stages, or from data, tensor and pipeline. With `shards`,
+// replicas cut their state. Errors are as in make_layout.
+std::vector<Stage> make_stages(const Job& job, const Model& model, int ranks, bool shards);
+
+// A stage for each rank, and the model as one segment until plan_rotation cuts it. A key that asks for
+// something else is an InputError.
+Layout round_robin_layout(const Job& job, int units, int ranks);
+
+// Those that the keys take, if each degree that is `auto` is 1.
+int64_t fewest_ranks(const Job::Parallel& keys);
+
 // Gives a notice for keys that ask for sharding, but have nothing to shard over.
 void mention_idle_keys(const Job& job, const Layout& layout, Reporter& reporter);
+
+// Gives a notice if a round-robin plan leaves its ranks idle for much of a step.
+void mention_idle_rotation(const Plan& plan, Reporter& reporter);
 
 // Fills in the keys that were `auto`.
 void record_layout(const Layout& layout, Job::Parallel& keys);

@@ -1,5 +1,3 @@
-#include "planner/keys/make_stages.h"
-
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -7,6 +5,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "job/key_types.h"
+#include "planner/keys/make_layout.h"
 
 namespace strata::planner {
 namespace {

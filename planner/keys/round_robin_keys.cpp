@@ -1,8 +1,9 @@
-#include "planner/keys/round_robin_keys.h"
+// What the round-robin schedule needs of a job.
 
 #include "core/error.h"
 #include "core/text.h"
 #include "parallel/round_robin/plan_rotation.h"
+#include "planner/keys/make_layout.h"
 
 namespace strata::planner {
 namespace {

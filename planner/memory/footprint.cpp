@@ -37,11 +37,10 @@ const Method& careful_method(const RankPlan& rank_plan) {
 }
 
 Footprint of_whole_waves(const Plan& plan, int rank, const StepSize& size, const Method& method) {
-  const auto measure = method.measure;
   const std::optional<ShorterSteps> steps = with_shorter_waves(plan, size, method.whole_wave_actions);
-  if (!steps) return measure(RankPlan(plan, rank));
-  const Footprint shorter = measure(RankPlan(steps->shorter, rank));
-  Footprint footprint = measure(RankPlan(steps->longer, rank));
+  if (!steps) return method.measure(RankPlan(plan, rank));
+  const Footprint shorter = method.measure(RankPlan(steps->shorter, rank));
+  Footprint footprint = method.measure(RankPlan(steps->longer, rank));
   for (int tier = 0; tier < kTierCount; ++tier)
     footprint.arenas[tier] = steps->extend(shorter.arenas[tier], footprint.arenas[tier]);
   footprint.listing_bytes = steps->extend(shorter.listing_bytes, footprint.listing_bytes);
@@ -54,7 +53,7 @@ void add_batches_beyond(Footprint& footprint, const Plan& built, const RankPlan&
   const auto own = static_cast<int64_t>(__int128_t{rank_plan.plan().micro_batches - built.micro_batches} *
                                         shares[rank_plan.replica()] /
                                         std::accumulate(shares.begin(), shares.end(), int64_t{0}));
-  footprint.arenas[static_cast<int>(Tier::host)] += own * round_up(built.batch_bytes, kArenaAlignmentBytes);
+  footprint.arenas[kOnHost] += own * round_up(built.batch_bytes, kArenaAlignmentBytes);
 }
 
 Footprint estimate(const RankPlan& rank_plan, const Method& method) {
@@ -145,8 +144,7 @@ Footprint rough_footprint_of(const RankPlan& rank_plan) {
   const int64_t growth = coarse.offload.slot_bytes() - offload.slot_bytes();
   for (int pool = 0; pool < kPoolCount; ++pool)
     footprint.arenas[static_cast<int>(tier_of(static_cast<Pool>(pool)))] -= offload.slots[pool] * growth;
-  if (has_state_on_disk(offload))
-    footprint.arenas[static_cast<int>(Tier::host)] -= 2 * growth;  // State::disk_cache
+  if (has_state_on_disk(offload)) footprint.arenas[kOnHost] -= 2 * growth;  // State::disk_cache
   return footprint;
 }
 

@@ -4,12 +4,17 @@
 
 namespace strata::planner {
 
+// Places in a TierBytes.
+constexpr int kOnDevice = static_cast<int>(Tier::device);
+constexpr int kOnHost = static_cast<int>(Tier::host);
+constexpr int kOnDisk = static_cast<int>(Tier::nvme);
+
 // The memory that a rank's programs take. What the ranks share counts on the first.
 struct Footprint {
   TierBytes arenas = {};
   int64_t listing_bytes = 0;  // on the host: the actions and buffers themselves, and their events
 
-  TierBytes total() const { return {arenas[0], arenas[1] + listing_bytes, arenas[2]}; }
+  TierBytes total() const { return {arenas[kOnDevice], arenas[kOnHost] + listing_bytes, arenas[kOnDisk]}; }
 };
 
 // The same with or without waits.
@@ -23,8 +28,7 @@ Footprint footprint_of(const RankPlan& rank_plan);
 Footprint estimate_footprint(const RankPlan& rank_plan);
 bool is_footprint_exact(const RankPlan& rank_plan);
 
-// With a margin where it is an estimate, since gaps between buffers can make the real programs a little
-// larger.
+// With a margin where it is an estimate, since gaps between buffers can make the real programs larger.
 TierBytes safe_footprint(const RankPlan& rank_plan);
 
 // From the steady step alone, which nearly always takes the most.

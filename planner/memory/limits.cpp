@@ -9,34 +9,25 @@
 namespace strata::planner {
 namespace {
 
-constexpr int kOnDevice = static_cast<int>(Tier::device), kOnHost = static_cast<int>(Tier::host),
-              kOnDisk = static_cast<int>(Tier::nvme);
-
 constexpr int64_t kGrowthBytes = 6 * kMiB, kReserveBytes = 64 * kMiB;
 constexpr int64_t kGpuContextBytes = 512 * kMiB, kGpuLibraryBytes = 1024 * kMiB;
-// For NCCL's communicators, which are made later and connect as they are used. An estimate, not a
-// measurement.
+// An estimate for NCCL's communicators, which are made later and connect as they are used.
 constexpr int64_t kNcclBytes = 2048 * kMiB;
 constexpr int64_t kSystemsPartOfHost = 16;
 
-RankLimits with_budgets(const Worker& worker, int64_t device_bytes, int64_t host_bytes,
-                        int64_t reserve_bytes) {
+// From what the rank's machine offers, and the job's budgets.
+RankLimits limits_of(const Worker& worker, int64_t device_bytes, int64_t host_bytes, int64_t reserve_bytes) {
   const Card& card = *worker.card;
   const Disk& disk = worker.group->nvme;
-  const TierBytes machine = {card.is_cpu() ? (card.memory_bytes > 0 ? card.memory_bytes : INT64_MAX)
-                                           : std::max<int64_t>(device_bytes, 0),
-                             host_bytes, disk.read_rate > 0 && disk.bytes == 0 ? INT64_MAX : disk.bytes};
-  return {machine,
-          {std::min(machine[kOnDevice], card.budget_bytes),
-           std::min(host_bytes, worker.group->host_budget_bytes), machine[kOnDisk]},
-          reserve_bytes,
-          worker.node,
-          card.is_cpu()};
-}
-
-Usage fullest_of(const std::vector<Usage>& usages) {
-  return std::ranges::max(usages, {},
-                          [](const Usage& usage) { return std::pair(!usage.fits(), usage.fullness()); });
+  if (card.is_cpu()) device_bytes = card.memory_bytes > 0 ? card.memory_bytes : INT64_MAX;
+  device_bytes = std::max<int64_t>(device_bytes, 0);
+  const int64_t disk_bytes = disk.read_rate > 0 && disk.bytes == 0 ? INT64_MAX : disk.bytes;
+  return {.machine = {device_bytes, host_bytes, disk_bytes},
+          .allowed = {std::min(device_bytes, card.budget_bytes),
+                      std::min(host_bytes, worker.group->host_budget_bytes), disk_bytes},
+          .reserve_bytes = reserve_bytes,
+          .node = worker.node,
+          .shares_host_memory = card.is_cpu()};
 }
 
 }  // namespace
@@ -51,17 +42,16 @@ int64_t expected_process_bytes() {
 
 RankLimits RankLimits::of_size(const Worker& worker, int ranks) {
   const int64_t host_bytes = worker.group->host_bytes;
-  return with_budgets(worker, worker.card->memory_bytes - reserved_device_bytes(*worker.card, ranks),
-                      host_bytes - host_bytes / kSystemsPartOfHost, kReserveBytes);
+  return limits_of(worker, worker.card->memory_bytes - reserved_device_bytes(*worker.card, ranks),
+                   host_bytes - host_bytes / kSystemsPartOfHost, kReserveBytes);
 }
 
 // The device is open, so its context is already taken from what is free.
 RankLimits RankLimits::of_free(const Worker& worker, int ranks, const DeviceInfo& device,
                                int64_t held_bytes) {
-  return with_budgets(worker,
-                      device.free_bytes + kGpuContextBytes - reserved_device_bytes(*worker.card, ranks),
-                      host_memory().free_bytes + held_bytes,
-                      kReserveBytes + std::max<int64_t>(resident_bytes() - kProcessBytes, 0));
+  return limits_of(worker, device.free_bytes + kGpuContextBytes - reserved_device_bytes(*worker.card, ranks),
+                   host_memory().free_bytes + held_bytes,
+                   kReserveBytes + std::max<int64_t>(resident_bytes() - kProcessBytes, 0));
 }
 
 double Usage::fullness() const {
@@ -77,18 +67,17 @@ std::string Usage::table(const Job& job) const {
   for (int tier = 0; tier < kTierCount; ++tier) {
     const int64_t allowed = limits.allowed[tier];
     if (allowed == INT64_MAX || needed[tier] == 0) continue;
-    const std::string_view name = name_of(static_cast<Tier>(tier));
-    lines +=
-        fmt::format("  {:7} {} ({} bytes) needed{}, {} ({} bytes) {}{}\n", fmt::format("{}:", name),
-                    format_bytes(needed[tier]), needed[tier],
-                    tier == kOnDisk && run_folder_bytes > 0
-                        ? fmt::format(" with {} of checkpoints and the model", format_bytes(run_folder_bytes))
-                        : "",
-                    format_bytes(allowed), allowed,
-                    allowed < limits.machine[tier]
-                        ? fmt::format("allowed ({})", job.locate(fmt::format("memory.{}", name)))
-                        : "available",
-                    needed[tier] > allowed ? ": too little" : "");
+    const std::string name(name_of(static_cast<Tier>(tier)));
+    const std::string included =
+        tier == kOnDisk && run_folder_bytes > 0
+            ? fmt::format(" with {} of checkpoints and the model", format_bytes(run_folder_bytes))
+            : "";
+    const std::string source = allowed < limits.machine[tier]
+                                   ? fmt::format("allowed ({})", job.locate("memory." + name))
+                                   : "available";
+    lines += fmt::format("  {:7} {} ({} bytes) needed{}, {} ({} bytes) {}{}\n", name + ":",
+                         format_bytes(needed[tier]), needed[tier], included, format_bytes(allowed), allowed,
+                         source, needed[tier] > allowed ? ": too little" : "");
   }
   return lines;
 }
@@ -100,8 +89,8 @@ std::vector<Usage> MemoryLimits::usages(std::span<const TierBytes> footprints) c
     const auto [device, host, disk] = footprints[rank];
     TierBytes& sums = of_node[limits.node];
     sums[kOnHost] += host + (limits.shares_host_memory ? device : 0) + limits.reserve_bytes;
-    sums[limits.machine[kOnDisk] > 0 ? kOnDisk : kOnHost] +=
-        disk;  // what lacks a disk is what the host is short of
+    // Without a disk, what would go there is what the host is short of.
+    sums[limits.machine[kOnDisk] > 0 ? kOnDisk : kOnHost] += disk;
   }
   std::vector<Usage> all;
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
@@ -114,14 +103,14 @@ std::vector<Usage> MemoryLimits::usages(std::span<const TierBytes> footprints) c
 }
 
 Usage MemoryLimits::fullest(std::span<const TierBytes> footprints) const {
-  return fullest_of(usages(footprints));
+  return std::ranges::max(usages(footprints), {},
+                          [](const Usage& usage) { return std::pair(!usage.fits(), usage.fullness()); });
 }
 
 Usage MemoryLimits::fullest_once_filled(std::span<const TierBytes> footprints) const {
   std::vector<TierBytes> filled(footprints.begin(), footprints.end());
-  std::vector<Usage> all = usages(footprints);
   std::map<int, int64_t> host_left;
-  for (const Usage& usage : all) {
+  for (const Usage& usage : usages(footprints)) {
     TierBytes& own = filled[usage.rank];
     const auto left = [&](int tier) {
       return std::max<int64_t>(usage.limits.allowed[tier] - usage.needed[tier], 0);

@@ -12,6 +12,7 @@
 #include "job/job.h"
 #include "offload/fill_tiers.h"
 #include "planner/cluster/cluster.h"
+#include "planner/memory/footprint.h"
 
 namespace strata::planner {
 
@@ -63,8 +64,7 @@ struct MemoryLimits {
   std::vector<Usage> usages(std::span<const TierBytes> footprints) const;
   Usage fullest(std::span<const TierBytes> footprints) const;
 
-  // The same for footprints in which all that may go to disk is there, though some of it will find room in
-  // memory.
+  // The same for footprints in which all that may go to disk is there, though some will fit in memory.
   Usage fullest_once_filled(std::span<const TierBytes> footprints) const;
 
   // The rank's footprint, and an equal part of what all ranks of its host leave over.

@@ -1,7 +1,5 @@
 #include "planner/memory/linear_footprint.h"
 
-#include <algorithm>
-
 #include "planner/memory/step_size.h"
 
 namespace strata::planner {
@@ -30,11 +28,10 @@ LinearFootprint::LinearFootprint(const RankPlan& leanest) {
   listing_bytes_of_action_ =
       static_cast<double>(built.listing_bytes) / size_step(leanest).actions(leanest.plan());
   const TierBytes state = of_state(leanest), each = activation_bytes(leanest);
-  for (const Tier tier : {Tier::host, Tier::nvme}) {
-    const auto number = static_cast<int>(tier);
-    if (each[number] > 0)
+  for (const int tier : {kOnHost, kOnDisk}) {
+    if (each[tier] > 0)
       held_micro_batches_ =
-          static_cast<double>(built.arenas[number] - state[number]) / static_cast<double>(each[number]);
+          static_cast<double>(built.arenas[tier] - state[tier]) / static_cast<double>(each[tier]);
   }
   const TierBytes homes = of_homes(leanest);
   for (int tier = 0; tier < kTierCount; ++tier) rest_[tier] = built.arenas[tier] - homes[tier];
@@ -43,7 +40,7 @@ LinearFootprint::LinearFootprint(const RankPlan& leanest) {
 TierBytes LinearFootprint::operator()(const RankPlan& rank_plan) const {
   TierBytes bytes = of_homes(rank_plan);
   for (int tier = 0; tier < kTierCount; ++tier) bytes[tier] += rest_[tier];
-  in(bytes, Tier::host) +=
+  bytes[kOnHost] +=
       static_cast<int64_t>(listing_bytes_of_action_ * size_step(rank_plan).actions(rank_plan.plan()));
   return bytes;
 }

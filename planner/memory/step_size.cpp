@@ -26,18 +26,18 @@ double moves_from(Tier home) {
   return home == Tier::device ? 0 : home == Tier::host ? 1 : 2;
 }
 
-int64_t sum_of_shares(const Stage& stage) {
-  return std::accumulate(stage.batch_shares.begin(), stage.batch_shares.end(), int64_t{0});
-}
-
 // On the stage whose busiest replica has the most to do.
 double micro_batches_in_turn(const Layout& layout) {
   double least = HUGE_VAL;
   for (const Stage& stage : layout.stages) {
-    least = std::min(least, static_cast<double>(sum_of_shares(stage)) /
-                                static_cast<double>(std::ranges::max(stage.batch_shares)));
+    const double all = std::accumulate(stage.batch_shares.begin(), stage.batch_shares.end(), 0.0);
+    least = std::min(least, all / static_cast<double>(std::ranges::max(stage.batch_shares)));
   }
   return least;
+}
+
+double turns_in_step(const Plan& plan) {
+  return std::ceil(plan.micro_batches / micro_batches_in_turn(plan.layout));
 }
 
 int turns_in_wave(const Layout& layout) {
@@ -76,7 +76,7 @@ StepSize& StepSize::operator+=(const StepSize& other) {
 }
 
 double StepSize::actions(const Plan& plan) const {
-  const double turns = std::ceil(plan.micro_batches / micro_batches_in_turn(plan.layout));
+  const double turns = turns_in_step(plan);
   return once + each_wave * std::ceil(turns / turns_in_wave(plan.layout)) + each_turn * turns;
 }
 
@@ -169,7 +169,7 @@ std::optional<ShorterSteps> with_fewer_waves(const Plan& plan, const StepSize& s
 }
 
 std::optional<ShorterSteps> with_shorter_waves(const Plan& plan, const StepSize& size, double most_actions) {
-  const double turns = std::ceil(plan.micro_batches / micro_batches_in_turn(plan.layout));
+  const double turns = turns_in_step(plan);
   const int span = static_cast<int>(
       std::min<double>(turns, std::max(turns_in_wave(plan.layout), turns_in_tie_period(plan))));
   const auto with_span = [&](int own) {

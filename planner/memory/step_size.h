@@ -48,8 +48,7 @@ std::optional<ShorterSteps> with_fewer_waves(const Plan& plan, const StepSize& s
 // With as many waves and tie periods, but shorter ones.
 std::optional<ShorterSteps> with_shorter_waves(const Plan& plan, const StepSize& size, double most_actions);
 
-// Of the shortest steps that can stand in for the plan's. They depend on the model and the layout, not the
-// batch.
+// Of the shortest steps that can stand in for the plan's. They follow the model and layout, not the batch.
 double least_actions(const Plan& plan, const StepSize& size);
 
 }  // namespace strata::planner
