@@ -32,6 +32,13 @@ Touched touched_in(Tier tier, const Program& program, const Action& action) {
   return touched;
 }
 
+int cores_of(const NodeGroup& node) {
+  if (node.cores > 0) return node.cores;
+  int threads = 0;
+  for (const Card& card : node.cards) threads += card.threads;
+  return threads;
+}
+
 }  // namespace
 
 void Demand::join(const Demand& other) {
@@ -93,6 +100,10 @@ class ActionCosts::Builder {
                part * kComputeOfCollectives * bytes / std::max(card_.link_rate, card_.memory_rate / 6));
   }
 
+  void collective(Work::Kind kind, double bytes, double least_shard, const Reach& reach) {
+    traffic(traffic_of(kind, bytes, least_shard, reach, worker_, costs_.cluster_), Way::both);
+  }
+
   void copy(const Touched& on_device) {
     if (card_.is_cpu()) return on_host(2 * on_device.all(), 1);
     const double seconds = on_device.all() / card_.pcie_rate;
@@ -149,9 +160,7 @@ class ActionCosts::Builder {
   }
 
   void use_cores(double core_seconds) {
-    if (!card_.is_cpu()) return;
-    const int cores = worker_.group->cores;
-    use_nodes(kCores, core_seconds / (cores > 0 ? cores : costs_.threads_on_node_.at(cohort_.home)));
+    if (card_.is_cpu()) use_nodes(kCores, core_seconds / cores_of(*worker_.group));
   }
 
   const ActionCosts& costs_;
@@ -170,8 +179,6 @@ ActionCosts::ActionCosts(const Scenario& scenario, const Cluster& cluster, const
     const Worker& worker = scenario.workers[cohort.ranks.front()];
     if (node_resources_.try_emplace(cohort.home, resource_count_).second) resource_count_ += kOfNode;
     if (site_resources_.try_emplace(worker.site, resource_count_).second) resource_count_ += 2;
-    int& threads = threads_on_node_[cohort.home] = 0;
-    for (const Card& card : worker.group->cards) threads += card.threads;
   }
 }
 
@@ -204,9 +211,7 @@ Demand ActionCosts::of_unit(int cohort, const Action& action) const {
   for (const Work& work : calls_of(unit, action.kind)) {
     if (work.is_collective()) {
       const Reach& reach = own.reach[static_cast<int>(process_group_of(work.axis))];
-      builder.traffic(
-          traffic_of(work.kind, work.bytes, 1.0 / reach.members, reach, builder.worker(), cluster_),
-          Way::both);
+      builder.collective(work.kind, work.bytes, 1.0 / reach.members, reach);
     } else {
       builder.kernel(work);
     }
@@ -237,7 +242,7 @@ Demand ActionCosts::of_collective(int cohort, const Program& program, const Acti
     least_shard = least / all;
   }
   Builder builder(*this, cohort);
-  builder.traffic(traffic_of(kind, bytes, least_shard, reach, builder.worker(), cluster_), Way::both);
+  builder.collective(kind, bytes, least_shard, reach);
   builder.hold_compute(1);
   return builder.demand;
 }

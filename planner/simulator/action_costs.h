@@ -52,7 +52,6 @@ class ActionCosts {
   const Cluster& cluster_;
   const Cohorts& cohorts_;
   std::map<int, int> node_resources_, site_resources_;  // the first of each
-  std::map<int, int> threads_on_node_;
   int resource_count_ = 0;
 };
 

@@ -12,15 +12,9 @@ using Signature = std::vector<int64_t>;
 using ProcessGroups = std::vector<std::vector<int>>;
 
 // Equal signatures get equal numbers, from 0.
-class Numbering {
- public:
-  int of(const Signature& signature) {
-    return numbers_.try_emplace(signature, static_cast<int>(numbers_.size())).first->second;
-  }
-
- private:
-  std::map<Signature, int> numbers_;
-};
+int number_of(const Signature& signature, std::map<Signature, int>& numbers) {
+  return numbers.try_emplace(signature, static_cast<int>(numbers.size())).first->second;
+}
 
 // Every process group of this kind in the job.
 ProcessGroups process_groups_of(const Plan& plan, ProcessGroup kind) {
@@ -102,31 +96,29 @@ Cohorts find_cohorts(const Scenario& scenario, Merging merging) {
     }
   }
 
-  const Schedule schedule = scheduler_of(scenario.plan.layout).schedule(scenario.plan, true);
+  const Schedule schedule = scheduler_of(layout).schedule(scenario.plan, true);
   Cohorts cohorts = {.of_rank = std::vector<int>(layout.rank_count())};
-  Numbering duty_numbers, cohort_numbers;
+  std::map<Signature, int> duty_numbers, cohort_numbers;
   for (int number = 0; number < layout.stage_count(); ++number) {
     const Stage& stage = layout.stages[number];
     cohorts.ordinals.push_back(ordinals_of(stage, schedule.stages[number].replica_of));
     const std::vector<Signature> duties = duties_of(scenario, schedule, number);
     for (int place = 0, duty = 0; place < std::ssize(stage.ranks); ++place) {
-      if (place % stage.tensor == 0) duty = duty_numbers.of(duties[place / stage.tensor]);
+      if (place % stage.tensor == 0) duty = number_of(duties[place / stage.tensor], duty_numbers);
       const int rank = stage.ranks[place];
       Signature signature = {merging == Merging::none ? rank : -1, number, duty, scenario.workers[rank].pool,
                              stage.state_shares[place % stage.state_shares.size()]};
       for (const Reach& reach : reaches[rank])
         signature.insert(signature.end(), {reach.on_node, reach.in_site, reach.nodes, reach.sites});
-      const int found = cohorts.of_rank[rank] = cohort_numbers.of(signature);
+      const int found = cohorts.of_rank[rank] = number_of(signature, cohort_numbers);
       if (found == std::ssize(cohorts.all)) cohorts.all.push_back({.stage = number, .reach = reaches[rank]});
       cohorts.all[found].ranks.push_back(rank);
       ++cohorts.all[found].on_node[scenario.workers[rank].node];
     }
   }
 
-  for (Cohort& cohort : cohorts.all) {
-    const auto fewer = [](const auto& a, const auto& b) { return a.second < b.second; };
-    cohort.home = std::max_element(cohort.on_node.begin(), cohort.on_node.end(), fewer)->first;
-  }
+  for (Cohort& cohort : cohorts.all)
+    cohort.home = std::ranges::max_element(cohort.on_node, {}, &std::pair<const int, int>::second)->first;
   for (int kind = 0; kind < kProcessGroupCount; ++kind)
     join_circles(cohorts, static_cast<ProcessGroup>(kind), process_groups[kind]);
   return cohorts;

@@ -21,8 +21,7 @@ struct Cohort {
   int home = 0;                // a node that has the most
   std::array<Reach, kProcessGroupCount> reach;
 
-  // Cohorts that have members in one process group have the same number here, and so do those linked through
-  // others.
+  // The same for cohorts that have members in one process group, or are linked that way through others.
   std::array<int, kProcessGroupCount> circle = {};
 
   Crowd crowd() const { return {on_node.at(home), static_cast<int>(ranks.size())}; }

@@ -14,7 +14,7 @@ struct Scenario {
   Plan plan;                    // what all ranks agree on
   std::vector<Worker> workers;  // for each rank
   int64_t sequences = 1;        // in a step
-  int64_t micro_batch = 1;      // the most sequences that one has room for
+  int64_t micro_batch = 1;      // the most sequences that one can hold
 
   // Each unit's work on one of this stage's ranks, for a micro-batch of so many sequences.
   std::function<const std::vector<UnitWork>&(int stage, int64_t sequences)> work;
@@ -22,7 +22,7 @@ struct Scenario {
   // What a rank takes of the host beside its programs and arenas.
   std::function<int64_t(const RankPlan&)> other_host_bytes;
 
-  // Fills in what is the rank's own. May be empty.
+  // Fills in what is the rank's own.
   std::function<void(Plan& plan, int rank)> settle;
 
   // The longer micro-batches come first.

@@ -31,19 +31,10 @@ constexpr double kWorthCoarsening = 0.8;  // of actions, for which chunks are ma
 // Each holds a program while it fills a rank's tiers.
 constexpr int kMostThreads = 4;
 
-// The task that ends the last step on the last host.
-int last_report(const StepGraph& graph, int cohorts) {
-  int last = graph.report(0);
-  for (int cohort = 1; cohort < cohorts; ++cohort) {
-    if (graph.timeline().end(graph.report(cohort)) > graph.timeline().end(last)) last = graph.report(cohort);
-  }
-  return last;
-}
-
 // Whether work goes on after the step's results are in, and so slows the next.
-bool trails(const StepGraph& graph, int cohorts) {
+bool trails(const StepGraph& graph) {
   const Timeline& timeline = graph.timeline();
-  const double reported = timeline.end(last_report(graph, cohorts));
+  const double reported = timeline.end(graph.last_report());
   for (int task = 0; task < timeline.count(); ++task) {
     if (timeline.end(task) > 1.001 * reported) return true;
   }
@@ -66,10 +57,11 @@ double busiest(const StepGraph& graph, const std::vector<Program>& programs, con
 }
 
 // Follows what each task waited for last, from the step's end back to its start.
-Spending critical_path(const StepGraph& graph, int cohorts, double start) {
+Spending critical_path(const StepGraph& graph) {
+  const double start = graph.start();
   const Timeline& timeline = graph.timeline();
   Spending spending;
-  for (int task = last_report(graph, cohorts); task != Timeline::kNone && timeline.end(task) > start;
+  for (int task = graph.last_report(); task != Timeline::kNone && timeline.end(task) > start;
        task = timeline.cause(task)) {
     const double taken = timeline.end(task) - std::max(timeline.start(task), start);
     if (taken == 0) continue;
@@ -83,7 +75,7 @@ Spending critical_path(const StepGraph& graph, int cohorts, double start) {
 }
 
 std::string trace_of(const StepGraph& graph, const Scenario& scenario, const Cohorts& cohorts,
-                     const std::vector<Program>& programs, double start) {
+                     const std::vector<Program>& programs) {
   std::string events;
   const auto add = [&](const Json& event) { events += (events.empty() ? "" : ",\n") + event.dump(); };
   for (int cohort = 0; cohort < std::ssize(programs); ++cohort) {
@@ -110,7 +102,7 @@ std::string trace_of(const StepGraph& graph, const Scenario& scenario, const Coh
                        {"ph", "X"},
                        {"pid", ranks.front()},
                        {"tid", stream},
-                       {"ts", 1e6 * (begun - start)},
+                       {"ts", 1e6 * (begun - graph.start())},
                        {"dur", 1e6 * (graph.timeline().end(last) - begun)}});
     }
   }
@@ -125,32 +117,19 @@ struct TimedStep {
 
 TimedStep replay(const Scenario& scenario, const Cluster& cluster, const Cohorts& cohorts,
                  const std::vector<Program>& programs, bool traces) {
-  const auto count = static_cast<int>(cohorts.all.size());
   Prediction prediction;
-  for (int cohort = 0; cohort < count; ++cohort) {
+  for (size_t cohort = 0; cohort < programs.size(); ++cohort) {
     const Program& program = programs[cohort];
     prediction.actions += std::ssize(program.actions);
     prediction.written_bytes +=
         offload::traffic_of(program).written_bytes * std::ssize(cohorts.all[cohort].ranks);
   }
 
-  std::optional<StepGraph> graph;
-  graph.emplace(scenario, cluster, cohorts, programs);
-  graph->add_step();
-  graph->run();
-  double start = 0;
-  if (trails(*graph, count)) {
-    graph.emplace(scenario, cluster, cohorts, programs);
-    graph->add_step();
-    graph->add_step();
-    const int before = graph->report(0);
-    graph->add_step();
-    graph->run();
-    start = graph->timeline().end(before);
-  }
+  std::optional<StepGraph> graph(std::in_place, scenario, cluster, cohorts, programs, /*steps=*/1);
+  if (trails(*graph)) graph.emplace(scenario, cluster, cohorts, programs, /*steps=*/3);
 
-  prediction.step_seconds = graph->timeline().end(last_report(*graph, count)) - start;
-  prediction.spending = critical_path(*graph, count, start);
+  prediction.step_seconds = graph->timeline().end(graph->last_report()) - graph->start();
+  prediction.spending = critical_path(*graph);
   const double own_compute = busiest(*graph, programs, [&](int task) {
     return graph->demand(task).spending[static_cast<int>(Spent::compute)];
   });
@@ -158,7 +137,7 @@ TimedStep replay(const Scenario& scenario, const Cluster& cluster, const Cohorts
     prediction.spending.on(Spent::pipeline) = std::max(0.0, compute - own_compute);
     compute -= prediction.spending.on(Spent::pipeline);
   }
-  if (traces) prediction.trace = trace_of(*graph, scenario, cohorts, programs, start);
+  if (traces) prediction.trace = trace_of(*graph, scenario, cohorts, programs);
   return {std::move(prediction),
           busiest(*graph, programs, [&](int task) { return graph->demand(task).seconds; })};
 }
@@ -214,10 +193,13 @@ class Simulation {
 
   Prediction run() && {
     if (std::ssize(cohorts_.all) > options_.most_cohorts) throw TooLarge(0);
-    refuse_if_too_large_resident();
+    // Offloading only adds actions, so this saves filling the tiers.
+    // Until those are filled, settled_ has all on the device.
+    if (least_actions(scenario_.plan, size_of_all(scenario_.plan, cohorts_)) > kMostActionsAtOnce)
+      throw TooLarge(0);
     parallel_for(std::ssize(settled_), threads_, [&](int64_t cohort) {
       Plan plan = scenario_.plan;
-      if (scenario_.settle) scenario_.settle(plan, cohorts_.all[cohort].ranks.front());
+      scenario_.settle(plan, cohorts_.all[cohort].ranks.front());
       settled_[cohort] = {plan.scratch_bytes, plan.budget_bytes, std::move(plan.offload)};
     });
     size_ = size_of_all(scenario_.plan, cohorts_);
@@ -241,7 +223,7 @@ class Simulation {
       const RankPlan rank_plan(plan, ranks.front());
       TierBytes memory =
           (options_.is_memory_rough ? rough_footprint_of : quick_footprint_of)(rank_plan).total();
-      memory[static_cast<int>(Tier::host)] += scenario_.other_host_bytes(rank_plan);
+      memory[kOnHost] += scenario_.other_host_bytes(rank_plan);
       for (const int rank : ranks) prediction.memory[rank] = memory;
     });
     return std::move(prediction);
@@ -271,13 +253,6 @@ class Simulation {
       size += size_step(RankPlan(plan, cohort.ranks.front()));
     }
     return size;
-  }
-
-  // Offloading only adds actions, so this saves filling the tiers. Until then, settled_ has all on the
-  // device.
-  void refuse_if_too_large_resident() const {
-    if (least_actions(scenario_.plan, size_of_all(scenario_.plan, cohorts_)) > kMostActionsAtOnce)
-      throw TooLarge(0);
   }
 
   TimedStep time_waves(const Plan& plan) const {
@@ -322,7 +297,7 @@ class Simulation {
 }  // namespace
 
 Spent Prediction::bottleneck() const {
-  return static_cast<Spent>(std::max_element(spending.begin(), spending.end()) - spending.begin());
+  return static_cast<Spent>(std::ranges::max_element(spending) - spending.begin());
 }
 
 Prediction simulate(const Scenario& scenario, const Cluster& cluster, const SimulationOptions& options) {

@@ -30,8 +30,7 @@ constexpr double kMostActionsAtOnce = 300e3;
 
 constexpr double kWholeActions = 40e3;
 
-// Where the chunks alone make a step large, it is timed with ones up to so many times larger. The same bytes
-// move.
+// Where the chunks alone make a step large, the same bytes are timed in chunks up to so many times larger.
 constexpr int kMostCoarsening = 64;
 // Filling one rank's tiers takes about as long as simulating this many.
 constexpr int64_t kActionsOfFilling = 4000;

@@ -18,7 +18,7 @@ size_t StepGraph::Hash::operator()(const Key& key) const {
 }
 
 StepGraph::StepGraph(const Scenario& scenario, const Cluster& cluster, const Cohorts& cohorts,
-                     const std::vector<Program>& programs)
+                     const std::vector<Program>& programs, int steps)
     : scenario_(scenario),
       cohorts_(cohorts),
       programs_(programs),
@@ -29,6 +29,19 @@ StepGraph::StepGraph(const Scenario& scenario, const Cluster& cluster, const Coh
     ranks_[cohort].last_on.fill(Timeline::kNone);
     ranks_[cohort].issued_after.fill(Timeline::kNone);
   }
+  for (int step = 0; step < steps; ++step) {
+    report_before_ = ranks_.front().last_on[kHost];
+    add_step();
+  }
+  std::vector<Timeline::Cost> costs;
+  costs.reserve(demands_.size());
+  for (const SharedDemand& shared : demands_) costs.push_back(shared.demand.cost());
+  timeline_.run(costs, costs_.resource_count());
+}
+
+int StepGraph::last_report() const {
+  const auto end_of = [&](const Rank& rank) { return timeline_.end(rank.last_on[kHost]); };
+  return std::ranges::max_element(ranks_, {}, end_of)->last_on[kHost];
 }
 
 void StepGraph::add_step() {
@@ -53,7 +66,7 @@ void StepGraph::add_action(int cohort, int index) {
   if (action.kind == ActionKind::exchange) {
     span = add_exchange(cohort, action);
   } else {
-    span.first = span.last = meet(cohort, action);
+    span.first = span.last = task_for(cohort, action);
   }
 
   const auto stream = static_cast<int>(action.stream);
@@ -66,7 +79,8 @@ void StepGraph::add_action(int cohort, int index) {
   rank.last_on[stream] = span.last;
 }
 
-int StepGraph::meet(int cohort, const Action& action) {
+// Cohorts that do an action together get the same task.
+int StepGraph::task_for(int cohort, const Action& action) {
   const Program& program = programs_[cohort];
   const Cohort& own = cohorts_.all[cohort];
   const auto kind = static_cast<int64_t>(action.kind);
@@ -135,13 +149,6 @@ StepGraph::Span StepGraph::add_exchange(int cohort, const Action& action) {
     far_ends_.emplace_back(post_of(cohorts_.of_rank[binding.peer], !sends), Span{message, span.last});
   }
   return span;
-}
-
-void StepGraph::run() {
-  std::vector<Timeline::Cost> costs;
-  costs.reserve(demands_.size());
-  for (const SharedDemand& shared : demands_) costs.push_back(shared.demand.cost());
-  timeline_.run(costs, costs_.resource_count());
 }
 
 }  // namespace strata::planner

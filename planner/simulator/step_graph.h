@@ -3,7 +3,6 @@
 // The cohorts' steady programs, as the tasks of one timeline.
 
 #include <array>
-#include <map>
 #include <unordered_map>
 #include <vector>
 
@@ -12,7 +11,7 @@
 namespace strata::planner {
 
 // A stream keeps its order, and an action waits as it does in the engine. A collective is one task for all
-// who meet in it, and a message starts when both ends have come to it, and is over when it is for both.
+// its members, and a message starts when both ends have come to it, and is over when it is for both.
 class StepGraph {
  public:
   // The tasks with which an action begins and ends.
@@ -21,14 +20,9 @@ class StepGraph {
     int last = Timeline::kNone;
   };
 
-  // Keeps references to all. There is a program for each cohort.
+  // Runs so many steps in a row. Keeps references to all. There is a program for each cohort.
   StepGraph(const Scenario& scenario, const Cluster& cluster, const Cohorts& cohorts,
-            const std::vector<Program>& programs);
-
-  void add_step();
-
-  // Once, after the steps are added.
-  void run();
+            const std::vector<Program>& programs, int steps);
 
   const Timeline& timeline() const { return timeline_; }
   const Demand& demand(int task) const { return demands_[timeline_.cost(task)].demand; }
@@ -36,8 +30,9 @@ class StepGraph {
   // For each action of the last step.
   const std::vector<Span>& spans(int cohort) const { return ranks_[cohort].spans; }
 
-  // With which the last step's results reach this cohort's host.
-  int report(int cohort) const { return ranks_[cohort].last_on[static_cast<int>(StreamKind::host)]; }
+  // When the last step starts, and the task with which its results reach the last host.
+  double start() const { return report_before_ == Timeline::kNone ? 0 : timeline_.end(report_before_); }
+  int last_report() const;
 
  private:
   using Key = std::array<int64_t, 6>;
@@ -64,8 +59,9 @@ class StepGraph {
     size_t next = 0;
   };
 
+  void add_step();
   void add_action(int cohort, int index);
-  int meet(int cohort, const Action& action);
+  int task_for(int cohort, const Action& action);
   Span add_exchange(int cohort, const Action& action);
 
   const Scenario& scenario_;
@@ -74,6 +70,7 @@ class StepGraph {
   ActionCosts costs_;
   Timeline timeline_;
   std::vector<Rank> ranks_;
+  int report_before_ = Timeline::kNone;  // the first cohort's, in the step before the last
   std::vector<SharedDemand> demands_;
   Table<int> message_demands_;
   Table<Series> series_;
