@@ -38,6 +38,7 @@ struct Layout {
   Order order = Order::one_f_one_b;
   int wave = 1;                  // the most micro-batches of a replica in a wave, in an order that has waves
   bool splits_sequence = false;  // ranks of a replica hold only their own tokens between sublayers
+  bool is_listed = false;  // the job gives each stage, so their work may follow the speed of their cards
 
   // Optimizer state is always cut within a shard group. ZeRO-2 adds the first of these, and ZeRO-3 both.
   bool shards_gradients = false;

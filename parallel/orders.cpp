@@ -42,7 +42,7 @@ void add_visit(Schedule::Stage& stage, Pass pass, int segment, int first_turn, i
 }
 
 // For each stage and turn: how many turns go forward before that one goes backward. It is all that the next
-// stage needs for the same, and one more to work on meanwhile.
+// stage needs for the same, and one more turn, of either stage, to work on meanwhile.
 std::vector<std::vector<int>> turns_ahead(const Stages& stages) {
   std::vector<std::vector<int>> ahead(stages.size());
   for (size_t stage = stages.size(); stage-- > 0;) {
@@ -51,8 +51,9 @@ std::vector<std::vector<int>> turns_ahead(const Stages& stages) {
       int last = turn;
       if (stage + 1 < stages.size()) {
         const Runs& next = stages[stage + 1].turns;
-        const int next_last = ahead[stage + 1][next.run_of(own.end(turn) - 1)] - 1;
-        last = own.run_of(next.end(next_last) - 1) + 1;
+        const int next_ahead = ahead[stage + 1][next.run_of(own.end(turn) - 1)];
+        const auto own_turn = [&](int next_turn) { return own.run_of(next.end(next_turn) - 1); };
+        last = std::max(own_turn(next_ahead - 1) + 1, own_turn(std::min(next_ahead, next.count() - 1)));
       }
       ahead[stage].push_back(std::min(last + 1, own.count()));
     }

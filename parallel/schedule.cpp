@@ -15,6 +15,11 @@ constexpr int64_t kNotYet = -1;
 // exchange.
 constexpr double kTicksOfCostliestSegment = 32;
 
+// A listed stage with less of the busiest one's work probably has slower cards, so the clock takes it to be
+// as busy. A stage that is faster than the clock says only waits, but a slower one holds up all later
+// transfers.
+constexpr double kLightLoad = 0.75;
+
 struct SegmentTicks {
   int64_t split = 0;  // of one of the three passes through the units that keep them apart
   int64_t fused = 0;
@@ -27,15 +32,27 @@ struct SegmentTicks {
   }
 };
 
-std::vector<SegmentTicks> segment_ticks(const Plan& plan) {
+std::vector<SegmentTicks> segment_ticks(const Plan& plan, const Schedule& schedule) {
   const Layout& layout = plan.layout;
   std::vector<std::pair<double, double>> flops(layout.segment_count());
-  double most = 1;
+  std::vector<double> loads(layout.stage_count());
   for (int segment = 0; segment < layout.segment_count(); ++segment) {
     auto& [split, fused] = flops[segment];
     for (int unit = layout.segments[segment].first_unit; unit < layout.segments[segment].end_unit; ++unit) {
       const UnitCost& cost = plan.models[layout.stage_of(segment)].units[unit];
       (cost.fuses_backward ? fused : split) += cost.flops_per_token;
+    }
+    loads[layout.stage_of(segment)] +=
+        (split + fused) * schedule.stages[layout.stage_of(segment)].turns.count();
+  }
+  const double busiest = std::ranges::max(loads);
+  double most = 1;
+  for (int segment = 0; segment < layout.segment_count(); ++segment) {
+    auto& [split, fused] = flops[segment];
+    if (const double load = loads[layout.stage_of(segment)];
+        layout.is_listed && load > 0 && load < kLightLoad * busiest) {
+      split *= busiest / load;
+      fused *= busiest / load;
     }
     most = std::max(most, split + fused);
   }
@@ -66,7 +83,7 @@ bool try_timing(Schedule& schedule, const Runs& turns, Task& task, int64_t free_
 }
 
 void time_tasks(Schedule& schedule, const Plan& plan, bool trains) {
-  const std::vector<SegmentTicks> ticks = segment_ticks(plan);
+  const std::vector<SegmentTicks> ticks = segment_ticks(plan, schedule);
   schedule.forward_end.assign(ticks.size(), std::vector(plan.micro_batches, kNotYet));
   schedule.backward_end = schedule.forward_end;
   std::vector<size_t> timed(schedule.stages.size());

@@ -115,6 +115,7 @@ Layout make_layout(const Job& job, const Model& model, int ranks) {
     return round_robin_layout(job, static_cast<int>(model.units.size()), ranks);
   const int64_t zero = choose_zero(job);
   Layout layout = {.stages = make_stages(job, model, ranks, zero > 0),
+                   .is_listed = !job.parallel.stages.empty(),
                    .shards_gradients = zero >= 2,
                    .shards_weights = zero >= 3};
   layout.splits_sequence = job.parallel.sequence.value_or(true) && any_stage(layout, &Stage::tensor);

@@ -102,6 +102,7 @@ Layout random_layout(int most_ranks) {
   Layout layout = {.stages = {},
                    .order = static_cast<Order>(pick(0, 3)),
                    .splits_sequence = pick(0, 1) == 0,
+                   .is_listed = true,
                    .shards_gradients = zero >= 2,
                    .shards_weights = zero >= 3};
   if (layout.order == Order::layer_major) layout.wave = pick(1, 4);

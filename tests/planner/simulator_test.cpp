@@ -69,6 +69,28 @@ TEST(Simulator, IdlesAsPipelinesDoOnPaper) {
   EXPECT_NEAR(turns("zero-bubble"), 8 + 3.0 / 3, 0.15);
 }
 
+// In both, each stage has as many blocks as its cards' speed asks.
+TEST(Simulator, KeepsUnequalStagesBusy) {
+  const auto nodes = [](int count, int cards, int teraflops) {
+    return fmt::format(
+        "{{count: {0}, gpus: {1}, network: 10Gbit/s, gpu: {{memory: 1TiB, bf16: {2}TFLOPS, bf16_attention: "
+        "{2}TFLOPS, "
+        "fp32: 1TFLOPS, memory_bandwidth: 1000TB/s, pcie: 1000TB/s, launch: 0s}}}}",
+        count, cards, teraflops);
+  };
+  const auto blocks_of_micro_batch = [&](int slow, int fast, std::string_view fast_ranks) {
+    const std::string keys = fmt::format(
+        "train.micro_batch: 1, offload.recompute: none, train.global_batch: 256, model.config.vocab_size: 8, "
+        "model.config.num_hidden_layers: {0}, parallel: {{zero: 0, schedule: 1f1b, stages: "
+        "[{{layers: {1}, ranks: 0}}, {{layers: {1}, ranks: 1}}, {{layers: {2}, ranks: {3}}}]}}",
+        2 * slow + fast, slow, fast, fast_ranks);
+    const Planning planning(fmt::format("nodes: [{}, {}]", nodes(2, 1, 1), nodes(1, 4, 4)), keys);
+    return planning.given().prediction.step_seconds / 256 / kBlockSeconds;
+  };
+  EXPECT_NEAR(blocks_of_micro_batch(2, 8, "2"), 2, 0.1);
+  EXPECT_NEAR(blocks_of_micro_batch(1, 16, "[2, 3, 4, 5]"), 1, 0.2);
+}
+
 // A ring sends 2 (n - 1) / n of the gradients through each node's port, however many rings they are cut into.
 // On so slow a network, collectives get half its rate.
 TEST(Simulator, SharesANodesNetworkAmongItsCards) {
