@@ -253,11 +253,13 @@ class Run {
     });
   }
 
-  // The simulated step of the plan that ran, beside the measured one. The run is over and saved, so nothing
-  // that goes wrong here fails it.
+  // The simulated step of the plan that ran, beside the measured one. The run is over and saved, so an error
+  // here fails it only if other ranks would wait for this one.
   void report_step_time() {
+    bool is_predicted = false;
     try {
       const std::optional<double> predicted = prepared_->predict_step();
+      is_predicted = true;
       if (!predicted || !ranks_.is_first()) return;
       const double measured = measured_step_seconds(prepared_->job().output / kMetricsFile);
       if (measured == 0) return;
@@ -265,6 +267,9 @@ class Run {
           "step time", fmt::format("predicted {:.3g} s, measured {:.3g} s ({:+.0f}%)", *predicted, measured,
                                    100 * (measured / *predicted - 1)));
     } catch (const Error& error) {
+      const bool others_wait =
+          !is_predicted && ranks_.size() > 1 && dynamic_cast<const OnEveryRank*>(&error) == nullptr;
+      if (others_wait) throw;
       ranks_.reporter().notice(fmt::format("The step time was not predicted. {}", error.what()));
     }
   }

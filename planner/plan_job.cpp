@@ -61,21 +61,20 @@ void verify_on_all(const CompiledPlan& compiled, Ranks& ranks) {
 Findings plan_job(const Problem& problem) {
   // A cluster file's user may ask for the time of one plan, even if it does not fit.
   const bool must_fit = problem.is_started || !problem.is_settled();
-  Findings findings;
+  Choice choice;
   if (!must_fit || !is_quick(problem)) {
     const double effort = problem.on_cpus ? kEffortOnCpus : 1;
-    findings = search(problem, {.threads = usable_cores(), .effort = effort, .must_fit = must_fit});
-    if (!findings.plans.empty()) return findings;
-  } else if (!problem.is_small()) {
-    findings.plans = {{usual_choice(problem)}};
+    Findings found = search(problem, {.threads = usable_cores(), .effort = effort, .must_fit = must_fit});
+    if (!found.plans.empty()) return found;
+    choice = leanest_that_fits(problem, found.near_misses);
+  } else {
+    choice = problem.is_small() ? leanest_that_fits(problem, {}) : usual_choice(problem);
   }
-  if (findings.plans.empty()) findings.plans = {{leanest_that_fits(problem, findings.near_misses)}};
-  if (!problem.cluster.has_rates) return findings;
+  if (problem.is_started) return {.plans = {{choice}}};
 
-  Outcome& outcome = findings.plans.front() =
-      try_choice(findings.plans.front().choice, problem, {.threads = usable_cores()});
-  if (!outcome.fits() && must_fit) refuse(problem, outcome.choice, outcome.usage, "");
-  return findings;
+  const Outcome outcome = try_choice(choice, problem, {.threads = usable_cores()});
+  if (!outcome.fits() && must_fit) refuse(problem, choice, outcome.usage, "");
+  return {.plans = {outcome}};
 }
 
 PlannedJob::PlannedJob(const Job& job, const Model& model, const OptimizerState& optimizer, Purpose purpose,

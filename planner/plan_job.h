@@ -10,11 +10,11 @@
 
 namespace strata::planner {
 
-// The first of the plans is the answer. It depends on the problem alone, so it is the same in every process
-// and on every run. A job that fits nowhere throws DoesNotFit, with what is short.
+// The first of the plans is the answer. It depends on the problem alone, and so on the machines' sizes and
+// free disk, but not on their free memory. A job that fits nowhere throws DoesNotFit, with what is short.
 //
 // A small job gets first_fit, and a job that has only memory to give way to gets usual_choice if that fits.
-// Those need no rates, and are simulated only if the cluster has some. All others are searched.
+// Those need no rates, and are simulated only for a cluster file. All others are searched.
 Findings plan_job(const Problem& problem);
 
 // A job on the ranks that run it. All ranks make the same calls.

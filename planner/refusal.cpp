@@ -24,7 +24,8 @@ constexpr Change kReleases[] = {
     {"train.micro_batch=auto", [](Job& job) { return release(job.train.micro_batch); }},
     {"parallel.wave=auto", [](Job& job) { return release(job.parallel.wave); }},
     {"offload.optimizer=auto", [](Job& job) { return release(job.offload.optimizer); }},
-    {"offload.gradients=auto", [](Job& job) { return release(job.offload.gradients); }},
+    {"offload.gradients=auto",
+     [](Job& job) { return job.offload.gradient_dtype == DType::f32 && release(job.offload.gradients); }},
     {"offload.parameters=auto", [](Job& job) { return release(job.offload.parameters); }},
     {"offload.activations=auto", [](Job& job) { return release(job.offload.activations); }}};
 
@@ -34,8 +35,12 @@ constexpr int64_t kShortestSequence = 128;  // that is worth suggesting
 // what it learns.
 std::string smaller_job(const Problem& problem, const Choice& choice, const Survey& survey) {
   const auto fits = [&](const Job& job) {
-    const Problem changed = problem.with(job);
-    return give_way(changed, first_fit(changed, choice), survey).has_value();
+    try {
+      const Problem changed = problem.with(job);
+      return give_way(changed, first_fit(changed, choice), survey).has_value();
+    } catch (const InputError&) {
+      return false;  // the job's other keys rule that change out
+    }
   };
   Job released = problem.job;
   std::string keys;
@@ -45,6 +50,11 @@ std::string smaller_job(const Problem& problem, const Choice& choice, const Surv
   }
   if (!keys.empty() && fits(released)) return keys.substr(0, keys.size() - 1);
   if (problem.purpose == Purpose::predict) return "";
+
+  // `auto` follows the machine's size, and not what is free on it.
+  Job single = problem.job;
+  single.train.micro_batch = 1;
+  if (choice.settings.micro_batch > 1 && fits(single)) return "train.micro_batch=1";
 
   // Fewer tokens do not help where even the fewest do not fit.
   const auto fits_length = [&](int64_t length) {

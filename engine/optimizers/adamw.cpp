@@ -43,7 +43,7 @@ class AdamW final : public Optimizer {
 
 }  // namespace
 
-std::unique_ptr<Optimizer> make_optimizer(const Job::Optimizer& keys) {
+std::unique_ptr<Optimizer> make_adamw(const Job::Optimizer& keys) {
   return std::make_unique<AdamW>(keys);
 }
 

@@ -40,6 +40,11 @@ class Optimizer {
                       const std::function<void(const Op&)>& launch) const = 0;
 };
 
-std::unique_ptr<Optimizer> make_optimizer(const Job::Optimizer& keys);
+std::unique_ptr<Optimizer> make_adamw(const Job::Optimizer& keys);
+
+// The one that the job asks for.
+inline std::unique_ptr<Optimizer> make_optimizer(const Job::Optimizer& keys) {
+  return make_adamw(keys);
+}
 
 }  // namespace strata::engine

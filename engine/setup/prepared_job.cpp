@@ -117,7 +117,7 @@ void PreparedJob::keep_earlier_plan(const Job& job, const checkpoint::Manifest& 
   }
   if (!has_same_plan(with_plan(*as_before, *kept), checkpoint)) return;
 
-  if (planned_->problem().cluster.has_rates) {
+  if (ranks_.share(planned_->findings().simulated).front() > 0) {
     kept->simulate(device());
     const double own = kept->findings().plans.front().prediction.step_seconds,
                  best = planned_->findings().plans.front().prediction.step_seconds;

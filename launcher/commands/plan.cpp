@@ -2,6 +2,7 @@
 #include "core/ranks.h"
 #include "core/text.h"
 #include "engine/optimizers/optimizer.h"
+#include "engine/setup/agreement.h"
 #include "engine/setup/defaults.h"
 #include "engine/setup/open_device.h"
 #include "launcher/commands/commands.h"
@@ -108,6 +109,7 @@ std::string plan(const Job& job, const Invocation& request, const engine::Enviro
   }
 
   // On the ranks that would train it, a job that names its data is planned as `strata train` plans it.
+  engine::agree_on_job(ranks, job);
   Job sized;
   if (lacks_data(job) || (job.data.sequence_length && job.train.global_batch)) {
     sized = ranks.together([&] { return with_usual_sizes(job, inputs, environment, ranks.reporter()); });

@@ -113,10 +113,14 @@ const Cluster& Machines::profile(Device& device) {
       node.count = 1;
       node.hosts = now.hosts;
       node.host_budget_bytes = now.host_budget_bytes;
-      // Nodes with about as much free disk stay alike for the search.
-      if (node.nvme.read_rate > 0)
-        node.nvme.bytes = hosts_.size() == 1 ? now.nvme.bytes
-                                             : static_cast<int64_t>(std::bit_floor<uint64_t>(now.nvme.bytes));
+      node.host_bytes = now.host_bytes;
+      node.nvme.bytes = now.nvme.bytes;
+      // Nodes with about as much free disk get the least of those, so that the search takes them as alike.
+      for (const NodeGroup& other : sizes_.nodes) {
+        if (std::bit_floor<uint64_t>(other.nvme.bytes) == std::bit_floor<uint64_t>(now.nvme.bytes))
+          node.nvme.bytes = std::min(node.nvme.bytes, other.nvme.bytes);
+      }
+      if (node.nvme.read_rate == 0) node.nvme.bytes = 0;
       for (size_t local = 0; local < node.cards.size(); ++local) {
         node.cards[local].memory_bytes = now.cards.at(local).memory_bytes;
         node.cards[local].budget_bytes = now.cards.at(local).budget_bytes;
@@ -204,8 +208,11 @@ Cluster Machines::measure(Device& device, Effort effort) {
   describe_network(measure_network(device, ranks_, hosts_, seconds), cluster);
   cluster.nodes = join_equal_neighbours(cluster.nodes);
 
+  // A disk that could not be measured may work next time.
+  const bool is_whole =
+      std::ranges::all_of(cluster.nodes, [](const NodeGroup& node) { return node.nvme.read_rate > 0; });
   const std::string text = to_yaml(cluster);
-  if (ranks_.is_first()) {
+  if (ranks_.is_first() && is_whole) {
     try {
       std::filesystem::create_directories(profile_path_.parent_path());
       write_file_atomically(profile_path_, text);

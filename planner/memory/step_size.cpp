@@ -134,14 +134,20 @@ std::optional<ShorterSteps> with_fewer_waves(const Plan& plan, const StepSize& s
   // The turns after which the order repeats. These two orders go round all stages.
   const bool has_rounds = layout.rotates() || layout.order == Order::interleaved;
   int64_t period = int64_t{turns_in_wave(layout)} * (has_rounds ? layout.stage_count() : 1);
-  const int64_t least =
-      std::max({least_waves * std::max<int64_t>(period, turns_in_tie_period(plan)),
-                layout.has_waves() ? 1 : int64_t{2} * layout.stage_count() + 1, turns_to_reach_all(layout)});
+  // A turn of the stage with the most replicas takes several of those that are counted here.
+  int64_t even_turns = 1, widest_turn = 1;
+  for (const Stage& stage : layout.stages) {
+    const auto turns = std::llround(std::reduce(stage.batch_shares.begin(), stage.batch_shares.end(), 0.0) /
+                                    micro_batches_in_turn(layout));
+    even_turns = std::max<int64_t>(even_turns, turns);
+    widest_turn = std::max<int64_t>(widest_turn, turns / std::ranges::max(stage.batch_shares));
+  }
+  const int64_t filling = layout.has_waves() ? 1 : widest_turn * (2 * layout.stage_count() + 1);
+  const int64_t least = std::max({least_waves * std::max<int64_t>(period, turns_in_tie_period(plan)), filling,
+                                  turns_to_reach_all(layout)});
+  period = std::lcm(period, widest_turn);
 
   // Uneven shares are met only over several turns, so take as many of those as can be afforded.
-  int64_t even_turns = 1;
-  for (const Stage& stage : layout.stages)
-    even_turns = std::max(even_turns, std::ranges::max(stage.batch_shares));
   for (; even_turns > 1; even_turns /= 2) {
     const int64_t longer = std::lcm(period, even_turns);
     if (size.actions(with_turns(plan, round_up(least, longer) + longer)) > most_actions) continue;

@@ -122,7 +122,7 @@ std::optional<Estimate> balance(Candidate& candidate, RoughCosts& costs,
   if (is_blank && !deal_layers(candidate, sketch, problem, shape)) return {};
   if (is_blank && sketch.shares_state_freely()) share_state(candidate, sketch);
   if (!normalize(candidate, problem, shape)) return {};
-  if (!problem.given.recompute && candidate.settings.offloading != Offloading::all) {
+  if (!problem.given.recompute && candidate.settings.offloading <= Offloading::optimizer) {
     int spared = 0;
     for (int number = 0; number < std::ssize(candidate.stages); ++number)
       spared += (candidate.stages[number].spared = sketch.best_sparing(number)).blocks;
@@ -130,7 +130,7 @@ std::optional<Estimate> balance(Candidate& candidate, RoughCosts& costs,
   }
   const Estimate found = sketch.estimate();
   if (candidate.settings.offloads() && !problem.must_offload && found.fullness <= 1) return {};
-  if (candidate.settings.offloading == Offloading::all && !found.moves_more) return {};
+  if (candidate.settings.offloading > std::max(found.reach, Offloading::optimizer)) return {};
   return found;
 }
 

@@ -65,8 +65,8 @@ std::vector<int> shard_groups(const Shape& shape) {
 
 std::vector<Offloading> offloadings_of(const Problem& problem) {
   using enum Offloading;
-  if (problem.must_offload) return {optimizer, all};
-  return problem.may_offload ? std::vector{none, optimizer, all} : std::vector{none};
+  if (problem.must_offload) return {optimizer, state, all};
+  return problem.may_offload ? std::vector{none, optimizer, state, all} : std::vector{none};
 }
 
 // Each of `all`, with each of the values in its place.
@@ -200,7 +200,11 @@ std::vector<Settings> list_settings(const Problem& problem, const Shape& shape, 
   const bool has_replicas = most_of(shape, [](const auto& stage) { return stage.replicas(); }) > 1;
 
   std::vector<Settings> all = {{.sequence = given.sequence.value_or(true)}};
-  vary(all, &Settings::offloading, [&](const Settings& /*settings*/) { return offloadings_of(problem); });
+  vary(all, &Settings::offloading, [&](const Settings& /*settings*/) {
+    std::vector<Offloading> levels = offloadings_of(problem);
+    if (glances) std::erase(levels, Offloading::state);
+    return levels;
+  });
   vary(all, &Settings::micro_batch, [&](const Settings& /*settings*/) {
     std::vector<int64_t> sizes = halves(sequences, problem.most_micro_batch);
     if (glances && sizes.size() > 2) sizes = {sizes[sizes.size() / 2 - 1], sizes.back()};

@@ -14,12 +14,8 @@ namespace strata::planner {
 namespace {
 
 constexpr size_t kMostCardSets = 2;
-constexpr int64_t kTurnsOfRank = 4;  // which keep idle time low
-constexpr int kMostRetreats = 3;
-
-// Over its compute alone: no plan takes less than the first, and one within the second is not worth
-// bettering.
-constexpr double kLeastOverhead = 1.03, kGoodEnough = 1.15;
+constexpr int64_t kTurnsOfRank = 4;      // which keep idle time low
+constexpr double kLeastOverhead = 1.02;  // of a plan over its compute alone
 
 bool is_allowed(const Problem& problem) {
   const Given& given = problem.given;
@@ -31,24 +27,26 @@ bool is_allowed(const Problem& problem) {
 
 class Rotations {
  public:
-  Rotations(const Problem& problem, double seconds, const SimulationOptions& options)
+  Rotations(const Problem& problem, double seconds, double actions, const SimulationOptions& options)
       : problem_(problem),
         given_(problem.given),
         workers_(problem.workers),
         costs_(problem, no_shapes_),
         best_seconds_(seconds),
+        actions_left_(actions),
         options_(options) {}
 
   std::vector<Outcome> run() && {
     std::multimap<double, std::vector<int>> ranked;
-    for (const std::vector<int>& chosen : card_sets()) ranked.emplace(least_seconds(chosen), chosen);
+    for (const std::vector<int>& chosen : card_sets())
+      ranked.emplace(least_seconds(chosen, first_settings(chosen)), chosen);
     size_t tried = 0;
     for (const auto& [seconds, chosen] : ranked) {
-      if (tried++ == kMostCardSets || kLeastOverhead * seconds > best_seconds_) break;
+      if (tried++ == kMostCardSets) break;
       try {
-        explore(chosen, seconds);
+        explore(chosen);
       } catch (const InputError&) {
-        if (given_.order) throw;
+        if (given_.order && outcomes_.empty()) throw;
       }
     }
     return std::move(outcomes_);
@@ -83,23 +81,21 @@ class Rotations {
     return all;
   }
 
-  // On GPUs, what is kept must cross to another card, which takes longer than computing it again.
+  // A wave of 0 is the one with the least idle time.
   Settings first_settings(const std::vector<int>& chosen) const {
     const int64_t usual = std::clamp<int64_t>(problem_.sequences / (kTurnsOfRank * std::ssize(chosen)), 1,
                                               problem_.most_micro_batch);
-    const bool is_cpu = workers_[chosen.front()].card->is_cpu();
     return {.shard_group = given_.shard_group.value_or(0),
             .sequence = given_.sequence.value_or(true),
             .order = Order::round_robin,
             .wave = given_.wave.value_or(0),
             .micro_batch = given_.micro_batch.value_or(usual),
-            .recompute = given_.recompute.value_or(is_cpu ? Recompute::none : Recompute::full),
+            .recompute = given_.recompute.value_or(problem_.on_cpus ? Recompute::none : Recompute::full),
             .offloading = Offloading::all};
   }
 
   // Each card gets as much work as the others.
-  double least_seconds(const std::vector<int>& chosen) {
-    const Settings settings = first_settings(chosen);
+  double least_seconds(const std::vector<int>& chosen, const Settings& settings) {
     const Shape::Band slowest = {
         .worker = std::ranges::min(chosen, {}, [&](int worker) { return speed_of(worker); })};
     return costs_.turn_seconds(slowest, 0, 1, settings, settings.micro_batch).at(problem_.layers) *
@@ -107,30 +103,41 @@ class Rotations {
            static_cast<double>(settings.micro_batch * std::ssize(chosen));
   }
 
-  // Until a plan fits, gives way to memory. From then on, shortens the waves while that is faster, as it is
-  // if it keeps activations on the card.
-  void explore(const std::vector<int>& chosen, double least) {
-    Choice choice = {.settings = first_settings(chosen)};
+  // The likeliest to gain come last. Shorter waves keep activations on the card.
+  std::vector<Settings> neighbours_of(const Settings& own, bool fits) const {
+    std::vector<Settings> all;
+    const auto add = [&](auto member, auto value) { all.emplace_back(own).*member = value; };
+    if (fits && own.micro_batch * 2 <= problem_.most_micro_batch)
+      add(&Settings::micro_batch, own.micro_batch * 2);
+    if (fits) add(&Settings::wave, own.wave * 2);
+    add(&Settings::micro_batch, fits ? divide_up(own.micro_batch, 2) : 1);
+    add(&Settings::wave, static_cast<int>(divide_up(own.wave, fits ? 2 : 4)));
+    add(&Settings::recompute, fits ? Recompute::selective : Recompute::full);
+    if (fits) add(&Settings::recompute, Recompute::none);
+    std::erase_if(all, [&](const Settings& each) { return !given_.allows(each); });
+    return all;
+  }
+
+  // Until a plan fits, gives way to memory. From then on, climbs while a neighbour is faster.
+  void explore(const std::vector<int>& chosen) {
+    Choice choice;
     for (const int worker : chosen) choice.stages.push_back({0, {worker}, 1, {1}, {1}});
-    Settings& settings = choice.settings;
-    if (settings.wave == 0) settings.wave = problem_.waves(choice).front();
-    double own_best = HUGE_VAL;
-    for (int retreats = 0; retreats <= kMostRetreats; ++retreats) {
+    std::vector<Settings> next(2, first_settings(chosen));
+    next.front().recompute = given_.recompute.value_or(Recompute::none);  // if the other cannot win
+    std::set<Settings> tried;
+    for (double own_best = HUGE_VAL; !next.empty() && (actions_left_ > 0 || best_seconds_ == HUGE_VAL);) {
+      Settings& settings = choice.settings = next.back();
+      next.pop_back();
+      if (kLeastOverhead * least_seconds(chosen, settings) > best_seconds_) continue;
+      if (settings.wave == 0) settings.wave = problem_.waves(choice).front();
+      if (!tried.insert(settings).second) continue;
       const Outcome& outcome = outcomes_.emplace_back(try_choice(choice, problem_, options_));
-      const double seconds = outcome.prediction.step_seconds;
-      if (outcome.fits()) {
-        best_seconds_ = std::min(best_seconds_, seconds);
-        if (seconds >= std::exchange(own_best, seconds) || seconds < kGoodEnough * least) return;
-      }
-      if (!outcome.fits() && !given_.recompute && settings.recompute != Recompute::full) {
-        settings.recompute = Recompute::full;
-      } else if (!outcome.fits() && !given_.micro_batch && settings.micro_batch > 1) {
-        settings.micro_batch = 1;
-      } else if (!given_.wave && settings.wave > 1) {
-        settings.wave = static_cast<int>(divide_up(settings.wave, outcome.fits() ? 2 : 4));
-      } else {
-        return;
-      }
+      actions_left_ -= static_cast<double>(outcome.prediction.actions);
+      const double seconds = outcome.fits() ? outcome.prediction.step_seconds : HUGE_VAL;
+      if (seconds > own_best) continue;
+      own_best = seconds;
+      best_seconds_ = std::min(best_seconds_, seconds);
+      next = neighbours_of(settings, outcome.fits());
     }
   }
 
@@ -139,15 +146,16 @@ class Rotations {
   const std::vector<Worker>& workers_;
   std::vector<Shape> no_shapes_;
   RoughCosts costs_;
-  double best_seconds_;
+  double best_seconds_, actions_left_;
   SimulationOptions options_;
   std::vector<Outcome> outcomes_;
 };
 
 }  // namespace
 
-std::vector<Outcome> try_rotations(const Problem& problem, double seconds, const SimulationOptions& options) {
-  return is_allowed(problem) ? Rotations(problem, seconds, options).run() : std::vector<Outcome>();
+std::vector<Outcome> try_rotations(const Problem& problem, double seconds, double actions,
+                                   const SimulationOptions& options) {
+  return is_allowed(problem) ? Rotations(problem, seconds, actions, options).run() : std::vector<Outcome>();
 }
 
 }  // namespace strata::planner

@@ -9,6 +9,7 @@ namespace strata::planner {
 
 // Simulates those that the job's keys allow, and whose compute alone takes less than `seconds`. If the job
 // asks for this order, the engine's refusal is an InputError.
-std::vector<Outcome> try_rotations(const Problem& problem, double seconds, const SimulationOptions& options);
+std::vector<Outcome> try_rotations(const Problem& problem, double seconds, double actions,
+                                   const SimulationOptions& options);
 
 }  // namespace strata::planner

@@ -8,8 +8,9 @@
 
 #include "core/error.h"
 #include "core/parallel_for.h"
-#include "planner/describe_choice.h"  // DEBUG
 #include "planner/search/balance.h"
+#include "planner/search/corrections.h"
+#include "planner/search/ranking.h"
 #include "planner/search/rotations.h"
 
 namespace strata::planner {
@@ -18,44 +19,46 @@ namespace {
 constexpr size_t kPlans = 5, kNearMisses = 3;
 constexpr int kMostChecked = 4;
 constexpr size_t kBatch = 4;  // simulations at a time, whatever the threads
-constexpr size_t kMostWaiting = 64;
+constexpr size_t kMostWaiting = 256;
 
 // A search may simulate so many actions, and more for each card. A simulation also costs some by itself, and
 // an offloading plan's actions count more, since its tiers must be filled.
 constexpr double kLeastActions = 1e6, kActionsPerCard = 2e3, kMostActions = 4e6;
 constexpr double kActionsOfSimulation = 300, kActionsOfRank = 2, kWeightOfOffloading = 1.5;
 
-// A plan may be so much slower than the fastest, if it spares the SSD or has memory to spare.
-constexpr double kNearlyAsFast = 1.021, kComfortableFullness = 0.97;
-
 // A plan that seems slower than the best is of interest only for comparison, and may take only so many
 // actions. One card would take minutes to simulate on a job that is meant for hundreds.
 constexpr double kMostActionsToCompare = 240e3;
 
-// How many shapes get all their settings estimated, and of how many families each offers its best.
-constexpr size_t kPromisingShapes = 120, kFamiliesOfShape = 8;
+// How many shapes get all their settings estimated, and how many leads each of those offers.
+constexpr size_t kPromisingShapes = 80, kLeadsOfShape = 12;
 
-// The neighbours of a result this close to the best are tried, and nothing that seems further off than the
-// second. The formulas may be too gloomy, so until a family is simulated its leads are taken to need only the
-// third of their time.
-struct Margins {
-  double explored, simulated, hoped;
-};
-constexpr Margins kUsual = {1.03, 1.10, 0.9}, kAmongFewCards = {1.15, 1.5, 0.75};
-
-constexpr double kPolished = 1.08;
-// A result that betters its shape and order by less has no neighbours worth trying, as many plans are nearly
-// equal.
+// The neighbours of a result are estimated if it is this close to the best.
+constexpr double kExplored = 1.15;
+// A lead is simulated if it may come this close. Few cards have few plans, so more of them are tried.
+constexpr double kSimulated = 1, kSimulatedOfFewCards = 1.3;
+// A result that betters its shape and order by less has no neighbours worth trying.
 constexpr double kLeastGain = 1.0002;
+// What is like a plan that does not fit seems so much slower.
+constexpr double kErrorOfMisfit = 1.05;
 
 struct Lead {
   Candidate candidate;
   Estimate estimate;
-  double expected_seconds = 0;
   std::vector<double> memory_ratios;  // as in Sketch
+  double hoped_seconds = 0;
 
+  // Many settings make no difference, such as a wave that is longer than the step.
+  using Identity = std::tuple<int, Order, int, std::vector<Candidate::Stage>, double, double>;
+  Identity identity() const {
+    return {candidate.shape,  candidate.settings.order, candidate.settings.virtual_stages,
+            candidate.stages, estimate.seconds,         estimate.fullness};
+  }
+
+  double actions() const { return estimate.actions * weight(); }
+  double weight() const { return candidate.settings.offloads() ? kWeightOfOffloading : 1; }
   bool operator<(const Lead& other) const {
-    return std::tie(other.expected_seconds, other.candidate) < std::tie(expected_seconds, candidate);
+    return std::tie(other.hoped_seconds, other.candidate) < std::tie(hoped_seconds, candidate);
   }
 };
 
@@ -63,17 +66,10 @@ bool is_any(const Shape& /*shape*/) {
   return true;
 }
 
-bool is_plain(const Shape& shape) {
-  return shape.stages.size() == 1 && shape.stages.front().bands.size() == 1;
-}
-
-bool seems_too_large(const Lead& lead) {
-  return lead.estimate.fullness > 1 && !lead.candidate.settings.offloads();
-}
-
 // How far the formulas were from each stage's fullest card.
 std::vector<double> ratios_shown_by(const Outcome& outcome, const Lead& lead) {
   std::vector<double> ratios = lead.memory_ratios;
+  if (lead.candidate.settings.offloads() && !outcome.usage.is_short_of(Tier::device)) return ratios;
   ratios.resize(outcome.choice.stages.size(), 1);
   const std::vector<int> workers = outcome.choice.workers_by_rank();
   for (size_t number = 0; number < ratios.size(); ++number) {
@@ -85,76 +81,35 @@ std::vector<double> ratios_shown_by(const Outcome& outcome, const Lead& lead) {
   return ratios;
 }
 
-// Of plans that are nearly as fast as the first, which is the fastest, the one that is easiest on the machine
-// comes first.
-void prefer_gentle(std::vector<const Outcome*>& outcomes) {
-  const auto strain_of = [](const Outcome* outcome) {
-    return std::pair(outcome->prediction.written_bytes > 0, outcome->fullness() > kComfortableFullness);
-  };
-  const auto end = std::ranges::find_if(outcomes, [&](const Outcome* outcome) {
-    return outcome->prediction.step_seconds > kNearlyAsFast * outcomes.front()->prediction.step_seconds;
-  });
-  std::ranges::stable_sort(outcomes.begin(), end, {}, strain_of);
-}
-
-// Of plans that are as fast, the plainest is better.
-bool is_better(const Outcome& a, const Outcome& b) {
-  const auto rank_of = [](const Outcome& outcome) {
-    return std::tuple(std::llround(std::log(outcome.prediction.step_seconds) * 1e5),
-                      outcome.prediction.memory.size(), outcome.choice.stages.size(), outcome.choice.settings,
-                      outcome.fullness());
-  };
-  return rank_of(a) < rank_of(b);
-}
-
-// Plans of one kind differ only in details.
-std::vector<int> kind_of(const Outcome& outcome) {
-  const Settings& settings = outcome.choice.settings;
-  std::vector<int> kind = {settings.order == Order::round_robin ? -1 : settings.zero};
-  for (const Choice::Stage& stage : outcome.choice.stages)
-    kind.insert(kind.end(), {static_cast<int>(stage.workers.size()), stage.tensor});
-  return kind;
-}
-
-std::vector<Outcome> first_of_each_kind(const std::vector<const Outcome*>& outcomes, size_t most) {
-  std::vector<Outcome> found;
-  std::set<std::vector<int>> kinds;
-  for (const Outcome* outcome : outcomes) {
-    if (found.size() < most && kinds.insert(kind_of(*outcome)).second) found.push_back(*outcome);
-  }
-  return found;
-}
-
 // Best first: the most promising lead is simulated, and the neighbours of good results become leads.
 class Search {
  public:
   Search(const Problem& problem, const SearchOptions& options)
       : problem_(problem),
         options_(options),
-        workers_(problem.workers),
-        shapes_(list_shapes(problem, workers_)),
+        shapes_(list_shapes(problem, problem.workers)),
         costs_(problem, shapes_),
-        has_few_cards_(std::ssize(workers_) <= kFewCards),
-        margins_(has_few_cards_ ? kAmongFewCards : kUsual) {}
+        has_few_cards_(std::ssize(problem.workers) <= kFewCards) {}
 
   Findings run() && {
-    const double actions =
-        options_.effort *
-        std::min(
-            kMostActions,
-            kLeastActions + (options_.must_fit ? kActionsPerCard * static_cast<double>(workers_.size()) : 0));
+    const double for_cards =
+        options_.must_fit ? kActionsPerCard * static_cast<double>(problem_.workers.size()) : 0;
+    const double actions = options_.effort * std::min(kMostActions, kLeastActions + for_cards);
     // The formulas are often too hopeful for pipelines and mixed replicas, which would then take all the
     // effort.
-    if (problem_.given.has_rivals()) explore(is_plain, actions / 8);
+    if (problem_.given.has_rivals())
+      explore([](const Shape& shape) { return shape.kind == Shape::Kind::replicas; }, actions / 8);
     explore(is_any, actions / 2);
-    explore(is_any, actions / 2, /*polishes=*/true);
+    check_best();
+    explore(is_any, actions / 2);
+    check_best();
     if (problem_.given.has_rivals()) {
-      findings_.best_even = explore([](const Shape& shape) { return shape.is_even; }, actions / 4);
+      findings_.best_even = explore([](const Shape& shape) { return shape.is_even; }, actions / 8);
       findings_.skipped_even = has_skipped_;
       findings_.best_single = explore([](const Shape& shape) { return shape.ranks == 1; }, actions / 16);
       findings_.skipped_single = has_skipped_;
     }
-    rotations_ = try_rotations(problem_, least_seconds_,
+    rotations_ = try_rotations(problem_, least_seconds_, actions / 6,
                                {.threads = options_.threads, .whole_actions = options_.whole_actions()});
     check_best();
     rank();
@@ -163,120 +118,137 @@ class Search {
 
  private:
   using Filter = bool (*)(const Shape&);
-  using Family = std::tuple<bool, bool, Order, bool, bool, Offloading>;
+  struct Result {
+    Lead lead;
+    Outcome outcome;
+    bool is_rough = true;
+  };
+
+  Corrections::Classes classes_of(const Lead& lead) const {
+    return Corrections::classes_of(lead.candidate, shapes_[lead.candidate.shape]);
+  }
+
+  double hoped_seconds(const Lead& lead) const {
+    return lead.estimate.penalized_seconds() * corrections_.hoped_error(classes_of(lead));
+  }
 
   std::optional<Lead> lead_of(Candidate candidate, const std::vector<double>& memory_ratios = {}) {
     ++findings_.estimated;
     const std::optional<Estimate> estimate = balance(candidate, costs_, memory_ratios);
     if (!estimate) return {};
-    return Lead{std::move(candidate), *estimate, estimate->seconds, memory_ratios};
+    return Lead{std::move(candidate), *estimate, memory_ratios, estimate->penalized_seconds()};
   }
 
-  // Best last.
-  std::vector<Lead> leads_of(int shape, Breadth breadth) {
-    std::vector<Lead> leads;
+  // The best of each class of the shape, best first.
+  const std::vector<Lead>& leads_of(int shape, Breadth breadth) {
+    const auto [entry, is_new] = first_leads_.try_emplace({shape, breadth});
+    if (!is_new) return entry->second;
+    std::vector<Lead> all;
     for (const Settings& settings : list_settings(problem_, shapes_[shape], breadth)) {
-      if (std::optional<Lead> lead = lead_of({shape, settings})) leads.push_back(std::move(*lead));
+      if (std::optional<Lead> lead = lead_of({shape, settings})) all.push_back(std::move(*lead));
     }
-    std::sort(leads.begin(), leads.end());
-    return leads;
+    std::sort(all.rbegin(), all.rend());
+    const bool takes_all = shapes_.size() == 1 || has_few_cards_;
+    const size_t most = breadth == Breadth::glance ? 1 : kLeadsOfShape;
+    std::set<Corrections::Class> classes;
+    for (Lead& lead : all) {
+      if (takes_all || (classes.size() < most && classes.insert(classes_of(lead).back()).second))
+        entry->second.push_back(std::move(lead));
+    }
+    return entry->second;
   }
 
-  void seed(Filter wanted) {
+  void offer(Lead lead) {
+    lead.hoped_seconds = hoped_seconds(lead);
+    if (!tried_.contains(lead.identity())) leads_.push(std::move(lead));
+  }
+
+  // The best that fits among these shapes.
+  std::optional<Outcome> explore(Filter wanted, double actions) {
     std::vector<std::pair<double, int>> promising;
     for (int shape = 0; shape < std::ssize(shapes_); ++shape) {
       if (wanted(shapes_[shape])) promising.emplace_back(0, shape);
     }
     if (promising.size() > kPromisingShapes && !has_few_cards_) {
       for (auto& [seconds, shape] : promising) {
-        const std::vector<Lead> leads = leads_of(shape, Breadth::glance);
-        seconds = leads.empty() ? HUGE_VAL : leads.back().expected_seconds;
+        const std::vector<Lead>& leads = leads_of(shape, Breadth::glance);
+        seconds = leads.empty() ? HUGE_VAL : leads.front().hoped_seconds;
       }
       std::sort(promising.begin(), promising.end());
       promising.resize(kPromisingShapes);
     }
-    const bool takes_all = promising.size() == 1 || has_few_cards_;
     for (const auto& [seconds, shape] : promising) {
-      std::vector<Lead> leads = leads_of(shape, Breadth::all);
-      std::set<Family> families;
-      for (auto lead = leads.rbegin(); lead != leads.rend(); ++lead) {
-        if (!takes_all && (families.size() == kFamiliesOfShape || !families.insert(family_of(*lead)).second))
-          continue;
-        if (!seems_too_large(*lead)) lead->expected_seconds *= margins_.hoped;
-        leads_.push(std::move(*lead));
+      for (const Lead& lead : leads_of(shape, Breadth::all)) offer(lead);
+    }
+    return follow_leads(wanted, actions);
+  }
+
+  // Starts from the leads in line and the neighbours of earlier results, and leaves none in line.
+  std::optional<Outcome> follow_leads(Filter wanted, double actions) {
+    records_.clear();
+    has_skipped_ = false;
+    const Outcome* best = nullptr;
+    const auto best_seconds = [&] { return best != nullptr ? best->prediction.step_seconds : HUGE_VAL; };
+    std::vector<const Result*> fresh;
+    for (const auto& [candidate, result] : results_) {
+      if (wanted(shapes_[candidate.shape])) fresh.push_back(&result);
+    }
+    for (bool is_first = true;; is_first = false) {
+      std::ranges::stable_sort(fresh, is_better, &Result::outcome);
+      for (const Result* result : fresh) {
+        if (result->outcome.fits() && (best == nullptr || is_better(result->outcome, *best)))
+          best = &result->outcome;
+        if (result->outcome.prediction.step_seconds < kExplored * best_seconds()) offer_neighbours(*result);
       }
+      if (actions <= 0 && !is_first) break;
+      const std::vector<Lead> batch = next_leads(best_seconds(), actions, wanted == is_any);
+      if (batch.empty()) break;
+      fresh = simulate_all(batch, actions);
     }
+    leads_ = {};
+    return best != nullptr ? std::optional(*best) : std::nullopt;
   }
 
-  // The formulas are too coarse to tell a plan from its neighbours, and the best may have been found late.
-  // Gives that one.
-  const Outcome* seed_around_best() {
-    std::vector<const Lead*> fitting;
-    for (const Lead& lead : simulated_) {
-      if (outcomes_.at(lead.candidate).fits()) fitting.push_back(&lead);
+  void offer_neighbours(const Result& result) {
+    const auto& [lead, outcome, is_rough] = result;
+    double& record = records_.try_emplace(classes_of(lead)[1], HUGE_VAL).first->second;
+    if (kLeastGain * outcome.prediction.step_seconds > record) return;
+    if (outcome.fits()) record = outcome.prediction.step_seconds;
+    const std::vector<double> memory_ratios = ratios_shown_by(outcome, lead);
+    for (Candidate& candidate : neighbours_of(lead.candidate, problem_, shapes_[lead.candidate.shape])) {
+      if (std::optional<Lead> next = lead_of(std::move(candidate), memory_ratios)) offer(std::move(*next));
     }
-    const auto outcome_of = [&](const Lead* lead) -> const Outcome& { return outcomes_.at(lead->candidate); };
-    std::ranges::stable_sort(fitting, is_better, outcome_of);
-    if (fitting.empty()) return nullptr;
-    const Outcome& best = outcome_of(fitting.front());
-    margins_.explored = std::max(margins_.explored, kPolished);
-    for (const Lead* lead : fitting) learn_from(*lead, outcome_of(lead), best.prediction.step_seconds);
-    return &best;
-  }
-
-  static double weight_of(const Lead& lead) {
-    return lead.candidate.settings.offloads() ? kWeightOfOffloading : 1;
   }
 
   bool is_too_long(const Lead& lead, double actions_left) const {
-    const double actions = lead.estimate.actions * weight_of(lead);
-    const bool may_win = least_seconds_ < HUGE_VAL && lead.estimate.seconds < least_seconds_;
-    return !may_win && actions > std::max(kMostActionsToCompare, actions_left);
+    const bool may_win = least_seconds_ < HUGE_VAL && lead.estimate.penalized_seconds() < least_seconds_;
+    return !may_win && lead.actions() > std::max(kMostActionsToCompare, actions_left);
   }
 
-  // The formulas err alike within one.
-  Family family_of(const Lead& lead) const {
-    const Shape& shape = shapes_[lead.candidate.shape];
-    const bool is_ragged = std::ranges::any_of(shape.stages, [&](const Shape::Stage& stage) {
-      return stage.replicas() != shape.stages.front().replicas() || stage.bands.size() > 1;
-    });
-    return {shape.stages.size() > 1,
-            is_ragged,
-            lead.candidate.settings.order,
-            lead.candidate.settings.zero >= 2,
-            lead.candidate.settings.shard_group > 1,
-            lead.candidate.settings.offloading};
-  }
-
-  // The next few that may beat `best`. A lead goes back in line if its family has proved slower than it
-  // seemed, and waits for the result if it is the second of a new family.
+  // The next few that may beat `best`. A lead goes back in line if its like have proved slower than they
+  // seemed, and waits if one of the batch will show that.
   std::vector<Lead> next_leads(double best, double actions_left, bool must_answer) {
+    const double most_seconds = best * (has_few_cards_ ? kSimulatedOfFewCards : kSimulated);
+    const bool has_answer = best < HUGE_VAL || (must_answer && least_seconds_ < HUGE_VAL);
     std::vector<Lead> batch, waiting;
-    std::set<Family> new_families;
+    std::set<Corrections::Class> learning;
     double taken = 0;
-    while (!leads_.empty() && batch.size() < kBatch && (batch.empty() || taken < actions_left / 2) &&
-           leads_.top().expected_seconds < margins_.simulated * best) {
+    while (!leads_.empty() && leads_.top().hoped_seconds < most_seconds && batch.size() < kBatch &&
+           waiting.size() < kMostWaiting && (batch.empty() || taken < actions_left / 2)) {
       Lead lead = leads_.top();
       leads_.pop();
-      const bool has_answer = best < HUGE_VAL || (must_answer && least_seconds_ < HUGE_VAL);
-      if (lead.estimate.least_seconds > best ||
-          (has_answer && lead.estimate.actions * weight_of(lead) > actions_left / 2))
+      if (tried_.contains(lead.identity()) || lead.estimate.least_seconds > best ||
+          (has_answer && lead.actions() > actions_left / 2))
         continue;
       if (!must_answer && is_too_long(lead, actions_left)) {
         has_skipped_ = true;
-        continue;
-      }
-      const auto error = least_errors_.find(family_of(lead));
-      if (const double expected = error == least_errors_.end() ? 0 : error->second * lead.estimate.seconds;
-          expected > lead.expected_seconds) {
-        lead.expected_seconds = expected;
-        leads_.push(std::move(lead));
-      } else if (new_families.contains(family_of(lead))) {
+      } else if (hoped_seconds(lead) > lead.hoped_seconds) {
+        offer(std::move(lead));
+      } else if (!learning.insert(corrections_.next_to_learn(classes_of(lead))).second) {
         waiting.push_back(std::move(lead));
-        if (waiting.size() == kMostWaiting) break;
-      } else if (tried_.insert(lead.candidate).second) {
-        if (error == least_errors_.end()) new_families.insert(family_of(lead));
-        taken += lead.estimate.actions * weight_of(lead);
+      } else {
+        tried_.insert(lead.identity());
+        taken += lead.actions();
         batch.push_back(std::move(lead));
       }
     }
@@ -287,24 +259,20 @@ class Search {
   // The formulas count one cohort for each band. But where stages differ in replicas, each of those may be
   // its own.
   int most_cohorts(const Lead& lead, double actions_left) const {
-    if (least_seconds_ == HUGE_VAL || has_few_cards_ || shapes_[lead.candidate.shape].is_even)
-      return INT32_MAX;
+    const Shape& shape = shapes_[lead.candidate.shape];
+    if (least_seconds_ == HUGE_VAL || has_few_cards_ || shape.is_even) return INT32_MAX;
     double bands = 0;
-    for (const Shape::Stage& stage : shapes_[lead.candidate.shape].stages)
-      bands += static_cast<double>(stage.bands.size());
-    return static_cast<int>(
-        bands * std::clamp(actions_left / 2 / (lead.estimate.actions * weight_of(lead)), 1.0, 1e3));
+    for (const Shape::Stage& stage : shape.stages) bands += static_cast<double>(stage.bands.size());
+    return static_cast<int>(bands * std::clamp(actions_left / 4 / lead.actions(), 1.0, 1e3));
   }
 
-  // Gives the actions that it took.
-  double simulate_all(const std::vector<Lead>& batch, double actions_left) {
+  std::vector<const Result*> simulate_all(const std::vector<Lead>& batch, double& actions_left) {
     std::vector<std::optional<Outcome>> found(batch.size());
     std::vector<std::string> refusals(batch.size());
     std::vector<int64_t> wasted(batch.size());
     std::mutex large_turn;
     parallel_for(std::ssize(batch), options_.threads, [&](int64_t index) {
       const Candidate& candidate = batch[index].candidate;
-      if (outcomes_.contains(candidate)) return;
       try {
         found[index] = try_choice(choice_of(candidate, shapes_[candidate.shape], problem_.given), problem_,
                                   {.threads = batch.size() == 1 ? options_.threads : 1,
@@ -314,124 +282,83 @@ class Search {
                                    .large_turn = &large_turn});
       } catch (const TooLarge& error) {
         wasted[index] = error.actions;
-        refusals[index] = error.what();
+        if (!options_.must_fit) refusals[index] = error.what();  // or the quick strategy has an answer
       } catch (const InputError& error) {
         refusals[index] = error.what();
       }
     });
-    double actions = 0;
+    std::vector<const Result*> results;
     for (size_t index = 0; index < batch.size(); ++index) {
+      const Lead& lead = batch[index];
       if (first_refusal_.empty()) first_refusal_ = refusals[index];
-      actions += kActionsOfSimulation + kActionsOfRank * shapes_[batch[index].candidate.shape].ranks;
-      actions += static_cast<double>(wasted[index]);
-      if (std::getenv("DBG")) {
-        const auto& L = batch[index];
-        const Choice c = choice_of(L.candidate, shapes_[L.candidate.shape], problem_.given);
-        std::string st;
-        for (auto& s : c.stages)
-          st += fmt::format(" {}x{}:{}", s.workers.size() / s.tensor, s.tensor, s.layers);
-        fmt::print(
-            stderr, "est {:.4g} exp {:.4g} got {:.4g} full {:.2f}/{:.2f} act {:.0f}/{} coh {} | {} |{} {}\n",
-            L.estimate.seconds, L.expected_seconds, found[index] ? found[index]->prediction.step_seconds : 0,
-            L.estimate.fullness, found[index] ? found[index]->fullness() : 0, L.estimate.actions,
-            found[index] ? found[index]->prediction.actions : 0,
-            found[index] ? found[index]->prediction.cohorts : 0,
-            describe(c, problem_).substr(describe_cards(c.workers_by_rank(), workers_).size()), st,
-            refusals[index].substr(0, 40));
-      }  // DEBUG
+      actions_left -= kActionsOfSimulation + kActionsOfRank * shapes_[lead.candidate.shape].ranks +
+                      static_cast<double>(wasted[index]);
       if (!found[index]) continue;
-      actions += static_cast<double>(found[index]->prediction.actions) * weight_of(batch[index]);
-      simulated_.push_back(batch[index]);
-      outcomes_.emplace(batch[index].candidate, std::move(*found[index]));
+      actions_left -= static_cast<double>(found[index]->prediction.actions) * lead.weight();
+      Result& result = results_[lead.candidate] = {lead, std::move(*found[index])};
+      if (const auto known = roughness_.find(classes_of(lead)[1]); known != roughness_.end())
+        result.outcome.prediction.step_seconds *= known->second;
+      learn_from(result);
+      results.push_back(&result);
     }
-    return actions;
+    return results;
   }
 
-  void learn_from(const Lead& lead, const Outcome& outcome, double best) {
-    const double seconds = outcome.prediction.step_seconds;
-    const bool may_offload = lead.candidate.settings.offloads();
-    const bool was_penalized = seems_too_large(lead);
-    const double error = was_penalized ? 1 : seconds / lead.estimate.seconds;
-    if (!was_penalized && outcome.fits()) {
-      double& least = least_errors_.try_emplace(family_of(lead), error).first->second;
-      least = std::min(least, error);
-    }
-    if (seconds > margins_.explored * best) return;
-    double& record =
-        records_.try_emplace({lead.candidate.shape, lead.candidate.settings.order}, HUGE_VAL).first->second;
-    if (kLeastGain * seconds > record) return;
-    if (outcome.fits()) record = seconds;
-    const std::vector<double> memory_ratios = may_offload && !outcome.usage.is_short_of(Tier::device)
-                                                  ? lead.memory_ratios
-                                                  : ratios_shown_by(outcome, lead);
-    for (Candidate& candidate : neighbours_of(lead.candidate, problem_, shapes_[lead.candidate.shape])) {
-      std::optional<Lead> next = lead_of(std::move(candidate), memory_ratios);
-      if (!next || tried_.contains(next->candidate)) continue;
-      if (family_of(*next) == family_of(lead)) next->expected_seconds *= error;
-      leads_.push(std::move(*next));
-    }
+  void learn_from(const Result& result) {
+    const auto& [lead, outcome, is_rough] = result;
+    const double error = outcome.prediction.step_seconds / lead.estimate.seconds;
+    corrections_.note(classes_of(lead), error * (outcome.fits() ? 1 : kErrorOfMisfit));
+    if (outcome.fits()) least_seconds_ = std::min(least_seconds_, outcome.prediction.step_seconds);
   }
 
-  std::optional<Outcome> explore(Filter wanted, double actions, bool polishes = false) {
-    leads_ = {};
-    if (!polishes) tried_.clear();
-    records_.clear();
-    has_skipped_ = false;
-    const Outcome* best = polishes ? seed_around_best() : nullptr;
-    if (best == nullptr) seed(wanted);
-    const auto best_seconds = [&] { return best != nullptr ? best->prediction.step_seconds : HUGE_VAL; };
-    for (bool is_first = true; actions > 0 || is_first; is_first = false) {
-      const std::vector<Lead> batch = next_leads(best_seconds(), actions, wanted == is_any);
-      if (batch.empty()) break;
-      actions -= simulate_all(batch, actions);
-      for (const Lead& lead : batch) {
-        const auto found = outcomes_.find(lead.candidate);
-        if (found == outcomes_.end()) continue;
-        if (found->second.fits() && (best == nullptr || is_better(found->second, *best)))
-          best = &found->second;
-        least_seconds_ = std::min(least_seconds_, best_seconds());
-        learn_from(lead, found->second, best_seconds());
-      }
-    }
-    return best != nullptr ? std::optional(*best) : std::nullopt;
+  std::vector<const Outcome*> outcomes(bool fitting) const {
+    std::vector<const Outcome*> all;
+    for (const auto& [candidate, result] : results_) all.push_back(&result.outcome);
+    for (const Outcome& outcome : rotations_) all.push_back(&outcome);
+    std::erase_if(all, [&](const Outcome* outcome) { return outcome->fits() != fitting; });
+    sort_by_preference(all);
+    return all;
   }
 
-  // The search's figures are rough, and those of the answer must not be. Where a few have proved too hopeful, those that still seem
-  // faster are given up.
+  // The search's figures are rough, and those of the answer must not be. Where one proves too hopeful, so do
+  // its like. After a few such, those that still seem faster are given up.
   void check_best() {
-    for (std::set<const Outcome*> checked;;) {
-      std::vector<const Outcome*> ranked;
-      for (const auto& [candidate, outcome] : outcomes_) {
-        if (outcome.fits() || !options_.must_fit) ranked.push_back(&outcome);
-      }
-      std::ranges::stable_sort(ranked, [](const Outcome* a, const Outcome* b) { return is_better(*a, *b); });
-      prefer_gentle(ranked);
-      if (ranked.empty() || checked.contains(ranked.front())) return;
-      const auto best = std::ranges::find(outcomes_, ranked.front(), [](const auto& entry) { return &entry.second; });
-      if (std::ranges::count_if(checked, &Outcome::fits) >= kMostChecked) {
-        outcomes_.erase(best);
+    for (int checked = 0;;) {
+      std::vector<const Outcome*> ranked = outcomes(true);
+      if (ranked.empty() && !options_.must_fit) ranked = outcomes(false);
+      const auto best = std::ranges::find(results_, ranked.empty() ? nullptr : ranked.front(),
+                                          [](const auto& entry) { return &entry.second.outcome; });
+      if (best == results_.end() || !best->second.is_rough) break;
+      if (checked >= kMostChecked) {
+        results_.erase(best);
         continue;
       }
-      best->second = try_choice(best->second.choice, problem_, {.threads = options_.threads});
-      checked.insert(&best->second);
+      auto& [lead, outcome, is_rough] = best->second;
+      const double rough_seconds = outcome.prediction.step_seconds;
+      outcome = try_choice(outcome.choice, problem_, {.threads = options_.threads});
+      is_rough = false;
+      checked += outcome.fits() ? 1 : 0;
+      const double ratio = std::max(1.0, outcome.prediction.step_seconds / rough_seconds);
+      roughness_.try_emplace(classes_of(lead)[1], 1).first->second *= ratio;
+      for (auto& [candidate, other] : results_) {
+        if (other.is_rough && classes_of(other.lead)[1] == classes_of(lead)[1])
+          other.outcome.prediction.step_seconds *= ratio;
+      }
     }
+    corrections_ = {};
+    least_seconds_ = HUGE_VAL;
+    for (const auto& [candidate, result] : results_) learn_from(result);
   }
 
   void rank() {
-    if (outcomes_.empty() && rotations_.empty() && !first_refusal_.empty())
-      throw InputError("{}", first_refusal_);
-    findings_.simulated = std::ssize(outcomes_) + std::ssize(rotations_);
-    std::vector<const Outcome*> fitting, others;
-    for (const auto& [candidate, outcome] : outcomes_)
-      (outcome.fits() ? fitting : others).push_back(&outcome);
-    for (const Outcome& outcome : rotations_) (outcome.fits() ? fitting : others).push_back(&outcome);
-    std::ranges::stable_sort(fitting, [](const Outcome* a, const Outcome* b) { return is_better(*a, *b); });
+    const std::vector<const Outcome*> fitting = outcomes(true);
+    std::vector<const Outcome*> others = outcomes(false);
+    findings_.simulated = std::ssize(fitting) + std::ssize(others);
+    if (findings_.simulated == 0 && !first_refusal_.empty()) throw InputError("{}", first_refusal_);
     if (!options_.must_fit) {
-      std::ranges::stable_sort(others, [](const Outcome* a, const Outcome* b) { return is_better(*a, *b); });
       findings_.plans = first_of_each_kind(fitting.empty() ? others : fitting, 1);
       return;
     }
-    prefer_gentle(fitting);
     findings_.plans = first_of_each_kind(fitting, kPlans);
     std::erase_if(others, [&](const Outcome* other) {
       return !fitting.empty() && !is_better(*other, *fitting.front());
@@ -442,21 +369,20 @@ class Search {
 
   const Problem& problem_;
   SearchOptions options_;
-  const std::vector<Worker>& workers_;
   std::vector<Shape> shapes_;
   RoughCosts costs_;
   bool has_few_cards_;
-  Margins margins_;
 
+  std::map<std::pair<int, Breadth>, std::vector<Lead>> first_leads_;
   std::priority_queue<Lead> leads_;
-  std::set<Candidate> tried_;
-  std::map<Candidate, Outcome> outcomes_;
-  std::vector<Lead> simulated_;
+  std::set<Lead::Identity> tried_;
+  std::map<Candidate, Result> results_;
   std::vector<Outcome> rotations_;
-  std::map<Family, double> least_errors_;            // simulated over estimated seconds
-  std::map<std::pair<int, Order>, double> records_;  // the least seconds of each shape and order
-  double least_seconds_ = HUGE_VAL;                  // of a plan that fits
-  bool has_skipped_ = false;                         // a lead, as too long to simulate
+  Corrections corrections_;
+  std::map<Corrections::Class, double> records_;    // the least seconds of each shape and order
+  std::map<Corrections::Class, double> roughness_;  // and their checked over their rough seconds
+  double least_seconds_ = HUGE_VAL;                 // of a plan that fits
+  bool has_skipped_ = false;                        // a lead, as too long to simulate
   std::string first_refusal_;
   Findings findings_;
 };

@@ -299,6 +299,24 @@ class Lister {
     }
   }
 
+  Shape::Kind kind_of(const Stages& stages) const {
+    using enum Shape::Kind;
+    const auto is_mixed = [&](const Shape::Stage& stage) {
+      return std::ranges::any_of(stage.bands, [&](const Shape::Band& band) {
+        return workers_[band.worker].pool != workers_[stage.workers.front()].pool;
+      });
+    };
+    const Shape::Stage& first = stages.front();
+    if (stages.size() == 1) return is_mixed(first) ? mixed_replicas : replicas;
+    Shape::Kind kind = pipeline;
+    for (const Shape::Stage& stage : stages) {
+      if (stage.replicas() != first.replicas() || is_mixed(stage)) return ragged_pipeline;
+      if (speed_of(stage.workers.front()) * stage.tensor != speed_of(first.workers.front()) * first.tensor)
+        kind = mixed_pipeline;
+    }
+    return kind;
+  }
+
   void add(Stages stages, bool is_even) {
     Shape shape = {.stages = std::move(stages), .is_even = is_even};
     std::vector<int> node_ranks(workers_.size());
@@ -308,6 +326,7 @@ class Lister {
     }
     if (!agrees_with_job(shape) || !seen_.insert(signature_of(shape)).second) return;
     for (Shape::Stage& stage : shape.stages) find_bands(stage, node_ranks);
+    shape.kind = kind_of(shape.stages);
     shapes_.push_back(std::move(shape));
   }
 

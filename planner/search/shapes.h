@@ -22,6 +22,10 @@ struct Shape {
     Crowd crowd;         // of the stage's ranks around `worker`
     int node_ranks = 1;  // of the whole job, on that node
   };
+  // Of equal replicas, of unequal ones, of equal stages, of stages with unequal cards, and of stages that
+  // differ in replicas.
+  enum class Kind : uint8_t { replicas, mixed_replicas, pipeline, mixed_pipeline, ragged_pipeline };
+
   struct Stage {
     std::vector<int> workers;
     int tensor = 1;
@@ -32,6 +36,7 @@ struct Shape {
 
   std::vector<Stage> stages;
   int ranks = 0;
+  Kind kind = Kind::replicas;
   bool is_even = false;  // data x tensor x pipeline over all cards in their order, with even shares
 };
 

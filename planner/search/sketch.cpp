@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "core/tensor.h"
 
@@ -78,11 +79,18 @@ void Sketch::count_micro_batches() {
 // How many micro-batches' activations a block holds at once.
 double Sketch::in_flight(int number, int64_t turns) const {
   const int segments = std::max(settings_.virtual_stages, 1);
+  // In 1F1B order a stage is ahead of the next by a turn of whichever has more replicas.
+  double ahead = 0;
+  for (int later = count_ - 1, behind = 0; later >= number; --later) {
+    const int replicas = shape_.stages[later].replicas();
+    ahead = std::ceil((ahead + std::max(replicas, std::exchange(behind, replicas))) / replicas) * replicas;
+  }
+  ahead /= shape_.stages[number].replicas();
   const double most = settings_.order == Order::layer_major   ? settings_.wave
-                      : settings_.order == Order::zero_bubble ? count_
+                      : settings_.order == Order::zero_bubble ? ahead + number
                       : settings_.order == Order::interleaved
                           ? (2.0 * (count_ - 1 - number) + (segments - 1) * count_ + 1) / segments
-                          : count_ - number;
+                          : ahead;
   return std::min(most, static_cast<double>(turns));
 }
 
@@ -295,7 +303,8 @@ Sketch::Load Sketch::load_of(int number, int layers, bool shares_are_set) const 
     if (settings_.offloads()) {
       const Spill spill = spill_of(stage, band, state, bytes, layers);
       resident -= spill.state.all() + spill.activations;
-      load.moves_more = load.moves_more || spill.state.all() + spill.activations > spill.state.optimizer;
+      if (spill.state.all() > spill.state.optimizer) load.reach = std::max(load.reach, Offloading::state);
+      if (spill.activations > 0) load.reach = Offloading::all;
       if (spill.state.all() + spill.activations > 0) {
         seconds = with_traffic(seconds, stage, band, state, spill, number);
         load.actions += layers * (kActionsOfUpdate + (spill.activations > 0 ? 2 * kActionsOfWave : 0));
@@ -342,8 +351,7 @@ double Sketch::exposed_seconds(int number, double compute, int64_t turns) const 
 Estimate Sketch::estimate() const {
   Estimate estimate;
   const auto segments = static_cast<double>(settings_.virtual_stages);
-  double slowest = 0, all_turns = 0, longest_turn = 0, all_hops = 0, longest_hop = 0, unplaced = 0,
-         exposed = 0;
+  double slowest = 0, all_turns = 0, longest_turn = 0, all_hops = 0, longest_hop = 0, exposed = 0;
   int64_t most_turns = 1;
   for (int number = 0; number < count_; ++number) {
     const int layers = candidate_.stages[number].layers;
@@ -363,17 +371,21 @@ Estimate Sketch::estimate() const {
     estimate.least_seconds =
         std::max(estimate.least_seconds, static_cast<double>(problem_.sequences) /
                                              static_cast<double>(settings_.micro_batch) / speed);
-    estimate.moves_more = estimate.moves_more || load.moves_more;
+    estimate.reach = std::max(estimate.reach, load.reach);
     estimate.stage_bytes.push_back(load.bytes);
     estimate.fullest_workers.push_back(load.worker);
     estimate.fullness = std::max(estimate.fullness, load.fullness);
-    unplaced = std::max(unplaced, load.unplaced);
+    estimate.unplaced = std::max(estimate.unplaced, load.unplaced);
     exposed = std::max(exposed, exposed_seconds(number, load.seconds, turns));
     const bool passes_on = count_ > 1 && (number + 1 < count_ || segments > 1);
     const double hop =
         passes_on ? stages_[number].output_bytes * links_[number].next.per_byte + links_[number].next.latency
                   : 0;
-    slowest = std::max({slowest, load.seconds, hop * segments * static_cast<double>(turns)});
+    // In layer-major order all stages go forward at once, so only that pass hides its transfers.
+    const double hops = hop * segments * static_cast<double>(turns), forward = load.seconds / 3;
+    slowest = std::max({slowest, load.seconds, hops});
+    if (settings_.order == Order::layer_major)
+      slowest = std::max(slowest, std::max(forward, hops) + std::max(2 * forward, hops));
     all_turns += turn;
     longest_turn = std::max(longest_turn, turn);
     all_hops += hop;
@@ -384,13 +396,13 @@ Estimate Sketch::estimate() const {
   const auto turns = static_cast<double>(most_turns),
              waves = static_cast<double>(divide_up(most_turns, settings_.wave));
   const double fill = (all_turns - longest_turn) / segments + 2 * all_hops;
-  double seconds = slowest + fill + longest_hop * turns;
+  double seconds = slowest + fill + longest_hop * turns * std::max(1.0, segments / 2);
   if (settings_.order == Order::zero_bubble)
     seconds -= (all_turns - longest_turn) * (most_turns >= count_ ? 0.6 : 0.3);
   if (settings_.order == Order::layer_major) seconds = slowest + waves * fill;
   const double rounds = settings_.order == Order::layer_major ? waves : 1;
   seconds = std::max(seconds, rounds * (all_turns + 2 * all_hops * segments));
-  estimate.seconds = (seconds + exposed) * (unplaced > 0 ? 1.1 + 20 * unplaced : 1);
+  estimate.seconds = seconds + exposed;
   return estimate;
 }
 

@@ -9,13 +9,17 @@
 namespace strata::planner {
 
 struct Estimate {
-  double seconds = 0;               // with a penalty if it seems not to fit
-  double least_seconds = 0;         // what compute alone takes, with perfect shares
-  double fullness = 0;              // of the fullest card, were nothing offloaded
-  double actions = 0;               // that a simulation would compile
-  bool moves_more = false;          // than optimizer state leaves some card
-  std::vector<double> stage_bytes;  // on the fullest card of each
+  double seconds = 0;
+  double unplaced = 0;                  // as in Load, of the worst stage
+  double least_seconds = 0;             // what compute alone takes, with perfect shares
+  double fullness = 0;                  // of the fullest card, were nothing offloaded
+  double actions = 0;                   // that a simulation would compile
+  Offloading reach = Offloading::none;  // the least that allows what seems to leave the cards
+  std::vector<double> stage_bytes;      // on the fullest card of each
   std::vector<int> fullest_workers;
+
+  // One that seems not to fit may still, or have a neighbour that does.
+  double penalized_seconds() const { return seconds * (unplaced > 0 ? 1.03 + 10 * unplaced : 1); }
 };
 
 class Sketch {
@@ -25,7 +29,7 @@ class Sketch {
     double fullness = 0;
     double bytes = 0;  // on that card
     int worker = 0;
-    bool moves_more = false;
+    Offloading reach = Offloading::none;
     double unplaced = 0;  // what neither fits nor can move, as a part of the card
     double actions = 0;   // that offloading adds to the programs
   };

@@ -28,6 +28,7 @@ constexpr double kActionsOfLargeStep = 60e3;
 constexpr double kWaveAllowance = 2;
 
 constexpr double kWorthCoarsening = 0.8;  // of actions, for which chunks are made larger again
+constexpr int kLeastSlots = 6;            // of larger chunks, which otherwise get as many bytes as before
 // Each holds a program while it fills a rank's tiers.
 constexpr int kMostThreads = 4;
 
@@ -143,13 +144,14 @@ TimedStep replay(const Scenario& scenario, const Cluster& cluster, const Cohorts
 }
 
 // The trace stays that of the longer.
-TimedStep extend(const ShorterSteps& steps, const TimedStep& shorter, TimedStep timing) {
+TimedStep extend(const ShorterSteps& steps, const TimedStep& shorter, TimedStep timing,
+                 double least_beyond_compute = 0) {
   Prediction& own = timing.prediction;
   timing.compute_seconds *= 1 + steps.reach * (steps.longer.micro_batches - steps.shorter.micro_batches) /
                                     steps.longer.micro_batches;
   // Short waves may hide their compute behind transfers, which long ones cannot.
-  own.step_seconds =
-      std::max(steps.extend(shorter.prediction.step_seconds, own.step_seconds), timing.compute_seconds);
+  own.step_seconds = std::max(steps.extend(shorter.prediction.step_seconds, own.step_seconds),
+                              timing.compute_seconds + least_beyond_compute);
   for (int what = 0; what < kSpentCount; ++what)
     own.spending[what] = steps.extend(shorter.prediction.spending[what], own.spending[what]);
   const double sum = std::accumulate(own.spending.begin(), own.spending.end(), 0.0);
@@ -213,7 +215,11 @@ class Simulation {
     const std::optional<ShorterSteps> steps =
         with_fewer_waves(scenario_.plan, size_, options_.whole_actions, 1);
     TimedStep timing = time_waves(steps ? steps->longer : scenario_.plan);
-    if (steps) timing = extend(*steps, time_waves(steps->shorter), std::move(timing));
+    if (steps) {
+      // The update can hide a short step's compute, but not that of further waves.
+      const double beyond_compute = timing.prediction.step_seconds - timing.compute_seconds;
+      timing = extend(*steps, time_waves(steps->shorter), std::move(timing), beyond_compute);
+    }
     Prediction& prediction = timing.prediction;
     prediction.cohorts = static_cast<int>(cohorts_.all.size());
     prediction.memory.resize(scenario_.workers.size());
@@ -243,6 +249,7 @@ class Simulation {
     plan.budget_bytes = own.budget_bytes;
     plan.offload = own.offload;
     plan.offload.chunk_elements *= coarsening;
+    for (int& slots : plan.offload.slots) slots = std::max(slots / coarsening, std::min(slots, kLeastSlots));
     return plan;
   }
 

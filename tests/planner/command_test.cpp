@@ -150,6 +150,7 @@ TEST_F(Planner, TrainsByTheStoredProfileAndKeepsThatPlan) {
 
   store_speeds(1e6, 1e6);  // as if the first profile had been disturbed
   const Outcome again = shell(train);
+  EXPECT_EQ(again.status, 0) << again.err;
   EXPECT_TRUE(
       mentions(again.out + again.err, {"keeps the plan that the run had", "Another plan would take"}));
   EXPECT_TRUE(mentions(contents("run/job.yaml"), {"batch_shares: [3.0, 1.0]"}));
