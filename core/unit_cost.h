@@ -22,7 +22,8 @@ struct Format {
   bool operator==(const Format&) const = default;
 };
 
-// How a parameter group is stored and shared.
+// How a parameter group is stored and shared. The pipeline scheduler takes those that are summed over `data`,
+// and either sharded over `data` or summed over `tensor` too.
 struct GroupSpec {
   Axes sharded_over;                // along `data` only as far as the plan's ZeRO stage asks
   Axes summed_over;                 // the ranks whose gradients add up to the true one

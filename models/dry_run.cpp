@@ -113,6 +113,7 @@ struct NotingCommunicator : Communicator {
 
   void launch(const Collective& collective, Stream& stream) override {
     if (size() == 1) return;
+    STRATA_CHECK(collective.kind <= Collective::Kind::reduce_scatter);  // Work has no other kinds
     const Work::Kind kind = collective.kind == Collective::Kind::all_gather       ? Work::Kind::all_gather
                             : collective.kind == Collective::Kind::reduce_scatter ? Work::Kind::reduce_scatter
                                                                                   : Work::Kind::all_reduce;

@@ -42,8 +42,9 @@ void add_visit(Schedule::Stage& stage, Pass pass, int segment, int first_turn, i
 }
 
 // For each stage and turn: how many turns go forward before that one goes backward. It is all that the next
-// stage needs for the same, and one more turn, of either stage, to work on meanwhile.
-std::vector<std::vector<int>> turns_ahead(const Stages& stages) {
+// stage needs for the same, and one more to work on meanwhile. With `feeds_wider` it is at least a whole
+// further turn of the next stage.
+std::vector<std::vector<int>> turns_ahead(const Stages& stages, bool feeds_wider) {
   std::vector<std::vector<int>> ahead(stages.size());
   for (size_t stage = stages.size(); stage-- > 0;) {
     const Runs& own = stages[stage].turns;
@@ -53,7 +54,8 @@ std::vector<std::vector<int>> turns_ahead(const Stages& stages) {
         const Runs& next = stages[stage + 1].turns;
         const int next_ahead = ahead[stage + 1][next.run_of(own.end(turn) - 1)];
         const auto own_turn = [&](int next_turn) { return own.run_of(next.end(next_turn) - 1); };
-        last = std::max(own_turn(next_ahead - 1) + 1, own_turn(std::min(next_ahead, next.count() - 1)));
+        last = own_turn(next_ahead - 1) + 1;
+        if (feeds_wider) last = std::max(last, own_turn(std::min(next_ahead, next.count() - 1)));
       }
       ahead[stage].push_back(std::min(last + 1, own.count()));
     }
@@ -63,9 +65,9 @@ std::vector<std::vector<int>> turns_ahead(const Stages& stages) {
 
 // With `split`, stage s puts each weight gradient off by s turns, which keeps as many micro-batches alive as
 // the first stage has anyway.
-void one_f_one_b(Stages& stages, bool split) {
+void one_f_one_b(Stages& stages, bool split, bool feeds_wider) {
   for (Schedule::Stage& stage : stages) stage.turns = cut_runs({&stage, 1}, 1);
-  const std::vector<std::vector<int>> ahead = turns_ahead(stages);
+  const std::vector<std::vector<int>> ahead = turns_ahead(stages, feeds_wider);
   for (int number = 0; number < std::ssize(stages); ++number) {
     Schedule::Stage& stage = stages[number];
     const int turns = stage.turns.count();
@@ -128,11 +130,14 @@ void layer_major(Stages& stages, int segments_each, int wave) {
 
 }  // namespace
 
-void order_tasks(const Layout& layout, Stages& stages) {
+void order_tasks(const Plan& plan, Stages& stages) {
+  const Layout& layout = plan.layout;
   const int segments_each = layout.segment_count() / layout.stage_count();
   if (layout.order == Order::layer_major) return layer_major(stages, segments_each, layout.wave);
   if (layout.order == Order::interleaved) return interleaved(stages, segments_each);
-  one_f_one_b(stages, layout.order == Order::zero_bubble);
+  // A gradient that is rounded whenever it leaves the device depends on the order, which must then stay the
+  // one that stored runs have.
+  one_f_one_b(stages, layout.order == Order::zero_bubble, plan.offload.gradient_dtype == DType::f32);
 }
 
 }  // namespace strata::inline parallel

@@ -24,7 +24,7 @@ constexpr int kProcessGroupCount = 5;
 // A process group's calls must not overlap, so each keeps to one stream.
 StreamKind stream_of(ProcessGroup process_group);
 
-// Of a unit's collectives.
+// Of a unit's collectives. Along `data` that is only the ranks with the same shards.
 inline ProcessGroup process_group_of(Axis axis) {
   return axis == Axis::tensor ? ProcessGroup::tensor : ProcessGroup::replicate;
 }

@@ -122,7 +122,7 @@ Schedule schedule_stages(const Plan& plan, bool trains) {
   Schedule schedule;
   for (const Stage& stage : plan.layout.stages)
     schedule.stages.push_back({.replica_of = deal_micro_batches(stage, plan.micro_batches)});
-  order_tasks(plan.layout, schedule.stages);
+  order_tasks(plan, schedule.stages);
   for (Schedule::Stage& stage : schedule.stages)
     std::erase_if(stage.tasks, [&](const Task& task) { return !trains && task.pass != Pass::forward; });
   time_tasks(schedule, plan, trains);

@@ -33,6 +33,13 @@ Choice without_sparing(Choice choice) {
   return choice;
 }
 
+Choice plain_of(const Choice& start, const Problem& problem) {
+  Choice plain = without_sparing(start);
+  if (plain.settings.order == Order::zero_bubble && !problem.given.order)
+    plain.settings.order = Order::one_f_one_b;
+  return plain;
+}
+
 // In round-robin order, what is kept must cross to another GPU, which takes longer than computing it again.
 std::vector<Recompute> recomputations(const Problem& problem, Order order) {
   if (problem.purpose != Purpose::train) return {Recompute::none};
@@ -75,6 +82,14 @@ class Ladder {
     settings.recompute = recomputations_.front();
     settings.wave = problem_.waves(choice_).front();
     if (may_split_) settings.order = Order::zero_bubble;
+    return std::move(choice_);
+  }
+
+  Choice leanest() && {
+    Settings& settings = choice_.settings;
+    settings.micro_batch = micro_batches_.back();
+    settings.recompute = recomputations_.back();
+    settings.wave = problem_.waves(choice_).back();
     return std::move(choice_);
   }
 
@@ -169,13 +184,19 @@ Choice usual_choice(const Problem& problem) {
   return Ladder(problem, plain_layout(problem), Offloading::none).fastest();
 }
 
+Choice leanest_choice(const Problem& problem, const Choice& start) {
+  return Ladder(problem, plain_of(start, problem), Offloading::all).leanest();
+}
+
 Choice first_fit(const Problem& problem, const Choice& start) {
-  Choice plain = without_sparing(start);
-  if (plain.settings.order == Order::zero_bubble && !problem.given.order)
-    plain.settings.order = Order::one_f_one_b;
   Choice choice;
   for (const Offloading level : {Offloading::none, Offloading::optimizer, Offloading::all}) {
-    choice = Ladder(problem, plain, level).settle();
+    // An offloading plan takes long to size, and none takes less of the device than this one.
+    if (level == Offloading::optimizer) {
+      choice = leanest_choice(problem, start);
+      if (Survey().usage(problem, choice, Survey::Extent::with_scratch).is_short_of(Tier::device)) break;
+    }
+    choice = Ladder(problem, plain_of(start, problem), level).settle();
     choice.settings.offloading = std::min(level, Offloading::state);
     for (const Choice& each : concessions(problem, choice)) {
       if (each.settings.offloading <= level && Survey().fits(problem, each)) return each;

@@ -13,6 +13,9 @@ namespace strata::planner {
 // are usually fastest. Throws an InputError if there is none.
 Choice usual_choice(const Problem& problem);
 
+// On the layout of `start`, the one that takes least of the device.
+Choice leanest_choice(const Problem& problem, const Choice& start);
+
 // On the layout of `start`, halves the micro-batch, then the wave, gives up zero-bubble order, recomputes,
 // and only then offloads. The first that fits the cluster's sizes, or else the last.
 Choice first_fit(const Problem& problem, const Choice& start);

@@ -24,13 +24,34 @@ bool is_quick(const Problem& problem) {
   return !problem.leaves_layout() && Survey().fits(problem, usual_choice(problem));
 }
 
+// Whether the job has one layout, and that lacks memory however its tiers are filled.
+bool is_hopeless(const Problem& problem) {
+  if (problem.leaves_layout()) return false;
+  const Choice leanest = leanest_choice(problem, usual_choice(problem));
+  return !Survey().usage(problem, leanest, Survey::Extent::state).fits() ||
+         Survey().usage(problem, leanest, Survey::Extent::with_scratch).is_short_of(Tier::device);
+}
+
 // A search that has found nothing has not tried everything. The quick strategy ends with the plan that takes
 // least memory.
 Choice leanest_that_fits(const Problem& problem, const std::vector<Outcome>& near_misses) {
-  const Choice start = near_misses.empty() ? usual_choice(problem) : near_misses.front().choice;
-  const Choice choice = first_fit(problem, start);
-  if (!Survey().fits(problem, choice)) refuse(problem, choice, Survey());
-  return choice;
+  Choice choice =
+      first_fit(problem, near_misses.empty() ? usual_choice(problem) : near_misses.front().choice);
+  if (Survey().fits(problem, choice)) return choice;
+  // The nearest miss changes with the budgets, so those that a refusal names must be for a layout that does
+  // not.
+  const bool has_budgets = problem.job.memory.device || problem.job.memory.host;
+  if (has_budgets && !near_misses.empty() && problem.uses_all_cards && problem.leaves_layout() &&
+      problem.sequences >= std::ssize(problem.workers))
+    return leanest_that_fits(problem, {});
+  refuse(problem, choice, Survey());
+}
+
+// A simulation fills the tiers roughly, so it does not overrule a survey.
+Outcome timed(const Choice& choice, const Problem& problem) {
+  Outcome outcome = try_choice(choice, problem, {.threads = usable_cores()});
+  if (!outcome.fits()) outcome.usage = Survey().usage(problem, choice, Survey::Extent::with_scratch);
+  return outcome;
 }
 
 offload::Rates rates_of(const Worker& worker, const Plan& plan) {
@@ -62,19 +83,17 @@ Findings plan_job(const Problem& problem) {
   // A cluster file's user may ask for the time of one plan, even if it does not fit.
   const bool must_fit = problem.is_started || !problem.is_settled();
   Choice choice;
-  if (!must_fit || !is_quick(problem)) {
+  if (must_fit && is_quick(problem)) {
+    choice = problem.is_small() ? leanest_that_fits(problem, {}) : usual_choice(problem);
+  } else if (must_fit && is_hopeless(problem)) {
+    choice = leanest_that_fits(problem, {});
+  } else {
     const double effort = problem.on_cpus ? kEffortOnCpus : 1;
     Findings found = search(problem, {.threads = usable_cores(), .effort = effort, .must_fit = must_fit});
     if (!found.plans.empty()) return found;
     choice = leanest_that_fits(problem, found.near_misses);
-  } else {
-    choice = problem.is_small() ? leanest_that_fits(problem, {}) : usual_choice(problem);
   }
-  if (problem.is_started) return {.plans = {{choice}}};
-
-  const Outcome outcome = try_choice(choice, problem, {.threads = usable_cores()});
-  if (!outcome.fits() && must_fit) refuse(problem, choice, outcome.usage, "");
-  return {.plans = {outcome}};
+  return {.plans = {problem.is_started ? Outcome{choice} : timed(choice, problem)}};
 }
 
 PlannedJob::PlannedJob(const Job& job, const Model& model, const OptimizerState& optimizer, Purpose purpose,
@@ -114,17 +133,27 @@ void PlannedJob::simulate(Device& device) {
   use_rates(device);
   machines_.ranks().together([&] {
     if (machines_.ranks().is_first() && findings_.plans.front().prediction.memory.empty())
-      findings_.plans.front() = try_choice(choice(), *problem_, {.threads = usable_cores()});
+      findings_.plans.front() = timed(choice(), *problem_);
   });
+}
+
+Survey PlannedJob::survey_free(Device& device, int64_t held_bytes) const {
+  Ranks& ranks = machines_.ranks();
+  malloc_trim(0);  // or the search's memory would stay with the process
+  const RankLimits own =
+      RankLimits::of_free(machines_.sizes().workers()[ranks.rank()], ranks.size(), device.info(), held_bytes);
+  return {{ranks.share(own)}, device, ranks};
+}
+
+bool PlannedJob::fits_now(Device& device, int64_t held_bytes) const {
+  return give_way(*problem_, choice(), survey_free(device, held_bytes)).has_value();
 }
 
 CompiledPlan PlannedJob::compile(const Model& share, Device& device, int64_t held_bytes) {
   Ranks& ranks = machines_.ranks();
   const int rank = ranks.rank();
-  malloc_trim(0);  // or the search's memory would stay with the process
-  const MemoryLimits limits = {ranks.share(
-      RankLimits::of_free(machines_.sizes().workers()[rank], ranks.size(), device.info(), held_bytes))};
-  const Survey survey(limits, device, ranks);
+  const Survey survey = survey_free(device, held_bytes);
+  const MemoryLimits limits = survey.limits(*problem_, choice());
   const std::optional<Choice> fitting = give_way(*problem_, choice(), survey);
   if (!fitting) refuse(*problem_, choice(), survey);
   if (fitting->settings.recompute != choice().settings.recompute ||

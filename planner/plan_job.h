@@ -33,12 +33,14 @@ class PlannedJob {
   // expects, it gives way by recomputing and offloading, which change no bit. `held_bytes` are those of
   // RankLimits::of_free.
   CompiledPlan compile(const Model& share, Device& device, int64_t held_bytes);
+  bool fits_now(Device& device, int64_t held_bytes) const;  // whether that would succeed
 
   // Gives the problem the machines' rates, and the plan its prediction.
   void simulate(Device& device);
 
  private:
   void use_rates(Device& device);
+  Survey survey_free(Device& device, int64_t held_bytes) const;
 
   Machines& machines_;
   std::unique_ptr<Problem> problem_;

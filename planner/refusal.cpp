@@ -37,7 +37,10 @@ std::string smaller_job(const Problem& problem, const Choice& choice, const Surv
   const auto fits = [&](const Job& job) {
     try {
       const Problem changed = problem.with(job);
-      return give_way(changed, first_fit(changed, choice), survey).has_value();
+      const Choice found = first_fit(changed, choice);
+      const Usage least =
+          survey.usage(changed, concessions(changed, found).back(), Survey::Extent::with_scratch);
+      return !least.is_short_of(Tier::device) && give_way(changed, found, survey);
     } catch (const InputError&) {
       return false;  // the job's other keys rule that change out
     }
@@ -65,6 +68,13 @@ std::string smaller_job(const Problem& problem, const Choice& choice, const Surv
   int64_t length = problem.sequence_length / 2;
   while (length > kShortestSequence && !fits_length(length)) length /= 2;
   return fmt::format("{}data.sequence_length={}", keys, std::max(length, kShortestSequence));
+}
+
+std::string fewer_checkpoints(const Problem& problem, const Choice& choice, const Survey& survey) {
+  Job job = problem.job;
+  job.checkpoint.keep = 1;
+  const bool is_enough = survey.usage(problem.with(job), choice, Survey::Extent::state).fits();
+  return is_enough ? "The disk is enough with checkpoint.keep=1." : "";
 }
 
 // As KEY=VALUE: the least budgets that would do. Empty if the machines themselves are too small.
@@ -99,20 +109,24 @@ void refuse(const Problem& problem, const Choice& choice, const Survey& survey) 
   const MemoryLimits limits = survey.limits(problem, choice);
   const std::vector<Choice> all = concessions(problem, choice);
   // Building a large model's programs takes seconds, and this none.
-  const Usage of_state =
-      limits.fullest_once_filled(survey.footprints(problem, all.back(), Survey::Extent::state));
-  if (of_state.is_short_of(Tier::nvme)) refuse(problem, all.back(), of_state, "");
+  if (Usage of_state = survey.usage(problem, all.back(), Survey::Extent::state);
+      of_state.is_short_of(Tier::nvme)) {
+    of_state.needed[kOnDevice] = of_state.needed[kOnHost] = 0;  // which state alone does not show
+    refuse(problem, all.back(), of_state, fewer_checkpoints(problem, all.back(), survey));
+  }
 
   // The last keeps least in its arenas. But its program has actions for each chunk of each micro-batch, and
   // can outweigh all that offloading saves.
   const Choice* nearest = nullptr;
   std::vector<TierBytes> least;
-  for (const Choice& each : all) {
-    std::vector<TierBytes> footprints = survey.footprints(problem, each, Survey::Extent::with_scratch);
-    if (nearest != nullptr && excess_bytes(limits.usages(footprints)) > excess_bytes(limits.usages(least)))
+  for (auto each = all.rbegin(); each != all.rend(); ++each) {
+    std::vector<TierBytes> footprints = survey.footprints(problem, *each, Survey::Extent::with_scratch);
+    if (nearest != nullptr && excess_bytes(limits.usages(footprints)) >= excess_bytes(limits.usages(least)))
       continue;
-    nearest = &each;
+    nearest = &*each;
     least = std::move(footprints);
+    const auto lacks_host = [](const Usage& usage) { return usage.is_short_of(Tier::host); };
+    if (std::ranges::none_of(limits.usages(least), lacks_host)) break;
   }
   std::vector<std::string> remedies = {smaller_job(problem, choice, survey),
                                        larger_budgets(limits.usages(least))};
@@ -138,7 +152,7 @@ void refuse(const Problem& problem, const Choice& choice, const Usage& usage, st
   }
   if (advice.empty())
     advice = usage.limits.machine[kOnDisk] == 0
-                 ? "Use a smaller model, more memory or cards, or a disk to offload to."
+                 ? "Use a smaller model, model.lora, more memory or cards, or a disk to offload to."
                  : "Use a smaller model, more memory, or more ranks with parallel.tensor.";
 
   const Plan plan = problem.draft(choice).plan;

@@ -46,11 +46,8 @@ std::vector<TierBytes> Survey::footprints(const Problem& problem, const Choice& 
 
 // Asking a GPU for its scratch is slow, and is left out where the rest does not fit.
 bool Survey::fits(const Problem& problem, const Choice& choice) const {
-  const MemoryLimits all = limits(problem, choice);
   const bool asks_gpu = device_ != nullptr && !device_->info().shares_host_memory;
-  const auto fits_with = [&](Extent extent) {
-    return all.fullest_once_filled(footprints(problem, choice, extent)).fits();
-  };
+  const auto fits_with = [&](Extent extent) { return usage(problem, choice, extent).fits(); };
   return fits_with(Extent::state) && (!asks_gpu || fits_with(Extent::programs)) &&
          fits_with(Extent::with_scratch);
 }

@@ -24,6 +24,11 @@ class Survey {
   enum class Extent : uint8_t { state, programs, with_scratch };  // each takes longer to find
   std::vector<TierBytes> footprints(const Problem& problem, const Choice& choice, Extent extent) const;
 
+  // Of the fullest card, host or disk, once the tiers are filled.
+  Usage usage(const Problem& problem, const Choice& choice, Extent extent) const {
+    return limits(problem, choice).fullest_once_filled(footprints(problem, choice, extent));
+  }
+
   bool fits(const Problem& problem, const Choice& choice) const;
 
  private:

@@ -41,6 +41,14 @@ bool is_chosen(const job::JobKey& key) {
   return key.section() == "parallel" || key.name == "train.micro_batch";
 }
 
+// Stages that the job lists get the layers that they had.
+void fill_in_layers(std::vector<Job::Stage>& stages, const std::vector<Job::Stage>& before) {
+  if (!std::ranges::equal(stages, before, {}, &Job::Stage::ranks, &Job::Stage::ranks)) return;
+  for (size_t number = 0; number < stages.size(); ++number) {
+    if (!stages[number].layers) stages[number].layers = before[number].layers;
+  }
+}
+
 // The job with the checkpoint's values for the layout, the micro-batch, the order and the wave, where they
 // were `auto` then too. Nothing if one of them was given then, and is `auto` now.
 std::optional<Job> with_earlier_plan(Job job, const checkpoint::Manifest& checkpoint) {
@@ -48,8 +56,15 @@ std::optional<Job> with_earlier_plan(Job job, const checkpoint::Manifest& checkp
     const job::Setting now = key.type.write(job);
     const checkpoint::SavedSetting* before = checkpoint.find_setting(key.name);
     if (!is_chosen(key) || before == nullptr || before->value == job::to_flow_yaml(now)) continue;
-    if (before->was_auto && (now.is_auto() || key.name == "parallel.stages")) {
-      if (!key.type.read(job::parse_yaml(before->value, "the checkpoint"), {}, job)) return std::nullopt;
+    Job earlier = job;
+    if (!key.type.read(job::parse_yaml(before->value, "the checkpoint"), {}, earlier)) return std::nullopt;
+    const bool is_stages = key.name == "parallel.stages";
+    // Format 1 records what a search chose as given.
+    const bool was_auto = before->was_auto || checkpoint.format == 1;
+    if (is_stages && !job.parallel.stages.empty()) {
+      fill_in_layers(job.parallel.stages, earlier.parallel.stages);
+    } else if (was_auto && (is_stages || now.is_auto())) {
+      job = std::move(earlier);
     } else if (now.is_auto()) {
       return std::nullopt;
     }
@@ -84,7 +99,7 @@ PreparedJob::PreparedJob(const Job& job, Purpose purpose, const ModelInputs& inp
                                       findings.simulated, findings.plans.front().prediction.step_seconds));
   }
   if (earlier.checkpoint != nullptr && earlier.checkpoint->ranks == ranks.size())
-    keep_earlier_plan(job, *earlier.checkpoint);
+    keep_earlier_plan(job, earlier);
   job_ = with_plan(job, *planned_);
 
   const Plan draft = planned_->problem().draft(planned_->choice()).plan;
@@ -99,38 +114,47 @@ PreparedJob::PreparedJob(const Job& job, Purpose purpose, const ModelInputs& inp
 }
 
 // A run that goes on keeps the plan that it had, since a plan decides the order of sums.
-void PreparedJob::keep_earlier_plan(const Job& job, const checkpoint::Manifest& checkpoint) {
-  const std::optional<Job> as_before = with_earlier_plan(job, checkpoint);
-  if (!as_before || has_same_plan(with_plan(job, *planned_), checkpoint)) return;
-  Reporter& reporter = ranks_.reporter();
+void PreparedJob::keep_earlier_plan(const Job& job, const EarlierRun& earlier) {
+  const std::optional<Job> as_before = with_earlier_plan(job, *earlier.checkpoint);
+  if (!as_before || has_same_plan(with_plan(job, *planned_), *earlier.checkpoint)) return;
+  const auto give_up = [&](std::string_view reason) {
+    ranks_.reporter().notice(
+        fmt::format("The checkpoint's micro-batch, order and wave {}, so they are chosen anew. That changes "
+                    "the order of sums.",
+                    reason));
+  };
   std::unique_ptr<planner::PlannedJob> kept;
   try {
     kept = std::make_unique<planner::PlannedJob>(*as_before, inputs_.model(),
                                                  make_optimizer(job.optimizer)->state(), Purpose::train,
                                                  device_.machines(), device());
   } catch (const planner::DoesNotFit&) {
-    return reporter.notice(
-        "The checkpoint's micro-batch, order and wave no longer fit, so they are chosen anew. That changes "
-        "the order of sums.");
+    return give_up("no longer fit");
   } catch (const InputError&) {
-    return;  // the job now gives keys that rule that plan out
+    return give_up("do not go with the job's keys");
   }
-  if (!has_same_plan(with_plan(*as_before, *kept), checkpoint)) return;
-
-  if (ranks_.share(planned_->findings().simulated).front() > 0) {
-    kept->simulate(device());
-    const double own = kept->findings().plans.front().prediction.step_seconds,
-                 best = planned_->findings().plans.front().prediction.step_seconds;
-    reporter.fact("planner",
-                  fmt::format("keeps the plan that the run had, and predicts {:.3g} s a step", own));
-    if (own > kGainToMention * best) {
-      reporter.notice(
-          fmt::format("Another plan would take {:.3g} s a step, but change the order of sums. To go on with "
-                      "it, train the job that strata plan --out writes.",
-                      best));
-    }
-  }
+  if (!has_same_plan(with_plan(*as_before, *kept), *earlier.checkpoint)) return;
+  if (!kept->fits_now(device(), earlier.shared_memory_bytes)) return give_up("no longer fit");
+  if (ranks_.share(planned_->findings().simulated).front() > 0) compare_with_best(*kept);
   planned_ = std::move(kept);
+}
+
+void PreparedJob::compare_with_best(planner::PlannedJob& kept) {
+  Reporter& reporter = ranks_.reporter();
+  try {
+    kept.simulate(device());
+  } catch (const InputError&) {
+    return reporter.fact("planner", "keeps the plan that the run had, which is too large to simulate");
+  }
+  const double own = kept.findings().plans.front().prediction.step_seconds,
+               best = planned_->findings().plans.front().prediction.step_seconds;
+  reporter.fact("planner", fmt::format("keeps the plan that the run had, and predicts {:.3g} s a step", own));
+  if (own > kGainToMention * best) {
+    reporter.notice(
+        fmt::format("Another plan would take {:.3g} s a step, but change the order of sums. To go on with "
+                    "it, train the job that strata plan --out writes.",
+                    best));
+  }
 }
 
 Job PreparedJob::with_plan(Job job, const planner::PlannedJob& planned) const {

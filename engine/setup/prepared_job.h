@@ -48,7 +48,8 @@ class PreparedJob {
 
  private:
   std::unique_ptr<Engine> start_with(const models::ReadParameter& initial) const;
-  void keep_earlier_plan(const Job& job, const checkpoint::Manifest& checkpoint);
+  void keep_earlier_plan(const Job& job, const EarlierRun& earlier);
+  void compare_with_best(planner::PlannedJob& kept);
   Job with_plan(Job job, const planner::PlannedJob& planned) const;
   void record_tiers();
 

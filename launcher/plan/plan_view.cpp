@@ -74,7 +74,7 @@ std::string stage_lines(const planner::Choice& choice, const std::vector<planner
     while (end < choice.stages.size() && describe_stage(choice.stages[end], workers) == text) ++end;
     lines += detail(
         end - first == 1 ? fmt::format("stage {}", first) : fmt::format("stages {}-{}", first, end - 1),
-        text);
+        end - first == 1 ? text : "each " + text);
   }
   return lines;
 }
@@ -219,8 +219,10 @@ std::string findings_as_text(const planner::Findings& findings, const planner::P
   }
 
   const planner::Outcome& best = findings.plans.front();
-  text += "\nPlan 1\n" + stage_lines(best.choice, problem.workers) + memory_lines(best, problem) +
-          disk_line(best, problem) + time_line(best.prediction);
+  const std::string step =
+      fmt::format("{} of {} tokens", count_of(problem.sequences, "sequence"), problem.sequence_length);
+  text += "\nPlan 1\n" + detail("step", step) + stage_lines(best.choice, problem.workers) +
+          memory_lines(best, problem) + disk_line(best, problem) + time_line(best.prediction);
   if (const int64_t written = best.prediction.written_bytes; written > 0) {
     const double daily = static_cast<double>(written) * kSecondsInDay / best.prediction.step_seconds;
     text += detail("disk wear", fmt::format("{} written in a step, and {:.3g} TB in a day",

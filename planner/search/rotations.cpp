@@ -134,7 +134,7 @@ class Rotations {
       const Outcome& outcome = outcomes_.emplace_back(try_choice(choice, problem_, options_));
       actions_left_ -= static_cast<double>(outcome.prediction.actions);
       const double seconds = outcome.fits() ? outcome.prediction.step_seconds : HUGE_VAL;
-      if (seconds > own_best) continue;
+      if (own_best < HUGE_VAL && seconds >= own_best) continue;
       own_best = seconds;
       best_seconds_ = std::min(best_seconds_, seconds);
       next = neighbours_of(settings, outcome.fits());

@@ -146,6 +146,7 @@ TEST_F(Planner, TrainsByTheStoredProfileAndKeepsThatPlan) {
   };
   store_speeds(3e6, 1e6);
   EXPECT_EQ(shell(train + "train.stop_after=1").status, 75);
+  ASSERT_EQ(shell("cp -a run copy").status, 0);
   EXPECT_TRUE(mentions(contents("run/job.yaml"), {"batch_shares: [3.0, 1.0]"}));
 
   store_speeds(1e6, 1e6);  // as if the first profile had been disturbed
@@ -154,6 +155,12 @@ TEST_F(Planner, TrainsByTheStoredProfileAndKeepsThatPlan) {
   EXPECT_TRUE(
       mentions(again.out + again.err, {"keeps the plan that the run had", "Another plan would take"}));
   EXPECT_TRUE(mentions(contents("run/job.yaml"), {"batch_shares: [3.0, 1.0]"}));
+
+  const Outcome listed = shell(train +
+                               "output=copy parallel.tensor=auto parallel.pipeline=auto "
+                               "'parallel.stages=[{ranks: [0, 1], batch_shares: [1, 3]}]'");
+  EXPECT_EQ(listed.status, 0) << listed.err;
+  EXPECT_TRUE(mentions(contents("copy/job.yaml"), {"batch_shares: [1.0, 3.0]"}));
 }
 
 }  // namespace
