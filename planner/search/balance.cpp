@@ -129,8 +129,11 @@ std::optional<Estimate> balance(Candidate& candidate, RoughCosts& costs,
     if (spared == problem.layers) return {};  // another candidate recomputes less to begin with
   }
   const Estimate found = sketch.estimate();
-  if (candidate.settings.offloads() && !problem.must_offload && found.fullness <= 1) return {};
-  if (candidate.settings.offloading > std::max(found.reach, Offloading::optimizer)) return {};
+  // It asks for no more offloading than it seems to need.
+  const bool is_resident = !problem.must_offload && found.fullness <= 1;
+  Offloading& offloading = candidate.settings.offloading;
+  offloading =
+      is_resident ? Offloading::none : std::min(offloading, std::max(found.reach, Offloading::optimizer));
   return found;
 }
 

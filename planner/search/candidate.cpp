@@ -201,9 +201,7 @@ std::vector<Settings> list_settings(const Problem& problem, const Shape& shape, 
 
   std::vector<Settings> all = {{.sequence = given.sequence.value_or(true)}};
   vary(all, &Settings::offloading, [&](const Settings& /*settings*/) {
-    std::vector<Offloading> levels = offloadings_of(problem);
-    if (glances) std::erase(levels, Offloading::state);
-    return levels;
+    return glances ? std::vector{offloadings_of(problem).back()} : offloadings_of(problem);
   });
   vary(all, &Settings::micro_batch, [&](const Settings& /*settings*/) {
     std::vector<int64_t> sizes = halves(sequences, problem.most_micro_batch);

@@ -263,7 +263,8 @@ class Search {
     if (least_seconds_ == HUGE_VAL || has_few_cards_ || shape.is_even) return INT32_MAX;
     double bands = 0;
     for (const Shape::Stage& stage : shape.stages) bands += static_cast<double>(stage.bands.size());
-    return static_cast<int>(bands * std::clamp(actions_left / 4 / lead.actions(), 1.0, 1e3));
+    const double filling = lead.candidate.settings.offloads() ? kActionsOfFilling * bands : 0;
+    return static_cast<int>(bands * std::clamp(actions_left / 4 / (2 * lead.actions() + filling), 1.0, 1e3));
   }
 
   std::vector<const Result*> simulate_all(const std::vector<Lead>& batch, double& actions_left) {
