@@ -228,7 +228,9 @@ std::vector<Choice> concessions(const Problem& problem, const Choice& choice) {
   }
   for (const Offloading level : kLevels) {
     for (const Recompute recompute : all) {
-      const bool gives_way = level > own.offloading || (level == own.offloading && recompute > own.recompute);
+      const bool moves_more =
+          problem.tiers_for({.order = own.order, .offloading = level}) != problem.tiers_for(own);
+      const bool gives_way = level >= own.offloading && (moves_more || recompute > own.recompute);
       if (gives_way && (level < Offloading::all || recompute == all.back())) add(level, recompute);
     }
   }
