@@ -32,7 +32,7 @@ SERVER_CARDS = {"H100-80GB": 80, "H200-141GB": 141, "A100-80GB": 80, "A100-40GB"
 DESK_CARDS = {"RTX-4090": 24, "RTX-3090": 24, "RTX-A6000": 48, "L4": 22}
 NVME = {"read": "7GB/s", "write": "5GB/s"}
 
-KEYS = {
+KEYS: dict[str, list[int] | list[str]] = {
     "parallel.data": [1, 2, 4, 8],
     "parallel.tensor": [1, 2, 4, 8],
     "parallel.pipeline": [1, 2, 4, 8],
@@ -85,7 +85,7 @@ def make_nodes(count: int, gpus: int, card: str, host_gib: int, gbits: int, **mo
 
 
 def seeded_case(seed: int) -> Case:
-    """One to three kinds of node with at most 64 cards, and one of the largest models that they might hold."""
+    """One to three kinds of node with at most 64 cards, and one of the largest models that they hold."""
     draw = random.Random(seed)
     nodes: list[dict[str, Any]] = []
     gib = cards = 0
@@ -120,7 +120,7 @@ def plan(strata: Path, case: Case, keys: Sequence[str] = ()) -> Answer:
             _, status, usage = os.wait4(process.pid, 0)
     if os.waitstatus_to_exitcode(status) not in (0, 2):
         sys.exit(f"{case.name} {' '.join(keys)}: strata plan failed")
-    found = json.loads(output) if output else {"plans": [{"step_seconds": None}], "simulated": 0}
+    found: Any = json.loads(output) if output else {"plans": [{"step_seconds": None}], "simulated": 0}
     seconds = time.monotonic() - start
     return Answer(found["plans"][0]["step_seconds"], found["simulated"], seconds, usage.ru_maxrss << 10)
 
@@ -165,7 +165,9 @@ def check_keys(strata: Path, seeds: range) -> bool:
         seconds, key = min(zip(fixed, keys, strict=True))
         gain = 1 if free == seconds else free / seconds
         worst = max(worst, gain)
-        print(f"| {case.name} | {describe_cards(case)} | {free:.4g} s | {key} | {gain - 1:+.1%} |", flush=True)
+        print(
+            f"| {case.name} | {describe_cards(case)} | {free:.4g} s | {key} | {gain - 1:+.1%} |", flush=True
+        )
     print(f"\nThe largest gain is {worst - 1:.1%}.")
     return worst <= MOST_GAIN
 

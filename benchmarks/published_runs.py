@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Compares `strata plan` with step times that others have published.
 
-Each row of the CSV becomes a job with its whole layout given, and a cluster of catalogue cards. Each Megatron
-A100 and llm-foundry row is then predicted again, with its card's rates fitted to the other rows alone. Exits 1
-if the mean error of those predictions is above 10%.
+Each row of the CSV becomes a job with its whole layout given, and a cluster of catalogue cards. Each
+Megatron A100 and llm-foundry row is then predicted again, with its card's rates fitted to the other rows
+alone. Exits 1 if the mean error of those predictions is above 10%.
 """
 
 import argparse
@@ -141,7 +141,9 @@ def errors_by_parts(row: Row, strata: Path) -> dict[Parts, float]:
         slopes.append((slower - middle) / (1 / (0.8 * part) - 1 / part))
     errors = {}
     for parts in itertools.product(*GRID):
-        change = sum(slope * (1 / new - 1 / old) for slope, new, old in zip(slopes, parts, MIDDLE, strict=True))
+        change = sum(
+            slope * (1 / new - 1 / old) for slope, new, old in zip(slopes, parts, MIDDLE, strict=True)
+        )
         errors[parts] = (middle + change) / published_seconds(row) - 1
     return errors
 

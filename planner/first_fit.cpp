@@ -35,8 +35,14 @@ Choice without_sparing(Choice choice) {
 
 Choice plain_of(const Choice& start, const Problem& problem) {
   Choice plain = without_sparing(start);
-  if (plain.settings.order == Order::zero_bubble && !problem.given.order)
-    plain.settings.order = Order::one_f_one_b;
+  Settings& settings = plain.settings;
+  const bool needs_no_waves =
+      settings.order == Order::layer_major && plain.stages.size() == 1 && settings.zero < 2;
+  if (!problem.given.order &&
+      (settings.order == Order::zero_bubble || (needs_no_waves && !problem.given.wave))) {
+    settings.order = Order::one_f_one_b;
+    settings.virtual_stages = settings.wave = 1;
+  }
   return plain;
 }
 
@@ -194,7 +200,7 @@ Choice first_fit(const Problem& problem, const Choice& start) {
     // An offloading plan takes long to size, and none takes less of the device than this one.
     if (level == Offloading::optimizer) {
       choice = leanest_choice(problem, start);
-      if (Survey().usage(problem, choice, Survey::Extent::with_scratch).is_short_of(Tier::device)) break;
+      if (Survey().lacks_device(problem, choice)) break;
     }
     choice = Ladder(problem, plain_of(start, problem), level).settle();
     choice.settings.offloading = std::min(level, Offloading::state);

@@ -29,7 +29,7 @@ bool is_hopeless(const Problem& problem) {
   if (problem.leaves_layout()) return false;
   const Choice leanest = leanest_choice(problem, usual_choice(problem));
   return !Survey().usage(problem, leanest, Survey::Extent::state).fits() ||
-         Survey().usage(problem, leanest, Survey::Extent::with_scratch).is_short_of(Tier::device);
+         Survey().lacks_device(problem, leanest);
 }
 
 // A search that has found nothing has not tried everything. The quick strategy ends with the plan that takes
@@ -47,10 +47,11 @@ Choice leanest_that_fits(const Problem& problem, const std::vector<Outcome>& nea
   refuse(problem, choice, Survey());
 }
 
-// A simulation fills the tiers roughly, so it does not overrule a survey.
+// A simulation fills the tiers roughly, so on memory it does not overrule a survey.
 Outcome timed(const Choice& choice, const Problem& problem) {
   Outcome outcome = try_choice(choice, problem, {.threads = usable_cores()});
-  if (!outcome.fits()) outcome.usage = Survey().usage(problem, choice, Survey::Extent::with_scratch);
+  if (!outcome.fits() && !outcome.usage.is_short_of(Tier::nvme))
+    outcome.usage = Survey().usage(problem, choice, Survey::Extent::with_scratch);
   return outcome;
 }
 
@@ -93,7 +94,10 @@ Findings plan_job(const Problem& problem) {
     if (!found.plans.empty()) return found;
     choice = leanest_that_fits(problem, found.near_misses);
   }
-  return {.plans = {problem.is_started ? Outcome{choice} : timed(choice, problem)}};
+  if (problem.is_started) return {.plans = {{choice}}};
+  const Outcome outcome = timed(choice, problem);
+  if (must_fit && !outcome.fits()) refuse(problem, choice, outcome.usage, "");
+  return {.plans = {outcome}};
 }
 
 PlannedJob::PlannedJob(const Job& job, const Model& model, const OptimizerState& optimizer, Purpose purpose,

@@ -38,9 +38,8 @@ std::string smaller_job(const Problem& problem, const Choice& choice, const Surv
     try {
       const Problem changed = problem.with(job);
       const Choice found = first_fit(changed, choice);
-      const Usage least =
-          survey.usage(changed, concessions(changed, found).back(), Survey::Extent::with_scratch);
-      return !least.is_short_of(Tier::device) && give_way(changed, found, survey);
+      return !survey.lacks_device(changed, concessions(changed, found).back()) &&
+             give_way(changed, found, survey);
     } catch (const InputError&) {
       return false;  // the job's other keys rule that change out
     }
@@ -140,6 +139,7 @@ void refuse(const Problem& problem, const Choice& choice, const Usage& usage, st
   const bool lacks_disk = usage.is_short_of(Tier::nvme);
   if (lacks_disk) {
     std::vector<std::string> folders;
+    folders.reserve(job.offload.nvme_paths.size());
     for (const std::filesystem::path& folder : job.offload.nvme_paths)
       folders.push_back(quote(folder.string()));
     if (folders.empty())

@@ -44,6 +44,12 @@ std::vector<TierBytes> Survey::footprints(const Problem& problem, const Choice& 
   return all;
 }
 
+bool Survey::lacks_device(const Problem& problem, const Choice& choice) const {
+  const auto has_limit = [](const RankLimits& rank) { return rank.allowed[kOnDevice] < INT64_MAX; };
+  return std::ranges::any_of(limits(problem, choice).ranks, has_limit) &&
+         usage(problem, choice, Extent::with_scratch).is_short_of(Tier::device);
+}
+
 // Asking a GPU for its scratch is slow, and is left out where the rest does not fit.
 bool Survey::fits(const Problem& problem, const Choice& choice) const {
   const bool asks_gpu = device_ != nullptr && !device_->info().shares_host_memory;

@@ -29,6 +29,7 @@ class Survey {
     return limits(problem, choice).fullest_once_filled(footprints(problem, choice, extent));
   }
 
+  bool lacks_device(const Problem& problem, const Choice& choice) const;
   bool fits(const Problem& problem, const Choice& choice) const;
 
  private:

@@ -128,7 +128,7 @@ std::optional<Estimate> balance(Candidate& candidate, RoughCosts& costs,
       spared += (candidate.stages[number].spared = sketch.best_sparing(number)).blocks;
     if (spared == problem.layers) return {};  // another candidate recomputes less to begin with
   }
-  const Estimate found = sketch.estimate();
+  Estimate found = sketch.estimate();
   // It asks for no more offloading than it seems to need.
   const bool is_resident = !problem.must_offload && found.fullness <= 1;
   Offloading& offloading = candidate.settings.offloading;

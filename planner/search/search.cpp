@@ -314,6 +314,7 @@ class Search {
 
   std::vector<const Outcome*> outcomes(bool fitting) const {
     std::vector<const Outcome*> all;
+    all.reserve(results_.size() + rotations_.size());
     for (const auto& [candidate, result] : results_) all.push_back(&result.outcome);
     for (const Outcome& outcome : rotations_) all.push_back(&outcome);
     std::erase_if(all, [&](const Outcome* outcome) { return outcome->fits() != fitting; });

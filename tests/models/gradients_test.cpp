@@ -76,7 +76,7 @@ class BlockTrial {
       call(recompute == Recompute::full ? &Unit::forward : &Unit::restore_cheap, false);
     call(&Unit::backward_input, false);
     spoil(Region::kept);
-    call(&Unit::backward_weights, false);
+    call(&Unit::backward_weights, false, /*reads_weights=*/false);
   }
 
   Floats input, d_input;
@@ -86,7 +86,7 @@ class BlockTrial {
  private:
   void spoil(Region region) { std::ranges::fill(regions_[static_cast<int>(region)], NAN); }
 
-  void call(void (Unit::*pass)(const UnitContext&) const, bool has_output) {
+  void call(void (Unit::*pass)(const UnitContext&) const, bool has_output, bool reads_weights = true) {
     spoil(Region::workspace);
     const auto vector = [](Floats& values) {
       return Tensor::vector(reinterpret_cast<std::byte*>(values.data()), DType::f32, std::ssize(values));
@@ -94,7 +94,6 @@ class BlockTrial {
     const auto hidden = [&](Floats& values) {
       return Tensor::matrix(vector(values).data, DType::f32, kShape.tokens, width_);
     };
-    const bool reads_weights = pass != &Unit::backward_weights;
     std::vector<BoundGroup> bound(groups.size());
     for (size_t i = 0; i < groups.size(); ++i)
       bound[i] = {groups[i], reads_weights ? vector(weights[i]) : Tensor(), vector(gradients[i])};

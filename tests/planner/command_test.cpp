@@ -100,8 +100,8 @@ TEST_F(Planner, PlanAndTrainChooseTheSamePlan) {
   for (const auto& [start, keys, is_searched] : cases) {
     SCOPED_TRACE(start + keys);
     fs::remove_all(folder.path() / "run");
-    const Outcome planned = shell(start + "strata plan job.yaml train.steps=1 --json " + keys);
-    const Outcome trained = shell(start + "strata train job.yaml train.steps=1 " + keys);
+    const Outcome planned = shell(fmt::format("{}strata plan job.yaml train.steps=1 --json {}", start, keys));
+    const Outcome trained = shell(fmt::format("{}strata train job.yaml train.steps=1 {}", start, keys));
     ASSERT_EQ(planned.status + trained.status, 0) << planned.err << trained.err;
     const Json found = Json::parse(planned.out, "plan");
     EXPECT_EQ(*found.find("simulated")->integer() > 0, is_searched);
