@@ -37,10 +37,13 @@ class MemoryIntervals {
 
   size_t count() const { return cuts_.size(); }
 
-  // The rows of `table` that stand for the buffer's bytes, or for those of a binding's part.
+  // The rows of `table` that stand for all of the buffer's bytes, or for some.
   template <typename Table>
-  auto rows(Table& table, const Buffer& buffer, const std::optional<Range>& part = {}) const {
-    const Range bytes = buffer.bytes_of(part);
+  auto rows(Table& table, const Buffer& buffer) const {
+    return rows(table, buffer, {buffer.offset, buffer.bytes});
+  }
+  template <typename Table>
+  auto rows(Table& table, const Buffer& buffer, Range bytes) const {
     const size_t first = find(buffer.tier, bytes.first);
     return std::span(table).subspan(first, find(buffer.tier, bytes.end()) - first);
   }

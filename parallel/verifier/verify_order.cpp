@@ -49,7 +49,7 @@ class Replay {
     const auto own = static_cast<int>(action.stream);
     const Clock& clock = clocks_[own];
     const Buffer& buffer = program.buffers[binding.buffer];
-    for (Row& row : intervals_.rows(table_, buffer, binding.part)) {
+    for (Row& row : intervals_.rows(table_, buffer, buffer.bytes_of(binding.part))) {
       const Clock& needed = binding.access == Access::read ? row.write : row.any;
       for (int stream = 0; stream < kStreamCount; ++stream) {
         if (needed[stream] > clock[stream])

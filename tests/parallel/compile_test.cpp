@@ -62,7 +62,9 @@ int64_t device_bytes(const Shape& shape, int rank = 0) {
 
 TEST(RandomPlans, StoreEachGroupInItsFormatAndCutNoBlock) {
   int blocked = 0;
-  expect_for_random_plans(400, 6, [&](const Plan& plan) {
+  expect_for_random_plans(4000, 6, [&](const Plan& plan) {
+    const auto has_format = [](const GroupCost& group) { return group.spec.format.has_value(); };
+    if (std::ranges::none_of(plan.models.front().groups, has_format)) return;
     const RankPlan rank_plan(plan, plan.layout.rank_count() - 1);
     const std::vector<Program> programs = compile(rank_plan);
     for (const Buffer& buffer : programs.front().buffers) {
