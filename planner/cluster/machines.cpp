@@ -97,7 +97,7 @@ Machines::Machines(const DeviceInfo& device, int threads, const Job::Memory& bud
   // Each disk has a profile of its own.
   for (const std::filesystem::path& folder : store_.folders)
     hardware += fmt::format("{}\n", offload::file_system_of(folder));
-  profile_path_ = cache_folder / "profiles" / (digest(hardware) + ".yaml");
+  if (!cache_folder.empty()) profile_path_ = cache_folder / "profiles" / (digest(hardware) + ".yaml");
 }
 
 const Cluster& Machines::profile(Device& device) {
@@ -212,7 +212,7 @@ Cluster Machines::measure(Device& device, Effort effort) {
   const bool is_whole =
       std::ranges::all_of(cluster.nodes, [](const NodeGroup& node) { return node.nvme.read_rate > 0; });
   const std::string text = to_yaml(cluster);
-  if (ranks_.is_first() && is_whole) {
+  if (ranks_.is_first() && is_whole && !profile_path_.empty()) {
     try {
       std::filesystem::create_directories(profile_path_.parent_path());
       write_file_atomically(profile_path_, text);
