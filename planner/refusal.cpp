@@ -130,7 +130,7 @@ void refuse(const Problem& problem, const Choice& choice, const Survey& survey) 
   std::vector<std::string> remedies = {smaller_job(problem, choice, survey),
                                        larger_budgets(limits.usages(least))};
   std::erase(remedies, "");
-  refuse(problem, *nearest, limits.fullest_once_filled(least),
+  refuse(problem, *nearest, survey.usage(problem, *nearest, least),
          remedies.empty() ? "" : fmt::format("It fits with {}.", fmt::join(remedies, ", or with ")));
 }
 

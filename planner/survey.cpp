@@ -44,6 +44,18 @@ std::vector<TierBytes> Survey::footprints(const Problem& problem, const Choice& 
   return all;
 }
 
+Usage Survey::usage(const Problem& problem, const Choice& choice, std::span<const TierBytes> leanest) const {
+  // With nothing offloaded by choice, what is still on disk is there because a key says so.
+  std::vector<TierBytes> pinned;
+  if (problem.must_offload) {
+    Choice by_keys = choice;
+    by_keys.settings.offloading = Offloading::none;
+    pinned = footprints(problem, by_keys,
+                        problem.job.offload.activations == Tier::nvme ? Extent::programs : Extent::state);
+  }
+  return limits(problem, choice).fullest_once_filled(leanest, pinned);
+}
+
 bool Survey::lacks_device(const Problem& problem, const Choice& choice) const {
   const auto has_limit = [](const RankLimits& rank) { return rank.allowed[kOnDevice] < INT64_MAX; };
   return std::ranges::any_of(limits(problem, choice).ranks, has_limit) &&

@@ -25,8 +25,9 @@ class Survey {
   std::vector<TierBytes> footprints(const Problem& problem, const Choice& choice, Extent extent) const;
 
   // Of the fullest card, host or disk, once the tiers are filled.
+  Usage usage(const Problem& problem, const Choice& choice, std::span<const TierBytes> leanest) const;
   Usage usage(const Problem& problem, const Choice& choice, Extent extent) const {
-    return limits(problem, choice).fullest_once_filled(footprints(problem, choice, extent));
+    return usage(problem, choice, footprints(problem, choice, extent));
   }
 
   bool lacks_device(const Problem& problem, const Choice& choice) const;

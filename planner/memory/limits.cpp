@@ -107,7 +107,8 @@ Usage MemoryLimits::fullest(std::span<const TierBytes> footprints) const {
                           [](const Usage& usage) { return std::pair(!usage.fits(), usage.fullness()); });
 }
 
-Usage MemoryLimits::fullest_once_filled(std::span<const TierBytes> footprints) const {
+Usage MemoryLimits::fullest_once_filled(std::span<const TierBytes> footprints,
+                                        std::span<const TierBytes> pinned) const {
   std::vector<TierBytes> filled(footprints.begin(), footprints.end());
   std::map<int, int64_t> host_left;
   for (const Usage& usage : usages(footprints)) {
@@ -116,10 +117,12 @@ Usage MemoryLimits::fullest_once_filled(std::span<const TierBytes> footprints) c
       return std::max<int64_t>(usage.limits.allowed[tier] - usage.needed[tier], 0);
     };
     int64_t& on_host = host_left.try_emplace(usage.limits.node, left(kOnHost)).first->second;
-    if (!usage.limits.shares_host_memory) own[kOnDisk] -= std::min(own[kOnDisk], left(kOnDevice));
-    const int64_t moved = std::min(own[kOnDisk], on_host);
-    own[kOnDisk] -= moved;
-    on_host -= moved;
+    const int64_t movable =
+        std::max<int64_t>(own[kOnDisk] - (pinned.empty() ? 0 : pinned[usage.rank][kOnDisk]), 0);
+    const int64_t to_device = usage.limits.shares_host_memory ? 0 : std::min(movable, left(kOnDevice));
+    const int64_t to_host = std::min(movable - to_device, on_host);
+    own[kOnDisk] -= to_device + to_host;
+    on_host -= to_host;
   }
   return fullest(filled);
 }

@@ -65,7 +65,8 @@ struct MemoryLimits {
   Usage fullest(std::span<const TierBytes> footprints) const;
 
   // The same for footprints in which all that may go to disk is there, though some will fit in memory.
-  Usage fullest_once_filled(std::span<const TierBytes> footprints) const;
+  // `pinned` is empty, or has footprints whose bytes on disk must stay there.
+  Usage fullest_once_filled(std::span<const TierBytes> footprints, std::span<const TierBytes> pinned) const;
 
   // The rank's footprint, and an equal part of what all ranks of its host leave over.
   offload::MemoryLimit share_of(int rank, std::span<const TierBytes> footprints) const;

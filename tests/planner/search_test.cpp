@@ -6,6 +6,7 @@
 #include "launcher/plan/plan_view.h"
 #include "parallel/verifier/verify.h"
 #include "planner/compile.h"
+#include "planner/first_fit.h"
 #include "planner/plan_job.h"
 #include "tests/planner/planning.h"
 
@@ -305,6 +306,17 @@ TEST(Search, OffloadsOnlyWhatDoesNotFit) {
   EXPECT_GT(host, int64_t{600} << 20);
   EXPECT_EQ(nvme, 0);
   expect_verified(outcome, planning);
+}
+
+TEST(Survey, LeavesOnDiskWhatAKeyPutsThere) {
+  const auto usage = [](std::string_view keys) {
+    const Planning planning("nodes: [{gpu: L4, nvme: {read: 1GB/s, write: 1GB/s, size: 4MiB}}]", keys);
+    return Survey().usage(planning.problem, leanest_choice(planning.problem, usual_choice(planning.problem)),
+                          Survey::Extent::programs);
+  };
+  EXPECT_TRUE(usage("offload.optimizer: auto, offload.activations: auto").fits());
+  for (const char* keys : {"offload.optimizer: nvme", "offload.optimizer: auto, offload.activations: nvme"})
+    EXPECT_TRUE(usage(keys).is_short_of(Tier::nvme)) << keys;
 }
 
 }  // namespace
