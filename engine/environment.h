@@ -19,6 +19,9 @@ struct StopSignal {
   std::atomic<bool> is_heard = false;  // since the steps began
 };
 
+// Why a job cannot use its run folder.
+enum class FolderFault : uint8_t { busy, lost };
+
 // What the engine takes from outside the job.
 struct Environment {
   models::HubSettings hub;
@@ -31,6 +34,9 @@ struct Environment {
   StopSignal* stop_signal = nullptr;
   std::function<bool()> should_stop;  // optional
   std::vector<Family> families;       // besides the built-in ones
+
+  // Optional. Called on the rank that meets the fault, before the error ends the job.
+  std::function<void(FolderFault)> on_folder_fault;
 
   // For tests: random pauses in the host's threads, and faults in the NVMe store and in checkpoints.
   std::optional<uint64_t> disturbance_seed;

@@ -38,6 +38,20 @@ double measured_step_seconds(const std::filesystem::path& path) {
   return seconds.empty() ? 0 : seconds[seconds.size() / 2];
 }
 
+// An error loses its type on its way to the other ranks, so the one that meets it tells its kind.
+template <typename Work>
+auto telling_folder_faults(const Environment& environment, const Work& work) {
+  try {
+    return work();
+  } catch (const FolderBusy&) {
+    if (environment.on_folder_fault) environment.on_folder_fault(FolderFault::busy);
+    throw;
+  } catch (const FolderLost&) {
+    if (environment.on_folder_fault) environment.on_folder_fault(FolderFault::lost);
+    throw;
+  }
+}
+
 // A training job, from its start-up to its export. Only the first rank has the folder.
 class Run {
  public:
@@ -48,8 +62,11 @@ class Run {
         environment_(environment),
         ranks_(ranks),
         observer_(observer),
-        folder_(
-            ranks.together([&] { return ranks.is_first() ? std::make_unique<RunFolder>(job) : nullptr; })),
+        folder_(ranks.together([&] {
+          return ranks.is_first()
+                     ? telling_folder_faults(environment, [&] { return std::make_unique<RunFolder>(job); })
+                     : nullptr;
+        })),
         storage_(open_storage(job, folder_ ? folder_->record() : RunRecord(), environment, ranks)),
         resume_(job, storage_, ranks) {
     on_first([&] { folder_->check_trust(job); });
@@ -91,7 +108,7 @@ class Run {
                                ranks_, observer_);
 
     std::optional<Ending> ending;
-    ranks_.or_end_all([&] { claim_.blame_if_lost([&] { ending = train_with(*engine, saves); }); });
+    ranks_.or_end_all([&] { in_claimed_folder([&] { ending = train_with(*engine, saves); }); });
     ranks_.vitals().on_failure(nullptr);
     engine.reset();
     if (ending == Ending::finished) report_step_time();
@@ -117,7 +134,7 @@ class Run {
     agree_on_folder(ranks_, job_);
     claim_ = {storage_.run_folder, ranks_.group().all_gather(folder_ ? folder_->claim().token : "").front()};
     storage_.files = &claimed_files_.emplace(*storage_.files, claim_);
-    checkpoint::tidy(storage_, done_.step, ranks_.group(), observer_);
+    in_claimed_folder([&] { checkpoint::tidy(storage_, done_.step, ranks_.group(), observer_); });
     const std::string memory = gather_memory_record(prepared_->plan().programs, ranks_.group());
     on_first([&] {
       events_.add_start(done_.step, ranks_.size(), unix_seconds(ranks_.vitals().born),
@@ -162,8 +179,12 @@ class Run {
 
   void on_first(const std::function<void()>& work) {
     ranks_.together([&] {
-      if (folder_) work();
+      if (folder_) telling_folder_faults(environment_, work);
     });
+  }
+
+  void in_claimed_folder(const std::function<void()>& work) const {
+    telling_folder_faults(environment_, [&] { claim_.blame_if_lost(work); });
   }
 
   // Whether the folder's run goes on, rather than starts over.

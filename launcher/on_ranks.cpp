@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "core/ranks.h"
-#include "launcher/launch/heartbeat.h"
+#include "launcher/launch/signs.h"
 #include "launcher/terminal_text.h"
 #include "launcher/watchdog.h"
 
@@ -63,11 +63,14 @@ int run_on_ranks(engine::Environment environment, const std::function<Job()>& re
   const double timeout = job.recovery.timeout;
   const WorldOptions options = {.timeout_seconds =
                                     timeout > 0 ? timeout : std::numeric_limits<double>::infinity()};
-  const auto beat = [is_wanted = std::getenv(launch::kHeartbeatVariable) != nullptr] {
-    if (is_wanted) std::fputc(launch::kHeartbeat, stderr);
+  const auto send = [is_wanted = std::getenv(launch::kHeartbeatVariable) != nullptr](char sign) {
+    if (is_wanted) std::fputc(sign, stderr);
   };
-  beat();
-  Watchdog watchdog(*options.vitals, observer, timeout, beat);
+  environment.on_folder_fault = [send](engine::FolderFault fault) {
+    send(fault == engine::FolderFault::busy ? launch::kFolderBusy : launch::kFolderLost);
+  };
+  send(launch::kHeartbeat);
+  Watchdog watchdog(*options.vitals, observer, timeout, [send] { send(launch::kHeartbeat); });
   const Launch started = Launch::from_process();
   const std::unique_ptr<World> world = open_world(started, options);
   // Open MPI 5 binds by default too, but does not tell its ranks whether it has.

@@ -114,8 +114,10 @@ class CreationMutex {
 };
 
 std::string loss_of(const fs::path& folder) {
-  return fmt::format("The run folder {} {}, so this job stops, and writes nothing more there.",
-                     quote(folder.string()), FolderClaim::kLost);
+  return fmt::format(
+      "The run folder {} has been removed, renamed or taken by another job, so this job stops, "
+      "and writes nothing more there.",
+      quote(folder.string()));
 }
 
 }  // namespace
@@ -128,8 +130,7 @@ bool FolderClaim::is_held() const {
 }
 
 void FolderClaim::check() const {
-  if (is_held()) return;
-  throw Error("{}", loss_of(folder));
+  if (!is_held()) throw FolderLost("{}", loss_of(folder));
 }
 
 void FolderClaim::blame_if_lost(const std::function<void()>& work) const {
@@ -137,7 +138,7 @@ void FolderClaim::blame_if_lost(const std::function<void()>& work) const {
     work();
   } catch (const OnEveryRank&) {
     if (is_held()) throw;
-    throw Shared<Error>("{}", loss_of(folder));
+    throw Shared<FolderLost>("{}", loss_of(folder));
   } catch (const std::exception&) {
     check();
     throw;

@@ -10,20 +10,28 @@
 #include <string>
 #include <thread>
 
+#include "core/error.h"
 #include "core/file.h"
 
 namespace strata::engine {
 
+// A running job has the folder.
+struct FolderBusy : InputError {
+  using InputError::InputError;
+};
+
+// The folder is no longer this job's.
+struct FolderLost : Error {
+  using Error::Error;
+};
+
 // What any rank needs to tell whether the folder is still its job's.
 struct FolderClaim {
-  // In the error.
-  static constexpr std::string_view kLost = "has been removed, renamed or taken by another job";
-
   std::filesystem::path folder;
   std::string token;
 
   bool is_held() const;
-  void check() const;  // throws an Error unless it is
+  void check() const;  // throws a FolderLost unless it is
 
   // Runs `work`. Work that the loss of the folder catches midway fails in any way, such as on a missing file,
   // so then its error is replaced by that of `check`, which names the cause.

@@ -28,15 +28,16 @@ constexpr const char* kTrace = "trace.json";
 constexpr const char* kPartialModel = "model.partial";
 constexpr const char* kReplacedSuffix = ".replaced";
 
+template <typename Fault = InputError>
 [[noreturn]] void refuse(
     const Job& job, std::string_view problem,
     std::string_view way_out = "Choose another folder with output=FOLDER, or remove this one") {
-  throw InputError("{} is {}, which {}. {}.", job.locate("output"), quote(job.output.string()), problem,
-                   way_out);
+  throw Fault("{} is {}, which {}. {}.", job.locate("output"), quote(job.output.string()), problem, way_out);
 }
 
 [[noreturn]] void refuse_live(const Job& job) {
-  refuse(job, "a running job is using", "Wait for it, or choose another folder with output=FOLDER");
+  refuse<FolderBusy>(job, "a running job is using",
+                     "Wait for it, or choose another folder with output=FOLDER");
 }
 
 [[noreturn]] void refuse_unwritable(const Job& job, const std::error_code& cause) {

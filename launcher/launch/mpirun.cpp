@@ -11,7 +11,7 @@
 
 #include "core/error.h"
 #include "launcher/launch/child.h"
-#include "launcher/launch/heartbeat.h"
+#include "launcher/launch/signs.h"
 
 namespace strata::launcher::launch {
 namespace {

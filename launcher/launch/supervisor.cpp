@@ -11,13 +11,12 @@
 #include "core/file.h"
 #include "core/text.h"
 #include "engine/folder/events.h"
-#include "engine/folder/folder_lock.h"
 #include "job/keys.h"
 #include "job/paths.h"
 #include "launcher/job_file.h"
 #include "launcher/launch/child.h"
-#include "launcher/launch/heartbeat.h"
 #include "launcher/launch/mpirun.h"
+#include "launcher/launch/signs.h"
 #include "launcher/on_ranks.h"
 #include "launcher/stop_signals.h"
 
@@ -40,7 +39,8 @@ constexpr double kSteady = 60, kLongestPause = 60;  // after a run this long, th
 struct Attempt {
   int status = kFailed;
   bool has_trained = false;
-  bool is_locked_out = false;  // by an earlier start's rank, on a host that is cut off
+  std::optional<engine::FolderFault> folder_fault;  // that a rank has told of
+  bool is_locked_out = false;                       // by an earlier start's rank, on a host that is cut off
   Failure failure;
   int64_t step = 0;  // in which it failed; 0: in start-up
   double seconds = 0;
@@ -122,8 +122,8 @@ class Supervisor {
     return events;
   }
 
-  // Passes its standard error on, and gives the end of that.
-  std::string attend(Child& mpirun, size_t earlier_events) {
+  // Passes its standard error on, and gives the end of that. The ranks' signs are taken out.
+  std::string attend(Child& mpirun, size_t earlier_events, Attempt& attempt) {
     std::string errors;
     double signalled = 0, looked = 0, failed = 0, silence = 0, before = unix_seconds();
     for (bool has_ended = false, has_ranks = false;;) {
@@ -131,6 +131,8 @@ class Supervisor {
       if (has_ended && text.empty()) return errors;
       const double now = unix_seconds();
       silence += std::min(now - std::exchange(before, now), 1.0);  // this process may have been suspended
+      if (std::erase(text, kFolderBusy) > 0) attempt.folder_fault = engine::FolderFault::busy;
+      if (std::erase(text, kFolderLost) > 0) attempt.folder_fault = engine::FolderFault::lost;
       if (std::erase(text, kHeartbeat) > 0) {
         silence = 0;
         if (!std::exchange(has_ranks, true)) signalled = 0;
@@ -166,7 +168,7 @@ class Supervisor {
     {
       const Orphans orphans;
       Child mpirun(mpirun_command(used, program(used)));
-      errors = attend(mpirun, earlier_events);
+      errors = attend(mpirun, earlier_events, attempt);
       attempt.status = mpirun.status().value_or(kFailed);
     }
     attempt.seconds = unix_seconds() - started;
@@ -175,7 +177,7 @@ class Supervisor {
           "mpirun is not in PATH. Install Open MPI, which on Debian is the package openmpi-bin.");
 
     // Whatever is in the folder now is another job's.
-    if (attempt.status != kFinished && errors.find(engine::FolderClaim::kLost) != std::string::npos)
+    if (attempt.status != kFinished && attempt.folder_fault == engine::FolderFault::lost)
       throw Error("The job is not restarted, since its run folder is gone.");
 
     const std::vector<engine::RunEvent> events = events_since_start(earlier_events);
@@ -184,8 +186,8 @@ class Supervisor {
     // The job may have ended well, and only then been killed.
     if (find(events, "finish") != nullptr) attempt.status = kFinished;
     if (find(events, "stop") != nullptr) attempt.status = kStopped;
-    attempt.is_locked_out = attempt.status == kBadInput && has_trained_ &&
-                            errors.find("which a running job is using") != std::string::npos;
+    attempt.is_locked_out =
+        attempt.status == kBadInput && has_trained_ && attempt.folder_fault == engine::FolderFault::busy;
     if (attempt.is_locked_out) attempt.status = kFailed;
     if (is_verdict(attempt.status)) return attempt;
 
