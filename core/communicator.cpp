@@ -15,7 +15,7 @@ TensorView<Byte> flat(TensorView<Byte> x) {
 
 class Identity final : public Communicator {
  public:
-  Identity(Device& device, std::unique_ptr<RankGroup> group) : Communicator(device, std::move(group)) {}
+  explicit Identity(std::unique_ptr<RankGroup> group) : Communicator(std::move(group)) {}
 
  private:
   void launch(const Collective& collective, Stream& stream) override {
@@ -44,16 +44,11 @@ std::string Collective::describe() const {
       return "an all-gather of " + values(output);
     case Kind::reduce_scatter:
       return "a reduce-scatter of " + values(input);
-    case Kind::broadcast:
-      return fmt::format("a broadcast of {} from member {}", values(input), root);
     case Kind::exchange:
       break;
   }
   return "an exchange";
 }
-
-Communicator::Communicator(Device& device, std::unique_ptr<RankGroup> group)
-    : device_(device), group_(std::move(group)) {}
 
 void Communicator::all_reduce(Tensor x, Reduction reduction, Stream& stream) {
   STRATA_CHECK(x.dtype != DType::f16);
@@ -85,12 +80,6 @@ void Communicator::reduce_scatter(ConstTensor full, Tensor shard, Stream& stream
          stream);
 }
 
-void Communicator::broadcast(Tensor x, int root, Stream& stream) {
-  STRATA_CHECK(root >= 0 && root < size());
-  if (x.empty()) return;
-  launch({.kind = Collective::Kind::broadcast, .input = flat(x), .output = flat(x), .root = root}, stream);
-}
-
 void Communicator::exchange(std::span<const Send> sends, std::span<const Receive> receives, Stream& stream) {
   Collective collective{.kind = Collective::Kind::exchange};
   for (const Send& send : sends) {
@@ -102,11 +91,6 @@ void Communicator::exchange(std::span<const Send> sends, std::span<const Receive
     if (!receive.to.empty()) collective.receives.push_back({flat(receive.to), receive.peer});
   }
   if (!collective.sends.empty() || !collective.receives.empty()) launch(collective, stream);
-}
-
-std::unique_ptr<Communicator> Communicator::split(int colour, int key) {
-  std::unique_ptr<RankGroup> part = group_->split(colour, key);
-  return part ? open_communicator(device_, std::move(part)) : nullptr;
 }
 
 std::vector<int64_t> Communicator::offsets_of(ConstTensor shard, ConstTensor full,
@@ -131,7 +115,7 @@ std::vector<int64_t> Communicator::offsets_of(ConstTensor shard, ConstTensor ful
 }
 
 std::unique_ptr<Communicator> open_communicator(Device& device, std::unique_ptr<RankGroup> group) {
-  if (group->size() == 1) return std::make_unique<Identity>(device, std::move(group));
+  if (group->size() == 1) return std::make_unique<Identity>(std::move(group));
   return device.connect(std::move(group));
 }
 

@@ -17,15 +17,14 @@ enum class Reduction : uint8_t { sum, max };
 
 // One call of a Communicator, checked, as its back end receives it.
 struct Collective {
-  enum class Kind : uint8_t { all_reduce, all_gather, reduce_scatter, broadcast, exchange };
+  enum class Kind : uint8_t { all_reduce, all_gather, reduce_scatter, exchange };
 
   Kind kind = Kind::exchange;
   Reduction reduction = Reduction::sum;
-  ConstTensor input;  // a vector, as is the output; all_reduce and broadcast work in place
+  ConstTensor input;  // a vector, as is the output; all_reduce works in place
   Tensor output;
   std::vector<int64_t> offsets;  // all_gather and reduce_scatter: rank r has [offsets[r], offsets[r + 1])
-  int root = 0;
-  std::vector<Send> sends;  // none is empty
+  std::vector<Send> sends;       // none is empty
   std::vector<Receive> receives;
 
   // The same on every rank: "an all-gather of 4096 bf16 values".
@@ -55,19 +54,12 @@ class Communicator {
   // `shard` receives its part of the sum of every rank's `full`. Shares and overlap are as in all_gather.
   void reduce_scatter(ConstTensor full, Tensor shard, Stream& stream, std::span<const int64_t> shares = {});
 
-  void broadcast(Tensor x, int root, Stream& stream);
-
   // Only the peers take part. A send holds up its stream until it is received, but the messages of one call
   // advance together, so transfers in opposite directions belong in one call.
   void exchange(std::span<const Send> sends, std::span<const Receive> receives, Stream& stream);
 
-  // These two block the calling thread until every rank has called, and neither waits for any stream.
-  // Colour and key are as in RankGroup::split.
-  std::unique_ptr<Communicator> split(int colour, int key);
-  void barrier() { group_->barrier(); }
-
  protected:
-  Communicator(Device& device, std::unique_ptr<RankGroup> group);
+  explicit Communicator(std::unique_ptr<RankGroup> group) : group_(std::move(group)) {}
 
   RankGroup& group() const { return *group_; }
   virtual void launch(const Collective& collective, Stream& stream) = 0;
@@ -75,7 +67,6 @@ class Communicator {
  private:
   std::vector<int64_t> offsets_of(ConstTensor shard, ConstTensor full, std::span<const int64_t> shares) const;
 
-  Device& device_;
   std::unique_ptr<RankGroup> group_;
 };
 

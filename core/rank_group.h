@@ -49,7 +49,7 @@ class RankGroup {
   virtual std::unique_ptr<RankGroup> split(int colour, int key) = 0;
 
   // Moves host memory, and returns when all of it is done, which may be only once the peers have received.
-  // Both ends of a message give the same `purpose`, such as "a broadcast". One thread may be in here while
+  // Both ends of a message give the same `purpose`, such as "an exchange". One thread may be in here while
   // another makes the calls above.
   virtual void transfer(std::span<const Send> sends, std::span<const Receive> receives,
                         std::string_view purpose) = 0;

@@ -108,8 +108,7 @@ struct NoRanks : RankGroup {
 };
 
 struct NotingCommunicator : Communicator {
-  NotingCommunicator(Device& device, const TensorShare& share)
-      : Communicator(device, std::make_unique<NoRanks>(share)) {}
+  explicit NotingCommunicator(const TensorShare& share) : Communicator(std::make_unique<NoRanks>(share)) {}
 
   void launch(const Collective& collective, Stream& stream) override {
     if (size() == 1) return;
@@ -139,13 +138,13 @@ Work work_of(const Op& op) {
 }
 
 std::vector<UnitWork> dry_run(const Model& model, const BatchShape& shape, int64_t sequences, bool trains,
-                              Device& device, const std::function<void(const Op&)>& on_kernel) {
+                              const std::function<void(const Op&)>& on_kernel) {
   const int64_t tokens =
       std::min(shape.tokens, round_up(sequences * shape.sequence_length, shape.token_multiple));
   Nowhere nowhere;
   NotingStream stream;
   stream.on_kernel = on_kernel;
-  NotingCommunicator tensor_group(device, model.share);
+  NotingCommunicator tensor_group(model.share);
 
   UnitContext context = {
       .stream = &stream, .shape = shape, .share = model.share, .tensor_group = &tensor_group};
@@ -190,10 +189,8 @@ std::vector<UnitWork> dry_run(const Model& model, const BatchShape& shape, int64
   return all;
 }
 
-void declare_collectives(ModelCost& cost, const Model& model, const BatchShape& shape, bool trains,
-                         Device& device) {
-  std::vector<UnitWork> all =
-      dry_run(model, shape, divide_up(shape.tokens, shape.sequence_length), trains, device);
+void declare_collectives(ModelCost& cost, const Model& model, const BatchShape& shape, bool trains) {
+  std::vector<UnitWork> all = dry_run(model, shape, divide_up(shape.tokens, shape.sequence_length), trains);
   for (size_t unit = 0; unit < all.size(); ++unit) {
     UnitWork& own = cost.units[unit].collectives = std::move(all[unit]);
     for (std::vector<Work>* calls :
@@ -205,7 +202,7 @@ void declare_collectives(ModelCost& cost, const Model& model, const BatchShape& 
 int64_t most_scratch_bytes(const Model& model, const BatchShape& shape, bool trains, Device& device) {
   int64_t most = 0;
   const auto note = [&](const Op& op) { most = std::max(most, device.scratch_bytes(op)); };
-  dry_run(model, shape, divide_up(shape.tokens, shape.sequence_length), trains, device, note);
+  dry_run(model, shape, divide_up(shape.tokens, shape.sequence_length), trains, note);
   for (const ops::AttentionShape& heads : model.attention_shapes) {
     const Tensor row = Tensor::vector(Nowhere().next(), shape.dtype, heads.heads * heads.head_size);
     if (!trains) note(ops::CachedAttention{.shape = heads, .q = row, .y = row});

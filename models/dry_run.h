@@ -17,11 +17,10 @@ Work work_of(const Op& op);
 // On a micro-batch of this many full sequences. Without `trains` there are only forward passes. `on_kernel`
 // also sees the kernels that the engine runs for the units, such as a gradient's norm.
 std::vector<UnitWork> dry_run(const Model& model, const BatchShape& shape, int64_t sequences, bool trains,
-                              Device& device, const std::function<void(const Op&)>& on_kernel = {});
+                              const std::function<void(const Op&)>& on_kernel = {});
 
 // Notes each unit's collectives in its cost.
-void declare_collectives(ModelCost& cost, const Model& model, const BatchShape& shape, bool trains,
-                         Device& device);
+void declare_collectives(ModelCost& cost, const Model& model, const BatchShape& shape, bool trains);
 
 // The most that any kernel of such a job asks for.
 int64_t most_scratch_bytes(const Model& model, const BatchShape& shape, bool trains, Device& device);

@@ -220,7 +220,7 @@ const SizedModel& Problem::sized(int tensor, bool sequence, const models::BatchS
   if (!is_new) return entry->second;
   const Model& share = share_of(tensor, sequence);
   entry->second.cost = share.cost(shape);
-  if (cluster.has_rates) entry->second.work = models::dry_run(share, shape, count, true, cpu_with(1));
+  if (cluster.has_rates) entry->second.work = models::dry_run(share, shape, count, true);
   return entry->second;
 }
 

@@ -173,8 +173,7 @@ CompiledPlan PlannedJob::compile(const Model& share, Device& device, int64_t hel
   compiled.rank = rank;
   const bool trains = plan.purpose == Purpose::train;
   plan.scratch_bytes = models::most_scratch_bytes(share, compiled.shape, trains, device);
-  declare_collectives(plan.models[compiled.rank_plan().stage_number()], share, compiled.shape, trains,
-                      device);
+  declare_collectives(plan.models[compiled.rank_plan().stage_number()], share, compiled.shape, trains);
   plan.budget_bytes = limits.ranks[rank].allowed;
   const int64_t other_bytes = problem.other_host_bytes(compiled.rank_plan());
   if (tiers != offload::kResident) {

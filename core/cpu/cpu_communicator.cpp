@@ -88,8 +88,8 @@ void fold_any(const std::vector<ConstTensor>& terms, Tensor result, Combine comb
 
 class CpuCommunicator final : public Communicator {
  public:
-  CpuCommunicator(Device& device, std::unique_ptr<RankGroup> ranks)
-      : Communicator(device, std::move(ranks)),
+  explicit CpuCommunicator(std::unique_ptr<RankGroup> ranks)
+      : Communicator(std::move(ranks)),
         slot_bytes_(std::min(kLargestSlotBytes, round_up(kAllSlotsBytes / size(), 4096))),
         slots_(std::make_unique_for_overwrite<std::byte[]>(slot_bytes_ * size())) {}
 
@@ -113,9 +113,6 @@ class CpuCommunicator final : public Communicator {
         return gather(collective.input, output, collective.offsets, purpose);
       case Collective::Kind::reduce_scatter:
         return reduce(collective.input, output, collective.offsets, collective.reduction, purpose);
-      case Collective::Kind::broadcast:
-        scatter(output, even, collective.root, purpose);
-        return gather(own, output, even, purpose);
       case Collective::Kind::exchange:
         return group().transfer(collective.sends, collective.receives, purpose);
     }
@@ -165,24 +162,14 @@ class CpuCommunicator final : public Communicator {
     }
   }
 
-  void scatter(Tensor full, const Offsets& offsets, int root, std::string_view purpose) {
-    std::vector<Send> sends;
-    std::vector<Receive> receives;
-    if (rank() != root) receives.push_back({part(full, offsets, rank()), root});
-    for (int peer = 0; rank() == root && peer < size(); ++peer) {
-      if (peer != root) sends.push_back({part(full, offsets, peer), peer});
-    }
-    group().transfer(sends, receives, purpose);
-  }
-
   int64_t slot_bytes_;
   std::unique_ptr<std::byte[]> slots_;  // one for each rank's values on their way to being reduced
 };
 
 }  // namespace
 
-std::unique_ptr<Communicator> open_cpu_communicator(Device& device, std::unique_ptr<RankGroup> group) {
-  return std::make_unique<CpuCommunicator>(device, std::move(group));
+std::unique_ptr<Communicator> open_cpu_communicator(std::unique_ptr<RankGroup> group) {
+  return std::make_unique<CpuCommunicator>(std::move(group));
 }
 
 }  // namespace strata::cpu

@@ -132,7 +132,7 @@ class CpuDevice final : public Device {
   std::string describe_attention(const ops::AttentionShape&, DType) override { return "tiled"; }
 
   std::unique_ptr<Communicator> connect(std::unique_ptr<RankGroup> group) override {
-    return cpu::open_cpu_communicator(*this, std::move(group));
+    return cpu::open_cpu_communicator(std::move(group));
   }
 
  private:

@@ -19,7 +19,6 @@ class LoneWorld final : public World {
 
   RankGroup& ranks() override { return *ranks_; }
   int local_rank() const override { return 0; }
-  int local_size() const override { return 1; }
   int host() const override { return 0; }
   Vitals& vitals() override { return *vitals_; }
   std::vector<Beat> exchange_beats(const Beat& /*own*/) override { return {}; }
@@ -50,7 +49,6 @@ class MpiWorld final : public World {
     mpi::check(MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host),
                "MPI_Comm_split_type");
     MPI_Comm_rank(host, &local_rank_);
-    MPI_Comm_size(host, &local_size_);
     MPI_Comm_rank(MPI_COMM_WORLD, &host_);
     mpi::check(MPI_Bcast(&host_, 1, MPI_INT, 0, host), "MPI_Bcast");
     MPI_Comm_free(&host);
@@ -76,7 +74,6 @@ class MpiWorld final : public World {
 
   RankGroup& ranks() override { return *ranks_; }
   int local_rank() const override { return local_rank_; }
-  int local_size() const override { return local_size_; }
   int host() const override { return host_; }
   Vitals& vitals() override { return *session_.options.vitals; }
 
@@ -121,7 +118,6 @@ class MpiWorld final : public World {
   std::vector<SentBeat> sent_;  // by receiver
   std::unique_ptr<RankGroup> ranks_;
   int local_rank_ = 0;
-  int local_size_ = 1;
   int host_ = 0;
 };
 

@@ -49,7 +49,6 @@ class World {
 
   // Among the ranks on this host. The local rank chooses the GPU.
   virtual int local_rank() const = 0;
-  virtual int local_size() const = 0;
 
   // The same number on ranks that share a host, and only on those.
   virtual int host() const = 0;

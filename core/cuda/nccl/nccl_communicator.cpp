@@ -37,9 +37,6 @@ class Translation {
         keep(nccl_.all_reduce(c.input.data, c.output.data, c.input.columns, type,
                               c.reduction == Reduction::sum ? ncclSum : ncclMax, comm_, stream_));
         break;
-      case Collective::Kind::broadcast:
-        keep(nccl_.broadcast(c.input.data, c.output.data, c.input.columns, type, c.root, comm_, stream_));
-        break;
       case Collective::Kind::all_gather:
         all_gather(c.input, c.output, c.offsets);
         break;
@@ -104,7 +101,7 @@ class Translation {
 class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(Device& device, const Gpu& gpu, Failure& failure, std::unique_ptr<RankGroup> ranks)
-      : Communicator(device, std::move(ranks)),
+      : Communicator(std::move(ranks)),
         gpu_(gpu),
         connection_(group(), failure),
         watchdog_(gpu, connection_, failure, group().timeout_seconds()) {

@@ -8,11 +8,11 @@
 
 namespace strata {
 
-void plant_fault(std::string_view name, Device& device, Communicator& communicator, Stream& stream,
-                 Tensor memory) {
+void plant_fault(std::string_view name, Device& device, RankGroup& ranks, Communicator& communicator,
+                 Stream& stream, Tensor memory) {
   const int rank = communicator.rank();
   const auto first = [&](int64_t count) { return memory.slice_columns(0, count); };
-  const auto second = name == "frozen_in_two" ? communicator.split(0, 0) : nullptr;
+  const auto second = name == "frozen_in_two" ? open_communicator(device, ranks.split(0, 0)) : nullptr;
   if (name.starts_with("frozen") && rank == 2) {
     while (true) pause();
   }
@@ -38,7 +38,7 @@ void plant_fault(std::string_view name, Device& device, Communicator& communicat
     communicator.all_reduce(first(9), Reduction::sum, stream);
     second->all_reduce(first(9), Reduction::sum, stream);
   } else if (name == "frozen_host") {
-    communicator.barrier();
+    ranks.barrier();
   } else {
     STRATA_CHECK(name == "none");
   }

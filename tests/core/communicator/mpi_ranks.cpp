@@ -21,7 +21,6 @@ bool emulated = false;
 
 TEST(World, KnowsTheRanksOfItsHost) {
   EXPECT_EQ(world->local_rank(), world->ranks().rank());
-  EXPECT_EQ(world->local_size(), world->ranks().size());
 }
 
 TEST(World, RefusesTasksThatSlurmStartedApart) {
@@ -51,8 +50,8 @@ void run_fault(std::string_view name, double timeout_seconds) {
     stream->launch(ops::Zero{memory});
     stream->synchronize();
     communicator = open_communicator(*device, world->ranks().split(0, 0));
-    plant_fault(name, *device, *communicator, *stream, memory);
-    communicator->barrier();
+    plant_fault(name, *device, world->ranks(), *communicator, *stream, memory);
+    world->ranks().barrier();
   } catch (const Error& error) {
     std::fprintf(stderr, "error: %s\n", error.what());
     world->abort(1);

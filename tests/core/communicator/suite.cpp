@@ -115,6 +115,10 @@ class Collectives : public testing::TestWithParam<std::string> {
     }
   }
 
+  std::unique_ptr<Communicator> split(int colour, int key) const {
+    return open_communicator(*device_, ranks_under_test().split(colour, key));
+  }
+
   int next() const { return (rank_ + 1) % size_; }
   int previous() const { return (rank_ + size_ - 1) % size_; }
 
@@ -203,16 +207,6 @@ TEST_P(Collectives, ReduceScatterSumsShards) {
   });
 }
 
-TEST_P(Collectives, BroadcastsFromEveryRoot) {
-  for (int root = 0; root < size_; ++root) {
-    for (const int64_t count : {1, 30001}) {
-      const Tensor x = upload(values_of(rank_, count), DType::f32);
-      communicator_->broadcast(x, root, *stream_);
-      EXPECT_EQ(download(x), values_of(root, count));
-    }
-  }
-}
-
 // With two ranks, both messages go to one peer, and with one, to the rank itself.
 TEST_P(Collectives, ExchangesInBothDirectionsAtOnce) {
   const Tensor activations = unwritten(40000 + previous(), DType::bf16);
@@ -242,7 +236,7 @@ TEST_P(Collectives, HundredsMayBeQueued) {
 }
 
 TEST_P(Collectives, SplitsByColourAndOrdersByKey) {
-  const auto half = communicator_->split(rank_ % 2, -rank_);
+  const auto half = split(rank_ % 2, -rank_);
   Values members;
   for (int rank = size_ - 1; rank >= 0; --rank) {
     if (rank % 2 == rank_ % 2) members.push_back(rank);
@@ -252,31 +246,30 @@ TEST_P(Collectives, SplitsByColourAndOrdersByKey) {
   EXPECT_EQ(download(gathered), members);
   EXPECT_EQ(members.at(half->rank()), rank_);
 
-  const auto rest = communicator_->split(rank_ == 0 ? -1 : 7, 0);
+  const auto rest = ranks_under_test().split(rank_ == 0 ? -1 : 7, 0);
   EXPECT_EQ(rest ? rest->rank() : -1, rank_ - 1);
 }
 
 TEST_P(Collectives, TwoCommunicatorsRunOnTwoStreams) {
-  const auto second = communicator_->split(0, 0);
+  const auto second = split(0, 0);
   const Tensor x = upload(values_of(rank_, 5000), DType::f32);
   const Tensor y = upload(values_of(rank_, 5000), DType::f32, other_stream_.get());
   for (int64_t first = 0; first < 5000; first += 500) {
     communicator_->all_reduce(x.slice_columns(first, 500), Reduction::sum, *stream_);
     second->all_reduce(y.slice_columns(first, 500), Reduction::max, *other_stream_);
   }
-  communicator_->barrier();
+  ranks_under_test().barrier();
   EXPECT_EQ(download(y, other_stream_.get()), reduced(size_, 5000, Reduction::max));
   EXPECT_EQ(download(x), reduced(size_, 5000, Reduction::sum));
 }
 
 TEST_P(Collectives, OneRankAloneCopies) {
-  const auto alone = communicator_->split(rank_, 0);
+  const auto alone = split(rank_, 0);
   const Tensor x = upload(values_of(rank_, 9), DType::f32);
   const Tensor y = unwritten(9, DType::f32);
   const Tensor z = unwritten(9, DType::f32);
   alone->all_reduce(x, Reduction::sum, *stream_);
   alone->reduce_scatter(x, y, *stream_);
-  alone->broadcast(y, 0, *stream_);
   alone->exchange(std::vector<Send>{{y, 0}}, std::vector<Receive>{{z, 0}}, *stream_);
   EXPECT_EQ(download(z), values_of(rank_, 9));
 }

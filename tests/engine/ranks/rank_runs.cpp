@@ -50,7 +50,6 @@ class PartOfWorld final : public World {
 
   RankGroup& ranks() override { return ranks_; }
   int local_rank() const override { return ranks_.rank(); }
-  int local_size() const override { return ranks_.size(); }
   int host() const override { return 0; }
   Vitals& vitals() override { return whole_world->vitals(); }
   std::vector<Beat> exchange_beats(const Beat& /*own*/) override { return {}; }
