@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -17,8 +18,18 @@ class RankGroup;
 // One allocation: 4 KiB-aligned, with undefined contents. Free it only once no stream uses it.
 class Arena {
  public:
-  virtual ~Arena() = default;
-  virtual std::span<std::byte> bytes() const = 0;
+  // `release` gives the memory back, and does not throw.
+  Arena(std::span<std::byte> bytes, std::function<void()> release)
+      : bytes_(bytes), release_(std::move(release)) {}
+  Arena(const Arena&) = delete;
+  Arena& operator=(const Arena&) = delete;
+  ~Arena() { release_(); }
+
+  std::span<std::byte> bytes() const { return bytes_; }
+
+ private:
+  std::span<std::byte> bytes_;
+  std::function<void()> release_;
 };
 
 // A point in a stream. Waiting binds to the latest record at the time of the call; an event that was never

@@ -44,46 +44,24 @@ std::string describe_process_limits() {
 }
 
 // Starts on a huge page. The slack around it is never touched, so it takes no memory.
-class CpuArena final : public Arena {
- public:
-  explicit CpuArena(int64_t bytes) : mapped_bytes_(bytes + 2 * kHugePageBytes) {
-    mapping_ = mmap(nullptr, mapped_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (mapping_ == MAP_FAILED) {
-      const std::string cause = std::strerror(errno);
-      throw Error("Cannot allocate {} of host memory: {}.{}", format_bytes(bytes), cause,
-                  describe_process_limits());
-    }
-    const uintptr_t gap = kHugePageBytes - reinterpret_cast<uintptr_t>(mapping_) % kHugePageBytes;
-    bytes_ = {static_cast<std::byte*>(mapping_) + gap, static_cast<size_t>(bytes)};
-    madvise(bytes_.data(), bytes_.size(), MADV_HUGEPAGE);  // only a hint; ordinary pages work too
-    ASAN_POISON_MEMORY_REGION(mapping_, gap);
-    ASAN_POISON_MEMORY_REGION(bytes_.data() + bytes, 2 * kHugePageBytes - gap);
+std::unique_ptr<Arena> map_arena(int64_t bytes) {
+  const int64_t mapped_bytes = bytes + 2 * kHugePageBytes;
+  void* mapping = mmap(nullptr, mapped_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) {
+    const std::string cause = std::strerror(errno);
+    throw Error("Cannot allocate {} of host memory: {}.{}", format_bytes(bytes), cause,
+                describe_process_limits());
   }
-  CpuArena(const CpuArena&) = delete;
-  CpuArena& operator=(const CpuArena&) = delete;
-
-  ~CpuArena() override {
-    ASAN_UNPOISON_MEMORY_REGION(mapping_, mapped_bytes_);
-    munmap(mapping_, mapped_bytes_);
-  }
-
-  std::span<std::byte> bytes() const override { return bytes_; }
-
- private:
-  int64_t mapped_bytes_;
-  void* mapping_;
-  std::span<std::byte> bytes_;
-};
-
-class AdoptedArena final : public Arena {
- public:
-  explicit AdoptedArena(std::span<std::byte> pages) : pages_(pages) {}
-
-  std::span<std::byte> bytes() const override { return pages_; }
-
- private:
-  std::span<std::byte> pages_;
-};
+  const uintptr_t gap = kHugePageBytes - reinterpret_cast<uintptr_t>(mapping) % kHugePageBytes;
+  std::byte* start = static_cast<std::byte*>(mapping) + gap;
+  madvise(start, bytes, MADV_HUGEPAGE);  // only a hint; ordinary pages work too
+  ASAN_POISON_MEMORY_REGION(mapping, gap);
+  ASAN_POISON_MEMORY_REGION(start + bytes, 2 * kHugePageBytes - gap);
+  return std::make_unique<Arena>(std::span(start, bytes), [=] {
+    ASAN_UNPOISON_MEMORY_REGION(mapping, mapped_bytes);
+    munmap(mapping, mapped_bytes);
+  });
+}
 
 class CpuDevice final : public Device {
  public:
@@ -110,13 +88,13 @@ class CpuDevice final : public Device {
 
   std::unique_ptr<Arena> allocate(Tier, int64_t bytes) override {
     STRATA_CHECK(bytes >= 0);
-    auto arena = std::make_unique<CpuArena>(bytes);
+    std::unique_ptr<Arena> arena = map_arena(bytes);
     if (disturbance_seed_) std::memset(arena->bytes().data(), 0xff, bytes);  // NaN in every float type
     return arena;
   }
 
   std::unique_ptr<Arena> adopt(std::span<std::byte> pages) override {
-    return std::make_unique<AdoptedArena>(pages);
+    return std::make_unique<Arena>(pages, [] {});
   }
 
   std::unique_ptr<Stream> create_stream(StreamKind) override {

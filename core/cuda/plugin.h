@@ -15,6 +15,6 @@ struct CudaPlugin {
 
 // The plug-in's entry point, a C function that returns its CudaPlugin. Raise the number with any change to
 // CudaPlugin, Device or Op, so that a plug-in from another version is refused.
-#define STRATA_CUDA_ENTRY_POINT strata_cuda_plugin_4
+#define STRATA_CUDA_ENTRY_POINT strata_cuda_plugin_5
 
 }  // namespace strata
