@@ -107,16 +107,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace strata::cpu {
 
-HWY_EXPORT(activation);
-HWY_EXPORT(activation_backward);
-
-void run(const ops::Activation& op, const Workers& workers) {
-  HWY_DYNAMIC_DISPATCH(activation)(op, workers);
-}
-
-void run(const ops::ActivationBackward& op, const Workers& workers) {
-  HWY_DYNAMIC_DISPATCH(activation_backward)(op, workers);
-}
+STRATA_DISPATCH_KERNEL(Activation, activation);
+STRATA_DISPATCH_KERNEL(ActivationBackward, activation_backward);
 
 }  // namespace strata::cpu
 #endif

@@ -116,18 +116,10 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace strata::cpu {
 
-HWY_EXPORT(attention);
-HWY_EXPORT(attention_backward);
+STRATA_DISPATCH_KERNEL(Attention, attention);
+STRATA_DISPATCH_KERNEL(AttentionBackward, attention_backward);
 HWY_EXPORT(forward_floats);
 HWY_EXPORT(backward_floats);
-
-void run(const ops::Attention& op, const Workers& workers) {
-  HWY_DYNAMIC_DISPATCH(attention)(op, workers);
-}
-
-void run(const ops::AttentionBackward& op, const Workers& workers) {
-  HWY_DYNAMIC_DISPATCH(attention_backward)(op, workers);
-}
 
 int64_t scratch_bytes(const ops::Attention& op, int threads) {
   return HWY_DYNAMIC_DISPATCH(forward_floats)(op, threads) * size_of(DType::f32);

@@ -56,11 +56,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace strata::cpu {
 
-HWY_EXPORT(cached_attention);
-
-void run(const ops::CachedAttention& op, const Workers& workers) {
-  HWY_DYNAMIC_DISPATCH(cached_attention)(op, workers);
-}
+STRATA_DISPATCH_KERNEL(CachedAttention, cached_attention);
 
 int64_t scratch_bytes(const ops::CachedAttention& op, int /*threads*/) {
   return op.y.columns * size_of(DType::f32);

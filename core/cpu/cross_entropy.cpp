@@ -145,21 +145,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace strata::cpu {
 
-HWY_EXPORT(cross_entropy);
-HWY_EXPORT(softmax_part);
-HWY_EXPORT(cross_entropy_part);
-
-void run(const ops::CrossEntropy& op, const Workers& workers) {
-  HWY_DYNAMIC_DISPATCH(cross_entropy)(op, workers);
-}
-
-void run(const ops::SoftmaxPart& op, const Workers& workers) {
-  HWY_DYNAMIC_DISPATCH(softmax_part)(op, workers);
-}
-
-void run(const ops::CrossEntropyPart& op, const Workers& workers) {
-  HWY_DYNAMIC_DISPATCH(cross_entropy_part)(op, workers);
-}
+STRATA_DISPATCH_KERNEL(CrossEntropy, cross_entropy);
+STRATA_DISPATCH_KERNEL(SoftmaxPart, softmax_part);
+STRATA_DISPATCH_KERNEL(CrossEntropyPart, cross_entropy_part);
 
 }  // namespace strata::cpu
 #endif

@@ -139,37 +139,13 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace strata::cpu {
 
-HWY_EXPORT(rope);
-HWY_EXPORT(embedding);
-HWY_EXPORT(embedding_backward);
-HWY_EXPORT(convert_matrix);
-HWY_EXPORT(add_matrix);
-HWY_EXPORT(scale_matrix);
+STRATA_DISPATCH_KERNEL(Rope, rope);
+STRATA_DISPATCH_KERNEL(Embedding, embedding);
+STRATA_DISPATCH_KERNEL(EmbeddingBackward, embedding_backward);
+STRATA_DISPATCH_KERNEL(Convert, convert_matrix);
+STRATA_DISPATCH_KERNEL(Add, add_matrix);
+STRATA_DISPATCH_KERNEL(Scale, scale_matrix);
 HWY_EXPORT(column_sums);
-
-void run(const ops::Rope& op, const Workers& workers) {
-  HWY_DYNAMIC_DISPATCH(rope)(op, workers);
-}
-
-void run(const ops::Embedding& op, const Workers& workers) {
-  HWY_DYNAMIC_DISPATCH(embedding)(op, workers);
-}
-
-void run(const ops::EmbeddingBackward& op, const Workers& workers) {
-  HWY_DYNAMIC_DISPATCH(embedding_backward)(op, workers);
-}
-
-void run(const ops::Convert& op, const Workers& workers) {
-  HWY_DYNAMIC_DISPATCH(convert_matrix)(op, workers);
-}
-
-void run(const ops::Add& op, const Workers& workers) {
-  HWY_DYNAMIC_DISPATCH(add_matrix)(op, workers);
-}
-
-void run(const ops::Scale& op, const Workers& workers) {
-  HWY_DYNAMIC_DISPATCH(scale_matrix)(op, workers);
-}
 
 void run(const ops::Zero& op, const Workers& workers) {
   const int64_t element_bytes = size_of(op.y.dtype);

@@ -26,6 +26,13 @@ class Kernels {
   ThreadPool pool_;
 };
 
+// Defines the `run` of ops::Name as `function`, which its file has compiled for each instruction set.
+#define STRATA_DISPATCH_KERNEL(Name, function)            \
+  HWY_EXPORT(function);                                   \
+  void run(const ops::Name& op, const Workers& workers) { \
+    HWY_DYNAMIC_DISPATCH(function)(op, workers);          \
+  }
+
 // linear.cpp
 void run(const ops::Linear& op, const Workers& workers);
 void run(const ops::LinearBackwardInput& op, const Workers& workers);

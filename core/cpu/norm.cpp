@@ -117,7 +117,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace strata::cpu {
 
-HWY_EXPORT(norm);
+STRATA_DISPATCH_KERNEL(Norm, norm);
 HWY_EXPORT(norm_backward);
 
 namespace {
@@ -131,10 +131,6 @@ Tensor gradient_shares(const ops::NormBackward& op, int threads, std::byte* memo
 
 int64_t scratch_bytes(const ops::NormBackward& op, int threads) {
   return gradient_shares(op, threads, nullptr).extent_bytes();
-}
-
-void run(const ops::Norm& op, const Workers& workers) {
-  HWY_DYNAMIC_DISPATCH(norm)(op, workers);
 }
 
 void run(const ops::NormBackward& op, const Workers& workers) {

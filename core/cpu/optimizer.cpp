@@ -113,6 +113,7 @@ void update(const ops::AdamW& op, int64_t first, int64_t end, float decay) {
 }
 
 void adamw(const ops::AdamW& op, const Workers& workers) {
+  STRATA_CHECK(op.m.dtype == op.v.dtype && (op.master.dtype == DType::f32 || op.working.empty()));
   decltype(&update<float, float, float>) chosen = nullptr;
   with_type(op.gradient.dtype, [&]<typename Gradient>(Gradient) {
     with_type(op.master.dtype, [&]<typename Master>(Master) {
@@ -138,7 +139,7 @@ HWY_AFTER_NAMESPACE();
 namespace strata::cpu {
 
 HWY_EXPORT(sum_chunk);
-HWY_EXPORT(adamw);
+STRATA_DISPATCH_KERNEL(AdamW, adamw);
 
 constexpr int64_t kSumChunk = Workers::kTaskElements;
 
@@ -157,11 +158,6 @@ void run(const ops::Sum& op, const Workers& workers) {
   });
   double& total = *op.total.as<double>();
   total = (op.accumulate ? total : 0) + std::accumulate(sums, sums + chunks, 0.0);
-}
-
-void run(const ops::AdamW& op, const Workers& workers) {
-  STRATA_CHECK(op.m.dtype == op.v.dtype && (op.master.dtype == DType::f32 || op.working.empty()));
-  HWY_DYNAMIC_DISPATCH(adamw)(op, workers);
 }
 
 }  // namespace strata::cpu
