@@ -19,7 +19,7 @@ ThreadPool::~ThreadPool() {
   for (std::thread& helper : helpers_) helper.join();
 }
 
-void ThreadPool::run(int64_t tasks, TaskFunction function) {
+void ThreadPool::run(int64_t tasks, const TaskFunction& function) {
   for (int thread = static_cast<int>(helpers_.size()) + 1; thread < threads_; ++thread) {
     try {
       helpers_.emplace_back([this, thread] { help(thread); });
@@ -28,7 +28,7 @@ void ThreadPool::run(int64_t tasks, TaskFunction function) {
                   error.what());
     }
   }
-  function_ = function;
+  function_ = &function;
   tasks_ = tasks;
   unfinished_ = tasks;
   unclaimed_ = tasks;
@@ -47,7 +47,7 @@ void ThreadPool::help(int thread) {
 void ThreadPool::take_tasks(int thread) {
   for (int64_t left = unclaimed_; left > 0;) {
     if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-    function_.call(function_.context, tasks_ - left, thread);
+    (*function_)(tasks_ - left, thread);
     if (--unfinished_ == 0) wake(all_finished_);
     left = unclaimed_;
   }

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <functional>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -10,10 +11,7 @@
 namespace strata::cpu {
 
 // A call to make for each task. `thread` is below the thread count, and no two running calls share one.
-struct TaskFunction {
-  void (*call)(const void* context, int64_t task, int thread) = nullptr;
-  const void* context = nullptr;
-};
+using TaskFunction = std::function<void(int64_t task, int thread)>;
 
 // Threads that help the one that calls `run`. Unlike an OpenMP loop, `run` waits for tasks and not for
 // threads: when another program holds a core, OpenMP's barriers make short kernels dozens of times slower.
@@ -23,7 +21,7 @@ class ThreadPool {
   ~ThreadPool();
 
   // Starts the tasks in order, and returns when all have ended.
-  void run(int64_t tasks, TaskFunction function);
+  void run(int64_t tasks, const TaskFunction& function);
 
  private:
   void help(int thread);
@@ -37,7 +35,7 @@ class ThreadPool {
   std::vector<std::thread> helpers_;  // started by the first run
 
   // Only a thread with an unfinished task reads these two.
-  TaskFunction function_;
+  const TaskFunction* function_ = nullptr;
   int64_t tasks_ = 0;
 
   std::atomic<int64_t> unclaimed_ = 0;

@@ -25,17 +25,6 @@ class DenormalScope {
 #endif
 };
 
-struct Job {
-  TaskFunction function;
-  Denormals denormals;
-
-  static void run_task(const void* context, int64_t task, int thread) {
-    const Job& job = *static_cast<const Job*>(context);
-    const DenormalScope scope(job.denormals);
-    job.function.call(job.function.context, task, thread);
-  }
-};
-
 }  // namespace
 
 Workers::Workers(int threads, ThreadPool& pool, std::span<std::byte> scratch, Denormals denormals,
@@ -49,12 +38,15 @@ Workers::Workers(int threads, ThreadPool& pool, std::span<std::byte> scratch, De
   if (gap < scratch.size()) scratch_ += gap;
 }
 
-void Workers::run(int64_t tasks, TaskFunction function) const {
-  const Job job = {function, denormals_};
+void Workers::run(int64_t tasks, const TaskFunction& function) const {
+  const auto run_task = [&](int64_t task, int thread) {
+    const DenormalScope scope(denormals_);
+    function(task, thread);
+  };
   if (tasks <= 1 || threads_ == 1) {
-    for (int64_t task = 0; task < tasks; ++task) Job::run_task(&job, task, 0);
+    for (int64_t task = 0; task < tasks; ++task) run_task(task, 0);
   } else {
-    pool_.run(tasks, {Job::run_task, &job});
+    pool_.run(tasks, std::cref(run_task));
   }
 }
 

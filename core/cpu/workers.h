@@ -34,10 +34,7 @@ class Workers {
   // Calls body(task, thread) for each task, on whichever thread is free. `body` does not throw.
   template <typename Body>
   void for_each_task(int64_t tasks, const Body& body) const {
-    const auto call = [](const void* context, int64_t task, int thread) {
-      (*static_cast<const Body*>(context))(task, thread);
-    };
-    run(tasks, {call, &body});
+    run(tasks, std::cref(body));  // by reference, so that nothing is allocated
   }
 
   // Calls body(first, end) for consecutive ranges that cover `count` items of `item_elements` each.
@@ -59,7 +56,7 @@ class Workers {
   static constexpr int64_t kTaskElements = int64_t{1} << 16;
 
  private:
-  void run(int64_t tasks, TaskFunction function) const;
+  void run(int64_t tasks, const TaskFunction& function) const;
 
   int threads_;
   ThreadPool& pool_;

@@ -125,32 +125,23 @@ TEST(CpuDevice, AnUnknownInstructionSetIsRefused) {
 }
 
 TEST(ThreadPool, RunsEachTaskOnceOnAThreadOfItsOwn) {
-  struct Tally {
-    mutable int runs[40] = {};
-    mutable std::atomic<int> busy[4] = {};
-  };
-  const auto count = [](const void* context, int64_t task, int thread) {
-    const Tally& tally = *static_cast<const Tally*>(context);
-    EXPECT_EQ(++tally.busy[thread], 1);
-    if (task == 38) std::this_thread::sleep_for(std::chrono::milliseconds(1));  // the others fall asleep
-    ++tally.runs[task];
-    --tally.busy[thread];
-  };
   cpu::ThreadPool pool(4);
   for (int round = 0; round < 2000; ++round) {
-    const Tally tally;
-    pool.run(round % 40, {count, &tally});
-    for (int task = 0; task < 40; ++task) ASSERT_EQ(tally.runs[task], task < round % 40 ? 1 : 0) << round;
+    int runs[40] = {};
+    std::atomic<int> busy[4] = {};
+    pool.run(round % 40, [&](int64_t task, int thread) {
+      EXPECT_EQ(++busy[thread], 1);
+      if (task == 38) std::this_thread::sleep_for(std::chrono::milliseconds(1));  // the others fall asleep
+      ++runs[task];
+      --busy[thread];
+    });
+    for (int task = 0; task < 40; ++task) ASSERT_EQ(runs[task], task < round % 40 ? 1 : 0) << round;
   }
 }
 
 TEST(ThreadPool, RunsTasksAtTheSameTime) {
   std::latch all_started(3);
-  std::latch* latch = &all_started;
-  const auto meet = [](const void* context, int64_t, int) {
-    (*static_cast<std::latch* const*>(context))->arrive_and_wait();
-  };
-  cpu::ThreadPool(3).run(3, {meet, &latch});
+  cpu::ThreadPool(3).run(3, [&](int64_t, int) { all_started.arrive_and_wait(); });
   EXPECT_TRUE(all_started.try_wait());
 }
 
