@@ -2,6 +2,8 @@
 
 #include <cuda_runtime.h>
 
+#include <type_traits>
+
 #include "core/cuda/check.h"
 #include "core/cuda/geometry.h"
 #include "core/cuda/view.h"
@@ -16,14 +18,25 @@ void preload(void (*kernel)(Parameters...)) {
   check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)), "loading a kernel");
 }
 
+// A tensor becomes the View that the kernel declares.
+template <typename Parameter, typename Argument>
+Parameter as_parameter(const Argument& argument) {
+  if constexpr (std::is_convertible_v<Argument, ConstTensor>) {
+    return view_of<std::remove_pointer_t<decltype(Parameter::data)>>(argument);
+  } else {
+    return Parameter{argument};
+  }
+}
+
 // The one way to start a kernel, so that the same sources build for the emulator. Shared memory is static.
 template <typename... Parameters, typename... Arguments>
 void launch(const char* name, void (*kernel)(Parameters...), const Geometry& geometry, cudaStream_t stream,
             const Arguments&... arguments) {
 #ifdef __CUDACC__
-  kernel<<<geometry.grid, geometry.block, 0, stream>>>(arguments...);
+  kernel<<<geometry.grid, geometry.block, 0, stream>>>(as_parameter<Parameters>(arguments)...);
 #else
-  emulator::launch(name, kernel, geometry.grid, geometry.block, stream, Parameters{arguments}...);
+  emulator::launch(name, kernel, geometry.grid, geometry.block, stream,
+                   as_parameter<Parameters>(arguments)...);
 #endif
   check(cudaGetLastError(), name);
 }

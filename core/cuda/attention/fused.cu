@@ -106,15 +106,14 @@ Geometry blocks(int64_t count) {
 }
 
 // Problem holds outputs as constant views too.
-template <typename T>
-View<T> output_view(const ConstTensor& tensor) {
-  return {const_cast<T*>(tensor.as<T>()), tensor.rows, tensor.columns, tensor.stride};
+Tensor writable(const ConstTensor& x) {
+  return {const_cast<std::byte*>(x.data), x.dtype, x.rows, x.columns, x.stride};
 }
 
 void launch_batch(cudnn::Graph& graph, const Problem& problem, const Batch& batch, const Buffers& buffers,
                   cudaStream_t stream) {
-  const auto token_offsets = view_of<const int32_t>(
-      problem.documents.offsets.slice_columns(batch.first_document, batch.documents + 1));
+  const ConstTensor token_offsets =
+      problem.documents.offsets.slice_columns(batch.first_document, batch.documents + 1);
   cudnn::Arguments arguments{.lengths = buffers.lengths.as<int32_t>(), .workspace = buffers.workspace.data};
   const GraphShape shape = graph_shape(problem, batch);
   fused::Strides strides{};
@@ -125,8 +124,8 @@ void launch_batch(cudnn::Graph& graph, const Problem& problem, const Batch& batc
   }
   if (batch.layout != Layout::dense) {
     launch("index_documents", fused::index_documents, blocks(1), stream, token_offsets, strides,
-           view_of<int64_t>(buffers.offsets.slice_columns(0, batch.graph_batch + 1)),
-           view_of<int32_t>(buffers.lengths.slice_columns(0, batch.graph_batch)));
+           buffers.offsets.slice_columns(0, batch.graph_batch + 1),
+           buffers.lengths.slice_columns(0, batch.graph_batch));
   }
   if (batch.layout == Layout::packed) return graph.launch(arguments, stream);
 
@@ -136,18 +135,18 @@ void launch_batch(cudnn::Graph& graph, const Problem& problem, const Batch& batc
   arguments.operands[cudnn::kStatistics] = by_head.data;
   if (problem.backward) {
     launch("statistics_by_head", fused::statistics_by_head, blocks(by_head.rows), stream, token_offsets,
-           view_of<const float>(by_token), view_of<float>(by_head));
+           by_token, by_head);
   }
   graph.launch(arguments, stream);
   if (!problem.backward) {
     launch("statistics_by_token", fused::statistics_by_token, blocks(batch.documents * shape.heads), stream,
-           token_offsets, view_of<const float>(by_head), output_view<float>(by_token));
+           token_offsets, by_head, writable(by_token));
   }
 }
 
 void copy_rows(const ConstTensor& from, const ConstTensor& to, cudaStream_t stream) {
   const int64_t size = size_of(from.dtype);
-  check(cudaMemcpy2DAsync(const_cast<std::byte*>(to.data), to.stride * size, from.data, from.stride * size,
+  check(cudaMemcpy2DAsync(writable(to).data, to.stride * size, from.data, from.stride * size,
                           from.columns * size, from.rows, cudaMemcpyDeviceToDevice, stream),
         "attention");
 }

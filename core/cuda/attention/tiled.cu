@@ -96,14 +96,14 @@ Geometry block_per_token(int64_t tokens) {
 template <typename T>
 void group_heads(const ConstTensor& x, const Tensor& grouped, int64_t group, cudaStream_t stream) {
   if (grouped.empty()) return;
-  launch("group_heads", tiled::group_heads<T>, block_per_token(x.rows), stream, view_of<const T>(x),
-         view_of<T>(grouped), static_cast<int>(group));
+  launch("group_heads", tiled::group_heads<T>, block_per_token(x.rows), stream, x, grouped,
+         static_cast<int>(group));
 }
 
 template <typename From, typename To>
 void ungroup_heads(const Tensor& grouped, const Tensor& x, int64_t group, cudaStream_t stream) {
-  launch("ungroup_heads", tiled::ungroup_heads<From, To>, block_per_token(x.rows), stream,
-         view_of<const From>(grouped), view_of<To>(x), static_cast<int>(group));
+  launch("ungroup_heads", tiled::ungroup_heads<From, To>, block_per_token(x.rows), stream, grouped, x,
+         static_cast<int>(group));
 }
 
 template <typename T>
@@ -115,9 +115,8 @@ void run(const ops::Attention& op, const TiledBuffers& buffers, const LaunchCont
     work.multiply(Form::a_b_transposed, work.queries(op.q, buffers.q), work.keys(op.k),
                   work.scores(buffers.scores));
     launch("attention_softmax", tiled::softmax<T>, work.warp_per_row(), context.stream,
-           view_of<const float>(work.all_scores(buffers.scores)),
-           view_of<const int32_t>(op.documents.offsets), tile, op.shape,
-           view_of<T>(work.all_scores(buffers.probabilities)), view_of<float>(op.statistics));
+           work.all_scores(buffers.scores), op.documents.offsets, tile, op.shape,
+           work.all_scores(buffers.probabilities), op.statistics);
     work.multiply(Form::a_b, work.scores(buffers.probabilities), work.keys(op.v),
                   work.queries(buffers.result));
   }
@@ -140,10 +139,9 @@ void run(const ops::AttentionBackward& op, const TiledBuffers& buffers, const La
     work.multiply(Form::a_b_transposed, q, work.keys(op.k), work.scores(buffers.scores));
     work.multiply(Form::a_b_transposed, dy, work.keys(op.v), work.scores(buffers.dprobabilities));
     launch("attention_softmax_backward", tiled::softmax_backward<T>, work.warp_per_row(), context.stream,
-           view_of<const float>(work.all_scores(buffers.scores)),
-           view_of<const float>(work.all_scores(buffers.dprobabilities)), view_of<const float>(op.statistics),
-           view_of<const int32_t>(op.documents.offsets), tile, op.shape,
-           view_of<T>(work.all_scores(buffers.probabilities)), view_of<T>(work.all_scores(buffers.dscores)));
+           work.all_scores(buffers.scores), work.all_scores(buffers.dprobabilities), op.statistics,
+           op.documents.offsets, tile, op.shape, work.all_scores(buffers.probabilities),
+           work.all_scores(buffers.dscores));
     work.multiply(Form::a_b, dscores, work.keys(op.k), work.queries(buffers.result));
     work.multiply(Form::add_a_transposed_b, dscores, q, work.key_sums(buffers.dk));
     work.multiply(Form::add_a_transposed_b, work.scores(buffers.probabilities), dy,

@@ -46,8 +46,8 @@ void run(const ops::CachedAttention& op, const LaunchContext& context) {
   const Geometry geometry = {grid_of(op.shape.heads * divide_up(op.shape.head_size, kThreads)),
                              dim3(kThreads)};
   with_element(op.y.dtype, [&]<typename T>(Access<T, 1>) {
-    launch("cached_attention", cached_attention_kernel<T>, geometry, context.stream, view_of<const T>(op.q),
-           view_of<const T>(op.k), view_of<const T>(op.v), view_of<T>(op.y), op.shape);
+    launch("cached_attention", cached_attention_kernel<T>, geometry, context.stream, op.q, op.k, op.v, op.y,
+           op.shape);
   });
 }
 

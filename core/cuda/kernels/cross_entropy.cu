@@ -103,9 +103,8 @@ void run(const ops::CrossEntropy& op, const LaunchContext& context) {
   with_access(op.logits.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
     const Geometry geometry{grid_of(op.logits.rows),
                             block_of(divide_up(op.classes, N * kTilePacks), kRowThreads)};
-    launch("cross_entropy", cross_entropy_kernel<T, N>, geometry, context.stream, view_of<T>(op.logits),
-           view_of<const int32_t>(op.targets), view_of<float>(op.losses), static_cast<int>(op.classes),
-           op.backward, view_of<const float>(op.weights));
+    launch("cross_entropy", cross_entropy_kernel<T, N>, geometry, context.stream, op.logits, op.targets,
+           op.losses, static_cast<int>(op.classes), op.backward, op.weights);
   });
 }
 

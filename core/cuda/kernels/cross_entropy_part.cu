@@ -68,7 +68,7 @@ Geometry block_per_row(const ConstTensor& logits, int width) {
 void run(const ops::SoftmaxPart& op, const LaunchContext& context) {
   with_access(op.logits.dtype, rows_aligned(op.logits), [&]<typename T, int N>(Access<T, N>) {
     launch("softmax_part", softmax_part_kernel<T, N>, block_per_row(op.logits, N), context.stream,
-           view_of<const T>(op.logits.slice_columns(0, op.classes)), view_of<float>(op.normalisers));
+           op.logits.slice_columns(0, op.classes), op.normalisers);
   });
 }
 
@@ -76,8 +76,7 @@ void run(const ops::CrossEntropyPart& op, const LaunchContext& context) {
   const bool packed = op.logits.columns % pack_width(op.logits.dtype) == 0 && rows_aligned(op.logits);
   with_access(op.logits.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
     launch("cross_entropy_part", cross_entropy_part_kernel<T, N>, block_per_row(op.logits, N), context.stream,
-           view_of<T>(op.logits), view_of<const int32_t>(op.targets), view_of<const float>(op.normalisers),
-           view_of<float>(op.losses), op.classes, op.backward, view_of<const float>(op.weights));
+           op.logits, op.targets, op.normalisers, op.losses, op.classes, op.backward, op.weights);
   });
 }
 

@@ -74,9 +74,8 @@ __global__ void scale_kernel(View<T> y, float factor) {
 void run(const ops::Rope& op, const LaunchContext& context) {
   const bool packed = op.table.columns / 2 % pack_width(op.x.dtype) == 0 && rows_aligned(op.x, op.table);
   with_access(op.x.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
-    launch("rope", rope_kernel<T, N>, thread_per_pack(op.x.rows, op.x.columns / 2, N), context.stream,
-           view_of<T>(op.x), view_of<const int32_t>(op.positions), view_of<const float>(op.table),
-           op.backward ? -1.0F : 1.0F);
+    launch("rope", rope_kernel<T, N>, thread_per_pack(op.x.rows, op.x.columns / 2, N), context.stream, op.x,
+           op.positions, op.table, op.backward ? -1.0F : 1.0F);
   });
 }
 
@@ -85,7 +84,7 @@ void run(const ops::Activation& op, const LaunchContext& context) {
   with_access(op.y.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
     with_curve(op.kind, [&]<typename Curve>(Curve) {
       launch("activation", activation_kernel<T, N, Curve>, thread_per_pack(op.y.rows, op.y.columns, N),
-             context.stream, view_of<const T>(op.x), view_of<T>(op.y));
+             context.stream, op.x, op.y);
     });
   });
 }
@@ -95,8 +94,7 @@ void run(const ops::ActivationBackward& op, const LaunchContext& context) {
   with_access(op.dy.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
     with_curve(op.kind, [&]<typename Curve>(Curve) {
       launch("activation_backward", activation_backward_kernel<T, N, Curve>,
-             thread_per_pack(op.dy.rows, op.dy.columns, N), context.stream, view_of<const T>(op.x),
-             view_of<const T>(op.dy), view_of<T>(op.dx));
+             thread_per_pack(op.dy.rows, op.dy.columns, N), context.stream, op.x, op.dy, op.dx);
     });
   });
 }
@@ -104,8 +102,8 @@ void run(const ops::ActivationBackward& op, const LaunchContext& context) {
 void run(const ops::Scale& op, const LaunchContext& context) {
   const bool packed = op.y.columns % pack_width(op.y.dtype) == 0 && rows_aligned(op.y);
   with_access(op.y.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
-    launch("scale", scale_kernel<T, N>, thread_per_pack(op.y.rows, op.y.columns, N), context.stream,
-           view_of<T>(op.y), op.factor);
+    launch("scale", scale_kernel<T, N>, thread_per_pack(op.y.rows, op.y.columns, N), context.stream, op.y,
+           op.factor);
   });
 }
 

@@ -95,16 +95,14 @@ void add_sorted(const ops::EmbeddingBackward& op, const LaunchContext& context) 
   const Tensor continuations = scratch.take(DType::f32, divide_up(tokens, kPieceTokens), width);
 
   launch("sort_tokens", sort_tokens_kernel, {grid_of(divide_up(tokens, kSortThreads)), dim3(kSortThreads)},
-         context.stream, view_of<const int32_t>(op.ids), view_of<int32_t>(order), view_of<int32_t>(ends));
+         context.stream, op.ids, order, ends);
   const bool packed = width % pack_width(op.dy.dtype) == 0 && rows_aligned(op.dy, op.dtable);
   with_access(op.dy.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
     launch("sum_continuations", sum_continuations_kernel<T, N>, thread_per_pack(continuations.rows, width, N),
-           context.stream, view_of<const T>(op.dy), view_of<const int32_t>(order),
-           view_of<const int32_t>(ends), view_of<float>(continuations));
+           context.stream, op.dy, order, ends, continuations);
     launch("embedding_backward", embedding_backward_kernel<T, N>, thread_per_pack(tokens, width, N),
-           context.stream, view_of<const int32_t>(op.ids), view_of<const T>(op.dy),
-           view_of<const int32_t>(order), view_of<const int32_t>(ends), view_of<const float>(continuations),
-           view_of<float>(op.dtable), op.skipped_id, op.held.value_or(Range{0, op.dtable.rows}));
+           context.stream, op.ids, op.dy, order, ends, continuations, op.dtable, op.skipped_id,
+           op.held.value_or(Range{0, op.dtable.rows}));
   });
 }
 
@@ -114,8 +112,7 @@ void run(const ops::Embedding& op, const LaunchContext& context) {
   const bool packed = op.y.columns % pack_width(op.y.dtype) == 0 && rows_aligned(op.table, op.y);
   with_access(op.y.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
     launch("embedding", embedding_kernel<T, N>, thread_per_pack(op.y.rows, op.y.columns, N), context.stream,
-           view_of<const int32_t>(op.ids), view_of<const T>(op.table), view_of<T>(op.y), op.accumulate,
-           op.held.value_or(Range{0, op.table.rows}));
+           op.ids, op.table, op.y, op.accumulate, op.held.value_or(Range{0, op.table.rows}));
   });
 }
 

@@ -89,9 +89,8 @@ void launch_norm(const ops::Norm& op, const ops::Rope& rope, const LaunchContext
   const Runs runs = runs_of(op);
   with_access(op.x.dtype, is_packed(op), [&]<typename T, int N>(Access<T, N>) {
     with_form<N>(runs, rope, [&]<Form kForm>(std::integral_constant<Form, kForm>) {
-      launch("norm", norm_kernel<T, N, kForm>, forward_geometry(runs, N), context.stream,
-             view_of<const T>(op.x), view_of<const T>(op.weight), view_of<const T>(op.bias), view_of<T>(op.y),
-             view_of<const int32_t>(rope.positions), view_of<const float>(rope.table), runs);
+      launch("norm", norm_kernel<T, N, kForm>, forward_geometry(runs, N), context.stream, op.x, op.weight,
+             op.bias, op.y, rope.positions, rope.table, runs);
     });
   });
 }
@@ -107,11 +106,8 @@ void launch_norm(const ops::NormBackward& op, const ops::Rope& rope, const Launc
 
   with_access(op.x.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
     with_form<N>(runs, rope, [&]<Form kForm>(std::integral_constant<Form, kForm>) {
-      launch("norm_backward", norm_backward_kernel<T, N, kForm>, geometry, context.stream,
-             view_of<const T>(op.x), view_of<const T>(op.weight), view_of<const T>(op.dy),
-             view_of<const T>(op.dresidual), view_of<T>(op.dx), view_of<float>(dweights),
-             view_of<float>(dbiases), view_of<const int32_t>(rope.positions),
-             view_of<const float>(rope.table), runs);
+      launch("norm_backward", norm_backward_kernel<T, N, kForm>, geometry, context.stream, op.x, op.weight,
+             op.dy, op.dresidual, op.dx, dweights, dbiases, rope.positions, rope.table, runs);
     });
   });
   const ConstTensor wanted = op.dweight.empty() ? dbiases : by_team;

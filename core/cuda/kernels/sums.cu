@@ -95,8 +95,8 @@ void sum_column_chunks(const ConstTensor& x, const Tensor& sums, const Tensor& m
   const bool packed = x.columns % pack_width(x.dtype) == 0 && rows_aligned(x);
   with_access(x.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
     const Geometry geometry{grid_of(chunks * divide_up(x.columns, kStripPacks * N)), block};
-    launch("sum_columns", sum_columns_kernel<T, N>, geometry, stream, view_of<const T>(x),
-           view_of<float>(sums), view_of<float>(more_sums), chunk_rows, accumulate);
+    launch("sum_columns", sum_columns_kernel<T, N>, geometry, stream, x, sums, more_sums, chunk_rows,
+           accumulate);
   });
 }
 
@@ -108,12 +108,12 @@ void run(const ops::Sum& op, const LaunchContext& context) {
   const Tensor sums = one_launch ? op.total : ScratchSpace(context.scratch).take(DType::f64, 1, chunks);
   if (chunks > 0) {
     const Geometry geometry{grid_of(chunks), block_of(divide_up(op.x.columns, 16 * kSumWidth), kSumThreads)};
-    launch("sum_chunks", sum_chunks_kernel, geometry, context.stream, view_of<const float>(op.x),
-           view_of<double>(sums), op.squares, rows_aligned(op.x), one_launch && op.accumulate);
+    launch("sum_chunks", sum_chunks_kernel, geometry, context.stream, op.x, sums, op.squares,
+           rows_aligned(op.x), one_launch && op.accumulate);
   }
   if (one_launch) return;
-  launch("sum_total", sum_total_kernel, {grid_of(1), block_of(chunks, kSumThreads)}, context.stream,
-         view_of<const double>(sums), view_of<double>(op.total), op.accumulate);
+  launch("sum_total", sum_total_kernel, {grid_of(1), block_of(chunks, kSumThreads)}, context.stream, sums,
+         op.total, op.accumulate);
 }
 
 int64_t scratch_bytes(const ops::Sum& op, const Gpu& /*gpu*/) {

@@ -68,17 +68,6 @@ __global__ void add_kernel(View<const T> x, View<T> y) {
   store(y.row(row) + column, sum);
 }
 
-template <typename Action>
-void with_update_types(DType gradient, DType master, DType moments, const Action& action) {
-  with_element(gradient, [&]<typename Gradient>(Access<Gradient, 1>) {
-    with_element(master, [&]<typename Master>(Access<Master, 1>) {
-      with_element(moments, [&]<typename Moment>(Access<Moment, 1>) {
-        action(Access<Gradient, 1>{}, Access<Master, 1>{}, Access<Moment, 1>{});
-      });
-    });
-  });
-}
-
 ops::AdamW part_of(ops::AdamW op, int64_t first, int64_t count) {
   op.decayed_elements -= first;
   op.first_element += first;
@@ -93,24 +82,22 @@ ops::AdamW part_of(ops::AdamW op, int64_t first, int64_t count) {
 template <int N>
 void launch_update(const ops::AdamW& op, cudaStream_t stream) {
   if (op.master.empty()) return;
-  with_update_types(
-      op.gradient.dtype, op.master.dtype, op.m.dtype,
-      [&]<typename Gradient, typename Master, typename Moment>(Access<Gradient, 1>, Access<Master, 1>,
-                                                               Access<Moment, 1>) {
+  with_element(op.gradient.dtype, [&]<typename Gradient>(Access<Gradient, 1>) {
+    with_element(op.master.dtype, [&]<typename Master>(Access<Master, 1>) {
+      with_element(op.m.dtype, [&]<typename Moment>(Access<Moment, 1>) {
         launch("adamw", adamw_kernel<Gradient, Master, Moment, N>, thread_per_pack(1, op.master.columns, N),
-               stream, view_of<const Gradient>(op.gradient), view_of<Master>(op.master),
-               view_of<Moment>(op.m), view_of<Moment>(op.v), view_of<Bf16>(op.working), op.coefficients,
-               op.decayed_elements, rounding_seeds(op.rounding_key, op.first_element),
-               static_cast<uint32_t>(op.first_element));
+               stream, op.gradient, op.master, op.m, op.v, op.working, op.coefficients, op.decayed_elements,
+               rounding_seeds(op.rounding_key, op.first_element), static_cast<uint32_t>(op.first_element));
       });
+    });
+  });
 }
 
 template <typename From, typename To, int N>
 void convert_columns(const ops::Convert& op, int64_t first, int64_t count, cudaStream_t stream) {
   if (count == 0) return;
   launch("convert", convert_kernel<From, To, N>, thread_per_pack(op.y.rows, count, N), stream,
-         view_of<const From>(op.x.slice_columns(first, count)),
-         view_of<To>(op.y.slice_columns(first, count)));
+         op.x.slice_columns(first, count), op.y.slice_columns(first, count));
 }
 
 }  // namespace
@@ -143,8 +130,7 @@ void run(const ops::Convert& op, const LaunchContext& context) {
 void run(const ops::Add& op, const LaunchContext& context) {
   const bool packed = op.y.columns % pack_width(op.y.dtype) == 0 && rows_aligned(op.x, op.y);
   with_access(op.y.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
-    launch("add", add_kernel<T, N>, thread_per_pack(op.y.rows, op.y.columns, N), context.stream,
-           view_of<const T>(op.x), view_of<T>(op.y));
+    launch("add", add_kernel<T, N>, thread_per_pack(op.y.rows, op.y.columns, N), context.stream, op.x, op.y);
   });
 }
 
