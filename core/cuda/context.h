@@ -28,7 +28,7 @@ struct LaunchContext {
   std::span<std::byte> scratch;
 };
 
-// Cuts scratch into aligned pieces.
+// Cuts scratch into aligned pieces. Given none it only adds up their sizes, so one function can do both.
 class ScratchSpace {
  public:
   static constexpr int64_t kAlignment = 256;
@@ -36,10 +36,12 @@ class ScratchSpace {
   // What a piece of `bytes` uses up at most, wherever the scratch starts.
   static constexpr int64_t cost(int64_t bytes) { return bytes == 0 ? 0 : bytes + kAlignment; }
 
+  ScratchSpace() : only_counts_(true) {}
   explicit ScratchSpace(std::span<std::byte> scratch) : rest_(scratch) {}
 
   std::span<std::byte> take_bytes(int64_t bytes) {
-    if (bytes == 0) return {};
+    used_bytes_ += cost(bytes);
+    if (bytes == 0 || only_counts_) return {};
     const size_t padding = -reinterpret_cast<uintptr_t>(rest_.data()) % kAlignment;
     STRATA_CHECK(padding + bytes <= rest_.size());
     const std::span<std::byte> piece = rest_.subspan(padding, bytes);
@@ -51,8 +53,12 @@ class ScratchSpace {
     return Tensor::matrix(take_bytes(rows * columns * size_of(dtype)).data(), dtype, rows, columns);
   }
 
+  int64_t used_bytes() const { return used_bytes_; }
+
  private:
   std::span<std::byte> rest_;
+  bool only_counts_ = false;
+  int64_t used_bytes_ = 0;
 };
 
 }  // namespace strata::cuda

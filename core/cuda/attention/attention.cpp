@@ -45,7 +45,7 @@ void launch_best(FusedAttention* fused, const AnyAttention& op, const LaunchCont
 // cuDNN may still decline at launch, for instance an unaligned operand, so the tiled version always has room.
 template <typename AnyAttention>
 int64_t scratch_for_either(FusedAttention* fused, const AnyAttention& op) {
-  ScratchCutter tiled;
+  ScratchSpace tiled;
   cut_buffers(op, tiled);
   return std::max(tiled.used_bytes(), suits(fused, op) ? fused->scratch_bytes(op) : 0);
 }

@@ -11,7 +11,6 @@
 #include "core/cuda/attention/batches.h"
 #include "core/cuda/attention/cudnn_graph.h"
 #include "core/cuda/attention/fused_kernels.cuh"
-#include "core/cuda/attention/scratch.h"
 #include "core/cuda/launch.cuh"
 
 namespace strata::cuda {
@@ -53,7 +52,7 @@ struct Buffers {
   Tensor workspace;
 };
 
-Buffers cut_buffers(const Problem& problem, ScratchCutter& scratch) {
+Buffers cut_buffers(const Problem& problem, ScratchSpace& scratch) {
   const ops::AttentionShape& shape = problem.shape;
   const int64_t slots = token_slots(problem.tokens());
   Buffers buffers;
@@ -185,7 +184,7 @@ class CudnnAttention : public FusedAttention {
 
  private:
   static int64_t scratch_bytes(const Problem& problem) {
-    ScratchCutter scratch;
+    ScratchSpace scratch;
     cut_buffers(problem, scratch);
     return scratch.used_bytes();
   }
@@ -234,7 +233,7 @@ class CudnnAttention : public FusedAttention {
 
   bool run(const Problem& given, const LaunchContext& context) {
     if (!is_aligned(given)) return false;
-    ScratchCutter scratch(context.scratch);
+    ScratchSpace scratch(context.scratch);
     const Buffers buffers = cut_buffers(given, scratch);
     const std::vector<Batch> batches = cut_batches(given.documents, uneven_layout(given.shape));
 

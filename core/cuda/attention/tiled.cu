@@ -154,7 +154,7 @@ void run(const ops::AttentionBackward& op, const TiledBuffers& buffers, const La
 
 template <typename AnyAttention>
 void run_in_dtype(const AnyAttention& op, const LaunchContext& context) {
-  ScratchCutter scratch(context.scratch);
+  ScratchSpace scratch(context.scratch);
   const TiledBuffers buffers = cut_buffers(op, scratch);
   if (op.q.dtype == DType::bf16) {
     run<__nv_bfloat16>(op, buffers, context);

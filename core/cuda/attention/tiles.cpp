@@ -23,7 +23,7 @@ int64_t queries_per_tile(const ops::AttentionShape& shape, const ops::Documents&
 }
 
 template <typename AnyAttention>
-TiledBuffers cut_forward_buffers(const AnyAttention& op, ScratchCutter& scratch) {
+TiledBuffers cut_forward_buffers(const AnyAttention& op, ScratchSpace& scratch) {
   const int64_t tokens = op.q.rows;
   const int64_t queries = std::min(queries_per_tile(op.shape, op.documents), tokens);
   const int64_t keys = std::min(queries + reach_of(op.shape, op.documents) + kKeyMultiple, tokens);
@@ -56,11 +56,11 @@ std::vector<Tile> cut_tiles(const ops::AttentionShape& shape, const ops::Documen
   return tiles;
 }
 
-TiledBuffers cut_buffers(const ops::Attention& op, ScratchCutter& scratch) {
+TiledBuffers cut_buffers(const ops::Attention& op, ScratchSpace& scratch) {
   return cut_forward_buffers(op, scratch);
 }
 
-TiledBuffers cut_buffers(const ops::AttentionBackward& op, ScratchCutter& scratch) {
+TiledBuffers cut_buffers(const ops::AttentionBackward& op, ScratchSpace& scratch) {
   TiledBuffers buffers = cut_forward_buffers(op, scratch);
   buffers.dy = scratch.take(op.q.dtype, buffers.q.rows, buffers.q.columns);
   buffers.dprobabilities = scratch.take(DType::f32, buffers.scores.rows, buffers.scores.columns);

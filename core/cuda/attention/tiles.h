@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/cuda/attention/scratch.h"
+#include "core/cuda/context.h"
 #include "core/ops.h"
 
 namespace strata::cuda {
@@ -40,7 +40,7 @@ struct TiledBuffers {
   Tensor dk, dv;          // [kv_heads * T, head_size] fp32
 };
 
-TiledBuffers cut_buffers(const ops::Attention& op, ScratchCutter& scratch);
-TiledBuffers cut_buffers(const ops::AttentionBackward& op, ScratchCutter& scratch);
+TiledBuffers cut_buffers(const ops::Attention& op, ScratchSpace& scratch);
+TiledBuffers cut_buffers(const ops::AttentionBackward& op, ScratchSpace& scratch);
 
 }  // namespace strata::cuda

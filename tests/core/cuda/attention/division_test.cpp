@@ -53,7 +53,7 @@ TEST(Tiles, HoldEveryKeyThatTheirQueriesSeeAndFitTheirBuffer) {
   for (const MicroBatch& batch : micro_batches()) {
     for (const int64_t window : {0, 1, 500}) {
       const ops::AttentionShape shape{64, 8, 128, window};
-      ScratchCutter scratch;
+      ScratchSpace scratch;
       const TiledBuffers buffers = cut_buffers(backward_op(shape, batch), scratch);
       int64_t next = 0;
       for (const Tile& tile : cut_tiles(shape, batch.documents())) {
@@ -73,7 +73,7 @@ TEST(Tiles, HoldEveryKeyThatTheirQueriesSeeAndFitTheirBuffer) {
 
 TEST(Tiles, ScratchGrowsNoFasterThanTheSequence) {
   const auto bytes = [](int64_t length) {
-    ScratchCutter scratch;
+    ScratchSpace scratch;
     cut_buffers(backward_op({64, 8, 128}, MicroBatch(length, length, length)), scratch);
     return scratch.used_bytes();
   };
