@@ -2,12 +2,8 @@
 
 #include <dlfcn.h>
 
-#include <algorithm>
 #include <filesystem>
 
-#include "core/cuda/attention/fused.h"
-#include "core/cuda/attention/tiled.h"
-#include "core/cuda/attention/tiles.h"
 #include "core/error.h"
 
 namespace strata::cuda {
@@ -31,25 +27,6 @@ std::unique_ptr<FusedAttention> open_fused() {
   return std::unique_ptr<FusedAttention>(reinterpret_cast<OpenFusedAttention>(entry)());
 }
 
-template <typename AnyAttention>
-bool suits(FusedAttention* fused, const AnyAttention& op) {
-  return fused != nullptr && fused->refusal(op.shape, op.q.dtype).empty();
-}
-
-template <typename AnyAttention>
-void launch_best(FusedAttention* fused, const AnyAttention& op, const LaunchContext& context) {
-  if (op.q.empty()) return;
-  if (!suits(fused, op) || !fused->launch(op, context)) launch_tiled(op, context);
-}
-
-// cuDNN may still decline at launch, for instance an unaligned operand, so the tiled version always has room.
-template <typename AnyAttention>
-int64_t scratch_for_either(FusedAttention* fused, const AnyAttention& op) {
-  ScratchSpace tiled;
-  cut_buffers(op, tiled);
-  return std::max(tiled.used_bytes(), suits(fused, op) ? fused->scratch_bytes(op) : 0);
-}
-
 }  // namespace
 
 AttentionKernels::AttentionKernels(CudaAttention choice) {
@@ -60,24 +37,6 @@ AttentionKernels::AttentionKernels(CudaAttention choice) {
   } catch (const std::exception& error) {
     why_not_fused_ = error.what();
   }
-}
-
-AttentionKernels::~AttentionKernels() = default;
-
-void AttentionKernels::launch(const ops::Attention& op, const LaunchContext& context) {
-  launch_best(fused_.get(), op, context);
-}
-
-void AttentionKernels::launch(const ops::AttentionBackward& op, const LaunchContext& context) {
-  launch_best(fused_.get(), op, context);
-}
-
-int64_t AttentionKernels::scratch_bytes(const ops::Attention& op) {
-  return scratch_for_either(fused_.get(), op);
-}
-
-int64_t AttentionKernels::scratch_bytes(const ops::AttentionBackward& op) {
-  return scratch_for_either(fused_.get(), op);
 }
 
 std::string AttentionKernels::describe(const ops::AttentionShape& shape, DType dtype) {

@@ -4,6 +4,7 @@
 #include "core/cuda/attention/tiles.h"
 #include "core/cuda/blas.h"
 #include "core/cuda/launch.cuh"
+#include "core/cuda/pack.cuh"
 
 namespace strata::cuda {
 namespace {
@@ -156,11 +157,7 @@ template <typename AnyAttention>
 void run_in_dtype(const AnyAttention& op, const LaunchContext& context) {
   ScratchSpace scratch(context.scratch);
   const TiledBuffers buffers = cut_buffers(op, scratch);
-  if (op.q.dtype == DType::bf16) {
-    run<__nv_bfloat16>(op, buffers, context);
-  } else {
-    run<float>(op, buffers, context);
-  }
+  with_element(op.q.dtype, [&]<typename T>(Access<T, 1>) { run<T>(op, buffers, context); });
 }
 
 template <typename T>
@@ -176,7 +173,7 @@ void preload_dtype() {
 
 void preload_tiled() {
   preload_dtype<float>();
-  preload_dtype<__nv_bfloat16>();
+  preload_dtype<Bf16>();
 }
 
 void launch_tiled(const ops::Attention& op, const LaunchContext& context) {
