@@ -106,7 +106,6 @@ DriverReport ask_driver() {
 
 void preload_kernels() {
   preload_cross_entropy();
-  preload_cross_entropy_part();
   preload_cached_attention();
   preload_elementwise();
   preload_embedding();

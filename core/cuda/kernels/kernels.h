@@ -47,12 +47,9 @@ void preload_embedding();
 
 // cross_entropy.cu
 void run(const ops::CrossEntropy& op, const LaunchContext& context);
-void preload_cross_entropy();
-
-// cross_entropy_part.cu
 void run(const ops::SoftmaxPart& op, const LaunchContext& context);
 void run(const ops::CrossEntropyPart& op, const LaunchContext& context);
-void preload_cross_entropy_part();
+void preload_cross_entropy();
 
 // sums.cu
 void run(const ops::Sum& op, const LaunchContext& context);
