@@ -70,7 +70,7 @@ function(strata_cuda_sources)
 endfunction()
 
 strata_cuda_sources(
-  arenas.cpp blas.cpp cuda_device.cpp cuda_stream.cpp plugin.cpp requirements.cpp
+  arenas.cpp blas.cpp cuda_device.cpp cuda_stream.cpp requirements.cpp
   kernels/cross_entropy.cu kernels/elementwise.cu kernels/embedding.cu kernels/linear.cpp kernels/norm.cu
   kernels/cached_attention.cu kernels/sums.cu kernels/weights.cu)
 

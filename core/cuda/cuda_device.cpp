@@ -1,4 +1,4 @@
-#include "core/cuda/cuda_device.h"
+// The Device of a GPU, and the entry point through which the plug-in offers it.
 
 #include <atomic>
 #include <variant>
@@ -8,6 +8,7 @@
 #include "core/cuda/hopper/gated_product.h"
 #include "core/cuda/kernels/kernels.h"
 #include "core/cuda/nccl/nccl_communicator.h"
+#include "core/cuda/plugin_loader.h"
 #include "core/cuda/requirements.h"
 #include "core/text.h"
 
@@ -114,8 +115,7 @@ void preload_kernels() {
   preload_weights();
 }
 
-}  // namespace
-
+// An InputError says why no GPU can be used.
 std::unique_ptr<Device> open_device(const CudaOptions& options) {
   const int ordinal = choose_gpu(ask_driver(), options.local_rank);
   cudaDeviceProp properties{};
@@ -135,4 +135,10 @@ std::unique_ptr<Device> open_device(const CudaOptions& options) {
   return std::make_unique<CudaDevice>(gpu, properties.name, options);
 }
 
+}  // namespace
 }  // namespace strata::cuda
+
+extern "C" __attribute__((visibility("default"))) const strata::CudaPlugin* STRATA_CUDA_ENTRY_POINT() {
+  static constexpr strata::CudaPlugin plugin{.open_device = strata::cuda::open_device};
+  return &plugin;
+}

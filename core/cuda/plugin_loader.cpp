@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 
-#include "core/cuda/plugin.h"
 #include "core/error.h"
 #include "core/installation.h"
 

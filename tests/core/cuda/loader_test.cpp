@@ -1,4 +1,3 @@
-#include "core/cuda/plugin.h"
 #include "core/cuda/plugin_loader.h"
 #include "tests/support.h"
 
