@@ -10,6 +10,7 @@
 #include "engine/setup/prepared_job.h"
 #include "job/paths.h"
 #include "models/files/adapter.h"
+#include "models/files/json_fields.h"
 
 namespace strata::engine {
 namespace {
@@ -41,14 +42,9 @@ int32_t pick_token(std::span<const float> logits, const GenerateRequest& request
 // model stays in fp32.
 Auto<DType> precision_for(const Json& config) {
   for (const char* key : {"dtype", "torch_dtype"}) {
-    const Json* name = config.find(key);
-    if (name != nullptr && name->string() != nullptr && name->string()->ends_with("float16")) return {};
+    if (models::text_at(config, key).ends_with("float16")) return {};
   }
   return DType::f32;
-}
-
-Json message(const char* role, const std::string& content) {
-  return Json::Object{{"role", role}, {"content", content}};
 }
 
 // Nothing where the prompt is text to continue.
@@ -66,8 +62,8 @@ std::optional<data::ChatTemplate> find_template(const GenerateRequest& request, 
 std::vector<int32_t> encode_prompt(const GenerateRequest& request,
                                    const std::optional<data::ChatTemplate>& chat, const ModelInputs& inputs) {
   data::Conversation conversation;
-  if (request.system) conversation.messages.push_back(message("system", *request.system));
-  conversation.messages.push_back(message("user", request.prompt));
+  if (request.system) conversation.messages.push_back(data::make_message("system", *request.system));
+  conversation.messages.push_back(data::make_message("user", request.prompt));
   std::vector<int32_t> ids =
       chat ? chat->encode_prompt(conversation) : inputs.tokenizer()->encode(request.prompt);
   // Where no token starts a text, the end of the one before it does.

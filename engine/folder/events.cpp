@@ -9,6 +9,7 @@
 
 #include "core/error.h"
 #include "core/file.h"
+#include "models/files/json_fields.h"
 
 namespace strata::engine {
 namespace {
@@ -51,16 +52,12 @@ std::string end_of(const std::filesystem::path& path, int64_t most_bytes) {
 }  // namespace
 
 double RunEvent::number(std::string_view field, double absent) const {
-  const Json* value = line.find(field);
-  if (value == nullptr) return absent;
-  if (value->boolean() != nullptr) return *value->boolean() ? 1 : 0;
-  if (value->integer() != nullptr) return static_cast<double>(*value->integer());
-  return value->real() != nullptr ? *value->real() : absent;
+  if (const bool* flag = models::member_at(line, field).boolean()) return *flag ? 1 : 0;
+  return models::number_at(line, field, absent);
 }
 
 std::string RunEvent::text(std::string_view field) const {
-  const Json* value = line.find(field);
-  return value != nullptr && value->string() != nullptr ? *value->string() : "";
+  return models::text_at(line, field);
 }
 
 std::vector<RunEvent> EventLog::read() const {

@@ -8,6 +8,7 @@
 #include "job/keys.h"
 #include "job/paths.h"
 #include "models/files/adapter.h"
+#include "models/files/json_fields.h"
 
 namespace strata::engine {
 namespace {
@@ -111,12 +112,12 @@ std::optional<KeptBase> KeptBase::in(const fs::path& folder) {
   const fs::path file = folder / kKeptBaseRecord;
   if (!job::path_exists(file)) return std::nullopt;
   const Json record = Json::read(file);
-  const Json *format = record.find("format"), *from = record.find("from"), *config = record.find("config"),
-             *served = record.find("served_config");
-  if (format == nullptr || format->integer() == nullptr || *format->integer() != kKeptBaseFormat ||
-      from == nullptr || from->string() == nullptr || config == nullptr || served == nullptr)
+  const std::string* from = models::member_at(record, "from").string();
+  const Json *config = record.find("config"), *served = record.find("served_config");
+  if (models::number_at(record, "format", 0) != kKeptBaseFormat || from == nullptr || config == nullptr ||
+      served == nullptr)
     throw InputError("{}: this version of Strata did not write it.", file.string());
-  return KeptBase{*from->string(), *config, *served};
+  return KeptBase{*from, *config, *served};
 }
 
 void KeptBase::record(const fs::path& folder, const Job& job, const Json& config, const Json& served_config) {

@@ -11,6 +11,7 @@
 #include "engine/folder/run_record.h"
 #include "job/data_keys.h"
 #include "job/scalars.h"
+#include "models/files/json_fields.h"
 
 namespace strata::engine {
 namespace {
@@ -55,12 +56,11 @@ Auto<std::chrono::year_month_day> resolve_date(const Job& job, const ModelInputs
   if (job.data.date || inputs.tokenizer() == nullptr || !data::ChatTemplate::uses_date(*inputs.tokenizer()))
     return job.data.date;
   const std::optional<RunRecord> run = job.output.empty() ? std::nullopt : RunRecord::of(job.output);
-  const Json* recorded = run ? run->job.find("data.date") : nullptr;
   const checkpoint::SavedSetting* saved =
       checkpoint != nullptr ? checkpoint->find_setting("data.date") : nullptr;
-  const std::string earlier = saved != nullptr                                       ? saved->value
-                              : recorded != nullptr && recorded->string() != nullptr ? *recorded->string()
-                                                                                     : "";
+  const std::string earlier = saved != nullptr ? saved->value
+                              : run            ? models::text_at(run->job, "data.date")
+                                               : "";
   return job::key_types::date().parse(job::Setting::bare(earlier), {}).value_or(data::today());
 }
 

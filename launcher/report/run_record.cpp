@@ -10,36 +10,21 @@
 #include "checkpoint/manifest.h"
 #include "core/error.h"
 #include "core/file.h"
-#include "core/json.h"
 #include "job/paths.h"
+#include "models/files/json_fields.h"
 
 namespace strata::launcher::report {
 namespace {
 
 namespace fs = std::filesystem;
+using models::is_true_at, models::member_at, models::number_at, models::text_at;
 
 constexpr int64_t kShownRanks = 8;
 
-double number(const Json& object, std::string_view key) {
-  const Json* value = object.find(key);
-  if (value != nullptr && value->integer() != nullptr) return static_cast<double>(*value->integer());
-  return value != nullptr && value->real() != nullptr ? *value->real() : std::nan("");
-}
-
 // For what cannot be negative; 0 if it is missing.
 double amount(const Json& object, std::string_view key) {
-  const double value = number(object, key);
+  const double value = number_at(object, key, 0);
   return value > 0 ? std::min(value, 0x1p56) : 0;
-}
-
-std::string text(const Json& object, std::string_view key) {
-  const Json* value = object.find(key);
-  return value != nullptr && value->string() != nullptr ? *value->string() : "";
-}
-
-bool is_true(const Json& object, std::string_view key) {
-  const Json* value = object.find(key);
-  return value != nullptr && value->boolean() != nullptr && *value->boolean();
 }
 
 // A last line without its end is still being written.
@@ -57,7 +42,7 @@ void for_each_step(const fs::path& path, const std::function<void(double step, c
   for_each_line(path, [&](const std::string& line, const std::string& origin) {
     if (line.find_first_not_of(" \t\r") == std::string::npos) return;
     const Json row = Json::parse(line, origin);
-    if (!(number(row, "step") >= 0)) throw InputError("{}: the line has no step.", origin);
+    if (number_at(row, "step", -1) < 0) throw InputError("{}: the line has no step.", origin);
     take(amount(row, "step"), row);
   });
 }
@@ -66,16 +51,15 @@ std::vector<TierUse> read_memory(const fs::path& path) {
   std::vector<TierUse> fullest;
   if (!job::path_exists(path)) return fullest;
   const Json record = Json::read(path);
-  const Json* ranks = record.find("ranks");
-  if (number(record, "format") != 1 || ranks == nullptr || ranks->array() == nullptr)
+  const Json::Array* ranks = member_at(record, "ranks").array();
+  if (number_at(record, "format", 0) != 1 || ranks == nullptr)
     throw InputError("{}: this version of Strata did not write it.", path.string());
   for (const char* tier : {"device", "host", "nvme"}) {
     TierUse most;
-    for (int64_t rank = 0; rank < std::ssize(*ranks->array()); ++rank) {
-      const Json* parts = (*ranks->array())[rank].find(tier);
+    for (int64_t rank = 0; rank < std::ssize(*ranks); ++rank) {
+      const Json& parts = member_at((*ranks)[rank], tier);
       TierUse use = {rank, tier};
-      for (size_t i = 0; parts != nullptr && i < use.bytes.size(); ++i)
-        use.bytes[i] = amount(*parts, TierUse::kParts[i]);
+      for (size_t i = 0; i < use.bytes.size(); ++i) use.bytes[i] = amount(parts, TierUse::kParts[i]);
       if (use.total() > most.total()) most = use;
     }
     if (most.total() > 0) fullest.push_back(most);
@@ -93,11 +77,11 @@ std::vector<Lane> read_lanes(const fs::path& path, int64_t& ranks_left_out) {
     ranks_left_out = std::max(ranks_left_out, static_cast<int64_t>(rank) + 1 - kShownRanks);
     if (rank >= kShownRanks) return;
     const std::pair key(rank, amount(event, "tid"));
-    if (text(event, "ph") == "X") {
-      lanes[key].spans.push_back(
-          {text(event, "name"), text(event, "cat"), amount(event, "ts") / 1e6, amount(event, "dur") / 1e6});
-    } else if (text(event, "name") == "thread_name" && event.find("args") != nullptr) {
-      lanes[key].name = fmt::format("rank {}, {}", rank, text(*event.find("args"), "name"));
+    if (text_at(event, "ph") == "X") {
+      lanes[key].spans.push_back({text_at(event, "name"), text_at(event, "cat"), amount(event, "ts") / 1e6,
+                                  amount(event, "dur") / 1e6});
+    } else if (text_at(event, "name") == "thread_name") {
+      lanes[key].name = fmt::format("rank {}, {}", rank, text_at(member_at(event, "args"), "name"));
     }
   });
   std::vector<Lane> ordered;
@@ -163,19 +147,19 @@ RunRecord read_run(const fs::path& folder) {
         "{}: this is no run folder, as it has no run.json. Name the folder that a job's output key names.",
         folder.string());
   RunRecord run = {.name = fs::canonical(folder).filename(),
-                   .is_finished = is_true(Json::read(folder / "run.json"), "finished")};
+                   .is_finished = is_true_at(Json::read(folder / "run.json"), "finished")};
   if (job::path_exists(folder / "job.yaml")) run.job = read_file(folder / "job.yaml", Json::kMaxFileBytes);
   for_each_step(folder / "metrics.jsonl", [&](double step, const Json& row) {
-    run.loss.push_back({step, number(row, "loss")});
-    run.grad_norm.push_back({step, number(row, "grad_norm")});
-    run.rate.push_back({step, number(row, "lr")});
-    run.tokens_per_second.push_back({step, number(row, "tokens_per_second")});
+    run.loss.push_back({step, number_at(row, "loss", NAN)});
+    run.grad_norm.push_back({step, number_at(row, "grad_norm", NAN)});
+    run.rate.push_back({step, number_at(row, "lr", NAN)});
+    run.tokens_per_second.push_back({step, number_at(row, "tokens_per_second", NAN)});
     run.tokens += amount(row, "tokens");
     run.seconds += amount(row, "step_seconds");
-    run.skipped_steps += is_true(row, "skipped") ? 1 : 0;
+    run.skipped_steps += is_true_at(row, "skipped") ? 1 : 0;
   });
   for_each_step(folder / "eval.jsonl", [&](double step, const Json& row) {
-    run.held_out_loss.push_back({step, number(row, "loss")});
+    run.held_out_loss.push_back({step, number_at(row, "loss", NAN)});
   });
   run.memory = read_memory(folder / "memory.json");
   run.timeline = read_timeline(folder / "trace.json");

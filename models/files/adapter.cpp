@@ -36,9 +36,8 @@ std::string without_end(const std::string& name, std::string_view end) {
   return name.substr(0, name.size() - end.size());
 }
 
-bool is_off(const Json* value) {
-  if (value == nullptr) return true;
-  const std::string text = value->dump();
+bool is_off(const Json& value) {
+  const std::string text = value.dump();
   return text == "null" || text == "false" || text == "{}" || text == "[]";
 }
 
@@ -48,13 +47,13 @@ void check_plain_lora(const Json& config, const std::string& source) {
     throw InputError("{}: {} is {}, and Strata reads only plain LoRA adapters.", source, key,
                      value == nullptr ? "missing" : quote(value->dump()));
   };
-  if (text_at(config, "peft_type", "") != "LORA") refuse("peft_type");
+  if (text_at(config, "peft_type") != "LORA") refuse("peft_type");
   if (text_at(config, "bias", "none") != "none") refuse("bias");
   // The others, such as PiSSA, change the base model as they start.
   const std::string start = text_at(config, "init_lora_weights", "gaussian");
   if (start != "gaussian" && start != "eva" && start != "orthogonal") refuse("init_lora_weights");
   for (const auto& [key, value] : *config.object()) {
-    if (is_variant(key) && !is_off(&value)) refuse(key);
+    if (is_variant(key) && !is_off(value)) refuse(key);
   }
 }
 
@@ -113,11 +112,10 @@ Json list_tokens(const Lora& lora) {
 std::string read_base_digest(const fs::path& file) {
   if (std::error_code absent; !fs::exists(file, absent)) return "";
   const Json record = Json::read(file);
-  const Json *format = record.find("format"), *digest = record.find("weights_digest");
-  if (format == nullptr || format->integer() == nullptr || *format->integer() != kBaseFormat ||
-      digest == nullptr || digest->string() == nullptr)
+  const std::string* digest = member_at(record, "weights_digest").string();
+  if (number_at(record, "format", 0) != kBaseFormat || digest == nullptr)
     throw InputError("{}: this version of Strata did not write it.", file.string());
-  return *digest->string();
+  return *digest;
 }
 
 class Merger {
@@ -193,8 +191,8 @@ StoredAdapter open_adapter(const fs::path& folder) {
   StoredAdapter adapter;
   adapter.lora.rank = static_cast<int64_t>(std::ceil(positive_number(config, "r", source)));
   adapter.lora.alpha = positive_number(config, "lora_alpha", source);
-  if (!is_off(config.find("use_rslora"))) adapter.lora.alpha *= std::sqrt(adapter.lora.rank);
-  adapter.base = text_at(config, "base_model_name_or_path", "");
+  if (!is_off(member_at(config, "use_rslora"))) adapter.lora.alpha *= std::sqrt(adapter.lora.rank);
+  adapter.base = text_at(config, "base_model_name_or_path");
   adapter.base_digest = read_base_digest(folder / kAdapterBaseName);
 
   const auto& [file, tensors] = adapter.files.emplace_back(open_weight_file(folder / kAdapterWeightsName));
@@ -220,7 +218,7 @@ StoredAdapter open_adapter(const fs::path& folder) {
   }
   if (adapter.lora.targets.empty())
     throw InputError("{}: there is no lora_A tensor in it.", file.path().string());
-  if (adapter.lora.tokens.empty() && !is_off(config.find(kTokensKey)))
+  if (adapter.lora.tokens.empty() && !is_off(member_at(config, kTokensKey)))
     throw InputError("{}: {} is set, but {} has no such rows.", source, kTokensKey, kAdapterWeightsName);
   return adapter;
 }

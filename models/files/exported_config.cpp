@@ -52,7 +52,7 @@ void spell_rope(Json& config) {
   scaling.set("rope_type", type);
   if (scaling.find("type") != nullptr) scaling.set("type", type);  // version 4 prefers it
   if (type == "llama3" || type == "yarn") {
-    const std::string family = text_at(config, "model_type", "");
+    const std::string family = text_at(config, "model_type");
     const double usual = family == "llama" ? 2048 : family == "mistral" ? 131072 : 32768;
     const double positions = number_at(config, "max_position_embeddings", usual);
     constexpr std::string_view kContext = "original_max_position_embeddings";
@@ -100,9 +100,8 @@ Json read_generation_config(const std::filesystem::path& folder, const Json& con
 }
 
 void add_end_tokens(const Json& object, Json::Array& ids) {
-  const Json* stated = object.find("eos_token_id");
-  if (stated == nullptr) return;
-  for (const Json& id : stated->array() != nullptr ? *stated->array() : Json::Array{*stated}) {
+  const Json& stated = member_at(object, "eos_token_id");
+  for (const Json& id : stated.array() != nullptr ? *stated.array() : Json::Array{stated}) {
     const auto is_same = [&](const Json& other) { return *other.integer() == *id.integer(); };
     if (id.integer() != nullptr && std::ranges::none_of(ids, is_same)) ids.push_back(id);
   }
@@ -117,7 +116,7 @@ Json exported_config(const Json& config, DType dtype) {
   for (const char* key : {"torch_dtype", "dtype"}) exported.set(key, name);
 
   // A family that a program brought may give any key a meaning of its own, but its RoPE is read as theirs is.
-  const std::string family = text_at(config, "model_type", "");
+  const std::string family = text_at(config, "model_type");
   constexpr std::string_view kBuiltIn[] = {"gpt2", "llama", "mistral", "qwen2", "qwen3"};
   if (std::ranges::count(kBuiltIn, family) > 0) exported = without(exported, harmful_keys(config, family));
   if (family != "gpt2") spell_rope(exported);

@@ -1,7 +1,8 @@
 #pragma once
 
-// Members of other programs' JSON files, where a value of another type counts as absent.
+// Members of JSON objects, where a value of another type counts as absent.
 
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -9,15 +10,32 @@
 
 namespace strata::models {
 
-inline double number_at(const Json& object, std::string_view key, double fallback) {
+// Null if there is none.
+inline const Json& member_at(const Json& object, std::string_view key) {
+  static const Json absent;
   const Json* value = object.find(key);
-  if (value != nullptr && value->integer() != nullptr) return static_cast<double>(*value->integer());
-  return value != nullptr && value->real() != nullptr ? *value->real() : fallback;
+  return value != nullptr ? *value : absent;
 }
 
-inline std::string text_at(const Json& object, std::string_view key, const std::string& fallback) {
-  const Json* value = object.find(key);
-  return value != nullptr && value->string() != nullptr ? *value->string() : fallback;
+inline double number_at(const Json& object, std::string_view key, double fallback) {
+  const Json& value = member_at(object, key);
+  if (value.integer() != nullptr) return static_cast<double>(*value.integer());
+  return value.real() != nullptr ? *value.real() : fallback;
+}
+
+inline std::string text_at(const Json& object, std::string_view key, const std::string& fallback = "") {
+  const std::string* text = member_at(object, key).string();
+  return text != nullptr ? *text : fallback;
+}
+
+inline bool is_true_at(const Json& object, std::string_view key) {
+  const bool* flag = member_at(object, key).boolean();
+  return flag != nullptr && *flag;
+}
+
+inline std::span<const Json> items_at(const Json& object, std::string_view key) {
+  const Json::Array* items = member_at(object, key).array();
+  return items != nullptr ? std::span(*items) : std::span<const Json>();
 }
 
 }  // namespace strata::models
