@@ -162,6 +162,11 @@ const SavedSetting* Manifest::find_setting(std::string_view key) const {
   return find_in(settings, [&](const SavedSetting& each) { return each.key == key; });
 }
 
+std::optional<std::string> Manifest::value_of(std::string_view key) const {
+  const SavedSetting* setting = find_setting(key);
+  return setting != nullptr ? std::optional(setting->value) : std::nullopt;
+}
+
 int64_t Manifest::bytes() const {
   int64_t total = 0;
   for (const StoredFile& file : files) total += file.bytes();

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -135,7 +136,8 @@ struct Manifest {
   const StoredFile* find_file(std::string_view name) const;
   const SavedSetting* find_setting(std::string_view key) const;
 
-  int64_t bytes() const;  // of all files
+  std::optional<std::string> value_of(std::string_view key) const;  // of that setting
+  int64_t bytes() const;                                            // of all files
 };
 
 // A checkpoint that a later version of Strata wrote. Unlike damage, it is no reason to use an older one.

@@ -232,10 +232,9 @@ Dataset Dataset::open(const DatasetSource& source, Reporter& reporter) {
   return dataset;
 }
 
-Document Dataset::document(int64_t index, int64_t most_tokens) const {
+Document Dataset::document(int64_t index) const {
   const DocumentExtent extent = store_->extent(index);
-  const int64_t length = std::min(extent.length, most_tokens);
-  Document document{std::vector<int32_t>(length), std::vector<int32_t>(length)};
+  Document document{std::vector<int32_t>(extent.length), std::vector<int32_t>(extent.length)};
   store_->read_ids(extent, 0, document.input_ids);
   store_->read_labels(extent, 0, document.labels);
   return document;

@@ -52,8 +52,8 @@ class Dataset {
   int64_t token_count() const { return store_->counts().tokens; }
   int64_t target_count() const { return store_->counts().targets; }
 
-  // A document may be larger than memory; `most_tokens` takes only its start.
-  Document document(int64_t index, int64_t most_tokens = INT64_MAX) const;
+  // All of it, though a document may be larger than memory.
+  Document document(int64_t index) const;
 
   // Of all that decides the tokens: the files' contents, the tokenizer, the options and the chat template.
   const std::string& fingerprint() const { return fingerprint_; }

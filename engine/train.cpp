@@ -1,6 +1,3 @@
-#include <algorithm>
-#include <sstream>
-
 #include "core/text.h"
 #include "engine/checkpoints/description.h"
 #include "engine/checkpoints/job_storage.h"
@@ -19,24 +16,6 @@ namespace strata::engine {
 namespace {
 
 using checkpoint::Level;
-
-constexpr int64_t kMostMetricsBytes = int64_t{1} << 20;  // of the file's end
-
-// The median of the last steps, or 0. A run's first step applies no update, and warms everything up.
-double measured_step_seconds(const std::filesystem::path& path) {
-  const File file = File::open(path);
-  std::string text(std::min(file.size(), kMostMetricsBytes), ' ');
-  file.read_at(file.size() - std::ssize(text), text.data(), std::ssize(text));
-  std::istringstream lines(text.substr(text.find('\n') + 1));
-  std::vector<double> seconds;
-  for (std::string line; std::getline(lines, line);) {
-    const Json row = Json::parse(line, path.string());
-    if (const Json* step = row.find("step_seconds"); step != nullptr && step->real() != nullptr)
-      seconds.push_back(*step->real());
-  }
-  std::sort(seconds.begin(), seconds.end());
-  return seconds.empty() ? 0 : seconds[seconds.size() / 2];
-}
 
 // An error loses its type on its way to the other ranks, so the one that meets it tells its kind.
 template <typename Work>
@@ -277,20 +256,16 @@ class Run {
   // The simulated step of the plan that ran, beside the measured one. The run is over and saved, so an error
   // here fails it only if other ranks would wait for this one.
   void report_step_time() {
-    bool is_predicted = false;
     try {
       const std::optional<double> predicted = prepared_->predict_step();
-      is_predicted = true;
       if (!predicted || !ranks_.is_first()) return;
-      const double measured = measured_step_seconds(prepared_->job().output / kMetricsFile);
+      const double measured = events_.usual_step_seconds();
       if (measured == 0) return;
       ranks_.reporter().fact(
           "step time", fmt::format("predicted {:.3g} s, measured {:.3g} s ({:+.0f}%)", *predicted, measured,
                                    100 * (measured / *predicted - 1)));
     } catch (const Error& error) {
-      const bool others_wait =
-          !is_predicted && ranks_.size() > 1 && dynamic_cast<const OnEveryRank*>(&error) == nullptr;
-      if (others_wait) throw;
+      if (ranks_.size() > 1 && dynamic_cast<const OnEveryRank*>(&error) == nullptr) throw;
       ranks_.reporter().notice(fmt::format("The step time was not predicted. {}", error.what()));
     }
   }

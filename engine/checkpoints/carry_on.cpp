@@ -16,10 +16,7 @@ Job as_it_was(Job job, const checkpoint::Manifest& saved) {
     if (key.section() != "data" && key.name != "seed" && key.name != "train.global_batch" &&
         key.name != "optimizer.warmup_steps")
       continue;
-    const checkpoint::SavedSetting* setting = saved.find_setting(key.name);
-    key.assign(
-        setting != nullptr ? job::parse_yaml(setting->value, "the checkpoint") : job::Setting::bare("auto"),
-        {}, job);
+    key.assign(job::parse_yaml(saved.value_of(key.name).value_or("auto"), "the checkpoint"), {}, job);
   }
   return job;
 }

@@ -24,11 +24,10 @@ ServingConfigs name_stop_tokens(const checkpoint::Manifest& manifest, const Json
                                 const fs::path& folder) {
   const std::unique_ptr<data::Tokenizer> tokenizer =
       job::path_exists(folder / "tokenizer.json") ? data::load_tokenizer(folder) : nullptr;
-  const checkpoint::SavedSetting* named = manifest.find_setting("model.tokenizer");
-  const bool has_other_ids =
-      tokenizer && named != nullptr && named->value != "null" && tokenizer->end_of_sequence() &&
-      std::ranges::count(serving_configs(config, folder, {}).stop_tokens(), tokenizer->end_of_sequence()) ==
-          0;
+  const bool has_other_ids = tokenizer && manifest.value_of("model.tokenizer").value_or("null") != "null" &&
+                             tokenizer->end_of_sequence() &&
+                             std::ranges::count(serving_configs(config, folder, {}).stop_tokens(),
+                                                tokenizer->end_of_sequence()) == 0;
   if (tokenizer) {  // those checkpoints also have the tokenizer's files as the base had them
     tokenizer->set_model_type(std::string(data::text_at(config, "model_type")));
     tokenizer->save(folder);
@@ -64,8 +63,7 @@ void write_hugging_face(const std::shared_ptr<checkpoint::Reader>& reader, const
     files.remove(folder / "config.json");
     std::string base = saved->base;
     const std::optional<fs::path> kept = kept_base_beside(source);
-    const checkpoint::SavedSetting* from = manifest.find_setting("model.from");
-    if (kept && from != nullptr && KeptBase::in(*kept).value().from == from->value) {
+    if (kept && manifest.value_of("model.from") == KeptBase::in(*kept).value().from) {
       base = *kept;
     } else if (checkpoint_named(base)) {
       // Version 0.1 kept no copy of such a base, and PEFT cannot load a checkpoint.

@@ -68,8 +68,7 @@ void Resume::choose_named(const checkpoint::Storage& storage) {
     own = nullptr;
   }
   const std::string name = job::find_job_key("checkpoint.resume")->text_in(job_);
-  const checkpoint::SavedSetting* earlier = own != nullptr ? own->find_setting("checkpoint.resume") : nullptr;
-  if (earlier != nullptr && earlier->value == name) {
+  if (own != nullptr && own->value_of("checkpoint.resume") == name) {
     return ranks_.reporter().notice(fmt::format(
         "The run has saved step {} since it went on from {}, so it goes on from its own. To go back again, "
         "use a new output=FOLDER.",

@@ -69,8 +69,7 @@ DType export_dtype_of(const Manifest& manifest) {
   const DType dtype = setting->value == "bf16" ? DType::bf16 : DType::f16;
   if (!setting->was_auto) return dtype;
   // Version 0.1 settled `auto` as the source's dtype.
-  const checkpoint::SavedSetting* precision = manifest.find_setting("train.precision");
-  return lossless_dtype(dtype, precision != nullptr && precision->value == "bf16" ? DType::bf16 : DType::f32,
+  return lossless_dtype(dtype, manifest.value_of("train.precision") == "bf16" ? DType::bf16 : DType::f32,
                         std::ranges::any_of(manifest.tensors, [](const SavedTensor& each) {
                           return each.name.ends_with(models::kLoraA);
                         }));

@@ -6,6 +6,7 @@
 #include <charconv>
 #include <cmath>
 #include <fstream>
+#include <sstream>
 
 #include "core/error.h"
 #include "core/file.h"
@@ -80,6 +81,16 @@ int64_t EventLog::last_step() const {
   std::string text = end_of(folder_ / kMetricsFile, 1 << 14);
   text.resize(text.rfind('\n') == std::string::npos ? 0 : text.rfind('\n'));
   return static_cast<int64_t>(number_after(text.substr(text.rfind('\n') + 1), "{\"step\":"));
+}
+
+double EventLog::usual_step_seconds() const {
+  const std::string text = end_of(folder_ / kMetricsFile, 1 << 20);
+  std::istringstream lines(text.substr(text.find('\n') + 1));
+  std::vector<double> seconds;
+  for (std::string line; std::getline(lines, line);)
+    seconds.push_back(number_after(line, "\"step_seconds\":"));
+  std::ranges::sort(seconds);
+  return seconds.empty() ? 0 : seconds[seconds.size() / 2];
 }
 
 double EventLog::last_sign_of_life() const {

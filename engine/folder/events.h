@@ -36,6 +36,9 @@ class EventLog {
   // Of the last whole line of metrics.jsonl, or 0.
   int64_t last_step() const;
 
+  // The median of the last steps, or 0. A run's first step applies no update, and warms everything up.
+  double usual_step_seconds() const;
+
   // The time in the steps that were kept, over the time from each start to its stop, failures included. A run
   // without an end counts to its last sign of life, or `until` then.
   double training_share(double until = 0) const;

@@ -154,7 +154,7 @@ void Executor::issue(const Operands& operands, const Arguments& arguments, Resul
       return update(operands, arguments);
     case ActionKind::snapshot:
       return dispatcher_.post(action, [this, &action, writer = arguments.snapshot] {
-        if (writer) snapshots_.take(action, *writer);
+        if (writer) snapshots_.take(action.bindings.at(0).buffer, *writer);
       });
     case ActionKind::report:
       return report(operands, results);

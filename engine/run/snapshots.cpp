@@ -39,16 +39,12 @@ void Snapshots::add_part(const models::ParameterGroup& group, const Buffer& buff
   }
 }
 
-void Snapshots::take(const Action& action, checkpoint::ShareWriter& writer) {
-  const BufferId home = action.bindings.at(0).buffer;
-  take(home, parts_.at(home), writer);
-}
-
 void Snapshots::take_all(checkpoint::ShareWriter& writer) {
-  for (const auto& [home, part] : parts_) take(home, part, writer);
+  for (const auto& [home, part] : parts_) take(home, writer);
 }
 
-void Snapshots::take(BufferId home, const Part& part, checkpoint::ShareWriter& writer) {
+void Snapshots::take(BufferId home, checkpoint::ShareWriter& writer) {
+  const Part& part = parts_.at(home);
   const Buffer& buffer = program_.buffers[home];
   const int64_t size = size_of(buffer.dtype);
   const auto bytes = static_cast<size_t>(part.elements.count * size);

@@ -18,8 +18,8 @@ class Snapshots {
 
   const checkpoint::Share& share() const { return share_; }
 
-  // Returns once the state may change again.
-  void take(const Action& action, checkpoint::ShareWriter& writer);
+  // Of the buffer that a snapshot action binds. Returns once the state may change again.
+  void take(BufferId home, checkpoint::ShareWriter& writer);
 
   // All of them, while no program runs.
   void take_all(checkpoint::ShareWriter& writer);
@@ -31,7 +31,6 @@ class Snapshots {
   };
 
   void add_part(const models::ParameterGroup& group, const Buffer& buffer, std::string_view kind, Part& part);
-  void take(BufferId home, const Part& part, checkpoint::ShareWriter& writer);
   void take_from_device(std::span<const std::byte> bytes, int64_t offset, checkpoint::ShareWriter& writer);
 
   const Program& program_;

@@ -158,8 +158,7 @@ class Defaults {
   void settle_packing() {
     constexpr std::string_view kKey = "data.packing";
     if (checkpoint_ != nullptr) {
-      const checkpoint::SavedSetting* saved = checkpoint_->find_setting(kKey);
-      if (saved != nullptr && saved->value == "false") inherit(kKey);
+      if (checkpoint_->value_of(kKey) == "false") inherit(kKey);
       return;
     }
     if (!is_fine_tuning()) return;

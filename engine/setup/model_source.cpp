@@ -86,8 +86,7 @@ std::optional<fs::path> own_checkpoint(const Job& job) {
   for (const fs::path& folder : checkpoints_to_resume(job)) {
     try {
       checkpoint::Reader reader(real_file_system(), folder);
-      const checkpoint::SavedSetting* source = reader.manifest().find_setting("model.from");
-      if (source == nullptr || !had_same_source(job, source->value)) return std::nullopt;
+      if (!had_same_source(job, reader.manifest().value_of("model.from").value_or(""))) return std::nullopt;
       for (const checkpoint::StoredFile* small : attachments_in(reader.manifest())) reader.verify(*small);
       return folder;
     } catch (const InputError&) {
@@ -101,10 +100,9 @@ std::optional<fs::path> own_tokenizer_folder(const Job& job) {
   std::optional<fs::path> folder = own_checkpoint(job);
   if (!folder) return std::nullopt;
   const checkpoint::Manifest manifest = checkpoint::read_manifest(real_file_system(), *folder);
-  const checkpoint::SavedSetting* saved = manifest.find_setting("model.tokenizer");
-  const bool is_same = saved != nullptr && was_absolute_path(saved->value) &&
-                       (saved->value == key_as_yaml(job, "model.tokenizer") ||
-                        was_folder_named(job.model.tokenizer, saved->value));
+  const std::string saved = manifest.value_of("model.tokenizer").value_or("");
+  const bool is_same = was_absolute_path(saved) && (saved == key_as_yaml(job, "model.tokenizer") ||
+                                                    was_folder_named(job.model.tokenizer, saved));
   return is_same ? folder : std::nullopt;
 }
 

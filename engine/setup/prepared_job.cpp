@@ -76,8 +76,7 @@ std::optional<Job> with_earlier_plan(Job job, const checkpoint::Manifest& checkp
 bool has_same_plan(const Job& resolved, const checkpoint::Manifest& checkpoint) {
   return std::ranges::all_of(job::job_keys(), [&](const job::JobKey& key) {
     if (!is_chosen(key) && std::ranges::count(kKeysOfStep, key.name) == 0) return true;
-    const checkpoint::SavedSetting* before = checkpoint.find_setting(key.name);
-    return before != nullptr && before->value == key.text_in(resolved);
+    return checkpoint.value_of(key.name) == key.text_in(resolved);
   });
 }
 

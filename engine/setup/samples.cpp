@@ -56,11 +56,8 @@ Auto<std::chrono::year_month_day> resolve_date(const Job& job, const ModelInputs
   if (job.data.date || inputs.tokenizer() == nullptr || !data::ChatTemplate::uses_date(*inputs.tokenizer()))
     return job.data.date;
   const std::optional<RunRecord> run = job.output.empty() ? std::nullopt : RunRecord::of(job.output);
-  const checkpoint::SavedSetting* saved =
-      checkpoint != nullptr ? checkpoint->find_setting("data.date") : nullptr;
-  const std::string earlier = saved != nullptr ? saved->value
-                              : run            ? models::text_at(run->job, "data.date")
-                                               : "";
+  std::string earlier = run ? models::text_at(run->job, "data.date") : "";
+  if (checkpoint != nullptr) earlier = checkpoint->value_of("data.date").value_or(earlier);
   return job::key_types::date().parse(job::Setting::bare(earlier), {}).value_or(data::today());
 }
 

@@ -1,5 +1,6 @@
 #include "models/files/hub_cache.h"
 
+#include <fmt/format.h>
 #include <openssl/evp.h>
 #include <sys/file.h>
 
@@ -59,9 +60,7 @@ std::string hex_digest(const EVP_MD* algorithm, std::string_view prefix, const F
   unsigned char digest[EVP_MAX_MD_SIZE];
   unsigned length = 0;
   check(EVP_DigestFinal_ex(context.get(), digest, &length));
-  std::string text;
-  for (unsigned i = 0; i < length; ++i) text += fmt::format("{:02x}", digest[i]);
-  return text;
+  return fmt::format("{:02x}", fmt::join(digest, digest + length, ""));
 }
 
 }  // namespace
