@@ -1,8 +1,5 @@
-#include "engine/evaluate.h"
-
 #include <fmt/core.h>
 
-#include <algorithm>
 #include <cmath>
 
 #include "checkpoint/folder.h"
@@ -10,6 +7,7 @@
 #include "engine/setup/agreement.h"
 #include "engine/setup/defaults.h"
 #include "engine/setup/prepared_job.h"
+#include "engine/training_loop.h"
 #include "job/paths.h"
 
 namespace strata::engine {
@@ -33,20 +31,6 @@ void mention_training(const Job& job, const ModelInputs& inputs, Reporter& repor
 }
 
 }  // namespace
-
-std::optional<Evaluation> evaluate_on(Engine& engine, Samples& samples, int64_t global_batch,
-                                      const std::function<bool()>& gives_up) {
-  double total = 0;
-  int64_t targets = 0;
-  for (int64_t first = 0; first < samples.sequences_per_epoch(); first += global_batch) {
-    if (gives_up && gives_up()) return std::nullopt;
-    const auto sequences = samples.read(first, std::min(global_batch, samples.sequences_per_epoch() - first));
-    total += engine.total_loss(sequences);
-    targets += count_targets(sequences);
-  }
-  const double loss = total / static_cast<double>(targets);
-  return Evaluation{.loss = loss, .perplexity = std::exp(loss), .tokens = targets};
-}
 
 Evaluation evaluate(Job job, const Environment& environment, Reporter& reporter) {
   Ranks ranks(environment.world, reporter);

@@ -2,11 +2,10 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 
 #include "checkpoint/together.h"
 #include "data/held_file.h"
-#include "engine/evaluate.h"
-#include "engine/rate_schedule.h"
 #include "engine/run/tracer.h"
 
 namespace strata::engine {
@@ -189,6 +188,20 @@ class TrainingLoop : LoopParts {
 
 Halt run_steps(const LoopParts& parts, const checkpoint::Progress& done) {
   return TrainingLoop(parts, done).run();
+}
+
+std::optional<Evaluation> evaluate_on(Engine& engine, Samples& samples, int64_t global_batch,
+                                      const std::function<bool()>& gives_up) {
+  double total = 0;
+  int64_t targets = 0;
+  for (int64_t first = 0; first < samples.sequences_per_epoch(); first += global_batch) {
+    if (gives_up && gives_up()) return std::nullopt;
+    const auto sequences = samples.read(first, std::min(global_batch, samples.sequences_per_epoch() - first));
+    total += engine.total_loss(sequences);
+    targets += count_targets(sequences);
+  }
+  const double loss = total / static_cast<double>(targets);
+  return Evaluation{.loss = loss, .perplexity = std::exp(loss), .tokens = targets};
 }
 
 }  // namespace strata::engine

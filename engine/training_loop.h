@@ -36,4 +36,8 @@ struct Halt {
 // Takes the steps after those that are `done`. A save may still be under way.
 Halt run_steps(const LoopParts& parts, const checkpoint::Progress& done);
 
+// One pass over held-out data, unless `gives_up` says so before some batch.
+std::optional<Evaluation> evaluate_on(Engine& engine, Samples& samples, int64_t global_batch,
+                                      const std::function<bool()>& gives_up = {});
+
 }  // namespace strata::engine

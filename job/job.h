@@ -218,6 +218,12 @@ struct Job {
   std::string locate(std::string_view key) const;
 };
 
+// What the keys say about reading the rows of one source.
+RowOptions row_options(const Job::Data::Source& source, const Job::Data& data);
+
+// With the rank and alpha that `auto` stands for, unless `from` names an adapter, which decides them.
+Job::Lora with_defaults(Job::Lora lora);
+
 enum class JobUse : uint8_t { train, evaluate, show_data };
 
 // Throws an InputError for a missing key, a value out of range or keys that contradict each other.

@@ -1,6 +1,5 @@
-#include "job/tuning_keys.h"
-
 #include "core/text.h"
+#include "job/key_types.h"
 
 namespace strata::job {
 

@@ -7,7 +7,6 @@
 #include "core/text.h"
 #include "job/keys.h"
 #include "job/settings_reader.h"
-#include "job/tuning_keys.h"
 #include "job/yaml.h"
 
 namespace strata::launcher {

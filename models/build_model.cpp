@@ -4,7 +4,6 @@
 #include <span>
 
 #include "core/text.h"
-#include "models/config_checks.h"
 #include "models/families/families.h"
 #include "models/units/block.h"
 #include "models/units/head.h"

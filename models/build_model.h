@@ -4,6 +4,7 @@
 #include <string>
 
 #include "core/reporter.h"
+#include "models/config_reader.h"
 #include "models/model.h"
 
 namespace strata::models {
@@ -27,5 +28,9 @@ Model split_model(const Model& whole, const TensorShare& share);
 
 // The same, with frozen tensors or adapters. A bias is not trained unless its matrix is.
 Model tune_model(const Model& whole, const Tuning& tuning);
+
+// Once a family has read what it needs: refuses the keys with which `transformers` would build another
+// model, and a misspelt key of a config that was typed into a job.
+void check_config(const ConfigReader& config, ConfigOrigin origin, const Model& model, Reporter& reporter);
 
 }  // namespace strata::models

@@ -1,9 +1,8 @@
-#include "models/config_checks.h"
-
 #include <algorithm>
 #include <span>
 
 #include "core/text.h"
+#include "models/build_model.h"
 
 namespace strata::models {
 namespace {

@@ -1,7 +1,7 @@
-#include "parallel/orders.h"
-
 #include <algorithm>
 #include <span>
+
+#include "parallel/schedule.h"
 
 namespace strata::inline parallel {
 namespace {

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "core/error.h"
-#include "parallel/orders.h"
 
 namespace strata::inline parallel {
 namespace {

@@ -58,4 +58,8 @@ struct Schedule {
 // Of a pipeline. Without `trains` there are only forward passes.
 Schedule schedule_stages(const Plan& plan, bool trains);
 
+// Cuts each stage's turns and lists its tasks, in the layout's order. The micro-batches are dealt already,
+// and the tasks get no times.
+void order_tasks(const Plan& plan, std::vector<Schedule::Stage>& stages);
+
 }  // namespace strata::inline parallel

@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "job/tuning_keys.h"
+#include "job/key_types.h"
 #include "models/build_model.h"
 
 namespace strata::engine {

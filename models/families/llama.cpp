@@ -1,5 +1,4 @@
-#include "models/families/llama.h"
-
+#include "models/families/families.h"
 #include "models/layers/rope.h"
 
 namespace strata::models {

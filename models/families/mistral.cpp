@@ -1,4 +1,4 @@
-#include "models/families/llama.h"
+#include "models/families/families.h"
 
 namespace strata::models {
 

@@ -1,5 +1,5 @@
 #include "core/text.h"
-#include "models/families/llama.h"
+#include "models/families/families.h"
 
 namespace strata::models {
 namespace {
