@@ -6,8 +6,8 @@
 #include <cublasLt.h>
 
 #include <algorithm>
+#include <compare>
 #include <map>
-#include <tuple>
 #include <type_traits>
 
 namespace strata::cuda {
@@ -22,16 +22,9 @@ void check_blas(cublasStatus_t status, const char* what) {
   }
 }
 
-template <auto destroy>
-struct Destroyer {
-  template <typename Handle>
-  void operator()(Handle handle) const {
-    destroy(handle);
-  }
-};
-
 template <typename Handle, auto destroy>
-using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<destroy>>;
+using Owned =
+    std::unique_ptr<std::remove_pointer_t<Handle>, std::integral_constant<decltype(destroy), destroy>>;
 using Library = Owned<cublasLtHandle_t, cublasLtDestroy>;
 using Operation = Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy>;
 using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
@@ -64,7 +57,7 @@ struct Operand {
   int64_t step;
   uint32_t alignment;  // bytes
 
-  auto fields() const { return std::tie(dtype, rows, columns, stride, step, alignment); }
+  auto operator<=>(const Operand&) const = default;
 };
 
 // No algorithm asks for more than 16 bytes. Stopping there keeps results independent of where a buffer lies.
@@ -87,11 +80,7 @@ struct Problem {
   uint64_t workspace_bytes;
 
   bool has_bias() const { return bias_alignment != 0; }
-  auto fields() const {
-    return std::tuple_cat(a.fields(), b.fields(), c.fields(), d.fields(),
-                          std::tie(transpose_a, transpose_b, bias_alignment, batches, workspace_bytes));
-  }
-  bool operator<(const Problem& other) const { return fields() < other.fields(); }
+  auto operator<=>(const Problem&) const = default;
 };
 
 Problem problem_of(const Product& product, const ConstTensor& c, uint64_t workspace_bytes) {
@@ -209,11 +198,11 @@ void Blas::multiply(const Product& product, std::span<std::byte> workspace) {
 
   if (problem.has_bias())
     set<const void*>(plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
-  const float beta = product.c.empty() ? 0 : 1;
+  const float alpha = 1, beta = product.c.empty() ? 0 : 1;
   check_blas(
-      cublasLtMatmul(state_->library.get(), plan.operation.get(), &product.alpha, product.b.data,
-                     plan.b.get(), product.a.data, plan.a.get(), &beta, c.data, plan.c.get(), product.d.data,
-                     plan.d.get(), &plan.algorithm, workspace.data(), workspace.size(), state_->stream),
+      cublasLtMatmul(state_->library.get(), plan.operation.get(), &alpha, product.b.data, plan.b.get(),
+                     product.a.data, plan.a.get(), &beta, c.data, plan.c.get(), product.d.data, plan.d.get(),
+                     &plan.algorithm, workspace.data(), workspace.size(), state_->stream),
       "cublasLtMatmul");
 }
 

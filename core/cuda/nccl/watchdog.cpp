@@ -1,5 +1,6 @@
 #include "core/cuda/nccl/watchdog.h"
 
+#include <condition_variable>
 #include <utility>
 
 namespace strata::cuda {
@@ -20,16 +21,7 @@ Watchdog::Watchdog(const Gpu& gpu, Connection& connection, Failure& failure, dou
     : gpu_(gpu), connection_(connection), failure_(failure), timeout_seconds_(timeout_seconds) {
   for (int i = 0; i < kEvents; ++i)
     spare_events_.push_back(std::make_unique<CudaEvent>(gpu, failure, Timing::untimed));
-  thread_ = std::thread([this] { patrol(); });
-}
-
-Watchdog::~Watchdog() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  stop_signal_.notify_one();
-  thread_.join();
+  thread_ = std::jthread([this](const std::stop_token& stop) { patrol(stop); });
 }
 
 void Watchdog::watch(std::string what, Stream& stream) {
@@ -54,11 +46,12 @@ std::unique_ptr<CudaEvent> Watchdog::take_event() {
   return event;
 }
 
-void Watchdog::patrol() {
+void Watchdog::patrol(const std::stop_token& stop) {
   try {
     make_current(gpu_);
     std::unique_lock lock(mutex_);
-    while (!stop_signal_.wait_for(lock, kPeriod, [this] { return stopping_; })) inspect();
+    std::condition_variable_any stopped;
+    while (!stopped.wait_for(lock, stop, kPeriod, [&] { return stop.stop_requested(); })) inspect();
   } catch (const Error& error) {
     failure_.set(error.what());
     connection_.abort();

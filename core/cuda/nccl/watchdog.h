@@ -1,7 +1,6 @@
 #pragma once
 
 #include <chrono>
-#include <condition_variable>
 #include <deque>
 #include <memory>
 #include <mutex>
@@ -20,9 +19,6 @@ namespace strata::cuda {
 class Watchdog {
  public:
   Watchdog(const Gpu& gpu, Connection& connection, Failure& failure, double timeout_seconds);
-  Watchdog(const Watchdog&) = delete;
-  Watchdog& operator=(const Watchdog&) = delete;
-  ~Watchdog();
 
   // Starts to watch what has just been put on `stream`.
   void watch(std::string what, Stream& stream);
@@ -36,7 +32,7 @@ class Watchdog {
   };
 
   std::unique_ptr<CudaEvent> take_event();
-  void patrol();
+  void patrol(const std::stop_token& stop);
   void inspect();
 
   Gpu gpu_;
@@ -45,12 +41,10 @@ class Watchdog {
   double timeout_seconds_;
 
   std::mutex mutex_;
-  std::condition_variable stop_signal_;
-  bool stopping_ = false;
   std::vector<std::unique_ptr<CudaEvent>> spare_events_;
   std::deque<Watched> watched_;
   Clock::time_point last_progress_;
-  std::thread thread_;
+  std::jthread thread_;  // last, so that it ends before the rest
 };
 
 }  // namespace strata::cuda
