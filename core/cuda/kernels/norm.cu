@@ -1,4 +1,4 @@
-// Chooses and launches the norms' kernels. norm_kernels.cuh explains runs and teams.
+// Chooses and launches the norms' kernels. norm_kernels.cuh explains runs and thread groups.
 
 #include <algorithm>
 #include <bit>
@@ -14,7 +14,7 @@ namespace {
 
 using namespace norm;
 
-constexpr int kSmallBlockThreads = 128;  // small teams share a block of about this size
+constexpr int kSmallBlockThreads = 128;  // small groups share a block of about this size
 
 template <typename NormOp>
 Runs runs_of(const NormOp& op) {
@@ -29,26 +29,26 @@ Runs runs_of(const NormOp& op) {
 }
 
 bool is_wide(const Runs& runs, int pack_width) {
-  return runs.width > kMaxTeamThreads * kHeldPacks * pack_width;
+  return runs.width > kMaxGroupThreads * kHeldPacks * pack_width;
 }
 
-// A team for each run.
+// A group for each run.
 Geometry forward_geometry(const Runs& runs, int64_t pack_width) {
   const auto wanted = static_cast<unsigned>(divide_up(runs.width, pack_width * kHeldPacks));
-  const unsigned team = wanted < kWarpSize ? std::bit_ceil(wanted) : block_of(wanted, kMaxTeamThreads).x;
-  const unsigned teams = std::max(1U, kSmallBlockThreads / team);
-  return {grid_of(divide_up(runs.count, teams)), dim3(team, teams)};
+  const unsigned threads = wanted < kWarpSize ? std::bit_ceil(wanted) : block_of(wanted, kMaxGroupThreads).x;
+  const unsigned groups = std::max(1U, kSmallBlockThreads / threads);
+  return {grid_of(divide_up(runs.count, groups)), dim3(threads, groups)};
 }
 
-// No more teams than the GPU runs at once: the launch bounds leave registers for kMaxTeamThreads threads.
+// No more groups than the GPU runs at once: the launch bounds leave registers for kMaxGroupThreads threads.
 Geometry backward_geometry(const Runs& runs, int64_t pack_width, const Gpu& gpu) {
   Geometry geometry = forward_geometry(runs, pack_width);
-  const unsigned resident = kMaxTeamThreads / (geometry.block.x * geometry.block.y) * gpu.multiprocessors;
+  const unsigned resident = kMaxGroupThreads / (geometry.block.x * geometry.block.y) * gpu.multiprocessors;
   geometry.grid.x = std::min(geometry.grid.x, resident);
   return geometry;
 }
 
-int64_t teams_in(const Geometry& geometry) {
+int64_t groups_in(const Geometry& geometry) {
   return int64_t{geometry.grid.x} * geometry.block.y;
 }
 
@@ -100,9 +100,9 @@ void launch_norm(const ops::NormBackward& op, const ops::Rope& rope, const Launc
   const bool packed = is_packed(op);
   const Geometry geometry = backward_geometry(runs, packed ? pack_width(op.x.dtype) : 1, context.gpu);
   ScratchSpace scratch(context.scratch);
-  const Tensor by_team = scratch.take(DType::f32, teams_in(geometry), runs.width + op.dbias.elements());
-  const Tensor dweights = by_team.slice_columns(0, runs.width);
-  const Tensor dbiases = by_team.slice_columns(runs.width, op.dbias.elements());
+  const Tensor by_group = scratch.take(DType::f32, groups_in(geometry), runs.width + op.dbias.elements());
+  const Tensor dweights = by_group.slice_columns(0, runs.width);
+  const Tensor dbiases = by_group.slice_columns(runs.width, op.dbias.elements());
 
   with_access(op.x.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
     with_form<N>(runs, rope, [&]<Form kForm>(std::integral_constant<Form, kForm>) {
@@ -110,7 +110,7 @@ void launch_norm(const ops::NormBackward& op, const ops::Rope& rope, const Launc
              op.dy, op.dresidual, op.dx, dweights, dbiases, rope.positions, rope.table, runs);
     });
   });
-  const ConstTensor wanted = op.dweight.empty() ? dbiases : by_team;
+  const ConstTensor wanted = op.dweight.empty() ? dbiases : by_group;
   if (!wanted.empty()) sum_columns(wanted, op.dweight, op.dbias, op.accumulate, scratch, context.stream);
 }
 
@@ -146,11 +146,11 @@ bool launch_norm_with_rope(const Op& first, const Op& second, const LaunchContex
 int64_t scratch_bytes(const ops::NormBackward& op, const Gpu& gpu) {
   if (op.x.empty()) return 0;
   const Runs runs = runs_of(op);
-  const int64_t teams = std::max(teams_in(backward_geometry(runs, pack_width(op.x.dtype), gpu)),
-                                 teams_in(backward_geometry(runs, 1, gpu)));
+  const int64_t groups = std::max(groups_in(backward_geometry(runs, pack_width(op.x.dtype), gpu)),
+                                  groups_in(backward_geometry(runs, 1, gpu)));
   const int64_t columns = runs.width + op.dbias.elements();
-  return ScratchSpace::cost(teams * columns * size_of(DType::f32)) +
-         sum_columns_scratch_bytes(teams, columns);
+  return ScratchSpace::cost(groups * columns * size_of(DType::f32)) +
+         sum_columns_scratch_bytes(groups, columns);
 }
 
 void preload_norm() {

@@ -1,11 +1,11 @@
 #pragma once
 
-// A run is the `width` columns that are normalised together. A team, the threads that share threadIdx.y,
+// A run is the `width` columns that are normalised together. A thread group, those that share threadIdx.y,
 // takes one run and holds it in registers, so memory is read once. The part of a run beyond 16 KiB is read
 // again.
 //
-// Where a run is a head that fills its team's registers, each thread holds both partners of RoPE. The kernels
-// can then rotate too, which saves a pass over q and k in each direction.
+// Where a run is a head that fills its group's registers, each thread holds both partners of RoPE. The
+// kernels can then rotate too, which saves a pass over q and k in each direction.
 
 #include <cstdint>
 
@@ -18,7 +18,7 @@ namespace strata::cuda::norm {
 
 constexpr int kHeldPacks = 2;  // of each operand, by each thread
 constexpr int kNotHeld = -1;
-constexpr int kMaxTeamThreads = 512;
+constexpr int kMaxGroupThreads = 512;
 
 struct Runs {
   int64_t count;
@@ -110,7 +110,7 @@ __device__ __forceinline__ float mean_of(const Share<T, N>& x, const Runs& runs)
 }
 
 template <typename T, int N, Form kForm>
-__global__ void __launch_bounds__(kMaxTeamThreads, 2)
+__global__ void __launch_bounds__(kMaxGroupThreads, 2)
     norm_kernel(View<const T> all_x, View<const T> weight, View<const T> bias, View<T> all_y,
                 View<const int32_t> positions, View<const float> table, Runs runs) {
   constexpr bool kWide = kForm == Form::wide;
@@ -146,11 +146,11 @@ __global__ void __launch_bounds__(kMaxTeamThreads, 2)
   }
 }
 
-// A thread's columns of its team's sum over runs, which ends up in `row`. With a null row it is dropped.
+// A thread's columns of its group's sum over runs, which ends up in `row`. With a null row it is dropped.
 template <int N, bool kWide>
-class TeamSum {
+class GroupSum {
  public:
-  __device__ TeamSum(float* row, int width) : row_(row) {
+  __device__ GroupSum(float* row, int width) : row_(row) {
     for_packs<N, kWide>(row == nullptr ? 0 : width, [&](int slot, int column) {
       if (slot == kNotHeld) store(row + column, Floats<N>{});
     });
@@ -205,26 +205,26 @@ __device__ __forceinline__ RunStatistics statistics_of(const Share<T, N>& x, con
           sums[2] * runs.inverse_width * scale};
 }
 
-// Each team takes many runs, and leaves their weight gradients summed in its row of `dweights` and `dbiases`.
-// It starts to load the next run before it works on this one, which keeps the memory busy; wide runs leave no
-// registers for that.
+// Each group takes many runs, and leaves their weight gradients summed in its row of `dweights` and
+// `dbiases`. It starts to load the next run before it works on this one, which keeps the memory busy; wide
+// runs leave no registers for that.
 template <typename T, int N, Form kForm>
-__global__ void __launch_bounds__(kMaxTeamThreads, 1)
+__global__ void __launch_bounds__(kMaxGroupThreads, 1)
     norm_backward_kernel(View<const T> all_x, View<const T> all_weight, View<const T> all_dy,
                          View<const T> all_dresidual, View<T> all_dx, View<float> dweights,
                          View<float> dbiases, View<const int32_t> positions, View<const float> table,
                          Runs runs) {
   constexpr bool kWide = kForm == Form::wide;
-  const int64_t team = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  TeamSum<N, kWide> dweight(dweights.row(team), runs.width);
-  TeamSum<N, kWide> dbias(dbiases.data == nullptr ? nullptr : dbiases.row(team), runs.width);
+  const int64_t group = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  GroupSum<N, kWide> dweight(dweights.row(group), runs.width);
+  GroupSum<N, kWide> dbias(dbiases.data == nullptr ? nullptr : dbiases.row(group), runs.width);
   const auto share = [&](const View<const T>& matrix, int64_t run) {
     return Share<T, N>(runs.find(matrix, run), runs.width);
   };
   const Share<T, N> weight(all_weight.data, runs.width);
-  Share<T, N> next_x = share(all_x, team), next_dy = share(all_dy, team);
+  Share<T, N> next_x = share(all_x, group), next_dy = share(all_dy, group);
 
-  for (int64_t run = team; run - threadIdx.y < runs.count; run += dweights.rows) {
+  for (int64_t run = group; run - threadIdx.y < runs.count; run += dweights.rows) {
     const Share<T, N> x = next_x, dresidual = share(all_dresidual, run);
     Share<T, N> dy = next_dy;
     const auto load_next = [&] {

@@ -23,7 +23,7 @@ constexpr int64_t kScores = 4 * 64 * 64 * 2;       // one tile of bf16, for all 
 constexpr int64_t kSeenScores = 4 * 2 * 528 * 4;   // fp32: those that a query of each document sees
 constexpr int64_t kStatistics = 64 * 4 * 4;        // [tokens, heads] fp32
 constexpr int64_t kOffsets = 2 * 4;                // where the documents start
-constexpr int64_t kTeamSums = 64 * 64 * 4;         // fp32 [teams, width]: each token has a team
+constexpr int64_t kGroupSums = 64 * 64 * 4;        // fp32 [groups, width]: each token has a group
 
 struct Moved {
   int64_t launches = 0, read_bytes = 0, written_bytes = 0;
@@ -79,10 +79,10 @@ TEST(BlockTraffic, OfGpt2) {
   EXPECT_EQ(by_kernel(step.block_forward), forward);
 
   const ByKernel backward = {
-      {"norm_backward", {2, 6 * kMatrix + 2 * kVector, 2 * kMatrix + 4 * kTeamSums}},
+      {"norm_backward", {2, 6 * kMatrix + 2 * kVector, 2 * kMatrix + 4 * kGroupSums}},
       {"products", {8, (9 + 12 + 9 + 7) * kMatrix, (7 + 2 * 12) * kMatrix}},
       {"activation_backward", {1, 8 * kMatrix, 4 * kMatrix}},
-      {"sum_columns", {4 + 2, 9 * kMatrix + 4 * kTeamSums, 2 * (9 + 4) * kVector}},
+      {"sum_columns", {4 + 2, 9 * kMatrix + 4 * kGroupSums, 2 * (9 + 4) * kVector}},
       {"cudaMemsetAsync", {2, 0, 4 * kMatrix}},
       {"attention products", {5, (7 + 4) * kMatrix + 3 * kScores, 5 * kMatrix + 4 * kScores}},
       {"attention_softmax_backward", {1, 2 * kSeenScores + kStatistics + kOffsets, 2 * kScores}},
@@ -112,10 +112,10 @@ ByKernel qwen_forward() {
 }
 
 ByKernel qwen_backward() {
-  return {{"norm_backward", {2, 6 * kMatrix + 2 * kVector, 2 * kMatrix + 2 * kTeamSums}},
+  return {{"norm_backward", {2, 6 * kMatrix + 2 * kVector, 2 * kMatrix + 2 * kGroupSums}},
           {"products", {8, (12 + 15 + 12 + 7) * kMatrix, (7 + 2 * 15) * kMatrix}},
           {"activation_backward", {1, 12 * kMatrix, 8 * kMatrix}},
-          {"sum_columns", {2, 2 * kTeamSums, 2 * 2 * kVector}},
+          {"sum_columns", {2, 2 * kGroupSums, 2 * 2 * kVector}},
           {"group_heads", {2, 2 * kMatrix, 2 * kMatrix}},
           {"cudaMemsetAsync", {2, 0, 2 * kMatrix}},
           {"attention products",
@@ -145,13 +145,13 @@ TEST(BlockTraffic, OfQwen2AddsRopeAndOneBias) {
 TEST(BlockTraffic, OfQwen3AddsNormsThatAlsoRotate) {
   const StepTraffic step = qwen_step("qwen3");
   const int64_t tables = 2 * (kHead + kAngles);
-  const int64_t team_sums = 64 * (4 + 2) * 2 * kHead;  // each head has a team
+  const int64_t group_sums = 64 * (4 + 2) * 2 * kHead;  // each head has a group
   EXPECT_EQ(by_kernel(step.block_forward),
             with(qwen_forward(), {{"norm", {2, kQueriesAndKeys + tables, kQueriesAndKeys}}}));
   EXPECT_EQ(by_kernel(step.block_backward),
             with(qwen_backward(),
-                 {{"norm_backward", {2, 2 * kQueriesAndKeys + tables, kQueriesAndKeys + team_sums}},
-                  {"sum_columns", {2, team_sums, 2 * 2 * kHead}}}));
+                 {{"norm_backward", {2, 2 * kQueriesAndKeys + tables, kQueriesAndKeys + group_sums}},
+                  {"sum_columns", {2, group_sums, 2 * 2 * kHead}}}));
 }
 
 }  // namespace
