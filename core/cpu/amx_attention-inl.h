@@ -1,13 +1,6 @@
 // A task of attention, with AMX. Storing sums stalls it, above all outside the first-level cache. So scores
 // pass through a few hot squares, and other sums gather several squares' products before they are stored.
 
-#if defined(STRATA_CPU_AMX_ATTENTION_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef STRATA_CPU_AMX_ATTENTION_INL_H
-#undef STRATA_CPU_AMX_ATTENTION_INL_H
-#else
-#define STRATA_CPU_AMX_ATTENTION_INL_H
-#endif
-
 #include "core/cpu/amx_softmax-inl.h"
 
 #if HWY_TARGET == HWY_AVX3
@@ -278,6 +271,4 @@ class AttentionTask {
 
 }  // namespace strata::cpu::HWY_NAMESPACE::amx
 HWY_AFTER_NAMESPACE();
-#endif
-
 #endif

@@ -1,13 +1,6 @@
 // The softmax between AMX's products. Scores are squares of sums, with a key in each row and a query in each
 // lane. Exponents are in base 2: `scale` includes the factor for that.
 
-#if defined(STRATA_CPU_AMX_SOFTMAX_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef STRATA_CPU_AMX_SOFTMAX_INL_H
-#undef STRATA_CPU_AMX_SOFTMAX_INL_H
-#else
-#define STRATA_CPU_AMX_SOFTMAX_INL_H
-#endif
-
 #include <cmath>
 #include <numbers>
 
@@ -149,6 +142,4 @@ inline void softmax_backward(const QueryStatistics& queries, float scale, const 
 
 }  // namespace strata::cpu::HWY_NAMESPACE::amx
 HWY_AFTER_NAMESPACE();
-#endif
-
 #endif

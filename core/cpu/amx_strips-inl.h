@@ -1,13 +1,6 @@
 // Multiplies strips with AMX, a square of c at a time. AMX is too fast for anything else to take turns with
 // it, so between its steps the vector unit writes out the square before, and fetches what comes next.
 
-#if defined(STRATA_CPU_AMX_STRIPS_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef STRATA_CPU_AMX_STRIPS_INL_H
-#undef STRATA_CPU_AMX_STRIPS_INL_H
-#else
-#define STRATA_CPU_AMX_STRIPS_INL_H
-#endif
-
 #include <array>
 
 #include "core/cpu/amx-inl.h"
@@ -166,6 +159,4 @@ class Strips {
 
 }  // namespace strata::cpu::HWY_NAMESPACE::amx
 HWY_AFTER_NAMESPACE();
-#endif
-
 #endif

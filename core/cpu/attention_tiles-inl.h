@@ -3,13 +3,6 @@
 // Scores are kept as [keys, kQueries], with a query in each lane. So the softmax needs no sums across lanes,
 // and keys and values, which only get broadcast, are never transposed.
 
-#if defined(STRATA_CPU_ATTENTION_TILES_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef STRATA_CPU_ATTENTION_TILES_INL_H
-#undef STRATA_CPU_ATTENTION_TILES_INL_H
-#else
-#define STRATA_CPU_ATTENTION_TILES_INL_H
-#endif
-
 #include "core/cpu/attention_task-inl.h"
 #include "core/cpu/transpose-inl.h"
 
@@ -167,5 +160,3 @@ void softmax_backward(const QueryStatistics& queries, int64_t keys, float scale,
 
 }  // namespace strata::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#endif

@@ -1,12 +1,5 @@
 // Copies blocks of a product's factors into the order in which its inner loop reads them, as words.
 
-#if defined(STRATA_CPU_PACKING_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef STRATA_CPU_PACKING_INL_H
-#undef STRATA_CPU_PACKING_INL_H
-#else
-#define STRATA_CPU_PACKING_INL_H
-#endif
-
 #include "core/cpu/transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -124,5 +117,3 @@ class Packer {
 
 }  // namespace strata::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#endif

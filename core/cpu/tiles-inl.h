@@ -3,13 +3,6 @@
 // A format packs kPerWord consecutive terms of a sum into a 32-bit word, which is stored as a float. In a
 // row-major factor those terms lie either "along" a row, or "across" consecutive rows.
 
-#if defined(STRATA_CPU_TILES_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef STRATA_CPU_TILES_INL_H
-#undef STRATA_CPU_TILES_INL_H
-#else
-#define STRATA_CPU_TILES_INL_H
-#endif
-
 #include "core/cpu/vectors-inl.h"
 #include "core/cpu/workers.h"
 
@@ -173,5 +166,3 @@ struct Tile {
 
 }  // namespace strata::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#endif

@@ -1,12 +1,5 @@
 // A task of attention, in vector registers.
 
-#if defined(STRATA_CPU_VECTOR_ATTENTION_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef STRATA_CPU_VECTOR_ATTENTION_INL_H
-#undef STRATA_CPU_VECTOR_ATTENTION_INL_H
-#else
-#define STRATA_CPU_VECTOR_ATTENTION_INL_H
-#endif
-
 #include <cmath>
 
 #include "core/cpu/attention_tiles-inl.h"
@@ -240,5 +233,3 @@ void run_in_vectors(const AttentionOp& op, const Task& task, ScratchDealer scrat
 
 }  // namespace strata::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#endif

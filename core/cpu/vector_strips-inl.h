@@ -1,13 +1,6 @@
 // Multiplies strips in vector registers, a tile of c at a time. While it multiplies it fetches and packs the
 // next strip, so it seldom waits for memory.
 
-#if defined(STRATA_CPU_VECTOR_STRIPS_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef STRATA_CPU_VECTOR_STRIPS_INL_H
-#undef STRATA_CPU_VECTOR_STRIPS_INL_H
-#else
-#define STRATA_CPU_VECTOR_STRIPS_INL_H
-#endif
-
 #include <array>
 
 #include "core/cpu/packing-inl.h"
@@ -224,5 +217,3 @@ class VectorStrips {
 
 }  // namespace strata::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#endif

@@ -1,7 +1,8 @@
 // Vectors of fp32, loaded from and stored to fp32 or bf16.
 //
 // Highway compiles a kernel's file once for each instruction set, and picks one at run time. Headers named
-// -inl.h are read again on each of those passes, which is what their unusual guard is for.
+// -inl.h are read again on each of those passes, so none has `#pragma once`. Those that a pass can reach
+// twice have the unusual guard below.
 
 #if defined(STRATA_CPU_VECTORS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef STRATA_CPU_VECTORS_INL_H
