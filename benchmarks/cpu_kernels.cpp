@@ -8,12 +8,12 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstdio>
 #include <functional>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include "benchmarks/harness.h"
 #include "benchmarks/limit_loops.h"
 #include "benchmarks/onednn_products.h"
 #include "core/cpu/cpu_device.h"
@@ -40,12 +40,6 @@ struct Model {
   int64_t width, heads, kv_heads, hidden, vocabulary;
   bool gated;  // and so also RMS norms, rotary positions and no biases
 };
-
-double seconds_of(const std::function<void()>& work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
 
 class Bench {
  public:
@@ -268,11 +262,7 @@ Options parse_options(const std::vector<std::string>& words) {
 }  // namespace strata
 
 int main(int argc, char** argv) {
-  try {
+  return strata::exit_status_of([&] {
     strata::time_everything(strata::parse_options({argv + 1, argv + argc}));
-    return 0;
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
-    return 1;
-  }
+  });
 }

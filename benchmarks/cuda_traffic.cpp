@@ -4,10 +4,10 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cstdio>
 #include <functional>
 #include <span>
 
+#include "benchmarks/harness.h"
 #include "models/build_model.h"
 #include "tests/core/cuda/unit_traffic.h"
 
@@ -174,11 +174,5 @@ void print_table() {
 }  // namespace strata
 
 int main() {
-  try {
-    strata::print_table();
-    return 0;
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
-    return 1;
-  }
+  return strata::exit_status_of(strata::print_table);
 }

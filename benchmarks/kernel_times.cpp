@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "benchmarks/harness.h"
 #include "core/communicator.h"
 #include "core/error.h"
 #include "engine/commands.h"
@@ -210,11 +211,5 @@ void profile_job(const std::vector<std::string>& words) {
 }  // namespace strata
 
 int main(int argc, char** argv) {
-  try {
-    strata::profile_job({argv + 1, argv + argc});
-    return 0;
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
-    return 1;
-  }
+  return strata::exit_status_of([&] { strata::profile_job({argv + 1, argv + argc}); });
 }

@@ -4,10 +4,10 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstring>
 #include <vector>
 
+#include "benchmarks/harness.h"
 #include "benchmarks/limit_loops.h"
 #include "core/cpu/cpu_device.h"
 
@@ -18,9 +18,9 @@ namespace {
 std::vector<double> rates_of(int rounds, const auto& work) {
   std::vector<double> rates;
   for (int round = 0; round < rounds; ++round) {
-    const auto start = std::chrono::steady_clock::now();
-    const double amount = work();
-    rates.push_back(amount / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    double amount = 0;
+    const double seconds = seconds_of([&] { amount = work(); });
+    rates.push_back(amount / seconds);
   }
   std::sort(rates.begin(), rates.end());
   return rates;
@@ -52,10 +52,6 @@ void print_limits() {
 }  // namespace
 }  // namespace strata
 
-int main() try {
-  strata::print_limits();
-  return 0;
-} catch (const std::exception& error) {
-  std::fprintf(stderr, "%s\n", error.what());
-  return 1;
+int main() {
+  return strata::exit_status_of(strata::print_limits);
 }

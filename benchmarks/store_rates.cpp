@@ -11,6 +11,7 @@
 #include <future>
 #include <random>
 
+#include "benchmarks/harness.h"
 #include "core/error.h"
 #include "core/io/checksum.h"
 #include "offload/store.h"
@@ -127,11 +128,5 @@ void run(const Settings& settings) {
 }  // namespace strata
 
 int main(int count, char** words) {
-  try {
-    strata::run(strata::parse({words + 1, words + count}));
-    return 0;
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
-    return 1;
-  }
+  return strata::exit_status_of([&] { strata::run(strata::parse({words + 1, words + count})); });
 }

@@ -7,12 +7,12 @@
 #include <fmt/format.h>
 
 #include <chrono>
-#include <cstdio>
 #include <functional>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include "benchmarks/harness.h"
 #include "benchmarks/limit_loops.h"
 #include "core/cpu/cpu_device.h"
 #include "core/cpu/kernels.h"
@@ -109,11 +109,8 @@ void time_passes(const std::vector<std::string>& words) {
                               bench.update("bf16 state and gradients", kBf16, kBf16, false)};
   for (int64_t round = 0; round <= numbers[3]; ++round) {
     for (Pass& pass : passes) {
-      const auto start = std::chrono::steady_clock::now();
-      pass.run();
-      if (round > 0)
-        pass.seconds.push_back(
-            std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+      const double seconds = seconds_of(pass.run);
+      if (round > 0) pass.seconds.push_back(seconds);
       std::this_thread::sleep_for(std::chrono::milliseconds(20));  // until OpenMP's threads stop spinning
     }
   }
@@ -127,11 +124,5 @@ void time_passes(const std::vector<std::string>& words) {
 }  // namespace strata
 
 int main(int argc, char** argv) {
-  try {
-    strata::time_passes({argv + 1, argv + argc});
-    return 0;
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
-    return 1;
-  }
+  return strata::exit_status_of([&] { strata::time_passes({argv + 1, argv + argc}); });
 }
