@@ -4,7 +4,6 @@
 #include <memory>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "checkpoint/manifest.h"
 #include "core/tensor.h"

@@ -3,7 +3,6 @@
 // Finds the newest checkpoint that is complete across the levels and the hosts, and loads it.
 
 #include <memory>
-#include <optional>
 
 #include "checkpoint/levels.h"
 #include "checkpoint/reader.h"

@@ -1,7 +1,6 @@
 #include "checkpoint/share.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "core/io/checksum.h"
 #include "core/tensor.h"

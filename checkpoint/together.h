@@ -4,7 +4,6 @@
 
 #include <functional>
 #include <string>
-#include <vector>
 
 #include "core/rank_group.h"
 #include "core/shared_error.h"

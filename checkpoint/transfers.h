@@ -6,7 +6,6 @@
 #include <functional>
 #include <memory>
 #include <span>
-#include <vector>
 
 #include "core/io/file_system.h"
 #include "core/io/io_queue.h"

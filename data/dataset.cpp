@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <limits>
 
-#include "core/error.h"
 #include "core/hash.h"
 #include "core/text.h"
 #include "data/prepared.h"

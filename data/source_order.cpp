@@ -6,7 +6,6 @@
 #include <random>
 #include <vector>
 
-#include "core/error.h"
 #include "core/file.h"
 #include "core/random.h"
 

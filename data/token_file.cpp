@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <vector>
 
 #include "core/error.h"
 #include "data/tokenizer/unicode.h"

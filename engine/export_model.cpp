@@ -1,6 +1,5 @@
 #include "engine/export_model.h"
 
-#include "core/error.h"
 #include "engine/checkpoints/saved_model.h"
 #include "job/paths.h"
 #include "models/build_model.h"

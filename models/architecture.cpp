@@ -1,6 +1,5 @@
 #include "models/architecture.h"
 
-#include <algorithm>
 #include <cmath>
 #include <set>
 

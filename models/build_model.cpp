@@ -1,7 +1,6 @@
 #include "models/build_model.h"
 
 #include <algorithm>
-#include <span>
 
 #include "core/text.h"
 #include "models/families/families.h"

@@ -7,8 +7,6 @@
 #include <limits>
 #include <map>
 
-#include "core/io/system_calls.h"
-
 namespace strata::offload {
 namespace {
 

@@ -1,7 +1,6 @@
 #include "parallel/rank_plan.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "core/error.h"
 #include "core/tensor.h"

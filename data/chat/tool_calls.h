@@ -3,7 +3,6 @@
 // Tool calls, from the ways in which files keep them to the one that a chat template reads.
 
 #include <string>
-#include <string_view>
 
 #include "core/json.h"
 

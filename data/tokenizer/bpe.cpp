@@ -1,6 +1,5 @@
 #include "data/tokenizer/bpe.h"
 
-#include <algorithm>
 #include <bit>
 #include <charconv>
 #include <limits>

@@ -3,8 +3,6 @@
 // Ranks that differ in what they run would hang, or train on in silence to a wrong result. All ranks call
 // each of these, and all get an InputError that names the hosts.
 
-#include <filesystem>
-
 #include "core/ranks.h"
 #include "engine/setup/samples.h"
 

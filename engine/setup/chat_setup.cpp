@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <map>
 
-#include "core/text.h"
 #include "data/chat/remarks.h"
 #include "data/jinja/strings.h"
 #include "engine/setup/defaults.h"

@@ -12,7 +12,6 @@
 #include "engine/setup/stop_tokens.h"
 #include "engine/setup/stored_weights.h"
 #include "job/job.h"
-#include "models/files/weight_reader.h"
 #include "models/model.h"
 
 namespace strata::engine {

@@ -4,7 +4,6 @@
 
 #include "checkpoint/levels.h"
 #include "core/cpu/cpu_device.h"
-#include "core/text.h"
 #include "engine/setup/agreement.h"
 #include "engine/setup/summary.h"
 #include "job/keys.h"

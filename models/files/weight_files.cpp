@@ -4,7 +4,6 @@
 #include <set>
 
 #include "core/error.h"
-#include "core/file.h"
 #include "core/json.h"
 #include "core/text.h"
 

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <string>
-
 #include "models/unit_groups.h"
 #include "strata/family.h"
 

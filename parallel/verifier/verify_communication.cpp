@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <list>
 #include <map>
 #include <span>
