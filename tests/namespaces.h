@@ -3,7 +3,11 @@
 // A test speaks of several folders at once, and so sees all their names. Those of `checkpoint` and `planner`
 // stay apart.
 
+#include <filesystem>
+
 namespace strata {
+
+namespace fs = std::filesystem;
 
 namespace job {}
 namespace data {}

@@ -2,7 +2,6 @@
 
 #include <gtest/gtest.h>
 
-#include <filesystem>
 #include <functional>
 #include <initializer_list>
 #include <string>
@@ -10,26 +9,9 @@
 #include <vector>
 
 #include "core/reporter.h"
-#include "tests/namespaces.h"
+#include "tests/temporary_folder.h"
 
 namespace strata {
-
-// A new folder, removed with its contents at the end of the scope.
-class TemporaryFolder {
- public:
-  TemporaryFolder();
-  TemporaryFolder(const TemporaryFolder&) = delete;
-  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
-  ~TemporaryFolder();
-
-  const std::filesystem::path& path() const { return path_; }
-
-  // Makes the file, and any folder above it.
-  std::filesystem::path write(const std::filesystem::path& name, std::string_view contents) const;
-
- private:
-  std::filesystem::path path_;
-};
 
 struct RecordingReporter : Reporter {
   void notice(std::string_view text) override { notices.emplace_back(text); }

@@ -6,8 +6,6 @@
 
 namespace strata {
 
-namespace fs = std::filesystem;
-
 class ForgetfulFileSystem::Handle final : public OpenFile {
  public:
   Handle(ForgetfulFileSystem& system, const fs::path& path, std::shared_ptr<Node> node)

@@ -8,8 +8,6 @@
 namespace strata::checkpoint {
 namespace {
 
-namespace fs = std::filesystem;
-
 void flip_byte(FileSystem& disk, const fs::path& path, int64_t offset) {
   std::string bytes = disk.read_file(path, 1 << 30);
   bytes.at(offset) ^= 1;

@@ -10,7 +10,6 @@
 namespace strata {
 namespace {
 
-namespace fs = std::filesystem;
 using namespace std::string_literals;
 using Texts = std::vector<std::string>;
 

@@ -5,7 +5,6 @@
 namespace strata {
 namespace {
 
-namespace fs = std::filesystem;
 using namespace std::string_literals;
 using Documents = std::vector<std::pair<Ids, Ids>>;
 

@@ -7,8 +7,6 @@
 namespace strata {
 namespace {
 
-namespace fs = std::filesystem;
-
 // Each file is a document of one letter: 'a' for the first name, and so on.
 struct LetterFolder : DataFolder {
   explicit LetterFolder(std::initializer_list<const char*> names) {

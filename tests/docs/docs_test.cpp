@@ -11,8 +11,6 @@
 namespace strata::docs {
 namespace {
 
-namespace fs = std::filesystem;
-
 Lines files_in(const fs::path& folder, const char* extension, Lines files = {}) {
   for (const fs::path& path : fs::recursive_directory_iterator(folder))
     if (path.extension() == extension) files.push_back(path);

@@ -10,8 +10,6 @@
 namespace strata::docs {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr const char* kFlag = R"((?:^|[\s\["'(|`])(--?[A-Za-z][\w-]*))";
 
 // With the modules beside it that it imports, since the benchmarks share their options.

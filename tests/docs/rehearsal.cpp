@@ -16,8 +16,6 @@
 namespace strata::docs {
 namespace {
 
-namespace fs = std::filesystem;
-
 std::string replaced(std::string text, std::span<const Replacement> table) {
   for (const Replacement& each : table) text = replace_all(text, each.pattern, each.by);
   return text;

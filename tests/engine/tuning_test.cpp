@@ -9,8 +9,6 @@
 namespace strata {
 namespace {
 
-namespace fs = std::filesystem;
-
 fs::path folder_of(const std::string& name) {
   return "tests/references/tuning/" + name;
 }

@@ -1,8 +1,7 @@
 // Any bytes are refused as JSON, JSON Lines or CSV with an InputError, or give whole documents.
 
 #include "data/readers/conversations.h"
-#include "tests/fuzz/scratch_folder.h"
-#include "tests/namespaces.h"
+#include "tests/temporary_folder.h"
 
 namespace strata {
 namespace {
@@ -13,7 +12,7 @@ void fuzz(std::string_view contents) {
       "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ m.tool_calls | default('') }};{% endfor %}");
   const RowOptions options;
   const LazyChatTemplate chat(*tokenizer, {});
-  const ScratchFolder folder;
+  const TemporaryFolder folder;
   const std::filesystem::path path = folder.write("rows", contents);
   for (const auto open : {open_jsonl, open_json, open_csv}) {
     try {

@@ -5,8 +5,7 @@
 #include <vector>
 
 #include "data/token_file.h"
-#include "tests/fuzz/scratch_folder.h"
-#include "tests/namespaces.h"
+#include "tests/temporary_folder.h"
 
 namespace strata {
 namespace {
@@ -30,7 +29,7 @@ void check(const std::filesystem::path& path) {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::string_view bytes(reinterpret_cast<const char*>(data), size);
-  const strata::ScratchFolder folder;
+  const strata::TemporaryFolder folder;
   folder.write("indexed.idx", bytes);
   strata::check(folder.write("indexed.bin", std::string(24, '\1')));
   strata::check(folder.write("bare.bin", bytes));

@@ -1,15 +1,14 @@
 // Any bytes are refused as a tokenizer.json with an InputError, or give ids within the vocabulary.
 
 #include "data/tokenizer.h"
-#include "tests/fuzz/scratch_folder.h"
-#include "tests/namespaces.h"
+#include "tests/temporary_folder.h"
 
 namespace strata {
 namespace {
 
 void fuzz(std::string_view contents) {
   constexpr std::string_view kText = "<s> It's  12 cafe\u0301s,\n\n大 😀 <left> <right> river</s>";
-  const ScratchFolder folder;
+  const TemporaryFolder folder;
   try {
     const std::unique_ptr<Tokenizer> tokenizer = load_tokenizer(folder.write("tokenizer.json", contents));
     for (const int32_t id : tokenizer->encode(kText))

@@ -8,8 +8,6 @@
 namespace strata {
 namespace {
 
-namespace fs = std::filesystem;
-
 class RunFolderTest : public testing::Test {
  protected:
   RunFolderTest() {

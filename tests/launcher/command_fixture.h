@@ -14,7 +14,6 @@
 
 namespace strata {
 
-namespace fs = std::filesystem;
 using Words = std::vector<std::string>;
 
 constexpr std::string_view kJob = R"(output: run

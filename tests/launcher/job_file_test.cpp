@@ -11,8 +11,6 @@
 namespace strata {
 namespace {
 
-namespace fs = std::filesystem;
-
 // Every key, with a value other than its default wherever the feature exists.
 constexpr std::string_view kFullJob = R"(# é 🙂
 output: runs/a

@@ -15,8 +15,6 @@
 namespace strata {
 namespace {
 
-namespace fs = std::filesystem;
-
 using Includes = std::map<std::string, std::vector<std::string>>;  // by file
 
 // What each folder may include besides itself and the installed headers. The rest of the tree may include

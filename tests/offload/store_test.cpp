@@ -17,8 +17,6 @@
 namespace strata {
 namespace {
 
-namespace fs = std::filesystem;
-
 class StoreTest : public testing::Test {
  protected:
   StoreOptions options(int folders, int64_t bytes, std::optional<IoEngine> engine = {}) {

@@ -13,8 +13,6 @@
 
 namespace strata {
 
-namespace fs = std::filesystem;
-
 // The real disk, with hooks before each write to a rank's file, and before a file is opened for reading.
 class WatchedFiles final : public FileSystem {
  public:

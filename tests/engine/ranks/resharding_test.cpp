@@ -12,8 +12,6 @@
 namespace strata {
 namespace {
 
-namespace fs = std::filesystem;
-
 struct Stop {
   int ranks;
   std::string keys;

@@ -12,7 +12,6 @@
 
 namespace strata::hub_tests {
 
-namespace fs = std::filesystem;
 using Request = LoopbackServer::Request;
 using Reply = LoopbackServer::Reply;
 

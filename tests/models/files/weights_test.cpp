@@ -12,7 +12,6 @@
 namespace strata {
 namespace {
 
-namespace fs = std::filesystem;
 using Floats = std::vector<float>;
 
 std::string length_bytes(uint64_t length) {
