@@ -13,16 +13,27 @@
 
 namespace strata {
 
+using Words = std::vector<std::string>;
+using Phrases = std::initializer_list<std::string_view>;
+
 struct RecordingReporter : Reporter {
   void notice(std::string_view text) override { notices.emplace_back(text); }
 
   std::vector<std::string> notices;
 };
 
-testing::AssertionResult mentions(std::string_view text, std::initializer_list<std::string_view> parts);
+std::string contents_of(const fs::path& file);
+Words names_in(const fs::path& folder);  // sorted
+Words split_lines(const std::string& text);
+std::string join_lines(const Words& lines);
+std::string to_utf16(const std::u16string& text, bool is_big_endian = false);  // after a byte-order mark
+
+testing::AssertionResult mentions(std::string_view text, Phrases parts);
 
 // Whether `action` throws an InputError whose message has each of `parts`.
-testing::AssertionResult refused(const std::function<void()>& action,
-                                 std::initializer_list<std::string_view> parts);
+testing::AssertionResult refused(const std::function<void()>& action, Phrases parts);
+
+// The same for an Error that is no InputError.
+testing::AssertionResult fails(const std::function<void()>& action, Phrases parts);
 
 }  // namespace strata

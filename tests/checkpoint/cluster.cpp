@@ -102,7 +102,7 @@ Cluster::Resumed Cluster::resume() const {
     } catch (const Shared<InputError>& error) {
       own = {.refusal = error.what()};
     }
-    for (const std::string& notice : reporter.notices) own.notices += notice + '\n';
+    own.notices = join_lines(reporter.notices);
   });
   for (const Resumed& each : all) EXPECT_EQ(each.step, all.front().step);
   return all.front();

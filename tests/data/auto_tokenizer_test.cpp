@@ -13,7 +13,7 @@ namespace {
 // A tiny tokenizer of that family, with `files`, a JSON object of JSON files, beside it.
 struct TokenizerFolder : TemporaryFolder {
   TokenizerFolder(const std::string& family, const Json& files) {
-    write("tokenizer.json", read_file(tokenizer_fixture(family), 1 << 20));
+    write("tokenizer.json", contents_of(tokenizer_fixture(family)));
     for (const auto& [name, contents] : *files.object()) write(name, contents.dump());
   }
   TokenizerFolder(const std::string& family, const char* config)
@@ -53,9 +53,8 @@ TEST(AutoTokenizer, GivesTheSameIdsAndTokensBeforeAndAfterSaving) {
 
 // Checkpoints of the first release hold these digests.
 TEST(AutoTokenizer, ChangesAFingerprintOnlyWithTheIds) {
-  const std::string released =
-      digest(fmt::format("1 {} 400 false {}", digest(read_file(tokenizer_fixture("qwen2"), 1 << 20)),
-                         Pattern::unicode_version()));
+  const std::string released = digest(fmt::format(
+      "1 {} 400 false {}", digest(contents_of(tokenizer_fixture("qwen2"))), Pattern::unicode_version()));
   const auto with_decoder = [](const std::string& entry) {
     const std::string config =
         R"({"tokenizer_class": "Qwen2Tokenizer", "eos_token": "</s>", "added_tokens_decoder": {)" + entry +

@@ -6,14 +6,14 @@
 namespace strata {
 
 inline std::string template_fixture(const std::string& name) {
-  return read_file("tests/data/templates/" + name + ".jinja", 1 << 20);
+  return contents_of("tests/data/templates/" + name + ".jinja");
 }
 
 // A tiny tokenizer of one family's style, with a chat template.
 struct ChatFolder : DataFolder {
   explicit ChatFolder(const std::string& source = template_fixture("thinking"),
                       const std::string& family = "qwen2") {
-    model.write("tokenizer.json", read_file(tokenizer_fixture(family), 1 << 20));
+    model.write("tokenizer.json", contents_of(tokenizer_fixture(family)));
     const Json config = Json::Object{
         {"bos_token", "<s>"}, {"eos_token", Json::Object{{"content", "</s>"}}}, {"chat_template", source}};
     model.write("tokenizer_config.json", config.dump());

@@ -189,8 +189,7 @@ TEST(Readers, RefuseATokenizerThatDoesNotSuitTheText) {
   DataFolder folder;
   folder.vocabulary_size = 256;
   EXPECT_TRUE(refused([&] { folder.open("a.txt", "abc"); }, {"id 256", "vocabulary of 256"}));
-  folder.tokenizer =
-      load_tokenizer(folder.write("tokenizer.json", read_file(tokenizer_fixture("gpt2"), 1 << 20)));
+  folder.tokenizer = load_tokenizer(folder.write("tokenizer.json", contents_of(tokenizer_fixture("gpt2"))));
   EXPECT_TRUE(refused([&] { folder.open("a.txt"); }, {"eos_token"}));
 }
 
@@ -227,7 +226,7 @@ TEST(TokenCache, HasTheSameBytesForAnyNumberOfThreads) {
     const Dataset dataset = folder.open("data");
     ASSERT_EQ(dataset.document_count(), 30'001);
     EXPECT_EQ(dataset.document(1 + 29'997).labels, (Ids{-100, 197, 3}));
-    const std::string bytes = read_file(cache_file_of(folder), 1 << 30);
+    const std::string bytes = contents_of(cache_file_of(folder));
     if (first.empty()) first = bytes;
     EXPECT_TRUE(bytes == first);
   }
@@ -250,7 +249,7 @@ TEST(TokenCache, IsRebuiltAfterAnyDamage) {
   DataFolder folder;
   const Texts expected = texts_of(folder.open("a.jsonl", numbered_rows(2)));
   const fs::path file = cache_file_of(folder);
-  const std::string good = read_file(file, 1 << 20);
+  const std::string good = contents_of(file);
   for (size_t offset = 0; offset < good.size(); offset += 13) {
     std::string flipped = good;
     flipped[offset] ^= 1;
@@ -258,7 +257,7 @@ TEST(TokenCache, IsRebuiltAfterAnyDamage) {
       folder.cache.write(file.filename(), damaged);
       folder.reporter.notices.clear();
       ASSERT_EQ(texts_of(folder.open("a.jsonl")), expected);
-      ASSERT_EQ(read_file(file, 1 << 20), good);
+      ASSERT_EQ(contents_of(file), good);
       ASSERT_TRUE(mentions(folder.reporter.notices.at(0), {"damaged"}));
     }
   }

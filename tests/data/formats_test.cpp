@@ -10,7 +10,7 @@ using Documents = std::vector<std::pair<Ids, Ids>>;
 
 // Made by make_files.py.
 std::string file_fixture(const std::string& name) {
-  return read_file("tests/data/files/" + name, 1 << 20);
+  return contents_of("tests/data/files/" + name);
 }
 
 Documents documents_of(const Dataset& dataset) {
@@ -23,12 +23,6 @@ Documents documents_of(const Dataset& dataset) {
 template <typename T>
 std::string bytes_of(const std::vector<T>& values) {
   return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
-}
-
-std::string to_utf16(std::u16string text, bool is_big_endian) {
-  text.insert(text.begin(), u'\ufeff');
-  for (char16_t& unit : text) unit = is_big_endian ? __builtin_bswap16(unit) : unit;
-  return bytes_of(std::vector(text.begin(), text.end()));
 }
 
 std::string megatron_index(char type, const Ids& lengths, const std::vector<int64_t>& offsets,
@@ -59,7 +53,7 @@ TEST(Formats, GiveTheSameRowsHoweverTheyAreSaved) {
        "\xef\xbb\xbfsep=;\r\n\r\n;\"Prompt\"; COMPLETION \r\n0;\"a, "
        "\"\"b\"\"\r\nc\";\"😀;\"\r\n;;\r\n1;d;\r\n"},
       {"a.csv", "id, prompt, completion\n1, \"a, \"\"b\"\"\nc\", 😀;\n2, d, \n"},
-      {"a.tsv", to_utf16(u"completion\tprompt\r\n😀;\t\"a, \"\"b\"\"\nc\"\r\n\td\r\n", false)},
+      {"a.tsv", to_utf16(u"completion\tprompt\r\n😀;\t\"a, \"\"b\"\"\nc\"\r\n\td\r\n")},
       {"a.csv", to_utf16(u"completion\tprompt\n😀;\t\"a, \"\"b\"\"\nc\"\n\td", true)},
   };
   for (const auto& test : cases) EXPECT_EQ(documents_of(folder.open(test[0], test[1])), expected) << test[1];
@@ -104,8 +98,8 @@ TEST(Formats, NameTheLineAndCauseOfDamage) {
       {"a.csv", "text\na\ntext\nb", ":3: the header is repeated"},
       {"a.csv", "text,Text\na,b", "repeated"},
       {"a.csv", "text\ncaf\xe9", ":2: the byte 0xE9"},
-      {"a.txt", to_utf16(u"a\n\xd800 b", false), ":2: the byte 0x00 is not valid UTF-16"},
-      {"a.txt", to_utf16(u"ab", false) + "c", "not valid UTF-16"},
+      {"a.txt", to_utf16(u"a\n\xd800 b"), ":2: the byte 0x00 is not valid UTF-16"},
+      {"a.txt", to_utf16(u"ab") + "c", "not valid UTF-16"},
       {"a.txt.gz", gzip.substr(0, gzip.size() - 3), "gzip data is damaged"},
       {"a.txt.gz", gzip + "more", "gzip data is damaged"},
       {"a.txt.zst", zstd.substr(0, zstd.size() - 3), "ends early"},

@@ -208,8 +208,7 @@ TEST(EndTokens, AreNotDoubled) {
 TEST(Tables, AreFoundUnderATitleAndInATextFile) {
   RowFolder folder;
   folder.rows.columns = {{"prompt", "Frage"}, {"completion", "Antwort"}};
-  std::string excel = "\xff\xfe";
-  for (const char letter : "Frage\tAntwort\r\nQ\tA\r\n"s) excel += {letter, '\0'};
+  const std::string excel = to_utf16(u"Frage\tAntwort\r\nQ\tA\r\n");
   const std::string cases[][2] = {{"a.txt", excel},
                                   {"a.txt", "Ferries\n\nFrage;Antwort\nQ;A"},
                                   {"a.txt", R"({"Frage": "Q", "Antwort": "A"})"},
@@ -302,8 +301,7 @@ TEST(Tables, MayMixForms) {
 TEST(Tables, InATextFileAreNotTrainedAsProse) {
   EXPECT_TRUE(
       refused([] { RowFolder().open("a.txt", "Question\tAnswer\nQ\tA\n"); }, {"a.txt", "data.columns"}));
-  std::string unicode_text = "\xff\xfe";
-  for (const char letter : "Customer\tAgent\r\nQ\tA\r\n"s) unicode_text += {letter, '\0'};
+  const std::string unicode_text = to_utf16(u"Customer\tAgent\r\nQ\tA\r\n");
   EXPECT_TRUE(refused([&] { RowFolder().open("a.txt", unicode_text); }, {"a.txt", "prompt"}));
 }
 

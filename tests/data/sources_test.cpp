@@ -26,13 +26,6 @@ struct LetterFolder : DataFolder {
   }
 };
 
-std::vector<std::string> names_in(const fs::path& folder) {
-  std::vector<std::string> names;
-  for (const fs::path& path : fs::directory_iterator(folder)) names.push_back(path.filename());
-  std::ranges::sort(names);
-  return names;
-}
-
 TEST(Sources, LeaveOutTheFilesOfTheOtherSide) {
   LetterFolder folder({"d/1.txt", "d/2.txt"});
   fs::create_symlink("d/2.txt", folder.path() / "link.txt");
@@ -159,7 +152,7 @@ TEST(CacheFolder, LosesWhatKilledJobsLeftOfAnyData) {
   folder.write("out/a.h5.123.partial", "x");
   folder.write("out/a.h5.mine.partial", "x");
   write_prepared(dataset.store(), nullptr, folder.path() / "out/a.h5", folder.reporter);
-  EXPECT_EQ(names_in(folder.path() / "out"), (std::vector<std::string>{"a.h5", "a.h5.mine.partial"}));
+  EXPECT_EQ(names_in(folder.path() / "out"), (Words{"a.h5", "a.h5.mine.partial"}));
 }
 
 TEST(CacheFolder, KeepsOneDayOfADatedTemplate) {

@@ -13,10 +13,6 @@
 namespace strata {
 namespace {
 
-std::string contents_of(const std::filesystem::path& path) {
-  return read_file(path, 1 << 20);
-}
-
 std::vector<std::string> sample_texts() {
   const Json list = Json::read(tokenizer_fixture("texts"));
   std::vector<std::string> texts;

@@ -22,15 +22,11 @@ std::string name_of_file(const testing::TestParamInfo<std::string>& info) {
   return replace_all(fs::path(info.param).stem(), R"(\W)", "_");
 }
 
-std::string joined(const Lines& faults) {
-  return fmt::format("{}", fmt::join(faults, "\n"));
-}
-
 std::string faults_of_page(const fs::path& path) {
   const Page page = read_page(path);
   Lines faults = Rehearsal().follow(page);
   std::ranges::copy(check_prose(page), std::back_inserter(faults));
-  return joined(faults);
+  return join_lines(faults);
 }
 
 class EveryPage : public testing::TestWithParam<std::string> {};
@@ -46,14 +42,14 @@ INSTANTIATE_TEST_SUITE_P(, EveryPage, testing::ValuesIn(files_in("docs", ".md", 
 class EveryConfig : public testing::TestWithParam<std::string> {};
 
 TEST_P(EveryConfig, Runs) {
-  const std::string faults = joined(Rehearsal().try_config(GetParam()));
+  const std::string faults = join_lines(Rehearsal().try_config(GetParam()));
   EXPECT_TRUE(faults.empty()) << faults;
 }
 
 INSTANTIATE_TEST_SUITE_P(, EveryConfig, testing::ValuesIn(files_in("configs", ".yaml")), name_of_file);
 
 TEST(Readme, LinksEveryPage) {
-  const std::string readme = read_file("README.md", 1 << 20);
+  const std::string readme = contents_of("README.md");
   for (const std::string& page : files_in("docs", ".md"))
     EXPECT_NE(readme.find("(" + page + ")"), std::string::npos) << page;
 }
@@ -92,9 +88,9 @@ TEST(PlantedFaults, AreFoundInPages) {
 
 TEST(PlantedFaults, AreFoundInConfigs) {
   Rehearsal rehearsal;
-  rehearsal.folder().write("bad.yaml", "# Try:  strata data show bad.yaml \\\n#   --lines 2\n" +
-                                           read_file("configs/demo.yaml", 1 << 20));
-  EXPECT_TRUE(mentions(joined(rehearsal.try_config("bad.yaml")), {"text/train.txt", "--lines"}));
+  rehearsal.folder().write(
+      "bad.yaml", "# Try:  strata data show bad.yaml \\\n#   --lines 2\n" + contents_of("configs/demo.yaml"));
+  EXPECT_TRUE(mentions(join_lines(rehearsal.try_config("bad.yaml")), {"text/train.txt", "--lines"}));
 }
 
 // The commands from `command` down, and their options, that `page` lacks. An option counts in the row of its
@@ -127,12 +123,12 @@ Lines missing_from(const std::string& page, const Rehearsal& shell, const std::s
 }
 
 TEST(Reference, HasEveryCommandAndOption) {
-  EXPECT_EQ(missing_from(read_file("docs/reference.md", 1 << 20), Rehearsal()), Lines{});
+  EXPECT_EQ(missing_from(contents_of("docs/reference.md"), Rehearsal()), Lines{});
 }
 
 TEST(PlantedFaults, AreFoundInTheReference) {
   const std::string page =
-      replace_all(read_file("docs/reference.md", 1 << 20), R"(ckpt verify|--top-k|--trace FILE)", "");
+      replace_all(contents_of("docs/reference.md"), R"(ckpt verify|--top-k|--trace FILE)", "");
   EXPECT_EQ(missing_from(page, Rehearsal()),
             (Lines{"strata generate --top-k", "strata ckpt verify", "strata plan --trace"}));
 }

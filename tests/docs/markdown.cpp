@@ -5,7 +5,7 @@
 #include <sstream>
 
 #include "core/error.h"
-#include "core/file.h"
+#include "tests/support.h"
 
 namespace strata::docs {
 namespace {
@@ -21,7 +21,7 @@ Page read_page(const std::filesystem::path& path) {
   Page page{.path = path};
   std::string fence;  // of the open block
   size_t indent = 0;
-  for (const std::string& line : split_lines(read_file(path, 1 << 20))) {
+  for (const std::string& line : split_lines(contents_of(path))) {
     const Lines marks = find_all(line, "^ *(`{3,}|~{3,})");
     page.prose.push_back(fence.empty() && marks.empty() ? line : "");
     if (fence.empty() && !marks.empty()) {
@@ -66,13 +66,6 @@ Lines commands_of(const Lines& lines) {
     }
   }
   return commands;
-}
-
-Lines split_lines(const std::string& text) {
-  Lines lines;
-  std::istringstream stream(text);
-  for (std::string line; std::getline(stream, line);) lines.push_back(line);
-  return lines;
 }
 
 Lines find_all(const std::string& text, const std::string& pattern) {

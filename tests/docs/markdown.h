@@ -32,8 +32,6 @@ Lines anchors_of(const Page& page);
 // Those of a shell block, a line each: continued lines are joined, and each keeps its comment.
 Lines commands_of(const Lines& lines);
 
-Lines split_lines(const std::string& text);
-
 // What the first group of `pattern` holds at each match.
 Lines find_all(const std::string& text, const std::string& pattern);
 bool has_match(const std::string& text, const std::string& pattern);

@@ -6,6 +6,7 @@
 
 #include "core/file.h"
 #include "tests/docs/stand_ins.h"
+#include "tests/support.h"
 
 namespace strata::docs {
 namespace {
@@ -14,21 +15,20 @@ constexpr const char* kFlag = R"((?:^|[\s\["'(|`])(--?[A-Za-z][\w-]*))";
 
 // With the modules beside it that it imports, since the benchmarks share their options.
 std::string source_of(const fs::path& script) {
-  std::string source = read_file(script, 1 << 20);
+  std::string source = contents_of(script);
   for (const std::string& name : find_all(source, R"(\n(?:import|from) (\w+))")) {
     const fs::path module = script.parent_path() / (name + ".py");
-    if (fs::exists(module)) source += read_file(module, 1 << 20);
+    if (fs::exists(module)) source += contents_of(module);
   }
   return source;
 }
 
 bool is_build_option(const std::string& flag) {
   if (!flag.starts_with("-DSTRATA_")) return false;
-  std::string text = read_file("CMakeLists.txt", 1 << 20);
+  std::string text = contents_of("CMakeLists.txt");
   for (const char* folder : {"cmake", "core", "data", "examples"}) {
     for (const fs::path& file : fs::recursive_directory_iterator(folder))
-      if (file.extension() == ".cmake" || file.filename() == "CMakeLists.txt")
-        text += read_file(file, 1 << 20);
+      if (file.extension() == ".cmake" || file.filename() == "CMakeLists.txt") text += contents_of(file);
   }
   return has_match(text, flag.substr(2) + R"(\b)");
 }

@@ -91,10 +91,10 @@ int64_t ranks_of(const Job& job) {
 Rehearsal::Rehearsal() {
   for (const fs::path& file : fs::recursive_directory_iterator("configs")) {
     if (fs::is_directory(file)) continue;
-    const std::string text = read_file(file, 1 << 20);
+    const std::string text = contents_of(file);
     folder_.write(file, file.extension() == ".yaml" ? replaced(text, kPathStandIns) : text);
   }
-  for (const auto& [name, source] : kCopiedFiles) folder_.write(name, read_file(source, 1 << 20));
+  for (const auto& [name, source] : kCopiedFiles) folder_.write(name, contents_of(source));
   for (const auto& [name, text] : kWrittenFiles) folder_.write(name, text);
   fs::permissions(folder_.path() / "bin/srun", fs::perms::owner_all);
   folder_.write("job.yaml", kSmallJob);
@@ -120,7 +120,7 @@ Lines Rehearsal::follow(const Page& page) {
 
 Lines Rehearsal::try_config(const fs::path& path) {
   origin_ = path;
-  const std::string text = read_file(folder_.path() / path, 1 << 20);
+  const std::string text = contents_of(folder_.path() / path);
   Lines comments;
   for (const std::string& line : split_lines(text)) {
     const Lines command = find_all(line, R"(^#.*?\b((?:strata|mpirun|sbatch) .*))");

@@ -216,13 +216,7 @@ TEST(OffloadFaults, EndTheJobWithThePathAndLeaveNoModel) {
   for (const auto& [fault, cause] : faults) {
     for (const int64_t step : {2, 4}) {
       const TemporaryFolder folder;
-      try {
-        Disk(fault, step).train_on(folder);
-        ADD_FAILURE() << "It finished: " << cause;
-      } catch (const Error& error) {
-        EXPECT_EQ(dynamic_cast<const InputError*>(&error), nullptr);
-        EXPECT_TRUE(mentions(error.what(), {cause, "scratch"}));
-      }
+      EXPECT_TRUE(fails([&, fault = fault] { Disk(fault, step).train_on(folder); }, {cause, "scratch"}));
       EXPECT_FALSE(std::filesystem::exists(folder.path() / "run/model"));
       EXPECT_TRUE(std::filesystem::is_empty(folder.path() / "run/scratch"));
     }
@@ -244,9 +238,9 @@ TEST(OffloadWaits, ArePutDownToASlowDisk) {
   const StepMetrics& step = disk.steps.at(2);
   EXPECT_EQ(std::ranges::max_element(step.waits) - step.waits.begin(), static_cast<int>(WaitCause::disk));
   EXPECT_LT(std::accumulate(step.waits.begin(), step.waits.end(), 0.0), step.step_seconds);
-  EXPECT_TRUE(mentions(read_file(folder.path() / "run/metrics.jsonl", 1 << 20),
-                       {"wait_disk_seconds", "wait_seconds"}));
-  EXPECT_TRUE(mentions(read_file(folder.path() / "run/trace.json", 1 << 26),
+  EXPECT_TRUE(
+      mentions(contents_of(folder.path() / "run/metrics.jsonl"), {"wait_disk_seconds", "wait_seconds"}));
+  EXPECT_TRUE(mentions(contents_of(folder.path() / "run/trace.json"),
                        {"optimizer_read", "host_update", "state_upload"}));
 }
 

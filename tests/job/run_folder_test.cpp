@@ -17,7 +17,7 @@ class RunFolderTest : public testing::Test {
     job.train.steps = 10;
   }
 
-  std::string contents(const char* name) const { return read_file(job.output / name, 1 << 20); }
+  std::string contents(const char* name) const { return contents_of(job.output / name); }
 
   RunFolder start(const Job& resolved, int64_t step = 0) {
     RunFolder run(resolved);
@@ -28,7 +28,7 @@ class RunFolderTest : public testing::Test {
 
   void leave_unfinished(const Job& resolved) { start(resolved).append({.step = 1, .loss = 5.5}); }
 
-  void expect_refused(std::initializer_list<std::string_view> parts) {
+  void expect_refused(Phrases parts) {
     EXPECT_TRUE(refused([&] { RunFolder(job).check_restart(job); }, parts));
     EXPECT_TRUE(refused([&] { start(job).finish(10); }, parts));
   }
@@ -108,7 +108,7 @@ TEST_F(RunFolderTest, RefusesForeignFilesAndAddsNone) {
   folder.write("runs/a/metrics.jsonl", "mine");
   expect_refused({"no run folder", "metrics.jsonl"});
   EXPECT_EQ(contents("metrics.jsonl"), "mine");
-  EXPECT_EQ(std::distance(fs::directory_iterator(job.output), {}), 1);
+  EXPECT_EQ(names_in(job.output).size(), 1);
 }
 
 TEST_F(RunFolderTest, RefusesARecordThatItCannotRead) {

@@ -56,13 +56,7 @@ data: {train: rows.jsonl}
     return std::accumulate(values.begin(), values.end(), 0.0);
   }
 
-  Words checkpoints(const fs::path& run = "run") const {
-    Words names;
-    for (const fs::directory_entry& entry : fs::directory_iterator(at(run) / "checkpoints"))
-      names.push_back(entry.path().filename());
-    std::ranges::sort(names);
-    return names;
-  }
+  Words checkpoints(const fs::path& run = "run") const { return names_in(at(run) / "checkpoints"); }
 
   // Of the latest start.
   std::string start_event(const char* field) const {

@@ -48,7 +48,7 @@ TEST_F(Command, KeepsTheCacheWithinTheLimitOfTheEnvironment) {
     return Process(started).wait();
   };
   for (const char* text : {"one", "two"}) EXPECT_EQ(show(text, "100").status, 0);
-  EXPECT_EQ(std::distance(fs::directory_iterator(folder.path() / "cache"), {}), 1);
+  EXPECT_EQ(names_in(folder.path() / "cache").size(), 1);
   const Outcome refusal = show("three", "lots");
   EXPECT_EQ(refusal.status, 2);
   EXPECT_TRUE(mentions(refusal.err, {"STRATA_CACHE_LIMIT"}));

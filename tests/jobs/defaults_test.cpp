@@ -52,7 +52,7 @@ TEST_F(Defaults, ABaseModelGetsATemplateForConversationsAlone) {
   stop(job + Words{"train.steps=2", "train.stop_after=1"});
   succeed(job + Words{"train.steps=2"});
   EXPECT_EQ(metric("target_tokens"), (std::vector<double>{3, 3}));
-  EXPECT_EQ(contents("run/model/chat_template.jinja"), read_file("configs/chat/plain.jinja", 1 << 20));
+  EXPECT_EQ(contents("run/model/chat_template.jinja"), contents_of("configs/chat/plain.jinja"));
   succeed(job + Words{"output=own", "model.tokenizer=base/model"});
   EXPECT_EQ(column("own/metrics.jsonl", "target_tokens").at(0), 3) << "with the tokenizer as it is exported";
 }

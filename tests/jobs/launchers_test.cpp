@@ -140,7 +140,7 @@ TEST_F(Started, RoundRobinWithAdaptersTrainsOnFourEmulatedGpus) {
 
 TEST_F(Started, TheDemoBuildsThePlugIns) {
   for (const char* name : {"scripts/demo", "scripts/build"})
-    fs::permissions(folder.write(name, read_file(name, 1 << 20)), fs::perms::owner_all);
+    fs::permissions(folder.write(name, contents_of(name)), fs::perms::owner_all);
   folder.write("scripts/common.sh", "prepare_release() { :; }\nbuild() { echo \"$@\" >>built; }\n");
   fs::permissions(folder.write("build/release/bin/strata", "#!/bin/sh\n"), fs::perms::owner_all);
   ASSERT_EQ(Process(shell("scripts/demo")).wait().status, 0);

@@ -25,7 +25,7 @@ using Lock = FolderLock::Outcome;
 std::map<fs::path, std::string> files_in(const fs::path& folder) {
   std::map<fs::path, std::string> files;
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder))
-    files[entry.path()] = entry.is_regular_file() ? read_file(entry.path(), 1 << 24) : "";
+    files[entry.path()] = entry.is_regular_file() ? contents_of(entry.path()) : "";
   return files;
 }
 

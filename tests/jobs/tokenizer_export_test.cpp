@@ -6,7 +6,7 @@ namespace strata {
 namespace {
 
 TEST_F(Command, ExportsEveryNamedTemplateAndTheTokenizerOfTraining) {
-  folder.write("words/tokenizer.json", read_file("tests/data/tokenizers/llama2.json", 1 << 20));
+  folder.write("words/tokenizer.json", contents_of("tests/data/tokenizers/llama2.json"));
   folder.write("words/tokenizer_config.json", R"({"eos_token": "</s>"})");
   folder.write("words/chat_template.jinja", "usual");
   folder.write("words/additional_chat_templates/tool_use.jinja", "tools");

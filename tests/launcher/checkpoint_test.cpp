@@ -96,7 +96,7 @@ TEST_F(Checkpoints, AHundredKillsLoseNothing) {
   ASSERT_EQ(run(straight).status, 75);
   succeed({"ckpt", "diff", "run", "straight"});
   EXPECT_EQ(column("run/metrics.jsonl", "loss"), column("straight/metrics.jsonl", "loss"));
-  EXPECT_EQ(std::distance(fs::directory_iterator(folder.path() / "run/checkpoints"), {}), 1);
+  EXPECT_EQ(names_in(folder.path() / "run/checkpoints").size(), 1);
 }
 
 }  // namespace

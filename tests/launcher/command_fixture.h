@@ -14,8 +14,6 @@
 
 namespace strata {
 
-using Words = std::vector<std::string>;
-
 constexpr std::string_view kJob = R"(output: run
 device: cpu
 threads: 1
@@ -55,8 +53,7 @@ class Command : public testing::Test {
   }
 
   // Whether the command exits 2 with this message, and leaves no run folder behind.
-  testing::AssertionResult refuses(const Words& arguments,
-                                   std::initializer_list<std::string_view> parts) const {
+  testing::AssertionResult refuses(const Words& arguments, Phrases parts) const {
     const Outcome outcome = run(arguments);
     if (outcome.status != 2 || fs::exists(folder.path() / "run")) {
       return testing::AssertionFailure() << "status " << outcome.status << ": " << outcome.err;
@@ -64,12 +61,11 @@ class Command : public testing::Test {
     return mentions(outcome.err, parts);
   }
 
-  std::string contents(const fs::path& name) const { return read_file(folder.path() / name, 1 << 24); }
+  std::string contents(const fs::path& name) const { return contents_of(folder.path() / name); }
 
   std::vector<double> column(const fs::path& name, const char* field) const {
     std::vector<double> values;
-    std::istringstream lines(contents(name));
-    for (std::string line; std::getline(lines, line);) {
+    for (const std::string& line : split_lines(contents(name))) {
       const Json row = Json::parse(line, name.string());
       values.push_back(row.find(field) != nullptr ? std::stod(row.find(field)->dump()) : std::nan(""));
     }

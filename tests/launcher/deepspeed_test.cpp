@@ -97,11 +97,9 @@ TEST_F(DeepSpeed, ReadsRareForms) {
 
 TEST_F(DeepSpeed, ReadsFilesAsPeopleSaveThem) {
   const std::string plain = R"({"train_batch_size": 8, "x": "//#,}"})";
-  std::string utf16 = "\xff\xfe";
-  for (const char letter : plain) utf16 += {letter, '\0'};
   const std::string clean = import(plain);
   EXPECT_TRUE(mentions(clean, {"global_batch: 8", "//#,}"}));
-  EXPECT_EQ(import(utf16), clean);
+  EXPECT_EQ(import(to_utf16({plain.begin(), plain.end()})), clean);
   EXPECT_EQ(
       import(
           "\xef\xbb\xbf{ // \"why\r\n\t\"train_batch_size\": 8, # so\r\n/* a, */ \"x\": \"//#,}\",\r\n}\r\n"),

@@ -67,8 +67,7 @@ class JobFile : public testing::Test {
     return read_job(folder.write("job.yaml", text), overrides);
   }
 
-  testing::AssertionResult refuses(std::string_view text,
-                                   std::initializer_list<std::string_view> parts) const {
+  testing::AssertionResult refuses(std::string_view text, Phrases parts) const {
     return refused([&] { read(text); }, parts) << " for: " << text.substr(0, 200);
   }
 
@@ -127,13 +126,8 @@ TEST_F(JobFile, EditorsDoNotChangeTheMeaning) {
         text.substr(0, text.size() - 1), replace_all(text, "seed: ", "seed:\t")}) {
     EXPECT_EQ(to_yaml(read(variant)), expected);
   }
-  std::string little_endian, big_endian;
-  for (const char16_t unit : std::u16string_view(u"\ufeffoutput: /é🙂\r\n")) {
-    little_endian += {static_cast<char>(unit & 0xff), static_cast<char>(unit >> 8)};
-    big_endian += {static_cast<char>(unit >> 8), static_cast<char>(unit & 0xff)};
-  }
-  EXPECT_EQ(read(little_endian).output, "/é🙂");
-  EXPECT_EQ(read(big_endian).output, "/é🙂");
+  for (const bool is_big_endian : {false, true})
+    EXPECT_EQ(read(to_utf16(u"output: /é🙂\r\n", is_big_endian)).output, "/é🙂");
 }
 
 TEST_F(JobFile, TakesJsonAliasesDottedKeysAndEmptySections) {

@@ -13,7 +13,7 @@ namespace {
 using Library = Command;
 
 std::map<std::string, std::vector<float>> fp32_tensors_in(const fs::path& file) {
-  const std::string bytes = read_file(file, 1 << 24);
+  const std::string bytes = contents_of(file);
   uint64_t header_bytes = 0;
   std::memcpy(&header_bytes, bytes.data(), 8);
   const Json header = Json::parse(bytes.substr(8, header_bytes), file.string());

@@ -58,8 +58,7 @@ class Mpirun : public Command {
                   Words{":", "-np", "1", "/bin/sh", "-c", code + "; exec \"$@\"", "sh", program} + arguments);
   }
 
-  testing::AssertionResult ends_once(const Outcome& outcome, int status,
-                                     std::initializer_list<std::string_view> parts) const {
+  testing::AssertionResult ends_once(const Outcome& outcome, int status, Phrases parts) const {
     if (outcome.status != status || count_in(outcome.err, "error: ") != 1)
       return testing::AssertionFailure() << "status " << outcome.status << ": " << outcome.err;
     return mentions(outcome.err, parts);

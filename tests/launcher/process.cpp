@@ -13,8 +13,6 @@
 namespace strata {
 namespace {
 
-constexpr int64_t kMostOutputBytes = int64_t{1} << 26;
-
 std::vector<char*> to_pointers(const std::vector<std::string>& words) {
   std::vector<char*> pointers(words.size() + 1);
   for (size_t i = 0; i < words.size(); ++i) pointers[i] = const_cast<char*>(words[i].c_str());
@@ -51,7 +49,7 @@ bool Process::has_ended() const {
 bool Process::prints(std::string_view text) const {
   for (;; ::usleep(10'000)) {
     const bool ended = has_ended();
-    if (read_file(streams_.path() / "out", kMostOutputBytes).find(text) != std::string::npos) return true;
+    if (contents_of(streams_.path() / "out").find(text) != std::string::npos) return true;
     if (ended) return false;
   }
 }
@@ -61,8 +59,7 @@ Outcome Process::wait() {
   STRATA_CHECK(id_ > 0 && ::waitpid(id_, &status, 0) == id_);
   id_ = -1;
   return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status),
-          read_file(streams_.path() / "out", kMostOutputBytes),
-          read_file(streams_.path() / "err", kMostOutputBytes)};
+          contents_of(streams_.path() / "out"), contents_of(streams_.path() / "err")};
 }
 
 Outcome Process::kill() {

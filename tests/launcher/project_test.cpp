@@ -71,8 +71,7 @@ std::string top_folder(const std::string& path) {
 // Names keep their first delimiter: `<vector` or `"core/file.h`.
 std::vector<std::string> includes_in(const std::string& text) {
   std::vector<std::string> names;
-  std::istringstream lines(text);
-  for (std::string line; std::getline(lines, line);) {
+  for (const std::string& line : split_lines(text)) {
     const size_t open = line.find_first_of("<\"");
     if (!line.starts_with("#include") || open == std::string::npos) continue;
     names.push_back(line.substr(open, line.find_first_of(">\"", open + 1) - open));
@@ -127,7 +126,7 @@ TEST(Includes, FollowTheFolderTable) {
     for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
       const fs::path extension = entry.path().extension();
       if (extension == ".cpp" || extension == ".h" || extension == ".cu" || extension == ".cuh") {
-        includes[entry.path()] = includes_in(read_file(entry.path(), 1 << 20));
+        includes[entry.path()] = includes_in(contents_of(entry.path()));
       }
     }
   }
@@ -149,7 +148,7 @@ TEST(Includes, PlantedViolationsAreFound) {
 }
 
 TEST(Reference, AgreesWithTheKeyTable) {
-  const std::string page = read_file("docs/reference.md", 1 << 20);
+  const std::string page = contents_of("docs/reference.md");
   const std::string table = job_keys_as_markdown();
   EXPECT_TRUE(page.find("\n\n" + table + "\n") != std::string::npos)
       << "docs/reference.md needs this table:\n"
@@ -162,7 +161,7 @@ TEST(Troubleshooting, QuotesRealMessages) {
   for (const auto& [name, allowed] : folder_table()) {
     for (const fs::directory_entry& entry : fs::recursive_directory_iterator(name)) {
       if (entry.path().extension() != ".cpp") continue;
-      std::istringstream lines(read_file(entry.path(), 1 << 20));
+      std::istringstream lines(contents_of(entry.path()));
       for (std::string line; std::getline(lines >> std::ws, line);) {
         const bool goes_on = sources.ends_with('"') && line.starts_with('"');
         if (goes_on) sources.pop_back();
@@ -170,9 +169,8 @@ TEST(Troubleshooting, QuotesRealMessages) {
       }
     }
   }
-  std::istringstream page(read_file("docs/troubleshooting.md", 1 << 20));
   int messages = 0;
-  for (std::string line; std::getline(page, line);) {
+  for (const std::string& line : split_lines(contents_of("docs/troubleshooting.md"))) {
     if (!line.starts_with("| `")) continue;
     ++messages;
     EXPECT_NE(sources.find(line.substr(3, line.find('`', 3) - 3)), std::string::npos) << line;

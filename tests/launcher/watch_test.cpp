@@ -8,15 +8,6 @@
 namespace strata {
 namespace {
 
-std::vector<std::string> event_files(const fs::path& run) {
-  std::vector<fs::path> paths(fs::directory_iterator(run / "tensorboard"), {});
-  std::sort(paths.begin(), paths.end());
-  std::vector<std::string> files;
-  files.reserve(paths.size());
-  for (const fs::path& path : paths) files.push_back(read_file(path, 1 << 20));
-  return files;
-}
-
 // A byte at a time, from a table.
 uint32_t masked_crc32c(std::string_view bytes) {
   std::array<uint32_t, 256> table = {};
@@ -30,8 +21,10 @@ uint32_t masked_crc32c(std::string_view bytes) {
   return (~crc >> 15 | ~crc << 17) + 0xa282ead8;
 }
 
-// Each event without its first field, the time.
-std::vector<std::string> events_in(std::string_view file) {
+// Each event of one start of the run, without its first field, the time.
+Words events_in(const fs::path& run, size_t start) {
+  const std::string contents = contents_of(run / "tensorboard" / names_in(run / "tensorboard").at(start));
+  std::string_view file = contents;
   const auto take = [&](size_t count) {
     const std::string_view bytes = file.substr(0, count);
     uint32_t checksum = 0;
@@ -59,15 +52,14 @@ TEST(Dashboards, WriteWhatTensorBoardWrites) {
   Dashboards(folder.path(), 0, reporter).add({.step = 1, .loss = 2.5});
   Dashboards(folder.path(), 299, reporter).add(300, {.loss = 0, .perplexity = 1});
 
-  const std::vector<std::string> files = event_files(folder.path());
-  ASSERT_EQ(files.size(), 2U);
-  EXPECT_TRUE(mentions(events_in(files[0]).at(2), {"\x0a\x11\x0a\x0atrain/loss\x15\0\0\x20\x40"s}));
-  EXPECT_EQ(events_in(files[1]), (std::vector{"\x1a\x0d"
-                                              "brain.Event:2"s,
-                                              "\x10\xac\x02\x3a\x02\x08\x01"s,
-                                              "\x10\xac\x02\x2a\x2a\x0a\x10\x0a\x09"
-                                              "eval/loss\x15\0\0\0\0\x0a\x16\x0a\x0f"
-                                              "eval/perplexity\x15\0\0\x80\x3f"s}));
+  ASSERT_EQ(names_in(folder.path() / "tensorboard").size(), 2U);
+  EXPECT_TRUE(mentions(events_in(folder.path(), 0).at(2), {"\x0a\x11\x0a\x0atrain/loss\x15\0\0\x20\x40"s}));
+  EXPECT_EQ(events_in(folder.path(), 1), (std::vector{"\x1a\x0d"
+                                                      "brain.Event:2"s,
+                                                      "\x10\xac\x02\x3a\x02\x08\x01"s,
+                                                      "\x10\xac\x02\x2a\x2a\x0a\x10\x0a\x09"
+                                                      "eval/loss\x15\0\0\0\0\x0a\x16\x0a\x0f"
+                                                      "eval/perplexity\x15\0\0\x80\x3f"s}));
 }
 
 TEST(Dashboards, KeepAFoldersNameInsideItsLabel) {
@@ -81,10 +73,10 @@ TEST(Dashboards, KeepTheLastStepThroughAStartThatTakesNone) {
   const TemporaryFolder folder;
   RecordingReporter reporter;
   Dashboards(folder.path(), 0, reporter).add({.step = 7});
-  const std::string before = read_file(folder.path() / "metrics.prom", 1 << 20);
+  const std::string before = contents_of(folder.path() / "metrics.prom");
   EXPECT_TRUE(mentions(before, {"strata_step_timestamp_seconds{", "\"} 7\n"}));
   Dashboards(folder.path(), 5, reporter).add(5, {.loss = 1});
-  EXPECT_EQ(read_file(folder.path() / "metrics.prom", 1 << 20), before);
+  EXPECT_EQ(contents_of(folder.path() / "metrics.prom"), before);
 }
 
 TEST(Dashboards, GiveUpWithOneNotice) {
@@ -102,7 +94,7 @@ TEST_F(Command, FeedsTheDashboardsAndTheReport) {
   const double loss = column(run + "/metrics.jsonl", "loss").back();
   EXPECT_TRUE(mentions(contents(run + "/metrics.prom"),
                        {fmt::format("{}\"}} {}\n", run, loss), "strata_eval_loss{"}));
-  EXPECT_EQ(events_in(event_files(folder.path() / run).at(0)).size(), 2U + 4 + 2);
+  EXPECT_EQ(events_in(folder.path() / run, 0).size(), 2U + 4 + 2);
 
   EXPECT_EQ(succeed({"report", run}), run + "/report.html\n");
   const std::string page = contents(run + "/report.html");

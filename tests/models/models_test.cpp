@@ -30,9 +30,7 @@ Model build(const std::string& family, const std::string& changes = "",
 std::string notices(const std::string& family, const std::string& changes) {
   RecordingReporter reporter;
   build(family, changes, ConfigOrigin::job, reporter);
-  std::string lines;
-  for (const std::string& notice : reporter.notices) lines += notice + "\n";
-  return lines;
+  return join_lines(reporter.notices);
 }
 
 std::vector<int64_t> windows(const Model& model) {

@@ -88,17 +88,4 @@ inline std::string engine_name(const testing::TestParamInfo<IoEngine>& info) {
   return std::string(name_of(info.param));
 }
 
-// Whether `action` throws an Error that is no InputError, and whose message has each of `parts`.
-inline testing::AssertionResult fails(const std::function<void()>& action,
-                                      std::initializer_list<std::string_view> parts) {
-  try {
-    action();
-  } catch (const InputError& error) {
-    return testing::AssertionFailure() << "an InputError: " << error.what();
-  } catch (const Error& error) {
-    return mentions(error.what(), parts);
-  }
-  return testing::AssertionFailure() << "nothing failed";
-}
-
 }  // namespace strata

@@ -52,7 +52,7 @@ class Exporting : public Resuming {
                 });
     fs::create_directories(at(name));
     for (const fs::directory_entry& file : fs::directory_iterator(scratch.path()))
-      std::ofstream(at(name) / file.path().filename()) << read_file(file.path(), 1 << 24);
+      std::ofstream(at(name) / file.path().filename()) << contents_of(file.path());
   }
 
   void use_base(DType dtype, const Change& change = {}) {
@@ -121,7 +121,7 @@ class Exporting : public Resuming {
     return evaluate(scoring, environment(), silent).loss;
   }
 
-  std::string bytes_of(const fs::path& file) const { return read_file(at(file), 1 << 24); }
+  std::string bytes_of(const fs::path& file) const { return contents_of(at(file)); }
 
   std::string value_in(const fs::path& file, const char* key) const {
     const Json object = Json::read(at(file));

@@ -125,8 +125,7 @@ class Resuming : public testing::Test {
   // The lines, without their times.
   std::string lines(const fs::path& file) const {
     std::string text;
-    std::istringstream all(read_file(at(file), 1 << 20));
-    for (std::string line; std::getline(all, line);)
+    for (const std::string& line : split_lines(contents_of(at(file))))
       text += line.substr(0, line.find("\"step_seconds")) + '\n';
     return text;
   }
@@ -137,8 +136,8 @@ class Resuming : public testing::Test {
     if (!job.data.eval.empty()) {
       EXPECT_EQ(lines(a / "eval.jsonl"), lines(b / "eval.jsonl"));
     }
-    EXPECT_TRUE(read_file(at(a) / "model/model.safetensors", 1 << 26) ==
-                read_file(at(b) / "model/model.safetensors", 1 << 26));
+    EXPECT_TRUE(contents_of(at(a) / "model/model.safetensors") ==
+                contents_of(at(b) / "model/model.safetensors"));
   }
 
   TemporaryFolder folder;

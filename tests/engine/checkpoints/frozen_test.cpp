@@ -10,7 +10,7 @@ namespace {
 
 class ResumingTuned : public Resuming {
  protected:
-  std::string bytes_of(const fs::path& file) const { return read_file(at(file), 1 << 24); }
+  std::string bytes_of(const fs::path& file) const { return contents_of(at(file)); }
 
   void export_to(const fs::path& out, const fs::path& run,
                  ExportRequest::Format format = ExportRequest::Format::hugging_face) const {

@@ -23,15 +23,6 @@ class Recovering : public Resuming {
     return text;
   }
 
-  std::string failure_of(const fs::path& name, const std::string& keys) {
-    try {
-      start(name, keys);
-    } catch (const Error& error) {
-      return error.what();
-    }
-    return "none";
-  }
-
   // A row for each step. The model learns the usual one at once, and is then surprised by the others.
   void use_rows(const std::string& name, const std::string& pattern) {
     std::string rows;
@@ -92,7 +83,7 @@ TEST_F(Recovering, ASaveWhoseFolderIsTakenLeavesTheNewOneAlone) {
       fs::rename(next, run);
     };
     EXPECT_TRUE(
-        mentions(failure_of(run, fmt::format("checkpoint.every: {}", step)), {"run folder", "removed"}));
+        fails([&] { start(run, fmt::format("checkpoint.every: {}", step)); }, {"run folder", "removed"}));
     EXPECT_EQ(files.list(run / "checkpoints"), std::vector{name + ".partial"});
     EXPECT_TRUE(fs::is_empty(run / "checkpoints" / (name + ".partial")));
   }
@@ -105,7 +96,7 @@ TEST_F(Recovering, AnErrorThatFollowsFromTheLossOfTheFolderNamesTheLoss) {
     throw Error("No such file.");
   };
   EXPECT_TRUE(
-      mentions(failure_of("run", "checkpoint.every: 10, export.at_end: false"), {"run folder", "removed"}));
+      fails([&] { start("run", "checkpoint.every: 10, export.at_end: false"); }, {"run folder", "removed"}));
 }
 
 TEST_F(Recovering, TheShareOfTrainingCountsFailuresButNotPauses) {
@@ -141,8 +132,8 @@ TEST_F(Recovering, ASpikeGoesBackAndPassesOverItsData) {
   set("recovery.spike_factor: 3");
   start("run");
   EXPECT_EQ(kinds("run"), "start 0; rollback 25; start 20; finish 30; ");
-  EXPECT_TRUE(read_file(at("run/model/model.safetensors"), 1 << 24) ==
-              read_file(at("clean/model/model.safetensors"), 1 << 24));
+  EXPECT_TRUE(contents_of(at("run/model/model.safetensors")) ==
+              contents_of(at("clean/model/model.safetensors")));
   EXPECT_EQ(inspect_checkpoint(at("run")).manifest.progress.data_position, 32);
 
   // A crash right after going back does not lead into the spike again.

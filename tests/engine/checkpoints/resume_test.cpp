@@ -160,8 +160,7 @@ TEST_F(Resuming, SkipsSharedMemoryWhileADiskCopiesFromIt) {
   };
   const Start slow =
       start("run", "checkpoint: {memory_every: 1, every: 6, keep: 0}", [&](int64_t step) { done = step; });
-  EXPECT_TRUE(
-      mentions(fmt::format("{}", fmt::join(slow.notices, "\n")), {"falling behind", "step 8 is not saved"}));
+  EXPECT_TRUE(mentions(join_lines(slow.notices), {"falling behind", "step 8 is not saved"}));
   start("stopped", "train.stop_after: 6");
   EXPECT_TRUE(same_state(saved("run", 6), at("stopped")));
 }
@@ -183,13 +182,8 @@ TEST_F(Resuming, AFailedSaveEndsTheJobAndLeavesTheEarlierOnes) {
     if (path.parent_path().stem() == "step-00000006")
       throw Error("{}: No space left on device.", path.string());
   };
-  try {
-    start("run", "checkpoint: {every: 2, keep: 1}");
-    ADD_FAILURE();
-  } catch (const Error& error) {
-    EXPECT_EQ(dynamic_cast<const InputError*>(&error), nullptr);
-    EXPECT_TRUE(mentions(error.what(), {"step 6 could not be saved", "rank-00000.bin", "No space"}));
-  }
+  EXPECT_TRUE(fails([&] { start("run", "checkpoint: {every: 2, keep: 1}"); },
+                    {"step 6 could not be saved", "rank-00000.bin", "No space"}));
   EXPECT_EQ(files.list(at("run/checkpoints")), std::vector<std::string>{"step-00000004"});
   EXPECT_TRUE(verify_checkpoint(at("run")).faults.empty());
 }
@@ -199,18 +193,18 @@ TEST_F(Resuming, FallsBackFromDamageInTheMiddleOfLoading) {
   start("straight");
   start("cut", "checkpoint.every: 3, train.stop_after: 6");
   const fs::path file = saved("cut", 6) / "rank-00000.bin";
-  std::string bytes = read_file(file, 1 << 24);
+  std::string bytes = contents_of(file);
   bytes.back() ^= 1;
   write_file_atomically(file, bytes);
   const Start rest = start("cut");
-  EXPECT_TRUE(mentions(fmt::format("{}", fmt::join(rest.notices, "\n")), {file.native(), "damaged"}));
+  EXPECT_TRUE(mentions(join_lines(rest.notices), {file.native(), "damaged"}));
   EXPECT_EQ(rest.steps.front().step, 4);
   expect_same_run("cut", "straight");
 }
 
 TEST_F(Resuming, RefusesAnotherModelTokenizerOrDataUnlessAllowed) {
   start("run", "train.stop_after: 3");
-  const fs::path rows = folder.write("rows.jsonl", read_file("tests/references/rows.jsonl", 1 << 20));
+  const fs::path rows = folder.write("rows.jsonl", contents_of("tests/references/rows.jsonl"));
   const std::string moved = fmt::format("data.train: '{}'", rows.string());
   EXPECT_TRUE(mentions(start("run", moved + ", train.stop_after: 5").changes, {"data.train: from"}));
 
@@ -279,8 +273,7 @@ TEST_F(Resuming, ReusesTheChoicesThatDecideTheOrderOfSums) {
   expect_same_run("cut", "straight");
 
   start("squeezed", "train.stop_after: 1");
-  EXPECT_TRUE(
-      mentions(fmt::format("{}", fmt::join(start("squeezed", tight).notices, "\n")), {"no longer fit"}));
+  EXPECT_TRUE(mentions(join_lines(start("squeezed", tight).notices), {"no longer fit"}));
 }
 
 TEST_F(Resuming, SavesByTime) {

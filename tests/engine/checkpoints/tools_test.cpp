@@ -20,7 +20,7 @@ TEST_F(Tools, ExportTheModelThatTheRunDoesWithoutItsSource) {
   export_checkpoint({.checkpoint = at("run"), .out = at("deep/out")}, {}, reporter);
   ASSERT_EQ(files.list(at("deep/out")), files.list(at("run/model")));
   for (const std::string& name : files.list(at("deep/out")))
-    EXPECT_EQ(read_file(at("deep/out") / name, 1 << 24), read_file(at("run/model") / name, 1 << 24)) << name;
+    EXPECT_EQ(contents_of(at("deep/out") / name), contents_of(at("run/model") / name)) << name;
   EXPECT_TRUE(
       refused([&] { export_checkpoint({.checkpoint = at("run"), .out = at("deep/out")}, {}, reporter); },
               {"exists already"}));

@@ -38,7 +38,7 @@ Outcome train_in(const fs::path& output, int ranks, Job job) {
 
 // Steps of twelve rows, of which every second has no target, and so changes no state.
 std::string rows_with_idle_steps() {
-  std::istringstream rows(read_file("tests/references/rows.jsonl", 1 << 20));
+  std::istringstream rows(contents_of("tests/references/rows.jsonl"));
   std::string text, row;
   for (int number = 0; number < 72; ++number) {
     const bool is_idle = number / 12 % 2 == 1;

@@ -25,10 +25,10 @@ TEST_F(Hub, WaitsAsLongAsARateLimitAsks) {
 
 TEST_F(Hub, ARateLimitThatLastsIsNotTheUsersMistake) {
   alter_hub = [](const Reply& /*reply*/) { return Reply{429}; };
-  EXPECT_TRUE(mentions(failure(), {"org/model", "429"}));
+  EXPECT_TRUE(fails_with({"org/model", "429"}));
   EXPECT_EQ(hub.take_requests().size(), 6);
   alter_hub = [](const Reply& /*reply*/) { return Reply{429, {{"Retry-After", "86400"}}}; };
-  EXPECT_TRUE(mentions(failure(), {"429"}));
+  EXPECT_TRUE(fails_with({"429"}));
 }
 
 TEST_F(Hub, ABare404MeansAbsentOnlyIfTheListOfFilesAgrees) {
@@ -36,11 +36,11 @@ TEST_F(Hub, ABare404MeansAbsentOnlyIfTheListOfFilesAgrees) {
   bare_404 = {"chat_template.jinja"};
   for (const bool lists : {true, false}) {
     lists_files = lists;
-    EXPECT_TRUE(mentions(failure(), {"chat_template.jinja", "404"}));
+    EXPECT_TRUE(fails_with({"chat_template.jinja", "404"}));
   }
   lists_files = true;
   bare_404 = {"special_tokens_map.json"};
-  EXPECT_EQ(read_file(find() / "chat_template.jinja", 99), "template");
+  EXPECT_EQ(contents_of(find() / "chat_template.jinja"), "template");
 }
 
 TEST_F(Hub, OfflineAFileThatMayExistIsAnError) {
@@ -88,7 +88,7 @@ TEST_F(Hub, FetchesNamedTemplatesAndAddedTokens) {
   for (const char* name : names) files[name] = {name, fs::path(name).stem()};
   files["additional_chat_templates/notes.txt"] = {"notes", "notes"};
   const fs::path folder = find({.tokenizer = true});
-  for (const char* name : names) EXPECT_EQ(read_file(folder / name, 99), name);
+  for (const char* name : names) EXPECT_EQ(contents_of(folder / name), name);
   EXPECT_EQ(names_in(folder / "additional_chat_templates").size(), 2);
 }
 
@@ -112,7 +112,7 @@ TEST_F(Hub, NeedsNoLengthBeforeADownload) {
   };
   const fs::path folder = find();
   EXPECT_TRUE(has_weights(folder));
-  EXPECT_EQ(read_file(folder / "tokenizer.json", 99), "tokens");
+  EXPECT_EQ(contents_of(folder / "tokenizer.json"), "tokens");
 }
 
 // A second job starts in the middle of the first one's download, and gets the lock too.
@@ -134,7 +134,7 @@ TEST_F(Hub, TwoDownloadsAtOnceNeedNoLock) {
     };
     interrupter.action = [&] {
       fs::remove_all(settings.cache_folder / ".locks");
-      EXPECT_EQ(failure().empty(), second_succeeds);
+      EXPECT_EQ(static_cast<bool>(fails_with({})), !second_succeeds);
     };
     EXPECT_TRUE(has_weights(find_model_folder("org/model", kEverything, settings, interrupter)));
     EXPECT_EQ(interrupter.action, nullptr);

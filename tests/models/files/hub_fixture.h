@@ -119,26 +119,12 @@ class Hub : public testing::Test {
     return find_model_folder(id, parts, settings, reporter);
   }
 
-  // The message of a failure that is not the user's input.
-  std::string failure() {
-    try {
-      find();
-    } catch (const InputError& error) {
-      return "";
-    } catch (const Error& error) {
-      return error.what();
-    }
-    return "";
-  }
-
-  static std::set<std::string> names_in(const fs::path& folder) {
-    std::set<std::string> names;
-    for (const auto& entry : fs::directory_iterator(folder)) names.insert(entry.path().filename());
-    return names;
+  testing::AssertionResult fails_with(Phrases parts) {
+    return fails([&] { find(); }, parts);
   }
 
   static bool has_weights(const fs::path& folder) {
-    return read_file(folder / "model.safetensors", kWeightsBytes) == weights_contents();
+    return contents_of(folder / "model.safetensors") == weights_contents();
   }
 
   Variables no_proxy{{"no_proxy", "*"}};

@@ -8,16 +8,16 @@ namespace {
 TEST_F(Hub, DownloadsIntoTheStandardLayout) {
   const fs::path folder = find();
   EXPECT_EQ(folder, root / "snapshots" / commit);
-  EXPECT_EQ(names_in(folder), (std::set<std::string>{"config.json", "model.safetensors", "tokenizer.json"}));
+  EXPECT_EQ(names_in(folder), (Words{"config.json", "model.safetensors", "tokenizer.json"}));
   EXPECT_EQ(fs::read_symlink(folder / "model.safetensors"), fs::path("../../blobs") / kWeightsHash);
-  EXPECT_EQ(read_file(root / "refs/main", 100), commit);
+  EXPECT_EQ(contents_of(root / "refs/main"), commit);
   EXPECT_TRUE(has_weights(folder));
   EXPECT_EQ(reporter.last, std::pair(kWeightsBytes, kWeightsBytes));
 }
 
 TEST_F(Hub, FetchesOnlyWhatIsAskedForAndOnlyOnce) {
-  EXPECT_EQ(names_in(find({})), std::set<std::string>{"config.json"});
-  EXPECT_EQ(names_in(find({.tokenizer = true})), (std::set<std::string>{"config.json", "tokenizer.json"}));
+  EXPECT_EQ(names_in(find({})), Words{"config.json"});
+  EXPECT_EQ(names_in(find({.tokenizer = true})), (Words{"config.json", "tokenizer.json"}));
   find();
   hub.take_requests();
   find();
@@ -28,7 +28,7 @@ TEST_F(Hub, FetchesOnlyWhatIsAskedForAndOnlyOnce) {
 TEST_F(Hub, FetchesATokenizerThatHasNoModel) {
   constexpr ModelParts kTokenizer{.config = false, .tokenizer = true};
   files.erase("config.json");
-  EXPECT_EQ(names_in(find(kTokenizer)), std::set<std::string>{"tokenizer.json"});
+  EXPECT_EQ(names_in(find(kTokenizer)), Words{"tokenizer.json"});
   EXPECT_TRUE(refused([&] { find({.tokenizer = true}); }, {"no config.json"}));
   files.erase("tokenizer.json");
   settings.offline = true;
@@ -42,7 +42,7 @@ TEST_F(Hub, ANewCommitReusesUnchangedBlobs) {
   find();
   commit = std::string(40, 'b');
   EXPECT_TRUE(has_weights(find()));
-  EXPECT_EQ(read_file(root / "refs/main", 100), commit);
+  EXPECT_EQ(contents_of(root / "refs/main"), commit);
   EXPECT_EQ(store.take_requests().size(), 1);
 }
 
@@ -53,7 +53,7 @@ TEST_F(Hub, FetchesADeletedBlobAgain) {
 }
 
 TEST_F(Hub, FollowsARenamedModel) {
-  EXPECT_EQ(read_file(find({}, "old-name") / "config.json", 100), "{}");
+  EXPECT_EQ(contents_of(find({}, "old-name") / "config.json"), "{}");
 }
 
 TEST_F(Hub, FetchesTheShardsThatTheIndexNames) {
@@ -64,7 +64,7 @@ TEST_F(Hub, FetchesTheShardsThatTheIndexNames) {
   files["two%20%232.safetensors"] = {"2", "two"};
   files["consolidated.safetensors"] = {"12", "both"};
   const fs::path folder = find();
-  EXPECT_EQ(read_file(folder / "one.safetensors", 9) + read_file(folder / "two #2.safetensors", 9), "12");
+  EXPECT_EQ(contents_of(folder / "one.safetensors") + contents_of(folder / "two #2.safetensors"), "12");
   EXPECT_EQ(store.take_requests().size(), 2);
 }
 
@@ -89,7 +89,7 @@ TEST_F(Hub, ALaterRunGoesOnFromWhereTheDownloadStopped) {
   alter_store = [](const Reply& reply) {
     return reply.status == 200 ? Reply{200, {}, reply.body, 1000} : Reply{503};
   };
-  EXPECT_TRUE(mentions(failure(), {"org/model", "503", "again"}));
+  EXPECT_TRUE(fails_with({"org/model", "503", "again"}));
   EXPECT_FALSE(fs::exists(root / "snapshots" / commit / "model.safetensors"));
   alter_store = alter_hub;
   store.take_requests();
@@ -112,12 +112,12 @@ TEST_F(Hub, RecoversFromAnyLeftoverAndFromAServerWithoutRanges) {
 TEST_F(Hub, DiscardsAFileWithTheWrongHashOrSize) {
   for (const char* name : {"config.json", "model.safetensors"}) {
     files[name].contents[1] ^= 1;
-    EXPECT_TRUE(mentions(failure(), {name, "checksum"}));
+    EXPECT_TRUE(fails_with({name, "checksum"}));
     EXPECT_FALSE(fs::exists(root / "blobs" / files[name].etag));
     files[name].contents[1] ^= 1;
   }
   alter_store = [](const Reply& reply) { return Reply{200, {}, reply.body + "x"}; };
-  EXPECT_TRUE(mentions(failure(), {"model.safetensors", "1500000 bytes"}));
+  EXPECT_TRUE(fails_with({"model.safetensors", "1500000 bytes"}));
 }
 
 TEST_F(Hub, RefusesAFileLargerThanTheDisk) {
@@ -189,7 +189,7 @@ TEST_F(Hub, NamesFromTheServerStayInsideTheCache) {
   files.erase("model.safetensors");
   files["model.safetensors.index.json"] = {R"({"weight_map": {"a": "../../../../outside"}})", "index"};
   EXPECT_TRUE(refused([&] { find(); }, {"../outside", "same folder"}));
-  EXPECT_EQ(names_in(home.path()), std::set<std::string>{"hub"});
+  EXPECT_EQ(names_in(home.path()), Words{"hub"});
 }
 
 TEST_F(Hub, LocalPathsNeverReachTheHub) {

@@ -246,7 +246,7 @@ class Export : public Weights {
     }
   }
 
-  std::string written(const char* name) const { return read_file(folder.path() / name, 1 << 20); }
+  std::string written(const char* name) const { return contents_of(folder.path() / name); }
   std::string written_json(const char* name) const { return Json::read(folder.path() / name).dump(); }
 
   ModelExport model{.config = Json::Object{}};
