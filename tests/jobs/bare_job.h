@@ -10,11 +10,6 @@
 
 namespace strata {
 
-inline Words operator+(Words words, const Words& more) {
-  words.insert(words.end(), more.begin(), more.end());
-  return words;
-}
-
 class BareJob : public Command {
  protected:
   BareJob() {
@@ -42,12 +37,6 @@ data: {train: rows.jsonl}
     folder.write(name, rows);
   }
 
-  void stop(const Words& arguments) const {
-    const Outcome outcome = run(arguments);
-    ASSERT_EQ(outcome.status, 75) << outcome.err;
-  }
-
-  fs::path at(const fs::path& name) const { return folder.path() / name; }
   Job resolved(const fs::path& run = "run") const { return read_job(at(run) / "job.yaml"); }
   std::vector<double> metric(const char* field) const { return column("run/metrics.jsonl", field); }
 

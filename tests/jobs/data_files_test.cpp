@@ -1,4 +1,5 @@
-// The keys and variables that say which files are a job's data, and how they are read.
+// The keys and variables that say which files are a job's data, how they are read, and which tokenizer
+// and templates the run then exports.
 
 #include "tests/launcher/command_fixture.h"
 
@@ -43,15 +44,12 @@ TEST_F(Command, TakesAnEncodingAndFieldsToIgnore) {
 TEST_F(Command, KeepsTheCacheWithinTheLimitOfTheEnvironment) {
   const auto show = [&](const std::string& text, const std::string& limit) {
     folder.write("a.txt", text);
-    Process::Options started = options({"data", "show", "job.yaml", "data.train=a.txt", "data.eval=a.txt"});
-    started.variables.insert(started.variables.end(), {"STRATA_CACHE=cache", "STRATA_CACHE_LIMIT=" + limit});
-    return Process(started).wait();
+    return run({"data", "show", "job.yaml", "data.train=a.txt", "data.eval=a.txt"},
+               {"STRATA_CACHE=cache", "STRATA_CACHE_LIMIT=" + limit});
   };
   for (const char* text : {"one", "two"}) EXPECT_EQ(show(text, "100").status, 0);
-  EXPECT_EQ(names_in(folder.path() / "cache").size(), 1);
-  const Outcome refusal = show("three", "lots");
-  EXPECT_EQ(refusal.status, 2);
-  EXPECT_TRUE(mentions(refusal.err, {"STRATA_CACHE_LIMIT"}));
+  EXPECT_EQ(names_in(at("cache")).size(), 1);
+  EXPECT_TRUE(exits(show("three", "lots"), 2, {"STRATA_CACHE_LIMIT"}));
 }
 
 TEST_F(Command, TakesAnEncodingForEachSource) {
@@ -74,6 +72,34 @@ TEST_F(Command, ExportsTheTemplateThatItsDataWasPreparedWith) {
                       {"chat.h5", "data.chat_template"}));
   succeed({"train", "job.yaml", "data.train=chat.h5"});
   EXPECT_EQ(contents("run/model/chat_template.jinja"), turns);
+}
+
+TEST_F(Command, ExportsEveryNamedTemplateAndTheTokenizerOfTraining) {
+  folder.write("words/tokenizer.json", contents_of("tests/data/tokenizers/llama2.json"));
+  folder.write("words/tokenizer_config.json", R"({"eos_token": "</s>"})");
+  folder.write("words/chat_template.jinja", "usual");
+  folder.write("words/additional_chat_templates/tool_use.jinja", "tools");
+  folder.write("job.yaml", R"(output: run
+device: cpu
+threads: 1
+model:
+  config: {model_type: qwen2, hidden_size: 8, intermediate_size: 8, num_hidden_layers: 1, num_attention_heads: 1,
+           num_key_value_heads: 1}
+  tokenizer: words
+data: {train: rows.jsonl, sequence_length: 16}
+train: {steps: 1, global_batch: 4}
+)");
+  succeed({"train", "job.yaml"});
+  succeed({"ckpt", "export", "run", "--to", "hf", "--out", "again"});
+  for (const fs::path model : {"run/model", "again"}) {
+    const Json config = Json::read(folder.path() / model / "tokenizer_config.json");
+    ASSERT_NE(config.find("chat_template"), nullptr);
+    EXPECT_EQ(config.find("chat_template")->dump(),
+              R"([{"name":"default","template":"usual"},{"name":"tool_use","template":"tools"}])");
+    // Without this, version 5 of `transformers` builds Qwen's tokenizer around the vocabulary.
+    EXPECT_NE(config.find("auto_map"), nullptr);
+    EXPECT_TRUE(fs::exists(folder.path() / model / "tokenization_plain.py"));
+  }
 }
 
 }  // namespace

@@ -117,9 +117,7 @@ TEST_F(GoingOn, ADroppedOverrideDoesNotGiveWayToTheFile) {
   for (int dropped = 0; dropped < 3; ++dropped) {
     Words rest = overrides;
     rest.erase(rest.begin() + dropped);
-    const Outcome outcome = run(job + rest);
-    EXPECT_EQ(outcome.status, 2);
-    EXPECT_TRUE(mentions(outcome.err, {values[dropped].first, values[dropped].second}));
+    EXPECT_TRUE(exits(run(job + rest), 2, {values[dropped].first, values[dropped].second}));
   }
   EXPECT_EQ(contents("run/run.json"), record);
   EXPECT_EQ(checkpoints().size(), 3U);
@@ -159,9 +157,7 @@ TEST_F(GoingOnFromFormat1, OtherWeightsDoNotStartItsSourcesAgain) {
 
 TEST_F(GoingOnFromFormat1, AnEditOfTheFileDoesNotHideADroppedKeep) {
   File::append_to(at("release.yaml")).write("checkpoint: {keep: 1}\n");
-  const Outcome outcome = run({"train", "release.yaml"});
-  EXPECT_EQ(outcome.status, 2);
-  EXPECT_TRUE(mentions(outcome.err, {"keep=1", "keep=0"}));
+  EXPECT_TRUE(exits(run({"train", "release.yaml"}), 2, {"keep=1", "keep=0"}));
 }
 
 TEST_F(GoingOnFromFormat1, AConfigThatIsNowRefusedOpensAsWhatWasTrained) {

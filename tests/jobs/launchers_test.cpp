@@ -15,12 +15,9 @@ class Started : public Command {
  protected:
   // `strata` and the mocks are on the path.
   Process::Options shell(const std::string& line) const {
-    Process::Options result = options({});
-    result.arguments = {"/bin/bash", "-c", line};
-    result.variables.insert(result.variables.end(), {fmt::format("PATH={}/bin:{}:{}", folder.path().string(),
-                                                                 STRATA_PROGRAMS, std::getenv("PATH")),
-                                                     "OMPI_MCA_btl=self,vader"});
-    return result;
+    const std::string path =
+        fmt::format("PATH={}:{}:{}", at("bin").string(), STRATA_PROGRAMS, std::getenv("PATH"));
+    return command({"/bin/bash", "-c", line}, {path, "OMPI_MCA_btl=self,vader"});
   }
 
   void mock(const std::string& name, const std::string& code) const {
@@ -41,7 +38,7 @@ class Started : public Command {
     EXPECT_TRUE(fs::exists(folder.path() / fmt::format("run/checkpoints/step-{:08}", log.last_step())));
   }
 
-  EventLog log{folder.path() / "run"};
+  EventLog log{at("run")};
 };
 
 class HangUp : public Started, public testing::WithParamInterface<const char*> {};
@@ -81,19 +78,16 @@ INSTANTIATE_TEST_SUITE_P(Started, HangUp, testing::Values("train", "launch -n 2"
 // What Open MPI 5 and MPICH tell a rank. The library understands neither here, and so starts alone.
 TEST_F(Started, ALauncherOfAnotherMpiIsRefused) {
   for (const char* variables : {"OMPI_COMM_WORLD_SIZE=3 OMPI_COMM_WORLD_RANK=0", "PMI_SIZE=3 PMI_RANK=0"}) {
-    const Outcome outcome = Process(shell(fmt::format("{} strata train job.yaml", variables))).wait();
-    EXPECT_EQ(outcome.status, 2);
-    EXPECT_TRUE(mentions(outcome.err, {"3 ranks", "mpirun"}));
+    EXPECT_TRUE(exits(Process(shell(fmt::format("{} strata train job.yaml", variables))).wait(), 2,
+                      {"3 ranks", "mpirun"}));
   }
   // The first starts the ranks, and the second, as MPICH's, does not know Open MPI's options.
   for (const char* code : {"while [ \"$2\" != train ]; do shift; done; OMPI_COMM_WORLD_SIZE=2 exec \"$@\"",
                            "echo unrecognized argument oversubscribe >&2; exit 255"}) {
     mock("mpirun", code);
-    const Outcome outcome = Process(shell("strata launch -n 2 job.yaml")).wait();
-    EXPECT_EQ(outcome.status, 2);
-    EXPECT_TRUE(mentions(outcome.err, {"mpirun", "Open MPI"}));
+    EXPECT_TRUE(exits(Process(shell("strata launch -n 2 job.yaml")).wait(), 2, {"mpirun", "Open MPI"}));
   }
-  EXPECT_FALSE(fs::exists(folder.path() / "run"));
+  EXPECT_FALSE(fs::exists(at("run")));
 }
 
 // Its words, and its line break.

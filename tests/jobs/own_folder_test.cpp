@@ -40,9 +40,7 @@ TEST_F(OwnFolder, AJobWhoseFolderHasGoneLeavesTheNextOneAlone) {
   succeed(job + Words{"seed=1"});
   const auto before = files_in(at("run"));
   ::kill(first.id(), SIGCONT);
-  const Outcome outcome = first.wait();
-  EXPECT_EQ(outcome.status, 1);
-  EXPECT_TRUE(mentions(outcome.err, {"run folder", "removed"}));
+  EXPECT_TRUE(exits(first.wait(), 1, {"run folder", "removed"}));
   EXPECT_TRUE(files_in(at("run")) == before);
 }
 

@@ -71,7 +71,7 @@ TEST_F(Plans, ReplaceOnlyTheirOwnUneditedFiles) {
     return Words{"plan", "job.yaml", key, "--cluster", "cpu.yaml", option, file};
   };
   folder.write("mine", kJob);
-  fs::create_symlink("mine", folder.path() / "link");
+  fs::create_symlink("mine", at("link"));
   for (const Words& words : {plan("--out", "mine"), plan("--trace", "mine"), plan("--out", "link"),
                              Words{"profile", "device=cpu", "--out", "mine"}})
     EXPECT_TRUE(refuses(words, {words[words.size() - 2], words.back()}));
@@ -100,23 +100,18 @@ int64_t bytes_under(const fs::path& path) {
 TEST_F(Plans, DiskFigureIsWhatARunTakes) {
   const Words keys = {"model.config.hidden_size=256", "model.config.intermediate_size=1024",
                       "checkpoint.every=1", "checkpoint.keep=2", "offload.optimizer=nvme"};
-  const auto with_keys = [&](Words words) {
-    words.insert(words.end(), keys.begin(), keys.end());
-    return words;
-  };
   const auto with_disk = [&](std::string_view size) {
     folder.write("disk.yaml",
                  fmt::format("nodes: [{{host_memory: 4GiB, nvme: {{read: 1GB/s, write: 1GB/s, size: {}}},"
                              "gpu: {{threads: 1, fp32: 1GFLOPS, memory_bandwidth: 10GB/s}}}}]",
                              size));
-    return with_keys({"plan", "job.yaml", "--cluster", "disk.yaml", "--json"});
+    return Words{"plan", "job.yaml", "--cluster", "disk.yaml", "--json"} + keys;
   };
   EXPECT_TRUE(refuses(with_disk("32MiB"), {"nvme:", "32.0 MiB", "checkpoints"}));
   const Json best = best_of(succeed(with_disk("1GiB")));
 
-  succeed(with_keys({"train", "job.yaml"}));
-  const int64_t taken =
-      bytes_under(folder.path() / "run") + bytes_under(folder.path() / "run/checkpoints/step-00000004");
+  succeed(Words{"train", "job.yaml"} + keys);
+  const int64_t taken = bytes_under(at("run")) + bytes_under(at("run/checkpoints/step-00000004"));
   const int64_t offloaded = *best.find("ranks")->array()->front().find("nvme_bytes")->integer();
   EXPECT_GT(offloaded, 0);
   EXPECT_NEAR(*best.find("disk_bytes")->integer() - offloaded, taken, 0.02 * taken);

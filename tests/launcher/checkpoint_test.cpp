@@ -8,15 +8,7 @@
 namespace strata {
 namespace {
 
-class Checkpoints : public Command {
- protected:
-  Json json(Words arguments, int status = 0) const {
-    arguments.emplace_back("--json");
-    const Outcome outcome = run(arguments);
-    EXPECT_EQ(outcome.status, status) << outcome.err;
-    return Json::parse(outcome.out, "the output");
-  }
-};
+using Checkpoints = Command;
 
 TEST_F(Checkpoints, StopWithStatus75AndServeTheTools) {
   const Words train = {"train", "job.yaml", "train.stop_after=3", "checkpoint.every=2"};
@@ -38,8 +30,8 @@ TEST_F(Checkpoints, StopWithStatus75AndServeTheTools) {
   EXPECT_FALSE(*json({"ckpt", "diff", "run", "run/checkpoints/step-00000002"}, 1).find("same")->boolean());
 
   succeed({"ckpt", "verify", "run"});
-  fs::resize_file(folder.path() / "run/checkpoints/step-00000004/rank-00000.bin", 5);
-  fs::remove(folder.path() / "run/checkpoints/step-00000004/tokenizer.json");
+  fs::resize_file(at("run/checkpoints/step-00000004/rank-00000.bin"), 5);
+  fs::remove(at("run/checkpoints/step-00000004/tokenizer.json"));
   EXPECT_TRUE(mentions(json({"ckpt", "verify", "run"}, 1).dump(),
                        {"rank-00000.bin", "5 bytes", "tokenizer.json", "missing"}));
   EXPECT_TRUE(mentions(succeed({"ckpt", "list", "run"}), {"FAULT"}));
@@ -50,17 +42,15 @@ TEST_F(Checkpoints, BadUsageIsRefused) {
   EXPECT_TRUE(refuses({"ckpt", "list", "."}, {"holds no checkpoint"}));
   EXPECT_TRUE(refuses({"ckpt", "export", ".", "--to", "onnx", "--out", "x"}, {"hf, peft or hdf5"}));
   EXPECT_TRUE(refuses({"train", "job.yaml", "checkpoint.local_every=5"}, {"checkpoint.local_path"}));
-  const Outcome unwritable = run({"train", "job.yaml", "checkpoint.local_path=job.yaml/x"});
-  EXPECT_EQ(unwritable.status, 2);
-  EXPECT_TRUE(mentions(unwritable.err, {"job.yaml/x", "checkpoint.local_path"}));
+  EXPECT_TRUE(exits(run({"train", "job.yaml", "checkpoint.local_path=job.yaml/x"}), 2,
+                    {"job.yaml/x", "checkpoint.local_path"}));
 }
 
 // A third die while they start, which is when they clean up and load; the rest while they train and save.
 TEST_F(Checkpoints, AHundredKillsLoseNothing) {
   const Words job = {"train", "job.yaml", "train.steps=1e6", "data.eval=auto", "checkpoint.keep=1"};
-  Words train = job;
-  train.insert(train.end(), {"checkpoint.memory_every=1", "checkpoint.local_path=local",
-                             "checkpoint.local_every=2", "checkpoint.every=3"});
+  const Words train = job + Words{"checkpoint.memory_every=1", "checkpoint.local_path=local",
+                                  "checkpoint.local_every=2", "checkpoint.every=3"};
   std::mt19937 random(1);
   std::chrono::duration<double> start_up{0.05};
   int64_t safe = 0, resumes = 0;  // a step that was said to be saved or resumed
@@ -88,15 +78,12 @@ TEST_F(Checkpoints, AHundredKillsLoseNothing) {
   }
   EXPECT_GT(resumes, 30);
 
-  const std::string stop = fmt::format("train.stop_after={}", column("run/metrics.jsonl", "step").size() + 1);
-  Words straight = job;
-  straight.insert(straight.end(), {stop, "output=straight"});
-  train.push_back(stop);
-  ASSERT_EQ(run(train).status, 75);
-  ASSERT_EQ(run(straight).status, 75);
+  const std::string last = fmt::format("train.stop_after={}", column("run/metrics.jsonl", "step").size() + 1);
+  stop(train + Words{last});
+  stop(job + Words{last, "output=straight"});
   succeed({"ckpt", "diff", "run", "straight"});
   EXPECT_EQ(column("run/metrics.jsonl", "loss"), column("straight/metrics.jsonl", "loss"));
-  EXPECT_EQ(names_in(folder.path() / "run/checkpoints").size(), 1);
+  EXPECT_EQ(names_in(at("run/checkpoints")).size(), 1);
 }
 
 }  // namespace

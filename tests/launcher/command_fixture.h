@@ -14,6 +14,20 @@
 
 namespace strata {
 
+inline Words operator+(Words words, const Words& more) {
+  words.insert(words.end(), more.begin(), more.end());
+  return words;
+}
+
+// Whether a command has ended with `status`, and its standard error has each of `parts`.
+inline testing::AssertionResult exits(const Outcome& outcome, int status, Phrases parts = {}) {
+  if (outcome.status == status) return mentions(outcome.err, parts);
+  return testing::AssertionFailure() << "status " << outcome.status << ": " << outcome.err;
+}
+
+inline const std::string kStrata = STRATA_PROGRAMS "/strata";
+inline const std::string kPath = fmt::format("PATH={}", std::getenv("PATH"));
+
 constexpr std::string_view kJob = R"(output: run
 device: cpu
 threads: 1
@@ -33,35 +47,44 @@ class Command : public testing::Test {
     folder.write("rows.jsonl", "\xef\xbb\xbf{\"text\": \"abc\"}\r\n\r\n{\"text\": \"a cab \\u001b[2J\"}\r\n");
   }
 
-  Process::Options options(const Words& arguments, const char* program = "strata") const {
-    Process::Options options{.arguments = {fs::path(STRATA_PROGRAMS) / program},
-                             .variables = {"HOME=" + folder.path().string(), "HF_HUB_OFFLINE=1"},
-                             .folder = folder.path()};
-    options.arguments.insert(options.arguments.end(), arguments.begin(), arguments.end());
+  // Any program, in the folder. It gets no PATH unless `variables` has one.
+  Process::Options command(const Words& words, Words variables = {}) const {
     if (const char* path = std::getenv("LD_LIBRARY_PATH"))
-      options.variables.push_back(fmt::format("LD_LIBRARY_PATH={}", path));
-    return options;
+      variables.push_back(fmt::format("LD_LIBRARY_PATH={}", path));
+    return {words, variables + Words{"HOME=" + folder.path().string(), "HF_HUB_OFFLINE=1"}, folder.path()};
   }
 
-  Outcome run(const Words& arguments) const { return Process(options(arguments)).wait(); }
+  Process::Options options(const Words& arguments) const { return command(Words{kStrata} + arguments); }
+
+  Outcome run(const Words& arguments, const Words& variables = {}) const {
+    return Process(command(Words{kStrata} + arguments, variables)).wait();
+  }
+
+  void stop(const Words& arguments) const { ASSERT_TRUE(exits(run(arguments), 75)); }
 
   // Standard output of a command that must succeed.
   std::string succeed(const Words& arguments) const {
     const Outcome outcome = run(arguments);
-    EXPECT_EQ(outcome.status, 0) << outcome.err;
+    EXPECT_TRUE(exits(outcome, 0));
     return outcome.out;
+  }
+
+  // What a command prints with --json.
+  Json json(const Words& arguments, int status = 0) const {
+    const Outcome outcome = run(arguments + Words{"--json"});
+    EXPECT_TRUE(exits(outcome, status));
+    return Json::parse(outcome.out, "the output");
   }
 
   // Whether the command exits 2 with this message, and leaves no run folder behind.
   testing::AssertionResult refuses(const Words& arguments, Phrases parts) const {
     const Outcome outcome = run(arguments);
-    if (outcome.status != 2 || fs::exists(folder.path() / "run")) {
-      return testing::AssertionFailure() << "status " << outcome.status << ": " << outcome.err;
-    }
-    return mentions(outcome.err, parts);
+    if (fs::exists(at("run"))) return testing::AssertionFailure() << "a run folder is left: " << outcome.err;
+    return exits(outcome, 2, parts);
   }
 
-  std::string contents(const fs::path& name) const { return contents_of(folder.path() / name); }
+  fs::path at(const fs::path& name) const { return folder.path() / name; }
+  std::string contents(const fs::path& name) const { return contents_of(at(name)); }
 
   std::vector<double> column(const fs::path& name, const char* field) const {
     std::vector<double> values;

@@ -25,7 +25,7 @@ TEST_F(Command, TrainsAndFillsTheRunFolder) {
   const std::vector<double> held_out = column("run/eval.jsonl", "loss");
   EXPECT_LT(held_out[1], held_out[0]);
 
-  const Json trained = Json::parse(succeed({"eval", "job.yaml", "model.from=run/model", "--json"}), "eval");
+  const Json trained = json({"eval", "job.yaml", "model.from=run/model"});
   EXPECT_NEAR(*trained.find("loss")->real(), held_out[1], 1e-6);
   EXPECT_NEAR(*trained.find("perplexity")->real(), std::exp(held_out[1]), 1e-3);
   EXPECT_EQ(*trained.find("tokens")->integer(), 3 + 10);
@@ -33,7 +33,7 @@ TEST_F(Command, TrainsAndFillsTheRunFolder) {
 
 TEST_F(Command, TheResolvedJobRepeatsTheRun) {
   succeed({"train", "job.yaml", "train.epochs=3", "train.precision=auto", "data.sequence_length=auto"});
-  const Job resolved = read_job(folder.path() / "run/job.yaml");
+  const Job resolved = read_job(at("run/job.yaml"));
   EXPECT_EQ(resolved.data.sequence_length, 64);
   EXPECT_TRUE(resolved.train.precision && resolved.train.micro_batch && resolved.offload.recompute &&
               resolved.memory.host && resolved.export_.dtype);
@@ -45,9 +45,7 @@ TEST_F(Command, TheResolvedJobRepeatsTheRun) {
 TEST_F(Command, NeverOverwritesAFinishedRun) {
   succeed({"train", "job.yaml"});
   const std::string metrics = contents("run/metrics.jsonl");
-  const Outcome second = run({"train", "job.yaml"});
-  EXPECT_EQ(second.status, 2);
-  EXPECT_TRUE(mentions(second.err, {"job.yaml:1: output", "finished run"}));
+  EXPECT_TRUE(exits(run({"train", "job.yaml"}), 2, {"job.yaml:1: output", "finished run"}));
   EXPECT_EQ(contents("run/metrics.jsonl"), metrics);
 }
 
@@ -55,10 +53,8 @@ TEST_F(Command, AKilledRunRestartsAndALiveOneIsLeftAlone) {
   const Words endless = {"train", "job.yaml", "train.steps=1e9"};
   Process first(options(endless));
   ASSERT_TRUE(first.prints("tokens/s"));
-  const Outcome rival = run(endless);
+  EXPECT_TRUE(exits(run(endless), 2, {"a running job"}));
   first.kill();
-  EXPECT_EQ(rival.status, 2);
-  EXPECT_TRUE(mentions(rival.err, {"a running job"}));
   EXPECT_TRUE(mentions(run({"train", "job.yaml"}).err, {"train.steps=4", "train.steps=1000000000"}));
 
   Process second(options(endless));
@@ -73,7 +69,7 @@ TEST_F(Command, AFailureWhileRunningExits1) {
       run({"train", "job.yaml", "optimizer.lr=1e30", "train.steps=20", "recovery.max_skipped_steps=2"});
   EXPECT_EQ(diverged.status, 1) << diverged.err;
   EXPECT_TRUE(mentions(contents("run/metrics.jsonl"), {"\"skipped\":true"}));
-  EXPECT_FALSE(fs::exists(folder.path() / "run/model"));
+  EXPECT_FALSE(fs::exists(at("run/model")));
 
   Process::Options full_disk = options({"data", "show", "job.yaml"});
   full_disk.out = "/dev/full";
@@ -94,7 +90,7 @@ TEST_F(Command, ShowsTheStartOfALongDocument) {
                                  R"({"input_ids": [1, 2, 3, 4], "labels": [-100, -100, 3, 4]})");
   EXPECT_TRUE(mentions(succeed({"data", "show", "job.yaml"}),
                        {"1: 1001 tokens, 1000 ", "a⟧ and 745 more tokens", "2: 4 tokens, 2 "}));
-  const Json shown = Json::parse(succeed({"data", "show", "job.yaml", "--json"}), "show");
+  const Json shown = json({"data", "show", "job.yaml"});
   EXPECT_EQ(shown.find("rows")->array()->front().find("labels")->array()->size(), 1001U);
 }
 
@@ -208,9 +204,9 @@ TEST_F(Command, RefusesBadKeys) {
       refuses({"train", "job.yaml", "recovery.spike_factor=0.5"}, {"recovery.spike_factor", "above 1"}));
   EXPECT_TRUE(refuses({"train", "job.yaml", "output=null"}, {"job.yaml: output is missing"}));
   EXPECT_TRUE(refuses({"train", "absent\x1b.yaml"}, {"absent\\x1b.yaml: cannot read"}));
-  const Outcome json = run({"eval", "job.yaml", "--json", "data.eval=absent.txt"});
-  EXPECT_EQ(json.status, 2);
-  EXPECT_EQ(json.out, "");
+  const Outcome failed = run({"eval", "job.yaml", "--json", "data.eval=absent.txt"});
+  EXPECT_EQ(failed.status, 2);
+  EXPECT_EQ(failed.out, "");
 }
 
 TEST_F(Command, RefusesBadData) {
@@ -260,20 +256,14 @@ TEST_F(Command, RefusesBadUsage) {
 }
 
 TEST_F(Command, RefusesRanksThatWereStartedApart) {
-  const auto train_with = [&](const Words& variables) {
-    Process::Options launched = options({"train", "job.yaml"});
-    launched.variables.insert(launched.variables.end(), variables.begin(), variables.end());
-    return Process(launched).wait();
-  };
+  const Words train = {"train", "job.yaml"};
   for (const Words& variables : std::vector<Words>{{"SLURM_STEP_NUM_TASKS=4"},
                                                    {"SLURM_NTASKS=4", "SLURM_STEP_ID=0"},
                                                    {"WORLD_SIZE=4", "LOCAL_RANK=0"}}) {
-    const Outcome outcome = train_with(variables);
-    EXPECT_EQ(outcome.status, 2);
-    EXPECT_TRUE(mentions(outcome.err, {"started 4", "each is a job of one rank", "mpirun"}));
+    EXPECT_TRUE(exits(run(train, variables), 2, {"started 4", "one rank", "mpirun"}));
   }
-  EXPECT_FALSE(fs::exists(folder.path() / "run"));
-  EXPECT_EQ(train_with({"SLURM_NTASKS=4"}).status, 0);  // a batch script
+  EXPECT_FALSE(fs::exists(at("run")));
+  EXPECT_EQ(run(train, {"SLURM_NTASKS=4"}).status, 0);  // a batch script
 }
 
 TEST_F(Command, DescribesItself) {
@@ -308,7 +298,8 @@ TEST_F(Command, ConfigsThatNeedNoDownloadRunAStep) {
 
 TEST_F(Command, TheExampleTrains) {
   const Outcome outcome =
-      Process(options({fs::absolute("configs/text/train.txt"), "run"}, "train_example")).wait();
+      Process(command({STRATA_PROGRAMS "/train_example", fs::absolute("configs/text/train.txt"), "run"}))
+          .wait();
   ASSERT_EQ(outcome.status, 0) << outcome.err;
   EXPECT_TRUE(mentions(outcome.out, {"step 40: loss"}));
   const std::vector<double> losses = column("run/metrics.jsonl", "loss");

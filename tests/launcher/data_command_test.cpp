@@ -14,12 +14,10 @@ class DataCommand : public Command {
                  "{{ strftime_now('%Y') }}{% for m in messages %}>{{ m.content + eos_token }}{% endfor %}");
   }
 
-  static Words chat(Words words, const Words& more = {}, bool sets_train = true) {
-    words.insert(words.end(), {"job.yaml", "data.eval=null", "data.chat_template=t.jinja",
-                               "data.columns.prompt=question", "data.columns.completion=answer"});
-    if (sets_train) words.emplace_back("data.train=chat.csv");
-    words.insert(words.end(), more.begin(), more.end());
-    return words;
+  static Words chat(const Words& words, const Words& more = {}, bool sets_train = true) {
+    const Words job = {"job.yaml", "data.eval=null", "data.chat_template=t.jinja",
+                       "data.columns.prompt=question", "data.columns.completion=answer"};
+    return words + job + (sets_train ? Words{"data.train=chat.csv"} : Words{}) + more;
   }
 
   std::vector<double> losses(const std::string& run) const { return column(run + "/metrics.jsonl", "loss"); }
@@ -31,10 +29,10 @@ TEST_F(DataCommand, ShowsWhatIsTrainedTruncatedAndDropped) {
       shown.out, {"document 1: 52 tokens, dropped", "2: 49 tokens, truncated to 32, 24 ⟦trained⟧",
                   "1999>q0<|endoftext|>>⟦a0<|endoftext|>⟧", "12 to 52 tokens", "truncated  1: document 2"}));
   EXPECT_TRUE(mentions(shown.err, {"1 of 22 rows is truncated", "1 of 22 rows is dropped"}));
-  const Json json = Json::parse(succeed(chat({"data", "show"}, {"--json", "--rows", "1"})), "show");
-  EXPECT_EQ(json.find("rows")->array()->at(0).find("labels")->array()->size(), 32);
-  EXPECT_EQ(*json.find("target_tokens")->integer(), 24 + 10 * 3 + 10 * 4);
-  EXPECT_EQ(*json.find("dropped")->integer(), 1);
+  const Json first = json(chat({"data", "show"}, {"--rows", "1"}));
+  EXPECT_EQ(first.find("rows")->array()->at(0).find("labels")->array()->size(), 32);
+  EXPECT_EQ(*first.find("target_tokens")->integer(), 24 + 10 * 3 + 10 * 4);
+  EXPECT_EQ(*first.find("dropped")->integer(), 1);
   EXPECT_TRUE(
       refuses(chat({"train"}, {"data.sequence_length=8"}), {"22 of 22 rows", "data.sequence_length"}));
   EXPECT_TRUE(refuses(chat({"train"}, {"data.columns.promt=a"}), {"Did you mean prompt?"}));

@@ -21,18 +21,15 @@ class Launched : public Command {
     for (const pid_t id : processes("")) ::kill(id, SIGKILL);
   }
 
-  Process::Options command(const Words& before, const Words& arguments) const {
-    Process::Options result = options(arguments);
-    result.arguments.insert(result.arguments.begin(), before.begin(), before.end());
-    result.arguments.insert(result.arguments.end(), keys.begin(), keys.end());
-    result.variables.insert(result.variables.end(), {fmt::format("PATH={}", std::getenv("PATH")),
-                                                     "OMPI_MCA_btl=self,vader", "COMMAND=1"});
-    return result;
+  // `strata` with the test's keys, under any program that `before` names.
+  Process::Options with_keys(const Words& before, const Words& arguments) const {
+    return command(before + Words{kStrata} + arguments + keys,
+                   {kPath, "OMPI_MCA_btl=self,vader", "COMMAND=1"});
   }
 
   void add_keys(const Words& more) { keys.insert(keys.end(), more.begin(), more.end()); }
 
-  void start() { launch.emplace(command({}, {"launch", "-n", "2", "job.yaml"})); }
+  void start() { launch.emplace(with_keys({}, {"launch", "-n", "2", "job.yaml"})); }
 
   std::vector<RunEvent> events(std::string_view kind) const {
     std::vector<RunEvent> all = log.read();
@@ -103,7 +100,7 @@ class Launched : public Command {
     EXPECT_EQ(outcome.status, 75) << outcome.err;
     add_keys({"output=straight", fmt::format("train.stop_after={}", log.last_step()),
               "checkpoint.memory_every=0", "checkpoint.every=0"});
-    EXPECT_EQ(Process(command({}, {"launch", "-n", ranks, "job.yaml"})).wait().status, 75);
+    EXPECT_EQ(Process(with_keys({}, {"launch", "-n", ranks, "job.yaml"})).wait().status, 75);
     EXPECT_EQ(column("run/metrics.jsonl", "step"), column("straight/metrics.jsonl", "step"));
     return Json::parse(run({"ckpt", "diff", "run", "straight", "--json"}).out, "the difference");
   }
@@ -116,7 +113,7 @@ class Launched : public Command {
 
   Words keys = {"train.steps=1e9",   "train.global_batch=4",     "data.eval=auto",
                 "optimizer.lr=1e-4", "optimizer.weight_decay=0", "checkpoint.every=5"};
-  EventLog log{folder.path() / "run"};
+  EventLog log{at("run")};
   std::optional<Process> launch;
   Outcome outcome;
 };

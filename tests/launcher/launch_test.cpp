@@ -54,9 +54,7 @@ TEST_F(Launched, ComparesReplicasBeforeAStopAndDistrustsLaterCheckpoints) {
   folder.write("run/STOP", "");
   EXPECT_TRUE(mentions(launch->wait().err, {"diverged", "every checkpoint is later"}));
   start();
-  outcome = launch->wait();
-  EXPECT_EQ(outcome.status, 2);
-  EXPECT_TRUE(mentions(outcome.err, {"after its replicas last agreed"}));
+  EXPECT_TRUE(exits(launch->wait(), 2, {"after its replicas last agreed"}));
 }
 
 TEST_F(Launched, NamesTheRankOfANanAndDoesNotRestart) {
@@ -65,39 +63,35 @@ TEST_F(Launched, NamesTheRankOfANanAndDoesNotRestart) {
   start();
   ASSERT_TRUE(trains(1)) << launch->wait().err;
   corrupt(1, 'a', NAN);
-  outcome = launch->wait();
-  EXPECT_EQ(outcome.status, 1);
-  EXPECT_TRUE(mentions(outcome.err, {"'model.embed_tokens.weight' are not finite, on rank 1",
-                                     "recovery.max_skipped_steps", "not restarted"}));
+  EXPECT_TRUE(exits(launch->wait(), 1,
+                    {"'model.embed_tokens.weight' are not finite, on rank 1", "recovery.max_skipped_steps",
+                     "not restarted"}));
   EXPECT_EQ(events("start").size(), 1U);
   EXPECT_EQ(events("skip").size(), 10U);
 }
 
 TEST_F(Launched, RetriesAFailedAllocationOnceAndBadInputNever) {
   const Words limited = {"/bin/sh", "-c", "ulimit -v 1500000; exec \"$@\"", "sh"};
-  outcome =
-      Process(command(limited, {"launch", "-n", "2", "job.yaml", "model.config.vocab_size=7000000"})).wait();
-  EXPECT_EQ(outcome.status, 1);
-  EXPECT_TRUE(mentions(outcome.err, {"Cannot allocate", "restart   1 of 10", "twice in a row in start-up"}));
-
-  outcome = Process(command({}, {"launch", "-n", "2", "job.yaml", "data.train=$(touch made); `touch made`"}))
+  outcome = Process(with_keys(limited, {"launch", "-n", "2", "job.yaml", "model.config.vocab_size=7000000"}))
                 .wait();
-  EXPECT_EQ(outcome.status, 2);
-  EXPECT_TRUE(mentions(outcome.err, {"$(touch made); `touch made`"}));
+  EXPECT_TRUE(exits(outcome, 1, {"Cannot allocate", "restart   1 of 10", "twice in a row in start-up"}));
+
+  outcome =
+      Process(with_keys({}, {"launch", "-n", "2", "job.yaml", "data.train=$(touch made); `touch made`"}))
+          .wait();
+  EXPECT_TRUE(exits(outcome, 2, {"$(touch made); `touch made`"}));
   EXPECT_EQ(outcome.err.find("restart"), std::string::npos);
-  EXPECT_FALSE(fs::exists(folder.path() / "made"));
+  EXPECT_FALSE(fs::exists(at("made")));
   EXPECT_TRUE(refuses({"launch", "-n", "2", "job.yaml", "optimizer.lrr=1"}, {"optimizer.lr?"}));
   EXPECT_TRUE(refuses({"launch", "-n", "0", "job.yaml"}, {"-n is '0'"}));
 }
 
 TEST_F(Launched, EndsAJobThatIsWhollyFrozenAndKeepsToItsLimitOfRestarts) {
   launch.emplace(
-      command({}, {"launch", "-n", "2", "--max-restarts", "0", "job.yaml", "recovery.timeout=3s"}));
+      with_keys({}, {"launch", "-n", "2", "--max-restarts", "0", "job.yaml", "recovery.timeout=3s"}));
   ASSERT_TRUE(trains(1)) << launch->wait().err;
   for (const int number : {0, 1}) ::kill(rank(number), SIGSTOP);
-  outcome = launch->wait();
-  EXPECT_EQ(outcome.status, 1);
-  EXPECT_TRUE(mentions(outcome.err, {"the job has stopped answering", "--max-restarts"}));
+  EXPECT_TRUE(exits(launch->wait(), 1, {"the job has stopped answering", "--max-restarts"}));
   EXPECT_EQ(processes("").size(), 0U);
 }
 
@@ -129,8 +123,8 @@ class LaunchedOnTwoHosts : public Launched {
   // Unless it skips or fails the test, the job is then training.
   void start_on(std::string_view hosts, const std::string& ranks) {
     folder.write("hosts", hosts);
-    launch.emplace(command({"/bin/bash", fs::absolute("tests/launcher/on_two_hosts")},
-                           {"launch", "-n", ranks, "--hostfile", "hosts", "job.yaml"}));
+    launch.emplace(with_keys({"/bin/bash", fs::absolute("tests/launcher/on_two_hosts")},
+                             {"launch", "-n", ranks, "--hostfile", "hosts", "job.yaml"}));
     if (trains(1)) return;
     outcome = launch->wait();
     if (outcome.status == 77) GTEST_SKIP() << "network namespaces are not allowed here";
@@ -155,7 +149,7 @@ TEST_F(LaunchedOnTwoHosts, WaitsForAnEarlierRankToLetGoOfTheRunAndBlamesNoHostFo
   start_on("10.0.0.1 slots=1\n10.0.0.2 slots=1\n", "2");
   if (IsSkipped() || HasFatalFailure()) return;
   {
-    const File lock = File::append_to(folder.path() / "run/.lock");
+    const File lock = File::append_to(at("run/.lock"));
     ::kill(rank(0), SIGKILL);
     ASSERT_EQ(::flock(lock.descriptor(), LOCK_EX), 0);
     while (events("failure").size() < 3 && !launch->has_ended()) ::usleep(10'000);
@@ -172,7 +166,7 @@ TEST_F(LaunchedOnTwoHosts, DropsASpareThatIsCutOffAndKeepsItsRanks) {
   start_on("10.0.0.1 slots=2\n10.0.0.2 slots=2\n", "2");
   if (IsSkipped() || HasFatalFailure()) return;
   folder.write("cut", "");
-  while (!fs::exists(folder.path() / "is-cut") && !launch->has_ended()) ::usleep(10'000);
+  while (!fs::exists(at("is-cut")) && !launch->has_ended()) ::usleep(10'000);
   ::kill(rank(1), SIGKILL);
   ASSERT_TRUE(trains(2)) << launch->wait().err;
   expect_same_bits();

@@ -181,8 +181,8 @@ TEST_F(Library, RefusesAFlawedFamily) {
 
 TEST_F(Library, AnOutsideFamilyMatchesTransformersUnderZero3WithOffloading) {
   const fs::path reference = fs::absolute("tests/references/starcoder2");
-  fs::copy(reference / "model", folder.path() / "start");
-  fs::copy(reference / "../rows.jsonl", folder.path() / "reference.jsonl");
+  fs::copy(reference / "model", at("start"));
+  fs::copy(reference / "../rows.jsonl", at("reference.jsonl"));
   folder.write("job.yaml", R"(output: run
 device: cpu
 threads: 1
@@ -193,10 +193,8 @@ optimizer: {lr: 1e-3, eps: 1e-5, schedule: constant, warmup_steps: 2}
 parallel: {data: 2, zero: 3}
 offload: {parameters: host, optimizer: nvme, nvme_paths: [.]}
 )");
-  Process::Options launch = options({"launch", "-n", "2", "job.yaml"}, "strata-starcoder2");
-  launch.variables.push_back(fmt::format("PATH={}", std::getenv("PATH")));
-  const Outcome trained = Process(launch).wait();
-  ASSERT_EQ(trained.status, 0) << trained.err;
+  const Words program = {STRATA_PROGRAMS "/strata-starcoder2"};
+  ASSERT_TRUE(exits(Process(command(program + Words{"launch", "-n", "2", "job.yaml"}, {kPath})).wait(), 0));
 
   const Json expected = Json::read(reference / "expected.json");
   for (const auto& [field, tolerance] : {std::pair("loss", 1e-5), {"grad_norm", 1e-4}}) {
@@ -209,8 +207,8 @@ offload: {parameters: host, optimizer: nvme, nvme_paths: [.]}
   }
   const Words export_it = {"ckpt", "export", "run", "--to", "hf", "--out", "exported"};
   EXPECT_TRUE(mentions(run(export_it).err, {"starcoder2", "does not implement"}));
-  ASSERT_EQ(Process(options(export_it, "strata-starcoder2")).wait().status, 0);
-  const auto weights = fp32_tensors_in(folder.path() / "exported/model.safetensors");
+  ASSERT_EQ(Process(command(program + export_it)).wait().status, 0);
+  const auto weights = fp32_tensors_in(at("exported/model.safetensors"));
   const auto wanted = fp32_tensors_in(reference / "final/model.safetensors");
   ASSERT_EQ(weights.size(), wanted.size());
   for (const auto& [name, values] : wanted) {

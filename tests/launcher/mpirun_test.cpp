@@ -10,44 +10,31 @@
 namespace strata {
 namespace {
 
-Words operator+(Words a, const Words& b) {
-  a.insert(a.end(), b.begin(), b.end());
-  return a;
-}
-
 int count_in(std::string_view text, std::string_view part) {
   int count = 0;
   for (size_t at = text.find(part); at != std::string_view::npos; at = text.find(part, at + 1)) ++count;
   return count;
 }
 
-const std::string kStrata = fs::path(STRATA_PROGRAMS) / "strata";
 const Words kMpirun = {STRATA_MPIRUN, "--allow-run-as-root", "--oversubscribe", "--mca", "btl", "self,vader"};
 const Words kTrain = {"train", "job.yaml", "train.global_batch=4"};
 
 class Mpirun : public Command {
  protected:
-  Process::Options command(const Words& words) const {
-    Process::Options result = options({});
-    result.arguments = words;
-    result.variables.push_back(fmt::format("PATH={}", std::getenv("PATH")));
-    return result;
-  }
-
   static Words ranks(int count, const Words& arguments) {
     return Words{"-np", std::to_string(count), kStrata} + arguments;
   }
 
   Outcome mpirun(const Words& words) const {
-    return Process(command(kMpirun + Words{"--bind-to", "none"} + words)).wait();
+    return Process(command(kMpirun + Words{"--bind-to", "none"} + words, {kPath})).wait();
   }
 
   // Into the folder's bin and lib. Gives the library's copy.
   fs::path copy_build() const {
     const fs::path library = fs::canonical(fs::path(STRATA_PROGRAMS) / "../lib/libstrata.so");
     for (const char* name : {"bin", "lib"}) fs::create_directory(folder.path() / name);
-    fs::copy(kStrata, folder.path() / "bin");
-    fs::copy(library, folder.path() / "lib");
+    fs::copy(kStrata, at("bin"));
+    fs::copy(library, at("lib"));
     return folder.path() / "lib" / library.filename();
   }
 
@@ -59,9 +46,8 @@ class Mpirun : public Command {
   }
 
   testing::AssertionResult ends_once(const Outcome& outcome, int status, Phrases parts) const {
-    if (outcome.status != status || count_in(outcome.err, "error: ") != 1)
-      return testing::AssertionFailure() << "status " << outcome.status << ": " << outcome.err;
-    return mentions(outcome.err, parts);
+    if (count_in(outcome.err, "error: ") != 1) return testing::AssertionFailure() << outcome.err;
+    return exits(outcome, status, parts);
   }
 
   void expect_as_one_process(const fs::path& run) const {
@@ -141,8 +127,7 @@ TEST_F(Mpirun, WorksForAUserWhoIsNotRoot) {
                             : Words{};
   Words words = as_user + kMpirun + Words{"-np", "2", "bin/strata"} + kTrain;
   std::erase(words, "--allow-run-as-root");
-  const Outcome outcome = Process(command(words)).wait();
-  EXPECT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_TRUE(exits(Process(command(words, {kPath})).wait(), 0));
 }
 
 TEST_F(Mpirun, NamesTheFixForItsBinding) {
@@ -150,7 +135,7 @@ TEST_F(Mpirun, NamesTheFixForItsBinding) {
   if (::sched_getaffinity(0, sizeof cpus, &cpus) != 0 || CPU_COUNT(&cpus) < 2) GTEST_SKIP() << "one CPU";
   const Words automatic = kTrain + Words{"threads=auto"};
   const Outcome bound =
-      Process(command(kMpirun + Words{"--bind-to", "hwthread"} + ranks(1, automatic))).wait();
+      Process(command(kMpirun + Words{"--bind-to", "hwthread"} + ranks(1, automatic), {kPath})).wait();
   EXPECT_TRUE(mentions(bound.err, {"to 1 of", "--bind-to none"}));
   EXPECT_TRUE(mentions(bound.out, {"1 thread,"}));
   EXPECT_EQ(count_in(mpirun(ranks(1, automatic + Words{"output=free"})).err, "--bind-to"), 0);
@@ -167,7 +152,7 @@ TEST_F(Mpirun, RefusesBadInputOnce) {
   // Each rank alone would fit.
   EXPECT_TRUE(ends_once(mpirun(ranks(3, kTrain + Words{"memory.host=200MiB"})), 2,
                         {"does not fit", "all ranks of that host"}));
-  EXPECT_FALSE(fs::exists(folder.path() / "run"));
+  EXPECT_FALSE(fs::exists(at("run")));
 }
 
 TEST_F(Mpirun, RecordsOnlyTheBudgetsThatAllRanksHave) {
@@ -188,7 +173,7 @@ TEST_F(Mpirun, RefusesRanksThatDisagree) {
   File::append_to(copy_build()).write("another build");
   EXPECT_TRUE(
       ends_once(with_odd_rank("true", kTrain, "bin/strata"), 2, {"disagree on the build", "rank 1 on "}));
-  EXPECT_FALSE(fs::exists(folder.path() / "run"));
+  EXPECT_FALSE(fs::exists(at("run")));
 }
 
 TEST_F(Mpirun, AnErrorOnOneRankEndsAllWithItsMessage) {
@@ -209,9 +194,9 @@ TEST_F(Mpirun, AFrozenRankEndsTheJob) {
   const Words forever = kTrain + Words{"train.steps=1e9", "recovery.timeout=5s"};
   const Outcome outcome =
       with_odd_rank("(until [ -s run/metrics.jsonl ]; do sleep 0.1; done; kill -STOP $$) & true", forever);
-  EXPECT_EQ(outcome.status, 1);
-  EXPECT_TRUE(mentions(outcome.err, {"No progress for 5 s", "): rank 1 on ", "stopped answering",
-                                     "rank 0: in step ", "waiting for rank 1 in ", "rank 1: last in "}));
+  EXPECT_TRUE(exits(outcome, 1,
+                    {"No progress for 5 s", "): rank 1 on ", "stopped answering", "rank 0: in step ",
+                     "waiting for rank 1 in ", "rank 1: last in "}));
   // mpirun wakes the frozen rank in order to end it, and it must not blame the other then.
   EXPECT_EQ(count_in(outcome.err, "error: "), 1) << outcome.err;
 }
@@ -219,8 +204,8 @@ TEST_F(Mpirun, AFrozenRankEndsTheJob) {
 class TwoHosts : public Mpirun {
  protected:
   Outcome on_two_hosts(const Words& arguments, const std::string& local = "") const {
-    Process::Options launched =
-        command(Words{"/bin/bash", fs::absolute("tests/launcher/on_two_hosts")} + ranks(4, arguments));
+    Process::Options launched = command(
+        Words{"/bin/bash", fs::absolute("tests/launcher/on_two_hosts")} + ranks(4, arguments), {kPath});
     if (!local.empty()) launched.variables.push_back("LOCAL=" + (folder.path() / local).string());
     return Process(launched).wait();
   }
@@ -256,9 +241,9 @@ TEST_F(TwoHosts, SurviveTheLossOfOnesDisk) {
   const Outcome first = on_two_hosts(train + Words{"checkpoint.every=3"}, "local");
   if (first.status == 77) GTEST_SKIP() << "network namespaces are not allowed here";
   ASSERT_TRUE(ends_once(first, 1, {"step 3 could not be saved"}));
-  fs::remove(folder.path() / "run/checkpoints");
-  fs::remove_all(folder.path() / "local");
-  fs::create_directory(folder.path() / "local");
+  fs::remove(at("run/checkpoints"));
+  fs::remove_all(at("local"));
+  fs::create_directory(at("local"));
 
   const Outcome second = on_two_hosts(train, "local");
   ASSERT_EQ(second.status, 0) << second.err;

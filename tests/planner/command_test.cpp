@@ -12,13 +12,10 @@ class Planner : public Command {
  protected:
   // Runs a line as a user would, with `strata` on the path.
   Outcome shell(const std::string& line) const {
-    Process::Options result = options({});
-    result.arguments = {"/bin/sh", "-c", line};
-    result.variables.insert(result.variables.end(),
-                            {fmt::format("PATH={}:{}", STRATA_PROGRAMS, std::getenv("PATH")),
+    const Words variables = {fmt::format("PATH={}:{}", STRATA_PROGRAMS, std::getenv("PATH")),
                              "OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1",
-                             "OMPI_MCA_rmaps_base_oversubscribe=1", "OMPI_MCA_btl=self,vader"});
-    return Process(result).wait();
+                             "OMPI_MCA_rmaps_base_oversubscribe=1", "OMPI_MCA_btl=self,vader"};
+    return Process(command({"/bin/sh", "-c", line}, variables)).wait();
   }
 };
 
@@ -31,17 +28,14 @@ constexpr std::string_view kUnequalRanks = R"(nodes:
 
 TEST_F(Planner, WritesAJobThatItsLaunchLineRuns) {
   folder.write("cluster.yaml", kUnequalRanks);
-  const Json found =
-      Json::parse(succeed({"plan", "job.yaml", "train.global_batch=4", "--cluster", "cluster.yaml", "--json",
-                           "--out", "my plan.yaml", "--trace", "trace.json"}),
-                  "plan");
+  const Json found = json({"plan", "job.yaml", "train.global_batch=4", "--cluster", "cluster.yaml", "--out",
+                           "my plan.yaml", "--trace", "trace.json"});
   const Json& best = found.find("plans")->array()->front();
   EXPECT_TRUE(mentions(best.find("job")->dump(), {"\"batch_shares\":[3.0,1.0]"}));
   EXPECT_LT(*best.find("step_seconds")->real(), 0.6 * *found.find("best_even")->find("step_seconds")->real());
   EXPECT_TRUE(mentions(contents("trace.json"), {"rank 1 on CPU, simulated"}));
 
-  const Outcome outcome = shell(*found.find("launch")->string());
-  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  ASSERT_TRUE(exits(shell(*found.find("launch")->string()), 0));
   succeed({"train", "job.yaml", "train.global_batch=4", "output=alone"});
   EXPECT_NEAR(column("run/metrics.jsonl", "loss").at(3), column("alone/metrics.jsonl", "loss").at(3), 1e-4);
 }
@@ -54,12 +48,11 @@ TEST_F(Planner, NeedsOnlyAConfigAndSaysWhatIsShort) {
                "model: {from: ./model}\ntrain: {global_batch: 2}\noffload: {parameters: device, gradients: "
                "device, optimizer: device}");
   folder.write("cluster.yaml", "nodes: [{gpu: L4}]");
-  Words words = {"plan", "bare.yaml", "--cluster", "cluster.yaml"};
+  const Words words = {"plan", "bare.yaml", "--cluster", "cluster.yaml"};
   EXPECT_TRUE(refuses(words, {"does not fit", "L4", "device: 61.", "21.0 GiB", "offload.optimizer=auto"}));
 
-  words.insert(words.end(), {"parallel.data=1", "train.micro_batch=1", "offload.recompute=none",
-                             "offload.activations=device", "--json"});
-  const Json found = Json::parse(succeed(words), "plan");
+  const Json found = json(words + Words{"parallel.data=1", "train.micro_batch=1", "offload.recompute=none",
+                                        "offload.activations=device"});
   ASSERT_EQ(found.find("plans")->array()->size(), 1U);
   const Json& plan = found.find("plans")->array()->front();
   EXPECT_FALSE(*plan.find("fits")->boolean());
@@ -69,17 +62,13 @@ TEST_F(Planner, NeedsOnlyAConfigAndSaysWhatIsShort) {
 
 TEST_F(Planner, RefusesBadRequests) {
   folder.write("cluster.yaml", kUnequalRanks);
-  const auto with = [](std::initializer_list<std::string> more) {
-    Words words = {"plan", "job.yaml", "--cluster", "cluster.yaml"};
-    words.insert(words.end(), more);
-    return words;
-  };
-  EXPECT_TRUE(refuses(with({"parallel.data=4"}), {"need 4 ranks, but the cluster has 2 cards"}));
-  EXPECT_TRUE(
-      refuses(with({"parallel.schedule=round-robin", "parallel.zero=3"}), {"keeps all state only once"}));
-  EXPECT_TRUE(refuses(with({"device=cuda"}), {"the cluster has CPU ranks"}));
-  EXPECT_TRUE(refuses(with({"--out", "./job.yaml"}), {"Choose another file"}));
-  EXPECT_TRUE(refuses(with({"--trace", "nowhere/trace.json"}), {"a folder that exists"}));
+  const Words plan = {"plan", "job.yaml", "--cluster", "cluster.yaml"};
+  EXPECT_TRUE(refuses(plan + Words{"parallel.data=4"}, {"need 4 ranks, but the cluster has 2 cards"}));
+  EXPECT_TRUE(refuses(plan + Words{"parallel.schedule=round-robin", "parallel.zero=3"},
+                      {"keeps all state only once"}));
+  EXPECT_TRUE(refuses(plan + Words{"device=cuda"}, {"the cluster has CPU ranks"}));
+  EXPECT_TRUE(refuses(plan + Words{"--out", "./job.yaml"}, {"Choose another file"}));
+  EXPECT_TRUE(refuses(plan + Words{"--trace", "nowhere/trace.json"}, {"a folder that exists"}));
   EXPECT_TRUE(refuses({"plan", "job.yaml", "--cluster", "missing.yaml"}, {"missing.yaml"}));
   EXPECT_TRUE(refuses({"profile", "seed=1"}, {"seed has no bearing on a profile"}));
 }
@@ -99,7 +88,7 @@ TEST_F(Planner, PlanAndTrainChooseTheSamePlan) {
                                                               {two, large, true}};
   for (const auto& [start, keys, is_searched] : cases) {
     SCOPED_TRACE(start + keys);
-    fs::remove_all(folder.path() / "run");
+    fs::remove_all(at("run"));
     const Outcome planned = shell(fmt::format("{}strata plan job.yaml train.steps=1 --json {}", start, keys));
     const Outcome trained = shell(fmt::format("{}strata train job.yaml train.steps=1 {}", start, keys));
     ASSERT_EQ(planned.status + trained.status, 0) << planned.err << trained.err;
@@ -107,7 +96,7 @@ TEST_F(Planner, PlanAndTrainChooseTheSamePlan) {
     EXPECT_EQ(*found.find("simulated")->integer() > 0, is_searched);
 
     // The run's record spells out what a plan may leave implied.
-    const Json ran = planned_keys(read_job(folder.path() / "run/job.yaml"));
+    const Json ran = planned_keys(read_job(at("run/job.yaml")));
     int compared = 0;
     for (const auto& [section, members] : *found.find("plans")->array()->front().find("job")->object()) {
       for (const auto& [name, value] : *members.object()) {
@@ -135,7 +124,7 @@ TEST_F(Planner, TrainsByTheStoredProfileAndKeepsThatPlan) {
   ASSERT_EQ(first.status, 0) << first.err;
   EXPECT_TRUE(mentions(first.out, {"planner   chose among", "step time predicted", "measured"}));
 
-  const fs::path stored = fs::directory_iterator(folder.path() / ".cache/strata/profiles")->path();
+  const fs::path stored = fs::directory_iterator(at(".cache/strata/profiles"))->path();
   planner::Cluster cluster = planner::read_cluster(stored);
   ASSERT_EQ(cluster.workers().size(), 2U);
   EXPECT_GT(cluster.nodes[0].cards[1].link_rate, 0);
