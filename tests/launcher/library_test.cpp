@@ -47,12 +47,23 @@ Architecture describe_plain(const Config& config) {
       .last_norm = norm("last")};
 }
 
-Training plain_training(const fs::path& folder) {
-  return {
-      .overrides = {"output=" + (folder / "run").string(), "device=cpu", "model.tokenizer=bytes",
-                    "model.config={model_type: plain, width: 16}", "data.train=tests/references/rows.jsonl",
-                    "data.sequence_length=32", "train.steps=4", "train.global_batch=2"},
-      .families = {{"plain", describe_plain}}};
+// With `more` overrides, and with `change` made to what the family describes.
+Training plain_training(const fs::path& folder, const Words& more = {},
+                        const std::function<void(Architecture&)>& change = {}) {
+  const Words keys = {"output=" + (folder / "run").string(),
+                      "device=cpu",
+                      "model.tokenizer=bytes",
+                      "model.config={model_type: plain, width: 16}",
+                      "data.train=tests/references/rows.jsonl",
+                      "data.sequence_length=32",
+                      "train.steps=4",
+                      "train.global_batch=2"};
+  const auto describe = [change](const Config& config) {
+    Architecture model = describe_plain(config);
+    if (change) change(model);
+    return model;
+  };
+  return {.overrides = keys + more, .families = {{"plain", describe}}};
 }
 
 std::string refusal_of(const Training& training) {
@@ -65,22 +76,18 @@ std::string refusal_of(const Training& training) {
 }
 
 TEST_F(Library, TrainsStopsAndResumes) {
-  Training training = plain_training(folder.path());
+  const Words held_out = {"data.eval=tests/references/rows.jsonl"};
+  Training training = plain_training(folder.path(), held_out);
   std::vector<double> losses;
   training.on_step = [&](const StepReport& result) { losses.push_back(result.loss); };
   std::vector<int64_t> evaluated;
   training.on_evaluation = [&](const EvaluationReport& report) { evaluated.push_back(report.step); };
-  training.overrides.emplace_back("data.eval=tests/references/rows.jsonl");
   training.should_stop = [&] { return losses.size() == 1; };
   EXPECT_FALSE(train(training).finished);
   EXPECT_EQ(losses.size(), 2);
 
-  Training changed = training;
-  changed.families[0].describe = [](const Config& config) {
-    Architecture model = describe_plain(config);
-    model.blocks[0].attention.window = 3;
-    return model;
-  };
+  const Training changed = plain_training(folder.path(), held_out,
+                                          [](Architecture& model) { model.blocks[0].attention.window = 3; });
   EXPECT_TRUE(mentions(refusal_of(changed), {"another job", "layers"}));
 
   EXPECT_TRUE(train(training).finished);
@@ -91,11 +98,7 @@ TEST_F(Library, TrainsStopsAndResumes) {
 }
 
 TEST_F(Library, RefusesBadConfigs) {
-  const auto refusal = [&](const char* key) {
-    Training training = plain_training(folder.path());
-    training.overrides.emplace_back(key);
-    return refusal_of(training);
-  };
+  const auto refusal = [&](const char* key) { return refusal_of(plain_training(folder.path(), {key})); };
   EXPECT_TRUE(mentions(refusal("model.config.exotic=true"), {"exotic is beyond this family."}));
   EXPECT_TRUE(mentions(refusal("model.config.width=wide"), {"width", "wide"}));
   EXPECT_TRUE(mentions(refusal("model.config.widht=3"), {"Did you mean width?"}));
@@ -123,28 +126,20 @@ TEST_F(Library, GivesAFamilyListsSectionsAndItsOwnFallbacks) {
 }
 
 TEST_F(Library, LearnedPositionsLimitAModelThatAlsoHasRope) {
-  Training training = plain_training(folder.path());
-  training.overrides.emplace_back("data.sequence_length=65");
-  training.families[0].describe = [](const Config& config) {
-    Architecture model = describe_plain(config);
-    model.position_embedding = "positions";
-    model.blocks[0].attention.rope = true;
-    return model;
-  };
+  const Training training =
+      plain_training(folder.path(), {"data.sequence_length=65"}, [](Architecture& model) {
+        model.position_embedding = "positions";
+        model.blocks[0].attention.rope = true;
+      });
   EXPECT_TRUE(mentions(refusal_of(training), {"only 64 positions"}));
 }
 
 TEST_F(Library, AFamilysRopeBaseStandsInForTheConfigs) {
   const auto last_norm = [&](const char* name, double base, const Words& more) {
-    Training training = plain_training(folder.path() / name);
-    training.overrides.insert(training.overrides.end(), more.begin(), more.end());
-    training.families[0].describe = [base](const Config& config) {
-      Architecture model = describe_plain(config);
+    train(plain_training(at(name), more, [base](Architecture& model) {
       model.rope_theta = base;
       model.blocks[0].attention.rope = true;
-      return model;
-    };
-    train(training);
+    }));
     return column(fs::path(name) / "run/metrics.jsonl", "grad_norm").back();
   };
   const double own = last_norm("own", 7, {});
@@ -168,15 +163,8 @@ TEST_F(Library, RefusesAFlawedFamily) {
       {[](Architecture& model) { model.blocks[0].attention.q_norm = model.last_norm; },
        "both q_norm and k_norm"},
       {[](Architecture& model) { model.blocks[0].mlp.down.names.clear(); }, "mlp.down must have 1 name"}};
-  for (const auto& [spoil, message] : flaws) {
-    Training training = plain_training(folder.path());
-    training.families[0].describe = [spoil = spoil](const Config& config) {
-      Architecture model = describe_plain(config);
-      spoil(model);
-      return model;
-    };
-    EXPECT_TRUE(mentions(refusal_of(training), {message}));
-  }
+  for (const auto& [spoil, message] : flaws)
+    EXPECT_TRUE(mentions(refusal_of(plain_training(folder.path(), {}, spoil)), {message}));
 }
 
 TEST_F(Library, AnOutsideFamilyMatchesTransformersUnderZero3WithOffloading) {
