@@ -7,7 +7,6 @@
 #include "core/error.h"
 #include "core/file.h"
 #include "core/io/system_calls.h"
-#include "engine/setup/prepared_job.h"
 #include "tests/engine/runs.h"
 
 namespace strata {
@@ -117,8 +116,6 @@ TEST(Offloading, TracksFp32WithNarrowGradientsAndState) {
 }
 
 TEST(Offloading, ChoosesTiersToFitABudget) {
-  Reporter reporter;
-  Ranks alone(nullptr, reporter);
   const TemporaryFolder folder;
   Job job = deep_job(true, DType::bf16);
   job.model.config.set("hidden_size", 128);
@@ -126,11 +123,9 @@ TEST(Offloading, ChoosesTiersToFitABudget) {
   job.output = folder.path();
   const Outcome resident = run(job);
   EXPECT_FALSE(resident.facts.contains("offload"));
-  const Environment environment;
-  const ModelInputs inputs(job, environment, reporter);
-  const PreparedJob prepared(job, Purpose::train, inputs, environment, alone);
-  const int64_t scratch = prepared.plan().plan.scratch_bytes,
-                all = arena_bytes(prepared.plan().programs)[0] - scratch;
+  LoneJob lone{job};
+  const int64_t scratch = lone.prepared.plan().plan.scratch_bytes,
+                all = arena_bytes(lone.prepared.plan().programs)[0] - scratch;
 
   job.memory.device = scratch + all * 7 / 10;
   const Outcome most = run(job);

@@ -2,7 +2,6 @@
 
 #include "core/cpu/cpu_device.h"
 #include "core/cuda/plugin_loader.h"
-#include "engine/setup/prepared_job.h"
 #include "tests/engine/runs.h"
 
 namespace strata {
@@ -46,13 +45,9 @@ TEST_P(Parity, Bf16TracksTransformersInFp32) {
 }
 
 TEST_P(Parity, CachedKeysGiveTheLogitsOfTheWholeSequence) {
-  Outcome outcome;
-  Ranks alone(nullptr, outcome);
-  const Environment environment = {.device = device_.get()};
-  const ModelInputs inputs(job_, environment, outcome);
   job_.train.global_batch = 1;
-  const PreparedJob prepared(job_, Purpose::predict, inputs, environment, alone);
-  const std::unique_ptr<Engine> engine = prepared.start(prepared.open_weights());
+  LoneJob lone{job_, Purpose::predict, {.device = device_.get()}};
+  const std::unique_ptr<Engine> engine = lone.prepared.start(lone.prepared.open_weights());
   const auto logits_after = [&](int32_t count) {
     Sequence sequence = {.targets = std::vector(count, kNoTarget), .lengths = {count}};
     for (int32_t i = 0; i < count; ++i) sequence.tokens.push_back(i * i % 67);

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "engine/setup/inputs.h"
+#include "job/settings_reader.h"
+#include "job/yaml.h"
 #include "models/files/model_writer.h"
 
 namespace strata {
@@ -77,6 +78,11 @@ Job reference_job(const std::string& name) {
   return job;
 }
 
+Job with(Job job, const std::string& keys) {
+  apply_settings(parse_yaml("{" + keys + "}", "test"), {}, job);
+  return job;
+}
+
 Outcome run(Job job, Device* device) {
   return run_in({.device = device}, std::move(job));
 }
@@ -90,6 +96,12 @@ Outcome run_in(Environment environment, Job job) {
   train(job, environment, outcome);
   outcome.weights = read_weights(job.output / "model");
   return outcome;
+}
+
+Weights untrained(Job job) {
+  job.optimizer.lr = 0;
+  job.train.steps = 1;
+  return run(job).weights;
 }
 
 Job poisoned_job(const TemporaryFolder& folder, const std::vector<int>& tokens) {
@@ -115,7 +127,7 @@ void expect_close(const Outcome& actual, const Outcome& expected) {
   expect_within(actual, expected, 1e-5, 1e-4, 1e-5);
 }
 
-void expect_bf16_close(const Outcome& actual, const Outcome& in_fp32, Job job) {
+void expect_bf16_close(const Outcome& actual, const Outcome& in_fp32, const Job& job) {
   double norm_error = 0;
   for (size_t i = 0; i < in_fp32.steps.size(); ++i) {
     const StepMetrics& step = in_fp32.steps[i];
@@ -125,9 +137,7 @@ void expect_bf16_close(const Outcome& actual, const Outcome& in_fp32, Job job) {
   }
   EXPECT_LT(norm_error, 0.05);
   testing::Test::RecordProperty("norm_error", std::to_string(norm_error));
-  job.optimizer.lr = 0;
-  job.train.steps = 1;
-  const Weights initial = run(job).weights;
+  const Weights initial = untrained(job);
   EXPECT_LT(distance(actual.weights, in_fp32.weights), 0.1 * distance(initial, in_fp32.weights));
 }
 
@@ -143,6 +153,15 @@ void expect_same_bits(const Outcome& actual, const Outcome& expected) {
     return outcome;
   };
   expect_within(comparable(actual), comparable(expected), 0, 0, 0);
+}
+
+testing::AssertionResult same_state(const fs::path& a, const fs::path& b) {
+  const Comparison result = compare_checkpoints(a, b);
+  if (result.is_same()) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << result.first << " and " << result.second << " differ in "
+                                     << (result.tensors.empty() ? result.progress.front().name
+                                                                : result.tensors.front().name + " " +
+                                                                      result.tensors.front().kind);
 }
 
 }  // namespace strata

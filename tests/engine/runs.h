@@ -6,7 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "engine/checkpoints/tools.h"
 #include "engine/commands.h"
+#include "engine/setup/prepared_job.h"
 #include "models/files/weight_files.h"
 #include "tests/support.h"
 
@@ -46,11 +48,28 @@ Outcome steps_in(const Json& expected);
 // The job that transformers and torch.optim.AdamW ran for tests/references/NAME, on the CPU.
 Job reference_job(const std::string& name);
 
+// `keys` is YAML without its outer braces.
+Job with(Job job, const std::string& keys);
+
+// A job as one process sets it up before its first step.
+struct LoneJob {
+  Job job;
+  Purpose purpose = Purpose::train;
+  Environment environment;
+  Outcome reporter;
+  Ranks ranks{nullptr, reporter};
+  ModelInputs inputs{job, environment, reporter};
+  PreparedJob prepared{job, purpose, inputs, environment, ranks};
+};
+
 // Trains in a folder of its own, on `device` if one is given.
 Outcome run(Job job, Device* device = nullptr);
 
 // The same, with the hooks of `environment`.
 Outcome run_in(Environment environment, Job job);
+
+// The weights that the job starts from, as it exports them.
+Weights untrained(Job job);
 
 // A job of one row for each token, and a step for each row. Its model, which is put in `folder`, is untied
 // and has NaN in the embedding of token 9, so it fails on exactly the rows with a 9.
@@ -63,8 +82,11 @@ void expect_close(const Outcome& actual, const Outcome& expected);
 // Bounds: 1% in each loss, 5% in the gradient norm on average, and weights that end within a tenth of the
 // distance they travelled. These models' sharp attention makes a single step's norm too sensitive to bound:
 // PyTorch's own bf16 misses one by 10% (bf16_error in expected.json). `job` gives the initial weights.
-void expect_bf16_close(const Outcome& actual, const Outcome& in_fp32, Job job);
+void expect_bf16_close(const Outcome& actual, const Outcome& in_fp32, const Job& job);
 
 void expect_same_bits(const Outcome& actual, const Outcome& expected);
+
+// Each is a checkpoint, or a run folder for its newest.
+testing::AssertionResult same_state(const fs::path& a, const fs::path& b);
 
 }  // namespace strata

@@ -4,7 +4,6 @@
 #include "core/cpu/cpu_device.h"
 #include "core/error.h"
 #include "core/file.h"
-#include "engine/setup/prepared_job.h"
 #include "tests/engine/runs.h"
 
 namespace strata {
@@ -211,20 +210,16 @@ Job resident_deep_job() {
 }
 
 TEST(Planning, ShrinksTheMicroBatchAndThenRecomputesToFitABudget) {
-  Reporter reporter;
   Job job = resident_deep_job();
-  const Environment environment;
-  Ranks alone(nullptr, reporter);
-  const ModelInputs inputs(job, environment, reporter);
   const std::pair<int64_t, Recompute> expected[] = {{4, Recompute::none},
                                                     {2, Recompute::none},
                                                     {1, Recompute::none},
                                                     {1, Recompute::selective},
                                                     {1, Recompute::full}};
   for (const auto& choice : expected) {
-    const PreparedJob prepared(job, Purpose::train, inputs, environment, alone);
-    EXPECT_EQ(std::pair(prepared.plan().micro_batch, prepared.plan().plan.recompute[1]), choice);
-    job.memory.device = arena_bytes(prepared.plan().programs)[0] - 1;
+    LoneJob lone{job};
+    EXPECT_EQ(std::pair(lone.prepared.plan().micro_batch, lone.prepared.plan().plan.recompute[1]), choice);
+    job.memory.device = arena_bytes(lone.prepared.plan().programs)[0] - 1;
   }
   EXPECT_TRUE(
       refused([&] { run(job); }, {"does not fit", std::to_string(job.memory.device.value()), "memory.device",
@@ -232,20 +227,15 @@ TEST(Planning, ShrinksTheMicroBatchAndThenRecomputesToFitABudget) {
 }
 
 TEST(Planning, RecomputesRatherThanGiveUpTheWave) {
-  Reporter reporter;
-  Ranks alone(nullptr, reporter);
-  const Environment environment;
   Job job = deep_job();
   job.parallel.schedule = Order::layer_major;
   job.train.micro_batch = 1;
   job.offload.recompute = Recompute::full;
-  const ModelInputs inputs(job, environment, reporter);
-  job.memory.device =
-      2 * arena_bytes(PreparedJob(job, Purpose::train, inputs, environment, alone).plan().programs)[0];
+  job.memory.device = 2 * arena_bytes(LoneJob{job}.prepared.plan().programs)[0];
   job.offload.recompute.reset();
-  const PreparedJob prepared(job, Purpose::train, inputs, environment, alone);
-  EXPECT_EQ(prepared.job().parallel.wave, 4);
-  EXPECT_EQ(prepared.plan().plan.recompute[1], Recompute::full);
+  LoneJob lone{job};
+  EXPECT_EQ(lone.prepared.job().parallel.wave, 4);
+  EXPECT_EQ(lone.prepared.plan().plan.recompute[1], Recompute::full);
 }
 
 TEST(Planning, NamesASettingThatFits) {
@@ -287,10 +277,8 @@ TEST(Prediction, PicksTheTokensThatTransformersPicks) {
     const TemporaryFolder folder;
     const Job job = reference_job(name);
     const Environment environment = {.cache_folder = folder.path()};
-    const ModelInputs inputs(job, environment, reporter);
-    Ranks alone(nullptr, reporter);
-    const PreparedJob prepared(job, Purpose::predict, inputs, environment, alone);
-    const std::unique_ptr<Engine> engine = prepared.start(inputs.open_weights(reporter));
+    LoneJob lone{job, Purpose::predict, environment};
+    const std::unique_ptr<Engine> engine = lone.prepared.start(lone.inputs.open_weights(reporter));
 
     Sequence sequence = {
         .tokens = preview_data(job, 1, environment, reporter).sources.at(0).rows.at(0).document.input_ids};

@@ -2,7 +2,6 @@
 
 #include "core/cpu/cpu_device.h"
 #include "core/cuda/plugin_loader.h"
-#include "engine/setup/prepared_job.h"
 #include "models/files/adapter.h"
 #include "tests/engine/runs.h"
 
@@ -33,12 +32,6 @@ Job lora_job(const std::string& model, const Job::Lora& lora) {
   Job job = reference_job(model);
   job.model.lora = lora;
   return job;
-}
-
-Weights untrained(Job job) {
-  job.optimizer.lr = 0;
-  job.train.steps = 1;
-  return run(job).weights;
 }
 
 class Tuned : public testing::Test {
@@ -126,17 +119,13 @@ TEST_F(Tuned, FrozenWeightsTakeTwoBytesAndNoGradientWork) {
   Job job = reference_job("llama2");
   job.train.precision = DType::bf16;
   job.model.freeze = {"model.embed_tokens", "model.layers.0", "*_proj", "lm_head"};
-  Outcome outcome;
-  Ranks alone(nullptr, outcome);
-  const Environment environment;
-  const ModelInputs inputs(job, environment, outcome);
-  const PreparedJob prepared(job, Purpose::train, inputs, environment, alone);
-  const Program& step = prepared.plan().programs.at(1);
-  for (int group = 0; group < std::ssize(inputs.model().groups); ++group) {
+  LoneJob lone{job};
+  const Program& step = lone.prepared.plan().programs.at(1);
+  for (int group = 0; group < std::ssize(lone.inputs.model().groups); ++group) {
     int64_t bytes = 0;
     for (const Buffer& buffer : step.buffers)
       bytes += buffer.persistent && buffer.owner == group ? buffer.bytes : 0;
-    const ParameterGroup& slab = inputs.model().groups[group];
+    const ParameterGroup& slab = lone.inputs.model().groups[group];
     EXPECT_EQ(bytes, slab.elements() * (slab.frozen() ? 2 : 18));
   }
   for (const Action& action : step.actions) {

@@ -6,7 +6,6 @@
 #include <fstream>
 
 #include "engine/checkpoints/export.h"
-#include "engine/checkpoints/tools.h"
 #include "engine/setup/inputs.h"
 #include "models/random_weights.h"
 #include "models/untrained_rows.h"
@@ -107,12 +106,6 @@ class Exporting : public Resuming {
     job.train.global_batch = 1;
   }
 
-  void export_to(const fs::path& out, const fs::path& run,
-                 ExportRequest::Format format = ExportRequest::Format::hugging_face) const {
-    Reporter reporter;
-    export_checkpoint({at(run), format, at(out)}, {}, reporter);
-  }
-
   double loss_of(const fs::path& model, const fs::path& adapter = {}) {
     Job scoring = job;
     scoring.model = {.from = at(model)};
@@ -120,8 +113,6 @@ class Exporting : public Resuming {
     Reporter silent;
     return evaluate(scoring, environment(), silent).loss;
   }
-
-  std::string bytes_of(const fs::path& file) const { return contents_of(at(file)); }
 
   std::string value_in(const fs::path& file, const char* key) const {
     const Json object = Json::read(at(file));
@@ -207,8 +198,7 @@ TEST_F(Exporting, TrainsTheRowsThatTheBaseNeverLearntAndTheDataUses) {
 
   die_after(2, "cut", "checkpoint.memory_every: 1, offload: {parameters: nvme, optimizer: nvme}");
   start("cut", "checkpoint.memory_every: 1, train.stop_after: 3, offload.gradients: host");
-  EXPECT_TRUE(refused([&] { start("cut", "model.lora: {rank: 2, train_tokens: [259]}"); },
-                      {"train_tokens", "258", "259"}));
+  EXPECT_TRUE(refuses("cut", "model.lora: {rank: 2, train_tokens: [259]}", {"train_tokens", "258", "259"}));
   start("cut");
   expect_same_run("cut", "straight");
   export_to("out", "cut");
@@ -222,8 +212,7 @@ TEST_F(Exporting, TrainsTheTokensThatAreListedOrNew) {
   start("listed", "model.lora: {rank: 2, train_tokens: ['<|end|>', 7, '7']}");
   EXPECT_EQ(tokens_of("listed"), fmt::format("[7,{},258]", int{'7'}));
   for (const char* token : {"264", "'<|none|>'"})
-    EXPECT_TRUE(refused([&] { start("bad", fmt::format("model.lora.train_tokens: [{}]", token)); },
-                        {"train_tokens", token}));
+    EXPECT_TRUE(refuses("bad", fmt::format("model.lora.train_tokens: [{}]", token), {"train_tokens", token}));
 
   write_tokenizer("other", {"<|text|>", "<|start|>", "<|wait|>", "<|unused|>", "<|end|>"});
   job.model.tokenizer = at("other");
@@ -277,8 +266,8 @@ TEST_F(Exporting, RefusesABaseWithAnyValueChanged) {
        {std::pair("lora", "model.lora.rank: 2"), {"freeze", "model.freeze: '*.up_proj'"}})
     start(name, std::string(keys) + ", train.stop_after: 2");
   change_one_late_value();
-  EXPECT_TRUE(refused([&] { start("lora", "model.lora.rank: 2"); }, {"model.from", "allow_changes"}));
-  EXPECT_TRUE(refused([&] { start("freeze", "model.freeze: '*.up_proj'"); }, {"model.from"}));
+  EXPECT_TRUE(refuses("lora", "model.lora.rank: 2", {"model.from", "allow_changes"}));
+  EXPECT_TRUE(refuses("freeze", "model.freeze: '*.up_proj'", {"model.from"}));
   EXPECT_TRUE(refused([&] { export_to("out", "lora"); }, {at("base").string()}));
 }
 

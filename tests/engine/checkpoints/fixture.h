@@ -6,9 +6,7 @@
 #include "checkpoint/folder.h"
 #include "core/cpu/cpu_device.h"
 #include "core/file.h"
-#include "job/settings_reader.h"
-#include "job/yaml.h"
-#include "tests/engine/checkpoints/states.h"
+#include "tests/engine/runs.h"
 #include "tests/namespaces.h"
 
 namespace strata {
@@ -81,13 +79,10 @@ class Resuming : public testing::Test {
         "{schedule: cosine}");
   }
 
-  static Job with(Job job, const std::string& keys) {
-    apply_settings(parse_yaml("{" + keys + "}", "test"), {}, job);
-    return job;
-  }
   void set(const std::string& keys) { job = with(job, keys); }
 
   fs::path at(const fs::path& name) const { return folder.path() / name; }
+  std::string bytes_of(const fs::path& file) const { return contents_of(at(file)); }
   fs::path saved(const fs::path& name, int64_t step) const {
     return at(name) / "checkpoints" / checkpoint::name_of_step(step);
   }
@@ -115,6 +110,16 @@ class Resuming : public testing::Test {
     return result;
   }
 
+  testing::AssertionResult refuses(const fs::path& name, const std::string& keys, Phrases parts) {
+    return refused([&] { start(name, keys); }, parts);
+  }
+
+  void export_to(const fs::path& out, const fs::path& run,
+                 ExportRequest::Format format = ExportRequest::Format::hugging_face) const {
+    Reporter reporter;
+    export_checkpoint({at(run), format, at(out)}, {}, reporter);
+  }
+
   void die_after(int64_t last, const fs::path& name, const std::string& keys) {
     const auto die = [last](int64_t step) {
       if (step == last) throw Died();
@@ -125,7 +130,7 @@ class Resuming : public testing::Test {
   // The lines, without their times.
   std::string lines(const fs::path& file) const {
     std::string text;
-    for (const std::string& line : split_lines(contents_of(at(file))))
+    for (const std::string& line : split_lines(bytes_of(file)))
       text += line.substr(0, line.find("\"step_seconds")) + '\n';
     return text;
   }
@@ -136,8 +141,7 @@ class Resuming : public testing::Test {
     if (!job.data.eval.empty()) {
       EXPECT_EQ(lines(a / "eval.jsonl"), lines(b / "eval.jsonl"));
     }
-    EXPECT_TRUE(contents_of(at(a) / "model/model.safetensors") ==
-                contents_of(at(b) / "model/model.safetensors"));
+    EXPECT_TRUE(bytes_of(a / "model/model.safetensors") == bytes_of(b / "model/model.safetensors"));
   }
 
   TemporaryFolder folder;

@@ -2,22 +2,12 @@
 
 #include <fmt/core.h>
 
-#include "engine/checkpoints/tools.h"
 #include "tests/engine/checkpoints/fixture.h"
 
 namespace strata {
 namespace {
 
-class ResumingTuned : public Resuming {
- protected:
-  std::string bytes_of(const fs::path& file) const { return contents_of(at(file)); }
-
-  void export_to(const fs::path& out, const fs::path& run,
-                 ExportRequest::Format format = ExportRequest::Format::hugging_face) const {
-    Reporter reporter;
-    export_checkpoint({at(run), format, at(out)}, {}, reporter);
-  }
-};
+using ResumingTuned = Resuming;
 
 TEST_F(ResumingTuned, GoesOnFromEachLevelAndTierWithTheSameBits) {
   set("train.precision: bf16, model.lora.rank: 3");
@@ -46,7 +36,7 @@ TEST_F(ResumingTuned, DrawsFrozenRandomWeightsAgain) {
       "data.shuffle: false");
   start("straight");
   start("cut", "train.stop_after: 4");
-  EXPECT_TRUE(refused([&] { start("cut", "seed: 6"); }, {"another job", "seed 5"}));
+  EXPECT_TRUE(refuses("cut", "seed: 6", {"another job", "seed 5"}));
   start("cut");
   expect_same_run("cut", "straight");
   export_to("out", "cut");
@@ -66,16 +56,16 @@ TEST_F(ResumingTuned, RefusesAnotherBaseOrTuning) {
   fs::copy(job.model.from, at("base"));
   job.model.from = at("base");
   start("lora", "model.lora.rank: 2, train.stop_after: 2");
-  EXPECT_TRUE(refused([&] { start("lora", "model.lora: {rank: 2, alpha: 1}"); }, {"alpha 4", "alpha 1"}));
-  EXPECT_TRUE(refused([&] { start("lora", "model.lora.rank: 3"); }, {"lora_", "shape"}));
-  EXPECT_TRUE(refused([&] { start("lora", "model.lora: {rank: 2, targets: c_fc}"); }, {"lora_"}));
+  EXPECT_TRUE(refuses("lora", "model.lora: {rank: 2, alpha: 1}", {"alpha 4", "alpha 1"}));
+  EXPECT_TRUE(refuses("lora", "model.lora.rank: 3", {"lora_", "shape"}));
+  EXPECT_TRUE(refuses("lora", "model.lora: {rank: 2, targets: c_fc}", {"lora_"}));
   start("whole", "train.stop_after: 2");
-  EXPECT_TRUE(refused([&] { start("whole", "model.freeze: '*.wpe', checkpoint.allow_changes: [model]"); },
-                      {"wpe", "freezes"}));
+  EXPECT_TRUE(
+      refuses("whole", "model.freeze: '*.wpe', checkpoint.allow_changes: [model]", {"wpe", "freezes"}));
 
   fs::copy_file("tests/references/gpt2/final/model.safetensors", at("base/model.safetensors"),
                 fs::copy_options::overwrite_existing);
-  EXPECT_TRUE(refused([&] { start("lora", "model.lora.rank: 2"); }, {"another job"}));
+  EXPECT_TRUE(refuses("lora", "model.lora.rank: 2", {"another job"}));
   EXPECT_TRUE(refused([&] { export_to("out", "lora"); }, {"frozen tensors", "have changed"}));
   fs::remove_all(at("base"));
   EXPECT_TRUE(refused([&] { export_to("out", "lora"); }, {"frozen tensors", "base"}));

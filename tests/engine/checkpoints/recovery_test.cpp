@@ -132,8 +132,7 @@ TEST_F(Recovering, ASpikeGoesBackAndPassesOverItsData) {
   set("recovery.spike_factor: 3");
   start("run");
   EXPECT_EQ(kinds("run"), "start 0; rollback 25; start 20; finish 30; ");
-  EXPECT_TRUE(contents_of(at("run/model/model.safetensors")) ==
-              contents_of(at("clean/model/model.safetensors")));
+  EXPECT_TRUE(bytes_of("run/model/model.safetensors") == bytes_of("clean/model/model.safetensors"));
   EXPECT_EQ(inspect_checkpoint(at("run")).manifest.progress.data_position, 32);
 
   // A crash right after going back does not lead into the spike again.

@@ -96,8 +96,8 @@ TEST_F(Resuming, SharedMemoryCountsInTheHostsBudget) {
   set("model: {from: auto, config: {model_type: gpt2, n_embd: 1024, n_head: 2, n_layer: 2}}, memory.host: "
       "1GiB");
   // 77M parameters of 12 bytes, twice.
-  EXPECT_TRUE(refused([&] { start("run", "checkpoint.memory_every: 1"); },
-                      {"memory.host", "1.74 GiB for checkpoint.memory_every"}));
+  EXPECT_TRUE(
+      refuses("run", "checkpoint.memory_every: 1", {"memory.host", "1.74 GiB for checkpoint.memory_every"}));
 }
 
 TEST_F(Resuming, GoesOnFromEachLevelAndCleansUp) {
@@ -214,13 +214,12 @@ TEST_F(Resuming, RefusesAnotherModelTokenizerOrDataUnlessAllowed) {
         {"seed: 1", "data: was"},
         {"data.sequence_length: 20", "data: was"},
         {"model: {from: auto, config: tests/references/gpt2/model/config.json}", "model: was"}}) {
-    EXPECT_TRUE(refused([&, &keys = keys] { start("run", keys); }, {name})) << keys;
+    EXPECT_TRUE(refuses("run", keys, {name})) << keys;
   }
-  EXPECT_TRUE(refused(
-      [&] { start("run", "model.from: tests/references/llama2/model, checkpoint.allow_changes: true"); },
-      {"does not fit the model", "missing"}));
-  EXPECT_TRUE(refused([&] { start("run", "train.steps: 4"); }, {"4 steps", "of step 5"}));
-  EXPECT_TRUE(refused([&] { start("run", "checkpoint.resume: never"); }, {"holds checkpoints"}));
+  EXPECT_TRUE(refuses("run", "model.from: tests/references/llama2/model, checkpoint.allow_changes: true",
+                      {"does not fit the model", "missing"}));
+  EXPECT_TRUE(refuses("run", "train.steps: 4", {"4 steps", "of step 5"}));
+  EXPECT_TRUE(refuses("run", "checkpoint.resume: never", {"holds checkpoints"}));
 
   const Start allowed = start("run", moved + ", checkpoint.allow_changes: [data]");
   EXPECT_EQ(allowed.steps.front().step, 6);
@@ -231,7 +230,7 @@ TEST_F(Resuming, AFinishedRunGoesOnOnlyIfItIsLengthened) {
   set("optimizer.schedule: constant, data.eval: auto");
   start("straight");
   start("run", "train.steps: 6");
-  EXPECT_TRUE(refused([&] { start("run", "train.steps: 6"); }, {"finished run of 6 steps"}));
+  EXPECT_TRUE(refuses("run", "train.steps: 6", {"finished run of 6 steps"}));
   EXPECT_TRUE(mentions(start("run").changes, {"train.steps: from 6 to 10"}));
   expect_same_run("run", "straight");
 }
@@ -252,8 +251,8 @@ TEST_F(Resuming, ANamedCheckpointForksOrRollsBack) {
   EXPECT_EQ(start("fork", named + ", train.stop_after: 7").steps.front().step, 5);
   EXPECT_EQ(start("fork", named).steps.front().step, 8) << "the same command goes on from its own";
   EXPECT_TRUE(same_state(at("fork"), at("straight")));
-  EXPECT_TRUE(refused([&] { start("straight", named); }, {"checkpoints of another run"}));
-  EXPECT_TRUE(refused([&] { start("new", "checkpoint.resume: nowhere"); }, {"nowhere", "no such folder"}));
+  EXPECT_TRUE(refuses("straight", named, {"checkpoints of another run"}));
+  EXPECT_TRUE(refuses("new", "checkpoint.resume: nowhere", {"nowhere", "no such folder"}));
 
   EXPECT_EQ(start("run", named).steps.front().step, 5);
   EXPECT_TRUE(fs::exists(saved("run", 6) += ".set-aside"));

@@ -16,27 +16,21 @@ TEST_F(Tools, ExportTheModelThatTheRunDoesWithoutItsSource) {
   folder.write("source/generation_config.json", "{\"top_k\": 3}");
   start("run", fmt::format("model.from: '{}', export.dtype: bf16", at("source").string()));
   fs::remove_all(at("source"));
-  Reporter reporter;
-  export_checkpoint({.checkpoint = at("run"), .out = at("deep/out")}, {}, reporter);
+  export_to("deep/out", "run");
   ASSERT_EQ(files.list(at("deep/out")), files.list(at("run/model")));
   for (const std::string& name : files.list(at("deep/out")))
     EXPECT_EQ(contents_of(at("deep/out") / name), contents_of(at("run/model") / name)) << name;
-  EXPECT_TRUE(
-      refused([&] { export_checkpoint({.checkpoint = at("run"), .out = at("deep/out")}, {}, reporter); },
-              {"exists already"}));
+  EXPECT_TRUE(refused([&] { export_to("deep/out", "run"); }, {"exists already"}));
 
   fs::resize_file(saved("run", 10) / "rank-00000.bin", 4096);
-  EXPECT_TRUE(
-      refused([&] { export_checkpoint({.checkpoint = at("run"), .out = at("deep/bad")}, {}, reporter); },
-              {"rank-00000.bin"}));
+  EXPECT_TRUE(refused([&] { export_to("deep/bad", "run"); }, {"rank-00000.bin"}));
   EXPECT_EQ(files.list(at("deep")), std::vector<std::string>{"out"});
 }
 
 // After one step the moments are (1 - beta) times the gradient and its square.
 TEST_F(Tools, ExportAllStateToHdf5) {
   const Start trained = start("run", "train.steps: 1, optimizer: {clip_norm: 0, schedule: constant}");
-  Reporter reporter;
-  export_checkpoint({at("run"), ExportRequest::Format::hdf5, at("out.h5")}, {}, reporter);
+  export_to("out.h5", "run", ExportRequest::Format::hdf5);
   const hid_t file = H5Fopen(at("out.h5").c_str(), H5F_ACC_RDONLY, H5P_DEFAULT);
   const auto read = [&](const std::string& name) {
     const hid_t dataset = H5Dopen2(file, name.c_str(), H5P_DEFAULT), space = H5Dget_space(dataset);

@@ -7,8 +7,6 @@
 
 #include "core/cpu/cpu_device.h"
 #include "core/cuda/plugin_loader.h"
-#include "job/settings_reader.h"
-#include "job/yaml.h"
 #include "tests/namespaces.h"
 
 namespace strata {
@@ -116,15 +114,11 @@ Job job_with(const std::string& model, const std::string& keys) {
   job.train.global_batch = 12;
   job.data.eval = job.data.train;
   if (emulated) job.train.steps = 3;
-  const auto apply = [&](const std::string& yaml) {
-    apply_settings(parse_yaml("{" + yaml + "}", "test"), {}, job);
-  };
   if (const auto found = deep_models().find(model); found != deep_models().end()) {
     job.model.from.clear();
-    apply("model: {config: {vocab_size: 67, initializer_range: 0.2, " + found->second + "}}");
+    job = with(job, "model: {config: {vocab_size: 67, initializer_range: 0.2, " + found->second + "}}");
   }
-  apply(keys);
-  return job;
+  return with(job, keys);
 }
 
 Outcome run_at(Site& site, Job job) {

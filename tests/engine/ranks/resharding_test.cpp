@@ -6,7 +6,6 @@
 
 #include "checkpoint/folder.h"
 #include "core/file.h"
-#include "tests/engine/checkpoints/states.h"
 #include "tests/engine/ranks/rank_runs.h"
 
 namespace strata {
