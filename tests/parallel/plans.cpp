@@ -9,6 +9,7 @@
 #include <sstream>
 
 #include "core/tensor.h"
+#include "parallel/passes/passes.h"
 #include "parallel/verifier/verify.h"
 
 namespace strata {
@@ -247,6 +248,13 @@ void verify_all(const AllPrograms& programs, const Plan& plan) {
     traces.push_back(comm_trace_of(programs[rank], rank_plan));
   }
   verify_communication(traces, plan);
+}
+
+void derive_waits_again(std::vector<Program>& programs) {
+  for (Program& program : programs) {
+    for (Action& action : program.actions) action.waits.clear();
+  }
+  programs = add_waits(programs);
 }
 
 }  // namespace strata

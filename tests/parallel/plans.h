@@ -46,4 +46,7 @@ using AllPrograms = std::vector<std::vector<Program>>;  // by rank
 AllPrograms compile_all(const Plan& plan);
 void verify_all(const AllPrograms& programs, const Plan& plan);
 
+// After a test has changed a rank's actions.
+void derive_waits_again(std::vector<Program>& programs);
+
 }  // namespace strata

@@ -162,16 +162,8 @@ TEST(RoundRobin, FaultsAreFoundByTheVerifier) {
     steady = assign_buffers(steady, {plan, 0});
     for (Buffer& buffer : steady.buffers)
       buffer.offset = buffer.offset < 0 ? int64_t{1} << 40 : buffer.offset;  // unused
-    for (Program& program : programs[0]) {
-      for (Action& action : program.actions) action.waits.clear();
-    }
-    programs[0] = add_waits(programs[0]);
-    try {
-      verify_all(programs, plan);
-      ADD_FAILURE() << "not found: " << message;
-    } catch (const Error& error) {
-      EXPECT_TRUE(mentions(error.what(), {message}));
-    }
+    derive_waits_again(programs[0]);
+    EXPECT_TRUE(fails([&] { verify_all(programs, plan); }, {message})) << message;
   }
 }
 

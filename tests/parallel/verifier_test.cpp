@@ -32,42 +32,45 @@ struct Victim {
 
 struct Fault {
   const char* message;
-  void (*plant)(const Victim&);
+  std::function<void(const Victim&)> plant;
 };
 
-void expect_rejected(const AllPrograms& programs, const Plan& plan, const char* message) {
-  try {
-    verify_all(programs, plan);
-    ADD_FAILURE() << "not found: " << message;
-  } catch (const Error& error) {
-    EXPECT_TRUE(mentions(error.what(), {message}));
+// What is laid out again after a fault, so that nothing else is wrong.
+enum class Redo { nothing, waits, buffers_and_waits };
+
+// Each fault goes into rank 0 of a copy of the plan.
+void expect_all_rejected(const Plan& sound, Redo redo, const std::vector<Fault>& faults) {
+  for (const Fault& fault : faults) {
+    Plan plan = sound;
+    AllPrograms programs = compile_all(plan);
+    Program& steady = programs[0].at(1);
+    fault.plant({steady, plan});
+    if (redo == Redo::buffers_and_waits) {
+      steady = assign_buffers(steady, {plan, 0});
+      for (Buffer& buffer : steady.buffers)
+        buffer.offset = std::max<int64_t>(buffer.offset, 0);  // those left unused
+    }
+    if (redo != Redo::nothing) derive_waits_again(programs[0]);
+    EXPECT_TRUE(fails([&] { verify_all(programs, plan); }, {fault.message})) << fault.message;
   }
 }
 
-void derive_waits_again(std::vector<Program>& programs) {
-  for (Program& program : programs) {
-    for (Action& action : program.actions) action.waits.clear();
-  }
-  programs = add_waits(programs);
+void expect_all_rejected(const Shape& shape, const std::vector<Fault>& faults) {
+  expect_all_rejected(even_plan(shape), Redo::buffers_and_waits, faults);
 }
 
 using enum ActionKind;
 
 TEST(Verifier, RejectsFaultsOfSnapshots) {
-  const Fault faults[] = {
+  const std::vector<Fault> faults = {
       {"do not take", [](const Victim& v) { v.drop(snapshot, 2); }},
       {"do not take", [](const Victim& v) { v.repeat(snapshot); }},
       {"do not take", [](const Victim& v) { v.find(snapshot)->bindings[0].part->count -= 16; }},
       {"after its snapshot", [](const Victim& v) { std::iter_swap(v.find(update), v.find(snapshot)); }},
       {"a snapshot takes", [](const Victim& v) { v.plan.takes_snapshots = false; }}};
-  for (const Fault& fault : faults) {
-    Plan plan = even_plan({});
-    plan.takes_snapshots = true;
-    AllPrograms programs = compile_all(plan);
-    fault.plant({programs[0].at(1), plan});
-    derive_waits_again(programs[0]);
-    expect_rejected(programs, plan, fault.message);
-  }
+  Plan plan = even_plan({});
+  plan.takes_snapshots = true;
+  expect_all_rejected(plan, Redo::waits, faults);
 }
 
 TEST(Snapshots, HoldUpNothingButTheirOwnGroupsNextUpdate) {
@@ -90,23 +93,19 @@ TEST(Snapshots, HoldUpNothingButTheirOwnGroupsNextUpdate) {
 }
 
 TEST(Verifier, RejectsFaultsOfMemoryAndOrder) {
-  const Fault faults[] = {{"outside the budget", [](const Victim& v) { v.plan.budget_bytes[0] = 10 * kMiB; }},
-                          {"another place", [](const Victim& v) { v.program.buffers[0].offset += 4096; }},
-                          {"races", [](const Victim& v) { v.find(forward, 3)->waits.clear(); }},
-                          {"races", [](const Victim& v) { v.find(load, 2)->waits.clear(); }},
-                          {"races", [](const Victim& v) { v.find(report)->waits.clear(); }},
-                          {"does not signal", [](const Victim& v) { v.find(load)->signals = false; }},
-                          {"unwritten", [](const Victim& v) { v.find(forward)->bindings.clear(); }},
-                          {"overwritten", [](const Victim& v) {
-                             v.program.buffers[v.binding(backward_input, Role::workspace).buffer].offset =
-                                 v.program.buffers[v.binding(backward_input, Role::kept).buffer].offset;
-                           }}};
-  for (const Fault& fault : faults) {
-    Plan plan = even_plan({});
-    AllPrograms programs = compile_all(plan);
-    fault.plant({programs[0].at(1), plan});
-    expect_rejected(programs, plan, fault.message);
-  }
+  const std::vector<Fault> faults = {
+      {"outside the budget", [](const Victim& v) { v.plan.budget_bytes[0] = 10 * kMiB; }},
+      {"another place", [](const Victim& v) { v.program.buffers[0].offset += 4096; }},
+      {"races", [](const Victim& v) { v.find(forward, 3)->waits.clear(); }},
+      {"races", [](const Victim& v) { v.find(load, 2)->waits.clear(); }},
+      {"races", [](const Victim& v) { v.find(report)->waits.clear(); }},
+      {"does not signal", [](const Victim& v) { v.find(load)->signals = false; }},
+      {"unwritten", [](const Victim& v) { v.find(forward)->bindings.clear(); }},
+      {"overwritten", [](const Victim& v) {
+         v.program.buffers[v.binding(backward_input, Role::workspace).buffer].offset =
+             v.program.buffers[v.binding(backward_input, Role::kept).buffer].offset;
+       }}};
+  expect_all_rejected(even_plan({}), Redo::nothing, faults);
 }
 
 TEST(Verifier, RejectsFaultsOfOffloading) {
@@ -119,7 +118,7 @@ TEST(Verifier, RejectsFaultsOfOffloading) {
   const auto carried = [](const Victim& v, Carry carry) {
     return std::ranges::find(v.program.buffers, carry, &Buffer::carry);
   };
-  const std::pair<const char*, std::function<void(const Victim&)>> faults[] = {
+  const std::vector<Fault> faults = {
       {"left outdated",
        [&](const Victim& v) { v.program.actions.erase(of_state(v, write, Role::optimizer)); }},
       {"left outdated",
@@ -137,30 +136,8 @@ TEST(Verifier, RejectsFaultsOfOffloading) {
       {"wrong tier", [](const Victim& v) { v.find(update)->stream = StreamKind::compute; }},
       {"does not leave what it expects",
        [&](const Victim& v) { carried(v, Carry::out)->carry = Carry::none; }}};
-  for (const auto& [message, plant] : faults) {
-    Plan plan =
-        offloaded(even_plan({.order = Order::layer_major, .virtual_stages = 8, .wave = 3, .blocks = 6}),
-                  {Tier::nvme, Tier::nvme, Tier::nvme});
-    AllPrograms programs = compile_all(plan);
-    plant({programs[0].at(1), plan});
-    derive_waits_again(programs[0]);
-    expect_rejected(programs, plan, message);
-  }
-}
-
-// The fault goes into rank 0, whose buffers and waits are then laid out again, so that nothing else is wrong.
-void expect_all_rejected(const Shape& shape, const std::vector<Fault>& faults) {
-  for (const Fault& fault : faults) {
-    Plan plan = even_plan(shape);
-    AllPrograms programs = compile_all(plan);
-    Program& steady = programs[0].at(1);
-    fault.plant({steady, plan});
-    steady = assign_buffers(steady, {plan, 0});
-    for (Buffer& buffer : steady.buffers)
-      buffer.offset = std::max<int64_t>(buffer.offset, 0);  // those left unused
-    derive_waits_again(programs[0]);
-    expect_rejected(programs, plan, fault.message);
-  }
+  const Plan plan = even_plan({.order = Order::layer_major, .virtual_stages = 8, .wave = 3, .blocks = 6});
+  expect_all_rejected(offloaded(plan, {Tier::nvme, Tier::nvme, Tier::nvme}), Redo::waits, faults);
 }
 
 TEST(Verifier, RejectsFaultsOfOneProcess) {
@@ -246,7 +223,7 @@ TEST(Verifier, RejectsFaultsOfTheResultsOnEveryRank) {
       fault.plant({own.at(number), plan});
       derive_waits_again(own);
     }
-    expect_rejected(programs, plan, fault.message);
+    EXPECT_TRUE(fails([&] { verify_all(programs, plan); }, {fault.message})) << fault.message;
   }
 }
 
