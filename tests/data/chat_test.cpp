@@ -3,8 +3,6 @@
 namespace strata {
 namespace {
 
-using Texts = std::vector<std::string>;
-
 constexpr const char* kTwoRounds =
     R"({"messages": [{"role": "user", "content": "Q1"}, {"role": "assistant", "content": "[T1]A1"},)"
     R"( {"role": "user", "content": "Q2"}, {"role": "assistant", "content": "A2"}]})";
@@ -76,8 +74,7 @@ TEST(Chat, FindsAnswersHoweverATemplateWritesThem) {
   };
   for (const auto& test : cases) EXPECT_EQ(ChatFolder(test[0], "gpt2").marked_row(kTwoRounds), test[1]);
   ChatFolder folder("{{ messages | map(attribute='content') | join }}");
-  EXPECT_TRUE(
-      refused([&] { folder.marked_row(kTwoRounds); }, {"a.jsonl:1", "not clear where", "{% generation %}"}));
+  EXPECT_TRUE(folder.refuses("a.jsonl", kTwoRounds, {"a.jsonl:1", "not clear where", "{% generation %}"}));
 }
 
 TEST(Chat, ChoosesTheTurnsToTrainOn) {
@@ -153,10 +150,9 @@ TEST(Chat, RefusesARowByItsLine) {
   };
   ChatFolder folder(template_fixture("headers"));
   for (const auto& test : cases)
-    EXPECT_TRUE(
-        refused([&] { folder.open("a.jsonl", kTwoRounds + ("\n" + test[0])); }, {"a.jsonl:2: ", test[1]}));
-  EXPECT_TRUE(refused([&] { folder.marked_row(R"({"messages": [{"role": "user", "content": "Q"}]})"); },
-                      {"nothing to train on"}));
+    EXPECT_TRUE(folder.refuses("a.jsonl", kTwoRounds + ("\n" + test[0]), {"a.jsonl:2: ", test[1]}));
+  EXPECT_TRUE(folder.refuses("a.jsonl", R"({"messages": [{"role": "user", "content": "Q"}]})",
+                             {"nothing to train on"}));
 }
 
 TEST(Chat, RemarksOnWhatIsProbablyAMistake) {
@@ -200,7 +196,7 @@ TEST(Chat, JoinsPromptAndCompletionWhereThereIsNoTemplate) {
             "<s>Two and two:« four</s>»");
   EXPECT_EQ(folder.marked_row(R"({"prompt": "<s>a", "completion": " b"})"), "<s>a« b</s>»");
   EXPECT_EQ(folder.marked_row(R"({"instruction": "a", "output": "b", "text": "a b"})"), "«<s>a b</s>»");
-  EXPECT_TRUE(refused([&] { folder.marked_row(kTwoRounds); }, {"a.jsonl:1", "data.chat_template"}));
+  EXPECT_TRUE(folder.refuses("a.jsonl", kTwoRounds, {"a.jsonl:1", "data.chat_template"}));
 }
 
 TEST(Chat, LetsOnlyConversationsDependOnTheTemplateAndTheDate) {

@@ -98,11 +98,9 @@ TEST(ChatTurns, AreNeverGuessed) {
            "{{ messages | length }}{% for text in messages | map(attribute='content') %}<s>{{ text }}</s>{% "
            "endfor %}",
        }) {
-    EXPECT_TRUE(refused([&] { ChatFolder(source, "gpt2").marked_row(rounds(2)); },
-                        {"a.jsonl:1", "{% generation %}"}));
+    EXPECT_TRUE(ChatFolder(source, "gpt2").refuses("a.jsonl", rounds(2), {"a.jsonl:1", "{% generation %}"}));
   }
-  EXPECT_TRUE(
-      refused([&] { ChatFolder(kJoinedAtTheEnd, "gpt2").marked_row(rounds(257)); }, {"a.jsonl:1", "256"}));
+  EXPECT_TRUE(ChatFolder(kJoinedAtTheEnd, "gpt2").refuses("a.jsonl", rounds(257), {"a.jsonl:1", "256"}));
 }
 
 }  // namespace

@@ -11,7 +11,6 @@ namespace strata {
 namespace {
 
 using namespace std::string_literals;
-using Texts = std::vector<std::string>;
 
 // Each document of a dataset made with the bytes tokenizer, with $ for the end-of-sequence token.
 Texts texts_of(const Dataset& dataset) {
@@ -91,7 +90,7 @@ TEST(Readers, KeepLabelsAndCountTargetsWithoutATokenizer) {
   EXPECT_EQ(dataset.token_count(), 9);
   EXPECT_EQ(dataset.target_count(), 4);
   EXPECT_TRUE(mentions(folder.reporter.notices.at(0), {"no target in 1 of 3 documents"}));
-  EXPECT_TRUE(refused([&] { folder.open("b.txt", "words"); }, {"b.txt:1", "model.tokenizer"}));
+  EXPECT_TRUE(folder.refuses("b.txt", "words", {"b.txt:1", "model.tokenizer"}));
 }
 
 TEST(Readers, RemovePaddingButNotAnEndTokenWithTheSameId) {
@@ -120,7 +119,7 @@ TEST(Readers, RefuseFilesThatTheyWouldMisread) {
        "any of its 2 documents"},
   };
   for (const auto& test : cases) {
-    EXPECT_TRUE(refused([&] { DataFolder().open(test[0], test[1]); }, {test[0], test[2]}));
+    EXPECT_TRUE(DataFolder().refuses(test[0], test[1], {test[0], test[2]}));
   }
 }
 
@@ -162,7 +161,7 @@ TEST(Readers, RefuseABadRowByItsLine) {
   for (const auto& test : cases) {
     DataFolder folder;
     const std::string contents = "{\"text\": \"good\"}\r\n\n" + test[0] + "\n{\"text\": \"good\"}\n";
-    EXPECT_TRUE(refused([&] { folder.open("a.jsonl", contents); }, {"a.jsonl:3: ", test[1]}));
+    EXPECT_TRUE(folder.refuses("a.jsonl", contents, {"a.jsonl:3: ", test[1]}));
     EXPECT_EQ(cache_file_of(folder), "");
   }
 }
@@ -172,7 +171,7 @@ TEST(Readers, NameTheFirstOfManyBadLinesOnAnyNumberOfThreads) {
   for (const int threads : {1, 8}) {
     DataFolder folder;
     folder.threads = threads;
-    EXPECT_TRUE(refused([&] { folder.open("a.jsonl", contents); }, {"a.jsonl:20001: "}));
+    EXPECT_TRUE(folder.refuses("a.jsonl", contents, {"a.jsonl:20001: "}));
   }
 }
 
@@ -180,7 +179,7 @@ TEST(Readers, RefuseWhatIsPastTheirLimits) {
   DataFolder folder;
   folder.tokenizer = load_tokenizer(tokenizer_fixture("gpt2"));
   const std::string run(Reader::kMaxChunkBytes + 2 * Reader::kChunkBytes, 'a');
-  EXPECT_TRUE(refused([&] { folder.open("a.txt", run); }, {"a.txt:1", "64.0 MiB"}));
+  EXPECT_TRUE(folder.refuses("a.txt", run, {"a.txt:1", "64.0 MiB"}));
   fs::rename(folder.path() / "a.txt", folder.path() / "a.jsonl");
   EXPECT_TRUE(refused([&] { folder.open("a.jsonl"); }, {"a.jsonl:1", "64.0 MiB"}));
 }
@@ -188,7 +187,7 @@ TEST(Readers, RefuseWhatIsPastTheirLimits) {
 TEST(Readers, RefuseATokenizerThatDoesNotSuitTheText) {
   DataFolder folder;
   folder.vocabulary_size = 256;
-  EXPECT_TRUE(refused([&] { folder.open("a.txt", "abc"); }, {"id 256", "vocabulary of 256"}));
+  EXPECT_TRUE(folder.refuses("a.txt", "abc", {"id 256", "vocabulary of 256"}));
   folder.tokenizer = load_tokenizer(folder.write("tokenizer.json", contents_of(tokenizer_fixture("gpt2"))));
   EXPECT_TRUE(refused([&] { folder.open("a.txt"); }, {"eos_token"}));
 }

@@ -12,6 +12,7 @@
 namespace strata {
 
 using Ids = std::vector<int32_t>;
+using Texts = std::vector<std::string>;
 
 // Made by make_tokenizers.py.
 inline std::filesystem::path tokenizer_fixture(const std::string& name) {
@@ -35,6 +36,10 @@ struct DataFolder : TemporaryFolder {
   Dataset open(const std::string& name, std::string_view contents) {
     write(name, contents);
     return open(name);
+  }
+
+  testing::AssertionResult refuses(const std::string& name, std::string_view contents, Phrases parts) {
+    return refused([&] { open(name, contents); }, parts);
   }
 
   std::unique_ptr<Tokenizer> tokenizer = make_bytes_tokenizer();

@@ -74,9 +74,8 @@ TEST(Formats, KeepRowsWholeAcrossBlocks) {
   const Documents expected = documents_of(folder.open("a.jsonl", lines));
   EXPECT_TRUE(documents_of(folder.open("a.json", list + "]")) == expected);
   EXPECT_TRUE(documents_of(folder.open("a.csv", table)) == expected);
-  EXPECT_TRUE(
-      refused([&] { folder.open("a.json", list + ",\n{\n\"text\" 1}]"); }, {"a.json:12003: not valid JSON"}));
-  EXPECT_TRUE(refused([&] { folder.open("a.csv", table + "a,b"); }, {"a.csv:12002: the row has 2 cells"}));
+  EXPECT_TRUE(folder.refuses("a.json", list + ",\n{\n\"text\" 1}]", {"a.json:12003: not valid JSON"}));
+  EXPECT_TRUE(folder.refuses("a.csv", table + "a,b", {"a.csv:12002: the row has 2 cells"}));
   const Documents text = documents_of(folder.open("a.txt", repeat("é 😀\n", 50'000)));
   for (const char* name : {"long.txt.gz", "long.txt.zst"})
     EXPECT_TRUE(documents_of(folder.open(name, file_fixture(name))) == text) << name;
@@ -105,8 +104,7 @@ TEST(Formats, NameTheLineAndCauseOfDamage) {
       {"a.txt.zst", zstd.substr(0, zstd.size() - 3), "ends early"},
       {"a.h5", file_fixture("flat.h5").substr(0, 900), "cannot be read as HDF5"},
   };
-  for (const auto& test : cases)
-    EXPECT_TRUE(refused([&] { DataFolder().open(test[0], test[1]); }, {test[0], test[2]}));
+  for (const auto& test : cases) EXPECT_TRUE(DataFolder().refuses(test[0], test[1], {test[0], test[2]}));
 }
 
 TEST(Formats, ReadWhatOtherLibrariesWrote) {
@@ -124,10 +122,9 @@ TEST(Formats, ReadWhatOtherLibrariesWrote) {
   EXPECT_EQ(read("bytes.parquet"),
             documents_of(folder.open("a.jsonl", R"({"prompt": "Köln?", "completion": "Yes."})")));
   std::string damaged = file_fixture("chat.parquet");
-  EXPECT_TRUE(
-      refused([&] { folder.open("b.parquet", damaged.substr(0, 2000)); }, {"b.parquet: cannot be read"}));
+  EXPECT_TRUE(folder.refuses("b.parquet", damaged.substr(0, 2000), {"b.parquet: cannot be read"}));
   damaged[damaged.find("Question")] ^= 1;
-  EXPECT_TRUE(refused([&] { folder.open("b.parquet", damaged); }, {"b.parquet: cannot be read", "checksum"}));
+  EXPECT_TRUE(folder.refuses("b.parquet", damaged, {"b.parquet: cannot be read", "checksum"}));
   folder.vocabulary_size = 5;
   EXPECT_TRUE(refused([&] { read("tokens.parquet"); }, {"tokens.parquet: row 2: input_ids[1] is 5"}));
 #else
@@ -160,7 +157,7 @@ TEST(Prepared, StillReadsFormat1AndNoticesDamage) {
   for (int i = 0; i < 3; ++i) EXPECT_EQ(dataset.store().extent(i).kind, static_cast<DocumentKind>(i));
   std::string damaged = file;
   damaged[damaged.size() - 8] ^= 1;
-  EXPECT_TRUE(refused([&] { folder.open("a.h5", damaged); }, {"cannot be read as HDF5"}));
+  EXPECT_TRUE(folder.refuses("a.h5", damaged, {"cannot be read as HDF5"}));
 }
 
 TEST(TokenFiles, AreReadInPlace) {
@@ -188,7 +185,7 @@ TEST(TokenFiles, AreReadInPlace) {
     EXPECT_EQ(documents_of(folder.open("a.bin", contents)), (Documents{{all, all}}));
   EXPECT_NE(folder.open("a.bin", narrow).fingerprint(),
             folder.open("b.bin", bytes_of<uint16_t>({1, 2, 3, 4, 5})).fingerprint());
-  EXPECT_TRUE(refused([&] { folder.open("a.bin", wide); }, {"a.bin", "4 bytes", "data.token_bytes"}));
+  EXPECT_TRUE(folder.refuses("a.bin", wide, {"a.bin", "4 bytes", "data.token_bytes"}));
   folder.token_bytes = 4;
   EXPECT_EQ(folder.open("a.bin").document(0).input_ids, all);
   EXPECT_TRUE(fs::is_empty(folder.cache.path()));
@@ -215,7 +212,7 @@ TEST(TokenFiles, RefuseWhatDoesNotAddUp) {
   for (const auto& test : cases) {
     DataFolder folder;
     if (!test[1].empty()) folder.write("a.idx", test[1]);
-    EXPECT_TRUE(refused([&] { folder.open("a.bin", test[0]); }, {test[2]}));
+    EXPECT_TRUE(folder.refuses("a.bin", test[0], {test[2]}));
   }
 }
 

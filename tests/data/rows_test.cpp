@@ -7,7 +7,6 @@ namespace strata {
 namespace {
 
 using namespace std::string_literals;
-using MarkedTexts = std::vector<std::string>;
 
 // `arguments` is the Jinja that writes those of the call `f`.
 std::string template_with_calls(const std::string& arguments, const std::string& thinking = "") {
@@ -20,9 +19,7 @@ struct RowFolder : ChatFolder {
   explicit RowFolder(const std::string& source = template_with_calls("{{ f.arguments | tojson }}"))
       : ChatFolder(source, "gpt2") {}
 
-  MarkedTexts read(const std::string& name, const std::string& contents) {
-    return marked(open(name, contents));
-  }
+  Texts read(const std::string& name, const std::string& contents) { return marked(open(name, contents)); }
 };
 
 std::string question_then(const std::string& messages) {
@@ -56,8 +53,8 @@ TEST(Marks, LeaveOutARow) {
 {"prompt": "Q", "completion": "B", "train": false}
 {"input_ids": [1, 2], "skip": true}
 {"text": "b", "loss": 2.5, "training": "none", "weight": 1})"),
-            MarkedTexts{"«b</s>»"});
-  EXPECT_EQ(folder.read("a.csv", "text,train\na,FALSE\nb,TRUE\n"), MarkedTexts{"«b</s>»"});
+            Texts{"«b</s>»"});
+  EXPECT_EQ(folder.read("a.csv", "text,train\na,FALSE\nb,TRUE\n"), Texts{"«b</s>»"});
   EXPECT_TRUE(mentions(folder.reporter.notices.back(), {"a.csv", "1", "'train'"}));
 }
 
@@ -79,8 +76,7 @@ TEST(Marks, ThatCannotBeFollowedAreRefused) {
       {R"({"input_ids": [1, 2], "assistant_tokens_mask": [0, 1]})", "assistant_tokens_mask"},
       {R"({"input_ids": [1, 2], "prompt_length": 1})", "prompt_length"},
       {R"({"text": "ab", "loss_mask": [0, 1]})", "loss_mask"}};
-  for (const auto& test : cases)
-    EXPECT_TRUE(refused([&] { RowFolder().open("a.jsonl", test[0]); }, {"a.jsonl:1", test[1]}));
+  for (const auto& test : cases) EXPECT_TRUE(RowFolder().refuses("a.jsonl", test[0], {"a.jsonl:1", test[1]}));
 }
 
 TEST(Fields, WithContentAreUsedOrRefusedUntilTheyAreIgnored) {
@@ -105,8 +101,7 @@ TEST(Fields, WithContentAreUsedOrRefusedUntilTheyAreIgnored) {
       {"a.jsonl", R"({"messages": [{"role": "gpt", "content": "A"}], "context": "C"})", "context"}};
   for (const auto& test : cases) {
     RowFolder folder;
-    EXPECT_TRUE(
-        refused([&] { folder.open(test[0], test[1]); }, {test[0], "'" + test[2] + "'", "data.columns"}));
+    EXPECT_TRUE(folder.refuses(test[0], test[1], {test[0], "'" + test[2] + "'", "data.columns"}));
     folder.rows.ignored = {test[2]};
     EXPECT_EQ(folder.open(test[0]).document_count(), 1);
     folder.rows.ignored.clear();
@@ -137,8 +132,7 @@ TEST(Calls, HaveTheArgumentsThatTheTemplateReads) {
       EXPECT_EQ(folder.marked_row(call_with(arguments)), "<s>Q</s><s>«CALL f(" + test[1] + ")</s>»")
           << test[0];
   }
-  EXPECT_TRUE(
-      refused([&] { RowFolder().marked_row(call_with(R"("{\"a\": ")")); }, {"a.jsonl:1", "arguments"}));
+  EXPECT_TRUE(RowFolder().refuses("a.jsonl", call_with(R"("{\"a\": ")"), {"a.jsonl:1", "arguments"}));
 }
 
 TEST(Calls, AreWrittenInTheTemplatesSyntaxWhateverTheirRole) {
@@ -189,13 +183,13 @@ TEST(Calls, ToolsAndMessagesThatATemplateDropsAreRefused) {
       {R"({"prompt": "What depth?", "completion": "A", "tools": [{"name": "depth"}]})", "tools"},
       {R"({"prompt": "Q", "completion": "A", "tools": [{"name": "depth"}]})", "tools"}};
   for (const auto& test : cases)
-    EXPECT_TRUE(refused([&] { folder.marked_row(test[0]); }, {"a.jsonl:1", test[1], "data.chat_template"}));
+    EXPECT_TRUE(folder.refuses("a.jsonl", test[0], {"a.jsonl:1", test[1], "data.chat_template"}));
 }
 
 TEST(EndTokens, AreNotDoubled) {
   RowFolder folder;
   EXPECT_EQ(folder.marked_row(R"({"text": "a</s>"})"), "«a</s>»");
-  EXPECT_EQ(folder.read("a.txt", "a</s>\nb</s>\n"), MarkedTexts{"«a</s>\nb</s>»"});
+  EXPECT_EQ(folder.read("a.txt", "a</s>\nb</s>\n"), Texts{"«a</s>\nb</s>»"});
   EXPECT_EQ(folder.marked_row(R"({"prompt": "Q", "completion": "A</s>\n"})"), "<s>Q</s><s>«A</s>»");
   folder.chat.reset();
   EXPECT_EQ(folder.marked_row(R"({"prompt": "Q", "completion": " a</s>"})"), "Q« a</s>»");
@@ -214,23 +208,21 @@ TEST(Tables, AreFoundUnderATitleAndInATextFile) {
                                   {"a.txt", R"({"Frage": "Q", "Antwort": "A"})"},
                                   {"a.csv", "\"Best\" answers, by Frage\n,\nFrage,Antwort\nQ,A"}};
   for (const auto& test : cases)
-    EXPECT_EQ(folder.read(test[0], test[1]), MarkedTexts{"<s>Q</s><s>«A</s>»"}) << test[1];
-  EXPECT_TRUE(refused([&] { folder.open("a.txt", "Fraeg\tAntwrot\nQ\tA\n"); }, {"a.txt:1", "data.columns"}));
+    EXPECT_EQ(folder.read(test[0], test[1]), Texts{"<s>Q</s><s>«A</s>»"}) << test[1];
+  EXPECT_TRUE(folder.refuses("a.txt", "Fraeg\tAntwrot\nQ\tA\n", {"a.txt:1", "data.columns"}));
   folder.rows.columns.clear();
-  EXPECT_TRUE(
-      refused([&] { folder.open("a.txt", R"({"Frage": "Q", "Antwort": "A"})"); }, {"a.txt:1", "'Frage'"}));
-  EXPECT_TRUE(refused([&] { folder.open("a.csv", "Title\n\nid,text\n1"); }, {"a.csv:4"}));
+  EXPECT_TRUE(folder.refuses("a.txt", R"({"Frage": "Q", "Antwort": "A"})", {"a.txt:1", "'Frage'"}));
+  EXPECT_TRUE(folder.refuses("a.csv", "Title\n\nid,text\n1", {"a.csv:4"}));
   for (const std::string prose :
        {"Pictures, text, sound\nOne, two, three\n", "text\nmore\n", "{\n \"port\": 80\n}"})
-    EXPECT_EQ(folder.read("a.txt", prose), MarkedTexts{"«" + prose + "</s>»"});
+    EXPECT_EQ(folder.read("a.txt", prose), Texts{"«" + prose + "</s>»"});
 }
 
 TEST(Tables, WhoseQuotesMayJoinTwoRowsAreRefused) {
   RowFolder folder;
-  EXPECT_TRUE(
-      refused([&] { folder.open("a.tsv", "id\ttext\n1\ta\n2\t\"Hoy\n3\t5\"\n"); }, {"a.tsv:3", "line 4"}));
-  EXPECT_EQ(folder.read("a.tsv", "id\ttext\n2\t\"Hoy\n5\"\n"), MarkedTexts{"«Hoy\n5</s>»"});
-  EXPECT_EQ(folder.read("a.csv", "id,text\n2,\"Hoy\n3,5\"\n"), MarkedTexts{"«Hoy\n3,5</s>»"});
+  EXPECT_TRUE(folder.refuses("a.tsv", "id\ttext\n1\ta\n2\t\"Hoy\n3\t5\"\n", {"a.tsv:3", "line 4"}));
+  EXPECT_EQ(folder.read("a.tsv", "id\ttext\n2\t\"Hoy\n5\"\n"), Texts{"«Hoy\n5</s>»"});
+  EXPECT_EQ(folder.read("a.csv", "id,text\n2,\"Hoy\n3,5\"\n"), Texts{"«Hoy\n3,5</s>»"});
 }
 
 TEST(Encodings, AreThoseThatTheJobNames) {
@@ -242,18 +234,18 @@ TEST(Encodings, AreThoseThatTheJobNames) {
   for (const auto& test : cases) {
     RowFolder folder;
     if (test[0] != "CP1258") {
-      EXPECT_TRUE(refused([&] { folder.open("a.csv", test[1]); }, {"a.csv", "data.encoding"}));
+      EXPECT_TRUE(folder.refuses("a.csv", test[1], {"a.csv", "data.encoding"}));
     }
     folder.rows.encoding = test[0];
-    EXPECT_EQ(folder.read("a.csv", test[1]), MarkedTexts{"«" + test[2] + "</s>»"});
-    EXPECT_EQ(folder.read("b.txt", "\xef\xbb\xbfé"), MarkedTexts{"«é</s>»"});
+    EXPECT_EQ(folder.read("a.csv", test[1]), Texts{"«" + test[2] + "</s>»"});
+    EXPECT_EQ(folder.read("b.txt", "\xef\xbb\xbfé"), Texts{"«é</s>»"});
   }
   DataFolder folder;
   folder.rows.encoding = "CP932";
   EXPECT_EQ(folder.open("a.txt", "a" + repeat("\x95\x5c", 140'000)).token_count(), 1 + 3 * 140'000 + 1);
-  EXPECT_TRUE(refused([&] { folder.open("b.txt", "a\nb\n\x95"); }, {"b.txt:3", "data.encoding"}));
+  EXPECT_TRUE(folder.refuses("b.txt", "a\nb\n\x95", {"b.txt:3", "data.encoding"}));
   folder.rows.encoding = "latin1";
-  EXPECT_TRUE(refused([&] { folder.open("c.txt", "café"); }, {"c.txt", "UTF-8", "latin1"}));
+  EXPECT_TRUE(folder.refuses("c.txt", "café", {"c.txt", "UTF-8", "latin1"}));
   EXPECT_EQ(folder.open("a.txt").token_count(), 1 + 3 * 140'000 + 1);
   EXPECT_EQ(folder.open("a.txt").document(0).input_ids[1], 0xc2) << "served from the cache";
 }
@@ -290,19 +282,18 @@ TEST(Calls, KeepArgumentsOfAnotherName) {
   };
   for (const char* name : {"args", "parameters", "input"})
     EXPECT_EQ(folder.marked_row(row(name)), R"(<s>Q</s><s>«CALL f({"a": 1})</s>»)");
-  EXPECT_TRUE(refused([&] { folder.marked_row(row("values")); }, {"a.jsonl:1", "'values'"}));
+  EXPECT_TRUE(folder.refuses("a.jsonl", row("values"), {"a.jsonl:1", "'values'"}));
 }
 
 TEST(Tables, MayMixForms) {
   EXPECT_EQ(RowFolder().read("a.csv", "text,prompt,completion\nab,,\n,Q,A\n"),
-            (MarkedTexts{"«ab</s>»", "<s>Q</s><s>«A</s>»"}));
+            (Texts{"«ab</s>»", "<s>Q</s><s>«A</s>»"}));
 }
 
 TEST(Tables, InATextFileAreNotTrainedAsProse) {
-  EXPECT_TRUE(
-      refused([] { RowFolder().open("a.txt", "Question\tAnswer\nQ\tA\n"); }, {"a.txt", "data.columns"}));
+  EXPECT_TRUE(RowFolder().refuses("a.txt", "Question\tAnswer\nQ\tA\n", {"a.txt", "data.columns"}));
   const std::string unicode_text = to_utf16(u"Customer\tAgent\r\nQ\tA\r\n");
-  EXPECT_TRUE(refused([&] { RowFolder().open("a.txt", unicode_text); }, {"a.txt", "prompt"}));
+  EXPECT_TRUE(RowFolder().refuses("a.txt", unicode_text, {"a.txt", "prompt"}));
 }
 
 }  // namespace

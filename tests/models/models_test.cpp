@@ -46,30 +46,24 @@ TEST(Families, HaveThePublishedParameterCounts) {
   EXPECT_EQ(
       build_model(Json::Object{{"model_type", "gpt2"}}, "", ConfigOrigin::job, reporter).parameter_count(),
       124'439'808);
-  EXPECT_EQ(
-      build("llama",
-            R"("vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
-      "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": true)")
-          .parameter_count(),
-      134'515'008);
-  EXPECT_EQ(
-      build("llama",
-            R"("vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80,
-      "num_attention_heads": 64, "num_key_value_heads": 8)")
-          .parameter_count(),
-      70'553'706'496);
-  EXPECT_EQ(
-      build("qwen2",
-            R"("vocab_size": 151936, "hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28,
-      "num_attention_heads": 12, "tie_word_embeddings": true)")
-          .parameter_count(),
-      1'543'714'304);
-  EXPECT_EQ(
-      build("qwen3",
-            R"("vocab_size": 151936, "hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64,
-      "num_attention_heads": 64, "num_key_value_heads": 8)")
-          .parameter_count(),
-      32'762'123'264);
+  const std::tuple<const char*, const char*, int64_t> rows[] = {
+      {"llama",
+       R"("vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
+          "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": true)",
+       134'515'008},
+      {"llama",
+       R"("vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80,
+          "num_attention_heads": 64, "num_key_value_heads": 8)",
+       70'553'706'496},
+      {"qwen2",
+       R"("vocab_size": 151936, "hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28,
+          "num_attention_heads": 12, "tie_word_embeddings": true)",
+       1'543'714'304},
+      {"qwen3",
+       R"("vocab_size": 151936, "hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64,
+          "num_attention_heads": 64, "num_key_value_heads": 8)",
+       32'762'123'264}};
+  for (const auto& [family, keys, count] : rows) EXPECT_EQ(build(family, keys).parameter_count(), count);
 }
 
 TEST(Families, ReadWindowsAsTransformersDoes) {

@@ -58,6 +58,10 @@ class Weights : public testing::Test {
     return open();
   }
 
+  testing::AssertionResult refuses(const std::vector<Entry>& entries, Phrases parts) {
+    return refused([&] { open(entries); }, parts);
+  }
+
   TemporaryFolder folder;
   std::vector<Parameter> parameters = {{"model.a", {2}}};
   FileNaming naming{.optional_prefix = "model."};
@@ -99,7 +103,7 @@ TEST_F(Weights, AcceptsPrefixesAndWrappers) {
                            "base_model.model.model.a", "module._orig_mod.a"}) {
     EXPECT_EQ(read_all(open({{name}}), parameters[0]), (Floats{1, 2})) << name;
   }
-  EXPECT_TRUE(refused([&] { open({{"a"}, {"model.a"}}); }, {"'a'", "'model.a'", "same parameter"}));
+  EXPECT_TRUE(refuses({{"a"}, {"model.a"}}, {"'a'", "'model.a'", "same parameter"}));
 }
 
 TEST_F(Weights, SkipsBuffersButNotTheBiasThatResemblesOne) {
@@ -109,11 +113,7 @@ TEST_F(Weights, SkipsBuffersButNotTheBiasThatResemblesOne) {
                                     {"model.layers.0.self_attn.rotary_emb.inv_freq", "", "[0]"},
                                     {"h.0.attn.c_attn.bias"}});
   EXPECT_EQ(read_all(reader, parameters[0]), (Floats{1, 2}));
-  EXPECT_TRUE(refused(
-      [&] {
-        open({{"h.0.attn.c_attn.bias"}, {"h.1.attn.c_attn.bias"}});
-      },
-      {"h.1.attn.c_attn"}));
+  EXPECT_TRUE(refuses({{"h.0.attn.c_attn.bias"}, {"h.1.attn.c_attn.bias"}}, {"h.1.attn.c_attn"}));
 }
 
 TEST_F(Weights, ATiedMatrixMayHaveEitherNameOrBoth) {
@@ -126,21 +126,18 @@ TEST_F(Weights, ATiedMatrixMayHaveEitherNameOrBoth) {
   Floats values(300'000, 1);
   const Entry source{"model.a", f32(values), "[300000]"};
   values.back() = 2;
-  EXPECT_TRUE(refused(
-      [&] {
-        open({source, {"lm_head.weight", f32(values), "[300000]"}});
-      },
-      {"lm_head.weight", "differ", "tie_word_embeddings to false"}));
+  EXPECT_TRUE(refuses({source, {"lm_head.weight", f32(values), "[300000]"}},
+                      {"lm_head.weight", "differ", "tie_word_embeddings to false"}));
 }
 
 TEST_F(Weights, RefusesTensorsThatDoNotMatchTheModel) {
-  EXPECT_TRUE(refused([&] { open({}); }, {"lack 1", "model.a"}));
-  EXPECT_TRUE(refused([&] { open({{"a"}, {"score.weight"}}); }, {"score.weight", "not part"}));
-  EXPECT_TRUE(refused([&] { open({{"a", f32({1, 2}), "[1,2]"}}); }, {"[1, 2]", "implies [2]"}));
-  EXPECT_TRUE(refused([&] { open({{"a", "xx", "[2]", "I8"}}); }, {"'I8'", "unquantized"}));
-  EXPECT_TRUE(refused([&] { open({{"a", "x", "[2]", "F4"}}); }, {"'F4'"}));
+  EXPECT_TRUE(refuses({}, {"lack 1", "model.a"}));
+  EXPECT_TRUE(refuses({{"a"}, {"score.weight"}}, {"score.weight", "not part"}));
+  EXPECT_TRUE(refuses({{"a", f32({1, 2}), "[1,2]"}}, {"[1, 2]", "implies [2]"}));
+  EXPECT_TRUE(refuses({{"a", "xx", "[2]", "I8"}}, {"'I8'", "unquantized"}));
+  EXPECT_TRUE(refuses({{"a", "x", "[2]", "F4"}}, {"'F4'"}));
   parameters.push_back({"lm_head.weight", {2}});
-  EXPECT_TRUE(refused([&] { open({{"a"}}); }, {"lm_head.weight", "tie_word_embeddings to true"}));
+  EXPECT_TRUE(refuses({{"a"}}, {"lm_head.weight", "tie_word_embeddings to true"}));
 }
 
 TEST_F(Weights, RefusesDamagedFiles) {
