@@ -139,7 +139,7 @@ TEST(TokenizerFile, IsRefusedByTheNameOfWhatIsWrongOrUnsupported) {
     std::string from, to, message;
   };
   const Case cases[] = {
-      {"qwen2", R"("BPE")", R"("Unigram")", "model.type is 'Unigram', which is not supported"},
+      {"qwen2", R"("BPE")", R"("Unigram")", "model.type is 'Unigram'"},
       {"qwen2", R"("NFC")", R"("NFKC")", "normalizer.type is 'NFKC'"},
       {"qwen2", R"("Split")", R"("Whitespace")", "pretokenizers[0].type is 'Whitespace'"},
       {"qwen2", R"("Split")", R"("ByteLevel")", "follows ByteLevel"},

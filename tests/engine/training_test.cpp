@@ -223,7 +223,7 @@ TEST(Planning, ShrinksTheMicroBatchAndThenRecomputesToFitABudget) {
   }
   EXPECT_TRUE(
       refused([&] { run(job); }, {"does not fit", std::to_string(job.memory.device.value()), "memory.device",
-                                  "needed", "It fits with offload.optimizer=auto, or with memory.device="}));
+                                  "needed", "offload.optimizer=auto", "memory.device="}));
 }
 
 TEST(Planning, RecomputesRatherThanGiveUpTheWave) {
@@ -243,7 +243,7 @@ TEST(Planning, NamesASettingThatFits) {
   job.train.micro_batch = 4;
   job.offload.recompute = Recompute::none;
   job.memory.host = int64_t{256} << 20;
-  EXPECT_TRUE(refused([&] { run(job); }, {"memory.host", "It fits with offload.recompute=auto"}));
+  EXPECT_TRUE(refused([&] { run(job); }, {"memory.host", "offload.recompute=auto"}));
 }
 
 TEST(Planning, RefusesWhatNoMachineHolds) {

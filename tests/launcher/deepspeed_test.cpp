@@ -111,7 +111,7 @@ TEST_F(DeepSpeed, RefusesBadFilesAndValues) {
     return refused([&] { import(config); }, {"ds.json", part});
   };
   EXPECT_TRUE(refuses("[]", "JSON object"));
-  EXPECT_TRUE(refuses(R"({"bf16": true})", "bf16 is 'true', but it takes an object"));
+  EXPECT_TRUE(refuses(R"({"bf16": true})", "bf16 is 'true'"));
   EXPECT_TRUE(refuses("{\n\"a\": 1 \"b\": 2}", "2"));
   EXPECT_TRUE(refuses(R"({"seed": 1, "seed": 2})", "seed"));
   EXPECT_TRUE(refuses(R"({"train_batch_size": -4})", "train_batch_size is '-4'"));

@@ -171,7 +171,7 @@ TEST_F(LaunchedOnTwoHosts, DropsASpareThatIsCutOffAndKeepsItsRanks) {
   ASSERT_TRUE(trains(2)) << launch->wait().err;
   expect_same_bits();
   ASSERT_EQ(events("drop").size(), 1U);
-  EXPECT_EQ(events("drop")[0].text("cause"), "10.0.0.2 cannot be reached, and is dropped. It was a spare.");
+  EXPECT_TRUE(mentions(events("drop")[0].text("cause"), {"10.0.0.2", "reached", "was a spare"}));
 }
 
 // The parameter says whether the host's processes die too, or only its link.

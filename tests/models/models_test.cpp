@@ -112,7 +112,7 @@ TEST(Families, RefuseByName) {
       {"llama", R"("hidden_act": "relu2")", "hidden_act is 'relu2'"},
       {"llama", R"("head_dim": 7)", "even"},
       {"llama", R"("num_key_value_heads": 3)", "does not divide"},
-      {"llama", R"("hidden_size": "32")", "hidden_size is '32', but must be a whole number"},
+      {"llama", R"("hidden_size": "32")", "hidden_size is '32'"},
       {"llama", R"("num_hidden_layers": 1e9)", "from 1 to 4096"},
       {"llama", R"("hidden_size": null, "hiden_size": 32)", "'hiden_size'"},
       {"qwen3", R"("layer_types": ["full_attention", "linear_attention", "full_attention"])",

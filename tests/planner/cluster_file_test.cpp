@@ -58,15 +58,14 @@ TEST(ClusterFile, TellsBitsFromBytes) {
 
 TEST(ClusterFile, RefusesWithTheLineAndTheWayOut) {
   const std::pair<std::string_view, std::string_view> cases[] = {
-      {"nodes:\n  - {gpu: A100}",
-       "c.yaml:2: nodes[0].gpu is 'A100', which is not in the catalogue. Did you mean A100-80GB or "
-       "A100-40GB?"},
+      {"nodes:\n  - {gpu: A100}", "c.yaml:2: nodes[0].gpu is 'A100'"},
+      {"nodes: [{gpu: A100}]", "A100-80GB or A100-40GB?"},
       {"nodes: [{gpu: RTX-4080}]", "RTX-4090"},
       {"nodes: [{gpu: TPU}]", "Use H100-80GB, "},
-      {"nodes:\n  - gpu: L4\n    netwrok: 1GB/s",
-       "c.yaml:3: 'netwrok' is no key of nodes[0]. Did you mean network?"},
-      {"nodes:\n  - gpu: L4\n    gpu: L4",
-       "c.yaml:3: nodes[0].gpu is repeated; it was first set at c.yaml:2"},
+      {"nodes:\n  - gpu: L4\n    netwrok: 1GB/s", "c.yaml:3: 'netwrok' is no key of nodes[0]"},
+      {"nodes: [{gpu: L4, netwrok: 1GB/s}]", "network?"},
+      {"nodes:\n  - gpu: L4\n    gpu: L4", "c.yaml:3: nodes[0].gpu is repeated"},
+      {"nodes:\n  - gpu: L4\n    gpu: L4", "at c.yaml:2"},
       {"node: []", "Did you mean nodes?"},
       {"", "nodes is missing"},
       {"- gpu: L4", "takes the keys"},

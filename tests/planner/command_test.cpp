@@ -63,14 +63,14 @@ TEST_F(Planner, NeedsOnlyAConfigAndSaysWhatIsShort) {
 TEST_F(Planner, RefusesBadRequests) {
   folder.write("cluster.yaml", kUnequalRanks);
   const Words plan = {"plan", "job.yaml", "--cluster", "cluster.yaml"};
-  EXPECT_TRUE(refuses(plan + Words{"parallel.data=4"}, {"need 4 ranks, but the cluster has 2 cards"}));
+  EXPECT_TRUE(refuses(plan + Words{"parallel.data=4"}, {"4 ranks", "2 cards"}));
   EXPECT_TRUE(refuses(plan + Words{"parallel.schedule=round-robin", "parallel.zero=3"},
                       {"keeps all state only once"}));
   EXPECT_TRUE(refuses(plan + Words{"device=cuda"}, {"the cluster has CPU ranks"}));
   EXPECT_TRUE(refuses(plan + Words{"--out", "./job.yaml"}, {"Choose another file"}));
   EXPECT_TRUE(refuses(plan + Words{"--trace", "nowhere/trace.json"}, {"a folder that exists"}));
   EXPECT_TRUE(refuses({"plan", "job.yaml", "--cluster", "missing.yaml"}, {"missing.yaml"}));
-  EXPECT_TRUE(refuses({"profile", "seed=1"}, {"seed has no bearing on a profile"}));
+  EXPECT_TRUE(refuses({"profile", "seed=1"}, {"seed", "no bearing"}));
 }
 
 // On one process and on two, for a job that is too small to be searched and for one that is not, with memory

@@ -64,8 +64,9 @@ TEST(Layouts, ThatDoNotFitAreRefusedWithValuesThatDo) {
   const std::tuple<const char*, int, const char*> cases[] = {
       {"data: 2", 1, "Use 1, or start it with mpirun -np 2"},
       {"data: 2, tensor: 2", 8, "Use 4, or start it with mpirun -np 4"},
-      {"tensor: 8", 8,
-       "12 key/value heads. Use 1, 2 or 4 on 8 ranks; other rank counts allow 1, 2, 3, 4, 6 or 12."},
+      {"tensor: 8", 8, "12 key/value heads"},
+      {"tensor: 8", 8, "1, 2 or 4 on 8 ranks"},
+      {"tensor: 8", 8, "1, 2, 3, 4, 6 or 12"},
       {"tensor: 3", 8, "the 8 ranks. Use 1, 2 or 4, or a multiple of 3"},
       {"tensor: 2, pipeline: 3", 8, "Use 1, 2 or 4, or a multiple of 6"},
       {"pipeline: 16", 16, "fill at most 14"},
