@@ -4,7 +4,6 @@
 #include <map>
 #include <mutex>
 #include <random>
-#include <set>
 
 #include "core/io/file_system.h"
 

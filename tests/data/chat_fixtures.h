@@ -1,6 +1,5 @@
 #pragma once
 
-#include "core/file.h"
 #include "tests/data/fixtures.h"
 
 namespace strata {

@@ -2,8 +2,6 @@
 
 #include <future>
 
-#include "core/error.h"
-#include "core/file.h"
 #include "data/readers/reader.h"
 #include "tests/data/fixtures.h"
 

@@ -1,9 +1,7 @@
 #include "data/tokenizer.h"
 
-#include <algorithm>
 #include <numeric>
 
-#include "core/file.h"
 #include "core/json.h"
 #include "core/random.h"
 #include "data/tokenizer/unicode.h"

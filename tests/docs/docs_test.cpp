@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "core/file.h"
 #include "tests/docs/mentions.h"
 #include "tests/docs/rehearsal.h"
 

@@ -2,7 +2,6 @@
 
 #include <map>
 #include <regex>
-#include <sstream>
 
 #include "core/error.h"
 #include "tests/support.h"

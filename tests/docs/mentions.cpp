@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "core/file.h"
 #include "tests/docs/stand_ins.h"
 #include "tests/support.h"
 

@@ -6,12 +6,10 @@
 #include <span>
 
 #include "core/error.h"
-#include "core/file.h"
 #include "job/yaml.h"
 #include "launcher/job_file.h"
 #include "tests/docs/mentions.h"
 #include "tests/docs/stand_ins.h"
-#include "tests/namespaces.h"
 
 namespace strata::docs {
 namespace {

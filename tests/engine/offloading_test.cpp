@@ -4,8 +4,6 @@
 #include <thread>
 
 #include "core/cpu/cpu_device.h"
-#include "core/error.h"
-#include "core/file.h"
 #include "core/io/system_calls.h"
 #include "tests/engine/runs.h"
 

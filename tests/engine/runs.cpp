@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "engine/checkpoints/tools.h"
 #include "job/settings_reader.h"
 #include "job/yaml.h"
 #include "models/files/model_writer.h"

@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "engine/checkpoints/tools.h"
 #include "engine/commands.h"
 #include "engine/setup/prepared_job.h"
 #include "models/files/weight_files.h"

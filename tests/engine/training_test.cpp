@@ -3,7 +3,6 @@
 
 #include "core/cpu/cpu_device.h"
 #include "core/error.h"
-#include "core/file.h"
 #include "tests/engine/runs.h"
 
 namespace strata {

@@ -1,7 +1,6 @@
 #include "job/keys.h"
 
 #include <cmath>
-#include <cstring>
 #include <random>
 
 #include "job/scalars.h"

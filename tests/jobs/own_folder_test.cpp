@@ -3,18 +3,16 @@
 #include <sys/file.h>
 
 #include <csignal>
+#include <fstream>
 #include <thread>
 
-#include <fstream>
 #include "engine/folder/folder_lock.h"
-
 #include "tests/jobs/bare_job.h"
 
 // As on Lustre without the flock option, for the locks of this process alone.
 extern "C" int flock(int /*descriptor*/, int /*operation*/) noexcept {
   return 0;
 }
-#include "tests/namespaces.h"
 
 namespace strata {
 namespace {

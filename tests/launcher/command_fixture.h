@@ -6,9 +6,7 @@
 
 #include <cmath>
 #include <cstdlib>
-#include <sstream>
 
-#include "core/file.h"
 #include "core/json.h"
 #include "tests/launcher/process.h"
 

@@ -3,8 +3,6 @@
 #include <unistd.h>
 
 #include <cmath>
-#include <cstdlib>
-#include <sstream>
 
 #include "core/file.h"
 #include "core/json.h"

@@ -8,7 +8,6 @@
 #include <csignal>
 
 #include "core/error.h"
-#include "core/file.h"
 
 namespace strata {
 namespace {

@@ -7,7 +7,6 @@
 #include <set>
 #include <sstream>
 
-#include "core/file.h"
 #include "job/reference.h"
 #include "launcher/job_file.h"
 #include "tests/support.h"

@@ -1,7 +1,5 @@
 // What a run leaves for people: TensorBoard's events, the Prometheus file and the report.
 
-#include <cstring>
-
 #include "engine/watch/dashboards.h"
 #include "tests/launcher/command_fixture.h"
 

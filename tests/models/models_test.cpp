@@ -1,4 +1,3 @@
-#include <cmath>
 
 #include "models/build_model.h"
 #include "models/files/exported_config.h"

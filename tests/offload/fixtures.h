@@ -9,7 +9,6 @@
 #include <memory>
 #include <span>
 
-#include "core/error.h"
 #include "core/io/io_queue.h"
 #include "core/io/system_calls.h"
 #include "tests/support.h"

@@ -1,5 +1,4 @@
 #include "offload/store.h"
-#include "core/dtype.h"
 
 #include <fcntl.h>
 #include <sys/resource.h>
@@ -12,6 +11,7 @@
 #include <map>
 #include <random>
 
+#include "core/dtype.h"
 #include "tests/offload/fixtures.h"
 
 namespace strata {

@@ -1,11 +1,9 @@
-#include "parallel/round_robin/rotation.h"
 
 #include <algorithm>
 #include <cstdio>
 
 #include "parallel/passes/passes.h"
 #include "parallel/round_robin/plan_rotation.h"
-#include "parallel/verifier/verify.h"
 #include "tests/parallel/plans.h"
 #include "tests/parallel/stopwatch.h"
 #include "tests/support.h"

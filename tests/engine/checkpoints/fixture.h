@@ -1,13 +1,11 @@
 #pragma once
 
 #include <functional>
-#include <sstream>
 
 #include "checkpoint/folder.h"
 #include "core/cpu/cpu_device.h"
-#include "core/file.h"
+#include "engine/checkpoints/tools.h"
 #include "tests/engine/runs.h"
-#include "tests/namespaces.h"
 
 namespace strata {
 

@@ -6,7 +6,6 @@
 #include "core/random.h"
 #include "engine/setup/prepared_job.h"
 #include "tests/engine/ranks/rank_runs.h"
-#include "tests/namespaces.h"
 
 namespace strata {
 namespace {

@@ -2,12 +2,10 @@
 
 #include "tests/engine/ranks/rank_runs.h"
 
-#include <cstdio>
 #include <map>
 
 #include "core/cpu/cpu_device.h"
 #include "core/cuda/plugin_loader.h"
-#include "tests/namespaces.h"
 
 namespace strata {
 namespace {

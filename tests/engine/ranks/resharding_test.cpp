@@ -5,7 +5,7 @@
 #include <sstream>
 
 #include "checkpoint/folder.h"
-#include "core/file.h"
+#include "engine/checkpoints/tools.h"
 #include "tests/engine/ranks/rank_runs.h"
 
 namespace strata {

@@ -5,7 +5,6 @@
 #include <set>
 
 #include "core/error.h"
-#include "core/file.h"
 #include "models/files/hub.h"
 #include "tests/models/files/loopback_server.h"
 #include "tests/support.h"

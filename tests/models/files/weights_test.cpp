@@ -2,8 +2,6 @@
 #include <map>
 #include <numeric>
 
-#include "core/error.h"
-#include "core/file.h"
 #include "models/files/exported_config.h"
 #include "models/files/model_writer.h"
 #include "models/files/weight_reader.h"
