@@ -2,8 +2,8 @@
 
 #include "checkpoint/folder.h"
 #include "checkpoint/search.h"
-#include "core/io/checksum.h"
 #include "tests/checkpoint/cluster.h"
+#include "tests/checkpoint/manifest_bytes.h"
 
 namespace strata::checkpoint {
 namespace {
@@ -205,10 +205,8 @@ TEST(Damage, ANewerFormatIsRefusedRatherThanPassedOver) {
   ASSERT_EQ(cluster.save({10, 20}), "");
   const fs::path path = on_shelf(cluster, Level::run, 20) / kManifestName;
   std::string bytes = cluster.disk().read_file(path, 1 << 20);
-  bytes[16] = kFormat + 1;
-  const uint64_t sum = checksum(std::as_bytes(std::span(bytes).subspan(16)));
-  bytes.replace(8, 8, reinterpret_cast<const char*>(&sum), 8);
-  cluster.disk().write_file(path, bytes);
+  bytes[kFormatOffset] = kFormat + 1;
+  cluster.disk().write_file(path, with_checksum(bytes));
   EXPECT_TRUE(mentions(cluster.resume().refusal, {path.native(), "format 3", "newer version"}));
 }
 

@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "core/io/checksum.h"
+#include "tests/checkpoint/manifest_bytes.h"
 #include "tests/support.h"
 
 namespace strata::checkpoint {
@@ -100,9 +100,7 @@ TEST(Manifest, RefusesWhatCannotBe) {
 }
 
 std::string with_more(std::string_view records) {
-  std::string bytes = encode(sound_manifest()).append(records);
-  const uint64_t sum = checksum(std::as_bytes(std::span(bytes).subspan(16)));
-  return bytes.replace(8, 8, reinterpret_cast<const char*>(&sum), 8);
+  return with_checksum(encode(sound_manifest()).append(records));
 }
 
 TEST(Manifest, IgnoresFieldsThatItDoesNotKnow) {

@@ -1,10 +1,9 @@
 // Any bytes are refused with an InputError, or are a manifest whose tensors can all be read.
 
-#include <cstring>
-
 #include "checkpoint/reader.h"
 #include "core/io/checksum.h"
 #include "tests/checkpoint/forgetful_file_system.h"
+#include "tests/checkpoint/manifest_bytes.h"
 
 namespace strata::checkpoint {
 namespace {
@@ -31,10 +30,7 @@ void read_tensors(Manifest manifest) {
 
 void fuzz(std::string bytes) {
   // Without the right checksum, no change would reach the parser.
-  if (bytes.size() >= 16) {
-    const uint64_t sum = checksum(std::as_bytes(std::span(bytes).subspan(16)));
-    std::memcpy(&bytes[8], &sum, sizeof sum);
-  }
+  if (bytes.size() >= kFormatOffset) bytes = with_checksum(bytes);
   Manifest manifest;
   try {
     manifest = decode(bytes, "input");
