@@ -1,5 +1,6 @@
 // A run that goes on: with other settings, with forgotten ones, and from what the first release wrote.
 
+#include "tests/checkpoint/manifest_bytes.h"
 #include "tests/jobs/bare_job.h"
 
 namespace strata {
@@ -127,6 +128,29 @@ TEST_F(GoingOn, ADroppedOverrideDoesNotGiveWayToTheFile) {
   folder.write("job.yaml", text.replace(text.find("1e-2"), 4, "2e-2"));
   succeed(job + Words{"checkpoint.keep=0", "train.epochs=9"});
   EXPECT_TRUE(mentions(start_event("changes"), {R"({"key":"optimizer.lr","from":"0.5","to":"0.02"})"}));
+}
+
+// The first release trained the job that its search gave, so format 1 has a searched plan as if it were
+// given.
+TEST_F(GoingOn, TwoRanksKeepThePlanThatTheFirstReleaseSearched) {
+  const Words job = {"launch", "-n", "2", "job.yaml", "train.global_batch=4"};
+  const Words plan = {"parallel.stages=[{ranks: [0, 1], batch_shares: [3, 1]}]", "parallel.zero=1",
+                      "train.micro_batch=1"};
+  const Words variables = {kPath, "OMPI_MCA_btl=self,vader"};
+  ASSERT_TRUE(exits(run(job + plan + Words{"train.stop_after=2"}, variables), 75));
+
+  const fs::path manifest = "run/checkpoints/step-00000002/manifest.pb";
+  std::string bytes = contents(manifest);
+  bytes.at(checkpoint::kFormatOffset) = 1;
+  folder.write(manifest, checkpoint::with_checksum(bytes));
+  Json record = Json::read(at("run/run.json"));
+  record.set("format", 1);
+  record.set("settings", Json());
+  folder.write("run/run.json", record.dump());
+
+  ASSERT_TRUE(exits(run(job, variables), 0));
+  EXPECT_EQ(start_event("step"), "2");
+  EXPECT_TRUE(mentions(contents("run/job.yaml"), {"batch_shares: [3.0, 1.0]", "zero: 1", "micro_batch: 1"}));
 }
 
 // See format-1/README.md.
