@@ -1,8 +1,8 @@
+#include "engine/rate_schedule.h"
+
 #include <algorithm>
 #include <cmath>
 #include <numbers>
-
-#include "engine/run_length.h"
 
 namespace strata::engine {
 namespace {

@@ -3,6 +3,8 @@
 #include "engine/checkpoints/job_storage.h"
 #include "engine/checkpoints/resume.h"
 #include "engine/export_model.h"
+#include "engine/rate_schedule.h"
+#include "engine/recovery/go_back.h"
 #include "engine/run/engine.h"
 #include "engine/setup/agreement.h"
 #include "engine/setup/defaults.h"

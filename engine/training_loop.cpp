@@ -6,6 +6,7 @@
 
 #include "checkpoint/together.h"
 #include "data/held_file.h"
+#include "engine/rate_schedule.h"
 #include "engine/run/tracer.h"
 
 namespace strata::engine {

@@ -1,12 +1,13 @@
 // The values of the `data` section that are more than a scalar.
 
+#include "job/data_keys.h"
+
 #include <algorithm>
 #include <span>
 #include <sstream>
 
 #include "core/text.h"
 #include "core/text_decoder.h"
-#include "job/key_types.h"
 
 namespace strata::job::key_types {
 namespace {

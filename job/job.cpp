@@ -144,4 +144,13 @@ std::string to_yaml(const Job& job) {
   return yaml;
 }
 
+Job::Lora with_defaults(Job::Lora lora) {
+  constexpr int64_t kDefaultRank = 16;
+  if (!lora.from.empty()) return lora;
+  const int64_t rank = lora.rank.value_or(kDefaultRank);
+  lora.rank = rank;
+  lora.alpha = lora.alpha.value_or(2 * static_cast<double>(rank));
+  return lora;
+}
+
 }  // namespace strata::job

@@ -218,9 +218,6 @@ struct Job {
   std::string locate(std::string_view key) const;
 };
 
-// What the keys say about reading the rows of one source.
-RowOptions row_options(const Job::Data::Source& source, const Job::Data& data);
-
 // With the rank and alpha that `auto` stands for, unless `from` names an adapter, which decides them.
 Job::Lora with_defaults(Job::Lora lora);
 

@@ -1,18 +1,7 @@
 #include "core/text.h"
 #include "job/key_types.h"
 
-namespace strata::job {
-
-Job::Lora with_defaults(Job::Lora lora) {
-  constexpr int64_t kDefaultRank = 16;
-  if (!lora.from.empty()) return lora;
-  const int64_t rank = lora.rank.value_or(kDefaultRank);
-  lora.rank = rank;
-  lora.alpha = lora.alpha.value_or(2 * static_cast<double>(rank));
-  return lora;
-}
-
-namespace key_types {
+namespace strata::job::key_types {
 namespace {
 
 // A bare whole number is an id, and anything else the text of a token.
@@ -137,5 +126,4 @@ KeyType lora() {
           .members_turn_it_on = true};
 }
 
-}  // namespace key_types
-}  // namespace strata::job
+}  // namespace strata::job::key_types

@@ -1,8 +1,9 @@
+#include "engine/recovery/go_back.h"
+
 #include <algorithm>
 
 #include "checkpoint/folder.h"
 #include "checkpoint/search.h"
-#include "engine/recovery/health.h"
 
 namespace strata::engine {
 namespace {

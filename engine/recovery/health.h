@@ -3,9 +3,7 @@
 #include <chrono>
 #include <optional>
 
-#include "checkpoint/levels.h"
 #include "engine/folder/events.h"
-#include "engine/folder/run_folder.h"
 #include "engine/observer.h"
 #include "engine/recovery/stragglers.h"
 #include "engine/run_length.h"
@@ -82,11 +80,5 @@ class Health {
   int64_t ruined_in_a_row_ = 0;
   Clock::time_point compared_at_ = Clock::now();
 };
-
-// Puts away the checkpoints that a rollback casts doubt on. After a spike it returns, and the run will pass
-// over the two batches before `next_position`. After any other it throws a Shared error. All ranks call
-// this, once no save is under way; only the first has the folder.
-void go_back(const Rollback& rollback, int64_t next_position, const Job& job,
-             const checkpoint::Storage& storage, RunFolder* folder, Ranks& ranks);
 
 }  // namespace strata::engine

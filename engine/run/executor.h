@@ -9,7 +9,7 @@
 #include "core/vitals.h"
 #include "engine/optimizers/optimizer.h"
 #include "engine/run/dispatcher.h"
-#include "engine/run/memory.h"
+#include "engine/run/operands.h"
 #include "engine/run/process_groups.h"
 #include "engine/run/snapshots.h"
 #include "models/batch_layout.h"
@@ -45,8 +45,6 @@ struct HostOptions {
 
 // Which of a step's sequences a micro-batch takes.
 Range sequences_of_micro_batch(int64_t sequences, int64_t micro_batch, int64_t micro_batches);
-
-class Operands;
 
 // Runs programs. It knows what each kind of action does, and nothing of why.
 class Executor {

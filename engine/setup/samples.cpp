@@ -9,7 +9,7 @@
 #include "core/random.h"
 #include "core/text.h"
 #include "engine/folder/run_record.h"
-#include "job/key_types.h"
+#include "job/data_keys.h"
 #include "job/scalars.h"
 #include "models/files/json_fields.h"
 
