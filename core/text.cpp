@@ -73,6 +73,12 @@ std::string quote(std::string_view text) {
   return result + (length < text.size() ? "...'" : "'");
 }
 
+std::string to_lower(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return lower;
+}
+
 std::string nearest_word(std::string_view word, const std::vector<std::string>& candidates) {
   std::string nearest;
   if (word.size() > 256) return nearest;

@@ -19,6 +19,9 @@ std::string count_of(int64_t count, std::string_view noun);
 // Users' text in a message: in quotes, on one line, with control characters escaped, and cut if long.
 std::string quote(std::string_view text);
 
+// Changes only the letters of ASCII.
+std::string to_lower(std::string_view text);
+
 // The candidate that `word` is probably a misspelling of, or "" if none is near.
 std::string nearest_word(std::string_view word, const std::vector<std::string>& candidates);
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/text.h"
 #include "job/key_types.h"
 #include "job/run_point.h"
 

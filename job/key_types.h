@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/text.h"
 #include "job/keys.h"
 #include "job/scalars.h"
 

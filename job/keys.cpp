@@ -1,5 +1,6 @@
 #include "job/keys.h"
 
+#include "core/text.h"
 #include "job/key_types.h"
 #include "job/run_point.h"
 

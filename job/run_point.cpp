@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include "core/text.h"
+
 namespace strata::job {
 namespace {
 

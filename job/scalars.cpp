@@ -7,6 +7,8 @@
 #include <cmath>
 #include <span>
 
+#include "core/text.h"
+
 namespace strata::job {
 namespace {
 
@@ -99,12 +101,6 @@ std::string print_bytes(int64_t bytes) {
     if (scale > 1 && bytes > 0 && bytes % scale == 0) return fmt::format("{}{}", bytes / scale, unit.name);
   }
   return std::to_string(bytes);
-}
-
-std::string to_lower(std::string_view text) {
-  std::string lower(text);
-  for (char& letter : lower) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return lower;
 }
 
 }  // namespace strata::job

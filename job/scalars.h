@@ -19,6 +19,4 @@ std::optional<bool> parse_flag(std::string_view text);       // true, yes, on; f
 std::string print_real(double value);
 std::string print_bytes(int64_t bytes);
 
-std::string to_lower(std::string_view text);
-
 }  // namespace strata::job

@@ -21,7 +21,7 @@ template <typename T, typename Target>
 CLI::Option* add_option(CLI::App& command, const std::string& name, Target& target,
                         const job::key_types::Format<T>& format, const std::string& meaning) {
   const auto read = [name, &target, format](const std::string& text) {
-    if (job::to_lower(text) == "auto") return;
+    if (to_lower(text) == "auto") return;
     const std::optional<T> value = format.parse(job::Setting::bare(text), {});
     if (!value) throw InputError("{} is {}, but it takes {}.", name, quote(text), format.accepts);
     target = T(*value);

@@ -129,8 +129,7 @@ class Importer {
   // DeepSpeed ignores a section that is misspelt, so its user may never have known.
   static std::string spelling_hint(const std::string& name) {
     const std::string section = name.substr(0, name.find('.'));
-    const std::string near =
-        nearest_word(job::to_lower(section), {"optimizer", "scheduler", "zero_optimization"});
+    const std::string near = nearest_word(to_lower(section), {"optimizer", "scheduler", "zero_optimization"});
     return near.empty() || near == section ? "" : fmt::format(" (did you mean {}?)", near);
   }
 
@@ -261,7 +260,7 @@ class Importer {
           "set optimizer.clip_norm: 0");
     carry("gradient_clipping", "optimizer.clip_norm", 1.0);
     const auto type = unread_.find("optimizer.type");
-    const std::string name = type == unread_.end() ? "" : job::to_lower(job::from_json(type->second).text);
+    const std::string name = type == unread_.end() ? "" : to_lower(job::from_json(type->second).text);
     if (name != "adam" && name != "adamw") {
       missing_.push_back(
           fmt::format("optimizer.lr, betas, eps and weight_decay: {}",
@@ -287,9 +286,8 @@ class Importer {
     const std::map<std::string, std::string> schedules = {
         {"warmuplr", "constant"}, {"warmupdecaylr", "linear"}, {"warmupcosinelr", "cosine"}};
     const auto type = unread_.find("scheduler.type");
-    const auto known = type == unread_.end()
-                           ? schedules.end()
-                           : schedules.find(job::to_lower(job::from_json(type->second).text));
+    const auto known =
+        type == unread_.end() ? schedules.end() : schedules.find(to_lower(job::from_json(type->second).text));
     if (known == schedules.end()) {
       missing_.push_back(fmt::format(
           "optimizer.schedule and warmup_steps: {}. Strata's default is cosine",
@@ -326,7 +324,7 @@ class Importer {
       }
     }
     if (start > 0) differences_.emplace_back("warm-up starts from 0");
-    if (job::to_lower(take("scheduler.params.warmup_type").text) != "linear")
+    if (to_lower(take("scheduler.params.warmup_type").text) != "linear")
       differences_.emplace_back(
           "warm-up is linear, where DeepSpeed's is logarithmic unless warmup_type is linear");
   }

@@ -1,9 +1,9 @@
 #include "data/readers/format.h"
 
 #include <algorithm>
-#include <cctype>
 #include <string>
 
+#include "core/text.h"
 #include "data/prepared.h"
 #include "data/readers/byte_stream.h"
 #include "data/readers/csv_header.h"
@@ -58,13 +58,8 @@ constexpr Binary kBinaries[] = {
     {"an index without its .bin file", "MMIDIDX\0"sv, ".idx", "Put the two in one folder."},
 };
 
-std::string lower_case(std::string text) {
-  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return text;
-}
-
 bool has_extension(const fs::path& path, std::string_view extensions) {
-  return is_among(extensions, lower_case(path.extension()));
+  return is_among(extensions, to_lower(path.extension().string()));
 }
 
 fs::path inner_name(const fs::path& path) {
@@ -151,7 +146,7 @@ Format detect_format(const File& file, const RowOptions& options, Reporter& repo
 
 bool has_data_name(const fs::path& path) {
   const fs::path name = inner_name(path);
-  if (is_among("readme license dataset_info dataset_infos dataset_dict", lower_case(name.stem())))
+  if (is_among("readme license dataset_info dataset_infos dataset_dict", to_lower(name.stem().string())))
     return false;
   if (name == "config.json" || name == "dummy_data.zip") return false;  // as in `datasets`
   std::error_code ignored;  // `datasets` writes state.json beside its Arrow files

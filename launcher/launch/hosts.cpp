@@ -30,7 +30,7 @@ Host parse_line(const std::string& line, const std::string& origin) {
   if (!is_host_name(host.name))
     throw InputError("{}: {} is no host name. Write a line such as: node7 slots=8", origin, quote(host.name));
   for (std::string word; words >> word;) {
-    const std::string key = job::to_lower(word.substr(0, word.find('=')));
+    const std::string key = to_lower(word.substr(0, word.find('=')));
     const int64_t count = job::parse_whole(word.substr(word.find('=') + 1)).value_or(0);
     if ((key != "slots" && key != "max_slots" && key != "max-slots") || count < 1 || count > kMostSlots)
       throw InputError("{}: {} should be slots=N, with N from 1 to {}.", origin, quote(word), kMostSlots);

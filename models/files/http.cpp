@@ -3,7 +3,6 @@
 #include <curl/curl.h>
 
 #include <algorithm>
-#include <cctype>
 #include <exception>
 
 #include "core/text.h"
@@ -57,11 +56,10 @@ size_t on_header(char* data, size_t /*one*/, size_t bytes, void* state) {
   if (line.starts_with("HTTP/")) headers.clear();  // a proxy's answer may come first
   const size_t colon = line.find(':');
   if (colon == std::string_view::npos) return bytes;
-  std::string name(line.substr(0, colon)), value(line.substr(colon + 1));
-  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  std::string value(line.substr(colon + 1));
   value.erase(value.find_last_not_of(" \t\r\n") + 1);
   value.erase(0, value.find_first_not_of(" \t"));
-  headers[name] = value;
+  headers[to_lower(line.substr(0, colon))] = value;
   return headers.size() <= kMaxHeaders ? bytes : 0;
 }
 

@@ -9,6 +9,7 @@
 
 #include "core/error.h"
 #include "core/file.h"
+#include "core/text.h"
 #include "models/files/hub.h"
 
 namespace strata::models {
@@ -61,8 +62,7 @@ std::filesystem::path path_variable(std::initializer_list<const char*> names, co
 }
 
 bool flag_variable(std::initializer_list<const char*> names) {
-  std::string text = variable(names);
-  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  const std::string text = to_lower(variable(names));
   return text == "1" || text == "on" || text == "yes" || text == "true";
 }
 

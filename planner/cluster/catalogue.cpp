@@ -70,7 +70,7 @@ constexpr Entry kEntries[] = {
 // clang-format on
 
 std::string plain(std::string_view name) {
-  std::string letters = job::to_lower(name);
+  std::string letters = to_lower(name);
   std::erase_if(letters, [](char letter) { return letter == ' ' || letter == '-' || letter == '_'; });
   for (const std::string_view maker : {"nvidia", "geforce"}) {
     if (letters.starts_with(maker)) letters.erase(0, maker.size());

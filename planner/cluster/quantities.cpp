@@ -4,6 +4,7 @@
 
 #include <span>
 
+#include "core/text.h"
 #include "job/scalars.h"
 
 namespace strata::planner {
@@ -39,7 +40,7 @@ std::optional<double> scaled(std::string_view number, std::optional<double> unit
 }
 
 std::optional<double> parse_with_prefix(std::string_view text, std::optional<double> unit) {
-  const std::string lower = job::to_lower(text);
+  const std::string lower = to_lower(text);
   std::string_view number = lower;
   const double prefix = take_unit(number, kPrefixes).value_or(1);
   return unit ? scaled(number, prefix * *unit) : std::nullopt;
@@ -55,13 +56,13 @@ std::string print_with_prefix(double value) {
 }  // namespace
 
 std::optional<double> parse_byte_rate(std::string_view text) {
-  if (text.ends_with("b/s") && job::to_lower(text) == text) return {};
+  if (text.ends_with("b/s") && to_lower(text) == text) return {};
   const std::optional<double> unit = take_unit(text, kByteRateUnits);
   return parse_with_prefix(text, unit);
 }
 
 std::optional<double> parse_flop_rate(std::string_view text) {
-  const std::string lower = job::to_lower(text);
+  const std::string lower = to_lower(text);
   std::string_view rest = lower;
   const std::optional<double> unit = take_unit(rest, kFlopRateUnits);
   return parse_with_prefix(rest, unit);
