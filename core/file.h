@@ -39,6 +39,9 @@ class File {
 // Whether anything has this name. A dangling link counts, so that opening it reports the real fault.
 bool is_present(const std::filesystem::path& path);
 
+// 16 hexadecimal digits that no other process will choose, on any host.
+std::string random_name();
+
 // The whole file. One larger than `limit_bytes` is refused unread.
 std::string read_file(const std::filesystem::path& path, int64_t limit_bytes);
 

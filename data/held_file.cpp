@@ -3,7 +3,6 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <random>
 #include <vector>
 
 #include "core/hash.h"
@@ -22,7 +21,7 @@ HeldFile::Stamp HeldFile::stamp_of(const File& file) {
 void HeldFile::copy_into(const std::filesystem::path& folder) {
   constexpr int64_t kBlockBytes = int64_t{1} << 20;
   const std::filesystem::path name =
-      folder / fmt::format("{}.{:08x}.partial", digest(path_.string()), std::random_device()());
+      folder / fmt::format("{}.{}.partial", digest(path_.string()), random_name());
   std::error_code ignored;
   std::filesystem::create_directories(folder, ignored);
   try {

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <random>
 #include <vector>
 
 #include "core/file.h"
@@ -18,10 +17,9 @@ class UnreadTokens final : public TokenStore {
   UnreadTokens(const TokenStore& source, const Sampler& sampler, int64_t sample_number,
                const std::filesystem::path& scratch_folder)
       : source_(source) {
-    std::random_device random;
     std::error_code reported_below;
     std::filesystem::create_directories(scratch_folder, reported_below);
-    File out = File::create(scratch_folder / fmt::format("unread-{:08x}{:08x}", random(), random()));
+    File out = File::create(scratch_folder / ("unread-" + random_name()));
     index_ = File::open(out.path());
     ::unlink(out.path().c_str());
 

@@ -6,7 +6,6 @@
 #include <array>
 #include <bit>
 #include <cerrno>
-#include <random>
 #include <vector>
 
 #include "core/error.h"
@@ -56,8 +55,7 @@ RowTally to_tally(const Json& parts) {
 class PartialFile {
  public:
   explicit PartialFile(const fs::path& cache_file)
-      : writer_(File::create(fmt::format("{}.{:08x}{:08x}{}", cache_file.string(), std::random_device()(),
-                                         std::random_device()(), kPartial))),
+      : writer_(File::create(fmt::format("{}.{}{}", cache_file.string(), random_name(), kPartial))),
         reader_(File::open(writer_.path())) {
     mark_in_use(reader_);
   }

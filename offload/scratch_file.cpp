@@ -6,9 +6,9 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <random>
 
 #include "core/error.h"
+#include "core/file.h"
 
 namespace strata::offload {
 namespace {
@@ -17,8 +17,7 @@ namespace fs = std::filesystem;
 
 // For file systems without O_TMPFILE, such as NFS. The name goes before the file has any size.
 int open_and_unlink(const fs::path& folder, SystemCalls& calls) {
-  std::random_device chance;
-  const fs::path path = folder / fmt::format(".strata-scratch-{:08x}{:08x}", chance(), chance());
+  const fs::path path = folder / (".strata-scratch-" + random_name());
   const int descriptor = calls.open(path, O_RDWR | O_CREAT | O_EXCL);
   if (descriptor < 0 || ::unlink(path.c_str()) == 0) return descriptor;
   const int error = errno;

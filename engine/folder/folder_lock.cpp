@@ -11,7 +11,6 @@
 #include <condition_variable>
 #include <fstream>
 #include <mutex>
-#include <random>
 #include <sstream>
 #include <tuple>
 
@@ -173,9 +172,8 @@ FolderLock::Outcome FolderLock::acquire() {
   if (now.text != seen_ || now.inode != own.st_ino)
     return now.text.empty() || now.text.ends_with(kSignOff) ? Outcome::used_meanwhile : Outcome::busy;
 
-  std::random_device random;
-  claim_.token = fmt::format("{} {} {} {} {:08x}{:08x}", process_space(), ::getpid(), birth_of("self"),
-                             now.inode, random(), random());
+  claim_.token =
+      fmt::format("{} {} {} {} {}", process_space(), ::getpid(), birth_of("self"), now.inode, random_name());
   fs::resize_file(path_, 0);
   file_->write(claim_.token);
   file_->sync();

@@ -8,7 +8,6 @@
 #include <charconv>
 #include <fstream>
 #include <numeric>
-#include <random>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -182,8 +181,7 @@ RunFolder::RunFolder(const Job& job) : path_(job.output), settings_(settings_to_
   if (lock_->is_busy()) refuse_live(job);
   if (job::path_exists(path_ / kState)) record_ = read_record(job);
   lacks_list_of_files_ = record_.exported_files.empty();
-  std::random_device random;
-  if (record_.id.empty()) record_.id = fmt::format("{:08x}{:08x}", random(), random());
+  if (record_.id.empty()) record_.id = random_name();
 }
 
 void RunFolder::check_restart(const Job& job) const {

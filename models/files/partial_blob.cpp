@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <random>
 #include <vector>
 
 #include "core/error.h"
@@ -38,8 +37,7 @@ std::vector<fs::path> partial_files_of(const fs::path& blob) {
 }  // namespace
 
 fs::path unique_sibling(const fs::path& path, std::string_view suffix) {
-  std::random_device random;
-  return fmt::format("{}.strata-{:08x}{:08x}{}", path.string(), random(), random(), suffix);
+  return fmt::format("{}.strata-{}{}", path.string(), random_name(), suffix);
 }
 
 PartialBlob::PartialBlob(fs::path blob)
