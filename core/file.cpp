@@ -86,6 +86,12 @@ void File::read_at(int64_t offset, void* into, int64_t bytes) const {
   }
 }
 
+std::string File::read_at(int64_t offset, int64_t bytes) const {
+  std::string text(bytes, '\0');
+  read_at(offset, text.data(), bytes);
+  return text;
+}
+
 void File::write(const void* from, int64_t bytes) {
   for (int64_t done = 0; done < bytes;) {
     const ssize_t put = ::write(descriptor_, static_cast<const char*>(from) + done, bytes - done);
@@ -116,9 +122,7 @@ std::string read_file(const std::filesystem::path& path, int64_t limit_bytes) {
     throw InputError("{}: the file is {}, and the limit for its kind is {}.", path.string(),
                      format_bytes(bytes), format_bytes(limit_bytes));
   }
-  std::string contents(bytes, '\0');
-  file.read_at(0, contents.data(), bytes);
-  return contents;
+  return file.read_at(0, bytes);
 }
 
 void write_file_atomically(const std::filesystem::path& path, std::string_view contents) {

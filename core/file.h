@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <string>
@@ -25,6 +26,7 @@ class File {
 
   // Reads exactly `bytes`. Safe from several threads at once.
   void read_at(int64_t offset, void* into, int64_t bytes) const;
+  std::string read_at(int64_t offset, int64_t bytes) const;
   void write(const void* from, int64_t bytes);
   void write(std::string_view text) { write(text.data(), static_cast<int64_t>(text.size())); }
   void sync();
@@ -35,6 +37,17 @@ class File {
   std::filesystem::path path_;
   int descriptor_ = -1;
 };
+
+// Writes the first `bytes` of `from`, which has a `read_at` as File has.
+template <typename Source>
+void copy_bytes(const Source& from, int64_t bytes, File& to) {
+  std::string block(std::min(bytes, int64_t{1} << 20), '\0');
+  for (int64_t done = 0; done < bytes; done += std::ssize(block)) {
+    block.resize(std::min<int64_t>(std::ssize(block), bytes - done));
+    from.read_at(done, block.data(), std::ssize(block));
+    to.write(block);
+  }
+}
 
 // Whether anything has this name. A dangling link counts, so that opening it reports the real fault.
 bool is_present(const std::filesystem::path& path);

@@ -2,9 +2,6 @@
 
 #include <sys/stat.h>
 
-#include <algorithm>
-#include <vector>
-
 #include "core/hash.h"
 
 namespace strata::data {
@@ -19,7 +16,6 @@ HeldFile::Stamp HeldFile::stamp_of(const File& file) {
 }
 
 void HeldFile::copy_into(const std::filesystem::path& folder) {
-  constexpr int64_t kBlockBytes = int64_t{1} << 20;
   const std::filesystem::path name =
       folder / fmt::format("{}.{}.partial", digest(path_.string()), random_name());
   std::error_code ignored;
@@ -27,12 +23,7 @@ void HeldFile::copy_into(const std::filesystem::path& folder) {
   try {
     File writer = File::create(name), reader = File::open(name);
     std::filesystem::remove(name, ignored);
-    std::vector<char> block;
-    for (int64_t offset = 0; offset < size(); offset += kBlockBytes) {
-      block.resize(std::min(kBlockBytes, size() - offset));
-      read_at(offset, block.data(), std::ssize(block));
-      writer.write(block.data(), std::ssize(block));
-    }
+    copy_bytes(*this, size(), writer);
     writer.sync();  // so that its time is final, on NFS too
     stamp_ = stamp_of(reader);
     file_ = std::move(reader);

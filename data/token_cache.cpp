@@ -73,16 +73,7 @@ class PartialFile {
     writer_.write(values.data(), static_cast<int64_t>(values.size() * sizeof(T)));
   }
 
-  void append(const PartialFile& other) {
-    constexpr int64_t kBlockBytes = int64_t{1} << 20;
-    const int64_t bytes = other.reader_.size();
-    std::vector<char> block;
-    for (int64_t offset = 0; offset < bytes; offset += kBlockBytes) {
-      block.resize(std::min(kBlockBytes, bytes - offset));
-      other.reader_.read_at(offset, block.data(), std::ssize(block));
-      append(block);
-    }
-  }
+  void append(const PartialFile& other) { copy_bytes(other.reader_, other.reader_.size(), writer_); }
 
   // Adds the footer and the checksum, gives the file its name, and returns it for reading.
   File commit(const Footer& footer, const fs::path& path, int threads) {
@@ -187,15 +178,13 @@ std::optional<TokenCache> TokenCache::open(const fs::path& path, int threads, Re
   Footer footer;
   file.read_at(footer_offset, &footer, sizeof footer);
   if (footer.magic != Footer().magic || footer.version != kVersion) return std::nullopt;
-  std::string checksum(kDigestLength, '\0');
-  file.read_at(checked_bytes, checksum.data(), std::ssize(checksum));
+  const std::string checksum = file.read_at(checked_bytes, kDigestLength);
   constexpr int64_t kQuietBytes = int64_t{256} << 20;
   const auto on_progress = [&](int64_t done) {
     if (checked_bytes > kQuietBytes) reporter.progress("checking cached tokens", done, checked_bytes);
   };
   if (digest_file(file, checked_bytes, threads, on_progress) != checksum) return std::nullopt;
-  std::string tally(footer.tally_bytes, '\0');
-  file.read_at(footer_offset - footer.tally_bytes, tally.data(), footer.tally_bytes);
+  const std::string tally = file.read_at(footer_offset - footer.tally_bytes, footer.tally_bytes);
   return TokenCache(std::move(file), footer.counts, to_tally(Json::parse(tally, path.string())));
 }
 

@@ -80,8 +80,7 @@ class Zstd final : public ByteStream::Decompressor {
 
 ByteStream::ByteStream(const std::filesystem::path& path, int64_t block_bytes)
     : file_(File::open(path)), size_(file_.size()), block_bytes_(block_bytes) {
-  std::string start(std::min<int64_t>(size_, 4), '\0');
-  file_.read_at(0, start.data(), std::ssize(start));
+  const std::string start = file_.read_at(0, std::min<int64_t>(size_, 4));
   if (start.starts_with("\x1f\x8b\x08")) decompressor_ = std::make_unique<Gzip>();
   if (start == "\x28\xb5\x2f\xfd" || start == "\x50\x2a\x4d\x18") decompressor_ = std::make_unique<Zstd>();
 }
@@ -89,8 +88,7 @@ ByteStream::ByteStream(const std::filesystem::path& path, int64_t block_bytes)
 ByteStream::~ByteStream() = default;
 
 std::string ByteStream::read_stored() {
-  std::string block(std::min(block_bytes_, size_ - offset_), '\0');
-  file_.read_at(offset_, block.data(), std::ssize(block));
+  std::string block = file_.read_at(offset_, std::min(block_bytes_, size_ - offset_));
   offset_ += std::ssize(block);
   return block;
 }

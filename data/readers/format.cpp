@@ -108,8 +108,7 @@ const Binary* find_binary(std::string_view head, const fs::path& name) {
 Format detect_format(const File& file, const RowOptions& options, Reporter& reporter) {
   constexpr int64_t kHeadBytes = 4096;
   const fs::path &path = file.path(), name = inner_name(path);
-  std::string head(std::min(file.size(), kHeadBytes), '\0');
-  file.read_at(0, head.data(), std::ssize(head));
+  std::string head = file.read_at(0, std::min(file.size(), kHeadBytes));
   if (has_extension(path, ".bin")) {  // its first ids may look compressed
     const Binary& binary = *find_binary(head, name);
     if (binary.signature.empty()) return kTokens;

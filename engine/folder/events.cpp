@@ -41,10 +41,8 @@ double number_after(std::string_view line, std::string_view key) {
 std::string end_of(const std::filesystem::path& path, int64_t most_bytes) {
   try {
     const File file = File::open(path);
-    const int64_t size = file.size();
-    std::string text(std::min(size, most_bytes), ' ');
-    file.read_at(size - std::ssize(text), text.data(), std::ssize(text));
-    return text;
+    const int64_t size = file.size(), bytes = std::min(size, most_bytes);
+    return file.read_at(size - bytes, bytes);
   } catch (const Error&) {
     return "";
   }

@@ -1,6 +1,5 @@
 #include <unistd.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <vector>
 
@@ -13,15 +12,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr char kPartialSuffix[] = ".incomplete";
-
-void append_copy(const File& from, int64_t bytes, File& to) {
-  std::vector<char> chunk(size_t{1} << 20);
-  for (int64_t done = 0; done < bytes; done += std::ssize(chunk)) {
-    const int64_t count = std::min(std::ssize(chunk), bytes - done);
-    from.read_at(done, chunk.data(), count);
-    to.write(chunk.data(), count);
-  }
-}
 
 // Strata's own, and the one that huggingface_hub 0.x goes on from. Its later versions clear theirs.
 std::vector<fs::path> partial_files_of(const fs::path& blob) {
@@ -64,7 +54,7 @@ void PartialBlob::take_over_leftovers(int64_t most_bytes) {
     longest_bytes = bytes;
   }
   try {
-    if (longest_bytes > 0) append_copy(File::open(longest), longest_bytes, writer_);
+    if (longest_bytes > 0) copy_bytes(File::open(longest), longest_bytes, writer_);
   } catch (const Error&) {
     clear();  // it changed meanwhile, or the disk has no room for both
   }
@@ -84,7 +74,7 @@ void PartialBlob::publish() {
   if (!error) return;
   // Another process took the file for a leftover. The copy has a name that none takes.
   File copy = File::create(unique_sibling(blob_, ".whole"));
-  append_copy(reader_, size(), copy);
+  copy_bytes(reader_, size(), copy);
   copy.sync();
   fs::rename(copy.path(), blob_);
 }

@@ -58,17 +58,14 @@ int64_t element_bytes(std::string_view type) {
 }
 
 std::string read_header_text(const File& file) {
-  std::string start(std::min<int64_t>(file.size(), 32), '\0');
-  file.read_at(0, start.data(), std::ssize(start));
+  const std::string start = file.read_at(0, std::min<int64_t>(file.size(), 32));
   uint64_t length = 0;
   std::memcpy(&length, start.data(), std::min(start.size(), sizeof length));
   if (start.size() <= kLengthBytes || length > kMaxSafetensorsHeaderBytes ||
       static_cast<int64_t>(length) > file.size() - kLengthBytes) {
     refuse_start(file, start, length);
   }
-  std::string text(length, '\0');
-  file.read_at(kLengthBytes, text.data(), std::ssize(text));
-  return text;
+  return file.read_at(kLengthBytes, static_cast<int64_t>(length));
 }
 
 // A short array of whole numbers, none negative.
