@@ -110,6 +110,28 @@ bool is_present(const std::filesystem::path& path) {
   return std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
 }
 
+bool path_exists(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(path, ignored);
+}
+
+bool is_file(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::is_regular_file(path, ignored);
+}
+
+bool is_folder(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::is_directory(path, ignored);
+}
+
+std::filesystem::path existing_part(const std::filesystem::path& path) {
+  std::error_code ignored;
+  std::filesystem::path part = std::filesystem::absolute(path, ignored);
+  while (part.has_relative_path() && !path_exists(part)) part = part.parent_path();
+  return part;
+}
+
 std::string random_name() {
   std::random_device random;
   return fmt::format("{:08x}{:08x}", random(), random());

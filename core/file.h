@@ -52,6 +52,14 @@ void copy_bytes(const Source& from, int64_t bytes, File& to) {
 // Whether anything has this name. A dangling link counts, so that opening it reports the real fault.
 bool is_present(const std::filesystem::path& path);
 
+// These follow links, and are false too where the file system cannot tell.
+bool path_exists(const std::filesystem::path& path);
+bool is_file(const std::filesystem::path& path);
+bool is_folder(const std::filesystem::path& path);
+
+// The path, or the nearest above it that exists. It is absolute.
+std::filesystem::path existing_part(const std::filesystem::path& path);
+
 // 16 hexadecimal digits that no other process will choose, on any host.
 std::string random_name();
 

@@ -41,11 +41,11 @@ void mark_in_use(const File& file) {
 }
 
 bool remove_unless_in_use(const fs::path& path) {
-  std::error_code ignored;
-  if (!fs::is_regular_file(path, ignored)) return false;
+  if (!is_file(path)) return false;
   try {
     const File file = File::append_to(path);  // NFS locks a file exclusively only if it is open for writing
     if (::flock(file.descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return false;
+    std::error_code ignored;
     return fs::remove(path, ignored);
   } catch (const Error&) {
     return false;  // another user's

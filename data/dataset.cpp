@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "core/file.h"
 #include "core/hash.h"
 #include "core/text.h"
 #include "data/prepared.h"
@@ -93,8 +94,7 @@ int64_t id_limit(const DatasetSource& source) {
 // Only a cache that holds conversations depends on the chat template, and so on the date.
 TokenCache open_or_build(const fs::path& path, const fs::path& chat_path, const std::vector<DataFile>& files,
                          const DatasetSource& source, Reporter& reporter) {
-  std::error_code ignored;
-  const auto existing = [&] { return fs::exists(chat_path, ignored) ? chat_path : path; };
+  const auto existing = [&] { return path_exists(chat_path) ? chat_path : path; };
   // A cache with an id outside this model's vocabulary is passed over: reading the files names the line.
   const auto fits = [&](const TokenCache& cache) {
     return cache.counts().highest_id < source.vocabulary_size;
@@ -104,7 +104,7 @@ TokenCache open_or_build(const fs::path& path, const fs::path& chat_path, const 
   const CacheLock lock(path, reporter);
   auto cache = TokenCache::open(existing(), source.threads, reporter);
   if (cache && fits(*cache)) return std::move(*cache);
-  if (!cache && fs::exists(existing(), ignored))
+  if (!cache && path_exists(existing()))
     reporter.notice(fmt::format("{} is damaged, so the data is tokenized again.", existing().string()));
   std::optional<LazyChatTemplate> chat;
   if (has_chat_template(source)) chat.emplace(*source.tokenizer, *source.chat);

@@ -168,8 +168,7 @@ File create_lock_file(const fs::path& cache_file) {
 }  // namespace
 
 std::optional<TokenCache> TokenCache::open(const fs::path& path, int threads, Reporter& reporter) {
-  std::error_code ignored;
-  if (!fs::exists(path, ignored)) return std::nullopt;
+  if (!path_exists(path)) return std::nullopt;
   File file = File::open(path);
   mark_in_use(file);
   const int64_t checked_bytes = file.size() - static_cast<int64_t>(kDigestLength);

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "core/file.h"
 #include "data/tokenizer/unicode.h"
 
 namespace strata::data {
@@ -73,7 +74,7 @@ TokenFile::TokenFile(const std::filesystem::path& path, int bare_width, int64_t 
     : tokens_file_(path), vocabulary_size_(vocabulary_size) {
   const int64_t bytes = tokens_file_.size();
   const std::filesystem::path index = std::filesystem::path(path).replace_extension(".idx");
-  if (std::error_code ignored; std::filesystem::exists(index, ignored)) {
+  if (path_exists(index)) {
     index_file_.emplace(index);
     read_index(bytes);
     return;

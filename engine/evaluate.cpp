@@ -3,28 +3,28 @@
 #include <cmath>
 
 #include "checkpoint/folder.h"
+#include "core/file.h"
 #include "engine/commands.h"
 #include "engine/setup/agreement.h"
 #include "engine/setup/defaults.h"
 #include "engine/setup/prepared_job.h"
 #include "engine/training_loop.h"
-#include "job/paths.h"
 
 namespace strata::engine {
 namespace {
 
 // The job's own results are easily mistaken for what is evaluated.
 void mention_training(const Job& job, const ModelInputs& inputs, Reporter& reporter) {
-  if (job.output.empty() || job::path_exists(inputs.folder() / checkpoint::kManifestName)) return;
+  if (job.output.empty() || path_exists(inputs.folder() / checkpoint::kManifestName)) return;
   const std::filesystem::path model = job.output / "model", adapter = job.output / "adapter";
   std::error_code missing;
   if (std::filesystem::equivalent(model, inputs.folder(), missing)) return;
   if (job.model.lora && std::filesystem::equivalent(adapter, job.model.lora->from, missing)) return;
   std::string key;
-  if (job.model.lora && job::path_exists(adapter)) {
+  if (job.model.lora && path_exists(adapter)) {
     key = "model.lora.from=" + adapter.string();
-  } else if (job::path_exists(model) || !checkpoint::checkpoints_at(real_file_system(), job.output).empty()) {
-    key = fmt::format("model.from={}{}", (job::path_exists(model) ? model : job.output).string(),
+  } else if (path_exists(model) || !checkpoint::checkpoints_at(real_file_system(), job.output).empty()) {
+    key = fmt::format("model.from={}{}", (path_exists(model) ? model : job.output).string(),
                       job.model.lora ? " model.lora=off" : "");
   }
   if (!key.empty()) reporter.notice("This is the model before training. For the trained one, add " + key);

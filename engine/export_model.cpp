@@ -1,7 +1,7 @@
 #include "engine/export_model.h"
 
+#include "core/file.h"
 #include "engine/checkpoints/saved_model.h"
-#include "job/paths.h"
 #include "models/build_model.h"
 #include "models/files/adapter.h"
 
@@ -38,7 +38,7 @@ void export_model(const Job& job, const ModelInputs& inputs, DType dtype, RunBas
       save_small_files(path);
     });
     if (!job.export_.merge) {
-      if (const std::filesystem::path earlier = folder.path() / "model"; job::path_exists(earlier))
+      if (const std::filesystem::path earlier = folder.path() / "model"; path_exists(earlier))
         reporter.notice(fmt::format(
             "{} is of an earlier step, and stays as it is, since export.merge is false.", earlier.string()));
       return;

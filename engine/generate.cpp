@@ -3,12 +3,12 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "core/file.h"
 #include "core/random.h"
 #include "data/chat/chat_template.h"
 #include "engine/commands.h"
 #include "engine/setup/model_source.h"
 #include "engine/setup/prepared_job.h"
-#include "job/paths.h"
 #include "models/files/adapter.h"
 #include "models/files/json_fields.h"
 
@@ -96,9 +96,8 @@ size_t whole_characters(std::string_view text) {
 // base.
 void use_adapter(Job& job) {
   std::filesystem::path folder = job.model.from;
-  if (job::path_exists(folder / "adapter" / models::kAdapterConfigName)) folder /= "adapter";
-  if (!job::path_exists(folder / models::kAdapterConfigName) || job::path_exists(folder / "config.json"))
-    return;
+  if (path_exists(folder / "adapter" / models::kAdapterConfigName)) folder /= "adapter";
+  if (!path_exists(folder / models::kAdapterConfigName) || path_exists(folder / "config.json")) return;
   job.model.from = models::open_adapter(folder).base;
   if (job.model.from.empty())
     throw InputError("{}: base_model_name_or_path names no model.",
@@ -108,7 +107,7 @@ void use_adapter(Job& job) {
       std::filesystem::path(job.model.from).filename() == kKeptBaseName && KeptBase::in(kept))
     job.model.from = std::filesystem::canonical(kept);
   job.model.lora = {.from = folder};
-  if (job::path_exists(folder / "tokenizer.json")) job.model.tokenizer = folder;
+  if (path_exists(folder / "tokenizer.json")) job.model.tokenizer = folder;
 }
 
 Job job_for(const GenerateRequest& request) {

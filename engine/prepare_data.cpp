@@ -1,6 +1,7 @@
 #include <unistd.h>
 
 #include "core/error.h"
+#include "core/file.h"
 #include "core/text.h"
 #include "data/prepared.h"
 #include "engine/commands.h"
@@ -19,7 +20,7 @@ void prepare_data(const Job& job, const std::filesystem::path& out, const Enviro
         "results.",
         job.locate("data.train"), sources.size());
   }
-  if (out.empty() || job::path_exists(out))
+  if (out.empty() || path_exists(out))
     throw InputError("--out is {}, which {}. Choose another name, or remove it.", quote(out.string()),
                      out.empty() ? "names nothing" : "exists");
   if (const std::filesystem::path folder = job::absolute_path(out).parent_path();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/file.h"
 #include "core/text.h"
 #include "engine/checkpoints/saved_model.h"
 #include "engine/setup/model_source.h"
@@ -50,7 +51,7 @@ RunBase::RunBase(const Job& job, const ModelInputs& inputs, std::optional<Initia
   digest_ = weights_->digest.empty() ? digest_together(inputs.model(), *weights_, ranks) : weights_->digest;
   ranks.together([&] {
     const fs::path copy = job.output / kKeptBaseName;
-    if (belongs_to_a_run(folder_) && job::path_exists(copy) && !KeptBase::in(copy)) {
+    if (belongs_to_a_run(folder_) && path_exists(copy) && !KeptBase::in(copy)) {
       throw InputError("The run must keep a copy of {} in {}, which Strata did not write. Move that away.",
                        job.locate("model.from"), quote(copy.string()));
     }
@@ -119,7 +120,7 @@ void RunBase::write_copy(const models::ReadParameter& read) {
 void RunBase::publish_copy(const std::function<void(const fs::path& folder)>& write_weights) {
   FileSystem& files = real_file_system();
   const fs::path copy = job_.output / kKeptBaseName, partial = fs::path(copy) += ".partial";
-  if (job::path_exists(copy) && !KeptBase::in(copy))
+  if (path_exists(copy) && !KeptBase::in(copy))
     throw Error("{}: Strata did not write it, and needs the name for a copy of the base model.",
                 copy.string());
   files.remove_all(partial);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/file.h"
 #include "core/text.h"
 
 namespace strata::job::key_types {

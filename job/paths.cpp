@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cctype>
 
+#include "core/file.h"
+
 namespace strata::job {
 namespace {
 
@@ -47,11 +49,6 @@ std::string PathRules::resolve_glob(std::string_view text) const {
 
 fs::path absolute_path(const fs::path& path) {
   return tidy(fs::absolute(path));
-}
-
-bool path_exists(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(path, ignored);
 }
 
 bool has_hub_id_form(std::string_view text) {

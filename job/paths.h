@@ -20,9 +20,6 @@ struct PathRules {
 // The same place, from any working directory.
 std::filesystem::path absolute_path(const std::filesystem::path& path);
 
-// False too where the file system cannot tell.
-bool path_exists(const std::filesystem::path& path);
-
 // NAME or OWNER/NAME, in the letters that the Hub allows.
 bool has_hub_id_form(std::string_view text);
 

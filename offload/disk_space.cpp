@@ -7,6 +7,8 @@
 #include <limits>
 #include <map>
 
+#include "core/file.h"
+
 namespace strata::offload {
 namespace {
 
@@ -23,13 +25,6 @@ int64_t largest_file_bytes() {
 }
 
 }  // namespace
-
-fs::path existing_part(const fs::path& folder) {
-  std::error_code ignored;
-  fs::path path = fs::absolute(folder, ignored);
-  while (path.has_relative_path() && !fs::exists(path, ignored)) path = path.parent_path();
-  return path;
-}
 
 uint64_t file_system_of(const fs::path& folder) {
   struct stat status = {};

@@ -11,9 +11,6 @@ namespace strata::offload {
 // A store goes round its folders in stripes of this size, so each holds an equal share.
 constexpr int64_t kStripeBytes = int64_t{1} << 20;
 
-// The folder, or the nearest above it that exists.
-std::filesystem::path existing_part(const std::filesystem::path& folder);
-
 // The number of the file system that the folder is on, or would be made on.
 uint64_t file_system_of(const std::filesystem::path& folder);
 

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include "core/error.h"
+#include "core/file.h"
 #include "core/installation.h"
 
 #define STRATA_QUOTE(name) #name
@@ -17,8 +18,7 @@ std::filesystem::path plugin_path(bool emulated, const CudaFiles& files) {
 }
 
 void require_plugin_file(const std::filesystem::path& path, bool emulated) {
-  std::error_code error;
-  if (std::filesystem::exists(path, error)) return;
+  if (path_exists(path)) return;
   if (emulated) {
     throw InputError(
         "The emulated CUDA plug-in {} is missing. Only a build tree with tests and a CUDA toolkit has it.",

@@ -125,10 +125,8 @@ class RealFileSystem final : public FileSystem {
   }
 
   std::optional<int64_t> free_bytes(const fs::path& path) override {
-    fs::path nearest = fs::absolute(path);
-    while (!exists(nearest) && nearest.has_relative_path()) nearest = nearest.parent_path();
     std::error_code unknown;
-    const fs::space_info space = fs::space(nearest, unknown);
+    const fs::space_info space = fs::space(existing_part(path), unknown);
     if (unknown || space.capacity == 0) return std::nullopt;
     return static_cast<int64_t>(std::min<uintmax_t>(space.available, INT64_MAX));
   }

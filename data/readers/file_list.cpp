@@ -22,11 +22,6 @@ namespace fs = std::filesystem;
 
 constexpr size_t kMaxFiles = 1'000'000;
 
-bool is_folder(const fs::path& path) {
-  std::error_code ignored;
-  return path.empty() || fs::is_directory(path, ignored);
-}
-
 // The same for every path and link that leads to a file.
 using FileId = std::pair<uint64_t, uint64_t>;
 
@@ -92,7 +87,7 @@ class Listing {
 
   // A file is taken whatever its name.
   void add(const fs::path& path) {
-    if (is_folder(path)) return add_folder(path);
+    if (path.empty() || is_folder(path)) return add_folder(path);
     if (underscores_ > 0) underscored_.insert(path);
     const fs::path tokens = fs::path(path).replace_extension(".bin");
     files.insert(path.extension() == ".idx" && is_present(tokens) ? tokens : path);
@@ -105,7 +100,7 @@ class Listing {
   // Adds what `parts` match below `base`. ** stands for any number of folders.
   void add_matches(const fs::path& base, std::span<const std::string> parts) {
     if (parts.empty()) return add(base);
-    if (!is_folder(base)) return;
+    if (!base.empty() && !is_folder(base)) return;
     const std::string& part = parts.front();
     if (is_present(base / part)) return add_matches(base / part, parts.subspan(1));
     if (part == "**") add_matches(base, parts.subspan(1));

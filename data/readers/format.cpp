@@ -148,8 +148,8 @@ bool has_data_name(const fs::path& path) {
   if (is_among("readme license dataset_info dataset_infos dataset_dict", to_lower(name.stem().string())))
     return false;
   if (name == "config.json" || name == "dummy_data.zip") return false;  // as in `datasets`
-  std::error_code ignored;  // `datasets` writes state.json beside its Arrow files
-  if (name == "state.json" && fs::exists(path.parent_path() / "dataset_info.json", ignored)) return false;
+  // `datasets` writes state.json beside its Arrow files
+  if (name == "state.json" && path_exists(path.parent_path() / "dataset_info.json")) return false;
   return has_extension(name, kTextExtensions) || has_extension(name, kJsonExtensions) ||
          has_extension(path, kCompressedExtensions) || find_binary("", name) != nullptr;
 }

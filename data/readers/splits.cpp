@@ -7,6 +7,7 @@
 #include <string>
 #include <tuple>
 
+#include "core/file.h"
 #include "data/readers/file_list.h"
 
 namespace strata::data {
@@ -83,8 +84,7 @@ class SplitFinder {
   // The outermost name that counts decides, so train/test-results.txt is for training. Each folder of a
   // DatasetDict is a split, whatever its name.
   SplitName split_of(const fs::path& file) const {
-    std::error_code ignored;
-    if (fs::exists(file.parent_path().parent_path() / "dataset_dict.json", ignored)) {
+    if (path_exists(file.parent_path().parent_path() / "dataset_dict.json")) {
       const SplitName split = mark_of(file.parent_path().filename(), false).split;
       return split == SplitName::none ? SplitName::other : split;
     }

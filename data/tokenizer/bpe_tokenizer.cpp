@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "core/error.h"
+#include "core/file.h"
 #include "core/hash.h"
 #include "core/text.h"
 #include "data/text.h"
@@ -278,10 +279,8 @@ class BpeTokenizer final : public Tokenizer {
 }  // namespace
 
 std::unique_ptr<Tokenizer> load_tokenizer(const fs::path& path) {
-  std::error_code ignored;
-  const bool is_folder = fs::is_directory(path, ignored);
-  const fs::path json = is_folder ? path / "tokenizer.json" : path;
-  if (is_folder ? !fs::exists(json, ignored) : json.extension() == ".model") {
+  const fs::path json = is_folder(path) ? path / "tokenizer.json" : path;
+  if (is_folder(path) ? !path_exists(json) : json.extension() == ".model") {
     throw InputError(
         "{}: a tokenizer.json is needed. If there is only a tokenizer.model or vocab.json, `transformers` "
         "converts it: AutoTokenizer.from_pretrained(folder).save_pretrained(folder).",

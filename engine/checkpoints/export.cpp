@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "checkpoint/folder.h"
+#include "core/file.h"
 #include "core/text.h"
 #include "data/chat/chat_template.h"
 #include "engine/checkpoints/export.h"
@@ -9,7 +10,6 @@
 #include "engine/setup/model_source.h"
 #include "engine/setup/stop_tokens.h"
 #include "engine/setup/stored_weights.h"
-#include "job/paths.h"
 #include "models/build_model.h"
 #include "models/files/adapter.h"
 
@@ -23,7 +23,7 @@ namespace fs = std::filesystem;
 ServingConfigs name_stop_tokens(const checkpoint::Manifest& manifest, const Json& config,
                                 const fs::path& folder) {
   const std::unique_ptr<data::Tokenizer> tokenizer =
-      job::path_exists(folder / "tokenizer.json") ? data::load_tokenizer(folder) : nullptr;
+      path_exists(folder / "tokenizer.json") ? data::load_tokenizer(folder) : nullptr;
   const bool has_other_ids = tokenizer && manifest.value_of("model.tokenizer").value_or("null") != "null" &&
                              tokenizer->end_of_sequence() &&
                              std::ranges::count(serving_configs(config, folder, {}).stop_tokens(),

@@ -1,5 +1,6 @@
 #include "engine/checkpoints/job_storage.h"
 
+#include "core/file.h"
 #include "job/paths.h"
 
 namespace strata::engine {
@@ -23,7 +24,7 @@ bool can_go_on(const fs::path& folder, const std::string& id) {
        entry.increment(error)) {
     const std::optional<RunRecord> record = RunRecord::of(entry->path());
     if (record && record->id == id && !record->is_finished) return true;
-    if (!record && entry->path() == folder && job::path_exists(folder / RunRecord::kName)) return true;
+    if (!record && entry->path() == folder && path_exists(folder / RunRecord::kName)) return true;
   }
   return static_cast<bool>(error);
 }

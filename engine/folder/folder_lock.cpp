@@ -16,7 +16,6 @@
 
 #include "core/shared_error.h"
 #include "core/text.h"
-#include "job/paths.h"
 
 namespace strata::engine {
 namespace {
@@ -145,7 +144,7 @@ void FolderClaim::blame_if_lost(const std::function<void()>& work) const {
 }
 
 FolderLock::FolderLock(const fs::path& folder) : claim_{folder}, path_(folder / kName) {
-  if (!job::path_exists(path_)) return;
+  if (!path_exists(path_)) return;
   is_busy_ = !try_flock() || holder_lives(path_, read_lock(path_));
   seen_ = read_lock(path_).text;
 }

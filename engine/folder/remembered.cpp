@@ -103,7 +103,7 @@ Json settings_to_remember(const Job& job) {
 Job with_remembered_settings(Job job) {
   const std::optional<RunRecord> record = job.output.empty() ? std::nullopt : RunRecord::of(job.output);
   if (!record || EventLog(job.output).last_step() == 0) return job;  // a run without a step binds no job
-  if (record->settings.is_null() && !job::path_exists(job.output / "job.yaml")) return job;
+  if (record->settings.is_null() && !path_exists(job.output / "job.yaml")) return job;
   const Json settings = record->settings.is_null() ? settings_of_format_1(job) : record->settings;
   const Json &given = models::member_at(settings, "given"), &file = models::member_at(settings, "file");
   const std::string origin = (job.output / RunRecord::kName).string();

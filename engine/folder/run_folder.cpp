@@ -104,13 +104,12 @@ RunRecord read_record(const Job& job) {
 
 // Returns whether the folder holds an unfinished run of this job, and refuses any other contents.
 bool check_contents(const Job& job, Autos autos) {
-  if (!job::path_exists(job.output / kState)) {
-    if (job::path_exists(job.output)) check_no_foreign_files(job);
+  if (!path_exists(job.output / kState)) {
+    if (path_exists(job.output)) check_no_foreign_files(job);
     return false;
   }
   const RunRecord record = read_record(job);
-  if (record.is_finished || job::path_exists(job.output / RunFolder::kModel))
-    refuse(job, "holds a finished run");
+  if (record.is_finished || path_exists(job.output / RunFolder::kModel)) refuse(job, "holds a finished run");
   // A run that recorded nothing, or diverged before it saved, has nothing to lose, whatever its job was.
   if (!record.job.object()->empty() &&
       (has_lines(job.output / kMetricsFile) || has_lines(job.output / kEvaluations)))
@@ -118,15 +117,9 @@ bool check_contents(const Job& job, Autos autos) {
   return true;
 }
 
-fs::path nearest_existing(const Job& job) {
-  fs::path nearest = fs::absolute(job.output);
-  while (!job::path_exists(nearest) && nearest.has_relative_path()) nearest = nearest.parent_path();
-  return nearest;
-}
-
 // The nearest folder that exists must let us make the rest.
 void check_writable(const Job& job) {
-  const fs::path nearest = nearest_existing(job);
+  const fs::path nearest = existing_part(job.output);
   if (!fs::is_directory(nearest)) {
     refuse(job, fmt::format("cannot be a folder, as {} is a file", quote(nearest.string())),
            "Choose another folder with output=FOLDER");
@@ -166,7 +159,7 @@ int64_t keep_lines(const fs::path& path, int64_t step) {
 
 void RunFolder::check_room(const Job& job, int64_t model_bytes) {
   std::error_code unknown;
-  const fs::space_info space = fs::space(nearest_existing(job), unknown);
+  const fs::space_info space = fs::space(existing_part(job.output), unknown);
   // Some network file systems report no size at all.
   if (unknown || space.capacity == 0 || space.available >= static_cast<uintmax_t>(model_bytes)) return;
   refuse(job,
@@ -179,7 +172,7 @@ RunFolder::RunFolder(const Job& job) : path_(job.output), settings_(settings_to_
   check_writable(job);
   lock_ = std::make_unique<FolderLock>(path_);
   if (lock_->is_busy()) refuse_live(job);
-  if (job::path_exists(path_ / kState)) record_ = read_record(job);
+  if (path_exists(path_ / kState)) record_ = read_record(job);
   lacks_list_of_files_ = record_.exported_files.empty();
   if (record_.id.empty()) record_.id = random_name();
 }
@@ -205,7 +198,7 @@ void RunFolder::claim(const Job& resolved, int64_t step, Reporter& reporter) {
   std::error_code error;
   fs::create_directories(path_, error);
   if (error) refuse_unwritable(resolved, error);
-  if (!continues && !job::path_exists(path_ / kState)) check_no_foreign_files(resolved);
+  if (!continues && !path_exists(path_ / kState)) check_no_foreign_files(resolved);
   const FolderLock::Outcome outcome = lock_->acquire();
   if (outcome == FolderLock::Outcome::busy) refuse_live(resolved);
   if (outcome == FolderLock::Outcome::used_meanwhile)
@@ -215,7 +208,7 @@ void RunFolder::claim(const Job& resolved, int64_t step, Reporter& reporter) {
         fmt::format("{} holds an unfinished run with no checkpoint, so training restarts from step 0.",
                     quote(path_.string())));
   }
-  if (job::path_exists(path_ / kModel)) {
+  if (path_exists(path_ / kModel)) {
     reporter.notice(fmt::format("{} is from an earlier end of this run, and {}.",
                                 quote((path_ / kModel).string()),
                                 resolved.export_.at_end ? "will be replaced" : "stays as it is"));
@@ -237,9 +230,9 @@ void RunFolder::rewind(int64_t step) {
   for (const char* name : {kModel, kAdapter}) {
     // The job may have died between the two renames that replace it.
     const fs::path replaced = (path_ / name) += kReplacedSuffix;
-    if (!job::path_exists(replaced)) continue;
+    if (!path_exists(replaced)) continue;
     std::error_code error;
-    if (!job::path_exists(path_ / name)) fs::rename(replaced, path_ / name, error);
+    if (!path_exists(path_ / name)) fs::rename(replaced, path_ / name, error);
     check_written(path_ / name, error);
     carry_over(replaced, path_ / name, record_.exported_files);
   }
@@ -308,7 +301,7 @@ void RunFolder::publish(const char* name, const Fill& write) {
   record_.exported_files.merge(fingerprint_export(partial));
   record_.exports.erase(name);
   write_record();
-  if (job::path_exists(path_ / name)) fs::rename(path_ / name, replaced, error);
+  if (path_exists(path_ / name)) fs::rename(path_ / name, replaced, error);
   fs::rename(partial, path_ / name, error);
   if (error) {
     throw Error("{}: cannot write: {}. The trained model is complete in {}.", (path_ / name).string(),
@@ -332,7 +325,7 @@ void RunFolder::write_record() const {
 void RunFolder::sync() {
   claim().check();
   metrics_->sync();
-  if (job::path_exists(path_ / kEvaluations)) File::append_to(path_ / kEvaluations).sync();
+  if (path_exists(path_ / kEvaluations)) File::append_to(path_ / kEvaluations).sync();
 }
 
 void RunFolder::set_skipped_data(std::vector<RunRecord::SkippedData> skipped_data) {

@@ -4,8 +4,8 @@
 #include <csignal>
 
 #include "checkpoint/together.h"
+#include "core/file.h"
 #include "engine/folder/events.h"
-#include "job/paths.h"
 
 namespace strata::engine {
 namespace {
@@ -31,7 +31,7 @@ std::string StopRequests::agree(std::optional<double> next_seconds) {
     if (ranks_.size() > 1) own += fmt::format(" to rank {}", ranks_.rank());
   } else if (should_stop_ && should_stop_()) {
     own = "the program";
-  } else if (ranks_.is_first() && job::path_exists(job_.output / kStopFile)) {
+  } else if (ranks_.is_first() && path_exists(job_.output / kStopFile)) {
     own = "the STOP file";
   } else if (ranks_.is_first() && next_seconds && job_.train.time_limit > 0 &&
              unix_seconds() + *next_seconds > unix_seconds(ranks_.vitals().born) + job_.train.time_limit) {

@@ -24,7 +24,7 @@ std::string digest_of_program() {
 // A network file system may take a moment to show another host's file.
 bool appears(const std::filesystem::path& path) {
   for (int attempt = 0; attempt < 30; ++attempt) {
-    if (job::path_exists(path)) return true;
+    if (path_exists(path)) return true;
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
   }
   return false;

@@ -96,7 +96,7 @@ void ModelInputs::find_folder(const Job& job, std::optional<RunStart> start, Rep
   const bool trains_all = !job.model.lora && job.model.freeze.empty();
   if (!starts_over && !trains_all) source_ = find_kept_base(job).value_or(source_);
   // Other commands need its config only once it is gone.
-  const bool is_gone = !job::path_exists(source_), is_gone_folder = is_gone && !job::has_hub_id_form(source_);
+  const bool is_gone = !path_exists(source_), is_gone_folder = is_gone && !job::has_hub_id_form(source_);
   if (!starts_over && trains_all && (start ? is_gone || belongs_to_a_run(source_) : is_gone_folder)) {
     folder_ = own_checkpoint(job).value_or(fs::path());
     is_from_own_checkpoint_ = start && !folder_.empty();
@@ -122,7 +122,7 @@ void ModelInputs::find_tokenizer(const Job& job, const checkpoint::Manifest* ear
     has_adapter_tokenizer_ = !name.empty();
   }
   replaces_tokenizer_ = !name.empty() && !config_folder_.empty();
-  if (earlier != nullptr && !name.empty() && name != "bytes" && !job::path_exists(name))
+  if (earlier != nullptr && !name.empty() && name != "bytes" && !path_exists(name))
     name = own_tokenizer_folder(job).value_or(name);
   if (name.empty()) {
     if (!config_folder_.empty() && fs::exists(config_folder_ / "tokenizer.json"))
@@ -140,7 +140,7 @@ std::unique_ptr<data::Tokenizer> ModelInputs::original_tokenizer() const {
   if (!replaces_tokenizer_) return nullptr;
   try {
     Reporter silent;
-    const bool is_on_hub = !source_.empty() && !is_from_own_checkpoint_ && !job::path_exists(source_);
+    const bool is_on_hub = !source_.empty() && !is_from_own_checkpoint_ && !path_exists(source_);
     return data::load_tokenizer(is_on_hub ? find_model_folder(source_, {.tokenizer = true}, hub_, silent)
                                           : config_folder_);
   } catch (const InputError&) {
@@ -186,7 +186,7 @@ models::ReadParameter ModelInputs::initial_weights(const Job& job,
 }
 
 std::string ModelInputs::lasting_source() const {
-  return !source_.empty() && job::path_exists(source_) ? job::absolute_path(source_).string() : source_;
+  return !source_.empty() && path_exists(source_) ? job::absolute_path(source_).string() : source_;
 }
 
 std::string ModelInputs::describe() const {

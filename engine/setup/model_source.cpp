@@ -29,7 +29,7 @@ bool was_absolute_path(std::string_view recorded) {
 // A short relative path reads as a Hub id once its folder is gone.
 bool was_folder_named(const std::string& name, std::string recorded) {
   if (recorded.ends_with('"')) recorded.pop_back();
-  return !job::path_exists(name) && job::has_hub_id_form(name) && recorded.ends_with("/" + name) &&
+  return !path_exists(name) && job::has_hub_id_form(name) && recorded.ends_with("/" + name) &&
          was_absolute_path(recorded);
 }
 
@@ -66,7 +66,7 @@ fs::path newest_result(const fs::path& folder, bool over_equal_checkpoint) {
   for (const auto& [name, config] :
        {std::pair<const char*, std::string_view>{"adapter", models::kAdapterConfigName},
         {"model", "config.json"}}) {
-    if (!job::path_exists(folder / name / config) || record.exports[name] < step) continue;
+    if (!path_exists(folder / name / config) || record.exports[name] < step) continue;
     newest = folder / name;
     step = record.exports[name];
   }
@@ -79,7 +79,7 @@ bool belongs_to_a_run(const fs::path& folder) {
   const fs::path real = fs::canonical(folder, absent);
   const bool is_written_by_runs = real.filename() == "model" || real.filename() == kKeptBaseName;
   return checkpoint_named(folder) ||
-         (is_written_by_runs && job::path_exists(real.parent_path() / RunRecord::kName));
+         (is_written_by_runs && path_exists(real.parent_path() / RunRecord::kName));
 }
 
 std::optional<fs::path> own_checkpoint(const Job& job) {
@@ -108,7 +108,7 @@ std::optional<fs::path> own_tokenizer_folder(const Job& job) {
 
 std::optional<KeptBase> KeptBase::in(const fs::path& folder) {
   const fs::path file = folder / kKeptBaseRecord;
-  if (!job::path_exists(file)) return std::nullopt;
+  if (!path_exists(file)) return std::nullopt;
   const Json record = Json::read(file);
   const std::string* from = models::member_at(record, "from").string();
   const Json *config = record.find("config"), *served = record.find("served_config");
@@ -142,7 +142,7 @@ std::optional<fs::path> find_kept_base(const Job& job) {
 std::optional<fs::path> kept_base_beside(const fs::path& checkpoint) {
   std::error_code absent;
   const fs::path folder = fs::canonical(checkpoint, absent).parent_path().parent_path() / kKeptBaseName;
-  return !absent && job::path_exists(folder / kKeptBaseRecord) ? std::optional(folder) : std::nullopt;
+  return !absent && path_exists(folder / kKeptBaseRecord) ? std::optional(folder) : std::nullopt;
 }
 
 }  // namespace strata::engine

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "core/file.h"
 #include "core/text.h"
 #include "engine/folder/run_record.h"
 #include "engine/setup/model_source.h"
-#include "job/paths.h"
 
 namespace strata::engine {
 namespace {
@@ -13,8 +13,8 @@ namespace {
 namespace fs = std::filesystem;
 
 void check_is_adapter(const std::string& key, const fs::path& folder) {
-  if (job::path_exists(folder / models::kAdapterConfigName)) return;
-  const std::string way_out = job::path_exists(folder / "adapter") ? "Use " + (folder / "adapter").string()
+  if (path_exists(folder / models::kAdapterConfigName)) return;
+  const std::string way_out = path_exists(folder / "adapter") ? "Use " + (folder / "adapter").string()
                               : checkpoint_named(folder)
                                   ? "Make an adapter of that checkpoint with 'strata ckpt export --to peft'"
                                   : "Name a folder that PEFT or Strata has saved an adapter in";
@@ -26,7 +26,7 @@ void check_is_adapter(const std::string& key, const fs::path& folder) {
 bool is_result_of_same_run(const fs::path& source, const fs::path& adapter) {
   std::error_code absent;
   const fs::path run = fs::canonical(adapter, absent).parent_path(), model = fs::canonical(source, absent);
-  return job::path_exists(run / RunRecord::kName) &&
+  return path_exists(run / RunRecord::kName) &&
          (model == run / "model" || model.parent_path() == run / "checkpoints");
 }
 
@@ -34,7 +34,7 @@ bool is_result_of_same_run(const fs::path& source, const fs::path& adapter) {
 
 StartingAdapter::StartingAdapter(const Job& job, bool resumes)
     : key_(job.locate("model.lora")), folder_(job.model.lora.value().from) {
-  if (const auto own = resumes && !job::path_exists(folder_) ? own_checkpoint(job) : std::nullopt) {
+  if (const auto own = resumes && !path_exists(folder_) ? own_checkpoint(job) : std::nullopt) {
     checkpoint::Reader reader(real_file_system(), *own);
     if (const std::optional<SavedTuning> saved = tuning_in(reader, *own); saved && saved->tuning.lora) {
       folder_ = *own;
@@ -47,9 +47,9 @@ StartingAdapter::StartingAdapter(const Job& job, bool resumes)
 }
 
 std::string StartingAdapter::tokenizer_folder() const {
-  if (job::path_exists(folder_ / "tokenizer.json")) return folder_;
+  if (path_exists(folder_ / "tokenizer.json")) return folder_;
   for (const char* name : {"tokenizer_config.json", "chat_template.jinja"}) {
-    if (!job::path_exists(folder_ / name)) continue;
+    if (!path_exists(folder_ / name)) continue;
     throw InputError(
         "{} starts from {}, which has its own {} but no tokenizer.json. Save its tokenizer there again with "
         "`AutoTokenizer`, or set model.tokenizer.",

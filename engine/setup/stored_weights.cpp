@@ -4,12 +4,12 @@
 
 #include <algorithm>
 
+#include "core/file.h"
 #include "core/hash.h"
 #include "engine/checkpoints/saved_model.h"
 #include "engine/setup/agreement.h"
 #include "engine/setup/model_source.h"
 #include "job/job.h"
-#include "job/paths.h"
 #include "models/build_model.h"
 #include "models/files/adapter.h"
 #include "models/files/weight_reader.h"
@@ -41,7 +41,7 @@ models::ReadParameter open_base(const SavedTuning& saved, const checkpoint::Mani
   models::HubSettings trusting = hub;
   trusting.trusts_cache = true;
   const InitialWeights base =
-      job::path_exists(std::filesystem::path(saved.base) / checkpoint::kManifestName)
+      path_exists(std::filesystem::path(saved.base) / checkpoint::kManifestName)
           ? open_saved_weights(std::make_shared<checkpoint::Reader>(real_file_system(), saved.base),
                                saved.base, model, hub, reporter, depth + 1)
           : open_stored_weights(saved.base, model, trusting, reporter);

@@ -35,9 +35,9 @@ bool may_replace(const OutputKind& kind, const fs::path& path) {
 void check_output(const OutputKind& kind, const fs::path& path, std::initializer_list<fs::path> others) {
   if (path.empty()) return;
   const std::string given = fmt::format("{} is {}", kind.option, quote(path.string()));
-  std::error_code error;
-  if (fs::is_directory(path, error) || !fs::is_directory(fs::absolute(path).parent_path(), error))
+  if (is_folder(path) || !is_folder(fs::absolute(path).parent_path()))
     throw InputError("{}, but it takes a file in a folder that exists.", given);
+  std::error_code error;
   for (const fs::path& other : others) {
     if (!other.empty() &&
         (fs::equivalent(path, other, error) || job::absolute_path(path) == job::absolute_path(other)))

@@ -10,7 +10,6 @@
 #include "checkpoint/manifest.h"
 #include "core/error.h"
 #include "core/file.h"
-#include "job/paths.h"
 #include "models/files/json_fields.h"
 
 namespace strata::launcher::report {
@@ -30,7 +29,7 @@ double amount(const Json& object, std::string_view key) {
 // A last line without its end is still being written.
 void for_each_line(const fs::path& path,
                    const std::function<void(const std::string& line, const std::string& origin)>& take) {
-  if (!job::path_exists(path)) return;
+  if (!path_exists(path)) return;
   File::open(path);  // says why, if it cannot be read
   std::ifstream file(path);
   int64_t count = 0;
@@ -49,7 +48,7 @@ void for_each_step(const fs::path& path, const std::function<void(double step, c
 
 std::vector<TierUse> read_memory(const fs::path& path) {
   std::vector<TierUse> fullest;
-  if (!job::path_exists(path)) return fullest;
+  if (!path_exists(path)) return fullest;
   const Json record = Json::read(path);
   const Json::Array* ranks = member_at(record, "ranks").array();
   if (number_at(record, "format", 0) != 1 || ranks == nullptr)
@@ -142,13 +141,13 @@ std::vector<SavedStep> read_checkpoints(const fs::path& folder) {
 }  // namespace
 
 RunRecord read_run(const fs::path& folder) {
-  if (!job::path_exists(folder / "run.json"))
+  if (!path_exists(folder / "run.json"))
     throw InputError(
         "{}: this is no run folder, as it has no run.json. Name the folder that a job's output key names.",
         folder.string());
   RunRecord run = {.name = fs::canonical(folder).filename(),
                    .is_finished = is_true_at(Json::read(folder / "run.json"), "finished")};
-  if (job::path_exists(folder / "job.yaml")) run.job = read_file(folder / "job.yaml", Json::kMaxFileBytes);
+  if (path_exists(folder / "job.yaml")) run.job = read_file(folder / "job.yaml", Json::kMaxFileBytes);
   for_each_step(folder / "metrics.jsonl", [&](double step, const Json& row) {
     run.loss.push_back({step, number_at(row, "loss", NAN)});
     run.grad_norm.push_back({step, number_at(row, "grad_norm", NAN)});

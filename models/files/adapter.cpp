@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/file.h"
 #include "core/range.h"
 #include "core/text.h"
 #include "models/files/json_fields.h"
@@ -109,7 +110,7 @@ Json list_tokens(const Lora& lora) {
 }
 
 std::string read_base_digest(const fs::path& file) {
-  if (std::error_code absent; !fs::exists(file, absent)) return "";
+  if (!path_exists(file)) return "";
   const Json record = Json::read(file);
   const std::string* digest = member_at(record, "weights_digest").string();
   if (number_at(record, "format", 0) != kBaseFormat || digest == nullptr)

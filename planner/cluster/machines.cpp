@@ -10,7 +10,6 @@
 #include "core/cpu/cpu_device.h"
 #include "core/file.h"
 #include "core/hash.h"
-#include "job/paths.h"
 #include "job/yaml.h"
 #include "offload/disk_space.h"
 #include "planner/cluster/cluster_file.h"
@@ -152,7 +151,7 @@ Cluster Machines::stored_profile(Device& device) {
 Disk Machines::measure_own_disk(Device& device, Effort effort) {
   try {
     offload::StoreOptions store = store_;
-    for (std::filesystem::path& folder : store.folders) folder = offload::existing_part(folder);
+    for (std::filesystem::path& folder : store.folders) folder = existing_part(folder);
     Disk disk = measure_disk(device, store);
     if (effort == Effort::full) disk.bytes = offload::room_in(store.folders) >> 30 << 30;
     return disk;
