@@ -4,13 +4,13 @@
 
 #include "core/error.h"
 #include "core/file.h"
+#include "core/json_fields.h"
 #include "core/random.h"
 #include "data/chat/chat_template.h"
 #include "engine/commands.h"
 #include "engine/setup/model_source.h"
 #include "engine/setup/prepared_job.h"
 #include "models/files/adapter.h"
-#include "models/files/json_fields.h"
 
 namespace strata::engine {
 namespace {
@@ -42,7 +42,7 @@ int32_t pick_token(std::span<const float> logits, const GenerateRequest& request
 // model stays in fp32.
 Auto<DType> precision_for(const Json& config) {
   for (const char* key : {"dtype", "torch_dtype"}) {
-    if (models::text_at(config, key).ends_with("float16")) return {};
+    if (text_at(config, key).ends_with("float16")) return {};
   }
   return DType::f32;
 }

@@ -9,6 +9,7 @@
 
 #include "core/error.h"
 #include "core/hash.h"
+#include "core/json_fields.h"
 #include "data/chat/remarks.h"
 #include "data/jinja/strings.h"
 #include "data/jinja/template.h"
@@ -194,11 +195,6 @@ struct ChatTemplate::TurnFrame {
 
 Json make_message(std::string_view role, std::string content) {
   return Json::Object{{"role", std::string(role)}, {"content", std::move(content)}};
-}
-
-std::string_view text_at(const Json& object, std::string_view key) {
-  const Json* value = object.find(key);
-  return value != nullptr && value->string() != nullptr ? *value->string() : std::string_view();
 }
 
 std::chrono::year_month_day today() {

@@ -28,9 +28,6 @@ struct Conversation {
 
 Json make_message(std::string_view role, std::string content);
 
-// A field of a message or a tool, or "" if it is not text.
-std::string_view text_at(const Json& object, std::string_view key);
-
 // The local date.
 std::chrono::year_month_day today();
 

@@ -1,6 +1,7 @@
 #include "data/chat/conversation_rows.h"
 
 #include "core/error.h"
+#include "core/json_fields.h"
 #include "core/text.h"
 #include "data/chat/tool_calls.h"
 #include "data/chat/training_marks.h"
@@ -89,9 +90,8 @@ bool marks_allow_loss(const Json& item) {
 bool asks_for_loss(const Json& message) {
   int64_t trained = 0, masked = 0;
   for (const char* name : {"content", "tool_calls"}) {
-    const Json* parts = message.find(name);
-    if (parts != nullptr && parts->array() != nullptr) {
-      for (const Json& part : *parts->array()) ++(marks_allow_loss(part) ? trained : masked);
+    if (const Json::Array* parts = member_at(message, name).array()) {
+      for (const Json& part : *parts) ++(marks_allow_loss(part) ? trained : masked);
     } else if (!text_at(message, name).empty()) {
       ++trained;
     }
@@ -310,12 +310,6 @@ bool has_content_in(const Json& message, std::string_view name) {
   return message.find(name) != nullptr && message.find(name)->dump().size() > 2;
 }
 
-Json without(const Json& object, std::string_view name) {
-  Json::Object members = *object.object();
-  std::erase_if(members, [&](const auto& member) { return member.first == name; });
-  return members;
-}
-
 bool has_message_lists(const Json& row, const RowOptions& options) {
   return row.find("completion")->array() != nullptr || Builder(options).messages_in(*row.find("prompt"));
 }
@@ -323,7 +317,7 @@ bool has_message_lists(const Json& row, const RowOptions& options) {
 bool join_input(Json& row, const RowOptions& options) {
   if (row.find("input") == nullptr) return false;
   const std::string input = optional_text(row, "input");
-  row = without(row, "input");
+  row = without(row, {"input"});
   const Json& prompt = *row.find("prompt");
   if (Builder(options).messages_in(prompt)) {
     if (std::ranges::any_of(as_list(&prompt, "prompt"), [&](const Json& message) {

@@ -31,7 +31,6 @@ bool has_message_lists(const Json& row, const RowOptions& options);
 const std::string& as_text(const Json& value, std::string_view name);
 
 bool has_content_in(const Json& message, std::string_view name);  // more than "", [] or {}
-Json without(const Json& object, std::string_view name);
 
 // The documents to make of a conversation.
 void for_each_sample(Conversation conversation, AssistantTurns turns,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/json_fields.h"
 #include "data/chat/tool_calls.h"
 #include "data/jinja/strings.h"
 #include "data/text.h"
@@ -48,9 +49,8 @@ void check_answer(const Json& message, std::string_view turn, bool is_last,
   if (!keeps(turn, content) || !keeps(turn, text_at(message, "reasoning_content")))
     remarks.insert(is_last ? kLastAnswerShortened : kShortened);
   for (const Json& call : calls) {
-    const Json* arguments = function_of(call).find("arguments");
-    if (arguments != nullptr && arguments->string() != nullptr && has_part(turn, arguments->dump()))
-      remarks.insert(kQuotedAgain);
+    const Json& arguments = member_at(function_of(call), "arguments");
+    if (arguments.string() != nullptr && has_part(turn, arguments.dump())) remarks.insert(kQuotedAgain);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/json_fields.h"
 #include "core/text.h"
 #include "data/chat/conversation_rows.h"
 #include "data/chat/tool_calls.h"
@@ -117,7 +118,7 @@ bool TemplateFit::adjust(Conversation& conversation) const {
   for (Json& message : conversation.messages) {
     if (text_at(message, "role") != "assistant") continue;
     if (const std::string thinking(text_at(message, kThinkingBeforeCall)); !thinking.empty()) {
-      message = without(message, kThinkingBeforeCall);
+      message = without(message, {kThinkingBeforeCall});
       if (writes_thinking_with_calls_) {
         for (const char* name : {"reasoning_content", "thinking"}) message.set(name, thinking);
       } else {
@@ -149,7 +150,7 @@ void TemplateFit::refuse_lost_fields(const Conversation& conversation, const std
     const auto has_it = [&](const Json& message) { return has_content_in(message, name); };
     if (std::ranges::none_of(conversation.messages, has_it)) continue;
     Conversation changed = conversation;
-    for (Json& message : changed.messages) message = without(message, name);
+    for (Json& message : changed.messages) message = without(message, {name});
     if (render_or_nothing(changed) != text) continue;
     throw InputError(
         "the chat template does not write a message's field {0}. Move it into the content, set data.columns: "
@@ -173,7 +174,7 @@ void TemplateFit::refuse_losses(const Conversation& conversation) const {
       changed.messages[i] = message;
       return is_same;
     };
-    if (message.find("tool_calls") != nullptr && is_lost(without(message, "tool_calls")))
+    if (message.find("tool_calls") != nullptr && is_lost(without(message, {"tool_calls"})))
       throw InputError("the chat template does not write the tool call of message {}. Remove the row, or {}",
                        i + 1, kUseAnotherTemplate);
     const std::string_view content = jinja::strip(text_at(message, "content"));

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/hash.h"
+#include "core/json_fields.h"
 #include "core/text.h"
 #include "data/chat/chat_template.h"
 #include "data/chat/training_marks.h"
@@ -132,9 +133,8 @@ CallTurn read_call_turn(const Json& content) {
 }
 
 bool set_argument_form(Json& message, bool as_string, bool may_stay) {
-  const Json* listed = message.find("tool_calls");
-  if (listed == nullptr || listed->array() == nullptr) return false;
-  Json::Array calls = *listed->array();
+  const std::span<const Json> listed = items_at(message, "tool_calls");
+  Json::Array calls(listed.begin(), listed.end());
   bool has_changed = false;
   for (Json& call : calls) {
     const bool is_wrapped = call.find("function") != nullptr;
@@ -166,8 +166,8 @@ bool give_long_ids(Json::Array& messages) {
   Json::Array calls;  // of the latest turn that has any
   size_t answered = 0, unnamed = 0;
   for (Json& message : messages) {
-    if (const Json* listed = message.find("tool_calls"); listed != nullptr && listed->array() != nullptr) {
-      calls = *listed->array();
+    if (const Json::Array* listed = member_at(message, "tool_calls").array()) {
+      calls = *listed;
       answered = 0;
       for (Json& call : calls) {
         const std::string id(text_at(call, "id"));

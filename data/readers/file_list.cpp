@@ -11,7 +11,7 @@
 
 #include "core/error.h"
 #include "core/file.h"
-#include "core/json.h"
+#include "core/json_fields.h"
 #include "core/text.h"
 #include "data/readers/format.h"
 
@@ -47,15 +47,14 @@ bool is_run_folder(const fs::path& folder) {
 // The files that `save_to_disk` wrote, if it wrote this folder. `map` and `filter` add others later.
 std::optional<std::set<fs::path>> saved_files(const fs::path& folder) {
   const Json state = read_description(folder / "state.json");
-  const Json *listed = state.find("_data_files"), *indices = state.find("_indices_data_files");
-  if (listed == nullptr || listed->array() == nullptr) return std::nullopt;
-  if (indices != nullptr && indices->array() != nullptr && !indices->array()->empty())
+  const Json::Array* listed = member_at(state, "_data_files").array();
+  if (listed == nullptr) return std::nullopt;
+  if (!items_at(state, "_indices_data_files").empty())
     throw InputError("{}: the dataset chooses its rows by an index. Save it again after flatten_indices().",
                      folder.string());
   std::set<fs::path> files;
-  for (const Json& item : *listed->array()) {
-    if (const Json* name = item.find("filename"); name != nullptr && name->string() != nullptr)
-      files.insert(folder / *name->string());
+  for (const Json& item : *listed) {
+    if (const std::string* name = member_at(item, "filename").string()) files.insert(folder / *name);
   }
   return files;
 }

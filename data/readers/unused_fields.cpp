@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "core/json_fields.h"
 #include "core/text.h"
 #include "data/chat/training_marks.h"
 #include "data/jinja/strings.h"

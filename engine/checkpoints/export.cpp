@@ -2,6 +2,7 @@
 
 #include "checkpoint/folder.h"
 #include "core/file.h"
+#include "core/json_fields.h"
 #include "core/text.h"
 #include "data/chat/chat_template.h"
 #include "engine/checkpoints/export.h"
@@ -29,7 +30,7 @@ ServingConfigs name_stop_tokens(const checkpoint::Manifest& manifest, const Json
                              std::ranges::count(serving_configs(config, folder, {}).stop_tokens(),
                                                 tokenizer->end_of_sequence()) == 0;
   if (tokenizer) {  // those checkpoints also have the tokenizer's files as the base had them
-    tokenizer->set_model_type(std::string(data::text_at(config, "model_type")));
+    tokenizer->set_model_type(std::string(text_at(config, "model_type")));
     tokenizer->save(folder);
   }
   ServingConfigs configs = serving_configs(config, folder, {tokenizer.get(), has_other_ids});

@@ -10,7 +10,7 @@
 
 #include "core/error.h"
 #include "core/file.h"
-#include "models/files/json_fields.h"
+#include "core/json_fields.h"
 
 namespace strata::engine {
 namespace {
@@ -51,12 +51,12 @@ std::string end_of(const std::filesystem::path& path, int64_t most_bytes) {
 }  // namespace
 
 double RunEvent::number(std::string_view field, double absent) const {
-  if (const bool* flag = models::member_at(line, field).boolean()) return *flag ? 1 : 0;
-  return models::number_at(line, field, absent);
+  if (const bool* flag = member_at(line, field).boolean()) return *flag ? 1 : 0;
+  return number_at(line, field, absent);
 }
 
 std::string RunEvent::text(std::string_view field) const {
-  return models::text_at(line, field);
+  return std::string(text_at(line, field));
 }
 
 std::vector<RunEvent> EventLog::read() const {

@@ -4,13 +4,13 @@
 
 #include "core/error.h"
 #include "core/file.h"
+#include "core/json_fields.h"
 #include "core/text.h"
 #include "engine/folder/events.h"
 #include "engine/folder/run_record.h"
 #include "job/keys.h"
 #include "job/settings_reader.h"
 #include "job/yaml.h"
-#include "models/files/json_fields.h"
 
 namespace strata::engine {
 namespace {
@@ -105,15 +105,15 @@ Job with_remembered_settings(Job job) {
   if (!record || EventLog(job.output).last_step() == 0) return job;  // a run without a step binds no job
   if (record->settings.is_null() && !path_exists(job.output / "job.yaml")) return job;
   const Json settings = record->settings.is_null() ? settings_of_format_1(job) : record->settings;
-  const Json &given = models::member_at(settings, "given"), &file = models::member_at(settings, "file");
+  const Json &given = member_at(settings, "given"), &file = member_at(settings, "file");
   const std::string origin = (job.output / RunRecord::kName).string();
   const auto restore = [&](const job::JobKey& key, Job& into) {
-    job::Setting value = job::parse_yaml(models::text_at(given, key.name), origin);
+    job::Setting value = job::parse_yaml(text_at(given, key.name), origin);
     value.origin = origin;
     key.assign(value, {}, into);
     into.stated.remembered.emplace(key.name);
   };
-  const auto was_given = [&](const job::JobKey& key) { return !models::text_at(given, key.name).empty(); };
+  const auto was_given = [&](const job::JobKey& key) { return !text_at(given, key.name).empty(); };
   Job run;
   for (const job::JobKey& key : job::job_keys()) {
     if (was_given(key)) restore(key, run);
@@ -122,8 +122,7 @@ Job with_remembered_settings(Job job) {
   const Job asked = job;
   const auto is_stated_anew = [&](std::string_view name) {
     const std::string in_file = text_in_file(asked, name);
-    return asked.stated.overridden.contains(name) ||
-           (!in_file.empty() && in_file != models::text_at(file, name));
+    return asked.stated.overridden.contains(name) || (!in_file.empty() && in_file != text_at(file, name));
   };
   const auto has_value_in_file = [&](std::string_view name) {
     return asked.stated.in_file.contains(name) && !job::find_job_key(name)->type.write(asked).is_auto();

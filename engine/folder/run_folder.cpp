@@ -10,6 +10,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "core/json_fields.h"
 #include "core/text.h"
 #include "engine/folder/events.h"
 #include "engine/folder/remembered.h"
@@ -62,11 +63,10 @@ void check_same_job(const Job& job, Autos autos, const Json& earlier) {
         job::find_job_key(name)->default_value().is_auto() &&
         (autos == Autos::open ? *value.string() == "auto" : !job.origins.contains(name));
     if (name == "data.packing" && !job.origins.contains(name)) continue;  // which a fine-tune may turn off
-    const Json* before = earlier.find(name);
-    if (left_to_strata || before == nullptr || before->string() == nullptr || before->dump() == value.dump())
-      continue;
+    const Json& before = member_at(earlier, name);
+    if (left_to_strata || before.string() == nullptr || before.dump() == value.dump()) continue;
     refuse(job, fmt::format("holds an unfinished run of another job: {} was {} and is now {}", name,
-                            quote(*before->string()), quote(*value.string())));
+                            quote(*before.string()), quote(*value.string())));
   }
 }
 

@@ -4,13 +4,12 @@
 
 #include "core/error.h"
 #include "core/file.h"
-#include "models/files/json_fields.h"
+#include "core/json_fields.h"
 
 namespace strata::engine {
 namespace {
 
 namespace fs = std::filesystem;
-using models::items_at, models::member_at;
 
 constexpr int64_t kFormat = 2;
 
@@ -27,11 +26,11 @@ RunRecord RunRecord::read(const fs::path& folder) {
   const int64_t format = count_in(member_at(state, "format"));
   if (format < 1 || format > kFormat || finished.boolean() == nullptr || job.object() == nullptr)
     throw InputError("this version of Strata did not write its {}", kName);
-  const std::string id = models::text_at(state, "id");
+  const std::string id(text_at(state, "id"));
   RunRecord record = {.id = id.find_first_not_of("0123456789abcdef") == std::string::npos ? id : "",
                       .is_finished = *finished.boolean(),
                       .steps = count_in(member_at(state, "steps")),
-                      .is_suspect = models::is_true_at(state, "suspect"),
+                      .is_suspect = is_true_at(state, "suspect"),
                       .job = job,
                       .settings = member_at(state, "settings")};
   for (const Json& step : items_at(state, "starts")) record.starts.push_back(count_in(step));

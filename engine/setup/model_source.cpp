@@ -3,12 +3,12 @@
 #include "checkpoint/folder.h"
 #include "core/error.h"
 #include "core/file.h"
+#include "core/json_fields.h"
 #include "engine/checkpoints/saved_model.h"
 #include "engine/folder/run_record.h"
 #include "job/keys.h"
 #include "job/paths.h"
 #include "models/files/adapter.h"
-#include "models/files/json_fields.h"
 
 namespace strata::engine {
 namespace {
@@ -110,9 +110,9 @@ std::optional<KeptBase> KeptBase::in(const fs::path& folder) {
   const fs::path file = folder / kKeptBaseRecord;
   if (!path_exists(file)) return std::nullopt;
   const Json record = Json::read(file);
-  const std::string* from = models::member_at(record, "from").string();
+  const std::string* from = member_at(record, "from").string();
   const Json *config = record.find("config"), *served = record.find("served_config");
-  if (models::number_at(record, "format", 0) != kKeptBaseFormat || from == nullptr || config == nullptr ||
+  if (number_at(record, "format", 0) != kKeptBaseFormat || from == nullptr || config == nullptr ||
       served == nullptr)
     throw InputError("{}: this version of Strata did not write it.", file.string());
   return KeptBase{*from, *config, *served};

@@ -6,12 +6,12 @@
 
 #include "core/error.h"
 #include "core/hash.h"
+#include "core/json_fields.h"
 #include "core/random.h"
 #include "core/text.h"
 #include "engine/folder/run_record.h"
 #include "job/data_keys.h"
 #include "job/scalars.h"
-#include "models/files/json_fields.h"
 
 namespace strata::engine {
 namespace {
@@ -56,7 +56,7 @@ Auto<std::chrono::year_month_day> resolve_date(const Job& job, const ModelInputs
   if (job.data.date || inputs.tokenizer() == nullptr || !data::ChatTemplate::uses_date(*inputs.tokenizer()))
     return job.data.date;
   const std::optional<RunRecord> run = job.output.empty() ? std::nullopt : RunRecord::of(job.output);
-  std::string earlier = run ? models::text_at(run->job, "data.date") : "";
+  std::string earlier(run ? text_at(run->job, "data.date") : "");
   if (checkpoint != nullptr) earlier = checkpoint->value_of("data.date").value_or(earlier);
   return job::key_types::date().parse(job::Setting::bare(earlier), {}).value_or(data::today());
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/json_fields.h"
 #include "data/chat/chat_template.h"
 #include "data/token_batch.h"
 #include "models/files/exported_config.h"
@@ -14,9 +15,8 @@ constexpr char kEndKey[] = "eos_token_id";
 
 std::vector<int32_t> ids_at(const Json& config, std::string_view key) {
   std::vector<int32_t> ids;
-  const Json* stated = config.find(key);
-  if (stated == nullptr) return ids;
-  for (const Json& id : stated->array() != nullptr ? *stated->array() : Json::Array{*stated}) {
+  const Json& stated = member_at(config, key);
+  for (const Json& id : stated.array() != nullptr ? *stated.array() : Json::Array{stated}) {
     if (id.integer() != nullptr) ids.push_back(static_cast<int32_t>(*id.integer()));
   }
   return ids;

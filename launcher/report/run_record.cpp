@@ -10,13 +10,12 @@
 #include "checkpoint/manifest.h"
 #include "core/error.h"
 #include "core/file.h"
-#include "models/files/json_fields.h"
+#include "core/json_fields.h"
 
 namespace strata::launcher::report {
 namespace {
 
 namespace fs = std::filesystem;
-using models::is_true_at, models::member_at, models::number_at, models::text_at;
 
 constexpr int64_t kShownRanks = 8;
 
@@ -77,8 +76,8 @@ std::vector<Lane> read_lanes(const fs::path& path, int64_t& ranks_left_out) {
     if (rank >= kShownRanks) return;
     const std::pair key(rank, amount(event, "tid"));
     if (text_at(event, "ph") == "X") {
-      lanes[key].spans.push_back({text_at(event, "name"), text_at(event, "cat"), amount(event, "ts") / 1e6,
-                                  amount(event, "dur") / 1e6});
+      lanes[key].spans.push_back({std::string(text_at(event, "name")), std::string(text_at(event, "cat")),
+                                  amount(event, "ts") / 1e6, amount(event, "dur") / 1e6});
     } else if (text_at(event, "name") == "thread_name") {
       lanes[key].name = fmt::format("rank {}, {}", rank, text_at(member_at(event, "args"), "name"));
     }

@@ -6,9 +6,9 @@
 
 #include "core/error.h"
 #include "core/file.h"
+#include "core/json_fields.h"
 #include "core/range.h"
 #include "core/text.h"
-#include "models/files/json_fields.h"
 
 namespace strata::models {
 namespace {
@@ -50,7 +50,7 @@ void check_plain_lora(const Json& config, const std::string& source) {
   if (text_at(config, "peft_type") != "LORA") refuse("peft_type");
   if (text_at(config, "bias", "none") != "none") refuse("bias");
   // The others, such as PiSSA, change the base model as they start.
-  const std::string start = text_at(config, "init_lora_weights", "gaussian");
+  const std::string_view start = text_at(config, "init_lora_weights", "gaussian");
   if (start != "gaussian" && start != "eva" && start != "orthogonal") refuse("init_lora_weights");
   for (const auto& [key, value] : *config.object()) {
     if (is_variant(key) && !is_off(value)) refuse(key);

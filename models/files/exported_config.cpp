@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/error.h"
-#include "models/files/json_fields.h"
+#include "core/json_fields.h"
 
 namespace strata::models {
 namespace {
@@ -20,12 +20,6 @@ constexpr const char* kSamplingKeys[] = {
     "do_sample", "length_penalty",     "max_length",  "min_length", "no_repeat_ngram_size",
     "num_beams", "repetition_penalty", "temperature", "top_k",      "top_p"};
 
-Json without(const Json& object, const std::vector<std::string_view>& keys) {
-  Json::Object members = *object.object();
-  std::erase_if(members, [&](const auto& member) { return std::ranges::count(keys, member.first) > 0; });
-  return members;
-}
-
 void copy_if_set(const Json& from, std::string_view key, Json& to) {
   if (const Json* value = from.find(key); value != nullptr && !value->is_null()) to.set(key, *value);
 }
@@ -34,9 +28,9 @@ void copy_if_set(const Json& from, std::string_view key, Json& to) {
 Json rope_section(const Json& config) {
   Json section = Json::Object{};
   for (const char* key : {"rope_scaling", "rope_parameters"}) {
-    const Json* given = config.find(key);
-    if (given == nullptr || given->object() == nullptr || given->object()->empty()) continue;
-    for (const auto& member : *given->object()) copy_if_set(*given, member.first, section);
+    const Json& given = member_at(config, key);
+    if (given.object() == nullptr || given.object()->empty()) continue;
+    for (const auto& member : *given.object()) copy_if_set(given, member.first, section);
     break;
   }
   return section;
@@ -48,11 +42,11 @@ void spell_rope(Json& config) {
   Json scaling = rope_section(config);
   copy_if_set(scaling, "rope_theta", config);
   scaling = without(scaling, {"rope_theta", "partial_rotary_factor"});
-  const std::string type = text_at(scaling, "rope_type", text_at(scaling, "type", "default"));
+  const std::string type(text_at(scaling, "rope_type", text_at(scaling, "type", "default")));
   scaling.set("rope_type", type);
   if (scaling.find("type") != nullptr) scaling.set("type", type);  // version 4 prefers it
   if (type == "llama3" || type == "yarn") {
-    const std::string family = text_at(config, "model_type");
+    const std::string_view family = text_at(config, "model_type");
     const double usual = family == "llama" ? 2048 : family == "mistral" ? 131072 : 32768;
     const double positions = number_at(config, "max_position_embeddings", usual);
     constexpr std::string_view kContext = "original_max_position_embeddings";
@@ -66,7 +60,7 @@ void spell_rope(Json& config) {
 }
 
 // Keys that had no part in training, but with which `transformers` would refuse the model or run another.
-std::vector<std::string_view> harmful_keys(const Json& config, const std::string& family) {
+std::vector<std::string_view> harmful_keys(const Json& config, std::string_view family) {
   std::vector<std::string_view> keys = {
       "auto_map",  // names Python files that the export does not have
       // The generation cache obeys these in every family, and would forget tokens.
@@ -116,7 +110,7 @@ Json exported_config(const Json& config, DType dtype) {
   for (const char* key : {"torch_dtype", "dtype"}) exported.set(key, name);
 
   // A family that a program brought may give any key a meaning of its own, but its RoPE is read as theirs is.
-  const std::string family = text_at(config, "model_type");
+  const std::string_view family = text_at(config, "model_type");
   constexpr std::string_view kBuiltIn[] = {"gpt2", "llama", "mistral", "qwen2", "qwen3"};
   if (std::ranges::count(kBuiltIn, family) > 0) exported = without(exported, harmful_keys(config, family));
   if (family != "gpt2") spell_rope(exported);

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "core/error.h"
-#include "core/json.h"
+#include "core/json_fields.h"
 
 namespace strata::models {
 namespace {
@@ -105,11 +105,10 @@ std::optional<std::set<std::string>> HubCache::all_files(const std::string& comm
   } catch (const InputError&) {
     return std::nullopt;
   }
-  const Json *version = tree.find("format_version"), *files = tree.find("files");
-  if (version == nullptr || version->dump() != "1" || files == nullptr || files->object() == nullptr)
-    return std::nullopt;
+  const Json::Object* files = member_at(tree, "files").object();
+  if (member_at(tree, "format_version").dump() != "1" || files == nullptr) return std::nullopt;
   std::set<std::string> names;
-  for (const auto& member : *files->object()) names.insert(member.first);
+  for (const auto& member : *files) names.insert(member.first);
   return names;
 }
 

@@ -5,7 +5,7 @@
 #include <thread>
 #include <utility>
 
-#include "core/json.h"
+#include "core/json_fields.h"
 #include "core/text.h"
 
 namespace strata::models {
@@ -67,9 +67,9 @@ bool add_listed_paths(const std::string& text, std::set<std::string>& paths) {
   }
   if (page.array() == nullptr) return false;
   for (const Json& entry : *page.array()) {
-    const Json* path = entry.find("path");
-    if (path == nullptr || path->string() == nullptr) return false;
-    paths.insert(*path->string());
+    const std::string* path = member_at(entry, "path").string();
+    if (path == nullptr) return false;
+    paths.insert(*path);
   }
   return true;
 }

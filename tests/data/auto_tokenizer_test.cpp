@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "core/hash.h"
+#include "core/json_fields.h"
 #include "data/chat/chat_template.h"
 #include "data/tokenizer/pattern.h"
 #include "tests/data/chat_fixtures.h"

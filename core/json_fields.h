@@ -2,13 +2,15 @@
 
 // Members of JSON objects, where a value of another type counts as absent.
 
+#include <algorithm>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/json.h"
 
-namespace strata::models {
+namespace strata {
 
 // Null if there is none.
 inline const Json& member_at(const Json& object, std::string_view key) {
@@ -23,9 +25,10 @@ inline double number_at(const Json& object, std::string_view key, double fallbac
   return value.real() != nullptr ? *value.real() : fallback;
 }
 
-inline std::string text_at(const Json& object, std::string_view key, const std::string& fallback = "") {
+// A view into `object`, or `fallback`.
+inline std::string_view text_at(const Json& object, std::string_view key, std::string_view fallback = "") {
   const std::string* text = member_at(object, key).string();
-  return text != nullptr ? *text : fallback;
+  return text != nullptr ? std::string_view(*text) : fallback;
 }
 
 inline bool is_true_at(const Json& object, std::string_view key) {
@@ -38,4 +41,10 @@ inline std::span<const Json> items_at(const Json& object, std::string_view key) 
   return items != nullptr ? std::span(*items) : std::span<const Json>();
 }
 
-}  // namespace strata::models
+inline Json without(const Json& object, const std::vector<std::string_view>& keys) {
+  Json::Object members = *object.object();
+  std::erase_if(members, [&](const auto& member) { return std::ranges::count(keys, member.first) > 0; });
+  return members;
+}
+
+}  // namespace strata
