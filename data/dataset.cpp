@@ -231,12 +231,4 @@ Dataset Dataset::open(const DatasetSource& source, Reporter& reporter) {
   return dataset;
 }
 
-Document Dataset::document(int64_t index) const {
-  const DocumentExtent extent = store_->extent(index);
-  Document document{std::vector<int32_t>(extent.length), std::vector<int32_t>(extent.length)};
-  store_->read_ids(extent, 0, document.input_ids);
-  store_->read_labels(extent, 0, document.labels);
-  return document;
-}
-
 }  // namespace strata::data

@@ -50,10 +50,6 @@ class Dataset {
 
   int64_t document_count() const { return store_->counts().documents; }
   int64_t token_count() const { return store_->counts().tokens; }
-  int64_t target_count() const { return store_->counts().targets; }
-
-  // All of it, though a document may be larger than memory.
-  Document document(int64_t index) const;
 
   // Of all that decides the tokens: the files' contents, the tokenizer, the options and the chat template.
   const std::string& fingerprint() const { return fingerprint_; }
@@ -61,7 +57,6 @@ class Dataset {
   // For each of its prepared files that names one, the template that rendered the conversations.
   const std::vector<TemplateSource>& prepared_templates() const { return prepared_templates_; }
 
-  // For reading part of a document.
   const TokenStore& store() const { return *store_; }
 
  private:

@@ -25,7 +25,7 @@ struct ChatFolder : DataFolder {
   std::vector<std::string> marked(const Dataset& dataset) const {
     std::vector<std::string> texts;
     for (int64_t i = 0; i < dataset.document_count(); ++i) {
-      const Document document = dataset.document(i);
+      const Document document = document_of(dataset, i);
       std::string& text = texts.emplace_back();
       bool is_open = false;
       for (size_t at = 0; at < document.labels.size(); ++at) {

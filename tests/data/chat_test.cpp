@@ -38,7 +38,7 @@ TEST(Chat, GivesTheIdsOfTransformersAndTrainsOnAnswersAlone) {
     ChatFolder folder(template_fixture(test.name), test.family);
     const Dataset dataset = folder.open("a.json", references.find("rows")->dump(2));
     for (int row = 0; row < 2; ++row) {
-      const Ids ids = dataset.document(row).input_ids;
+      const Ids ids = document_of(dataset, row).input_ids;
       EXPECT_EQ(Json(Json::Array(ids.begin(), ids.end())).dump(),
                 references.find(test.name)->array()->at(row).dump());
       EXPECT_EQ(trained_parts(folder.marked(dataset)[row]), row == 0 ? test.first : test.second);

@@ -14,7 +14,7 @@ using namespace std::string_literals;
 Texts texts_of(const Dataset& dataset) {
   Texts texts(dataset.document_count());
   for (int64_t i = 0; i < dataset.document_count(); ++i) {
-    for (const int32_t id : dataset.document(i).input_ids)
+    for (const int32_t id : document_of(dataset, i).input_ids)
       texts[i] += id == 256 ? '$' : static_cast<char>(id);
   }
   return texts;
@@ -82,11 +82,11 @@ TEST(Readers, KeepLabelsAndCountTargetsWithoutATokenizer) {
   const Dataset dataset = folder.open("a.jsonl", R"({"input_ids": [1, 2, 3]}
 {"input_ids": [4, 5, 6, 7], "labels": [4, -100, 9, 7]}
 {"input_ids": [8, 9], "labels": [8, -100]})");
-  EXPECT_EQ(dataset.document(0).labels, (Ids{1, 2, 3}));
-  EXPECT_EQ(dataset.document(1).input_ids, (Ids{4, 5, 6, 7}));
-  EXPECT_EQ(dataset.document(1).labels, (Ids{4, -100, 9, 7}));
+  EXPECT_EQ(document_of(dataset, 0).labels, (Ids{1, 2, 3}));
+  EXPECT_EQ(document_of(dataset, 1).input_ids, (Ids{4, 5, 6, 7}));
+  EXPECT_EQ(document_of(dataset, 1).labels, (Ids{4, -100, 9, 7}));
   EXPECT_EQ(dataset.token_count(), 9);
-  EXPECT_EQ(dataset.target_count(), 4);
+  EXPECT_EQ(dataset.store().counts().targets, 4);
   EXPECT_TRUE(mentions(folder.reporter.notices.at(0), {"no target in 1 of 3 documents"}));
   EXPECT_TRUE(folder.refuses("b.txt", "words", {"b.txt:1", "model.tokenizer"}));
 }
@@ -95,9 +95,9 @@ TEST(Readers, RemovePaddingButNotAnEndTokenWithTheSameId) {
   const Dataset dataset = DataFolder().open(
       "a.jsonl", R"({"input_ids": [5, 7, 8, 2, 2, 2], "attention_mask": [1, 1, 1, 1, 0, 0], )"
                  R"("labels": [-100, 7, 8, 2, 2, 2]})");
-  EXPECT_EQ(dataset.document(0).input_ids, (Ids{5, 7, 8, 2}));
-  EXPECT_EQ(dataset.document(0).labels, (Ids{-100, 7, 8, 2}));
-  EXPECT_EQ(dataset.target_count(), 3);
+  EXPECT_EQ(document_of(dataset, 0).input_ids, (Ids{5, 7, 8, 2}));
+  EXPECT_EQ(document_of(dataset, 0).labels, (Ids{-100, 7, 8, 2}));
+  EXPECT_EQ(dataset.store().counts().targets, 3);
 }
 
 TEST(Readers, RefuseFilesThatTheyWouldMisread) {
@@ -222,7 +222,7 @@ TEST(TokenCache, HasTheSameBytesForAnyNumberOfThreads) {
     folder.write("data/b.jsonl", numbered_rows(30'000));
     const Dataset dataset = folder.open("data");
     ASSERT_EQ(dataset.document_count(), 30'001);
-    EXPECT_EQ(dataset.document(1 + 29'997).labels, (Ids{-100, 197, 3}));
+    EXPECT_EQ(document_of(dataset, 1 + 29'997).labels, (Ids{-100, 197, 3}));
     const std::string bytes = contents_of(cache_file_of(folder));
     if (first.empty()) first = bytes;
     EXPECT_TRUE(bytes == first);
@@ -276,7 +276,7 @@ TEST(TokenCache, IsStillCheckedAgainstTheVocabulary) {
   folder.vocabulary_size = 500;
   EXPECT_TRUE(refused([&] { folder.open("a.jsonl"); }, {"a.jsonl:2", "labels[1] is 500"}));
   folder.vocabulary_size = 501;
-  EXPECT_EQ(folder.open("a.jsonl").target_count(), 2);
+  EXPECT_EQ(folder.open("a.jsonl").store().counts().targets, 2);
 }
 
 TEST(TokenCache, ServesSeveralJobsAtOnce) {
@@ -290,7 +290,7 @@ TEST(TokenCache, ServesSeveralJobsAtOnce) {
       return Dataset::open(source, quiet);
     });
   }
-  for (auto& job : jobs) EXPECT_EQ(job.get().document(29'997).input_ids, (Ids{197, 2, 3}));
+  for (auto& job : jobs) EXPECT_EQ(document_of(job.get(), 29'997).input_ids, (Ids{197, 2, 3}));
 }
 
 TEST(TokenCache, NamesAFolderThatItCannotMake) {

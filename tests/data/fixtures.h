@@ -25,6 +25,14 @@ inline std::string repeat(std::string_view text, int64_t times) {
   return result;
 }
 
+inline Document document_of(const Dataset& dataset, int64_t index) {
+  const DocumentExtent extent = dataset.store().extent(index);
+  Document document{Ids(extent.length), Ids(extent.length)};
+  dataset.store().read_ids(extent, 0, document.input_ids);
+  dataset.store().read_labels(extent, 0, document.labels);
+  return document;
+}
+
 // Opens datasets that a test writes into a temporary folder.
 struct DataFolder : TemporaryFolder {
   Dataset open(const std::string& name) {

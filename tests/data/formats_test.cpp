@@ -16,7 +16,7 @@ std::string file_fixture(const std::string& name) {
 Documents documents_of(const Dataset& dataset) {
   Documents documents;
   for (int64_t i = 0; i < dataset.document_count(); ++i)
-    documents.emplace_back(dataset.document(i).input_ids, dataset.document(i).labels);
+    documents.emplace_back(document_of(dataset, i).input_ids, document_of(dataset, i).labels);
   return documents;
 }
 
@@ -57,7 +57,7 @@ TEST(Formats, GiveTheSameRowsHoweverTheyAreSaved) {
       {"a.csv", to_utf16(u"completion\tprompt\n😀;\t\"a, \"\"b\"\"\nc\"\n\td", true)},
   };
   for (const auto& test : cases) EXPECT_EQ(documents_of(folder.open(test[0], test[1])), expected) << test[1];
-  EXPECT_EQ(folder.open("a.csv", "input_ids,labels\n\"[1, 2]\",\"[-100, 2]\"").document(0).labels,
+  EXPECT_EQ(document_of(folder.open("a.csv", "input_ids,labels\n\"[1, 2]\",\"[-100, 2]\""), 0).labels,
             (Ids{-100, 2}));
   EXPECT_EQ(folder.open("a.csv", "text,labels\na,\"1, 2\"").document_count(), 1);
 }
@@ -178,7 +178,7 @@ TEST(TokenFiles, AreReadInPlace) {
   Sampler(both, {.sequence_length = 4, .shuffle = false}).read(1, sequence);
   EXPECT_EQ(sequence.tokens, (Ids{999, 1, 2, 3}));
   EXPECT_EQ(sequence.targets, (Ids{-100, 2, 3, -100}));
-  EXPECT_EQ(both.target_count(), 6);
+  EXPECT_EQ(both.store().counts().targets, 6);
 
   for (const std::string& contents :
        {narrow, llmc_header(20240520, 1, 5) + narrow, llmc_header(20240801, 7, 5) + wide})
@@ -187,7 +187,7 @@ TEST(TokenFiles, AreReadInPlace) {
             folder.open("b.bin", bytes_of<uint16_t>({1, 2, 3, 4, 5})).fingerprint());
   EXPECT_TRUE(folder.refuses("a.bin", wide, {"a.bin", "4 bytes", "data.token_bytes"}));
   folder.token_bytes = 4;
-  EXPECT_EQ(folder.open("a.bin").document(0).input_ids, all);
+  EXPECT_EQ(document_of(folder.open("a.bin"), 0).input_ids, all);
   EXPECT_TRUE(fs::is_empty(folder.cache.path()));
 }
 

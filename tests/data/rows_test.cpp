@@ -247,7 +247,7 @@ TEST(Encodings, AreThoseThatTheJobNames) {
   folder.rows.encoding = "latin1";
   EXPECT_TRUE(folder.refuses("c.txt", "café", {"c.txt", "UTF-8", "latin1"}));
   EXPECT_EQ(folder.open("a.txt").token_count(), 1 + 3 * 140'000 + 1);
-  EXPECT_EQ(folder.open("a.txt").document(0).input_ids[1], 0xc2) << "served from the cache";
+  EXPECT_EQ(document_of(folder.open("a.txt"), 0).input_ids[1], 0xc2) << "served from the cache";
 }
 
 TEST(SeparateTurns, AreHandedOverAsTheyAreMade) {
@@ -270,8 +270,8 @@ TEST(SeparateTurns, AreHandedOverAsTheyAreMade) {
   EXPECT_LT(std::max(most_ids, batch.ids.size()), 700'000);
   const Dataset dataset = folder.open("a.jsonl");
   ASSERT_EQ(dataset.document_count(), 16);
-  EXPECT_EQ(dataset.target_count(), 16 * 2);
-  EXPECT_EQ(dataset.document(15).input_ids.size(), 100'006 + 16 * 12);
+  EXPECT_EQ(dataset.store().counts().targets, 16 * 2);
+  EXPECT_EQ(document_of(dataset, 15).input_ids.size(), 100'006 + 16 * 12);
 }
 
 TEST(Calls, KeepArgumentsOfAnotherName) {

@@ -21,7 +21,7 @@ struct LetterFolder : DataFolder {
     const Dataset dataset = open(source);
     std::string result;
     for (int64_t i = 0; i < dataset.document_count(); ++i)
-      result += static_cast<char>(dataset.document(i).input_ids[0]);
+      result += static_cast<char>(document_of(dataset, i).input_ids[0]);
     return result;
   }
 };
@@ -119,9 +119,9 @@ TEST(TokenFiles, OutlastWhatIsDoneToThem) {
   DataFolder folder;
   const Dataset dataset = folder.open("a.bin", std::string_view("\1\0\2\0\3\0", 6));
   File::create(folder.path() / "a.bin").write(std::string_view("\4\0\5\0\6\0", 6));
-  EXPECT_EQ(dataset.document(0).input_ids, (Ids{1, 2, 3}));
+  EXPECT_EQ(document_of(dataset, 0).input_ids, (Ids{1, 2, 3}));
   fs::remove(folder.path() / "a.bin");
-  EXPECT_EQ(dataset.document(0).input_ids, (Ids{1, 2, 3}));
+  EXPECT_EQ(document_of(dataset, 0).input_ids, (Ids{1, 2, 3}));
 }
 
 TEST(TokenFiles, ThatAreNotCopiedAreNeverReadOnceChanged) {

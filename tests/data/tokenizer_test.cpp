@@ -77,7 +77,7 @@ TEST_P(EveryTokenizer, GivesTheSameIdsForAFileOfManyChunks) {
   folder.tokenizer = std::move(tokenizer_);
   const Dataset dataset = folder.open("long.txt", text);
   ASSERT_EQ(dataset.document_count(), 1);
-  EXPECT_TRUE(dataset.document(0).input_ids == expected);
+  EXPECT_TRUE(document_of(dataset, 0).input_ids == expected);
 }
 
 TEST(Tokenizer, DecodesAnyTextThatItEncoded) {

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "core/error.h"
+#include "data/text.h"
 #include "job/yaml.h"
 #include "tests/support.h"
 
@@ -54,12 +55,6 @@ checkpoint: {every: 0, keep: 3, resume: auto, memory_every: 0, local_path: null,
 recovery: {timeout: auto, max_skipped_steps: 4}
 export: {at_end: false, dtype: fp32}
 )";
-
-std::string replace_all(std::string text, std::string_view from, std::string_view to) {
-  for (size_t at = 0; (at = text.find(from, at)) != std::string::npos; at += to.size())
-    text.replace(at, from.size(), to);
-  return text;
-}
 
 class JobFile : public testing::Test {
  protected:
