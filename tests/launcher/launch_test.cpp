@@ -70,6 +70,15 @@ TEST_F(Launched, NamesTheRankOfANanAndDoesNotRestart) {
   EXPECT_EQ(events("skip").size(), 10U);
 }
 
+TEST_F(Launched, DoesNotRestartAJobWhoseFolderIsRemoved) {
+  add_keys({"checkpoint.every=0"});  // so that nothing makes a file in the folder while it is removed
+  start();
+  ASSERT_TRUE(trains(1)) << launch->wait().err;
+  fs::remove_all(at("run"));
+  EXPECT_TRUE(exits(launch->wait(), 1, {"not restarted", "run folder is gone"}));
+  EXPECT_FALSE(fs::exists(at("run")));  // a restart would have made it again
+}
+
 TEST_F(Launched, RetriesAFailedAllocationOnceAndBadInputNever) {
   const Words limited = {"/bin/sh", "-c", "ulimit -v 1500000; exec \"$@\"", "sh"};
   outcome = Process(with_keys(limited, {"launch", "-n", "2", "job.yaml", "model.config.vocab_size=7000000"}))
