@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/file.h"
-#include "core/text.h"
 
 namespace strata::job::key_types {
 namespace {

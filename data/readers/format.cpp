@@ -148,7 +148,7 @@ bool has_data_name(const fs::path& path) {
   if (is_among("readme license dataset_info dataset_infos dataset_dict", to_lower(name.stem().string())))
     return false;
   if (name == "config.json" || name == "dummy_data.zip") return false;  // as in `datasets`
-  // `datasets` writes state.json beside its Arrow files
+  // `datasets` writes state.json beside its Arrow files.
   if (name == "state.json" && path_exists(path.parent_path() / "dataset_info.json")) return false;
   return has_extension(name, kTextExtensions) || has_extension(name, kJsonExtensions) ||
          has_extension(path, kCompressedExtensions) || find_binary("", name) != nullptr;

@@ -10,6 +10,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "core/io/file_system.h"
 #include "core/json_fields.h"
 #include "core/text.h"
 #include "engine/folder/events.h"
@@ -158,13 +159,12 @@ int64_t keep_lines(const fs::path& path, int64_t step) {
 }  // namespace
 
 void RunFolder::check_room(const Job& job, int64_t model_bytes) {
-  std::error_code unknown;
-  const fs::space_info space = fs::space(existing_part(job.output), unknown);
   // Some network file systems report no size at all.
-  if (unknown || space.capacity == 0 || space.available >= static_cast<uintmax_t>(model_bytes)) return;
+  const std::optional<int64_t> free_bytes = real_file_system().free_bytes(job.output);
+  if (!free_bytes || *free_bytes >= model_bytes) return;
   refuse(job,
-         fmt::format("has {} free, and the trained model needs {}",
-                     format_bytes(static_cast<int64_t>(space.available)), format_bytes(model_bytes)),
+         fmt::format("has {} free, and the trained model needs {}", format_bytes(*free_bytes),
+                     format_bytes(model_bytes)),
          "Make room, choose another folder with output=FOLDER, or set export.at_end=false");
 }
 
