@@ -33,10 +33,9 @@ constexpr double kMostActionsToCompare = 240e3;
 // How many shapes get all their settings estimated, and how many leads each of those offers.
 constexpr size_t kPromisingShapes = 80, kLeadsOfShape = 12;
 
-// The neighbours of a result are estimated if it is this close to the best.
-constexpr double kExplored = 1.15;
-// A lead is simulated if it may come this close. Few cards have few plans, so more of them are tried.
-constexpr double kSimulated = 1, kSimulatedOfFewCards = 1.3;
+// The neighbours of a result are estimated if it is this close to the best, and a lead is simulated if it may
+// come this close. Few cards have few plans, so there the last bounds both.
+constexpr double kExplored = 1.15, kSimulated = 1, kTriedOfFewCards = 1.3;
 // A result that betters its shape and order by less has no neighbours worth trying.
 constexpr double kLeastGain = 1.0002;
 // What is like a plan that does not fit seems so much slower.
@@ -102,6 +101,7 @@ class Search {
     explore(is_any, actions / 2);
     check_best();
     explore(is_any, actions / 2);
+    const double unused = unused_actions_;
     check_best();
     if (problem_.given.has_rivals()) {
       findings_.best_even = explore([](const Shape& shape) { return shape.is_even; }, actions / 8);
@@ -109,7 +109,7 @@ class Search {
       findings_.best_single = explore([](const Shape& shape) { return shape.ranks == 1; }, actions / 16);
       findings_.skipped_single = has_skipped_;
     }
-    rotations_ = try_rotations(problem_, least_seconds_, actions / 6,
+    rotations_ = try_rotations(problem_, least_seconds_, actions / 6 + unused,
                                {.threads = options_.threads, .whole_actions = options_.whole_actions()});
     check_best();
     rank();
@@ -158,9 +158,13 @@ class Search {
     return entry->second;
   }
 
+  bool is_tried(const Lead& lead) const {
+    return results_.contains(lead.candidate) || tried_.contains(lead.identity());
+  }
+
   void offer(Lead lead) {
     lead.hoped_seconds = hoped_seconds(lead);
-    if (!tried_.contains(lead.identity())) leads_.push(std::move(lead));
+    if (!is_tried(lead)) leads_.push(std::move(lead));
   }
 
   // The best that fits among these shapes.
@@ -187,6 +191,7 @@ class Search {
   std::optional<Outcome> follow_leads(Filter wanted, double actions) {
     records_.clear();
     has_skipped_ = false;
+    const double explored = has_few_cards_ ? kTriedOfFewCards : kExplored;
     const Outcome* best = nullptr;
     const auto best_seconds = [&] { return best != nullptr ? best->prediction.step_seconds : HUGE_VAL; };
     std::vector<const Result*> fresh;
@@ -198,7 +203,7 @@ class Search {
       for (const Result* result : fresh) {
         if (result->outcome.fits() && (best == nullptr || is_better(result->outcome, *best)))
           best = &result->outcome;
-        if (result->outcome.prediction.step_seconds < kExplored * best_seconds()) offer_neighbours(*result);
+        if (result->outcome.prediction.step_seconds < explored * best_seconds()) offer_neighbours(*result);
       }
       if (actions <= 0 && !is_first) break;
       const std::vector<Lead> batch = next_leads(best_seconds(), actions, wanted == is_any);
@@ -206,6 +211,7 @@ class Search {
       fresh = simulate_all(batch, actions);
     }
     leads_ = {};
+    unused_actions_ = std::max(actions, 0.0);
     return best != nullptr ? std::optional(*best) : std::nullopt;
   }
 
@@ -228,7 +234,7 @@ class Search {
   // The next few that may beat `best`. A lead goes back in line if its like have proved slower than they
   // seemed, and waits if one of the batch will show that.
   std::vector<Lead> next_leads(double best, double actions_left, bool must_answer) {
-    const double most_seconds = best * (has_few_cards_ ? kSimulatedOfFewCards : kSimulated);
+    const double most_seconds = best * (has_few_cards_ ? kTriedOfFewCards : kSimulated);
     const bool has_answer = best < HUGE_VAL || (must_answer && least_seconds_ < HUGE_VAL);
     std::vector<Lead> batch, waiting;
     std::set<Corrections::Class> learning;
@@ -237,7 +243,7 @@ class Search {
            waiting.size() < kMostWaiting && (batch.empty() || taken < actions_left / 2)) {
       Lead lead = leads_.top();
       leads_.pop();
-      if (tried_.contains(lead.identity()) || lead.estimate.least_seconds > best ||
+      if (is_tried(lead) || lead.estimate.least_seconds > best ||
           (has_answer && lead.actions() > actions_left / 2))
         continue;
       if (!must_answer && is_too_long(lead, actions_left)) {
@@ -384,6 +390,7 @@ class Search {
   std::map<Corrections::Class, double> records_;    // the least seconds of each shape and order
   std::map<Corrections::Class, double> roughness_;  // and their checked over their rough seconds
   double least_seconds_ = HUGE_VAL;                 // of a plan that fits
+  double unused_actions_ = 0;                       // by the last exploration
   bool has_skipped_ = false;                        // a lead, as too long to simulate
   std::string first_refusal_;
   Findings findings_;
