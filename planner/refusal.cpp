@@ -130,7 +130,7 @@ void refuse(const Problem& problem, const Choice& choice, const Survey& survey) 
   std::vector<std::string> remedies = {smaller_job(problem, choice, survey),
                                        larger_budgets(limits.usages(least))};
   std::erase(remedies, "");
-  refuse(problem, *nearest, survey.usage(problem, *nearest, least),
+  refuse(problem, *nearest, survey.usage(problem, *nearest, least, Survey::Extent::with_scratch),
          remedies.empty() ? "" : fmt::format("It fits with {}.", fmt::join(remedies, ", or with ")));
 }
 

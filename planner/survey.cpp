@@ -44,14 +44,15 @@ std::vector<TierBytes> Survey::footprints(const Problem& problem, const Choice& 
   return all;
 }
 
-Usage Survey::usage(const Problem& problem, const Choice& choice, std::span<const TierBytes> leanest) const {
+Usage Survey::usage(const Problem& problem, const Choice& choice, std::span<const TierBytes> leanest,
+                    Extent extent) const {
   // With nothing offloaded by choice, what is still on disk is there because a key says so.
   std::vector<TierBytes> pinned;
   if (problem.must_offload) {
     Choice by_keys = choice;
     by_keys.settings.offloading = Offloading::none;
-    pinned = footprints(problem, by_keys,
-                        problem.job.offload.activations == Tier::nvme ? Extent::programs : Extent::state);
+    const Extent needed = problem.job.offload.activations == Tier::nvme ? Extent::programs : Extent::state;
+    pinned = footprints(problem, by_keys, std::min(extent, needed));
   }
   return limits(problem, choice).fullest_once_filled(leanest, pinned);
 }

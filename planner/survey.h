@@ -25,9 +25,10 @@ class Survey {
   std::vector<TierBytes> footprints(const Problem& problem, const Choice& choice, Extent extent) const;
 
   // Of the fullest card, host or disk, once the tiers are filled.
-  Usage usage(const Problem& problem, const Choice& choice, std::span<const TierBytes> leanest) const;
+  Usage usage(const Problem& problem, const Choice& choice, std::span<const TierBytes> leanest,
+              Extent extent) const;
   Usage usage(const Problem& problem, const Choice& choice, Extent extent) const {
-    return usage(problem, choice, footprints(problem, choice, extent));
+    return usage(problem, choice, footprints(problem, choice, extent), extent);
   }
 
   bool lacks_device(const Problem& problem, const Choice& choice) const;
