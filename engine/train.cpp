@@ -83,8 +83,10 @@ class Run {
     claim_folder(resolved, resume_.manifest() != nullptr ? resume_.mention_changes(identity_, header.settings)
                                                          : Json::Array());
     on_first([&] { base_->keep(observer_); });
-    std::optional<Saves> saves(std::in_place, job_, *length_, storage_, saver_options(), header, *engine,
-                               ranks_, observer_);
+    std::optional<Saves> saves;
+    in_claimed_folder([&] {
+      saves.emplace(job_, *length_, storage_, saver_options(), header, *engine, ranks_, observer_);
+    });
 
     std::optional<Ending> ending;
     ranks_.or_end_all([&] { in_claimed_folder([&] { ending = train_with(*engine, saves); }); });
@@ -163,7 +165,14 @@ class Run {
   }
 
   void in_claimed_folder(const std::function<void()>& work) const {
-    telling_folder_faults(environment_, [&] { claim_.blame_if_lost(work); });
+    try {
+      claim_.blame_if_lost(work);
+    } catch (const FolderLost& error) {
+      // The first rank reports a shared error. If it still sees the folder, only this host has lost it.
+      const bool reports = ranks_.is_first() || dynamic_cast<const OnEveryRank*>(&error) == nullptr;
+      if (reports && environment_.on_folder_fault) environment_.on_folder_fault(FolderFault::lost);
+      throw;
+    }
   }
 
   // Whether the folder's run goes on, rather than starts over.

@@ -71,10 +71,9 @@ TEST_F(Launched, NamesTheRankOfANanAndDoesNotRestart) {
 }
 
 TEST_F(Launched, DoesNotRestartAJobWhoseFolderIsRemoved) {
-  add_keys({"checkpoint.every=0"});  // so that nothing makes a file in the folder while it is removed
   start();
   ASSERT_TRUE(trains(1)) << launch->wait().err;
-  fs::remove_all(at("run"));
+  fs::rename(at("run"), at("gone"));  // at one stroke, while the job makes files in it
   EXPECT_TRUE(exits(launch->wait(), 1, {"not restarted", "run folder is gone"}));
   EXPECT_FALSE(fs::exists(at("run")));  // a restart would have made it again
 }
