@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "tests/namespaces.h"
 
 namespace strata {
 
