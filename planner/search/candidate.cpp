@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <numeric>
 #include <set>
 
@@ -29,6 +30,20 @@ int most_of(const Shape& shape, const auto& property) {
 int64_t sequences_of_replica(const Problem& problem, const Shape& shape) {
   return most_of(shape, [&](const auto& stage) {
     return static_cast<int>(divide_up(problem.sequences, stage.replicas()));
+  });
+}
+
+// And with shares that follow the cards' speeds, where the shape allows those.
+int64_t sequences_of_fastest(const Problem& problem, const Shape& shape) {
+  if (shape.is_even) return sequences_of_replica(problem, shape);
+  return most_of(shape, [&](const Shape::Stage& stage) {
+    double fastest = 0, all = 0;
+    for (const Shape::Band& band : stage.bands) {
+      const double speed = arithmetic_of(*problem.workers[band.worker].card, problem.dtype).products;
+      fastest = std::max(fastest, speed);
+      all += speed * band.replicas;
+    }
+    return static_cast<int>(std::ceil(static_cast<double>(problem.sequences) * fastest / all - 1e-6));
   });
 }
 
@@ -108,7 +123,7 @@ void add_with_other_settings(std::vector<Candidate>& found, const Candidate& can
           problem.given.virtual_stages.value_or(settings.order == Order::interleaved ? 2 : 0);
       if (settings.order == Order::layer_major)
         settings.wave =
-            problem.given.wave.value_or(divide_up(sequences_of_replica(problem, shape), own.micro_batch));
+            problem.given.wave.value_or(divide_up(sequences_of_fastest(problem, shape), own.micro_batch));
     }
     if (settings == own) return;
     found.push_back({candidate.shape, settings, candidate.stages});
@@ -230,8 +245,9 @@ std::vector<Settings> list_settings(const Problem& problem, const Shape& shape, 
                     settings.order == Order::interleaved ? std::vector{1, 2, 4} : std::vector{0});
   });
   vary(all, &Settings::wave, [&](const Settings& settings) {
-    const int64_t longest =
-        settings.order == Order::layer_major ? divide_up(sequences, settings.micro_batch) : 1;
+    const int64_t longest = settings.order == Order::layer_major
+                                ? divide_up(sequences_of_fastest(problem, shape), settings.micro_batch)
+                                : 1;
     std::vector<int64_t> waves = halves(longest, longest);
     if (glances && waves.size() > 2) waves = {waves.front(), waves[waves.size() / 2]};
     return given.wave ? std::vector<int64_t>{*given.wave} : waves;

@@ -351,7 +351,8 @@ double Sketch::exposed_seconds(int number, double compute, int64_t turns) const 
 Estimate Sketch::estimate() const {
   Estimate estimate;
   const auto segments = static_cast<double>(settings_.virtual_stages);
-  double slowest = 0, all_turns = 0, longest_turn = 0, all_hops = 0, longest_hop = 0, exposed = 0;
+  double slowest = 0, busiest = 0, all_turns = 0, longest_turn = 0, all_hops = 0, longest_hop = 0,
+         exposed = 0;
   int64_t most_turns = 1;
   for (int number = 0; number < count_; ++number) {
     const int layers = candidate_.stages[number].layers;
@@ -386,6 +387,7 @@ Estimate Sketch::estimate() const {
     slowest = std::max({slowest, load.seconds, hops});
     if (settings_.order == Order::layer_major)
       slowest = std::max(slowest, std::max(forward, hops) + std::max(2 * forward, hops));
+    busiest = std::max({busiest, turn * static_cast<double>(turns), hops});
     all_turns += turn;
     longest_turn = std::max(longest_turn, turn);
     all_hops += hop;
@@ -396,7 +398,8 @@ Estimate Sketch::estimate() const {
   const auto turns = static_cast<double>(most_turns),
              waves = static_cast<double>(divide_up(most_turns, settings_.wave));
   const double fill = (all_turns - longest_turn) / segments + 2 * all_hops;
-  double seconds = slowest + fill + longest_hop * turns * std::max(1.0, segments / 2);
+  // A stage that waits for its offloaded state does so while the others fill the pipeline.
+  double seconds = std::max(busiest + fill, slowest) + longest_hop * turns * std::max(1.0, segments / 2);
   if (settings_.order == Order::zero_bubble)
     seconds -= (all_turns - longest_turn) * (most_turns >= count_ ? 0.6 : 0.3);
   if (settings_.order == Order::layer_major) seconds = slowest + waves * fill;
