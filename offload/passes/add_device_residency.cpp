@@ -35,16 +35,24 @@ class Mover {
   void bring(BufferId id, std::span<Use> uses) {
     const Buffer buffer = program_.buffers[id];
     add_copies(id, uses);
+    std::vector<std::vector<Use>> of_chunks(buffer.chunk_count);
+    for (const Use& use : uses) {
+      const BufferId first = chunk_of(buffer, use.part.first);
+      const BufferId last = std::max(first, chunk_of(buffer, use.part.end() - 1));
+      for (BufferId chunk = first; chunk <= last; ++chunk)
+        of_chunks[chunk - buffer.first_chunk].push_back(use);
+    }
     for (BufferId chunk = buffer.first_chunk; chunk < buffer.first_chunk + buffer.chunk_count; ++chunk) {
+      const std::vector<Use>& own = of_chunks[chunk - buffer.first_chunk];
       const Range part = program_.buffers[chunk].elements();
       const bool lasts =
           buffer.persistent &&
           (buffer.role != Role::gradient || !overlap(part, rank_plan_.placement(buffer.owner).shard).empty());
-      const Trips trips = plan_trips(program_.buffers[chunk], uses, lasts);
+      const Trips trips = plan_trips(program_.buffers[chunk], own, lasts);
       for (const Use* write : trips.saves) move(write->action + 1, write->copy, chunk, part);
       for (const Trips::Fetch& fetch : trips.fetches)
         move(place_of(buffer, fetch), chunk, fetch.before->copy, part);
-      for (const Use& use : uses) {
+      for (const Use& use : own) {
         if (use.copy == kNoBuffer && part.holds(use.part.first)) rebind(program_, use, chunk);
       }
     }
@@ -98,16 +106,17 @@ class Mover {
     return std::max(earliest, pace_.start_of_beat(pace_.beat(use.action - 1)) + 1);
   }
 
+  BufferId chunk_of(const Buffer& buffer, int64_t element) const {
+    const auto first = program_.buffers.begin() + buffer.first_chunk;
+    const auto ends_before = [&](const Buffer& chunk) { return chunk.elements().end() <= element; };
+    return static_cast<BufferId>(std::partition_point(first, first + buffer.chunk_count - 1, ends_before) -
+                                 program_.buffers.begin());
+  }
+
   // The whole chunks that hold `part`.
   Range widen(const Buffer& buffer, Range part) const {
-    const auto chunks = std::span(program_.buffers).subspan(buffer.first_chunk, buffer.chunk_count);
-    const auto chunk_of = [&](int64_t element) {
-      return std::partition_point(chunks.begin(), chunks.end(),
-                                  [&](const Buffer& chunk) { return chunk.elements().end() <= element; })
-          ->elements();
-    };
-    const int64_t first = chunk_of(part.first).first;
-    return {first, chunk_of(part.end() - 1).end() - first};
+    const int64_t first = program_.buffers[chunk_of(buffer, part.first)].elements().first;
+    return {first, program_.buffers[chunk_of(buffer, part.end() - 1)].elements().end() - first};
   }
 
   // From the last use back, so that the updates of chunks write straight into the copy that their unit then

@@ -36,7 +36,7 @@ struct Trips {
   std::vector<const Use*> saves;  // each after the last write of its residency
 };
 
-// `uses` are those of the whole buffer. Nothing is saved that is overwritten unread, or left unread unless
+// `uses` include all that touch the chunk. Nothing is saved that is overwritten unread, or left unread unless
 // `lasts`.
 Trips plan_trips(const Buffer& chunk, std::span<const Use> uses, bool lasts);
 

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <deque>
 #include <iterator>
-#include <map>
 
 #include "core/tensor.h"
 #include "parallel/passes/pace.h"
@@ -13,34 +12,34 @@ namespace {
 // Hands out the ranges of an arena that has no end.
 class FreeList {
  public:
-  // Takes the smallest gap that is large enough.
+  // Takes the smallest gap that is large enough. As an unsigned number, a shortfall is larger than any
+  // surplus.
   int64_t take(int64_t bytes) {
     bytes = round_up(bytes, kArenaAlignmentBytes);
-    auto best = gaps_.end();
-    for (auto gap = gaps_.begin(); gap != gaps_.end(); ++gap) {
-      if (gap->second >= bytes && (best == gaps_.end() || gap->second < best->second)) best = gap;
-    }
-    const auto [offset, size] = *best;
-    gaps_.erase(best);
-    if (size > bytes) gaps_.emplace(offset + bytes, size - bytes);
+    const auto best = std::ranges::min_element(
+        gaps_, {}, [&](const Range& gap) { return static_cast<uint64_t>(gap.count - bytes); });
+    const int64_t offset = best->first;
+    *best = {offset + bytes, best->count - bytes};
+    if (best->empty()) gaps_.erase(best);
     return offset;
   }
 
   void give_back(int64_t offset, int64_t bytes) {
-    const auto gap = gaps_.emplace(offset, round_up(bytes, kArenaAlignmentBytes)).first;
+    const auto gap = gaps_.insert(std::ranges::lower_bound(gaps_, offset, {}, &Range::first),
+                                  {offset, round_up(bytes, kArenaAlignmentBytes)});
     merge_with_next(gap);
     if (gap != gaps_.begin()) merge_with_next(std::prev(gap));
   }
 
  private:
-  void merge_with_next(std::map<int64_t, int64_t>::iterator gap) {
+  void merge_with_next(std::vector<Range>::iterator gap) {
     const auto next = std::next(gap);
-    if (next == gaps_.end() || gap->first + gap->second != next->first) return;
-    gap->second += next->second;
+    if (next == gaps_.end() || gap->end() != next->first) return;
+    gap->count += next->count;
     gaps_.erase(next);
   }
 
-  std::map<int64_t, int64_t> gaps_ = {{0, INT64_MAX}};  // offset -> bytes
+  std::vector<Range> gaps_ = {{0, INT64_MAX}};  // in order
 };
 
 // The arenas, with the pools' slots at the same place in every program.
