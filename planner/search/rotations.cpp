@@ -8,14 +8,16 @@
 
 #include "core/error.h"
 #include "core/tensor.h"
+#include "planner/search/ranking.h"
 #include "planner/search/rough_costs.h"
 
 namespace strata::planner {
 namespace {
 
 constexpr size_t kMostCardSets = 2;
-constexpr int64_t kTurnsOfRank = 4;      // which keep idle time low
-constexpr double kLeastOverhead = 1.02;  // of a plan over its compute alone
+constexpr int64_t kTurnsOfRank = 4;       // which keep idle time low
+constexpr double kLeastOverhead = 1.02;   // of a plan over its compute alone
+constexpr double kMayBePreferred = 1.03;  // to the fastest plan, by sort_by_preference
 
 bool is_allowed(const Problem& problem) {
   const Given& given = problem.given;
@@ -37,6 +39,7 @@ class Rotations {
         options_(options) {}
 
   std::vector<Outcome> run() && {
+    const double rival_seconds = best_seconds_;
     std::multimap<double, std::vector<int>> ranked;
     for (const std::vector<int>& chosen : card_sets())
       ranked.emplace(least_seconds(chosen, first_settings(chosen)), chosen);
@@ -49,10 +52,22 @@ class Rotations {
         if (given_.order && outcomes_.empty()) throw;
       }
     }
+    check_memory(rival_seconds);
     return std::move(outcomes_);
   }
 
  private:
+  // Exploring counts memory roughly, which will not do for a plan that may be the answer.
+  void check_memory(double best_seconds) {
+    std::ranges::stable_sort(outcomes_, is_better);
+    for (Outcome& outcome : outcomes_) {
+      if (outcome.prediction.step_seconds > kMayBePreferred * best_seconds) break;
+      if (!outcome.fits() && best_seconds_ < HUGE_VAL) continue;
+      outcome = try_choice(outcome.choice, problem_, options_);
+      if (outcome.fits()) best_seconds = std::min(best_seconds, outcome.prediction.step_seconds);
+    }
+  }
+
   double speed_of(int worker) const { return arithmetic_of(*workers_[worker].card, problem_.dtype).products; }
 
   // Of each kind of node: all cards, and then without the slowest kinds in turn.
@@ -125,13 +140,15 @@ class Rotations {
     std::vector<Settings> next(2, first_settings(chosen));
     next.front().recompute = given_.recompute.value_or(Recompute::none);  // if the other cannot win
     std::set<Settings> tried;
+    SimulationOptions rough = options_;
+    rough.is_memory_rough = true;
     for (double own_best = HUGE_VAL; !next.empty() && (actions_left_ > 0 || best_seconds_ == HUGE_VAL);) {
       Settings& settings = choice.settings = next.back();
       next.pop_back();
       if (kLeastOverhead * least_seconds(chosen, settings) > best_seconds_) continue;
       if (settings.wave == 0) settings.wave = problem_.waves(choice).front();
       if (!tried.insert(settings).second) continue;
-      const Outcome& outcome = outcomes_.emplace_back(try_choice(choice, problem_, options_));
+      const Outcome& outcome = outcomes_.emplace_back(try_choice(choice, problem_, rough));
       actions_left_ -= static_cast<double>(outcome.prediction.actions);
       const double seconds = outcome.fits() ? outcome.prediction.step_seconds : HUGE_VAL;
       if (own_best < HUGE_VAL && seconds >= own_best) continue;
