@@ -27,7 +27,7 @@ void mention_training(const Job& job, const ModelInputs& inputs, Reporter& repor
     key = fmt::format("model.from={}{}", (path_exists(model) ? model : job.output).string(),
                       job.model.lora ? " model.lora=off" : "");
   }
-  if (!key.empty()) reporter.notice("This is the model before training. For the trained one, add " + key);
+  if (!key.empty()) reporter.notice("This is not the model that the job trained. For that, add " + key);
 }
 
 }  // namespace

@@ -69,11 +69,19 @@ std::string smaller_job(const Problem& problem, const Choice& choice, const Surv
   return fmt::format("{}data.sequence_length={}", keys, std::max(length, kShortestSequence));
 }
 
-std::string fewer_checkpoints(const Problem& problem, const Choice& choice, const Survey& survey) {
-  Job job = problem.job;
-  job.checkpoint.keep = 1;
-  const bool is_enough = survey.usage(problem.with(job), choice, Survey::Extent::state).fits();
-  return is_enough ? "The disk is enough with checkpoint.keep=1." : "";
+// The least change with which the disk is enough, as a sentence, or empty.
+std::string smaller_on_disk(const Problem& problem, const Choice& choice, const Survey& survey) {
+  const auto is_enough = [&](const Job& job, const OptimizerState& state) {
+    const Problem changed({job, problem.model, state, problem.purpose, problem.is_started}, problem.cluster);
+    return survey.usage(changed, choice, Survey::Extent::state).fits();
+  };
+  Job fewer = problem.job;
+  fewer.checkpoint.keep = 1;
+  OptimizerState narrow = {.tensors = problem.optimizer.tensors, .has_fp32_master = false};
+  for (OptimizerState::Tensor& tensor : narrow.tensors) tensor.dtype = DType::bf16;
+  if (is_enough(fewer, problem.optimizer)) return "The disk is enough with checkpoint.keep=1.";
+  if (is_enough(problem.job, narrow)) return "The disk is enough with optimizer.state=bf16.";
+  return is_enough(fewer, narrow) ? "The disk is enough with checkpoint.keep=1 optimizer.state=bf16." : "";
 }
 
 // As KEY=VALUE: the least budgets that would do. Empty if the machines themselves are too small.
@@ -111,7 +119,7 @@ void refuse(const Problem& problem, const Choice& choice, const Survey& survey) 
   if (Usage of_state = survey.usage(problem, all.back(), Survey::Extent::state);
       of_state.is_short_of(Tier::nvme)) {
     of_state.needed[kOnDevice] = of_state.needed[kOnHost] = 0;  // which state alone does not show
-    refuse(problem, all.back(), of_state, fewer_checkpoints(problem, all.back(), survey));
+    refuse(problem, all.back(), of_state, smaller_on_disk(problem, all.back(), survey));
   }
 
   // The last keeps least in its arenas. But its program has actions for each chunk of each micro-batch, and
@@ -145,10 +153,8 @@ void refuse(const Problem& problem, const Choice& choice, const Usage& usage, st
     if (folders.empty())
       folders = {problem.is_started && problem.purpose == Purpose::train ? quote(job.output.string())
                                                                          : "its folder"};
-    advice += fmt::format(
-        "{}Make room in {}, name a larger disk in offload.nvme_paths, or keep less with "
-        "optimizer.state=bf16.",
-        advice.empty() ? "" : " ", fmt::join(folders, ", "));
+    advice += fmt::format("{}Make room in {}, or name a larger disk in offload.nvme_paths.",
+                          advice.empty() ? "" : " ", fmt::join(folders, ", "));
   }
   if (advice.empty())
     advice = usage.limits.machine[kOnDisk] == 0

@@ -96,8 +96,8 @@ std::string memory_lines(const planner::Outcome& outcome, const planner::Problem
     }
     const std::string& card = problem.workers[places[ranks.front()]].card->name;
     lines += detail(lines.empty() ? "memory" : "",
-                    fmt::format("{}, {}: {}{}", format_ranks(ranks), card, ranks.size() > 1 ? "up to " : "",
-                                fmt::join(tiers, ", ")));
+                    fmt::format("{}, {}: {}{}", format_ranks(ranks), card,
+                                ranks.size() > 1 ? "the fullest has " : "", fmt::join(tiers, ", ")));
   }
   return lines;
 }

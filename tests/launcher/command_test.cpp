@@ -172,12 +172,12 @@ TEST_F(Command, EvaluatesAnAdapterWithTheJobThatTrainedIt) {
   succeed({"train", "job.yaml", "output=lora", "model.lora.targets=[q_proj, v_proj]", "model.freeze=*.v_proj",
            "optimizer.lr=0.1"});
   EXPECT_TRUE(mentions(contents("lora/job.yaml"), {"rank: 16, alpha: 32"}));
-  EXPECT_TRUE(mentions(run({"eval", "lora/job.yaml"}).err, {"before training", "model.lora.from="}));
+  EXPECT_TRUE(mentions(run({"eval", "lora/job.yaml"}).err, {"model.lora.from="}));
 
   const Outcome trained = run({"eval", "lora/job.yaml", "model.lora.from=lora/adapter", "--json"});
   ASSERT_EQ(trained.status, 0) << trained.err;
   EXPECT_EQ(*Json::parse(trained.out, "eval").find("loss")->real(), column("lora/eval.jsonl", "loss").back());
-  EXPECT_FALSE(mentions(trained.err, {"before training"}));
+  EXPECT_FALSE(mentions(trained.err, {"model.lora.from="}));
   EXPECT_TRUE(refuses({"eval", "lora/job.yaml", "model.lora.from=lora/adapter", "model.freeze=off"},
                       {"its own targets"}));
   EXPECT_TRUE(refuses({"eval", "lora/job.yaml", "model.lora.from=lora"}, {"Use lora/adapter."}));
