@@ -1,10 +1,12 @@
 #include "parallel/program.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <iterator>
+#include <set>
 
+#include "core/json.h"
 #include "core/tensor.h"
 
 namespace strata::inline parallel {
@@ -137,6 +139,33 @@ std::string to_text(const Program& program) {
     text += "\n";
   }
   return text;
+}
+
+std::string trace_of_rank(int rank, const std::string& title, std::span<const TimedAction> actions) {
+  const auto row_name = [&](const char* kind, int stream, const std::string& name) {
+    return Json(Json::Object{
+        {"name", kind}, {"ph", "M"}, {"pid", rank}, {"tid", stream}, {"args", Json::Object{{"name", name}}}});
+  };
+  std::string events = row_name("process_name", 0, title).dump();
+  const auto add = [&](const Json& event) { events += ",\n" + event.dump(); };
+  std::set<StreamKind> named;
+  for (const auto& [action, start_seconds, seconds] : actions) {
+    const auto stream = static_cast<int>(action->stream);
+    if (named.insert(action->stream).second)
+      add(row_name("thread_name", stream, std::string(name_of(action->stream))));
+    add(Json::Object{{"name", to_text(*action)},
+                     {"cat", std::string(name_of(action->kind))},
+                     {"ph", "X"},
+                     {"pid", rank},
+                     {"tid", stream},
+                     {"ts", 1e6 * start_seconds},
+                     {"dur", 1e6 * seconds}});
+  }
+  return events;
+}
+
+std::string join_traces(const std::vector<std::string>& of_ranks) {
+  return fmt::format("{{\"traceEvents\": [\n{}\n]}}\n", fmt::join(of_ranks, ",\n"));
 }
 
 }  // namespace strata::inline parallel

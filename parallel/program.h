@@ -286,4 +286,13 @@ std::string to_text(const Action& action);
 std::string to_text(ProgramKind kind);
 std::string to_text(const Program& program);
 
+struct TimedAction {
+  const Action* action = nullptr;
+  double start_seconds = 0, seconds = 0;
+};
+
+// A Chrome trace has a process for each rank, and a thread for each of its streams.
+std::string trace_of_rank(int rank, const std::string& title, std::span<const TimedAction> actions);
+std::string join_traces(const std::vector<std::string>& of_ranks);
+
 }  // namespace strata::inline parallel

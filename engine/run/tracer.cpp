@@ -1,7 +1,5 @@
 #include "engine/run/tracer.h"
 
-#include <set>
-
 namespace strata::engine {
 
 Tracer::Tracer(Device& device, Engine& engine, Ranks& ranks)
@@ -50,36 +48,8 @@ std::string Tracer::finish() {
   for (const Span& span : spans_)
     timed_.push_back(
         {span.action, span.start->seconds_since(*origin_), span.end->seconds_since(*span.start)});
-  const int64_t rank = ranks_.rank();
-  std::string events;
-  const auto add = [&](const Json& event) {
-    events += (events.empty() && rank == 0 ? "" : ",\n") + event.dump();
-  };
-  const auto name_row = [&](const char* kind, int64_t stream, std::string_view name) {
-    add(Json::Object{{"name", kind},
-                     {"ph", "M"},
-                     {"pid", rank},
-                     {"tid", stream},
-                     {"args", Json::Object{{"name", std::string(name)}}}});
-  };
-  name_row("process_name", 0, ranks_.describe(ranks_.rank()));
-  std::set<StreamKind> named;
-  for (const Timed& span : timed_) {
-    const Action& action = *span.action;
-    const auto stream = static_cast<int64_t>(action.stream);
-    if (named.insert(action.stream).second) name_row("thread_name", stream, name_of(action.stream));
-    add(Json::Object{{"name", to_text(action)},
-                     {"cat", std::string(name_of(action.kind))},
-                     {"ph", "X"},
-                     {"pid", rank},
-                     {"tid", stream},
-                     {"ts", 1e6 * span.start_seconds},
-                     {"dur", 1e6 * span.seconds}});
-  }
-
-  std::string trace = "{\"traceEvents\": [\n";
-  for (const std::string& part : ranks_.group().gather(events)) trace += part;
-  return trace + "\n]}\n";
+  const std::string own = trace_of_rank(ranks_.rank(), ranks_.describe(ranks_.rank()), timed_);
+  return join_traces(ranks_.group().gather(own));
 }
 
 }  // namespace strata::engine

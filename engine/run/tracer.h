@@ -33,11 +33,6 @@ class Tracer : public ActionWatcher {
     std::unique_ptr<Event> start, end;
   };
 
-  struct Timed {
-    const Action* action;
-    double start_seconds, seconds;
-  };
-
   std::unique_ptr<Event> mark(Stream& stream);
 
   Device& device_;
@@ -47,7 +42,7 @@ class Tracer : public ActionWatcher {
   Time host_origin_;
   std::vector<Span> spans_;
   std::mutex mutex_;  // guards timed_
-  std::vector<Timed> timed_;
+  std::vector<TimedAction> timed_;
 };
 
 }  // namespace strata::engine

@@ -7,9 +7,7 @@
 #include <cmath>
 #include <numeric>
 #include <optional>
-#include <set>
 
-#include "core/json.h"
 #include "core/parallel_for.h"
 #include "core/rank_group.h"
 #include "offload/traffic.h"
@@ -77,37 +75,21 @@ Spending critical_path(const StepGraph& graph) {
 
 std::string trace_of(const StepGraph& graph, const Scenario& scenario, const Cohorts& cohorts,
                      const std::vector<Program>& programs) {
-  std::string events;
-  const auto add = [&](const Json& event) { events += (events.empty() ? "" : ",\n") + event.dump(); };
+  std::vector<std::string> traces;
   for (int cohort = 0; cohort < std::ssize(programs); ++cohort) {
-    const std::vector<int>& ranks = cohorts.all[cohort].ranks;
-    const auto name_row = [&](const char* kind, int stream, std::string_view name) {
-      add(Json::Object{{"name", kind},
-                       {"ph", "M"},
-                       {"pid", ranks.front()},
-                       {"tid", stream},
-                       {"args", Json::Object{{"name", std::string(name)}}}});
-    };
-    name_row(
-        "process_name", 0,
-        fmt::format("{} on {}, simulated", format_ranks(ranks), scenario.workers[ranks.front()].card->name));
-    std::set<StreamKind> named;
+    std::vector<TimedAction> timed;
     for (size_t index = 0; index < graph.spans(cohort).size(); ++index) {
-      const Action& action = programs[cohort].actions[index];
-      const auto stream = static_cast<int>(action.stream);
-      if (named.insert(action.stream).second) name_row("thread_name", stream, name_of(action.stream));
       const auto [first, last] = graph.spans(cohort)[index];
       const double begun = graph.timeline().start(first);
-      add(Json::Object{{"name", to_text(action)},
-                       {"cat", std::string(name_of(action.kind))},
-                       {"ph", "X"},
-                       {"pid", ranks.front()},
-                       {"tid", stream},
-                       {"ts", 1e6 * (begun - graph.start())},
-                       {"dur", 1e6 * (graph.timeline().end(last) - begun)}});
+      timed.push_back(
+          {&programs[cohort].actions[index], begun - graph.start(), graph.timeline().end(last) - begun});
     }
+    const std::vector<int>& ranks = cohorts.all[cohort].ranks;
+    const std::string title =
+        fmt::format("{} on {}, simulated", format_ranks(ranks), scenario.workers[ranks.front()].card->name);
+    traces.push_back(trace_of_rank(ranks.front(), title, timed));
   }
-  return "{\"traceEvents\": [\n" + events + "\n]}\n";
+  return join_traces(traces);
 }
 
 // A step's prediction but for its memory, and how long its busiest card is in the calls of units.
