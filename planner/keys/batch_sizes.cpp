@@ -89,14 +89,13 @@ int64_t most_micro_batches(const Layout& layout) {
   return kMaxUnitVisits / units * replicas;
 }
 
-// From `most` down by halves, each the smallest that cuts `total` into as few parts.
+}  // namespace
+
 std::vector<int64_t> even_parts(int64_t total, int64_t most) {
   std::vector<int64_t> sizes;
   for (; most > 0; most = sizes.back() / 2) sizes.push_back(divide_up(total, divide_up(total, most)));
   return sizes;
 }
-
-}  // namespace
 
 int64_t micro_batch_count(const Job& job, const Layout& layout, int64_t micro_batch) {
   const int64_t batch = job.train.global_batch.value();

@@ -10,6 +10,9 @@
 
 namespace strata::planner {
 
+// From `most` down by halves, each the smallest that cuts `total` into as few parts.
+std::vector<int64_t> even_parts(int64_t total, int64_t most);
+
 // How many micro-batches of at most this size a step has: enough to give the replicas their shares. The
 // sequences are spread evenly over them.
 int64_t micro_batch_count(const Job& job, const Layout& layout, int64_t micro_batch);

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "core/tensor.h"
+#include "planner/keys/batch_sizes.h"
 
 namespace strata::planner {
 namespace {
@@ -45,14 +46,6 @@ int64_t sequences_of_fastest(const Problem& problem, const Shape& shape) {
     }
     return static_cast<int>(std::ceil(static_cast<double>(problem.sequences) * fastest / all - 1e-6));
   });
-}
-
-// From `most` down by halves, each the smallest that cuts `total` into as few parts.
-std::vector<int64_t> halves(int64_t total, int64_t most) {
-  std::vector<int64_t> sizes;
-  for (most = std::min(most, total); most > 0; most = sizes.back() / 2)
-    sizes.push_back(divide_up(total, divide_up(total, most)));
-  return sizes;
 }
 
 bool cuts_every_stage(int shard_group, const Shape& shape) {
@@ -219,7 +212,7 @@ std::vector<Settings> list_settings(const Problem& problem, const Shape& shape, 
     return glances ? std::vector{offloadings_of(problem).back()} : offloadings_of(problem);
   });
   vary(all, &Settings::micro_batch, [&](const Settings& /*settings*/) {
-    std::vector<int64_t> sizes = halves(sequences, problem.most_micro_batch);
+    std::vector<int64_t> sizes = even_parts(sequences, problem.most_micro_batch);
     if (glances && sizes.size() > 2) sizes = {sizes[sizes.size() / 2 - 1], sizes.back()};
     return given_or(given.micro_batch, sizes);
   });
@@ -248,7 +241,7 @@ std::vector<Settings> list_settings(const Problem& problem, const Shape& shape, 
     const int64_t longest = settings.order == Order::layer_major
                                 ? divide_up(sequences_of_fastest(problem, shape), settings.micro_batch)
                                 : 1;
-    std::vector<int64_t> waves = halves(longest, longest);
+    std::vector<int64_t> waves = even_parts(longest, longest);
     if (glances && waves.size() > 2) waves = {waves.front(), waves[waves.size() / 2]};
     return given.wave ? std::vector<int64_t>{*given.wave} : waves;
   });
