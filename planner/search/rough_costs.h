@@ -35,8 +35,6 @@ class RoughCosts {
       : problem_(problem), cluster_(problem.cluster), workers_(problem.workers), shapes_(shapes) {}
 
   const Problem& problem() const { return problem_; }
-  const Cluster& cluster() const { return cluster_; }
-  const Worker& worker(int place) const { return workers_[place]; }
   const Shape& shape(int number) const { return shapes_[number]; }
 
   // Of one micro-batch, forward and backward, on a band of stage `number` of `count`.

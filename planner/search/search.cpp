@@ -86,7 +86,7 @@ class Search {
   Search(const Problem& problem, const SearchOptions& options)
       : problem_(problem),
         options_(options),
-        shapes_(list_shapes(problem, problem.workers)),
+        shapes_(list_shapes(problem)),
         costs_(problem, shapes_),
         has_few_cards_(std::ssize(problem.workers) <= kFewCards) {}
 

@@ -39,8 +39,8 @@ void append_equal_stages(Stages& stages, std::span<const int> workers, int count
 
 class Lister {
  public:
-  Lister(const Problem& problem, const std::vector<Worker>& workers)
-      : problem_(problem), given_(problem.given), workers_(workers), all_(workers.size()) {
+  explicit Lister(const Problem& problem)
+      : problem_(problem), given_(problem.given), workers_(problem.workers), all_(workers_.size()) {
     std::iota(all_.begin(), all_.end(), 0);
     degrees_ = given_.tensor ? std::vector{*given_.tensor} : divisors_of(problem.kv_heads);
   }
@@ -341,8 +341,8 @@ class Lister {
 
 }  // namespace
 
-std::vector<Shape> list_shapes(const Problem& problem, const std::vector<Worker>& workers) {
-  return Lister(problem, workers).list();
+std::vector<Shape> list_shapes(const Problem& problem) {
+  return Lister(problem).list();
 }
 
 }  // namespace strata::planner

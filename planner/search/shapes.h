@@ -43,6 +43,6 @@ struct Shape {
 // Those that agree with the job's keys, and none for round-robin order. A replica's cards are equal and in
 // one node, unless the shape is even or the job's own. Stages keep sites and kinds of node together, so that
 // slow links carry only activations.
-std::vector<Shape> list_shapes(const Problem& problem, const std::vector<Worker>& workers);
+std::vector<Shape> list_shapes(const Problem& problem);
 
 }  // namespace strata::planner

@@ -136,7 +136,7 @@ Sketch::Stage Sketch::describe_stage(int number) const {
   const double filled = static_cast<double>(problem_.sequences) / static_cast<double>(size * micro_batches_);
   for (size_t index = 0; index < shares.size(); ++index) {
     const Shape::Band& own = arranged.bands[index];
-    Band& band = stage.bands.emplace_back(Band{&costs_.worker(own.worker), own.replicas});
+    Band& band = stage.bands.emplace_back(Band{&problem_.workers[own.worker], own.replicas});
     band.turns = divide_up(micro_batches_ * shares[index], all_shares);
     const Line turn = turn_seconds_of(own, number, size);
     const double part = band.turns > 1 ? std::ceil(filled * static_cast<double>(band.turns * size)) /
@@ -161,7 +161,7 @@ Sketch::Stage Sketch::describe_stage(int number) const {
 }
 
 void Sketch::find_room(Band& band, const Shape::Band& own) const {
-  const Worker& worker = costs_.worker(own.smallest);
+  const Worker& worker = problem_.workers[own.smallest];
   const TierBytes budget = RankLimits::of_size(worker, shape_.ranks).allowed;
   const int64_t on_host = budget[static_cast<int>(Tier::host)] / own.node_ranks;
   const int64_t on_card = budget[static_cast<int>(Tier::device)];
@@ -215,10 +215,6 @@ Spared Sketch::best_sparing(int number) const {
   return best;
 }
 
-int64_t Sketch::waves_of(const Band& band) const {
-  return divide_up(std::max<int64_t>(band.turns, 1), settings_.wave);
-}
-
 Sketch::State Sketch::state_of(int number, size_t band, int layers, bool shares_are_set) const {
   const Stage& stage = stages_[number];
   const double part = stage.sharded.all() > 0 ? state_part(number, band, shares_are_set) : 0;
@@ -259,7 +255,8 @@ double Sketch::with_traffic(double compute, const Stage& stage, const Band& band
   const NodeGroup& node = *band.worker->group;
   const double host_rate = node.host_rate / band.node_ranks,
                link_rate = card.is_cpu() ? card.memory_rate / 2 : card.pcie_rate;
-  const auto waves = static_cast<double>(waves_of(band)), turns = static_cast<double>(band.turns);
+  const auto waves = static_cast<double>(divide_up(std::max<int64_t>(band.turns, 1), settings_.wave));
+  const auto turns = static_cast<double>(band.turns);
   const double flowing =
       settings_.order == Order::layer_major ? 1 + stage.output_bytes / stage.saved_bytes : 1;
   const double activations =
@@ -342,7 +339,7 @@ double Sketch::exposed_seconds(int number, double compute, int64_t turns) const 
   const double in_backward = reducing + (settings_.zero >= 3 ? gathering / 2 : 0),
                in_forward = gathering + reducing - in_backward;
   const bool hides =
-      costs_.cluster().software.overlap && !stages_[number].bands.front().worker->card->is_cpu();
+      problem_.cluster.software.overlap && !stages_[number].bands.front().worker->card->is_cpu();
   if (!hides) return reducing + gathering;
   return std::max(in_backward - backward, in_backward / units) +
          std::max(in_forward - forward, in_forward / units);

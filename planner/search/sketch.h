@@ -105,7 +105,6 @@ class Sketch {
   double with_traffic(double compute, const Stage& stage, const Band& band, const State& state,
                       const Spill& spill, int number) const;
   double turn_of(const Band& band, int number, int layers) const;
-  int64_t waves_of(const Band& band) const;
   double exposed_seconds(int number, double compute, int64_t turns) const;
 
   RoughCosts& costs_;
