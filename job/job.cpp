@@ -117,6 +117,10 @@ std::string Job::locate(std::string_view key) const {
   return fmt::format("{}: {}", origin->second, key);
 }
 
+std::string Job::text_of(std::string_view key) const {
+  return find_job_key(key)->text_in(*this);
+}
+
 void validate(const Job& job, JobUse use) {
   check_ranges(job);
   check_alternatives(job);

@@ -216,6 +216,7 @@ struct Job {
 
   // The start of a message about a key: "job.yaml:14: data.sequence_length", or the bare key.
   std::string locate(std::string_view key) const;
+  std::string text_of(std::string_view key) const;  // its value, as YAML
 };
 
 // With the rank and alpha that `auto` stands for, unless `from` names an adapter, which decides them.

@@ -67,7 +67,7 @@ Job read_job(const std::filesystem::path& path, const std::vector<std::string>& 
   if (settings.kind == job::Setting::Kind::map) {
     for (const std::string& key :
          apply_settings(settings, {.base = path.parent_path(), .home = home_folder()}, job))
-      job.stated.in_file[key] = job::find_job_key(key)->text_in(job);
+      job.stated.in_file[key] = job.text_of(key);
   } else if (settings.kind != job::Setting::Kind::null) {
     throw InputError("{}: expected job keys such as 'output: runs/demo', but found {}.", settings.origin,
                      describe(settings));

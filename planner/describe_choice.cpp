@@ -3,16 +3,7 @@
 #include <fmt/format.h>
 #include <algorithm>
 
-#include "job/keys.h"
-
 namespace strata::planner {
-namespace {
-
-std::string value_of(const Job& job, std::string_view key) {
-  return job::find_job_key(key)->type.write(job).text;
-}
-
-}  // namespace
 
 std::string describe_cards(const std::vector<int>& places, const std::vector<Worker>& workers) {
   std::vector<std::pair<std::string, int>> kinds;
@@ -42,14 +33,14 @@ std::string describe(const Choice& choice, const Problem& problem) {
   if (settings.zero > 0) text += fmt::format(", ZeRO-{}", settings.zero);
   if (settings.shard_group > 1) text += fmt::format(" over {}", settings.shard_group);
   const bool has_waves = settings.order == Order::layer_major || settings.order == Order::round_robin;
-  if (stages > 1 || has_waves) text += ", " + value_of(job, "parallel.schedule");
+  if (stages > 1 || has_waves) text += ", " + job.text_of("parallel.schedule");
   if (settings.order == Order::interleaved && stages > 1)
     text += fmt::format(" x {}", settings.virtual_stages);
   if (has_waves) text += fmt::format(" in waves of {}", settings.wave);
   if (settings.offloads()) text += ", offloaded";
   job.offload.recompute = settings.recompute;  // which stays open where blocks are spared
   text += fmt::format(", micro-batch {}", settings.micro_batch);
-  text += ", recompute " + value_of(job, "offload.recompute");
+  text += ", recompute " + job.text_of("offload.recompute");
   if (const int spared = choice.spared_blocks(); spared > 0)
     text += fmt::format(" in {} of {} layers", problem.layers - spared, problem.layers);
   return text;

@@ -10,7 +10,6 @@
 #include "core/text.h"
 #include "engine/checkpoints/saved_model.h"
 #include "engine/optimizers/optimizer.h"
-#include "job/keys.h"
 
 namespace strata::engine {
 namespace {
@@ -67,7 +66,7 @@ void Resume::choose_named(const checkpoint::Storage& storage) {
   } catch (const checkpoint::NoneUsable&) {
     own = nullptr;
   }
-  const std::string name = job::find_job_key("checkpoint.resume")->text_in(job_);
+  const std::string name = job_.text_of("checkpoint.resume");
   if (own != nullptr && own->value_of("checkpoint.resume") == name) {
     return ranks_.reporter().notice(fmt::format(
         "The run has saved step {} since it went on from {}, so it goes on from its own. To go back again, "

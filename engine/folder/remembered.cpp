@@ -82,7 +82,7 @@ std::string spell_out(const Job& job, const KeyNames& group) {
   const auto is_set = [&](std::string_view name) { return job.origins.contains(name); };
   const auto set = std::ranges::find_if(group, is_set);
   const std::string_view name = set != group.end() ? *set : group.front();
-  return fmt::format("{}={}", name, job::find_job_key(name)->text_in(job));
+  return fmt::format("{}={}", name, job.text_of(name));
 }
 
 }  // namespace

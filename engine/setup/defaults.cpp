@@ -71,7 +71,7 @@ class Defaults {
 
  private:
   void explain(std::string_view key, std::string_view reason) {
-    reporter_.fact("auto", fmt::format("{} is {}: {}", key, job::find_job_key(key)->text_in(job_), reason));
+    reporter_.fact("auto", fmt::format("{} is {}: {}", key, job_.text_of(key), reason));
   }
 
   bool inherit(std::string_view key) {

@@ -6,7 +6,6 @@
 #include "core/json_fields.h"
 #include "engine/checkpoints/saved_model.h"
 #include "engine/folder/run_record.h"
-#include "job/keys.h"
 #include "job/paths.h"
 #include "models/files/adapter.h"
 
@@ -17,10 +16,6 @@ namespace fs = std::filesystem;
 
 constexpr char kKeptBaseRecord[] = "strata_copy.json";
 constexpr int64_t kKeptBaseFormat = 1;
-
-std::string key_as_yaml(const Job& job, std::string_view key) {
-  return job::find_job_key(key)->text_in(job);
-}
 
 bool was_absolute_path(std::string_view recorded) {
   return recorded.starts_with('/') || recorded.starts_with("\"/");
@@ -34,7 +29,7 @@ bool was_folder_named(const std::string& name, std::string recorded) {
 }
 
 bool had_same_source(const Job& job, const std::string& recorded) {
-  return recorded == key_as_yaml(job, "model.from") || was_folder_named(job.model.from, recorded);
+  return recorded == job.text_of("model.from") || was_folder_named(job.model.from, recorded);
 }
 
 std::vector<fs::path> checkpoints_to_resume(const Job& job) {
@@ -101,7 +96,7 @@ std::optional<fs::path> own_tokenizer_folder(const Job& job) {
   if (!folder) return std::nullopt;
   const checkpoint::Manifest manifest = checkpoint::read_manifest(real_file_system(), *folder);
   const std::string saved = manifest.value_of("model.tokenizer").value_or("");
-  const bool is_same = was_absolute_path(saved) && (saved == key_as_yaml(job, "model.tokenizer") ||
+  const bool is_same = was_absolute_path(saved) && (saved == job.text_of("model.tokenizer") ||
                                                     was_folder_named(job.model.tokenizer, saved));
   return is_same ? folder : std::nullopt;
 }
@@ -120,7 +115,7 @@ std::optional<KeptBase> KeptBase::in(const fs::path& folder) {
 
 void KeptBase::record(const fs::path& folder, const Job& job, const Json& config, const Json& served_config) {
   const Json record = Json::Object{{"format", kKeptBaseFormat},
-                                   {"from", key_as_yaml(job, "model.from")},
+                                   {"from", job.text_of("model.from")},
                                    {"config", config},
                                    {"served_config", served_config}};
   write_file_atomically(folder / kKeptBaseRecord, record.dump(2) + '\n');

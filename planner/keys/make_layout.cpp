@@ -7,7 +7,6 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "job/keys.h"
 
 namespace strata::planner {
 namespace {
@@ -196,7 +195,7 @@ std::string describe(const Layout& layout, const Job::Parallel& keys) {
   if (layout.stage_count() > 1)
     text += fmt::format(", {} layers", fmt::join(blocks_of_stages(layout), " + "));
   if (layout.stage_count() > 1 || layout.order == Order::layer_major)
-    text += ", " + job::find_job_key("parallel.schedule")->type.write({.parallel = keys}).text;
+    text += ", " + Job{.parallel = keys}.text_of("parallel.schedule");
   if (layout.order == Order::layer_major) text += fmt::format(" in waves of {}", layout.wave);
   return text;
 }
