@@ -76,20 +76,16 @@ int64_t ConfigReader::integer(std::string_view key, int64_t fallback) const {
   return value != nullptr ? recorded(key, *number) : *number;  // its null may mean "none"
 }
 
-double ConfigReader::real(std::string_view key, std::optional<double> fallback) const {
+double ConfigReader::real(std::string_view key, std::optional<double> fallback, double least) const {
   const Json* value = find(key);
   const std::optional<double> number = value != nullptr ? number_in(value) : fallback;
-  if (!number || *number < 0 || *number > kLargestReal)
-    throw expected(key, fmt::format("a number from 0 to {}", kLargestReal));
+  if (!number || *number < least || *number > kLargestReal)
+    throw expected(key, fmt::format("a number from {} to {}", least, kLargestReal));
   return recorded(key, *number);
 }
 
 double ConfigReader::positive(std::string_view key, std::optional<double> fallback) const {
-  const Json* value = find(key);
-  const std::optional<double> number = value != nullptr ? number_in(value) : fallback;
-  if (!number || *number < kSmallestReal || *number > kLargestReal)
-    throw expected(key, fmt::format("a number from {} to {}", kSmallestReal, kLargestReal));
-  return recorded(key, *number);
+  return real(key, fallback, kSmallestReal);
 }
 
 bool ConfigReader::flag(std::string_view key, bool fallback) const {

@@ -27,7 +27,7 @@ class ConfigReader {
   int64_t size(std::string_view key, std::optional<int64_t> fallback = {},
                int64_t most = kMaxSize) const;  // from 1
   int64_t integer(std::string_view key, int64_t fallback) const;
-  double real(std::string_view key, std::optional<double> fallback = {}) const;  // not negative
+  double real(std::string_view key, std::optional<double> fallback = {}, double least = 0) const;
   double positive(std::string_view key, std::optional<double> fallback = {}) const;
   bool flag(std::string_view key, bool fallback) const;
   std::string text(std::string_view key, const std::optional<std::string>& fallback = {}) const;

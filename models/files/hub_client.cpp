@@ -136,7 +136,7 @@ bool HubClient::pause_to_retry(const NetworkError& error, int failures) const {
   return true;
 }
 
-void HubClient::with_retries(const std::function<void()>& request) {
+decltype(auto) HubClient::with_retries(const auto& request) {
   for (int failures = 1;; ++failures) {
     try {
       return request();
@@ -182,9 +182,7 @@ std::optional<RemoteFile> HubClient::look_up(const std::string& revision, const 
 }
 
 std::optional<RemoteFile> HubClient::look_up_patiently(const std::string& revision, const std::string& name) {
-  std::optional<RemoteFile> file;
-  with_retries([&] { file = look_up(revision, name); });
-  return file;
+  return with_retries([&] { return look_up(revision, name); });
 }
 
 const HubClient::Listing& HubClient::list(const std::string& commit, const std::string& folder) {
@@ -195,8 +193,7 @@ const HubClient::Listing& HubClient::list(const std::string& commit, const std::
 }
 
 const HubClient::Listing& HubClient::list_patiently(const std::string& commit, const std::string& folder) {
-  with_retries([&] { list(commit, folder); });
-  return list(commit, folder);
+  return with_retries([&]() -> const Listing& { return list(commit, folder); });
 }
 
 HubClient::Listing HubClient::fetch_listing(std::string url) {

@@ -61,7 +61,7 @@ class HubClient {
   std::string url_of(const std::string& revision, const std::string& name) const;
   [[noreturn]] void refuse(const HttpResponse& response) const;
   bool pause_to_retry(const NetworkError& error, int failures) const;  // false: give up
-  void with_retries(const std::function<void()>& request);
+  decltype(auto) with_retries(const auto& request);                    // gives its result
   const Listing& list(const std::string& commit, const std::string& folder);
   Listing fetch_listing(std::string url);
   void complete(const RemoteFile& file, PartialBlob& partial);

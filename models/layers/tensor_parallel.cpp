@@ -4,8 +4,8 @@
 
 namespace strata::models::tensor_parallel {
 
-Activation declare_whole(Region region, int64_t width, const TensorShare& share, ActivationLayout& layout) {
-  return layout.declare(region, share.splits_sequence ? width : 0);
+Activation declare_whole(Region region, int64_t width, ActivationLayout& layout) {
+  return layout.declare(region, layout.share().splits_sequence ? width : 0);
 }
 
 void gather(const UnitContext& context, ConstTensor held, Tensor whole) {

@@ -27,7 +27,7 @@ View whole_of(const UnitContext& context, View held, Tensor buffer) {
 }
 
 // Declares the `buffer` above, which only sequence parallelism needs.
-Activation declare_whole(Region region, int64_t width, const TensorShare& share, ActivationLayout& layout);
+Activation declare_whole(Region region, int64_t width, ActivationLayout& layout);
 
 // Fills `whole` from each rank's `held`, which may lie in it.
 void gather(const UnitContext& context, ConstTensor held, Tensor whole);

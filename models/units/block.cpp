@@ -29,8 +29,8 @@ Block::Block(std::string name, const std::vector<BranchSpec>& branches, Model& m
     branch.stream = layout_.declare(Region::kept, width_, Values::held);
     branch.d_stream = layout_.declare(Region::pending, width_);
   }
-  partial_ = declare_whole(Region::workspace, width_, model.share, layout_);
-  d_output_ = declare_whole(Region::pending, width_, model.share, layout_);
+  partial_ = declare_whole(Region::workspace, width_, layout_);
+  d_output_ = declare_whole(Region::pending, width_, layout_);
   groups_ = groups.finish();
 }
 

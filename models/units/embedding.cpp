@@ -98,7 +98,7 @@ Table Table::declare(const std::string& module, int64_t entries, float deviation
 Embedding::Embedding(const EmbeddingSpec& spec, const Model& model)
     : spec_(spec),
       layout_(model.share),
-      whole_(tensor_parallel::declare_whole(Region::workspace, model.width, model.share, layout_)) {}
+      whole_(tensor_parallel::declare_whole(Region::workspace, model.width, layout_)) {}
 
 UnitCost Embedding::cost(const BatchShape& shape) const {
   UnitCost cost = {.name = "embedding",

@@ -21,7 +21,7 @@ Head::Head(const NormSpec& norm, const Table& table, Model& model, UnitGroups gr
       norm_group_(groups.finish().front()),
       layout_(model.share),
       normed_(layout_.declare(Region::workspace, model.width)),
-      d_normed_(tensor_parallel::declare_whole(Region::workspace, model.width, model.share, layout_)),
+      d_normed_(tensor_parallel::declare_whole(Region::workspace, model.width, layout_)),
       losses_(layout_.declare(Region::workspace, 1, Values::fp32)),
       normalisers_(
           layout_.declare(Region::workspace, table.held ? 2 * model.share.degree : 0, Values::fp32)) {}
