@@ -33,7 +33,7 @@ void export_model(const Job& job, const ModelInputs& inputs, DType dtype, RunBas
                                                                                        values);
   };
   if (const std::optional<models::Lora>& lora = model.tuning.lora) {
-    folder.publish_adapter([&](const std::filesystem::path& path) {
+    folder.publish(RunFolder::kAdapter, [&](const std::filesystem::path& path) {
       write_adapter(path, *lora, base.name(), base.digest(), model.parameters(), trained);
       save_small_files(path);
     });
@@ -46,7 +46,7 @@ void export_model(const Job& job, const ModelInputs& inputs, DType dtype, RunBas
     read = models::merge_adapters(model.parameters(), *lora, read);
   }
   // In the plain model's order, whatever is frozen.
-  folder.publish_model([&](const std::filesystem::path& path) {
+  folder.publish(RunFolder::kModel, [&](const std::filesystem::path& path) {
     const DType written = models::write_model(path,
                                               {.config = base.configs().model,
                                                .parameters = models::tune_model(model, {}).parameters(),

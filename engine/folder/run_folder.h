@@ -60,8 +60,7 @@ class RunFolder {
 
   // `write` fills an empty folder, which gets its name only once it is complete.
   using Fill = std::function<void(const std::filesystem::path& folder)>;
-  void publish_model(const Fill& write) { publish(kModel, write); }
-  void publish_adapter(const Fill& write) { publish(kAdapter, write); }
+  void publish(const char* name, const Fill& write);  // kModel or kAdapter
 
   void write_trace(std::string_view json) const;
 
@@ -75,7 +74,6 @@ class RunFolder {
 
  private:
   void write_record() const;
-  void publish(const char* name, const Fill& write);
 
   std::filesystem::path path_;
   RunRecord record_, before_start_;

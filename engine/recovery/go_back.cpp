@@ -80,12 +80,9 @@ void go_back(const Rollback& rollback, int64_t next_position, const Job& job,
 
   std::vector<RunRecord::SkippedData> skipped_data =
       folder != nullptr ? folder->record().skipped_data : std::vector<RunRecord::SkippedData>();
+  const int64_t first = std::max<int64_t>(next_position - 2 * job.train.global_batch.value(), 0);
   const RunRecord::SkippedData skipped =
-      ranks
-          .share(add_skipped_data(
-              skipped_data,
-              {std::max<int64_t>(next_position - 2 * job.train.global_batch.value(), 0), next_position}))
-          .front();
+      ranks.share(add_skipped_data(skipped_data, {first, next_position})).front();
   if (skipped.spikes > kMostSpikes) {
     ranks.give_up(
         fmt::format("{} The run has gone back {} times there, so other data does not help. A lower "

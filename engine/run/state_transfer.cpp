@@ -115,19 +115,17 @@ void StateTransfer::read(Stream& stream, const WeightRequest& request, const Tak
     const Range held =
         overlap({start + rows.first * piece.room_columns, rows.count * piece.room_columns}, placement.shard);
 
-    for (int64_t first = held.first; first < held.end(); first += transfer_.elements()) {
-      const Range loaded = {first, std::min(transfer_.elements(), held.end() - first)};
-      copy_out(stream, program_.state.groups[group].master, loaded);
+    const auto take_loaded = [&](int64_t first, std::span<const float> values) {
+      const Range loaded = {first, std::ssize(values)};
       const Range loaded_rows = rows_of(loaded.from(start), piece.room_columns);
       for (int64_t row = loaded_rows.first; row < loaded_rows.end(); ++row) {
         const Range in_slab = {start + row * piece.room_columns, piece.columns.count};
         const int64_t shift = (piece.rows.first + row) * length + piece.columns.first - in_slab.first;
         const Range run = overlap(overlap(in_slab, loaded), wanted.from(shift));
-        if (!run.empty())
-          take(run.first + shift,
-               {transfer_.as<float>() + (run.first - first), static_cast<size_t>(run.count)});
+        if (!run.empty()) take(run.first + shift, values.subspan(run.first - first, run.count));
       }
-    }
+    };
+    scan(stream, program_.state.groups[group].master, held, take_loaded);
   }
 }
 

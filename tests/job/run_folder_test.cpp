@@ -69,9 +69,9 @@ TEST_F(RunFolderTest, TheModelAppearsOnlyWhenComplete) {
     write(into);
     throw Error("disk full");
   };
-  EXPECT_THROW(run.publish_model(fail), Error);
+  EXPECT_THROW(run.publish(RunFolder::kModel, fail), Error);
   EXPECT_FALSE(fs::exists(job.output / "model"));
-  run.publish_model(write);
+  run.publish(RunFolder::kModel, write);
   EXPECT_EQ(contents("model/weights"), "abc");
 }
 
@@ -91,7 +91,7 @@ TEST_F(RunFolderTest, RefusesAFinishedRun) {
 }
 
 TEST_F(RunFolderTest, KeepsTheModelOfARunThatDiedJustAfterExport) {
-  start(job).publish_model([](const fs::path& /*into*/) {});
+  start(job).publish(RunFolder::kModel, [](const fs::path& /*into*/) {});
   expect_refused({"finished run"});
 }
 
