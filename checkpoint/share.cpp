@@ -52,9 +52,7 @@ void ShareWriter::write(int64_t offset, std::span<const std::byte> bytes) {
   if (failure_) return;
   lock.unlock();
 
-  const size_t first = std::partition_point(blocks_.begin(), blocks_.end(),
-                                            [&](const Block& block) { return block.offset < offset; }) -
-                       blocks_.begin();
+  const size_t first = std::ranges::lower_bound(blocks_, offset, {}, &Block::offset) - blocks_.begin();
   STRATA_CHECK(first < blocks_.size() && blocks_[first].offset == offset);
   std::exception_ptr failure;
   try {

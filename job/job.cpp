@@ -15,9 +15,7 @@ bool is_set(const Job& job, std::string_view key) {
 }
 
 void require_one_of(const Job& job, const std::vector<std::string_view>& keys, std::string_view purpose) {
-  for (const std::string_view key : keys) {
-    if (is_set(job, key)) return;
-  }
+  if (std::ranges::any_of(keys, [&](std::string_view key) { return is_set(job, key); })) return;
   throw InputError("{}{}{} is missing. Set {} to {}.", job.file.string(), job.file.empty() ? "" : ": ",
                    key_types::list_of(keys), keys.size() == 1 ? "it" : "one", purpose);
 }

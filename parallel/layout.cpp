@@ -25,13 +25,8 @@ double cost_in_blocks(const std::vector<UnitCost>& units, const UnitCost& unit) 
 void hand_out(std::vector<Load>& loads, int total) {
   for (const Load& load : loads) total -= load.blocks;
   STRATA_CHECK(total >= 0);
-  for (; total > 0; --total) {
-    Load* lightest = &loads.front();
-    for (Load& load : loads) {
-      if (load.blocks + load.fixed_cost <= lightest->blocks + lightest->fixed_cost) lightest = &load;
-    }
-    ++lightest->blocks;
-  }
+  const auto weight = [](const Load& load) { return load.blocks + load.fixed_cost; };
+  for (; total > 0; --total) ++std::ranges::min_element(loads.rbegin(), loads.rend(), {}, weight)->blocks;
 }
 
 }  // namespace

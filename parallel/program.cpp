@@ -67,10 +67,8 @@ std::string_view name_of(StreamKind kind) {
 }
 
 const Binding* Action::find(Role role) const {
-  for (const Binding& binding : bindings) {
-    if (binding.role == role) return &binding;
-  }
-  return nullptr;
+  const auto found = std::ranges::find(bindings, role, &Binding::role);
+  return found != bindings.end() ? &*found : nullptr;
 }
 
 const Binding* Program::find(const Action& action, Role role, int group) const {

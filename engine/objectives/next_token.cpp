@@ -25,10 +25,8 @@ std::unique_ptr<Objective> make_next_token_objective() {
 
 int64_t count_targets(std::span<const Sequence> sequences) {
   int64_t count = 0;
-  for (const Sequence& sequence : sequences) {
-    count += std::count_if(sequence.targets.begin(), sequence.targets.end(),
-                           [](int32_t target) { return target != kNoTarget; });
-  }
+  for (const Sequence& sequence : sequences)
+    count += std::ssize(sequence.targets) - std::ranges::count(sequence.targets, kNoTarget);
   return count;
 }
 

@@ -68,8 +68,7 @@ Executor::Executor(Device& device, const Model& model, const Optimizer& optimize
 }
 
 Results Executor::run(ProgramKind kind, const Arguments& arguments) {
-  const auto found = std::find_if(plan_.programs.begin(), plan_.programs.end(),
-                                  [kind](const Program& program) { return program.kind == kind; });
+  const auto found = std::ranges::find(plan_.programs, kind, &Program::kind);
   STRATA_CHECK(found != plan_.programs.end());
   STRATA_CHECK(static_cast<int64_t>(arguments.sequences.size()) <=
                plan_.plan.micro_batches * plan_.micro_batch);

@@ -24,8 +24,7 @@ class ProcessGroups {
         if (stream_of(other) == stream_of(process_group) && rank_plan.members(other) == members)
           communicators_[number] = communicators_[earlier];
       }
-      const auto place =
-          static_cast<int>(std::find(members.begin(), members.end(), rank_plan.rank()) - members.begin());
+      const auto place = static_cast<int>(std::ranges::find(members, rank_plan.rank()) - members.begin());
       std::unique_ptr<RankGroup> group = world.split(communicators_[number] ? -1 : members.front(), place);
       if (group) communicators_[number] = open_communicator(device, std::move(group));
     }

@@ -25,7 +25,7 @@ CpuSet cpus_of(pid_t process) {
 
 int fair_threads(const CpuSet& own, const std::vector<CpuSet>& all, std::optional<int> quota) {
   const auto overlapping =
-      std::count_if(all.begin(), all.end(), [&](const CpuSet& other) { return (own & other).any(); });
+      std::ranges::count_if(all, [&](const CpuSet& other) { return (own & other).any(); });
   const int64_t share = static_cast<int64_t>(own.count()) / std::max<int64_t>(overlapping, 1);
   return static_cast<int>(std::max<int64_t>(quota ? std::min(share, *quota / std::ssize(all)) : share, 1));
 }

@@ -231,9 +231,8 @@ std::string gather_memory_record(const std::vector<Program>& programs, RankGroup
                            {"optimizer", optimizer},
                            {"other", arenas[tier] - weights - gradients - optimizer}});
   }
-  std::string lines;
-  for (const std::string& line : ranks.gather(tiers.dump())) lines += (lines.empty() ? "" : ",\n") + line;
-  return "{\"format\": 1, \"ranks\": [\n" + lines + "\n]}\n";
+  return fmt::format("{{\"format\": 1, \"ranks\": [\n{}\n]}}\n",
+                     fmt::join(ranks.gather(tiers.dump()), ",\n"));
 }
 
 }  // namespace strata::engine

@@ -170,9 +170,8 @@ Program assign_buffers(Program program, const RankPlan& rank_plan) {
   Space space(program, rank_plan.plan().offload);
   std::vector<Life> starts = find_lives(program, rank_plan);
   std::vector<Life> ends = starts;
-  std::stable_sort(starts.begin(), starts.end(),
-                   [](const Life& a, const Life& b) { return a.first < b.first; });
-  std::stable_sort(ends.begin(), ends.end(), [](const Life& a, const Life& b) { return a.end < b.end; });
+  std::ranges::stable_sort(starts, {}, &Life::first);
+  std::ranges::stable_sort(ends, {}, &Life::end);
   auto ended = ends.begin();
   for (const Life& life : starts) {
     for (; ended->end <= life.first; ++ended) space.release(program.buffers[ended->buffer]);

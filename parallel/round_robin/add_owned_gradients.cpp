@@ -54,8 +54,7 @@ std::map<std::tuple<int, int, int>, Window> find_owned_windows(const Program& pr
 
 // The end of the rank's first task after `time`. What arrives then is there by now, so compute need not wait.
 int64_t one_task_later(const std::vector<Task>& tasks, int64_t time) {
-  const auto next = std::partition_point(tasks.begin(), tasks.end(),
-                                         [&](const Task& task) { return task.end_time <= time; });
+  const auto next = std::ranges::upper_bound(tasks, time, {}, &Task::end_time);
   return next == tasks.end() ? time : next->end_time;
 }
 

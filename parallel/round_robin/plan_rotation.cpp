@@ -168,12 +168,10 @@ std::vector<int> choose_owners(const Plan& plan) {
 
   std::vector<int> groups(model.groups.size()), owners(groups.size());
   std::iota(groups.begin(), groups.end(), 0);
-  std::stable_sort(groups.begin(), groups.end(),
-                   [&](int a, int b) { return model.groups[a].elements > model.groups[b].elements; });
+  std::ranges::stable_sort(groups, std::greater(), [&](int group) { return model.groups[group].elements; });
   std::vector<int64_t> owned(ranks);
   for (const int group : groups) {
-    owners[group] = *std::min_element(candidates[group].begin(), candidates[group].end(),
-                                      [&](int a, int b) { return owned[a] < owned[b]; });
+    owners[group] = std::ranges::min(candidates[group], {}, [&](int rank) { return owned[rank]; });
     owned[owners[group]] += model.groups[group].elements;
   }
   return owners;
