@@ -19,6 +19,17 @@ std::string count_of(int64_t count, std::string_view noun);
 // Users' text in a message: in quotes, on one line, with control characters escaped, and cut if long.
 std::string quote(std::string_view text);
 
+// "a, b or c"
+template <typename Words>
+std::string list_of(const Words& words, const std::string& conjunction = "or") {
+  std::string text;
+  for (size_t left = words.size(); const auto& word : words) {
+    text += word;
+    if (--left > 0) text += left > 1 ? ", " : " " + conjunction + " ";
+  }
+  return text;
+}
+
 // Changes only the letters of ASCII.
 std::string to_lower(std::string_view text);
 

@@ -22,9 +22,8 @@ void check_members(const Setting& map, const std::string& key, Names names) {
     if (std::ranges::find(names, member.name) == names.end()) {
       const std::string near = nearest_word(member.name, {names.begin(), names.end()});
       refuse(member, "{} has no key {}. {}", key, quote(member.name),
-             near.empty()
-                 ? fmt::format("Strata's name comes first: {}.", list_of({names.begin(), names.end()}))
-                 : fmt::format("Did you mean {}?", near));
+             near.empty() ? fmt::format("Strata's name comes first: {}.", list_of(names))
+                          : fmt::format("Did you mean {}?", near));
     }
     check_not_repeated(map, member, key);
   }

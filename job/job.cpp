@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "job/key_types.h"
+#include "core/text.h"
 #include "job/keys.h"
 #include "job/run_point.h"
 
@@ -17,7 +17,7 @@ bool is_set(const Job& job, std::string_view key) {
 void require_one_of(const Job& job, const std::vector<std::string_view>& keys, std::string_view purpose) {
   if (std::ranges::any_of(keys, [&](std::string_view key) { return is_set(job, key); })) return;
   throw InputError("{}{}{} is missing. Set {} to {}.", job.file.string(), job.file.empty() ? "" : ": ",
-                   key_types::list_of(keys), keys.size() == 1 ? "it" : "one", purpose);
+                   list_of(keys), keys.size() == 1 ? "it" : "one", purpose);
 }
 
 // A job made in C++ has met no parser, so each value is read back from its own text.
@@ -38,7 +38,7 @@ void check_alternatives(const Job& job) {
       if (!is_set(job, key)) continue;
       if (!chosen.empty()) {
         throw InputError("{} contradicts {}. Keep one of {}.", job.locate(key), job.locate(chosen),
-                         key_types::list_of(group));
+                         list_of(group));
       }
       chosen = key;
     }

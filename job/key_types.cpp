@@ -58,19 +58,9 @@ Setting print_source(const std::string& source) {
 
 }  // namespace
 
-std::string list_of(const std::vector<std::string_view>& words) {
-  std::string text;
-  for (size_t i = 0; i < words.size(); ++i) {
-    if (i > 0) text += i + 1 == words.size() ? " or " : ", ";
-    text += words[i];
-  }
-  return text;
-}
-
 std::string suggest(std::string_view word, const std::vector<std::string>& names) {
   const std::string near = nearest_word(word, names);
-  return near.empty() ? fmt::format("Use {}.", list_of({names.begin(), names.end()}))
-                      : fmt::format("Did you mean {}?", near);
+  return near.empty() ? fmt::format("Use {}.", list_of(names)) : fmt::format("Did you mean {}?", near);
 }
 
 void check_not_repeated(const Setting& map, const Setting& member, std::string_view key) {

@@ -68,9 +68,6 @@ Format<Job::Checkpoint::Resume> resume_choice();
 Format<std::filesystem::path> folder_or_off();
 Format<std::vector<std::string>> allowed_changes();
 
-// "a, b or c"
-std::string list_of(const std::vector<std::string_view>& words);
-
 // For a word that is none of `names`: "Did you mean b?", or else "Use a, b or c."
 std::string suggest(std::string_view word, const std::vector<std::string>& names);
 

@@ -63,11 +63,6 @@ bool is_section(std::string_view name) {
   return !name.empty() && !names_in(name).empty();
 }
 
-std::string list_names_in(std::string_view section) {
-  const std::vector<std::string> names = names_in(section);
-  return key_types::list_of({names.begin(), names.end()});
-}
-
 // Every key or section whose last part is `leaf`.
 std::string places_of(std::string_view leaf) {
   std::vector<std::string_view> places;
@@ -75,7 +70,7 @@ std::string places_of(std::string_view leaf) {
   for (const JobKey& key : job_keys()) {
     if (key.leaf() == leaf) places.push_back(key.name);
   }
-  return key_types::list_of(places);
+  return list_of(places);
 }
 
 std::string likely_intent(std::string_view section, std::string_view leaf) {
@@ -99,7 +94,7 @@ std::string likely_intent(std::string_view section, std::string_view leaf) {
   if (!intent.empty())
     throw InputError("{}: {} is not a job key. Did you mean {}?", value.origin, quote(name), intent);
   throw InputError("{}: {} is not a job key. {} takes {}.", value.origin, quote(name),
-                   section.empty() ? "The top level" : section, list_names_in(section));
+                   section.empty() ? "The top level" : section, list_of(names_in(section)));
 }
 
 // Sets the member that a dotted `path` names, making maps on the way.
@@ -149,7 +144,7 @@ class SettingsReader {
     const bool can_be_off = name == "parallel" || name == "offload" || name == "checkpoint";
     if (value.is_empty() || value.is_auto() || (can_be_off && key_types::means_off(value))) return;
     throw InputError("{}: {} is {}, but it is a section. Put its keys on indented lines below it: {}.{}",
-                     value.origin, name, describe(value), list_names_in(name),
+                     value.origin, name, describe(value), list_of(names_in(name)),
                      name == "model"  ? " Did you mean model.from?"
                      : name == "data" ? " Did you mean data.train?"
                                       : "");

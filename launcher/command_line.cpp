@@ -224,8 +224,7 @@ std::string check_command(const CLI::App& app, const std::vector<std::string>& a
     for (const CLI::App* command : parent->get_subcommands({})) names.push_back(command->get_name());
     if (names.empty() || (depth < arguments.size() && arguments[depth].starts_with('-'))) return above;
     if (depth == arguments.size())
-      throw InputError("{0} needs a command: {1}. See {0} --help.", above,
-                       job::key_types::list_of({names.begin(), names.end()}));
+      throw InputError("{0} needs a command: {1}. See {0} --help.", above, list_of(names));
     const std::string& word = arguments[depth];
     if (std::ranges::count(names, word) == 0)
       throw InputError("{} is not a command of {}. {}", quote(word), above,

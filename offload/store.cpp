@@ -21,11 +21,7 @@ constexpr int kDepthPerFile = 8;
 constexpr int kMostDepth = 128;
 
 std::string listed(const std::vector<std::filesystem::path>& folders) {
-  std::string text;
-  for (size_t i = 0; i < folders.size(); ++i) {
-    text += (i == 0 ? "" : i + 1 < folders.size() ? ", " : " and ") + folders[i].string();
-  }
-  return text;
+  return list_of(folders, "and");
 }
 
 [[noreturn]] void refuse_size(const StoreOptions& options) {

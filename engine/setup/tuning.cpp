@@ -5,7 +5,6 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "job/key_types.h"
 #include "models/build_model.h"
 
 namespace strata::engine {
@@ -70,8 +69,7 @@ void check_targets(const Job& job, const models::Lora& lora, const Model& model)
             modules, [&](const std::string& module) { return models::target_matches(target, module); }))
       continue;
     throw InputError("{} has the target {}, which is no linear layer of this model's blocks. Use {}.{}",
-                     job.locate("model.lora"), quote(target),
-                     job::key_types::list_of({last_names.begin(), last_names.end()}),
+                     job.locate("model.lora"), quote(target), list_of(last_names),
                      target.find(',') == std::string::npos ? "" : " Several go in brackets: [a, b].");
   }
 }

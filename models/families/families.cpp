@@ -1,5 +1,7 @@
 #include "models/families/families.h"
 
+#include "core/text.h"
+
 namespace strata::models {
 namespace {
 
@@ -16,14 +18,13 @@ std::span<const BuiltInFamily> built_in_families() {
 
 const BuiltInFamily& find_built_in(const ConfigReader& config, std::span<const Family> others) {
   const std::string type = config.text("model_type");
-  std::string known;
-  for (const Family& family : others) known += family.model_type + ", ";
+  std::vector<std::string_view> known;
+  for (const Family& family : others) known.push_back(family.model_type);
   for (const BuiltInFamily& family : kFamilies) {
     if (family.model_type == type) return family;
-    const ptrdiff_t later = std::end(kFamilies) - &family - 1;
-    known += fmt::format("{}{}", family.model_type, later > 1 ? ", " : later == 1 ? " and " : "");
+    known.push_back(family.model_type);
   }
-  throw config.unsupported("model_type", fmt::format("It has {}.", known));
+  throw config.unsupported("model_type", fmt::format("It has {}.", list_of(known, "and")));
 }
 
 MlpSpec::Activation read_activation(const ConfigReader& config, std::string_view key,

@@ -1,7 +1,8 @@
 #include "planner/cluster/catalogue.h"
 
+#include <fmt/core.h>
+
 #include "core/text.h"
-#include "job/key_types.h"
 
 namespace strata::planner {
 namespace {
@@ -115,8 +116,8 @@ std::string suggest_card(std::string_view name) {
       related.emplace_back(entry.name);
     if (!nearest_word(typed, {known}).empty()) misspelt.emplace_back(entry.name);
   }
-  if (related.empty() && misspelt.empty()) return fmt::format("Use {}.", job::key_types::list_of(all));
-  return fmt::format("Did you mean {}?", job::key_types::list_of(related.empty() ? misspelt : related));
+  if (related.empty() && misspelt.empty()) return fmt::format("Use {}.", list_of(all));
+  return fmt::format("Did you mean {}?", list_of(related.empty() ? misspelt : related));
 }
 
 }  // namespace strata::planner

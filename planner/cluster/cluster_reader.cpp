@@ -48,8 +48,7 @@ class Section {
       : map_(map), name_(std::move(name)) {
     const std::string title = name_.empty() ? "a cluster file" : name_;
     if (map.kind != job::Setting::Kind::map)
-      key_types::refuse(map, "{} takes the keys {}, but is {}.", title,
-                        key_types::list_of({keys.begin(), keys.end()}), describe(map));
+      key_types::refuse(map, "{} takes the keys {}, but is {}.", title, list_of(keys), describe(map));
     for (const job::Setting& item : map.items) {
       if (std::ranges::count(keys, item.name) == 0)
         key_types::refuse(item, "{} is no key of {}. {}", quote(item.name), title,

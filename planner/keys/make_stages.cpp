@@ -4,7 +4,6 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "job/key_types.h"
 #include "planner/keys/make_layout.h"
 
 namespace strata::planner {
@@ -16,7 +15,7 @@ std::string divisors_of(int64_t number, int64_t most = INT64_MAX, int64_t unit =
   for (int64_t divisor = 1; divisor <= std::min(number, most); ++divisor) {
     if (number % divisor == 0) divisors.push_back(std::to_string(divisor * unit));
   }
-  return job::key_types::list_of({divisors.begin(), divisors.end()});
+  return list_of(divisors);
 }
 
 // `ranks` are those that the degree must divide too.
