@@ -66,15 +66,15 @@ Inspection::Statistics statistics_of(checkpoint::Reader& reader, const SavedTens
 }
 
 Comparison::Tensor compare(checkpoint::Reader& first, const SavedTensor& tensor, checkpoint::Reader& second) {
-  Comparison::Tensor result = {tensor.name, tensor.kind};
   const SavedTensor* other = second.manifest().find_tensor(tensor.name, tensor.kind);
-  if (other == nullptr) {
-    result.mismatch = "only in the first";
-  } else if (other->shape != tensor.shape) {
-    result.mismatch = fmt::format("shapes {} and {}", models::format_shape(exported_shape(tensor)),
-                                  models::format_shape(exported_shape(*other)));
+  if (other == nullptr) return {tensor.name, tensor.kind, "only in the first"};
+  if (other->shape != tensor.shape) {
+    return {tensor.name, tensor.kind,
+            fmt::format("shapes {} and {}", models::format_shape(exported_shape(tensor)),
+                        models::format_shape(exported_shape(*other)))};
   }
-  if (!result.mismatch.empty()) return result;
+
+  Comparison::Tensor result = {tensor.name, tensor.kind};
   std::vector<float> a, b;
   for (int64_t done = 0; done < tensor.elements(); done += kChunkElements) {
     read_chunk(first, tensor, done, a);
