@@ -12,6 +12,19 @@
 
 namespace strata::data {
 
+// Owns any of the library's objects.
+class Hdf5Handle {
+ public:
+  explicit Hdf5Handle(int64_t id) : id_(id) {}
+  Hdf5Handle(const Hdf5Handle&) = delete;
+  Hdf5Handle& operator=(const Hdf5Handle&) = delete;
+  ~Hdf5Handle();
+  operator int64_t() const { return id_; }
+
+ private:
+  int64_t id_;
+};
+
 // A failure to read is an InputError and one to write an Error. For one thread at a time.
 class Hdf5File {
  public:

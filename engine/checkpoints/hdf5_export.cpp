@@ -3,6 +3,7 @@
 #include <cerrno>
 
 #include "core/text.h"
+#include "data/hdf5_file.h"
 #include "engine/checkpoints/export.h"
 #include "engine/checkpoints/saved_model.h"
 #include "engine/checkpoints/tools.h"
@@ -14,18 +15,7 @@ constexpr int64_t kHdf5Format = 1;
 
 class Hdf5File {
  public:
-  // Any of the library's objects.
-  class Handle {
-   public:
-    explicit Handle(hid_t id) : id_(id) {}
-    Handle(const Handle&) = delete;
-    Handle& operator=(const Handle&) = delete;
-    ~Handle() { H5Idec_ref(id_); }
-    operator hid_t() const { return id_; }
-
-   private:
-    hid_t id_;
-  };
+  using Handle = data::Hdf5Handle;
 
   explicit Hdf5File(const std::filesystem::path& path)
       : path_(path),
