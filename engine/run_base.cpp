@@ -18,7 +18,9 @@ namespace fs = std::filesystem;
 std::string digest_together(const Model& model, const InitialWeights& weights, Ranks& ranks) {
   const std::string own =
       ranks.together([&] { return tensor_digests(model, weights.read, ranks.rank(), ranks.size()); });
-  return digest_of_tensors(fmt::to_string(fmt::join(ranks.group().all_gather(own), "")));
+  std::string all;
+  for (const std::string& share : ranks.group().all_gather(own)) all += share;
+  return digest_of_tensors(all);
 }
 
 // Not links: `cp` and `save_pretrained` write into the files that they find.
