@@ -319,18 +319,21 @@ TEST(Survey, LeavesOnDiskWhatAKeyPutsThere) {
     EXPECT_TRUE(usage(keys).is_short_of(Tier::nvme)) << keys;
 }
 
-// 71M parameters take 40 bytes each: three checkpoints of 12, and the export. The changes leave 28, 22
-// and 16.
+// 71M parameters take 52 bytes each: 12 offloaded, three checkpoints of 12, and the export. The changes leave
+// 40, 26 and 20.
 TEST(Refusal, NamesTheLeastChangeThatFitsTheDisk) {
   for (const auto& [size, named, keys] :
-       {std::tuple("2400MB", "with checkpoint.keep=1.", "checkpoint.keep: 1"),
-        {"1800MB", "with optimizer.state=bf16.", "checkpoint.keep: 2, optimizer.state: bf16"},
-        {"1300MB", "with checkpoint.keep=1 optimizer.state=bf16.",
+       {std::tuple("3200MB", "with checkpoint.keep=1.", "checkpoint.keep: 1"),
+        {"2300MB", "with optimizer.state=bf16.", "checkpoint.keep: 2, optimizer.state: bf16"},
+        {"1650MB", "with checkpoint.keep=1 optimizer.state=bf16.",
          "checkpoint.keep: 1, optimizer.state: bf16"}}) {
     const std::string cluster =
         fmt::format("nodes: [{{gpu: L4, nvme: {{read: 1GB/s, write: 1GB/s, size: {}}}}}]", size);
-    EXPECT_TRUE(refused([&] { plan_job(Planning(cluster, "checkpoint.keep: 2").problem); }, {named}));
-    EXPECT_TRUE(plan_job(Planning(cluster, keys).problem).plans.at(0).fits()) << keys;
+    const auto plan = [&](const std::string& own) {
+      return plan_job(Planning(cluster, "offload.optimizer: nvme, " + own).problem);
+    };
+    EXPECT_TRUE(refused([&] { plan("checkpoint.keep: 2"); }, {named}));
+    EXPECT_TRUE(plan(keys).plans.at(0).fits()) << keys;
   }
 }
 
