@@ -278,11 +278,13 @@ class Search {
     std::vector<std::string> refusals(batch.size());
     std::vector<int64_t> wasted(batch.size());
     std::mutex large_turn;
+    // One simulation often outlasts the rest of its batch. More than two threads each would cost memory.
+    const int threads = batch.size() == 1 ? options_.threads : std::min(options_.threads, 2);
     parallel_for(std::ssize(batch), options_.threads, [&](int64_t index) {
       const Candidate& candidate = batch[index].candidate;
       try {
         found[index] = try_choice(choice_of(candidate, shapes_[candidate.shape], problem_.given), problem_,
-                                  {.threads = batch.size() == 1 ? options_.threads : 1,
+                                  {.threads = threads,
                                    .is_memory_rough = true,
                                    .most_cohorts = most_cohorts(batch[index], actions_left),
                                    .whole_actions = options_.whole_actions(),

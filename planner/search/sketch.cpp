@@ -24,6 +24,18 @@ double elements_of(const ModelCost& model, const UnitCost& unit) {
   return elements;
 }
 
+// In 1F1B order a stage is ahead of the next by a turn of whichever has more replicas.
+std::vector<double> turns_ahead_in(const Shape& shape) {
+  std::vector<double> turns(shape.stages.size());
+  for (int64_t number = std::ssize(turns) - 1, ahead = 0, behind = 0; number >= 0; --number) {
+    const int64_t replicas = shape.stages[number].replicas();
+    const int64_t own = divide_up(ahead + std::max(replicas, std::exchange(behind, replicas)), replicas);
+    ahead = own * replicas;
+    turns[number] = static_cast<double>(own);
+  }
+  return turns;
+}
+
 }  // namespace
 
 Sketch::Sketch(RoughCosts& costs, const Candidate& candidate, std::span<const double> memory_ratios)
@@ -34,7 +46,8 @@ Sketch::Sketch(RoughCosts& costs, const Candidate& candidate, std::span<const do
       shape_(costs.shape(candidate.shape)),
       tiers_(problem_.tiers_for(settings_)),
       count_(static_cast<int>(shape_.stages.size())),
-      links_(costs.links_of(candidate.shape, candidate.settings)) {
+      links_(costs.links_of(candidate.shape, candidate.settings)),
+      turns_ahead_(turns_ahead_in(shape_)) {
   count_micro_batches();
   for (int number = 0; number < count_; ++number) stages_.push_back(describe_stage(number));
   for (size_t number = 0; number < memory_ratios.size(); ++number)
@@ -79,13 +92,7 @@ void Sketch::count_micro_batches() {
 // How many micro-batches' activations a block holds at once.
 double Sketch::in_flight(int number, int64_t turns) const {
   const int segments = std::max(settings_.virtual_stages, 1);
-  // In 1F1B order a stage is ahead of the next by a turn of whichever has more replicas.
-  double ahead = 0;
-  for (int later = count_ - 1, behind = 0; later >= number; --later) {
-    const int replicas = shape_.stages[later].replicas();
-    ahead = std::ceil((ahead + std::max(replicas, std::exchange(behind, replicas))) / replicas) * replicas;
-  }
-  ahead /= shape_.stages[number].replicas();
+  const double ahead = turns_ahead_[number];
   const double most = settings_.order == Order::layer_major   ? settings_.wave
                       : settings_.order == Order::zero_bubble ? ahead + number
                       : settings_.order == Order::interleaved

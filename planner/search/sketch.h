@@ -115,6 +115,7 @@ class Sketch {
   offload::TierWishes tiers_;
   int count_;
   const std::vector<StageLinks>& links_;
+  std::vector<double> turns_ahead_;  // of each stage
   int64_t micro_batches_ = 1;
   std::vector<Stage> stages_;
 };
