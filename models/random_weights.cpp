@@ -18,9 +18,9 @@ void draw_weights(const Parameter& parameter, uint64_t seed, int64_t first, std:
   // Box-Muller: 64 random bits give the two elements of a pair.
   const uint64_t key = random_key(seed, parameter.name);
   const int64_t end = first + static_cast<int64_t>(values.size());
-  constexpr int64_t kPairsPerTask = 16384;  // enough to be worth starting a thread
+  constexpr int64_t kPairsPerTask = 4096;  // enough to be worth starting a thread
   const int64_t first_pair = first / 2, end_pair = (end + 1) / 2;
-  parallel_for(divide_up(end_pair - first_pair, kPairsPerTask), threads, [&](int64_t task) {
+  parallel_for(divide_up(end_pair - first_pair, kPairsPerTask), threads, [=](int64_t task) {
     const int64_t start = first_pair + task * kPairsPerTask, stop = std::min(start + kPairsPerTask, end_pair);
     for (int64_t pair = start; pair < stop; ++pair) {
       const uint64_t bits = random_bits(key, pair);
