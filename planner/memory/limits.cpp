@@ -1,5 +1,7 @@
 #include "planner/memory/limits.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <map>
 
