@@ -174,12 +174,12 @@ void time_attention(Bench& bench, const Model& model) {
   const auto k = [&](const Tensor& all) { return all.slice_columns(model.width, kv_width); };
   const auto v = [&](const Tensor& all) { return all.slice_columns(model.width + kv_width, kv_width); };
   const Tensor y = bench.matrix(kTokens, model.width), dy = bench.matrix(kTokens, model.width);
-  const Tensor statistics = bench.matrix(kTokens, model.heads, DType::f32);
+  const Tensor log_sum_exp = bench.matrix(kTokens, model.heads, DType::f32);
   const int64_t product_flops = kTokens * (kLength + 1) * model.width;
 
-  bench.time_arithmetic(ops::Attention{shape, documents, q(qkv), k(qkv), v(qkv), y, statistics},
+  bench.time_arithmetic(ops::Attention{shape, documents, q(qkv), k(qkv), v(qkv), y, log_sum_exp},
                         2 * product_flops);
-  bench.time_arithmetic(ops::AttentionBackward{shape, documents, q(qkv), k(qkv), v(qkv), y, statistics, dy,
+  bench.time_arithmetic(ops::AttentionBackward{shape, documents, q(qkv), k(qkv), v(qkv), y, log_sum_exp, dy,
                                                q(dqkv), k(dqkv), v(dqkv)},
                         5 * product_flops);
   if (model.gated) {

@@ -1,4 +1,4 @@
-// Times both of the CUDA back end's attentions at training sizes, and checks that they agree there.
+// Times the CUDA back end's attentions at training sizes, and checks that they agree there.
 // Usage: cuda_attention [CASE...]
 
 #include <fmt/core.h>
@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "core/cuda/plugin_loader.h"
+#include "core/error.h"
 #include "core/random.h"
 
 namespace strata {
@@ -29,7 +30,8 @@ std::vector<Case> all_cases() {
           {"mixed", qwen, 16384, 1, 2048},        {"short", qwen, 16384, 1, 40},
           {"long", qwen, 16384, 16384, 16384},    {"window", {12, 2, 128, 500}, 16000, 1, 4096},
           {"gpt2", {12, 12, 64}, 16000, 1, 1024}, {"padded", {12, 4, 72}, 16000, 1, 2048},
-          {"wide", {8, 2, 256}, 8192, 1, 2048}};
+          {"wide", {8, 2, 256}, 8192, 1, 2048},   {"widest", {8, 2, 512}, 8192, 1, 2048},
+          {"one", qwen, 2048, 2048, 2048}};
 }
 
 std::vector<int32_t> draw_offsets(const Case& test) {
@@ -101,6 +103,7 @@ class Bench {
   // The mean of ten launches, after one to warm up.
   double seconds(const Op& op) {
     constexpr int kRepeats = 10;
+    if (const std::string fallback = device_->prepare(op); !fallback.empty()) throw Error("{}", fallback);
     const Tensor scratch = poisoned(DType::f32, 1, divide_up(device_->scratch_bytes(op), 4));
     stream_->set_scratch({scratch.data, static_cast<size_t>(scratch.extent_bytes())});
     const auto start = device_->create_event(Timing::timed);
@@ -119,8 +122,13 @@ class Bench {
   std::unique_ptr<Stream> stream_;
 };
 
-// Prints the times, and returns y, dq, dk and dv.
-std::vector<std::vector<float>> run(const Case& test, CudaAttention attention) {
+struct Result {
+  double seconds;                           // forward and backward
+  std::vector<std::vector<float>> outputs;  // y, dq, dk and dv
+};
+
+// Prints the times.
+Result run(const Case& test, CudaAttention attention) {
   Bench bench(attention);
   ops::AttentionShape shape = test.shape;
   shape.scale = 1 / std::sqrt(static_cast<float>(shape.head_size));
@@ -136,17 +144,18 @@ std::vector<std::vector<float>> run(const Case& test, CudaAttention attention) {
   const Tensor dy = bench.random(3, test.tokens, width);
   const Tensor y = bench.poisoned(DType::bf16, test.tokens, width);
   const Tensor dqkv = bench.poisoned(DType::bf16, test.tokens, qkv.columns);
-  const Tensor statistics = bench.poisoned(DType::f32, test.tokens, shape.heads);
+  const Tensor log_sum_exp = bench.poisoned(DType::f32, test.tokens, shape.heads);
 
   const double forward =
-      bench.seconds(ops::Attention{shape, documents, q(qkv), k(qkv), v(qkv), y, statistics});
+      bench.seconds(ops::Attention{shape, documents, q(qkv), k(qkv), v(qkv), y, log_sum_exp});
   const double backward = bench.seconds(ops::AttentionBackward{shape, documents, q(qkv), k(qkv), v(qkv), y,
-                                                               statistics, dy, q(dqkv), k(dqkv), v(dqkv)});
+                                                               log_sum_exp, dy, q(dqkv), k(dqkv), v(dqkv)});
   const double teraflops = forward_flops(test, offsets) / 1e12;
   fmt::print("{:13} forward {:7.3f} ms {:4.0f} TFLOP/s  backward {:7.3f} ms {:4.0f} TFLOP/s  {}\n", test.name,
              forward * 1e3, teraflops / forward, backward * 1e3, 2.5 * teraflops / backward,
              bench.device().describe_attention(shape, DType::bf16));
-  return {bench.download(y), bench.download(q(dqkv)), bench.download(k(dqkv)), bench.download(v(dqkv))};
+  return {forward + backward,
+          {bench.download(y), bench.download(q(dqkv)), bench.download(k(dqkv)), bench.download(v(dqkv))}};
 }
 
 double relative_difference(const std::vector<float>& values, const std::vector<float>& reference) {
@@ -159,16 +168,18 @@ double relative_difference(const std::vector<float>& values, const std::vector<f
   return std::sqrt(difference / norm);
 }
 
-bool both_agree(const Case& test) {
+bool all_agree(const Case& test) {
   constexpr double kTolerance = 0x1p-7;  // one unit in bf16's last place
-  const auto fastest = run(test, CudaAttention::fastest);
-  const auto tiled = run(test, CudaAttention::tiled);
+  const Result fastest = run(test, CudaAttention::fastest), fused = run(test, CudaAttention::fused),
+               tiled = run(test, CudaAttention::tiled);
   bool agree = true;
-  fmt::print("{:13} y, dq, dk and dv differ by", test.name);
-  for (size_t output = 0; output < tiled.size(); ++output) {
-    const double difference = relative_difference(fastest[output], tiled[output]);
-    fmt::print(" {:.1e}", difference);
-    agree = agree && difference <= kTolerance;
+  fmt::print("{:13} Strata's fused attention takes {:.2f} times the first's time. y, dq, dk and dv differ by",
+             test.name, fused.seconds / fastest.seconds);
+  for (size_t output = 0; output < tiled.outputs.size(); ++output) {
+    const double difference = relative_difference(fastest.outputs[output], tiled.outputs[output]);
+    const double own_difference = relative_difference(fused.outputs[output], tiled.outputs[output]);
+    fmt::print(" {:.1e}", std::max(difference, own_difference));
+    agree = agree && difference <= kTolerance && own_difference <= kTolerance;
   }
   fmt::print("{}\n", agree ? "" : "  FAILED");
   std::fflush(stdout);
@@ -184,7 +195,7 @@ int main(int argc, char** argv) try {
   bool agree = true;
   for (const strata::Case& test : strata::all_cases()) {
     if (!chosen.empty() && std::find(chosen.begin(), chosen.end(), test.name) == chosen.end()) continue;
-    agree = strata::both_agree(test) && agree;
+    agree = strata::all_agree(test) && agree;
     ++ran;
   }
   if (ran < std::ssize(chosen)) std::fputs("Some of those cases do not exist.\n", stderr);

@@ -158,15 +158,13 @@ void print_table() {
   print_part("A step, with every block, without attention", kPasses, false);
   for (const Pass& pass : kPasses) {
     if (!labels_in(columns, pass, true).empty())
-      print_part(fmt::format("{}, tiled attention", pass.name), {&pass, 1}, true);
+      print_part(fmt::format("{}, attention", pass.name), {&pass, 1}, true);
   }
 
   fmt::print(
       "\nBytes are in units of one bf16 matrix of tokens x width, for a step of {} tokens, counted on models "
-      "at 1/{} "
-      "scale.\nA share is of a step's bytes without attention. On a GPU, cuDNN usually replaces the tiled "
-      "attention, "
-      "and on an H100\nQwen's `activation` and `activation_backward` run inside their products.\n",
+      "at 1/{} scale.\nA share is of a step's bytes without attention. On an H100, Qwen's `activation` and "
+      "`activation_backward` run\ninside their products.\n",
       kTokens * kScale, kScale);
 }
 

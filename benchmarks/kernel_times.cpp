@@ -169,6 +169,7 @@ class TimedDevice : public Device {
   std::unique_ptr<Arena> adopt(std::span<std::byte> pages) override { return device_.adopt(pages); }
   std::unique_ptr<Event> create_event(Timing timing) override { return device_.create_event(timing); }
   int64_t scratch_bytes(const Op& op) override { return device_.scratch_bytes(op); }
+  std::string prepare(const Op& op) override { return device_.prepare(op); }
 
   std::unique_ptr<Stream> create_stream(StreamKind kind) override {
     std::unique_ptr<Stream> stream = device_.create_stream(kind);

@@ -105,6 +105,10 @@ class Device {
   // Reads shapes, strides and dtypes only; the pointers lead nowhere.
   virtual int64_t scratch_bytes(const Op& op) = 0;
 
+  // Compiles now what launches of `op` need, on these tokens or fewer, and reads as little of it as
+  // `scratch_bytes`. If that fails, it returns for people which slower code runs instead, and why.
+  virtual std::string prepare(const Op& /*op*/) { return {}; }
+
   // For people: the implementation that runs attention of this shape, and whether it is not deterministic.
   virtual std::string describe_attention(const ops::AttentionShape& shape, DType dtype) = 0;
 

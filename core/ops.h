@@ -94,11 +94,15 @@ struct Documents {
 
 struct AttentionShape {
   int64_t heads = 0;
-  int64_t kv_heads = 0;   // query head h uses key/value head h / (heads / kv_heads)
-  int64_t head_size = 0;  // any even number
-  int64_t window = 0;     // a query sees this many positions, ending at its own; 0: all earlier ones
-  float scale = 0;        // multiplies the scores
+  int64_t kv_heads = 0;            // query head h uses key/value head h / (heads / kv_heads)
+  int64_t head_size = 0;           // of queries and keys: any even number
+  int64_t window = 0;              // a query sees this many positions, ending at its own; 0: all earlier ones
+  float scale = 0;                 // multiplies the scores
+  int64_t value_size = head_size;  // any even number
+  float cap = 0;                   // if positive, a scaled score s becomes cap * tanh(s / cap)
+  bool has_sinks = false;  // each head's softmax has one more score, which is learned and has no value
 
+  bool is_plain() const { return value_size == head_size && cap == 0 && !has_sinks; }
   bool operator==(const AttentionShape&) const = default;
 };
 
@@ -106,27 +110,33 @@ struct AttentionShape {
 struct Attention {
   AttentionShape shape;
   Documents documents;
-  ConstTensor q;      // [T, heads * head_size]
-  ConstTensor k;      // [T, kv_heads * head_size]
-  ConstTensor v;      // [T, kv_heads * head_size]
-  Tensor y;           // [T, heads * head_size]
-  Tensor statistics;  // [T, heads] fp32, contiguous; only the same device's AttentionBackward reads it
+  ConstTensor q;       // [T, heads * head_size]
+  ConstTensor k;       // [T, kv_heads * head_size]
+  ConstTensor v;       // [T, kv_heads * value_size]
+  Tensor y;            // [T, heads * value_size]
+  Tensor log_sum_exp;  // [T, heads] fp32, contiguous: of each softmax's scores, with its sink
+  ConstTensor sinks;   // [heads], if the shape has them
 };
 
 struct AttentionBackward {
   AttentionShape shape;
   Documents documents;
-  ConstTensor q, k, v, y, statistics;  // as in Attention
+  ConstTensor q, k, v, y, log_sum_exp;  // as in Attention
   ConstTensor dy;
   Tensor dq, dk, dv;
+  ConstTensor sinks;
+  Tensor dsinks;            // [heads] fp32, optional
+  bool accumulate = false;  // into dsinks
 };
 
 // Attention for one query, over all n keys. It does not read the shape's window.
 struct CachedAttention {
   AttentionShape shape;
-  ConstTensor q;     // [1, heads * head_size]
-  ConstTensor k, v;  // [n, kv_heads * head_size]
-  Tensor y;          // [1, heads * head_size]
+  ConstTensor q;      // [1, heads * head_size]
+  ConstTensor k;      // [n, kv_heads * head_size]
+  ConstTensor v;      // [n, kv_heads * value_size]
+  Tensor y;           // [1, heads * value_size]
+  ConstTensor sinks;  // as in Attention
 };
 
 enum class ActivationKind : uint8_t { gelu_tanh, silu };

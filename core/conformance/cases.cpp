@@ -136,7 +136,7 @@ void add_quick(Table& t) {
   t.attention("head_64_grouped", kDense, {{4, 2, 64}, {70, 1, 25}, true});
   t.attention("head_128_window", kDense, {{2, 1, 128, 24}, {5, 67}, true});
   t.attention("head_6", kMisaligned, {{3, 3, 6}, {9, 1, 4}});
-  t.cached_attention("grouped", {21}, {4, 2, 64, 0, 0.125F});
+  t.cached_attention("grouped", {45}, {4, 2, 64, 0, 0.125F});
   t.activation("gated_silu", {6}, {.kind = kSilu, .width = 256, .gated = true});
   t.activation("gelu_odd", {5, kMisaligned}, {.kind = kGelu, .width = 37, .in_place = true});
   t.pair("gated_silu", {9, kDense, 31}, {.depth = 264, .activation = {kSilu, 264, true}});
@@ -225,7 +225,32 @@ void add_attention(Table& t) {
   t.cached_attention("one_key", {1}, {2, 1, 8, 0, 1});
   t.cached_attention("long_odd", {261, kMisaligned}, {2, 2, 6, 0, 3});
   t.cached_attention("head_264", {5, kStrided}, {2, 1, 264, 0, 0.1F});
+  t.cached_attention("many_rounds", {4200}, {1, 1, 8, 0, 1});
+  t.cached_attention("all_features", {70, kStrided}, {4, 2, 72, 0, 0.3F, 24, 2, true});
   t.attention("large_scores", kDense, {{2, 1, 16}, {70, 5}, false, 12});
+  t.attention("rising_scores", kDense, {{1, 1, 16, 0, 3}, {300}, false, 6});
+}
+
+// Each size of head that a back end may have a kernel for gets documents that cross its tiles.
+void add_attention_features(Table& t) {
+  for (const int64_t size : {64, 128, 256, 512}) {
+    t.attention(fmt::format("tiles_{}", size), kStrided, {{1, 1, size}, {5, 135}});
+    t.attention(fmt::format("all_features_{}", size), kDense,
+                {{2, 1, size, 20, 0, size / 2, 1.5F, true}, {45, 1, 24}, true});
+  }
+  t.attention("latent", kDense, {{.heads = 1, .kv_heads = 1, .head_size = 192, .value_size = 128}, {131, 9}});
+  t.attention("wider_values", kStrided,
+              {{.heads = 4, .kv_heads = 2, .head_size = 8, .value_size = 72}, {20, 13}});
+  t.attention("capped", kDense, {{.heads = 2, .kv_heads = 1, .head_size = 16, .cap = 50}, {40, 3}, true, 12});
+  t.attention("sinks", kDense,
+              {.shape = {.heads = 6, .kv_heads = 2, .head_size = 8, .has_sinks = true},
+               .lengths = {33, 1, 6},
+               .accumulate = true});
+  t.attention("all_features_misaligned", kMisaligned, {{4, 2, 6, 9, 0, 10, 1.5F, true}, {19, 6}, true});
+  t.attention("head_520", kDense, {{1, 1, 520}, {9, 2}});
+  // Enough tiles of keys that a group's heads are dealt to fewer blocks, or to one.
+  t.attention("uneven_parts", kDense, {{5, 1, 8}, {130, 6}, true}, 5);
+  t.attention("whole_groups", kDense, {{8, 4, 8}, {50, 3}, true}, 8);
 }
 
 void add_elementwise(Table& t) {
@@ -335,6 +360,11 @@ void add_large(Table& t) {
   t.attention("qwen", kDense, {{12, 2, 128}, {300, 1, 211}, true}, 32);
   t.attention("4096", kDense, {{1, 1, 64}, {4096, 3}, true}, 4);
   t.attention("window_1024", kDense, {{2, 1, 64, 1024}, {2100}, true}, 4);
+  t.attention("whole_sequences", kDense, {{12, 2, 128}, {512}, true}, 32);
+  t.attention("gemma", kDense, {{8, 4, 256, 300, 0, 256, 50}, {500, 12}, true}, 16);
+  t.attention("head_512", kDense, {{8, 2, 512}, {290, 3}, true}, 16);
+  t.attention("gpt_oss", kDense, {{64, 8, 64, 128, 0, 64, 0, true}, {300, 7}, true}, 16);
+  t.cached_attention("qwen", {20000}, {12, 2, 128, 0, 0.09F});
   t.attention("past_2_31", kDense, {{64, 8, 128}, {255}, true}, 830);
   t.activation("past_2_31", {13, kDense, 5800}, {.kind = kSilu, .width = 28672, .gated = true});
   t.pair("qwen", {5, kDense, 3277}, {.depth = 1536, .activation = {kSilu, 8960, true}});
@@ -362,8 +392,8 @@ std::vector<Case> kernel_cases(Depth depth) {
   Table table({DType::f32, DType::bf16});
   add_quick(table);
   if (depth == Depth::full) {
-    for (const auto add : {add_linear, add_norm, add_attention, add_elementwise, add_vocabulary,
-                           add_optimizer, add_repeated}) {
+    for (const auto add : {add_linear, add_norm, add_attention, add_attention_features, add_elementwise,
+                           add_vocabulary, add_optimizer, add_repeated}) {
       add(table);
     }
   }
@@ -375,6 +405,12 @@ std::vector<Case> attention_cases(const ops::AttentionShape& shape, DType dtype)
   // The first document crosses the edge of a 128-token tile, unless so many heads would slow the reference.
   const int32_t length = shape.heads * shape.head_size <= 4096 ? 133 : 69;
   table.attention("job_shape", kDense, {shape, {length, 1, 26}, true});
+  if (dtype != DType::bf16) return table.take();
+  // A GPU may have other kernels for whole sequences, and for many short documents.
+  table.attention("job_shape_whole", kDense, {shape, {128}, true}, 2);
+  std::vector<int32_t> lengths(20, 1);
+  lengths.push_back(53);
+  table.attention("job_shape_short", kDense, {shape, lengths, true}, 2);
   return table.take();
 }
 

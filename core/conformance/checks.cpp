@@ -97,13 +97,20 @@ struct Projections {
 
 Projections projections(Trial& trial, const AttentionCase& c, const std::string& prefix, const Fill& fill) {
   const int64_t width = c.shape.heads * c.shape.head_size;
-  const int64_t kv_width = c.shape.kv_heads * c.shape.head_size;
+  const int64_t k_width = c.shape.kv_heads * c.shape.head_size,
+                v_width = c.shape.kv_heads * c.shape.value_size;
   if (!c.fused) {
-    return {trial.per_token(prefix + "q", width, fill), trial.per_token(prefix + "k", kv_width, fill),
-            trial.per_token(prefix + "v", kv_width, fill)};
+    return {trial.per_token(prefix + "q", width, fill), trial.per_token(prefix + "k", k_width, fill),
+            trial.per_token(prefix + "v", v_width, fill)};
   }
-  const Operand all = trial.per_token(prefix + "qkv", width + 2 * kv_width, fill);
-  return {all.slice(0, width), all.slice(width, kv_width), all.slice(width + kv_width, kv_width)};
+  const Operand all = trial.per_token(prefix + "qkv", width + k_width + v_width, fill);
+  return {all.slice(0, width), all.slice(width, k_width), all.slice(width + k_width, v_width)};
+}
+
+// From sinks that take little to ones that take most.
+Operand sinks_of(Trial& trial, const ops::AttentionShape& shape) {
+  return shape.has_sinks ? trial.matrix("sinks", trial.setting().dtype, 1, shape.heads, uniform(4, 2))
+                         : Operand{};
 }
 
 }  // namespace
@@ -185,16 +192,19 @@ void check_attention(Trial& trial, const AttentionCase& c) {
                                        [&](int64_t index, double) { return starts[index]; });
   const int64_t max_length = *std::max_element(c.lengths.begin(), c.lengths.end());
   const Projections in = projections(trial, c, "", uniform(c.radius));
-  const Operand dy = trial.per_token("dy", in.q.columns, uniform());
+  const Operand sinks = sinks_of(trial, c.shape);
+  const Operand dy = trial.per_token("dy", c.shape.heads * c.shape.value_size, uniform());
 
   const DType dtype = trial.setting().dtype;
-  reference::AttentionResults expected = reference::attention(c.shape, dtype, c.lengths, in.q.values(),
-                                                              in.k.values(), in.v.values(), dy.values());
+  reference::AttentionResults expected = reference::attention(
+      c.shape, dtype, c.lengths, {in.q.values(), in.k.values(), in.v.values(), sinks.values(), dy.values()});
   const Operand y = per_token_output(trial, "y", std::move(expected.y));
-  const Operand statistics =
-      trial.per_token("statistics", DType::f32, c.shape.heads, poison(), Layout::dense);
+  const Operand log_sum_exp =
+      trial.per_token("log_sum_exp", DType::f32, c.shape.heads, poison(), Layout::dense);
   const Projections out = projections(trial, c, "d", poison());
-  trial.expect("statistics", statistics, {});
+  const Operand dsinks =
+      c.shape.has_sinks ? total(trial, "dsinks", std::move(expected.dsinks), c.accumulate) : Operand{};
+  trial.expect("log_sum_exp", log_sum_exp, std::move(expected.log_sum_exp));
   trial.expect("dq", out.q, std::move(expected.dq));
   trial.expect("dk", out.k, std::move(expected.dk));
   trial.expect("dv", out.v, std::move(expected.dv));
@@ -203,9 +213,9 @@ void check_attention(Trial& trial, const AttentionCase& c) {
   trial.run(
       [&] {
         const ops::Documents documents{offsets, starts.data(), max_length};
-        return Ops{ops::Attention{c.shape, documents, in.q, in.k, in.v, y, statistics},
-                   ops::AttentionBackward{c.shape, documents, in.q, in.k, in.v, y, statistics, dy, out.q,
-                                          out.k, out.v}};
+        return Ops{ops::Attention{c.shape, documents, in.q, in.k, in.v, y, log_sum_exp, sinks},
+                   ops::AttentionBackward{c.shape, documents, in.q, in.k, in.v, y, log_sum_exp, dy, out.q,
+                                          out.k, out.v, sinks, dsinks, c.accumulate}};
       },
       description.find("not deterministic") == std::string::npos);
 }
@@ -213,16 +223,14 @@ void check_attention(Trial& trial, const AttentionCase& c) {
 void check_cached_attention(Trial& trial, const AttentionCase& c) {
   const Projections in = projections(trial, c, "", uniform(c.radius));
   const int64_t last = trial.setting().tokens - 1;
-  const Expected all = reference::attention(c.shape, trial.setting().dtype, c.lengths, in.q.values(),
-                                            in.k.values(), in.v.values(), in.q.values())
-                           .y;
-  Expected expected(1, all.columns);
-  std::copy_n(&all(last, 0), all.columns, expected.cells.begin());
-  const Operand y = trial.matrix("y", trial.setting().dtype, 1, all.columns, poison());
+  const Operand sinks = sinks_of(trial, c.shape);
+  Expected expected = reference::cached_attention(
+      c.shape, trial.setting().dtype, {in.q.values(), in.k.values(), in.v.values(), sinks.values()});
+  const Operand y = trial.matrix("y", trial.setting().dtype, 1, expected.columns, poison());
   trial.expect("y", y, std::move(expected));
   trial.run([&] {
     const ConstTensor q = in.q;
-    return Ops{ops::CachedAttention{c.shape, q.slice_rows(last, 1), in.k, in.v, y}};
+    return Ops{ops::CachedAttention{c.shape, q.slice_rows(last, 1), in.k, in.v, y, sinks}};
   });
 }
 

@@ -53,6 +53,7 @@ struct AttentionCase {
   std::vector<int32_t> lengths;  // of the documents; they add up to the trial's tokens
   bool fused = false;            // q, k and v are columns of one matrix, as are their gradients
   double radius = 2;             // of q and k
+  bool accumulate = false;       // into the sinks' gradient
 };
 // Forward and then backward, which reads what the forward pass wrote.
 void check_attention(Trial& trial, const AttentionCase& c);

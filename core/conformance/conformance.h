@@ -26,7 +26,7 @@ struct Case {
 
 std::vector<Case> kernel_cases(Depth depth);
 
-// Forward and backward attention of exactly this shape, on a few short documents.
+// Forward and backward attention of exactly this shape, on a few short documents of each kind.
 std::vector<Case> attention_cases(const ops::AttentionShape& shape, DType dtype);
 
 // What core/device.h promises of arenas, copies, streams and events.

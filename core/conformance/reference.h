@@ -28,10 +28,16 @@ NormGradients norm_backward(ops::NormKind kind, double epsilon, const Matrix& x,
 Expected rope(const Matrix& x, const Matrix& positions, const Matrix& table, bool backward);
 
 struct AttentionResults {
-  Expected y, dq, dk, dv;
+  Expected y, log_sum_exp, dq, dk, dv, dsinks;
+};
+struct AttentionInputs {
+  Matrix q, k, v, sinks, dy;
 };
 AttentionResults attention(const ops::AttentionShape& shape, DType dtype, const std::vector<int32_t>& lengths,
-                           const Matrix& q, const Matrix& k, const Matrix& v, const Matrix& dy);
+                           const AttentionInputs& in);
+
+// Of the last token alone, over all tokens.
+Expected cached_attention(const ops::AttentionShape& shape, DType dtype, const AttentionInputs& in);
 
 Expected activation(ops::ActivationKind kind, const Matrix& x, int64_t width);
 Expected activation_backward(ops::ActivationKind kind, const Matrix& x, const Matrix& dy);

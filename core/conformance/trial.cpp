@@ -165,6 +165,7 @@ class Stage {
   // One op, or a pair.
   void launch(std::span<const Op> ops) {
     const Op& op = ops.front();
+    if (const std::string fallback = device_.prepare(op); !fallback.empty()) throw Error("{}", fallback);
     const int64_t bytes = std::max(device_.scratch_bytes(op), device_.scratch_bytes(ops.back()));
     if (!scratch_ || std::ssize(scratch_->bytes()) < bytes + kGuardBytes) {
       stream_->set_scratch({});

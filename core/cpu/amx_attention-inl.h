@@ -67,6 +67,7 @@ inline void write_lanes(const float* sums, const Vector (&scales)[2], const Tens
   }
 }
 
+// For shapes that are plain.
 template <typename AttentionOp>
 class AttentionTask {
  public:
@@ -117,7 +118,7 @@ class AttentionTask {
       });
     }
     Vector scales[2];
-    softmax.finish(count_, log_totals_of(op.statistics, task_, head_) + first_, scales);
+    softmax.finish(count_, log_sum_exp_of(op, task_, head_, first_), op.shape.heads, scales);
     write_lanes(b_.outputs, scales, present(op.y, head_));
   }
 
@@ -134,9 +135,8 @@ class AttentionTask {
       pack<true, false>(present(op.v, task_.kv_head), b_.words(b_.v_by_head, first_, 0));
     }
     QueryStatistics queries[kBackwardSquares];
-    const float* log_totals = log_totals_of(op.statistics, task_, head_) + first_;
     for (int64_t i = 0; i < count_; ++i) {
-      queries[i / kSide].log_totals[i % kSide] = log_totals[i] * kLog2E;
+      queries[i / kSide].log_totals[i % kSide] = *log_sum_exp_of(op, task_, head_, first_ + i) * kLog2E;
       queries[i / kSide].mean_gradients[i % kSide] = dot(row_of<Bf16>(dy, i), row_of<Bf16>(y, i), y.columns);
     }
     const Tensor dq = present(op.dq, head_);

@@ -59,14 +59,14 @@ class RunningSoftmax {
   }
 
   // Gives what the outputs are to be multiplied by.
-  void finish(int64_t queries, float* log_totals, Vector (&scales)[2]) const {
+  void finish(int64_t queries, float* log_totals, int64_t stride, Vector (&scales)[2]) const {
     HWY_ALIGN float levels[kSide], totals[kSide];
     for (int64_t half = 0; half < 2; ++half) {
       scales[half] = broadcast(1) / totals_[half];
       store(levels_[half], levels + half * kLanes);
       store(totals_[half], totals + half * kLanes);
     }
-    for (int64_t i = 0; i < queries; ++i) log_totals[i] = levels[i] / kLog2E + std::log(totals[i]);
+    for (int64_t i = 0; i < queries; ++i) log_totals[i * stride] = levels[i] / kLog2E + std::log(totals[i]);
   }
 
  private:

@@ -56,7 +56,7 @@ void run_task(const AttentionOp& op, const Task& task, const Workers& workers, i
               const KeyGradients& result = {}) {
   const ScratchDealer scratch(workers.scratch<float>() + thread * floats_per_thread(op));
 #if HWY_TARGET == HWY_AVX3
-  if (op.q.dtype == DType::bf16 && workers.bf16_products() == Bf16Products::amx)
+  if (op.q.dtype == DType::bf16 && workers.bf16_products() == Bf16Products::amx && op.shape.is_plain())
     return amx::AttentionTask<AttentionOp>(op, task, scratch, result).run();
 #endif
   with_format(op.q.dtype, workers.bf16_products(), [&]<typename Format, typename T>(Format, T) {
@@ -69,10 +69,10 @@ void attention(const ops::Attention& op, const Workers& workers) {
                 [&](const Task& task, int thread) { run_task(op, task, workers, thread); });
 }
 
-// shares: [T, heads * head_size] fp32, which this overwrites. total: [T, kv_heads * head_size].
+// shares: [T, heads * size] fp32, which this overwrites. total: [T, kv_heads * size].
 void sum_groups(const ops::AttentionShape& shape, const Tensor& shares, const Tensor& total,
                 const Workers& workers) {
-  const int64_t group = shape.heads / shape.kv_heads, size = shape.head_size;
+  const int64_t group = shape.heads / shape.kv_heads, size = total.columns / shape.kv_heads;
   workers.for_each_row(shares, [&](int64_t t) HWY_ATTR {
     for (int64_t kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
       float* sum = row_of<float>(shares, t) + kv_head * group * size;
@@ -82,23 +82,41 @@ void sum_groups(const ops::AttentionShape& shape, const Tensor& shares, const Te
   });
 }
 
+// A sink has no value, so each query adds -(the sink's probability) (dy . y) to its gradient.
+template <typename T>
+void sinks_backward(const ops::AttentionBackward& op, const Workers& workers) {
+  const int64_t size = op.shape.value_size;
+  workers.for_each_task(op.shape.heads, [&](int64_t head, int) HWY_ATTR {
+    const float sink = sum_of(load(op.sinks.as<T>() + head, 1));
+    float& gradient = op.dsinks.as<float>()[head];
+    double sum = op.accumulate ? gradient : 0;
+    for (int64_t t = 0; t < op.y.rows; ++t) {
+      sum -= std::exp(sink - row_of<float>(op.log_sum_exp, t)[head]) *
+             dot(row_of<T>(op.dy, t) + head * size, row_of<T>(op.y, t) + head * size, size);
+    }
+    gradient = static_cast<float>(sum);
+  });
+}
+
 void attention_backward(const ops::AttentionBackward& op, const Workers& workers) {
   // A task that has only one head of a group leaves its share of dk and dv in scratch.
   const bool split = splits_groups(op.shape, op.documents.count(), workers.threads());
   Tensor dk = op.dk, dv = op.dv;
   if (split) {
     float* memory = workers.scratch<float>() + workers.threads() * floats_per_thread(op);
-    dk = dv = Tensor::matrix(reinterpret_cast<std::byte*>(memory), DType::f32, op.q.rows, op.q.columns);
-    dv.data += dk.extent_bytes();
+    dk = Tensor::matrix(reinterpret_cast<std::byte*>(memory), DType::f32, op.q.rows, op.q.columns);
+    dv = Tensor::matrix(dk.data + dk.extent_bytes(), DType::f32, op.y.rows, op.y.columns);
   }
   for_each_task(op.shape, op.documents, workers, [&](const Task& task, int thread) {
-    const int64_t head = split ? task.first_head : task.kv_head, size = op.shape.head_size;
-    run_task(op, task, workers, thread, {head_of(dk, task, head, size), head_of(dv, task, head, size)});
+    const int64_t head = split ? task.first_head : task.kv_head;
+    run_task(op, task, workers, thread,
+             {head_of(dk, task, head, op.shape.head_size), head_of(dv, task, head, op.shape.value_size)});
   });
   if (split) {
     sum_groups(op.shape, dk, op.dk, workers);
     sum_groups(op.shape, dv, op.dv, workers);
   }
+  if (!op.dsinks.empty()) with_type(op.y.dtype, [&]<typename T>(T) { sinks_backward<T>(op, workers); });
 }
 
 int64_t forward_floats(const ops::Attention& op, int threads) {
@@ -106,7 +124,8 @@ int64_t forward_floats(const ops::Attention& op, int threads) {
 }
 
 int64_t backward_floats(const ops::AttentionBackward& op, int threads) {
-  return threads * floats_per_thread(op) + (splits_groups(op.shape, 1, threads) ? 2 * op.q.elements() : 0);
+  return threads * floats_per_thread(op) +
+         (splits_groups(op.shape, 1, threads) ? op.q.elements() + op.y.elements() : 0);
 }
 
 }  // namespace

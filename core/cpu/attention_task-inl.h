@@ -20,7 +20,7 @@ struct Task {
   int64_t kv_head, first_head, end_head;
 };
 
-// Where a backward task writes: [length, head_size] each, of either dtype.
+// Where a backward task writes: [length, a head] each, of either dtype.
 struct KeyGradients {
   Tensor dk, dv;
 };
@@ -33,10 +33,10 @@ TensorView<Byte> head_of(const TensorView<Byte>& x, const Task& task, int64_t he
   return x.slice_rows(task.first_token, task.length).slice_columns(head * head_size, head_size);
 }
 
-// The logarithms of the softmax's totals, which are laid out as [heads, T].
-template <typename Byte>
-auto* log_totals_of(const TensorView<Byte>& statistics, const Task& task, int64_t head) {
-  return statistics.template as<float>() + head * statistics.rows + task.first_token;
+// Of a query that is counted from the task's first. The next query's lies `heads` further on.
+template <typename AttentionOp>
+auto* log_sum_exp_of(const AttentionOp& op, const Task& task, int64_t head, int64_t query) {
+  return row_of<float>(op.log_sum_exp, task.first_token + query) + head;
 }
 
 template <typename T>

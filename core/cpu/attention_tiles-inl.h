@@ -78,12 +78,24 @@ inline void mask(const TileSpan& span, int64_t window, float* scores) {
   }
 }
 
+// Replaces each score by tanh(factor * score).
+inline void squash(float* scores, int64_t keys, float factor) {
+  for (float* at = scores; at < scores + keys * kQueries; at += kLanes) {
+    const Vector growth = exponential(hn::Min(broadcast(80), load(at) * broadcast(2 * factor)));
+    store(broadcast(1) - broadcast(2) / (broadcast(1) + growth), at);
+  }
+}
+
 // A softmax that sees its keys a tile at a time.
 struct RunningSoftmax {
   HWY_ALIGN float largest[kQueries];
-  HWY_ALIGN float total[kQueries] = {};  // of e^(scaled score - largest)
+  HWY_ALIGN float total[kQueries];  // of e^(scaled score - largest)
 
-  RunningSoftmax() { std::fill_n(largest, kQueries, std::numeric_limits<float>::lowest()); }
+  // `sink` is a scaled score that joins each total, or minus infinity.
+  explicit RunningSoftmax(float sink) {
+    std::fill_n(largest, kQueries, std::max(sink, std::numeric_limits<float>::lowest()));
+    std::fill_n(total, kQueries, sink == -kInfinity ? 0.0F : 1.0F);
+  }
 
   // Turns scores into e^(scale * score - largest), as words across the keys, and rescales `output`
   // [head_size, kQueries] to the new largest.
@@ -124,6 +136,17 @@ struct QueryStatistics {
   HWY_ALIGN float log_totals[kQueries] = {};
   HWY_ALIGN float mean_gradients[kQueries] = {};  // dy . y
 };
+
+// Multiplies each gradient's distance from its query's mean by the slope of `squash`, so that
+// softmax_backward gives the gradients from before that.
+inline void squash_backward(const QueryStatistics& queries, int64_t keys, const float* scores,
+                            float* gradients) {
+  for (int64_t i = 0; i < keys * kQueries; i += kLanes) {
+    const Vector score = load(scores + i), mean = load(queries.mean_gradients + i % kQueries);
+    const Vector slope = hn::Max(zeros(), hn::NegMulAdd(score, score, broadcast(1)));  // 0 where masked
+    store(hn::MulAdd(load(gradients + i) - mean, slope, mean), gradients + i);
+  }
+}
 
 // Turns scores into probabilities, and the probabilities' gradients into those of the scaled scores. Each row
 // is left as words along the queries. `across` gets the gradients as words across the keys.

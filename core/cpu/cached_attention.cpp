@@ -17,17 +17,20 @@ namespace {
 // sums: [head_size], the values so far, each times exp(its score - the largest).
 template <typename T>
 void attend(const ops::CachedAttention& op, int64_t head, float* sums) {
-  const int64_t size = op.shape.head_size, column = head / (op.shape.heads / op.shape.kv_heads) * size;
-  const T* q = op.q.as<T>() + head * size;
+  const ops::AttentionShape& shape = op.shape;
+  const int64_t size = shape.value_size, kv_head = head / (shape.heads / shape.kv_heads);
+  const T* q = op.q.as<T>() + head * shape.head_size;
   std::fill_n(sums, size, 0.0F);
-  float largest = -kInfinity, total = 0;
+  float largest = shape.has_sinks ? sum_of(load(op.sinks.as<T>() + head, 1)) : -kInfinity;
+  float total = shape.has_sinks ? 1 : 0;
   for (int64_t key = 0; key < op.k.rows; ++key) {
-    const T *k = row_of<T>(op.k, key) + column, *v = row_of<T>(op.v, key) + column;
+    const T *k = row_of<T>(op.k, key) + kv_head * shape.head_size, *v = row_of<T>(op.v, key) + kv_head * size;
     Vector products = zeros();
-    for_each_vector(size, [&](int64_t i, int64_t n) STRATA_INLINE {
+    for_each_vector(shape.head_size, [&](int64_t i, int64_t n) STRATA_INLINE {
       products = hn::MulAdd(load(q + i, n), load(k + i, n), products);
     });
-    const float score = sum_of(products) * op.shape.scale;
+    float score = sum_of(products) * shape.scale;
+    if (shape.cap > 0) score = shape.cap * std::tanh(score / shape.cap);
     const float fade = score > largest ? std::exp(largest - score) : 1;
     largest = std::max(largest, score);
     const float weight = std::exp(score - largest);
@@ -44,7 +47,7 @@ void attend(const ops::CachedAttention& op, int64_t head, float* sums) {
 void cached_attention(const ops::CachedAttention& op, const Workers& workers) {
   with_type(op.y.dtype, [&]<typename T>(T) {
     workers.for_each_task(op.shape.heads, [&](int64_t head, int) {
-      attend<T>(op, head, workers.scratch<float>() + head * op.shape.head_size);
+      attend<T>(op, head, workers.scratch<float>() + head * op.shape.value_size);
     });
   });
 }

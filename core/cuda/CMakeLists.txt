@@ -32,10 +32,13 @@ set(STRATA_CUDA_FOUND ON CACHE INTERNAL "")
 set(STRATA_CUDA_INCLUDE_DIRS ${CUDAToolkit_INCLUDE_DIRS} CACHE INTERNAL "")
 
 # A plain number stands for machine code and PTX, from which the driver compiles for later GPUs.
-if(STRATA_CUDA_RELEASE AND CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 86-real 89-real 90)
-elseif(STRATA_CUDA_RELEASE)
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 86-real 89-real 90-real 100-real 120)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
+  set(all_architectures 80-real 86-real 89-real 90)
+else()
+  set(all_architectures 80-real 86-real 89-real 90-real 100-real 120)
+endif()
+if(STRATA_CUDA_RELEASE)
+  set(CMAKE_CUDA_ARCHITECTURES ${all_architectures})
 endif()
 
 # CMake knows nvcc's flag for C++20 only from 3.25.2 on.
@@ -72,7 +75,7 @@ endfunction()
 strata_cuda_sources(
   arenas.cpp blas.cpp cuda_device.cpp cuda_stream.cpp requirements.cpp
   kernels/cross_entropy.cu kernels/elementwise.cu kernels/embedding.cu kernels/linear.cpp kernels/norm.cu
-  kernels/cached_attention.cu kernels/sums.cu kernels/weights.cu)
+  kernels/sums.cu kernels/weights.cu)
 
 add_subdirectory(attention)
 add_subdirectory(hopper)

@@ -18,7 +18,7 @@ namespace {
 class CudaDevice final : public Device {
  public:
   CudaDevice(const Gpu& gpu, const std::string& name, const CudaOptions& options)
-      : gpu_(gpu), attention_(options.attention), reporter_(options.reporter) {
+      : gpu_(gpu), attention_(gpu, options), reporter_(options.reporter) {
     size_t free_bytes = 0, total_bytes = 0;
     check(cudaMemGetInfo(&free_bytes, &total_bytes), "cudaMemGetInfo");
     info_ = {.kind = options.emulated ? "cuda-emulated" : "cuda",
@@ -58,6 +58,13 @@ class CudaDevice final : public Device {
   int64_t scratch_bytes(const Op& op) override {
     make_current(gpu_);
     return std::visit([&](const auto& each) { return scratch_bytes_of(each); }, op);
+  }
+
+  std::string prepare(const Op& op) override {
+    make_current(gpu_);
+    if (const auto* forward = std::get_if<ops::Attention>(&op)) return attention_.prepare(*forward);
+    if (const auto* backward = std::get_if<ops::AttentionBackward>(&op)) return attention_.prepare(*backward);
+    return {};
   }
 
   std::string describe_attention(const ops::AttentionShape& shape, DType dtype) override {

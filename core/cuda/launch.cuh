@@ -11,11 +11,17 @@
 namespace strata::cuda {
 
 // CUDA loads a kernel at its first launch unless asked earlier, and loading waits for the kernels that are
-// running: for ever, if one of them is a collective that depends on this launch.
+// running: for ever, if one of them is a collective that depends on this launch. A kernel gets more than 48
+// KiB of shared memory only if it has asked for them here.
 template <typename... Parameters>
-void preload(void (*kernel)(Parameters...)) {
+void preload(void (*kernel)(Parameters...), size_t shared_bytes = 0) {
+  const auto* address = reinterpret_cast<const void*>(kernel);
   cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)), "loading a kernel");
+  check(cudaFuncGetAttributes(&attributes, address), "loading a kernel");
+  if (shared_bytes == 0) return;
+  check(cudaFuncSetAttribute(address, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             static_cast<int>(shared_bytes)),
+        "loading a kernel");
 }
 
 // A tensor becomes the View that the kernel declares.
@@ -28,14 +34,15 @@ Parameter as_parameter(const Argument& argument) {
   }
 }
 
-// The one way to start a kernel, so that the same sources build for the emulator. Shared memory is static.
+// The one way to start a kernel, so that the same sources build for the emulator.
 template <typename... Parameters, typename... Arguments>
 void launch(const char* name, void (*kernel)(Parameters...), const Geometry& geometry, cudaStream_t stream,
             const Arguments&... arguments) {
 #ifdef __CUDACC__
-  kernel<<<geometry.grid, geometry.block, 0, stream>>>(as_parameter<Parameters>(arguments)...);
+  kernel<<<geometry.grid, geometry.block, geometry.shared_bytes, stream>>>(
+      as_parameter<Parameters>(arguments)...);
 #else
-  emulator::launch(name, kernel, geometry.grid, geometry.block, stream,
+  emulator::launch(name, kernel, geometry.grid, geometry.block, geometry.shared_bytes, stream,
                    as_parameter<Parameters>(arguments)...);
 #endif
   check(cudaGetLastError(), name);

@@ -4,22 +4,34 @@
 #include <filesystem>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "core/device.h"
 #include "core/reporter.h"
 
 namespace strata {
 
+namespace cuda::cudnn {
+class Library;
+}
+
+// Each also uses the ones below it, for what it does not take itself. Only the first is not deterministic.
 enum class CudaAttention : uint8_t {
-  fastest,  // cuDNN where it is present and supports the shape
-  tiled,    // always Strata's own, which is deterministic
+  fastest,  // cuDNN's
+  fused,    // Strata's own, on tensor cores
+  tiled,    // from cuBLAS products
 };
+
+// For people who are told of a fallback.
+constexpr std::string_view kCostOfFusedAttention = "with 9 matrix products where cuDNN's has 7";
+constexpr std::string_view kCostOfTiledAttention = "which on an H100 takes 6.8 times as long as cuDNN's";
 
 struct CudaOptions {
   bool emulated = false;  // the emulated plug-in, which only a build tree has
   int local_rank = 0;     // chooses the GPU
   CudaAttention attention = CudaAttention::fastest;
-  Reporter* reporter = nullptr;  // optional; must outlive the calls that make host arenas
+  Reporter* reporter = nullptr;                 // optional; must outlive the calls that make host arenas
+  std::shared_ptr<cuda::cudnn::Library> cudnn;  // a test's stand-in for the real one
 };
 
 // All that the program and the CUDA plug-in know of each other.
@@ -29,7 +41,7 @@ struct CudaPlugin {
 
 // The plug-in's entry point, a C function that returns its CudaPlugin. Raise the number with any change to
 // CudaPlugin, Device or Op, so that a plug-in from another version is refused.
-#define STRATA_CUDA_ENTRY_POINT strata_cuda_plugin_5
+#define STRATA_CUDA_ENTRY_POINT strata_cuda_plugin_6
 
 // The files that the loader opens. Tests name others.
 struct CudaFiles {

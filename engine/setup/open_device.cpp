@@ -1,11 +1,13 @@
 #include "engine/setup/open_device.h"
 
 #include <algorithm>
+#include <set>
 
 #include "core/conformance/conformance.h"
 #include "core/cpu/cpu_device.h"
 #include "core/error.h"
 #include "engine/setup/cores.h"
+#include "models/dry_run.h"
 
 namespace strata::engine {
 namespace {
@@ -47,7 +49,7 @@ RankDevice::RankDevice(const Job& job, Purpose purpose, const Environment& envir
       threads_(static_cast<int>(job.threads.value_or(share_cores(ranks, environment.bound_by_mpirun)))),
       options_{.emulated = job.device == job::DeviceChoice::cuda_emulated,
                .local_rank = ranks.local_rank(),
-               .attention = job.deterministic ? CudaAttention::tiled : CudaAttention::fastest,
+               .attention = job.deterministic ? CudaAttention::fused : CudaAttention::fastest,
                .reporter = &ranks.reporter()},
       device_(environment.device) {
   ranks.together([&] {
@@ -66,12 +68,14 @@ void RankDevice::self_test(const Model& model, DType dtype) {
   ranks_.together([&] {
     if (!own_device_ || device_->info().shares_host_memory) return;
     std::vector<conformance::Failure> failures = failures_of(*device_, model, dtype);
-    const bool only_attention = std::ranges::all_of(failures, &conformance::Failure::attention);
-    if (!failures.empty() && only_attention && options_.attention == CudaAttention::fastest) {
-      ranks_.reporter().notice(
-          fmt::format("cuDNN's attention failed the self-test, so Strata's own is used. {}: {}",
-                      failures.front().name, failures.front().message));
-      options_.attention = CudaAttention::tiled;
+    while (!failures.empty() && std::ranges::all_of(failures, &conformance::Failure::attention) &&
+           options_.attention != CudaAttention::tiled) {
+      const bool had_cudnn = options_.attention == CudaAttention::fastest;
+      options_.attention = had_cudnn ? CudaAttention::fused : CudaAttention::tiled;
+      ranks_.reporter().notice(fmt::format(
+          "Attention failed the self-test, so the job tries {} attention, {}. {}: {}",
+          had_cudnn ? "Strata's fused" : "tiled", had_cudnn ? kCostOfFusedAttention : kCostOfTiledAttention,
+          failures.front().name, failures.front().message));
       own_device_.reset();
       own_device_ = open_cuda_device(options_);
       device_ = own_device_.get();
@@ -83,6 +87,16 @@ void RankDevice::self_test(const Model& model, DType dtype) {
         "full.",
         device_->info().description, failures.front().name, failures.front().message);
   });
+}
+
+void RankDevice::prepare_kernels(const Model& model, const models::BatchShape& shape, bool trains) {
+  std::set<std::string> told;
+  const auto prepare = [&](const Op& op) {
+    const std::string fallback = device_->prepare(op);
+    if (!fallback.empty() && told.insert(fallback).second) ranks_.reporter().notice(fallback);
+  };
+  ranks_.together(
+      [&] { dry_run(model, shape, divide_up(shape.tokens, shape.sequence_length), trains, prepare); });
 }
 
 }  // namespace strata::engine

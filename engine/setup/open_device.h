@@ -21,8 +21,11 @@ class RankDevice {
   planner::Machines& machines() { return *machines_; }
 
   // A GPU must pass this before its results are trusted, with the attention of the rank's share of the model
-  // in it. If only cuDNN's attention fails, the GPU is opened again with Strata's own.
+  // in it. If only attention fails, the GPU is opened again with the next slower one.
   void self_test(const Model& model, DType dtype);
+
+  // Has the device compile what the model's kernels need, so that no rank stalls the others in mid-run.
+  void prepare_kernels(const Model& model, const models::BatchShape& shape, bool trains);
 
  private:
   Ranks& ranks_;

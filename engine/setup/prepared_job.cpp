@@ -106,6 +106,7 @@ PreparedJob::PreparedJob(const Job& job, Purpose purpose, const ModelInputs& inp
       split_model(inputs.model(), {own.tensor_index(), own.stage().tensor, draft.layout.splits_sequence});
   device_.self_test(model_, draft.dtype);
   plan_ = planned_->compile(model_, device(), earlier.shared_memory_bytes);
+  device_.prepare_kernels(model_, plan_.shape, purpose == Purpose::train);
   record_tiers();
   report_setup(job_, plan_, model_, device(), ranks);
   process_groups_.emplace(device(), plan_.rank_plan(), ranks.group());

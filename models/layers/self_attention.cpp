@@ -32,7 +32,7 @@ SelfAttention::SelfAttention(const AttentionSpec& spec, const std::optional<Rope
       out_(Linear::split_by_inputs(spec.out, spec.heads * spec.head_size, model.width, groups, layout)),
       projected_(layout.declare(Region::kept, qkv_.outputs())),
       mixed_(layout.declare(Region::cheap, q_width_)),
-      statistics_(layout.declare(Region::cheap, shape_.heads, Values::fp32)),
+      log_sum_exp_(layout.declare(Region::cheap, shape_.heads, Values::fp32)),
       d_mixed_(layout.declare(Region::workspace, q_width_)),
       d_projected_(layout.declare(Region::pending, qkv_.outputs())) {
   if (std::ranges::count(model.attention_shapes, shape_) == 0) model.attention_shapes.push_back(shape_);
@@ -71,7 +71,7 @@ void SelfAttention::attend(const UnitContext& context) const {
                                 .k = k(qk),
                                 .v = v(projected),
                                 .y = context[mixed_],
-                                .statistics = context[statistics_]});
+                                .log_sum_exp = context[log_sum_exp_]});
 }
 
 void SelfAttention::backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const {
@@ -85,7 +85,7 @@ void SelfAttention::backward_input(const UnitContext& context, ConstTensor dy, T
                                         .k = k(qk),
                                         .v = v(projected),
                                         .y = context[mixed_],
-                                        .statistics = context[statistics_],
+                                        .log_sum_exp = context[log_sum_exp_],
                                         .dy = context[d_mixed_],
                                         .dq = q(d_projected),
                                         .dk = k(d_projected),

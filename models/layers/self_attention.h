@@ -57,7 +57,7 @@ class SelfAttention final : public Sublayer {
   std::optional<HeadNorms> norms_;
   Activation projected_;    // [T, q + k + v]; rotated in place unless there are norms
   Activation mixed_;        // [T, q]
-  Activation statistics_;   // [T, heads]
+  Activation log_sum_exp_;  // [T, heads]
   Activation d_mixed_;      // [T, q]
   Activation d_projected_;  // [T, q + k + v]
 };

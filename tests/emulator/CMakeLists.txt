@@ -14,7 +14,7 @@ endif()
 # which keeps them apart from NVIDIA's in a process that loads both.
 add_library(strata_emulator SHARED
   access.cpp cublas_descriptors.cpp cublas_matmul.cpp cudart_device.cpp cudart_memory.cpp cudart_streams.cpp
-  fibers.cpp host_watch.cpp kernel.cpp machine.cpp matmul.cpp memory.cpp races.cpp streams.cpp)
+  fibers.cpp host_watch.cpp kernel.cpp machine.cpp matmul.cpp memory.cpp races.cpp streams.cpp tensor_cores.cpp)
 target_include_directories(strata_emulator SYSTEM PUBLIC ${STRATA_CUDA_INCLUDE_DIRS})
 target_link_libraries(strata_emulator PUBLIC strata_core PRIVATE Boost::context)
 target_compile_options(strata_emulator PRIVATE -fno-semantic-interposition -fno-plt)
@@ -25,7 +25,7 @@ add_library(strata_emulator_hooks OBJECT hooks.cpp)
 target_link_libraries(strata_emulator_hooks PUBLIC strata_emulator)
 
 # What runs on fibers must not use AddressSanitizer, and the inner loops work on ranges already checked.
-set_source_files_properties(fibers.cpp hooks.cpp kernel.cpp matmul.cpp races.cpp PROPERTIES
+set_source_files_properties(fibers.cpp hooks.cpp kernel.cpp matmul.cpp races.cpp tensor_cores.cpp PROPERTIES
   COMPILE_OPTIONS "-O2;-fno-plt;-fno-sanitize=all")
 
 # strata_emulate(TARGET SOURCE...) adds CUDA sources to a target of the current folder, built for the emulator.
@@ -49,7 +49,7 @@ target_link_libraries(strata_cuda_emulated PRIVATE ${CMAKE_DL_LIBS})
 target_link_options(strata_cuda_emulated PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 set_target_properties(strata_cuda_emulated PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
-strata_test(emulator SOURCES cublas_test.cpp host_threads_test.cpp kernel_test.cpp runtime_test.cpp
+strata_test(emulator SOURCES cublas_test.cpp host_threads_test.cpp kernel_test.cpp runtime_test.cpp tensor_cores_test.cpp
   LIBRARIES strata_emulator)
 strata_emulate(emulator_test sample_kernels.cu)
 

@@ -7,6 +7,8 @@
 #include <bit>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
+#include <map>
 #include <numeric>
 #include <optional>
 #include <utility>
@@ -17,6 +19,7 @@
 #include "tests/emulator/machine.h"
 #include "tests/emulator/races.h"
 #include "tests/emulator/shared_memory.h"
+#include "tests/emulator/tensor_cores.h"
 #include "tests/emulator/touched_bytes.h"
 
 // threadIdx, blockIdx, blockDim and gridDim.
@@ -29,6 +32,16 @@ namespace strata::emulator {
 namespace {
 
 constexpr int kWarpSize = 32;
+constexpr size_t kPackBytes = 16;
+
+// Of dynamic shared memory: what a kernel has without asking, and the most that a GeForce card grants.
+constexpr size_t kUsualSharedBytes = 48 << 10;
+constexpr size_t kMostSharedBytes = 99 << 10;
+
+struct Copy {
+  void* to;
+  const void* from;  // null: zeros
+};
 
 struct Lane {
   WarpCall call = WarpCall::barrier;
@@ -49,7 +62,9 @@ void run_thread();
 // Intrinsics take no context, so there is one of these. The machine's lock guards it.
 struct Running {
   Fibers fibers{resume_thread, run_thread};
-  SharedMemory shared;
+  SharedMemory shared, dynamic_shared;
+  alignas(128) std::array<std::byte, kMostSharedBytes> dynamic_bytes;
+  std::map<const void*, size_t> granted_bytes;  // by kernel
   Races races;
 
   const Launch* launch = nullptr;
@@ -64,6 +79,8 @@ struct Running {
   int barrier_line = 0;
   std::array<uint32_t, Fibers::kMaxThreads / kWarpSize> waiting_lanes{};
   std::array<Lane, Fibers::kMaxThreads> lanes;
+  std::array<WarpOperands, Fibers::kMaxThreads / kWarpSize> warp_operands{};
+  std::array<std::vector<Copy>, Fibers::kMaxThreads> copies;  // that each thread has in flight
 } running;
 
 void resume_thread(int thread) {
@@ -71,7 +88,10 @@ void resume_thread(int thread) {
 }
 
 void run_thread() {
+  std::vector<Copy>& copies = running.copies[running.fibers.current()];
+  copies.clear();
   running.launch->run_thread(running.launch->parameters.data());
+  if (!copies.empty()) trap(cudaErrorLaunchFailure, "an exit with copies in flight", __FILE__, __LINE__);
 }
 
 bool in_kernel() {
@@ -192,10 +212,12 @@ void run_grid(const Launch& launch, const Settings& settings, uint64_t key) {
   const std::vector<int> threads = thread_order(running.threads, key);
   const std::vector<int64_t> blocks = block_order(launch.grid, settings.edge_blocks, key);
   running.shared.begin_launch(running.module.shared);
+  running.dynamic_shared.begin_launch({running.dynamic_bytes.data(), launch.shared_bytes});
   running.races.begin_launch();
   for (const int64_t block : blocks) {
     strata_emulator_block_index = index_in(launch.grid, block);
     running.shared.begin_block();
+    running.dynamic_shared.begin_block();
     running.races.begin_block();
     if (!running.fibers.run(threads) && !running.fault) running.fault = stall();
     if (running.fault) break;
@@ -228,6 +250,16 @@ void check_geometry(dim3 grid, dim3 block) {
   }
 }
 
+void check_shared_bytes(const Launch& launch) {
+  const size_t allowed = running.granted_bytes.try_emplace(launch.kernel, kUsualSharedBytes).first->second;
+  require(launch.shared_bytes <= allowed, "it takes {} bytes of shared memory, and was granted {}",
+          launch.shared_bytes, allowed);
+}
+
+bool touch_shared(uintptr_t address, uint64_t bytes) {
+  return running.dynamic_shared.touch(address, bytes) || running.shared.touch(address, bytes);
+}
+
 // The last lane of `mask` has arrived.
 void complete_meeting(int warp, WarpCall call, uint32_t mask) {
   Lane* lanes = &running.lanes[warp * kWarpSize];
@@ -238,7 +270,8 @@ void complete_meeting(int warp, WarpCall call, uint32_t mask) {
   for (uint32_t rest = mask; rest != 0; rest &= rest - 1) {
     const int index = std::countr_zero(rest);
     Lane& lane = lanes[index];
-    if (lane.call != call || lane.mask != mask) {
+    if (lane.call != call || lane.mask != mask ||
+        (call == WarpCall::matrix && lane.value != lanes[0].value)) {
       fail(cudaErrorLaunchFailure, "lane {} joins mask {:#x} with mask {:#x} or another intrinsic", index,
            mask, lane.mask);
     }
@@ -255,6 +288,7 @@ void enqueue_kernel(cudaStream_t stream, Launch launch) {
   const std::string name = launch.name;
   call(name, [&](Machine& machine) {
     check_geometry(launch.grid, launch.block);
+    check_shared_bytes(launch);
     std::erase_if(launch.views, [](const Access& view) { return view.empty(); });
     std::vector<Access> accesses = launch.views;
     for (Access& view : launch.views) {
@@ -309,6 +343,46 @@ uint64_t meet_warp(WarpCall call, uint32_t mask, uint64_t value, int source) {
   return running.lanes[thread].result;
 }
 
+// The lane that comes last runs on, so it has done the work before any other wakes.
+void run_in_warp(void (*instruction)(const WarpOperands&), void* own) {
+  const int warp = running.fibers.current() / kWarpSize;
+  if (running.threads - warp * kWarpSize < kWarpSize) fail(cudaErrorLaunchFailure, "its warp is not whole");
+  const bool is_last = std::popcount(running.waiting_lanes[warp]) == kWarpSize - 1;
+  running.warp_operands[warp][lane_index()] = own;
+  meet_warp(WarpCall::matrix, 0xffffffffU, reinterpret_cast<uintptr_t>(instruction), 0);
+  if (is_last) instruction(running.warp_operands[warp]);
+}
+
+void* dynamic_shared_memory() {
+  return running.dynamic_bytes.data();
+}
+
+void check_shared_pack(const void* address, bool writes) {
+  const auto at = reinterpret_cast<uintptr_t>(address);
+  if (at % kPackBytes != 0) fail(cudaErrorMisalignedAddress, "a misaligned access to shared memory");
+  if (!touch_shared(at, kPackBytes)) fail(cudaErrorIllegalAddress, "an access outside shared memory");
+  check_race(Scope::block, at, kPackBytes, writes);
+}
+
+// A copy may write at any time until it is finished, so it counts as a write at both ends.
+void start_copy(void* shared, const void* global, bool present) {
+  const auto from = reinterpret_cast<uintptr_t>(global);
+  if (from % kPackBytes != 0) fail(cudaErrorMisalignedAddress, "a copy from a misaligned address");
+  if (present) check_access(from, kPackBytes, false);
+  check_shared_pack(shared, true);
+  std::memset(shared, kPoison, kPackBytes);
+  running.copies[running.fibers.current()].push_back({shared, present ? global : nullptr});
+}
+
+void finish_copies() {
+  std::vector<Copy>& copies = running.copies[running.fibers.current()];
+  for (const Copy& copy : copies) {
+    check_shared_pack(copy.to, true);
+    copy.from == nullptr ? std::memset(copy.to, 0, kPackBytes) : std::memcpy(copy.to, copy.from, kPackBytes);
+  }
+  copies.clear();
+}
+
 void check_access(uintptr_t address, uint64_t bytes, bool writes) {
   if (running.fibers.on_a_stack(address) || !in_kernel()) return;
   for (const Access& view : running.views) {
@@ -321,7 +395,7 @@ void check_access(uintptr_t address, uint64_t bytes, bool writes) {
     }
     return;
   }
-  if (running.shared.touch(address, bytes)) return check_race(Scope::block, address, bytes, writes);
+  if (touch_shared(address, bytes)) return check_race(Scope::block, address, bytes, writes);
   const auto within = [&](std::span<const std::byte> range) {
     return address - reinterpret_cast<uintptr_t>(range.data()) < range.size();
   };
@@ -337,3 +411,14 @@ void trap(cudaError_t code, const char* what, const char* file, int line) {
 }
 
 }  // namespace strata::emulator
+
+cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value) {
+  using namespace strata::emulator;
+  return call(__func__, [&](Machine&) {
+    require(attribute == cudaFuncAttributeMaxDynamicSharedMemorySize, "attribute {} is not emulated",
+            int{attribute});
+    require(std::cmp_less_equal(value, kMostSharedBytes),
+            "{} bytes of shared memory are more than a GeForce card has", value);
+    running.granted_bytes[kernel] = value;
+  });
+}

@@ -1,6 +1,7 @@
 #include "tests/emulator/sample_kernels.h"
 
 #include "core/cuda/launch.cuh"
+#include "core/cuda/tensor_cores.cuh"
 
 namespace strata::emulator {
 namespace {
@@ -63,6 +64,24 @@ __global__ void probe_kernel(Output y) {
   row[4] = static_cast<float>(__ballot_sync(kAllLanes, threadIdx.x % 3 == 0) & 0xffffU);
 }
 
+__global__ void load_kernel(Input rows, Output y, Flaw flaw) {
+  auto* shared = static_cast<float4*>(cuda::dynamic_shared_memory());
+  const unsigned lane = threadIdx.x;
+  cuda::start_copy(shared + 31 - lane, rows.row(31 - lane), lane > 0);
+  if (flaw != Flaw::copy_not_awaited) cuda::finish_copies();
+  if (flaw != Flaw::no_barrier_after_copy) __syncwarp();
+  uint32_t words[2][4];
+  cuda::load_matrices<false>(words[0], shared + (flaw == Flaw::bank_conflict ? lane * 2 % 32 : lane));
+  cuda::load_matrices<true>(words[1], shared + lane);
+  for (int i = 0; i < 8; ++i) y.row(lane)[i] = __uint_as_float(words[i / 4][i % 4]);
+}
+
+__global__ void multiply_kernel(Input factors, Output c) {
+  const auto word = [&](int i) { return __float_as_uint(factors.row(threadIdx.x)[i]); };
+  cuda::multiply_add(c.row(threadIdx.x), c.row(threadIdx.x) + 2, {word(0), word(1), word(2), word(3)},
+                     word(4), word(5));
+}
+
 // A deliberate race, so its accesses go unchecked.
 [[gnu::no_sanitize("thread")]] __global__ void order_kernel(Output y) {
   const unsigned block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
@@ -92,6 +111,16 @@ void subtract_from_rows(cudaStream_t stream, Input first, Output y, Flaw flaw) {
 
 void probe_warp(cudaStream_t stream, Output y) {
   cuda::launch("probe_warp", probe_kernel, {dim3(1), dim3(32)}, stream, y);
+}
+
+void load_through_shared(cudaStream_t stream, Input rows, Output y, Flaw flaw) {
+  if (flaw == Flaw::too_much_shared) cuda::preload(load_kernel, cuda::kMostSharedBytes + 1);
+  const size_t bytes = flaw == Flaw::too_little_shared ? 496 : flaw == Flaw::shared_not_granted ? 49153 : 512;
+  cuda::launch("load_through_shared", load_kernel, {dim3(1), dim3(32), bytes}, stream, rows, y, flaw);
+}
+
+void multiply_once(cudaStream_t stream, Input factors, Output c) {
+  cuda::launch("multiply_once", multiply_kernel, {dim3(1), dim3(32)}, stream, factors, c);
 }
 
 void log_order(cudaStream_t stream, dim3 grid, dim3 block, Output y) {

@@ -30,6 +30,13 @@ enum class Flaw : uint8_t {
   index_in_32_bits,
   // subtract_from_rows
   no_barrier_before_overwrite,
+  // load_through_shared
+  no_barrier_after_copy,
+  copy_not_awaited,
+  bank_conflict,
+  too_little_shared,
+  shared_not_granted,
+  too_much_shared,
 };
 
 using Input = cuda::View<const float>;
@@ -50,6 +57,13 @@ void subtract_from_rows(cudaStream_t stream, Input first, Output y, Flaw flaw);
 // y: [32, 5]. For each lane, in segments of 8: the lane that it gets from a shuffle by index 3, up 2, down 2
 // and xor 5; then the low half of a ballot on multiples of 3.
 void probe_warp(cudaStream_t stream, Output y);
+
+// rows: [32, 4], copied to shared memory but for the last. y: [32, 8], each lane's words of their four
+// matrices, and then of the transposes.
+void load_through_shared(cudaStream_t stream, Input rows, Output y, Flaw flaw);
+
+// factors: [32, 6], each lane's words of a and b. c: [32, 4].
+void multiply_once(cudaStream_t stream, Input factors, Output c);
 
 // y: [1, threads + 1], whose first element counts. Each thread of the grid appends its number.
 void log_order(cudaStream_t stream, dim3 grid, dim3 block, Output y);

@@ -18,6 +18,7 @@
 #include "core/cuda/view.h"
 #include "tests/emulator/emulator.h"
 #include "tests/emulator/kernel.h"
+#include "tests/emulator/tensor_cores.h"
 
 // The emulator changes these between threads. To each thread they are constant.
 extern const uint3 threadIdx asm("strata_emulator_thread_index");
@@ -48,11 +49,16 @@ template <typename Closure>
 }
 
 template <typename... Parameters>
-void launch(const char* name, void (*kernel)(Parameters...), dim3 grid, dim3 block, cudaStream_t stream,
-            std::type_identity_t<Parameters>... arguments) {
+void launch(const char* name, void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes,
+            cudaStream_t stream, std::type_identity_t<Parameters>... arguments) {
   static_assert((std::is_trivially_copyable_v<Parameters> && ...), "Arguments are copied as bytes.");
   static_assert((sizeof(Parameters) + ... + 0) <= 4096, "A kernel takes at most 4 KiB of arguments.");
-  Launch launch{.name = name, .grid = grid, .block = block, .module = this_module};
+  Launch launch{.name = name,
+                .grid = grid,
+                .block = block,
+                .shared_bytes = shared_bytes,
+                .kernel = reinterpret_cast<const void*>(kernel),
+                .module = this_module};
   (bind_argument(arguments, launch), ...);
   const auto closure = [=]() __attribute__((no_sanitize("thread"))) {
     kernel(arguments...);

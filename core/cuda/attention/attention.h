@@ -1,14 +1,12 @@
 #pragma once
 
-#include <algorithm>
 #include <concepts>
 #include <cstdint>
-#include <memory>
+#include <optional>
 #include <string>
 
-#include "core/cuda/attention/fused.h"
-#include "core/cuda/attention/tiled.h"
-#include "core/cuda/attention/tiles.h"
+#include "core/cuda/attention/cudnn.h"
+#include "core/cuda/context.h"
 #include "core/cuda/plugin_loader.h"
 #include "core/ops.h"
 
@@ -17,35 +15,30 @@ namespace strata::cuda {
 template <typename T>
 concept AttentionOp = std::same_as<T, ops::Attention> || std::same_as<T, ops::AttentionBackward>;
 
-// Runs attention on cuDNN where that is allowed, present and supports the op, and on the tiled version
-// otherwise. One per device. Callers have made that device current; any thread may call.
+// Gives each op to the first attention that is allowed and takes it: cuDNN's, Strata's fused one, or the
+// tiled one. All write the same log-sum-exp, so any backward may follow any forward. One per device. Callers
+// have made that device current; any thread may call.
 class AttentionKernels {
  public:
-  explicit AttentionKernels(CudaAttention choice);
+  AttentionKernels(const Gpu& gpu, const CudaOptions& options);
 
-  void launch(const AttentionOp auto& op, const LaunchContext& context) {
-    if (op.q.empty()) return;
-    if (!can_fuse(op) || !fused_->launch(op, context)) launch_tiled(op, context);
-  }
+  template <AttentionOp EachOp>
+  void launch(const EachOp& op, const LaunchContext& context);
 
-  // As Device::scratch_bytes. cuDNN may still decline at launch, for instance an unaligned operand, so the
-  // tiled version always has room.
-  int64_t scratch_bytes(const AttentionOp auto& op) {
-    ScratchSpace tiled;
-    cut_buffers(op, tiled);
-    return std::max(tiled.used_bytes(), can_fuse(op) ? fused_->scratch_bytes(op) : 0);
-  }
-
-  // As Device::describe_attention.
+  // As the Device's functions of these names.
+  template <AttentionOp EachOp>
+  int64_t scratch_bytes(const EachOp& op);
+  template <AttentionOp EachOp>
+  std::string prepare(const EachOp& op);
   std::string describe(const ops::AttentionShape& shape, DType dtype);
 
  private:
-  bool can_fuse(const AttentionOp auto& op) {
-    return fused_ && fused_->refusal(op.shape, op.q.dtype).empty();
-  }
+  bool can_fuse(const cudnn::Problem& problem) const;
 
-  std::unique_ptr<FusedAttention> fused_;  // null: `why_not_fused_` says why
-  std::string why_not_fused_;
+  Gpu gpu_;
+  CudaAttention choice_;
+  std::optional<cudnn::Attention> cudnn_;
+  std::string why_no_cudnn_;  // if it was allowed
 };
 
 }  // namespace strata::cuda

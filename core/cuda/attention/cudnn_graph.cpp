@@ -59,10 +59,10 @@ class AttentionGraph : public Graph {
     std::unordered_map<int64_t, void*> pointers;
     for (int operand = 0; operand < (shape_.backward ? kOperands : kDy); ++operand) {
       pointers[operand_id(operand)] = const_cast<void*>(arguments.operands[operand]);
-      if (has_offsets(operand))
+      if (shape_.layout == Layout::packed)
         pointers[offsets_id(operand)] = const_cast<int64_t*>(arguments.offsets[operand]);
     }
-    if (shape_.layout != Layout::dense) {
+    if (shape_.layout == Layout::packed) {
       pointers[kQueryLengthsId] = pointers[kKeyLengthsId] = const_cast<int32_t*>(arguments.lengths);
     }
     check(cudnnSetStream(handle_, stream), "cudnnSetStream");
@@ -70,10 +70,6 @@ class AttentionGraph : public Graph {
   }
 
  private:
-  bool has_offsets(int operand) const {
-    return operand == kStatistics ? shape_.layout == Layout::packed : shape_.layout != Layout::dense;
-  }
-
   TensorNode index_vector(int64_t id, int64_t count, fe::DataType_t type) {
     return graph_.tensor(fe::graph::Tensor_attributes()
                              .set_uid(id)
@@ -86,7 +82,7 @@ class AttentionGraph : public Graph {
   void describe(fe::graph::Tensor_attributes& tensor, Operand operand) {
     const int64_t stride = shape_.strides[operand];
     tensor.set_uid(operand_id(operand));
-    if (operand == kStatistics) {
+    if (operand == kLogSumExp) {
       tensor.set_dim({shape_.batch, shape_.heads, shape_.length, 1}).set_data_type(fe::DataType_t::FLOAT);
       if (shape_.layout == Layout::packed) {
         tensor.set_stride({shape_.length * stride, 1, stride, 1});
@@ -98,7 +94,7 @@ class AttentionGraph : public Graph {
       tensor.set_dim({shape_.batch, is_kv ? shape_.kv_heads : shape_.heads, shape_.length, shape_.head_size})
           .set_stride({shape_.length * stride, shape_.head_size, stride, 1});
     }
-    if (has_offsets(operand)) {
+    if (shape_.layout == Layout::packed) {
       tensor.set_ragged_offset(index_vector(offsets_id(operand), shape_.batch + 1, fe::DataType_t::INT64));
     }
   }
@@ -118,7 +114,7 @@ class AttentionGraph : public Graph {
         .set_diagonal_alignment(fe::DiagonalAlignment_t::TOP_LEFT)
         .set_diagonal_band_right_bound(0);
     if (shape_.window > 0) attributes.set_diagonal_band_left_bound(static_cast<int>(shape_.window));
-    if (shape_.layout != Layout::dense) {
+    if (shape_.layout == Layout::packed) {
       attributes.set_padding_mask(true)
           .set_seq_len_q(index_vector(kQueryLengthsId, shape_.batch, fe::DataType_t::INT32))
           .set_seq_len_kv(index_vector(kKeyLengthsId, shape_.batch, fe::DataType_t::INT32));
@@ -129,9 +125,9 @@ class AttentionGraph : public Graph {
   void add_forward() {
     auto attributes = masked_attention<fe::graph::SDPA_attributes>();
     attributes.set_generate_stats(true);
-    const auto [y, statistics] = graph_.sdpa(input(kQ), input(kK), input(kV), attributes);
+    const auto [y, log_sum_exp] = graph_.sdpa(input(kQ), input(kK), input(kV), attributes);
     output(y, kY);
-    output(statistics, kStatistics);
+    output(log_sum_exp, kLogSumExp);
   }
 
   void add_backward() {
@@ -140,7 +136,7 @@ class AttentionGraph : public Graph {
       attributes.set_max_total_seq_len_q(shape_.tokens).set_max_total_seq_len_kv(shape_.tokens);
     }
     const auto [dq, dk, dv] = graph_.sdpa_backward(input(kQ), input(kK), input(kV), input(kY), input(kDy),
-                                                   input(kStatistics), attributes);
+                                                   input(kLogSumExp), attributes);
     output(dq, kDq);
     output(dk, kDk);
     output(dv, kDv);
@@ -154,15 +150,15 @@ class AttentionGraph : public Graph {
 
 class Handle : public Library {
  public:
-  Handle() { check(cudnnCreate(&handle_), "cudnnCreate"); }
+  explicit Handle(int architecture) : architecture_(architecture) {
+    check(cudnnCreate(&handle_), "cudnnCreate");
+  }
   ~Handle() override { cudnnDestroy(handle_); }
   Handle(const Handle&) = delete;
   Handle& operator=(const Handle&) = delete;
 
-  std::string version() const override {
-    const size_t number = cudnnGetVersion();
-    return fmt::format("{}.{}.{}", number / 10000, number / 100 % 100, number % 100);
-  }
+  int version() const override { return static_cast<int>(cudnnGetVersion()); }
+  int architecture() const override { return architecture_; }
 
   // The front end returns most failures, but throws some.
   std::unique_ptr<Graph> plan(const GraphShape& shape) override {
@@ -174,13 +170,14 @@ class Handle : public Library {
   }
 
  private:
+  int architecture_;
   cudnnHandle_t handle_ = nullptr;
 };
 
 }  // namespace
 
-std::unique_ptr<Library> open_library() {
-  return std::make_unique<Handle>();
+extern "C" __attribute__((visibility("default"))) Library* strata_open_cudnn_2(int architecture) {
+  return new Handle(architecture);
 }
 
 }  // namespace strata::cuda::cudnn

@@ -8,27 +8,21 @@
 #include <compare>
 #include <cstdint>
 #include <memory>
-#include <string>
 
 namespace strata::cuda::cudnn {
 
-enum Operand : uint8_t { kQ, kK, kV, kY, kStatistics, kDy, kDq, kDk, kDv, kOperands };
+enum Operand : uint8_t { kQ, kK, kV, kY, kLogSumExp, kDy, kDq, kDk, kDv, kOperands };
 
 enum class Layout : uint8_t {
-  // Every document has `length` tokens. Statistics are [batch, heads, length].
-  dense,
-  // Documents lie at given offsets. Statistics, and cuDNN's workspace, are padded to [batch, heads, length].
-  padded,
-  // Documents lie at given offsets, and so do their statistics, [tokens, heads]. The workspace follows
-  // `tokens`.
-  packed,
+  dense,   // every document has `length` tokens, and the log-sum-exp is [batch, heads, length]
+  packed,  // documents lie at given offsets, and so does their log-sum-exp, [tokens, heads]
 };
 
 // All that is fixed when a graph is compiled. Operands are bf16, and attention is causal.
 struct GraphShape {
   bool backward = false;
   Layout layout = Layout::dense;
-  int64_t batch = 0;   // documents; unless dense, some may be empty
+  int64_t batch = 0;   // documents; if packed, some may be empty
   int64_t length = 0;  // of the longest
   int64_t tokens = 0;  // packed only: a bound on all together
   int64_t heads = 0;
@@ -65,12 +59,17 @@ class Graph {
 class Library {
  public:
   virtual ~Library() = default;
-  virtual std::string version() const = 0;
+  virtual int version() const = 0;       // 91900 for 9.19.0
+  virtual int architecture() const = 0;  // of the GPU: 90 for sm_90
 
   // Throws an Error with cuDNN's reason if it has no kernel for the shape.
   virtual std::unique_ptr<Graph> plan(const GraphShape& shape) = 0;
 };
 
-std::unique_ptr<Library> open_library();
+// It lives in a module beside the plug-in, so that the plug-in loads without cuDNN. The module's entry point
+// returns a new Library, or throws.
+constexpr const char* kModule = "libstrata_cudnn.so";
+constexpr const char* kEntry = "strata_open_cudnn_2";
+using OpenLibrary = Library* (*)(int architecture);
 
 }  // namespace strata::cuda::cudnn

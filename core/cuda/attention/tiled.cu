@@ -36,22 +36,23 @@ class TileWork {
 
   Output queries(const Tensor& grouped) const {
     return {grouped.slice_rows(tile_.first_query * group_, tile_.queries * group_),
-            tokens_ * group_ * shape_.head_size};
+            tokens_ * group_ * grouped.columns};
   }
 
   // Of `x`, which is in `grouped` too unless that is empty.
   Input queries(const ConstTensor& x, const Tensor& grouped) const {
     if (!grouped.empty()) return queries(grouped);
-    return {x.slice_rows(tile_.first_query, tile_.queries).slice_columns(0, shape_.head_size),
-            shape_.head_size};
+    const int64_t size = x.columns / shape_.heads;
+    return {x.slice_rows(tile_.first_query, tile_.queries).slice_columns(0, size), size};
   }
 
   Input keys(const ConstTensor& k) const {
-    return {k.slice_rows(tile_.first_key, tile_.keys).slice_columns(0, shape_.head_size), shape_.head_size};
+    const int64_t size = k.columns / shape_.kv_heads;
+    return {k.slice_rows(tile_.first_key, tile_.keys).slice_columns(0, size), size};
   }
 
   Output key_sums(const Tensor& sums) const {
-    return {sums.slice_rows(tile_.first_key, tile_.keys), tokens_ * shape_.head_size};
+    return {sums.slice_rows(tile_.first_key, tile_.keys), tokens_ * sums.columns};
   }
 
   // [heads * queries, keys] at the start of `buffer`.
@@ -116,8 +117,8 @@ void run(const ops::Attention& op, const TiledBuffers& buffers, const LaunchCont
     work.multiply(Form::a_b_transposed, work.queries(op.q, buffers.q), work.keys(op.k),
                   work.scores(buffers.scores));
     launch("attention_softmax", tiled::softmax<T>, work.warp_per_row(), context.stream,
-           work.all_scores(buffers.scores), op.documents.offsets, tile, op.shape,
-           work.all_scores(buffers.probabilities), op.statistics);
+           work.all_scores(buffers.scores), op.sinks, op.documents.offsets, tile, op.shape,
+           work.all_scores(buffers.probabilities), op.log_sum_exp);
     work.multiply(Form::a_b, work.scores(buffers.probabilities), work.keys(op.v),
                   work.queries(buffers.result));
   }
@@ -140,7 +141,7 @@ void run(const ops::AttentionBackward& op, const TiledBuffers& buffers, const La
     work.multiply(Form::a_b_transposed, q, work.keys(op.k), work.scores(buffers.scores));
     work.multiply(Form::a_b_transposed, dy, work.keys(op.v), work.scores(buffers.dprobabilities));
     launch("attention_softmax_backward", tiled::softmax_backward<T>, work.warp_per_row(), context.stream,
-           work.all_scores(buffers.scores), work.all_scores(buffers.dprobabilities), op.statistics,
+           work.all_scores(buffers.scores), work.all_scores(buffers.dprobabilities), op.log_sum_exp, op.sinks,
            op.documents.offsets, tile, op.shape, work.all_scores(buffers.probabilities),
            work.all_scores(buffers.dscores));
     work.multiply(Form::a_b, dscores, work.keys(op.k), work.queries(buffers.result));

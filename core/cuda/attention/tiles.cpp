@@ -23,14 +23,14 @@ int64_t queries_per_tile(const ops::AttentionShape& shape, const ops::Documents&
 }
 
 template <typename AnyAttention>
-TiledBuffers cut_forward_buffers(const AnyAttention& op, ScratchSpace& scratch) {
+TiledBuffers cut_forward_buffers(const AnyAttention& op, int64_t result_size, ScratchSpace& scratch) {
   const int64_t tokens = op.q.rows;
   const int64_t queries = std::min(queries_per_tile(op.shape, op.documents), tokens);
   const int64_t keys = std::min(queries + reach_of(op.shape, op.documents) + kKeyMultiple, tokens);
   TiledBuffers buffers;
   const int64_t copied_heads = op.shape.heads == op.shape.kv_heads ? 0 : op.shape.heads;
   buffers.q = scratch.take(op.q.dtype, copied_heads * tokens, op.shape.head_size);
-  buffers.result = scratch.take(op.q.dtype, op.shape.heads * tokens, op.shape.head_size);
+  buffers.result = scratch.take(op.q.dtype, op.shape.heads * tokens, result_size);
   buffers.scores = scratch.take(DType::f32, op.shape.heads * queries, round_up(keys, kKeyMultiple));
   buffers.probabilities = scratch.take(op.q.dtype, buffers.scores.rows, buffers.scores.columns);
   return buffers;
@@ -57,16 +57,16 @@ std::vector<Tile> cut_tiles(const ops::AttentionShape& shape, const ops::Documen
 }
 
 TiledBuffers cut_buffers(const ops::Attention& op, ScratchSpace& scratch) {
-  return cut_forward_buffers(op, scratch);
+  return cut_forward_buffers(op, op.shape.value_size, scratch);
 }
 
 TiledBuffers cut_buffers(const ops::AttentionBackward& op, ScratchSpace& scratch) {
-  TiledBuffers buffers = cut_forward_buffers(op, scratch);
-  buffers.dy = scratch.take(op.q.dtype, buffers.q.rows, buffers.q.columns);
+  TiledBuffers buffers = cut_forward_buffers(op, op.shape.head_size, scratch);
+  buffers.dy = scratch.take(op.q.dtype, buffers.q.rows, op.shape.value_size);
   buffers.dprobabilities = scratch.take(DType::f32, buffers.scores.rows, buffers.scores.columns);
   buffers.dscores = scratch.take(op.q.dtype, buffers.scores.rows, buffers.scores.columns);
   buffers.dk = scratch.take(DType::f32, op.shape.kv_heads * op.q.rows, op.shape.head_size);
-  buffers.dv = scratch.take(DType::f32, op.shape.kv_heads * op.q.rows, op.shape.head_size);
+  buffers.dv = scratch.take(DType::f32, op.shape.kv_heads * op.q.rows, op.shape.value_size);
   return buffers;
 }
 

@@ -24,7 +24,7 @@ constexpr int64_t kKeyMultiple = 8;
 // Covers every token once, in order. Reads the offsets on the host.
 std::vector<Tile> cut_tiles(const ops::AttentionShape& shape, const ops::Documents& documents);
 
-// "Grouped" matrices are [kv_heads * T * group, head_size], where group = heads / kv_heads: all queries that
+// "Grouped" matrices are [kv_heads * T * group, a head], where group = heads / kv_heads: all queries that
 // share a key/value head are the rows of one matrix, so one batched product serves a tile. With a
 // group of one, products read q and dy where they lie, as they do k and v, and those two buffers are empty.
 struct TiledBuffers {
@@ -37,7 +37,7 @@ struct TiledBuffers {
   Tensor dy;              // grouped
   Tensor dprobabilities;  // as scores
   Tensor dscores;         // as probabilities
-  Tensor dk, dv;          // [kv_heads * T, head_size] fp32
+  Tensor dk, dv;          // [kv_heads * T, a head] fp32
 };
 
 TiledBuffers cut_buffers(const ops::Attention& op, ScratchSpace& scratch);

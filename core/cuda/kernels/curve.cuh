@@ -9,17 +9,32 @@
 
 namespace strata::cuda {
 
-// The instructions are those of __expf and __fdividef, less their care for subnormal numbers.
+constexpr float kLog2E = 1.44269504F;
+
+// The instructions of these two are those of __expf and __fdividef, less their care for subnormal numbers.
+__device__ __forceinline__ float power_of_two(float x) {
+#ifdef __CUDA_ARCH__
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+#else
+  return exp2f(x);
+#endif
+}
+
 __device__ __forceinline__ float sigmoid(float x) {
 #ifdef __CUDA_ARCH__
-  constexpr float log2_e = 1.44269504F;
-  float power, result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -log2_e));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power_of_two(x * -kLog2E)));
   return result;
 #else
   return __fdividef(1, 1 + __expf(-x));
 #endif
+}
+
+// Its absolute error is a few roundings. The GPU's own tanh.approx keeps only 11 bits.
+__device__ __forceinline__ float quick_tanh(float x) {
+  return 2 * sigmoid(2 * x) - 1;
 }
 
 struct Silu {

@@ -35,8 +35,9 @@ void run(const ops::ActivationBackward& op, const LaunchContext& context);
 void run(const ops::Scale& op, const LaunchContext& context);
 void preload_elementwise();
 
-// cached_attention.cu
+// ../attention/cached.cu
 void run(const ops::CachedAttention& op, const LaunchContext& context);
+int64_t scratch_bytes(const ops::CachedAttention& op, const Gpu& gpu);
 void preload_cached_attention();
 
 // embedding.cu

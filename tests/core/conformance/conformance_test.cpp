@@ -163,6 +163,15 @@ std::vector<Planted> planted_faults() {
        "should be"},
       {"attention_long_fp32", before<AttentionBackward>([](auto& op) { op.shape.scale *= 1.0001F; }),
        "should be"},
+      {"attention_capped_bf16", before<Attention>([](auto& op) { op.shape.cap *= 1.02F; }), "y["},
+      {"attention_all_features_64_bf16", before<AttentionBackward>([](auto& op) { op.shape.cap *= 1.05F; }),
+       "dq["},
+      {"attention_sinks_bf16", before<Attention>([](auto& op) { op.shape.has_sinks = false; }), "y["},
+      {"attention_sinks_bf16", before<AttentionBackward>([](auto& op) { op.accumulate = false; }), "dsinks["},
+      {"attention_tiles_64_fp32", after<AttentionBackward>([](auto& op) {
+         const_cast<float*>(op.log_sum_exp.template as<float>())[7] += 1e-3F;
+       }),
+       "log_sum_exp[7, 0]"},
       {"attention_head_6_fp32", nudged_every_other_run(&AttentionBackward::dq), "other bits in dq"},
       {"activation_gelu_odd_bf16", before<Activation>([](auto& op) { op.kind = ActivationKind::silu; }),
        "y["},
@@ -198,7 +207,7 @@ TEST(Conformance, TellsFailuresOfAttentionFromOthers) {
     if (std::holds_alternative<ops::AttentionBackward>(op)) throw Error("The plan was refused.");
     if (!std::holds_alternative<ops::Zero>(op)) run(op);
   });
-  std::vector<Case> cases = attention_cases({4, 2, 8, 0, 0.5F}, DType::bf16);
+  std::vector<Case> cases = attention_cases({4, 2, 8, 0, 0.5F}, DType::f32);
   cases.push_back(case_named("rope_aligned_fp32"));
   cases.push_back(case_named("zero_odd_bf16"));
   const std::vector<Failure> failures = run_cases(device, cases);

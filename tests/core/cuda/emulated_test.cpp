@@ -39,6 +39,17 @@ TEST(EmulatedCuda, KernelsConformInRandomOrder) {
   expect_pass(conformance::kernel_cases(Depth::quick), 1);
 }
 
+// The cases above reach it in bf16 only with shapes that the fused attention does not take.
+TEST(EmulatedCuda, TiledAttentionConforms) {
+  emulator::reset();
+  const std::unique_ptr<Device> device =
+      open_cuda_device({.emulated = true, .attention = CudaAttention::tiled});
+  for (const conformance::Case& each : conformance::kernel_cases(Depth::full)) {
+    if (!each.attention || !each.name.ends_with("bf16")) continue;
+    EXPECT_EQ(conformance::run_case(*device, each), "") << each.name;
+  }
+}
+
 TEST(EmulatedCuda, StreamsConform) {
   for (const uint64_t seed : {0, 1, 2}) expect_pass(conformance::stream_cases(), seed);
 }

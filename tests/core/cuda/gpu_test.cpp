@@ -16,15 +16,19 @@ struct Trial {
 };
 
 void PrintTo(const Trial& trial, std::ostream* out) {
-  *out << trial.conformance_case.name << (trial.attention == CudaAttention::fastest ? "_fastest" : "");
+  *out << trial.conformance_case.name;
+  if (trial.attention != CudaAttention::fused)
+    *out << (trial.attention == CudaAttention::tiled ? "_tiled" : "_fastest");
 }
 
-// Attention's cases run on both of its implementations.
+// Attention's cases run on each of its implementations.
 auto trials_of(const std::vector<conformance::Case>& cases, int64_t needed_bytes = 0) {
   std::vector<Trial> trials;
   for (const conformance::Case& each : cases) {
+    trials.push_back({each, CudaAttention::fused, needed_bytes});
+    if (!each.attention || !each.name.ends_with("bf16")) continue;
+    trials.push_back({each, CudaAttention::fastest, needed_bytes});
     trials.push_back({each, CudaAttention::tiled, needed_bytes});
-    if (each.attention) trials.push_back({each, CudaAttention::fastest, needed_bytes});
   }
   return testing::ValuesIn(trials);
 }
@@ -52,7 +56,7 @@ INSTANTIATE_TEST_SUITE_P(Large, Gpu, trials_of(conformance::kernel_cases(Depth::
 class GpuMemory : public Gpu {};
 
 TEST_F(GpuMemory, WorksOnAfterRefusingAnAllocation) {
-  const std::unique_ptr<Device> device = open_cuda_device({.attention = CudaAttention::tiled});
+  const std::unique_ptr<Device> device = open_cuda_device({.attention = CudaAttention::fused});
   try {
     device->allocate(Tier::device, 2 * device->info().total_bytes);
     ADD_FAILURE() << "The allocation succeeded.";

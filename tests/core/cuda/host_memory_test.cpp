@@ -29,7 +29,7 @@ class HostMemory : public testing::Test {
     device_ = open_cuda_device({.emulated = true, .reporter = &reporter_});
 #else
     if (!has_nvidia_driver()) GTEST_SKIP() << "This machine has no NVIDIA driver.";
-    device_ = open_cuda_device({.attention = CudaAttention::tiled, .reporter = &reporter_});
+    device_ = open_cuda_device({.attention = CudaAttention::fused, .reporter = &reporter_});
 #endif
   }
 

@@ -168,6 +168,28 @@ TEST_F(RealSizes, Embedding) {
   EXPECT_EQ(last(dtable), 4);
 }
 
+// All scores are 0. The first block has the last queries of head 0, and the last block the last keys.
+TEST_F(RealSizes, Attention) {
+  constexpr int32_t length = 256;
+  const ops::AttentionShape shape{.heads = 64, .kv_heads = 64, .head_size = 128, .scale = 1};
+  std::vector<int32_t> starts;
+  for (int32_t start = 0; start <= kManyTokens; start += length) starts.push_back(start);
+  const Tensor offsets = zeros(DType::i32, 1, std::ssize(starts));
+  std::memcpy(from_end(offsets, offsets.columns), starts.data(), offsets.extent_bytes());
+  const ops::Documents documents{offsets, starts.data(), length};
+  const auto matrix = [&] { return zeros(kBf16, kManyTokens, kWidth); };
+  const Tensor q = matrix(), v = ending_in(3 * length, kBf16, kManyTokens, kWidth), y = matrix(),
+               dv = matrix();
+  const Tensor log_sum_exp = zeros(kF32, kManyTokens, shape.heads);
+  run(ops::Attention{shape, documents, q, q, v, y, log_sum_exp});
+  EXPECT_EQ(last(y, kWidth), 3);
+  EXPECT_FLOAT_EQ(last(log_sum_exp, shape.heads), std::log(float{length}));
+
+  // The last head's log-sum-exp is still 0, so its probabilities are 1.
+  run(ops::AttentionBackward{shape, documents, q, q, v, y, log_sum_exp, v, matrix(), matrix(), dv});
+  EXPECT_EQ(last(dv), 3 * length);
+}
+
 TEST_F(RealSizes, Sum) {
   const Tensor total = zeros(DType::f64, 1, 1);
   run(ops::Sum{ending_in(3, kF32, 1, kParameters, 100), true, total});

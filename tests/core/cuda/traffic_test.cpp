@@ -19,10 +19,9 @@ constexpr int64_t kVector = 64 * 2;                // [width]
 constexpr int64_t kMatrix = 64 * kVector;          // [tokens, width] and [width, width] alike
 constexpr int64_t kHead = 16 * 2;                  // [head_size]
 constexpr int64_t kAngles = 64 * 4 + 32 * 16 * 4;  // the positions, and RoPE's table
-constexpr int64_t kScores = 4 * 64 * 64 * 2;       // one tile of bf16, for all heads
-constexpr int64_t kSeenScores = 4 * 2 * 528 * 4;   // fp32: those that a query of each document sees
-constexpr int64_t kStatistics = 64 * 4 * 4;        // [tokens, heads] fp32
-constexpr int64_t kOffsets = 2 * 4;                // where the documents start
+constexpr int64_t kLogSumExp = 64 * 4 * 4;         // [tokens, heads] fp32
+constexpr int64_t kTerms = 128 * 4 * 8;            // two floats for each head, and each query of a whole tile
+constexpr int64_t kOffsets = 2 * 4;                // where the documents start, or end
 constexpr int64_t kGroupSums = 64 * 64 * 4;        // fp32 [groups, width]: each token has a group
 
 struct Moved {
@@ -38,14 +37,10 @@ void PrintTo(const Moved& moved, std::ostream* out) {
 
 using ByKernel = std::map<std::string, Moved>;
 
-// Attention's products are kept apart from the layers'.
 ByKernel by_kernel(const PassTraffic& pass) {
   ByKernel result;
   for (const KernelTraffic& row : pass) {
-    const bool product = row.kernel == "cublasLtMatmul";
-    Moved& moved = result[!product                          ? row.kernel
-                          : row.op.starts_with("attention") ? "attention products"
-                                                            : "products"];
+    Moved& moved = result[row.kernel == "cublasLtMatmul" ? "products" : row.kernel];
     moved.launches += row.launches;
     moved.read_bytes += row.read_bytes;
     moved.written_bytes += row.written_bytes;
@@ -73,20 +68,16 @@ TEST(BlockTraffic, OfGpt2) {
   const ByKernel forward = {{"norm", {2, 2 * kMatrix + 4 * kVector, 2 * kMatrix}},
                             {"products", {4, (7 + 12 + 2) * kMatrix + 9 * kVector, 9 * kMatrix}},
                             {"activation", {1, 4 * kMatrix, 4 * kMatrix}},
-                            {"attention products", {2, 3 * kMatrix + kScores, kMatrix + 2 * kScores}},
-                            {"attention_softmax", {1, kSeenScores + kOffsets, kScores + kStatistics}},
-                            {"ungroup_heads", {1, kMatrix, kMatrix}}};
+                            {"fused_attention", {1, 3 * kMatrix + kOffsets, kMatrix + kLogSumExp}}};
   EXPECT_EQ(by_kernel(step.block_forward), forward);
 
-  const ByKernel backward = {
-      {"norm_backward", {2, 6 * kMatrix + 2 * kVector, 2 * kMatrix + 4 * kGroupSums}},
-      {"products", {8, (9 + 12 + 9 + 7) * kMatrix, (7 + 2 * 12) * kMatrix}},
-      {"activation_backward", {1, 8 * kMatrix, 4 * kMatrix}},
-      {"sum_columns", {4 + 2, 9 * kMatrix + 4 * kGroupSums, 2 * (9 + 4) * kVector}},
-      {"cudaMemsetAsync", {2, 0, 4 * kMatrix}},
-      {"attention products", {5, (7 + 4) * kMatrix + 3 * kScores, 5 * kMatrix + 4 * kScores}},
-      {"attention_softmax_backward", {1, 2 * kSeenScores + kStatistics + kOffsets, 2 * kScores}},
-      {"ungroup_heads", {3, 5 * kMatrix, 3 * kMatrix}}};
+  const ByKernel backward = {{"norm_backward", {2, 6 * kMatrix + 2 * kVector, 2 * kMatrix + 4 * kGroupSums}},
+                             {"products", {8, (9 + 12 + 9 + 7) * kMatrix, (7 + 2 * 12) * kMatrix}},
+                             {"activation_backward", {1, 8 * kMatrix, 4 * kMatrix}},
+                             {"sum_columns", {4 + 2, 9 * kMatrix + 4 * kGroupSums, 2 * (9 + 4) * kVector}},
+                             {"query_terms", {1, 2 * kMatrix + kLogSumExp, kTerms}},
+                             {"backward_queries", {1, 4 * kMatrix + kTerms + kOffsets, kMatrix}},
+                             {"backward_keys", {1, 4 * kMatrix + kTerms / 2 + kOffsets, 2 * kMatrix}}};
   EXPECT_EQ(by_kernel(step.block_backward), backward);
 
   // The norms' gradient is one chunk, so only the matrices' takes a second launch.
@@ -105,10 +96,7 @@ ByKernel qwen_forward() {
   return {{"norm", {2, 2 * kMatrix + 2 * kVector, 2 * kMatrix}},
           {"products", {4, (7 + 15 + 2) * kMatrix, 12 * kMatrix}},
           {"activation", {1, 8 * kMatrix, 4 * kMatrix}},
-          {"group_heads", {1, kMatrix, kMatrix}},
-          {"attention products", {2, 2 * kMatrix + kScores, kMatrix + 2 * kScores}},
-          {"attention_softmax", {1, kSeenScores + kOffsets, kScores + kStatistics}},
-          {"ungroup_heads", {1, kMatrix, kMatrix}}};
+          {"fused_attention", {1, 2 * kMatrix + kOffsets, kMatrix + kLogSumExp}}};
 }
 
 ByKernel qwen_backward() {
@@ -116,12 +104,11 @@ ByKernel qwen_backward() {
           {"products", {8, (12 + 15 + 12 + 7) * kMatrix, (7 + 2 * 15) * kMatrix}},
           {"activation_backward", {1, 12 * kMatrix, 8 * kMatrix}},
           {"sum_columns", {2, 2 * kGroupSums, 2 * 2 * kVector}},
-          {"group_heads", {2, 2 * kMatrix, 2 * kMatrix}},
-          {"cudaMemsetAsync", {2, 0, 2 * kMatrix}},
-          {"attention products",
-           {5, (4 + 2) * kMatrix + 3 * kMatrix / 2 + 3 * kScores, 3 * kMatrix + 4 * kScores}},
-          {"attention_softmax_backward", {1, 2 * kSeenScores + kStatistics + kOffsets, 2 * kScores}},
-          {"ungroup_heads", {3, 3 * kMatrix, 2 * kMatrix}}};
+          {"query_terms", {1, 2 * kMatrix + kLogSumExp, kTerms}},
+          {"backward_queries", {1, 3 * kMatrix + kTerms + kOffsets, kMatrix}},
+          // With so few tokens, each query head leaves its share of dk and dv in fp32.
+          {"backward_keys", {1, 3 * kMatrix + kTerms / 2 + kOffsets, 4 * kMatrix}},
+          {"sum_shares", {2, 4 * kMatrix, kMatrix}}};
 }
 
 ByKernel with(ByKernel pass, const ByKernel& extra) {

@@ -1,13 +1,11 @@
-// How attention divides its work, at real sizes. The kernels themselves are in the conformance suite.
+// How the tiled attention divides its work, at real sizes. The kernels themselves are in the conformance
+// suite.
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <set>
-#include <tuple>
 #include <vector>
 
-#include "core/cuda/attention/batches.h"
 #include "core/cuda/attention/tiles.h"
 #include "core/random.h"
 
@@ -18,10 +16,10 @@ struct MicroBatch {
   std::vector<int32_t> offsets{0};
   int64_t max_length;
 
-  MicroBatch(int64_t tokens, int64_t shortest, int64_t longest, uint64_t seed = 0) : max_length(longest) {
+  MicroBatch(int64_t tokens, int64_t shortest, int64_t longest) : max_length(longest) {
     while (offsets.back() < tokens) {
       const int64_t length =
-          shortest + static_cast<int64_t>(random_bits(seed, offsets.size()) % (longest - shortest + 1));
+          shortest + static_cast<int64_t>(random_bits(0, offsets.size()) % (longest - shortest + 1));
       offsets.push_back(static_cast<int32_t>(std::min(offsets.back() + length, tokens)));
     }
   }
@@ -78,48 +76,6 @@ TEST(Tiles, ScratchGrowsNoFasterThanTheSequence) {
     return scratch.used_bytes();
   };
   for (int64_t length = 2048; length < 131072; length *= 2) EXPECT_LE(bytes(2 * length), 2 * bytes(length));
-}
-
-TEST(Batches, HoldEveryDocumentOnceAndFitTheirScratch) {
-  for (const MicroBatch& micro : micro_batches()) {
-    for (const cudnn::Layout layout : {cudnn::Layout::padded, cudnn::Layout::packed}) {
-      int64_t next = 0;
-      for (const Batch& batch : cut_batches(micro.documents(), layout)) {
-        ASSERT_EQ(batch.first_document, next);
-        ASSERT_GE(batch.documents, 1);
-        ASSERT_LE(batch.documents, batch.graph_batch);
-        for (; next < batch.first_document + batch.documents; ++next) {
-          const int64_t length = micro.offsets[next + 1] - micro.offsets[next];
-          ASSERT_TRUE(batch.layout == cudnn::Layout::dense ? length == batch.graph_length
-                                                           : length <= batch.graph_length);
-        }
-        const bool packed = batch.layout == cudnn::Layout::packed;
-        ASSERT_TRUE(!packed || batch.graph_tokens >= micro.offsets[next]);
-        ASSERT_TRUE(batch.layout == cudnn::Layout::dense || batch.graph_batch <= kMostDocumentsPerBatch);
-        ASSERT_LE(packed ? batch.graph_tokens : batch.graph_batch * batch.graph_length,
-                  token_slots(micro.tokens()));
-      }
-      EXPECT_EQ(next, micro.documents().count());
-    }
-  }
-}
-
-TEST(Batches, FullSequencesAreOneDenseLaunch) {
-  const auto batches = cut_batches(MicroBatch(16384, 2048, 2048).documents(), cudnn::Layout::packed);
-  ASSERT_EQ(batches.size(), 1);
-  EXPECT_EQ(batches[0].layout, cudnn::Layout::dense);
-}
-
-TEST(Batches, AThousandMicroBatchesNeedFewGraphs) {
-  for (const cudnn::Layout layout : {cudnn::Layout::padded, cudnn::Layout::packed}) {
-    std::set<std::tuple<int64_t, int64_t, int64_t>> graphs;
-    for (uint64_t seed = 0; seed < 1000; ++seed) {
-      for (const Batch& batch : cut_batches(MicroBatch(16384, 1, 2048, seed).documents(), layout)) {
-        graphs.emplace(batch.graph_batch, batch.graph_length, batch.graph_tokens);
-      }
-    }
-    EXPECT_LE(graphs.size(), layout == cudnn::Layout::packed ? 2 : 20);
-  }
 }
 
 }  // namespace
