@@ -9,30 +9,43 @@
 
 namespace strata::models {
 
-// How a micro-batch lies in its buffer, on the host and on the device: ids, positions, targets and weights,
-// each with room for the most tokens, and then the documents' offsets.
+// How a micro-batch lies in its buffer, on the host and on the device: the vectors of Batch, each with room
+// for the most tokens, and then the documents' offsets.
 class BatchLayout {
  public:
   struct Counts {
     int64_t real_tokens = 0;
     int64_t tokens = 0;  // padding included
     int64_t documents = 0;
+    int64_t scored_rows = 0;  // by the head, padding included
   };
 
   explicit BatchLayout(const BatchShape& shape) : shape_(shape) {}
 
-  int64_t bytes() const { return (5 * shape_.tokens + 1) * size_of(DType::i32); }
+  int64_t bytes() const { return (kOffsets * shape_.tokens + shape_.tokens + 1) * size_of(DType::i32); }
 
   // Pads to one of at most 32 sizes, so that back ends can keep a plan for each. Padding forms documents of
   // its own and has no targets, so it changes no result. Without sequences there is only padding. A token
   // that follows `cached_tokens` others has that position, and as little padding as there can be. `weights`
-  // start with those of these tokens, or are empty.
+  // start with those of these tokens, or are empty. The scored rows have one of the same sizes.
   Counts write(std::span<const Sequence> sequences, std::span<const float> weights, std::byte* host,
                int64_t cached_tokens = 0) const;
 
   Batch view(const Counts& counts, const std::byte* device, const std::byte* host) const;
 
  private:
+  enum Part : uint8_t { kIds, kPositions, kTargets, kWeights, kTokenOfRow, kRowOfToken, kOffsets };
+
+  template <typename T, typename Byte>
+  T* start_of(Part part, Byte* buffer) const {
+    return reinterpret_cast<T*>(buffer + part * shape_.tokens * size_of(DType::i32));
+  }
+
+  int64_t padded(int64_t count, int64_t granule) const;
+
+  // Moves the targets and their weights to the front, unless that saves too little. Gives the scored rows.
+  int64_t compact_targets(int64_t tokens, int64_t granule, std::byte* host) const;
+
   BatchShape shape_;
 };
 

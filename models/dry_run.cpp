@@ -148,7 +148,7 @@ std::vector<UnitWork> dry_run(const Model& model, const BatchShape& shape, int64
 
   UnitContext context = {
       .stream = &stream, .shape = shape, .share = model.share, .tensor_group = &tensor_group};
-  context.batch = BatchLayout(shape).view({tokens, tokens, divide_up(tokens, shape.sequence_length)},
+  context.batch = BatchLayout(shape).view({tokens, tokens, divide_up(tokens, shape.sequence_length), tokens},
                                           nowhere.next(), nullptr);
   context.constants.data = nowhere.next();
   for (std::byte*& region : context.regions) region = nowhere.next();

@@ -14,8 +14,9 @@ namespace strata::models {
 // Of a kernel that units launch.
 Work work_of(const Op& op);
 
-// On a micro-batch of this many full sequences. Without `trains` there are only forward passes. `on_kernel`
-// also sees the kernels that the engine runs for the units, such as a gradient's norm.
+// On a micro-batch of this many full sequences, in which every token has a target. Without `trains` there are
+// only forward passes. `on_kernel` also sees the kernels that the engine runs for the units, such as a
+// gradient's norm.
 std::vector<UnitWork> dry_run(const Model& model, const BatchShape& shape, int64_t sequences, bool trains,
                               const std::function<void(const Op&)>& on_kernel = {});
 

@@ -24,16 +24,22 @@ struct BatchShape {
   DType dtype = DType::f32;  // the working dtype
 };
 
-// One micro-batch on the device: a flat run of T tokens, cut into documents.
+// One micro-batch on the device: a flat run of T tokens, cut into documents. The head scores S rows: either
+// all T tokens, or only those with a target, in order, and then some padding.
 struct Batch {
   ConstTensor ids;        // [T] i32
   ConstTensor positions;  // [T] i32, from 0 in each document
-  ConstTensor targets;    // [T] i32
-  ConstTensor weights;    // [T] fp32: gradients are those of the tokens' losses, each times its weight
+  ConstTensor targets;    // [S] i32
+  ConstTensor weights;    // [S] fp32: gradients are those of the rows' losses, each times its weight
   ops::Documents documents;
   int64_t real_tokens = 0;  // the rest is padding
 
+  // These two are empty where every token is scored.
+  ConstTensor token_of_row;  // [S] i32, or -1 for padding
+  ConstTensor row_of_token;  // [T] i32, or -1 for a token without a target
+
   int64_t tokens() const { return ids.columns; }
+  int64_t scored_rows() const { return targets.columns; }
 };
 
 // Everything one call of a unit may touch. The caller binds what the call needs and leaves the rest empty.

@@ -12,6 +12,11 @@ Tensor columns_of(Range ids, Tensor logits, const Table& table) {
   return logits.slice_columns(ids.first - (table.held ? table.held->first : 0), ids.count);
 }
 
+// y[i] = x[indices[i]], or zeros where that is -1.
+ops::Embedding pick_rows(ConstTensor x, ConstTensor indices, Tensor y) {
+  return {.ids = indices, .table = x, .y = y, .held = Range{0, x.rows}};
+}
+
 }  // namespace
 
 Head::Head(const NormSpec& norm, const Table& table, Model& model, UnitGroups groups)
@@ -27,11 +32,12 @@ Head::Head(const NormSpec& norm, const Table& table, Model& model, UnitGroups gr
           layout_.declare(Region::workspace, table.held ? 2 * model.share.degree : 0, Values::fp32)) {}
 
 UnitCost Head::cost(const BatchShape& shape) const {
-  const int64_t logit_bytes = shape.logit_tokens * table_.view.rows * size_of(shape.dtype);
+  const int64_t chunk_bytes =
+      shape.logit_tokens * (table_.view.rows + table_.view.columns) * size_of(shape.dtype);
   UnitCost cost = {
       .name = "head",
       .groups = {table_.group, norm_group_},
-      .workspace_bytes = layout_.bytes(Region::workspace, shape.tokens, shape.dtype) + logit_bytes,
+      .workspace_bytes = layout_.bytes(Region::workspace, shape.tokens, shape.dtype) + chunk_bytes,
       .flops_per_token = 2.0 * static_cast<double>(classes_ * table_.view.columns) / layout_.share().degree,
       .fuses_backward = true};
   if (table_.trained) cost.groups.push_back(table_.trained->group);
@@ -50,6 +56,15 @@ Tensor Head::logits(const UnitContext& context, int64_t tokens) const {
   const DType dtype = context.shape.dtype;
   std::byte* start = context[normed_].data + layout_.bytes(Region::workspace, context.batch.tokens(), dtype);
   return Tensor::matrix(start, dtype, tokens, table_.view.rows);
+}
+
+ConstTensor Head::input_of(const UnitContext& context, Range rows) const {
+  const Tensor normed = context[normed_];
+  if (context.batch.token_of_row.empty()) return normed.slice_rows(rows.first, rows.count);
+  const Tensor room = logits(context, context.shape.logit_tokens);
+  const Tensor x = Tensor::matrix(room.data + room.extent_bytes(), normed.dtype, rows.count, normed.columns);
+  context.launch(pick_rows(normed, context.batch.token_of_row.slice_columns(rows.first, rows.count), x));
+  return x;
 }
 
 void Head::take_logits(const UnitContext& context, ConstTensor x, Tensor logits) const {
@@ -94,13 +109,15 @@ void Head::take_gradients(const UnitContext& context, ConstTensor x, Tensor d_lo
 }
 
 void Head::score(const UnitContext& context, Tensor d_normed) const {
-  const int64_t tokens = context.batch.tokens();
-  const Tensor losses = Tensor::vector(context[losses_].data, DType::f32, tokens);
-  const bool backward = !d_normed.empty();
+  const int64_t rows = context.batch.scored_rows();
+  const Tensor losses = Tensor::vector(context[losses_].data, DType::f32, rows);
+  const bool backward = !d_normed.empty(), compacted = !context.batch.row_of_token.empty();
+  // Compacted gradients overwrite `normed_`. No row comes after its token, so later chunks still find theirs.
+  const Tensor d_rows = compacted ? context[normed_].slice_rows(0, rows) : d_normed;
 
-  for (int64_t first = 0; first < tokens; first += context.shape.logit_tokens) {
-    const int64_t count = std::min(context.shape.logit_tokens, tokens - first);
-    const Tensor x = context[normed_].slice_rows(first, count);
+  for (int64_t first = 0; first < rows; first += context.shape.logit_tokens) {
+    const int64_t count = std::min(context.shape.logit_tokens, rows - first);
+    const ConstTensor x = input_of(context, {first, count});
     const Tensor chunk = logits(context, count);  // the logits, then their gradient
     take_logits(context, x, chunk);
     take_losses(context, {.logits = chunk,
@@ -109,8 +126,9 @@ void Head::score(const UnitContext& context, Tensor d_normed) const {
                           .losses = losses.slice_columns(first, count),
                           .backward = backward,
                           .weights = context.batch.weights.slice_columns(first, count)});
-    if (backward) take_gradients(context, x, chunk, d_normed.slice_rows(first, count), first == 0);
+    if (backward) take_gradients(context, x, chunk, d_rows.slice_rows(first, count), first == 0);
   }
+  if (backward && compacted) context.launch(pick_rows(d_rows, context.batch.row_of_token, d_normed));
   context.launch(ops::Sum{.x = losses, .total = context.loss, .accumulate = context.accumulate_loss});
 }
 

@@ -7,7 +7,7 @@ namespace strata::models {
 
 // The last norm, the logits and the loss. It takes a chunk of tokens at a time through logits, loss and both
 // gradients, so the logits of a whole micro-batch never exist. Each rank has those of its part of the
-// vocabulary.
+// vocabulary. Tokens without a target are left out: see Batch.
 class Head : public Unit {
  public:
   // Adds a parameter group to `model`, for the norm.
@@ -23,6 +23,7 @@ class Head : public Unit {
   Head(const NormSpec& norm, const Table& table, Model& model, UnitGroups groups);
 
   Tensor logits(const UnitContext& context, int64_t tokens) const;
+  ConstTensor input_of(const UnitContext& context, Range rows) const;
   void take_logits(const UnitContext& context, ConstTensor x, Tensor logits) const;
   void take_gradients(const UnitContext& context, ConstTensor x, Tensor d_logits, Tensor dx,
                       bool is_first_chunk) const;
@@ -34,7 +35,7 @@ class Head : public Unit {
   Table table_;
   Norm norm_;
   int norm_group_;
-  ActivationLayout layout_;  // a chunk's logits follow it in the workspace
+  ActivationLayout layout_;  // in the workspace, a chunk's logits and then its input follow it
   Activation normed_;        // [T, width]
   Activation d_normed_;      // for the whole of its gradient
   Activation losses_;        // [T, 1]
