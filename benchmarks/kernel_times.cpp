@@ -28,6 +28,12 @@ Work product(const ConstTensor& x, int64_t outputs) {
           2.0 * static_cast<double>(x.elements() * outputs)};
 }
 
+Work product(int64_t rows, const ops::LoraMatrices& matrices) {
+  int64_t elements = 0;
+  for (const ops::LoraMatrices::Matrix& matrix : matrices.all()) elements += matrix.weight.elements();
+  return {fmt::format("{} x {} weights", rows, elements), 2.0 * static_cast<double>(rows * elements)};
+}
+
 Work attention(const ops::Documents& documents, int64_t width, double products) {
   double pairs = 0;
   for (int64_t i = 0; i < documents.count(); ++i) {
@@ -48,6 +54,8 @@ struct WorkOf {
   Work operator()(const ops::Linear& op) const { return product(op.x, op.y.columns); }
   Work operator()(const ops::LinearBackwardInput& op) const { return product(op.dx, op.dy.columns); }
   Work operator()(const ops::LinearBackwardWeights& op) const { return product(op.x, op.dy.columns); }
+  Work operator()(const ops::LoraShrink& op) const { return product(op.x.rows, op.matrices); }
+  Work operator()(const ops::LoraExpand& op) const { return product(op.y.rows, op.matrices); }
   Work operator()(const ops::Attention& op) const { return attention(op.documents, op.q.columns, 2); }
   Work operator()(const ops::AttentionBackward& op) const { return attention(op.documents, op.q.columns, 4); }
   Work operator()(const ops::Norm& op) const { return traffic({op.x, op.y}); }
@@ -148,6 +156,11 @@ class TimedStream : public Stream {
   void launch_pair(const Op& first, const Op& second) override {
     profile_.measure(*stream_, first, fmt::format(" with {}", name_of(second)),
                      [&] { stream_->launch_pair(first, second); });
+  }
+  void launch_adapted_pair(const Op& product, const ops::LoraExpand& adapters,
+                           const Op& activation) override {
+    profile_.measure(*stream_, product, fmt::format(" with lora_expand and {}", name_of(activation)),
+                     [&] { stream_->launch_adapted_pair(product, adapters, activation); });
   }
   void set_scratch(std::span<std::byte> scratch) override { stream_->set_scratch(scratch); }
   void copy(const std::byte* from, std::byte* to, int64_t bytes) override { stream_->copy(from, to, bytes); }

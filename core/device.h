@@ -54,12 +54,20 @@ class Stream {
   // Compute streams only. Operands lie in the device tier.
   virtual void launch(const Op& op) = 0;
 
-  // Launches two ops, of which the second reads the first's result: a product and its activation, or a head's
-  // norm and RoPE, in either direction. A back end may do both in one kernel, and backward it then leaves
-  // that result unwritten.
+  // Launches two ops, of which the second reads the first's result: a product and its activation, a head's
+  // norm and RoPE, or LoRA's two products, in either direction. A back end may do both in one kernel.
+  // Backward it then leaves that result unwritten, unless it is LoRA's.
   virtual void launch_pair(const Op& first, const Op& second) {
     launch(first);
     launch(second);
+  }
+
+  // The same for a product and its activation, with a LoraExpand that adds to the product between them. One
+  // kernel rounds that sum only once.
+  virtual void launch_adapted_pair(const Op& product, const ops::LoraExpand& adapters, const Op& activation) {
+    launch(product);
+    launch(adapters);
+    launch(activation);
   }
 
   // Device memory that later launches may overwrite, of at least Device::scratch_bytes for each of them.

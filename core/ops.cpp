@@ -26,7 +26,9 @@ std::string_view name_of(const Op& op) {
                                         "add",
                                         "zero",
                                         "scale",
-                                        "cached_attention"};
+                                        "cached_attention",
+                                        "lora_shrink",
+                                        "lora_expand"};
   static_assert(std::size(names) == std::variant_size_v<Op>);
   return names[op.index()];
 }

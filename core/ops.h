@@ -8,8 +8,10 @@
 // Outputs hold garbage, NaN included, unless the op accumulates. Operands overlap only where stated.
 // The same op on the same device and thread count gives the same bits, unless the device says otherwise.
 
+#include <array>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <variant>
 
@@ -267,13 +269,48 @@ struct Zero {
   Tensor y;  // contiguous, any dtype
 };
 
+// The next two are LoRA's products, from a wide matrix to a narrow one and back, for all the modules that
+// share an input. Forward they multiply by A and then by each B, and backward by each B and then by A.
+
+// Each matrix joins some columns of the wide matrix to some of the narrow one. No two share any of either.
+struct LoraMatrices {
+  struct Matrix {
+    ConstTensor weight;  // [out, in] and transposed, as in Linear; backward, as in LinearBackwardInput
+    Range wide, narrow;
+  };
+  static constexpr int kMost = 3;  // q, k and v
+
+  std::array<Matrix, kMost> places;
+  int count = 0;
+  bool backward = false;
+
+  std::span<const Matrix> all() const { return std::span(places).first(count); }
+};
+
+// narrow[:, m.narrow] = scale * x[:, m.wide] m.weight, for each matrix m. It may be rounded before the scale
+// too.
+struct LoraShrink {
+  ConstTensor x;  // [T, any]
+  LoraMatrices matrices;
+  float scale = 1;
+  Tensor narrow;  // [T, the matrices' narrow columns]
+  Convert copy;   // optional: between two other matrices of narrow's shape and dtype, to save it a launch
+};
+
+// y[:, m.wide] += narrow[:, m.narrow] m.weight, for each matrix m. Other columns are left alone.
+struct LoraExpand {
+  ConstTensor narrow;
+  LoraMatrices matrices;
+  Tensor y;  // [T, any]
+};
+
 }  // namespace ops
 
 using Op = std::variant<ops::Linear, ops::LinearBackwardInput, ops::LinearBackwardWeights, ops::Norm,
                         ops::NormBackward, ops::Rope, ops::Attention, ops::AttentionBackward, ops::Activation,
                         ops::ActivationBackward, ops::Embedding, ops::EmbeddingBackward, ops::CrossEntropy,
                         ops::SoftmaxPart, ops::CrossEntropyPart, ops::Sum, ops::AdamW, ops::Convert, ops::Add,
-                        ops::Zero, ops::Scale, ops::CachedAttention>;
+                        ops::Zero, ops::Scale, ops::CachedAttention, ops::LoraShrink, ops::LoraExpand>;
 
 std::string_view name_of(const Op& op);
 

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "core/dtype.h"
+#include "core/range.h"
 
 namespace strata {
 
@@ -44,6 +45,7 @@ struct TensorView {
   TensorView slice_columns(int64_t first, int64_t count) const {
     return {data + first * size_of(dtype), dtype, rows, count, stride};
   }
+  TensorView slice_columns(Range range) const { return slice_columns(range.first, range.count); }
 
   template <typename T>
   auto* as() const {

@@ -24,6 +24,16 @@ Work product(ConstTensor rows, ConstTensor matrix, double bytes) {
           bytes};
 }
 
+// `passes` is how often it reads or writes the wide columns.
+Work lora_product(const ops::LoraMatrices& matrices, ConstTensor wide, ConstTensor narrow, double passes) {
+  Work all = {.kind = Work::Kind::product, .bytes = bytes_of(narrow)};
+  for (const ops::LoraMatrices::Matrix& matrix : matrices.all()) {
+    all.flops += product(wide, matrix.weight, 0).flops;
+    all.bytes += bytes_of(matrix.weight) + passes * bytes_of(wide.slice_columns(matrix.wide));
+  }
+  return all;
+}
+
 // `products` is how many of the size of the scores it takes.
 template <typename Attention>
 Work attention(Work::Kind kind, const Attention& op, double products, double bytes) {
@@ -45,6 +55,8 @@ struct Weigher {
   Work operator()(const ops::LinearBackwardWeights& op) const {
     return product(op.dy, op.dweight, bytes_of(op.dy, op.x, op.dweight, op.dweight));
   }
+  Work operator()(const ops::LoraShrink& op) const { return lora_product(op.matrices, op.x, op.narrow, 1); }
+  Work operator()(const ops::LoraExpand& op) const { return lora_product(op.matrices, op.y, op.narrow, 2); }
   Work operator()(const ops::Attention& op) const {
     return attention(Work::Kind::attention, op, 2, bytes_of(op.q, op.k, op.v, op.y));
   }
@@ -82,7 +94,7 @@ struct NotingStream : Stream {
     launch(first);
     launch(second);
     Work& before = *(noted.end() - 2);
-    if (before.kind != Work::Kind::product) return;
+    if (before.kind != Work::Kind::product || noted.back().kind != Work::Kind::pass) return;
     before.bytes += noted.back().bytes;
     noted.pop_back();
   }

@@ -66,6 +66,14 @@ class Table {
     add("pair", label, size, check_pair, c);
     add("pair_backward", label, size, check_pair_backward, c);
   }
+  void lora(std::string_view label, Size size, const LoraCase& c) {
+    add("lora", label, size, check_lora, c);
+    add("lora_backward", label, size, check_lora_backward, c);
+  }
+  void adapted_pair(std::string_view label, Size size, const AdaptedPairCase& c) {
+    add("adapted_pair", label, size, check_adapted_pair, c);
+    add("adapted_pair_backward", label, size, check_adapted_pair_backward, c);
+  }
   void embedding(std::string_view label, Size size, const EmbeddingCase& c) {
     add("embedding", label, size, check_embedding, c);
     add("embedding_backward", label, size, check_embedding_backward, c);
@@ -140,6 +148,9 @@ void add_quick(Table& t) {
   t.activation("gated_silu", {6}, {.kind = kSilu, .width = 256, .gated = true});
   t.activation("gelu_odd", {5, kMisaligned}, {.kind = kGelu, .width = 37, .in_place = true});
   t.pair("gated_silu", {9, kDense, 31}, {.depth = 264, .activation = {kSilu, 264, true}});
+  t.lora("three_modules", {27}, {.in = 264, .outs = {40, 8, 24}, .rank = 16});
+  t.lora("odd", {5, kMisaligned}, {.in = 13, .outs = {7, 9}, .rank = 3, .gap = 1});
+  t.adapted_pair("gated_silu", {9}, {.depth = 72, .rank = 16, .activation = {kSilu, 136, true}});
   t.embedding("aligned", {40}, {.entries = 23, .width = 64, .skipped_id = 22});
   t.embedding("odd", {9, kMisaligned}, {.entries = 50, .width = 13, .accumulate = true});
   t.embedding("part", {40}, {.entries = 23, .width = 16, .skipped_id = 9, .held = Range{8, 8}});
@@ -171,6 +182,22 @@ void add_linear(Table& t) {
   t.linear("wide", {3}, {.in = 10, .out = 2051, .bias = true});
   t.linear("many_rows", {531}, {.in = 8, .out = 24, .bias = true, .accumulate = true});
   t.linear("very_many_rows", {2051}, {.in = 2, .out = 72, .bias = true, .accumulate = true});
+}
+
+void add_lora(Table& t) {
+  t.lora("one_row", {1}, {.in = 8, .outs = {8}, .rank = 8});
+  t.lora("several_steps", {35, kStrided}, {.in = 520, .outs = {256, 8, 528}, .rank = 8, .gap = 8});
+  t.lora("apart", {35, kStrided}, {.in = 40, .outs = {776, 16}, .rank = 24, .gap = 16, .apart = true});
+  t.lora("apart_with_many_rows", {9, kDense, 29}, {.in = 8, .outs = {776, 520}, .rank = 8, .apart = true});
+  t.lora("one_module_apart", {16}, {.in = 24, .outs = {40}, .rank = 48, .apart = true});
+  t.lora("rank_32", {16}, {.in = 24, .outs = {16, 8, 8}, .rank = 32});
+  t.lora("rank_56", {3}, {.in = 16, .outs = {16, 8}, .rank = 56});
+  t.lora("rank_4", {3, kStrided}, {.in = 16, .outs = {16, 8}, .rank = 4});
+  t.lora("odd_gap", {3, kStrided}, {.in = 16, .outs = {16, 8}, .rank = 8, .gap = 4});
+  t.adapted_pair("one_row", {1}, {.depth = 8, .rank = 8, .activation = {kSilu, 8, true}});
+  t.adapted_pair("rank_72", {33, kStrided}, {.depth = 64, .rank = 72, .activation = {kGelu, 264, true}});
+  t.adapted_pair("rank_4", {5}, {.depth = 16, .rank = 4, .activation = {kSilu, 16, true}});
+  t.adapted_pair("ungated", {5}, {.depth = 16, .rank = 8, .activation = {kGelu, 16}});
 }
 
 void add_norm(Table& t) {
@@ -370,6 +397,10 @@ void add_large(Table& t) {
   t.pair("qwen", {5, kDense, 3277}, {.depth = 1536, .activation = {kSilu, 8960, true}});
   t.pair("every_row", {4500, kStrided}, {.depth = 72, .activation = {kSilu, 2056, true}});
   t.pair("past_2_31", {13, kDense, 5800}, {.depth = 64, .activation = {kSilu, 28672, true}});
+  t.lora("qwen_qkv", {61, kDense, 269}, {.in = 1536, .outs = {1536, 256, 256}, .rank = 16});
+  t.lora("qwen_few_tokens", {16}, {.in = 1536, .outs = {1536, 256, 256}, .rank = 16});
+  t.lora("past_2_31", {13, kDense, 41500}, {.in = 64, .outs = {2048, 2048}, .rank = 16});
+  t.adapted_pair("every_row", {4500, kStrided}, {.depth = 72, .rank = 16, .activation = {kSilu, 2056, true}});
   t.embedding("qwen_vocabulary", {1021, kDense, 16}, {.entries = 151936, .width = 64});
   t.embedding("past_2_31", {61, kDense, 4400}, {.entries = 100, .width = 8192});
   t.cross_entropy("16384_by_151936", {16, kDense, 1024},
@@ -392,8 +423,8 @@ std::vector<Case> kernel_cases(Depth depth) {
   Table table({DType::f32, DType::bf16});
   add_quick(table);
   if (depth == Depth::full) {
-    for (const auto add : {add_linear, add_norm, add_attention, add_attention_features, add_elementwise,
-                           add_vocabulary, add_optimizer, add_repeated}) {
+    for (const auto add : {add_linear, add_lora, add_norm, add_attention, add_attention_features,
+                           add_elementwise, add_vocabulary, add_optimizer, add_repeated}) {
       add(table);
     }
   }

@@ -79,6 +79,26 @@ struct PairCase {
 void check_pair(Trial& trial, const PairCase& c);
 void check_pair_backward(Trial& trial, const PairCase& c);
 
+struct LoraCase {
+  int64_t in = 0;
+  std::vector<int64_t> outs;  // of each module
+  int64_t rank = 0;
+  int64_t gap = 0;     // columns that no matrix has, before each one's of a wide matrix
+  bool apart = false;  // the two ops are not launched as a pair
+};
+// LoraShrink, and then LoraExpand of its result.
+void check_lora(Trial& trial, const LoraCase& c);
+void check_lora_backward(Trial& trial, const LoraCase& c);
+
+// A product, its adapters and its activation. The depth and the rank add up to at most 256.
+struct AdaptedPairCase {
+  int64_t depth = 0;
+  int64_t rank = 0;
+  ActivationCase activation;
+};
+void check_adapted_pair(Trial& trial, const AdaptedPairCase& c);
+void check_adapted_pair_backward(Trial& trial, const AdaptedPairCase& c);
+
 struct EmbeddingCase {
   int64_t entries = 0;
   int64_t width = 0;

@@ -162,11 +162,12 @@ class Stage {
     }
   }
 
-  // One op, or a pair.
+  // One op, a pair, or a pair with adapters.
   void launch(std::span<const Op> ops) {
     const Op& op = ops.front();
     if (const std::string fallback = device_.prepare(op); !fallback.empty()) throw Error("{}", fallback);
-    const int64_t bytes = std::max(device_.scratch_bytes(op), device_.scratch_bytes(ops.back()));
+    int64_t bytes = 0;
+    for (const Op& each : ops) bytes = std::max(bytes, device_.scratch_bytes(each));
     if (!scratch_ || std::ssize(scratch_->bytes()) < bytes + kGuardBytes) {
       stream_->set_scratch({});
       scratch_ = device_.allocate(Tier::device, bytes + kGuardBytes);
@@ -176,8 +177,10 @@ class Stage {
     stream_->set_scratch({scratch, static_cast<size_t>(bytes)});
     if (ops.size() == 1) {
       stream_->launch(op);
-    } else {
+    } else if (ops.size() == 2) {
       stream_->launch_pair(op, ops.back());
+    } else {
+      stream_->launch_adapted_pair(op, std::get<ops::LoraExpand>(ops[1]), ops.back());
     }
     download(scratch + bytes, kGuardBytes);
     if (!is_guard(window())) throw Error("{} wrote past its {} bytes of scratch.", name_of(op), bytes);

@@ -93,8 +93,9 @@ class Trial {
   void run(const std::function<std::vector<Op>()>& make_ops, bool deterministic = true,
            size_t ops_per_launch = 1);
 
-  // The same, for two ops that go to Stream::launch_pair.
+  // The same, for two ops that go to Stream::launch_pair, or three that go to launch_adapted_pair.
   void run_pair(const std::function<std::vector<Op>()>& make_ops) { run(make_ops, true, 2); }
+  void run_adapted_pair(const std::function<std::vector<Op>()>& make_ops) { run(make_ops, true, 3); }
 
  private:
   Storage& add(const std::string& name, DType dtype, int64_t rows, int64_t columns, const Fill& fill,

@@ -37,9 +37,13 @@ class Kernels {
 void run(const ops::Linear& op, const Workers& workers);
 void run(const ops::LinearBackwardInput& op, const Workers& workers);
 void run(const ops::LinearBackwardWeights& op, const Workers& workers);
+void run(const ops::LoraShrink& op, const Workers& workers);
+void run(const ops::LoraExpand& op, const Workers& workers);
 int64_t scratch_bytes(const ops::Linear& op, int threads);
 int64_t scratch_bytes(const ops::LinearBackwardInput& op, int threads);
 int64_t scratch_bytes(const ops::LinearBackwardWeights& op, int threads);
+int64_t scratch_bytes(const ops::LoraShrink& op, int threads);
+int64_t scratch_bytes(const ops::LoraExpand& op, int threads);
 
 // norm.cpp
 void run(const ops::Norm& op, const Workers& workers);

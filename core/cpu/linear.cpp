@@ -19,6 +19,30 @@ void run(const ops::LinearBackwardWeights& op, const Workers& workers) {
   if (!op.dbias.empty()) sum_columns(op.dy, op.dbias, op.accumulate, workers);
 }
 
+void run(const ops::LoraShrink& op, const Workers& workers) {
+  for (const auto& [weight, wide, narrow] : op.matrices.all()) {
+    multiply({.a = op.x.slice_columns(wide),
+              .b = weight,
+              .b_transposed = !op.matrices.backward,
+              .c = op.narrow.slice_columns(narrow)},
+             workers);
+  }
+  run(ops::Scale{op.scale, op.narrow}, workers);
+  if (!op.copy.y.empty()) run(op.copy, workers);
+}
+
+void run(const ops::LoraExpand& op, const Workers& workers) {
+  for (const auto& [weight, wide, narrow] : op.matrices.all()) {
+    const Tensor y = op.y.slice_columns(wide);
+    multiply({.a = op.narrow.slice_columns(narrow),
+              .b = weight,
+              .b_transposed = !op.matrices.backward,
+              .addend = y,
+              .c = y},
+             workers);
+  }
+}
+
 int64_t scratch_bytes(const ops::Linear& op, int threads) {
   return product_scratch_bytes(op.y.dtype, threads);
 }
@@ -29,6 +53,14 @@ int64_t scratch_bytes(const ops::LinearBackwardInput& op, int threads) {
 
 int64_t scratch_bytes(const ops::LinearBackwardWeights& op, int threads) {
   return product_scratch_bytes(op.dweight.dtype, threads);
+}
+
+int64_t scratch_bytes(const ops::LoraShrink& op, int threads) {
+  return product_scratch_bytes(op.narrow.dtype, threads);
+}
+
+int64_t scratch_bytes(const ops::LoraExpand& op, int threads) {
+  return product_scratch_bytes(op.y.dtype, threads);
 }
 
 }  // namespace strata::cpu

@@ -75,7 +75,7 @@ endfunction()
 strata_cuda_sources(
   arenas.cpp blas.cpp cuda_device.cpp cuda_stream.cpp requirements.cpp
   kernels/cross_entropy.cu kernels/elementwise.cu kernels/embedding.cu kernels/linear.cpp kernels/norm.cu
-  kernels/sums.cu kernels/weights.cu)
+  kernels/lora.cu kernels/sums.cu kernels/weights.cu)
 
 add_subdirectory(attention)
 add_subdirectory(hopper)

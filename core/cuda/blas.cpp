@@ -198,7 +198,7 @@ void Blas::multiply(const Product& product, std::span<std::byte> workspace) {
 
   if (problem.has_bias())
     set<const void*>(plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
-  const float alpha = 1, beta = product.c.empty() ? 0 : 1;
+  const float alpha = product.scale, beta = product.c.empty() ? 0 : 1;
   check_blas(
       cublasLtMatmul(state_->library.get(), plan.operation.get(), &alpha, product.b.data, plan.b.get(),
                      product.a.data, plan.a.get(), &beta, c.data, plan.c.get(), product.d.data, plan.d.get(),

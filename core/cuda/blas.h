@@ -12,7 +12,7 @@
 
 namespace strata::cuda {
 
-// d = a b + c + bias, on row-major matrices, summed in fp32 and rounded once. a and b share a dtype.
+// d = scale * a b + c + bias, on row-major matrices, summed in fp32 and rounded once. a and b share a dtype.
 // d, c and bias have that one too, or fp32.
 struct Product {
   // Repeats the product, moving each operand on by its step in elements. c moves as d does.
@@ -30,6 +30,7 @@ struct Product {
   ConstTensor c;     // [m, n], optional; may be d
   ConstTensor bias;  // [n], optional
   Tensor d;          // [m, n]
+  float scale = 1;
   Batch batch;
 };
 

@@ -117,6 +117,7 @@ void preload_kernels() {
   preload_cached_attention();
   preload_elementwise();
   preload_embedding();
+  preload_lora();
   preload_norm();
   preload_sums();
   preload_weights();

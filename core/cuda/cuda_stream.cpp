@@ -68,9 +68,18 @@ void CudaStream::launch_pair(const Op& first, const Op& second) {
   STRATA_CHECK(blas_.has_value());
   make_current(gpu_);
   const LaunchContext context{gpu_, handle(), *blas_, scratch_};
-  if (launch_norm_with_rope(first, second, context) || hopper::launch_gated_product(first, second, context))
+  if (launch_norm_with_rope(first, second, context) || launch_lora_pair(first, second, context) ||
+      hopper::launch_gated_product(first, {}, second, context))
     return;
   Stream::launch_pair(first, second);
+}
+
+void CudaStream::launch_adapted_pair(const Op& product, const ops::LoraExpand& adapters,
+                                     const Op& activation) {
+  STRATA_CHECK(blas_.has_value());
+  make_current(gpu_);
+  if (hopper::launch_gated_product(product, adapters, activation, {gpu_, handle(), *blas_, scratch_})) return;
+  Stream::launch_adapted_pair(product, adapters, activation);
 }
 
 // Between two host arenas CUDA keeps the order, but copies before it returns.

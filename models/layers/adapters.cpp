@@ -1,24 +1,17 @@
 #include "models/layers/adapters.h"
 
 #include <cmath>
+#include <utility>
 
 #include "models/layers/tensor_parallel.h"
 
 namespace strata::models {
-namespace {
-
-template <typename View>
-View part(const View& matrix, Range columns) {
-  return matrix.slice_columns(columns.first, columns.count);
-}
-
-}  // namespace
 
 Adapters::Adapters(const std::vector<Section>& sections, int64_t inputs, Range columns, UnitGroups& groups,
-                   ActivationLayout& layout)
-    : columns_(columns) {
-  std::vector<Piece> downs;
-  for (const Section& section : sections) {
+                   ActivationLayout& layout) {
+  std::vector<Piece> downs, pieces;  // the second are those of one B
+  for (size_t i = 0; i < sections.size(); ++i) {
+    const Section& section = sections[i];
     if (!groups.tuning().adapts(section.module)) continue;
     const int64_t rank = groups.tuning().lora->rank;
     // A has the variance of PEFT's uniform values. B starts at zero, so the model starts unchanged.
@@ -28,58 +21,82 @@ Adapters::Adapters(const std::vector<Section>& sections, int64_t inputs, Range c
                          .is_adapter = true};
     const Parameter b = {
         .name = section.module + std::string(kLoraB), .shape = {section.outputs, rank}, .is_adapter = true};
-    const bool follows = !downs.empty() && downs.back().parameter.name == a.name;
-    if (!follows) downs.push_back(Piece::of_columns(a, layout.share().of(inputs), columns.count));
-    ups_.push_back({groups.declare(kMatrices, {Piece::of_rows(b, section.rows, section.columns.count)}),
-                    {(std::ssize(downs) - 1) * rank, rank},
-                    section.columns,
-                    follows});
+    pieces.push_back(Piece::of_rows(b, section.rows, section.columns.count));
+    if (i + 1 < sections.size() && sections[i + 1].module == section.module) continue;
+
+    const ParameterView up = groups.declare(kMatrices, std::exchange(pieces, {}));
+    ups_.push_back({up, {section.columns.end() - up.rows, up.rows}, {std::ssize(downs) * rank, rank}});
+    downs.push_back(Piece::of_columns(a, layout.share().of(inputs), columns.count));
   }
   if (empty()) return;
+  STRATA_CHECK(std::ssize(ups_) <= ops::LoraMatrices::kMost);
   scale_ = groups.tuning().lora->scale();
-  down_ = groups.declare(kMatrices, downs);
-  narrow_ = layout.declare(Region::kept, down_.rows);
-  d_narrow_ = layout.declare(Region::pending, down_.rows);
-  pending_narrow_ = layout.declare(Region::pending, down_.rows);
+  const ParameterView down = groups.declare(kMatrices, downs);
+  down_ = {down, columns, {0, down.rows}};
+  narrow_ = layout.declare(Region::kept, down.rows);
+  d_narrow_ = layout.declare(Region::pending, down.rows);
+  pending_narrow_ = layout.declare(Region::pending, down.rows);
 }
 
 double Adapters::flops_per_token() const {
-  int64_t elements = down_.rows * down_.columns;
-  for (const Up& up : ups_) elements += up.matrix.rows * up.matrix.columns;
+  int64_t elements = down_.view.rows * down_.view.columns;
+  for (const Matrix& up : ups_) elements += up.view.rows * up.view.columns;
   return 2.0 * static_cast<double>(elements);
 }
 
-void Adapters::complete(const UnitContext& context, Tensor narrow) const {
-  tensor_parallel::sum(context, narrow, narrow);
-  context.launch(ops::Scale{.factor = scale_, .y = narrow});
+ops::LoraMatrices Adapters::bind(const UnitContext& context, std::span<const Matrix> matrices,
+                                 bool backward) {
+  ops::LoraMatrices bound = {.backward = backward};
+  for (const auto& [view, wide, narrow] : matrices)
+    bound.places[bound.count++] = {context.weight(view), wide, narrow};
+  return bound;
+}
+
+Adapters::Products Adapters::forward_products(const UnitContext& context, ConstTensor x, Tensor y) const {
+  return {
+      {.x = x, .matrices = bind(context, {&down_, 1}, false), .scale = scale_, .narrow = context[narrow_]},
+      {.narrow = context[narrow_], .matrices = bind(context, ups_, false), .y = y}};
+}
+
+Adapters::Products Adapters::backward_products(const UnitContext& context, ConstTensor dy, Tensor dx) const {
+  return {{.x = dy,
+           .matrices = bind(context, ups_, true),
+           .scale = scale_,
+           .narrow = context[d_narrow_],
+           .copy = {.x = context[narrow_], .y = context[pending_narrow_]}},
+          {.narrow = context[d_narrow_], .matrices = bind(context, {&down_, 1}, true), .y = dx}};
+}
+
+void Adapters::Products::begin(const UnitContext& context) const {
+  context.launch(shrink);
+  tensor_parallel::sum(context, shrink.narrow, shrink.narrow);
+}
+
+void Adapters::Products::launch(const UnitContext& context) const {
+  if (expand.y.empty()) return begin(context);
+  if (context.share.degree == 1) return context.stream->launch_pair(shrink, expand);
+  begin(context);
+  context.launch(expand);
 }
 
 void Adapters::forward(const UnitContext& context, ConstTensor x, Tensor y) const {
-  if (empty()) return;
-  const Tensor narrow = context[narrow_];
-  context.launch(ops::Linear{.x = part(x, columns_), .weight = context.weight(down_), .y = narrow});
-  complete(context, narrow);
-  if (y.empty()) return;
-  for (const Up& up : ups_) {
-    const Tensor own = part(y, up.columns);
-    context.launch(ops::Linear{
-        .x = part(narrow, up.narrow), .weight = context.weight(up.matrix), .residual = own, .y = own});
-  }
+  if (!empty()) forward_products(context, x, y).launch(context);
 }
 
 void Adapters::backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const {
-  if (empty()) return;
-  const Tensor d_narrow = context[d_narrow_];
-  context.launch(ops::Convert{.x = context[narrow_], .y = context[pending_narrow_]});
-  for (const Up& up : ups_) {
-    context.launch(ops::LinearBackwardInput{.dy = part(dy, up.columns),
-                                            .weight = context.weight(up.matrix),
-                                            .dx = part(d_narrow, up.narrow),
-                                            .accumulate = up.follows});
-  }
-  complete(context, d_narrow);
-  context.launch(ops::LinearBackwardInput{
-      .dy = d_narrow, .weight = context.weight(down_), .dx = part(dx, columns_), .accumulate = true});
+  if (!empty()) backward_products(context, dy, dx).launch(context);
+}
+
+ops::LoraExpand Adapters::begin_forward(const UnitContext& context, ConstTensor x, Tensor y) const {
+  const Products products = forward_products(context, x, y);
+  products.begin(context);
+  return products.expand;
+}
+
+ops::LoraExpand Adapters::begin_backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const {
+  const Products products = backward_products(context, dy, dx);
+  products.begin(context);
+  return products.expand;
 }
 
 void Adapters::backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const {
@@ -90,8 +107,9 @@ void Adapters::backward_weights(const UnitContext& context, ConstTensor x, Const
                                               .dweight = context.gradient(view),
                                               .accumulate = context.accumulates(view)});
   };
-  take(down_, context[d_narrow_], part(x, columns_));
-  for (const Up& up : ups_) take(up.matrix, part(dy, up.columns), part(context[pending_narrow_], up.narrow));
+  take(down_.view, context[d_narrow_], x.slice_columns(down_.wide));
+  for (const Matrix& up : ups_)
+    take(up.view, dy.slice_columns(up.wide), context[pending_narrow_].slice_columns(up.narrow));
 }
 
 }  // namespace strata::models

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -7,7 +8,8 @@
 
 namespace strata::models {
 
-// The LoRA adapters of modules that share an input: y += scale * (x A^T) B^T, with one product for all the A.
+// The LoRA adapters of modules that share an input: y += scale * (x A^T) B^T. One op multiplies by all the A,
+// and one by all the B.
 //
 // Tensor-parallel ranks split A by its columns and B by its rows, however the frozen matrix is split. So no
 // rank repeats another's weights, and all that they exchange is the narrow matrix between the two products.
@@ -35,21 +37,32 @@ class Adapters {
   void backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const;  // adds to dx
   void backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const;
 
+  // The same two up to the narrow matrix. The caller launches the rest, which they return.
+  ops::LoraExpand begin_forward(const UnitContext& context, ConstTensor x, Tensor y) const;
+  ops::LoraExpand begin_backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const;
+
  private:
-  struct Up {
-    ParameterView matrix;  // B
-    Range narrow;          // its columns of `narrow_`
-    Range columns;         // of y
-    bool follows = false;  // another section of its module
+  struct Matrix {
+    ParameterView view;
+    Range wide;    // its columns of x or y
+    Range narrow;  // and of `narrow_`
   };
 
-  // Turns each rank's partial result into the scaled sum.
-  void complete(const UnitContext& context, Tensor narrow) const;
+  struct Products {
+    ops::LoraShrink shrink;
+    ops::LoraExpand expand;
+
+    void begin(const UnitContext& context) const;
+    void launch(const UnitContext& context) const;
+  };
+
+  static ops::LoraMatrices bind(const UnitContext& context, std::span<const Matrix> matrices, bool backward);
+  Products forward_products(const UnitContext& context, ConstTensor x, Tensor y) const;
+  Products backward_products(const UnitContext& context, ConstTensor dy, Tensor dx) const;
 
   float scale_ = 0;
-  Range columns_;       // of x
-  ParameterView down_;  // every A
-  std::vector<Up> ups_;
+  Matrix down_;                   // every A
+  std::vector<Matrix> ups_;       // each B
   Activation narrow_, d_narrow_;  // [T, modules * rank]; both carry the scale
   Activation pending_narrow_;     // a copy, as backward_weights sees nothing that is kept
 };

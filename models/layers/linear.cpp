@@ -93,24 +93,26 @@ void Linear::forward(const UnitContext& context, ConstTensor x, Tensor y, ConstT
 }
 
 void Linear::forward_into(const UnitContext& context, ConstTensor x, Tensor y, const Op& activation) const {
-  if (!is_one_product()) {
+  if (stacks_.size() > 1) {
     forward(context, x, y);
     return context.launch(activation);
   }
   const Stack& stack = stacks_.front();
-  context.stream->launch_pair(
-      ops::Linear{.x = x, .weight = context.weight(stack.weight), .bias = context.weight(stack.bias), .y = y},
-      activation);
+  const ops::Linear product = {
+      .x = x, .weight = context.weight(stack.weight), .bias = context.weight(stack.bias), .y = y};
+  if (adapters_.empty()) return context.stream->launch_pair(product, activation);
+  context.stream->launch_adapted_pair(product, adapters_.begin_forward(context, x, y), activation);
 }
 
 void Linear::backward_into(const UnitContext& context, ConstTensor dy, Tensor dx,
                            const Op& activation) const {
-  if (!is_one_product()) {
+  if (stacks_.size() > 1) {
     backward_input(context, dy, dx);
     return context.launch(activation);
   }
-  context.stream->launch_pair(ops::LinearBackwardInput{dy, context.weight(stacks_.front().weight), dx},
-                              activation);
+  const ops::LinearBackwardInput product = {dy, context.weight(stacks_.front().weight), dx};
+  if (adapters_.empty()) return context.stream->launch_pair(product, activation);
+  context.stream->launch_adapted_pair(product, adapters_.begin_backward_input(context, dy, dx), activation);
 }
 
 void Linear::backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const {

@@ -43,8 +43,6 @@ class Linear {
     }
   };
 
-  bool is_one_product() const { return stacks_.size() == 1 && adapters_.empty(); }
-
   std::vector<Stack> stacks_;
   Adapters adapters_;
 };

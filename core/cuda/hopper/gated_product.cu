@@ -1,7 +1,7 @@
 // A block stays on its multiprocessor and takes tile after tile of 128 x 256 sums. Its warps form a
 // pipeline through shared memory: one fetches operands, eight multiply and round to bf16, and three do for
 // the tile before what the activation's own kernel would. Two blocks form a cluster: they take neighbouring
-// rows, and each fetches half of the weights for both.
+// rows, and each fetches half of the weights for both. LoRA's second product is a few more steps of each sum.
 
 #ifdef __CUDACC__  // no other compiler, and no linter, can read this
 
@@ -46,6 +46,14 @@ struct Shared {
 
 constexpr int kSharedBytes = sizeof(Shared) + alignof(Shared);
 
+// The factors of `steps` steps of each sum. Block i of a cluster fetches from b[i], which starts at
+// first_depth[i] of a's columns. Where it has none, as before its start, zeros arrive.
+struct Factors {
+  CUtensorMap a, b[kClusterBlocks];
+  int first_depth[kClusterBlocks];
+  int steps;
+};
+
 // A place in the ring of stages.
 struct Turn {
   int stage = 0;
@@ -58,7 +66,7 @@ struct Turn {
   }
 };
 
-// A tile is 128 columns of the gate, and the same of up.
+// A tile is 128 columns of the gate, which the first block of a cluster fetches, and the same of up.
 template <typename Curve>
 struct Forward {
   static constexpr bool kDepthInRows = false;
@@ -67,9 +75,7 @@ struct Forward {
   View<Bf16> raised;     // [T, 2 * width]
   View<Bf16> activated;  // [T, width]
 
-  __device__ int weight_of(int column, int box) const {
-    return box / 2 * static_cast<int>(activated.columns) + column + box % 2 * kBox;
-  }
+  __device__ static int weight_of(int column, int box) { return column + box % 2 * kBox; }
 
   __device__ void finish(Shared& shared, unsigned parity, int first_row, int first_column, int thread) const {
     constexpr int row_threads = kColumns / kPack;
@@ -102,7 +108,7 @@ struct Backward {
   View<const Bf16> raised;  // [T, 2 * width]
   View<Bf16> d_raised;
 
-  __device__ int weight_of(int column, int box) const { return column + box * kBox; }
+  __device__ static int weight_of(int column, int box) { return column + box * kBox; }
 
   // Loads run ahead by several rows, and the first ones start before the tile is there.
   __device__ void finish(Shared& shared, unsigned parity, int first_row, int first_column, int thread) const {
@@ -159,26 +165,33 @@ __device__ __forceinline__ void for_tiles(const TileOrder& order, const Visit& v
   }
 }
 
+// Starts this block's copies for one step of the tile at (row, column).
+template <typename Direction>
+__device__ __forceinline__ void fetch_step(const Factors& factors, int step, int row, int column,
+                                           Stage& stage, Barrier& full) {
+  const int block = blockIdx.x % kClusterBlocks;
+  const int k = step * kBox, own_k = k - factors.first_depth[block];
+  full.arrive_and_expect(sizeof(Stage));
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    copy_box(factors.a, row + half * kBox, k, stage.a[half], full);
+    const int box = block * 2 + half, weight = Direction::weight_of(column, box);
+    copy_box_to_both(factors.b[block], Direction::kDepthInRows ? own_k : weight,
+                     Direction::kDepthInRows ? weight : own_k, stage.b[box], full);
+  }
+}
+
 // One thread.
 template <typename Direction>
-__device__ __forceinline__ void fetch_operands(Shared& shared, const CUtensorMap& a, const CUtensorMap& b,
-                                               const TileOrder& order, int depth,
-                                               const Direction& direction) {
+__device__ __forceinline__ void fetch_operands(Shared& shared, const Factors& own, const Factors& adapters,
+                                               const TileOrder& order) {
   Turn turn;
   for_tiles<Direction>(order, [&](int row, int column) {
-    for (int k = 0; k < depth; k += kBox, turn.advance()) {
-      Stage& stage = shared.stages[turn.stage];
-      Barrier& full = shared.stage_full[turn.stage];
+    for (int step = 0; step < own.steps + adapters.steps; ++step, turn.advance()) {
       shared.stage_free[turn.stage].wait(turn.parity ^ 1);
-      full.arrive_and_expect(sizeof(Stage));
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        copy_box(a, row + half * kBox, k, stage.a[half], full);
-        const int box = blockIdx.x % kClusterBlocks * 2 + half;
-        const int weight = direction.weight_of(column, box);
-        copy_box_to_both(b, Direction::kDepthInRows ? k : weight, Direction::kDepthInRows ? weight : k,
-                         stage.b[box], full);
-      }
+      const bool is_own = step < own.steps;
+      fetch_step<Direction>(is_own ? own : adapters, is_own ? step : step - own.steps, row, column,
+                            shared.stages[turn.stage], shared.stage_full[turn.stage]);
     }
   });
   // The block must outlive the other one's last arrivals at its barriers.
@@ -187,13 +200,13 @@ __device__ __forceinline__ void fetch_operands(Shared& shared, const CUtensorMap
 
 // Two warpgroups, each for half of the tile's rows.
 template <typename Direction>
-__device__ __forceinline__ void multiply_tiles(Shared& shared, const TileOrder& order, int depth, int half,
+__device__ __forceinline__ void multiply_tiles(Shared& shared, const TileOrder& order, int steps, int half,
                                                int thread) {
   Sums sums{};
   Turn turn;
   unsigned parity = 0;
   for_tiles<Direction>(order, [&](int /*row*/, int /*column*/) {
-    for (int k = 0; k < depth; k += kBox, turn.advance()) {
+    for (int step = 0; step < steps; ++step, turn.advance()) {
       const Stage& stage = shared.stages[turn.stage];
       shared.stage_full[turn.stage].wait(turn.parity);
       sums.begin();
@@ -201,7 +214,7 @@ __device__ __forceinline__ void multiply_tiles(Shared& shared, const TileOrder& 
       for (int i = 0; i < kBox; i += 16) {
         const Bf16* b = Direction::kDepthInRows ? &stage.b[0][i][0] : &stage.b[0][0][i];
         sums.multiply<Direction::kDepthInRows>(describe_operand(&stage.a[half][0][i]), describe_operand(b),
-                                               k + i > 0);
+                                               step + i > 0);
       }
       sums.finish();
       if (thread % kWarpSize < kClusterBlocks) shared.stage_free[turn.stage].arrive_in(thread % kWarpSize);
@@ -221,8 +234,8 @@ __device__ __forceinline__ void multiply_tiles(Shared& shared, const TileOrder& 
 
 template <typename Direction>
 __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThreads, 1)
-    gated_product_kernel(const __grid_constant__ CUtensorMap a, const __grid_constant__ CUtensorMap b,
-                         TileOrder order, int depth, Direction direction) {
+    gated_product_kernel(const __grid_constant__ Factors own, const __grid_constant__ Factors adapters,
+                         TileOrder order, Direction direction) {
   extern __shared__ std::byte memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory + -shared_address(memory) % alignof(Shared));
   if (threadIdx.x == 0) {
@@ -238,7 +251,7 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
   // The shuffle tells the compiler that a warp agrees on this.
   const int warp_start = __shfl_sync(0xffffffffU, threadIdx.x, 0);
   if (warp_start < kMultiplyingThreads) {
-    multiply_tiles<Direction>(shared, order, depth, warp_start / kWarpgroupThreads,
+    multiply_tiles<Direction>(shared, order, own.steps + adapters.steps, warp_start / kWarpgroupThreads,
                               threadIdx.x % kWarpgroupThreads);
   } else if (warp_start < kMultiplyingThreads + kFinishingThreads) {
     unsigned parity = 0;
@@ -248,7 +261,7 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
       parity ^= 1;
     });
   } else if (threadIdx.x == kThreads - 1) {
-    fetch_operands(shared, a, b, order, depth, direction);
+    fetch_operands<Direction>(shared, own, adapters, order);
   }
 }
 
@@ -270,14 +283,27 @@ CUtensorMap boxes_of(const ConstTensor& matrix) {
   return map;
 }
 
+// `first` and `second` are the matrices that the two blocks of a cluster fetch from.
+Factors factors_of(const ConstTensor& a, const ops::LoraMatrices::Matrix& first,
+                   const ops::LoraMatrices::Matrix& second) {
+  return {boxes_of(a),
+          {boxes_of(first.weight), boxes_of(second.weight)},
+          {static_cast<int>(first.narrow.first), static_cast<int>(second.narrow.first)},
+          static_cast<int>(divide_up(a.columns, kBox))};
+}
+
 template <typename Direction>
-void launch_product(const ConstTensor& a, const ConstTensor& b, int64_t width, const Direction& direction,
+void launch_product(const ConstTensor& a, const ConstTensor& first_b, const ConstTensor& second_b,
+                    const ops::LoraExpand& adapters, int64_t width, const Direction& direction,
                     const LaunchContext& context) {
   const TileOrder order{static_cast<int>(divide_up(a.rows, kClusterBlocks * kTileRows)),
                         static_cast<int>(divide_up(width, Direction::kColumns)), kBandRows};
   const int clusters = std::min(order.count(), context.gpu.multiprocessors / kClusterBlocks);
+  const auto matrices = adapters.matrices.all();
   gated_product_kernel<<<clusters * kClusterBlocks, kThreads, kSharedBytes, context.stream>>>(
-      boxes_of(a), boxes_of(b), order, static_cast<int>(a.columns), direction);
+      factors_of(a, {first_b}, {second_b}),
+      matrices.empty() ? Factors{} : factors_of(adapters.narrow, matrices.front(), matrices.back()), order,
+      direction);
   check(cudaGetLastError(), "gated_product");
 }
 
@@ -297,46 +323,63 @@ bool suits(const std::initializer_list<ConstTensor>& operands) {
   });
 }
 
-bool launch_pair(const ops::Linear& product, const ops::Activation& activation,
-                 const LaunchContext& context) {
+// There are none, or they have one matrix for each of `parts` equal parts of the product's columns.
+bool suits(const ops::LoraExpand& adapters, int parts, const ConstTensor& product) {
+  if (adapters.matrices.count == 0) return true;
+  STRATA_CHECK(adapters.y.data == product.data);
+  for (int part = 0; const auto& [weight, wide, narrow] : adapters.matrices.all()) {
+    if (part == parts || wide != part_of(product.columns, parts, part++) || narrow.first % kPack != 0 ||
+        !suits({weight, adapters.narrow}))
+      return false;
+  }
+  return adapters.matrices.count == parts;
+}
+
+bool launch_pair(const ops::Linear& product, const ops::LoraExpand& adapters,
+                 const ops::Activation& activation, const LaunchContext& context) {
   if (activation.x.columns == activation.y.columns || !product.bias.empty() || !product.residual.empty() ||
-      !suits({product.x, product.weight, product.y, activation.y})) {
+      !suits({product.x, product.weight, product.y, activation.y}) || !suits(adapters, 2, product.y)) {
     return false;
   }
   STRATA_CHECK(activation.x.data == product.y.data);
+  const int64_t width = activation.y.columns;
   with_curve(activation.kind, [&]<typename Curve>(Curve) {
-    launch_product(product.x, product.weight, activation.y.columns,
-                   Forward<Curve>{view_of<Bf16>(product.y), view_of<Bf16>(activation.y)}, context);
+    launch_product(product.x, product.weight.slice_rows(0, width), product.weight.slice_rows(width, width),
+                   adapters, width, Forward<Curve>{view_of<Bf16>(product.y), view_of<Bf16>(activation.y)},
+                   context);
   });
   return true;
 }
 
-bool launch_pair(const ops::LinearBackwardInput& product, const ops::ActivationBackward& activation,
-                 const LaunchContext& context) {
+bool launch_pair(const ops::LinearBackwardInput& product, const ops::LoraExpand& adapters,
+                 const ops::ActivationBackward& activation, const LaunchContext& context) {
   if (product.accumulate || activation.x.columns == activation.dy.columns ||
-      !suits({product.dy, product.weight, activation.x, activation.dx})) {
+      !suits({product.dy, product.weight, activation.x, activation.dx}) || !suits(adapters, 1, product.dx)) {
     return false;
   }
   STRATA_CHECK(activation.dy.data == product.dx.data);
   with_curve(activation.kind, [&]<typename Curve>(Curve) {
-    launch_product(product.dy, product.weight, activation.dy.columns,
+    launch_product(product.dy, product.weight, product.weight, adapters, activation.dy.columns,
                    Backward<Curve>{view_of<const Bf16>(activation.x), view_of<Bf16>(activation.dx)}, context);
   });
   return true;
 }
 
 template <typename Product, typename Activation>
-bool launch_if(const Op& product, const Op& activation, const LaunchContext& context) {
+bool launch_if(const Op& product, const ops::LoraExpand& adapters, const Op& activation,
+               const LaunchContext& context) {
   return std::holds_alternative<Product>(product) &&
-         launch_pair(std::get<Product>(product), std::get<Activation>(activation), context);
+         launch_pair(std::get<Product>(product), adapters, std::get<Activation>(activation), context);
 }
 
 }  // namespace
 
-bool launch_gated_product(const Op& product, const Op& activation, const LaunchContext& context) {
+bool launch_gated_product(const Op& product, const ops::LoraExpand& adapters, const Op& activation,
+                          const LaunchContext& context) {
   return context.gpu.architecture == kArchitecture &&
-         (launch_if<ops::Linear, ops::Activation>(product, activation, context) ||
-          launch_if<ops::LinearBackwardInput, ops::ActivationBackward>(product, activation, context));
+         (launch_if<ops::Linear, ops::Activation>(product, adapters, activation, context) ||
+          launch_if<ops::LinearBackwardInput, ops::ActivationBackward>(product, adapters, activation,
+                                                                       context));
 }
 
 void preload_gated_product(const Gpu& gpu) {

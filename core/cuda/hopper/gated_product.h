@@ -10,16 +10,18 @@ namespace strata::cuda::hopper {
 
 #ifdef STRATA_CUDA_EMULATED  // the emulator has neither tensor cores nor clusters
 
-inline bool launch_gated_product(const Op& /*product*/, const Op& /*activation*/,
-                                 const LaunchContext& /*context*/) {
+inline bool launch_gated_product(const Op& /*product*/, const ops::LoraExpand& /*adapters*/,
+                                 const Op& /*activation*/, const LaunchContext& /*context*/) {
   return false;
 }
 inline void preload_gated_product(const Gpu& /*gpu*/) {}
 
 #else
 
-// As Stream::launch_pair. False, with nothing queued, for other GPUs, ops and operands.
-bool launch_gated_product(const Op& product, const Op& activation, const LaunchContext& context);
+// As Stream::launch_adapted_pair, or launch_pair if `adapters` has no matrices. False, with nothing queued,
+// for other GPUs, ops and operands.
+bool launch_gated_product(const Op& product, const ops::LoraExpand& adapters, const Op& activation,
+                          const LaunchContext& context);
 void preload_gated_product(const Gpu& gpu);
 
 #endif

@@ -14,9 +14,20 @@ namespace strata::cuda {
 void run(const ops::Linear& op, const LaunchContext& context);
 void run(const ops::LinearBackwardInput& op, const LaunchContext& context);
 void run(const ops::LinearBackwardWeights& op, const LaunchContext& context);
+void run(const ops::LoraShrink& op, const LaunchContext& context);
+void run(const ops::LoraExpand& op, const LaunchContext& context);
 int64_t scratch_bytes(const ops::Linear& op, const Gpu& gpu);
 int64_t scratch_bytes(const ops::LinearBackwardInput& op, const Gpu& gpu);
 int64_t scratch_bytes(const ops::LinearBackwardWeights& op, const Gpu& gpu);
+int64_t scratch_bytes(const ops::LoraShrink& op, const Gpu& gpu);
+int64_t scratch_bytes(const ops::LoraExpand& op, const Gpu& gpu);
+
+// lora.cu: one kernel for what takes cuBLAS several. False, with nothing queued, for other ops and for
+// operands that are better left to cuBLAS.
+bool launch_lora(const ops::LoraShrink& op, const LaunchContext& context);
+bool launch_lora(const ops::LoraExpand& op, const LaunchContext& context);
+bool launch_lora_pair(const Op& first, const Op& second, const LaunchContext& context);
+void preload_lora();
 
 // norm.cu
 void run(const ops::Norm& op, const LaunchContext& context);

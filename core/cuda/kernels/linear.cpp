@@ -34,6 +34,32 @@ void run(const ops::LinearBackwardWeights& op, const LaunchContext& context) {
   multiply({.a = op.dy, .transpose_a = true, .b = op.x, .c = earlier, .d = op.dweight}, context);
 }
 
+void run(const ops::LoraShrink& op, const LaunchContext& context) {
+  if (launch_lora(op, context)) return;
+  for (const auto& [weight, wide, narrow] : op.matrices.all()) {
+    multiply({.a = op.x.slice_columns(wide),
+              .b = weight,
+              .transpose_b = !op.matrices.backward,
+              .d = op.narrow.slice_columns(narrow),
+              .scale = op.scale},
+             context);
+  }
+  if (!op.copy.y.empty()) run(op.copy, context);
+}
+
+void run(const ops::LoraExpand& op, const LaunchContext& context) {
+  if (launch_lora(op, context)) return;
+  for (const auto& [weight, wide, narrow] : op.matrices.all()) {
+    const Tensor y = op.y.slice_columns(wide);
+    multiply({.a = op.narrow.slice_columns(narrow),
+              .b = weight,
+              .transpose_b = !op.matrices.backward,
+              .c = y,
+              .d = y},
+             context);
+  }
+}
+
 int64_t scratch_bytes(const ops::Linear& /*op*/, const Gpu& gpu) {
   return product_scratch_bytes(gpu);
 }
@@ -45,6 +71,14 @@ int64_t scratch_bytes(const ops::LinearBackwardInput& /*op*/, const Gpu& gpu) {
 int64_t scratch_bytes(const ops::LinearBackwardWeights& op, const Gpu& gpu) {
   const int64_t for_bias = op.dbias.empty() ? 0 : sum_columns_scratch_bytes(op.dy.rows, op.dy.columns);
   return std::max(product_scratch_bytes(gpu), for_bias);
+}
+
+int64_t scratch_bytes(const ops::LoraShrink& /*op*/, const Gpu& gpu) {
+  return product_scratch_bytes(gpu);
+}
+
+int64_t scratch_bytes(const ops::LoraExpand& /*op*/, const Gpu& gpu) {
+  return product_scratch_bytes(gpu);
 }
 
 }  // namespace strata::cuda

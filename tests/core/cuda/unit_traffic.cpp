@@ -30,6 +30,12 @@ class CountingStream : public Stream {
     stream_->launch_pair(first, second);
     count(fmt::format("{} + {}", name_of(first), name_of(second)));
   }
+  void launch_adapted_pair(const Op& product, const ops::LoraExpand& adapters,
+                           const Op& activation) override {
+    for (const Op& op : {product, Op(adapters), activation}) make_room_for(op);
+    stream_->launch_adapted_pair(product, adapters, activation);
+    count(fmt::format("{} + {} + {}", name_of(product), name_of(adapters), name_of(activation)));
+  }
   void copy(const std::byte* from, std::byte* to, int64_t bytes) override {
     stream_->copy(from, to, bytes);
     count("copy");
@@ -159,6 +165,7 @@ class CountedStep {
 
   // The two ops that the executor launches for a group that lies on the device.
   void update(const BoundGroup& bound) {
+    if (bound.group->frozen()) return;
     const int64_t count = bound.group->elements();
     const DType dtype = context_.shape.dtype;
     stream_.launch(ops::Sum{.x = bound.gradients, .squares = true, .total = vector(DType::f64, 1)});
