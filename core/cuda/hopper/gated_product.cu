@@ -1,4 +1,4 @@
-// A block stays on its multiprocessor and takes tile after tile of 128 x 256 sums. Its warps form a
+// A block stays on its multiprocessor and draws tile after tile of 128 x 256 sums. Its warps form a
 // pipeline through shared memory: one fetches operands, eight multiply and round to bf16, and three do for
 // the tile before what the activation's own kernel would. Two blocks form a cluster: they take neighbouring
 // rows, and each fetches half of the weights for both. LoRA's second product is a few more steps of each sum.
@@ -12,8 +12,10 @@
 
 #include "core/cuda/hopper/gated_product.h"
 #include "core/cuda/hopper/instructions.cuh"
+#include "core/cuda/hopper/pipeline.h"
 #include "core/cuda/hopper/tile_order.h"
 #include "core/cuda/kernels/curve.cuh"
+#include "core/cuda/kernels/kernels.h"
 #include "core/cuda/launch.cuh"
 #include "core/cuda/pack.cuh"
 
@@ -23,8 +25,6 @@ namespace {
 constexpr int kBox = 64;  // operands move in squares of this side
 constexpr int kTileRows = 2 * kBox;
 constexpr int kTileColumns = 4 * kBox;
-constexpr int kStages = 3;
-constexpr int kClusterBlocks = 2;
 constexpr int kMultiplyingThreads = 2 * kWarpgroupThreads;
 constexpr int kFinishingThreads = 3 * kWarpSize;  // more would leave too few registers for the sums
 constexpr int kThreads = kMultiplyingThreads + kFinishingThreads + kWarpSize;
@@ -41,7 +41,7 @@ struct alignas(1024) Stage {
 struct Shared {
   Stage stages[kStages];
   Bf16 tile[kTileRows][kTileColumns + kPack];  // the padding spreads a column over the banks
-  Barrier stage_full[kStages], stage_free[kStages], tile_full, tile_free;
+  Pipeline<Barrier> pipeline;
 };
 
 constexpr int kSharedBytes = sizeof(Shared) + alignof(Shared);
@@ -52,18 +52,6 @@ struct Factors {
   CUtensorMap a, b[kClusterBlocks];
   int first_depth[kClusterBlocks];
   int steps;
-};
-
-// A place in the ring of stages.
-struct Turn {
-  int stage = 0;
-  unsigned parity = 0;
-
-  __device__ void advance() {
-    if (++stage < kStages) return;
-    stage = 0;
-    parity ^= 1;
-  }
 };
 
 // A tile is 128 columns of the gate, which the first block of a cluster fetches, and the same of up.
@@ -77,13 +65,15 @@ struct Forward {
 
   __device__ static int weight_of(int column, int box) { return column + box % 2 * kBox; }
 
-  __device__ void finish(Shared& shared, unsigned parity, int first_row, int first_column, int thread) const {
+  template <typename Wait>
+  __device__ void finish(const Shared& shared, const Wait& wait_for_tile, int first_row, int first_column,
+                         int thread) const {
     constexpr int row_threads = kColumns / kPack;
     const int in_tile = thread % row_threads * kPack;
     const int column = first_column + in_tile;
     const int rows =
         column < activated.columns ? min(kTileRows, static_cast<int>(raised.rows) - first_row) : 0;
-    shared.tile_full.wait(parity);
+    wait_for_tile();
 #pragma unroll 4
     for (int row = thread / row_threads; row < rows; row += kFinishingThreads / row_threads) {
       const Pack<Bf16, kPack> gate_pack = load_pack<kPack>(&shared.tile[row][in_tile]);
@@ -111,7 +101,9 @@ struct Backward {
   __device__ static int weight_of(int column, int box) { return column + box * kBox; }
 
   // Loads run ahead by several rows, and the first ones start before the tile is there.
-  __device__ void finish(Shared& shared, unsigned parity, int first_row, int first_column, int thread) const {
+  template <typename Wait>
+  __device__ void finish(const Shared& shared, const Wait& wait_for_tile, int first_row, int first_column,
+                         int thread) const {
     constexpr int row_threads = kColumns / kPack, step = kFinishingThreads / row_threads, ahead = 4;
     const int width = static_cast<int>(raised.columns / 2);
     const int in_tile = thread % row_threads * kPack;
@@ -125,7 +117,7 @@ struct Backward {
     };
 #pragma unroll
     for (int slot = 0; slot < ahead; ++slot) fetch(slot, thread / row_threads + slot * step);
-    shared.tile_full.wait(parity);
+    wait_for_tile();
 
 #pragma unroll 1
     for (int first = thread / row_threads; first < rows; first += ahead * step) {
@@ -155,14 +147,12 @@ struct Backward {
   }
 };
 
-// Calls visit(first row, first column) for each tile of this block.
-template <typename Direction, typename Visit>
-__device__ __forceinline__ void for_tiles(const TileOrder& order, const Visit& visit) {
-  for (int tile = blockIdx.x / kClusterBlocks; tile < order.count(); tile += gridDim.x / kClusterBlocks) {
-    const TileOrder::Place place = order.place(tile);
-    visit((place.row * kClusterBlocks + blockIdx.x % kClusterBlocks) * kTileRows,
-          place.column * Direction::kColumns);
-  }
+// The first row and column of this block's part of a tile.
+template <typename Direction>
+__device__ __forceinline__ TileOrder::Place corner_of(const TileOrder& order, int tile) {
+  const TileOrder::Place place = order.place(tile);
+  return {(place.row * kClusterBlocks + static_cast<int>(blockIdx.x % kClusterBlocks)) * kTileRows,
+          place.column * Direction::kColumns};
 }
 
 // Starts this block's copies for one step of the tile at (row, column).
@@ -184,84 +174,65 @@ __device__ __forceinline__ void fetch_step(const Factors& factors, int step, int
 // One thread.
 template <typename Direction>
 __device__ __forceinline__ void fetch_operands(Shared& shared, const Factors& own, const Factors& adapters,
-                                               const TileOrder& order) {
-  Turn turn;
-  for_tiles<Direction>(order, [&](int row, int column) {
-    for (int step = 0; step < own.steps + adapters.steps; ++step, turn.advance()) {
-      shared.stage_free[turn.stage].wait(turn.parity ^ 1);
-      const bool is_own = step < own.steps;
-      fetch_step<Direction>(is_own ? own : adapters, is_own ? step : step - own.steps, row, column,
-                            shared.stages[turn.stage], shared.stage_full[turn.stage]);
-    }
-  });
-  // The block must outlive the other one's last arrivals at its barriers.
-  for (int i = 0; i < kStages; ++i, turn.advance()) shared.stage_free[turn.stage].wait(turn.parity ^ 1);
+                                               const TileOrder& order, unsigned* drawn_tiles) {
+  const auto draw = [&] { return static_cast<int>(atomicInc(drawn_tiles, ~0U)); };
+  shared.pipeline.fetch(
+      order.count(), own.steps + adapters.steps, blockIdx.x % kClusterBlocks, draw, [&](int tile) {
+        return [&, corner = corner_of<Direction>(order, tile)](int step, int stage, Barrier& full) {
+          const bool is_own = step < own.steps;
+          fetch_step<Direction>(is_own ? own : adapters, is_own ? step : step - own.steps, corner.row,
+                                corner.column, shared.stages[stage], full);
+        };
+      });
 }
 
 // Two warpgroups, each for half of the tile's rows.
 template <typename Direction>
-__device__ __forceinline__ void multiply_tiles(Shared& shared, const TileOrder& order, int steps, int half,
-                                               int thread) {
+__device__ __forceinline__ void multiply_tiles(Shared& shared, int tiles, int steps, int half, int thread) {
   Sums sums{};
-  Turn turn;
-  unsigned parity = 0;
-  for_tiles<Direction>(order, [&](int /*row*/, int /*column*/) {
-    for (int step = 0; step < steps; ++step, turn.advance()) {
-      const Stage& stage = shared.stages[turn.stage];
-      shared.stage_full[turn.stage].wait(turn.parity);
-      sums.begin();
+  const auto multiply_step = [&](int step, int index) {
+    const Stage& stage = shared.stages[index];
+    sums.begin();
 #pragma unroll
-      for (int i = 0; i < kBox; i += 16) {
-        const Bf16* b = Direction::kDepthInRows ? &stage.b[0][i][0] : &stage.b[0][0][i];
-        sums.multiply<Direction::kDepthInRows>(describe_operand(&stage.a[half][0][i]), describe_operand(b),
-                                               step + i > 0);
-      }
-      sums.finish();
-      if (thread % kWarpSize < kClusterBlocks) shared.stage_free[turn.stage].arrive_in(thread % kWarpSize);
+    for (int i = 0; i < kBox; i += 16) {
+      const Bf16* b = Direction::kDepthInRows ? &stage.b[0][i][0] : &stage.b[0][0][i];
+      sums.multiply<Direction::kDepthInRows>(describe_operand(&stage.a[half][0][i]), describe_operand(b),
+                                             step + i > 0);
     }
-
-    parity ^= 1;
-    shared.tile_free.wait(parity);
+    sums.finish();
+  };
+  shared.pipeline.multiply(tiles, steps, thread % kWarpSize, multiply_step, [&] {
     const int row = half * kBox + thread / kWarpSize * 16 + thread % kWarpSize / 4;
 #pragma unroll
     for (int i = 0; i < 128; i += 2) {
       *reinterpret_cast<__nv_bfloat162*>(&shared.tile[row + i % 4 * 4][i / 4 * 8 + thread % 4 * 2]) =
           __floats2bfloat162_rn(sums.values[i], sums.values[i + 1]);
     }
-    shared.tile_full.arrive();
   });
 }
 
 template <typename Direction>
 __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThreads, 1)
     gated_product_kernel(const __grid_constant__ Factors own, const __grid_constant__ Factors adapters,
-                         TileOrder order, Direction direction) {
+                         TileOrder order, unsigned* drawn_tiles, Direction direction) {
   extern __shared__ std::byte memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory + -shared_address(memory) % alignof(Shared));
-  if (threadIdx.x == 0) {
-    for (int stage = 0; stage < kStages; ++stage) {
-      shared.stage_full[stage].initialize(1);
-      shared.stage_free[stage].initialize(kClusterBlocks * kMultiplyingThreads / kWarpSize);
-    }
-    shared.tile_full.initialize(kMultiplyingThreads);
-    shared.tile_free.initialize(kFinishingThreads);
-  }
+  if (threadIdx.x == 0)
+    shared.pipeline.initialize(kMultiplyingThreads / kWarpSize, kMultiplyingThreads, kFinishingThreads);
   publish_barriers();
 
   // The shuffle tells the compiler that a warp agrees on this.
   const int warp_start = __shfl_sync(0xffffffffU, threadIdx.x, 0);
   if (warp_start < kMultiplyingThreads) {
-    multiply_tiles<Direction>(shared, order, own.steps + adapters.steps, warp_start / kWarpgroupThreads,
-                              threadIdx.x % kWarpgroupThreads);
+    multiply_tiles<Direction>(shared, order.count(), own.steps + adapters.steps,
+                              warp_start / kWarpgroupThreads, threadIdx.x % kWarpgroupThreads);
   } else if (warp_start < kMultiplyingThreads + kFinishingThreads) {
-    unsigned parity = 0;
-    for_tiles<Direction>(order, [&](int row, int column) {
-      direction.finish(shared, parity, row, column, threadIdx.x - kMultiplyingThreads);
-      shared.tile_free.arrive();
-      parity ^= 1;
+    shared.pipeline.finish(order.count(), [&](int tile, const auto& wait_for_tile) {
+      const TileOrder::Place corner = corner_of<Direction>(order, tile);
+      direction.finish(shared, wait_for_tile, corner.row, corner.column, threadIdx.x - kMultiplyingThreads);
     });
   } else if (threadIdx.x == kThreads - 1) {
-    fetch_operands<Direction>(shared, own, adapters, order);
+    fetch_operands<Direction>(shared, own, adapters, order, drawn_tiles);
   }
 }
 
@@ -300,10 +271,12 @@ void launch_product(const ConstTensor& a, const ConstTensor& first_b, const Cons
                         static_cast<int>(divide_up(width, Direction::kColumns)), kBandRows};
   const int clusters = std::min(order.count(), context.gpu.multiprocessors / kClusterBlocks);
   const auto matrices = adapters.matrices.all();
+  const Tensor drawn_tiles = ScratchSpace(context.scratch).take(DType::i32, 1, 1);  // in cuBLAS's place
+  run(ops::Zero{drawn_tiles}, context);
   gated_product_kernel<<<clusters * kClusterBlocks, kThreads, kSharedBytes, context.stream>>>(
       factors_of(a, {first_b}, {second_b}),
       matrices.empty() ? Factors{} : factors_of(adapters.narrow, matrices.front(), matrices.back()), order,
-      direction);
+      drawn_tiles.as<unsigned>(), direction);
   check(cudaGetLastError(), "gated_product");
 }
 

@@ -50,6 +50,19 @@ class Barrier {
         : "memory");
   }
 
+  // Arrives at the twin too, whose phase then ends only once `value` has reached the twin of `place`.
+  __device__ void send_to(unsigned block, int& place, int value) {
+    asm volatile(
+        "{ .reg .b32 twin, place;\n"
+        "mapa.shared::cluster.u32 twin, %0, %2;\n"
+        "mapa.shared::cluster.u32 place, %1, %2;\n"
+        "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [twin], 4;\n"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [place], %3, [twin]; }" ::"r"(
+            address()),
+        "r"(shared_address(&place)), "r"(block), "r"(value)
+        : "memory");
+  }
+
   // Waits for the end of the current or the last phase, whichever has this parity. Phases count from 0, and a
   // new barrier has just ended one of parity 1.
   __device__ void wait(unsigned parity) {
