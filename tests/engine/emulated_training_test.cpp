@@ -62,6 +62,34 @@ TEST(EmulatedCuda, OffloadsWithTheResidentBitsAndNoRace) {
   expect_same_bits(run_with(2, {.parameters = nvme, .gradients = host}), resident);
 }
 
+TEST(EmulatedCuda, ScoresOnlyTheAnswersOfConversations) {
+  const Job job = with(Job(), R"(
+      model: {tokenizer: bytes, config: {model_type: llama, hidden_size: 16, intermediate_size: 16,
+                                         num_hidden_layers: 1, num_attention_heads: 1, vocab_size: 384}},
+      data: {train: configs/chat/train.jsonl, chat_template: configs/chat/plain.jinja, sequence_length: 128, packing: false},
+      train: {steps: 1, global_batch: 4, micro_batch: 4, precision: bf16})");
+  emulator::reset({.count_traffic = true});
+  const StepMetrics step = run(job, open_cuda_device({.emulated = true}).get()).steps.at(0);
+  int64_t rows = 0;
+  for (const emulator::Traffic& traffic : emulator::take_traffic()) {
+    if (traffic.name == "cross_entropy")
+      rows += traffic.written_bytes / (384 * 2 + 4);  // a gradient and a loss
+  }
+  EXPECT_LT(step.target_tokens, step.tokens / 2);
+  EXPECT_EQ(rows, round_up(step.target_tokens, models::kTokenMultiple));
+}
+
+// The references' ranks are too low for the kernel that takes both products.
+TEST(EmulatedCuda, FusedAdaptersTrackTheCpuInFp32) {
+  Job job = with(reference_job("qwen3"), "model.lora.rank: 8, train.steps: 4");
+  const Outcome expected = run(job);
+  job.train.precision = DType::bf16;
+  job.offload.recompute = Recompute::full;
+  emulator::reset({.count_traffic = true});
+  expect_bf16_close(run(job, open_cuda_device({.emulated = true}).get()), expected, job);
+  EXPECT_GT(std::ranges::count(emulator::take_traffic(), "lora", &emulator::Traffic::name), 0);
+}
+
 // The thread that takes snapshots has waits of its own, which hold up nothing.
 TEST(EmulatedCuda, SteadyStepAllocatesNothingAndWaitsOnlyForItsResults) {
   struct Counter : Observer {

@@ -102,6 +102,27 @@ TEST_F(RealSizes, ProductsOfTheHead) {
   EXPECT_EQ(last(dbias), 4);
 }
 
+TEST_F(RealSizes, Lora) {
+  const auto one = [](const ConstTensor& weight) {
+    return ops::LoraMatrices{.places = {{{weight, {0, kWidth}, {0, 16}}}}, .count = 1};
+  };
+  const Tensor narrow = zeros(kBf16, kManyTokens, 16), copy = zeros(kBf16, kManyTokens, 16);
+  run(ops::LoraShrink{ending_in(2, kBf16, kManyTokens, kWidth),
+                      one(ending_in(0.5, kBf16, 16, kWidth)),
+                      0.25F,
+                      narrow,
+                      {ending_in(3, kBf16, kManyTokens, 16), copy}});
+  EXPECT_EQ(last(narrow), kWidth / 4);
+  EXPECT_EQ(last(copy), 3);
+
+  const Tensor y = zeros(kBf16, kManyTokens, 2 * kWidth);
+  const ops::LoraMatrices two = {.places = {{{zeros(kBf16, kWidth, 8), {0, kWidth}, {0, 8}},
+                                             {ending_in(4, kBf16, kWidth, 8), {kWidth, kWidth}, {8, 8}}}},
+                                 .count = 2};
+  run(ops::LoraExpand{narrow, two, y});
+  EXPECT_EQ(last(y), kWidth);
+}
+
 TEST_F(RealSizes, Norm) {
   const Tensor y = zeros(kBf16, kManyTokens, kWidth);
   for (const int64_t width : {kWidth, int64_t{128}}) {

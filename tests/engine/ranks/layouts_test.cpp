@@ -30,6 +30,9 @@ const std::string kLora = "model.lora: {rank: 3, alpha: 12}, optimizer.lr: 3e-3"
 // With a tensor degree of 3, the second rank has none of these rows.
 const std::string kTokens =
     "model.lora: {rank: 3, alpha: 12, train_tokens: [4, 5, 12, 60, 66]}, optimizer.lr: 3e-3";
+// A few tokens of each row have targets. So the head skips most.
+const std::string kPrompts =
+    "data: {train: tests/engine/ranks/long_prompts.jsonl, eval: tests/engine/ranks/long_prompts.jsonl}";
 const std::string kFrozenStart = "model.freeze: ['*.wte', '*.wpe', '*.h.[0-2]', '*.4.mlp', '*.ln_1']";
 const std::string kFrozenParts = "model.freeze: ['*.k_proj', '*.up_proj', '*.q_proj.bias', lm_head, '*.3']";
 
@@ -102,6 +105,11 @@ const Case kCases[] = {
     {"FrozenFirstStages", 4, "deep_gpt2", "pipeline: 4, schedule: zero-bubble", "", kFrozenStart},
     {"FrozenInterleaved", 4, "deep_gpt2", "pipeline: 2, zero: 3, schedule: interleaved", "", kFrozenStart},
     {"FrozenPartsOfProducts", 4, "deep_llama", "tensor: 2, zero: 2", "", kFrozenParts},
+    // Few targets.
+    {"CorePromptsTensorPipeline", 4, "qwen3", "tensor: 2, pipeline: 2", "train.micro_batch: 6", kPrompts},
+    {"PromptsTensorTokens", 3, "deep_llama", "tensor: 3, sequence: false", "train.micro_batch: 6",
+     kPrompts + ", " + kTokens},
+    {"PromptsRoundRobin", 3, "gpt2", "schedule: round-robin, wave: 2", "train.micro_batch: 3", kPrompts},
     // Uneven ones.
     {"UnevenBatch", 2, "llama2", "stages: [{ranks: [0, 1], batch_shares: [3, 1]}]", "",
      "train.global_batch: 8"},
