@@ -80,6 +80,14 @@ struct Fragment {
     }
   }
 
+  // Calls action(two neighbours, their row, the first one's column).
+  template <typename Action>
+  __device__ __forceinline__ void for_each_pair(const Action& action) {
+    for_each([&](float value, int i, int j) {
+      if (j % 2 == 0) action(Floats<2>{{value, own[i][j + 1]}}, row(i), column(j));
+    });
+  }
+
   // Writes the first `columns` columns, a multiple of 8, and no row that `y` lacks.
   template <typename T>
   __device__ __forceinline__ void store(const View<T>& y, int first_row, int first_column,
@@ -157,6 +165,26 @@ __device__ __forceinline__ void add_product(Fragment<kRows, kColumns>& c,
       }
     }
   }
+}
+
+// 16 x 16 elements of a row-major matrix in shared memory, whose rows start on 16-byte boundaries.
+struct Square {
+  const Bf16* start;
+  int stride;
+
+  __device__ const Bf16* at(int row, int column) const { return start + row * stride + column; }
+};
+
+// c += a b if kDepthInRows, and else a b^T.
+template <bool kDepthInRows>
+__device__ __forceinline__ void add_product(Fragment<16, 16>& c, const Square& a, const Square& b) {
+  const int lane = lane_index();
+  uint32_t left[4], right[4];
+  load_matrices<false>(left, a.at(lane % 16, lane / 16 * 8));
+  load_matrices<kDepthInRows>(right, kDepthInRows ? b.at(lane % 16, lane / 16 * 8)
+                                                  : b.at(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8));
+  multiply_add(&c.own[0][0], &c.own[1][0], left, right[0], right[1]);
+  multiply_add(&c.own[0][2], &c.own[1][2], left, right[2], right[3]);
 }
 
 }  // namespace strata::cuda

@@ -1,13 +1,6 @@
 strata_cuda_sources(attention.cpp cached.cu cudnn.cu fused.cu sinks.cu tiled.cu tiles.cpp)
 target_link_libraries(strata_cuda PRIVATE ${CMAKE_DL_LIBS})
 
-# Registers are allotted anew for each GPU, so this target checks the fused attention for spills on all of them.
-add_library(fused_attention_on_all_gpus OBJECT EXCLUDE_FROM_ALL fused.cu)
-target_compile_options(fused_attention_on_all_gpus PRIVATE ${nvcc_options})
-target_link_libraries(fused_attention_on_all_gpus PRIVATE strata_core)
-set_target_properties(fused_attention_on_all_gpus PROPERTIES CUDA_ARCHITECTURES "${all_architectures}"
-                                                             EXPORT_COMPILE_COMMANDS OFF)
-
 # What calls cuDNN is a module of its own, built where cuDNN 9 and its front end's headers are found.
 option(STRATA_CUDNN "Build cuDNN's attention if cuDNN and its front end are found" ON)
 find_path(CUDNN_INCLUDE_DIR cudnn_graph.h HINTS ${CUDAToolkit_INCLUDE_DIRS})

@@ -6,8 +6,8 @@
 #include <variant>
 
 #include "core/cuda/kernels/kernels.h"
-#include "core/cuda/kernels/warp_product.cuh"
 #include "core/cuda/launch.cuh"
+#include "core/cuda/warp_products.cuh"
 
 namespace strata::cuda {
 namespace {
@@ -17,8 +17,10 @@ constexpr int kStep = 256;       // wide columns
 constexpr int kMostNarrow = 48;  // columns of one matrix: the three A of q, k and v at rank 16
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kPack = 8;
-constexpr int kSide = Square::kSide;
+constexpr int kPack = kBf16Pack;
+constexpr int kSide = 16;
+
+using WarpSums = Fragment<kSide, kSide>;
 
 // The padding spreads a column over the banks.
 constexpr int kWideStride = kStep + kPack, kNarrowStride = kMostNarrow + kPack;
@@ -109,7 +111,7 @@ __device__ __forceinline__ void shrink(Tiles& tiles, const Part<const Bf16>& x,
   WeightTransfer next_weight;
   next_x.fetch(x, 0);
   next_weight.fetch(weight, 0);
-  WarpSums sums = {};
+  WarpSums sums;
   for (int first = 0; first < width; first += kStep) {
     next_x.put(tiles.wide);
     next_weight.put(tiles.weight, rank);
@@ -119,17 +121,15 @@ __device__ __forceinline__ void shrink(Tiles& tiles, const Part<const Bf16>& x,
     const int depth = left < rank ? min(kStep, width - first) : 0;
 #pragma unroll 4
     for (int k = 0; k < depth; k += kSide) {
-      sums.add_product<kBackward>(WideTransfer::square(tiles.wide, top, k),
-                                  WeightTransfer::square(tiles.weight, left, k));
+      add_product<kBackward>(sums, WideTransfer::square(tiles.wide, top, k),
+                             WeightTransfer::square(tiles.weight, left, k));
     }
     __syncthreads();
   }
-#pragma unroll
-  for (int pair = 0; pair < WarpSums::kPairs; ++pair) {
-    const int row = top + WarpSums::row_of(pair), column = left + WarpSums::column_of(pair);
-    if (row < narrow.rows && column < rank)
-      store(narrow.row(row) + column, Floats<2>{{sums.pairs[pair][0] * scale, sums.pairs[pair][1] * scale}});
-  }
+  sums.for_each_pair([&](const Floats<2>& pair, int row, int column) {
+    if (top + row < narrow.rows && left + column < rank)
+      store(narrow.row(top + row) + left + column, Floats<2>{{pair[0] * scale, pair[1] * scale}});
+  });
 }
 
 // y += narrow weight, in every `parts`-th step from step `part` on.
@@ -159,18 +159,16 @@ __device__ __forceinline__ void expand(Tiles& tiles, const Part<const Bf16>& nar
     for (int left = thread / kWarpSize * kSide; left < min(kStep, width - first); left += kWarps * kSide) {
 #pragma unroll
       for (int top = 0; top < kRows; top += kSide) {
-        WarpSums sums = {};
+        WarpSums sums;
         for (int k = 0; k < rank; k += kSide) {
-          sums.add_product<kBackward>({tiles.narrow + top * kNarrowStride + k, kNarrowStride},
-                                      WeightTransfer::square(tiles.weight, k, left));
+          add_product<kBackward>(sums, {tiles.narrow + top * kNarrowStride + k, kNarrowStride},
+                                 WeightTransfer::square(tiles.weight, k, left));
         }
-#pragma unroll
-        for (int pair = 0; pair < WarpSums::kPairs; ++pair) {
-          Bf16* place =
-              tiles.wide + (top + WarpSums::row_of(pair)) * kWideStride + left + WarpSums::column_of(pair);
-          sums.pairs[pair] += load<2>(place);
-          *reinterpret_cast<Pack<Bf16, 2>*>(place) = pack_as<Bf16>(sums.pairs[pair]);
-        }
+        sums.for_each_pair([&](Floats<2> pair, int row, int column) {
+          Bf16* place = tiles.wide + (top + row) * kWideStride + left + column;
+          pair += load<2>(place);
+          *reinterpret_cast<Pack<Bf16, 2>*>(place) = pack_as<Bf16>(pair);
+        });
       }
     }
     __syncthreads();
