@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <limits>
 #include <numeric>
 #include <string_view>
@@ -27,6 +28,12 @@ struct Size {
   Layout layout = kDense;
   int64_t repeats = 1;
 };
+
+Remedy remedy_for(std::string_view op) {
+  if (op == "attention") return Remedy::other_attention;
+  const bool is_product = op.starts_with("pair") || op.starts_with("adapted_pair") || op.starts_with("lora");
+  return is_product ? Remedy::unfused_products : Remedy::none;
+}
 
 // Each method adds one row of the table: a case in each of the dtypes for each op of a family.
 class Table {
@@ -119,7 +126,7 @@ class Table {
                const Details& details) {
     std::string name = fmt::format("{}_{}_{}", op, label, name_of(dtype));
     const uint64_t seed = random_key(0, name);
-    cases_.push_back({std::move(name), op == "attention", [=](Device& device) {
+    cases_.push_back({std::move(name), remedy_for(op), [=](Device& device) {
                         Trial trial(device, {dtype, size.layout, size.tokens, size.repeats}, seed);
                         check(trial, details);
                       }});
@@ -239,6 +246,7 @@ void add_attention(Table& t) {
   t.attention("head_64_misaligned", kMisaligned, {{2, 1, 64}, {19, 6}, true});
   t.attention("head_128", kDense, {{1, 1, 128}, {40}});
   t.attention("equal_lengths", kStrided, {{4, 2, 16}, {128, 128}});
+  t.attention("whole_windows", kDense, {{2, 1, 16, 24}, {128}, true}, 2);
   t.attention("head_24", kStrided, {{4, 2, 24}, {33, 8, 20}});
   t.attention("head_24_ungrouped", kStrided, {{2, 2, 24}, {33, 8}});
   t.attention("head_256", kDense, {{2, 1, 256}, {11, 3}});
@@ -275,7 +283,7 @@ void add_attention_features(Table& t) {
                .accumulate = true});
   t.attention("all_features_misaligned", kMisaligned, {{4, 2, 6, 9, 0, 10, 1.5F, true}, {19, 6}, true});
   t.attention("head_520", kDense, {{1, 1, 520}, {9, 2}});
-  // Enough tiles of keys that a group's heads are dealt to fewer blocks, or to one.
+  // Enough tiles of keys that the emulator's small GPU deals a group's heads to fewer blocks, or to one.
   t.attention("uneven_parts", kDense, {{5, 1, 8}, {130, 6}, true}, 5);
   t.attention("whole_groups", kDense, {{8, 4, 8}, {50, 3}, true}, 8);
 }
@@ -431,17 +439,19 @@ std::vector<Case> kernel_cases(Depth depth) {
   return table.take();
 }
 
-std::vector<Case> attention_cases(const ops::AttentionShape& shape, DType dtype) {
+std::vector<Case> attention_cases(ops::AttentionShape shape, DType dtype) {
+  shape.window = std::min<int64_t>(shape.window, 40);
   Table table({dtype});
   // The first document crosses the edge of a 128-token tile, unless so many heads would slow the reference.
   const int32_t length = shape.heads * shape.head_size <= 4096 ? 133 : 69;
   table.attention("job_shape", kDense, {shape, {length, 1, 26}, true});
   if (dtype != DType::bf16) return table.take();
-  // A GPU may have other kernels for whole sequences, and for many short documents.
+  // A GPU may have other kernels for whole sequences, for many documents, and for a single tile.
   table.attention("job_shape_whole", kDense, {shape, {128}, true}, 2);
-  std::vector<int32_t> lengths(20, 1);
-  lengths.push_back(53);
-  table.attention("job_shape_short", kDense, {shape, lengths, true}, 2);
+  std::vector<int32_t> many(33, 1);
+  many.push_back(45);
+  table.attention("job_shape_many", kDense, {shape, many, true}, 2);
+  table.attention("job_shape_one_tile", kDense, {shape, many, true});
   return table.take();
 }
 

@@ -19,7 +19,7 @@ std::vector<Failure> run_cases(Device& device, const std::vector<Case>& cases) {
   std::vector<Failure> failures;
   for (const Case& test_case : cases) {
     std::string message = run_case(device, test_case);
-    if (!message.empty()) failures.push_back({test_case.name, std::move(message), test_case.attention});
+    if (!message.empty()) failures.push_back({test_case.name, std::move(message), test_case.remedy});
   }
   return failures;
 }

@@ -18,16 +18,20 @@ enum class Depth : uint8_t {
   large,  // other cases, at real models' sizes and past 2^31 elements; they need a GPU of 40 GiB or more
 };
 
+// What could mend a case that fails on a GPU.
+enum class Remedy : uint8_t { none, other_attention, unfused_products };
+
 struct Case {
-  std::string name;                    // letters, digits and underscores; it starts with the op's name
-  bool attention = false;              // whether another implementation of attention could mend a failure
+  std::string name;  // letters, digits and underscores; it starts with the op's name
+  Remedy remedy = Remedy::none;
   std::function<void(Device&)> check;  // throws an Error that says what is wrong
 };
 
 std::vector<Case> kernel_cases(Depth depth);
 
-// Forward and backward attention of exactly this shape, on a few short documents of each kind.
-std::vector<Case> attention_cases(const ops::AttentionShape& shape, DType dtype);
+// Forward and backward attention of this shape, on a few short documents of each kind. A window is shortened
+// to fit them.
+std::vector<Case> attention_cases(ops::AttentionShape shape, DType dtype);
 
 // What core/device.h promises of arenas, copies, streams and events.
 std::vector<Case> stream_cases();
@@ -38,7 +42,7 @@ std::string run_case(Device& device, const Case& test_case);
 struct Failure {
   std::string name;
   std::string message;
-  bool attention = false;
+  Remedy remedy = Remedy::none;
 };
 
 std::vector<Failure> run_cases(Device& device, const std::vector<Case>& cases);

@@ -131,13 +131,13 @@ void time_runs_forward(Device& device) {
 }  // namespace
 
 std::vector<Case> stream_cases() {
-  return {{"stream_arenas_are_aligned", false, arenas_are_aligned},
-          {"stream_copies_keep_their_order", false, copies_keep_their_order},
-          {"stream_copies_are_exact", false, copies_are_exact},
-          {"stream_events_order_streams", false, events_order_streams},
-          {"stream_unrecorded_events_are_reached", false, unrecorded_events_are_reached},
-          {"stream_destructors_wait", false, destructors_wait},
-          {"stream_time_runs_forward", false, time_runs_forward}};
+  return {{"stream_arenas_are_aligned", Remedy::none, arenas_are_aligned},
+          {"stream_copies_keep_their_order", Remedy::none, copies_keep_their_order},
+          {"stream_copies_are_exact", Remedy::none, copies_are_exact},
+          {"stream_events_order_streams", Remedy::none, events_order_streams},
+          {"stream_unrecorded_events_are_reached", Remedy::none, unrecorded_events_are_reached},
+          {"stream_destructors_wait", Remedy::none, destructors_wait},
+          {"stream_time_runs_forward", Remedy::none, time_runs_forward}};
 }
 
 }  // namespace strata::conformance

@@ -18,6 +18,7 @@ struct Gpu {
   int ordinal = 0;
   int architecture = 0;  // 90 for sm_90
   int multiprocessors = 0;
+  bool fuses_products = true;  // as in CudaOptions
 };
 
 // What an op is launched with. Launching allocates no device memory and waits for nothing.

@@ -128,7 +128,8 @@ std::unique_ptr<Device> open_device(const CudaOptions& options) {
   const int ordinal = choose_gpu(ask_driver(), options.local_rank);
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, ordinal), "cudaGetDeviceProperties");
-  const Gpu gpu{ordinal, properties.major * 10 + properties.minor, properties.multiProcessorCount};
+  const Gpu gpu{ordinal, properties.major * 10 + properties.minor, properties.multiProcessorCount,
+                options.fuses_products};
   require_supported_gpu(properties.name, gpu.architecture);
 
   if (const cudaError_t status = cudaSetDevice(ordinal); status != cudaSuccess) {

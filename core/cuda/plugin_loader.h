@@ -23,14 +23,15 @@ enum class CudaAttention : uint8_t {
 };
 
 // For people who are told of a fallback.
-constexpr std::string_view kCostOfFusedAttention = "with 9 matrix products where cuDNN's has 7";
+constexpr std::string_view kCostOfFusedAttention = "which does at least a quarter more arithmetic";
 constexpr std::string_view kCostOfTiledAttention = "which on an H100 takes 6.8 times as long as cuDNN's";
 
 struct CudaOptions {
   bool emulated = false;  // the emulated plug-in, which only a build tree has
   int local_rank = 0;     // chooses the GPU
   CudaAttention attention = CudaAttention::fastest;
-  Reporter* reporter = nullptr;                 // optional; must outlive the calls that make host arenas
+  bool fuses_products = true;    // Strata's kernels for LoRA and for gated products; else cuBLAS takes them
+  Reporter* reporter = nullptr;  // optional; must outlive the calls that make host arenas
   std::shared_ptr<cuda::cudnn::Library> cudnn;  // a test's stand-in for the real one
 };
 

@@ -1,7 +1,8 @@
 #include "engine/setup/open_device.h"
 
-#include <algorithm>
+#include <map>
 #include <set>
+#include <utility>
 
 #include "core/conformance/conformance.h"
 #include "core/cpu/cpu_device.h"
@@ -31,6 +32,23 @@ std::vector<conformance::Failure> failures_of(Device& device, const Model& model
       cases.push_back(std::move(added));
   }
   return conformance::run_cases(device, cases);
+}
+
+// False if there is no slower way left.
+bool apply(conformance::Remedy remedy, CudaOptions& options) {
+  if (remedy == conformance::Remedy::unfused_products) return std::exchange(options.fuses_products, false);
+  if (remedy == conformance::Remedy::none || options.attention == CudaAttention::tiled) return false;
+  options.attention =
+      options.attention == CudaAttention::fastest ? CudaAttention::fused : CudaAttention::tiled;
+  return true;
+}
+
+std::string describe(conformance::Remedy remedy, const CudaOptions& options) {
+  if (remedy == conformance::Remedy::unfused_products)
+    return "cuBLAS for LoRA and the gated products, which takes up to 18 more launches a block";
+  return options.attention == CudaAttention::fused
+             ? fmt::format("Strata's fused attention, {}", kCostOfFusedAttention)
+             : fmt::format("tiled attention, {}", kCostOfTiledAttention);
 }
 
 offload::StoreOptions store_for(const Job& job, Purpose purpose, const Environment& environment) {
@@ -67,25 +85,25 @@ RankDevice::RankDevice(const Job& job, Purpose purpose, const Environment& envir
 void RankDevice::self_test(const Model& model, DType dtype) {
   ranks_.together([&] {
     if (!own_device_ || device_->info().shares_host_memory) return;
-    std::vector<conformance::Failure> failures = failures_of(*device_, model, dtype);
-    while (!failures.empty() && std::ranges::all_of(failures, &conformance::Failure::attention) &&
-           options_.attention != CudaAttention::tiled) {
-      const bool had_cudnn = options_.attention == CudaAttention::fastest;
-      options_.attention = had_cudnn ? CudaAttention::fused : CudaAttention::tiled;
-      ranks_.reporter().notice(fmt::format(
-          "Attention failed the self-test, so the job tries {} attention, {}. {}: {}",
-          had_cudnn ? "Strata's fused" : "tiled", had_cudnn ? kCostOfFusedAttention : kCostOfTiledAttention,
-          failures.front().name, failures.front().message));
+    std::map<conformance::Remedy, conformance::Failure> mended;
+    for (auto failures = failures_of(*device_, model, dtype); !failures.empty();
+         failures = failures_of(*device_, model, dtype)) {
+      const conformance::Failure& failure = failures.front();
+      if (!apply(failure.remedy, options_)) {
+        throw Error(
+            "{} failed the self-test, so its results cannot be trusted. {}: {}\n`strata doctor` checks it in "
+            "full.",
+            device_->info().description, failure.name, failure.message);
+      }
+      mended[failure.remedy] = failure;
       own_device_.reset();
       own_device_ = open_cuda_device(options_);
       device_ = own_device_.get();
-      failures = failures_of(*device_, model, dtype);
     }
-    if (failures.empty()) return;
-    throw Error(
-        "{} failed the self-test, so its results cannot be trusted. {}: {}\n`strata doctor` checks it in "
-        "full.",
-        device_->info().description, failures.front().name, failures.front().message);
+    for (const auto& [remedy, failure] : mended) {
+      ranks_.reporter().notice(fmt::format("A kernel failed the self-test, so the job uses {}. {}: {}",
+                                           describe(remedy, options_), failure.name, failure.message));
+    }
   });
 }
 

@@ -21,7 +21,7 @@ class RankDevice {
   planner::Machines& machines() { return *machines_; }
 
   // A GPU must pass this before its results are trusted, with the attention of the rank's share of the model
-  // in it. If only attention fails, the GPU is opened again with the next slower one.
+  // in it. If a kernel on tensor cores fails, the GPU is opened again with a slower one in its place.
   void self_test(const Model& model, DType dtype);
 
   // Has the device compile what the model's kernels need, so that no rank stalls the others in mid-run.

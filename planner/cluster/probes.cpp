@@ -100,6 +100,7 @@ class Bench {
     int64_t scratch = 0;
     Work all;
     for (const Op& op : ops) {
+      device_.prepare(op);
       scratch = std::max(scratch, device_.scratch_bytes(op));
       all.flops += models::work_of(op).flops;
       all.bytes += models::work_of(op).bytes;
@@ -151,10 +152,10 @@ double measure_attention(Device& device, Ranks& ranks, DType dtype, const Card& 
       .k = values(),
       .v = values(),
       .y = values(),
-      .statistics = bench.matrix(DType::f32, sizes.tokens, heads)};
-  const ops::AttentionBackward backward = {forward.shape, forward.documents,  forward.q, forward.k, forward.v,
-                                           forward.y,     forward.statistics, values(),  values(),  values(),
-                                           values()};
+      .log_sum_exp = bench.matrix(DType::f32, sizes.tokens, heads)};
+  const ops::AttentionBackward backward = {
+      forward.shape,       forward.documents, forward.q, forward.k, forward.v, forward.y,
+      forward.log_sum_exp, values(),          values(),  values(),  values()};
   return bench.flops_per_second({forward, backward}, card, seconds);
 }
 

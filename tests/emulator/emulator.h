@@ -34,6 +34,9 @@ struct Settings {
 
   // Matrix products are checked and counted, but leave their results unwritten.
   bool skip_products = false;
+
+  // Makes mma and ldmatrix do nothing in kernels. cuBLASLt's stand-in still works.
+  bool faulty_tensor_cores = false;
 };
 
 // What one operation did to device memory. A byte counts once however often it is read, and once however

@@ -72,6 +72,7 @@ struct Running {
   std::vector<Access> views;     // at their backing addresses, the writable ones first
   std::vector<Touches> touches;  // for each of them, if traffic is counted
   int threads = 0;
+  bool faulty_tensor_cores = false;
   std::array<uint3, Fibers::kMaxThreads> thread_indices{};
   std::optional<Fault> fault;
 
@@ -193,6 +194,7 @@ std::vector<int64_t> block_order(dim3 grid, int64_t edge_blocks, uint64_t key) {
 
 void run_grid(const Launch& launch, const Settings& settings, uint64_t key) {
   running.launch = &launch;
+  running.faulty_tensor_cores = settings.faulty_tensor_cores;
   running.module = launch.module();
   running.views = launch.views;
   std::partition(running.views.begin(), running.views.end(), [](const Access& view) { return view.writes; });
@@ -350,7 +352,7 @@ void run_in_warp(void (*instruction)(const WarpOperands&), void* own) {
   const bool is_last = std::popcount(running.waiting_lanes[warp]) == kWarpSize - 1;
   running.warp_operands[warp][lane_index()] = own;
   meet_warp(WarpCall::matrix, 0xffffffffU, reinterpret_cast<uintptr_t>(instruction), 0);
-  if (is_last) instruction(running.warp_operands[warp]);
+  if (is_last && !running.faulty_tensor_cores) instruction(running.warp_operands[warp]);
 }
 
 void* dynamic_shared_memory() {

@@ -90,6 +90,20 @@ TEST(EmulatedCuda, FusedAdaptersTrackTheCpuInFp32) {
   EXPECT_GT(std::ranges::count(emulator::take_traffic(), "lora", &emulator::Traffic::name), 0);
 }
 
+TEST(EmulatedCuda, KernelsThatFailTheSelfTestAreReplacedAndNamed) {
+  Job job = with(reference_job("qwen3"), "model.lora.rank: 8, train.steps: 4");
+  const Outcome expected = run(job);
+  job.train.precision = DType::bf16;
+  job.device = DeviceChoice::cuda_emulated;
+  emulator::reset({.faulty_tensor_cores = true});
+  const Outcome outcome = run(job);
+  emulator::reset({});
+  expect_bf16_close(outcome, expected, job);
+  ASSERT_EQ(outcome.notices.size(), expected.notices.size() + 2);
+  EXPECT_TRUE(mentions(outcome.notices[0], {"self-test", "tiled attention", "6.8 times"}));
+  EXPECT_TRUE(mentions(outcome.notices[1], {"self-test", "cuBLAS", "launches", "lora_"}));
+}
+
 // The thread that takes snapshots has waits of its own, which hold up nothing.
 TEST(EmulatedCuda, SteadyStepAllocatesNothingAndWaitsOnlyForItsResults) {
   struct Counter : Observer {

@@ -116,7 +116,9 @@ std::string AttentionKernels::describe(const ops::AttentionShape& shape, DType d
   if (!not_dense.empty() && !not_packed.empty()) return with_reason(own, not_dense);
   const std::string theirs = fmt::format("{} fused attention, not deterministic", cudnn_->name());
   if (not_packed.empty()) return theirs;
-  return with_reason(fmt::format("{}, on whole sequences; {} on shorter documents", theirs, own), not_packed);
+  return with_reason(
+      fmt::format("{}, on whole sequences of a multiple of 128 tokens; {} on other documents", theirs, own),
+      not_packed);
 }
 
 }  // namespace strata::cuda

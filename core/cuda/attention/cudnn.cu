@@ -1,7 +1,6 @@
 #include "core/cuda/attention/cudnn.h"
 
 #include <algorithm>
-#include <bit>
 #include <exception>
 #include <utility>
 
@@ -46,12 +45,9 @@ __global__ void transpose_each(View<const float> from, View<float> to) {
         from.row(at.row / from.columns * to.columns + at.column)[at.row % from.columns];
 }
 
-int64_t power_of_two_from(int64_t value, int64_t least) {
-  return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::max(value, least))));
-}
-
+// The bound on tokens that a packed graph is given.
 int64_t token_slots(int64_t tokens) {
-  return power_of_two_from(tokens, 1024);
+  return round_up(tokens, 1024);
 }
 
 struct Buffers {
@@ -111,8 +107,8 @@ GraphShape graph_shape(const Problem& problem, Layout layout, int64_t sequences)
                    .scale = shape.scale};
   if (layout == Layout::packed) {
     // Where documents are many more, attention is little work, and Strata's own wastes less on short ones.
-    graph.batch = std::min(power_of_two_from(4 * sequences, 32), kMostDocuments);
-    graph.length = power_of_two_from(graph.length, kLengthMultiple);
+    graph.batch = std::clamp<int64_t>(4 * sequences, 32, kMostDocuments);
+    graph.length = round_up(graph.length, kLengthMultiple);
     graph.tokens = token_slots(problem.tokens());
   }
   graph.window = shape.window < graph.length ? shape.window : 0;
@@ -243,24 +239,24 @@ std::string Attention::prepare(const Problem& problem) {
   const Buffers buffers = cut_buffers(problem, prepared.tokens, only_counting);
   const int64_t sequences = divide_up(problem.tokens(), problem.documents.max_length);
 
-  std::string failure;
   for (const Layout layout : {Layout::dense, Layout::packed}) {
     if (layout == Layout::dense && !has_only_whole_sequences(problem)) continue;
     const GraphShape shape = graph_shape(through_buffers(problem, layout, buffers), layout, sequences);
     if (prepared.graphs.contains(shape) || !refusal(problem.shape, layout).empty()) continue;
+    std::unique_ptr<Graph>& graph = prepared.graphs[shape];
     try {
-      std::unique_ptr<Graph> graph = library_->plan(shape);
+      graph = library_->plan(shape);
       graph->compile();
       if (graph->workspace_bytes() > buffers.workspace.extent_bytes()) {
         throw Error("cuDNN asks for {} bytes of workspace and has {}", graph->workspace_bytes(),
                     buffers.workspace.extent_bytes());
       }
-      prepared.graphs[shape] = std::move(graph);
     } catch (const std::exception& error) {  // the front end throws its own kinds too
-      failure = error.what();
+      graph.reset();
+      prepared.failure = error.what();
     }
   }
-  return failure;
+  return prepared.failure;
 }
 
 bool Attention::launch(const Problem& problem, const LaunchContext& context) {
@@ -275,6 +271,7 @@ bool Attention::launch(const Problem& problem, const LaunchContext& context) {
 
   const int64_t documents = problem.documents.count();
   for (const auto& [shape, graph] : prepared.graphs) {  // the dense one first
+    if (!graph) continue;
     const bool dense = shape.layout == Layout::dense;
     if (dense ? documents != shape.batch || !has_only_whole_sequences(problem) : documents > shape.batch)
       continue;

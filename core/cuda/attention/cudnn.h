@@ -51,7 +51,8 @@ class Attention {
  private:
   struct Prepared {
     int64_t tokens = 0;
-    std::map<GraphShape, std::unique_ptr<Graph>> graphs;
+    std::map<GraphShape, std::unique_ptr<Graph>> graphs;  // null if it failed
+    std::string failure;
   };
 
   std::string probe(const ops::AttentionShape& shape, Layout layout);

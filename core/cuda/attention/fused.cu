@@ -22,6 +22,7 @@ struct Kernels {
 // GeForce's multiprocessor if it has only four warps.
 // clang-format off
 using AllKernels = std::tuple<
+    //      forward                           backward_queries                  backward_keys
     Kernels<Tiling< 64,  64, 128, 32, 64>,    Tiling< 64,  64, 128, 32, 32>,    Tiling< 64,  64, 128, 32, 32>>,
     Kernels<Tiling<128, 128, 128, 32, 32>,    Tiling<128, 128, 128, 16, 64>,    Tiling<128, 128, 128, 16, 64>>,
     Kernels<Tiling<192, 128, 128, 16, 64>,    Tiling<192, 128, 128, 16, 16>,    Tiling<192, 128, 128, 16, 16>>,
@@ -59,11 +60,14 @@ int64_t wanted_blocks(const Gpu& gpu) {
   return 8 * int64_t{gpu.multiprocessors};
 }
 
-// See backward_keys.
+// See backward_keys. A single tile of tokens is too little work to gain from two more launches.
 template <typename Tiles>
 int64_t parts_of_group(const ops::AttentionBackward& op, const Gpu& gpu) {
-  const int64_t blocks = divide_up(op.k.rows, Tiles::kRows) * op.shape.kv_heads;
-  return std::min(op.shape.heads / op.shape.kv_heads, divide_up(wanted_blocks(gpu), blocks));
+  if (op.k.rows <= kMostRows) return 1;
+  const int64_t group = op.shape.heads / op.shape.kv_heads;
+  const int64_t wanted =
+      divide_up(wanted_blocks(gpu), divide_up(op.k.rows, Tiles::kRows) * op.shape.kv_heads);
+  return divide_up(group, divide_up(group, wanted));  // the fewest whose largest is no larger
 }
 
 // [heads, padded T] of QueryTerms, which are as large as a double.

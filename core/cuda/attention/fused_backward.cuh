@@ -129,16 +129,16 @@ __global__ void __launch_bounds__(Tiles::kThreads)
   using Scores = typename Tiles::Scores;
   constexpr int threads = Tiles::kThreads;
   auto& shared = *static_cast<KeysShared<Tiles>*>(dynamic_shared_memory());
-  const int shares = shape.heads / shape.group * parts, share = static_cast<int>(blockIdx.x % shares);
-  const int first_key = static_cast<int>(blockIdx.x / shares * Tiles::kRows);
-  const int end_head = (share + 1) * shape.group / parts;
+  const int all_parts = shape.heads / shape.group * parts, part = static_cast<int>(blockIdx.x % all_parts);
+  const int first_key = static_cast<int>(blockIdx.x / all_parts * Tiles::kRows);
+  const int end_head = (part + 1) * shape.group / parts;
   const int k_slice = Tiles::slice() * Tiles::kKeySlice, v_slice = Tiles::slice() * Tiles::kValueSlice;
 
-  shared.k.template start_load<threads>(k, first_key, share / parts * shape.key_size, shape.key_size);
-  shared.v.template start_load<threads>(v, first_key, share / parts * shape.value_size, shape.value_size);
+  shared.k.template start_load<threads>(k, first_key, part / parts * shape.key_size, shape.key_size);
+  shared.v.template start_load<threads>(v, first_key, part / parts * shape.value_size, shape.value_size);
   shared.mask.fill(first_key, k.rows, [&](int key) { return queries_that_see(key, offsets, shape.window); });
   const Span queries = shared.mask.steps();
-  int head = share * shape.group / parts, query = queries.begin;
+  int head = part * shape.group / parts, query = queries.begin;
   shared.q.template start_load<threads>(q, query, head * shape.key_size, shape.key_size);
 
   Fragment<Tiles::kWarpRows, Tiles::kKeySlice> k_sums;
@@ -172,8 +172,8 @@ __global__ void __launch_bounds__(Tiles::kThreads)
   k_sums.for_each([&](float& sum, int, int) { sum *= shape.scale; });
   const auto store_both = [&](const auto& keys, const auto& values) {
     const int first_row = first_key + Tiles::warp_row();
-    k_sums.store(keys, first_row, share * shape.key_size + k_slice, shape.key_size - k_slice);
-    v_sums.store(values, first_row, share * shape.value_size + v_slice, shape.value_size - v_slice);
+    k_sums.store(keys, first_row, part * shape.key_size + k_slice, shape.key_size - k_slice);
+    v_sums.store(values, first_row, part * shape.value_size + v_slice, shape.value_size - v_slice);
   };
   parts == 1 ? store_both(dk, dv) : store_both(dk_shares, dv_shares);
 }

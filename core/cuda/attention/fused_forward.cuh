@@ -6,7 +6,8 @@
 
 namespace strata::cuda::fused {
 
-// The softmax of a warp's rows, which sees its scores a step at a time. A weight is 2^(exponent - level).
+// The softmax of a warp's rows, which sees its scores a step at a time. A weight is 2^(exponent - level),
+// where a row's level is its running maximum, or a little less.
 template <int kOwnRows>
 class RunningSoftmax {
  public:
@@ -15,7 +16,7 @@ class RunningSoftmax {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
       level_[i] = fmaxf(sink, kLowestLevel);
-      total_[i] = lane_index() % 4 == 0 && sink > kLowestLevel ? 1.0F : 0.0F;
+      total_[i] = lane_index() % 4 == 0 ? power_of_two(sink - level_[i]) : 0.0F;
     }
   }
 
@@ -31,16 +32,16 @@ class RunningSoftmax {
       rises |= peaks[i] > level_[i] + kHeadroom;
     }
     if (__any_sync(0xffffffffU, rises)) {
-      float fades[kOwnRows];
+      float rescale[kOwnRows];
 #pragma unroll
       for (int i = 0; i < kOwnRows; ++i) {
         const float peak = warp_reduce(peaks[i], Max(), 4);
         const float level = peak > level_[i] + kHeadroom ? peak : level_[i];
-        fades[i] = power_of_two(level_[i] - level);
-        total_[i] *= fades[i];
+        rescale[i] = power_of_two(level_[i] - level);
+        total_[i] *= rescale[i];
         level_[i] = level;
       }
-      sums.for_each([&](float& sum, int i, int) { sum *= fades[i]; });
+      sums.for_each([&](float& sum, int i, int) { sum *= rescale[i]; });
     }
     scores.for_each([&](float& score, int i, int) {
       score = power_of_two(fmaf(score, to_exponent, -level_[i]));

@@ -349,7 +349,7 @@ bool launch_if(const Op& product, const ops::LoraExpand& adapters, const Op& act
 
 bool launch_gated_product(const Op& product, const ops::LoraExpand& adapters, const Op& activation,
                           const LaunchContext& context) {
-  return context.gpu.architecture == kArchitecture &&
+  return context.gpu.fuses_products && context.gpu.architecture == kArchitecture &&
          (launch_if<ops::Linear, ops::Activation>(product, adapters, activation, context) ||
           launch_if<ops::LinearBackwardInput, ops::ActivationBackward>(product, adapters, activation,
                                                                        context));

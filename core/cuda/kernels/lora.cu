@@ -273,8 +273,8 @@ bool launch_if_it_suits(const ops::LoraShrink& down, const ops::LoraExpand& up,
   const bool shrinks = down.matrices.count > 0;
   const int64_t tokens = shrinks ? down.x.rows : up.y.rows,
                 steps = steps_of(down.matrices) + steps_of(up.matrices);
-  if (!suits(down.matrices, down.x, down.narrow) || !suits(up.matrices, up.y, up.narrow) ||
-      !rows_aligned(down.copy.x, down.copy.y) ||
+  if (!context.gpu.fuses_products || !suits(down.matrices, down.x, down.narrow) ||
+      !suits(up.matrices, up.y, up.narrow) || !rows_aligned(down.copy.x, down.copy.y) ||
       (shrinks && !has_blocks_enough(tokens, steps, context.gpu))) {
     return false;
   }

@@ -217,9 +217,9 @@ TEST(Conformance, TellsFailuresOfAttentionFromOthers) {
   cases.push_back(case_named("zero_odd_bf16"));
   const std::vector<Failure> failures = run_cases(device, cases);
   ASSERT_EQ(failures.size(), 2);
-  EXPECT_TRUE(failures[0].attention);
+  EXPECT_EQ(failures[0].remedy, Remedy::other_attention);
   EXPECT_EQ(failures[0].message, "The plan was refused.");
-  EXPECT_FALSE(failures[1].attention);
+  EXPECT_EQ(failures[1].remedy, Remedy::none);
   EXPECT_EQ(failures[1].name, "zero_odd_bf16");
 }
 

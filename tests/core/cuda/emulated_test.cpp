@@ -45,7 +45,7 @@ TEST(EmulatedCuda, TiledAttentionConforms) {
   const std::unique_ptr<Device> device =
       open_cuda_device({.emulated = true, .attention = CudaAttention::tiled});
   for (const conformance::Case& each : conformance::kernel_cases(Depth::full)) {
-    if (!each.attention || !each.name.ends_with("bf16")) continue;
+    if (each.remedy != conformance::Remedy::other_attention || !each.name.ends_with("bf16")) continue;
     EXPECT_EQ(conformance::run_case(*device, each), "") << each.name;
   }
 }

@@ -26,7 +26,7 @@ auto trials_of(const std::vector<conformance::Case>& cases, int64_t needed_bytes
   std::vector<Trial> trials;
   for (const conformance::Case& each : cases) {
     trials.push_back({each, CudaAttention::fused, needed_bytes});
-    if (!each.attention || !each.name.ends_with("bf16")) continue;
+    if (each.remedy != conformance::Remedy::other_attention || !each.name.ends_with("bf16")) continue;
     trials.push_back({each, CudaAttention::fastest, needed_bytes});
     trials.push_back({each, CudaAttention::tiled, needed_bytes});
   }

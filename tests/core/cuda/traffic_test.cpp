@@ -106,9 +106,7 @@ ByKernel qwen_backward() {
           {"sum_columns", {2, 2 * kGroupSums, 2 * 2 * kVector}},
           {"query_terms", {1, 2 * kMatrix + kLogSumExp, kTerms}},
           {"backward_queries", {1, 3 * kMatrix + kTerms + kOffsets, kMatrix}},
-          // With so few tokens, each query head leaves its share of dk and dv in fp32.
-          {"backward_keys", {1, 3 * kMatrix + kTerms / 2 + kOffsets, 4 * kMatrix}},
-          {"sum_shares", {2, 4 * kMatrix, kMatrix}}};
+          {"backward_keys", {1, 3 * kMatrix + kTerms / 2 + kOffsets, kMatrix}}};
 }
 
 ByKernel with(ByKernel pass, const ByKernel& extra) {

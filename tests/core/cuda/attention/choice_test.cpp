@@ -67,7 +67,7 @@ TEST_F(AttentionChoice, EveryGpuFusesEveryBatch) {
     open(row.architecture, row.version);
     for (const conformance::Failure& failure : self_test())
       ADD_FAILURE() << failure.name << ": " << failure.message;
-    // Each direction of one case. The third case has too many documents for cuDNN, and so tests Strata's
+    // Each direction of one case. The others have too many documents for cuDNN, and so test Strata's
     // kernels.
     EXPECT_EQ(cudnn_->launches[Layout::dense], 2);
     EXPECT_EQ(cudnn_->launches[Layout::packed], row.takes_packed ? 2 : 0);
@@ -108,8 +108,11 @@ TEST_F(AttentionChoice, AFallbackFailsItsCase) {
   cudnn_->fails_to_compile = true;
   const std::vector<conformance::Failure> failures = self_test();
   ASSERT_EQ(failures.size(), 1);
-  EXPECT_TRUE(failures[0].attention);
-  EXPECT_TRUE(mentions(failures[0].message, {"compiling", "Strata's fused attention", "9 matrix products"}));
+  EXPECT_EQ(failures[0].remedy, conformance::Remedy::other_attention);
+  EXPECT_TRUE(mentions(failures[0].message, {"compiling", "Strata's fused attention", "arithmetic"}));
+  cudnn_->fails_to_compile = false;
+  EXPECT_EQ(self_test().size(), 1);  // it is not tried again
+  EXPECT_EQ(cudnn_->compilations, 0);
 }
 
 TEST_F(AttentionChoice, NothingIsCompiledAfterTheStart) {
