@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <vector>
 
 #include "core/cuda/check.h"
 #include "core/text.h"
@@ -14,21 +15,42 @@ namespace {
 
 constexpr int64_t kArenaAlignment = 4096;
 constexpr int64_t kMallocAlignment = 256;  // all that cudaMalloc promises
+constexpr int64_t kPieceBytes = int64_t{1} << 30;
 
+std::vector<std::span<std::byte>> pieces_of(std::span<std::byte> pages) {
+  std::vector<std::span<std::byte>> pieces;
+  while (!pages.empty()) {
+    pieces.push_back(pages.first(std::min(std::ssize(pages), bytes_to_piece_border(pages.data()))));
+    pages = pages.subspan(pieces.back().size());
+  }
+  return pieces;
+}
+
+// A piece that is refused does not keep the others from being pinned.
 void pin(std::span<std::byte> pages, const NotPinned& not_pinned) {
   // Only advice: a child process must not share pages that are in flight.
   madvise(pages.data(), pages.size(), MADV_DONTFORK);
-  const cudaError_t status = cudaHostRegister(pages.data(), pages.size(), cudaHostRegisterPortable);
-  if (status == cudaSuccess) return;
+  cudaError_t refusal = cudaSuccess;
+  for (const std::span<std::byte> piece : pieces_of(pages)) {
+    const cudaError_t status = cudaHostRegister(piece.data(), piece.size(), cudaHostRegisterPortable);
+    if (status != cudaSuccess) refusal = status;
+  }
+  if (refusal == cudaSuccess) return;
   forget_last_error();
-  not_pinned(std::ssize(pages), cudaGetErrorString(status));
+  not_pinned(std::ssize(pages), cudaGetErrorString(refusal));
 }
 
-void unpin(void* start) {
-  if (cudaHostUnregister(start) != cudaSuccess) forget_last_error();  // as when pinning failed
+void unpin(std::span<std::byte> pages) {
+  for (const std::span<std::byte> piece : pieces_of(pages)) {
+    if (cudaHostUnregister(piece.data()) != cudaSuccess) forget_last_error();  // as when pinning failed
+  }
 }
 
 }  // namespace
+
+int64_t bytes_to_piece_border(const std::byte* address) {
+  return kPieceBytes - static_cast<int64_t>(reinterpret_cast<uintptr_t>(address) % kPieceBytes);
+}
 
 std::unique_ptr<Arena> allocate_device_arena(int64_t bytes) {
   void* allocation = nullptr;
@@ -57,7 +79,7 @@ std::unique_ptr<Arena> allocate_pinned_arena(int64_t bytes, const NotPinned& not
   madvise(start, size, MADV_HUGEPAGE);  // only advice; huge pages pin faster
   const std::span pages(static_cast<std::byte*>(start), size);
   auto arena = std::make_unique<Arena>(pages.first(bytes), [=] {
-    unpin(start);
+    unpin(pages);
     munmap(start, size);
   });
   pin(pages, not_pinned);
@@ -65,8 +87,9 @@ std::unique_ptr<Arena> allocate_pinned_arena(int64_t bytes, const NotPinned& not
 }
 
 std::unique_ptr<Arena> pin_pages(std::span<std::byte> pages, const NotPinned& not_pinned) {
+  auto arena = std::make_unique<Arena>(pages, [=] { unpin(pages); });
   pin(pages, not_pinned);
-  return std::make_unique<Arena>(pages, [=] { unpin(pages.data()); });
+  return arena;
 }
 
 }  // namespace strata::cuda

@@ -39,11 +39,12 @@ class CudaDevice final : public Device {
   std::unique_ptr<Arena> adopt(std::span<std::byte> pages) override {
     make_current(gpu_);
     // A copy from unpinned memory may read it when it is queued, before another rank has written it.
-    return pin_pages(pages, [](int64_t /*bytes*/, const char* cause) {
+    return pin_pages(pages, [](int64_t bytes, const char* cause) {
       throw Error(
-          "The memory that this host's ranks share cannot be pinned: {}. Raise `ulimit -l`, or choose "
-          "another parallel.schedule.",
-          cause);
+          "The {} of weights that this host's ranks share cannot be pinned for the GPU: {}. Free host "
+          "memory, "
+          "raise the container's memory limit, or choose another parallel.schedule.",
+          format_bytes(bytes), cause);
     });
   }
 
@@ -81,9 +82,9 @@ class CudaDevice final : public Device {
     return [this](int64_t bytes, const char* cause) {
       if (reporter_ == nullptr || told_of_pinning_.exchange(true)) return;
       reporter_->notice(
-          fmt::format("{} of host memory cannot be pinned for the GPU: {}. The job goes on with slower "
-                      "transfers. For full "
-                      "speed, raise `ulimit -l` or the container's memory limit, or keep less on the host.",
+          fmt::format("{} of host memory cannot be pinned in full for the GPU: {}. The job goes on with "
+                      "slower transfers. For full speed, free host memory, raise the container's memory "
+                      "limit, or lower memory.host.",
                       format_bytes(bytes), cause));
     };
   }

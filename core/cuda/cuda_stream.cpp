@@ -1,7 +1,9 @@
 #include "core/cuda/cuda_stream.h"
 
+#include <algorithm>
 #include <variant>
 
+#include "core/cuda/arenas.h"
 #include "core/cuda/hopper/gated_product.h"
 #include "core/cuda/kernels/kernels.h"
 
@@ -84,9 +86,13 @@ void CudaStream::launch_adapted_pair(const Op& product, const ops::LoraExpand& a
 
 // Between two host arenas CUDA keeps the order, but copies before it returns.
 void CudaStream::copy(const std::byte* from, std::byte* to, int64_t bytes) {
-  if (bytes == 0) return;
   make_current(gpu_);
-  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, handle()), "cudaMemcpyAsync");
+  for (int64_t done = 0; done < bytes;) {
+    const int64_t part =
+        std::min({bytes - done, bytes_to_piece_border(from + done), bytes_to_piece_border(to + done)});
+    check(cudaMemcpyAsync(to + done, from + done, part, cudaMemcpyDefault, handle()), "cudaMemcpyAsync");
+    done += part;
+  }
 }
 
 void CudaStream::record(Event& event) {

@@ -57,10 +57,11 @@ void check_disk_io(std::vector<Finding>& findings) {
   }
   rlimit limit = {};
   ::getrlimit(RLIMIT_MEMLOCK, &limit);
-  findings.push_back({"memlock", limit.rlim_cur == RLIM_INFINITY
-                                     ? "no limit"
-                                     : fmt::format("limited to {} by ulimit -l",
-                                                   format_bytes(static_cast<int64_t>(limit.rlim_cur)))});
+  findings.push_back(
+      {"memlock", limit.rlim_cur == RLIM_INFINITY
+                      ? "no limit"
+                      : fmt::format("limited to {} by ulimit -l, which does not bound pinning for a GPU",
+                                    format_bytes(static_cast<int64_t>(limit.rlim_cur)))});
 }
 
 // Checks this machine: its CPU, memory, I/O engines and GPU, and every kernel. Having no GPU is no fault.

@@ -70,9 +70,10 @@ cudaError_t cudaHostRegister(void* address, size_t bytes, unsigned /*flags*/) {
   bool refused = false;
   const cudaError_t status = call(__func__, [&](Machine& machine) {
     ++machine.counts.allocations;
-    refused = machine.settings.refuse_pinning;
-    machine.memory.register_host(address, static_cast<int64_t>(bytes),
-                                 refused ? Space::refused : Space::registered);
+    const auto size = static_cast<int64_t>(bytes);
+    refused = size > Memory::kLargestRegistration ||
+              size > machine.settings.pinnable_bytes - machine.memory.bytes_in(Space::registered);
+    machine.memory.register_host(address, size, refused ? Space::refused : Space::registered);
   });
   return refused ? fail_once(cudaErrorMemoryAllocation) : status;
 }

@@ -25,9 +25,9 @@ struct Settings {
   // hold zeros, and take memory only where they are touched.
   int64_t edge_blocks = 0;
 
-  // Makes cudaHostRegister fail, as it does when the system will not lock more memory. Copies may then use
-  // that range, and no other pageable memory, until cudaHostUnregister is called for it.
-  bool refuse_pinning = false;
+  // cudaHostRegister fails beyond this total, as it does when the system will not lock more memory. Copies
+  // may then use that range, and no other pageable memory, until cudaHostUnregister is called for it.
+  int64_t pinnable_bytes = INT64_MAX;
 
   // Keeps a Traffic for each operation that runs. Kernels are then not searched for races in device memory.
   bool count_traffic = false;

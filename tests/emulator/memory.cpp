@@ -89,17 +89,23 @@ const Allocation& Memory::holder(const Access& access) const {
   }
   const auto offset = static_cast<int64_t>(access.address - reinterpret_cast<uintptr_t>(allocation->address));
   if (const int64_t excess = offset + access.extent_bytes() - allocation->bytes; excess > 0) {
+    if (allocation->space != Space::device &&
+        find(access.address + access.extent_bytes() - excess) != nullptr)
+      throw Fault(cudaErrorInvalidValue, "{} span two registrations of host memory", describe(access));
     throw Fault(cudaErrorIllegalAddress, "{} end {} bytes past their allocation", describe(access), excess);
   }
   return *allocation;
 }
 
+int64_t Memory::bytes_in(Space space) const {
+  int64_t bytes = 0;
+  for (const auto& [start, allocation] : allocations_)
+    bytes += allocation.space == space ? allocation.bytes : 0;
+  return bytes;
+}
+
 int64_t Memory::free_bytes() const {
-  int64_t bytes = kDeviceBytes;
-  for (const auto& [start, allocation] : allocations_) {
-    if (allocation.space == Space::device) bytes -= allocation.bytes;
-  }
-  return std::max<int64_t>(bytes, 0);
+  return std::max<int64_t>(kDeviceBytes - bytes_in(Space::device), 0);
 }
 
 }  // namespace strata::emulator

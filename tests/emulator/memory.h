@@ -30,6 +30,9 @@ class Memory {
  public:
   static constexpr int64_t kDeviceBytes = int64_t{16} << 30;
 
+  // Driver 580 keeps 16 bytes for each page of a registration in one table, which Linux holds below 2 GiB.
+  static constexpr int64_t kLargestRegistration = (int64_t{512} << 30) - 4096;
+
   // Null when there is no room. Device memory is aligned to 256 bytes and no better, as CUDA promises.
   void* allocate(Space space, int64_t bytes, bool sparse);
   void register_host(void* address, int64_t bytes, Space space);
@@ -45,6 +48,7 @@ class Memory {
   // A Fault unless all of `access` lies in one allocation.
   const Allocation& holder(const Access& access) const;
 
+  int64_t bytes_in(Space space) const;
   int64_t free_bytes() const;
 
  private:

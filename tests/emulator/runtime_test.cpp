@@ -166,13 +166,24 @@ TEST_F(Runtime, PageableMemoryServesOnlyWhereItsPinningWasRefused) {
   const auto upload = [&](int64_t first) {
     return error_of([&] { ok(cudaMemcpyAsync(b_.data, &host[first], 256, cudaMemcpyDefault, stream_)); });
   };
-  reset({.refuse_pinning = true});
+  reset({.pinnable_bytes = 0});
   EXPECT_EQ(cudaHostRegister(host.data(), 256, cudaHostRegisterPortable), cudaErrorMemoryAllocation);
   EXPECT_EQ(upload(0), "");
   EXPECT_EQ(at(b_, 3, 15), 5);
   EXPECT_TRUE(mentions(upload(64), {"pageable"}));
   EXPECT_EQ(cudaHostUnregister(host.data()), cudaErrorHostMemoryNotRegistered);
   EXPECT_TRUE(mentions(upload(0), {"pageable"}));
+}
+
+TEST_F(Runtime, ACopyMayNotSpanTwoRegistrations) {
+  std::vector<float> host(128);
+  for (const int first : {0, 64}) ok(cudaHostRegister(&host[first], 256, cudaHostRegisterPortable));
+  const auto upload = [&](int first) {
+    return error_of([&] { ok(cudaMemcpyAsync(b_.data, &host[first], 256, cudaMemcpyDefault, stream_)); });
+  };
+  EXPECT_EQ(upload(64), "");
+  EXPECT_TRUE(mentions(upload(1), {"span two registrations"}));
+  for (const int first : {0, 64}) ok(cudaHostUnregister(&host[first]));
 }
 
 TEST_F(Runtime, AFaultLastsButRunningOutOfMemoryDoesNot) {

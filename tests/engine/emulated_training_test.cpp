@@ -33,7 +33,7 @@ TEST(EmulatedCuda, TrainsWithOneNoticeWhereNothingCanBePinned) {
   job.device = DeviceChoice::cuda_emulated;
   emulator::reset({});
   const Outcome pinned = run(job);
-  emulator::reset({.refuse_pinning = true});
+  emulator::reset({.pinnable_bytes = 0});
   const Outcome unpinned = run(job);
   expect_same_bits(unpinned, pinned);
   ASSERT_EQ(unpinned.notices.size(), pinned.notices.size() + 1);

@@ -1,3 +1,5 @@
+#include <sys/mman.h>
+
 #include "core/conformance/conformance.h"
 #include "core/cuda/plugin_loader.h"
 #include "core/cuda/requirements.h"
@@ -55,14 +57,45 @@ TEST(EmulatedCuda, StreamsConform) {
 }
 
 TEST(EmulatedCuda, GoesOnUnpinnedWithOneNotice) {
-  emulator::reset({.refuse_pinning = true});
+  emulator::reset({.pinnable_bytes = 0});
   RecordingReporter reporter;
   const std::unique_ptr<Device> device = open_cuda_device({.emulated = true, .reporter = &reporter});
   device->allocate(Tier::host, 3 << 20);
   EXPECT_TRUE(conformance::run_cases(*device, conformance::stream_cases()).empty());
   EXPECT_TRUE(conformance::run_cases(*device, conformance::kernel_cases(Depth::quick)).empty());
   ASSERT_EQ(reporter.notices.size(), 1);
-  EXPECT_TRUE(mentions(reporter.notices[0], {"3.00 MiB", "cannot be pinned", "goes on", "ulimit -l"}));
+  EXPECT_TRUE(mentions(reporter.notices[0], {"3.00 MiB", "cannot be pinned", "goes on", "memory.host"}));
+}
+
+// The emulator does not touch what it pins, so these pages take no memory.
+class UntouchedPages : public testing::Test {
+ protected:
+  static constexpr size_t kBytes = size_t{513} << 30;
+
+  void SetUp() override {
+    start_ = mmap(nullptr, kBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    ASSERT_NE(start_, MAP_FAILED);
+  }
+  void TearDown() override { munmap(start_, kBytes); }
+
+  std::span<std::byte> pages() const { return {static_cast<std::byte*>(start_), kBytes}; }
+
+  void* start_ = nullptr;
+};
+
+TEST_F(UntouchedPages, ArePinnedBeyondWhatOneCallTakes) {
+  const std::unique_ptr<Device> device = fresh_device();
+  EXPECT_EQ(cudaHostRegister(start_, kBytes, cudaHostRegisterPortable), cudaErrorMemoryAllocation);
+  cudaHostUnregister(start_);
+  EXPECT_NO_THROW(device->adopt(pages()));
+}
+
+TEST_F(UntouchedPages, AreAllUnpinnedIfSomeAreRefused) {
+  const std::unique_ptr<Device> device = fresh_device();
+  emulator::reset({.pinnable_bytes = int64_t{5} << 30});
+  EXPECT_TRUE(fails([&] { device->adopt(pages()); }, {"513.0 GiB", "cannot be pinned", "parallel.schedule"}));
+  emulator::reset();
+  EXPECT_NO_THROW(device->adopt(pages()));
 }
 
 TEST(EmulatedCuda, WorksOnAfterRefusingAnAllocation) {

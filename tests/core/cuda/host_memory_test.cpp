@@ -63,6 +63,29 @@ TEST_F(HostMemory, APoolTakesNoMoreThanItsSize) {
   EXPECT_LT(resident_bytes() - before, 12 * kTenthGib);
 }
 
+// Host memory is pinned in pieces that end at multiples of 1 GiB. The copy within the host meets a border at
+// each end, at different places.
+TEST_F(HostMemory, CopiesCrossTheBordersOfItsPieces) {
+  constexpr int64_t kGib = int64_t{1} << 30, kBytes = 70001;
+  const auto host = device_->allocate(Tier::host, 2 * kGib + 4 * kBytes),
+             gpu = device_->allocate(Tier::device, kBytes);
+  std::byte* border = host->bytes().data() + kBytes;
+  border += -reinterpret_cast<uintptr_t>(border) % kGib;
+  const std::span first(border - 1000, kBytes), second(border + kGib - 50003, kBytes);
+  std::vector<std::byte> expected(kBytes);
+  fill_randomly(expected, 1);
+  std::ranges::copy(expected, first.begin());
+
+  const auto stream = device_->create_stream(StreamKind::compute);
+  stream->copy(first.data(), second.data(), kBytes);
+  stream->copy(second.data(), gpu->bytes().data(), kBytes);
+  stream->synchronize();
+  std::ranges::fill(first, std::byte{0});
+  stream->copy(gpu->bytes().data(), first.data(), kBytes);
+  stream->synchronize();
+  EXPECT_TRUE(std::ranges::equal(first, expected));
+}
+
 // Device, pinned memory, disk, other pinned memory, device. A worker waits for the copy and does the I/O.
 TEST_F(HostMemory, ServesDirectDiskTransfers) {
   constexpr int64_t kRoom = 4 << 20, kBytes = (3 << 20) + 4097;
