@@ -15,6 +15,13 @@ constexpr double kLeastStepFlops = 2e10;
 constexpr Auto<Tier> Job::Offload::*kTierKeys[] = {&Job::Offload::parameters, &Job::Offload::gradients,
                                                    &Job::Offload::optimizer, &Job::Offload::activations};
 
+std::vector<Worker> usable_workers(const Cluster& cluster) {
+  std::vector<Worker> workers = cluster.workers();
+  if (workers.empty())
+    throw InputError("{} The cluster has no other card. Add a newer one.", cluster.describe_old_cards());
+  return workers;
+}
+
 DType dtype_for(const Job& job, const std::vector<Worker>& workers) {
   const auto has_bf16 = [](const Worker& worker) { return worker.card->bf16.products > 0; };
   return job.train.precision.value_or(std::ranges::all_of(workers, has_bf16) ? DType::bf16 : DType::f32);
@@ -69,7 +76,7 @@ Problem::Problem(const Request& request, const Cluster& cluster)
       purpose(request.purpose),
       is_started(request.is_started),
       cluster(cluster),
-      workers(cluster.workers()),
+      workers(usable_workers(cluster)),
       on_cpus(workers.front().card->is_cpu()),
       uses_all_cards(is_started || workers.size() == 1),
       sequences(job.train.global_batch.value()),

@@ -104,6 +104,7 @@ std::string plan(const Job& job, const Invocation& request, const engine::Enviro
       const Job sized = with_usual_sizes(job, inputs, environment, reporter);
       const planner::Problem problem({sized, inputs->model(), engine::make_optimizer(job.optimizer)->state()},
                                      cluster);
+      if (const std::string old = cluster.describe_old_cards(); !old.empty()) reporter.notice(old);
       return present(planner::plan_job(problem), problem, job, request, environment, reporter);
     });
   }

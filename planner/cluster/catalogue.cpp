@@ -36,6 +36,7 @@ struct Entry {
   double bf16, fp32;          // dense TFLOP/s, summed in fp32; fp32 is without tensor cores
   double memory, pcie, link;  // GB/s, and links in each direction
   Family sustained;
+  bool is_too_old = false;
 };
 
 // Sources, all of which quote the makers' data sheets:
@@ -47,6 +48,10 @@ struct Entry {
 //   [6] waredb.com/processor/nvidia-geforce-rtx-4090
 //   [7] codesota.com/hardware/rtx-5090 and spheron.network/blog/nvidia-rtx-5090-specs
 //   [8] github.com/xiaozheyao/triteia, triteia/python/configs/gpus/specs.py
+//   [9] glennklockwood.com/garden/processors/B200 and hmc-tech.com/gpu/nvidia-b200-vs-nvidia-gb200
+//   [10] hmc-tech.com/gpu/nvidia-rtx-pro-6000-blackwell-vs-amd-radeon-pro-duo-polaris and gpu.name
+// The memory of the B200, the RTX PRO 6000 and the RTX 4090 is the total that CUDA reports, in public logs of
+// llama.cpp: 182,624, 97,247 and 24,080 MiB. nvidia-smi shows more, as it counts what the driver keeps.
 // docs/planner.md lists the figures that none of them confirms.
 // clang-format off
 constexpr Entry kEntries[] = {
@@ -55,18 +60,20 @@ constexpr Entry kEntries[] = {
     {"H100-PCIe",  "",       79.6, 756,   51,   2000,   kPcie5, 32,  kLowPower},  // [1, 2]
     {"H200-141GB", "H200",   140,  989,   67,   4800,   kPcie5, 450, kHopper},    // SXM [1, 4]
     {"GH200-96GB", "GH200",  95,   989,   67,   4000,   450,    450, kHopper},    // [1]
+    {"B200",       "",       178.344, 2250, 75, 8000,   kPcie5, 900, kHopper},    // SXM [9]
     {"A100-80GB",  "",       80,   312,   19.5, 2039,   kPcie4, 300, kA100},      // SXM [1, 4]
     {"A100-40GB",  "",       40,   312,   19.5, 1555,   kPcie4, 300, kA100},      // SXM [1, 3]
     {"L40S",       "",       45,   362,   91.6, 864,    kPcie4, 16,  kLowPower},  // [1, 3, 4]
     {"L4",         "",       22.5, 121,   30.3, 300,    kPcie4, 0,   kLowPower},  // [3]
     {"A10G",       "",       22.5, 70,    35,   600,    kPcie4, 0,   kOther},     // [5]
+    {"RTX-PRO-6000", "RTX-PRO-6000-Blackwell", 94.968, 503.8, 126, 1792, kPcie5, 32, kA100},  // Workstation [10]
     {"RTX-A6000",  "A6000",  48,   154.8, 38.7, 768,    kPcie4, 16,  kOther},
     {"RTX-5090",   "",       31.8, 209.5, 105,  1792,   kPcie5, 0,   kOther},     // [7]
     {"RTX-4090",   "",       23.516, 165.2, 82.6, 1008,   kPcie4, 0,   kOther},     // [2, 6]
     {"RTX-3090",   "",       24,   71,    35.6, 936,    kPcie4, 0,   kOther},     // [2, 8]
-    {"Titan-RTX",  "",       24,   0,     16.3, 672,    kPcie3, 0,   kOther},
-    {"RTX-2080-Ti", "",      11,   0,     13.4, 616,    kPcie3, 0,   kOther},
-    {"RTX-2080",   "",       8,    0,     10.1, 448,    kPcie3, 0,   kOther},
+    {"Titan-RTX",  "",       24,   0,     16.3, 672,    kPcie3, 0,   kOther, true},
+    {"RTX-2080-Ti", "",      11,   0,     13.4, 616,    kPcie3, 0,   kOther, true},
+    {"RTX-2080",   "",       8,    0,     10.1, 448,    kPcie3, 0,   kOther, true},
 };
 // clang-format on
 
@@ -91,7 +98,8 @@ Card card_of(const Entry& entry, Trainer trainer) {
           .peak_ratio = 1 / part.products,
           .memory_rate = 1e9 * entry.memory * part.memory,
           .pcie_rate = 1e9 * entry.pcie * kSustainedOfLink,
-          .link_rate = 1e9 * entry.link * kSustainedOfLink};
+          .link_rate = 1e9 * entry.link * kSustainedOfLink,
+          .is_too_old = entry.is_too_old && trainer == Trainer::strata};
 }
 
 }  // namespace

@@ -1,6 +1,9 @@
 #include "planner/cluster/cluster.h"
 
+#include <fmt/format.h>
+
 #include <map>
+#include <set>
 #include <tuple>
 
 namespace strata::planner {
@@ -25,8 +28,11 @@ std::vector<Worker> Cluster::workers() const {
     const int site = sites.try_emplace(group.site, static_cast<int>(sites.size())).first->second;
     std::vector<Worker> of_node;
     for (const Card& card : group.cards) {
-      Worker worker = {
-          .card = &card, .group = &group, .local = static_cast<int>(of_node.size()), .site = site};
+      if (card.is_too_old) continue;
+      Worker worker = {.card = &card,
+                       .group = &group,
+                       .local = static_cast<int>(&card - group.cards.data()),
+                       .site = site};
       while (worker.pool < std::ssize(pools) && !(*pools[worker.pool].card == card &&
                                                   figures_of(*pools[worker.pool].group) == figures_of(group)))
         ++worker.pool;
@@ -44,6 +50,19 @@ std::vector<Worker> Cluster::workers() const {
   const std::vector<Worker> by_node = all;
   for (size_t place = 0; place < ranks.size(); ++place) all[ranks[place]] = by_node[place];
   return all;
+}
+
+std::string Cluster::describe_old_cards() const {
+  std::set<std::string> names;
+  for (const NodeGroup& group : nodes) {
+    for (const Card& card : group.cards) {
+      if (card.is_too_old) names.insert(card.name);
+    }
+  }
+  if (names.empty()) return "";
+  return fmt::format(
+      "Strata needs compute capability 8.0 or newer (A100, RTX 30 series), so plans leave out each {}.",
+      fmt::join(names, " and "));
 }
 
 }  // namespace strata::planner

@@ -29,6 +29,8 @@ struct Card {
   double launch_seconds = 5e-6;  // of each kernel
   int threads = 0;               // above 0 it is a CPU, whose memory is the host's
 
+  bool is_too_old = false;  // for the CUDA back end, which needs compute capability 8.0
+
   int64_t budget_bytes = INT64_MAX;  // its rank's memory.device
 
   bool is_cpu() const { return threads > 0; }
@@ -88,8 +90,11 @@ struct Cluster {
   // Of the cards, node by node, where ranks that run already are not numbered that way.
   std::vector<int> ranks;
 
-  // In the order of their ranks. mpirun numbers those node by node.
+  // In the order of their ranks. mpirun numbers those node by node. Cards that are too old are left out.
   std::vector<Worker> workers() const;
+
+  // A sentence that names those cards, or "" if there are none.
+  std::string describe_old_cards() const;
 };
 
 }  // namespace strata::planner

@@ -74,7 +74,8 @@ class Rotations {
     std::set<std::vector<int>> all;
     std::set<int> seen;
     for (int first = 0; first < std::ssize(workers_); ++first) {
-      if (workers_[first].local > 0 || !seen.insert(workers_[first].pool).second) continue;
+      const bool starts_node = first == 0 || workers_[first - 1].node != workers_[first].node;
+      if (!starts_node || !seen.insert(workers_[first].pool).second) continue;
       std::vector<int> cards;
       for (int worker = first; worker < std::ssize(workers_); ++worker) {
         if (workers_[worker].node == workers_[first].node) cards.push_back(worker);

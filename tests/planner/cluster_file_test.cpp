@@ -23,6 +23,11 @@ TEST(ClusterFile, NumbersCardsNodeByNode) {
   EXPECT_EQ(workers[33].card->memory_bytes, int64_t{24080} << 20);
 }
 
+TEST(ClusterFile, KnowsBlackwellCardsByTheMemoryThatCudaReports) {
+  EXPECT_EQ(find_card("NVIDIA B200").value().memory_bytes, int64_t{182624} << 20);
+  EXPECT_EQ(find_card("NVIDIA RTX PRO 6000 Blackwell").value().memory_bytes, int64_t{97247} << 20);
+}
+
 TEST(ClusterFile, ReadsBackWhatItWrites) {
   const Cluster cluster = parse_cluster(R"(uplink: 1Gbps
 software: {overlap: no}

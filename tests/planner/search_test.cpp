@@ -222,6 +222,18 @@ TEST(Search, LeavesOutACardThatOnlyHinders) {
             "mpirun --bind-to none -np 2 env CUDA_VISIBLE_DEVICES=1,2 strata train 'it'\\''s.yaml'");
 }
 
+// The CUDA back end refuses Turing cards. Another trainer's published runs may have had them.
+TEST(Search, LeavesOutCardsThatTheBackEndRefuses) {
+  for (const char* keys : {"", "parallel.schedule: round-robin, offload.parameters: auto"}) {
+    const Planning planning("nodes: [{gpu: [Titan-RTX, {like: RTX-2080, memory: 80GiB}, L4]}]", keys);
+    EXPECT_EQ(launch_line(planning.find(0.05).plans.at(0).choice, planning.problem.workers, "j.yaml"),
+              "env CUDA_VISIBLE_DEVICES=2 strata train j.yaml");
+    EXPECT_TRUE(mentions(planning.cluster.describe_old_cards(), {"8.0", "Titan-RTX", "RTX-2080"}));
+  }
+  EXPECT_TRUE(refused([] { Planning("nodes: [{gpu: RTX-2080-Ti}]", ""); }, {"8.0", "RTX-2080-Ti"}));
+  EXPECT_EQ(Planning("{nodes: [{gpu: RTX-2080-Ti}], software: {overlap: no}}", "").problem.workers.size(), 1);
+}
+
 // mpirun counts a host's slots once, so each mention must give them all.
 TEST(LaunchLine, GivesAHostAllItsSlotsInEachPart) {
   const Cluster cluster = parse_cluster(R"(nodes:
@@ -235,7 +247,8 @@ TEST(LaunchLine, GivesAHostAllItsSlotsInEachPart) {
 
 TEST(Search, RotatesOnTheFastestCardsOfOneNode) {
   const Planning planning(
-      "nodes: [{gpu: L4, gpus: 2, network: 1GB/s}, {gpu: [RTX-4090, Titan-RTX, RTX-4090], network: 1GB/s}]",
+      "nodes: [{gpu: L4, gpus: 2, network: 1GB/s}, {gpu: [RTX-4090, {like: RTX-4090, bf16: 15TFLOP/s}, "
+      "RTX-4090], network: 1GB/s}]",
       "parallel.schedule: round-robin, offload.parameters: auto, train.micro_batch: 1, parallel.wave: 4");
   const Outcome outcome = planning.find().plans.at(0);
   EXPECT_EQ(outcome.choice.workers_by_rank(), (std::vector{2, 4}));
