@@ -89,7 +89,8 @@ struct DeviceInfo {
   int64_t total_bytes = 0;  // of the device tier
   int64_t free_bytes = 0;   // of the device tier, when the device was opened
   bool shares_host_memory = false;
-  bool has_bf16 = false;  // instructions for it. bf16 works without them too, but no faster than fp32
+  bool has_bf16 = false;    // instructions for it. bf16 works without them too, but no faster than fp32
+  std::string pci_address;  // of a GPU, such as 0000:3b:00.0
 };
 
 enum class Timing : uint8_t { untimed, timed };

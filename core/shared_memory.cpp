@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 
@@ -13,6 +14,15 @@
 #include "core/text.h"
 
 namespace strata {
+namespace {
+
+constexpr int64_t kStripeBytes = 2 << 20;  // a huge page
+
+[[noreturn]] void fail_to_allocate(int64_t bytes, int cause) {
+  throw Error("Cannot allocate {} of shared memory: {}.", format_bytes(bytes), std::strerror(cause));
+}
+
+}  // namespace
 
 std::unique_ptr<SharedMemory> SharedMemory::create(int64_t bytes) {
   STRATA_CHECK(bytes > 0);
@@ -23,10 +33,7 @@ std::unique_ptr<SharedMemory> SharedMemory::create(int64_t bytes) {
   }
   std::unique_ptr<SharedMemory> memory(new SharedMemory);
   memory->descriptor_ = memfd_create("strata", MFD_CLOEXEC);
-  int cause = memory->descriptor_ < 0 ? errno : EINTR;
-  while (cause == EINTR) cause = posix_fallocate(memory->descriptor_, 0, bytes);
-  if (cause != 0)
-    throw Error("Cannot allocate {} of shared memory: {}.", format_bytes(bytes), std::strerror(cause));
+  if (memory->descriptor_ < 0 || ftruncate(memory->descriptor_, bytes) != 0) fail_to_allocate(bytes, errno);
   memory->map(bytes);
   return memory;
 }
@@ -54,6 +61,15 @@ std::unique_ptr<SharedMemory> SharedMemory::attach(const Address& address) {
 SharedMemory::~SharedMemory() {
   if (!bytes_.empty()) munmap(bytes_.data(), bytes_.size());
   if (descriptor_ >= 0) close(descriptor_);
+}
+
+void SharedMemory::claim(int part, int parts) {
+  const int64_t bytes = std::ssize(bytes_);
+  for (int64_t first = part * kStripeBytes; first < bytes; first += parts * kStripeBytes) {
+    int cause = EINTR;
+    while (cause == EINTR) cause = posix_fallocate(descriptor_, first, std::min(kStripeBytes, bytes - first));
+    if (cause != 0) fail_to_allocate(bytes, cause);
+  }
 }
 
 SharedMemory::Address SharedMemory::address() const {

@@ -19,13 +19,17 @@ class SharedMemory {
     int64_t bytes = 0;
   };
 
-  // Filled with zeros. All its pages are taken at once.
+  // Filled with zeros. It has no pages until `claim` takes them.
   static std::unique_ptr<SharedMemory> create(int64_t bytes);
   static std::unique_ptr<SharedMemory> attach(const Address& address);
 
   SharedMemory(const SharedMemory&) = delete;
   SharedMemory& operator=(const SharedMemory&) = delete;
   ~SharedMemory();
+
+  // Takes every `parts`-th stripe, from number `part` on. Pages come from the NUMA node of the thread that
+  // takes them, so processes that each take a part spread the memory over their nodes.
+  void claim(int part, int parts);
 
   Address address() const;
   std::span<std::byte> bytes() const { return bytes_; }  // page-aligned

@@ -5,7 +5,7 @@ strata_sources(sources . checkpoints objectives optimizers recovery run setup)
 strata_library(engine
   SOURCES ${sources}
   PUBLIC strata_checkpoint strata_cpu strata_cuda_loader strata_data strata_model_files strata_planner strata_run_folder
-  PRIVATE PkgConfig::hdf5 strata_conformance strata_io strata_watch)
+  PRIVATE PkgConfig::hdf5 strata_conformance strata_io strata_topology strata_watch)
 
 # The template of a base model that is tuned on conversations.
 set(plain_template_file ${PROJECT_SOURCE_DIR}/configs/chat/plain.jinja)

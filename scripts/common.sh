@@ -15,7 +15,7 @@ readonly BUILD_PACKAGES=(
   libcli11-dev:CLI/CLI.hpp libfmt-dev:fmt/core.h libpcre2-dev:pcre2.h libutf8proc-dev:utf8proc.h
   libxxhash-dev:xxhash.h libcurl4-openssl-dev:curl/curl.h libssl-dev:openssl/evp.h
   libopenmpi-dev:mpicxx openmpi-bin:mpirun iproute2: libboost-context-dev:boost/context/fiber.hpp
-  liburing-dev:liburing.h libaio-dev:libaio.h
+  libhwloc-dev:hwloc.h liburing-dev:liburing.h libaio-dev:libaio.h
   libprotobuf-dev:google/protobuf/message_lite.h protobuf-compiler:protoc libhdf5-dev:h5cc
   zlib1g-dev:zlib.h libzstd-dev:zstd.h
   libgtest-dev:gtest/gtest.h librapidcheck-dev:rapidcheck.h

@@ -15,6 +15,14 @@
 namespace strata::cuda {
 namespace {
 
+// Empty if the driver does not tell.
+std::string pci_address_of(const Gpu& gpu) {
+  char address[32] = {};
+  if (cudaDeviceGetPCIBusId(address, sizeof address, gpu.ordinal) == cudaSuccess) return address;
+  forget_last_error();
+  return "";
+}
+
 class CudaDevice final : public Device {
  public:
   CudaDevice(const Gpu& gpu, const std::string& name, const CudaOptions& options)
@@ -26,7 +34,8 @@ class CudaDevice final : public Device {
              .total_bytes = static_cast<int64_t>(total_bytes),
              .free_bytes = static_cast<int64_t>(free_bytes),
              .shares_host_memory = false,
-             .has_bf16 = true};
+             .has_bf16 = true,
+             .pci_address = pci_address_of(gpu)};
   }
 
   const DeviceInfo& info() const override { return info_; }

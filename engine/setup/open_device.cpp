@@ -64,7 +64,6 @@ offload::StoreOptions store_for(const Job& job, Purpose purpose, const Environme
 
 RankDevice::RankDevice(const Job& job, Purpose purpose, const Environment& environment, Ranks& ranks)
     : ranks_(ranks),
-      threads_(static_cast<int>(job.threads.value_or(share_cores(ranks, environment.bound_by_mpirun)))),
       options_{.emulated = job.device == job::DeviceChoice::cuda_emulated,
                .local_rank = ranks.local_rank(),
                .attention = job.deterministic ? CudaAttention::fused : CudaAttention::fastest,
@@ -73,6 +72,13 @@ RankDevice::RankDevice(const Job& job, Purpose purpose, const Environment& envir
   ranks.together([&] {
     if (device_ != nullptr) return;
     own_device_ = find_gpu(job, options_, ranks.reporter());
+    if (own_device_)
+      binding_.emplace(own_device_->info().pci_address, job.threads.value_or(1), ranks.reporter());
+  });
+  const bool bound_by_mpirun = environment.bound_by_mpirun && !(binding_ && binding_->binds_threads());
+  threads_ = static_cast<int>(job.threads.value_or(share_cores(ranks, bound_by_mpirun)));
+  ranks.together([&] {
+    if (device_ != nullptr) return;
     if (!own_device_) own_device_ = open_cpu_device({.threads = threads_});
     device_ = own_device_.get();
   });

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "core/cuda/plugin_loader.h"
+#include "core/topology/topology.h"
 #include "engine/environment.h"
 #include "models/model.h"
 #include "parallel/plan.h"
@@ -13,7 +14,7 @@ namespace strata::engine {
 // The device that the job names, on each rank, and the cluster that they make. All ranks make the same calls.
 class RankDevice {
  public:
-  // Keeps a reference to `ranks`.
+  // Binds the calling thread to its GPU's NUMA node, until it is destroyed. Keeps a reference to `ranks`.
   RankDevice(const Job& job, Purpose purpose, const Environment& environment, Ranks& ranks);
 
   Device& device() const { return *device_; }
@@ -31,6 +32,7 @@ class RankDevice {
   Ranks& ranks_;
   int threads_ = 1;
   CudaOptions options_;
+  std::optional<NumaBinding> binding_;
   std::unique_ptr<Device> own_device_;
   Device* device_;
   std::optional<planner::Machines> machines_;

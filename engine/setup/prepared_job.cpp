@@ -25,12 +25,16 @@ job::DeviceChoice choice_for(const DeviceInfo& device) {
   return device.kind == "cuda" ? job::DeviceChoice::cuda : job::DeviceChoice::cuda_emulated;
 }
 
-// The same memory on every rank, or null for 0 bytes.
+// The same memory on every rank, or null for 0 bytes. It lies on the NUMA nodes of them all.
 std::unique_ptr<SharedMemory> share_memory(int64_t bytes, Ranks& ranks) {
   if (bytes == 0) return nullptr;
   auto made = ranks.together([&] { return ranks.is_first() ? SharedMemory::create(bytes) : nullptr; });
   const SharedMemory::Address address = ranks.share(made ? made->address() : SharedMemory::Address()).front();
-  return ranks.together([&] { return made ? std::move(made) : SharedMemory::attach(address); });
+  return ranks.together([&] {
+    auto memory = made ? std::move(made) : SharedMemory::attach(address);
+    memory->claim(ranks.rank(), ranks.size());
+    return memory;
+  });
 }
 
 constexpr std::string_view kKeysOfStep[] = {"device", "data.sequence_length", "train.global_batch",

@@ -20,6 +20,7 @@ namespace strata::planner {
 namespace {
 
 constexpr double kBriefSeconds = 0.3, kFullSeconds = 0.8;
+constexpr int kProbesVersion = 2;    // a stored profile of another version is measured again
 constexpr double kUnmeasured = 1e9;  // stands for any rate, since 0 means that the hardware is missing
 
 // What a rank knows at once, and what it measures, as plain data.
@@ -60,7 +61,7 @@ Machines::Machines(const DeviceInfo& device, int threads, const Job::Memory& bud
                                  hosts = ranks.group().all_gather(host_name());
 
   std::map<int, size_t> places;
-  std::string hardware;
+  std::string hardware = fmt::format("probes {}\n", kProbesVersion);
   for (int rank = 0; rank < ranks.size(); ++rank) {
     const OwnSizes& own = all[rank];
     const auto [place, is_new] = places.try_emplace(ranks.host_of(rank), hosts_.size());
@@ -165,10 +166,13 @@ Cluster Machines::measure(Device& device, Effort effort) {
   const double seconds = effort == Effort::brief ? kBriefSeconds : kFullSeconds;
   const std::vector<Worker> workers = sizes_.workers();
   Card own = {.threads = workers[ranks_.rank()].card->threads};
-  measure_card(device, ranks_, seconds, own);
+  const NodeGroup& own_node = *workers[ranks_.rank()].group;
+  const int64_t room =
+      std::min(host_memory().free_bytes, own_node.host_budget_bytes) / 2 / std::ssize(own_node.cards);
+  measure_card(device, ranks_, seconds, room, own);
   const double host_rate =
       own.is_cpu() ? own.memory_rate
-                   : measure_memory_rate(*open_cpu_device({.threads = threads_}), ranks_, seconds / 2);
+                   : measure_memory_rate(*open_cpu_device({.threads = threads_}), ranks_, seconds / 2, room);
   const Link link = measure_local_link(device, ranks_, seconds);
   const Disk disk = ranks_.local_rank() == 0 ? measure_own_disk(device, effort) : Disk();
   const std::vector<OwnRates> all = ranks_.share(OwnRates{own.bf16, own.fp32, own.memory_rate, own.pcie_rate,

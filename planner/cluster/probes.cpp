@@ -7,6 +7,7 @@
 
 #include "core/communicator.h"
 #include "core/random.h"
+#include "core/topology/topology.h"
 #include "models/dry_run.h"
 #include "planner/cost_model.h"
 
@@ -166,9 +167,12 @@ int opponent_of(int host, int round, int hosts) {
 
 }  // namespace
 
-double measure_memory_rate(Device& device, Ranks& ranks, double seconds) {
+double measure_memory_rate(Device& device, Ranks& ranks, double seconds, int64_t host_room_bytes) {
+  constexpr int64_t kBytesOfElement = 4 * sizeof(float);
   Bench bench(device, ranks);
-  const int64_t count = sizes_for(device).updated_elements;
+  int64_t count = sizes_for(device).updated_elements;
+  if (device.info().shares_host_memory)
+    count = std::max(count, std::min(4 * last_level_cache_bytes(), host_room_bytes) / kBytesOfElement);
   const auto values = [&] { return bench.matrix(DType::f32, 1, count); };
   const ops::AdamW update = {
       .coefficients = {.one_minus_beta1 = 0.1F, .one_minus_beta2 = 1, .step_size = 1e-6F, .epsilon = 1e-8F},
@@ -180,7 +184,7 @@ double measure_memory_rate(Device& device, Ranks& ranks, double seconds) {
   return bytes / bench.mean_seconds([&] { bench.stream().launch(update); }, seconds);
 }
 
-void measure_card(Device& device, Ranks& ranks, double seconds, Card& card) {
+void measure_card(Device& device, Ranks& ranks, double seconds, int64_t host_room_bytes, Card& card) {
   {
     Bench bench(device, ranks);
     const ops::Zero tiny = {bench.matrix(DType::f32, 1, 16)};
@@ -193,7 +197,7 @@ void measure_card(Device& device, Ranks& ranks, double seconds, Card& card) {
     card.pcie_rate = static_cast<double>(bytes) /
                      bench.mean_seconds([&] { bench.stream().copy(from, to, bytes); }, seconds / 2);
   }
-  card.memory_rate = measure_memory_rate(device, ranks, seconds / 2);
+  card.memory_rate = measure_memory_rate(device, ranks, seconds / 2, host_room_bytes);
   const auto measure = [&](DType dtype) {
     return Card::Arithmetic{measure_products(device, ranks, dtype, card, seconds),
                             measure_attention(device, ranks, dtype, card, seconds / 2)};

@@ -12,10 +12,12 @@
 namespace strata::planner {
 
 // Fills in the rates of arithmetic, memory and PCIe, and the launch time. A kernel runs for about `seconds`.
-void measure_card(Device& device, Ranks& ranks, double seconds, Card& card);
+// A CPU's memory is measured as below.
+void measure_card(Device& device, Ranks& ranks, double seconds, int64_t host_room_bytes, Card& card);
 
-// What this rank's cores move in the optimizer's pass.
-double measure_memory_rate(Device& device, Ranks& ranks, double seconds);
+// What this rank's cores move in the optimizer's pass. On a CPU that works on four times the last-level
+// caches, as far as `host_room_bytes` allow.
+double measure_memory_rate(Device& device, Ranks& ranks, double seconds, int64_t host_room_bytes);
 
 // Of the store's folders, which exist.
 Disk measure_disk(Device& device, offload::StoreOptions store);

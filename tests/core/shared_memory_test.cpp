@@ -1,6 +1,7 @@
 #include "core/shared_memory.h"
 
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -45,6 +46,22 @@ TEST(SharedMemory, OutlivesItsMakerButHasNoName) {
   EXPECT_EQ(attached->bytes().front(), std::byte{5});
   EXPECT_TRUE(
       mentions(failure_of([&] { SharedMemory::attach(address); }), {"Cannot reach", "one container"}));
+}
+
+// The process that takes a page decides its NUMA node.
+TEST(SharedMemory, HasItsPagesTakenInEqualPartsByThoseWhoShareIt) {
+  constexpr int64_t kLarge = 24 << 20;
+  const auto memory = SharedMemory::create(kLarge);
+  const auto taken_bytes = [&] {
+    struct stat status = {};
+    EXPECT_EQ(fstat(static_cast<int>(memory->address().descriptor), &status), 0);
+    return 512 * status.st_blocks;
+  };
+  for (int part = 0; part < 3; ++part) {
+    EXPECT_EQ(taken_bytes(), part * kLarge / 3);
+    SharedMemory::attach(memory->address())->claim(part, 3);
+  }
+  EXPECT_EQ(taken_bytes(), kLarge);
 }
 
 TEST(SharedMemory, IsNotMistakenForAnother) {

@@ -58,6 +58,11 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* result, int device) {
   return check_ordinal(device);
 }
 
+cudaError_t cudaDeviceGetPCIBusId(char* address, int length, int device) {
+  std::snprintf(address, length, "0000:E3:00.0");
+  return check_ordinal(device);
+}
+
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   if (device != 0) return check_ordinal(device);
   return call(__func__, [&](Machine&) {

@@ -14,6 +14,7 @@ endif()
 if(TARGET strata_cuda_emulated)
   add_dependencies(parity_test strata_cuda_emulated)
   target_compile_definitions(parity_test PRIVATE STRATA_HAS_EMULATOR)
-  strata_test(emulated_training SOURCES emulated_training_test.cpp LIBRARIES strata_test_runs strata_emulator)
+  strata_test(emulated_training SOURCES emulated_training_test.cpp numa_test.cpp
+    LIBRARIES strata_test_runs strata_emulator strata_topology)
   add_dependencies(emulated_training_test strata_cuda_emulated)
 endif()

@@ -51,6 +51,7 @@ constexpr Vendor kVendors[] = {
     {"nccl", "core/cuda/", false},
     {"hwy/", "core/cpu/", false},
     {"mpi.h", "core/mpi/", true},
+    {"hwloc", "core/topology/", true},
     {"liburing", "core/io/", true},
     {"libaio.h", "core/io/", false},
     {"yaml-cpp/", "job/", true},
