@@ -1,4 +1,4 @@
-// ranks_test [emulated], under mpirun.
+// ranks_test [emulated|gpu], under mpirun.
 
 #include "tests/engine/ranks/rank_runs.h"
 
@@ -12,8 +12,12 @@ namespace {
 
 // GoogleTest passes nothing to a test.
 World* whole_world = nullptr;
-bool emulated = false;
+std::string back_end;  // emulated or gpu; anything else is the CPU
 uint64_t runs = 0;
+
+bool is_cuda() {
+  return back_end == "emulated" || back_end == "gpu";
+}
 
 class CountingGroup final : public RankGroup {
  public:
@@ -92,8 +96,9 @@ void on_ranks(int ranks, const std::function<void(Site&)>& work) {
     std::atomic<int64_t> bytes_sent = 0;
     CountingGroup group(std::move(part), bytes_sent);
     PartOfWorld world(group);
-    const auto device = emulated ? open_cuda_device({.emulated = true})
-                                 : open_cpu_device({.threads = 1, .disturbance_seed = seed});
+    const auto device = is_cuda()
+                            ? open_cuda_device({.emulated = back_end == "emulated", .local_rank = all.rank()})
+                            : open_cpu_device({.threads = 1, .disturbance_seed = seed});
     Site site = {{.hub = {.offline = true},
                   .cache_folder = shared / "cache",
                   .device = device.get(),
@@ -111,7 +116,7 @@ Job job_with(const std::string& model, const std::string& keys) {
   job.threads = 1;
   job.train.global_batch = 12;
   job.data.eval = job.data.train;
-  if (emulated) job.train.steps = 3;
+  if (is_cuda()) job.train.steps = 3;
   if (const auto found = deep_models().find(model); found != deep_models().end()) {
     job.model.from.clear();
     job = with(job, "model: {config: {vocab_size: 67, initializer_range: 0.2, " + found->second + "}}");
@@ -133,7 +138,7 @@ Outcome run_at(Site& site, Job job) {
 
 int main(int argc, char** argv) {
   using namespace strata;
-  emulated = argc > 1 && std::string_view(argv[1]) == "emulated";
+  if (argc > 1) back_end = argv[1];
   const auto world = open_world(Launch::from_process(), {.timeout_seconds = 300});
   whole_world = world.get();
   GTEST_FLAG_SET(brief, world->ranks().rank() > 0);
