@@ -1,4 +1,4 @@
-# The GPU benchmark. The bundle's `run` supplies data.train, rows of random token ids, and output.
+# The GPU benchmark. tools.sh supplies data.train, rows of random token ids, and output.
 device: cuda
 
 model:

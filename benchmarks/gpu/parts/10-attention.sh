@@ -1,0 +1,25 @@
+# shellcheck shell=bash disable=SC2034,SC2154
+# Times Strata's attention and cuDNN's at training sizes, and compares their results.
+needs_gpu
+bundled bin/cuda_attention | tee "$work/attention" || fail "the two attentions disagree, or one failed"
+
+# Microseconds of both directions, at the benchmark's shape.
+own=0 cudnn=0
+while IFS= read -r line; do
+  [[ $line != *'plain attention'* ]] || fail "a fallback: $line"
+  [[ $line =~ ^equal\ +forward\ +([0-9.]+)\ ms.*backward\ +([0-9.]+)\ ms ]] || continue
+  taken=$((($(millionths "${BASH_REMATCH[1]}") + $(millionths "${BASH_REMATCH[2]}")) / 1000))
+  case $line in
+    *"Strata's fused attention"*) own=$taken ;;
+    *cuDNN*) cudnn=$taken cudnn_name=${line##*TFLOP/s  } ;;
+  esac
+done <"$work/attention"
+
+((own > 0)) || fail "Strata's fused attention did not run"
+figure "$own us for Strata's attention"
+if ((cudnn == 0)); then
+  [[ ! -f lib/strata/libstrata_cudnn.so || $(library_version libcudnn) == no* ]] || fail "a fallback: cuDNN did not run"
+  skip "no cuDNN to compare with"
+fi
+figure "$cudnn us for $cudnn_name"
+target "The time of Strata's attention over cuDNN's" $(((100 * own + cudnn - 1) / cudnn)) at-most 150

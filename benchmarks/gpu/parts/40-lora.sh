@@ -1,0 +1,9 @@
+# shellcheck shell=bash disable=SC2034,SC2154
+# Adapters and frozen tensors against PEFT, then LoRA's speed with all tokens and a quarter of them as targets.
+filter='*TunedParity*Gpu*'
+((!rehearses)) || filter='*TunedParity*Emulated_lora_gpt2'
+gpu_tests 8 parity_test "$filter"
+for share in 100 25; do
+  target_percent=$share train qwen2.5-1.5b model.lora=true train.steps=4
+  figure "$speed tokens/s with $share% targets"
+done
