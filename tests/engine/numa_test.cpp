@@ -162,6 +162,15 @@ TEST_F(TwoNodes, AControlGroupWithoutTheGpusCpusIsNotLeft) {
   EXPECT_EQ(cpus_of_thread(), Cpus{far_});
 }
 
+// On a host that it knows to be another, hwloc only pretends to bind.
+TEST_F(TwoNodes, AControlGroupsCpusOnTheNodeAreTakenUnlessTheyAreFew) {
+  const Variable is_real("HWLOC_THISSYSTEM", "0");
+  show_host(0xff00, 0x00ff, 0x0fff);
+  EXPECT_TRUE(NumaBinding(kGpu, 1, reporter_).binds_threads());
+  show_host(0xff00, 0x00ff, 0x01ff);
+  EXPECT_FALSE(NumaBinding(kGpu, 1, reporter_).binds_threads());
+}
+
 TEST_F(TwoNodes, ThreadsThatOutnumberTheNodesCpusStayFree) {
   const NumaBinding binding(kGpu, 2, reporter_);
   EXPECT_EQ(cpus_of_thread(), all_);
