@@ -142,7 +142,7 @@ expect_no_fallback() {
   local line harmless='so offloading uses direct I/O|Storage is falling behind|Another plan would|A straggler'
   while IFS= read -r line; do
     [[ $line =~ $harmless || ! $line =~ ^notice\ +(.*) ]] || fail "a fallback: ${BASH_REMATCH[1]}"
-    [[ $line != attention*'plain attention'* ]] || fail "a fallback: $line"
+    [[ $line != attention*'tiled attention'* ]] || fail "a fallback: $line"
   done <"$work/job.log"
 }
 

@@ -1,17 +1,17 @@
 # shellcheck shell=bash disable=SC2034,SC2154
-# Times Strata's attention and cuDNN's at training sizes, and compares their results.
+# Times the three attentions at training sizes, and compares their results.
 needs_gpu
-bundled bin/cuda_attention | tee "$work/attention" || fail "the two attentions disagree, or one failed"
+bundled bin/cuda_attention | tee "$work/attention" || fail "the attentions disagree, or one failed"
 
 # Microseconds of both directions, at the benchmark's shape.
 own=0 cudnn=0
 while IFS= read -r line; do
-  [[ $line != *'plain attention'* ]] || fail "a fallback: $line"
+  [[ $line != *'tiled attention'*'('* ]] || fail "a fallback: $line" # it gives a reason unless it was asked for
   [[ $line =~ ^equal\ +forward\ +([0-9.]+)\ ms.*backward\ +([0-9.]+)\ ms ]] || continue
   taken=$((($(millionths "${BASH_REMATCH[1]}") + $(millionths "${BASH_REMATCH[2]}")) / 1000))
   case $line in
-    *"Strata's fused attention"*) own=$taken ;;
-    *cuDNN*) cudnn=$taken cudnn_name=${line##*TFLOP/s  } ;;
+    *"TFLOP/s  Strata's"*) own=$taken ;;
+    *'TFLOP/s  cuDNN'*) cudnn=$taken cudnn_name=${line##*TFLOP/s  } ;;
   esac
 done <"$work/attention"
 

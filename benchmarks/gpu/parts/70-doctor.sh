@@ -3,6 +3,6 @@
 kind=cuda
 ((!rehearses)) || kind=cpu
 bundled bin/strata doctor | tee "$work/doctor" || fail "the doctor found a fault"
-[[ $(<"$work/doctor") != *'plain attention'* ]] || fail "a fallback to plain attention"
+[[ $(<"$work/doctor") != *'tiled attention'* ]] || fail "a fallback to tiled attention"
 [[ $(<"$work/doctor") =~ [0-9]+\ of\ [0-9]+\ checks\ pass\ on\ $kind ]] || fail "the doctor found no GPU"
 figure "${BASH_REMATCH[0]}"
