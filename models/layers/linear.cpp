@@ -125,6 +125,13 @@ void Linear::backward_input(const UnitContext& context, ConstTensor dy, Tensor d
   adapters_.backward_input(context, dy, dx);
 }
 
+std::optional<ops::Linear> Linear::as_product(const UnitContext& context, ConstTensor x, Tensor y) const {
+  if (stacks_.size() > 1 || !adapters_.empty()) return {};
+  const Stack& stack = stacks_.front();
+  return ops::Linear{
+      .x = x, .weight = context.weight(stack.weight), .bias = context.weight(stack.bias), .y = y};
+}
+
 void Linear::backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const {
   for (const Stack& stack : stacks_) {
     if (stack.weight.frozen()) continue;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "models/layers/adapters.h"
@@ -30,6 +31,9 @@ class Linear {
   // `forward` and `backward_input`, with the activation that reads their result: see Stream::launch_pair.
   void forward_into(const UnitContext& context, ConstTensor x, Tensor y, const Op& activation) const;
   void backward_into(const UnitContext& context, ConstTensor dy, Tensor dx, const Op& activation) const;
+
+  // `forward` as one kernel, if it is no more.
+  std::optional<ops::Linear> as_product(const UnitContext& context, ConstTensor x, Tensor y) const;
 
  private:
   // Neighbouring modules that one product serves: all of them, unless only some are frozen.

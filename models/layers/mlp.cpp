@@ -20,6 +20,13 @@ void Mlp::forward(const UnitContext& context, ConstTensor x, ConstTensor residua
   down_.forward(context, context[activated_], y, residual);
 }
 
+std::optional<TwoProducts> Mlp::as_products(const UnitContext& context, ConstTensor x, Tensor y) const {
+  const auto up = up_.as_product(context, x, context[raised_]);
+  const auto down = down_.as_product(context, context[activated_], y);
+  if (!up || !down) return {};
+  return TwoProducts{*up, {kind_, context[raised_], context[activated_]}, *down};
+}
+
 void Mlp::restore_cheap(const UnitContext& context) const {
   context.launch(ops::Activation{.kind = kind_, .x = context[raised_], .y = context[activated_]});
 }

@@ -15,6 +15,7 @@ class Mlp final : public Sublayer {
   }
 
   void forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const override;
+  std::optional<TwoProducts> as_products(const UnitContext& context, ConstTensor x, Tensor y) const override;
   void restore_cheap(const UnitContext& context) const override;
   void backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const override;
   void backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const override;

@@ -1,8 +1,17 @@
 #pragma once
 
+#include <optional>
+
 #include "models/unit.h"
 
 namespace strata::models {
+
+// A forward pass that takes each token by itself, as three kernels.
+struct TwoProducts {
+  ops::Linear up;
+  ops::Activation activation;
+  ops::Linear down;
+};
 
 // The body of a residual branch, such as attention or an MLP. It takes the whole [T, width] matrix, and gives
 // this tensor-parallel rank's part of a sum. Its constructor declares its parameters and activations; see
@@ -17,6 +26,13 @@ class Sublayer {
   // y = residual + f(x), where `residual` may be empty. With an empty `y`, only restores what the backward
   // pass needs.
   virtual void forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const = 0;
+
+  // `forward` without a residual, if it is of that form. The block can then cut it around its collectives.
+  virtual std::optional<TwoProducts> as_products(const UnitContext& /*context*/, ConstTensor /*x*/,
+                                                 Tensor /*y*/) const {
+    return {};
+  }
+
   virtual void restore_cheap(const UnitContext& context) const = 0;
   virtual void backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const = 0;
   virtual void backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const = 0;
