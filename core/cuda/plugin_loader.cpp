@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <cstdlib>
+
 #include "core/error.h"
 #include "core/file.h"
 #include "core/installation.h"
@@ -38,6 +40,10 @@ bool has_nvidia_driver(const CudaFiles& files) {
 }
 
 const CudaPlugin& load_cuda_plugin(bool emulated, const CudaFiles& files) {
+  // By default CUDA maps all streams onto 8 hardware queues, in which a copy can stall behind another
+  // stream's wait. A job has up to 10 streams, and NCCL its own. CUDA reads this once. A user's own setting
+  // wins.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
   if (!emulated && !has_nvidia_driver(files)) {
     throw InputError(
         "No NVIDIA driver is installed ({}). Install one, give the container its GPUs (docker run --gpus "

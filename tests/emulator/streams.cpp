@@ -1,6 +1,7 @@
 #include "tests/emulator/streams.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <utility>
 
 #include "core/random.h"
@@ -42,6 +43,13 @@ void Streams::restart(uint64_t seed) {
 }
 
 cudaStream_t Streams::create() {
+  const char* setting = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+  const int64_t queues = setting == nullptr ? 8 : std::strtol(setting, nullptr, 10);
+  require(
+      std::ranges::count_if(streams_, &Stream::open) < queues,
+      "more than {} streams share hardware queues, and stall each other; raise CUDA_DEVICE_MAX_CONNECTIONS",
+      queues);
+
   // Reusing entries keeps the clocks short.
   auto stream = std::find_if(streams_.begin(), streams_.end(),
                              [&](const Stream& old) { return !old.open && covers(host_, old.clock); });

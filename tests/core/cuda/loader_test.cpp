@@ -55,6 +55,16 @@ TEST_F(CudaLoader, RefusesAFileThatIsNoLibrary) {
   EXPECT_TRUE(says({"libstrata_cuda.so", "cannot be loaded"}));
 }
 
+TEST_F(CudaLoader, AsksForMoreHardwareQueuesUnlessTheUserHas) {
+  constexpr const char* kName = "CUDA_DEVICE_MAX_CONNECTIONS";
+  setenv(kName, "1", 1);
+  EXPECT_TRUE(says({"is missing"}));
+  EXPECT_STREQ(std::getenv(kName), "1");
+  unsetenv(kName);
+  EXPECT_TRUE(says({"is missing"}));
+  EXPECT_STREQ(std::getenv(kName), "32");
+}
+
 #ifdef STRATA_HAS_CUDA_PLUGIN
 // Past the loader, NVIDIA's own runtime finds no driver.
 TEST_F(CudaLoader, LoadsTheRealPluginAndCatchesItsErrors) {
