@@ -68,6 +68,10 @@ std::vector<Traffic> take_traffic();
 // address is its own.
 std::byte* backing(const void* address);
 
+// Takes device memory as a library does for itself, with nothing behind it. False if there is no room. A
+// negative number gives it back.
+bool hold_device_memory(int64_t bytes);
+
 // Queues an operation that other processes may be waiting for, so it advances whenever the host waits for
 // anything. Once the stream gets there, `poll` is called until it returns true. It must not block or call
 // CUDA; an Error that it throws faults the device.

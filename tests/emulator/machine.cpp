@@ -144,6 +144,11 @@ std::byte* backing(const void* address) {
   return process().machine.memory.backing(address);
 }
 
+bool hold_device_memory(int64_t bytes) {
+  const std::lock_guard lock(process().mutex);
+  return process().machine.memory.hold(bytes);
+}
+
 cudaError_t enqueue_exchange(cudaStream_t stream, std::string name, std::vector<Access> accesses,
                              std::function<bool()> poll) {
   return call(name, [&](Machine& machine) {

@@ -104,8 +104,14 @@ int64_t Memory::bytes_in(Space space) const {
   return bytes;
 }
 
+bool Memory::hold(int64_t bytes) {
+  if (bytes > free_bytes()) return false;
+  held_bytes_ += bytes;
+  return true;
+}
+
 int64_t Memory::free_bytes() const {
-  return std::max<int64_t>(kDeviceBytes - bytes_in(Space::device), 0);
+  return std::max<int64_t>(kDeviceBytes - held_bytes_ - bytes_in(Space::device), 0);
 }
 
 }  // namespace strata::emulator

@@ -50,9 +50,11 @@ class Memory {
 
   int64_t bytes_in(Space space) const;
   int64_t free_bytes() const;
+  bool hold(int64_t bytes);  // see hold_device_memory
 
  private:
   std::map<uintptr_t, Allocation> allocations_;
+  int64_t held_bytes_ = 0;
 };
 
 }  // namespace strata::emulator
