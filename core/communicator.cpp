@@ -114,9 +114,15 @@ std::vector<int64_t> Communicator::offsets_of(ConstTensor shard, ConstTensor ful
   return offsets;
 }
 
-std::unique_ptr<Communicator> open_communicator(Device& device, std::unique_ptr<RankGroup> group) {
+std::unique_ptr<Communicator> Device::connect_for_many_calls(std::unique_ptr<RankGroup> group) {
+  return connect(std::move(group));
+}
+
+std::unique_ptr<Communicator> open_communicator(Device& device, std::unique_ptr<RankGroup> group,
+                                                bool makes_many_calls) {
   if (group->size() == 1) return std::make_unique<Identity>(std::move(group));
-  return device.connect(std::move(group));
+  return makes_many_calls ? device.connect_for_many_calls(std::move(group))
+                          : device.connect(std::move(group));
 }
 
 }  // namespace strata

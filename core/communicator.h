@@ -71,6 +71,7 @@ class Communicator {
 };
 
 // Every member calls this, each with its own device. One rank alone only copies, and loads no library for it.
-std::unique_ptr<Communicator> open_communicator(Device& device, std::unique_ptr<RankGroup> group);
+std::unique_ptr<Communicator> open_communicator(Device& device, std::unique_ptr<RankGroup> group,
+                                                bool makes_many_calls = false);
 
 }  // namespace strata

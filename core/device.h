@@ -102,6 +102,7 @@ class Device {
   virtual ~Device() = default;
 
   virtual const DeviceInfo& info() const = 0;
+  virtual int64_t free_bytes() const { return info().free_bytes; }  // now, if the device tier is its own
   virtual std::unique_ptr<Arena> allocate(Tier tier, int64_t bytes) = 0;
 
   // Makes whole pages that the caller has mapped, and keeps mapped, an arena of the host tier.
@@ -123,6 +124,9 @@ class Device {
 
   // This back end's collectives among the group, whose members all call this. See open_communicator.
   virtual std::unique_ptr<Communicator> connect(std::unique_ptr<RankGroup> group) = 0;
+
+  // The same for a group that makes very many calls, none of them an exchange.
+  virtual std::unique_ptr<Communicator> connect_for_many_calls(std::unique_ptr<RankGroup> group);
 };
 
 }  // namespace strata

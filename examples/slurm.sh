@@ -31,7 +31,7 @@ copier=$!
 
 # Without --mpi=pmix, each task may become a job of its own, which Strata refuses. Where Slurm has no PMIx
 # (see srun --mpi=list), start it with `mpirun --bind-to none` instead. The run folder must be on a file system
-# that all nodes share.
+# that all nodes share. Do not add --gpus-per-task or --gpu-bind: NCCL needs each task to see all GPUs of its node.
 srun --mpi=pmix --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" strata train "$@" >&3 &
 step=$!
 exec 3>&-

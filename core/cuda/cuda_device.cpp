@@ -40,6 +40,13 @@ class CudaDevice final : public Device {
 
   const DeviceInfo& info() const override { return info_; }
 
+  int64_t free_bytes() const override {
+    make_current(gpu_);
+    size_t free = 0, total = 0;
+    check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+    return static_cast<int64_t>(free);
+  }
+
   std::unique_ptr<Arena> allocate(Tier tier, int64_t bytes) override {
     make_current(gpu_);
     return tier == Tier::device ? allocate_device_arena(bytes) : allocate_pinned_arena(bytes, notice_once());
@@ -83,7 +90,11 @@ class CudaDevice final : public Device {
   }
 
   std::unique_ptr<Communicator> connect(std::unique_ptr<RankGroup> group) override {
-    return connect_with_nccl(*this, gpu_, failure_, std::move(group));
+    return connect_with_nccl(*this, gpu_, failure_, std::move(group), NcclMode::non_blocking);
+  }
+
+  std::unique_ptr<Communicator> connect_for_many_calls(std::unique_ptr<RankGroup> group) override {
+    return connect_with_nccl(*this, gpu_, failure_, std::move(group), NcclMode::blocking);
   }
 
  private:

@@ -11,8 +11,13 @@
 namespace strata::cuda {
 namespace {
 
-// The first that has NCCL_LAUNCH_ORDER_IMPLICIT.
-constexpr int kOldestVersion = 22600;
+// NCCL_LAUNCH_ORDER_IMPLICIT came with 2.26, whose non-blocking communicators hang now and then.
+constexpr int kOldestVersion = 22703;
+
+std::string release_name(int version) {
+  const int major_unit = version < 10000 ? 1000 : 10000;  // the encoding changed at 2.9
+  return fmt::format("{}.{}.{}", version / major_unit, version % major_unit / 100, version % 100);
+}
 
 std::string library_file() {
 #ifdef STRATA_CUDA_EMULATED
@@ -28,7 +33,8 @@ template <typename Function>
 void find(void* library, const char* name, Function& function) {
   function = reinterpret_cast<Function>(dlsym(library, name));
   if (function == nullptr)
-    throw InputError("{} has no {}. Install NCCL 2.26 or newer.", library_file(), name);
+    throw InputError("{} has no {}. Install NCCL {} or newer.", library_file(), name,
+                     release_name(kOldestVersion));
 }
 
 void require_version(void* library) {
@@ -36,9 +42,10 @@ void require_version(void* library) {
   find(library, "ncclGetVersion", get_version);
   int version = 0;
   if (get_version(&version) == ncclSuccess && version >= kOldestVersion) return;
-  const int major_unit = version < 10000 ? 1000 : 10000;  // the encoding changed at 2.9
-  throw InputError("{} is NCCL {}.{}, but Strata needs 2.26 or newer.", library_file(), version / major_unit,
-                   version % major_unit / 100);
+  throw InputError(
+      "{} is NCCL {}, but Strata needs {} or newer. Install that (libnccl2), or put its folder first in "
+      "LD_LIBRARY_PATH.",
+      library_file(), release_name(version), release_name(kOldestVersion));
 }
 
 }  // namespace
@@ -47,6 +54,8 @@ NcclLibrary load_nccl() {
   // Two communicators on one GPU can deadlock unless their kernels start in the order in which they were
   // issued. NCCL offers that only through the environment. A user's own setting wins.
   setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
+  // Otherwise each algorithm takes its device memory in the first collective whose size suits it.
+  setenv("NCCL_RUNTIME_CONNECT", "0", 0);
 
   void* library = dlopen(library_file().c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {

@@ -100,10 +100,11 @@ class Translation {
 
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(Device& device, const Gpu& gpu, Failure& failure, std::unique_ptr<RankGroup> ranks)
+  NcclCommunicator(Device& device, const Gpu& gpu, Failure& failure, std::unique_ptr<RankGroup> ranks,
+                   NcclMode mode)
       : Communicator(std::move(ranks)),
         gpu_(gpu),
-        connection_(group(), failure),
+        connection_(gpu, group(), failure, mode),
         watchdog_(gpu, connection_, failure, group().timeout_seconds()) {
     count_ranks(device);
   }
@@ -155,9 +156,9 @@ class NcclCommunicator final : public Communicator {
 }  // namespace
 
 std::unique_ptr<Communicator> connect_with_nccl(Device& device, const Gpu& gpu, Failure& failure,
-                                                std::unique_ptr<RankGroup> group) {
+                                                std::unique_ptr<RankGroup> group, NcclMode mode) {
   make_current(gpu);
-  return std::make_unique<NcclCommunicator>(device, gpu, failure, std::move(group));
+  return std::make_unique<NcclCommunicator>(device, gpu, failure, std::move(group), mode);
 }
 
 }  // namespace strata::cuda

@@ -51,6 +51,12 @@ fault_test(sends_first emulated sends_first "waited 2 s for NCCL in an exchange 
 fault_test(frozen_rank emulated frozen_rank "waited 2 s for NCCL in an all-reduce .* among ranks 0-2")
 fault_test(frozen_in_two emulated frozen_in_two "waited 2 s for NCCL in an all-reduce .* among ranks 0-2"
            STRATA_EMULATOR_NCCL_FAULT=abort)
+fault_test(frozen_blocking emulated frozen_blocking "waited 2 s for NCCL in an all-reduce .* among ranks 0-2")
+fault_test(frozen_at_start emulated frozen_at_start "waited 2 s for NCCL in the start-up among ranks 0-2")
+fault_test(stuck_launch emulated blocking "waited 2 s for NCCL in the launch .* among ranks 0-2"
+           STRATA_EMULATOR_NCCL_FAULT=launch)
+fault_test(old_nccl emulated none "NCCL 2.26.5.* 2.27.3" STRATA_EMULATOR_NCCL_FAULT=old)
+fault_test(isolated emulated none "invalid device ordinal.*--gpus-per-node" STRATA_EMULATOR_NCCL_FAULT=isolated)
 fault_test(unordered emulated unordered "missing stream wait")
 fault_test(broken_p2p emulated none "waited 2 s .* among ranks 0-2.*NCCL_P2P_DISABLE=1"
            STRATA_EMULATOR_NCCL_FAULT=p2p)

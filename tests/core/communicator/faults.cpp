@@ -12,7 +12,12 @@ void plant_fault(std::string_view name, Device& device, RankGroup& ranks, Commun
                  Stream& stream, Tensor memory) {
   const int rank = communicator.rank();
   const auto first = [&](int64_t count) { return memory.slice_columns(0, count); };
-  const auto second = name == "frozen_in_two" ? open_communicator(device, ranks.split(0, 0)) : nullptr;
+  const auto second =
+      name == "frozen_in_two" || name == "frozen_blocking" || name == "blocking"
+          ? open_communicator(device, ranks.split(0, 0), /*makes_many_calls=*/name.ends_with("blocking"))
+          : nullptr;
+  std::unique_ptr<RankGroup> unconnected = name == "frozen_at_start" ? ranks.split(0, 0) : nullptr;
+  if (unconnected && rank == 2) unconnected->all_gather("");  // it takes NCCL's id, and goes no further
   if (name.starts_with("frozen") && rank == 2) {
     while (true) pause();
   }
@@ -37,10 +42,14 @@ void plant_fault(std::string_view name, Device& device, RankGroup& ranks, Commun
   } else if (name == "frozen_in_two") {
     communicator.all_reduce(first(9), Reduction::sum, stream);
     second->all_reduce(first(9), Reduction::sum, stream);
+  } else if (name == "frozen_blocking") {
+    second->all_reduce(first(9), Reduction::sum, stream);
+  } else if (name == "frozen_at_start") {
+    open_communicator(device, std::move(unconnected), /*makes_many_calls=*/true);
   } else if (name == "frozen_host") {
     ranks.barrier();
   } else {
-    STRATA_CHECK(name == "none");
+    STRATA_CHECK(name == "none" || name == "blocking");
   }
   stream.synchronize();
 }

@@ -1,10 +1,16 @@
 // A strict stand-in for the part of NCCL that Strata calls, over MPI. Where NCCL may do either of two things,
-// it does the less convenient: sends are not buffered, a call reaches its stream only once its communicator
-// has been polled, and the launches of a process run one at a time, in the order in which they were issued.
+// it does the less convenient: sends are not buffered, and a non-blocking call reaches its stream only once
+// its communicator has been polled. NCCL's kernels wait for the one issued before to start, on any
+// communicator; here they wait for it to end.
+//
+// As in NCCL, a communicator takes device memory when it first sends to a peer or receives from it, and for
+// each algorithm in the first collective of a size that suits it, unless NCCL_RUNTIME_CONNECT is 0.
 //
 // STRATA_EMULATOR_NCCL_FAULT plants a fault. With `p2p`, no launch ends unless NCCL_P2P_DISABLE is 1. With
 // `network`, none ends and the communicator reports an asynchronous error. With `abort` or `p2p`,
-// ncclCommAbort ends the launches but never returns, as when it waits for a rank that does not call it.
+// ncclCommAbort ends the launches but never returns, as when it waits for a rank that does not call it. With
+// `launch`, a blocking call returns only once it is aborted. With `isolated`, ranks cannot open each other's
+// GPUs. With `old`, the version is 2.26.5.
 
 #include <nccl.h>
 
@@ -12,6 +18,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
+#include <set>
 #include <string_view>
 #include <thread>
 #include <utility>
@@ -19,12 +26,25 @@
 #include "core/error.h"
 #include "tests/emulator/emulator.h"
 #include "tests/emulator/nccl/launch.h"
+#include "tests/emulator/nccl/meters.h"
 
 using namespace strata::emulator;
 using namespace strata::emulator::nccl;
 
+extern "C" {
+__attribute__((visibility("default"))) Meters strata_nccl_meters;
+}
+
 struct ncclComm {
+  ~ncclComm() {
+    hold_device_memory(-held_bytes);
+    strata_nccl_meters.held_bytes -= held_bytes;
+  }
+
   std::shared_ptr<Clique> clique = std::make_shared<Clique>();
+  bool blocking = false;
+  std::set<std::string> connections;
+  int64_t held_bytes = 0;
   bool network_fault = false;
   bool finalized = false;
 
@@ -60,7 +80,8 @@ struct Group {
   std::vector<Call> calls;
 };
 thread_local Group group;
-thread_local std::string last_error;
+std::mutex last_error_mutex;
+std::string last_error;
 
 bool variable_is(const char* name, std::string_view value) {
   const char* actual = std::getenv(name);
@@ -68,6 +89,7 @@ bool variable_is(const char* name, std::string_view value) {
 }
 
 ncclResult_t refuse(ncclResult_t result, std::string_view reason) {
+  const std::lock_guard lock(last_error_mutex);
   last_error = reason;
   return result;
 }
@@ -87,6 +109,7 @@ ncclResult_t require_ready(const ncclComm& comm) {
 }
 
 ncclResult_t defer(ncclComm& comm) {
+  if (comm.blocking) return ncclSuccess;
   comm.polls_left = 2;
   comm.caller = std::this_thread::get_id();
   return ncclInProgress;
@@ -163,9 +186,29 @@ ncclResult_t add(const Call& call, ncclComm_t comm, cudaStream_t stream) {
   return result == ncclSuccess ? end : result;
 }
 
+ncclResult_t connect(ncclComm& comm, const std::string& what) {
+  if (comm.clique->size == 1 || !comm.connections.insert(what).second) return ncclSuccess;
+  if (variable_is("STRATA_EMULATOR_NCCL_FAULT", "isolated"))
+    return refuse(ncclUnhandledCudaError, "Cuda failure 101 'invalid device ordinal'");
+  const int64_t bytes = strata_nccl_meters.bytes_of_connection;
+  if (!hold_device_memory(bytes)) return refuse(ncclUnhandledCudaError, "Cuda failure 2 'out of memory'");
+  comm.held_bytes += bytes;
+  strata_nccl_meters.held_bytes += bytes;
+  return ncclSuccess;
+}
+
+std::string connection_for(const Call& call) {
+  if (!call.collective())
+    return fmt::format("{} {}", call.function == Function::send ? "to" : "from", call.root_or_peer);
+  return call.count_bytes() < 1024 ? "tree" : "ring";
+}
+
 ncclResult_t enqueue(ncclComm& comm) {
+  ++strata_nccl_meters.launches;
+  if (!comm.blocking) ++strata_nccl_meters.threads;
   std::vector<Access> accesses;
   for (const Call& call : comm.calls) {
+    if (const ncclResult_t result = connect(comm, connection_for(call)); result != ncclSuccess) return result;
     accesses.push_back(call.input(*comm.clique));
     accesses.push_back(call.output(*comm.clique));
   }
@@ -184,7 +227,8 @@ ncclResult_t enqueue(ncclComm& comm) {
 }  // namespace
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = NCCL_VERSION(2, 26, 0);
+  *version =
+      variable_is("STRATA_EMULATOR_NCCL_FAULT", "old") ? NCCL_VERSION(2, 26, 5) : NCCL_VERSION(2, 27, 3);
   return ncclSuccess;
 }
 
@@ -195,7 +239,10 @@ const char* ncclGetErrorString(ncclResult_t result) {
 }
 
 const char* ncclGetLastError(ncclComm_t /*comm*/) {
-  return last_error.c_str();
+  thread_local std::string copy;
+  const std::lock_guard lock(last_error_mutex);
+  copy = last_error;
+  return copy.c_str();
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* unique_id) {
@@ -212,9 +259,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* unique_id) {
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId unique_id, int rank,
                                     ncclConfig_t* config) {
   const ncclConfig_t initial = NCCL_CONFIG_INITIALIZER;
-  if (config == nullptr || config->magic != initial.magic || config->blocking != 0) {
-    return refuse(ncclInvalidArgument, "Only a non-blocking communicator can be aborted safely.");
-  }
+  if (config == nullptr || config->magic != initial.magic)
+    return refuse(ncclInvalidArgument, "The configuration was not initialised.");
   Id id;
   std::memcpy(static_cast<void*>(&id), unique_id.internal, sizeof id);
   if (id.tag == 0 || rank < 0 || rank >= size)
@@ -223,6 +269,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId uni
     return refuse(ncclInvalidUsage, "Two communicators can deadlock without NCCL_LAUNCH_ORDER_IMPLICIT=1.");
   }
   *comm = new ncclComm;
+  (*comm)->blocking = config->blocking != 0;
   cudaMalloc(&(*comm)->token, 1);
   (*comm)->network_fault = variable_is("STRATA_EMULATOR_NCCL_FAULT", "network");
   Clique& clique = *(*comm)->clique;
@@ -231,6 +278,10 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId uni
   clique.size = size;
   clique.stuck = (*comm)->network_fault ||
                  (variable_is("STRATA_EMULATOR_NCCL_FAULT", "p2p") && !variable_is("NCCL_P2P_DISABLE", "1"));
+  for (const char* algorithm : {"ring", "tree"}) {
+    if (!variable_is("NCCL_RUNTIME_CONNECT", "0")) break;
+    if (const ncclResult_t result = connect(**comm, algorithm); result != ncclSuccess) return result;
+  }
   return defer(**comm);
 }
 
@@ -289,10 +340,15 @@ ncclResult_t ncclGroupEnd() {
   if (group.depth == 0) return refuse(ncclInvalidUsage, "No group was started.");
   if (--group.depth > 0 || group.comm == nullptr) return ncclSuccess;
   Group ended = std::exchange(group, {});
+  if (ended.comm->blocking && variable_is("STRATA_EMULATOR_NCCL_FAULT", "launch")) {
+    for (const auto clique = ended.comm->clique; !clique->aborted;)
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    return refuse(ncclInternalError, "The communicator was aborted.");
+  }
   return with(ended.comm, [&] {
     ended.comm->calls = std::move(ended.calls);
     ended.comm->stream = ended.stream;
-    return defer(*ended.comm);
+    return ended.comm->blocking ? enqueue(*ended.comm) : defer(*ended.comm);
   });
 }
 
