@@ -26,6 +26,8 @@ enum class StreamKind : uint8_t {
   state_upload,
   state_download,
   device_update,  // of state that lives elsewhere
+  gather,         // of weights, where they must not queue behind reductions
+  side_compute,   // kernels that run while `compute` is in a tensor-parallel collective
 
   // No queue: the thread that issues the others' work.
   host,

@@ -57,12 +57,12 @@ std::string_view name_of(ActionKind kind) {
 }
 
 std::string_view name_of(StreamKind kind) {
-  constexpr std::string_view names[kStreamCount] = {"compute",          "upload",          "download",
-                                                    "communication",    "exchange",        "state_upload",
-                                                    "state_download",   "device_update",   "host",
-                                                    "host_update",      "state_read",      "state_write",
-                                                    "optimizer_read",   "optimizer_write", "activation_read",
-                                                    "activation_write", "snapshot"};
+  constexpr std::string_view names[kStreamCount] = {
+      "compute",         "upload",           "download",       "communication",
+      "exchange",        "state_upload",     "state_download", "device_update",
+      "gather",          "side_compute",     "host",           "host_update",
+      "state_read",      "state_write",      "optimizer_read", "optimizer_write",
+      "activation_read", "activation_write", "snapshot"};
   return names[static_cast<int>(kind)];
 }
 

@@ -40,15 +40,17 @@ void CudaStream::FinishAndDestroy::operator()(cudaStream_t stream) const {
 
 CudaStream::CudaStream(const Gpu& gpu, const Failure& failure, StreamKind kind, AttentionKernels& attention)
     : gpu_(gpu), attention_(attention), end_(gpu, failure, Timing::untimed) {
-  // A collective holds up other ranks until it starts, so its blocks go ahead of those of compute.
+  // A collective holds up other ranks until it starts, so its blocks go ahead of those of compute. The
+  // compute stream has collectives too, which go ahead of the kernels that run beside them.
   int lowest = 0, highest = 0;
   check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "cudaDeviceGetStreamPriorityRange");
+  const bool computes = kind == StreamKind::compute || kind == StreamKind::side_compute;
+  const int priority = kind == StreamKind::compute ? (lowest + highest) / 2 : computes ? lowest : highest;
   cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking,
-                                     kind == StreamKind::compute ? lowest : highest),
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, priority),
         "cudaStreamCreateWithPriority");
   handle_.reset(stream);
-  if (kind == StreamKind::compute) blas_.emplace(stream);
+  if (computes) blas_.emplace(stream);
 }
 
 void CudaStream::launch(const Op& op) {
