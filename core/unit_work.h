@@ -34,6 +34,10 @@ struct Work {
   double score_bytes = 0;    // of attention's full matrices, were they stored
   Axis axis = Axis::tensor;  // of a collective
 
+  // Of a kernel on the side stream: which of the call's collectives it starts with. In backward_weights those
+  // are the collectives of the backward_input that it runs beside.
+  int beside = -1;
+
   bool is_collective() const { return kind >= Kind::all_gather; }
 };
 

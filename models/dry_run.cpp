@@ -87,7 +87,9 @@ struct Weigher {
 struct NotingStream : Stream {
   void launch(const Op& op) override {
     noted.push_back(work_of(op));
+    noted.back().beside = beside;
     if (on_kernel) on_kernel(op);
+    if (on_side_kernel && beside >= 0) on_side_kernel(op);
   }
   // A product's activation can run in its shadow.
   void launch_pair(const Op& first, const Op& second) override {
@@ -106,8 +108,24 @@ struct NotingStream : Stream {
   void wait(const Event& /*event*/) override {}
   void synchronize() override {}
 
-  std::function<void(const Op&)> on_kernel;
+  std::function<void(const Op&)> on_kernel, on_side_kernel;
   std::vector<Work> noted;
+  int beside = -1;
+};
+
+struct NotingSide : SideStream {
+  explicit NotingSide(NotingStream& stream) : own(stream) {}
+
+  Stream& stream() override { return own; }
+  void mark_next(int /*count*/) override {
+    first = static_cast<int>(std::ranges::count_if(own.noted, &Work::is_collective));
+  }
+  void collective_starts() override {}
+  void follow(int mark) override { own.beside = first + mark; }
+  void join() override { own.beside = -1; }
+
+  NotingStream& own;
+  int first = 0;  // of the marked collectives, among those of their call
 };
 
 // A group that has only a size.
@@ -150,12 +168,15 @@ Work work_of(const Op& op) {
 }
 
 std::vector<UnitWork> dry_run(const Model& model, const BatchShape& shape, int64_t sequences, bool trains,
-                              const std::function<void(const Op&)>& on_kernel) {
+                              const std::function<void(const Op&)>& on_kernel,
+                              const std::function<void(const Op&)>& on_side_kernel) {
   const int64_t tokens =
       std::min(shape.tokens, round_up(sequences * shape.sequence_length, shape.token_multiple));
   Nowhere nowhere;
   NotingStream stream;
   stream.on_kernel = on_kernel;
+  stream.on_side_kernel = on_side_kernel;
+  NotingSide side(stream);
   NotingCommunicator tensor_group(model.share);
 
   UnitContext context = {
@@ -163,6 +184,7 @@ std::vector<UnitWork> dry_run(const Model& model, const BatchShape& shape, int64
   context.batch = BatchLayout(shape).view({tokens, tokens, divide_up(tokens, shape.sequence_length), tokens},
                                           nowhere.next(), nullptr);
   context.constants.data = nowhere.next();
+  if (model.share.overlaps) context.side = &side;
   for (std::byte*& region : context.regions) region = nowhere.next();
   const auto hidden = [&] {
     return Tensor::matrix(nowhere.next(), shape.dtype, model.share.held_tokens(tokens), model.width);
@@ -189,6 +211,7 @@ std::vector<UnitWork> dry_run(const Model& model, const BatchShape& shape, int64
     const auto note = [&](void (Unit::*call)(const UnitContext&) const, Tensor bound_output) {
       context.output = bound_output;
       ((*unit).*call)(context);
+      side.join();
       return std::exchange(stream.noted, {});
     };
     UnitWork& work = all.emplace_back(UnitWork{.forward = note(&Unit::forward, output)});
@@ -219,7 +242,15 @@ int64_t most_scratch_bytes(const Model& model, const BatchShape& shape, bool tra
     const Tensor row = Tensor::vector(Nowhere().next(), shape.dtype, heads.heads * heads.head_size);
     if (!trains) note(ops::CachedAttention{.shape = heads, .q = row, .y = row});
   }
-  return most;
+  return most + side_scratch_bytes(model, shape, trains, device);
+}
+
+int64_t side_scratch_bytes(const Model& model, const BatchShape& shape, bool trains, Device& device) {
+  if (!model.share.overlaps) return 0;
+  int64_t most = 0;
+  dry_run(model, shape, divide_up(shape.tokens, shape.sequence_length), trains, {},
+          [&](const Op& op) { most = std::max(most, device.scratch_bytes(op)); });
+  return round_up(most, 4096);
 }
 
 }  // namespace strata::models

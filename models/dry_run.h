@@ -18,12 +18,14 @@ Work work_of(const Op& op);
 // only forward passes. `on_kernel` also sees the kernels that the engine runs for the units, such as a
 // gradient's norm.
 std::vector<UnitWork> dry_run(const Model& model, const BatchShape& shape, int64_t sequences, bool trains,
-                              const std::function<void(const Op&)>& on_kernel = {});
+                              const std::function<void(const Op&)>& on_kernel = {},
+                              const std::function<void(const Op&)>& on_side_kernel = {});
 
 // Notes each unit's collectives in its cost.
 void declare_collectives(ModelCost& cost, const Model& model, const BatchShape& shape, bool trains);
 
-// The most that any kernel of such a job asks for.
+// The most that the kernels of such a job ask for at once, and how much of that is the side stream's.
 int64_t most_scratch_bytes(const Model& model, const BatchShape& shape, bool trains, Device& device);
+int64_t side_scratch_bytes(const Model& model, const BatchShape& shape, bool trains, Device& device);
 
 }  // namespace strata::models

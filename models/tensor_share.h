@@ -11,6 +11,7 @@ struct TensorShare {
   int index = 0;
   int degree = 1;
   bool splits_sequence = false;  // between sublayers it holds only its own run of the tokens
+  bool overlaps = false;         // it has a SideStream, which computes during collectives
 
   Range of(int64_t total) const { return part_of(total, degree, index); }
 

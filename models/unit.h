@@ -42,6 +42,26 @@ struct Batch {
   int64_t scored_rows() const { return targets.columns; }
 };
 
+// A second stream for kernels, which works while the unit's own is in a tensor-parallel collective.
+class SideStream {
+ public:
+  static constexpr int kMostMarks = 4;
+
+  virtual ~SideStream() = default;
+
+  virtual Stream& stream() = 0;
+
+  // Marks the start of each of the next `count` collectives. The marks count from 0.
+  virtual void mark_next(int count) = 0;
+  virtual void collective_starts() = 0;
+
+  // What is queued on the side stream from now on starts no sooner than that collective.
+  virtual void follow(int mark) = 0;
+
+  // The unit's own stream waits for the side stream.
+  virtual void join() = 0;
+};
+
 // Everything one call of a unit may touch. The caller binds what the call needs and leaves the rest empty.
 struct UnitContext {
   Stream* stream = nullptr;
@@ -49,6 +69,7 @@ struct UnitContext {
   Batch batch;
   TensorShare share;
   Communicator* tensor_group = nullptr;  // may be null for a whole model
+  SideStream* side = nullptr;            // if the share overlaps
   ConstTensor constants;                 // Model::constants
   std::span<const BoundGroup> groups;    // as listed in UnitCost::groups
   std::array<std::byte*, kRegionCount> regions = {};
@@ -95,7 +116,7 @@ struct UnitContext {
 };
 
 // A piece of a model: the embedding, a block or the head. It owns no memory and keeps no state. Each call
-// only queues kernels and tensor-parallel collectives on the context's stream.
+// only queues kernels and tensor-parallel collectives on the context's streams.
 class Unit {
  public:
   virtual ~Unit() = default;
@@ -111,7 +132,8 @@ class Unit {
   // d_output, input, kept, cheap -> d_input, pending, and the gradients of norms, which fall out of it.
   virtual void backward_input(const UnitContext& /*context*/) const {}
 
-  // d_output, cheap, pending -> every other gradient. It needs no weights.
+  // d_output, cheap, pending -> every other gradient. It needs no weights. In a block it may be given the
+  // side stream as its own, and then runs beside the backward_input that was queued last.
   virtual void backward_weights(const UnitContext& /*context*/) const {}
 };
 
