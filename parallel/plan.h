@@ -40,13 +40,14 @@ struct Plan {
   int64_t batch_bytes = 0;           // one micro-batch's tokens, targets and boundaries
   int64_t transfer_bytes = 0;        // on the host, for loading and exporting weights
   bool takes_snapshots = false;
+  bool overlaps = false;  // tensor-parallel collectives leave the device free to compute, as on a GPU
 
   // A tied embedding adds to its gradient only after this many turns, when the head has added all of them. So
   // the order of that sum is the same in 1F1B order and in waves of any size that divides this.
   int tie_period = 1;
 
   // Ranks agree on all of the above, and may differ in these.
-  int64_t scratch_bytes = 0;  // for the compute stream's kernels
+  int64_t scratch_bytes = 0;  // for the kernels of the compute stream and the side stream
   TierBytes budget_bytes = {};
   Offload offload;
 

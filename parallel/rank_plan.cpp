@@ -10,6 +10,7 @@ namespace strata::inline parallel {
 
 StreamKind stream_of(ProcessGroup process_group) {
   if (process_group == ProcessGroup::tensor) return StreamKind::compute;
+  if (process_group == ProcessGroup::gather) return StreamKind::gather;
   return process_group == ProcessGroup::world ? StreamKind::exchange : StreamKind::communication;
 }
 
@@ -74,6 +75,7 @@ std::vector<int> RankPlan::members(ProcessGroup process_group) const {
     case ProcessGroup::tensor:
       return every(replica_ * own.tensor, 1, own.tensor);
     case ProcessGroup::shard:
+    case ProcessGroup::gather:
       if (layout().rotates()) break;
       return every((replica_ - sharer) * own.tensor + tensor_index_, own.tensor, own.shard_group);
     case ProcessGroup::replicate:

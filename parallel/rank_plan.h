@@ -18,8 +18,9 @@ enum class ProcessGroup : uint8_t {
   tensor,     // its replica
   shard,      // those who have the other shards of its slabs, or share its weights
   replicate,  // those who have the same shards
+  gather,     // the ranks of `shard` again, on a stream of their own; see RankPlan::gather_group
 };
-constexpr int kProcessGroupCount = 5;
+constexpr int kProcessGroupCount = 6;
 
 // A process group's calls must not overlap, so each keeps to one stream.
 StreamKind stream_of(ProcessGroup process_group);
@@ -85,6 +86,16 @@ class RankPlan {
   bool runs(int unit) const { return runs_[unit]; }
   const Placement& placement(int group) const { return placements_[group]; }
   Range own_tied_elements() const { return tied_elements(stage(), tensor_index_, model()); }
+
+  // Whether its blocks compute on the side stream during their collectives.
+  bool overlaps() const { return plan_.overlaps && stage().tensor > 1; }
+
+  // Who gathers weights. NCCL starts a rank's kernels in the order of their issue, on any communicator. So a
+  // gather that queued behind a reduce-scatter would hold up the next block's own collectives until that
+  // ended.
+  ProcessGroup gather_group() const {
+    return overlaps() && layout().shards_weights ? ProcessGroup::gather : ProcessGroup::shard;
+  }
 
   // About the size of its file in a checkpoint.
   int64_t saved_bytes() const;

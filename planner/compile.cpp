@@ -18,6 +18,7 @@ Program lay_out(const RankPlan& rank_plan, ProgramKind kind) {
   Program program = add_state({.kind = kind}, rank_plan);
   program = order_compute(std::move(program), rank_plan, schedule);
   program = add_tied_delay(std::move(program), rank_plan);
+  program = add_overlap(std::move(program), rank_plan);
   program = add_recomputation(std::move(program), rank_plan);
   program = add_activations(std::move(program), rank_plan);
   program = scheduler.add_transfers(std::move(program), rank_plan, schedule);

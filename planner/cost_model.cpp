@@ -10,6 +10,9 @@ namespace {
 // Of a kernel's arithmetic and its memory traffic, the shorter hides behind the longer but for this part.
 constexpr double kExposed = 0.5;
 
+// The share of a GPU's compute that NCCL's kernels take while they keep its own links busy.
+constexpr double kComputeOfCollectives = 0.5;
+
 // Without fusion, the passes over the score matrix: the two products, masked softmax and dropout.
 constexpr double kScorePassesForward = 6.5;
 constexpr double kScorePassesBackward = 9.5;
@@ -136,6 +139,33 @@ LinkSeconds link_seconds(const Traffic& traffic, const Crowd& crowd, const Worke
                    (card.link_rate > 0 ? 0 : traffic.link_bytes / card.pcie_rate);
   }
   return seconds;
+}
+
+double compute_seconds_of(const Traffic& traffic, const Card& card) {
+  return kComputeOfCollectives * (traffic.link_bytes + traffic.network_bytes) /
+         std::max(card.link_rate, card.memory_rate / 6);
+}
+
+// The two share the GPU as tasks of the simulator's timeline do.
+std::vector<Overlap> overlaps_of(std::span<const Work> calls, std::span<const Work> kernels,
+                                 const Reach& reach, const Crowd& crowd, const Worker& worker,
+                                 const Cluster& cluster, DType dtype) {
+  std::vector<Overlap> overlaps;
+  if (std::ranges::none_of(kernels, [](const Work& work) { return work.beside >= 0; })) return overlaps;
+  for (const Work& call : calls) {
+    if (!call.is_collective()) continue;
+    Overlap overlap;
+    for (const Work& work : kernels) {
+      if (work.beside == std::ssize(overlaps))
+        overlap.kernel_seconds += kernel_seconds(work, *worker.card, dtype, cluster.software);
+    }
+    const Traffic traffic = traffic_of(call.kind, call.bytes, 1.0 / reach.members, reach, worker, cluster);
+    const double seconds = link_seconds(traffic, crowd, worker, cluster).total();
+    overlap.hidden_seconds = std::min(seconds, overlap.kernel_seconds);
+    overlap.contention_seconds = overlap.hidden_seconds * compute_seconds_of(traffic, *worker.card) / seconds;
+    overlaps.push_back(overlap);
+  }
+  return overlaps;
 }
 
 }  // namespace strata::planner

@@ -3,6 +3,7 @@
 // How long one kernel or one rank's part of a collective takes, with nothing else running.
 
 #include <span>
+#include <vector>
 
 #include "core/dtype.h"
 #include "core/unit_work.h"
@@ -69,5 +70,21 @@ struct LinkSeconds {
 
 LinkSeconds link_seconds(const Traffic& traffic, const Crowd& crowd, const Worker& worker,
                          const Cluster& cluster);
+
+// For how long NCCL's kernels take the whole of a GPU's compute to send and receive the traffic.
+double compute_seconds_of(const Traffic& traffic, const Card& card);
+
+// One of a unit's collectives, and the kernels that start with it on the side stream.
+struct Overlap {
+  double kernel_seconds = 0;
+  double hidden_seconds = 0;      // of the collective: those in which the kernels run too
+  double contention_seconds = 0;  // by which the two slow each other meanwhile
+};
+
+// For each collective among `calls`, of a tensor-parallel group with this reach. Empty if none of `kernels`
+// is beside one.
+std::vector<Overlap> overlaps_of(std::span<const Work> calls, std::span<const Work> kernels,
+                                 const Reach& reach, const Crowd& crowd, const Worker& worker,
+                                 const Cluster& cluster, DType dtype);
 
 }  // namespace strata::planner

@@ -80,6 +80,7 @@ CompiledPlan Problem::draft(const Choice& choice) const {
                .recompute = std::vector(model.units.size(), settings.recompute),
                .batch_bytes = models::BatchLayout(shape).bytes(),
                .takes_snapshots = purpose == Purpose::train,
+               .overlaps = overlaps(),
                .tie_period = tie_period(settings.micro_batch)};
   for (const Stage& stage : layout.stages)
     plan.models.push_back(sized(stage.tensor, layout.splits_sequence, shape, settings.micro_batch).cost);
@@ -188,14 +189,15 @@ double Problem::host_update_share(const Worker& worker) const {
   return host / (host + worker.card->pcie_rate / (4 + state_bytes));
 }
 
-// That of a GPU is cuBLAS's workspace, and two fp32 copies of attention's queries.
+// That of a GPU is cuBLAS's workspace on each stream, and two fp32 copies of attention's queries.
 int64_t Problem::scratch_bytes(const Worker& worker, const CompiledPlan& draft, int tensor) const {
   const std::lock_guard lock(mutex_);
   const models::BatchShape& shape = draft.shape;
   const bool sequence = draft.plan.layout.splits_sequence, trains = purpose == Purpose::train;
   const Model& share = share_of(tensor, sequence);
   if (const ops::AttentionShape& heads = share.attention_shapes.front(); !worker.card->is_cpu())
-    return 64 * kMiB + (trains ? 2 * shape.tokens * heads.heads * heads.head_size * size_of(DType::f32) : 0);
+    return (share.share.overlaps ? 96 : 64) * kMiB +
+           (trains ? 2 * shape.tokens * heads.heads * heads.head_size * size_of(DType::f32) : 0);
   const int threads = worker.card->threads;
   const auto [entry, is_new] = scratch_.try_emplace(
       {tensor, sequence, shape.tokens, shape.token_multiple, shape.logit_tokens, threads});
@@ -227,7 +229,7 @@ const SizedModel& Problem::sized(int tensor, bool sequence, const models::BatchS
 const Model& Problem::share_of(int tensor, bool sequence) const {
   const std::lock_guard lock(mutex_);
   const auto [entry, is_new] = shares_.try_emplace({tensor, sequence});
-  if (is_new) entry->second = models::split_model(model, {0, tensor, sequence});
+  if (is_new) entry->second = models::split_model(model, {0, tensor, sequence, tensor > 1 && overlaps()});
   return entry->second;
 }
 

@@ -50,6 +50,8 @@ class Problem {
   bool is_settled() const;
   // Whether a step is too short to be worth a profile and a search.
   bool is_small() const;
+  // Whether tensor-parallel ranks compute during their collectives. A CPU's cores do the sending themselves.
+  bool overlaps() const { return !on_cpus && cluster.software.overlap; }
   double flops_per_step() const;  // forward and backward, without recomputation
 
   const ModelCost& whole_cost() const { return sized(1, true, 1).cost; }

@@ -9,17 +9,28 @@ namespace {
 
 constexpr int kMainLane = 0;
 
+bool communicates(StreamKind kind) {
+  return kind == StreamKind::communication || kind == StreamKind::exchange || kind == StreamKind::gather;
+}
+
 int lane_of(StreamKind kind) {
-  const bool keeps_order = kind == StreamKind::compute || kind == StreamKind::communication ||
-                           kind == StreamKind::exchange || kind == StreamKind::host;
+  const bool keeps_order = kind == StreamKind::compute || kind == StreamKind::side_compute ||
+                           communicates(kind) || kind == StreamKind::host;
   return keeps_order ? kMainLane : static_cast<int>(kind);
 }
 
 WaitCause cause_of(StreamKind kind) {
-  if (kind == StreamKind::communication || kind == StreamKind::exchange) return WaitCause::ranks;
+  if (communicates(kind)) return WaitCause::ranks;
   if (kind == StreamKind::host_update) return WaitCause::host_update;
   if (kind == StreamKind::snapshot) return WaitCause::checkpoint;
   return is_host_thread(kind) ? WaitCause::disk : WaitCause::link;
+}
+
+// A wait for the side stream is none, since the device computes meanwhile.
+bool may_idle_before(const Action& action, const std::vector<Program>& programs) {
+  return std::ranges::any_of(action.waits, [&](const ActionRef& wait) {
+    return programs[wait.program].actions[wait.action].stream != StreamKind::side_compute;
+  });
 }
 
 // Whether the host's own waits show that compute has come to the last action that waits for another stream.
@@ -43,10 +54,12 @@ bool host_sees_last_wait(const Program& program, int number) {
 
 }  // namespace
 
-Dispatcher::Dispatcher(Device& device, const std::vector<Program>& programs,
+Dispatcher::Dispatcher(Device& device, const std::vector<Program>& programs, bool has_side_stream,
                        std::optional<uint64_t> disturbance_seed)
     : programs_(programs), meter_(device), threads_(kStreamCount, disturbance_seed) {
   streams_[static_cast<int>(StreamKind::compute)] = device.create_stream(StreamKind::compute);
+  if (has_side_stream)
+    streams_[static_cast<int>(StreamKind::side_compute)] = device.create_stream(StreamKind::side_compute);
   for (const Program& program : programs) add_track(device, program);
 }
 
@@ -70,7 +83,7 @@ void Dispatcher::add_track(Device& device, const Program& program) {
       queue = device.create_stream(action.stream == StreamKind::device_update ? StreamKind::compute
                                                                               : action.stream);
     if (action.stream != StreamKind::compute || !trains(program.kind)) continue;
-    *next_waits = !action.waits.empty();
+    *next_waits = may_idle_before(action, programs_);
     next_waits = &track.latest[index].next_waits;
   }
   // At the end, compute waits for the last stores to be given slots.
@@ -153,7 +166,7 @@ void Dispatcher::issue_next(int program, Lane& lane, const std::function<void(co
 
   Stream& queue = stream(action.stream);
   const bool is_metered = action.stream == StreamKind::compute && trains(programs_[program].kind);
-  if (is_metered && !action.waits.empty()) meter_.close(queue, own.cause);
+  if (is_metered && may_idle_before(action, programs_)) meter_.close(queue, own.cause);
   if (watcher_ != nullptr) watcher_->starts(action, queue);
   issue(action);
   if (watcher_ != nullptr) watcher_->ends(action, queue);

@@ -34,8 +34,9 @@ class ActionWatcher {
 // all ranks must.
 class Dispatcher {
  public:
-  // Keeps references to the first two.
-  Dispatcher(Device& device, const std::vector<Program>& programs, std::optional<uint64_t> disturbance_seed);
+  // Keeps references to the first two. Units may use the side stream even if no action does.
+  Dispatcher(Device& device, const std::vector<Program>& programs, bool has_side_stream,
+             std::optional<uint64_t> disturbance_seed);
 
   // Has `issue` queue each action on its `stream`, `post` it, or do it if it is the issuing thread's. Gives
   // how long compute waited, if the program trains.

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/random.h"
+#include "models/dry_run.h"
 
 namespace strata::engine {
 namespace {
@@ -49,7 +50,7 @@ Executor::Executor(Device& device, const Model& model, const Optimizer& optimize
       layout_(plan.shape),
       counts_(plan.plan.micro_batches),
       snapshots_(device, model, plan, memory),
-      dispatcher_(device, plan.programs, host.disturbance_seed) {
+      dispatcher_(device, plan.programs, model.share.overlaps, host.disturbance_seed) {
   for (const Program& program : plan.programs) {
     for (const Action& action : program.actions) {
       auto& channel = channels_[static_cast<int>(action.stream)];
@@ -63,8 +64,13 @@ Executor::Executor(Device& device, const Model& model, const Optimizer& optimize
   for (const UnitCost& unit : rank_plan_.model().units)
     cache_offsets_.push_back(cache_offsets_.back() + unit.cache_bytes);
   const Program& any = plan.programs.front();
-  stream(StreamKind::compute)
-      .set_scratch({memory.view(any, any.state.scratch).data, static_cast<size_t>(plan.plan.scratch_bytes)});
+  const std::span scratch(memory.view(any, any.state.scratch).data, plan.plan.scratch_bytes);
+  const int64_t side_bytes =
+      side_scratch_bytes(model, plan.shape, plan.plan.purpose == Purpose::train, device);
+  stream(StreamKind::compute).set_scratch(scratch.subspan(side_bytes));
+  if (!model.share.overlaps) return;
+  stream(StreamKind::side_compute).set_scratch(scratch.first(side_bytes));
+  side_.emplace(device, stream(StreamKind::compute), stream(StreamKind::side_compute));
 }
 
 Results Executor::run(ProgramKind kind, const Arguments& arguments) {
@@ -224,7 +230,8 @@ models::UnitContext Executor::bind_unit(const Operands& operands, const Argument
   models::UnitContext context = {.stream = &stream(action.stream),
                                  .shape = plan_.shape,
                                  .share = model_.share,
-                                 .tensor_group = &process_groups_[ProcessGroup::tensor]};
+                                 .tensor_group = &process_groups_[ProcessGroup::tensor],
+                                 .side = side_ ? &*side_ : nullptr};
   context.batch = layout_.view(counts_[action.micro_batch], operands.get(Role::batch).data,
                                operands.get(Role::host_batch).data);
   context.constants = operands.get(Role::constants);

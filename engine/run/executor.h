@@ -11,6 +11,7 @@
 #include "engine/run/dispatcher.h"
 #include "engine/run/operands.h"
 #include "engine/run/process_groups.h"
+#include "engine/run/side_stream.h"
 #include "engine/run/snapshots.h"
 #include "models/batch_layout.h"
 #include "planner/compiled_plan.h"
@@ -92,6 +93,7 @@ class Executor {
   std::optional<cpu::Kernels> host_kernels_;         // if the host updates
   // For the streams that read or write.
   std::array<std::unique_ptr<offload::Store::Channel>, kStreamCount> channels_;
+  std::optional<EventSideStream> side_;  // if the rank overlaps
   Snapshots snapshots_;
   Dispatcher dispatcher_;  // last, since queued work uses the rest
 };

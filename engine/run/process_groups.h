@@ -16,7 +16,10 @@ class ProcessGroups {
   ProcessGroups(Device& device, const RankPlan& rank_plan, RankGroup& world) {
     for (int number = 0; number < kProcessGroupCount; ++number) {
       const auto process_group = static_cast<ProcessGroup>(number);
-      const std::vector<int> members = rank_plan.members(process_group);
+      const std::vector<int> members =
+          process_group == ProcessGroup::gather && process_group != rank_plan.gather_group()
+              ? std::vector{rank_plan.rank()}
+              : rank_plan.members(process_group);
       // A communicator takes memory on a GPU, so process groups of the same ranks on the same stream share
       // one.
       for (int earlier = 0; earlier < number; ++earlier) {
@@ -26,7 +29,9 @@ class ProcessGroups {
       }
       const auto place = static_cast<int>(std::ranges::find(members, rank_plan.rank()) - members.begin());
       std::unique_ptr<RankGroup> group = world.split(communicators_[number] ? -1 : members.front(), place);
-      if (group) communicators_[number] = open_communicator(device, std::move(group));
+      if (group)
+        communicators_[number] =
+            open_communicator(device, std::move(group), process_group == ProcessGroup::tensor);
     }
   }
 

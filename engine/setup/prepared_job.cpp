@@ -106,8 +106,8 @@ PreparedJob::PreparedJob(const Job& job, Purpose purpose, const ModelInputs& inp
 
   const Plan draft = planned_->problem().draft(planned_->choice()).plan;
   const RankPlan own(draft, ranks.rank());
-  model_ =
-      split_model(inputs.model(), {own.tensor_index(), own.stage().tensor, draft.layout.splits_sequence});
+  model_ = split_model(
+      inputs.model(), {own.tensor_index(), own.stage().tensor, draft.layout.splits_sequence, own.overlaps()});
   device_.self_test(model_, draft.dtype);
   plan_ = planned_->compile(model_, device(), earlier.shared_memory_bytes);
   device_.prepare_kernels(model_, plan_.shape, purpose == Purpose::train);

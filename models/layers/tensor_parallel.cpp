@@ -9,12 +9,14 @@ Activation declare_whole(Region region, int64_t width, ActivationLayout& layout)
 }
 
 void gather(const UnitContext& context, ConstTensor held, Tensor whole) {
-  if (context.tensor_group != nullptr && held.rows < whole.rows)
-    context.tensor_group->all_gather(held, whole, *context.stream);
+  if (context.tensor_group == nullptr || held.rows >= whole.rows) return;
+  if (context.side != nullptr) context.side->collective_starts();
+  context.tensor_group->all_gather(held, whole, *context.stream);
 }
 
 void sum(const UnitContext& context, Tensor partial, Tensor held) {
   if (context.tensor_group == nullptr) return;
+  if (context.side != nullptr) context.side->collective_starts();
   if (held.rows < partial.rows) return context.tensor_group->reduce_scatter(partial, held, *context.stream);
   context.tensor_group->all_reduce(partial, Reduction::sum, *context.stream);
 }

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "models/layers/overlap.h"
 #include "models/layers/tensor_parallel.h"
 
 namespace strata::models {
@@ -62,16 +63,24 @@ void Block::forward_branch(const UnitContext& context, size_t branch) const {
   const Branch& own = branches_[branch];
   const ConstTensor residual = stream_before(context, branch), x = context[own.body_input];
   const Tensor y = branch + 1 < branches_.size() ? context[own.stream] : context.output;  // may be empty
-  restore_body_input(context, branch);
-  if (!own.after && (context.share.degree == 1 || y.empty()))
-    return own.body->forward(context, x, residual, y);
-
-  // The residual is larger than the ranks' partial results, so it joins them last, and is rounded only once.
   const Tensor result = own.after ? context[own.body_output] : y;
   const Tensor partial = whole_of(context, result, context[partial_]);
-  own.body->forward(context, x, {}, partial);
-  tensor_parallel::sum(context, partial, result);
+  if (const auto body =
+          overlap::cuts_forward(context) ? own.body->as_products(context, x, partial) : std::nullopt) {
+    const Tensor held = own_rows(context, context[partial_]);
+    normalise(context, branch, held);
+    overlap::gather_and_raise(context, held, context[own.body_input], *body);
+    if (!result.empty()) overlap::multiply_and_sum(context, body->down, result);
+  } else {
+    restore_body_input(context, branch);
+    if (!own.after && (context.share.degree == 1 || y.empty()))
+      return own.body->forward(context, x, residual, y);
+    own.body->forward(context, x, {}, partial);
+    tensor_parallel::sum(context, partial, result);
+  }
   if (y.empty()) return;
+
+  // The residual is larger than the ranks' partial results, so it joins them last, and is rounded only once.
   if (own.after) context.launch(own.after->forward_op(context, result, y));
   context.launch(ops::Add{.x = residual, .y = y});
 }
@@ -83,16 +92,23 @@ void Block::restore_cheap(const UnitContext& context) const {
   }
 }
 
-// Without a norm it is a copy, since backward_weights sees nothing that is kept.
 void Block::restore_body_input(const UnitContext& context, size_t branch) const {
-  const Branch& own = branches_[branch];
-  const Tensor whole = context[own.body_input], held = tensor_parallel::held_rows(context, whole);
-  if (own.before) return own.before->forward(context, stream_before(context, branch), whole);
-  context.launch(ops::Convert{.x = stream_before(context, branch), .y = held});
+  const Tensor whole = context[branches_[branch].body_input],
+               held = tensor_parallel::held_rows(context, whole);
+  normalise(context, branch, held);
   tensor_parallel::gather(context, held, whole);
 }
 
+// Without a norm it is a copy, since backward_weights sees nothing that is kept.
+void Block::normalise(const UnitContext& context, size_t branch, Tensor held) const {
+  const Branch& own = branches_[branch];
+  const ConstTensor x = stream_before(context, branch);
+  if (own.before) return context.launch(own.before->forward_op(context, x, held));
+  context.launch(ops::Convert{.x = x, .y = held});
+}
+
 void Block::backward_input(const UnitContext& context) const {
+  if (context.side != nullptr) context.side->mark_next(SideStream::kMostMarks);
   if (context.share.splits_sequence) tensor_parallel::gather(context, context.d_output, context[d_output_]);
   for (size_t branch = branches_.size(); branch-- > 0;) backward_branch(context, branch);
 }
@@ -120,11 +136,15 @@ void Block::backward_branch(const UnitContext& context, size_t branch) const {
 }
 
 void Block::backward_weights(const UnitContext& context) const {
-  for (size_t branch = 0; branch < branches_.size(); ++branch) {
-    const Branch& own = branches_[branch];
-    own.body->backward_weights(context, context[own.body_input],
-                               own.after ? context[own.d_body_output] : d_stream_after(context, branch));
-  }
+  const auto take_gradients = [this](const UnitContext& into) {
+    for (size_t branch = 0; branch < branches_.size(); ++branch) {
+      const Branch& own = branches_[branch];
+      own.body->backward_weights(into, into[own.body_input],
+                                 own.after ? into[own.d_body_output] : d_stream_after(into, branch));
+    }
+  };
+  if (context.side == nullptr) return take_gradients(context);
+  overlap::spread_over_marks(context, take_gradients);
 }
 
 ConstTensor Block::stream_before(const UnitContext& context, size_t branch) const {

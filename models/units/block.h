@@ -37,6 +37,7 @@ class Block : public Unit {
   ConstTensor stream_before(const UnitContext& context, size_t branch) const;
   ConstTensor d_stream_after(const UnitContext& context, size_t branch) const;  // whole
   void restore_body_input(const UnitContext& context, size_t branch) const;
+  void normalise(const UnitContext& context, size_t branch, Tensor held) const;
   void forward_branch(const UnitContext& context, size_t branch) const;
   void backward_branch(const UnitContext& context, size_t branch) const;
 

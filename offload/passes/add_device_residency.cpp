@@ -92,7 +92,8 @@ class Mover {
     const Action& next = program_.actions[later.action];
     if (next.kind == ActionKind::exchange && next.time == program_.actions[earlier.action].time) return true;
     const bool joins_units = buffer.role == Role::output || buffer.role == Role::d_output;
-    return (joins_units && beats <= 1) || pace_.call(later.action) - pace_.call(earlier.action) <= kNearCalls;
+    const int near_calls = kNearCalls + (next.stream == StreamKind::side_compute ? 1 : 0);
+    return (joins_units && beats <= 1) || pace_.call(later.action) - pace_.call(earlier.action) <= near_calls;
   }
 
   // Slots are taken in program order. So what the host has just written goes up at once, while it is still in

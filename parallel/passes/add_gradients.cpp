@@ -47,7 +47,8 @@ Program add_gradients(Program program, const RankPlan& rank_plan) {
 
       // The sum so far rides along in this rank's own part, so compute never waits for the reduction.
       if (&window != &windows[group].front() && !placement.shard.empty()) {
-        Action add = local_action(ActionKind::add, group, slab, Access::update, placement.shard);
+        Action add = local_action(ActionKind::add, program.actions[window.back()], group, slab,
+                                  Access::update, placement.shard);
         bind(add, Role::source, kept, Access::read);
         insertions.after(window.back(), std::move(add));
       }

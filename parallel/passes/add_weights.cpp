@@ -9,7 +9,7 @@ namespace {
 // `whole` may be the buffer that holds the shard.
 Action gather(const Program& program, const RankPlan& rank_plan, int group, BufferId whole) {
   const BufferId kept = program.state.groups[group].weights;
-  Action action = collective_action(ActionKind::gather, ProcessGroup::shard, group);
+  Action action = collective_action(ActionKind::gather, rank_plan.gather_group(), group);
   bind(action, Role::source, kept, Access::read, rank_plan.placement(group).shard);
   bind(action, Role::target, whole, Access::write);
   return action;

@@ -143,6 +143,10 @@ std::vector<Life> find_lives(const Program& program, const RankPlan& rank_plan) 
       if (buffer.persistent) continue;
       Life around = life_around(action, index, binding, buffer, pace);
       if (rank_plan.layout().rotates() && action.runs_unit()) span_wave_pass(around, action, buffer, pace);
+      // Bytes that it shared with the call that it runs beside would make it wait for that.
+      if (action.stream == StreamKind::side_compute)
+        around.first =
+            std::min(around.first, pace.start_of_call(pace.call(index) - (action.runs_unit() ? 1 : 0)));
       size_t& number = numbers[binding.buffer];
       if (number == SIZE_MAX) {
         number = lives.size();

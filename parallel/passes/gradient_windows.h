@@ -10,9 +10,10 @@ namespace strata::inline parallel {
 // The actions that add to one whole slab of gradients. Idle ones count.
 using Window = std::vector<size_t>;
 
-inline Action local_action(ActionKind kind, int group, BufferId target, Access access,
+// On the stream of `call`.
+inline Action local_action(ActionKind kind, const Action& call, int group, BufferId target, Access access,
                            std::optional<Range> part = {}) {
-  Action action = {.kind = kind, .group = group};
+  Action action = {.kind = kind, .stream = call.stream, .group = group};
   bind(action, Role::target, target, access, part);
   return action;
 }
@@ -24,11 +25,14 @@ inline void fill(Program& program, Insertions& insertions, int group, const Wind
   for (const size_t index : window) {
     if (program.actions[index].is_idle()) continue;
     if (first && (!program.buffers[slab].persistent || program.buffers[slab].is_chunked()))
-      insertions.before(index, local_action(ActionKind::clear_gaps, group, slab, Access::write));
+      insertions.before(
+          index, local_action(ActionKind::clear_gaps, program.actions[index], group, slab, Access::write));
     bind(program.actions[index], Role::gradient, slab,
          std::exchange(first, false) ? Access::write : Access::update);
   }
-  if (first) insertions.after(window.back(), local_action(ActionKind::clear, group, slab, Access::write));
+  if (first)
+    insertions.after(window.back(), local_action(ActionKind::clear, program.actions[window.back()], group,
+                                                 slab, Access::write));
 }
 
 }  // namespace strata::inline parallel

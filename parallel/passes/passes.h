@@ -21,6 +21,10 @@ Program order_compute(Program program, const RankPlan& rank_plan, const Schedule
 // Puts a tied embedding's backward passes off to the end of their Plan::tie_period.
 Program add_tied_delay(Program program, const RankPlan& rank_plan);
 
+// Puts a block's backward_weights on the side stream, after the next backward_input, during whose
+// tensor-parallel collectives it then runs.
+Program add_overlap(Program program, const RankPlan& rank_plan);
+
 // Puts a unit's recomputation just before its backward pass.
 Program add_recomputation(Program program, const RankPlan& rank_plan);
 

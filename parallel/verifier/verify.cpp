@@ -28,6 +28,7 @@ void verify(const std::vector<Program>& programs, const RankPlan& rank_plan) {
     verify_flow(program, rank_plan);
     scheduler_of(rank_plan.layout()).verify(with_copies, program, rank_plan);
     verify_results(program, rank_plan);
+    verify_launches(program, rank_plan);
   }
 }
 

@@ -11,7 +11,7 @@
 
 namespace strata::inline parallel {
 
-// The checks of one rank, which are the next seven.
+// The checks of one rank, which are the next eight.
 void verify(const std::vector<Program>& programs, const RankPlan& rank_plan);
 
 // Budgets hold, state has the same place in every program, and each read finds what was written to its
@@ -40,6 +40,10 @@ void verify_gradients(const Program& program, const RankPlan& rank_plan);
 // Each of the rank's micro-batches passes each of its units once, and the reported loss and norm are the sums
 // of all their terms on all ranks.
 void verify_results(const Program& program, const RankPlan& rank_plan);
+
+// On a GPU each collective waits for the one issued before it to start, on any stream. Through that, no
+// block's own collectives wait for the end of a reduce-scatter that was issued since the call before.
+void verify_launches(const Program& program, const RankPlan& rank_plan);
 
 // One thing that a rank does which concerns the others. It is plain bytes, so that it can be sent.
 struct CommEvent {

@@ -11,8 +11,12 @@ enum End : uint8_t { kEmbedding, kBlock, kHead };
 
 Line RoughCosts::turn_seconds(const Shape::Band& band, int number, int count, const Settings& settings,
                               int64_t micro_batch) {
-  const auto& units = seconds_of(band, settings.sequence, micro_batch)[static_cast<int>(settings.recompute)];
-  return {(number == 0 ? units[kEmbedding] : 0) + (number == count - 1 ? units[kHead] : 0), units[kBlock]};
+  const UnitSeconds& all = seconds_of(band, settings.sequence, micro_batch);
+  const auto& units = all.by_recompute[static_cast<int>(settings.recompute)];
+  // In zero-bubble order the weights' gradients come later, by themselves.
+  const double saved = settings.order == Order::zero_bubble ? 0 : all.saved_by_weight_gradients;
+  return {(number == 0 ? units[kEmbedding] : 0) + (number == count - 1 ? units[kHead] : 0),
+          units[kBlock] - saved};
 }
 
 const RoughCosts::UnitSeconds& RoughCosts::seconds_of(const Shape::Band& band, bool sequence,
@@ -20,8 +24,16 @@ const RoughCosts::UnitSeconds& RoughCosts::seconds_of(const Shape::Band& band, b
   const Worker& worker = workers_[band.worker];
   const auto [entry, is_new] = seconds_.try_emplace({worker.pool, band.tensor, sequence, micro_batch});
   if (!is_new) return entry->second;
-  const auto total = [&](const std::vector<Work>& calls) {
+  const Crowd crowd = {band.tensor.on_node, band.tensor.in_site};
+  const auto saved_by = [&](const std::vector<Work>& kernels, const std::vector<Work>& calls) {
     double seconds = 0;
+    for (const Overlap& overlap :
+         overlaps_of(calls, kernels, band.tensor, crowd, worker, cluster_, problem_.dtype))
+      seconds += overlap.hidden_seconds - overlap.contention_seconds;
+    return seconds;
+  };
+  const auto total = [&](const std::vector<Work>& calls) {
+    double seconds = -saved_by(calls, calls);
     for (const Work& work : calls) {
       if (!work.is_collective()) {
         seconds += kernel_seconds(work, *worker.card, problem_.dtype, cluster_.software);
@@ -29,7 +41,7 @@ const RoughCosts::UnitSeconds& RoughCosts::seconds_of(const Shape::Band& band, b
       }
       const Traffic traffic =
           traffic_of(work.kind, work.bytes, 1.0 / band.tensor.members, band.tensor, worker, cluster_);
-      seconds += link_seconds(traffic, {band.tensor.on_node, band.tensor.in_site}, worker, cluster_).total();
+      seconds += link_seconds(traffic, crowd, worker, cluster_).total();
     }
     return seconds;
   };
@@ -41,9 +53,12 @@ const RoughCosts::UnitSeconds& RoughCosts::seconds_of(const Shape::Band& band, b
     const double plain =
         total(work.forward) + (goes_back ? total(work.backward_input) + total(work.backward_weights) : 0);
     const auto add = [&](Recompute recompute, const std::vector<Work>& again) {
-      entry->second[static_cast<int>(recompute)][end] +=
+      entry->second.by_recompute[static_cast<int>(recompute)][end] +=
           end == kBlock ? (plain + (goes_back ? total(again) : 0)) / problem_.layers : plain;
     };
+    if (end == kBlock && goes_back)
+      entry->second.saved_by_weight_gradients +=
+          saved_by(work.backward_weights, work.backward_input) / problem_.layers;
     add(Recompute::none, {});
     add(Recompute::selective, work.restore_cheap);
     add(Recompute::full, work.recompute);

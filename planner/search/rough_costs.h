@@ -45,8 +45,11 @@ class RoughCosts {
   const std::vector<StageLinks>& links_of(int shape, const Settings& settings);
 
  private:
-  // By Recompute: of the embedding, a block on average, and the head.
-  using UnitSeconds = std::array<std::array<double, 3>, 3>;
+  struct UnitSeconds {
+    std::array<std::array<double, 3>, 3> by_recompute =
+        {};                                // of the embedding, a block on average, and the head
+    double saved_by_weight_gradients = 0;  // of a block, if they run beside another's collectives
+  };
 
   const UnitSeconds& seconds_of(const Shape::Band& band, bool sequence, int64_t micro_batch);
 

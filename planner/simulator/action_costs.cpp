@@ -10,9 +10,6 @@ namespace {
 enum OfCard : uint8_t { kCompute, kMemory, kLink, kPcie = kLink + 2, kOfCard = kPcie + 2 };
 enum OfNode : uint8_t { kCores, kHostMemory, kDisk, kNetwork, kOfNode = kNetwork + 2 };
 
-// The share of a GPU's compute that NCCL's kernels take while they keep its own links busy.
-constexpr double kComputeOfCollectives = 0.5;
-
 constexpr double kRateOfNoDisk = 1e9;  // such a plan does not fit, but is still timed
 
 // What an action reads and writes in one tier.
@@ -46,6 +43,7 @@ void Demand::join(const Demand& other) {
     seconds = other.seconds;
     spending = other.spending;
   }
+  has_collectives = has_collectives || other.has_collectives;
   for (const auto& [resource, own] : other.busy) busy[resource] += own;
   for (const auto& [resource, share] : other.blocks) blocks[resource] += share;
 }
@@ -71,18 +69,23 @@ class ActionCosts::Builder {
 
   const Worker& worker() const { return worker_; }
 
-  void kernel(const Work& work) {
-    const double seconds = kernel_seconds(work, card_, costs_.scenario_.plan.dtype, costs_.cluster_.software);
+  void kernel(const Work& work, double part = 1) {
+    const double seconds =
+        part * kernel_seconds(work, card_, costs_.scenario_.plan.dtype, costs_.cluster_.software);
     take(Spent::compute, seconds);
     use_card(kCompute, seconds);
-    use_card(kMemory, work.bytes / card_.memory_rate);
+    use_card(kMemory, part * work.bytes / card_.memory_rate);
     use_cores(card_.threads * seconds);
   }
 
-  void traffic(const Traffic& traffic, Way way, double least_seconds = 0) {
+  void traffic(const Traffic& traffic, Way way, double least_seconds = 0, const Overlap& overlap = {}) {
     const LinkSeconds seconds = link_seconds(traffic, cohort_.crowd(), worker_, costs_.cluster_);
     const bool is_remote = std::max(seconds.network, seconds.uplink) > seconds.link;
-    take(is_remote ? Spent::network : Spent::links, std::max(seconds.total(), least_seconds));
+    take(is_remote ? Spent::network : Spent::links,
+         std::max(seconds.total(), least_seconds) - overlap.hidden_seconds);
+    take(Spent::compute, overlap.hidden_seconds);
+    take(Spent::contention, overlap.contention_seconds);
+    use_card(kCompute, overlap.hidden_seconds);
     for (const int inward : {0, 1}) {
       if (way == (inward != 0 ? Way::out : Way::in)) continue;
       use_card(kLink + inward, seconds.link);
@@ -95,13 +98,12 @@ class ActionCosts::Builder {
     const double bytes = traffic.link_bytes + traffic.network_bytes;
     use_cores(part * seconds.cores);
     use_card(kMemory, 2 * part * bytes / card_.memory_rate);
-    if (!card_.is_cpu())
-      use_card(kCompute,
-               part * kComputeOfCollectives * bytes / std::max(card_.link_rate, card_.memory_rate / 6));
+    if (!card_.is_cpu()) use_card(kCompute, part * compute_seconds_of(traffic, card_));
   }
 
-  void collective(Work::Kind kind, double bytes, double least_shard, const Reach& reach) {
-    traffic(traffic_of(kind, bytes, least_shard, reach, worker_, costs_.cluster_), Way::both);
+  void collective(Work::Kind kind, double bytes, double least_shard, const Reach& reach,
+                  const Overlap& overlap = {}) {
+    traffic(traffic_of(kind, bytes, least_shard, reach, worker_, costs_.cluster_), Way::both, 0, overlap);
   }
 
   void copy(const Touched& on_device) {
@@ -182,8 +184,9 @@ ActionCosts::ActionCosts(const Scenario& scenario, const Cluster& cluster, const
   }
 }
 
-Demand ActionCosts::of_action(int cohort, const Program& program, const Action& action) const {
-  if (action.runs_unit()) return of_unit(cohort, action);
+Demand ActionCosts::of_action(int cohort, const Program& program, const Action& action,
+                              const Action* partner) const {
+  if (action.runs_unit()) return of_unit(cohort, action, partner);
   if (action.process_group) return of_collective(cohort, program, action);
 
   Builder builder(*this, cohort);
@@ -204,18 +207,35 @@ Demand ActionCosts::of_action(int cohort, const Program& program, const Action& 
   return builder.demand;
 }
 
-Demand ActionCosts::of_unit(int cohort, const Action& action) const {
+// The part of a kernel that runs during a collective counts with that collective.
+Demand ActionCosts::of_unit(int cohort, const Action& action, const Action* partner) const {
   Builder builder(*this, cohort);
   const Cohort& own = cohorts_.all[cohort];
-  const UnitWork& unit = scenario_.work(own.stage, scenario_.sequences_in(action.micro_batch))[action.unit];
-  for (const Work& work : calls_of(unit, action.kind)) {
+  const auto calls_in = [&](const Action& each) -> const std::vector<Work>& {
+    return calls_of(scenario_.work(own.stage, scenario_.sequences_in(each.micro_batch))[each.unit],
+                    each.kind);
+  };
+  const std::vector<Work>&calls = calls_in(action), &others = partner == nullptr ? calls : calls_in(*partner);
+  const bool is_on_side = action.kind == ActionKind::backward_weights;
+  const std::vector<Overlap> overlaps =
+      overlaps_of(is_on_side ? others : calls, is_on_side ? calls : others,
+                  own.reach[static_cast<int>(ProcessGroup::tensor)], own.crowd(), builder.worker(), cluster_,
+                  scenario_.plan.dtype);
+  const auto overlap_at = [&](int number) {
+    return number >= 0 && number < std::ssize(overlaps) ? overlaps[number] : Overlap();
+  };
+  int collectives = 0;
+  for (const Work& work : calls) {
     if (work.is_collective()) {
       const Reach& reach = own.reach[static_cast<int>(process_group_of(work.axis))];
-      builder.collective(work.kind, work.bytes, 1.0 / reach.members, reach);
+      builder.collective(work.kind, work.bytes, 1.0 / reach.members, reach, overlap_at(collectives++));
     } else {
-      builder.kernel(work);
+      const Overlap overlap = overlap_at(work.beside);
+      builder.kernel(work,
+                     overlap.hidden_seconds > 0 ? 1 - overlap.hidden_seconds / overlap.kernel_seconds : 1);
     }
   }
+  builder.demand.has_collectives = collectives > 0;
   return builder.demand;
 }
 
@@ -231,7 +251,7 @@ Demand ActionCosts::of_collective(int cohort, const Program& program, const Acti
   }
 
   double least_shard = 1.0 / reach.members;
-  if (action.process_group == ProcessGroup::shard && action.kind != ActionKind::fence) {
+  if (action.kind == ActionKind::gather || action.kind == ActionKind::reduce_scatter) {
     const Stage& stage = scenario_.plan.layout.stages[own.stage];
     double all = 0, least = HUGE_VAL;
     for (int sharer = 0; sharer < stage.shard_group; ++sharer) {

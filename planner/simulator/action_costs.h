@@ -18,6 +18,7 @@ struct Demand {
   std::map<int, double> busy;    // for how many seconds it keeps each resource
   std::map<int, double> blocks;  // and what share of these it holds throughout
   Spending spending;
+  bool has_collectives = false;  // of a unit's call
 
   // The two run in step, as the members of a collective do.
   void join(const Demand& other);
@@ -35,7 +36,8 @@ class ActionCosts {
   int resource_count() const { return resource_count_; }
 
   // Of any action but an exchange. Copies and kernels are costed by the bytes that they bind in each tier.
-  Demand of_action(int cohort, const Program& program, const Action& action) const;
+  // `partner` is the unit's call that this one runs beside, or null.
+  Demand of_action(int cohort, const Program& program, const Action& action, const Action* partner) const;
 
   // Of one of the `messages` of an exchange.
   Demand of_message(int cohort, double bytes, bool is_activation, int peer, bool sends,
@@ -45,7 +47,7 @@ class ActionCosts {
   enum class Way : uint8_t { out, in, both };
   class Builder;
 
-  Demand of_unit(int cohort, const Action& action) const;
+  Demand of_unit(int cohort, const Action& action, const Action* partner) const;
   Demand of_collective(int cohort, const Program& program, const Action& action) const;
 
   const Scenario& scenario_;

@@ -87,7 +87,9 @@ Cohorts find_cohorts(const Scenario& scenario, Merging merging) {
   const Layout& layout = scenario.plan.layout;
   std::array<ProcessGroups, kProcessGroupCount> process_groups;
   std::vector<std::array<Reach, kProcessGroupCount>> reaches(layout.rank_count());
-  for (int kind = 0; kind < kProcessGroupCount; ++kind) {
+  constexpr int kShard = static_cast<int>(ProcessGroup::shard),
+                kGather = static_cast<int>(ProcessGroup::gather);
+  for (int kind = 0; kind < kGather; ++kind) {
     process_groups[kind] = process_groups_of(scenario.plan, static_cast<ProcessGroup>(kind));
     for (const std::vector<int>& process_group : process_groups[kind]) {
       const std::vector<Reach> found = reaches_of(process_group, scenario.workers);
@@ -119,8 +121,12 @@ Cohorts find_cohorts(const Scenario& scenario, Merging merging) {
 
   for (Cohort& cohort : cohorts.all)
     cohort.home = std::ranges::max_element(cohort.on_node, {}, &std::pair<const int, int>::second)->first;
-  for (int kind = 0; kind < kProcessGroupCount; ++kind)
+  for (int kind = 0; kind < kGather; ++kind)
     join_circles(cohorts, static_cast<ProcessGroup>(kind), process_groups[kind]);
+  for (Cohort& cohort : cohorts.all) {
+    cohort.reach[kGather] = cohort.reach[kShard];
+    cohort.circle[kGather] = cohort.circle[kShard];
+  }
   return cohorts;
 }
 

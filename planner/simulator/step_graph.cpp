@@ -8,6 +8,34 @@ namespace {
 
 constexpr int kHost = static_cast<int>(StreamKind::host);
 
+// Pairs each call on the side stream with the backward_input before it, unless it has to wait for that.
+std::vector<const Action*> find_partners(const Program& program) {
+  std::vector<const Action*> partners(program.actions.size());
+  std::array<int, kStreamCount> first_held;  // each stream's first action that waits for `input`
+  int input = -1;
+  for (int index = 0; index < std::ssize(program.actions); ++index) {
+    const Action& action = program.actions[index];
+    if (action.kind == ActionKind::backward_input) {
+      input = index;
+      first_held.fill(INT32_MAX);
+    }
+    if (input < 0) continue;
+    const auto is_held = [&](const ActionRef& wait) {
+      return wait.action < index &&
+             wait.action >= first_held[static_cast<int>(program.actions[wait.action].stream)];
+    };
+    int& first = first_held[static_cast<int>(action.stream)];
+    if (index == input || std::ranges::any_of(action.waits, is_held)) first = std::min(first, index);
+    if (!action.runs_unit() || index == input) continue;
+    if (action.stream == StreamKind::side_compute && first > index) {
+      partners[index] = &program.actions[input];
+      partners[input] = &action;
+    }
+    input = -1;
+  }
+  return partners;
+}
+
 }  // namespace
 
 size_t StepGraph::Hash::operator()(const Key& key) const {
@@ -28,6 +56,11 @@ StepGraph::StepGraph(const Scenario& scenario, const Cluster& cluster, const Coh
     ranks_[cohort].spans.resize(programs[cohort].actions.size());
     ranks_[cohort].last_on.fill(Timeline::kNone);
     ranks_[cohort].issued_after.fill(Timeline::kNone);
+    // Otherwise nearly all of NCCL's kernels are on one stream.
+    const Layout& layout = scenario.plan.layout;
+    const bool is_split = layout.stages[cohorts.all[cohort].stage].tensor > 1;
+    ranks_[cohort].orders_launches = scenario.plan.overlaps && (is_split || layout.stage_count() > 1);
+    if (scenario.plan.overlaps && is_split) ranks_[cohort].partners = find_partners(programs[cohort]);
   }
   for (int step = 0; step < steps; ++step) {
     report_before_ = ranks_.front().last_on[kHost];
@@ -66,21 +99,35 @@ void StepGraph::add_action(int cohort, int index) {
   if (action.kind == ActionKind::exchange) {
     span = add_exchange(cohort, action);
   } else {
-    span.first = span.last = task_for(cohort, action);
+    span.first = span.last = task_for(cohort, action, rank.partners.empty() ? nullptr : rank.partners[index]);
   }
 
-  const auto stream = static_cast<int>(action.stream);
-  timeline_.order(rank.last_on[stream], span.first);
+  int entry = span.first;
+  if (rank.orders_launches &&
+      (action.process_group ||
+       (action.runs_unit() && demands_[timeline_.cost(entry)].demand.has_collectives))) {
+    // A collective's kernel starts without the other members, and its task only with them all.
+    if (action.process_group && action.kind != ActionKind::exchange) {
+      entry = timeline_.add(Timeline::kNone);
+      timeline_.order(entry, span.first);
+    }
+    timeline_.order(std::exchange(rank.last_launch, entry), entry);
+  }
+
+  // What the side stream does outside collectives takes its turn with compute.
+  const auto stream =
+      static_cast<int>(action.stream == StreamKind::side_compute ? StreamKind::compute : action.stream);
+  timeline_.order(rank.last_on[stream], entry);
   if (stream != kHost && std::exchange(rank.issued_after[stream], rank.last_on[kHost]) != rank.last_on[kHost])
-    timeline_.order(rank.last_on[kHost], span.first);
+    timeline_.order(rank.last_on[kHost], entry);
   // A later action's span is still that of the step before.
-  for (const ActionRef& wait : action.waits) timeline_.order(rank.spans[wait.action].last, span.first);
+  for (const ActionRef& wait : action.waits) timeline_.order(rank.spans[wait.action].last, entry);
   rank.spans[index] = span;
   rank.last_on[stream] = span.last;
 }
 
 // Cohorts that do an action together get the same task.
-int StepGraph::task_for(int cohort, const Action& action) {
+int StepGraph::task_for(int cohort, const Action& action, const Action* partner) {
   const Program& program = programs_[cohort];
   const Cohort& own = cohorts_.all[cohort];
   const auto kind = static_cast<int64_t>(action.kind);
@@ -88,6 +135,8 @@ int StepGraph::task_for(int cohort, const Action& action) {
   if (action.runs_unit()) {
     key = {-1, own.circle[static_cast<int>(ProcessGroup::tensor)], kind, action.unit,
            scenario_.sequences_in(action.micro_batch)};
+    if (partner != nullptr)
+      key[5] = scenario_.sequences_in(partner->micro_batch) * scenario_.plan.unit_count() + partner->unit;
   } else if (action.process_group) {
     key = {static_cast<int>(*action.process_group), own.circle[static_cast<int>(*action.process_group)], kind,
            action.group};
@@ -104,7 +153,7 @@ int StepGraph::task_for(int cohort, const Action& action) {
   Series& series = entry->second;
   if (SharedDemand& shared = demands_[series.demand]; shared.last_cohort < cohort) {
     shared.last_cohort = cohort;
-    shared.demand.join(costs_.of_action(cohort, program, action));
+    shared.demand.join(costs_.of_action(cohort, program, action, partner));
   }
   if (std::exchange(series.cohort, cohort) != cohort) series.next = 0;
   if (series.next == series.tasks.size()) series.tasks.push_back(timeline_.add(series.demand));

@@ -12,6 +12,9 @@ namespace strata::planner {
 
 // A stream keeps its order, and an action waits as it does in the engine. A collective is one task for all
 // its members, and a message starts when both ends have come to it, and is over when it is for both.
+//
+// On GPUs each of NCCL's kernels also waits for the one issued before it to start. A unit's call is one task,
+// so its first collective counts as starting with it, and its last as starting at its end.
 class StepGraph {
  public:
   // The tasks with which an action begins and ends.
@@ -46,6 +49,9 @@ class StepGraph {
     std::vector<Span> spans;
     std::array<int, kStreamCount> last_on;       // each stream's last task
     std::array<int, kStreamCount> issued_after;  // the host's last task that each stream has waited for
+    bool orders_launches = false;
+    int last_launch = Timeline::kNone;    // ends when the last of NCCL's kernels starts
+    std::vector<const Action*> partners;  // for each action, or empty: the call that it runs beside, or null
   };
   struct SharedDemand {
     Demand demand;
@@ -61,7 +67,7 @@ class StepGraph {
 
   void add_step();
   void add_action(int cohort, int index);
-  int task_for(int cohort, const Action& action);
+  int task_for(int cohort, const Action& action, const Action* partner);
   Span add_exchange(int cohort, const Action& action);
 
   const Scenario& scenario_;

@@ -183,6 +183,7 @@ Plan random_plan(int most_ranks) {
   plan.optimizer = made_up_optimizer(pick(0, 3), pick(0, 3) == 0 ? DType::bf16 : DType::f32);
   plan.tie_period = pick(1, 4);
   if (pick(0, 3) == 0) plan.offload = random_offload(plan);
+  plan.overlaps = pick(0, 2) > 0;
   return plan;
 }
 

@@ -206,6 +206,19 @@ TEST(Verifier, RejectsFaultsOfPipelinesAndTensorGroups) {
                                        }}});
 }
 
+TEST(Verifier, RejectsAGatherThatHoldsABlockBehindAReduceScatter) {
+  Plan plan = even_plan({.data = 2, .tensor = 2, .zero = 3, .blocks = 5});
+  plan.overlaps = true;
+  const auto on_one_stream = [](const Victim& v) {
+    for (Action& action : v.program.actions) {
+      if (action.kind != gather) continue;
+      action.process_group = ProcessGroup::shard;
+      action.stream = StreamKind::communication;
+    }
+  };
+  expect_all_rejected(plan, Redo::waits, {{"waits for a reduce-scatter", on_one_stream}});
+}
+
 // A fault in a pass is on every rank alike, so the ranks still agree with each other.
 TEST(Verifier, RejectsFaultsOfTheResultsOnEveryRank) {
   const std::pair<int, Fault> faults[] = {
