@@ -12,7 +12,7 @@ std::vector<ProgramKind> kinds_for(Purpose purpose) {
   return {ProgramKind::first_step, ProgramKind::steady_step, ProgramKind::drain, ProgramKind::evaluate};
 }
 
-Program lay_out(const RankPlan& rank_plan, ProgramKind kind) {
+Program lay_out_communication(const RankPlan& rank_plan, ProgramKind kind) {
   const Scheduler& scheduler = scheduler_of(rank_plan.layout());
   const Schedule schedule = scheduler.schedule(rank_plan.plan(), trains(kind));
   Program program = add_state({.kind = kind}, rank_plan);
@@ -23,7 +23,11 @@ Program lay_out(const RankPlan& rank_plan, ProgramKind kind) {
   program = add_activations(std::move(program), rank_plan);
   program = scheduler.add_transfers(std::move(program), rank_plan, schedule);
   program = add_weights(std::move(program), rank_plan);
-  program = scheduler.add_reductions(std::move(program), rank_plan, schedule);
+  return scheduler.add_reductions(std::move(program), rank_plan, schedule);
+}
+
+Program lay_out(const RankPlan& rank_plan, ProgramKind kind) {
+  Program program = lay_out_communication(rank_plan, kind);
   program = add_updates(std::move(program), rank_plan);
   program = add_batches(std::move(program), rank_plan);
   program = add_results(std::move(program), rank_plan);

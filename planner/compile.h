@@ -12,6 +12,9 @@ namespace strata::planner {
 // update follows a step.
 std::vector<Program> compile(const RankPlan& rank_plan);
 
+// A program as far as the passes that join ranks. Its exchanges are final, and do not depend on the tiers.
+Program lay_out_communication(const RankPlan& rank_plan, ProgramKind kind);
+
 // For the search, which needs only parts of that.
 std::vector<ProgramKind> kinds_for(Purpose purpose);
 Program lay_out(const RankPlan& rank_plan, ProgramKind kind);  // without its snapshots and waits

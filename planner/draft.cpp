@@ -165,12 +165,31 @@ models::BatchShape Problem::shape_for(int64_t micro_batch, int64_t token_multipl
           round_up(divide_up(tokens, divide_up(tokens, most)), models::kTokenMultiple), dtype};
 }
 
+std::vector<Communicators> Problem::communicators(const Choice& choice) const {
+  const std::vector<int> in_use = choice.workers_by_rank();
+  std::vector<int> on_node(workers.size());
+  for (const int worker : in_use) ++on_node[workers[worker].node];
+  std::vector<Communicators> of_worker(workers.size()), all;
+  for (const Choice::Stage& stage : choice.stages) {
+    for (const int worker : stage.workers) {
+      of_worker[worker] =
+          communicators_of(choice.settings, {static_cast<int>(in_use.size()), on_node[workers[worker].node],
+                                             static_cast<int>(choice.stages.size()),
+                                             static_cast<int>(stage.workers.size()), stage.tensor});
+    }
+  }
+  all.reserve(in_use.size());
+  for (const int worker : in_use) all.push_back(of_worker[worker]);
+  return all;
+}
+
 MemoryLimits Problem::limits(const Choice& choice) const {
   MemoryLimits all;
   if (!is_started && job.offload.nvme_paths.empty()) all.run_folder_bytes = run_folder_bytes;
   const std::vector<Worker> cards = workers_of(choice);
-  for (const Worker& worker : cards)
-    all.ranks.push_back(RankLimits::of_size(worker, static_cast<int>(cards.size())));
+  const std::vector<Communicators> needed = communicators(choice);
+  for (size_t rank = 0; rank < cards.size(); ++rank)
+    all.ranks.push_back(RankLimits::of_size(cards[rank], needed[rank]));
   return all;
 }
 

@@ -141,22 +141,25 @@ void PlannedJob::simulate(Device& device) {
   });
 }
 
-Survey PlannedJob::survey_free(Device& device, int64_t held_bytes) const {
+Survey PlannedJob::survey_free(Device& device, int64_t held_bytes, int64_t communicator_bytes) const {
   Ranks& ranks = machines_.ranks();
   malloc_trim(0);  // or the search's memory would stay with the process
-  const RankLimits own =
-      RankLimits::of_free(machines_.sizes().workers()[ranks.rank()], ranks.size(), device.info(), held_bytes);
+  const RankLimits own = RankLimits::of_free(machines_.sizes().workers()[ranks.rank()],
+                                             free_for_arenas(device, communicator_bytes), held_bytes);
   return {{ranks.share(own)}, device, ranks};
 }
 
 bool PlannedJob::fits_now(Device& device, int64_t held_bytes) const {
-  return give_way(*problem_, choice(), survey_free(device, held_bytes)).has_value();
+  const int rank = machines_.ranks().rank();
+  const int64_t expected = problem_->communicators(choice())[rank].bytes(*problem_->workers[rank].card);
+  return give_way(*problem_, choice(), survey_free(device, held_bytes, expected)).has_value();
 }
 
-CompiledPlan PlannedJob::compile(const Model& share, Device& device, int64_t held_bytes) {
+CompiledPlan PlannedJob::compile(const Model& share, Device& device, int64_t held_bytes,
+                                 int64_t communicator_bytes) {
   Ranks& ranks = machines_.ranks();
   const int rank = ranks.rank();
-  const Survey survey = survey_free(device, held_bytes);
+  const Survey survey = survey_free(device, held_bytes, communicator_bytes);
   const MemoryLimits limits = survey.limits(*problem_, choice());
   const std::optional<Choice> fitting = give_way(*problem_, choice(), survey);
   if (!fitting) refuse(*problem_, choice(), survey);

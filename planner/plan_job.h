@@ -31,16 +31,18 @@ class PlannedJob {
 
   // This rank's verified programs, for its share of the model. Where less memory is free than the plan
   // expects, it gives way by recomputing and offloading, which change no bit. `held_bytes` are those of
-  // RankLimits::of_free.
-  CompiledPlan compile(const Model& share, Device& device, int64_t held_bytes);
-  bool fits_now(Device& device, int64_t held_bytes) const;  // whether that would succeed
+  // RankLimits::of_free, and `communicator_bytes` what the plan's communicators have taken of the device.
+  CompiledPlan compile(const Model& share, Device& device, int64_t held_bytes, int64_t communicator_bytes);
+
+  // Whether that is likely to succeed, before the communicators are made.
+  bool fits_now(Device& device, int64_t held_bytes) const;
 
   // Gives the problem the machines' rates, and the plan its prediction.
   void simulate(Device& device);
 
  private:
   void use_rates(Device& device);
-  Survey survey_free(Device& device, int64_t held_bytes) const;
+  Survey survey_free(Device& device, int64_t held_bytes, int64_t communicator_bytes) const;
 
   Machines& machines_;
   std::unique_ptr<Problem> problem_;

@@ -71,8 +71,9 @@ class Problem {
   CompiledPlan draft(const Choice& choice) const;
   Scenario scenario(const Choice& choice) const;
 
-  MemoryLimits limits(const Choice& choice) const;      // from the cluster's sizes
-  int64_t held_bytes(const RankPlan& rank_plan) const;  // of its checkpoints in host memory
+  std::vector<Communicators> communicators(const Choice& choice) const;  // for each rank
+  MemoryLimits limits(const Choice& choice) const;                       // from the cluster's sizes
+  int64_t held_bytes(const RankPlan& rank_plan) const;                   // of its checkpoints in host memory
   // What a rank takes of the host beside its programs and arenas.
   int64_t other_host_bytes(const RankPlan& rank_plan) const { return kProcessBytes + held_bytes(rank_plan); }
   // A GPU's is an estimate.

@@ -1,46 +1,41 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <memory>
+#include <set>
+#include <span>
 
 #include "core/communicator.h"
-#include "parallel/rank_plan.h"
+#include "parallel/program.h"
 
 namespace strata::engine {
 
-// A rank's communicator for each of its process groups.
+// A rank's communicator for each of its process groups. All ranks make the same calls.
 class ProcessGroups {
  public:
-  // All ranks of `world` call this.
-  ProcessGroups(Device& device, const RankPlan& rank_plan, RankGroup& world) {
-    for (int number = 0; number < kProcessGroupCount; ++number) {
-      const auto process_group = static_cast<ProcessGroup>(number);
-      const std::vector<int> members =
-          process_group == ProcessGroup::gather && process_group != rank_plan.gather_group()
-              ? std::vector{rank_plan.rank()}
-              : rank_plan.members(process_group);
-      // A communicator takes memory on a GPU, so process groups of the same ranks on the same stream share
-      // one.
-      for (int earlier = 0; earlier < number; ++earlier) {
-        const auto other = static_cast<ProcessGroup>(earlier);
-        if (stream_of(other) == stream_of(process_group) && rank_plan.members(other) == members)
-          communicators_[number] = communicators_[earlier];
-      }
-      const auto place = static_cast<int>(std::ranges::find(members, rank_plan.rank()) - members.begin());
-      std::unique_ptr<RankGroup> group = world.split(communicators_[number] ? -1 : members.front(), place);
-      if (group)
-        communicators_[number] =
-            open_communicator(device, std::move(group), process_group == ProcessGroup::tensor);
-    }
-  }
+  // Keeps a reference to `device`.
+  ProcessGroups(Device& device, const RankPlan& rank_plan, RankGroup& world);
+
+  // NCCL takes device memory for a peer when it first sends to it or receives from it. This does both now,
+  // for each peer of the program's exchanges that is new.
+  void connect_peers(const Program& program);
+
+  // What all that has taken of a GPU.
+  int64_t device_bytes() const { return device_bytes_; }
 
   Communicator& operator[](ProcessGroup process_group) const {
     return *communicators_[static_cast<int>(process_group)];
   }
 
  private:
+  using Direction = std::pair<int, bool>;  // the peer, and whether this rank sends
+
+  void greet(Communicator& communicator, std::span<const Direction> directions);
+
+  Device& device_;
   std::array<std::shared_ptr<Communicator>, kProcessGroupCount> communicators_;
+  std::array<std::set<Direction>, kProcessGroupCount> connected_;
+  int64_t device_bytes_ = 0;
 };
 
 }  // namespace strata::engine

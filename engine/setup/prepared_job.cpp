@@ -9,6 +9,7 @@
 #include "job/keys.h"
 #include "job/yaml.h"
 #include "models/build_model.h"
+#include "planner/compile.h"
 #include "planner/keys/make_layout.h"
 
 namespace strata::engine {
@@ -109,11 +110,21 @@ PreparedJob::PreparedJob(const Job& job, Purpose purpose, const ModelInputs& inp
   model_ = split_model(
       inputs.model(), {own.tensor_index(), own.stage().tensor, draft.layout.splits_sequence, own.overlaps()});
   device_.self_test(model_, draft.dtype);
-  plan_ = planned_->compile(model_, device(), earlier.shared_memory_bytes);
+  connect(own);
+  plan_ = planned_->compile(model_, device(), earlier.shared_memory_bytes, process_groups_->device_bytes());
+  // A round-robin plan that had to recompute more has other segments, and so may have other peers.
+  for (const Program& program : plan_.programs) process_groups_->connect_peers(program);
   device_.prepare_kernels(model_, plan_.shape, purpose == Purpose::train);
   record_tiers();
   report_setup(job_, plan_, model_, device(), ranks);
-  process_groups_.emplace(device(), plan_.rank_plan(), ranks.group());
+}
+
+// Before the arenas are sized, since communicators take device memory too.
+void PreparedJob::connect(const RankPlan& draft) {
+  process_groups_.emplace(device(), draft, ranks_.group());
+  if (device().info().shares_host_memory || draft.layout().stage_count() == 1) return;
+  for (const ProgramKind kind : planner::kinds_for(draft.plan().purpose))
+    process_groups_->connect_peers(planner::lay_out_communication(draft, kind));
 }
 
 // A run that goes on keeps the plan that it had, since a plan decides the order of sums.

@@ -48,6 +48,7 @@ class PreparedJob {
 
  private:
   std::unique_ptr<Engine> start_with(const models::ReadParameter& initial) const;
+  void connect(const RankPlan& draft);
   void keep_earlier_plan(const Job& job, const EarlierRun& earlier);
   void compare_with_best(planner::PlannedJob& kept);
   Job with_plan(Job job, const planner::PlannedJob& planned) const;

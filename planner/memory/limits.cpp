@@ -13,8 +13,6 @@ namespace {
 
 constexpr int64_t kGrowthBytes = 6 * kMiB, kReserveBytes = 64 * kMiB;
 constexpr int64_t kGpuContextBytes = 512 * kMiB, kGpuLibraryBytes = 1024 * kMiB;
-// An estimate for NCCL's communicators, which are made later and connect as they are used.
-constexpr int64_t kNcclBytes = 2048 * kMiB;
 constexpr int64_t kSystemsPartOfHost = 16;
 
 // From what the rank's machine offers, and the job's budgets.
@@ -35,24 +33,31 @@ RankLimits limits_of(const Worker& worker, int64_t device_bytes, int64_t host_by
 }  // namespace
 
 int64_t reserved_device_bytes(const Card& card, int ranks) {
-  return card.is_cpu() ? 0 : kGpuContextBytes + kGpuLibraryBytes + (ranks > 1 ? kNcclBytes : 0);
+  return card.is_cpu() ? 0
+                       : kGpuContextBytes + kGpuLibraryBytes + Communicators::of_replicas(ranks).bytes(card);
+}
+
+// The device is open, so its context is already taken from what was free. What is free now counts too, since
+// earlier communicators leave NCCL's kernels loaded.
+int64_t free_for_arenas(const Device& device, int64_t communicator_bytes) {
+  return std::min(device.info().free_bytes - communicator_bytes - kGpuLibraryBytes,
+                  device.free_bytes() - kGpuLibraryBytes / 2);
 }
 
 int64_t expected_process_bytes() {
   return resident_bytes() + kGrowthBytes;
 }
 
-RankLimits RankLimits::of_size(const Worker& worker, int ranks) {
+RankLimits RankLimits::of_size(const Worker& worker, const Communicators& communicators) {
   const int64_t host_bytes = worker.group->host_bytes;
-  return limits_of(worker, worker.card->memory_bytes - reserved_device_bytes(*worker.card, ranks),
-                   host_bytes - host_bytes / kSystemsPartOfHost, kReserveBytes);
+  return limits_of(
+      worker,
+      worker.card->memory_bytes - reserved_device_bytes(*worker.card, 1) - communicators.bytes(*worker.card),
+      host_bytes - host_bytes / kSystemsPartOfHost, kReserveBytes);
 }
 
-// The device is open, so its context is already taken from what is free.
-RankLimits RankLimits::of_free(const Worker& worker, int ranks, const DeviceInfo& device,
-                               int64_t held_bytes) {
-  return limits_of(worker, device.free_bytes + kGpuContextBytes - reserved_device_bytes(*worker.card, ranks),
-                   host_memory().free_bytes + held_bytes,
+RankLimits RankLimits::of_free(const Worker& worker, int64_t device_bytes, int64_t held_bytes) {
+  return limits_of(worker, device_bytes, host_memory().free_bytes + held_bytes,
                    kReserveBytes + std::max<int64_t>(resident_bytes() - kProcessBytes, 0));
 }
 

@@ -12,6 +12,7 @@
 #include "job/job.h"
 #include "offload/fill_tiers.h"
 #include "planner/cluster/cluster.h"
+#include "planner/memory/communicators.h"
 #include "planner/memory/footprint.h"
 
 namespace strata::planner {
@@ -19,11 +20,14 @@ namespace strata::planner {
 // What a process takes on the host beside its programs and arenas: code, the tokenizer and thread stacks.
 constexpr int64_t kProcessBytes = int64_t{32} << 20;
 
-// What the driver and the libraries take of a GPU, in a job of so many ranks.
+// What the driver and the libraries take of a GPU, in a job of so many replicas.
 int64_t reserved_device_bytes(const Card& card, int ranks);
 
 // What this process will take: what it has now, and a little for data and the export.
 int64_t expected_process_bytes();
+
+// What a GPU has for the arenas, once communicators have taken `communicator_bytes` since it was opened.
+int64_t free_for_arenas(const Device& device, int64_t communicator_bytes);
 
 // Of one rank. INT64_MAX is no limit, and an NVMe tier of 0 bytes is a node without a disk.
 struct RankLimits {
@@ -34,9 +38,9 @@ struct RankLimits {
   bool shares_host_memory = false;
 
   // From the machine's size alone, so the same on every run.
-  static RankLimits of_size(const Worker& worker, int ranks);
+  static RankLimits of_size(const Worker& worker, const Communicators& communicators);
   // From what is free now. `held_bytes` of the host, which the job's earlier checkpoints take, count as free.
-  static RankLimits of_free(const Worker& worker, int ranks, const DeviceInfo& device, int64_t held_bytes);
+  static RankLimits of_free(const Worker& worker, int64_t device_bytes, int64_t held_bytes);
 };
 
 // What a rank needs of its device, and all ranks of its node of the other tiers, against their limits.

@@ -65,7 +65,8 @@ class Lister {
  private:
   double speed_of(int worker) const { return arithmetic_of(*workers_[worker].card, problem_.dtype).products; }
   int64_t memory_of(int worker) const {
-    return RankLimits::of_size(workers_[worker], 2).allowed[static_cast<int>(Tier::device)];
+    return RankLimits::of_size(workers_[worker], Communicators::of_replicas(2))
+        .allowed[static_cast<int>(Tier::device)];
   }
 
   void add_given() {

@@ -162,14 +162,16 @@ Sketch::Stage Sketch::describe_stage(int number) const {
     band.activations = {
         activations.fixed + (stage.sharded.weights + stage.sharded.gradients) * stage.passing_elements,
         activations.each};
-    find_room(band, own);
+    find_room(band, own, arranged);
   }
   return stage;
 }
 
-void Sketch::find_room(Band& band, const Shape::Band& own) const {
+void Sketch::find_room(Band& band, const Shape::Band& own, const Shape::Stage& stage) const {
   const Worker& worker = problem_.workers[own.smallest];
-  const TierBytes budget = RankLimits::of_size(worker, shape_.ranks).allowed;
+  const Surroundings around = {shape_.ranks, own.node_ranks, count_, static_cast<int>(stage.workers.size()),
+                               stage.tensor};
+  const TierBytes budget = RankLimits::of_size(worker, communicators_of(settings_, around)).allowed;
   const int64_t on_host = budget[static_cast<int>(Tier::host)] / own.node_ranks;
   const int64_t on_card = budget[static_cast<int>(Tier::device)];
   band.room =

@@ -98,7 +98,7 @@ class Sketch {
   double in_flight(int number, int64_t turns) const;
   Line activation_bytes(const ModelCost& model, int number, int64_t turns, Recompute recompute) const;
   Stage describe_stage(int number) const;
-  void find_room(Band& band, const Shape::Band& own) const;
+  void find_room(Band& band, const Shape::Band& own, const Shape::Stage& stage) const;
   double state_part(int number, size_t band, bool is_set) const;
   State state_of(int number, size_t band, int layers, bool shares_are_set) const;
   Spill spill_of(const Stage& stage, const Band& band, const State& state, double bytes, int layers) const;

@@ -10,6 +10,7 @@ if(STRATA_SANITIZERS)
 endif()
 
 if(TARGET strata_nccl_emulated)
+  target_sources(ranks_test PRIVATE nccl_test.cpp)
   add_dependencies(ranks_test strata_cuda_emulated)
   strata_mpi_test(ranks_emulated 4 ranks_test emulated --gtest_filter=*Core*)
   set_property(TEST ranks_emulated APPEND PROPERTY ENVIRONMENT STRATA_EMULATOR_SEED=5)

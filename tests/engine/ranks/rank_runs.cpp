@@ -87,6 +87,10 @@ int started_rank() {
   return whole_world->ranks().rank();
 }
 
+bool is_emulated() {
+  return emulated;
+}
+
 void on_ranks(int ranks, const std::function<void(Site&)>& work) {
   RankGroup& all = whole_world->ranks();
   const TemporaryFolder folder;

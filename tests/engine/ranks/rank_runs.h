@@ -13,6 +13,7 @@ namespace strata {
 
 int started_ranks();
 int started_rank();  // this one
+bool is_emulated();  // or else the ranks are on the CPU
 
 // What one rank of a run has to itself.
 struct Site {
