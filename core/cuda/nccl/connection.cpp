@@ -8,6 +8,8 @@
 #include <thread>
 #include <utility>
 
+#include "core/cuda/cuda_stream.h"
+
 namespace strata::cuda {
 namespace {
 
