@@ -40,7 +40,9 @@ struct Plan {
   int64_t batch_bytes = 0;           // one micro-batch's tokens, targets and boundaries
   int64_t transfer_bytes = 0;        // on the host, for loading and exporting weights
   bool takes_snapshots = false;
-  bool overlaps = false;  // tensor-parallel collectives leave the device free to compute, as on a GPU
+
+  // As on GPUs, collectives leave the device free to compute, and start in the order of their issue.
+  bool overlaps = false;
 
   // A tied embedding adds to its gradient only after this many turns, when the head has added all of them. So
   // the order of that sum is the same in 1F1B order and in waves of any size that divides this.

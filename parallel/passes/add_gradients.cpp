@@ -29,6 +29,16 @@ std::vector<std::vector<Window>> find_windows(const Program& program, const Rank
   return windows;
 }
 
+// The last action before a window's reductions. On a GPU, an exchange that followed them could not start
+// until the window had ended, though its data may be ready long before.
+size_t last_before_reductions(const Program& program, const Plan& plan, const Window& window) {
+  size_t index = window.back();
+  while (plan.overlaps && index + 1 < program.actions.size() &&
+         program.actions[index + 1].kind == ActionKind::exchange)
+    ++index;
+  return index;
+}
+
 }  // namespace
 
 Program add_gradients(Program program, const RankPlan& rank_plan) {
@@ -55,13 +65,14 @@ Program add_gradients(Program program, const RankPlan& rank_plan) {
       Action scatter = collective_action(ActionKind::reduce_scatter, ProcessGroup::shard, group);
       bind(scatter, Role::source, slab, Access::read);
       bind(scatter, Role::target, kept, slab == kept ? Access::update : Access::write, placement.shard);
-      insertions.after(window.back(), std::move(scatter));
+      insertions.after(last_before_reductions(program, rank_plan.plan(), window), std::move(scatter));
     }
 
     if (windows[group].empty() || !placement.has_copies || placement.shard.empty()) continue;
     Action sum = collective_action(ActionKind::all_reduce, placement.copies, group);
     bind(sum, Role::target, kept, Access::update, placement.shard);
-    insertions.after(windows[group].back().back(), std::move(sum));
+    insertions.after(last_before_reductions(program, rank_plan.plan(), windows[group].back()),
+                     std::move(sum));
   }
   return insertions.into(std::move(program));
 }

@@ -22,19 +22,25 @@ std::string h100_nodes(int count) {
   return fmt::format("nodes: [{{count: {}, gpu: H100, gpus: 8, network: 3200Gbit/s}}]", count);
 }
 
-// Each node takes 16 sequences. Over several nodes, ZeRO-3 shards the state.
-std::string llama_70b(int layers, int tokens, int nodes) {
+std::string llama_70b(int layers, int tokens) {
   return fmt::format(
       "model.config: {{model_type: llama, vocab_size: 128256, hidden_size: 8192, intermediate_size: 28672, "
       "num_hidden_layers: {}, num_attention_heads: 64, num_key_value_heads: 8}}, data.sequence_length: {}, "
-      "train: {{global_batch: {}, micro_batch: {}}}, offload.recompute: none, "
-      "parallel: {{data: {}, tensor: 8, pipeline: 1, zero: {}, schedule: 1f1b}}",
-      layers, tokens, 16 * nodes, nodes, nodes, nodes > 1 ? 3 : 0);
+      "offload.recompute: none, ",
+      layers, tokens);
+}
+
+// Each node takes 16 sequences. Over several nodes, ZeRO-3 shards the state.
+std::string at_degree_8(int nodes) {
+  return fmt::format(
+      "train: {{global_batch: {0}, micro_batch: {1}}}, "
+      "parallel: {{data: {1}, tensor: 8, pipeline: 1, zero: {2}, schedule: 1f1b}}",
+      16 * nodes, nodes, nodes > 1 ? 3 : 0);
 }
 
 BlockTime time_block(int tokens, int nodes, bool overlaps) {
   const auto predict = [&](int layers) {
-    Planning planning(h100_nodes(nodes), llama_70b(layers, tokens, nodes));
+    Planning planning(h100_nodes(nodes), llama_70b(layers, tokens) + at_degree_8(nodes));
     planning.cluster.software.overlap = overlaps;  // in the text, it would also choose other trainers' rates
     return planning.given().prediction;
   };
@@ -67,7 +73,7 @@ TEST(Overlap, DoesSoBesideZero3Too) {
 
 // A gather behind a reduce-scatter is in time for its own block, so only the order of launches makes it late.
 TEST(LaunchOrder, HoldsABlockUntilTheCollectiveBeforeItHasStarted) {
-  const Planning planning(h100_nodes(4), llama_70b(16, 8192, 4));
+  const Planning planning(h100_nodes(4), llama_70b(16, 8192) + at_degree_8(4));
   const Scenario scenario = planning.problem.scenario(planning.given().choice);
   const Cohorts cohorts = find_cohorts(scenario, Merging::alike);
   ASSERT_EQ(cohorts.all.size(), 1);
@@ -84,6 +90,20 @@ TEST(LaunchOrder, HoldsABlockUntilTheCollectiveBeforeItHasStarted) {
   // In each of four micro-batches, most blocks then wait for three quarters of a gradient to pass a port.
   constexpr double kGradientSeconds = 4 * (8192.0 * (2 * 8192 + 2 * 1024 + 3 * 28672) / 8) * 0.75 / 50e9;
   EXPECT_NEAR((seconds(add_waits(programs)) - apart) / (4 * 16 * kGradientSeconds), 1, 0.25);
+}
+
+TEST(LaunchOrder, CostsAShardedPipelineLittle) {
+  const Planning planning(
+      h100_nodes(4),
+      llama_70b(32, 8192) +
+          "train: {global_batch: 64, micro_batch: 1}, "
+          "parallel: {data: 8, tensor: 1, pipeline: 4, zero: 3, schedule: layer-major, wave: 4}");
+  Scenario scenario = planning.problem.scenario(planning.given().choice);
+  const double ordered = simulate(scenario, planning.cluster).step_seconds;
+  scenario.plan.overlaps = false;
+  const double unordered = simulate(scenario, planning.cluster).step_seconds;
+  EXPECT_GT(ordered, unordered);
+  EXPECT_LT(ordered, 1.03 * unordered);
 }
 
 }  // namespace
