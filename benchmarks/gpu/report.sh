@@ -40,11 +40,16 @@ write_report() {
       printf '\n| Target | Measured | Needed | |\n|---|--:|--:|---|\n%s\n' "$(<"$work/targets")"
     cat "$work/details"
   )
-  name=$(uname -n)
+  text=${text//"$out"/RESULTS}
+  text=${text//"$here"/BUNDLE}
   [[ ${HOME:-/} == / ]] || text=${text//"$HOME"/'~'}
   # Only where programs print it, since a host may be called "gpu".
-  text=${text//" on $name"/ on HOST}
-  text=${text//"$name:"/HOST:}
+  for name in "$(uname -n)" "${HOSTNAME%%.*}"; do
+    while [[ HOST != "$name"* && $text =~ (\ on\ |\ node\ |[Hh]ost:\ +)"$name" ]]; do
+      text=${text//"${BASH_REMATCH[0]}"/${BASH_REMATCH[1]}HOST}
+    done
+    text=${text//"$name:"/HOST:}
+  done
   echo "$text" >"$out/report.md"
 }
 

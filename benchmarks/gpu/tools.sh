@@ -141,6 +141,8 @@ job_words() {
 expect_no_fallback() {
   local line harmless='so offloading uses direct I/O|Storage is falling behind|Another plan would|A straggler'
   while IFS= read -r line; do
+    # The scheduler's choice of CPUs costs speed, but the results are still worth checking.
+    [[ $line != *'another NUMA node'* ]] || { figure "on CPUs far from the GPU" && continue; }
     [[ $line =~ $harmless || ! $line =~ ^notice\ +(.*) ]] || fail "a fallback: ${BASH_REMATCH[1]}"
     [[ $line != attention*'tiled attention'* ]] || fail "a fallback: $line"
   done <"$work/job.log"

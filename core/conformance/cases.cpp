@@ -439,6 +439,12 @@ std::vector<Case> kernel_cases(Depth depth) {
   return table.take();
 }
 
+std::vector<Case> many_tile_cases() {
+  Table table({DType::bf16});
+  table.pair("many_tiles", {13, kDense, 700}, {.depth = 136, .activation = {kSilu, 2056, true}});
+  return table.take();
+}
+
 std::vector<Case> attention_cases(ops::AttentionShape shape, DType dtype) {
   shape.window = std::min<int64_t>(shape.window, 40);
   Table table({dtype});

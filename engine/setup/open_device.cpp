@@ -27,10 +27,12 @@ std::unique_ptr<Device> find_gpu(const Job& job, const CudaOptions& options, Rep
 
 std::vector<conformance::Failure> failures_of(Device& device, const Model& model, DType dtype) {
   std::vector<conformance::Case> cases = conformance::kernel_cases(conformance::Depth::quick);
-  for (const ops::AttentionShape& shape : model.attention_shapes) {
-    for (conformance::Case& added : conformance::attention_cases(shape, dtype))
-      cases.push_back(std::move(added));
-  }
+  const auto add = [&](const std::vector<conformance::Case>& more) {
+    cases.insert(cases.end(), more.begin(), more.end());
+  };
+  for (const ops::AttentionShape& shape : model.attention_shapes)
+    add(conformance::attention_cases(shape, dtype));
+  if (device.info().kind == "cuda") add(conformance::many_tile_cases());
   return conformance::run_cases(device, cases);
 }
 

@@ -111,9 +111,14 @@ PreparedJob::PreparedJob(const Job& job, Purpose purpose, const ModelInputs& inp
       inputs.model(), {own.tensor_index(), own.stage().tensor, draft.layout.splits_sequence, own.overlaps()});
   device_.self_test(model_, draft.dtype);
   connect(own);
-  plan_ = planned_->compile(model_, device(), earlier.shared_memory_bytes, process_groups_->device_bytes());
-  // A round-robin plan that had to recompute more has other segments, and so may have other peers.
-  for (const Program& program : plan_.programs) process_groups_->connect_peers(program);
+  // A round-robin plan that had to recompute more has other segments, and so may have other peers. Those take
+  // memory too.
+  for (bool has_grown = true; has_grown;) {
+    const int64_t taken = process_groups_->device_bytes();
+    plan_ = planned_->compile(model_, device(), earlier.shared_memory_bytes, taken);
+    for (const Program& program : plan_.programs) process_groups_->connect_peers(program);
+    has_grown = std::ranges::max(ranks.share(process_groups_->device_bytes() - taken)) > 0;
+  }
   device_.prepare_kernels(model_, plan_.shape, purpose == Purpose::train);
   record_tiers();
   report_setup(job_, plan_, model_, device(), ranks);

@@ -1,7 +1,7 @@
 #pragma once
 
 // Cuts a block's products into pieces that run on the side stream, beside its tensor-parallel collectives.
-// Only the rows or columns of a result are cut, never a sum, so each element is computed as before.
+// Only the rows or columns of a result are cut, never a sum.
 
 #include <functional>
 

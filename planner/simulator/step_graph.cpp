@@ -122,6 +122,15 @@ void StepGraph::add_action(int cohort, int index) {
     timeline_.order(rank.last_on[kHost], entry);
   // A later action's span is still that of the step before.
   for (const ActionRef& wait : action.waits) timeline_.order(rank.spans[wait.action].last, entry);
+  // Collectives are hidden only behind a call on the side stream that is ready when they start.
+  if (action.kind == ActionKind::backward_input && !rank.partners.empty() &&
+      rank.partners[index] != nullptr) {
+    const Action& beside = *rank.partners[index];
+    for (const ActionRef& wait : beside.waits) {
+      if (wait.action < index || &programs_[cohort].actions[wait.action] > &beside)
+        timeline_.order(rank.spans[wait.action].last, entry);
+    }
+  }
   rank.spans[index] = span;
   rank.last_on[stream] = span.last;
 }

@@ -8,7 +8,7 @@
 
 namespace strata::cuda::hopper {
 
-#ifdef STRATA_CUDA_EMULATED  // the emulator has neither tensor cores nor clusters
+#ifndef STRATA_WITH_HOPPER  // as in the emulator, which has no clusters
 
 inline bool launch_gated_product(const Op& /*product*/, const ops::LoraExpand& /*adapters*/,
                                  const Op& /*activation*/, const LaunchContext& /*context*/) {

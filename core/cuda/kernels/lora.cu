@@ -297,8 +297,9 @@ bool launch_if_it_suits(const ops::LoraShrink& down, const ops::LoraExpand& up,
 
 }  // namespace
 
+// Also where it saves no launch: recomputation shrinks without expanding, and must give the pair's bits.
 bool launch_lora(const ops::LoraShrink& op, const LaunchContext& context) {
-  return (op.matrices.count > 1 || !op.copy.y.empty()) && launch_if_it_suits(op, {}, context);
+  return launch_if_it_suits(op, {}, context);
 }
 
 bool launch_lora(const ops::LoraExpand& op, const LaunchContext& context) {

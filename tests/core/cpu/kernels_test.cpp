@@ -20,10 +20,11 @@ template <typename Details>
 void add_case(std::vector<Case>& cases, const std::string& name, int64_t tokens,
               void (*check)(Trial&, const Details&), const Details& details) {
   for (const DType dtype : {DType::f32, DType::bf16}) {
-    cases.push_back({name + "_" + std::string(name_of(dtype)), false, [=](Device& device) {
-                       Trial trial(device, {dtype, Layout::strided, tokens}, 1);
-                       check(trial, details);
-                     }});
+    cases.push_back(
+        {name + "_" + std::string(name_of(dtype)), conformance::Remedy::none, [=](Device& device) {
+           Trial trial(device, {dtype, Layout::strided, tokens}, 1);
+           check(trial, details);
+         }});
   }
 }
 

@@ -50,6 +50,8 @@ INSTANTIATE_TEST_SUITE_P(Streams, Gpu, trials_of(conformance::stream_cases()),
                          testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(Full, Gpu, trials_of(conformance::kernel_cases(Depth::full)),
                          testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(ManyTiles, Gpu, trials_of(conformance::many_tile_cases()),
+                         testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(Large, Gpu, trials_of(conformance::kernel_cases(Depth::large), int64_t{38} << 30),
                          testing::PrintToStringParamName());
 

@@ -1,8 +1,10 @@
 // Pins the launches that adapters add to a block, forward and backward. After changing one, renew the table
 // in docs/lora.md.
 
+#include "core/cuda/plugin_loader.h"
 #include "models/build_model.h"
 #include "tests/core/cuda/unit_traffic.h"
+#include "tests/emulator/emulator.h"
 #include "tests/support.h"
 
 namespace strata {
@@ -41,6 +43,25 @@ TEST(LoraLaunches, AreOneForEachLayerAndDirectionBesideTheGradients) {
     EXPECT_EQ(added_launches("qwen2", rank), kFusedProducts + 4 + 7);  // the gradients of the A and of the B
     EXPECT_EQ(added_launches("gpt2", rank), kFusedProducts + 4 + 4);
   }
+}
+
+// Recomputation leaves out the last layer's second product. cuBLAS would sum the first in another order.
+TEST(LoraLaunches, AShrinkAloneTakesTheKernelOfThePair) {
+  emulator::reset({.count_traffic = true});
+  const std::unique_ptr<Device> device = open_cuda_device({.emulated = true});
+  const std::unique_ptr<Arena> arena = device->allocate(Tier::device, 4 * kMiB);
+  const std::unique_ptr<Stream> stream = device->create_stream(StreamKind::compute);
+  const auto matrix = [&](int number, int64_t rows, int64_t columns) {
+    return Tensor::matrix(arena->bytes().data() + number * kMiB / 2, DType::bf16, rows, columns);
+  };
+  const auto only = [](ConstTensor weight) { return ops::LoraMatrices{{{{weight, {0, 64}, {0, 16}}}}, 1}; };
+  const ops::LoraShrink shrink = {matrix(0, 32, 64), only(matrix(1, 16, 64)), 2, matrix(2, 32, 16)};
+  stream->launch_pair(shrink, ops::LoraExpand{shrink.narrow, only(matrix(3, 64, 16)), matrix(4, 32, 64)});
+  stream->launch(shrink);
+  stream->synchronize();
+  const std::vector<emulator::Traffic> launches = emulator::take_traffic();
+  ASSERT_EQ(launches.size(), 2);
+  EXPECT_EQ(launches[1].name, launches[0].name);
 }
 
 TEST(LoraLaunches, GrowWhereCublasTakesTheProducts) {

@@ -88,7 +88,7 @@ int started_rank() {
 }
 
 bool is_emulated() {
-  return emulated;
+  return back_end == "emulated";
 }
 
 void on_ranks(int ranks, const std::function<void(Site&)>& work) {
