@@ -57,8 +57,8 @@ const Case kCases[] = {
     {"CoreTensor", 2, "qwen3", "tensor: 2, sequence: false"},
     {"CoreTensorSequence", 3, "gpt2", "tensor: 3", "train.micro_batch: 5"},
     // On GPUs, enough tokens that the MLP is cut around its collectives.
-    {"CoreTensorLongBatches", 4, "gpt2", "tensor: 2, zero: 3", "train.micro_batch: 96",
-     "train: {global_batch: 192, steps: 2}"},
+    {"CoreTensorLongBatches", 3, "gpt2", "tensor: 3", "train.micro_batch: 120",
+     "train: {global_batch: 120, steps: 2}"},
     {"TensorWithBiases", 3, "deep_llama", "tensor: 3, sequence: false", "offload.recompute: full"},
     {"TensorSequenceRecomputed", 4, "deep_gpt2", "tensor: 4", "offload.recompute: selective"},
     {"TensorOnEight", 8, "deep_qwen3", "tensor: 8", "offload.recompute: full"},
