@@ -114,7 +114,7 @@ std::string AttentionKernels::describe(const ops::AttentionShape& shape, DType d
   const std::string not_dense = cudnn_->refusal(shape, cudnn::Layout::dense);
   const std::string not_packed = cudnn_->refusal(shape, cudnn::Layout::packed);
   if (!not_dense.empty() && !not_packed.empty()) return with_reason(own, not_dense);
-  const std::string theirs = fmt::format("{} fused attention, not deterministic", cudnn_->name());
+  std::string theirs = fmt::format("{} fused attention, not deterministic", cudnn_->name());
   if (not_packed.empty()) return theirs;
   return with_reason(
       fmt::format("{}, on whole sequences of a multiple of 128 tokens; {} on other documents", theirs, own),
