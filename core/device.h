@@ -62,13 +62,22 @@ class Stream {
     launch(second);
   }
 
-  // The same for a product and its activation, with a LoraExpand that adds to the product between them. One
-  // kernel rounds that sum only once.
+  // The same for a product and its activation, with the adapters' term as the product's only addend. Columns
+  // of the result that have no adapter hold zeros beforehand.
   virtual void launch_adapted_pair(const Op& product, const ops::LoraExpand& adapters, const Op& activation) {
-    launch(product);
+    Op sum = product;
+    if (auto* forward = std::get_if<ops::Linear>(&sum)) {
+      forward->residual = forward->y;
+    } else {
+      std::get<ops::LinearBackwardInput>(sum).accumulate = true;
+    }
     launch(adapters);
+    launch(sum);
     launch(activation);
   }
+
+  // Whether that can be one kernel. If not, the LoraExpand does better in a pair with its LoraShrink.
+  virtual bool fuses_adapted_pairs() const { return false; }
 
   // Device memory that later launches may overwrite, of at least Device::scratch_bytes for each of them.
   virtual void set_scratch(std::span<std::byte> scratch) = 0;

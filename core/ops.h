@@ -297,7 +297,8 @@ struct LoraShrink {
   Convert copy;   // optional: between two other matrices of narrow's shape and dtype, to save it a launch
 };
 
-// y[:, m.wide] += narrow[:, m.narrow] m.weight, for each matrix m. Other columns are left alone.
+// y[:, m.wide] = narrow[:, m.narrow] m.weight, for each matrix m. Other columns are left alone. The frozen
+// product is added to this term, not the reverse: a y that is already rounded would swallow a small one.
 struct LoraExpand {
   ConstTensor narrow;
   LoraMatrices matrices;

@@ -24,12 +24,11 @@ Work product(ConstTensor rows, ConstTensor matrix, double bytes) {
           bytes};
 }
 
-// `passes` is how often it reads or writes the wide columns.
-Work lora_product(const ops::LoraMatrices& matrices, ConstTensor wide, ConstTensor narrow, double passes) {
+Work lora_product(const ops::LoraMatrices& matrices, ConstTensor wide, ConstTensor narrow) {
   Work all = {.kind = Work::Kind::product, .bytes = bytes_of(narrow)};
   for (const ops::LoraMatrices::Matrix& matrix : matrices.all()) {
     all.flops += product(wide, matrix.weight, 0).flops;
-    all.bytes += bytes_of(matrix.weight) + passes * bytes_of(wide.slice_columns(matrix.wide));
+    all.bytes += bytes_of(matrix.weight) + bytes_of(wide.slice_columns(matrix.wide));
   }
   return all;
 }
@@ -50,13 +49,13 @@ struct Weigher {
     return product(op.x, op.weight, bytes_of(op.x, op.weight, op.residual, op.y));
   }
   Work operator()(const ops::LinearBackwardInput& op) const {
-    return product(op.dy, op.weight, bytes_of(op.dy, op.weight, op.dx));
+    return product(op.dy, op.weight, bytes_of(op.dy, op.weight, op.accumulate ? op.dx : Tensor{}, op.dx));
   }
   Work operator()(const ops::LinearBackwardWeights& op) const {
     return product(op.dy, op.dweight, bytes_of(op.dy, op.x, op.dweight, op.dweight));
   }
-  Work operator()(const ops::LoraShrink& op) const { return lora_product(op.matrices, op.x, op.narrow, 1); }
-  Work operator()(const ops::LoraExpand& op) const { return lora_product(op.matrices, op.y, op.narrow, 2); }
+  Work operator()(const ops::LoraShrink& op) const { return lora_product(op.matrices, op.x, op.narrow); }
+  Work operator()(const ops::LoraExpand& op) const { return lora_product(op.matrices, op.y, op.narrow); }
   Work operator()(const ops::Attention& op) const {
     return attention(Work::Kind::attention, op, 2, bytes_of(op.q, op.k, op.v, op.y));
   }

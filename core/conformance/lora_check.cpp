@@ -55,6 +55,15 @@ class LoraSide {
     return all;
   }
 
+  // `values` of the wide matrix, with zeros in the matrices' columns.
+  Matrix gaps_of(Matrix values) const {
+    for (const Placed& placed : placed_) {
+      for (int64_t row = 0; row < values.rows; ++row)
+        std::fill_n(&values(row, placed.wide.first), placed.wide.count, 0);
+    }
+    return values;
+  }
+
   ops::LoraMatrices bound(bool backward) const {
     ops::LoraMatrices matrices = {.backward = backward};
     for (const auto& [operand, wide, narrow] : placed_)
@@ -94,7 +103,7 @@ void check_both_products(Trial& trial, const LoraCase& c, bool backward) {
   const Matrix shrunk = rounded(
       exact_product(x.values(), reference::transposed(down.whole()), {}, kLoraScale), trial.setting().dtype);
   trial.expect("narrow", narrow, reference::exactly(shrunk));
-  trial.expect("y", y, reference::exactly(exact_product(shrunk, up.whole(), y.values())));
+  trial.expect("y", y, reference::exactly(exact_product(shrunk, up.whole(), up.gaps_of(y.values()))));
   if (backward) trial.expect("copy", copy, reference::exactly(original.values()));
   const auto make_ops = [&] {
     return std::vector<Op>{ops::LoraShrink{x, down.bound(backward), kLoraScale, narrow, {original, copy}},

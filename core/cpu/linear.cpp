@@ -33,12 +33,10 @@ void run(const ops::LoraShrink& op, const Workers& workers) {
 
 void run(const ops::LoraExpand& op, const Workers& workers) {
   for (const auto& [weight, wide, narrow] : op.matrices.all()) {
-    const Tensor y = op.y.slice_columns(wide);
     multiply({.a = op.narrow.slice_columns(narrow),
               .b = weight,
               .b_transposed = !op.matrices.backward,
-              .addend = y,
-              .c = y},
+              .c = op.y.slice_columns(wide)},
              workers);
   }
 }

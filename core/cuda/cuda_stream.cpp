@@ -86,6 +86,10 @@ void CudaStream::launch_adapted_pair(const Op& product, const ops::LoraExpand& a
   Stream::launch_adapted_pair(product, adapters, activation);
 }
 
+bool CudaStream::fuses_adapted_pairs() const {
+  return gpu_.fuses_products && gpu_.architecture == 90;  // see hopper/gated_product.h
+}
+
 // Between two host arenas CUDA keeps the order, but copies before it returns.
 void CudaStream::copy(const std::byte* from, std::byte* to, int64_t bytes) {
   make_current(gpu_);

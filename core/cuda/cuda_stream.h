@@ -47,6 +47,7 @@ class CudaStream final : public Stream {
   void launch(const Op& op) override;
   void launch_pair(const Op& first, const Op& second) override;
   void launch_adapted_pair(const Op& product, const ops::LoraExpand& adapters, const Op& activation) override;
+  bool fuses_adapted_pairs() const override;
   void set_scratch(std::span<std::byte> scratch) override { scratch_ = scratch; }
   void copy(const std::byte* from, std::byte* to, int64_t bytes) override;
   void record(Event& event) override;

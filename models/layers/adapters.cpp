@@ -67,14 +67,25 @@ Adapters::Products Adapters::backward_products(const UnitContext& context, Const
           {.narrow = context[d_narrow_], .matrices = bind(context, {&down_, 1}, true), .y = dx}};
 }
 
+// Those of modules without an adapter, and those that other tensor-parallel ranks adapt.
+void Adapters::Products::zero_other_columns(const UnitContext& context) const {
+  int64_t adapted = 0;
+  for (const ops::LoraMatrices::Matrix& matrix : expand.matrices.all()) adapted += matrix.wide.count;
+  if (!expand.y.empty() && adapted < expand.y.columns) context.launch(ops::Zero{expand.y});
+}
+
 void Adapters::Products::begin(const UnitContext& context) const {
+  zero_other_columns(context);
   context.launch(shrink);
   tensor_parallel::sum(context, shrink.narrow, shrink.narrow);
 }
 
 void Adapters::Products::launch(const UnitContext& context) const {
   if (expand.y.empty()) return begin(context);
-  if (context.share.degree == 1) return context.stream->launch_pair(shrink, expand);
+  if (context.share.degree == 1) {
+    zero_other_columns(context);
+    return context.stream->launch_pair(shrink, expand);
+  }
   begin(context);
   context.launch(expand);
 }

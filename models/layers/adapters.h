@@ -8,8 +8,8 @@
 
 namespace strata::models {
 
-// The LoRA adapters of modules that share an input: y += scale * (x A^T) B^T. One op multiplies by all the A,
-// and one by all the B.
+// The LoRA adapters of modules that share an input, whose term is scale * (x A^T) B^T. One op multiplies by
+// all the A, and one by all the B.
 //
 // Tensor-parallel ranks split A by its columns and B by its rows, however the frozen matrix is split. So no
 // rank repeats another's weights, and all that they exchange is the narrow matrix between the two products.
@@ -32,9 +32,10 @@ class Adapters {
   bool empty() const { return ups_.empty(); }
   double flops_per_token() const;
 
-  // With an empty `y`, only restores what the backward pass needs.
+  // These two write the term, with zeros in the columns that have none, for the frozen product to add to.
+  // With an empty `y`, the first only restores what the backward pass needs.
   void forward(const UnitContext& context, ConstTensor x, Tensor y) const;
-  void backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const;  // adds to dx
+  void backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const;
   void backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const;
 
   // The same two up to the narrow matrix. The caller launches the rest, which they return.
@@ -52,6 +53,7 @@ class Adapters {
     ops::LoraShrink shrink;
     ops::LoraExpand expand;
 
+    void zero_other_columns(const UnitContext& context) const;
     void begin(const UnitContext& context) const;
     void launch(const UnitContext& context) const;
   };

@@ -80,20 +80,28 @@ double Linear::flops_per_token() const {
   return 2.0 * static_cast<double>(inputs() * outputs()) + adapters_.flops_per_token();
 }
 
+// The adapters' term is the product's addend, so that it meets the fp32 sums before they are rounded. Added
+// to a bf16 result or residual, a term under half an ulp would be lost in every element.
 void Linear::forward(const UnitContext& context, ConstTensor x, Tensor y, ConstTensor residual) const {
+  adapters_.forward(context, x, y);
+  if (y.empty()) return;
+  const ConstTensor addend = adapters_.empty() ? residual : y;
   for (const Stack& stack : stacks_) {
-    if (y.empty()) break;
     context.launch(ops::Linear{.x = x,
                                .weight = context.weight(stack.weight),
                                .bias = context.weight(stack.bias),
-                               .residual = stack.of(residual),
+                               .residual = stack.of(addend),
                                .y = stack.of(y)});
   }
-  adapters_.forward(context, x, y);
+  if (!adapters_.empty() && !residual.empty()) context.launch(ops::Add{.x = residual, .y = y});
+}
+
+bool Linear::pairs_with_activation(const UnitContext& context) const {
+  return stacks_.size() == 1 && (adapters_.empty() || context.stream->fuses_adapted_pairs());
 }
 
 void Linear::forward_into(const UnitContext& context, ConstTensor x, Tensor y, const Op& activation) const {
-  if (stacks_.size() > 1) {
+  if (!pairs_with_activation(context)) {
     forward(context, x, y);
     return context.launch(activation);
   }
@@ -106,7 +114,7 @@ void Linear::forward_into(const UnitContext& context, ConstTensor x, Tensor y, c
 
 void Linear::backward_into(const UnitContext& context, ConstTensor dy, Tensor dx,
                            const Op& activation) const {
-  if (stacks_.size() > 1) {
+  if (!pairs_with_activation(context)) {
     backward_input(context, dy, dx);
     return context.launch(activation);
   }
@@ -116,13 +124,13 @@ void Linear::backward_into(const UnitContext& context, ConstTensor dy, Tensor dx
 }
 
 void Linear::backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const {
+  adapters_.backward_input(context, dy, dx);
   for (const Stack& stack : stacks_) {
     context.launch(ops::LinearBackwardInput{.dy = stack.of(dy),
                                             .weight = context.weight(stack.weight),
                                             .dx = dx,
-                                            .accumulate = stack.columns.first > 0});
+                                            .accumulate = !adapters_.empty() || stack.columns.first > 0});
   }
-  adapters_.backward_input(context, dy, dx);
 }
 
 std::optional<ops::Linear> Linear::as_product(const UnitContext& context, ConstTensor x, Tensor y) const {

@@ -23,7 +23,7 @@ class Linear {
   int64_t outputs() const { return stacks_.back().columns.end(); }
   double flops_per_token() const;
 
-  // With an empty `y`, only restores what the backward pass needs.
+  // With an empty `y`, only restores what the backward pass needs. `residual` does not overlap `y`.
   void forward(const UnitContext& context, ConstTensor x, Tensor y, ConstTensor residual = {}) const;
   void backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const;
   void backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const;
@@ -46,6 +46,9 @@ class Linear {
       return y.empty() ? y : y.slice_columns(columns.first, columns.count);
     }
   };
+
+  // Whether the stream is to get the product together with its activation.
+  bool pairs_with_activation(const UnitContext& context) const;
 
   std::vector<Stack> stacks_;
   Adapters adapters_;

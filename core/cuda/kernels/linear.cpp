@@ -50,12 +50,10 @@ void run(const ops::LoraShrink& op, const LaunchContext& context) {
 void run(const ops::LoraExpand& op, const LaunchContext& context) {
   if (launch_lora(op, context)) return;
   for (const auto& [weight, wide, narrow] : op.matrices.all()) {
-    const Tensor y = op.y.slice_columns(wide);
     multiply({.a = op.narrow.slice_columns(narrow),
               .b = weight,
               .transpose_b = !op.matrices.backward,
-              .c = y,
-              .d = y},
+              .d = op.y.slice_columns(wide)},
              context);
   }
 }

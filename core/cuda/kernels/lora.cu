@@ -132,7 +132,7 @@ __device__ __forceinline__ void shrink(Tiles& tiles, const Part<const Bf16>& x,
   });
 }
 
-// y += narrow weight, in every `parts`-th step from step `part` on.
+// y = narrow weight, in every `parts`-th step from step `part` on.
 template <bool kBackward>
 __device__ __forceinline__ void expand(Tiles& tiles, const Part<const Bf16>& narrow,
                                        const Part<const Bf16>& weight, const Part<Bf16>& y, int part,
@@ -141,9 +141,7 @@ __device__ __forceinline__ void expand(Tiles& tiles, const Part<const Bf16>& nar
   using WeightTransfer = Transfer<kMostNarrow, kBackward>;
   const int thread = static_cast<int>(threadIdx.x);
   const int width = y.columns, rank = narrow.columns;
-  WideTransfer next_y;
   WeightTransfer next_weight;
-  next_y.fetch(y, part * kStep);
   next_weight.fetch(weight, part * kStep);
   if (const int row = thread / (kMostNarrow / kPack), column = thread % (kMostNarrow / kPack) * kPack;
       row < kRows) {
@@ -151,10 +149,8 @@ __device__ __forceinline__ void expand(Tiles& tiles, const Part<const Bf16>& nar
         row < narrow.rows && column < rank ? load_pack<kPack>(narrow.row(row) + column) : Pack<Bf16, kPack>{};
   }
   for (int first = part * kStep; first < width; first += parts * kStep) {
-    next_y.put(tiles.wide);
     next_weight.put(tiles.weight, rank);
     __syncthreads();
-    next_y.fetch(y, first + parts * kStep);
     next_weight.fetch(weight, first + parts * kStep);
     for (int left = thread / kWarpSize * kSide; left < min(kStep, width - first); left += kWarps * kSide) {
 #pragma unroll
@@ -164,15 +160,14 @@ __device__ __forceinline__ void expand(Tiles& tiles, const Part<const Bf16>& nar
           add_product<kBackward>(sums, {tiles.narrow + top * kNarrowStride + k, kNarrowStride},
                                  WeightTransfer::square(tiles.weight, k, left));
         }
-        sums.for_each_pair([&](Floats<2> pair, int row, int column) {
+        sums.for_each_pair([&](const Floats<2>& pair, int row, int column) {
           Bf16* place = tiles.wide + (top + row) * kWideStride + left + column;
-          pair += load<2>(place);
           *reinterpret_cast<Pack<Bf16, 2>*>(place) = pack_as<Bf16>(pair);
         });
       }
     }
     __syncthreads();
-    // Each thread takes out the packs that it puts in, so the next step needs no barrier before it.
+    // The next step's first barrier comes before it writes these packs again.
 #pragma unroll
     for (int i = 0; i < WideTransfer::kPacks; ++i) {
       const int row = WideTransfer::row_of(i), column = WideTransfer::column_of(i);

@@ -35,7 +35,7 @@ int64_t added_launches(std::string_view type, int64_t rank, DType dtype = DType:
          block_launches(tune_model(model, {.freeze = {"model.layers.0", "transformer.h.0"}}), dtype);
 }
 
-// Each of the four layers takes one launch in each direction, and the two beside the activation one more.
+// Each of the four layers takes one launch in each direction, and the two with a residual one to add it.
 constexpr int64_t kFusedProducts = 4 * 2 + 2;
 
 TEST(LoraLaunches, AreOneForEachLayerAndDirectionBesideTheGradients) {
@@ -65,9 +65,11 @@ TEST(LoraLaunches, AShrinkAloneTakesTheKernelOfThePair) {
 }
 
 TEST(LoraLaunches, GrowWhereCublasTakesTheProducts) {
-  EXPECT_EQ(added_launches("qwen2", 32), kFusedProducts + 3 + 4 + 7);  // two layers' stacked A are too high
-  EXPECT_EQ(added_launches("qwen2", 64), 3 * (4 + 7) + 4);  // three for each matrix, and four copies
-  EXPECT_EQ(added_launches("qwen2", 16, DType::f32), 3 * (4 + 7) + 4);
+  // Two layers' stacked A are too high, in either direction.
+  EXPECT_EQ(added_launches("qwen2", 32), kFusedProducts + 2 * 2 + 4 + 7);
+  // Three for each matrix, four copies and two residuals.
+  EXPECT_EQ(added_launches("qwen2", 64), 3 * (4 + 7) + 4 + 2);
+  EXPECT_EQ(added_launches("qwen2", 16, DType::f32), 3 * (4 + 7) + 4 + 2);
 }
 
 }  // namespace

@@ -36,6 +36,7 @@ class CountingStream : public Stream {
     stream_->launch_adapted_pair(product, adapters, activation);
     count(fmt::format("{} + {} + {}", name_of(product), name_of(adapters), name_of(activation)));
   }
+  bool fuses_adapted_pairs() const override { return stream_->fuses_adapted_pairs(); }
   void copy(const std::byte* from, std::byte* to, int64_t bytes) override {
     stream_->copy(from, to, bytes);
     count("copy");
