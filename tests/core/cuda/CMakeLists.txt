@@ -30,8 +30,9 @@ target_compile_definitions(cuda_loader_test PRIVATE STRATA_HAS_CUDA_PLUGIN)
 add_dependencies(cuda_loader_test strata_cuda)
 
 # Links nothing from NVIDIA, so it can be carried to a machine with a GPU.
-strata_test(cuda_gpu SOURCES gpu_test.cpp host_memory_test.cpp
-  LIBRARIES strata_cuda_loader strata_conformance strata_cpu strata_offload)
+strata_test(cuda_gpu SOURCES gpu_test.cpp host_memory_test.cpp ../../models/lora_rounding_test.cpp
+  LIBRARIES strata_cuda_loader strata_conformance strata_cpu strata_models strata_offload)
+target_compile_definitions(cuda_gpu_test PRIVATE STRATA_TEST_ON_GPU)
 add_dependencies(cuda_gpu_test strata_cuda)
 set_tests_properties(cuda_gpu PROPERTIES SKIP_REGULAR_EXPRESSION "no NVIDIA driver")
 
@@ -42,7 +43,8 @@ if(TARGET strata_cuda_emulated)
 
   strata_test(cuda_emulated
     SOURCES emulated_test.cpp host_memory_test.cpp lora_traffic_test.cpp pipeline_test.cpp
-            real_sizes_test.cpp tile_order_test.cpp traffic_test.cpp ${PROJECT_SOURCE_DIR}/core/cuda/requirements.cpp
+            real_sizes_test.cpp tile_order_test.cpp traffic_test.cpp ../../models/lora_rounding_test.cpp
+            ${PROJECT_SOURCE_DIR}/core/cuda/requirements.cpp
     LIBRARIES strata_cuda_loader strata_conformance strata_cpu strata_emulator strata_offload strata_unit_traffic)
   target_compile_definitions(cuda_emulated_test PRIVATE STRATA_TEST_ON_EMULATOR)
   add_dependencies(cuda_emulated_test strata_cuda_emulated)
