@@ -32,13 +32,14 @@ constexpr int64_t rest_of_rounding_run(int64_t index) {
   return kRoundingRun - index % kRoundingRun;
 }
 
-constexpr uint32_t kRoundingFactors[] = {0x85ebca6bU, 0xc2b2ae35U};
+// Not an array, which a CUDA kernel could not read.
+constexpr uint32_t kFirstRoundingFactor = 0x85ebca6bU, kSecondRoundingFactor = 0xc2b2ae35U;
 
 // MurmurHash3's finaliser, of the index's low half. It is a bijection, so a uniform seed gives uniform bits.
 constexpr uint32_t rounding_bits(uint32_t seed, uint32_t index) {
   uint32_t x = seed ^ index;
-  x = (x ^ (x >> 16)) * kRoundingFactors[0];
-  x = (x ^ (x >> 13)) * kRoundingFactors[1];
+  x = (x ^ (x >> 16)) * kFirstRoundingFactor;
+  x = (x ^ (x >> 13)) * kSecondRoundingFactor;
   return x ^ (x >> 16);
 }
 

@@ -49,8 +49,8 @@ using Words = hn::Vec<decltype(kWords)>;
 // The next two are the functions of core/stochastic_rounding.h, on vectors.
 HWY_INLINE Words rounding_bits(uint32_t seed, Words indices) {
   Words x = hn::Xor(hn::Set(kWords, seed), indices);
-  x = hn::Xor(x, hn::ShiftRight<16>(x)) * hn::Set(kWords, kRoundingFactors[0]);
-  x = hn::Xor(x, hn::ShiftRight<13>(x)) * hn::Set(kWords, kRoundingFactors[1]);
+  x = hn::Xor(x, hn::ShiftRight<16>(x)) * hn::Set(kWords, kFirstRoundingFactor);
+  x = hn::Xor(x, hn::ShiftRight<13>(x)) * hn::Set(kWords, kSecondRoundingFactor);
   return hn::Xor(x, hn::ShiftRight<16>(x));
 }
 

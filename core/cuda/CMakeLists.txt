@@ -58,6 +58,10 @@ if(STRATA_WARNINGS_AS_ERRORS)
   list(APPEND nvcc_options --Werror=all-warnings -Xptxas=--warning-as-error -Xcompiler=-Werror)
 endif()
 
+if(NOT STRATA_CUDA_RELEASE)
+  list(APPEND nvcc_options --no-compress)  # the test cuda_no_traps reads the PTX
+endif()
+
 add_library(strata_cuda MODULE)
 target_compile_options(strata_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_options}>")
 target_link_libraries(strata_cuda PRIVATE strata_core CUDA::cudart_static CUDA::cublasLt)

@@ -26,6 +26,11 @@ endif()
 
 add_subdirectory(attention)
 
+if(NOT STRATA_CUDA_RELEASE)
+  add_test(NAME cuda_no_traps
+           COMMAND ${CMAKE_COMMAND} -DPLUGIN=$<TARGET_FILE:strata_cuda> -P ${CMAKE_CURRENT_SOURCE_DIR}/no_traps.cmake)
+endif()
+
 target_compile_definitions(cuda_loader_test PRIVATE STRATA_HAS_CUDA_PLUGIN)
 add_dependencies(cuda_loader_test strata_cuda)
 
