@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "core/cuda/check.h"
+#include "core/parallel_for.h"
 #include "core/text.h"
 
 namespace strata::cuda {
@@ -40,6 +42,15 @@ void pin(std::span<std::byte> pages, const NotPinned& not_pinned) {
   not_pinned(std::ssize(pages), cudaGetErrorString(refusal));
 }
 
+// Pinning would fault new pages in by itself, but on one thread.
+void fault_in(std::span<std::byte> pages) {
+  constexpr int kThreads = 16;
+  const std::vector<std::span<std::byte>> pieces = pieces_of(pages);
+  parallel_for(std::ssize(pieces), kThreads, [&](int64_t index) {
+    for (size_t at = 0; at < pieces[index].size(); at += kArenaAlignment) pieces[index][at] = std::byte{0};
+  });
+}
+
 void unpin(std::span<std::byte> pages) {
   for (const std::span<std::byte> piece : pieces_of(pages)) {
     if (cudaHostUnregister(piece.data()) != cudaSuccess) forget_last_error();  // as when pinning failed
@@ -53,12 +64,16 @@ int64_t bytes_to_piece_border(const std::byte* address) {
 }
 
 std::unique_ptr<Arena> allocate_device_arena(int64_t bytes) {
+  size_t free = 0, total = 0;
+  check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+  // The driver may take all that is free, and hold it for seconds, before it refuses. Other programs on the
+  // card would fail meanwhile.
   void* allocation = nullptr;
-  const cudaError_t status = cudaMalloc(&allocation, bytes + kArenaAlignment - kMallocAlignment);
+  const cudaError_t status = std::cmp_greater(bytes, free)
+                                 ? cudaErrorMemoryAllocation
+                                 : cudaMalloc(&allocation, bytes + kArenaAlignment - kMallocAlignment);
   if (status == cudaErrorMemoryAllocation) {
     forget_last_error();
-    size_t free = 0, total = 0;
-    check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
     throw Error(
         "The GPU has no room for {}: {} of its {} are free. End other programs that use it, or make the "
         "job smaller.",
@@ -82,6 +97,7 @@ std::unique_ptr<Arena> allocate_pinned_arena(int64_t bytes, const NotPinned& not
     unpin(pages);
     munmap(start, size);
   });
+  fault_in(pages);
   pin(pages, not_pinned);
   return arena;
 }

@@ -91,8 +91,9 @@ cudaError_t cudaHostUnregister(void* address) {
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   return call(__func__, [&](Machine& machine) {
-    *free = machine.memory.free_bytes();
-    *total = Memory::kDeviceBytes;
+    const bool has_any_size = machine.settings.edge_blocks > 0;
+    *free = has_any_size ? INT64_MAX : machine.memory.free_bytes();
+    *total = has_any_size ? INT64_MAX : Memory::kDeviceBytes;
   });
 }
 
