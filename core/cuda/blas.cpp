@@ -6,9 +6,14 @@
 #include <cublasLt.h>
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <compare>
 #include <map>
 #include <type_traits>
+
+#include "core/cuda/arenas.h"
+#include "core/cuda/check.h"
 
 namespace strata::cuda {
 namespace {
@@ -75,6 +80,7 @@ struct Problem {
   Operand a, b, c, d;
   bool transpose_a;
   bool transpose_b;
+  bool hides_scales;
   uint32_t bias_alignment;  // 0: no bias
   int64_t batches;
   uint64_t workspace_bytes;
@@ -82,6 +88,22 @@ struct Problem {
   bool has_bias() const { return bias_alignment != 0; }
   auto operator<=>(const Problem&) const = default;
 };
+
+// Where it sees that beta is 1 and c is d, cuBLAS on Hopper rounds the product to d's dtype and has the
+// memory add it. In bf16 that loses a small c. It cannot see scales that lie on the device.
+bool must_hide_scales(const Product& product) {
+  const bool hides = !product.c.empty() && product.d.dtype == DType::bf16;
+  STRATA_CHECK(!hides || product.scale == 1);
+  return hides;
+}
+
+std::unique_ptr<Arena> one_on_device(cudaStream_t stream) {
+  std::unique_ptr<Arena> one = allocate_device_arena(sizeof(float));
+  for (std::byte* to = one->bytes().data(); const uint8_t byte : std::bit_cast<std::array<uint8_t, 4>>(1.0F))
+    check(cudaMemsetAsync(to++, byte, 1, stream), "cudaMemsetAsync");
+  check(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
+  return one;
+}
 
 Problem problem_of(const Product& product, const ConstTensor& c, uint64_t workspace_bytes) {
   const Product::Batch batch = product.batch.count > 1 ? product.batch : Product::Batch{};
@@ -91,6 +113,7 @@ Problem problem_of(const Product& product, const ConstTensor& c, uint64_t worksp
                   .d = operand_of(product.d, batch.d_step),
                   .transpose_a = product.transpose_a,
                   .transpose_b = product.transpose_b,
+                  .hides_scales = must_hide_scales(product),
                   .bias_alignment = product.bias.empty() ? 0 : alignment_of(product.bias, 0),
                   .batches = batch.count,
                   .workspace_bytes = workspace_bytes};
@@ -123,6 +146,8 @@ Operation operation_of(const Problem& problem) {
   set<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSA, problem.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
   set<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSB, problem.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
   if (problem.has_bias()) set<uint32_t>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+  if (problem.hides_scales)
+    set<int32_t>(operation, CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
   return operation;
 }
 
@@ -175,13 +200,14 @@ Plan make_plan(const Library& library, const Problem& problem, const void* bias)
 struct Blas::State {
   cudaStream_t stream;
   Library library;
+  std::unique_ptr<Arena> one;
   std::map<Problem, Plan> plans;
 };
 
 Blas::Blas(cudaStream_t stream) {
   cublasLtHandle_t handle = nullptr;
   check_blas(cublasLtCreate(&handle), "cublasLtCreate");
-  state_ = std::make_unique<State>(State{stream, Library(handle), {}});
+  state_ = std::make_unique<State>(State{stream, Library(handle), one_on_device(stream), {}});
 }
 
 Blas::~Blas() = default;
@@ -198,10 +224,13 @@ void Blas::multiply(const Product& product, std::span<std::byte> workspace) {
 
   if (problem.has_bias())
     set<const void*>(plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
-  const float alpha = product.scale, beta = product.c.empty() ? 0 : 1;
+  const float c_scale = product.c.empty() ? 0 : 1;
+  const void* one = state_->one->bytes().data();
+  const void *alpha = problem.hides_scales ? one : &product.scale,
+             *beta = problem.hides_scales ? one : &c_scale;
   check_blas(
-      cublasLtMatmul(state_->library.get(), plan.operation.get(), &alpha, product.b.data, plan.b.get(),
-                     product.a.data, plan.a.get(), &beta, c.data, plan.c.get(), product.d.data, plan.d.get(),
+      cublasLtMatmul(state_->library.get(), plan.operation.get(), alpha, product.b.data, plan.b.get(),
+                     product.a.data, plan.a.get(), beta, c.data, plan.c.get(), product.d.data, plan.d.get(),
                      &plan.algorithm, workspace.data(), workspace.size(), state_->stream),
       "cublasLtMatmul");
 }

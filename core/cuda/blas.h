@@ -27,7 +27,7 @@ struct Product {
   bool transpose_a = false;
   ConstTensor b;  // [k, n], or [n, k] if transposed
   bool transpose_b = false;
-  ConstTensor c;     // [m, n], optional; may be d
+  ConstTensor c;     // [m, n], optional; may be d. Beside a d of bf16, the scale must be 1.
   ConstTensor bias;  // [n], optional
   Tensor d;          // [m, n]
   float scale = 1;

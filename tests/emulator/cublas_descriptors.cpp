@@ -93,6 +93,7 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t handle,
     if (attribute == CUBLASLT_MATMUL_DESC_TRANSA) return assign(description.operation_a, value, bytes);
     if (attribute == CUBLASLT_MATMUL_DESC_TRANSB) return assign(description.operation_b, value, bytes);
     if (attribute == CUBLASLT_MATMUL_DESC_EPILOGUE) return assign(description.epilogue, value, bytes);
+    if (attribute == CUBLASLT_MATMUL_DESC_POINTER_MODE) return assign(description.pointer_mode, value, bytes);
     if (attribute == CUBLASLT_MATMUL_DESC_BIAS_POINTER) return assign(description.bias, value, bytes);
     refuse_attribute(attribute);
   }));

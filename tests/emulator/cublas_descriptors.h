@@ -27,6 +27,7 @@ struct Description {
   int32_t operation_a = CUBLAS_OP_N;
   int32_t operation_b = CUBLAS_OP_N;
   uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
+  int32_t pointer_mode = CUBLASLT_POINTER_MODE_HOST;
   const void* bias = nullptr;
 };
 

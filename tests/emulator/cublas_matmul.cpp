@@ -28,6 +28,7 @@ struct Problem {
   int64_t columns(int operand) const {
     return transposed(operand) ? layouts[operand].rows : layouts[operand].columns;
   }
+  bool scales_on_device() const { return description.pointer_mode == CUBLASLT_POINTER_MODE_DEVICE; }
   bool has_bias() const { return description.epilogue == CUBLASLT_EPILOGUE_BIAS; }
 };
 
@@ -46,7 +47,8 @@ DType dtype_of(const Layout& layout) {
 }
 
 uint64_t hash_of(const Problem& problem) {
-  uint64_t hash = problem.transposed(0) + 2 * problem.transposed(1) + 4 * problem.has_bias();
+  uint64_t hash = problem.transposed(0) + 2 * problem.transposed(1) + 4 * problem.has_bias() +
+                  8 * problem.scales_on_device();
   for (const Layout& layout : problem.layouts) {
     for (const int64_t field : {int64_t{layout.type}, layout.rows, layout.columns, layout.leading,
                                 int64_t{layout.batches}, layout.batch_step}) {
@@ -78,6 +80,8 @@ Problem checked_problem(cublasLtHandle_t handle, cublasLtMatmulDesc_t descriptio
   }
   require(problem.has_bias() || problem.description.epilogue == CUBLASLT_EPILOGUE_DEFAULT,
           "epilogue {} is not emulated", problem.description.epilogue);
+  require(problem.scales_on_device() || problem.description.pointer_mode == CUBLASLT_POINTER_MODE_HOST,
+          "pointer mode {} is not emulated", problem.description.pointer_mode);
 
   const auto& [a, b, c, d] = problem.layouts;
   require(a.type == b.type && c.type == d.type && (d.type == a.type || d.type == CUDA_R_32F),
@@ -172,6 +176,9 @@ Traffic traffic_of(const Problem& problem, bool reads_c) {
 std::vector<Matmul> products_of(const Problem& problem, const Pointers& pointers, float alpha, float beta) {
   const Layout& d = problem.layouts[3];
   const Matrix bias{problem.has_bias() ? backing(problem.description.bias) : nullptr, dtype_of(d), 1, 0};
+  // As cuBLAS 13.1 does on an H100.
+  const bool rounds_before_c =
+      !problem.scales_on_device() && beta == 1 && pointers[2] == pointers[3] && d.type == CUDA_R_16BF;
   std::vector<Matmul> products;
   for (int64_t batch = 0; batch < d.batches; ++batch) {
     const auto matrix = [&](int i) {
@@ -181,7 +188,7 @@ std::vector<Matmul> products_of(const Problem& problem, const Pointers& pointers
       return result;
     };
     products.push_back({d.rows, d.columns, problem.columns(0), alpha, beta, matrix(0), matrix(1),
-                        beta != 0 ? matrix(2) : Matrix{}, bias, matrix(3)});
+                        beta != 0 ? matrix(2) : Matrix{}, bias, matrix(3), rounds_before_c});
   }
   return products;
 }
@@ -223,14 +230,18 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
     std::memcpy(static_cast<void*>(&algorithm), chosen, sizeof algorithm);
     check_promises(problem, algorithm, pointers, workspace, workspace_bytes);
 
-    const float c_scale = *static_cast<const float*>(beta);
+    // Scales on the device are read at once, so they must be constants.
+    const auto value_of = [&](const void* scale) {
+      if (problem.scales_on_device()) machine.require_on_device(Access::reading(scale, sizeof(float)));
+      return *reinterpret_cast<const float*>(backing(scale));
+    };
+    const float c_scale = value_of(beta);
     std::vector<Access> accesses = checked_accesses(
         problem, pointers, c_scale != 0, Access::writing(workspace, static_cast<int64_t>(workspace_bytes)));
     for (const Access& access : accesses) machine.require_on_device(access);
 
     std::vector<Matmul> products;
-    if (!machine.settings.skip_products)
-      products = products_of(problem, pointers, *static_cast<const float*>(alpha), c_scale);
+    if (!machine.settings.skip_products) products = products_of(problem, pointers, value_of(alpha), c_scale);
 
     // Spoiling the start of the workspace shows a caller that keeps something there. All of it would be slow.
     auto run = [products = std::move(products), edge = machine.settings.edge_blocks,

@@ -64,6 +64,7 @@ void multiply(const Matmul& product, int64_t edge) {
       for (int64_t i = 0; i < height; ++i) {
         const int64_t row = rows[first + i];
         float value = product.alpha * sums[i];
+        if (product.rounds_before_c) value = bf16_to_float(float_to_bf16(value));
         if (product.beta != 0) value += product.beta * load(product.c, row, columns[j]);
         if (product.bias.data != nullptr) value += load(product.bias, row, columns[j]);
         store(product.d, row, columns[j], value);

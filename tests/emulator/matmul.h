@@ -19,11 +19,12 @@ struct Matrix {
 struct Matmul {
   int64_t m = 0, n = 0, k = 0;
   float alpha = 1, beta = 0;
-  Matrix a;     // [m, k]
-  Matrix b;     // [k, n]
-  Matrix c;     // [m, n]; not read if beta is 0
-  Matrix bias;  // [m, n], optional
-  Matrix d;     // [m, n]
+  Matrix a;                      // [m, k]
+  Matrix b;                      // [k, n]
+  Matrix c;                      // [m, n]; not read if beta is 0
+  Matrix bias;                   // [m, n], optional
+  Matrix d;                      // [m, n]
+  bool rounds_before_c = false;  // too
 };
 
 // If `edge` is not 0, only that many rows and columns at each end of d are computed.

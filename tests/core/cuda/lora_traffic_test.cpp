@@ -56,6 +56,7 @@ TEST(LoraLaunches, AShrinkAloneTakesTheKernelOfThePair) {
   };
   const auto only = [](ConstTensor weight) { return ops::LoraMatrices{{{{weight, {0, 64}, {0, 16}}}}, 1}; };
   const ops::LoraShrink shrink = {matrix(0, 32, 64), only(matrix(1, 16, 64)), 2, matrix(2, 32, 16)};
+  emulator::take_traffic();  // of making the stream
   stream->launch_pair(shrink, ops::LoraExpand{shrink.narrow, only(matrix(3, 64, 16)), matrix(4, 32, 64)});
   stream->launch(shrink);
   stream->synchronize();

@@ -15,7 +15,9 @@ namespace {
 class CountingStream : public Stream {
  public:
   explicit CountingStream(Device& device)
-      : device_(device), stream_(device.create_stream(StreamKind::compute)) {}
+      : device_(device), stream_(device.create_stream(StreamKind::compute)) {
+    emulator::take_traffic();  // of making the stream
+  }
 
   void count_into(PassTraffic& pass) { pass_ = &pass; }
 
