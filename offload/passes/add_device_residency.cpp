@@ -104,7 +104,9 @@ class Mover {
     if (fetch.previous != nullptr && is_on_host(*fetch.previous) && near(buffer, *fetch.previous, use))
       return earliest;
     if (!buffer.is_state() || is_update(use) || use.action == 0) return use.action;
-    return std::max(earliest, pace_.start_of_beat(pace_.beat(use.action - 1)) + 1);
+    // A gradient is first used in the midst of its unit's calls, not before them.
+    const int beat = pace_.beat(use.action) - (program_.actions[use.action].runs_unit() ? 1 : 0);
+    return std::max(earliest, pace_.start_of_beat(beat) + 1);
   }
 
   BufferId chunk_of(const Buffer& buffer, int64_t element) const {
