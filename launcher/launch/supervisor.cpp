@@ -41,6 +41,7 @@ struct Attempt {
   bool has_trained = false;
   std::optional<engine::FolderFault> folder_fault;  // that a rank has told of
   bool is_locked_out = false;                       // by an earlier start's rank, on a host that is cut off
+  bool is_killed_running = false;                   // before any stop
   Failure failure;
   int64_t step = 0;  // in which it failed; 0: in start-up
   double seconds = 0;
@@ -126,7 +127,7 @@ class Supervisor {
   std::string attend(Child& mpirun, size_t earlier_events, Attempt& attempt) {
     std::string errors;
     double signalled = 0, looked = 0, failed = 0, silence = 0, before = unix_seconds();
-    for (bool has_ended = false, has_ranks = false;;) {
+    for (bool has_ended = false, has_ranks = false, is_killed = false;;) {
       std::string text = mpirun.read();
       if (has_ended && text.empty()) return errors;
       const double now = unix_seconds();
@@ -156,7 +157,10 @@ class Supervisor {
         looked = now;
         if (find(events_since_start(earlier_events), "failure") != nullptr) failed = now;
       }
-      if (failed > 0 && now >= failed + kWindUp) mpirun.signal(SIGKILL);
+      if (failed > 0 && now >= failed + kWindUp && !std::exchange(is_killed, true)) {
+        attempt.is_killed_running = find(events_since_start(earlier_events), "stop") == nullptr;
+        mpirun.signal(SIGKILL);
+      }
     }
   }
 
@@ -183,9 +187,10 @@ class Supervisor {
     const std::vector<engine::RunEvent> events = events_since_start(earlier_events);
     attempt.has_trained = !events.empty();
     has_trained_ = has_trained_ || attempt.has_trained;
-    // The job may have ended well, and only then been killed.
+    // The job may have ended well, and only then been killed. But the death of mpirun also wakes suspended
+    // ranks with SIGHUP, and nobody has asked for that stop.
     if (find(events, "finish") != nullptr) attempt.status = kFinished;
-    if (find(events, "stop") != nullptr) attempt.status = kStopped;
+    if (find(events, "stop") != nullptr && !attempt.is_killed_running) attempt.status = kStopped;
     attempt.is_locked_out =
         attempt.status == kBadInput && has_trained_ && attempt.folder_fault == engine::FolderFault::busy;
     if (attempt.is_locked_out) attempt.status = kFailed;
