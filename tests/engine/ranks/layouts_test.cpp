@@ -32,7 +32,7 @@ const std::string kTokens =
     "model.lora: {rank: 3, alpha: 12, train_tokens: [4, 5, 12, 60, 66]}, optimizer.lr: 3e-3";
 // A few tokens of each row have targets. So the head skips most.
 const std::string kPrompts =
-    "data: {train: tests/engine/ranks/long_prompts.jsonl, eval: tests/engine/ranks/long_prompts.jsonl}";
+    "data: {train: tests/references/long_prompts.jsonl, eval: tests/references/long_prompts.jsonl}";
 const std::string kFrozenStart = "model.freeze: ['*.wte', '*.wpe', '*.h.[0-2]', '*.4.mlp', '*.ln_1']";
 const std::string kFrozenParts = "model.freeze: ['*.k_proj', '*.up_proj', '*.q_proj.bias', lm_head, '*.3']";
 
