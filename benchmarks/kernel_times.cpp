@@ -162,6 +162,7 @@ class TimedStream : public Stream {
     profile_.measure(*stream_, product, fmt::format(" with lora_expand and {}", name_of(activation)),
                      [&] { stream_->launch_adapted_pair(product, adapters, activation); });
   }
+  bool fuses_adapted_pairs() const override { return stream_->fuses_adapted_pairs(); }
   void set_scratch(std::span<std::byte> scratch) override { stream_->set_scratch(scratch); }
   void copy(const std::byte* from, std::byte* to, int64_t bytes) override { stream_->copy(from, to, bytes); }
   void record(Event& event) override { stream_->record(event); }
