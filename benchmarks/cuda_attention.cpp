@@ -8,10 +8,12 @@
 #include <cstdio>
 #include <cstring>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "core/cuda/plugin_loader.h"
 #include "core/error.h"
+#include "core/parallel_for.h"
 #include "core/random.h"
 
 namespace strata {
@@ -55,12 +57,19 @@ double forward_flops(const Case& test, const std::vector<int32_t>& offsets) {
   return 4.0 * static_cast<double>(pairs * test.shape.heads * test.shape.head_size);
 }
 
+void for_rows(int64_t rows, const std::function<void(int64_t)>& body) {
+  parallel_for(rows, static_cast<int>(std::thread::hardware_concurrency()), body);
+}
+
 // A device with a stream, and matrices on it.
 class Bench {
  public:
   explicit Bench(CudaAttention attention)
       : device_(open_cuda_device({.attention = attention})),
-        stream_(device_->create_stream(StreamKind::compute)) {}
+        poison_(device_->allocate(Tier::host, kPoisonBytes)),
+        stream_(device_->create_stream(StreamKind::compute)) {
+    std::ranges::fill(poison_->bytes(), std::byte{0xff});  // NaN in every dtype
+  }
 
   Device& device() { return *device_; }
 
@@ -77,15 +86,19 @@ class Bench {
 
   Tensor random(uint64_t key, int64_t rows, int64_t columns) {
     std::vector<uint16_t> values(rows * columns);
-    for (size_t i = 0; i < values.size(); ++i) {
-      values[i] = float_to_bf16(static_cast<float>(4 * random_uniform(key, i) - 2));
-    }
+    for_rows(rows, [&](int64_t row) {
+      for (int64_t i = row * columns; i < (row + 1) * columns; ++i)
+        values[i] = float_to_bf16(static_cast<float>(4 * random_uniform(key, i) - 2));
+    });
     return upload(DType::bf16, rows, values);
   }
 
   Tensor poisoned(DType dtype, int64_t rows, int64_t columns) {
-    if (dtype == DType::f32) return upload(dtype, rows, std::vector<float>(rows * columns, NAN));
-    return upload(dtype, rows, std::vector<uint16_t>(rows * columns, float_to_bf16(NAN)));
+    const int64_t bytes = rows * columns * size_of(dtype);
+    std::byte* data = arenas_.emplace_back(device_->allocate(Tier::device, bytes))->bytes().data();
+    for (int64_t done = 0; done < bytes; done += kPoisonBytes)
+      stream_->copy(poison_->bytes().data(), data + done, std::min(kPoisonBytes, bytes - done));
+    return Tensor::matrix(data, dtype, rows, columns);
   }
 
   std::vector<float> download(const ConstTensor& tensor) {
@@ -93,10 +106,10 @@ class Bench {
     stream_->copy(tensor.data, host->bytes().data(), tensor.extent_bytes());
     stream_->synchronize();
     std::vector<float> values(tensor.elements());
-    for (int64_t row = 0; row < tensor.rows; ++row) {
+    for_rows(tensor.rows, [&](int64_t row) {
       decode_floats(host->bytes().data() + row * tensor.stride * size_of(tensor.dtype), tensor.dtype,
                     tensor.columns, &values[row * tensor.columns]);
-    }
+    });
     return values;
   }
 
@@ -117,7 +130,10 @@ class Bench {
   }
 
  private:
+  static constexpr int64_t kPoisonBytes = 4 << 20;
+
   std::unique_ptr<Device> device_;
+  std::unique_ptr<Arena> poison_;
   std::vector<std::unique_ptr<Arena>> arenas_;
   std::unique_ptr<Stream> stream_;
 };
@@ -171,15 +187,18 @@ double relative_difference(const std::vector<float>& values, const std::vector<f
 bool all_agree(const Case& test) {
   constexpr double kTolerance = 0x1p-7;  // one unit in bf16's last place
   const Result fastest = run(test, CudaAttention::fastest), fused = run(test, CudaAttention::fused),
-               tiled = run(test, CudaAttention::tiled);
+               portable = run(test, CudaAttention::portable), tiled = run(test, CudaAttention::tiled);
   bool agree = true;
   fmt::print("{:13} Strata's fused attention takes {:.2f} times the first's time. y, dq, dk and dv differ by",
              test.name, fused.seconds / fastest.seconds);
   for (size_t output = 0; output < tiled.outputs.size(); ++output) {
-    const double difference = relative_difference(fastest.outputs[output], tiled.outputs[output]);
-    const double own_difference = relative_difference(fused.outputs[output], tiled.outputs[output]);
-    fmt::print(" {:.1e}", std::max(difference, own_difference));
-    agree = agree && difference <= kTolerance && own_difference <= kTolerance;
+    double largest = 0;
+    for (const Result* each : {&fastest, &fused, &portable}) {
+      const double difference = relative_difference(each->outputs[output], tiled.outputs[output]);
+      largest = std::max(largest, difference);
+      agree = agree && difference <= kTolerance;
+    }
+    fmt::print(" {:.1e}", largest);
   }
   fmt::print("{}\n", agree ? "" : "  FAILED");
   std::fflush(stdout);

@@ -19,6 +19,9 @@ struct Gpu {
   int architecture = 0;  // 90 for sm_90
   int multiprocessors = 0;
   bool fuses_products = true;  // as in CudaOptions
+  bool attends_with_wgmma = false;
+
+  bool is_hopper() const { return architecture == 90; }
 };
 
 // What an op is launched with. Launching allocates no device memory and waits for nothing.

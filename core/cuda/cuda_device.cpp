@@ -149,8 +149,9 @@ std::unique_ptr<Device> open_device(const CudaOptions& options) {
   const int ordinal = choose_gpu(ask_driver(), options.local_rank);
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, ordinal), "cudaGetDeviceProperties");
-  const Gpu gpu{ordinal, properties.major * 10 + properties.minor, properties.multiProcessorCount,
-                options.fuses_products};
+  Gpu gpu{ordinal, properties.major * 10 + properties.minor, properties.multiProcessorCount,
+          options.fuses_products};
+  gpu.attends_with_wgmma = gpu.is_hopper() && options.attention != CudaAttention::portable;
   require_supported_gpu(properties.name, gpu.architecture);
 
   if (const cudaError_t status = cudaSetDevice(ordinal); status != cudaSuccess) {

@@ -19,9 +19,6 @@ constexpr int kMaxBlockThreads = 1024;
 // Kernels that give a row to one block count its columns in 32 bits. All other indices have 64.
 constexpr int64_t kMaxRowColumns = int64_t{1} << 30;
 
-// What a block may have on every supported GPU. GeForce cards have the least.
-constexpr size_t kMostSharedBytes = 99 << 10;
-
 struct Geometry {
   dim3 grid;
   dim3 block;

@@ -14,7 +14,7 @@ namespace strata::cuda {
 
 // The block's Geometry::shared_bytes.
 __device__ __forceinline__ void* dynamic_shared_memory() {
-  extern __shared__ __align__(128) std::byte memory[];
+  extern __shared__ __align__(1024) std::byte memory[];
   return memory;
 }
 

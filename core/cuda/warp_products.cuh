@@ -89,16 +89,34 @@ struct Fragment {
   }
 
   // Writes the first `columns` columns, a multiple of 8, and no row that `y` lacks.
-  template <typename T>
-  __device__ __forceinline__ void store(const View<T>& y, int first_row, int first_column,
+  __device__ __forceinline__ void store(const View<float>& y, int first_row, int first_column,
                                         int columns) const {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
       if (first_row + row(i) >= y.rows) continue;
-      T* to = y.row(first_row + row(i)) + first_column;
+      float* to = y.row(first_row + row(i)) + first_column;
 #pragma unroll
       for (int j = 0; j < kOwnColumns; j += 2) {
         if (4 * j < columns) cuda::store(to + column(j), Floats<2>{{own[i][j], own[i][j + 1]}});
+      }
+    }
+  }
+
+  // Neighbouring lanes swap a pair, so that four lanes fill a whole sector of 32 bytes.
+  __device__ __forceinline__ void store(const View<Bf16>& y, int first_row, int first_column,
+                                        int columns) const {
+    const bool odd = lane_index() % 2 == 1;
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      Bf16* to = y.row(first_row + row(i)) + first_column;
+      const int end = first_row + row(i) < y.rows ? columns : 0;
+#pragma unroll
+      for (int j = 0; j < kOwnColumns; j += 4) {
+        const auto [left, right] =
+            pack_as<Bf16>(Floats<4>{{own[i][j], own[i][j + 1], own[i][j + 2], own[i][j + 3]}}).words;
+        const uint32_t other = __shfl_xor_sync(0xffffffffU, odd ? left : right, 1);
+        const int at = column(j) + (odd ? 6 : 0);
+        if (at < end) store_pack(to + at, Pack<Bf16, 4>{{odd ? other : left, odd ? right : other}});
       }
     }
   }
@@ -116,56 +134,66 @@ struct RoundedFragment {
   }
 };
 
-// c += a[first_row : first_row + kRows] b^T
-template <int kRows, int kColumns, int kTileRows, int kDepth>
-__device__ __forceinline__ void add_product_with_transpose(Fragment<kRows, kColumns>& c,
-                                                           SharedTile<kTileRows, kDepth>& a, int first_row,
-                                                           SharedTile<kColumns, kDepth>& b) {
-  const int lane = lane_index();
-#pragma unroll
-  for (int pack = 0; pack < kDepth / kBf16Pack; pack += 2) {
-    const int panel = pack / kPanelPacks, in_panel = pack % kPanelPacks;
-    uint32_t left[kRows / 16][4];
-#pragma unroll
-    for (int i = 0; i < kRows / 16; ++i)
-      load_matrices<false>(left[i], a.panels[panel].at(first_row + 16 * i, lane % 16, in_panel + lane / 16));
-#pragma unroll
-    for (int j = 0; j < kColumns / 16; ++j) {
-      uint32_t right[4];
-      load_matrices<false>(right,
-                           b.panels[panel].at(16 * j + lane / 16 * 8, lane % 8, in_panel + lane / 8 % 2));
-#pragma unroll
-      for (int i = 0; i < kRows / 16; ++i) {
-        multiply_add(&c.own[2 * i][4 * j], &c.own[2 * i + 1][4 * j], left[i], right[0], right[1]);
-        multiply_add(&c.own[2 * i][4 * j + 2], &c.own[2 * i + 1][4 * j + 2], left[i], right[2], right[3]);
-      }
-    }
-  }
-}
+// Products that each warp takes by itself. hopper::WarpgroupProducts has the same members.
+struct WarpProducts {
+  static constexpr bool kWarpsWorkAlone = true;
 
-// c += a b[:, first_column : first_column + kColumns], which are whole panels.
-template <int kRows, int kColumns, int kDepth, int kTileColumns>
-__device__ __forceinline__ void add_product(Fragment<kRows, kColumns>& c,
-                                            const RoundedFragment<kRows, kDepth>& a,
-                                            SharedTile<kDepth, kTileColumns>& b, int first_column) {
-  const int lane = lane_index();
-  Panel<kDepth>* panels = &b.panels[first_column / kPanelColumns];
+  // Each thread calls this between its copies to a tile and the barrier.
+  __device__ static void publish_tiles() {}
+
+  // c += a[first_row : first_row + kRows] b^T
+  template <int kRows, int kColumns, int kTileRows, int kDepth>
+  __device__ __forceinline__ static void add_with_transpose(Fragment<kRows, kColumns>& c,
+                                                            SharedTile<kTileRows, kDepth>& a, int first_row,
+                                                            SharedTile<kColumns, kDepth>& b) {
+    const int lane = lane_index();
 #pragma unroll
-  for (int k = 0; k < kDepth / 8; k += 2) {
+    for (int pack = 0; pack < kDepth / kBf16Pack; pack += 2) {
+      const int panel = pack / kPanelPacks, in_panel = pack % kPanelPacks;
+      uint32_t left[kRows / 16][4];
 #pragma unroll
-    for (int pack = 0; pack < kColumns / kBf16Pack; pack += 2) {
-      uint32_t right[4];
-      load_matrices<true>(right,
-                          panels[pack / kPanelPacks].at(8 * k, lane % 16, pack % kPanelPacks + lane / 16));
+      for (int i = 0; i < kRows / 16; ++i)
+        load_matrices<false>(left[i],
+                             a.panels[panel].at(first_row + 16 * i, lane % 16, in_panel + lane / 16));
 #pragma unroll
-      for (int i = 0; i < kRows / 8; i += 2) {
-        const uint32_t left[4] = {a.pairs[i][k], a.pairs[i + 1][k], a.pairs[i][k + 1], a.pairs[i + 1][k + 1]};
-        multiply_add(&c.own[i][2 * pack], &c.own[i + 1][2 * pack], left, right[0], right[1]);
-        multiply_add(&c.own[i][2 * pack + 2], &c.own[i + 1][2 * pack + 2], left, right[2], right[3]);
+      for (int j = 0; j < kColumns / 16; ++j) {
+        uint32_t right[4];
+        load_matrices<false>(right,
+                             b.panels[panel].at(16 * j + lane / 16 * 8, lane % 8, in_panel + lane / 8 % 2));
+#pragma unroll
+        for (int i = 0; i < kRows / 16; ++i) {
+          multiply_add(&c.own[2 * i][4 * j], &c.own[2 * i + 1][4 * j], left[i], right[0], right[1]);
+          multiply_add(&c.own[2 * i][4 * j + 2], &c.own[2 * i + 1][4 * j + 2], left[i], right[2], right[3]);
+        }
       }
     }
   }
-}
+
+  // c += a b[:, first_column : first_column + kColumns], which are whole panels.
+  template <int kRows, int kColumns, int kDepth, int kTileColumns>
+  __device__ __forceinline__ static void add(Fragment<kRows, kColumns>& c,
+                                             const RoundedFragment<kRows, kDepth>& a,
+                                             SharedTile<kDepth, kTileColumns>& b, int first_column) {
+    const int lane = lane_index();
+    Panel<kDepth>* panels = &b.panels[first_column / kPanelColumns];
+#pragma unroll
+    for (int k = 0; k < kDepth / 8; k += 2) {
+#pragma unroll
+      for (int pack = 0; pack < kColumns / kBf16Pack; pack += 2) {
+        uint32_t right[4];
+        load_matrices<true>(right,
+                            panels[pack / kPanelPacks].at(8 * k, lane % 16, pack % kPanelPacks + lane / 16));
+#pragma unroll
+        for (int i = 0; i < kRows / 8; i += 2) {
+          const uint32_t left[4] = {a.pairs[i][k], a.pairs[i + 1][k], a.pairs[i][k + 1],
+                                    a.pairs[i + 1][k + 1]};
+          multiply_add(&c.own[i][2 * pack], &c.own[i + 1][2 * pack], left, right[0], right[1]);
+          multiply_add(&c.own[i][2 * pack + 2], &c.own[i + 1][2 * pack + 2], left, right[2], right[3]);
+        }
+      }
+    }
+  }
+};
 
 // 16 x 16 elements of a row-major matrix in shared memory, whose rows start on 16-byte boundaries.
 struct Square {

@@ -114,7 +114,7 @@ void probe_warp(cudaStream_t stream, Output y) {
 }
 
 void load_through_shared(cudaStream_t stream, Input rows, Output y, Flaw flaw) {
-  if (flaw == Flaw::too_much_shared) cuda::preload(load_kernel, cuda::kMostSharedBytes + 1);
+  if (flaw == Flaw::too_much_shared) cuda::preload(load_kernel, (99 << 10) + 1);
   const size_t bytes = flaw == Flaw::too_little_shared ? 496 : flaw == Flaw::shared_not_granted ? 49153 : 512;
   cuda::launch("load_through_shared", load_kernel, {dim3(1), dim3(32), bytes}, stream, rows, y, flaw);
 }

@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2034,SC2154
-# Times the three attentions at training sizes, and compares their results.
+# Times the attentions at training sizes, and compares their results.
 needs_gpu
 bundled bin/cuda_attention | tee "$work/attention" || fail "the attentions disagree, or one failed"
 
@@ -10,6 +10,7 @@ while IFS= read -r line; do
   [[ $line =~ ^equal\ +forward\ +([0-9.]+)\ ms.*backward\ +([0-9.]+)\ ms ]] || continue
   taken=$((($(millionths "${BASH_REMATCH[1]}") + $(millionths "${BASH_REMATCH[2]}")) / 1000))
   case $line in
+    *"without Hopper's"*) figure "$taken us without Hopper's instructions" ;;
     *"TFLOP/s  Strata's"*) own=$taken ;;
     *'TFLOP/s  cuDNN'*) cudnn=$taken cudnn_name=${line##*TFLOP/s  } ;;
   esac

@@ -43,8 +43,8 @@ AttentionKernels::AttentionKernels(const Gpu& gpu, const CudaOptions& options)
   preload_tiled();
   preload_sinks();
   if (choice_ == CudaAttention::tiled) return;
-  fused::preload_kernels();
-  if (choice_ == CudaAttention::fused) return;
+  fused::preload_kernels(gpu);
+  if (choice_ != CudaAttention::fastest) return;
   try {
     cudnn_.emplace(options.cudnn ? options.cudnn : open_cudnn(gpu));
   } catch (const std::exception& error) {
@@ -109,6 +109,7 @@ std::string AttentionKernels::describe(const ops::AttentionShape& shape, DType d
   if (dtype != DType::bf16) return "tiled attention on cuBLAS (the fused ones take only bf16)";
   if (const std::string why = fused::refusal(shape, dtype); !why.empty() || choice_ == CudaAttention::tiled)
     return with_reason(fmt::format("tiled attention on cuBLAS, {}", kCostOfTiledAttention), why);
+  if (gpu_.is_hopper() && !gpu_.attends_with_wgmma) return std::string(kPortableAttention);
   if (!cudnn_) return with_reason(own, why_no_cudnn_);
 
   const std::string not_dense = cudnn_->refusal(shape, cudnn::Layout::dense);

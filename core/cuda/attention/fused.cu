@@ -1,58 +1,73 @@
 #include "core/cuda/attention/fused.h"
 
 #include <algorithm>
-#include <tuple>
+#include <array>
 
-#include "core/cuda/attention/fused_backward.cuh"
-#include "core/cuda/attention/fused_forward.cuh"
+#include "core/cuda/attention/fused_kernels.cuh"
 #include "core/cuda/launch.cuh"
+#include "core/cuda/reduce.cuh"
 
 namespace strata::cuda::fused {
 namespace {
 
-template <typename ForwardTiles, typename QueriesTiles, typename KeysTiles>
-struct Kernels {
-  using Forward = ForwardTiles;
-  using Queries = QueriesTiles;
-  using Keys = KeysTiles;
-};
-
 // A head takes the first row that holds it. A Tiling is <key size, value size, a block's rows, a warp's rows,
-// a step's columns, slices>: the largest that spills no register and fits in kMostSharedBytes, or twice in a
-// GeForce's multiprocessor if it has only four warps.
+// a step's columns, slices>: the largest that spills no register and fits in a GeForce's shared memory, twice
+// if it has only four warps. The emulator refuses a kernel that needs more.
 // clang-format off
-using AllKernels = std::tuple<
-    //      forward                           backward_queries                  backward_keys
-    Kernels<Tiling< 64,  64, 128, 32, 64>,    Tiling< 64,  64, 128, 32, 32>,    Tiling< 64,  64, 128, 32, 32>>,
-    Kernels<Tiling<128, 128, 128, 32, 32>,    Tiling<128, 128, 128, 16, 64>,    Tiling<128, 128, 128, 16, 64>>,
-    Kernels<Tiling<192, 128, 128, 16, 64>,    Tiling<192, 128, 128, 16, 16>,    Tiling<192, 128, 128, 16, 16>>,
-    Kernels<Tiling<256, 256, 128, 16, 32>,    Tiling<256, 256,  64, 16, 32>,    Tiling<256, 256,  64, 16, 32, 2>>,
-    Kernels<Tiling<512, 512,  64, 16, 16, 2>, Tiling<512, 512,  32, 16, 16, 2>, Tiling<512, 512,  32, 16, 16, 4>>>;
+const Kernels kPortableKernels[] = {
+    //         forward                           backward_queries                  backward_keys
+    kernels_of<Tiling< 64,  64, 128, 32, 64>,    Tiling< 64,  64, 128, 32, 32>,    Tiling< 64,  64, 128, 32, 32>>(),
+    kernels_of<Tiling<128, 128, 128, 32, 32>,    Tiling<128, 128, 128, 16, 64>,    Tiling<128, 128, 128, 16, 64>>(),
+    kernels_of<Tiling<192, 128, 128, 16, 64>,    Tiling<192, 128, 128, 16, 16>,    Tiling<192, 128, 128, 16, 16>>(),
+    kernels_of<Tiling<256, 256, 128, 16, 32>,    Tiling<256, 256,  64, 16, 32>,    Tiling<256, 256,  64, 16, 32, 2>>(),
+    kernels_of<Tiling<512, 512,  64, 16, 16, 2>, Tiling<512, 512,  32, 16, 16, 2>, Tiling<512, 512,  32, 16, 16, 4>>()};
 // clang-format on
 
 constexpr int64_t kLargestHead = 512;
-constexpr int64_t kMostRows = 128;  // of any block; its rows and steps divide this
 
-// Calls action(Kernels) for one row after another, until it returns true.
-template <typename Action>
-void find_kernels(const Action& action) {
-  std::apply([&](auto... kernels) { (action(kernels) || ...); }, AllKernels{});
+// The faster first.
+std::array<std::span<const Kernels>, 2> tables_for(const Gpu& gpu) {
+  return {gpu.attends_with_wgmma ? hopper_kernels() : std::span<const Kernels>(), kPortableKernels};
 }
 
-template <typename Action>
-void with_kernels(const ops::AttentionShape& shape, const Action& action) {
-  find_kernels([&]<typename Row>(Row row) {
-    const bool holds =
-        shape.head_size <= Row::Forward::kKeySize && shape.value_size <= Row::Forward::kValueSize;
-    if (holds) action(row);
-    return holds;
-  });
+const Kernels& kernels_for(const ops::AttentionShape& shape, const Gpu& gpu) {
+  const auto holds = [&](const Kernels& row) {
+    return shape.head_size <= row.key_size && shape.value_size <= row.value_size;
+  };
+  const auto [fast, portable] = tables_for(gpu);
+  const auto found = std::ranges::find_if(fast, holds);
+  return found != fast.end() ? *found : *std::ranges::find_if(portable, holds);
 }
 
-template <template <typename> typename Shared, typename Tiles>
-Geometry blocks_for(int64_t tokens, int64_t heads) {
-  static_assert(sizeof(Shared<Tiles>) <= kMostSharedBytes && kMostRows % Tiles::kRows == 0);
-  return {grid_of(divide_up(tokens, Tiles::kRows) * heads), dim3(Tiles::kThreads), sizeof(Shared<Tiles>)};
+constexpr int kTermsThreads = 256;
+constexpr int kTermsLanes = 8;  // for one query
+
+// terms: [heads, T rounded up to whole tiles], with zeros for the rest.
+__global__ void query_terms(View<const Bf16> y, View<const Bf16> dy, View<const float> log_sum_exp,
+                            Shape shape, View<QueryTerms> terms) {
+  const int64_t index = (int64_t{blockIdx.x} * kTermsThreads + threadIdx.x) / kTermsLanes;
+  const int64_t token = index / shape.heads, head = index % shape.heads;
+  const auto lane = static_cast<int>(threadIdx.x % kTermsLanes);
+  float dot = 0;
+  for (int i = lane * kBf16Pack; token < y.rows && i < shape.value_size; i += kTermsLanes * kBf16Pack) {
+    const int64_t column = head * shape.value_size + i;
+    const auto values = load<kBf16Pack>(y.row(token) + column),
+               gradients = load<kBf16Pack>(dy.row(token) + column);
+#pragma unroll
+    for (int j = 0; j < kBf16Pack; ++j) dot += values[j] * gradients[j];
+  }
+  dot = warp_reduce(dot, Add(), kTermsLanes);
+  if (lane == 0) terms.row(head)[token] = {token < y.rows ? log_sum_exp.row(token)[head] * kLog2E : 0, dot};
+}
+
+// shares: [T, kv_heads * parts * size]. total: [T, kv_heads * size]. A thread for each pack of it.
+__global__ void sum_shares(View<const float> shares, int parts, int size, View<Bf16> total) {
+  const Position at = pack_position(blockIdx.x, threadIdx.x, total.columns, kBf16Pack);
+  if (at.row >= total.rows) return;
+  const float* first = shares.row(at.row) + at.column / size * parts * size + at.column % size;
+  Floats<kBf16Pack> sum{};
+  add_packs(sum, 0, parts, 1, [&](int64_t part) { return load_pack<kBf16Pack>(first + part * size); });
+  store(total.row(at.row) + at.column, sum);
 }
 
 // Tiles of keys differ much in their work, so it takes this many blocks to keep a GPU evenly busy.
@@ -61,12 +76,10 @@ int64_t wanted_blocks(const Gpu& gpu) {
 }
 
 // See backward_keys. A single tile of tokens is too little work to gain from two more launches.
-template <typename Tiles>
-int64_t parts_of_group(const ops::AttentionBackward& op, const Gpu& gpu) {
+int64_t parts_of_group(const ops::AttentionBackward& op, int block_rows, const Gpu& gpu) {
   if (op.k.rows <= kMostRows) return 1;
   const int64_t group = op.shape.heads / op.shape.kv_heads;
-  const int64_t wanted =
-      divide_up(wanted_blocks(gpu), divide_up(op.k.rows, Tiles::kRows) * op.shape.kv_heads);
+  const int64_t wanted = divide_up(wanted_blocks(gpu), divide_up(op.k.rows, block_rows) * op.shape.kv_heads);
   return divide_up(group, divide_up(group, wanted));  // the fewest whose largest is no larger
 }
 
@@ -88,41 +101,33 @@ std::string refusal(const ops::AttentionShape& shape, DType dtype) {
 }
 
 void run(const ops::Attention& op, const LaunchContext& context) {
-  with_kernels(op.shape, [&]<typename Row>(Row) {
-    using Tiles = typename Row::Forward;
-    launch("fused_attention", forward<Tiles>, blocks_for<ForwardShared, Tiles>(op.q.rows, op.shape.heads),
-           context.stream, op.q, op.k, op.v, op.sinks, op.documents.offsets, Shape(op.shape), op.y,
-           op.log_sum_exp);
-  });
+  const auto& kernel = kernels_for(op.shape, context.gpu).forward_pass;
+  launch("fused_attention", kernel.function, kernel.blocks_for(op.q.rows, op.shape.heads), context.stream,
+         op.q, op.k, op.v, op.sinks, op.documents.offsets, Shape(op.shape), op.y, op.log_sum_exp);
 }
 
 void run(const ops::AttentionBackward& op, const LaunchContext& context) {
   const Shape shape(op.shape);
+  const Kernels& kernels = kernels_for(op.shape, context.gpu);
   ScratchSpace scratch(context.scratch);
   const Tensor terms = take_terms(op, scratch);
   launch("query_terms", query_terms,
          {grid_of(terms.elements() * kTermsLanes / kTermsThreads), dim3(kTermsThreads)}, context.stream, op.y,
          op.dy, op.log_sum_exp, shape, terms);
+  launch("backward_queries", kernels.queries.function, kernels.queries.blocks_for(op.q.rows, shape.heads),
+         context.stream, op.q, op.k, op.v, op.dy, terms, op.documents.offsets, shape, op.dq);
 
-  with_kernels(op.shape, [&]<typename Row>(Row) {
-    using Queries = typename Row::Queries;
-    launch("backward_queries", backward_queries<Queries>,
-           blocks_for<QueriesShared, Queries>(op.q.rows, shape.heads), context.stream, op.q, op.k, op.v,
-           op.dy, terms, op.documents.offsets, shape, op.dq);
-
-    using Keys = typename Row::Keys;
-    const auto parts = static_cast<int>(parts_of_group<Keys>(op, context.gpu));
-    const Tensor dk_shares = scratch.take(DType::f32, parts > 1 ? op.k.rows : 0, parts * op.k.columns);
-    const Tensor dv_shares = scratch.take(DType::f32, parts > 1 ? op.v.rows : 0, parts * op.v.columns);
-    launch("backward_keys", backward_keys<Keys>,
-           blocks_for<KeysShared, Keys>(op.k.rows, op.shape.kv_heads * parts), context.stream, op.q, op.k,
-           op.v, op.dy, terms, op.documents.offsets, shape, parts, op.dk, op.dv, dk_shares, dv_shares);
-    if (parts == 1) return;
-    launch("sum_shares", sum_shares, thread_per_pack(op.dk.rows, op.dk.columns, kBf16Pack), context.stream,
-           dk_shares, parts, shape.key_size, op.dk);
-    launch("sum_shares", sum_shares, thread_per_pack(op.dv.rows, op.dv.columns, kBf16Pack), context.stream,
-           dv_shares, parts, shape.value_size, op.dv);
-  });
+  const auto parts = static_cast<int>(parts_of_group(op, kernels.keys.rows, context.gpu));
+  const Tensor dk_shares = scratch.take(DType::f32, parts > 1 ? op.k.rows : 0, parts * op.k.columns);
+  const Tensor dv_shares = scratch.take(DType::f32, parts > 1 ? op.v.rows : 0, parts * op.v.columns);
+  launch("backward_keys", kernels.keys.function,
+         kernels.keys.blocks_for(op.k.rows, op.shape.kv_heads * parts), context.stream, op.q, op.k, op.v,
+         op.dy, terms, op.documents.offsets, shape, parts, op.dk, op.dv, dk_shares, dv_shares);
+  if (parts == 1) return;
+  launch("sum_shares", sum_shares, thread_per_pack(op.dk.rows, op.dk.columns, kBf16Pack), context.stream,
+         dk_shares, parts, shape.key_size, op.dk);
+  launch("sum_shares", sum_shares, thread_per_pack(op.dv.rows, op.dv.columns, kBf16Pack), context.stream,
+         dv_shares, parts, shape.value_size, op.dv);
 }
 
 // Fewer tokens may take more parts, but groups are never split into twice the wanted blocks.
@@ -131,22 +136,22 @@ int64_t scratch_bytes(const ops::AttentionBackward& op, const Gpu& gpu) {
   ScratchSpace scratch;
   take_terms(op, scratch);
   if (shape.heads == shape.kv_heads) return scratch.used_bytes();
-  with_kernels(shape, [&]<typename Row>(Row) {
-    const int64_t shares = std::min(op.q.rows * shape.heads, 2 * wanted_blocks(gpu) * Row::Keys::kRows);
-    for (const int64_t size : {shape.head_size, shape.value_size}) scratch.take(DType::f32, shares, size);
-  });
+  const int64_t shares =
+      std::min(op.q.rows * shape.heads, 2 * wanted_blocks(gpu) * kernels_for(shape, gpu).keys.rows);
+  for (const int64_t size : {shape.head_size, shape.value_size}) scratch.take(DType::f32, shares, size);
   return scratch.used_bytes();
 }
 
-void preload_kernels() {
+void preload_kernels(const Gpu& gpu) {
   preload(query_terms);
   preload(sum_shares);
-  find_kernels([]<typename Row>(Row) {
-    preload(forward<typename Row::Forward>, sizeof(ForwardShared<typename Row::Forward>));
-    preload(backward_queries<typename Row::Queries>, sizeof(QueriesShared<typename Row::Queries>));
-    preload(backward_keys<typename Row::Keys>, sizeof(KeysShared<typename Row::Keys>));
-    return false;
-  });
+  for (const std::span<const Kernels> table : tables_for(gpu)) {
+    for (const Kernels& row : table) {
+      preload(row.forward_pass.function, row.forward_pass.shared_bytes);
+      preload(row.queries.function, row.queries.shared_bytes);
+      preload(row.keys.function, row.keys.shared_bytes);
+    }
+  }
 }
 
 }  // namespace strata::cuda::fused

@@ -22,6 +22,6 @@ inline int64_t scratch_bytes(const ops::Attention& /*op*/, const Gpu& /*gpu*/) {
 }
 int64_t scratch_bytes(const ops::AttentionBackward& op, const Gpu& gpu);
 
-void preload_kernels();
+void preload_kernels(const Gpu& gpu);
 
 }  // namespace strata::cuda::fused

@@ -5,7 +5,6 @@
 // result, so every run gives the same bits.
 
 #include "core/cuda/attention/fused_tiling.cuh"
-#include "core/cuda/reduce.cuh"
 
 namespace strata::cuda::fused {
 
@@ -14,27 +13,6 @@ struct alignas(8) QueryTerms {
   float log2_total;     // of its softmax
   float mean_gradient;  // dy . y: the mean of its probabilities' gradients
 };
-
-constexpr int kTermsThreads = 256;
-constexpr int kTermsLanes = 8;  // for one query
-
-// terms: [heads, T rounded up to whole tiles], with zeros for the rest.
-__global__ void query_terms(View<const Bf16> y, View<const Bf16> dy, View<const float> log_sum_exp,
-                            Shape shape, View<QueryTerms> terms) {
-  const int64_t index = (int64_t{blockIdx.x} * kTermsThreads + threadIdx.x) / kTermsLanes;
-  const int64_t token = index / shape.heads, head = index % shape.heads;
-  const auto lane = static_cast<int>(threadIdx.x % kTermsLanes);
-  float dot = 0;
-  for (int i = lane * kBf16Pack; token < y.rows && i < shape.value_size; i += kTermsLanes * kBf16Pack) {
-    const int64_t column = head * shape.value_size + i;
-    const auto values = load<kBf16Pack>(y.row(token) + column),
-               gradients = load<kBf16Pack>(dy.row(token) + column);
-#pragma unroll
-    for (int j = 0; j < kBf16Pack; ++j) dot += values[j] * gradients[j];
-  }
-  dot = warp_reduce(dot, Add(), kTermsLanes);
-  if (lane == 0) terms.row(head)[token] = {token < y.rows ? log_sum_exp.row(token)[head] * kLog2E : 0, dot};
-}
 
 // Turns q . k into probabilities, and the probabilities' gradients into those of q . k, less the scale.
 // terms_of(i, j) gives the QueryTerms of a lane's element.
@@ -68,9 +46,10 @@ struct QueriesShared {
 
 // A block for each head and tile of queries.
 template <typename Tiles>
-__global__ void __launch_bounds__(Tiles::kThreads)
+__global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
     backward_queries(View<const Bf16> q, View<const Bf16> k, View<const Bf16> v, View<const Bf16> dy,
                      View<const QueryTerms> terms, View<const int32_t> offsets, Shape shape, View<Bf16> dq) {
+  using Products = typename Tiles::Products;
   using Scores = typename Tiles::Scores;
   constexpr int threads = Tiles::kThreads;
   auto& shared = *static_cast<QueriesShared<Tiles>*>(dynamic_shared_memory());
@@ -92,17 +71,17 @@ __global__ void __launch_bounds__(Tiles::kThreads)
   for (int key = keys.begin; key < keys.end; key += Tiles::kStep) {
     const bool meets = shared.mask.meets(key);
     Scores scores, gradients;
-    await_tiles();
+    await_tiles<Tiles>();
     shared.k.template start_load<threads>(k, key, k_column, shape.key_size);
-    if (meets) add_product_with_transpose(gradients, shared.dy, Tiles::warp_row(), shared.v);
+    if (meets) Products::add_with_transpose(gradients, shared.dy, Tiles::warp_row(), shared.v);
 
-    await_tiles();
+    await_tiles<Tiles>();
     if (key + Tiles::kStep < keys.end)
       shared.v.template start_load<threads>(v, key + Tiles::kStep, v_column, shape.value_size);
     if (!meets) continue;
-    add_product_with_transpose(scores, shared.q, Tiles::warp_row(), shared.k);
+    Products::add_with_transpose(scores, shared.q, Tiles::warp_row(), shared.k);
     softmax_backward(scores, gradients, shape, shared.mask, key, [&](int i, int) { return own_terms[i]; });
-    add_product(sums, RoundedFragment(gradients), shared.k, slice_column);
+    Products::add(sums, RoundedFragment(gradients), shared.k, slice_column);
   }
 
   sums.for_each([&](float& sum, int, int) { sum *= shape.scale; });
@@ -122,10 +101,11 @@ struct KeysShared {
 // The query heads of each group are dealt to `parts` blocks for each tile of keys. With one part, a block
 // writes dk and dv. With more it writes its share of them, as if each part were a head.
 template <typename Tiles>
-__global__ void __launch_bounds__(Tiles::kThreads)
+__global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
     backward_keys(View<const Bf16> q, View<const Bf16> k, View<const Bf16> v, View<const Bf16> dy,
                   View<const QueryTerms> terms, View<const int32_t> offsets, Shape shape, int parts,
                   View<Bf16> dk, View<Bf16> dv, View<float> dk_shares, View<float> dv_shares) {
+  using Products = typename Tiles::Products;
   using Scores = typename Tiles::Scores;
   constexpr int threads = Tiles::kThreads;
   auto& shared = *static_cast<KeysShared<Tiles>*>(dynamic_shared_memory());
@@ -146,27 +126,27 @@ __global__ void __launch_bounds__(Tiles::kThreads)
   while (head < end_head) {
     const bool meets = shared.mask.meets(query);
     Scores scores, gradients;
-    await_tiles();
+    await_tiles<Tiles>();
     shared.dy.template start_load<threads>(dy, query, head * shape.value_size, shape.value_size);
     if (const auto pair = static_cast<int>(2 * threadIdx.x); pair < Tiles::kStep)
       start_copy(&shared.terms[pair], terms.row(head) + query + pair, true);
-    if (meets) add_product_with_transpose(scores, shared.k, Tiles::warp_row(), shared.q);
+    if (meets) Products::add_with_transpose(scores, shared.k, Tiles::warp_row(), shared.q);
 
-    await_tiles();
+    await_tiles<Tiles>();
     if (meets) {
-      add_product_with_transpose(gradients, shared.v, Tiles::warp_row(), shared.dy);
+      Products::add_with_transpose(gradients, shared.v, Tiles::warp_row(), shared.dy);
       softmax_backward(scores, gradients, shape, shared.mask, query,
                        [&](int, int j) { return shared.terms[Scores::column(j)]; });
     }
     const RoundedFragment probabilities(scores);
-    if (meets) add_product(k_sums, RoundedFragment(gradients), shared.q, k_slice);
+    if (meets) Products::add(k_sums, RoundedFragment(gradients), shared.q, k_slice);
 
     __syncthreads();
     query += Tiles::kStep;
     if (query >= queries.end) query = queries.begin, ++head;
     if (head < end_head)
       shared.q.template start_load<threads>(q, query, head * shape.key_size, shape.key_size);
-    if (meets) add_product(v_sums, probabilities, shared.dy, v_slice);
+    if (meets) Products::add(v_sums, probabilities, shared.dy, v_slice);
   }
 
   k_sums.for_each([&](float& sum, int, int) { sum *= shape.scale; });
@@ -176,16 +156,6 @@ __global__ void __launch_bounds__(Tiles::kThreads)
     v_sums.store(values, first_row, part * shape.value_size + v_slice, shape.value_size - v_slice);
   };
   parts == 1 ? store_both(dk, dv) : store_both(dk_shares, dv_shares);
-}
-
-// shares: [T, kv_heads * parts * size]. total: [T, kv_heads * size]. A thread for each pack of it.
-__global__ void sum_shares(View<const float> shares, int parts, int size, View<Bf16> total) {
-  const Position at = pack_position(blockIdx.x, threadIdx.x, total.columns, kBf16Pack);
-  if (at.row >= total.rows) return;
-  const float* first = shares.row(at.row) + at.column / size * parts * size + at.column % size;
-  Floats<kBf16Pack> sum{};
-  add_packs(sum, 0, parts, 1, [&](int64_t part) { return load_pack<kBf16Pack>(first + part * size); });
-  store(total.row(at.row) + at.column, sum);
 }
 
 }  // namespace strata::cuda::fused

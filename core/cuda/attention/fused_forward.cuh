@@ -82,9 +82,10 @@ struct ForwardShared {
 // A block for each head and tile of queries. The values load while the keys are multiplied, and the next keys
 // while the values are.
 template <typename Tiles>
-__global__ void __launch_bounds__(Tiles::kThreads)
+__global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
     forward(View<const Bf16> q, View<const Bf16> k, View<const Bf16> v, View<const Bf16> sinks,
             View<const int32_t> offsets, Shape shape, View<Bf16> y, View<float> log_sum_exp) {
+  using Products = typename Tiles::Products;
   using Scores = typename Tiles::Scores;
   constexpr int threads = Tiles::kThreads;
   auto& shared = *static_cast<ForwardShared<Tiles>*>(dynamic_shared_memory());
@@ -103,11 +104,11 @@ __global__ void __launch_bounds__(Tiles::kThreads)
   for (int key = keys.begin; key < keys.end; key += Tiles::kStep) {
     const bool meets = shared.mask.meets(key);
     Scores scores;
-    await_tiles();
+    await_tiles<Tiles>();
     shared.v.template start_load<threads>(v, key, v_column, shape.value_size);
-    if (meets) add_product_with_transpose(scores, shared.q, Tiles::warp_row(), shared.k);
+    if (meets) Products::add_with_transpose(scores, shared.q, Tiles::warp_row(), shared.k);
 
-    await_tiles();
+    await_tiles<Tiles>();
     if (key + Tiles::kStep < keys.end)
       shared.k.template start_load<threads>(k, key + Tiles::kStep, k_column, shape.key_size);
     if (!meets) continue;
@@ -115,7 +116,7 @@ __global__ void __launch_bounds__(Tiles::kThreads)
       scores.for_each([&](float& score, int, int) { score = quick_tanh(score * shape.to_tanh); });
     shared.mask.apply(scores, key);
     softmax.absorb(scores, shape.to_exponent, sums);
-    add_product(sums, RoundedFragment(scores), shared.v, slice_column);
+    Products::add(sums, RoundedFragment(scores), shared.v, slice_column);
   }
 
   const int first_row = first_query + Tiles::warp_row();

@@ -24,14 +24,17 @@ struct Tiling {
   static constexpr int kKeySlice = kKeySize / kSlices, kValueSlice = kValueSize / kSlices;
   static constexpr int kThreads = kRows / kWarpRows * kSlices * kWarpSize;
 
+  static constexpr int kResidentBlocks = 0;  // that a multiprocessor must have registers for; 0: no demand
+
+  using Products = WarpProducts;
   using Scores = Fragment<kWarpRows, kStep>;
 
   // This warp's first row within the block's, and its slice.
   __device__ __forceinline__ static int warp_row() {
-    return static_cast<int>(threadIdx.x / kWarpSize / kSlices * kWarpRows);
+    return static_cast<int>(threadIdx.x / kWarpSize % (kRows / kWarpRows) * kWarpRows);
   }
   __device__ __forceinline__ static int slice() {
-    return static_cast<int>(threadIdx.x / kWarpSize % kSlices);
+    return static_cast<int>(kSlices == 1 ? 0 : threadIdx.x / kWarpSize / (kRows / kWarpRows));
   }
 };
 
@@ -73,9 +76,10 @@ struct Mask {
     return {spans[0].begin / Tiles::kStep * Tiles::kStep, spans[Tiles::kRows - 1].end};
   }
 
-  // Whether the step that starts at `column` has any score for this warp.
+  // Whether the step that starts at `column` has work for this warp.
   __device__ __forceinline__ bool meets(int column) const {
-    return column + Tiles::kStep > top().begin && column < bottom().end;
+    return !Tiles::Products::kWarpsWorkAlone ||
+           (column + Tiles::kStep > top().begin && column < bottom().end);
   }
 
   // Sets the scores that a row does not meet to minus infinity.
@@ -95,8 +99,10 @@ struct Mask {
 };
 
 // After it, each thread sees what any has started to copy, and all have finished with what they read before.
+template <typename Tiles>
 __device__ __forceinline__ void await_tiles() {
   finish_copies();
+  Tiles::Products::publish_tiles();
   __syncthreads();
 }
 

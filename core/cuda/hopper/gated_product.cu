@@ -31,7 +31,6 @@ constexpr int kThreads = kMultiplyingThreads + kFinishingThreads + kWarpSize;
 constexpr int kPack = 8;
 constexpr int kBandRows = 8;
 constexpr int64_t kMaxSide = int64_t{1} << 22;  // keeps the count of tiles within 32 bits
-constexpr int kArchitecture = 90;
 
 struct alignas(1024) Stage {
   Bf16 a[kTileRows / kBox][kBox][kBox];
@@ -349,14 +348,14 @@ bool launch_if(const Op& product, const ops::LoraExpand& adapters, const Op& act
 
 bool launch_gated_product(const Op& product, const ops::LoraExpand& adapters, const Op& activation,
                           const LaunchContext& context) {
-  return context.gpu.fuses_products && context.gpu.architecture == kArchitecture &&
+  return context.gpu.fuses_products && context.gpu.is_hopper() &&
          (launch_if<ops::Linear, ops::Activation>(product, adapters, activation, context) ||
           launch_if<ops::LinearBackwardInput, ops::ActivationBackward>(product, adapters, activation,
                                                                        context));
 }
 
 void preload_gated_product(const Gpu& gpu) {
-  if (gpu.architecture != kArchitecture) return;
+  if (!gpu.is_hopper()) return;
   for_each_curve([]<typename Curve>(Curve) {
     prepare<Forward<Curve>>();
     prepare<Backward<Curve>>();

@@ -111,6 +111,17 @@ __device__ __forceinline__ uint64_t describe_operand(const void* start) {
          swizzle_128_bytes << 62;
 }
 
+// A warpgroup's products stand between these two. The second waits for them.
+__device__ __forceinline__ void begin_products() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+__device__ __forceinline__ void finish_products() {
+  asm volatile(
+      "wgmma.commit_group.sync.aligned;\n"
+      "wgmma.wait_group.sync.aligned 0;" ::
+          : "memory");
+}
+
 // A warpgroup's 64 x 256 sums. Thread t holds, as values[4 * i + 2 * j + k], the one in row
 // t / 32 * 16 + t % 32 / 4 + 8 * j and column 8 * i + t % 4 * 2 + k.
 struct Sums {
@@ -118,7 +129,7 @@ struct Sums {
 
   __device__ void begin() {
     pin();
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    begin_products();
   }
 
   // Starts sums (+)= a b. a is [64, 16]; b lies as [16, 256] if kDepthInRows, and else as [256, 16].
@@ -149,10 +160,7 @@ struct Sums {
 
   // Waits for the products since `begin`.
   __device__ void finish() {
-    asm volatile(
-        "wgmma.commit_group.sync.aligned;\n"
-        "wgmma.wait_group.sync.aligned 0;" ::
-            : "memory");
+    finish_products();
     pin();
   }
 

@@ -1,5 +1,7 @@
 // The conformance suite on a real GPU. A machine without NVIDIA's driver skips it.
 
+#include <array>
+
 #include "core/conformance/conformance.h"
 #include "core/cuda/plugin_loader.h"
 #include "tests/support.h"
@@ -16,9 +18,8 @@ struct Trial {
 };
 
 void PrintTo(const Trial& trial, std::ostream* out) {
-  *out << trial.conformance_case.name;
-  if (trial.attention != CudaAttention::fused)
-    *out << (trial.attention == CudaAttention::tiled ? "_tiled" : "_fastest");
+  constexpr std::array kSuffixes = {"_fastest", "", "_portable", "_tiled"};
+  *out << trial.conformance_case.name << kSuffixes.at(static_cast<size_t>(trial.attention));
 }
 
 // Attention's cases run on each of its implementations.
@@ -27,8 +28,8 @@ auto trials_of(const std::vector<conformance::Case>& cases, int64_t needed_bytes
   for (const conformance::Case& each : cases) {
     trials.push_back({each, CudaAttention::fused, needed_bytes});
     if (each.remedy != conformance::Remedy::other_attention || !each.name.ends_with("bf16")) continue;
-    trials.push_back({each, CudaAttention::fastest, needed_bytes});
-    trials.push_back({each, CudaAttention::tiled, needed_bytes});
+    for (const CudaAttention other : {CudaAttention::fastest, CudaAttention::portable, CudaAttention::tiled})
+      trials.push_back({each, other, needed_bytes});
   }
   return testing::ValuesIn(trials);
 }
