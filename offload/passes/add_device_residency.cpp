@@ -104,9 +104,17 @@ class Mover {
     if (fetch.previous != nullptr && is_on_host(*fetch.previous) && near(buffer, *fetch.previous, use))
       return earliest;
     if (!buffer.is_state() || is_update(use) || use.action == 0) return use.action;
-    // A gradient is first used in the midst of its unit's calls, not before them.
-    const int beat = pace_.beat(use.action) - (program_.actions[use.action].runs_unit() ? 1 : 0);
+    const int beat = pace_.beat(use.action) - (comes_early_in_beat(use.action) ? 1 : 0);
     return std::max(earliest, pace_.start_of_beat(beat) + 1);
+  }
+
+  // A gradient is first used in the midst of its unit's calls. If most of those come before, they hide its
+  // fetch, and the plans with the least memory hold one gradient fewer.
+  bool comes_early_in_beat(size_t action) const {
+    const int beat = pace_.beat(action);
+    const int first = pace_.call(pace_.start_of_beat(beat)),
+              last = pace_.call(pace_.start_of_beat(beat + 1) - 1);
+    return program_.actions[action].runs_unit() && 2 * (pace_.call(action) - first) <= last + 1 - first;
   }
 
   BufferId chunk_of(const Buffer& buffer, int64_t element) const {
