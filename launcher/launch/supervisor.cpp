@@ -188,9 +188,10 @@ class Supervisor {
     attempt.has_trained = !events.empty();
     has_trained_ = has_trained_ || attempt.has_trained;
     // The job may have ended well, and only then been killed. But the death of mpirun also wakes suspended
-    // ranks with SIGHUP, and nobody has asked for that stop.
+    // ranks with SIGHUP, which is no request to stop.
     if (find(events, "finish") != nullptr) attempt.status = kFinished;
-    if (find(events, "stop") != nullptr && !attempt.is_killed_running) attempt.status = kStopped;
+    if (find(events, "stop") != nullptr && (!attempt.is_killed_running || is_asked_to_stop()))
+      attempt.status = kStopped;
     attempt.is_locked_out =
         attempt.status == kBadInput && has_trained_ && attempt.folder_fault == engine::FolderFault::busy;
     if (attempt.is_locked_out) attempt.status = kFailed;
