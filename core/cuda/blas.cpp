@@ -90,7 +90,8 @@ struct Problem {
 };
 
 // Where it sees that beta is 1 and c is d, cuBLAS on Hopper rounds the product to d's dtype and has the
-// memory add it. In bf16 that loses a small c. It cannot see scales that lie on the device.
+// memory add it. In bf16 that loses a small c. It cannot see scales that lie on the device. A c that lies
+// apart gets the same treatment, so that the algorithm does not depend on where buffers are.
 bool must_hide_scales(const Product& product) {
   const bool hides = !product.c.empty() && product.d.dtype == DType::bf16;
   STRATA_CHECK(!hides || product.scale == 1);

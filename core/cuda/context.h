@@ -18,10 +18,9 @@ struct Gpu {
   int ordinal = 0;
   int architecture = 0;  // 90 for sm_90
   int multiprocessors = 0;
-  bool fuses_products = true;  // as in CudaOptions
+  bool fuses_products = true;       // as in CudaOptions
+  bool has_hopper_kernels = false;  // it is sm_90, and the build has core/cuda/hopper
   bool attends_with_wgmma = false;
-
-  bool is_hopper() const { return architecture == 90; }
 };
 
 // What an op is launched with. Launching allocates no device memory and waits for nothing.

@@ -151,7 +151,10 @@ std::unique_ptr<Device> open_device(const CudaOptions& options) {
   check(cudaGetDeviceProperties(&properties, ordinal), "cudaGetDeviceProperties");
   Gpu gpu{ordinal, properties.major * 10 + properties.minor, properties.multiProcessorCount,
           options.fuses_products};
-  gpu.attends_with_wgmma = gpu.is_hopper() && options.attention != CudaAttention::portable;
+#ifdef STRATA_WITH_HOPPER
+  gpu.has_hopper_kernels = gpu.architecture == 90;
+#endif
+  gpu.attends_with_wgmma = gpu.has_hopper_kernels && options.attention != CudaAttention::portable;
   require_supported_gpu(properties.name, gpu.architecture);
 
   if (const cudaError_t status = cudaSetDevice(ordinal); status != cudaSuccess) {

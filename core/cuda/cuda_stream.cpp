@@ -87,7 +87,7 @@ void CudaStream::launch_adapted_pair(const Op& product, const ops::LoraExpand& a
 }
 
 bool CudaStream::fuses_adapted_pairs() const {
-  return gpu_.fuses_products && gpu_.is_hopper();  // see hopper/gated_product.h
+  return gpu_.fuses_products && gpu_.has_hopper_kernels;  // see hopper/gated_product.h
 }
 
 // Between two host arenas CUDA keeps the order, but copies before it returns.

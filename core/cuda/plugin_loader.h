@@ -15,18 +15,16 @@ namespace cuda::cudnn {
 class Library;
 }
 
-// Each also uses the ones below it, for what it does not take itself. Only the first is not deterministic.
+// Each leaves to a later one what it does not take itself. Only the first is not deterministic.
 enum class CudaAttention : uint8_t {
   fastest,   // cuDNN's
   fused,     // Strata's own, on tensor cores
-  portable,  // the same without Hopper's instructions, as on any other GPU
+  portable,  // the same without Hopper's instructions, so that a test there runs what other GPUs do
   tiled,     // from cuBLAS products
 };
 
 // For people who are told of a fallback.
 constexpr std::string_view kCostOfFusedAttention = "which does at least a quarter more arithmetic";
-constexpr std::string_view kPortableAttention =
-    "Strata's fused attention without Hopper's instructions, at about half their speed";
 constexpr std::string_view kCostOfTiledAttention = "which on an H100 takes 6.8 times as long as cuDNN's";
 
 struct CudaOptions {

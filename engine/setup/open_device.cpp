@@ -40,14 +40,14 @@ std::vector<conformance::Failure> failures_of(Device& device, const Model& model
 bool apply(conformance::Remedy remedy, CudaOptions& options) {
   if (remedy == conformance::Remedy::unfused_products) return std::exchange(options.fuses_products, false);
   if (remedy == conformance::Remedy::none || options.attention == CudaAttention::tiled) return false;
-  options.attention = static_cast<CudaAttention>(static_cast<int>(options.attention) + 1);
+  options.attention =
+      options.attention == CudaAttention::fastest ? CudaAttention::fused : CudaAttention::tiled;
   return true;
 }
 
 std::string describe(conformance::Remedy remedy, const CudaOptions& options) {
   if (remedy == conformance::Remedy::unfused_products)
     return "cuBLAS for LoRA and the gated products, which takes up to 18 more launches a block";
-  if (options.attention == CudaAttention::portable) return std::string(kPortableAttention);
   return options.attention == CudaAttention::fused
              ? fmt::format("Strata's fused attention, {}", kCostOfFusedAttention)
              : fmt::format("tiled attention, {}", kCostOfTiledAttention);

@@ -24,7 +24,7 @@ struct Matmul {
   Matrix c;                      // [m, n]; not read if beta is 0
   Matrix bias;                   // [m, n], optional
   Matrix d;                      // [m, n]
-  bool rounds_before_c = false;  // too
+  bool rounds_before_c = false;  // the product is then rounded twice
 };
 
 // If `edge` is not 0, only that many rows and columns at each end of d are computed.

@@ -109,7 +109,7 @@ std::string AttentionKernels::describe(const ops::AttentionShape& shape, DType d
   if (dtype != DType::bf16) return "tiled attention on cuBLAS (the fused ones take only bf16)";
   if (const std::string why = fused::refusal(shape, dtype); !why.empty() || choice_ == CudaAttention::tiled)
     return with_reason(fmt::format("tiled attention on cuBLAS, {}", kCostOfTiledAttention), why);
-  if (gpu_.is_hopper() && !gpu_.attends_with_wgmma) return std::string(kPortableAttention);
+  if (choice_ == CudaAttention::portable) return fmt::format("{} without Hopper's instructions", own);
   if (!cudnn_) return with_reason(own, why_no_cudnn_);
 
   const std::string not_dense = cudnn_->refusal(shape, cudnn::Layout::dense);

@@ -9,7 +9,7 @@
 
 namespace strata::cuda::fused {
 
-constexpr int kMostRows = 128;  // of any block; its rows and steps divide this
+constexpr int kMostRows = 128;  // of any block. QueryTerms are padded to it, so tiles read within them
 
 template <typename... Parameters>
 struct Kernel {

@@ -348,14 +348,14 @@ bool launch_if(const Op& product, const ops::LoraExpand& adapters, const Op& act
 
 bool launch_gated_product(const Op& product, const ops::LoraExpand& adapters, const Op& activation,
                           const LaunchContext& context) {
-  return context.gpu.fuses_products && context.gpu.is_hopper() &&
+  return context.gpu.fuses_products && context.gpu.has_hopper_kernels &&
          (launch_if<ops::Linear, ops::Activation>(product, adapters, activation, context) ||
           launch_if<ops::LinearBackwardInput, ops::ActivationBackward>(product, adapters, activation,
                                                                        context));
 }
 
 void preload_gated_product(const Gpu& gpu) {
-  if (!gpu.is_hopper()) return;
+  if (!gpu.has_hopper_kernels) return;
   for_each_curve([]<typename Curve>(Curve) {
     prepare<Forward<Curve>>();
     prepare<Backward<Curve>>();
