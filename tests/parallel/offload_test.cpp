@@ -95,6 +95,23 @@ TEST(OffloadOverlap, NoTransferAndItsNeighboursComputeWaitForEachOther) {
                           all(ActionKind::store, &Action::group, 4).front()));
 }
 
+// In waves of one, recomputation hides the fetch, and a third gradient would only take memory.
+TEST(OffloadOverlap, AGradientReturnsAUnitAheadOnlyInLongerWaves) {
+  for (const int wave : {1, 2}) {
+    const Program program = compile({offloaded(streamed(wave, 2 * wave), {host, host, host}), 0}).at(kSteady);
+    int fetch = -1, end_of_unit_before = -1;  // in the second wave
+    for (int index = 0; index < std::ssize(program.actions); ++index) {
+      const Action& action = program.actions[index];
+      if (action.kind == ActionKind::backward_weights && action.unit == 5) end_of_unit_before = index;
+      if (action.kind == ActionKind::load && action.group == 4 &&
+          program.buffers[action.find(Role::target)->buffer].role == Role::gradient)
+        fetch = index;
+    }
+    ASSERT_GE(fetch, 0);
+    EXPECT_EQ(depends_on(program, fetch, end_of_unit_before), wave == 1) << wave;
+  }
+}
+
 TEST(OffloadOverlap, TheFirstUpdatesFindTheirStateInMemory) {
   const Plan plan = offloaded(streamed(2, 2), {device, device, nvme});
   for (const Program& program : compile({plan, 0})) {
