@@ -202,10 +202,13 @@ class Defaults {
     constexpr std::string_view kKey = "optimizer.schedule";
     if (inherit(kKey)) return;
     job_.optimizer.schedule = job::RateSchedule::cosine;
-    if (!leaves_all_open || !is_fine_tuning() || !job_.train.epochs) return;
+    if (!is_fine_tuning() || !job_.train.epochs) return;
     const double sequences =
         *job_.train.epochs * static_cast<double>(sequences_per_epoch(*job_.data.sequence_length));
     if (sequences >= static_cast<double>(kLeastStepsPerEpoch * *job_.train.global_batch)) return;
+    if (!leaves_all_open)
+      return explain(kKey,
+                     "the job sets a rate or a batch, though so few steps learn more at a constant rate");
     job_.optimizer.schedule = job::RateSchedule::constant;
     explain(kKey, "so little data gives too few steps to learn at a falling rate");
   }
