@@ -66,8 +66,7 @@ int64_t bytes_to_piece_border(const std::byte* address) {
 std::unique_ptr<Arena> allocate_device_arena(int64_t bytes) {
   size_t free = 0, total = 0;
   check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
-  // The driver may take all that is free, and hold it for seconds, before it refuses. Other programs on the
-  // card would fail meanwhile.
+  // What cannot fit is not even asked for, since other programs may share the card and its driver.
   void* allocation = nullptr;
   const cudaError_t status = std::cmp_greater(bytes, free)
                                  ? cudaErrorMemoryAllocation
