@@ -25,7 +25,7 @@ enum class CudaAttention : uint8_t {
 
 // For people who are told of a fallback.
 constexpr std::string_view kCostOfFusedAttention = "which does at least a quarter more arithmetic";
-constexpr std::string_view kCostOfTiledAttention = "which on an H100 takes 6.8 times as long as cuDNN's";
+constexpr std::string_view kCostOfTiledAttention = "which on an H100 takes 7 times as long as cuDNN's";
 
 struct CudaOptions {
   bool emulated = false;  // the emulated plug-in, which only a build tree has

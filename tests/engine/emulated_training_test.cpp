@@ -100,7 +100,7 @@ TEST(EmulatedCuda, KernelsThatFailTheSelfTestAreReplacedAndNamed) {
   emulator::reset({});
   expect_bf16_close(outcome, expected, job);
   ASSERT_EQ(outcome.notices.size(), expected.notices.size() + 2);
-  EXPECT_TRUE(mentions(outcome.notices[0], {"self-test", "tiled attention", "6.8 times"}));
+  EXPECT_TRUE(mentions(outcome.notices[0], {"self-test", "tiled attention", "7 times"}));
   EXPECT_TRUE(mentions(outcome.notices[1], {"self-test", "cuBLAS", "launches", "lora_"}));
 }
 

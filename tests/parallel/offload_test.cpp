@@ -96,7 +96,7 @@ TEST(OffloadOverlap, NoTransferAndItsNeighboursComputeWaitForEachOther) {
 }
 
 // In waves of one, recomputation hides the fetch, and a third gradient would only take memory.
-TEST(OffloadOverlap, AGradientReturnsAUnitAheadOnlyInLongerWaves) {
+TEST(OffloadOverlap, AGradientReturnsAUnitAheadUnlessRecomputationHidesIt) {
   for (const int wave : {1, 2}) {
     const Program program = compile({offloaded(streamed(wave, 2 * wave), {host, host, host}), 0}).at(kSteady);
     int fetch = -1, end_of_unit_before = -1;  // in the second wave

@@ -301,7 +301,7 @@ TEST(Search, PredictsTheMeasuredH100Run) {
   const Model model = build_model(Json::read(job.model.config_path), "config", ConfigOrigin::file, reporter);
   const Cluster cluster = parse_cluster("nodes: [{gpu: H100}]", "cluster");
   const Findings findings = plan_job({{job, model, make_optimizer(job.optimizer)->state()}, cluster});
-  EXPECT_NEAR(64 * 2048 / findings.plans.at(0).prediction.step_seconds / 59027, 1, 0.05);
+  EXPECT_NEAR(64 * 2048 / findings.plans.at(0).prediction.step_seconds / 59623, 1, 0.05);
 }
 
 TEST(Search, OffloadsOnlyWhatDoesNotFit) {

@@ -92,7 +92,7 @@ TEST_F(AttentionChoice, StrataTakesWhatCudnnDoesNot) {
 TEST_F(AttentionChoice, FallingBackToTilesIsSaidWithItsCauseAndCost) {
   open(90, 92500);
   EXPECT_TRUE(
-      mentions(device_->describe_attention({1, 1, 20, 0, 1}, DType::bf16), {"tiled", "6.8 times", "20"}));
+      mentions(device_->describe_attention({1, 1, 20, 0, 1}, DType::bf16), {"tiled", "7 times", "20"}));
   EXPECT_TRUE(mentions(device_->describe_attention(kShape, DType::f32), {"tiled", "bf16"}));
 }
 
