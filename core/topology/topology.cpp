@@ -92,8 +92,7 @@ NumaBinding::NumaBinding(const std::string& pci_address, int64_t least_cpus, Rep
   if (hwloc_bitmap_intersects(own, home->cpuset) == 0) {
     reporter.notice(
         "A rank is confined to CPUs of another NUMA node than its GPU's, which slows copies between them. "
-        "Start "
-        "it with mpirun --bind-to none, or ask the scheduler for CPUs near the GPU.");
+        "Start it with mpirun --bind-to none, or ask the scheduler for CPUs near the GPU.");
     return;
   }
   // A control group may have only a few of its CPUs on this node, and all its ranks would crowd onto those.

@@ -38,7 +38,8 @@ TEST_F(Defaults, AFineTuneOfAFewStepsHoldsItsRateUnlessItSetsOne) {
   stop(job + Words{"train.stop_after=3"});
   succeed(job);
   EXPECT_EQ(metric("lr"), std::vector<double>(20, 2e-5));
-  succeed(job + Words{"output=set", "optimizer.lr=2e-5"});
+  EXPECT_TRUE(
+      mentions(succeed(job + Words{"output=set", "optimizer.lr=2e-5"}), {"optimizer.schedule is cosine"}));
   EXPECT_LT(column("set/metrics.jsonl", "lr").back(), 1e-6);
 }
 
