@@ -28,7 +28,12 @@ std::string_view name_of(const Op& op) {
                                         "scale",
                                         "cached_attention",
                                         "lora_shrink",
-                                        "lora_expand"};
+                                        "lora_expand",
+                                        "soft_cap",
+                                        "convolution",
+                                        "convolution_backward",
+                                        "gated_delta",
+                                        "gated_delta_backward"};
   static_assert(std::size(names) == std::variant_size_v<Op>);
   return names[op.index()];
 }

@@ -57,9 +57,11 @@ struct Norm {
   NormKind kind = NormKind::rms;
   float epsilon = 0;
   ConstTensor x;       // [T, n * width]
-  ConstTensor weight;  // [width]
+  ConstTensor weight;  // [width]; empty: zeros
   ConstTensor bias;    // [width], optional
   Tensor y;            // [T, n * width]
+  float offset = 0;    // is added to the weight, in fp32
+  int64_t width = weight.columns;
 };
 
 // dx = the norm's gradient + dresidual. The statistics are taken from x again, which is read anyway.
@@ -74,15 +76,18 @@ struct NormBackward {
   Tensor dweight;           // [width] fp32, optional
   Tensor dbias;             // [width] fp32, optional
   bool accumulate = false;  // into dweight and dbias
+  float offset = 0;         // as in Norm
+  int64_t width = weight.columns;
 };
 
-// Rotates each head in place: with h = head_size / 2, elements (i, i + h) go from (a, b) to
+// Rotates the first 2 h elements of each head in place: elements (i, i + h) go from (a, b) to
 // (a cos - b sin, b cos + a sin). `backward` negates sin.
 struct Rope {
   Tensor x;               // [T, heads * head_size]
   ConstTensor positions;  // [T] i32
-  ConstTensor table;      // [positions, head_size] fp32: h cosines, then h sines
+  ConstTensor table;      // [positions, 2 h] fp32: h cosines, then h sines
   bool backward = false;
+  int64_t head_size = table.columns;
 };
 
 // Where each document of a micro-batch starts: count + 1 increasing offsets, from 0 to T.
@@ -141,20 +146,107 @@ struct CachedAttention {
   ConstTensor sinks;  // as in Attention
 };
 
-enum class ActivationKind : uint8_t { gelu_tanh, silu };
+// A short causal convolution of each channel, within each document:
+// y[t, c] = f(bias[c] + the sum over j of weight[c, j] * x[t - (taps - 1) + j, c]), with f SiLU or nothing.
+struct Convolution {
+  static constexpr int64_t kMostTaps = 8;
 
-// y = f(x) when x is as wide as y. When it is twice as wide it is [gate | up], and y = f(gate) * up.
+  Documents documents;
+  ConstTensor x;       // [T, channels]; zeros precede each document
+  ConstTensor weight;  // [channels, taps]
+  ConstTensor bias;    // [channels], optional
+  bool silu = false;
+  Tensor y;             // [T, channels]
+  ConstTensor history;  // [taps - 1, channels], optional: the rows of x that precede the first document
+};
+
+struct ConvolutionBackward {
+  Documents documents;
+  ConstTensor x, weight, bias;  // as in Convolution
+  bool silu = false;
+  ConstTensor dy;
+  Tensor dx;
+  Tensor dweight;           // [channels, taps] fp32, optional
+  Tensor dbias;             // [channels] fp32, optional
+  bool accumulate = false;  // into dweight and dbias
+};
+
+struct DeltaShape {
+  static constexpr int64_t kMostSize = 256;
+
+  int64_t key_heads = 0;
+  int64_t value_heads = 0;  // value head h uses query/key head h / (value_heads / key_heads)
+  int64_t key_size = 0;
+  int64_t value_size = 0;
+
+  // Forward: the state is read for the key and for the query, and updated.
+  double flops_per_token() const { return 6.0 * static_cast<double>(value_heads * key_size * value_size); }
+  bool operator==(const DeltaShape&) const = default;
+};
+
+// The gated delta rule. Each value head has a state S, [key_size, value_size], which is zero at the start of
+// each document. With unit(x) = x / sqrt(sum(x^2) + 1e-6), each token does:
+//   S = S * exp(-exp(a_log) * softplus(a + dt_bias))
+//   S = S + sigmoid(b) * unit(k) (v - S^T unit(k))^T
+//   y = S^T unit(q) / sqrt(key_size)
+struct DeltaInputs {
+  ConstTensor q, k;            // [T, key_heads * key_size]
+  ConstTensor v;               // [T, value_heads * value_size]
+  ConstTensor a, b;            // [T, value_heads]
+  ConstTensor a_log, dt_bias;  // [value_heads]
+};
+
+struct GatedDelta {
+  DeltaShape shape;
+  Documents documents;
+  DeltaInputs in;
+  Tensor y;  // [T, value_heads * value_size]
+
+  // For generation: the first document starts from this state, and leaves its own last one here.
+  Tensor state;  // [value_heads * key_size, value_size] fp32, contiguous, optional
+};
+
+// It finds the states again, in scratch that is linear in T.
+struct GatedDeltaBackward {
+  DeltaShape shape;
+  Documents documents;
+  DeltaInputs in;
+  ConstTensor dy;
+  Tensor dq, dk, dv, da, db;
+  Tensor da_log, ddt_bias;  // [value_heads] fp32, each optional
+  bool accumulate = false;  // into da_log and ddt_bias
+};
+
+// The last two serve only with a `factor`.
+enum class ActivationKind : uint8_t { gelu_tanh, silu, sigmoid, identity };
+
+// y = f(x) * factor when x is as wide as y. When it is twice as wide it is [gate | up], and y = f(gate) * up.
 struct Activation {
   ActivationKind kind = ActivationKind::silu;
-  ConstTensor x;  // [T, width] or [T, 2 * width]
-  Tensor y;       // [T, width]
+  ConstTensor x;       // [T, width] or [T, 2 * width]
+  Tensor y;            // [T, width]
+  ConstTensor factor;  // [T, width], optional
+
+  // What multiplies f's result, if anything does.
+  ConstTensor multiplier() const {
+    return x.columns > y.columns ? x.slice_columns(y.columns, y.columns) : factor;
+  }
 };
 
 struct ActivationBackward {
   ActivationKind kind = ActivationKind::silu;
   ConstTensor x;
   ConstTensor dy;
-  Tensor dx;  // shaped as x; without a gate it may be dy
+  Tensor dx;  // shaped as x; where that is dy's shape, it may be dy
+  ConstTensor factor;
+  Tensor dfactor;  // with a factor; it may be dy, unless dx is
+
+  ConstTensor multiplier() const {
+    return x.columns > dy.columns ? x.slice_columns(dy.columns, dy.columns) : factor;
+  }
+  Tensor d_multiplier() const {
+    return x.columns > dy.columns ? dx.slice_columns(dy.columns, dy.columns) : dfactor;
+  }
 };
 
 // y[t] (+)= table[ids[t]]
@@ -184,6 +276,7 @@ struct CrossEntropy {
   Tensor losses;  // [T] fp32
   bool backward = false;
   ConstTensor weights;  // [T] fp32; empty: ones
+  float cap = 0;  // if positive, the logits are a SoftCap's results, and the gradient is that of its input
 };
 
 // The next two are CrossEntropy in two passes, where each rank has the logits of a part of the classes.
@@ -205,6 +298,13 @@ struct CrossEntropyPart {
   Tensor losses;            // [T] fp32
   bool backward = false;
   ConstTensor weights;  // [T] fp32; empty: ones
+  float cap = 0;
+};
+
+// y = cap * tanh(y / cap)
+struct SoftCap {
+  float cap = 1;
+  Tensor y;
 };
 
 // total (+)= the sum of x, or of its squares: fixed chunks in a fixed order, whatever the thread count.
@@ -259,10 +359,11 @@ struct Add {
   Tensor y;
 };
 
-// y *= factor, in fp32 or bf16.
+// y *= factor * stored_factor, in fp32 or bf16.
 struct Scale {
   float factor = 1;
   Tensor y;
+  ConstTensor stored_factor;  // [1], optional
 };
 
 struct Zero {
@@ -278,7 +379,7 @@ struct LoraMatrices {
     ConstTensor weight;  // [out, in] and transposed, as in Linear; backward, as in LinearBackwardInput
     Range wide, narrow;
   };
-  static constexpr int kMost = 3;  // q, k and v
+  static constexpr int kMost = 4;  // the input projections of the delta rule
 
   std::array<Matrix, kMost> places;
   int count = 0;
@@ -307,11 +408,13 @@ struct LoraExpand {
 
 }  // namespace ops
 
-using Op = std::variant<ops::Linear, ops::LinearBackwardInput, ops::LinearBackwardWeights, ops::Norm,
-                        ops::NormBackward, ops::Rope, ops::Attention, ops::AttentionBackward, ops::Activation,
-                        ops::ActivationBackward, ops::Embedding, ops::EmbeddingBackward, ops::CrossEntropy,
-                        ops::SoftmaxPart, ops::CrossEntropyPart, ops::Sum, ops::AdamW, ops::Convert, ops::Add,
-                        ops::Zero, ops::Scale, ops::CachedAttention, ops::LoraShrink, ops::LoraExpand>;
+using Op =
+    std::variant<ops::Linear, ops::LinearBackwardInput, ops::LinearBackwardWeights, ops::Norm,
+                 ops::NormBackward, ops::Rope, ops::Attention, ops::AttentionBackward, ops::Activation,
+                 ops::ActivationBackward, ops::Embedding, ops::EmbeddingBackward, ops::CrossEntropy,
+                 ops::SoftmaxPart, ops::CrossEntropyPart, ops::Sum, ops::AdamW, ops::Convert, ops::Add,
+                 ops::Zero, ops::Scale, ops::CachedAttention, ops::LoraShrink, ops::LoraExpand, ops::SoftCap,
+                 ops::Convolution, ops::ConvolutionBackward, ops::GatedDelta, ops::GatedDeltaBackward>;
 
 std::string_view name_of(const Op& op);
 

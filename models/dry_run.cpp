@@ -43,6 +43,13 @@ Work attention(Work::Kind kind, const Attention& op, double products, double byt
           static_cast<double>(op.q.rows * op.shape.heads * size_of(op.q.dtype)) * length};
 }
 
+// In chunks it is made of small products, as attention is, and is timed at the same rates.
+template <typename Delta>
+Work delta_rule(Work::Kind kind, const Delta& op, double passes) {
+  return {kind, passes * static_cast<double>(op.in.v.rows) * op.shape.flops_per_token(),
+          passes * bytes_of(op.in.q, op.in.k, op.in.v, op.in.v)};
+}
+
 // It has no default, so that a new kernel does not compile until it is weighed.
 struct Weigher {
   Work operator()(const ops::Linear& op) const {
@@ -65,8 +72,17 @@ struct Weigher {
   Work operator()(const ops::Norm& op) const { return pass_over(op.x, op.y); }
   Work operator()(const ops::NormBackward& op) const { return pass_over(op.x, op.dy, op.dresidual, op.dx); }
   Work operator()(const ops::Rope& op) const { return pass_over(op.x, op.x); }
-  Work operator()(const ops::Activation& op) const { return pass_over(op.x, op.y); }
-  Work operator()(const ops::ActivationBackward& op) const { return pass_over(op.x, op.dy, op.dx); }
+  Work operator()(const ops::Activation& op) const { return pass_over(op.x, op.factor, op.y); }
+  Work operator()(const ops::ActivationBackward& op) const {
+    return pass_over(op.x, op.factor, op.dy, op.dx, op.dfactor);
+  }
+  Work operator()(const ops::SoftCap& op) const { return pass_over(op.y, op.y); }
+  Work operator()(const ops::Convolution& op) const { return pass_over(op.x, op.y); }
+  Work operator()(const ops::ConvolutionBackward& op) const { return pass_over(op.x, op.dy, op.dx); }
+  Work operator()(const ops::GatedDelta& op) const { return delta_rule(Work::Kind::attention, op, 1); }
+  Work operator()(const ops::GatedDeltaBackward& op) const {
+    return delta_rule(Work::Kind::attention_backward, op, 3);
+  }
   Work operator()(const ops::Embedding& op) const { return pass_over(op.y, op.y); }
   Work operator()(const ops::EmbeddingBackward& op) const { return pass_over(op.dy, op.dy, op.dy); }
   Work operator()(const ops::CrossEntropy& op) const { return pass_over(op.logits, op.logits, op.logits); }

@@ -94,6 +94,8 @@ class Table {
   void addition(std::string_view label, Size size, int64_t columns) {
     add("add", label, size, check_add, ElementwiseCase{columns});
     add("scale", label, size, check_scale, ElementwiseCase{columns});
+    add("stored_scale", label, size, check_stored_scale, ElementwiseCase{columns});
+    add("soft_cap", label, size, check_soft_cap, ElementwiseCase{columns});
   }
   void sum(std::string_view label, Size size, const SumCase& c) {
     add_one("sum", label, DType::f32, size, check_sum, c);
@@ -145,6 +147,7 @@ void add_quick(Table& t) {
   t.norm("rms", {9}, {.kind = kRms, .width = 896, .residual = true, .accumulate = true});
   t.norm("layer_odd", {5, kMisaligned}, {.kind = kLayer, .width = 77, .bias = true});
   t.norm("per_head", {5, kStrided}, {.kind = kRms, .width = 128, .heads = 3, .in_place = true});
+  t.norm("offset", {5}, {.width = 64, .offset = 1});
   t.rotated_norm("head_128", {5, kStrided}, {.width = 128, .heads = 3});
   t.rope("aligned", {9, kStrided}, {.heads = 3, .head_size = 64});
   t.rope("odd_backward", {5, kMisaligned}, {.heads = 3, .head_size = 6, .backward = true});
@@ -197,6 +200,7 @@ void add_lora(Table& t) {
   t.lora("apart", {35, kStrided}, {.in = 40, .outs = {776, 16}, .rank = 24, .gap = 16, .apart = true});
   t.lora("apart_with_many_rows", {9, kDense, 29}, {.in = 8, .outs = {776, 520}, .rank = 8, .apart = true});
   t.lora("one_module_apart", {16}, {.in = 24, .outs = {40}, .rank = 48, .apart = true});
+  t.lora("four_modules", {16}, {.in = 24, .outs = {48, 16, 8, 8}, .rank = 8});
   t.lora("rank_32", {16}, {.in = 24, .outs = {16, 8, 8}, .rank = 32});
   t.lora("rank_56", {3}, {.in = 16, .outs = {16, 8}, .rank = 56});
   t.lora("rank_4", {3, kStrided}, {.in = 16, .outs = {16, 8}, .rank = 4});
@@ -228,6 +232,11 @@ void add_norm(Table& t) {
          {.kind = kLayer, .width = 12288, .bias = true, .residual = true, .in_place = true});
   t.norm("rms_1536", {43}, {.kind = kRms, .width = 1536, .residual = true, .in_place = true});
   t.norm("layer_large_mean", {3}, {.kind = kLayer, .width = 256, .bias = true, .centre = 30});
+  t.norm("offset_odd", {5, kMisaligned}, {.kind = kLayer, .width = 21, .bias = true, .offset = 1});
+  t.norm("offset_wide", {2}, {.width = 8200, .residual = true, .offset = 1});
+  t.norm("weightless", {5, kStrided},
+         {.width = 72, .heads = 3, .frozen = true, .offset = 1, .weightless = true});
+  t.norm("weightless_wide", {2}, {.width = 8200, .frozen = true, .offset = 1, .weightless = true});
   t.rotated_norm("many_rows", {531, kStrided}, {.width = 16, .heads = 3});
   t.rotated_norm("one_head", {1}, {.width = 64});
   t.rotated_norm("layer", {7, kStrided}, {.kind = kLayer, .width = 256, .heads = 2, .bias = true});
@@ -293,6 +302,14 @@ void add_elementwise(Table& t) {
   t.rope("head_80", {7}, {.heads = 2, .head_size = 80});
   t.rope("head_128_backward", {35}, {.heads = 5, .head_size = 128, .backward = true});
   t.rope("misaligned", {4, kMisaligned}, {.heads = 2, .head_size = 64});
+  t.rope("quarter", {7, kStrided}, {.heads = 3, .head_size = 256, .rotated = 64});
+  t.rope("part_of_odd_head", {5}, {.heads = 4, .head_size = 18, .backward = true, .rotated = 16});
+  for (const auto kind : {kGelu, kSilu, ops::ActivationKind::sigmoid, ops::ActivationKind::identity}) {
+    const std::string label = fmt::format("factor_{}", static_cast<int>(kind));
+    t.activation(label, {5, kStrided}, {.kind = kind, .width = 520, .in_place = true, .factor = true});
+    t.activation(label + "_saturated_odd", {3, kMisaligned},
+                 {.kind = kind, .width = 21, .radius = 200, .factor = true});
+  }
   for (const ops::ActivationKind kind : {kGelu, kSilu}) {
     const auto label = [&](std::string_view rest) {
       return fmt::format("{}_{}", kind == kGelu ? "gelu" : "silu", rest);
@@ -336,6 +353,9 @@ void add_vocabulary(Table& t) {
                         {.classes = 200, .backward = true, .radius = 300, .parts = 8});
   t.cross_entropy_parts("negative_logits", {5},
                         {.classes = 99, .backward = true, .centre = -200, .parts = 3});
+  t.cross_entropy_parts("capped", {6},
+                        {.classes = 203, .padding = 2, .backward = true, .parts = 2, .cap = 6});
+  t.cross_entropy("capped", {6}, {.classes = 203, .padding = 5, .backward = true, .cap = 6});
   t.cross_entropy("one_class", {1}, {.classes = 1, .padding = 7, .backward = true});
   t.cross_entropy("unpadded", {33, kStrided}, {.classes = 64, .backward = true});
   t.cross_entropy("padded_forward", {5}, {.classes = 250, .padding = 6});

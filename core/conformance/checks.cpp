@@ -113,6 +113,32 @@ Operand sinks_of(Trial& trial, const ops::AttentionShape& shape) {
                          : Operand{};
 }
 
+Operand norm_weight(Trial& trial, const NormCase& c) {
+  return c.weightless ? Operand{} : parameter(trial, "weight", 1, c.width);
+}
+
+// With the offset, which is added in fp32.
+Matrix gains_of(const Operand& weight, const NormCase& c) {
+  Matrix gains = c.weightless ? Matrix(1, c.width) : weight.values();
+  for (double& gain : gains.cells) gain = static_cast<float>(gain) + c.offset;
+  return gains;
+}
+
+Matrix side_by_side(const Matrix& left, const Matrix& right) {
+  Matrix both(left.rows, left.columns + right.columns);
+  for (int64_t t = 0; t < both.rows; ++t) {
+    for (int64_t i = 0; i < both.columns; ++i)
+      both(t, i) = i < left.columns ? left(t, i) : right(t, i - left.columns);
+  }
+  return both;
+}
+
+Expected columns_of(const Expected& all, Range columns) {
+  Expected some(all.rows, columns.count);
+  for (int64_t t = 0; t < all.rows; ++t) std::copy_n(&all(t, columns.first), columns.count, &some(t, 0));
+  return some;
+}
+
 }  // namespace
 
 void check_linear(Trial& trial, const LinearCase& c) {
@@ -149,28 +175,28 @@ void check_linear_backward_weights(Trial& trial, const LinearCase& c) {
 
 void check_norm(Trial& trial, const NormCase& c) {
   const Operand x = trial.per_token("x", c.heads * c.width, uniform(c.radius, c.centre));
-  const Operand weight = parameter(trial, "weight", 1, c.width);
+  const Operand weight = norm_weight(trial, c);
   const Operand bias = c.bias ? parameter(trial, "bias", 1, c.width) : Operand{};
   const Operand y = per_token_output(
-      trial, "y", reference::norm(c.kind, kNormEpsilon, x.values(), weight.values(), bias.values()));
-  trial.run([&] { return Ops{ops::Norm{c.kind, kNormEpsilon, x, weight, bias, y}}; });
+      trial, "y", reference::norm(c.kind, kNormEpsilon, x.values(), gains_of(weight, c), bias.values()));
+  trial.run([&] { return Ops{ops::Norm{c.kind, kNormEpsilon, x, weight, bias, y, c.offset, c.width}}; });
 }
 
 void check_norm_backward(Trial& trial, const NormCase& c) {
   const int64_t columns = c.heads * c.width;
   const Operand x = trial.per_token("x", columns, uniform(c.radius, c.centre));
-  const Operand weight = parameter(trial, "weight", 1, c.width);
+  const Operand weight = norm_weight(trial, c);
   const Operand dy = trial.per_token("dy", columns, uniform());
   const Operand dresidual = c.residual ? trial.per_token("dresidual", columns, uniform()) : Operand{};
   reference::NormGradients expected = reference::norm_backward(
-      c.kind, kNormEpsilon, x.values(), weight.values(), dy.values(), dresidual.values());
+      c.kind, kNormEpsilon, x.values(), gains_of(weight, c), dy.values(), dresidual.values());
   const Operand dx = replacing(trial, "dx", std::move(expected.dx), dy, c.in_place);
   const Operand dweight =
       c.frozen ? Operand{} : total(trial, "dweight", std::move(expected.dweight), c.accumulate);
   const Operand dbias = c.bias ? total(trial, "dbias", std::move(expected.dbias), c.accumulate) : Operand{};
   trial.run([&] {
-    return Ops{
-        ops::NormBackward{c.kind, kNormEpsilon, x, weight, dy, dresidual, dx, dweight, dbias, c.accumulate}};
+    return Ops{ops::NormBackward{c.kind, kNormEpsilon, x, weight, dy, dresidual, dx, dweight, dbias,
+                                 c.accumulate, c.offset, c.width}};
   });
 }
 
@@ -178,9 +204,10 @@ void check_rope(Trial& trial, const RopeCase& c) {
   constexpr int64_t kPositions = 50;
   const Operand x = trial.per_token("x", c.heads * c.head_size, uniform());
   const Operand positions = trial.token_vector("positions", DType::i32, indices_below(kPositions));
-  const Operand table = trial.matrix("table", DType::f32, kPositions, c.head_size, uniform());
-  trial.expect("x", x, reference::rope(x.values(), positions.values(), table.values(), c.backward));
-  trial.run([&] { return Ops{ops::Rope{x, positions, table, c.backward}}; });
+  const Operand table = trial.matrix("table", DType::f32, kPositions, c.rotated, uniform());
+  trial.expect("x", x,
+               reference::rope(x.values(), positions.values(), table.values(), c.backward, c.head_size));
+  trial.run([&] { return Ops{ops::Rope{x, positions, table, c.backward, c.head_size}}; });
 }
 
 void check_attention(Trial& trial, const AttentionCase& c) {
@@ -236,16 +263,23 @@ void check_cached_attention(Trial& trial, const AttentionCase& c) {
 
 void check_activation(Trial& trial, const ActivationCase& c) {
   const Operand x = trial.per_token("x", c.gated ? 2 * c.width : c.width, uniform(c.radius));
-  const Operand y = per_token_output(trial, "y", reference::activation(c.kind, x.values(), c.width));
-  trial.run([&] { return Ops{ops::Activation{c.kind, x, y}}; });
+  const Operand factor = c.factor ? trial.per_token("factor", c.width, uniform(c.radius)) : Operand{};
+  const Operand y = per_token_output(
+      trial, "y", reference::activation(c.kind, side_by_side(x.values(), factor.values()), c.width));
+  trial.run([&] { return Ops{ops::Activation{c.kind, x, y, factor}}; });
 }
 
 void check_activation_backward(Trial& trial, const ActivationCase& c) {
   const Operand x = trial.per_token("x", c.gated ? 2 * c.width : c.width, uniform(c.radius));
   const Operand dy = trial.per_token("dy", c.width, uniform());
-  const Operand dx =
-      replacing(trial, "dx", reference::activation_backward(c.kind, x.values(), dy.values()), dy, c.in_place);
-  trial.run([&] { return Ops{ops::ActivationBackward{c.kind, x, dy, dx}}; });
+  const Operand factor = c.factor ? trial.per_token("factor", c.width, uniform(c.radius)) : Operand{};
+  const Expected both =
+      reference::activation_backward(c.kind, side_by_side(x.values(), factor.values()), dy.values());
+  const Operand dx = replacing(trial, "dx", columns_of(both, {0, x.columns}), dy, c.in_place && !c.factor);
+  const Operand dfactor =
+      c.factor ? replacing(trial, "dfactor", columns_of(both, {c.width, c.width}), dy, c.in_place)
+               : Operand{};
+  trial.run([&] { return Ops{ops::ActivationBackward{c.kind, x, dy, dx, factor, dfactor}}; });
 }
 
 void check_pair(Trial& trial, const PairCase& c) {
@@ -308,10 +342,12 @@ void check_cross_entropy(Trial& trial, const CrossEntropyCase& c) {
   const Operand weights = trial.token_vector("weights", DType::f32, uniform());
   const Operand losses = trial.token_vector("losses", DType::f32, poison());
   reference::CrossEntropyResults expected =
-      reference::cross_entropy(logits.values(), targets.values(), c.classes, weights.values());
+      reference::cross_entropy(logits.values(), targets.values(), c.classes, weights.values(), c.cap);
   trial.expect("losses", losses, std::move(expected.losses));
   if (c.backward) trial.expect("logits", logits, std::move(expected.dlogits));
-  trial.run([&] { return Ops{ops::CrossEntropy{logits, targets, c.classes, losses, c.backward, weights}}; });
+  trial.run([&] {
+    return Ops{ops::CrossEntropy{logits, targets, c.classes, losses, c.backward, weights, c.cap}};
+  });
 }
 
 void check_cross_entropy_parts(Trial& trial, const CrossEntropyCase& c) {
@@ -333,7 +369,7 @@ void check_cross_entropy_parts(Trial& trial, const CrossEntropyCase& c) {
   const Operand normalisers = trial.matrix("normalisers", DType::f32, c.parts * tokens, 2, poison());
   trial.expect("normalisers", normalisers, {});
 
-  const auto expected = reference::cross_entropy(whole, target_ids, c.classes, weights.values());
+  const auto expected = reference::cross_entropy(whole, target_ids, c.classes, weights.values(), c.cap);
   for (int64_t part = 0; part < c.parts; ++part) {
     const Range classes = part_of(c.classes, c.parts, part);
     Expected own_losses(1, tokens), dlogits(tokens, columns);
@@ -350,8 +386,8 @@ void check_cross_entropy_parts(Trial& trial, const CrossEntropyCase& c) {
       const Range classes = part_of(c.classes, c.parts, part);
       const Tensor all = normalisers;
       passes[part] = ops::SoftmaxPart{logits[part], classes.count, all.slice_rows(part * tokens, tokens)};
-      passes[c.parts + part] =
-          ops::CrossEntropyPart{logits[part], targets, classes, all, losses[part], c.backward, weights};
+      passes[c.parts + part] = ops::CrossEntropyPart{logits[part], targets,    classes, all,
+                                                     losses[part], c.backward, weights, c.cap};
     }
     return passes;
   });
@@ -391,6 +427,23 @@ void check_scale(Trial& trial, const ElementwiseCase& c) {
   for (Bounded& cell : expected.cells) cell.value = static_cast<float>(cell.value) * kScaleFactor;
   trial.expect("y", y, std::move(expected));
   trial.run([&] { return Ops{ops::Scale{kScaleFactor, y}}; });
+}
+
+void check_stored_scale(Trial& trial, const ElementwiseCase& c) {
+  const Operand y = trial.per_token("y", c.columns, uniform()), stored = parameter(trial, "stored", 1, 1);
+  const float factor = kScaleFactor * static_cast<float>(stored.values()(0, 0));
+  Expected expected = reference::exactly(y.values());
+  for (Bounded& cell : expected.cells) cell.value = static_cast<float>(cell.value) * factor;
+  trial.expect("y", y, std::move(expected));
+  trial.run([&] { return Ops{ops::Scale{kScaleFactor, y, stored}}; });
+}
+
+void check_soft_cap(Trial& trial, const ElementwiseCase& c) {
+  constexpr float kCap = 30;
+  const Operand y = trial.per_token(
+      "y", c.columns, [](int64_t index, double random) { return random * (index % 7 == 0 ? 1e4 : 60); });
+  trial.expect("y", y, reference::soft_cap(y.values(), kCap));
+  trial.run([&] { return Ops{ops::SoftCap{kCap, y}}; });
 }
 
 void check_zero(Trial& trial, const ElementwiseCase& c) {

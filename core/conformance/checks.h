@@ -33,6 +33,8 @@ struct NormCase {
   double radius = 2;  // of x
   double centre = 0.5;
   bool frozen = false;  // the parameters get no gradients
+  float offset = 0;
+  bool weightless = false;
 };
 void check_norm(Trial& trial, const NormCase& c);
 void check_norm_backward(Trial& trial, const NormCase& c);
@@ -45,6 +47,7 @@ struct RopeCase {
   int64_t heads = 0;
   int64_t head_size = 0;
   bool backward = false;
+  int64_t rotated = head_size;
 };
 void check_rope(Trial& trial, const RopeCase& c);
 
@@ -66,6 +69,7 @@ struct ActivationCase {
   bool gated = false;
   bool in_place = false;
   double radius = 6;
+  bool factor = false;  // in place, its gradient replaces dy
 };
 void check_activation(Trial& trial, const ActivationCase& c);
 void check_activation_backward(Trial& trial, const ActivationCase& c);
@@ -116,6 +120,7 @@ struct CrossEntropyCase {
   double radius = 6;
   double centre = 0;
   int64_t parts = 1;
+  float cap = 0;
 };
 void check_cross_entropy(Trial& trial, const CrossEntropyCase& c);
 // Both passes over each part, held to the reference for the whole. The trial has no repeats.
@@ -152,6 +157,8 @@ struct ElementwiseCase {
 };
 void check_add(Trial& trial, const ElementwiseCase& c);
 void check_scale(Trial& trial, const ElementwiseCase& c);
+void check_stored_scale(Trial& trial, const ElementwiseCase& c);
+void check_soft_cap(Trial& trial, const ElementwiseCase& c);
 void check_zero(Trial& trial, const ElementwiseCase& c);
 
 }  // namespace strata::conformance

@@ -38,7 +38,7 @@ Normalised normalise(ops::NormKind kind, double epsilon, const double* x, int64_
   return result;
 }
 
-// Both activations are x times a gate in [0, 1], which fp32 finds to within a few roundings of 1.
+// SiLU and GELU are x times a gate in [0, 1], which fp32 finds to within a few roundings of 1.
 struct Activated {
   Bounded value, slope;
 };
@@ -46,13 +46,15 @@ struct Activated {
 Activated activate(ops::ActivationKind kind, double x) {
   double gate = 1 / (1 + std::exp(-x));
   double gate_slope = gate * (1 - gate);
+  const double gate_error = 32 * kFp32Rounding;
+  if (kind == ops::ActivationKind::identity) return {{x, kFp32Rounding * std::abs(x)}, {1, kFp32Rounding}};
+  if (kind == ops::ActivationKind::sigmoid) return {{gate, gate_error}, {gate_slope, gate_error}};
   if (kind == ops::ActivationKind::gelu_tanh) {
     const double factor = std::sqrt(2 / std::numbers::pi);
     const double tanh = std::tanh(factor * (x + 0.044715 * x * x * x));
     gate = (1 + tanh) / 2;
     gate_slope = (1 - tanh * tanh) / 2 * factor * (1 + 3 * 0.044715 * x * x);
   }
-  const double gate_error = 32 * kFp32Rounding;
   return {{x * gate, gate_error * std::abs(x)}, {gate + x * gate_slope, gate_error * (1 + std::abs(x))}};
 }
 
@@ -154,15 +156,16 @@ NormGradients norm_backward(ops::NormKind kind, double epsilon, const Matrix& x,
   return result;
 }
 
-Expected rope(const Matrix& x, const Matrix& positions, const Matrix& table, bool backward) {
+Expected rope(const Matrix& x, const Matrix& positions, const Matrix& table, bool backward,
+              int64_t head_size) {
   const int64_t half = table.columns / 2;
   const auto add = [](double a, double b) {
     return Bounded{a + b, 3 * kFp32Rounding * (std::abs(a) + std::abs(b))};
   };
-  Expected y(x.rows, x.columns);
+  Expected y = exactly(x);
   for (int64_t t = 0; t < x.rows; ++t) {
     const auto position = static_cast<int64_t>(positions(0, t));
-    for (int64_t head = 0; head < x.columns; head += 2 * half) {
+    for (int64_t head = 0; head < x.columns; head += head_size) {
       for (int64_t i = 0; i < half; ++i) {
         const double cos = table(position, i);
         const double sin = backward ? -table(position, half + i) : table(position, half + i);
@@ -226,7 +229,7 @@ Expected embedding_backward(const Matrix& ids, const Matrix& dy, int64_t rows, R
 }
 
 CrossEntropyResults cross_entropy(const Matrix& logits, const Matrix& targets, int64_t classes,
-                                  const Matrix& weights) {
+                                  const Matrix& weights, double cap) {
   CrossEntropyResults result{{1, logits.rows}, {logits.rows, logits.columns}};
   for (int64_t t = 0; t < logits.rows; ++t) {
     const auto target = static_cast<int64_t>(targets(0, t));
@@ -246,11 +249,23 @@ CrossEntropyResults cross_entropy(const Matrix& logits, const Matrix& targets, i
       const double probability = std::exp(row[i] - log_total);
       Bounded gradient{probability, probability * error_at(i)};
       if (i == target) gradient += {-1, 4 * kFp32Rounding};
+      if (cap > 0) {
+        const double size = std::abs(gradient.value);
+        gradient = times(gradient, 1 - std::pow(row[i] / cap, 2));
+        gradient.error += 8 * kFp32Rounding * size;
+      }
       result.dlogits(t, i) = times(gradient, weights(0, t));
       result.dlogits(t, i).error += 4 * std::numeric_limits<float>::min();  // underflow
     }
   }
   return result;
+}
+
+Expected soft_cap(const Matrix& x, double cap) {
+  Expected y(x.rows, x.columns);
+  for (size_t i = 0; i < x.cells.size(); ++i)
+    y.cells[i] = {cap * std::tanh(x.cells[i] / cap), 16 * kFp32Rounding * cap};
+  return y;
 }
 
 Expected sum(const Matrix& x, bool squares) {

@@ -25,7 +25,8 @@ struct NormGradients {
 NormGradients norm_backward(ops::NormKind kind, double epsilon, const Matrix& x, const Matrix& weight,
                             const Matrix& dy, const Matrix& dresidual);
 
-Expected rope(const Matrix& x, const Matrix& positions, const Matrix& table, bool backward);
+Expected rope(const Matrix& x, const Matrix& positions, const Matrix& table, bool backward,
+              int64_t head_size);
 
 struct AttentionResults {
   Expected y, log_sum_exp, dq, dk, dv, dsinks;
@@ -51,7 +52,8 @@ struct CrossEntropyResults {
   Expected losses, dlogits;
 };
 CrossEntropyResults cross_entropy(const Matrix& logits, const Matrix& targets, int64_t classes,
-                                  const Matrix& weights);
+                                  const Matrix& weights, double cap);
+Expected soft_cap(const Matrix& x, double cap);
 
 Expected sum(const Matrix& x, bool squares);
 

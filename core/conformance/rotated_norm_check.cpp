@@ -43,7 +43,7 @@ void check_rotated_norm(Trial& trial, const NormCase& c) {
 
   // The norm's result is rounded before it is rotated, and no entry of the table exceeds 1.
   const Expected normed = reference::norm(c.kind, kHeadEpsilon, x.values(), weight.values(), bias.values());
-  Expected expected = reference::rope(values_of(normed), positions.values(), table.values(), false);
+  Expected expected = reference::rope(values_of(normed), positions.values(), table.values(), false, c.width);
   const double rounding = dtype == DType::bf16 ? kBf16Rounding : kFp32Rounding;
   const int64_t half = c.width / 2;
   for (int64_t i = 0; i < std::ssize(expected.cells); ++i) {
@@ -66,7 +66,8 @@ void check_rotated_norm_backward(Trial& trial, const NormCase& c) {
   const Operand dweight = trial.matrix("dweight", DType::f32, 1, c.width, poison());
   const Operand dbias = c.bias ? trial.matrix("dbias", DType::f32, 1, c.width, poison()) : Operand{};
 
-  const Matrix rotated = values_of(reference::rope(dy.values(), positions.values(), table.values(), true));
+  const Matrix rotated =
+      values_of(reference::rope(dy.values(), positions.values(), table.values(), true, c.width));
   reference::NormGradients expected =
       reference::norm_backward(c.kind, kHeadEpsilon, x.values(), weight.values(), rotated, {});
   trial.expect("dx", dy, std::move(expected.dx));

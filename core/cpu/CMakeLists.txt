@@ -10,8 +10,8 @@ target_compile_definitions(strata_cpu_dependencies INTERFACE
   "HWY_DISABLED_TARGETS=(~(HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_EMU128|HWY_SCALAR))")
 
 # Each of these includes itself once for each instruction set.
-set(vector_code activation.cpp attention.cpp cached_attention.cpp cross_entropy.cpp elementwise.cpp norm.cpp
-                optimizer.cpp product.cpp)
+set(vector_code activation.cpp attention.cpp cached_attention.cpp convolution.cpp cross_entropy.cpp
+                elementwise.cpp gated_delta.cpp norm.cpp optimizer.cpp product.cpp)
 set_source_files_properties(${vector_code} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 strata_library(cpu

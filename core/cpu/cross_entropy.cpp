@@ -52,6 +52,12 @@ double sum_of_exponentials(T* logits, int64_t classes, float largest, bool keep,
   return total;
 }
 
+// The slope of the SoftCap that gave these logits, or 1 without a cap.
+HWY_INLINE Vector cap_slope(Vector logits, float cap) {
+  const Vector tanh = logits * broadcast(cap > 0 ? 1 / cap : 0);
+  return hn::NegMulAdd(tanh, tanh, broadcast(1));
+}
+
 template <typename T>
 float row_loss(const ops::CrossEntropy& op, T* logits, int64_t t) {
   const int32_t target = op.targets.as<int32_t>()[t];
@@ -60,7 +66,7 @@ float row_loss(const ops::CrossEntropy& op, T* logits, int64_t t) {
     if (op.backward) std::fill_n(logits, op.logits.columns, T{});
     return 0;
   }
-  constexpr bool can_hold_exponentials = std::is_same_v<T, float>;
+  const bool can_hold_exponentials = std::is_same_v<T, float> && op.cap == 0;
   const float largest = largest_of(logits, classes);
   const double target_margin = static_cast<double>(to_float(logits[target])) - largest;
   const double total = sum_of_exponentials(logits, classes, largest, op.backward && can_hold_exponentials,
@@ -70,11 +76,14 @@ float row_loss(const ops::CrossEntropy& op, T* logits, int64_t t) {
   if (op.backward) {
     const float weight = op.weights.empty() ? 1 : op.weights.as<float>()[t];
     const Vector factor = broadcast(static_cast<float>(weight / total));
+    const Vector target_slope = cap_slope(load(logits + target, 1), op.cap);
     for_each_vector(classes, [&](int64_t i, int64_t n) STRATA_INLINE {
       const Vector held = load(logits + i, n);
-      store(factor * (can_hold_exponentials ? held : exponential(held - broadcast(largest))), logits + i, n);
+      const Vector gradient =
+          factor * (can_hold_exponentials ? held : exponential(held - broadcast(largest)));
+      store(op.cap > 0 ? gradient * cap_slope(held, op.cap) : gradient, logits + i, n);
     });
-    store(broadcast(static_cast<float>(weight * std::expm1(-loss))), logits + target, 1);
+    store(target_slope * broadcast(static_cast<float>(weight * std::expm1(-loss))), logits + target, 1);
     std::fill(logits + classes, logits + op.logits.columns, T{});
   }
   return static_cast<float>(loss);
@@ -123,11 +132,14 @@ float part_loss(const ops::CrossEntropyPart& op, T* logits, int64_t t) {
   if (op.backward) {
     const float weight = op.weights.empty() ? 1 : op.weights.as<float>()[t];
     const Vector factor = broadcast(static_cast<float>(weight / total));
+    const Vector target_slope = hit != nullptr ? cap_slope(load(hit, 1), op.cap) : zeros();
     for_each_vector(live, [&](int64_t i, int64_t n) STRATA_INLINE {
       prefetch_far(logits + op.logits.stride + i);
-      store(factor * exponential(load(logits + i, n) - broadcast(largest)), logits + i, n);
+      const Vector held = load(logits + i, n), gradient = factor * exponential(held - broadcast(largest));
+      store(op.cap > 0 ? gradient * cap_slope(held, op.cap) : gradient, logits + i, n);
     });
-    if (hit != nullptr) store(broadcast(static_cast<float>(weight * std::expm1(-loss))), hit, 1);
+    if (hit != nullptr)
+      store(target_slope * broadcast(static_cast<float>(weight * std::expm1(-loss))), hit, 1);
     std::fill(logits + live, logits + op.logits.columns, T{});
   }
   return static_cast<float>(loss);

@@ -13,8 +13,9 @@ namespace strata::cpu::HWY_NAMESPACE {
 namespace {
 
 template <typename T>
-void rotate_heads(T* x, int64_t columns, const float* angles, int64_t half, bool backward) {
-  for (T* head = x; head < x + columns; head += 2 * half) {
+void rotate_heads(T* x, int64_t columns, int64_t head_size, const float* angles, int64_t half,
+                  bool backward) {
+  for (T* head = x; head < x + columns; head += head_size) {
     for_each_vector(half, [&](int64_t i, int64_t n) STRATA_INLINE {
       const Vector cosine = load(angles + i, n);
       const Vector sine = load(angles + half + i, n) * broadcast(backward ? -1 : 1);
@@ -29,7 +30,7 @@ void rope(const ops::Rope& op, const Workers& workers) {
   with_type(op.x.dtype, [&]<typename T>(T) {
     workers.for_each_row(op.x, [&](int64_t t) {
       const float* angles = row_of<float>(op.table, op.positions.as<int32_t>()[t]);
-      rotate_heads(row_of<T>(op.x, t), op.x.columns, angles, op.table.columns / 2, op.backward);
+      rotate_heads(row_of<T>(op.x, t), op.x.columns, op.head_size, angles, op.table.columns / 2, op.backward);
     });
   });
 }
@@ -101,9 +102,11 @@ void add_matrix(const ops::Add& op, const Workers& workers) {
 void scale_matrix(const ops::Scale& op, const Workers& workers) {
   with_type(op.y.dtype, [&]<typename T>(T) {
     for_each_run(op.y, workers, [&](int64_t row, int64_t column, int64_t count) HWY_ATTR {
+      const float factor =
+          op.factor * (op.stored_factor.empty() ? 1 : hn::GetLane(load(op.stored_factor.as<T>(), 1)));
       T* y = row_of<T>(op.y, row) + column;
       for_each_vector(count, [&](int64_t i, int64_t n)
-                                 STRATA_INLINE { store(load(y + i, n) * broadcast(op.factor), y + i, n); });
+                                 STRATA_INLINE { store(load(y + i, n) * broadcast(factor), y + i, n); });
     });
   });
 }

@@ -60,7 +60,16 @@ int64_t scratch_bytes(const ops::AttentionBackward& op, int threads);
 void run(const ops::CachedAttention& op, const Workers& workers);
 int64_t scratch_bytes(const ops::CachedAttention& op, int threads);
 
+// convolution.cpp
+void run(const ops::Convolution& op, const Workers& workers);
+void run(const ops::ConvolutionBackward& op, const Workers& workers);
+
+// gated_delta.cpp
+void run(const ops::GatedDelta& op, const Workers& workers);
+void run(const ops::GatedDeltaBackward& op, const Workers& workers);
+
 // activation.cpp
+void run(const ops::SoftCap& op, const Workers& workers);
 void run(const ops::Activation& op, const Workers& workers);
 void run(const ops::ActivationBackward& op, const Workers& workers);
 

@@ -134,10 +134,12 @@ DriverReport ask_driver() {
 }
 
 void preload_kernels() {
+  preload_convolution();
   preload_cross_entropy();
   preload_cached_attention();
   preload_elementwise();
   preload_embedding();
+  preload_gated_delta();
   preload_lora();
   preload_norm();
   preload_sums();

@@ -40,6 +40,12 @@ struct Normaliser {
   }
 };
 
+// The slope of the SoftCap that gave a logit. Without one, `inverse_cap` is 0.
+__device__ __forceinline__ float cap_slope(float logit, float inverse_cap) {
+  const float tanh = logit * inverse_cap;
+  return 1 - tanh * tanh;
+}
+
 // One thread's packs of a tile. A warp's packs are neighbours, so each lies at a constant offset from the
 // first.
 template <typename T, int N>
@@ -76,7 +82,7 @@ class Tile {
 template <typename T, int N>
 __global__ void __launch_bounds__(kRowThreads, 1)
     cross_entropy_kernel(View<T> logits, View<const int32_t> targets, View<float> losses, int classes,
-                         bool backward, View<const float> weights) {
+                         bool backward, View<const float> weights, float inverse_cap) {
   const float weight = weights.data == nullptr ? 1 : weights.data[blockIdx.x];
   T* row = logits.row(blockIdx.x);
   const int32_t target = targets.data[blockIdx.x];
@@ -105,20 +111,25 @@ __global__ void __launch_bounds__(kRowThreads, 1)
 
   __syncthreads();  // thread 0 has read the target's logit
   const float factor = weight / sum;
+  const auto gradient_of = [&](float logit) {
+    return __expf(logit - max) * factor * cap_slope(logit, inverse_cap);
+  };
   for (int start = 0; start < packed; start += tile.columns()) {
     if (start > 0) tile.read(row, start, packed);
     tile.for_each([&](T* place, const Pack<T, N>& pack) {
       Floats<N> values = unpack(pack);
 #pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = __expf(values[i] - max) * factor;
+      for (int i = 0; i < N; ++i) values[i] = gradient_of(values[i]);
       store(place, values);
     });
   }
   for (int at = packed + threadIdx.x; at < columns; at += blockDim.x) {
-    row[at] = static_cast<T>(at < classes ? __expf(static_cast<float>(row[at]) - max) * factor : 0.0F);
+    row[at] = static_cast<T>(at < classes ? gradient_of(static_cast<float>(row[at])) : 0.0F);
   }
   __syncthreads();  // the target's column has been written as any other
-  if (threadIdx.x == 0) row[target] = static_cast<T>((__expf(target_logit - max) / sum - 1) * weight);
+  if (threadIdx.x == 0)
+    row[target] = static_cast<T>((__expf(target_logit - max) / sum - 1) * weight *
+                                 cap_slope(target_logit, inverse_cap));
 }
 
 template <typename T, int N>
@@ -140,7 +151,7 @@ __global__ void softmax_part_kernel(View<const T> logits, View<float> normaliser
 template <typename T, int N>
 __global__ void cross_entropy_part_kernel(View<T> logits, View<const int32_t> targets,
                                           View<const float> normalisers, View<float> losses, Range classes,
-                                          bool backward, View<const float> weights) {
+                                          bool backward, View<const float> weights, float inverse_cap) {
   const float weight = weights.data == nullptr ? 1 : weights.data[blockIdx.x];
   T* row = logits.row(blockIdx.x);
   const bool scored = targets.data[blockIdx.x] != kNoTarget;
@@ -163,7 +174,7 @@ __global__ void cross_entropy_part_kernel(View<T> logits, View<const int32_t> ta
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const float excess = __expf(values[i] - whole.max) * inverse - (at + i == target ? 1.0F : 0.0F);
-      values[i] = at + i < live ? excess * weight : 0.0F;
+      values[i] = at + i < live ? excess * weight * cap_slope(values[i], inverse_cap) : 0.0F;
     }
     store(row + at, values);
   }
@@ -183,7 +194,7 @@ void run(const ops::CrossEntropy& op, const LaunchContext& context) {
     const Geometry geometry{grid_of(op.logits.rows),
                             block_of(divide_up(op.classes, N * kTilePacks), kRowThreads)};
     launch("cross_entropy", cross_entropy_kernel<T, N>, geometry, context.stream, op.logits, op.targets,
-           op.losses, static_cast<int>(op.classes), op.backward, op.weights);
+           op.losses, static_cast<int>(op.classes), op.backward, op.weights, op.cap > 0 ? 1 / op.cap : 0);
   });
 }
 
@@ -198,7 +209,8 @@ void run(const ops::CrossEntropyPart& op, const LaunchContext& context) {
   const bool packed = op.logits.columns % pack_width(op.logits.dtype) == 0 && rows_aligned(op.logits);
   with_access(op.logits.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
     launch("cross_entropy_part", cross_entropy_part_kernel<T, N>, block_per_row(op.logits, N), context.stream,
-           op.logits, op.targets, op.normalisers, op.losses, op.classes, op.backward, op.weights);
+           op.logits, op.targets, op.normalisers, op.losses, op.classes, op.backward, op.weights,
+           op.cap > 0 ? 1 / op.cap : 0);
   });
 }
 

@@ -58,6 +58,20 @@ struct GeluTanh {
   }
 };
 
+struct Sigmoid {
+  __device__ static float value(float x) { return sigmoid(x); }
+  __device__ static float slope(float x) {
+    const float s = sigmoid(x);
+    return s * (1 - s);
+  }
+};
+
+struct Identity {
+  __device__ static float value(float x) { return x; }
+  __device__ static float slope(float /*x*/) { return 1; }
+};
+
+// These two are for the activations of an MLP.
 template <typename Action>
 void with_curve(ops::ActivationKind kind, const Action& action) {
   return kind == ops::ActivationKind::silu ? action(Silu{}) : action(GeluTanh{});

@@ -1,4 +1,6 @@
-// RoPE, the activations and scaling: one thread for each pack.
+// RoPE, the activations, scaling and capping: one thread for each pack.
+
+#include <numeric>
 
 #include "core/cuda/kernels/curve.cuh"
 #include "core/cuda/kernels/kernels.h"
@@ -9,14 +11,15 @@
 namespace strata::cuda {
 namespace {
 
-// A thread takes a pack from the first half of a head, and its partner from the second.
+// A thread takes a pack from the first half of a head's rotated part, and its partner from the second.
 template <typename T, int N>
-__global__ void rope_kernel(View<T> x, View<const int32_t> positions, View<const float> table, float sign) {
-  const auto [row, pair] = pack_position(blockIdx.x, threadIdx.x, x.columns / 2, N);
+__global__ void rope_kernel(View<T> x, View<const int32_t> positions, View<const float> table, float sign,
+                            int64_t pairs, int64_t head_size) {
+  const auto [row, pair] = pack_position(blockIdx.x, threadIdx.x, pairs, N);
   if (row >= x.rows) return;
   const int64_t half = table.columns / 2;
-  const int64_t within_half = pair % half;
-  T* first = x.row(row) + 2 * pair - within_half;
+  const int64_t head = pair / half, within_half = pair - head * half;
+  T* first = x.row(row) + head * head_size + within_half;
   Pack<T, N> a = load_pack<N>(first), b = load_pack<N>(first + half);
   rotate(a, b, table.row(positions.data[row]) + within_half, half, sign);
   store_pack(first, a);
@@ -24,12 +27,12 @@ __global__ void rope_kernel(View<T> x, View<const int32_t> positions, View<const
 }
 
 template <typename T, int N, typename Curve>
-__global__ void activation_kernel(View<const T> x, View<T> y) {
+__global__ void activation_kernel(View<const T> x, View<const T> ups, View<T> y) {
   const auto [row, column] = pack_position(blockIdx.x, threadIdx.x, y.columns, N);
   if (row >= y.rows) return;
-  const bool gated = x.columns > y.columns;
+  const bool gated = ups.data != nullptr;
   const Pack<T, N> gate_pack = load_pack<N>(x.row(row) + column);
-  const Floats<N> up = unpack(gated ? load_pack<N>(x.row(row) + y.columns + column) : filled_pack<T, N>(1));
+  const Floats<N> up = unpack(gated ? load_pack<N>(ups.row(row) + column) : filled_pack<T, N>(1));
   const Floats<N> gate = unpack(gate_pack);
 
   Floats<N> result;
@@ -39,13 +42,14 @@ __global__ void activation_kernel(View<const T> x, View<T> y) {
 }
 
 template <typename T, int N, typename Curve>
-__global__ void activation_backward_kernel(View<const T> x, View<const T> dy, View<T> dx) {
+__global__ void activation_backward_kernel(View<const T> x, View<const T> ups, View<const T> dy, View<T> dx,
+                                           View<T> dups) {
   const auto [row, column] = pack_position(blockIdx.x, threadIdx.x, dy.columns, N);
   if (row >= dy.rows) return;
-  const bool gated = x.columns > dy.columns;
+  const bool gated = ups.data != nullptr;
   const Pack<T, N> gate_pack = load_pack<N>(x.row(row) + column);
   const Pack<T, N> gradient_pack = load_pack<N>(dy.row(row) + column);
-  const Floats<N> up = unpack(gated ? load_pack<N>(x.row(row) + dy.columns + column) : filled_pack<T, N>(1));
+  const Floats<N> up = unpack(gated ? load_pack<N>(ups.row(row) + column) : filled_pack<T, N>(1));
   const Floats<N> gate = unpack(gate_pack);
   const Floats<N> gradient = unpack(gradient_pack);
 
@@ -56,45 +60,67 @@ __global__ void activation_backward_kernel(View<const T> x, View<const T> dy, Vi
     dup[i] = gradient[i] * Curve::value(gate[i]);
   }
   store(dx.row(row) + column, dgate);
-  if (gated) store(dx.row(row) + dy.columns + column, dup);
+  if (gated) store(dups.row(row) + column, dup);
 }
 
 template <typename T, int N>
-__global__ void scale_kernel(View<T> y, float factor) {
+__global__ void scale_kernel(View<T> y, float factor, View<const T> stored_factor) {
   const auto [row, column] = pack_position(blockIdx.x, threadIdx.x, y.columns, N);
   if (row >= y.rows) return;
+  if (stored_factor.data != nullptr) factor *= static_cast<float>(*stored_factor.data);
   Floats<N> values = load<N>(y.row(row) + column);
 #pragma unroll
   for (int i = 0; i < N; ++i) values[i] *= factor;
   store(y.row(row) + column, values);
 }
 
+template <typename T, int N>
+__global__ void soft_cap_kernel(View<T> y, float cap, float inverse_cap) {
+  const auto [row, column] = pack_position(blockIdx.x, threadIdx.x, y.columns, N);
+  if (row >= y.rows) return;
+  Floats<N> values = load<N>(y.row(row) + column);
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = cap * quick_tanh(values[i] * inverse_cap);
+  store(y.row(row) + column, values);
+}
+
+template <typename Action>
+void with_any_curve(ops::ActivationKind kind, const Action& action) {
+  if (kind == ops::ActivationKind::sigmoid) return action(Sigmoid{});
+  if (kind == ops::ActivationKind::identity) return action(Identity{});
+  with_curve(kind, action);
+}
+
 }  // namespace
 
 void run(const ops::Rope& op, const LaunchContext& context) {
-  const bool packed = op.table.columns / 2 % pack_width(op.x.dtype) == 0 && rows_aligned(op.x, op.table);
+  const int64_t half = op.table.columns / 2, pairs = op.x.columns / op.head_size * half;
+  const bool packed =
+      std::gcd(half, op.head_size) % pack_width(op.x.dtype) == 0 && rows_aligned(op.x, op.table);
   with_access(op.x.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
-    launch("rope", rope_kernel<T, N>, thread_per_pack(op.x.rows, op.x.columns / 2, N), context.stream, op.x,
-           op.positions, op.table, op.backward ? -1.0F : 1.0F);
+    launch("rope", rope_kernel<T, N>, thread_per_pack(op.x.rows, pairs, N), context.stream, op.x,
+           op.positions, op.table, op.backward ? -1.0F : 1.0F, pairs, op.head_size);
   });
 }
 
 void run(const ops::Activation& op, const LaunchContext& context) {
-  const bool packed = op.y.columns % pack_width(op.y.dtype) == 0 && rows_aligned(op.x, op.y);
+  const bool packed = op.y.columns % pack_width(op.y.dtype) == 0 && rows_aligned(op.x, op.y, op.factor);
   with_access(op.y.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
-    with_curve(op.kind, [&]<typename Curve>(Curve) {
+    with_any_curve(op.kind, [&]<typename Curve>(Curve) {
       launch("activation", activation_kernel<T, N, Curve>, thread_per_pack(op.y.rows, op.y.columns, N),
-             context.stream, op.x, op.y);
+             context.stream, op.x, op.multiplier(), op.y);
     });
   });
 }
 
 void run(const ops::ActivationBackward& op, const LaunchContext& context) {
-  const bool packed = op.dy.columns % pack_width(op.dy.dtype) == 0 && rows_aligned(op.x, op.dy, op.dx);
+  const bool packed =
+      op.dy.columns % pack_width(op.dy.dtype) == 0 && rows_aligned(op.x, op.dy, op.dx, op.factor, op.dfactor);
   with_access(op.dy.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
-    with_curve(op.kind, [&]<typename Curve>(Curve) {
+    with_any_curve(op.kind, [&]<typename Curve>(Curve) {
       launch("activation_backward", activation_backward_kernel<T, N, Curve>,
-             thread_per_pack(op.dy.rows, op.dy.columns, N), context.stream, op.x, op.dy, op.dx);
+             thread_per_pack(op.dy.rows, op.dy.columns, N), context.stream, op.x, op.multiplier(), op.dy,
+             op.dx, op.d_multiplier());
     });
   });
 }
@@ -103,7 +129,15 @@ void run(const ops::Scale& op, const LaunchContext& context) {
   const bool packed = op.y.columns % pack_width(op.y.dtype) == 0 && rows_aligned(op.y);
   with_access(op.y.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
     launch("scale", scale_kernel<T, N>, thread_per_pack(op.y.rows, op.y.columns, N), context.stream, op.y,
-           op.factor);
+           op.factor, op.stored_factor);
+  });
+}
+
+void run(const ops::SoftCap& op, const LaunchContext& context) {
+  const bool packed = op.y.columns % pack_width(op.y.dtype) == 0 && rows_aligned(op.y);
+  with_access(op.y.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
+    launch("soft_cap", soft_cap_kernel<T, N>, thread_per_pack(op.y.rows, op.y.columns, N), context.stream,
+           op.y, op.cap, 1 / op.cap);
   });
 }
 
@@ -111,10 +145,14 @@ void preload_elementwise() {
   for_each_access([]<typename T, int N>(Access<T, N>) {
     preload(rope_kernel<T, N>);
     preload(scale_kernel<T, N>);
-    for_each_curve([]<typename Curve>(Curve) {
+    preload(soft_cap_kernel<T, N>);
+    const auto preload_activation = []<typename Curve>(Curve) {
       preload(activation_kernel<T, N, Curve>);
       preload(activation_backward_kernel<T, N, Curve>);
-    });
+    };
+    for_each_curve(preload_activation);
+    preload_activation(Sigmoid{});
+    preload_activation(Identity{});
   });
 }
 

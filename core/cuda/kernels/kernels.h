@@ -44,7 +44,18 @@ void run(const ops::Rope& op, const LaunchContext& context);
 void run(const ops::Activation& op, const LaunchContext& context);
 void run(const ops::ActivationBackward& op, const LaunchContext& context);
 void run(const ops::Scale& op, const LaunchContext& context);
+void run(const ops::SoftCap& op, const LaunchContext& context);
 void preload_elementwise();
+
+// convolution.cu
+void run(const ops::Convolution& op, const LaunchContext& context);
+void run(const ops::ConvolutionBackward& op, const LaunchContext& context);
+void preload_convolution();
+
+// gated_delta.cu
+void run(const ops::GatedDelta& op, const LaunchContext& context);
+void run(const ops::GatedDeltaBackward& op, const LaunchContext& context);
+void preload_gated_delta();
 
 // ../attention/cached.cu
 void run(const ops::CachedAttention& op, const LaunchContext& context);

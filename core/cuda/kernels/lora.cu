@@ -31,10 +31,12 @@ struct alignas(kPackBytes) Tiles {
   Bf16 weight[std::max(kMostNarrow * kWideStride, kStep* kNarrowStride)];
 };
 
+constexpr int kMostMatrices = 3;  // q, k and v; an op with more is left to cuBLAS
+
 // The first columns of each of an op's matrices.
 struct Places {
-  int wide[ops::LoraMatrices::kMost];
-  int narrow[ops::LoraMatrices::kMost];
+  int wide[kMostMatrices];
+  int narrow[kMostMatrices];
 };
 
 // What a block works on of a matrix. Counting in 32 bits saves the registers that a second block needs.
@@ -183,7 +185,7 @@ __device__ __forceinline__ void for_each_matrix(const Places& places, const View
                                                 const View<const Bf16>& second, const View<const Bf16>& third,
                                                 const Visit& visit) {
 #pragma unroll 1
-  for (int i = 0; i < ops::LoraMatrices::kMost; ++i) {
+  for (int i = 0; i < kMostMatrices; ++i) {
     const auto pick = [i](auto a, auto b, auto c) { return i == 0 ? a : i == 1 ? b : c; };
     const View<const Bf16> weight = pick(first, second, third);
     if (weight.data == nullptr) return;
@@ -231,6 +233,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 // Whole packs of bf16, a rank that the tiles hold, and parts that 32 bits count.
 bool suits(const ops::LoraMatrices& matrices, const ConstTensor& wide, const ConstTensor& narrow) {
+  if (matrices.count > kMostMatrices) return false;
   return std::ranges::all_of(matrices.all(), [&](const ops::LoraMatrices::Matrix& matrix) {
     return wide.dtype == DType::bf16 &&
            std::max({matrix.weight.extent_bytes(), kRows * wide.stride, kRows * narrow.stride}) <=

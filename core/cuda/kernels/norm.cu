@@ -18,13 +18,14 @@ constexpr int kSmallBlockThreads = 128;  // small groups share a block of about 
 
 template <typename NormOp>
 Runs runs_of(const NormOp& op) {
-  const int64_t width = op.weight.columns;
+  const int64_t width = op.width;
   STRATA_CHECK(width <= kMaxRowColumns);
   return {.count = op.x.elements() / width,
           .per_row = op.x.columns / width,
           .width = static_cast<int>(width),
           .inverse_width = 1.0F / static_cast<float>(width),
           .epsilon = op.epsilon,
+          .offset = op.offset,
           .centered = op.kind == ops::NormKind::layer};
 }
 
@@ -53,12 +54,11 @@ int64_t groups_in(const Geometry& geometry) {
 }
 
 bool is_packed(const ops::Norm& op) {
-  return op.weight.columns % pack_width(op.x.dtype) == 0 && rows_aligned(op.x, op.weight, op.bias, op.y);
+  return op.width % pack_width(op.x.dtype) == 0 && rows_aligned(op.x, op.weight, op.bias, op.y);
 }
 
 bool is_packed(const ops::NormBackward& op) {
-  return op.weight.columns % pack_width(op.x.dtype) == 0 &&
-         rows_aligned(op.x, op.weight, op.dy, op.dresidual, op.dx);
+  return op.width % pack_width(op.x.dtype) == 0 && rows_aligned(op.x, op.weight, op.dy, op.dresidual, op.dx);
 }
 
 bool same_matrix(const ConstTensor& a, const ConstTensor& b) {
@@ -71,6 +71,7 @@ bool can_rotate(const NormOp& op, const ops::Rope& rope) {
   const Runs runs = runs_of(op);
   const int64_t pack = pack_width(op.x.dtype);
   return is_packed(op) && rows_aligned(rope.table) && rope.table.columns == runs.width &&
+         rope.head_size == runs.width &&
          forward_geometry(runs, pack).block.x * kHeldPacks * pack == runs.width;
 }
 

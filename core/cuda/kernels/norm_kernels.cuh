@@ -26,6 +26,7 @@ struct Runs {
   int width;
   float inverse_width;
   float epsilon;
+  float offset;   // of the weight
   bool centered;  // subtracts the mean
 
   // Null past the last run, and for an operand that is left out.
@@ -129,9 +130,9 @@ __global__ void __launch_bounds__(kMaxGroupThreads, 2)
   if (y == nullptr) return;
   const auto normalised = [&](int slot, int column) {
     Floats<N> values = x.get(slot, column);
-    const Floats<N> w = load<N>(weight.data + column);
+    const Floats<N> w = weight.data != nullptr ? load<N>(weight.data + column) : Floats<N>{};
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = (values[i] - mean) * scale * w[i];
+    for (int i = 0; i < N; ++i) values[i] = (values[i] - mean) * scale * (w[i] + runs.offset);
     if (bias.data != nullptr) values += load<N>(bias.data + column);
     return pack_as<T>(values);
   };
@@ -195,8 +196,8 @@ __device__ __forceinline__ RunStatistics statistics_of(const Share<T, N>& x, con
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       sums[0] += (values[i] - mean) * (values[i] - mean);
-      sums[1] += gradient[i] * w[i];
-      sums[2] += gradient[i] * w[i] * (values[i] - mean);
+      sums[1] += gradient[i] * (w[i] + runs.offset);
+      sums[2] += gradient[i] * (w[i] + runs.offset) * (values[i] - mean);
     }
   });
   block_reduce_each(sums, Add{});
@@ -245,7 +246,8 @@ __global__ void __launch_bounds__(kMaxGroupThreads, 1)
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         const float n = (values[i] - statistics.mean) * statistics.scale;
-        result[i] += (gradient[i] * w[i] - statistics.mean_g - n * statistics.mean_gn) * statistics.scale;
+        result[i] += (gradient[i] * (w[i] + runs.offset) - statistics.mean_g - n * statistics.mean_gn) *
+                     statistics.scale;
         for_weight[i] = gradient[i] * n;
       }
       store(dx + column, result);
