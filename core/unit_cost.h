@@ -62,7 +62,8 @@ struct UnitCost {
   double flops_per_token = 0;         // forward; causal attention counts half
   bool fuses_backward = false;        // its forward pass goes on to both gradients
   double frozen_flops_per_token = 0;  // those of products with frozen matrices
-  int64_t cache_bytes = 0;            // in generation: the keys and values of a whole sequence
+  int64_t cache_bytes = 0;            // in generation: what it remembers of a whole sequence
+  int64_t output_columns = 0;         // the model's width, and those of any values that skip layers
   UnitWork collectives;               // those of its calls, for the verifier
 };
 

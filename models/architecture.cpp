@@ -1,11 +1,14 @@
 #include "models/architecture.h"
 
+#include <fmt/format.h>
+
 #include <cmath>
 #include <set>
 
+#include "core/ops.h"
 #include "core/text.h"
 #include "models/config_reader.h"
-#include "models/layers/rope.h"
+#include "models/rope_config.h"
 
 namespace strata::models {
 namespace {
@@ -19,7 +22,7 @@ class Inspector {
     within("width", model.width, 1, kMaxWidth);
     within("vocabulary_size", model.vocabulary_size, 1, ConfigReader::kMaxSize);
     within("max_positions", model.max_positions, 1,
-           model.position_embedding.empty() ? Rope::kMaxPositions : ConfigReader::kMaxSize);
+           model.position_embedding.empty() ? kMaxPositions : ConfigReader::kMaxSize);
     within("the number of blocks", std::ssize(model.blocks), 1, kMaxLayers);
     if (model.padding_id) within("padding_id", *model.padding_id, 0, model.vocabulary_size - 1);
     require(is_spread(model.deviation), "deviation must be a finite number, not below 0");
@@ -27,9 +30,13 @@ class Inspector {
     name("token_embedding", model.token_embedding);
     if (!model.position_embedding.empty()) name("position_embedding", model.position_embedding);
     check("last_norm", model.last_norm);
+    require(is_factor(model.embedding_scale) && is_factor(model.logit_scale),
+            "embedding_scale and logit_scale must be finite numbers above 0");
+    require(is_spread(model.logit_cap), "logit_cap must be a finite number, not below 0");
+    if (model.layer_embeddings) check(*model.layer_embeddings, model);
     for (size_t block = 0; block < model.blocks.size(); ++block) {
       place_ = fmt::format("blocks[{}].", block);
-      check(model.blocks[block], model.blocks.front().attention);
+      check(model.blocks[block], model);
     }
   }
 
@@ -38,34 +45,132 @@ class Inspector {
     return std::isfinite(static_cast<float>(deviation)) && deviation >= 0;
   }
 
-  void check(const BlockSpec& block, const AttentionSpec& first) {
-    name("name", block.name);
-    check("attention_norm", block.attention_norm);
-    check(block.attention, first);
-    check("mlp_norm", block.mlp_norm);
-    within("mlp.hidden_width", block.mlp.hidden_width, 1, 4 * kMaxWidth);
-    check("mlp.up", block.mlp.up, 2);
-    check("mlp.down", block.mlp.down, 1);
+  static bool is_factor(double factor) { return is_spread(factor) && static_cast<float>(factor) > 0; }
+
+  void check(const LayerEmbeddingsSpec& embeddings, const Architecture& model) {
+    within("layer_embeddings.width", embeddings.width, 1,
+           4 * kMaxWidth / std::max<int64_t>(std::ssize(model.blocks), 1));
+    within("layer_embeddings.entries", embeddings.entries, model.vocabulary_size, ConfigReader::kMaxSize);
+    name("layer_embeddings.table", embeddings.table);
+    check("layer_embeddings.projection", embeddings.projection, 1);
+    check("layer_embeddings.norm", embeddings.norm);
   }
 
-  void check(const AttentionSpec& attention, const AttentionSpec& first) {
+  void check(const BlockSpec& block, const Architecture& model) {
+    name("name", block.name);
+    check_norms("attention_norm", block.attention_norm, block.after_attention_norm);
+    require(!block.gated_delta || !block.short_convolution,
+            "gated_delta and short_convolution exclude each other");
+    require(has_attention(block) || !block.attention.keys_from, "attention.keys_from needs attention");
+    if (has_attention(block)) {
+      check(block.attention);
+      check_rope(block, model);
+      check_lender(block, model);
+    }
+    if (block.gated_delta) check(*block.gated_delta);
+    if (const auto& layer = block.short_convolution) {
+      check("short_convolution.in", layer->in, 1);
+      check("short_convolution.convolution", layer->convolution);
+      check("short_convolution.out", layer->out, 1);
+    }
+    check_norms("mlp_norm", block.mlp_norm, block.after_mlp_norm);
+    within("mlp.hidden_width", block.mlp.hidden_width, 1, 4 * kMaxWidth);
+    check("mlp.up", block.mlp.up, block.mlp.up_holds_gate ? 1 : 2);
+    check("mlp.down", block.mlp.down, 1);
+    require(is_factor(block.residual_scale), "residual_scale must be a finite number above 0");
+    require(block.layer_input.has_value() == model.layer_embeddings.has_value(),
+            "layer_input must be there if the model has layer_embeddings, and only then");
+    if (const auto& layer = block.layer_input) {
+      check("layer_input.gate", layer->gate, 1);
+      check("layer_input.out", layer->out, 1);
+      check("layer_input.norm", layer->norm);
+    }
+    if (!block.output_scale.empty()) name("output_scale", block.output_scale);
+  }
+
+  void check_norms(std::string_view member, const NormSpec& before, const std::optional<NormSpec>& after) {
+    if (!after || !before.name.empty()) check(member, before);
+    if (after) check(fmt::format("after_{}", member), *after);
+  }
+
+  void check(const AttentionSpec& attention) {
     within("attention.heads", attention.heads, 1, kMaxHeads);
     within("attention.head_size", attention.head_size, 2, kMaxHeadSize);
     within("attention.window", attention.window, 0, INT32_MAX);
     require(attention.kv_heads > 0 && attention.heads % attention.kv_heads == 0,
             "attention.kv_heads must divide the heads");
     require(attention.head_size % 2 == 0, "attention.head_size must be even");
-    require(attention.heads == first.heads && attention.kv_heads == first.kv_heads &&
-                attention.head_size == first.head_size,
-            "attention must have the heads of the first block");
-    require(std::isfinite(attention.scale.value_or(1)) && attention.scale.value_or(1) > 0,
-            "attention.scale must be a finite number above 0");
-    require(attention.q_norm.has_value() == attention.k_norm.has_value(),
-            "attention must have both q_norm and k_norm, or neither");
-    check("attention.qkv", attention.qkv, 3);
+    require(is_factor(attention.scale.value_or(1)), "attention.scale must be a finite number above 0");
+    require(is_spread(attention.cap), "attention.cap must be a finite number, not below 0");
+    require(is_factor(attention.v_norm_epsilon.value_or(1)), "attention.v_norm_epsilon must be above 0");
+    require(attention.k_norm.has_value() == (attention.q_norm && !attention.keys_from),
+            attention.keys_from ? "attention must have no k_norm with keys_from"
+                                : "attention must have both q_norm and k_norm, or neither");
+    require(!attention.values_are_keys || attention.k_norm, "attention.values_are_keys needs k_norm");
+    const size_t modules = attention.keys_from ? 1 : attention.values_are_keys ? 2 : 3;
+    require(!attention.gated || attention.qkv.names.size() == modules,
+            "attention.gated needs a module of its own for q");
+    check("attention.qkv", attention.qkv, modules);
     check("attention.out", attention.out, 1);
     if (attention.q_norm) check("attention.q_norm", *attention.q_norm);
     if (attention.k_norm) check("attention.k_norm", *attention.k_norm);
+  }
+
+  void check_rope(const BlockSpec& block, const Architecture& model) {
+    const AttentionSpec& attention = block.attention;
+    if (!attention.rope) return;
+    const RopeSpec rope = attention.own_rope.value_or(RopeSpec{});
+    const int64_t long_context = rope.long_frequencies.empty() ? 0 : rope.context;
+    if (!long_context_) long_context_ = long_context;
+    require(long_context == *long_context_ && (long_context == 0 || model.position_embedding.empty()),
+            "attention.own_rope must have long_frequencies and their context in all blocks or none, and no "
+            "learned positions beside them");
+    if (!attention.own_rope) {
+      if (!config_head_size_) config_head_size_ = attention.head_size;
+      return require(attention.head_size == *config_head_size_,
+                     "attention needs own_rope, since its head_size differs from an earlier block's");
+    }
+    within("the number of attention.own_rope.frequencies", std::ssize(rope.frequencies), 1,
+           attention.head_size / 2);
+    require(rope.long_frequencies.empty() || rope.long_frequencies.size() == rope.frequencies.size(),
+            "attention.own_rope must have as many long_frequencies as frequencies, or none");
+    if (!rope.long_frequencies.empty() || rope.query_growth != 0)
+      within("attention.own_rope.context", rope.context, 1, kMaxPositions);
+    require(rope.query_growth == 0 || 2 * std::ssize(rope.frequencies) == attention.head_size,
+            "attention.own_rope.query_growth needs a RoPE of the whole head");
+  }
+
+  void check_lender(const BlockSpec& block, const Architecture& model) {
+    const AttentionSpec& own = block.attention;
+    if (!own.keys_from) return;
+    within("attention.keys_from", *own.keys_from, 0, &block - model.blocks.data() - 1);
+    if (!flaw_.empty()) return;
+    const BlockSpec& lender = model.blocks[*own.keys_from];
+    require(has_attention(lender) && !lender.attention.keys_from &&
+                lender.attention.kv_heads == own.kv_heads && lender.attention.head_size == own.head_size,
+            "attention.keys_from must be a block with keys of its own, and the same kv_heads and head_size");
+  }
+
+  void check(const GatedDeltaSpec& layer) {
+    within("gated_delta.value_heads", layer.value_heads, 1, kMaxHeads);
+    require(layer.key_heads > 0 && layer.value_heads % layer.key_heads == 0,
+            "gated_delta.key_heads must divide the value_heads");
+    within("gated_delta.key_size", layer.key_size, 1, ops::DeltaShape::kMostSize);
+    within("gated_delta.value_size", layer.value_size, 1, ops::DeltaShape::kMostSize);
+    require(layer.in.names.size() == 4, "gated_delta.in must have 4 names");
+    check("gated_delta.in", layer.in, 4);
+    check("gated_delta.convolution", layer.convolution);
+    name("gated_delta.a_log", layer.a_log);
+    name("gated_delta.dt_bias", layer.dt_bias);
+    check("gated_delta.norm", layer.norm);
+    check("gated_delta.out", layer.out, 1);
+  }
+
+  void check(std::string_view member, const ConvolutionSpec& convolution) {
+    within(fmt::format("{}.taps", member), convolution.taps, 1, ops::Convolution::kMostTaps);
+    if (!is_spread(convolution.deviation))
+      fail(fmt::format("{}.deviation must be a finite number, not below 0", member));
+    name(member, convolution.name);
   }
 
   void check(std::string_view member, const LinearSpec& linear, size_t modules) {
@@ -100,11 +205,52 @@ class Inspector {
   }
 
   std::string place_, flaw_;
+  std::optional<int64_t> config_head_size_, long_context_;  // of the first block with such a RoPE
   std::set<std::string> names_ = {"lm_head"};
 };
 
 std::string arithmetic_of(const NormSpec& norm) {
-  return fmt::format("{} {}", norm.kind == NormSpec::Kind::rms ? "rms" : "layer", norm.epsilon);
+  return fmt::format("{} {}", norm.kind == NormSpec::Kind::rms ? "rms" : "layer", norm.epsilon) +
+         (norm.offset == 0 ? "" : fmt::format(" plus {}", norm.offset));
+}
+
+// Each member is named only if it differs from its default, so the text of a model without them stays as it
+// was.
+class Additions {
+ public:
+  template <typename T>
+  void add(std::string_view name, const T& value, const T& usual = {}) {
+    if (value != usual) text += fmt::format(" {} {}", name, value);
+  }
+
+  void add_norm(std::string_view name, const std::optional<NormSpec>& norm) {
+    add(name, norm ? arithmetic_of(*norm) : "");
+  }
+
+  std::string text;
+};
+
+std::string additions_of(const BlockSpec& block) {
+  const AttentionSpec& attention = block.attention;
+  Additions all;
+  if (const auto& rope = attention.own_rope) {
+    all.add("rope", fmt::format("{} {} {} {} {}", fmt::join(rope->frequencies, ","), rope->amplitude,
+                                rope->context, fmt::join(rope->long_frequencies, ","), rope->query_growth));
+  }
+  all.add("cap", attention.cap);
+  all.add("v_norm", attention.v_norm_epsilon.value_or(0));
+  all.add("gated", attention.gated);
+  all.add("keys_from", attention.keys_from.value_or(-1), int64_t{-1});
+  all.add_norm("after_attention", block.after_attention_norm);
+  all.add_norm("after_mlp", block.after_mlp_norm);
+  all.add("residual_scale", block.residual_scale, 1.0);
+  all.add("up_holds_gate", block.mlp.up_holds_gate);
+  if (const auto& layer = block.gated_delta)
+    all.add("delta", fmt::format("{} {}", layer->key_heads, arithmetic_of(layer->norm)));
+  if (const auto& layer = block.layer_input)
+    all.add("layer_input",
+            fmt::format("{} {}", static_cast<int>(layer->activation), arithmetic_of(layer->norm)));
+  return all.text;
 }
 
 }  // namespace
@@ -118,10 +264,16 @@ std::string arithmetic_of(const Architecture& architecture) {
                         attention.window, attention.scale.value_or(0), attention.rope,
                         arithmetic_of(block.mlp_norm),
                         block.mlp.activation == MlpSpec::Activation::silu ? "silu" : "gelu_tanh");
-    if (attention.q_norm)
-      text += fmt::format(" {} {}", arithmetic_of(*attention.q_norm), arithmetic_of(*attention.k_norm));
+    if (attention.q_norm) text += " " + arithmetic_of(*attention.q_norm);
+    if (attention.k_norm) text += " " + arithmetic_of(*attention.k_norm);
+    text += additions_of(block);
   }
-  return text;
+  Additions all;
+  all.add("embedding_scale", architecture.embedding_scale, 1.0);
+  all.add("logit_scale", architecture.logit_scale, 1.0);
+  all.add("logit_cap", architecture.logit_cap);
+  if (architecture.layer_embeddings) all.add_norm("layer_embeddings", architecture.layer_embeddings->norm);
+  return text + all.text;
 }
 
 std::string find_flaw(const Architecture& architecture) {

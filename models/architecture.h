@@ -12,6 +12,14 @@ constexpr int64_t kMaxWidth = int64_t{1} << 20;
 constexpr int64_t kMaxHeads = 1024;
 constexpr int64_t kMaxHeadSize = 1024;
 
+inline bool has_attention(const BlockSpec& block) {
+  return !block.gated_delta && !block.short_convolution;
+}
+
+inline bool takes_config_rope(const BlockSpec& block) {
+  return has_attention(block) && block.attention.rope && !block.attention.own_rope;
+}
+
 // What keeps the layers from being built as a family describes them, or "" if nothing does.
 std::string find_flaw(const Architecture& architecture);
 

@@ -17,8 +17,11 @@ BatchLayout::Counts BatchLayout::write(std::span<const Sequence> sequences, std:
 
   Counts counts;
   offsets[0] = 0;
+  const auto first_position = [&](int64_t length) {
+    return static_cast<int32_t>(length > longest_short_document_ ? shape_.sequence_length : 0);
+  };
   const auto end_document = [&](int64_t length) {
-    std::iota(positions + counts.tokens, positions + counts.tokens + length, 0);
+    std::iota(positions + counts.tokens, positions + counts.tokens + length, first_position(length));
     counts.tokens += length;
     offsets[++counts.documents] = static_cast<int32_t>(counts.tokens);
   };
@@ -30,7 +33,8 @@ BatchLayout::Counts BatchLayout::write(std::span<const Sequence> sequences, std:
   }
   counts.real_tokens = counts.tokens;
 
-  if (cached_tokens > 0) positions[0] = static_cast<int32_t>(cached_tokens);
+  if (cached_tokens > 0)
+    positions[0] = first_position(cached_tokens + 1) + static_cast<int32_t>(cached_tokens);
   const int64_t granule =
       cached_tokens > 0 ? 1 : round_up(divide_up(shape_.tokens, 32), shape_.token_multiple);
   const int64_t all = padded(counts.tokens, granule);

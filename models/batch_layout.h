@@ -20,7 +20,9 @@ class BatchLayout {
     int64_t scored_rows = 0;  // by the head, padding included
   };
 
-  explicit BatchLayout(const BatchShape& shape) : shape_(shape) {}
+  // See Model::longest_short_document.
+  explicit BatchLayout(const BatchShape& shape, int64_t longest_short_document = INT64_MAX)
+      : shape_(shape), longest_short_document_(longest_short_document) {}
 
   int64_t bytes() const { return (kOffsets * shape_.tokens + shape_.tokens + 1) * size_of(DType::i32); }
 
@@ -47,6 +49,7 @@ class BatchLayout {
   int64_t compact_targets(int64_t tokens, int64_t granule, std::byte* host) const;
 
   BatchShape shape_;
+  int64_t longest_short_document_;
 };
 
 }  // namespace strata::models

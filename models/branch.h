@@ -1,37 +1,28 @@
 #pragma once
 
-// A block is a list of residual branches. A family names its layers in a BlockSpec, and a lowering arranges
-// them.
+// A block is a list of residual branches. A family describes it in a BlockSpec, which is lowered to those.
 
-#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
 
-#include "models/layers/rope.h"
-#include "strata/family.h"
+#include "models/layers/norm.h"
+#include "models/layers/sublayer.h"
 
 namespace strata::models {
 
-struct Model;
-class ActivationLayout;
-class Sublayer;
-class UnitGroups;
-
-// output = input + after(body(before(input)))
-struct BranchSpec {
-  std::optional<NormSpec> before, after;
-  std::function<std::unique_ptr<Sublayer>(Model&, UnitGroups&, ActivationLayout&)>
-      body;  // builds one rank's share
+// output = input + scale * after(body(before(input)))
+struct Branch {
+  std::optional<Norm> before;
+  std::unique_ptr<Sublayer> body;
+  std::optional<Norm> after;
+  float scale = 1;
 };
 
-BranchSpec attention_branch(const AttentionSpec& spec, const std::optional<Rope>& rope);
-BranchSpec mlp_branch(const MlpSpec& spec);
+// Builds one rank's share of that block of the model.
+std::vector<Branch> lower_block(int64_t block, const BlockParts& parts);
 
-// `rope` is what the config describes.
-using Lowering = std::vector<BranchSpec> (*)(const BlockSpec& block, const std::optional<Rope>& rope);
-
-// Attention and then the MLP, each with its norm before it.
-std::vector<BranchSpec> pre_norm_branches(const BlockSpec& block, const std::optional<Rope>& rope);
+// The values that go from one block to others.
+std::vector<SkipRoute> skip_routes(const Architecture& architecture);
 
 }  // namespace strata::models

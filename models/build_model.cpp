@@ -4,6 +4,7 @@
 
 #include "core/text.h"
 #include "models/families/families.h"
+#include "models/rope_config.h"
 #include "models/units/block.h"
 #include "models/units/head.h"
 
@@ -32,14 +33,9 @@ Model read_outline(const ConfigReader& config, std::span<const Family> others) {
   if (const std::string flaw = find_flaw(*spec); !flaw.empty())
     throw config.error("model_type",
                        fmt::format("is {}, and in that family's model {}.", quote(model.family), flaw));
-  std::optional<Rope> rope;
-  if (std::ranges::any_of(spec->blocks, [](const BlockSpec& block) { return block.attention.rope; }))
-    rope =
-        Rope::read(config, spec->blocks.front().attention.head_size, spec->max_positions, spec->rope_theta);
-  std::vector<std::vector<BranchSpec>> branches;
-  for (const BlockSpec& block : spec->blocks)
-    branches.push_back((is_built_in ? family->lower : pre_norm_branches)(block, rope));
-  model.branches = std::make_shared<const decltype(branches)>(std::move(branches));
+  if (const auto first = std::ranges::find_if(spec->blocks, takes_config_rope); first != spec->blocks.end())
+    model.config_rope =
+        read_rope(config, {first->attention.head_size, spec->max_positions, spec->rope_theta});
   return model;
 }
 
@@ -50,7 +46,7 @@ Model assemble(const Model& origin, const TensorShare& share, const Tuning& tuni
   Model model = {.family = origin.family,
                  .is_built_in = origin.is_built_in,
                  .architecture = origin.architecture,
-                 .branches = origin.branches,
+                 .config_rope = origin.config_rope,
                  .config = origin.config,
                  .naming = {.optional_prefix = spec.optional_prefix},
                  .share = share,
@@ -64,14 +60,15 @@ Model assemble(const Model& origin, const TensorShare& share, const Tuning& tuni
   };
 
   EmbeddingSpec embedding = {.tokens = table(spec.token_embedding, spec.vocabulary_size),
-                             .padding_id = static_cast<int32_t>(spec.padding_id.value_or(-1))};
+                             .padding_id = static_cast<int32_t>(spec.padding_id.value_or(-1)),
+                             .scale = static_cast<float>(spec.embedding_scale)};
   if (!spec.position_embedding.empty())
     embedding.positions = table(spec.position_embedding, spec.max_positions);
   model.units.push_back(std::make_unique<Embedding>(embedding, model));
 
-  for (size_t block = 0; block < spec.blocks.size(); ++block)
-    model.units.push_back(
-        std::make_unique<Block>(spec.blocks[block].name, origin.branches->at(block), model));
+  const std::vector<SkipRoute> routes = skip_routes(spec);
+  for (int64_t block = 0; block < model.layers; ++block)
+    model.units.push_back(std::make_unique<Block>(block, routes, model));
 
   if (spec.tied) {
     model.naming.tied_copy = "lm_head.weight";

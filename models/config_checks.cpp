@@ -33,6 +33,7 @@ void refuse_other_models(const ConfigReader& config) {
   if (config.find("is_encoder_decoder") != nullptr && config.flag("is_encoder_decoder", false))
     throw config.unsupported("is_encoder_decoder", "It trains decoder-only models.");
   for (const char* key : {"per_layer_config", "pruned_heads", "configuration_files"}) {
+    if (std::ranges::count(config.asked(), key) > 0) continue;  // the family has read it
     const Json* value = config.find(key);
     if (value != nullptr && value->dump() != "{}" && value->dump() != "[]")
       throw config.unsupported(key, "The top-level keys of this file must describe every layer.");
@@ -53,16 +54,18 @@ void refuse_other_models(const ConfigReader& config) {
   }
 }
 
-// `transformers` 5 loads no such llama. One that exists already can still be trained, for version 4.
-void check_llama_width(const ConfigReader& config, ConfigOrigin origin, const Model& model,
-                       Reporter& reporter) {
-  if (!model.is_built_in || model.family != "llama" || model.width % config.size("num_attention_heads") == 0)
+// `transformers` 5 loads no such model. One that exists already can still be trained, for version 4.
+void check_width(const ConfigReader& config, ConfigOrigin origin, const Model& model, Reporter& reporter) {
+  constexpr std::string_view kStrict[] = {"llama", "gemma2", "gemma3_text"};
+  if (!model.is_built_in || std::ranges::count(kStrict, model.family) == 0 ||
+      model.width % model.architecture->blocks[0].attention.heads == 0)
     return;
-  constexpr std::string_view kProblem =
+  const std::string problem = fmt::format(
       "is not a multiple of num_attention_heads, so `transformers` 5 will not load this model. Change one of "
-      "the two, or use model_type mistral with sliding_window null.";
-  if (origin == ConfigOrigin::job) throw config.error("hidden_size", kProblem);
-  reporter.notice(config.error("hidden_size", kProblem).what());
+      "the two{}.",
+      model.family == "llama" ? ", or use model_type mistral with sliding_window null" : "");
+  if (origin == ConfigOrigin::job) throw config.error("hidden_size", problem);
+  reporter.notice(config.error("hidden_size", problem).what());
 }
 
 void check_token_ids(const ConfigReader& config) {
@@ -97,7 +100,7 @@ void check_unread_keys(const ConfigReader& config, std::span<const std::string_v
 
 void check_config(const ConfigReader& config, ConfigOrigin origin, const Model& model, Reporter& reporter) {
   if (origin != ConfigOrigin::run) refuse_other_models(config);
-  check_llama_width(config, origin, model, reporter);
+  check_width(config, origin, model, reporter);
   mention_dropout(config, reporter);
   if (origin != ConfigOrigin::job) return;
   check_token_ids(config);

@@ -1,5 +1,6 @@
 #include "models/config_reader.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/text.h"
@@ -39,8 +40,16 @@ ConfigReader::ConfigReader(const Json& object, std::string source)
 
 template <typename T>
 T ConfigReader::recorded(std::string_view key, T value) const {
-  if (prefix_.empty() && object_->find(key) != nullptr) record_->as_read.set(key, value);
+  const bool is_stated =
+      object_->find(key) != nullptr || (defaults_ != nullptr && defaults_->find(key) != nullptr);
+  if (prefix_.empty() && is_stated) record_->as_read.set(key, value);
   return value;
+}
+
+ConfigReader ConfigReader::with_defaults(std::string_view defaults) const {
+  ConfigReader reader = *this;
+  reader.defaults_ = &record_->defaults.emplace_back(Json::parse(defaults, "a family's defaults"));
+  return reader;
 }
 
 std::vector<std::string> ConfigReader::asked() const {
@@ -52,7 +61,9 @@ std::vector<std::string> ConfigReader::asked() const {
 }
 
 const Json* ConfigReader::find(std::string_view key) const {
-  return is_null(key) ? nullptr : object_->find(key);
+  if (is_null(key)) return nullptr;
+  const Json* own = object_->find(key);
+  return own != nullptr || defaults_ == nullptr ? own : defaults_->find(key);
 }
 
 bool ConfigReader::is_null(std::string_view key) const {
@@ -102,6 +113,17 @@ std::string ConfigReader::text(std::string_view key, const std::optional<std::st
   return *value->string();
 }
 
+std::vector<double> ConfigReader::positives(std::string_view key, int64_t count) const {
+  const Json* list = find(key);
+  std::vector<double> numbers;
+  for (const Json& entry : list != nullptr && list->array() != nullptr ? *list->array() : Json::Array())
+    numbers.push_back(number_in(&entry).value_or(0));
+  const auto is_positive = [](double number) { return number >= kSmallestReal && number <= kLargestReal; };
+  if (std::ssize(numbers) != count || !std::ranges::all_of(numbers, is_positive))
+    throw error(key, fmt::format("must be a list of {} numbers above 0.", count));
+  return numbers;
+}
+
 std::optional<ConfigReader> ConfigReader::section(std::string_view key) const {
   const Json* value = find(key);
   if (value == nullptr) return {};
@@ -109,6 +131,7 @@ std::optional<ConfigReader> ConfigReader::section(std::string_view key) const {
   if (value->object()->empty()) return {};
   ConfigReader reader = *this;
   reader.object_ = value;
+  reader.defaults_ = nullptr;
   reader.prefix_ = fmt::format("{}{}.", prefix_, key);
   return reader;
 }
@@ -118,8 +141,8 @@ InputError ConfigReader::error(std::string_view key, std::string_view problem) c
 }
 
 InputError ConfigReader::unsupported(std::string_view key, std::string_view supported) const {
-  return error(
-      key, fmt::format("is {}, which Strata does not implement. {}", spell(*object_->find(key)), supported));
+  return error(key, fmt::format("is {}, which Strata does not implement. {}",
+                                spell(find(key) != nullptr ? *find(key) : Json()), supported));
 }
 
 InputError ConfigReader::expected(std::string_view key, std::string_view what) const {

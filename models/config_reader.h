@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <list>
 #include <memory>
 #include <optional>
 #include <string>
@@ -21,6 +22,10 @@ class ConfigReader {
   // Keeps a reference to `object`.
   ConfigReader(const Json& object, std::string source);
 
+  // A reader that finds the members of `defaults`, a JSON object, where this object lacks them. Numbers among
+  // them become part of as_read.
+  ConfigReader with_defaults(std::string_view defaults) const;
+
   const Json* find(std::string_view key) const;
   bool is_null(std::string_view key) const;  // present, and null
 
@@ -31,6 +36,7 @@ class ConfigReader {
   double positive(std::string_view key, std::optional<double> fallback = {}) const;
   bool flag(std::string_view key, bool fallback) const;
   std::string text(std::string_view key, const std::optional<std::string>& fallback = {}) const;
+  std::vector<double> positives(std::string_view key, int64_t count) const;
   std::optional<ConfigReader> section(std::string_view key) const;  // nothing for an empty object too
 
   // "config.json: KEY PROBLEM"
@@ -53,6 +59,7 @@ class ConfigReader {
   struct Record {
     std::vector<std::pair<const Json*, std::string>> asked;  // an object, and a key
     Json as_read;
+    std::list<Json> defaults;
   };
 
   InputError expected(std::string_view key, std::string_view what) const;
@@ -61,6 +68,7 @@ class ConfigReader {
   T recorded(std::string_view key, T value) const;
 
   const Json* object_;
+  const Json* defaults_ = nullptr;
   std::string source_;
   std::string prefix_;  // of the keys of a section
   std::shared_ptr<Record> record_;

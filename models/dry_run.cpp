@@ -201,22 +201,23 @@ std::vector<UnitWork> dry_run(const Model& model, const BatchShape& shape, int64
   context.constants.data = nowhere.next();
   if (model.share.overlaps) context.side = &side;
   for (std::byte*& region : context.regions) region = nowhere.next();
-  const auto hidden = [&] {
-    return Tensor::matrix(nowhere.next(), shape.dtype, model.share.held_tokens(tokens), model.width);
+  std::byte *const input = nowhere.next(), *const d_output = nowhere.next(), *const d_input = nowhere.next();
+  const auto hidden = [&](std::byte* data, int64_t columns) {
+    return Tensor::matrix(data, shape.dtype, model.share.held_tokens(tokens), columns);
   };
-  context.input = hidden();
-  context.d_output = hidden();
-  if (trains) context.d_input = hidden();
   context.loss = Tensor::vector(nowhere.next(), DType::f64, 1);
   if (!trains) context.last_logits = Tensor::vector(nowhere.next(), DType::f32, model.vocabulary_size);
-  const Tensor output = hidden();
-  std::byte* const state = nowhere.next();
+  std::byte *const output = nowhere.next(), *const state = nowhere.next();
 
   std::vector<UnitWork> all;
-  for (const auto& unit : model.units) {
-    const std::vector<int> groups = unit->cost(shape).groups;
+  for (int64_t input_columns = 0; const auto& unit : model.units) {
+    const UnitCost cost = unit->cost(shape);
+    context.input = hidden(input, input_columns);
+    if (trains) context.d_input = hidden(d_input, input_columns);
+    context.d_output = hidden(d_output, cost.output_columns);
+    input_columns = cost.output_columns;
     std::vector<BoundGroup> bound;
-    for (const int number : groups) {
+    for (const int number : cost.groups) {
       const ParameterGroup& group = model.groups[number];
       const Tensor gradients = Tensor::vector(state, DType::f32, group.elements());
       bound.push_back({&group, Tensor::vector(state, shape.dtype, group.elements()), gradients, true});
@@ -229,7 +230,8 @@ std::vector<UnitWork> dry_run(const Model& model, const BatchShape& shape, int64
       side.join();
       return std::exchange(stream.noted, {});
     };
-    UnitWork& work = all.emplace_back(UnitWork{.forward = note(&Unit::forward, output)});
+    UnitWork& work =
+        all.emplace_back(UnitWork{.forward = note(&Unit::forward, hidden(output, cost.output_columns))});
     if (!trains) continue;
     work.recompute = note(&Unit::forward, {});
     work.restore_cheap = note(&Unit::restore_cheap, {});

@@ -1,6 +1,9 @@
 #include "models/model.h"
 
+#include <numeric>
 #include <span>
+
+#include "models/layers/rope.h"
 
 namespace strata::models {
 
@@ -9,11 +12,18 @@ int Model::add_group(ParameterGroup group) {
   return static_cast<int>(groups.size()) - 1;
 }
 
-int64_t Model::add_rope(const Rope& rope) {
+int64_t Model::most_tensor_ranks() const {
+  int64_t most = 0;
+  for (const auto& [name, count] : evenly_split) most = std::gcd(most, count);
+  return most;
+}
+
+int64_t Model::add_rope(const RopeSpec& rope) {
+  if (!rope.long_frequencies.empty()) longest_short_document = rope.context;
   int64_t offset = 0;
-  for (const Rope& known : ropes) {
+  for (const RopeSpec& known : ropes) {
     if (known == rope) return offset;
-    offset += known.head_size();
+    offset += floats_per_position(known);
   }
   ropes.push_back(rope);
   return offset;
@@ -60,7 +70,7 @@ ModelCost Model::cost(const BatchShape& shape) const {
   for (UnitCost& unit : std::span(cost.units).subspan(1)) {
     for (const int group : unit.groups) {
       for (const ParameterGroup::Member& member : groups[group].members()) {
-        if (member.view.frozen() && member.view.decayed)
+        if (member.view.frozen() && member.view.decayed && !member.piece.parameter.is_looked_up)
           unit.frozen_flops_per_token += 2.0 * static_cast<double>(member.view.rows * member.view.columns);
       }
     }
@@ -70,15 +80,16 @@ ModelCost Model::cost(const BatchShape& shape) const {
     cost.tied_group = trains_rows ? cost.units.front().groups.back() : table;
     if (trains_rows) cost.tied_tokens = tuning.lora->tokens.begin()->second;
   }
-  for (const Rope& rope : ropes)
-    cost.constant_bytes += shape.sequence_length * rope.head_size() * size_of(DType::f32);
+  for (const RopeSpec& rope : ropes)
+    cost.constant_bytes += shape.sequence_length * floats_per_position(rope) * size_of(DType::f32);
   cost.logit_bytes = vocabulary_size * size_of(DType::f32);
   return cost;
 }
 
 std::vector<float> Model::constants(int64_t sequence_length) const {
   std::vector<float> all;
-  for (const Rope& rope : ropes) std::ranges::copy(rope.table(sequence_length), std::back_inserter(all));
+  for (const RopeSpec& rope : ropes)
+    std::ranges::copy(rope_table(rope, sequence_length), std::back_inserter(all));
   return all;
 }
 

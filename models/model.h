@@ -2,11 +2,12 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "core/json.h"
-#include "models/branch.h"
 #include "models/tuning.h"
 #include "models/unit.h"
 #include "strata/family.h"
@@ -18,7 +19,7 @@ struct Model {
   std::string family;
   bool is_built_in = true;
   std::shared_ptr<const Architecture> architecture;
-  std::shared_ptr<const std::vector<std::vector<BranchSpec>>> branches;  // of each of its blocks
+  std::optional<RopeSpec> config_rope;  // for the layers that have none of their own
   Json config;
   FileNaming naming;
   TensorShare share;
@@ -28,8 +29,18 @@ struct Model {
   int64_t layers = 0;
   int64_t vocabulary_size = 0;
   int64_t max_positions = 0;                          // a hard limit, unless positions come from RoPE alone
-  std::vector<Rope> ropes;                            // each different one
+  std::vector<RopeSpec> ropes;                        // each different one
   std::vector<ops::AttentionShape> attention_shapes;  // of this rank's heads; each different one
+
+  // With LongRoPE, a longer document's positions count from the sequence length, in the second half of RoPE's
+  // tables.
+  int64_t longest_short_document = INT64_MAX;
+
+  // What tensor-parallel ranks must have equal parts of, by its name, such as "key/value heads".
+  std::set<std::pair<std::string, int64_t>> evenly_split;
+
+  // An estimate for a GPU that is not at hand: the most that a backward kernel takes for each token.
+  int64_t scratch_bytes_per_token = 0;
 
   std::vector<ParameterGroup> groups;
   std::vector<std::unique_ptr<Unit>> units;
@@ -37,8 +48,11 @@ struct Model {
   // Gives the new group's number.
   int add_group(ParameterGroup group);
 
+  // The tensor-parallel degree must divide this.
+  int64_t most_tensor_ranks() const;
+
   // Gives where its table starts among the constants, in floats for each position.
-  int64_t add_rope(const Rope& rope);
+  int64_t add_rope(const RopeSpec& rope);
 
   // Whole, whatever the share. The first has the adapters too.
   std::vector<Parameter> parameters() const;

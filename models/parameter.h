@@ -27,7 +27,9 @@ struct Parameter {
   Initializer initializer;
   bool stored_transposed = false;  // files hold [columns, rows]
   bool is_adapter = false;
-  bool frozen = false;  // set by its group
+  bool frozen = false;        // set by its group
+  bool is_looked_up = false;  // a block's table, which takes part in no product
+  std::vector<int64_t> file_shape;
 
   int64_t row_length() const { return shape.size() == 1 ? 1 : shape[1]; }
   int64_t elements() const { return shape[0] * row_length(); }

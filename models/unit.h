@@ -15,6 +15,11 @@ namespace strata::models {
 // Any run of tokens that a rank holds is a multiple of this, which keeps every activation aligned.
 constexpr int64_t kTokenMultiple = 16;
 
+// `transformers` rounds the scale of an embedding so, and models are trained with that.
+inline float rounded_to(DType dtype, float value) {
+  return dtype == DType::bf16 ? bf16_to_float(float_to_bf16(value)) : value;
+}
+
 // The largest micro-batch of a job.
 struct BatchShape {
   int64_t tokens = 0;
@@ -28,7 +33,7 @@ struct BatchShape {
 // all T tokens, or only those with a target, in order, and then some padding.
 struct Batch {
   ConstTensor ids;        // [T] i32
-  ConstTensor positions;  // [T] i32, from 0 in each document
+  ConstTensor positions;  // [T] i32, from 0 in each document; but see Model::longest_short_document
   ConstTensor targets;    // [S] i32
   ConstTensor weights;    // [S] fp32: gradients are those of the rows' losses, each times its weight
   ops::Documents documents;
@@ -74,10 +79,14 @@ struct UnitContext {
   std::span<const BoundGroup> groups;    // as listed in UnitCost::groups
   std::array<std::byte*, kRegionCount> regions = {};
 
-  ConstTensor input, d_output;  // [the tokens that the rank holds, width]
+  ConstTensor input, d_output;  // [the tokens that the rank holds, UnitCost::output_columns of their unit]
   Tensor output, d_input;
 
-  // For generation: the keys and values of the tokens before this micro-batch, to which its own are added.
+  // For sublayers: the columns of the block's input that follow the stream's. See models/skips.h.
+  ConstTensor skipped;
+  Tensor d_skipped;
+
+  // For generation: what the unit remembers of the tokens before this micro-batch, such as keys and values.
   // After any such tokens, the micro-batch has one real token.
   std::byte* cache = nullptr;
   int64_t cached_tokens = 0;
@@ -97,6 +106,12 @@ struct UnitContext {
     return view.rows == 0 ? Tensor() : group_of(view).gradient(view);
   }
   bool accumulates(const ParameterView& view) const { return group_of(view).accumulate; }
+
+  // For kernels that add to only a part of a gradient: zeroes it if it holds garbage.
+  Tensor started_gradient(const ParameterView& view) const {
+    if (!gradient(view).empty() && !accumulates(view)) launch(ops::Zero{gradient(view)});
+    return gradient(view);
+  }
 
   const BoundGroup& group_of(const ParameterView& view) const {
     for (const BoundGroup& bound : groups) {

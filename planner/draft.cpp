@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <numeric>
 
 #include "core/cpu/cpu_device.h"
@@ -54,6 +55,21 @@ Offload fill_roughly(Plan plan, int rank, const Problem& problem, const Settings
       return fill_tiers(plan, rank, tiers, limit, footprint_of);
   }
   return plan.offload;
+}
+
+void take_mean_block(SizedModel& model) {
+  const std::span blocks = std::span(model.cost.units).subspan(1, model.cost.units.size() - 2);
+  for (int64_t UnitCost::*bytes : {&UnitCost::output_bytes, &UnitCost::kept_bytes, &UnitCost::cheap_bytes,
+                                   &UnitCost::pending_bytes, &UnitCost::workspace_bytes}) {
+    double sum = 0;
+    for (const UnitCost& block : blocks) sum += static_cast<double>(block.*bytes);
+    model.mean_block.*bytes = std::llround(sum / static_cast<double>(blocks.size()));
+  }
+  for (const UnitCost& block : blocks) {
+    for (const int group : block.groups)
+      model.block_elements += static_cast<double>(model.cost.groups[group].elements);
+  }
+  model.block_elements /= static_cast<double>(blocks.size());
 }
 
 }  // namespace
@@ -208,15 +224,15 @@ double Problem::host_update_share(const Worker& worker) const {
   return host / (host + worker.card->pcie_rate / (4 + state_bytes));
 }
 
-// That of a GPU is cuBLAS's workspace on each stream, and two fp32 copies of attention's queries.
+// That of a GPU is cuBLAS's workspace on each stream, and what the model estimates.
 int64_t Problem::scratch_bytes(const Worker& worker, const CompiledPlan& draft, int tensor) const {
   const std::lock_guard lock(mutex_);
   const models::BatchShape& shape = draft.shape;
   const bool sequence = draft.plan.layout.splits_sequence, trains = purpose == Purpose::train;
   const Model& share = share_of(tensor, sequence);
-  if (const ops::AttentionShape& heads = share.attention_shapes.front(); !worker.card->is_cpu())
+  if (!worker.card->is_cpu())
     return (share.share.overlaps ? 96 : 64) * kMiB +
-           (trains ? 2 * shape.tokens * heads.heads * heads.head_size * size_of(DType::f32) : 0);
+           (trains ? shape.tokens * share.scratch_bytes_per_token : 0);
   const int threads = worker.card->threads;
   const auto [entry, is_new] = scratch_.try_emplace(
       {tensor, sequence, shape.tokens, shape.token_multiple, shape.logit_tokens, threads});
@@ -241,6 +257,7 @@ const SizedModel& Problem::sized(int tensor, bool sequence, const models::BatchS
   if (!is_new) return entry->second;
   const Model& share = share_of(tensor, sequence);
   entry->second.cost = share.cost(shape);
+  take_mean_block(entry->second);
   if (cluster.has_rates) entry->second.work = models::dry_run(share, shape, count, true);
   return entry->second;
 }

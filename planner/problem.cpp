@@ -84,7 +84,7 @@ Problem::Problem(const Request& request, const Cluster& cluster)
       good_tokens(on_cpus ? kGoodTokensOnCpu : kGoodTokensOnGpu),
       most_micro_batch(std::max<int64_t>(1, good_tokens / sequence_length)),
       layers(static_cast<int>(model.layers)),
-      kv_heads(static_cast<int>(model.attention_shapes.front().kv_heads)),
+      most_tensor_ranks(static_cast<int>(model.most_tensor_ranks())),
       dtype(dtype_for(job, workers)) {
   if (!is_started && job.device && (job.device == job::DeviceChoice::cpu) != on_cpus) {
     throw InputError("{} is {}, but the cluster has {}. Use auto, or another cluster.", job.locate("device"),

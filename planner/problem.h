@@ -32,6 +32,11 @@ constexpr int kHeldCheckpoints = 2;
 struct SizedModel {
   ModelCost cost;
   std::vector<UnitWork> work;
+
+  // Blocks may differ. The search's first estimates take the mean of their bytes and of their groups'
+  // elements.
+  UnitCost mean_block;
+  double block_elements = 0;
 };
 
 // Its methods may be called from several threads at once.
@@ -94,7 +99,7 @@ class Problem {
   const int64_t sequence_length;
   const int64_t good_tokens;  // in a micro-batch; with more, products get no faster
   const int64_t most_micro_batch;
-  const int layers, kv_heads;
+  const int layers, most_tensor_ranks;
   const DType dtype;
 
   Given given;

@@ -50,8 +50,10 @@ double Engine::total_loss(std::span<const Sequence> sequences) {
 }
 
 std::span<const float> Engine::next_logits(const Sequence& sequence) {
-  const bool goes_on = !cached_.empty() && std::equal(cached_.begin(), cached_.end(), sequence.tokens.begin(),
-                                                      sequence.tokens.end() - 1);
+  // A sequence that becomes long turns all its positions by other angles.
+  const bool goes_on =
+      !cached_.empty() && std::ssize(cached_) != model_.longest_short_document &&
+      std::equal(cached_.begin(), cached_.end(), sequence.tokens.begin(), sequence.tokens.end() - 1);
   const Sequence last = {.tokens = {sequence.tokens.back()}, .targets = {kNoTarget}, .lengths = {1}};
   const Arguments arguments = {.sequences = {goes_on ? &last : &sequence, 1},
                                .cached_tokens = goes_on ? std::ssize(cached_) : 0};

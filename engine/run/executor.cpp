@@ -47,7 +47,7 @@ Executor::Executor(Device& device, const Model& model, const Optimizer& optimize
       process_groups_(process_groups),
       vitals_(host.vitals),
       rank_plan_(plan.rank_plan()),
-      layout_(plan.shape),
+      layout_(plan.shape, model.longest_short_document),
       counts_(plan.plan.micro_batches),
       snapshots_(device, model, plan, memory),
       dispatcher_(device, plan.programs, model.share.overlaps, host.disturbance_seed) {
@@ -210,9 +210,9 @@ void Executor::exchange(const Operands& operands) {
     Range part = binding.part.value();
     if (buffer.role == Role::output || buffer.role == Role::d_output) {
       // A program is laid out for the most tokens. With fewer, each rank's run of them shrinks in proportion.
+      const int64_t columns = rank_plan_.model().units[buffer.owner].output_columns;
       const auto scaled = [&](int64_t elements) {
-        return elements / model_.width * counts_[buffer.micro_batch].tokens / plan_.shape.tokens *
-               model_.width;
+        return elements / columns * counts_[buffer.micro_batch].tokens / plan_.shape.tokens * columns;
       };
       part = {buffer.origin + scaled(part.first - buffer.origin), scaled(part.count)};
     }
@@ -246,15 +246,16 @@ models::UnitContext Executor::bind_unit(const Operands& operands, const Argument
   context.regions = {operands.get(Role::kept).data, operands.get(Role::cheap).data,
                      operands.get(Role::pending).data, operands.get(Role::workspace).data};
 
-  const auto hidden = [&](Role role) {
+  const auto hidden = [&](Role role, int unit) {
     std::byte* data = operands.get(role).data;
     const int64_t tokens = model_.share.held_tokens(context.batch.tokens());
-    return data == nullptr ? Tensor() : Tensor::matrix(data, plan_.shape.dtype, tokens, model_.width);
+    if (data == nullptr) return Tensor();
+    return Tensor::matrix(data, plan_.shape.dtype, tokens, rank_plan_.model().units[unit].output_columns);
   };
-  context.input = hidden(Role::input);
-  context.output = hidden(Role::output);
-  context.d_output = hidden(Role::d_output);
-  context.d_input = hidden(Role::d_input);
+  context.input = hidden(Role::input, action.unit - 1);
+  context.output = hidden(Role::output, action.unit);
+  context.d_output = hidden(Role::d_output, action.unit);
+  context.d_input = hidden(Role::d_input, action.unit - 1);
 
   if (const Tensor cache = operands.get(Role::cache); !cache.empty()) {
     context.cache = cache.data + cache_offsets_[action.unit];

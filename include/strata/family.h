@@ -43,6 +43,7 @@ struct NormSpec {
   std::string name;
   Kind kind = Kind::rms;
   double epsilon = 1e-5;
+  double offset = 0;  // is added to the weight: Gemma's norms multiply by 1 + w
 };
 
 // NAME.weight and NAME.bias, of one module or of several that take the same input.
@@ -51,6 +52,18 @@ struct LinearSpec {
   bool bias = false;
   double deviation = 0.02;         // of random weights
   bool stored_transposed = false;  // files hold [inputs, outputs], as GPT-2's do
+};
+
+// Rotary positions, which turn the first 2 n elements of each head in pairs (i, i + n).
+struct RopeSpec {
+  std::vector<float> frequencies;  // [n], in radians for each position
+  float amplitude = 1;             // multiplies the cosines and sines
+
+  int64_t context = 0;                  // the length that a model was first trained on, for the next two
+  std::vector<float> long_frequencies;  // LongRoPE: [n], for all tokens of a document longer than that
+  float query_growth = 0;  // queries are multiplied by 1 + this * ln(1 + floor(position / context))
+
+  bool operator==(const RopeSpec&) const = default;
 };
 
 // Causal self-attention.
@@ -64,6 +77,49 @@ struct AttentionSpec {
   LinearSpec out;
   bool rope = false;  // rotates each element of a head's first half with its match in the second
   std::optional<NormSpec> q_norm, k_norm;  // of each head, before RoPE; both or neither
+
+  std::optional<RopeSpec> own_rope;      // with `rope`, in place of the one that the config describes
+  double cap = 0;                        // if positive, a scaled score s becomes cap * tanh(s / cap)
+  bool norms_span_heads = false;         // q_norm and k_norm each take all heads as one vector
+  std::optional<double> v_norm_epsilon;  // each head's values get an RMS norm without weights
+
+  // q's module gives [query, gate] for each head, and sigmoid(gate) multiplies that head's result.
+  bool gated = false;
+
+  // The values are the keys, as they are before k_norm. `qkv` is {q, k}.
+  bool values_are_keys = false;
+
+  // The number of an earlier block, whose keys and values this one uses. `qkv` is {q}, and there is no
+  // k_norm.
+  std::optional<int64_t> keys_from;
+};
+
+// NAME.weight, [channels, 1, taps], and NAME.bias: a causal convolution of each channel by itself.
+struct ConvolutionSpec {
+  std::string name;
+  int64_t taps = 0;  // at most 8
+  bool bias = false;
+  double deviation = 0.02;
+};
+
+// out(c * convolution(b * x)), where [b | c | x] = in(input) and each is as wide as the model.
+struct ShortConvolutionSpec {
+  LinearSpec in;  // one module
+  ConvolutionSpec convolution;
+  LinearSpec out;
+};
+
+// Gated DeltaNet: out(norm(delta_rule(q, k, v, a, b)) * silu(z)), where [q | k | v] = silu(convolution(qkv)).
+struct GatedDeltaSpec {
+  int64_t key_heads = 0;
+  int64_t value_heads = 0;  // a multiple of key_heads
+  int64_t key_size = 0;     // both at most 256
+  int64_t value_size = 0;
+  LinearSpec in;  // {qkv, z, b, a}
+  ConvolutionSpec convolution;
+  std::string a_log, dt_bias;  // the whole names of these tensors
+  NormSpec norm;               // of each head
+  LinearSpec out;
 };
 
 // down(activation(up(x))), or with two names in `up`, down(activation(gate(x)) * up(x)).
@@ -74,6 +130,24 @@ struct MlpSpec {
   Activation activation = Activation::silu;
   LinearSpec up;  // {up} or {gate, up}
   LinearSpec down;
+  bool up_holds_gate = false;  // `up` is one module, whose outputs are the gate's and then its own
+};
+
+// Gemma 4's per-layer embeddings. Block l gets the l-th run of `width` values of
+// (sqrt(width) * table[id] + norm(projection(embedding))) / sqrt(2).
+struct LayerEmbeddingsSpec {
+  int64_t width = 0;
+  std::string table;    // the module's name
+  int64_t entries = 0;  // of the table; no fewer than the vocabulary has
+  LinearSpec projection;
+  NormSpec norm;  // of each run
+};
+
+// The third branch of such a block: norm(out(activation(gate(x)) * its per-layer embedding)).
+struct LayerInputSpec {
+  MlpSpec::Activation activation = MlpSpec::Activation::gelu_tanh;
+  LinearSpec gate, out;
+  NormSpec norm;
 };
 
 // middle = input + attention(norm(input)), output = middle + mlp(norm(middle))
@@ -83,6 +157,18 @@ struct BlockSpec {
   AttentionSpec attention;
   NormSpec mlp_norm;
   MlpSpec mlp;
+
+  // Norms of a branch's result. Where there is one, the norm before it may be left out, with an empty name.
+  std::optional<NormSpec> after_attention_norm, after_mlp_norm;
+  double residual_scale = 1;  // multiplies what attention and the MLP add
+
+  // Either takes the place of `attention`, between the same norms.
+  std::optional<GatedDeltaSpec> gated_delta;
+  std::optional<ShortConvolutionSpec> short_convolution;
+
+  std::optional<LayerInputSpec> layer_input;  // in every block, if the model has layer_embeddings
+  std::string
+      output_scale;  // if not empty, the whole name of an untrained tensor, [1], that multiplies `output`
 };
 
 // An embedding, blocks, a last norm, and a head called lm_head.
@@ -104,6 +190,12 @@ struct Architecture {
   // RoPE follows the config's rope_theta, rope_scaling or rope_parameters. This is its base if they give
   // none.
   double rope_theta = 10000;
+
+  double embedding_scale =
+      1;  // multiplies the embeddings, once rounded to the dtype that the job computes in
+  double logit_scale = 1;
+  double logit_cap = 0;  // if positive, a scaled logit z becomes cap * tanh(z / cap)
+  std::optional<LayerEmbeddingsSpec> layer_embeddings;
 };
 
 struct Family {

@@ -7,15 +7,14 @@
 #include <span>
 
 #include "models/architecture.h"
-#include "models/branch.h"
 #include "models/config_reader.h"
+#include "models/rope_config.h"
 
 namespace strata::models {
 
 struct BuiltInFamily {
   std::string_view model_type;
   Architecture (*describe)(const ConfigReader&);
-  Lowering lower = pre_norm_branches;
 };
 
 std::span<const BuiltInFamily> built_in_families();
@@ -26,20 +25,44 @@ const BuiltInFamily& find_built_in(const ConfigReader& config, std::span<const F
 // By a family that a program brought.
 Architecture describe_outside(const ConfigReader& config, const Family& family);
 
+Architecture describe_gemma2(const ConfigReader& config);
+Architecture describe_gemma3(const ConfigReader& config);
+Architecture describe_gemma4(const ConfigReader& config);
 Architecture describe_gpt2(const ConfigReader& config);
+Architecture describe_granite(const ConfigReader& config);
+Architecture describe_lfm2(const ConfigReader& config);
 Architecture describe_llama(const ConfigReader& config);
+Architecture describe_ministral3(const ConfigReader& config);
 Architecture describe_mistral(const ConfigReader& config);
+Architecture describe_olmo2(const ConfigReader& config);
+Architecture describe_olmo3(const ConfigReader& config);
+Architecture describe_phi3(const ConfigReader& config);
 Architecture describe_qwen2(const ConfigReader& config);
 Architecture describe_qwen3(const ConfigReader& config);
+Architecture describe_qwen3_5(const ConfigReader& config);
+Architecture describe_smollm3(const ConfigReader& config);
 
 // What all families spell alike.
 MlpSpec::Activation read_activation(const ConfigReader& config, std::string_view key,
                                     const std::string& fallback);
 
+constexpr std::string_view kFull = "full_attention";
+constexpr std::string_view kSliding = "sliding_attention";
+
+// The type of each layer, which is kFull or `other`: from layer_types, or else as `is_full` says.
+std::vector<std::string_view> read_layer_types(const ConfigReader& config, std::string_view other,
+                                               const std::function<bool(int64_t layer)>& is_full);
+
+// Of a layer of that type, from sliding_window.
+int64_t read_window(const ConfigReader& config, std::string_view layer_type);
+
+// Of all layers, in a family that has no types of layers.
+int64_t read_common_window(const ConfigReader& config, std::optional<int64_t> fallback = {});
+
 // How a family differs from Llama.
 struct LlamaVariant {
   std::string class_name;
-  int64_t default_max_positions = 0;
+  std::optional<int64_t> default_max_positions;
   std::optional<int64_t> default_kv_heads;   // else one for each query head
   std::optional<int64_t> default_head_size;  // else width / heads
   bool qkv_bias = false;
@@ -47,8 +70,22 @@ struct LlamaVariant {
   bool mlp_bias = false;
   bool head_norms = false;
   std::function<int64_t(int64_t layer)> window = [](int64_t /*layer*/) { return 0; };
+  double norm_offset = 0;
+  std::string_view activation_key = "hidden_act";  // empty: always SiLU
+  std::string_view epsilon_key = "rms_norm_eps";
 };
 
 Architecture describe_llama_variant(const ConfigReader& config, const LlamaVariant& variant);
+
+// A norm like the model's last one.
+inline NormSpec norm_named(std::string name, const Architecture& model) {
+  NormSpec norm = model.last_norm;
+  norm.name = std::move(name);
+  return norm;
+}
+
+// What Gemma 2, 3 and 4 share.
+Architecture describe_gemma_variant(const ConfigReader& config, LlamaVariant variant,
+                                    const std::vector<std::string_view>& layer_types);
 
 }  // namespace strata::models

@@ -1,5 +1,4 @@
 #include "models/families/families.h"
-#include "models/layers/rope.h"
 
 namespace strata::models {
 namespace {
@@ -40,22 +39,25 @@ Architecture describe_llama_variant(const ConfigReader& config, const LlamaVaria
   model.class_name = variant.class_name;
   model.width = config.size("hidden_size", {}, kMaxWidth);
   const int64_t layers = config.size("num_hidden_layers", {}, kMaxLayers);
-  model.max_positions =
-      config.size("max_position_embeddings", variant.default_max_positions, Rope::kMaxPositions);
+  model.max_positions = config.size("max_position_embeddings", variant.default_max_positions, kMaxPositions);
   model.vocabulary_size = config.size("vocab_size");
   model.optional_prefix = "model.";
 
   const AttentionSpec heads = read_heads(config, variant, model.width);
   const int64_t hidden_width = config.size("intermediate_size", {}, 4 * kMaxWidth);
-  const MlpSpec::Activation activation = read_activation(config, "hidden_act", "silu");
-  const auto epsilon = static_cast<float>(config.positive("rms_norm_eps", 1e-6));
+  const MlpSpec::Activation activation = variant.activation_key.empty()
+                                             ? MlpSpec::Activation::silu
+                                             : read_activation(config, variant.activation_key, "silu");
+  const auto epsilon = static_cast<float>(config.positive(variant.epsilon_key, 1e-6));
   const auto deviation = static_cast<float>(config.real("initializer_range", 0.02));
 
   model.deviation = deviation;
   model.token_embedding = "model.embed_tokens";
   model.padding_id = read_padding_id(config, model.vocabulary_size);
 
-  const auto norm = [&](const std::string& name) { return NormSpec{name, NormSpec::Kind::rms, epsilon}; };
+  const auto norm = [&](const std::string& name) {
+    return NormSpec{name, NormSpec::Kind::rms, epsilon, variant.norm_offset};
+  };
   for (int64_t layer = 0; layer < layers; ++layer) {
     const std::string name = fmt::format("model.layers.{}", layer);
     const std::string attention = name + ".self_attn.";

@@ -3,14 +3,28 @@
 namespace strata::models {
 
 Architecture describe_mistral(const ConfigReader& config) {
-  if (config.find("layer_types") != nullptr) {
-    throw config.unsupported("layer_types", "Every layer of a mistral model has the same window.");
-  }
-  const int64_t window = config.is_null("sliding_window") ? 0 : config.size("sliding_window", 4096);
   LlamaVariant variant = {
       .class_name = "MistralForCausalLM", .default_max_positions = 131072, .default_kv_heads = 8};
-  variant.window = [window](int64_t /*layer*/) { return window; };
+  variant.window = [window = read_common_window(config, 4096)](int64_t /*layer*/) { return window; };
   return describe_llama_variant(config, variant);
+}
+
+// Mistral, with queries that grow with their position.
+Architecture describe_ministral3(const ConfigReader& given) {
+  const ConfigReader config = given.with_defaults(R"({
+      "vocab_size": 131072, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 34,
+      "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 262144,
+      "rms_norm_eps": 1e-5, "pad_token_id": 11,
+      "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16, "mscale": 1, "mscale_all_dim": 1,
+                          "original_max_position_embeddings": 16384, "llama_4_scaling_beta": 0.1}})");
+  LlamaVariant variant = {.class_name = "Ministral3ForCausalLM"};
+  variant.window = [window = read_common_window(config)](int64_t /*layer*/) { return window; };
+  Architecture model = describe_llama_variant(config, variant);
+  const RopeSpec rope = read_rope(config, {.head_size = model.blocks[0].attention.head_size,
+                                           .max_positions = model.max_positions,
+                                           .grows_queries = true});
+  for (BlockSpec& block : model.blocks) block.attention.own_rope = rope;
+  return model;
 }
 
 }  // namespace strata::models

@@ -1,4 +1,3 @@
-#include "core/text.h"
 #include "models/families/families.h"
 
 namespace strata::models {
@@ -6,36 +5,19 @@ namespace {
 
 // The window of each layer: as layer_types says, or else from layer max_window_layers on.
 std::vector<int64_t> read_windows(const ConfigReader& config) {
-  const int64_t layers = config.size("num_hidden_layers", {}, kMaxLayers);
   const int64_t first_sliding = config.integer("max_window_layers", 28);
   const int64_t size = config.integer("sliding_window", 4096);
   const bool enabled = config.flag("use_sliding_window", false) && !config.is_null("sliding_window");
   if (enabled && size < 1) throw config.error("sliding_window", "must be at least 1.");
 
   std::vector<int64_t> windows;
-  const Json* types = config.find("layer_types");
-  if (types == nullptr) {
-    for (int64_t layer = 0; layer < layers; ++layer)
-      windows.push_back(enabled && layer >= first_sliding ? size : 0);
-    return windows;
-  }
-  if (types->array() == nullptr || static_cast<int64_t>(types->array()->size()) != layers) {
-    throw config.error("layer_types", fmt::format("must list a type for each of the {} layers.", layers));
-  }
-  for (const Json& entry : *types->array()) {
-    const std::string type = entry.string() != nullptr ? *entry.string() : entry.dump();
-    const bool sliding = type == "sliding_attention";
-    if (!sliding && type != "full_attention") {
-      throw config.error(
-          "layer_types",
-          fmt::format("has {}, which Strata does not implement. It has full_attention and sliding_attention.",
-                      quote(type)));
-    }
-    if (sliding && !enabled) {
+  for (const std::string_view type :
+       read_layer_types(config, kSliding, [&](int64_t layer) { return !enabled || layer < first_sliding; })) {
+    if (type == kSliding && !enabled) {
       throw config.error("layer_types",
                          "has sliding_attention, which needs use_sliding_window and sliding_window.");
     }
-    windows.push_back(sliding ? size : 0);
+    windows.push_back(type == kSliding ? size : 0);
   }
   return windows;
 }

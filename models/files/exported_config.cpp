@@ -24,7 +24,7 @@ void copy_if_set(const Json& from, std::string_view key, Json& to) {
   if (const Json* value = from.find(key); value != nullptr && !value->is_null()) to.set(key, *value);
 }
 
-// The members that are not null, of the section that Rope::read goes by.
+// The members that are not null, of the section that read_rope goes by.
 Json rope_section(const Json& config) {
   Json section = Json::Object{};
   for (const char* key : {"rope_scaling", "rope_parameters"}) {
@@ -59,19 +59,44 @@ void spell_rope(Json& config) {
   config = without(config, {"rope_parameters"});
 }
 
+// What exporting needs to know of a built-in family.
+struct FamilyKeys {
+  std::string_view model_type;
+  bool has_window = false, has_layer_types = false;
+  bool has_plain_rope = true;  // one RoPE of whole heads, which `transformers` 4 knows too
+};
+
+constexpr FamilyKeys kFamilyKeys[] = {{"gpt2", false, false, false},
+                                      {"llama"},
+                                      {"granite"},
+                                      {"olmo2"},
+                                      {"mistral", true},
+                                      {"ministral3", true, false, false},
+                                      {"phi3", true, false, false},
+                                      {"lfm2", false, true},
+                                      {"qwen3_5_text", false, true, false},
+                                      {"qwen2", true, true},
+                                      {"qwen3", true, true},
+                                      {"gemma2", true, true},
+                                      {"smollm3", true, true},
+                                      {"gemma3_text", true, true, false},
+                                      {"gemma4_text", true, true, false},
+                                      {"olmo3", true, true, false}};
+
 // Keys that had no part in training, but with which `transformers` would refuse the model or run another.
-std::vector<std::string_view> harmful_keys(const Json& config, std::string_view family) {
+std::vector<std::string_view> harmful_keys(const Json& config, const FamilyKeys& own) {
+  const std::string_view family = own.model_type;
   std::vector<std::string_view> keys = {
       "auto_map",  // names Python files that the export does not have
       // The generation cache obeys these in every family, and would forget tokens.
-      "attention_chunk_size", "kv_sharing_modes", "num_kv_shared_layers",
+      "attention_chunk_size", "kv_sharing_modes",
       // Version 0.1 trained as if these were absent.
-      "is_encoder_decoder", "per_layer_config", "pruned_heads", "configuration_files"};
+      "is_encoder_decoder", "pruned_heads", "configuration_files"};
+  if (family != "gemma4_text") keys.insert(keys.end(), {"num_kv_shared_layers", "per_layer_config"});
   if (const Json* causal = config.find("is_causal"); causal != nullptr && causal->dump() != "true")
     keys.emplace_back("is_causal");
-  if (family == "gpt2" || family == "llama") keys.emplace_back("sliding_window");
-  if (!family.starts_with("qwen"))
-    keys.emplace_back("layer_types");  // even a null turns mistral into ministral
+  if (!own.has_window) keys.emplace_back("sliding_window");
+  if (!own.has_layer_types) keys.emplace_back("layer_types");  // even a null turns mistral into ministral
   if (family == "gpt2") return keys;
   const double padding = number_at(config, "pad_token_id", 0),
                vocabulary = number_at(config, "vocab_size", 1);
@@ -111,9 +136,10 @@ Json exported_config(const Json& config, DType dtype) {
 
   // A family that a program brought may give any key a meaning of its own, but its RoPE is read as theirs is.
   const std::string_view family = text_at(config, "model_type");
-  constexpr std::string_view kBuiltIn[] = {"gpt2", "llama", "mistral", "qwen2", "qwen3"};
-  if (std::ranges::count(kBuiltIn, family) > 0) exported = without(exported, harmful_keys(config, family));
-  if (family != "gpt2") spell_rope(exported);
+  const auto* own = std::ranges::find(kFamilyKeys, family, &FamilyKeys::model_type);
+  const bool is_built_in = own != std::end(kFamilyKeys);
+  if (is_built_in) exported = without(exported, harmful_keys(config, *own));
+  if (!is_built_in || own->has_plain_rope) spell_rope(exported);
   return exported;
 }
 

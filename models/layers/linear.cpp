@@ -24,11 +24,17 @@ Range own_part(int64_t total, const TensorShare& share) {
 
 }  // namespace
 
-Linear Linear::split_by_outputs(const LinearSpec& spec, int64_t inputs, const std::vector<int64_t>& outputs,
-                                UnitGroups& groups, ActivationLayout& layout) {
-  const TensorShare& share = layout.share();
-  const bool joined = spec.names.size() == 1;
-  const int64_t all = std::accumulate(outputs.begin(), outputs.end(), int64_t{0});
+void Linear::add_sections(size_t module, const std::vector<int64_t>& sections, const TensorShare& share,
+                          std::vector<Rows>& rows) {
+  const int64_t all = std::accumulate(sections.begin(), sections.end(), int64_t{0});
+  for (int64_t before = 0; const int64_t section : sections) {
+    rows.push_back({module, all, share.of(section).from(-before), share.room_for(section)});
+    before += section;
+  }
+}
+
+Linear Linear::of_rows(const LinearSpec& spec, int64_t inputs, const std::vector<Rows>& rows,
+                       UnitGroups& groups, ActivationLayout& layout) {
   const auto frozen_parts = [&](size_t module) {
     return std::pair(groups.tuning().freezes(spec.names[module] + ".weight"),
                      spec.bias && groups.tuning().freezes(spec.names[module] + ".bias"));
@@ -37,26 +43,34 @@ Linear Linear::split_by_outputs(const LinearSpec& spec, int64_t inputs, const st
   Linear linear;
   std::vector<Piece> weights, biases;
   std::vector<Adapters::Section> sections;
-  int64_t before = 0;  // in a joined module
   int64_t column = 0;
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    const size_t module = joined ? 0 : i;
-    const int64_t rows = joined ? all : outputs[i], room = share.room_for(outputs[i]);
-    const Range own = share.of(outputs[i]).from(-before);
-    weights.push_back(Piece::of_rows(weight_of(spec, module, rows, inputs), own, room));
-    biases.push_back(Piece::of_rows(bias_of(spec, module, rows), own, room));
-    sections.push_back({spec.names[module], rows, own, {column, room}});
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const auto& [module, outputs, own, room] = rows[i];
+    weights.push_back(Piece::of_rows(weight_of(spec, module, outputs, inputs), own, room));
+    biases.push_back(Piece::of_rows(bias_of(spec, module, outputs), own, room));
+    sections.push_back({spec.names[module], outputs, own, {column, room}});
     column += room;
-    if (joined) before += outputs[i];
-    if (i + 1 < outputs.size() && (joined || frozen_parts(i) == frozen_parts(i + 1))) continue;
+    if (i + 1 < rows.size() && frozen_parts(module) == frozen_parts(rows[i + 1].module)) continue;
 
     Stack& stack = linear.stacks_.emplace_back();
     stack.weight = groups.declare(kMatrices, std::exchange(weights, {}));
     if (spec.bias) stack.bias = groups.declare(kMatrices, std::exchange(biases, {}));
     stack.columns = {column - stack.weight.rows, stack.weight.rows};
   }
-  linear.adapters_ = Adapters(sections, inputs, own_part(inputs, share), groups, layout);
+  linear.adapters_ = Adapters(sections, inputs, own_part(inputs, layout.share()), groups, layout);
   return linear;
+}
+
+Linear Linear::split_by_outputs(const LinearSpec& spec, int64_t inputs, const std::vector<int64_t>& outputs,
+                                UnitGroups& groups, ActivationLayout& layout) {
+  std::vector<Rows> rows;
+  if (spec.names.size() == 1) {
+    add_sections(0, outputs, layout.share(), rows);
+  } else {
+    for (size_t module = 0; module < outputs.size(); ++module)
+      add_sections(module, {outputs[module]}, layout.share(), rows);
+  }
+  return of_rows(spec, inputs, rows, groups, layout);
 }
 
 Linear Linear::split_by_inputs(const LinearSpec& spec, int64_t inputs, int64_t outputs, UnitGroups& groups,

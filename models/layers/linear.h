@@ -11,6 +11,22 @@ namespace strata::models {
 // y = x W^T + b, and what its adapters add.
 class Linear {
  public:
+  // Rows of a module's matrix that this rank has, with room for them.
+  struct Rows {
+    size_t module = 0;
+    int64_t outputs = 0;  // of the whole module
+    Range own;
+    int64_t room = own.count;
+  };
+
+  // The rank's part of each of the sections that a module's outputs consist of.
+  static void add_sections(size_t module, const std::vector<int64_t>& sections, const TensorShare& share,
+                           std::vector<Rows>& rows);
+
+  // The outputs are those of `rows`, in which each module's are neighbours.
+  static Linear of_rows(const LinearSpec& spec, int64_t inputs, const std::vector<Rows>& rows,
+                        UnitGroups& groups, ActivationLayout& layout);
+
   // Each rank has a part of each of `outputs`, which are the modules or, with one name, the sections of one.
   static Linear split_by_outputs(const LinearSpec& spec, int64_t inputs, const std::vector<int64_t>& outputs,
                                  UnitGroups& groups, ActivationLayout& layout);

@@ -3,16 +3,17 @@
 namespace strata::models {
 
 Mlp::Mlp(const MlpSpec& spec, int64_t width, UnitGroups& groups, ActivationLayout& layout)
-    : kind_(spec.activation == MlpSpec::Activation::silu ? ops::ActivationKind::silu
-                                                         : ops::ActivationKind::gelu_tanh),
+    : kind_(kind_of(spec.activation)),
       up_(Linear::split_by_outputs(
-          spec.up, width, std::vector<int64_t>(spec.up.names.size(), spec.hidden_width), groups, layout)),
+          spec.up, width,
+          std::vector<int64_t>(spec.up_holds_gate ? 2 : spec.up.names.size(), spec.hidden_width), groups,
+          layout)),
       down_(Linear::split_by_inputs(spec.down, spec.hidden_width, width, groups, layout)),
       raised_(layout.declare(Region::kept, up_.outputs())),
       d_raised_(layout.declare(Region::pending, up_.outputs())),
       activated_(layout.declare(Region::cheap, down_.inputs())),
-      d_activated_(spec.up.names.size() == 1 ? d_raised_
-                                             : layout.declare(Region::workspace, down_.inputs())) {}
+      d_activated_(up_.outputs() == down_.inputs() ? d_raised_
+                                                   : layout.declare(Region::workspace, down_.inputs())) {}
 
 void Mlp::forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const {
   up_.forward_into(context, x, context[raised_],

@@ -5,6 +5,10 @@
 
 namespace strata::models {
 
+inline ops::ActivationKind kind_of(MlpSpec::Activation activation) {
+  return activation == MlpSpec::Activation::silu ? ops::ActivationKind::silu : ops::ActivationKind::gelu_tanh;
+}
+
 // y = residual + down(activation(up(x))), over this rank's part of the hidden width.
 class Mlp final : public Sublayer {
  public:

@@ -7,7 +7,10 @@ namespace strata::models {
 Norm::Norm(const NormSpec& spec, int64_t width, UnitGroups& groups)
     : kind_(spec.kind == NormSpec::Kind::rms ? ops::NormKind::rms : ops::NormKind::layer),
       epsilon_(static_cast<float>(spec.epsilon)),
-      weight_(groups.declare(kNorms, {Piece::whole({spec.name + ".weight", {width}, {.mean = 1}})})) {
+      offset_(static_cast<float>(spec.offset)),
+      width_(width),
+      weight_(
+          groups.declare(kNorms, {Piece::whole({spec.name + ".weight", {width}, {.mean = 1 - offset_}})})) {
   if (kind_ == ops::NormKind::layer)
     bias_ = groups.declare(kNorms, {Piece::whole({spec.name + ".bias", {width}})});
 }
@@ -18,7 +21,9 @@ ops::Norm Norm::forward_op(const UnitContext& context, ConstTensor x, Tensor y) 
           .x = x,
           .weight = context.weight(weight_),
           .bias = context.weight(bias_),
-          .y = y};
+          .y = y,
+          .offset = offset_,
+          .width = width_};
 }
 
 ops::NormBackward Norm::backward_op(const UnitContext& context, ConstTensor x, Tensor gradient,
@@ -32,7 +37,10 @@ ops::NormBackward Norm::backward_op(const UnitContext& context, ConstTensor x, T
           .dx = gradient,
           .dweight = context.gradient(weight_),
           .dbias = context.gradient(bias_),
-          .accumulate = context.accumulates(weight_.frozen() && bias_.rows > 0 ? bias_ : weight_)};
+          .accumulate =
+              weight_.rows > 0 && context.accumulates(weight_.frozen() && bias_.rows > 0 ? bias_ : weight_),
+          .offset = offset_,
+          .width = width_};
 }
 
 void Norm::forward(const UnitContext& context, ConstTensor x, Tensor y) const {
@@ -48,6 +56,27 @@ void Norm::backward(const UnitContext& context, ConstTensor x, Tensor partial, T
   tensor_parallel::sum(context, partial, own);
   context.launch(backward_op(context, own_rows(context, x), own, own_rows(context, dresidual)));
   tensor_parallel::gather(context, own, dx);
+}
+
+SplitNorm::SplitNorm(const Norm& norm, int64_t all_columns, ActivationLayout& layout)
+    : norm_(norm),
+      whole_x_(layout.declare(Region::cheap, layout.share().degree > 1 ? all_columns : 0)),
+      whole_y_(layout.declare(Region::workspace, whole_x_.columns)) {}
+
+void SplitNorm::forward(const UnitContext& context, ConstTensor x, Tensor y) const {
+  if (context.share.degree == 1) return context.launch(norm_.forward_op(context, x, y));
+  tensor_parallel::spread_columns(context, x, context[whole_x_]);
+  tensor_parallel::sum(context, context[whole_x_], context[whole_x_]);
+  context.launch(norm_.forward_op(context, context[whole_x_], context[whole_y_]));
+  context.launch(ops::Convert{.x = tensor_parallel::own_columns(context, context[whole_y_]), .y = y});
+}
+
+void SplitNorm::backward(const UnitContext& context, ConstTensor x, Tensor gradient) const {
+  if (context.share.degree == 1) return context.launch(norm_.backward_op(context, x, gradient));
+  const Tensor whole = context[whole_y_];
+  tensor_parallel::spread_columns(context, gradient, whole);
+  norm_.backward(context, context[whole_x_], whole, whole);
+  context.launch(ops::Convert{.x = tensor_parallel::own_columns(context, whole), .y = gradient});
 }
 
 }  // namespace strata::models

@@ -10,6 +10,9 @@ class Norm {
  public:
   Norm(const NormSpec& spec, int64_t width, UnitGroups& groups);
 
+  // An RMS norm without weights.
+  Norm(double epsilon, int64_t width) : epsilon_(static_cast<float>(epsilon)), offset_(1), width_(width) {}
+
   // These two only describe their ops, so that the caller can pair them with others.
   ops::Norm forward_op(const UnitContext& context, ConstTensor x, Tensor y) const;
 
@@ -26,9 +29,25 @@ class Norm {
                 ConstTensor dresidual = {}) const;
 
  private:
-  ops::NormKind kind_;
-  float epsilon_;
+  ops::NormKind kind_ = ops::NormKind::rms;
+  float epsilon_, offset_;
+  int64_t width_;
   ParameterView weight_, bias_;
+};
+
+// A norm whose runs may cross the borders between tensor-parallel ranks, each of which has an equal part of
+// the columns. They put the whole matrix together for it.
+class SplitNorm {
+ public:
+  SplitNorm(const Norm& norm, int64_t all_columns, ActivationLayout& layout);
+
+  // Both take the rank's columns. The first also restores what the second needs.
+  void forward(const UnitContext& context, ConstTensor x, Tensor y) const;
+  void backward(const UnitContext& context, ConstTensor x, Tensor gradient) const;
+
+ private:
+  Norm norm_;
+  Activation whole_x_, whole_y_;  // [T, all_columns], with several ranks; the second serves the gradient too
 };
 
 }  // namespace strata::models

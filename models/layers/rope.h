@@ -1,28 +1,30 @@
 #pragma once
 
+// Rotary positions. The arithmetic is fp32, as in transformers: at long positions its rounding is part of
+// what a model was trained with.
+
 #include <cstdint>
 #include <vector>
 
-#include "models/config_reader.h"
+#include "models/model.h"
 
 namespace strata::models {
 
-// Rotary positions. The arithmetic is fp32, as in transformers: at long positions its rounding is part of
-// what a model was trained with.
-struct Rope {
-  static constexpr int64_t kMaxPositions = int64_t{1} << 40;
+// As ops::Rope takes it: a row for each position, and with long frequencies as many again.
+std::vector<float> rope_table(const RopeSpec& rope, int64_t positions);
+int64_t floats_per_position(const RopeSpec& rope);
 
-  std::vector<float> frequencies;  // radians per position, for each pair of a head's elements
-  float amplitude = 1;
+// Turns heads by one of the model's tables.
+class Rope {
+ public:
+  // Adds its table to `model`.
+  Rope(const RopeSpec& spec, int64_t head_size, Model& model);
 
-  // From rope_theta and rope_scaling, or from rope_parameters.
-  static Rope read(const ConfigReader& config, int64_t head_size, int64_t max_positions, double usual_base);
+  ops::Rope op(const UnitContext& context, Tensor heads, bool backward) const;
 
-  bool operator==(const Rope&) const = default;
-  int64_t head_size() const { return 2 * static_cast<int64_t>(frequencies.size()); }
-
-  // [positions, head_size], as ops::Rope takes it.
-  std::vector<float> table(int64_t positions) const;
+ private:
+  int64_t start_, floats_;  // among the constants, for each position
+  int64_t rotated_, head_size_;
 };
 
 }  // namespace strata::models

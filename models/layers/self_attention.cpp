@@ -14,33 +14,86 @@ ops::AttentionShape own_heads(const AttentionSpec& spec, const TensorShare& shar
           .kv_heads = spec.kv_heads / share.degree,
           .head_size = spec.head_size,
           .window = spec.window,
-          .scale = static_cast<float>(spec.scale.value_or(1 / std::sqrt(spec.head_size)))};
+          .scale = static_cast<float>(spec.scale.value_or(1 / std::sqrt(spec.head_size))),
+          .cap = static_cast<float>(spec.cap)};
+}
+
+Linear input_projection(const AttentionSpec& spec, const BlockParts& parts) {
+  const int64_t size = spec.head_size;
+  std::vector<int64_t> outputs = {spec.heads * size, spec.kv_heads * size, spec.kv_heads * size};
+  outputs.resize(spec.keys_from ? 1 : spec.values_are_keys ? 2 : 3);
+  if (!spec.gated)
+    return Linear::split_by_outputs(spec.qkv, parts.model.width, outputs, parts.groups, parts.layout);
+
+  // The module's rows alternate between a head's query and its gate. Here all gates come first.
+  const TensorShare& share = parts.layout.share();
+  std::vector<Linear::Rows> rows;
+  for (const int64_t half : {1, 0}) {
+    for (int64_t head = share.of(spec.heads).first; head < share.of(spec.heads).end(); ++head)
+      rows.push_back({0, 2 * outputs[0], {(2 * head + half) * size, size}});
+  }
+  for (size_t module = 1; module < outputs.size(); ++module)
+    Linear::add_sections(module, {outputs[module]}, share, rows);
+  return Linear::of_rows(spec.qkv, parts.model.width, rows, parts.groups, parts.layout);
 }
 
 }  // namespace
 
-SelfAttention::SelfAttention(const AttentionSpec& spec, const std::optional<Rope>& rope, Model& model,
-                             UnitGroups& groups, ActivationLayout& layout)
-    : shape_(own_heads(spec, layout.share())),
-      rope_(spec.rope ? std::optional(model.add_rope(rope.value())) : std::nullopt),
+SelfAttention::SelfAttention(const AttentionSpec& spec, const BlockParts& parts)
+    : shape_(own_heads(spec, parts.layout.share())),
       q_width_(shape_.heads * spec.head_size),
       kv_width_(shape_.kv_heads * spec.head_size),
-      qkv_(Linear::split_by_outputs(
-          spec.qkv, model.width,
-          {spec.heads * spec.head_size, spec.kv_heads * spec.head_size, spec.kv_heads * spec.head_size},
-          groups, layout)),
-      out_(Linear::split_by_inputs(spec.out, spec.heads * spec.head_size, model.width, groups, layout)),
-      projected_(layout.declare(Region::kept, qkv_.outputs())),
-      mixed_(layout.declare(Region::cheap, q_width_)),
-      log_sum_exp_(layout.declare(Region::cheap, shape_.heads, Values::fp32)),
-      d_mixed_(layout.declare(Region::workspace, q_width_)),
-      d_projected_(layout.declare(Region::pending, qkv_.outputs())) {
+      gate_width_(spec.gated ? q_width_ : 0),
+      qkv_(input_projection(spec, parts)),
+      out_(Linear::split_by_inputs(spec.out, spec.heads * spec.head_size, parts.model.width, parts.groups,
+                                   parts.layout)),
+      projected_(parts.layout.declare(Region::kept, qkv_.outputs())),
+      d_projected_(parts.layout.declare(Region::pending, qkv_.outputs())),
+      mixed_(parts.layout.declare(Region::cheap, q_width_)),
+      d_mixed_(parts.layout.declare(Region::workspace, q_width_)),
+      gated_(spec.gated ? parts.layout.declare(Region::cheap, q_width_) : mixed_),
+      log_sum_exp_(parts.layout.declare(Region::cheap, shape_.heads, Values::fp32)) {
+  auto& [model, groups, layout, skips] = parts;
   if (std::ranges::count(model.attention_shapes, shape_) == 0) model.attention_shapes.push_back(shape_);
-  if (spec.q_norm && spec.k_norm) {
-    norms_ =
-        HeadNorms{Norm(*spec.q_norm, shape_.head_size, groups), Norm(*spec.k_norm, shape_.head_size, groups),
-                  layout.declare(Region::cheap, q_width_ + kv_width_)};
+  model.evenly_split.emplace("key/value heads", spec.kv_heads);
+  // Two fp32 copies of the queries.
+  model.scratch_bytes_per_token = std::max(model.scratch_bytes_per_token, 2 * q_width_ * size_of(DType::f32));
+  declare_inputs(spec, parts);
+
+  if (spec.keys_from) {
+    const Range all = {0, spec.kv_heads * spec.head_size};
+    borrowed_ = {skips.read(SkipRoute::Kind::keys, *spec.keys_from, all, layout),
+                 skips.read(SkipRoute::Kind::values, *spec.keys_from, all, layout)};
+    dk_ = layout.declare(Region::workspace, kv_width_);
   }
+  if (spec.keys_from || spec.values_are_keys) dv_ = layout.declare(Region::workspace, kv_width_);
+  if (const auto keys = skips.made(SkipRoute::Kind::keys, layout))
+    lent_ = {*keys, skips.made(SkipRoute::Kind::values, layout).value()};
+}
+
+void SelfAttention::declare_inputs(const AttentionSpec& spec, const BlockParts& parts) {
+  std::optional<Rope> q_rope, k_rope;
+  bool one_rope = false;
+  if (spec.rope) {
+    RopeSpec rope = spec.own_rope ? *spec.own_rope : parts.model.config_rope.value();
+    one_rope = rope.query_growth == 0 && !spec.q_norm && !spec.keys_from;
+    q_rope.emplace(rope, spec.head_size, parts.model);
+    rope.query_growth = 0;
+    if (!one_rope && !spec.keys_from) k_rope.emplace(rope, spec.head_size, parts.model);
+  }
+  const int64_t k_first = gate_width_ + q_width_;
+  q_ = {{gate_width_, q_width_ + (one_rope ? kv_width_ : 0)}, q_rope};
+  k_ = {{k_first, kv_width_}, k_rope};
+  v_ = {{k_first + (spec.values_are_keys ? 0 : kv_width_), kv_width_}, std::nullopt};
+
+  const auto add_norm = [&](AttentionInput& input, const NormSpec& norm, int64_t heads) {
+    input.add_norm(Norm(norm, (spec.norms_span_heads ? heads : 1) * spec.head_size, parts.groups),
+                   spec.norms_span_heads, parts.layout);
+  };
+  if (spec.q_norm) add_norm(q_, *spec.q_norm, spec.heads);
+  if (spec.k_norm) add_norm(k_, *spec.k_norm, spec.kv_heads);
+  if (spec.v_norm_epsilon && !spec.keys_from)
+    v_.add_norm(Norm(*spec.v_norm_epsilon, spec.head_size), /*spans_heads=*/false, parts.layout);
 }
 
 double SelfAttention::flops_per_token(int64_t sequence_length) const {
@@ -50,58 +103,100 @@ double SelfAttention::flops_per_token(int64_t sequence_length) const {
   return qkv_.flops_per_token() + out_.flops_per_token() + 4 * mean_keys * static_cast<double>(q_width_);
 }
 
+SelfAttention::Heads SelfAttention::heads(const UnitContext& context) const {
+  const ConstTensor projected = context[projected_],
+                    q = q_.result(context, projected).slice_columns(0, q_width_);
+  if (borrowed_) return {q, borrowed_->k.fetched(context), borrowed_->v.fetched(context)};
+  return {q, k_.result(context, projected), v_.result(context, projected)};
+}
+
 void SelfAttention::forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const {
   qkv_.forward(context, x, context[projected_]);
-  if (rope_ && !norms_) context.launch(rotation(context, q_and_k(context[projected_]), /*backward=*/false));
+  q_.rotate_in_place(context, context[projected_]);
+  k_.rotate_in_place(context, context[projected_]);
   attend(context);
   if (context.cache != nullptr) use_cache(context);
-  out_.forward(context, context[mixed_], y, residual);
+  if (lent_ && !context.output.empty()) {
+    lent_->k.write(context, heads(context).k);
+    lent_->v.write(context, heads(context).v);
+  }
+  apply_gate(context);
+  out_.forward(context, context[gated_], y, residual);
+}
+
+void SelfAttention::restore_cheap(const UnitContext& context) const {
+  attend(context);
+  apply_gate(context);
 }
 
 void SelfAttention::attend(const UnitContext& context) const {
-  const Tensor projected = context[projected_];
-  const Tensor qk = scored(context);
-  if (norms_) {
-    norm_and_rotate(context, norms_->q, q(projected), q(qk));
-    norm_and_rotate(context, norms_->k, k(projected), k(qk));
+  for (const AttentionInput* input : {&q_, &k_, &v_}) input->normalise(context, context[projected_]);
+  if (borrowed_) {
+    borrowed_->k.fetch(context);
+    borrowed_->v.fetch(context);
   }
-  context.launch(ops::Attention{.shape = shape_,
-                                .documents = context.batch.documents,
-                                .q = q(qk),
-                                .k = k(qk),
-                                .v = v(projected),
-                                .y = context[mixed_],
-                                .log_sum_exp = context[log_sum_exp_]});
+  const auto [q, k, v] = heads(context);
+  context.launch(
+      ops::Attention{shape_, context.batch.documents, q, k, v, context[mixed_], context[log_sum_exp_]});
+}
+
+void SelfAttention::apply_gate(const UnitContext& context) const {
+  if (gate_width_ == 0) return;
+  context.launch(ops::Activation{.kind = ops::ActivationKind::sigmoid,
+                                 .x = context[projected_].slice_columns(0, gate_width_),
+                                 .y = context[gated_],
+                                 .factor = context[mixed_]});
 }
 
 void SelfAttention::backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const {
-  const Tensor projected = context[projected_];
-  const Tensor qk = scored(context);
-  const Tensor d_projected = context[d_projected_];
-  out_.backward_input(context, dy, context[d_mixed_]);
+  const Tensor d_projected = context[d_projected_], d_mixed = context[d_mixed_];
+  out_.backward_input(context, dy, d_mixed);
+  if (gate_width_ > 0) {
+    context.launch(ops::ActivationBackward{.kind = ops::ActivationKind::sigmoid,
+                                           .x = context[projected_].slice_columns(0, gate_width_),
+                                           .dy = d_mixed,
+                                           .dx = d_projected.slice_columns(0, gate_width_),
+                                           .factor = context[mixed_],
+                                           .dfactor = d_mixed});
+  }
+  const auto [q, k, v] = heads(context);
+  const Tensor dk = dk_ ? context[*dk_] : d_projected.slice_columns(k_.columns());
+  const Tensor dv = dv_ ? context[*dv_] : d_projected.slice_columns(v_.columns());
   context.launch(ops::AttentionBackward{.shape = shape_,
                                         .documents = context.batch.documents,
-                                        .q = q(qk),
-                                        .k = k(qk),
-                                        .v = v(projected),
+                                        .q = q,
+                                        .k = k,
+                                        .v = v,
                                         .y = context[mixed_],
                                         .log_sum_exp = context[log_sum_exp_],
-                                        .dy = context[d_mixed_],
-                                        .dq = q(d_projected),
-                                        .dk = k(d_projected),
-                                        .dv = v(d_projected)});
-  if (norms_) {
-    norm_and_rotate_backward(context, norms_->q, q(projected), q(d_projected));
-    norm_and_rotate_backward(context, norms_->k, k(projected), k(d_projected));
-  } else if (rope_) {
-    context.launch(rotation(context, q_and_k(d_projected), /*backward=*/true));
-  }
+                                        .dy = d_mixed,
+                                        .dq = d_projected.slice_columns(gate_width_, q_width_),
+                                        .dk = dk,
+                                        .dv = dv});
+  backward_inputs(context, dk, dv);
   qkv_.backward_input(context, d_projected, dx);
+}
+
+void SelfAttention::backward_inputs(const UnitContext& context, Tensor dk, Tensor dv) const {
+  const ConstTensor projected = context[projected_];
+  if (lent_) {
+    context.launch(ops::Add{.x = lent_->k.fetch_gradient(context), .y = dk});
+    context.launch(ops::Add{.x = lent_->v.fetch_gradient(context), .y = dv});
+  }
+  q_.backward(context, projected, context[d_projected_].slice_columns(q_.columns()));
+  if (borrowed_) {
+    borrowed_->k.add_gradient(context, dk);
+    borrowed_->v.add_gradient(context, dv);
+    return;
+  }
+  k_.backward(context, projected, dk);
+  v_.backward(context, projected, dv);
+  if (v_.columns() == k_.columns()) context.launch(ops::Add{.x = dv, .y = dk});
 }
 
 void SelfAttention::backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const {
   qkv_.backward_weights(context, x, context[d_projected_]);
-  out_.backward_weights(context, context[mixed_], dy);
+  out_.backward_weights(context, context[gated_], dy);
 }
 
 // The cache is [sequence_length, k + v].
@@ -109,38 +204,18 @@ void SelfAttention::use_cache(const UnitContext& context) const {
   const int64_t added = context.batch.real_tokens, all = context.cached_tokens + added;
   const Tensor cache = Tensor::matrix(context.cache, context.shape.dtype, all, 2 * kv_width_);
   const Tensor keys = cache.slice_columns(0, kv_width_), values = cache.slice_columns(kv_width_, kv_width_);
-  const Tensor qk = scored(context).slice_rows(0, added);
-  context.launch(ops::Convert{.x = k(qk), .y = keys.slice_rows(context.cached_tokens, added)});
-  context.launch(ops::Convert{.x = v(context[projected_].slice_rows(0, added)),
-                              .y = values.slice_rows(context.cached_tokens, added)});
+  const auto [q, k, v] = heads(context);
+  context.launch(
+      ops::Convert{.x = k.slice_rows(0, added), .y = keys.slice_rows(context.cached_tokens, added)});
+  context.launch(
+      ops::Convert{.x = v.slice_rows(0, added), .y = values.slice_rows(context.cached_tokens, added)});
   if (context.cached_tokens == 0) return;
   const int64_t seen = shape_.window > 0 ? std::min(shape_.window, all) : all;
   context.launch(ops::CachedAttention{.shape = shape_,
-                                      .q = q(qk),
+                                      .q = q.slice_rows(0, 1),
                                       .k = keys.slice_rows(all - seen, seen),
                                       .v = values.slice_rows(all - seen, seen),
                                       .y = context[mixed_].slice_rows(0, 1)});
-}
-
-void SelfAttention::norm_and_rotate(const UnitContext& context, const Norm& norm, ConstTensor x,
-                                    Tensor y) const {
-  const ops::Norm op = norm.forward_op(context, x, y);
-  if (!rope_) return context.launch(op);
-  context.stream->launch_pair(op, rotation(context, y, /*backward=*/false));
-}
-
-void SelfAttention::norm_and_rotate_backward(const UnitContext& context, const Norm& norm, ConstTensor x,
-                                             Tensor gradient) const {
-  const ops::NormBackward op = norm.backward_op(context, x, gradient);
-  if (!rope_) return context.launch(op);
-  context.stream->launch_pair(rotation(context, gradient, /*backward=*/true), op);
-}
-
-ops::Rope SelfAttention::rotation(const UnitContext& context, Tensor heads, bool backward) const {
-  const auto table = ConstTensor::matrix(
-      context.constants.data + rope_.value() * context.shape.sequence_length * size_of(DType::f32),
-      DType::f32, context.shape.sequence_length, shape_.head_size);
-  return {.x = heads, .positions = context.batch.positions, .table = table, .backward = backward};
 }
 
 }  // namespace strata::models

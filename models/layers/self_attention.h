@@ -2,19 +2,17 @@
 
 #include <optional>
 
+#include "models/layers/attention_input.h"
 #include "models/layers/linear.h"
-#include "models/layers/norm.h"
 #include "models/layers/sublayer.h"
 
 namespace strata::models {
 
-// y = residual + out(attention(rope(norm(q)), rope(norm(k)), v)), where [q | k | v] = qkv(x), over this
-// rank's heads.
+// y = residual + out(sigmoid(gate) * attention(q, k, v)) over this rank's heads, where [gate | q | k | v] =
+// qkv(x). The gate is optional, and k and v may be an earlier block's.
 class SelfAttention final : public Sublayer {
  public:
-  // Adds its shape and its RoPE table to `model`.
-  SelfAttention(const AttentionSpec& spec, const std::optional<Rope>& rope, Model& model, UnitGroups& groups,
-                ActivationLayout& layout);
+  SelfAttention(const AttentionSpec& spec, const BlockParts& parts);
 
   double flops_per_token(int64_t sequence_length) const override;
   int64_t cache_bytes(const BatchShape& shape) const override {
@@ -22,44 +20,35 @@ class SelfAttention final : public Sublayer {
   }
 
   void forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const override;
-  void restore_cheap(const UnitContext& context) const override { attend(context); }
+  void restore_cheap(const UnitContext& context) const override;
   void backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const override;
   void backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const override;
 
  private:
-  struct HeadNorms {
-    Norm q, k;
-    Activation qk;  // [T, q + k]: normalised, then rotated
+  struct SharedKeys {
+    Skip k, v;
+  };
+  struct Heads {
+    ConstTensor q, k, v;
   };
 
-  // Columns of a [T, q + k (+ v)] matrix.
-  Tensor q(Tensor joint) const { return joint.slice_columns(0, q_width_); }
-  Tensor k(Tensor joint) const { return joint.slice_columns(q_width_, kv_width_); }
-  Tensor q_and_k(Tensor joint) const { return joint.slice_columns(0, q_width_ + kv_width_); }
-  Tensor v(Tensor joint) const { return joint.slice_columns(q_width_ + kv_width_, kv_width_); }
-
-  // The matrix whose q and k go into attention.
-  Tensor scored(const UnitContext& context) const { return context[norms_ ? norms_->qk : projected_]; }
-
+  void declare_inputs(const AttentionSpec& spec, const BlockParts& parts);
+  Heads heads(const UnitContext& context) const;
   void attend(const UnitContext& context) const;  // from projected_ to mixed_
   void use_cache(const UnitContext& context) const;
-
-  // For the heads of q or of k. A back end may do each in one kernel: see Stream::launch_pair.
-  void norm_and_rotate(const UnitContext& context, const Norm& norm, ConstTensor x, Tensor y) const;
-  void norm_and_rotate_backward(const UnitContext& context, const Norm& norm, ConstTensor x,
-                                Tensor gradient) const;
-  ops::Rope rotation(const UnitContext& context, Tensor heads, bool backward) const;
+  void apply_gate(const UnitContext& context) const;
+  void backward_inputs(const UnitContext& context, Tensor dk, Tensor dv) const;
 
   ops::AttentionShape shape_;
-  std::optional<int64_t> rope_;  // as Model::add_rope gives it
-  int64_t q_width_, kv_width_;
+  int64_t q_width_, kv_width_, gate_width_;
   Linear qkv_, out_;
-  std::optional<HeadNorms> norms_;
-  Activation projected_;    // [T, q + k + v]; rotated in place unless there are norms
-  Activation mixed_;        // [T, q]
-  Activation log_sum_exp_;  // [T, heads]
-  Activation d_mixed_;      // [T, q]
-  Activation d_projected_;  // [T, q + k + v]
+  AttentionInput q_, k_, v_;  // where one RoPE is all that q and k need, the first takes both
+  std::optional<SharedKeys> borrowed_, lent_;
+  Activation projected_, d_projected_;  // [T, gate + q + k + v]
+  Activation mixed_, d_mixed_;          // [T, q]
+  Activation gated_;                    // [T, q]; without a gate it is mixed_
+  Activation log_sum_exp_;              // [T, heads]
+  std::optional<Activation> dk_, dv_;   // [T, k], where they are not columns of d_projected_
 };
 
 }  // namespace strata::models

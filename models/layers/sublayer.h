@@ -2,9 +2,18 @@
 
 #include <optional>
 
-#include "models/unit.h"
+#include "models/skips.h"
+#include "models/unit_groups.h"
 
 namespace strata::models {
+
+// Where a sublayer of a block that is being built declares what it needs.
+struct BlockParts {
+  Model& model;
+  UnitGroups& groups;
+  ActivationLayout& layout;
+  const Skips& skips;
+};
 
 // A forward pass that takes each token by itself, as three kernels.
 struct TwoProducts {

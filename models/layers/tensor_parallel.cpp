@@ -21,4 +21,9 @@ void sum(const UnitContext& context, Tensor partial, Tensor held) {
   context.tensor_group->all_reduce(partial, Reduction::sum, *context.stream);
 }
 
+void spread_columns(const UnitContext& context, ConstTensor columns, Tensor partial) {
+  context.launch(ops::Zero{partial});
+  context.launch(ops::Convert{.x = columns, .y = own_columns(context, partial)});
+}
+
 }  // namespace strata::models::tensor_parallel

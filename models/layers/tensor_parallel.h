@@ -16,6 +16,11 @@ View own_rows(const UnitContext& context, View x) {
   return x.empty() || x.rows == rows.count ? x : x.slice_rows(rows.first, rows.count);
 }
 
+template <typename View>
+View own_columns(const UnitContext& context, View x) {
+  return x.slice_columns(context.share.of(x.columns));
+}
+
 inline Tensor held_rows(const UnitContext& context, Tensor whole) {
   return context.share.splits_sequence ? own_rows(context, whole) : whole;
 }
@@ -34,5 +39,8 @@ void gather(const UnitContext& context, ConstTensor held, Tensor whole);
 
 // `held` receives its rows of the sum of each rank's `partial`, in which it may lie.
 void sum(const UnitContext& context, Tensor partial, Tensor held);
+
+// Makes `partial` the rank's `columns` with zeros around them, so that a sum joins all ranks' columns.
+void spread_columns(const UnitContext& context, ConstTensor columns, Tensor partial);
 
 }  // namespace strata::models::tensor_parallel

@@ -11,27 +11,28 @@ using tensor_parallel::declare_whole;
 using tensor_parallel::own_rows;
 using tensor_parallel::whole_of;
 
-Block::Block(std::string name, const std::vector<BranchSpec>& branches, Model& model)
-    : name_(std::move(name)), width_(model.width), layout_(model.share) {
+Block::Block(int64_t number, const std::vector<SkipRoute>& routes, Model& model)
+    : name_(model.architecture->blocks[number].name),
+      width_(model.width),
+      layout_(model.share),
+      skips_(routes, number, width_, layout_) {
   UnitGroups groups(model);
-  for (const BranchSpec& spec : branches) {
-    Branch& branch = branches_.emplace_back();
-    if (spec.before) branch.before.emplace(*spec.before, width_, groups);
-    branch.body = spec.body(model, groups, layout_);
-    if (spec.after) branch.after.emplace(*spec.after, width_, groups);
-  }
-  for (Branch& branch : branches_) {
+  for (Branch& branch : lower_block(number, {model, groups, layout_, skips_}))
+    branches_.push_back({std::move(branch)});
+  // Its gradient is always zero and it is not decayed, so it is saved as a weight is, and never changes.
+  if (const std::string& scale = model.architecture->blocks[number].output_scale; !scale.empty())
+    output_scale_ = groups.declare(kNorms, {Piece::whole({scale, {1}, {.mean = 1}})});
+  for (PlacedBranch& branch : branches_) {
     branch.body_input = layout_.declare(Region::cheap, width_);
-    if (branch.after) {
-      branch.body_output = layout_.declare(Region::kept, width_, Values::held);
-      branch.d_body_output = layout_.declare(Region::pending, width_);
-    }
+    if (branch.after) branch.body_output = layout_.declare(Region::kept, width_, Values::held);
+    if (branch.changes_result()) branch.d_body_output = layout_.declare(Region::pending, width_);
     if (&branch == &branches_.back()) break;
     branch.stream = layout_.declare(Region::kept, width_, Values::held);
     branch.d_stream = layout_.declare(Region::pending, width_);
   }
   partial_ = declare_whole(Region::workspace, width_, layout_);
-  d_output_ = declare_whole(Region::pending, width_, layout_);
+  const bool copies = model.share.splits_sequence || !skips_.empty() || output_scale_.rows > 0;
+  d_output_ = layout_.declare(Region::pending, copies ? width_ : 0);
   groups_ = groups.finish();
 }
 
@@ -39,12 +40,14 @@ UnitCost Block::cost(const BatchShape& shape) const {
   const auto bytes = [&](Region region) { return layout_.bytes(region, shape.tokens, shape.dtype); };
   UnitCost cost = {.name = name_,
                    .groups = groups_,
-                   .output_bytes = layout_.share().held_tokens(shape.tokens) * width_ * size_of(shape.dtype),
+                   .output_bytes = layout_.share().held_tokens(shape.tokens) * skips_.output_columns() *
+                                   size_of(shape.dtype),
                    .kept_bytes = bytes(Region::kept),
                    .cheap_bytes = bytes(Region::cheap),
                    .pending_bytes = bytes(Region::pending),
-                   .workspace_bytes = bytes(Region::workspace)};
-  for (const Branch& branch : branches_) {
+                   .workspace_bytes = bytes(Region::workspace),
+                   .output_columns = skips_.output_columns()};
+  for (const PlacedBranch& branch : branches_) {
     cost.flops_per_token += branch.body->flops_per_token(shape.sequence_length);
     cost.cache_bytes += branch.body->cache_bytes(shape);
   }
@@ -52,15 +55,19 @@ UnitCost Block::cost(const BatchShape& shape) const {
 }
 
 void Block::forward(const UnitContext& context) const {
-  UnitContext own = context;
+  UnitContext own = skips_.inside(context);
   for (size_t branch = 0; branch < branches_.size(); ++branch) {
     forward_branch(own, branch);
     if (own.cache != nullptr) own.cache += branches_[branch].body->cache_bytes(context.shape);
   }
+  if (context.output.empty()) return;
+  if (output_scale_.rows > 0)
+    context.launch(ops::Scale{.y = own.output, .stored_factor = context.weight(output_scale_)});
+  skips_.end_forward(context);
 }
 
 void Block::forward_branch(const UnitContext& context, size_t branch) const {
-  const Branch& own = branches_[branch];
+  const PlacedBranch& own = branches_[branch];
   const ConstTensor residual = stream_before(context, branch), x = context[own.body_input];
   const Tensor y = branch + 1 < branches_.size() ? context[own.stream] : context.output;  // may be empty
   const Tensor result = own.after ? context[own.body_output] : y;
@@ -73,7 +80,7 @@ void Block::forward_branch(const UnitContext& context, size_t branch) const {
     if (!result.empty()) overlap::multiply_and_sum(context, body->down, result);
   } else {
     restore_body_input(context, branch);
-    if (!own.after && (context.share.degree == 1 || y.empty()))
+    if (!own.after && ((context.share.degree == 1 && own.scale == 1) || y.empty()))
       return own.body->forward(context, x, residual, y);
     own.body->forward(context, x, {}, partial);
     tensor_parallel::sum(context, partial, result);
@@ -82,13 +89,15 @@ void Block::forward_branch(const UnitContext& context, size_t branch) const {
 
   // The residual is larger than the ranks' partial results, so it joins them last, and is rounded only once.
   if (own.after) context.launch(own.after->forward_op(context, result, y));
+  if (own.scale != 1) context.launch(ops::Scale{own.scale, y});
   context.launch(ops::Add{.x = residual, .y = y});
 }
 
 void Block::restore_cheap(const UnitContext& context) const {
+  const UnitContext own = skips_.inside(context);
   for (size_t branch = 0; branch < branches_.size(); ++branch) {
-    restore_body_input(context, branch);
-    branches_[branch].body->restore_cheap(context);
+    restore_body_input(own, branch);
+    branches_[branch].body->restore_cheap(own);
   }
 }
 
@@ -101,7 +110,7 @@ void Block::restore_body_input(const UnitContext& context, size_t branch) const 
 
 // Without a norm it is a copy, since backward_weights sees nothing that is kept.
 void Block::normalise(const UnitContext& context, size_t branch, Tensor held) const {
-  const Branch& own = branches_[branch];
+  const PlacedBranch& own = branches_[branch];
   const ConstTensor x = stream_before(context, branch);
   if (own.before) return context.launch(own.before->forward_op(context, x, held));
   context.launch(ops::Convert{.x = x, .y = held});
@@ -109,23 +118,41 @@ void Block::normalise(const UnitContext& context, size_t branch, Tensor held) co
 
 void Block::backward_input(const UnitContext& context) const {
   if (context.side != nullptr) context.side->mark_next(SideStream::kMostMarks);
-  if (context.share.splits_sequence) tensor_parallel::gather(context, context.d_output, context[d_output_]);
-  for (size_t branch = branches_.size(); branch-- > 0;) backward_branch(context, branch);
+  const UnitContext own = skips_.inside(context);
+  skips_.start_backward(context);
+  take_d_output(own);
+  for (size_t branch = branches_.size(); branch-- > 0;) backward_branch(own, branch);
+  skips_.end_backward(context);
+}
+
+void Block::take_d_output(const UnitContext& context) const {
+  if (d_output_.columns == 0) return;
+  const Tensor whole = context[d_output_], held = tensor_parallel::held_rows(context, whole);
+  if (skips_.empty() && output_scale_.rows == 0)
+    return tensor_parallel::gather(context, context.d_output, whole);
+  context.launch(ops::Convert{.x = context.d_output, .y = held});
+  if (output_scale_.rows > 0) {
+    context.launch(ops::Scale{.y = held, .stored_factor = context.weight(output_scale_)});
+    if (!output_scale_.frozen()) context.launch(ops::Zero{context.gradient(output_scale_)});
+  }
+  tensor_parallel::gather(context, held, whole);
 }
 
 // Each rank takes the norms' gradients over its own rows.
 void Block::backward_branch(const UnitContext& context, size_t branch) const {
-  const Branch& own = branches_[branch];
+  const PlacedBranch& own = branches_[branch];
   const ConstTensor d_residual = d_stream_after(context, branch);
-  if (own.after) {
-    const Tensor whole = context[own.d_body_output], rows = own_rows(context, whole);
-    context.launch(ops::Convert{.x = own_rows(context, d_residual), .y = rows});
-    context.launch(own.after->backward_op(context, own_rows(context, context[own.body_output]), rows));
+  if (own.changes_result()) {
+    const Tensor whole = context[own.d_body_output], rows = own.after ? own_rows(context, whole) : whole;
+    context.launch(ops::Convert{.x = own.after ? own_rows(context, d_residual) : d_residual, .y = rows});
+    if (own.scale != 1) context.launch(ops::Scale{own.scale, rows});
+    if (own.after)
+      context.launch(own.after->backward_op(context, own_rows(context, context[own.body_output]), rows));
     tensor_parallel::gather(context, rows, whole);
   }
   const Tensor dx = branch > 0 ? context[branches_[branch - 1].d_stream] : context.d_input;
   const Tensor partial = whole_of(context, dx, context[partial_]);
-  own.body->backward_input(context, own.after ? context[own.d_body_output] : d_residual, partial);
+  own.body->backward_input(context, own.changes_result() ? context[own.d_body_output] : d_residual, partial);
   if (own.before)
     return own.before->backward(context, stream_before(context, branch), partial, dx, d_residual);
 
@@ -138,9 +165,10 @@ void Block::backward_branch(const UnitContext& context, size_t branch) const {
 void Block::backward_weights(const UnitContext& context) const {
   const auto take_gradients = [this](const UnitContext& into) {
     for (size_t branch = 0; branch < branches_.size(); ++branch) {
-      const Branch& own = branches_[branch];
-      own.body->backward_weights(into, into[own.body_input],
-                                 own.after ? into[own.d_body_output] : d_stream_after(into, branch));
+      const PlacedBranch& own = branches_[branch];
+      own.body->backward_weights(
+          into, into[own.body_input],
+          own.changes_result() ? into[own.d_body_output] : d_stream_after(into, branch));
     }
   };
   if (context.side == nullptr) return take_gradients(context);
@@ -152,8 +180,8 @@ ConstTensor Block::stream_before(const UnitContext& context, size_t branch) cons
 }
 
 ConstTensor Block::d_stream_after(const UnitContext& context, size_t branch) const {
-  return branch + 1 < branches_.size() ? context[branches_[branch].d_stream]
-                                       : whole_of(context, context.d_output, context[d_output_]);
+  if (branch + 1 < branches_.size()) return context[branches_[branch].d_stream];
+  return d_output_.columns > 0 ? context[d_output_] : context.d_output;
 }
 
 }  // namespace strata::models

@@ -1,12 +1,9 @@
 #pragma once
 
-#include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "models/layers/norm.h"
-#include "models/layers/sublayer.h"
+#include "models/branch.h"
 #include "models/model.h"
 
 namespace strata::models {
@@ -15,7 +12,7 @@ namespace strata::models {
 class Block : public Unit {
  public:
   // Adds its parameter groups to `model`.
-  Block(std::string name, const std::vector<BranchSpec>& branches, Model& model);
+  Block(int64_t number, const std::vector<SkipRoute>& routes, Model& model);
 
   UnitCost cost(const BatchShape& shape) const override;
   void forward(const UnitContext& context) const override;
@@ -25,12 +22,11 @@ class Block : public Unit {
 
  private:
   // Each activation is [T, width].
-  struct Branch {
-    std::optional<Norm> before;
-    std::unique_ptr<Sublayer> body;
-    std::optional<Norm> after;
+  struct PlacedBranch : Branch {
+    bool changes_result() const { return after || scale != 1; }
+
     Activation body_input;
-    Activation body_output, d_body_output;  // with a norm after it
+    Activation body_output, d_body_output;  // with a norm after it; the second with a scale too
     Activation stream, d_stream;            // after this branch, unless it is the last
   };
 
@@ -38,14 +34,19 @@ class Block : public Unit {
   ConstTensor d_stream_after(const UnitContext& context, size_t branch) const;  // whole
   void restore_body_input(const UnitContext& context, size_t branch) const;
   void normalise(const UnitContext& context, size_t branch, Tensor held) const;
+  void take_d_output(const UnitContext& context) const;
   void forward_branch(const UnitContext& context, size_t branch) const;
   void backward_branch(const UnitContext& context, size_t branch) const;
 
   std::string name_;
   int64_t width_;
   ActivationLayout layout_;
-  std::vector<Branch> branches_;
-  Activation partial_, d_output_;  // for the whole of what the rank holds a part of
+  Skips skips_;
+  std::vector<PlacedBranch> branches_;
+  ParameterView output_scale_;
+  Activation partial_;  // for the whole of what the rank holds a part of
+  Activation
+      d_output_;  // the whole gradient of the last branch's stream, unless the block is given just that
   std::vector<int> groups_;
 };
 

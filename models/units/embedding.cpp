@@ -98,14 +98,16 @@ Table Table::declare(const std::string& module, int64_t entries, float deviation
 Embedding::Embedding(const EmbeddingSpec& spec, const Model& model)
     : spec_(spec),
       layout_(model.share),
-      whole_(tensor_parallel::declare_whole(Region::workspace, model.width, layout_)) {}
+      whole_(layout_.declare(Region::workspace,
+                             model.share.splits_sequence || spec.scale != 1 ? model.width : 0)) {}
 
 UnitCost Embedding::cost(const BatchShape& shape) const {
   UnitCost cost = {.name = "embedding",
                    .groups = {spec_.tokens.group},
                    .output_bytes = layout_.share().held_tokens(shape.tokens) * spec_.tokens.view.columns *
                                    size_of(shape.dtype),
-                   .workspace_bytes = layout_.bytes(Region::workspace, shape.tokens, shape.dtype)};
+                   .workspace_bytes = layout_.bytes(Region::workspace, shape.tokens, shape.dtype),
+                   .output_columns = spec_.tokens.view.columns};
   if (spec_.positions) cost.groups.push_back(spec_.positions->group);
   if (spec_.tokens.trained) cost.groups.push_back(spec_.tokens.trained->group);
   return cost;
@@ -118,6 +120,7 @@ void Embedding::forward(const UnitContext& context) const {
   } else {
     look_up(context, context.groups[0], spec_.tokens, context.batch.ids, partial, false);
   }
+  if (spec_.scale != 1) context.launch(ops::Scale{rounded_to(partial.dtype, spec_.scale), partial});
   if (spec_.positions)
     look_up(context, context.groups[1], *spec_.positions, context.batch.positions, partial, true);
   tensor_parallel::sum(context, partial, context.output);
@@ -125,11 +128,16 @@ void Embedding::forward(const UnitContext& context) const {
 
 void Embedding::backward_weights(const UnitContext& context) const {
   if (context.share.splits_sequence) tensor_parallel::gather(context, context.d_output, context[whole_]);
-  const ConstTensor dy = tensor_parallel::whole_of(context, context.d_output, context[whole_]);
-  add_rows(context, context.groups[0], spec_.tokens, context.batch.ids, dy, spec_.padding_id);
-  if (spec_.tokens.trained) add_trained_rows(context, *spec_.tokens.trained, dy, spec_.padding_id);
+  ConstTensor dy = tensor_parallel::whole_of(context, context.d_output, context[whole_]);
   if (spec_.positions)
     add_rows(context, context.groups[1], *spec_.positions, context.batch.positions, dy, -1);
+  if (spec_.scale != 1) {
+    if (dy.data != context[whole_].data) context.launch(ops::Convert{.x = dy, .y = context[whole_]});
+    context.launch(ops::Scale{rounded_to(dy.dtype, spec_.scale), context[whole_]});
+    dy = context[whole_];
+  }
+  add_rows(context, context.groups[0], spec_.tokens, context.batch.ids, dy, spec_.padding_id);
+  if (spec_.tokens.trained) add_trained_rows(context, *spec_.tokens.trained, dy, spec_.padding_id);
 }
 
 }  // namespace strata::models

@@ -37,9 +37,10 @@ struct EmbeddingSpec {
   Table tokens;
   std::optional<Table> positions;  // if they are learned
   int32_t padding_id = -1;         // as in transformers, looking this token up does not train its row
+  float scale = 1;
 };
 
-// output = tokens[id] + positions[position]
+// output = scale * tokens[id] + positions[position]
 class Embedding : public Unit {
  public:
   Embedding(const EmbeddingSpec& spec, const Model& model);

@@ -21,6 +21,8 @@ ops::Embedding pick_rows(ConstTensor x, ConstTensor indices, Tensor y) {
 
 Head::Head(const NormSpec& norm, const Table& table, Model& model, UnitGroups groups)
     : classes_(model.vocabulary_size),
+      scale_(static_cast<float>(model.architecture->logit_scale)),
+      cap_(static_cast<float>(model.architecture->logit_cap)),
       table_(table),
       norm_(norm, model.width, groups),
       norm_group_(groups.finish().front()),
@@ -47,9 +49,12 @@ UnitCost Head::cost(const BatchShape& shape) const {
 void Head::forward(const UnitContext& context) const {
   const Tensor d_normed = tensor_parallel::whole_of(context, context.d_input, context[d_normed_]);
   norm_.forward(context, context.input, context[normed_]);
+  if (scale_ != 1) context.launch(ops::Scale{scale_, context[normed_]});  // which is smaller than the logits
   if (!context.last_logits.empty()) predict(context);
   if (!context.loss.empty()) score(context, d_normed);
-  if (!d_normed.empty()) norm_.backward(context, context.input, d_normed, context.d_input);
+  if (d_normed.empty()) return;
+  if (scale_ != 1) context.launch(ops::Scale{scale_, d_normed});
+  norm_.backward(context, context.input, d_normed, context.d_input);
 }
 
 Tensor Head::logits(const UnitContext& context, int64_t tokens) const {
@@ -69,13 +74,15 @@ ConstTensor Head::input_of(const UnitContext& context, Range rows) const {
 
 void Head::take_logits(const UnitContext& context, ConstTensor x, Tensor logits) const {
   context.launch(ops::Linear{.x = x, .weight = context.groups[0].weight(table_.view), .y = logits});
-  if (!table_.trained) return;
-  for (const auto& [ids, first_row] : table_.trained->runs) {
-    context.launch(
-        ops::Linear{.x = x,
-                    .weight = context.weight(table_.trained->view).slice_rows(first_row, ids.count),
-                    .y = columns_of(ids, logits, table_)});
+  if (table_.trained) {
+    for (const auto& [ids, first_row] : table_.trained->runs) {
+      context.launch(
+          ops::Linear{.x = x,
+                      .weight = context.weight(table_.trained->view).slice_rows(first_row, ids.count),
+                      .y = columns_of(ids, logits, table_)});
+    }
   }
+  if (cap_ > 0) context.launch(ops::SoftCap{cap_, logits});
 }
 
 void Head::take_gradients(const UnitContext& context, ConstTensor x, Tensor d_logits, Tensor dx,
@@ -125,7 +132,8 @@ void Head::score(const UnitContext& context, Tensor d_normed) const {
                           .classes = classes_,
                           .losses = losses.slice_columns(first, count),
                           .backward = backward,
-                          .weights = context.batch.weights.slice_columns(first, count)});
+                          .weights = context.batch.weights.slice_columns(first, count),
+                          .cap = cap_});
     if (backward) take_gradients(context, x, chunk, d_rows.slice_rows(first, count), first == 0);
   }
   if (backward && compacted) context.launch(pick_rows(d_rows, context.batch.row_of_token, d_normed));
@@ -145,7 +153,8 @@ void Head::take_losses(const UnitContext& context, const ops::CrossEntropy& chun
                                        .normalisers = all,
                                        .losses = chunk.losses,
                                        .backward = chunk.backward,
-                                       .weights = chunk.weights});
+                                       .weights = chunk.weights,
+                                       .cap = chunk.cap});
 }
 
 void Head::predict(const UnitContext& context) const {

@@ -32,6 +32,7 @@ class Head : public Unit {
   void predict(const UnitContext& context) const;
 
   int64_t classes_;
+  float scale_, cap_;  // of the logits
   Table table_;
   Norm norm_;
   int norm_group_;

@@ -20,18 +20,19 @@ std::string divisors_of(int64_t number, int64_t most = INT64_MAX, int64_t unit =
 
 // `ranks` are those that the degree must divide too.
 void check_tensor_degree(const std::string& key, int64_t degree, const Model& model, int64_t ranks) {
-  const int64_t heads = model.attention_shapes.front().kv_heads;
-  const std::string working = divisors_of(std::gcd(heads, ranks));
-  if (heads % degree != 0) {
-    throw InputError("{} is {}, which does not divide the model's {} key/value heads. Use {}{}.", key, degree,
-                     heads, working,
-                     ranks % heads == 0 ? ""
-                                        : fmt::format(" on {}; other rank counts allow {}",
-                                                      count_of(ranks, "rank"), divisors_of(heads)));
+  const int64_t most = model.most_tensor_ranks();
+  const std::string working = divisors_of(std::gcd(most, ranks));
+  for (const auto& [name, count] : model.evenly_split) {
+    if (count % degree == 0) continue;
+    throw InputError(
+        "{} is {}, which does not divide the model's {} {}. Use {}{}.", key, degree, count, name, working,
+        ranks % most == 0
+            ? ""
+            : fmt::format(" on {}; other rank counts allow {}", count_of(ranks, "rank"), divisors_of(most)));
   }
   if (model.tuning.lora && model.width % degree != 0) {
     throw InputError("{} is {}, which does not divide the model's width of {}, as LoRA needs. Use {}.", key,
-                     degree, model.width, divisors_of(std::gcd(std::gcd(heads, ranks), model.width)));
+                     degree, model.width, divisors_of(std::gcd(std::gcd(most, ranks), model.width)));
   }
   if (ranks % degree != 0) {
     throw InputError("{} is {}, which does not divide the {}. Use {}, or a multiple of {} ranks.", key,

@@ -42,7 +42,7 @@ class Lister {
   explicit Lister(const Problem& problem)
       : problem_(problem), given_(problem.given), workers_(problem.workers), all_(workers_.size()) {
     std::iota(all_.begin(), all_.end(), 0);
-    degrees_ = given_.tensor ? std::vector{*given_.tensor} : divisors_of(problem.kv_heads);
+    degrees_ = given_.tensor ? std::vector{*given_.tensor} : divisors_of(problem.most_tensor_ranks);
   }
 
   std::vector<Shape> list() && {

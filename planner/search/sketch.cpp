@@ -101,9 +101,9 @@ double Sketch::in_flight(int number, int64_t turns) const {
   return std::min(most, static_cast<double>(turns));
 }
 
-Line Sketch::activation_bytes(const ModelCost& model, int number, int64_t turns, Recompute recompute) const {
+Line Sketch::activation_bytes(const SizedModel& model, int number, int64_t turns, Recompute recompute) const {
   if (turns == 0) return {};
-  const UnitCost& block = model.units[1];
+  const UnitCost& block = model.mean_block;
   const auto output = static_cast<double>(block.output_bytes), kept = static_cast<double>(block.kept_bytes),
              cheap = static_cast<double>(block.cheap_bytes),
              pending = static_cast<double>(block.pending_bytes);
@@ -112,7 +112,7 @@ Line Sketch::activation_bytes(const ModelCost& model, int number, int64_t turns,
   const double deferred = settings_.order == Order::zero_bubble ? std::min<double>(number + 1, held) : 0;
   const double passing =
       2 * output + kept + cheap + pending + static_cast<double>(block.workspace_bytes) - saved;
-  const double head = number == count_ - 1 ? static_cast<double>(model.units.back().workspace_bytes) : 0;
+  const double head = number == count_ - 1 ? static_cast<double>(model.cost.units.back().workspace_bytes) : 0;
   const double waiting = settings_.order == Order::layer_major ? held : 1;
   return {std::max(passing, head) + (1 + waiting) * output,
           (held - std::max(deferred - 1, 0.0)) * saved + std::max(deferred - 1, 0.0) * (output + cheap) +
@@ -121,13 +121,14 @@ Line Sketch::activation_bytes(const ModelCost& model, int number, int64_t turns,
 
 Sketch::Stage Sketch::describe_stage(int number) const {
   const Shape::Stage& arranged = shape_.stages[number];
-  const ModelCost& model = problem_.sized(arranged.tensor, settings_.sequence, settings_.micro_batch).cost;
+  const SizedModel& sized = problem_.sized(arranged.tensor, settings_.sequence, settings_.micro_batch);
+  const ModelCost& model = sized.cost;
   const bool is_first = number == 0, is_last = number == count_ - 1;
   const double embedding = is_first ? elements_of(model, model.units.front()) : 0;
   const double head = is_last ? elements_of(model, model.units.back()) : 0;
   Stage stage = {.elements = {model.tied_group >= 0 ? std::max(embedding, head) : embedding + head,
-                              elements_of(model, model.units[1])},
-                 .output_bytes = static_cast<double>(model.units[1].output_bytes)};
+                              sized.block_elements},
+                 .output_bytes = static_cast<double>(sized.mean_block.output_bytes)};
 
   const int zero = links_[number].sharer_count > 1 ? settings_.zero : 0;
   (zero >= 3 ? stage.sharded : stage.whole).weights = static_cast<double>(size_of(problem_.dtype));
@@ -135,7 +136,7 @@ Sketch::Stage Sketch::describe_stage(int number) const {
   (zero >= 1 ? stage.sharded : stage.whole).optimizer =
       problem_.trained_part * static_cast<double>(problem_.optimizer.bytes(problem_.dtype));
   stage.passing_elements = std::max(embedding, head) + 2 * stage.elements.each;
-  stage.saved_bytes = static_cast<double>(saved_bytes(model.units[1], settings_.recompute));
+  stage.saved_bytes = static_cast<double>(saved_bytes(sized.mean_block, settings_.recompute));
 
   const std::vector<int64_t>& shares = candidate_.stages[number].batch_shares;
   const int64_t all_shares = sum_over_replicas(number, shares),
@@ -150,14 +151,14 @@ Sketch::Stage Sketch::describe_stage(int number) const {
                                              static_cast<double>(band.turns * size)
                                        : 1;
     band.turn_seconds = {turn.fixed * part, turn.each * part};
-    const Line activations = activation_bytes(model, number, band.turns, settings_.recompute);
+    const Line activations = activation_bytes(sized, number, band.turns, settings_.recompute);
     for (int lighter = 0; lighter < static_cast<int>(settings_.recompute); ++lighter) {
       Settings other = settings_;
       other.recompute = static_cast<Recompute>(lighter);
       band.spared_seconds[lighter] =
           band.turn_seconds.each - part * costs_.turn_seconds(own, number, count_, other, size).each;
       band.spared_bytes[lighter] =
-          activation_bytes(model, number, band.turns, other.recompute).each - activations.each;
+          activation_bytes(sized, number, band.turns, other.recompute).each - activations.each;
     }
     band.activations = {
         activations.fixed + (stage.sharded.weights + stage.sharded.gradients) * stage.passing_elements,

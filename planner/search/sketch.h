@@ -96,7 +96,7 @@ class Sketch {
   int64_t sum_over_replicas(int number, const std::vector<int64_t>& shares) const;
   void count_micro_batches();
   double in_flight(int number, int64_t turns) const;
-  Line activation_bytes(const ModelCost& model, int number, int64_t turns, Recompute recompute) const;
+  Line activation_bytes(const SizedModel& model, int number, int64_t turns, Recompute recompute) const;
   Stage describe_stage(int number) const;
   void find_room(Band& band, const Shape::Band& own, const Shape::Stage& stage) const;
   double state_part(int number, size_t band, bool is_set) const;

@@ -61,6 +61,12 @@ TEST_P(Parity, CachedKeysGiveTheLogitsOfTheWholeSequence) {
   for (size_t i = 0; i < whole.size(); ++i) EXPECT_NEAR(cached[i], whole[i], 1e-4);
 }
 
+INSTANTIATE_TEST_SUITE_P(NewerFamilies, Parity,
+                         testing::Combine(testing::ValuesIn(kBackEnds), testing::ValuesIn(kNewerFamilies)),
+                         [](const auto& info) {
+                           return std::get<0>(info.param) + "_" + std::get<1>(info.param);
+                         });
+
 INSTANTIATE_TEST_SUITE_P(Families, Parity,
                          testing::Combine(testing::ValuesIn(kBackEnds),
                                           testing::Values("gpt2", "llama2", "llama3", "llama_linear",

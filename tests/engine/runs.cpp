@@ -73,6 +73,10 @@ Job reference_job(const std::string& name) {
   job.model.from = "tests/references/" + name + "/model";
   job.data = {
       .train = "tests/references/rows.jsonl", .sequence_length = 24, .shuffle = false, .packing = false};
+  if (const fs::path own = "tests/references/" + name + "/rows.jsonl"; !name.empty() && fs::exists(own)) {
+    job.data.train = own;
+    job.data.sequence_length = 140;
+  }
   job.train = {.steps = 10, .global_batch = 4, .precision = DType::f32};
   job.optimizer = {.lr = 1e-3, .eps = 1e-5, .schedule = RateSchedule::constant, .warmup_steps = 2};
   job.export_.dtype = DType::f32;

@@ -21,6 +21,11 @@ const std::vector<std::string> kBackEnds = {
 #endif
 };
 
+// The folders of tests/references whose families have more than Llama's blocks.
+const std::vector<std::string> kNewerFamilies = {"qwen3_5",       "gemma2",     "gemma3",  "gemma4",
+                                                 "gemma4_k_eq_v", "ministral3", "phi3",    "lfm2",
+                                                 "olmo2",         "olmo3",      "granite", "smollm3"};
+
 using Weights = std::map<std::string, std::vector<float>>;
 
 // Every tensor of a folder's safetensors files, as it is stored.

@@ -82,7 +82,10 @@ INSTANTIATE_TEST_SUITE_P(
     Cases, TunedParity,
     testing::Combine(testing::ValuesIn(kBackEnds),
                      testing::Values("lora_gpt2", "lora_llama3", "lora_qwen3", "tokens_llama2",
-                                     "tokens_llama3", "freeze_gpt2", "freeze_qwen2")),
+                                     "tokens_llama3", "freeze_gpt2", "freeze_qwen2", "lora_qwen3_5",
+                                     "lora_gemma2", "lora_gemma3", "lora_gemma4", "lora_ministral3",
+                                     "lora_phi3", "lora_lfm2", "lora_olmo2", "lora_olmo3", "lora_granite",
+                                     "lora_smollm3")),
     [](const auto& info) { return std::get<0>(info.param) + "_" + std::get<1>(info.param); });
 
 TEST_F(Tuned, NewAdaptersStartAsTheModelAndLearn) {

@@ -43,12 +43,12 @@ class BlockTrial {
                                    std::max<int64_t>(most_scratch_bytes(model, kShape, true, *device_), 1))),
         stream_(device_->create_stream(StreamKind::compute)),
         constants_(model.constants(kShape.sequence_length)),
-        batch_(BatchLayout(kShape).bytes()),
-        width_(model.width) {
+        batch_(BatchLayout(kShape).bytes()) {
     stream_->set_scratch(scratch_->bytes());
-    input = random_floats(kShape.tokens * width_, "input", 1);
-    d_output_ = random_floats(input.size(), "d_output", 1);
-    d_input = output_ = input;
+    input = random_floats(kShape.tokens * model.units[unit - 1]->cost(kShape).output_columns, "input", 1);
+    d_output_ = random_floats(kShape.tokens * cost_.output_columns, "d_output", 1);
+    d_input = input;
+    output_ = d_output_;
     for (const int64_t bytes :
          {cost_.kept_bytes, cost_.cheap_bytes, cost_.pending_bytes, cost_.workspace_bytes})
       regions_.emplace_back(bytes / sizeof(float));
@@ -58,7 +58,8 @@ class BlockTrial {
       for (const Range gap : group.gaps(group.elements())) std::fill_n(own.begin() + gap.first, gap.count, 0);
       gradients.emplace_back(own.size());
     }
-    const Sequence documents = {std::vector<int32_t>(16), std::vector<int32_t>(16), {9, 7}};
+    const Sequence documents = {
+        {4, 5, 6, 4, 7, 8, 9, 5, 4, 10, 11, 4, 12, 13, 6, 14}, std::vector<int32_t>(16), {9, 7}};
     counts_ = BatchLayout(kShape).write({&documents, 1}, {}, batch_.data());
   }
 
@@ -92,7 +93,8 @@ class BlockTrial {
       return Tensor::vector(reinterpret_cast<std::byte*>(values.data()), DType::f32, std::ssize(values));
     };
     const auto hidden = [&](Floats& values) {
-      return Tensor::matrix(vector(values).data, DType::f32, kShape.tokens, width_);
+      return Tensor::matrix(vector(values).data, DType::f32, kShape.tokens,
+                            std::ssize(values) / kShape.tokens);
     };
     std::vector<BoundGroup> bound(groups.size());
     for (size_t i = 0; i < groups.size(); ++i)
@@ -121,7 +123,6 @@ class BlockTrial {
   std::vector<Floats> regions_;
   std::vector<std::byte> batch_;
   BatchLayout::Counts counts_;
-  int64_t width_;
 };
 
 // Along the gradient itself, where the slope is steepest against rounding, and along a random direction,
@@ -158,6 +159,8 @@ void expect_true_gradients(const Model& model) {
     for (size_t group = 0; group < gradients.size(); ++group) {
       if (trial.groups[group]->frozen()) continue;
       for (const ParameterGroup::Member& member : trial.groups[group]->members()) {
+        if (member.piece.parameter.name == model.architecture->blocks[unit - 1].output_scale)
+          continue;  // not trained
         const auto [first, count] = trial.groups[group]->extent_of(member);
         expect_slopes(trial, std::span(trial.weights[group]).subspan(first, count),
                       std::span(gradients[group]).subspan(first, count), member.piece.parameter.name);
@@ -169,7 +172,10 @@ void expect_true_gradients(const Model& model) {
 Model small_model(std::string_view family) {
   Json config =
       Json::parse(R"({"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
-      "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8})",
+      "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "full_attention_interval": 2,
+      "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 4,
+      "full_attn_idxs": [1], "block_multiple_of": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 6,
+      "vocab_size_per_layer_input": 50, "residual_multiplier": 0.5, "attention_multiplier": 0.3})",
                   "config");
   config.set("model_type", std::string(family));
   Reporter reporter;
@@ -185,20 +191,25 @@ TEST(Gradients, OfEveryFamilyMatchFiniteDifferences) {
   }
 }
 
-TEST(Gradients, OfBranchesWithAnyNormsMatchFiniteDifferences) {
+// What only a family of a program's own can ask for.
+TEST(Gradients, OfMixedFeaturesMatchFiniteDifferences) {
   Model origin = small_model("qwen3");
-  const BlockSpec& block = origin.architecture->blocks.front();
+  Architecture mixed = *origin.architecture;
   const auto norm = [](const char* name) { return NormSpec{name, NormSpec::Kind::layer}; };
-  const auto with = [](BranchSpec branch, std::optional<NormSpec> before, std::optional<NormSpec> after) {
-    return BranchSpec{std::move(before), std::move(after), std::move(branch.body)};
-  };
-  const BranchSpec attention = attention_branch(block.attention, origin.ropes.at(0)),
-                   mlp = mlp_branch(block.mlp);
-  const BranchSpec slower = attention_branch(block.attention, Rope{{0.5F, 0.1F, 0.01F, 0.001F}});
-  origin.branches =
-      std::make_shared<const std::vector<std::vector<BranchSpec>>>(std::vector<std::vector<BranchSpec>>{
-          {with(attention, {}, norm("a")), with(mlp, norm("b"), norm("c")), mlp},
-          {with(slower, norm("d"), norm("e"))}});
+  BlockSpec &first = mixed.blocks.at(0), &second = mixed.blocks.at(1);
+  first.attention_norm = {};
+  first.after_attention_norm = norm("a");
+  first.residual_scale = 0.5;
+  first.attention.q_norm = first.attention.k_norm = {};
+  first.attention.gated = second.attention.gated = true;
+  second.after_mlp_norm = norm("b");
+  second.output_scale = "c";
+  second.attention.keys_from = 0;
+  second.attention.qkv.names.resize(1);
+  second.attention.k_norm.reset();
+  second.attention.own_rope = {{0.5F, 0.1F}};
+  EXPECT_EQ(find_flaw(mixed), "");
+  origin.architecture = std::make_shared<const Architecture>(mixed);
   const Model model = assemble(origin, {}, {});
   EXPECT_EQ(model.ropes.size(), 2U);
   expect_true_gradients(model);

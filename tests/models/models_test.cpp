@@ -227,7 +227,7 @@ TEST(ExportedConfig, SpellsRopeForBothVersionsOfTransformers) {
     EXPECT_EQ(written("rope_parameters"), "absent");
     Reporter reporter;
     const Model reread = build_model(config, "", ConfigOrigin::file, reporter);
-    EXPECT_EQ(reread.ropes.at(0).table(3), trained.ropes.at(0).table(3));
+    EXPECT_EQ(reread.ropes.at(0), trained.ropes.at(0));
   }
 }
 
@@ -237,7 +237,7 @@ TEST(ExportedConfig, OfARunWithANullTruncateMeansWhatWasTrained) {
   Reporter reporter;
   const Model reread =
       build_model(exported_config(trained.config, DType::f32), "", ConfigOrigin::file, reporter);
-  EXPECT_EQ(reread.ropes.at(0).table(3), trained.ropes.at(0).table(3));
+  EXPECT_EQ(reread.ropes.at(0), trained.ropes.at(0));
 }
 
 TEST(ExportedConfig, LeavesOutWhatOnlyTransformersWouldObey) {

@@ -11,6 +11,7 @@ class Case:
     mistakes: list = field(default_factory=list)  # changes to the config that must each move the loss
     stored: str = "float32"
     shards: int = 1
+    longest_row: int = 0  # if set, it has rows of its own, and one in each step is about this long
 
 
 def llama_like(model_type, **keys):
@@ -39,6 +40,42 @@ LLAMA3_SCALING = {
     "original_max_position_embeddings": 32,  # one frequency is kept, one blended and two divided
 }
 YARN_SCALING = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+
+
+def newer(model_type, class_name, **keys):
+    """Two tensor-parallel ranks divide each of these."""
+    sizes = {"hidden_size": 16, "intermediate_size": 20, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = llama_like(model_type, **(sizes | {"pad_token_id": 3} | keys))
+    config["architectures"] = [f"{class_name}ForCausalLM"]
+    if model_type.startswith(("gemma", "lfm")):
+        del config["hidden_act"]
+    return config
+
+
+def layer_types(letters):
+    names = {"F": "full_attention", "S": "sliding_attention", "L": "linear_attention", "C": "conv"}
+    return {"num_hidden_layers": len(letters), "layer_types": [names[letter] for letter in letters]}
+
+
+def by_layer_type(full, sliding):
+    return {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}
+
+
+def plain_rope(theta):
+    return {"rope_type": "default", "rope_theta": theta}
+
+
+GEMMA = {"head_dim": 8, "sliding_window": 7, "tie_word_embeddings": True}
+PROPORTIONAL = {"rope_type": "proportional", "rope_theta": 50.0, "partial_rotary_factor": 0.5}
+MINISTRAL_ROPE = YARN_SCALING | {
+    "original_max_position_embeddings": 8,
+    "factor": 16.0,
+    "rope_theta": 100.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+}
+LONG_ROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 2.0], "long_factor": [1.5, 3.0, 7.0]}
 
 CASES = {
     "gpt2": Case(
@@ -189,5 +226,143 @@ CASES = {
             "eos_token_id": 2,
         },
         [{"rope_theta": 10000.0}, {"sliding_window": 8}],
+    ),
+    "qwen3_5": Case(
+        newer(
+            "qwen3_5_text",
+            "Qwen3_5",
+            **layer_types("LFL"),
+            head_dim=8,
+            linear_num_key_heads=2,
+            linear_num_value_heads=4,
+            linear_key_head_dim=8,
+            rms_norm_eps=3e-3,  # a head's result may be near zero, where a smaller one makes training chaotic
+            linear_value_head_dim=6,
+            max_position_embeddings=256,
+            rope_parameters=plain_rope(100.0) | {"partial_rotary_factor": 0.5, "mrope_section": [1, 1, 0]},
+        ),
+        [{"rope_parameters": plain_rope(100.0)}],
+        stored="bfloat16",
+        longest_row=140,
+    ),
+    "gemma2": Case(
+        newer(
+            "gemma2",
+            "Gemma2",
+            **GEMMA,
+            query_pre_attn_scalar=5,
+            attn_logit_softcapping=3.0,
+            final_logit_softcapping=2.5,
+        ),
+        [{"attn_logit_softcapping": None}, {"final_logit_softcapping": 3.0}, {"sliding_window": 8}],
+        stored="bfloat16",
+    ),
+    "gemma3": Case(
+        newer(
+            "gemma3_text",
+            "Gemma3",
+            **GEMMA,
+            num_hidden_layers=3,
+            sliding_window_pattern=2,
+            query_pre_attn_scalar=12,
+            rope_theta=300.0,
+            rope_local_base_freq=20.0,
+            rope_scaling={"rope_type": "linear", "factor": 4.0},
+        ),
+        [{"rope_scaling": None}, {"rope_local_base_freq": 300.0}, {"sliding_window": 8}],
+        stored="bfloat16",
+    ),
+    "gemma4": Case(
+        newer(
+            "gemma4_text",
+            "Gemma4",
+            **(GEMMA | {"head_dim": 4}),
+            **layer_types("SFSSF"),
+            **by_layer_type(PROPORTIONAL, plain_rope(20.0)),
+            intermediate_size=10,
+            global_head_dim=8,
+            rms_norm_eps=0.1,  # tames attention without a scale
+            num_kv_shared_layers=3,
+            use_double_wide_mlp=True,
+            hidden_size_per_layer_input=6,
+            vocab_size_per_layer_input=VOCABULARY + 2,
+            final_logit_softcapping=3.0,
+        ),
+        [by_layer_type(plain_rope(50.0), plain_rope(20.0)), {"sliding_window": 8}],
+        stored="bfloat16",
+    ),
+    "gemma4_k_eq_v": Case(
+        newer(
+            "gemma4_text",
+            "Gemma4",
+            **(GEMMA | {"head_dim": 4}),
+            **layer_types("SFF"),
+            num_key_value_heads=4,
+            per_layer_config={str(layer): {"head_dim": 8, "num_key_value_heads": 2} for layer in (1, 2)},
+            attention_k_eq_v=True,
+            num_kv_shared_layers=1,
+            hidden_size_per_layer_input=0,
+        ),
+        stored="bfloat16",
+    ),
+    "ministral3": Case(
+        newer("ministral3", "Ministral3", head_dim=8, eos_token_id=0, rope_parameters=MINISTRAL_ROPE),
+        [{"rope_parameters": MINISTRAL_ROPE | {"llama_4_scaling_beta": 0.1}}],
+        stored="bfloat16",
+    ),
+    "phi3": Case(
+        newer(
+            "phi3",
+            "Phi3",
+            hidden_size=32,
+            intermediate_size=14,
+            original_max_position_embeddings=20,
+            partial_rotary_factor=0.75,
+            rope_theta=100.0,
+            rope_scaling=LONG_ROPE,
+            sliding_window=15,
+        ),
+        [{"rope_scaling": LONG_ROPE | {key: [1.0, 1.0, 1.0]}} for key in ("short_factor", "long_factor")],
+        stored="bfloat16",
+    ),
+    "lfm2": Case(
+        newer(
+            "lfm2",
+            "Lfm2",
+            num_hidden_layers=3,
+            full_attn_idxs=[1],
+            conv_bias=True,
+            block_ff_dim=26,
+            block_multiple_of=6,
+            rope_theta=100.0,
+            tie_embedding=True,
+        ),
+        [{"rope_theta": 1e6}],
+        stored="bfloat16",
+    ),
+    "olmo2": Case(newer("olmo2", "Olmo2", rope_theta=100.0), [{"rope_theta": 1e4}], stored="bfloat16"),
+    "olmo3": Case(
+        newer("olmo3", "Olmo3", **layer_types("SF"), head_dim=8, sliding_window=7, rope_scaling=YARN_SCALING),
+        [{"rope_scaling": None}, {"sliding_window": 8}],
+        stored="bfloat16",
+    ),
+    "granite": Case(
+        newer(
+            "granite",
+            "Granite",
+            embedding_multiplier=3.0,
+            residual_multiplier=0.6,
+            attention_multiplier=0.3,
+            logits_scaling=0.7,
+            attention_bias=True,
+            tie_word_embeddings=True,
+        ),
+        [{key: 1.0} for key in ("embedding_multiplier", "residual_multiplier", "attention_multiplier")],
+        stored="bfloat16",
+    ),
+    "smollm3": Case(
+        newer("smollm3", "SmolLM3", eos_token_id=0, no_rope_layer_interval=2, use_sliding_window=True, sliding_window=7),
+        [{"no_rope_layer_interval": 1}, {"use_sliding_window": False}],
+        stored="bfloat16",
     ),
 }

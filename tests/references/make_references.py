@@ -2,6 +2,7 @@
 `transformers` and `torch.optim.AdamW`, in fp32.
 
 rows.jsonl          pre-tokenized rows; step s (from 0) trains on rows 4s to 4s + 3
+CASE/rows.jsonl     the same, for a case that needs longer ones
 CASE/model/         the initial model
 CASE/final/         its weights after ten steps
 CASE/expected.json  loss, grad_norm (before clipping) and lr of each step; and of the initial model,
@@ -30,11 +31,13 @@ PROMPT_TOKENS, GREEDY_TOKENS = 5, 8
 LEAST_EFFECT = 2e-4  # of a mistake on the loss: twenty times the tests' tolerance
 
 
-def make_rows():
+def make_rows(longest=0):
     chance = random.Random(0)
     rows = []
     for number in range(STEPS * BATCH):
         length = {0: LONGEST_ROW, 6: 2}.get(number, chance.randint(4, LONGEST_ROW))
+        if longest and number % BATCH == 3:
+            length = longest - 2 * number
         ids = [chance.randrange(VOCABULARY) for _ in range(length)]
         rows.append({"input_ids": ids})
         if number % 3 == 1:  # a prompt without loss, and some holes
@@ -50,11 +53,22 @@ def random_weights(config, seed):
     generator = torch.Generator().manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(make_config(config))
     weights = {}
-    for name, parameter in model.named_parameters():
-        noise = torch.randn(parameter.shape, generator=generator)
-        is_norm_weight = parameter.dim() == 1 and name.endswith("weight")
-        weights[name] = 1 + 0.3 * noise if is_norm_weight else 0.3 * noise
+    for name, initial in stored_tensors(model).items():
+        noise = 0.3 * torch.randn(initial.shape, generator=generator)
+        is_factor = initial.dim() == 1 and name.endswith(("weight", "layer_scalar"))
+        weights[name] = initial + noise if is_factor else noise
+        if name.endswith("A_log"):  # from heads that remember hundreds of tokens to ones that forget at once
+            weights[name] += torch.linspace(-5, 1, len(noise))
     return weights
+
+
+def stored_tensors(model):
+    scalars = {name: buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")}
+    return {name: parameter.detach() for name, parameter in model.named_parameters()} | scalars
+
+
+def write_rows(folder, rows):
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def make_config(keys):
@@ -137,7 +151,7 @@ def greedy(model, prompt):
     return ids
 
 
-def train(model, rows, bf16=False):
+def train(model, rows, bf16=False, must_clip=True):
     groups = [
         {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": DECAY},
         {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0.0},
@@ -153,7 +167,7 @@ def train(model, rows, bf16=False):
             loss = mean_loss(model, rows[step * BATCH : (step + 1) * BATCH])
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP).item()
-        assert norm > CLIP, "clipping must be active"
+        assert norm > CLIP or not must_clip, "clipping must be active"
         optimizer.step()
         optimizer.zero_grad()
         history["loss"].append(loss.item())
@@ -168,13 +182,16 @@ def main():
     torch.set_num_threads(1)
     rows = make_rows()
     assert any(CASES["llama2"].config["pad_token_id"] in row["input_ids"][:-1] for row in rows)
-    (FOLDER / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write_rows(FOLDER, rows)
     for seed, (name, case) in enumerate(CASES.items()):
         if sys.argv[1:] and name not in sys.argv:
             continue
         folder = FOLDER / name
         shutil.rmtree(folder, ignore_errors=True)
         save_initial_model(folder / "model", case, seed)
+        rows = make_rows(case.longest_row)
+        if case.longest_row:
+            write_rows(folder, rows)
         check_mistakes_show(folder / "model", case, rows)
         model = load(folder / "model")
         with torch.no_grad():
@@ -190,7 +207,7 @@ def main():
         }
         expected["made_with"] = f"torch {torch.__version__}, transformers {transformers.__version__}"
         write_json(folder / "expected.json", expected)
-        save_weights(folder / "final", {name: p.detach() for name, p in model.named_parameters()})
+        save_weights(folder / "final", stored_tensors(model))
         print(name, expected["loss"][0], expected["grad_norm"][0], expected["bf16_error"])
 
 

@@ -1,4 +1,5 @@
-"""Remakes tuning/ with PEFT, `transformers` and `torch.optim.AdamW`, from the models of make_references.py.
+"""Remakes tuning/, or only the cases named as arguments, with PEFT, `transformers` and `torch.optim.AdamW`,
+from the models of make_references.py.
 
 CASE/expected.json  the model, the patterns it freezes, and loss, grad_norm and lr of each step
 CASE/adapter/       for LoRA: the adapter to start from, as PEFT saves it
@@ -7,8 +8,8 @@ CASE/merged/        for LoRA: the adapted matrices and tables after PEFT's merge
 """
 
 import fnmatch
-import json
 import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,8 @@ LORA: dict[str, tuple[str, dict[str, Any]]] = {
         },
     ),
 }
+NEWER = "qwen3_5 gemma2 gemma3 gemma4 ministral3 phi3 lfm2 olmo2 olmo3 granite smollm3".split()
+LORA |= {f"lora_{name}": (name, {"r": 2, "lora_alpha": 3, "target_modules": "all-linear"}) for name in NEWER}
 FROZEN = {
     "freeze_gpt2": ("gpt2", ["*.wte.weight", "*.ln_1.weight", "*.ln_2.bias", "*.c_fc.bias", "*.1.attn.*"]),
     "freeze_qwen2": ("qwen2", ["*.embed_tokens.*", "*.0.*", "*.k_proj.*", "*.q_proj.bias", "*.gate_proj.*"]),
@@ -70,7 +73,7 @@ def train_lora(folder: Path, model: Any, keys: dict[str, Any], rows: list[Any]) 
         if "trainable_tokens" in name:  # they start as the base's rows, which would hide a mix-up with those
             torch.nn.init.normal_(parameter, std=0.4)
     save_adapter(model, folder / "adapter")
-    history: dict[str, Any] = base.train(model, rows)
+    history: dict[str, Any] = base.train(model, rows, must_clip=False)
     save_adapter(model, folder / "final")
     adapted = {f"{name}.weight" for name in model.targeted_module_names}
     adapted |= {name.split(".", 2)[2].split(".token_adapter")[0] + ".weight" for name in trained_rows(model)}
@@ -92,11 +95,13 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    rows = [json.loads(line) for line in (base.FOLDER / "rows.jsonl").read_text().splitlines()]
-    shutil.rmtree(base.FOLDER / "tuning", ignore_errors=True)
     cases: dict[str, tuple[str, Any]] = {**LORA, **FROZEN}
     for name, (source, details) in cases.items():
+        if sys.argv[1:] and name not in sys.argv:
+            continue
         folder = base.FOLDER / "tuning" / name
+        shutil.rmtree(folder, ignore_errors=True)
+        rows = base.make_rows(base.CASES[source].longest_row)
         model = base.load(base.FOLDER / source / "model")
         history = (train_lora if name in LORA else train_frozen)(folder, model, details, rows)
         versions = (

@@ -1,0 +1,125 @@
+#include <algorithm>
+
+#include "models/families/families.h"
+
+namespace strata::models {
+namespace {
+
+using LayerTypes = std::vector<std::string_view>;
+
+// The layer's own section of per_layer_config, whose keys are numbers that may have leading zeros.
+std::optional<ConfigReader> section_of_layer(const ConfigReader& layers, int64_t layer) {
+  for (const auto& [key, value] : layers.members()) {
+    if (key.substr(std::min(key.find_first_not_of('0'), key.size() - 1)) != std::to_string(layer)) continue;
+    const std::optional<ConfigReader> own = layers.section(key);
+    for (const auto& member : own ? own->members() : Json::Object()) {
+      if (member.first != "head_dim" && member.first != "num_key_value_heads")
+        throw own->unsupported(member.first, "Layers may differ in head_dim and num_key_value_heads.");
+    }
+    return own;
+  }
+  return {};
+}
+
+// Full layers have larger heads, and may have fewer keys.
+void read_own_heads(const ConfigReader& config, int64_t layer, bool is_full, AttentionSpec& attention) {
+  attention.values_are_keys = config.flag("attention_k_eq_v", false) && is_full;
+  const int64_t global_size = config.size("global_head_dim", 512, kMaxHeadSize);
+  const bool has_global_keys = config.find("num_global_key_value_heads") != nullptr;
+  if (config.find("per_layer_config") == nullptr && !config.is_null("per_layer_config")) {
+    if (is_full) attention.head_size = global_size;
+    if (attention.values_are_keys && has_global_keys)
+      attention.kv_heads = config.size("num_global_key_value_heads");
+  } else if (const auto layers = config.section("per_layer_config")) {
+    const std::optional<ConfigReader> own = section_of_layer(*layers, layer);
+    if (!own) return;
+    attention.head_size = own->size("head_dim", attention.head_size, kMaxHeadSize);
+    attention.kv_heads = own->size("num_key_value_heads", attention.kv_heads);
+  }
+}
+
+RopeSpec read_gemma4_rope(const ConfigReader& config, std::string_view type, const RopeRules& rules) {
+  if (config.find("rope_scaling") != nullptr)
+    throw config.unsupported("rope_scaling", "This family has rope_parameters.");
+  const std::optional<ConfigReader> all = config.section("rope_parameters");
+  const std::optional<ConfigReader> own = all ? all->section(type) : std::nullopt;
+  if (!own || own->find("rope_theta") == nullptr)
+    throw config.error("rope_parameters", fmt::format("must have a section {} with its rope_theta.", type));
+  return read_layer_rope(config, type, "", rules);
+}
+
+// The last layers use the keys and values of the last earlier layer of their type.
+void share_keys(const ConfigReader& config, const LayerTypes& types, Architecture& model) {
+  const int64_t layers = std::ssize(types), first = layers - config.integer("num_kv_shared_layers", 0);
+  const bool doubles_mlp = config.flag("use_double_wide_mlp", false);
+  if (first < 1 || first > layers)
+    throw config.error("num_kv_shared_layers", fmt::format("must be from 0 to {}.", layers - 1));
+  for (int64_t layer = first; layer < layers; ++layer) {
+    int64_t lender = first - 1;
+    while (lender >= 0 && types[lender] != types[layer]) --lender;
+    if (lender < 0)
+      throw config.error("num_kv_shared_layers",
+                         fmt::format("leaves no layer of {} with keys of its own.", types[layer]));
+    BlockSpec& block = model.blocks[layer];
+    block.attention.keys_from = lender;
+    block.attention.values_are_keys = false;
+    block.attention.qkv.names.resize(1);
+    block.attention.k_norm.reset();
+    if (doubles_mlp) block.mlp.hidden_width *= 2;
+  }
+}
+
+void add_layer_embeddings(const ConfigReader& config, Architecture& model) {
+  const int64_t entries = config.integer("vocab_size_per_layer_input", 262144);
+  if (config.integer("hidden_size_per_layer_input", 0) == 0) return;
+  if (entries < model.vocabulary_size)
+    throw config.error("vocab_size_per_layer_input", "must be at least vocab_size.");
+  const auto linear = [&](const std::string& name) { return LinearSpec{{name}, false, model.deviation}; };
+  NormSpec norm = norm_named("model.per_layer_projection_norm", model);
+  norm.epsilon *= static_cast<double>(model.width);  // the same as dividing its input by sqrt(width)
+  model.layer_embeddings = {config.size("hidden_size_per_layer_input"), "model.embed_tokens_per_layer",
+                            entries, linear("model.per_layer_model_projection"), norm};
+  for (BlockSpec& block : model.blocks) {
+    block.layer_input = {block.mlp.activation, linear(block.name + ".per_layer_input_gate"),
+                         linear(block.name + ".per_layer_projection"),
+                         norm_named(block.name + ".post_per_layer_input_norm", model)};
+  }
+}
+
+}  // namespace
+
+Architecture describe_gemma4(const ConfigReader& given) {
+  const ConfigReader config = given.with_defaults(R"({
+      "vocab_size": 262144, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30,
+      "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131072,
+      "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true, "pad_token_id": 0,
+      "sliding_window": 512, "hidden_size_per_layer_input": 256,
+      "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25}}})");
+  if (config.flag("enable_moe_block", false))
+    throw config.unsupported("enable_moe_block", "It has no mixtures of experts.");
+  if (config.find("use_bidirectional_attention") != nullptr &&
+      config.text("use_bidirectional_attention") != "vision")
+    throw config.unsupported("use_bidirectional_attention",
+                             "Each token of text attends only to earlier ones.");
+  LayerTypes types = read_layer_types(config, kSliding, [](int64_t layer) { return (layer + 1) % 6 == 0; });
+  types.back() = kFull;  // as `transformers` makes it
+
+  Architecture model =
+      describe_gemma_variant(config, {.class_name = "Gemma4ForCausalLM", .head_norms = true}, types);
+  for (int64_t layer = 0; BlockSpec & block : model.blocks) {
+    AttentionSpec& attention = block.attention;
+    read_own_heads(config, layer, types[layer] == kFull, attention);
+    if (attention.values_are_keys) attention.qkv.names.resize(2);
+    attention.scale = 1;
+    attention.v_norm_epsilon = model.last_norm.epsilon;
+    attention.own_rope = read_gemma4_rope(config, types[layer++], {attention.head_size, model.max_positions});
+    block.output_scale = block.name + ".layer_scalar";
+  }
+  share_keys(config, types, model);
+  add_layer_embeddings(config, model);
+  return model;
+}
+
+}  // namespace strata::models
