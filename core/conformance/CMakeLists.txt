@@ -1,4 +1,5 @@
 strata_library(conformance
-  SOURCES adamw_check.cpp attention_reference.cpp cases.cpp checks.cpp conformance.cpp lora_check.cpp
-          reference.cpp rotated_norm_check.cpp stream_cases.cpp trial.cpp
+  SOURCES adamw_check.cpp attention_reference.cpp cases.cpp checks.cpp conformance.cpp
+          convolution_reference.cpp gated_delta_reference.cpp lora_check.cpp recurrent_cases.cpp
+          recurrent_checks.cpp reference.cpp rotated_norm_check.cpp stream_cases.cpp trial.cpp
   PUBLIC strata_core)

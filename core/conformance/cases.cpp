@@ -10,6 +10,7 @@
 
 #include "core/conformance/checks.h"
 #include "core/conformance/conformance.h"
+#include "core/conformance/recurrent_checks.h"
 #include "core/random.h"
 
 namespace strata::conformance {
@@ -41,6 +42,7 @@ class Table {
   explicit Table(std::vector<DType> dtypes) : dtypes_(std::move(dtypes)) {}
 
   std::vector<Case> take() { return std::move(cases_); }
+  void append(const std::vector<Case>& more) { cases_.insert(cases_.end(), more.begin(), more.end()); }
 
   void linear(std::string_view label, Size size, const LinearCase& c) {
     add("linear", label, size, check_linear, c);
@@ -446,6 +448,7 @@ std::vector<Case> kernel_cases(Depth depth) {
   if (depth == Depth::large) {
     Table table({DType::bf16});
     add_large(table);
+    table.append(recurrent_cases(depth));
     return table.take();
   }
   Table table({DType::f32, DType::bf16});
@@ -456,6 +459,7 @@ std::vector<Case> kernel_cases(Depth depth) {
       add(table);
     }
   }
+  table.append(recurrent_cases(depth));
   return table.take();
 }
 

@@ -44,30 +44,6 @@ Operand parameter(Trial& trial, const std::string& name, int64_t rows, int64_t c
   return trial.matrix(name, trial.setting().dtype, rows, columns, uniform());
 }
 
-// Declares an output that sums over tokens, given the sum over one repeat.
-Operand total(Trial& trial, const std::string& name, Expected sum, bool accumulate,
-              DType dtype = DType::f32) {
-  const Operand output = trial.matrix(name, dtype, sum.rows, sum.columns, accumulate ? uniform() : poison());
-  const Matrix initial = output.values();
-  const auto repeats = static_cast<double>(trial.setting().repeats);
-  // Equal terms round alike, so over repeats the errors add up in a line and not in a random walk.
-  const double growth = 1 + (repeats - 1) / 4;
-  const double error = sum_error(trial.setting().tokens) * growth;
-  for (size_t i = 0; i < sum.cells.size(); ++i) {
-    Bounded& cell = sum.cells[i];
-    cell = {cell.value * repeats, cell.error * repeats * growth};
-    if (accumulate) cell += {initial.cells[i], cell.error == 0 ? 0 : error * std::abs(initial.cells[i])};
-  }
-  trial.expect(name, output, std::move(sum));
-  return output;
-}
-
-Operand per_token_output(Trial& trial, const std::string& name, Expected expected) {
-  const Operand output = trial.per_token(name, expected.columns, poison());
-  trial.expect(name, output, std::move(expected));
-  return output;
-}
-
 // An output that replaces `input`, or has memory of its own.
 Operand replacing(Trial& trial, const std::string& name, Expected expected, const Operand& input,
                   bool in_place) {
@@ -140,6 +116,28 @@ Expected columns_of(const Expected& all, Range columns) {
 }
 
 }  // namespace
+
+Operand total(Trial& trial, const std::string& name, Expected sum, bool accumulate, DType dtype) {
+  const Operand output = trial.matrix(name, dtype, sum.rows, sum.columns, accumulate ? uniform() : poison());
+  const Matrix initial = output.values();
+  const auto repeats = static_cast<double>(trial.setting().repeats);
+  // Equal terms round alike, so over repeats the errors add up in a line and not in a random walk.
+  const double growth = 1 + (repeats - 1) / 4;
+  const double error = sum_error(trial.setting().tokens) * growth;
+  for (size_t i = 0; i < sum.cells.size(); ++i) {
+    Bounded& cell = sum.cells[i];
+    cell = {cell.value * repeats, cell.error * repeats * growth};
+    if (accumulate) cell += {initial.cells[i], cell.error == 0 ? 0 : error * std::abs(initial.cells[i])};
+  }
+  trial.expect(name, output, std::move(sum));
+  return output;
+}
+
+Operand per_token_output(Trial& trial, const std::string& name, Expected expected) {
+  const Operand output = trial.per_token(name, expected.columns, poison());
+  trial.expect(name, output, std::move(expected));
+  return output;
+}
 
 void check_linear(Trial& trial, const LinearCase& c) {
   const Operand x = trial.per_token("x", c.in, uniform());

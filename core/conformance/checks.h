@@ -4,11 +4,16 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "core/conformance/trial.h"
 
 namespace strata::conformance {
+
+// Declares an output that sums over tokens, given the sum over one repeat.
+Operand total(Trial& trial, const std::string& name, Expected sum, bool accumulate, DType dtype = DType::f32);
+Operand per_token_output(Trial& trial, const std::string& name, Expected expected);
 
 struct LinearCase {
   int64_t in = 0;

@@ -63,10 +63,15 @@ int64_t scratch_bytes(const ops::CachedAttention& op, int threads);
 // convolution.cpp
 void run(const ops::Convolution& op, const Workers& workers);
 void run(const ops::ConvolutionBackward& op, const Workers& workers);
+int64_t scratch_bytes(const ops::ConvolutionBackward& op, int threads);
 
 // gated_delta.cpp
 void run(const ops::GatedDelta& op, const Workers& workers);
+int64_t scratch_bytes(const ops::GatedDelta& op, int threads);
+
+// gated_delta_backward.cpp
 void run(const ops::GatedDeltaBackward& op, const Workers& workers);
+int64_t scratch_bytes(const ops::GatedDeltaBackward& op, int threads);
 
 // activation.cpp
 void run(const ops::SoftCap& op, const Workers& workers);
