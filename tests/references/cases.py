@@ -11,6 +11,7 @@ class Case:
     mistakes: list = field(default_factory=list)  # changes to the config that must each move the loss
     stored: str = "float32"
     shards: int = 1
+    spread: float = 0.3  # of the weights. At 0.3, bf16 training of some is chaotic, in PyTorch too
     longest_row: int = 0  # if set, it has rows of its own, and one in each step is about this long
 
 
@@ -243,6 +244,7 @@ CASES = {
         ),
         [{"rope_parameters": plain_rope(100.0)}],
         stored="bfloat16",
+        spread=0.2,
         longest_row=140,
     ),
     "gemma2": Case(
@@ -271,6 +273,7 @@ CASES = {
         ),
         [{"rope_scaling": None}, {"rope_local_base_freq": 300.0}, {"sliding_window": 8}],
         stored="bfloat16",
+        spread=0.2,
     ),
     "gemma4": Case(
         newer(
@@ -290,6 +293,7 @@ CASES = {
         ),
         [by_layer_type(plain_rope(50.0), plain_rope(20.0)), {"sliding_window": 8}],
         stored="bfloat16",
+        spread=0.15,
     ),
     "gemma4_k_eq_v": Case(
         newer(

@@ -48,13 +48,13 @@ def make_rows(longest=0):
     return rows
 
 
-def random_weights(config, seed):
+def random_weights(config, seed, spread=0.3):
     """Large enough that attention is far from uniform, and with no tensor left at zero or one."""
     generator = torch.Generator().manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(make_config(config))
     weights = {}
     for name, initial in stored_tensors(model).items():
-        noise = 0.3 * torch.randn(initial.shape, generator=generator)
+        noise = spread * torch.randn(initial.shape, generator=generator)
         is_factor = initial.dim() == 1 and name.endswith(("weight", "layer_scalar"))
         weights[name] = initial + noise if is_factor else noise
         if name.endswith("A_log"):  # from heads that remember hundreds of tokens to ones that forget at once
@@ -97,7 +97,7 @@ def save_weights(folder, weights, shards=1):
 
 def save_initial_model(folder, case, seed):
     dtype = getattr(torch, case.stored)
-    weights = {name: weight.to(dtype) for name, weight in random_weights(case.config, seed).items()}
+    weights = {name: weight.to(dtype) for name, weight in random_weights(case.config, seed, case.spread).items()}
     if case.config["model_type"] == "gpt2":  # like the published files: no prefix, and a stored mask
         weights = {name.removeprefix("transformer."): weight for name, weight in weights.items()}
         positions = case.config["n_positions"]

@@ -175,6 +175,33 @@ TEST_P(EveryLayout, MatchesOneProcessAndKeepsItsBitsWhenOffloaded) {
 INSTANTIATE_TEST_SUITE_P(Layouts, EveryLayout, testing::ValuesIn(kCases),
                          [](const auto& info) { return info.param.name; });
 
+// Each newer family under each axis, and some pairs for those with values that skip layers or state in time.
+std::vector<Case> family_cases() {
+  std::vector<Case> cases = {
+      {"CoreSkipsTensorPipeline", 4, "gemma4", "tensor: 2, pipeline: 2", "offload.recompute: selective"},
+      {"SkipsWithoutSequence", 2, "gemma4", "tensor: 2, sequence: false", "offload.recompute: full"},
+      {"SkipsOverUnevenStages", 4, "gemma4",
+       "schedule: zero-bubble, stages: [{layers: 1, ranks: [0, 1], tensor: 2}, {layers: 2, ranks: [2]}, {layers: 2, ranks: [3]}]"},
+      {"SkipsInterleaved", 2, "gemma4", "pipeline: 2, virtual_stages: 3"},
+      {"SkipsRoundRobin", 3, "gemma4", "schedule: round-robin, wave: 4"},
+      {"SkipsFromFrozenLayers", 3, "gemma4", "pipeline: 3", "", "model.freeze: ['*.embed_tokens*', '*.per_layer_*', '*.layers.[01]']"},
+      {"SkipsLoraTensor", 4, "gemma4", "tensor: 2, pipeline: 2", "", kLora},
+      {"CoreDeltaTensorZero3", 4, "qwen3_5", "tensor: 2, zero: 3", "offload.recompute: selective", "train.steps: 3"},
+      {"DeltaLoraTensor", 2, "qwen3_5", "tensor: 2, sequence: false", "offload.recompute: full", kLora},
+      {"DeltaPackedRoundRobin", 3, "qwen3_5", "schedule: round-robin, wave: 4", "", "data: {packing: true, shuffle: true}"},
+      {"SpanningNormsWithoutSequence", 2, "olmo2", "tensor: 2, sequence: false", "offload.recompute: selective"},
+      {"ResidualScaleWithoutSequence", 2, "granite", "tensor: 2, sequence: false", "offload.recompute: full"}};
+  for (const std::string& family : kNewerFamilies) {
+    cases.push_back({"Tensor_" + family, 2, family, "tensor: 2"});
+    cases.push_back({"Pipeline_" + family, 3, family, "pipeline: 3", "offload.recompute: selective"});
+    cases.push_back({"Zero3_" + family, 2, family, "zero: 3", "offload.recompute: full"});
+  }
+  return cases;
+}
+
+INSTANTIATE_TEST_SUITE_P(Families, EveryLayout, testing::ValuesIn(family_cases()),
+                         [](const auto& info) { return info.param.name; });
+
 const std::string kMixed =
     "train.precision: bf16, parallel: {tensor: 2, zero: 3, wave: 2}, train.micro_batch: 2";
 

@@ -98,6 +98,17 @@ TEST(Resharding, TiedAndTransposedMatrices) {
        {4, "parallel: {zero: 1, shard_group: 2}, offload: {parameters: host, optimizer: nvme}"}});
 }
 
+// Gates that alternate with queries, a table that is spread over the blocks, and sections of one matrix.
+TEST(Resharding, NewerFamilies) {
+  for (const char* family : {"qwen3_5", "gemma4", "phi3", "lfm2"}) {
+    SCOPED_TRACE(family);
+    expect_to_pass_through(family, "train.precision: fp32", 1e-5,
+                           {{4, "parallel: {tensor: 2, zero: 3}"},
+                            {3, "parallel: {pipeline: 3}, offload: {parameters: nvme, optimizer: host}"},
+                            {2, "parallel: {tensor: 2}"}});
+  }
+}
+
 TEST(Resharding, LoraAdapters) {
   expect_to_pass_through("deep_gpt2", "model.lora.rank: 3", 1e-5,
                          {{4, "parallel: {tensor: 2, zero: 3}"},
