@@ -26,6 +26,7 @@ void export_model(const Job& job, const ModelInputs& inputs, DType dtype, RunBas
   const auto save_small_files = [&](const std::filesystem::path& path) {
     write_file_atomically(path / "generation_config.json", base.configs().generation.dump(2) + '\n');
     if (inputs.tokenizer() != nullptr) inputs.tokenizer()->save(path);
+    base.rest().save_processor_files(path);
   };
   models::ReadParameter read = [&](const models::Parameter& parameter, int64_t first,
                                    std::span<float> values) {
@@ -34,7 +35,8 @@ void export_model(const Job& job, const ModelInputs& inputs, DType dtype, RunBas
   };
   if (const std::optional<models::Lora>& lora = model.tuning.lora) {
     folder.publish(RunFolder::kAdapter, [&](const std::filesystem::path& path) {
-      write_adapter(path, *lora, base.name(), base.digest(), model.parameters(), trained);
+      write_adapter(path, *lora, base.name(), base.digest(), model.parameters(), trained,
+                    model.naming.in_memory());
       save_small_files(path);
     });
     if (!job.export_.merge) {
@@ -50,7 +52,8 @@ void export_model(const Job& job, const ModelInputs& inputs, DType dtype, RunBas
     const DType written = models::write_model(path,
                                               {.config = base.configs().model,
                                                .parameters = models::tune_model(model, {}).parameters(),
-                                               .dtype = dtype},
+                                               .dtype = dtype,
+                                               .carried = base.rest().carried()},
                                               read);
     if (written != dtype)
       reporter.notice(fmt::format("Some weights are too large for {}, so the model is saved in {}.",

@@ -43,7 +43,8 @@ RunBase::RunBase(const Job& job, const ModelInputs& inputs, std::optional<Initia
       weights_(std::move(weights)),
       folder_(inputs.folder()),
       starts_over_(earlier == nullptr),
-      name_(inputs.lasting_source()) {
+      name_(inputs.lasting_source()),
+      rest_(job, inputs, earlier, ranks) {
   ranks.together([&] {
     if (ranks.is_first()) configs_ = inputs.serving_configs(job);
   });
@@ -68,6 +69,7 @@ RunBase::RunBase(const Job& job, const ModelInputs& inputs, std::optional<Initia
 }
 
 void RunBase::keep(Reporter& reporter) {
+  rest_.keep();
   const fs::path kept = job_.output / kKeptBaseName;
   if (std::error_code absent; fs::equivalent(folder_, kept, absent)) return;
   if (digest_.empty() || !belongs_to_a_run(folder_)) {
@@ -112,7 +114,11 @@ bool RunBase::is_intact(const std::function<InitialWeights()>& open) const {
 void RunBase::write_copy(const models::ReadParameter& read) {
   const Model plain = models::tune_model(inputs_.model(), {});
   publish_copy([&](const fs::path& copy) {
-    write_model(copy, {.config = configs_.model, .parameters = plain.parameters(), .dtype = DType::f32},
+    write_model(copy,
+                {.config = configs_.model,
+                 .parameters = plain.parameters(),
+                 .dtype = DType::f32,
+                 .carried = rest_.carried()},
                 read);
   });
 }
@@ -128,6 +134,7 @@ void RunBase::publish_copy(const std::function<void(const fs::path& folder)>& wr
   // PEFT takes the stop tokens from the base, so this one has the adapter's.
   files.write_file(partial / "generation_config.json", configs_.generation.dump(2) + '\n');
   write_weights(partial);
+  rest_.save_processor_files(partial);
   if (inputs_.tokenizer() != nullptr) inputs_.tokenizer()->save(partial);
   KeptBase::record(partial, job_, inputs_.model().config, configs_.model);
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(partial)) {

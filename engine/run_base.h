@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/ranks.h"
+#include "engine/folder_rest.h"
 #include "engine/setup/inputs.h"
 
 namespace strata::engine {
@@ -18,8 +19,9 @@ class RunBase {
   const std::string& name() const { return name_; }      // as PEFT finds it; empty for random weights
   const std::string& digest() const { return digest_; }  // empty unless the run depends on it
   const ServingConfigs& configs() const { return configs_; }
+  const FolderRest& rest() const { return rest_; }
 
-  // Copies a base that belongs to another run. The run folder is claimed.
+  // Copies the carried tensors, and a base that belongs to another run. The run folder is claimed.
   void keep(Reporter& reporter);
 
   // The weights that the run has trained with. If the files no longer hold them, it first makes a copy: of
@@ -38,6 +40,7 @@ class RunBase {
   bool starts_over_;
   std::string name_, digest_;
   ServingConfigs configs_;
+  FolderRest rest_;
 };
 
 }  // namespace strata::engine

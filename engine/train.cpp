@@ -179,10 +179,19 @@ class Run {
   bool continues() { return resume_.manifest() != nullptr && resume_.continues_run(); }
   int64_t own_step() { return continues() ? done_.step : 0; }
 
-  int64_t model_bytes() const { return inputs_->model().export_bytes(export_dtype_, job_.export_.merge); }
+  // Only the first rank knows of the carried tensors.
+  int64_t model_bytes() const {
+    const Model& model = inputs_->model();
+    const bool writes_model = !model.tuning.lora || job_.export_.merge;
+    return model.export_bytes(export_dtype_, job_.export_.merge) +
+           (writes_model ? base_->rest().carried().bytes() : 0);
+  }
 
   void check_space_for_export() {
-    if (job_.export_.at_end) on_first([&] { RunFolder::check_room(job_, model_bytes()); });
+    on_first([&] {
+      const int64_t bytes = (job_.export_.at_end ? model_bytes() : 0) + base_->rest().bytes_to_keep();
+      if (bytes > 0) RunFolder::check_room(job_, bytes);
+    });
   }
 
   EarlierRun earlier_run() {

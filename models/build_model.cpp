@@ -7,22 +7,24 @@
 #include "models/rope_config.h"
 #include "models/units/block.h"
 #include "models/units/head.h"
+#include "models/wrappers.h"
 
 namespace strata::models {
 namespace {
 
 constexpr int64_t kMaxParameters = int64_t{1} << 44;  // keeps every byte count far inside 64 bits
 
-// Without units.
-Model read_outline(const ConfigReader& config, std::span<const Family> others) {
+void refuse_quantized(const ConfigReader& config) {
   if (config.find("quantization_config") != nullptr) {
     throw config.error("quantization_config",
                        "is set, and Strata does not implement quantized models. Use the model's fp32, fp16 "
                        "or bf16 release.");
   }
-  if (config.find("text_config") != nullptr) {
-    throw config.error("text_config", "is set, and Strata does not implement multimodal models.");
-  }
+}
+
+// Without units.
+Model read_outline(const ConfigReader& config, std::span<const Family> others) {
+  refuse_quantized(config);
   const std::string type = config.text("model_type");
   const auto outside = std::ranges::find(others, type, &Family::model_type);
   const bool is_built_in = outside == others.end();
@@ -48,13 +50,14 @@ Model assemble(const Model& origin, const TensorShare& share, const Tuning& tuni
                  .architecture = origin.architecture,
                  .config_rope = origin.config_rope,
                  .config = origin.config,
-                 .naming = {.optional_prefix = spec.optional_prefix},
+                 .naming = origin.naming,
                  .share = share,
                  .tuning = tuning,
                  .width = spec.width,
                  .layers = std::ssize(spec.blocks),
                  .vocabulary_size = spec.vocabulary_size,
                  .max_positions = spec.max_positions};
+  model.tuning.spellings = model.naming.spellings;
   const auto table = [&](const std::string& module, int64_t entries) {
     return Table::declare(module, entries, static_cast<float>(spec.deviation), model);
   };
@@ -81,8 +84,13 @@ Model assemble(const Model& origin, const TensorShare& share, const Tuning& tuni
 
 Model build_model(const Json& config, const std::string& source, ConfigOrigin origin, Reporter& reporter,
                   std::span<const Family> families) {
-  const ConfigReader reader(config, source);
-  Model model = assemble(read_outline(reader, families), {}, {});
+  const ConfigReader whole(config, source);
+  refuse_quantized(whole);
+  const std::optional<Json> text = text_config_of(whole, families);
+  const ConfigReader reader = text ? ConfigReader(*text, source + ": text_config") : whole;
+  Model outline = read_outline(reader, families);
+  outline.naming = file_naming(whole, *outline.architecture);
+  Model model = assemble(outline, {}, {});
   if (model.parameter_count() > kMaxParameters) {
     throw InputError("{}: the model has {} parameters, and the limit is {}.", source,
                      format_count(model.parameter_count()), format_count(kMaxParameters));
@@ -90,8 +98,13 @@ Model build_model(const Json& config, const std::string& source, ConfigOrigin or
   check_config(reader, origin, model, reporter);
 
   model.config = reader.as_read();
-  if (const std::string& name = model.architecture->class_name; !name.empty())
+  if (text) {
+    // Most of a wrapper's keys are those of its towers, so none is taken for a misspelling.
+    check_config(whole, origin == ConfigOrigin::job ? ConfigOrigin::file : origin, model, reporter);
+    model.config = with_text_config(config, model.config);
+  } else if (const std::string& name = model.architecture->class_name; !name.empty()) {
     model.config.set("architectures", Json::Array{name});
+  }
   return model;
 }
 

@@ -1,6 +1,7 @@
 #include "models/model.h"
 
 #include <numeric>
+#include <set>
 #include <span>
 
 #include "models/layers/rope.h"
@@ -31,10 +32,11 @@ int64_t Model::add_rope(const RopeSpec& rope) {
 
 std::vector<Parameter> Model::parameters() const {
   std::vector<Parameter> result;
+  std::set<std::string_view> seen;  // a parameter's pieces may lie anywhere, in any number of groups
   for (const ParameterGroup& group : groups) {
     for (const auto& member : group.members()) {
       const Parameter& parameter = member.piece.parameter;
-      if (result.empty() || result.back().name != parameter.name) result.push_back(parameter);
+      if (seen.insert(parameter.name).second) result.push_back(parameter);
     }
   }
   return result;

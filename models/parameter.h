@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,15 +23,21 @@ constexpr std::string_view kTokenRows = ".token_adapter.trainable_tokens_delta";
 
 // One tensor of a Hugging Face model, or of a LoRA adapter.
 struct Parameter {
-  std::string name;            // as `transformers` saves it, prefix included
+  std::string name;            // as the text-only class of `transformers` has it, prefix included
   std::vector<int64_t> shape;  // in memory: [n] or [rows, columns]. Only matrices are decayed
   Initializer initializer;
   bool stored_transposed = false;  // files hold [columns, rows]
   bool is_adapter = false;
   bool frozen = false;        // set by its group
   bool is_looked_up = false;  // a block's table, which takes part in no product
+
+  // Empty, or the shape that files give the same elements in the same order. It starts with shape[0].
   std::vector<int64_t> file_shape;
 
+  std::vector<int64_t> checkpoint_shape() const { return file_shape.empty() ? shape : file_shape; }
+  std::vector<int64_t> stored_shape() const {
+    return stored_transposed ? std::vector{shape[1], shape[0]} : checkpoint_shape();
+  }
   int64_t row_length() const { return shape.size() == 1 ? 1 : shape[1]; }
   int64_t elements() const { return shape[0] * row_length(); }
 };
@@ -41,11 +48,49 @@ inline int64_t count_elements(const std::vector<Parameter>& parameters) {
   return count;
 }
 
+// What a wrapper puts in place of the two starts that a text model's names have. The default changes nothing.
+struct Spelling {
+  std::string body = "model.";
+  std::string head = "lm_head";
+
+  // Of a tensor or a module. The second gives nothing for a name that is not spelt this way.
+  std::string spell(const std::string& name) const { return respell(name, Spelling(), *this).value_or(name); }
+  std::optional<std::string> plain(const std::string& spelt) const {
+    return respell(spelt, *this, Spelling());
+  }
+
+  bool operator==(const Spelling&) const = default;
+
+ private:
+  static std::optional<std::string> respell(const std::string& name, const Spelling& from,
+                                            const Spelling& to) {
+    if (name.starts_with(from.body)) return to.body + name.substr(from.body.size());
+    if (name.starts_with(from.head)) return to.head + name.substr(from.head.size());
+    return std::nullopt;
+  }
+};
+
 // How a family's files differ from the names of its parameters.
 struct FileNaming {
   std::string optional_prefix;  // files may leave it out, as GPT-2's do "transformer."
   std::string tied_copy;        // may be present though it is no parameter: "lm_head.weight" if tied, else ""
   std::string tied_source;      // the parameter that tied_copy repeats
+
+  // Other than the plain one. A wrapper's start with that of published files, and end with the one in memory.
+  std::vector<Spelling> spellings;
+  bool is_wrapped = false;           // files have one of those, and all their other tensors are carried
+  std::vector<std::string> carried;  // as in Architecture
+
+  Spelling in_files() const { return is_wrapped ? spellings.front() : Spelling(); }
+  Spelling in_memory() const { return is_wrapped ? spellings.back() : Spelling(); }
+
+  // The plain name, if `spelt` has one of `spellings`.
+  std::optional<std::string> plain(const std::string& spelt) const {
+    for (const Spelling& spelling : spellings) {
+      if (std::optional<std::string> name = spelling.plain(spelt)) return name;
+    }
+    return std::nullopt;
+  }
 };
 
 }  // namespace strata::models

@@ -7,26 +7,28 @@
 namespace strata::models {
 namespace {
 
-bool any_matches(const std::vector<std::string>& patterns, const std::string& tensor) {
-  return std::ranges::any_of(patterns,
-                             [&](const std::string& pattern) { return pattern_matches(pattern, tensor); });
+bool any_matches(const std::vector<std::string>& patterns, const std::string& name,
+                 const std::vector<Spelling>& spellings, const auto& matches) {
+  return std::ranges::any_of(patterns, [&](const std::string& pattern) {
+    return matches(pattern, name) || std::ranges::any_of(spellings, [&](const Spelling& spelling) {
+             return matches(pattern, spelling.spell(name));
+           });
+  });
 }
 
 }  // namespace
 
 bool Tuning::freezes(const std::string& tensor) const {
-  return lora || any_matches(freeze, tensor);
+  return lora || any_matches(freeze, tensor, spellings, pattern_matches);
 }
 
 bool Tuning::adapts(const std::string& module) const {
   if (!lora || excludes(module)) return false;
-  return lora->targets.empty() || std::ranges::any_of(lora->targets, [&](const std::string& target) {
-           return target_matches(target, module);
-         });
+  return lora->targets.empty() || any_matches(lora->targets, module, spellings, target_matches);
 }
 
 bool Tuning::excludes(const std::string& module) const {
-  return any_matches(freeze, module + ".weight");
+  return any_matches(freeze, module + ".weight", spellings, pattern_matches);
 }
 
 bool pattern_matches(const std::string& pattern, const std::string& tensor) {

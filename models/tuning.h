@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "models/parameter.h"
+
 namespace strata::models {
 
 // Low-rank adapters: each chosen matrix W stays frozen, and acts as W + alpha / rank * B A.
@@ -25,6 +27,7 @@ struct Lora {
 struct Tuning {
   std::vector<std::string> freeze;  // patterns; with `lora`, the matrices that get no adapter
   std::optional<Lora> lora;
+  std::vector<Spelling> spellings;  // in which patterns and targets match too; a model sets its own
 
   bool trains_all() const { return freeze.empty() && !lora; }
   bool freezes(const std::string& tensor) const;

@@ -49,7 +49,7 @@ checkpoint::Identity identity_of(const Job& resolved, const ModelInputs& inputs,
                   weights ? sample_digest(inputs.model(), *weights) : "random", frozen, layers);
   const ModelIdentity before = ModelIdentity::parse(earlier != nullptr ? earlier->identity.model : "");
   const ModelIdentity now = {start, inputs.trained_tokens(), inputs.has_adapter_tokenizer(),
-                             before.base_digest};
+                             before.base_digest, before.carried_digest};
   const Job::Data& keys = resolved.data;
   return {
       .model = (inputs.is_from_own_checkpoint() ? before : now).to_text(),
@@ -62,6 +62,7 @@ checkpoint::Identity identity_of(const Job& resolved, const ModelInputs& inputs,
 checkpoint::Identity identity_to_save(checkpoint::Identity identity, const RunBase& base) {
   ModelIdentity model = ModelIdentity::parse(identity.model);
   model.base_digest = base.digest();
+  model.carried_digest = base.rest().digest();
   identity.model = model.to_text();
   return identity;
 }
@@ -71,6 +72,7 @@ std::map<std::string, std::string> attachments_of(const Job& job, const ModelInp
   std::map<std::string, std::string> files = {
       {"config.json", base.configs().model.dump(2) + '\n'},
       {"generation_config.json", base.configs().generation.dump(2) + '\n'}};
+  files.merge(base.rest().attachments());
   if (!inputs.model().tuning.trains_all())
     files[kTuningName] = to_text(SavedTuning{inputs.model().tuning, base.name(), job.seed, base.digest()});
   if (inputs.tokenizer() == nullptr) return files;

@@ -17,13 +17,13 @@ namespace strata::engine {
 std::vector<checkpoint::SavedSetting> settings_of(const Job& job, const Job& resolved);
 
 // Of the contents, wherever they lie. The data's includes its order, since a position means nothing in
-// another. For the base's digest it follows `earlier`, the checkpoint to go on from: that may have none, and
-// RunBase has compared it.
+// another. For the base's digests it follows `earlier`, the checkpoint to go on from: that may have none, and
+// RunBase has compared them.
 checkpoint::Identity identity_of(const Job& resolved, const ModelInputs& inputs,
                                  const std::optional<InitialWeights>& weights, const Samples& data,
                                  const checkpoint::Manifest* earlier);
 
-// What new checkpoints record: the same, with this base's digest.
+// What new checkpoints record: the same, with this base's digests.
 checkpoint::Identity identity_to_save(checkpoint::Identity identity, const RunBase& base);
 
 // The files of a Hugging Face folder other than its weights. They pass through `scratch`, a new folder.

@@ -8,6 +8,7 @@
 #include "engine/checkpoints/export.h"
 #include "engine/checkpoints/saved_model.h"
 #include "engine/checkpoints/tools.h"
+#include "engine/setup/carried_record.h"
 #include "engine/setup/model_source.h"
 #include "engine/setup/stop_tokens.h"
 #include "engine/setup/stored_weights.h"
@@ -52,7 +53,9 @@ void write_hugging_face(const std::shared_ptr<checkpoint::Reader>& reader, const
   FileSystem& files = real_file_system();
   files.make_folder(folder, FileSystem::Privacy::usual);
   for (const checkpoint::StoredFile* file : attachments_in(manifest)) {
-    if (file->name != kTuningName) files.write_file(folder / file->name, reader->read(*file));
+    const std::string contents = reader->read(*file);  // which verifies it
+    if (file->name != kTuningName && file->name != kCarriedRecordName)
+      files.write_file(folder / file->name, contents);
   }
   const ServingConfigs configs = name_stop_tokens(manifest, model.config, folder);
   if (request.format == ExportRequest::Format::peft) {
@@ -73,12 +76,16 @@ void write_hugging_face(const std::shared_ptr<checkpoint::Reader>& reader, const
       base = out / kKeptBaseName;
     }
     write_adapter(folder, *saved->tuning.lora, base, saved->base_digest, tuned.parameters(),
-                  weights_in(reader));
+                  weights_in(reader), model.naming.in_memory());
     return files.sync_folder(folder);
   }
   const DType dtype = request.dtype.value_or(export_dtype_of(manifest));
   const DType written =
-      write_model(folder, {.config = configs.model, .parameters = model.parameters(), .dtype = dtype},
+      write_model(folder,
+                  {.config = configs.model,
+                   .parameters = model.parameters(),
+                   .dtype = dtype,
+                   .carried = open_saved_carried(source, model, environment.hub, reporter).carried},
                   open_saved_weights(reader, source, model, environment.hub, reporter).read);
   if (written != dtype)
     reporter.notice(

@@ -36,12 +36,14 @@ class Hdf5File {
     return own(H5Dcreate2(file_, name.c_str(), type, space, links_, H5P_DEFAULT, H5P_DEFAULT));
   }
 
-  // The dataset is a matrix or a vector, and `values` fill the box.
+  // `values` fill the box. With more than two dimensions, that has whole rows.
   void write(hid_t dataset, hid_t type, const checkpoint::Box& box, const void* values) const {
-    const hsize_t start[] = {hsize_t(box.rows.first), hsize_t(box.columns.first)};
-    const hsize_t count[] = {hsize_t(box.rows.count), hsize_t(box.columns.count)};
     const Handle whole = own(H5Dget_space(dataset));
-    const Handle part = own(H5Screate_simple(H5Sget_simple_extent_ndims(whole), count, nullptr));
+    hsize_t start[H5S_MAX_RANK] = {hsize_t(box.rows.first), hsize_t(box.columns.first)}, count[H5S_MAX_RANK];
+    const int dimensions = H5Sget_simple_extent_dims(whole, count, nullptr);
+    count[0] = box.rows.count;
+    if (dimensions == 2) count[1] = box.columns.count;
+    const Handle part = own(H5Screate_simple(dimensions, count, nullptr));
     check(H5Sselect_hyperslab(whole, H5S_SELECT_SET, start, nullptr, count, nullptr));
     check(H5Dwrite(dataset, type, part, whole, H5P_DEFAULT, values));
   }
@@ -84,13 +86,16 @@ class Hdf5File {
 };
 
 void write_tensor(const Hdf5File& file, checkpoint::Reader& reader, const checkpoint::SavedTensor& tensor) {
-  if (tensor.shape.size() > 2) throw InputError("{} has more than two dimensions.", quote(tensor.name));
+  if (tensor.shape.size() > 2 && tensor.row_length() > models::kMostStreamedElements)
+    throw InputError("{} has more than two dimensions, and rows that are too long.", quote(tensor.name));
   const std::vector<int64_t> shape = exported_shape(tensor);
   const Hdf5File::Handle dataset = file.add_dataset(tensor.kind + "/" + tensor.name, H5T_IEEE_F32LE, shape);
   file.set(dataset, "stored_dtype", std::string(name_of(tensor.dtype)));
   int64_t done = 0;
   models::stream_as_stored(
-      {.name = tensor.name, .shape = tensor.shape, .stored_transposed = tensor.exported_transposed},
+      {.name = tensor.name,
+       .shape = {tensor.shape[0], tensor.row_length()},
+       .stored_transposed = tensor.exported_transposed},
       [&](const models::Parameter& /*parameter*/, int64_t first, std::span<float> values) {
         reader.read(tensor, first, values);
       },

@@ -14,7 +14,7 @@ namespace strata::engine {
 namespace {
 
 constexpr std::string_view kTokensPart = ", tokens ", kTokenizerPart = ", the adapter's tokenizer",
-                           kBasePart = ", base ";
+                           kBasePart = ", base ", kCarriedPart = ", carried ";
 
 // Removes `label` and what follows it from `text`, and gives the latter.
 std::optional<std::string> take_last_part(std::string& text, std::string_view label) {
@@ -35,11 +35,11 @@ void check_tensors(const Manifest& manifest, const std::vector<models::Parameter
   for (const models::Parameter& parameter : parameters) {
     for (const std::string_view kind : kinds) {
       const SavedTensor* tensor = manifest.find_tensor(parameter.name, kind);
-      if (tensor != nullptr && tensor->shape == parameter.shape) continue;
+      if (tensor != nullptr && tensor->shape == parameter.checkpoint_shape()) continue;
       throw InputError("{} does not fit the model: its {} of {} {}, and should have the shape {}.", source,
                        kind, quote(parameter.name),
                        tensor ? "has the shape " + models::format_shape(tensor->shape) : "is missing",
-                       models::format_shape(parameter.shape));
+                       models::format_shape(parameter.checkpoint_shape()));
     }
   }
 }
@@ -87,6 +87,7 @@ models::ReadParameter weights_in(const std::shared_ptr<checkpoint::Reader>& read
 
 ModelIdentity ModelIdentity::parse(std::string text) {
   ModelIdentity identity;
+  identity.carried_digest = take_last_part(text, kCarriedPart).value_or("");
   identity.base_digest = take_last_part(text, kBasePart).value_or("");
   identity.has_adapter_tokenizer = take_last_part(text, kTokenizerPart).has_value();
   std::istringstream ids(take_last_part(text, kTokensPart).value_or(""));
@@ -100,6 +101,7 @@ std::string ModelIdentity::to_text() const {
   if (!tokens.empty()) text += fmt::format("{}{}", kTokensPart, fmt::join(tokens, " "));
   if (has_adapter_tokenizer) text += kTokenizerPart;
   if (!base_digest.empty()) text += fmt::format("{}{}", kBasePart, base_digest);
+  if (!carried_digest.empty()) text += fmt::format("{}{}", kCarriedPart, carried_digest);
   return text;
 }
 

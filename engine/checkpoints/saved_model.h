@@ -36,7 +36,8 @@ struct ModelIdentity {
   std::string start;            // the config, a sample of the weights, and LoRA's alpha
   std::vector<int32_t> tokens;  // what model.lora.train_tokens came to
   bool has_adapter_tokenizer = false;
-  std::string base_digest;  // of all the weights that it started from, if any are frozen
+  std::string base_digest;     // of all the weights that it started from, if any are frozen
+  std::string carried_digest;  // of the tensors that its exports take from the source
 };
 
 }  // namespace strata::engine

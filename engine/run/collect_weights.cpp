@@ -1,5 +1,7 @@
 #include <algorithm>
 #include <cstring>
+#include <map>
+#include <set>
 
 #include "core/error.h"
 #include "engine/run/engine.h"
@@ -61,19 +63,25 @@ void request(Engine& engine, RankGroup& ranks, const models::Parameter& paramete
   STRATA_CHECK(filled == wanted.count);
 }
 
-// Each request is a collective, so it asks for more than the next read needs.
+// Each request is a collective, so it asks for more than the next read needs. It asks for more still of a
+// parameter that several groups share, since on NVMe it then loads a chunk of each.
 class ReadAhead {
  public:
-  ReadAhead(Engine& engine, RankGroup& ranks) : engine_(engine), ranks_(ranks) {}
+  ReadAhead(Engine& engine, RankGroup& ranks) : engine_(engine), ranks_(ranks) {
+    for (const models::ParameterGroup& group : engine.model().groups) {
+      for (const auto& member : group.members()) groups_[member.piece.parameter.name].insert(&group);
+    }
+  }
 
   void operator()(const models::Parameter& parameter, int64_t first, std::span<float> values) {
-    constexpr int64_t kElements = int64_t{4} << 20;
+    const int64_t groups = std::ssize(groups_.at(parameter.name));
+    const int64_t ahead = std::min<int64_t>(groups, 8) * (int64_t{4} << 20);
     const Range wanted = {first, std::ssize(values)};
-    if (ranks_.size() == 1 || wanted.count >= kElements)
+    if ((ranks_.size() == 1 && groups == 1) || wanted.count >= ahead)
       return request(engine_, ranks_, parameter, first, values);
     if (parameter.name != name_ || overlap(wanted, held_) != wanted) {
       name_ = parameter.name;
-      held_ = overlap({first, kElements}, {0, parameter.elements()});
+      held_ = overlap({first, ahead}, {0, parameter.elements()});
       values_.resize(held_.count);
       request(engine_, ranks_, parameter, first, values_);
     }
@@ -83,6 +91,7 @@ class ReadAhead {
  private:
   Engine& engine_;
   RankGroup& ranks_;
+  std::map<std::string, std::set<const models::ParameterGroup*>> groups_;  // by parameter
   std::string name_;
   Range held_;
   std::vector<float> values_;

@@ -33,7 +33,7 @@ void Snapshots::add_part(const models::ParameterGroup& group, const Buffer& buff
         {.name = parameter->name,
          .kind = std::string(kind),
          .dtype = buffer.dtype,
-         .shape = parameter->shape,
+         .shape = parameter->checkpoint_shape(),
          .exported_transposed = parameter->stored_transposed},
         {.box = box, .offset = part.offset + (first - part.elements.first) * size, .row_stride = row_stride});
   }

@@ -12,13 +12,24 @@ Range rows_of(Range elements, int64_t length) {
   return {first, elements.empty() ? 0 : divide_up(elements.end(), length) - first};
 }
 
-// Cuts whole rows down to the piece's columns, in place.
-void keep_columns(float* values, int64_t rows, const models::Piece& piece) {
+// Whether to read just the piece's columns of each row. A table that all blocks share by columns would
+// otherwise be read once for each.
+bool is_read_by_row(const models::Piece& piece, int64_t buffer_elements) {
   const int64_t length = piece.parameter.row_length();
-  for (int64_t row = 0; piece.columns.count < length && row < rows; ++row) {
-    float* const to = values + row * piece.room_columns;
-    std::memmove(to, values + row * length + piece.columns.first, piece.columns.count * sizeof(float));
-    std::fill(to + piece.columns.count, to + piece.room_columns, 0.0F);
+  return !piece.parameter.stored_transposed && (8 * piece.columns.count < length || length > buffer_elements);
+}
+
+// Puts some of the piece's rows in `values`, each with its padding.
+void read_rows(const models::Piece& piece, Range rows, bool by_row, const models::ReadParameter& source,
+               float* values) {
+  const int64_t length = piece.parameter.row_length(), first = (piece.rows.first + rows.first) * length;
+  if (!by_row) source(piece.parameter, first, {values, static_cast<size_t>(rows.count * length)});
+  for (int64_t row = 0; (by_row || piece.columns.count < length) && row < rows.count; ++row) {
+    const std::span<float> to(values + row * piece.room_columns, piece.columns.count);
+    const int64_t from = row * length + piece.columns.first;
+    if (!by_row) std::memmove(to.data(), values + from, to.size_bytes());
+    if (by_row && !to.empty()) source(piece.parameter, first + from, to);
+    std::fill_n(to.data() + to.size(), piece.room_columns - piece.columns.count, 0.0F);
   }
 }
 
@@ -60,12 +71,11 @@ void StateTransfer::upload(Stream& stream, int group, const Member& member,
   const Range extent = model_.groups[group].extent_of(member);
   const Range rows = rows_of(
       overlap(extent, rank_plan_.placement(group).written_weights()).from(extent.first), piece.room_columns);
-  const int64_t length = piece.parameter.row_length(), most = transfer_.elements() / length;
+  const bool by_row = is_read_by_row(piece, transfer_.elements());
+  const int64_t most = transfer_.elements() / (by_row ? piece.room_columns : piece.parameter.row_length());
   for (int64_t row = rows.first; row < rows.end(); row += most) {
     const int64_t count = std::min(most, rows.end() - row);
-    source(piece.parameter, (piece.rows.first + row) * length,
-           {transfer_.as<float>(), static_cast<size_t>(count * length)});
-    keep_columns(transfer_.as<float>(), count, piece);
+    read_rows(piece, {row, count}, by_row, source, transfer_.as<float>());
     const Range filled = {extent.first + row * piece.room_columns, count * piece.room_columns};
     if (state.master != state.weights) copy_in(stream, state.master, filled);
     copy_in(stream, state.weights, filled);

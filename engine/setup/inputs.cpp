@@ -5,6 +5,7 @@
 #include "core/cpu/cpu_device.h"
 #include "core/error.h"
 #include "core/file.h"
+#include "core/json_fields.h"
 #include "core/text.h"
 #include "data/jinja/template.h"
 #include "data/tokenizer/unicode.h"
@@ -14,14 +15,16 @@
 #include "job/paths.h"
 #include "models/build_model.h"
 #include "models/random_weights.h"
+#include "models/wrappers.h"
 
 namespace strata::engine {
 namespace {
 
 namespace fs = std::filesystem;
 
-void replace_chat_template(const Job& job, data::Tokenizer* tokenizer) {
-  if (job.data.chat_template.value_or("none") == "none") return;
+// Returns whether the job has one.
+bool replace_chat_template(const Job& job, data::Tokenizer* tokenizer) {
+  if (job.data.chat_template.value_or("none") == "none") return false;
   const std::string &file = *job.data.chat_template, key = job.locate("data.chat_template");
   if (tokenizer == nullptr)
     throw InputError("{} needs a tokenizer, and the model has none. Set model.tokenizer.", key);
@@ -32,6 +35,17 @@ void replace_chat_template(const Job& job, data::Tokenizer* tokenizer) {
   if (source.starts_with(data::kByteOrderMark)) source.erase(0, data::kByteOrderMark.size());
   const data::jinja::Template checked(source, file);
   tokenizer->set_chat_template(std::move(source));
+  return true;
+}
+
+// With random weights there are no towers to carry, so the model is the wrapper's text model alone.
+void leave_wrapper(Json& config, const std::string& source, std::span<const Family> families,
+                   Reporter& reporter) {
+  std::optional<Json> text = models::standalone_text_config(models::ConfigReader(config, source), families);
+  if (!text) return;
+  reporter.notice(fmt::format("{} describes a {}. Only its text_config is built, and it is exported as a {}.",
+                              source, text_at(config, "model_type"), text_at(*text, "model_type")));
+  config = *std::move(text);
 }
 
 // A model that starts from random weights takes what its config leaves out from the tokenizer.
@@ -77,16 +91,18 @@ ModelInputs::ModelInputs(const Job& job, const Environment& environment, Reporte
   Json config = kept ? kept->config : file.empty() ? job.model.config : Json::read(file);
   if (job.model.lora && !job.model.lora->from.empty()) adapter_.emplace(job, /*resumes=*/earlier != nullptr);
   find_tokenizer(job, earlier, reporter);
-  replace_chat_template(job, tokenizer_.get());
+  replaces_template_ = replace_chat_template(job, tokenizer_.get());
+  const std::string config_name = file.empty() ? job.locate("model.config") : file.string();
+  if (source_.empty()) leave_wrapper(config, config_name, environment.families, reporter);
   if (source_.empty() && tokenizer_) complete_from(*tokenizer_, config);
   const models::ConfigOrigin origin = earlier != nullptr || belongs_to_a_run(folder_)
                                           ? models::ConfigOrigin::run
                                       : file.empty() ? models::ConfigOrigin::job
                                                      : models::ConfigOrigin::file;
-  model_ = models::build_model(config, file.empty() ? job.locate("model.config") : file.string(), origin,
-                               reporter, environment.families);
-  if (tokenizer_) tokenizer_->set_model_type(model_.family);
+  model_ = models::build_model(config, config_name, origin, reporter, environment.families);
+  if (tokenizer_) tokenizer_->set_model_type(std::string(text_at(config, "model_type")));
 
+  if (adapter_) adapter_->respell(model_.naming);
   model_ = apply_tuning(job, adapter_ ? &adapter_->lora() : nullptr, std::move(model_));
   if (adapter_) adapter_->match(model_);
 }
@@ -136,13 +152,16 @@ void ModelInputs::find_tokenizer(const Job& job, const checkpoint::Manifest* ear
   }
 }
 
+bool ModelInputs::is_on_hub() const {
+  return !source_.empty() && !is_from_own_checkpoint_ && !path_exists(source_);
+}
+
 std::unique_ptr<data::Tokenizer> ModelInputs::original_tokenizer() const {
   if (!replaces_tokenizer_) return nullptr;
   try {
     Reporter silent;
-    const bool is_on_hub = !source_.empty() && !is_from_own_checkpoint_ && !path_exists(source_);
-    return data::load_tokenizer(is_on_hub ? find_model_folder(source_, {.tokenizer = true}, hub_, silent)
-                                          : config_folder_);
+    return data::load_tokenizer(is_on_hub() ? find_model_folder(source_, {.tokenizer = true}, hub_, silent)
+                                            : config_folder_);
   } catch (const InputError&) {
     return nullptr;  // which may be why the job names another
   }
@@ -156,6 +175,11 @@ ServingConfigs ModelInputs::serving_configs(const Job& job) const {
                                  job.data.template_variables, stop_tokens_);
 }
 
+void ModelInputs::set_chat_template(std::string source) {
+  tokenizer_->set_chat_template(std::move(source));
+  replaces_template_ = true;
+}
+
 void ModelInputs::train_tokens(const std::vector<int32_t>& ids) {
   trained_tokens_ = ids;
   model_ = with_trained_tokens(model_, ids);
@@ -167,6 +191,31 @@ std::optional<InitialWeights> ModelInputs::open_weights(Reporter& reporter) cons
                                        : open_stored_weights(source_, model_, hub_, reporter);
   if (adapter_) adapter_->check_base(source_, model_, weights);
   return weights_ = std::move(weights);
+}
+
+CarriedSource ModelInputs::open_carried(Reporter& reporter) const {
+  if (source_.empty()) return {};
+  if (checkpoint_ || is_from_own_checkpoint_) return open_saved_carried(folder_, model_, hub_, reporter);
+  const models::Carried carried = open_weights(reporter).value().carried;
+  return {carried, lasting_source(), carried.digest()};
+}
+
+std::map<std::string, std::string> ModelInputs::processor_files(Reporter& reporter) const {
+  if (!model_.naming.is_wrapped) return {};
+  std::map<std::string, std::string> files = models::read_processor_files(
+      is_on_hub() ? find_model_folder(source_, {.processor = true}, hub_, reporter) : folder_);
+  if (!tokenizer_ || !(replaces_template_ || replaces_tokenizer_)) return files;
+
+  // A processor prefers its own template to the tokenizer's, which the model is now trained with.
+  const std::string trained = tokenizer_->chat_template("default").text;
+  for (const char* name : {models::kProcessorTemplateName, "processor_config.json"}) {
+    if (trained.empty() || !files.contains(name)) continue;
+    Json config = Json::parse(files[name], (folder_ / name).string());
+    if (member_at(config, "chat_template").is_null() || text_at(config, "chat_template") == trained) continue;
+    config.set("chat_template", trained);
+    files[name] = config.dump(2) + '\n';
+  }
+  return files;
 }
 
 models::ReadParameter ModelInputs::initial_weights(const Job& job,

@@ -8,6 +8,7 @@
 #include "checkpoint/reader.h"
 #include "data/tokenizer.h"
 #include "engine/environment.h"
+#include "engine/setup/carried_record.h"
 #include "engine/setup/starting_adapter.h"
 #include "engine/setup/stop_tokens.h"
 #include "engine/setup/stored_weights.h"
@@ -38,7 +39,7 @@ class ModelInputs {
   std::unique_ptr<data::Tokenizer> original_tokenizer() const;
   ServingConfigs serving_configs(const Job& job) const;
 
-  void set_chat_template(std::string source) { tokenizer_->set_chat_template(std::move(source)); }
+  void set_chat_template(std::string source);
 
   // For serving_configs to name, beside those of the model and of its template.
   void add_stop_tokens(std::vector<int32_t> ids) { stop_tokens_ = std::move(ids); }
@@ -53,6 +54,10 @@ class ModelInputs {
   // Downloads the weights if need be, and checks their headers. Nothing for random weights, or in that case.
   std::optional<InitialWeights> open_weights(Reporter& reporter) const;
 
+  // What the source's folder holds beside the model. The first reads all those tensors, for their digest.
+  CarriedSource open_carried(Reporter& reporter) const;
+  std::map<std::string, std::string> processor_files(Reporter& reporter) const;
+
   // The weights that a run starts from: those of `weights` and of model.lora.from, and the rest at random.
   models::ReadParameter initial_weights(const Job& job, const std::optional<InitialWeights>& weights) const;
 
@@ -62,6 +67,7 @@ class ModelInputs {
  private:
   void find_folder(const Job& job, std::optional<RunStart> start, Reporter& reporter);
   void find_tokenizer(const Job& job, const checkpoint::Manifest* earlier, Reporter& reporter);
+  bool is_on_hub() const;
 
   std::string source_;
   models::HubSettings hub_;
@@ -71,6 +77,7 @@ class ModelInputs {
   bool is_from_own_checkpoint_ = false;
   bool has_adapter_tokenizer_ = false;
   bool replaces_tokenizer_ = false;
+  bool replaces_template_ = false;
   std::unique_ptr<data::Tokenizer> tokenizer_;
   Model model_;
   std::optional<StartingAdapter> adapter_;

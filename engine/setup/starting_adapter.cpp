@@ -1,6 +1,7 @@
 #include "engine/setup/starting_adapter.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/file.h"
 #include "core/text.h"
@@ -58,10 +59,18 @@ std::string StartingAdapter::tokenizer_folder() const {
   return "";
 }
 
+void StartingAdapter::respell(const models::FileNaming& naming) {
+  for (std::string& target : stored_.lora.targets) target = naming.plain(target).value_or(target);
+  for (auto* by_module : {&stored_.lora.tokens, &stored_.token_order}) {
+    for (auto& [module, ids] : std::exchange(*by_module, {}))
+      by_module->emplace(naming.plain(module).value_or(module), std::move(ids));
+  }
+}
+
 void StartingAdapter::match(const Model& model) {
   width_ = model.width;
   if (stored_.files.empty()) return;
-  models::FileNaming naming;
+  models::FileNaming naming = {.spellings = model.naming.spellings};
   if (model.architecture->tied && !stored_.token_order.empty()) {
     naming.tied_copy = "lm_head" + std::string(models::kTokenRows);
     naming.tied_source = model.architecture->token_embedding + std::string(models::kTokenRows);

@@ -17,6 +17,9 @@ class StartingAdapter {
   const models::Lora& lora() const { return stored_.lora; }
   std::string tokenizer_folder() const;  // empty if it has no tokenizer
 
+  // Gives its modules the model's own names, in whichever class of `transformers` it was trained.
+  void respell(const models::FileNaming& naming);
+
   // Checks its tensors against the model that it has been applied to.
   void match(const Model& model);
 

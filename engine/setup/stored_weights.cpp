@@ -147,7 +147,7 @@ InitialWeights open_stored_weights(const std::string& source, const Model& model
   const std::filesystem::path folder = models::find_model_folder(source, {.weights = true}, hub, reporter);
   const auto files =
       std::make_shared<models::WeightReader>(folder, model.base_parameters(), model.naming, reporter);
-  return {std::bind_front(&models::WeightReader::read, files), files->stored_dtype()};
+  return {std::bind_front(&models::WeightReader::read, files), files->stored_dtype(), "", files->carried()};
 }
 
 InitialWeights open_saved_weights(const std::shared_ptr<checkpoint::Reader>& reader,
@@ -168,7 +168,7 @@ InitialWeights open_saved_weights(const std::shared_ptr<checkpoint::Reader>& rea
                      error.what());
   }
   // The caller's parameters are frozen as its own job says, not as the checkpoint's did.
-  models::ReadParameter read = [base, trained = weights_in(reader), tuning = saved->tuning](
+  models::ReadParameter read = [base, trained = weights_in(reader), tuning = tuned.tuning](
                                    const models::Parameter& parameter, int64_t first,
                                    std::span<float> values) {
     (!parameter.is_adapter && tuning.freezes(parameter.name) ? base : trained)(parameter, first, values);

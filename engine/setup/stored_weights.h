@@ -17,7 +17,8 @@ namespace strata::engine {
 struct InitialWeights {
   models::ReadParameter read;  // for one thread at a time
   DType stored_dtype = DType::f32;
-  std::string digest;  // weights_digest, if it has been taken
+  std::string digest;       // weights_digest, if it has been taken
+  models::Carried carried;  // of a folder; for a checkpoint, see open_saved_carried
 };
 
 // Of every value of the plain model, whatever files and dtype hold it.

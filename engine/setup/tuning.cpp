@@ -45,18 +45,20 @@ models::Lora choose_lora(const Job& job, const Job::Lora& asked, const models::L
 void check_patterns(const Job& job, const Model& model) {
   const std::vector<models::Parameter> parameters = model.parameters();
   for (const std::string& pattern : job.model.freeze) {
-    if (std::ranges::any_of(parameters, [&](const models::Parameter& each) {
-          return models::pattern_matches(pattern, each.name);
-        }))
+    const models::Tuning alone = {.freeze = {pattern}, .spellings = model.naming.spellings};
+    if (std::ranges::any_of(parameters,
+                            [&](const models::Parameter& each) { return alone.freezes(each.name); }))
       continue;
-    const bool is_tied =
-        !model.naming.tied_copy.empty() && models::pattern_matches(pattern, model.naming.tied_copy);
+    const models::Spelling spelling = model.naming.in_memory();
+    const bool is_tied = !model.naming.tied_copy.empty() && alone.freezes(model.naming.tied_copy);
     throw InputError(
-        "{} has {}, which matches no tensor. {}", job.locate("model.freeze"), quote(pattern),
-        is_tied
-            ? fmt::format("This model's head is its embedding: freeze {}.", model.naming.tied_source)
-            : fmt::format("Names look like {} and {}, and * stands for any text.", parameters.front().name,
-                          parameters[std::min<size_t>(2, parameters.size() - 1)].name));
+        "{} has {}, which matches no tensor{}. {}", job.locate("model.freeze"), quote(pattern),
+        model.naming.is_wrapped ? " of the text model, and nothing else is ever trained" : "",
+        is_tied ? fmt::format("This model's head is its embedding: freeze {}.",
+                              spelling.spell(model.naming.tied_source))
+                : fmt::format("Names look like {} and {}, and * stands for any text.",
+                              spelling.spell(parameters.front().name),
+                              spelling.spell(parameters[std::min<size_t>(2, parameters.size() - 1)].name)));
   }
 }
 
@@ -65,11 +67,12 @@ void check_targets(const Job& job, const models::Lora& lora, const Model& model)
   std::set<std::string> last_names;
   for (const std::string& module : modules) last_names.insert(module.substr(module.rfind('.') + 1));
   for (const std::string& target : lora.targets) {
-    if (std::ranges::any_of(
-            modules, [&](const std::string& module) { return models::target_matches(target, module); }))
+    const models::Tuning alone = {.lora = models::Lora{1, 1, {target}}, .spellings = model.naming.spellings};
+    if (std::ranges::any_of(modules, [&](const std::string& module) { return alone.adapts(module); }))
       continue;
-    throw InputError("{} has the target {}, which is no linear layer of this model's blocks. Use {}.{}",
-                     job.locate("model.lora"), quote(target), list_of(last_names),
+    throw InputError("{} has the target {}, which is no linear layer of {} model's blocks. Use {}.{}",
+                     job.locate("model.lora"), quote(target), model.naming.is_wrapped ? "the text" : "this",
+                     list_of(last_names),
                      target.find(',') == std::string::npos ? "" : " Several go in brackets: [a, b].");
   }
 }

@@ -191,11 +191,14 @@ struct Architecture {
   // none.
   double rope_theta = 10000;
 
-  double embedding_scale =
-      1;  // multiplies the embeddings, once rounded to the dtype that the job computes in
+  double embedding_scale = 1;  // it is rounded to the dtype that the job computes in
   double logit_scale = 1;
   double logit_cap = 0;  // if positive, a scaled logit z becomes cap * tanh(z / cap)
   std::optional<LayerEmbeddingsSpec> layer_embeddings;
+
+  // Shell patterns for tensors, or modules around them, that weight files may hold beside the model's own.
+  // They are not trained, and are copied to the export.
+  std::vector<std::string> carried;
 };
 
 struct Family {

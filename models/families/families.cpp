@@ -1,6 +1,7 @@
 #include "models/families/families.h"
 
 #include "core/text.h"
+#include "models/wrappers.h"
 
 namespace strata::models {
 namespace {
@@ -10,7 +11,7 @@ constexpr BuiltInFamily kFamilies[] = {
     {"mistral", describe_mistral},    {"qwen2", describe_qwen2},
     {"qwen3", describe_qwen3},        {"qwen3_5_text", describe_qwen3_5},
     {"gemma2", describe_gemma2},      {"gemma3_text", describe_gemma3},
-    {"gemma4_text", describe_gemma4}, {"ministral3", describe_ministral3},
+    {"gemma4_text", describe_gemma4}, {"gemma4_unified_text", describe_gemma4_unified}, {"ministral3", describe_ministral3},
     {"phi3", describe_phi3},          {"lfm2", describe_lfm2},
     {"olmo2", describe_olmo2},        {"olmo3", describe_olmo3},
     {"granite", describe_granite},    {"smollm3", describe_smollm3},
@@ -30,6 +31,7 @@ const BuiltInFamily& find_built_in(const ConfigReader& config, std::span<const F
     if (family.model_type == type) return family;
     known.push_back(family.model_type);
   }
+  std::ranges::copy(wrapper_types(), std::back_inserter(known));
   throw config.unsupported("model_type", fmt::format("It has {}.", list_of(known, "and")));
 }
 

@@ -28,6 +28,7 @@ Architecture describe_outside(const ConfigReader& config, const Family& family);
 Architecture describe_gemma2(const ConfigReader& config);
 Architecture describe_gemma3(const ConfigReader& config);
 Architecture describe_gemma4(const ConfigReader& config);
+Architecture describe_gemma4_unified(const ConfigReader& config);
 Architecture describe_gpt2(const ConfigReader& config);
 Architecture describe_granite(const ConfigReader& config);
 Architecture describe_lfm2(const ConfigReader& config);

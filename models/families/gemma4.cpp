@@ -65,6 +65,7 @@ void share_keys(const ConfigReader& config, const LayerTypes& types, Architectur
     block.attention.values_are_keys = false;
     block.attention.qkv.names.resize(1);
     block.attention.k_norm.reset();
+    for (const char* module : {"k_proj", "v_proj", "k_norm"}) model.carried.push_back(block.name + ".self_attn." + module);
     if (doubles_mlp) block.mlp.hidden_width *= 2;
   }
 }
@@ -86,19 +87,18 @@ void add_layer_embeddings(const ConfigReader& config, Architecture& model) {
   }
 }
 
-}  // namespace
-
-Architecture describe_gemma4(const ConfigReader& given) {
-  const ConfigReader config = given.with_defaults(R"({
+// `own_defaults` are members of a JSON object.
+ConfigReader with_gemma4_defaults(const ConfigReader& config, std::string_view own_defaults) {
+  return config.with_defaults("{" + std::string(own_defaults) + R"(,
       "vocab_size": 262144, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30,
-      "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131072,
-      "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true, "pad_token_id": 0,
-      "sliding_window": 512, "hidden_size_per_layer_input": 256,
+      "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "pad_token_id": 0,
+      "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true,
       "rope_parameters": {
         "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
         "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25}}})");
-  if (config.flag("enable_moe_block", false))
-    throw config.unsupported("enable_moe_block", "It has no mixtures of experts.");
+}
+
+Architecture describe_gemma4_blocks(const ConfigReader& config, const char* class_name) {
   if (config.find("use_bidirectional_attention") != nullptr &&
       config.text("use_bidirectional_attention") != "vision")
     throw config.unsupported("use_bidirectional_attention",
@@ -107,7 +107,7 @@ Architecture describe_gemma4(const ConfigReader& given) {
   types.back() = kFull;  // as `transformers` makes it
 
   Architecture model =
-      describe_gemma_variant(config, {.class_name = "Gemma4ForCausalLM", .head_norms = true}, types);
+      describe_gemma_variant(config, {.class_name = class_name, .head_norms = true}, types);
   for (int64_t layer = 0; BlockSpec & block : model.blocks) {
     AttentionSpec& attention = block.attention;
     read_own_heads(config, layer, types[layer] == kFull, attention);
@@ -118,8 +118,22 @@ Architecture describe_gemma4(const ConfigReader& given) {
     block.output_scale = block.name + ".layer_scalar";
   }
   share_keys(config, types, model);
+  return model;
+}
+
+}  // namespace
+
+Architecture describe_gemma4(const ConfigReader& given) {
+  const ConfigReader config = with_gemma4_defaults(
+      given, R"("max_position_embeddings": 131072, "sliding_window": 512, "hidden_size_per_layer_input": 256)");
+  if (config.flag("enable_moe_block", false)) throw config.unsupported("enable_moe_block", "It has no mixtures of experts.");
+  Architecture model = describe_gemma4_blocks(config, "Gemma4ForCausalLM");
   add_layer_embeddings(config, model);
   return model;
+}
+
+Architecture describe_gemma4_unified(const ConfigReader& given) {
+  return describe_gemma4_blocks(with_gemma4_defaults(given, R"("max_position_embeddings": 262144, "sliding_window": 1024)"), "Gemma4UnifiedForCausalLM");
 }
 
 }  // namespace strata::models

@@ -43,6 +43,7 @@ Architecture describe_qwen3_5(const ConfigReader& given) {
   LlamaVariant variant = {.class_name = "Qwen3_5ForCausalLM", .head_norms = true, .norm_offset = 1};
   variant.qkv_bias = variant.out_bias = config.flag("attention_bias", false);
   Architecture model = describe_llama_variant(config, variant);
+  model.carried = {"mtp.*", "model.visual.*"};
   if (model.blocks[0].mlp.activation != MlpSpec::Activation::silu)
     throw config.unsupported("hidden_act", "In this family it is the convolution's too, and must be silu.");
 

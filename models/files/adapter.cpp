@@ -1,5 +1,7 @@
 #include "models/files/adapter.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <set>
@@ -81,6 +83,23 @@ Json::Array list_targets(const std::vector<Parameter>& parameters) {
   return {targets.begin(), targets.end()};
 }
 
+// A wrapper's towers have modules with the same last names, so there the targets are a regular expression.
+Json spell_targets(const Json::Array& targets, const Spelling& spelling) {
+  const Spelling plain;
+  if (spelling == plain) return targets;
+  const auto escaped = [](std::string_view name) {
+    std::string text;
+    for (const char letter : name) text += letter == '.' ? "\\." : std::string(1, letter);
+    return text;
+  };
+  std::vector<std::string> ends;
+  for (const Json& target : targets) {
+    const std::string_view name = *target.string();
+    ends.push_back(escaped(name.starts_with(plain.body) ? name.substr(plain.body.size()) : name));
+  }
+  return fmt::format(R"({}(.*\.)?({}))", escaped(spelling.body), fmt::join(ends, "|"));
+}
+
 // The config has one list, which is the embedding's, or a list for each end of a module's name.
 std::vector<int32_t> tokens_of(const std::string& module, const Json& config, const std::string& source) {
   const Json* list = config.find(kTokensKey);
@@ -101,10 +120,10 @@ std::vector<int32_t> tokens_of(const std::string& module, const Json& config, co
   return ids;
 }
 
-Json list_tokens(const Lora& lora) {
+Json list_tokens(const Lora& lora, const Spelling& spelling) {
   Json::Object lists;
   for (const auto& [module, ids] : lora.tokens)
-    lists.emplace_back(module, Json::Array(ids.begin(), ids.end()));
+    lists.emplace_back(spelling.spell(module), Json::Array(ids.begin(), ids.end()));
   if (lists.size() == 1 && lists.front().first != "lm_head") return lists.front().second;
   return lists;
 }
@@ -225,10 +244,10 @@ StoredAdapter open_adapter(const fs::path& folder) {
 
 void write_adapter(const fs::path& folder, const Lora& lora, const std::string& base,
                    const std::string& base_digest, const std::vector<Parameter>& parameters,
-                   const ReadParameter& read) {
+                   const ReadParameter& read, const Spelling& spelling) {
   std::vector<Parameter> adapters = parameters;
   std::erase_if(adapters, [](const Parameter& parameter) { return !parameter.is_adapter; });
-  write_tensors(folder / kAdapterWeightsName, adapters, DType::f32, read, kPrefix);
+  write_tensors(folder / kAdapterWeightsName, adapters, DType::f32, read, kPrefix, spelling);
   const bool is_whole = lora.alpha == std::floor(lora.alpha) && lora.alpha < 1e15;
   Json config =
       Json::Object{{"peft_type", "LORA"},
@@ -240,8 +259,8 @@ void write_adapter(const fs::path& folder, const Lora& lora, const std::string& 
                    {"bias", "none"},
                    {"fan_in_fan_out", std::ranges::any_of(parameters, &Parameter::stored_transposed)},
                    {"inference_mode", true},
-                   {"target_modules", list_targets(parameters)}};
-  if (!lora.tokens.empty()) config.set(kTokensKey, list_tokens(lora));
+                   {"target_modules", spell_targets(list_targets(parameters), spelling)}};
+  if (!lora.tokens.empty()) config.set(kTokensKey, list_tokens(lora, spelling));
   write_file_atomically(folder / kAdapterConfigName, config.dump(2) + "\n");
   if (base_digest.empty()) return;
   const Json record = Json::Object{{"format", kBaseFormat}, {"weights_digest", base_digest}};

@@ -80,7 +80,7 @@ constexpr FamilyKeys kFamilyKeys[] = {{"gpt2", false, false, false},
                                       {"gemma2", true, true},
                                       {"smollm3", true, true},
                                       {"gemma3_text", true, true, false},
-                                      {"gemma4_text", true, true, false},
+                                      {"gemma4_text", true, true, false}, {"gemma4_unified_text", true, true, false},
                                       {"olmo3", true, true, false}};
 
 // Keys that had no part in training, but with which `transformers` would refuse the model or run another.
@@ -92,7 +92,7 @@ std::vector<std::string_view> harmful_keys(const Json& config, const FamilyKeys&
       "attention_chunk_size", "kv_sharing_modes",
       // Version 0.1 trained as if these were absent.
       "is_encoder_decoder", "pruned_heads", "configuration_files"};
-  if (family != "gemma4_text") keys.insert(keys.end(), {"num_kv_shared_layers", "per_layer_config"});
+  if (!family.starts_with("gemma4")) keys.insert(keys.end(), {"num_kv_shared_layers", "per_layer_config"});
   if (const Json* causal = config.find("is_causal"); causal != nullptr && causal->dump() != "true")
     keys.emplace_back("is_causal");
   if (!own.has_window) keys.emplace_back("sliding_window");
@@ -133,6 +133,12 @@ Json exported_config(const Json& config, DType dtype) {
   // Version 5 reads dtype, and most releases of 4 only torch_dtype.
   const char* name = dtype == DType::f32 ? "float32" : dtype == DType::bf16 ? "bfloat16" : "float16";
   for (const char* key : {"torch_dtype", "dtype"}) exported.set(key, name);
+
+  if (Json text = member_at(config, "text_config"); text.object() != nullptr) {
+    for (const char* key : {"bos_token_id", "eos_token_id"}) copy_if_set(config, key, text);
+    exported.set("text_config", exported_config(text, dtype));
+    return without(exported, {"auto_map"});
+  }
 
   // A family that a program brought may give any key a meaning of its own, but its RoPE is read as theirs is.
   const std::string_view family = text_at(config, "model_type");

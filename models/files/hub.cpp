@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "core/file.h"
 #include "core/text.h"
+#include "models/files/carried.h"
 #include "models/files/hub_cache.h"
 #include "models/files/hub_client.h"
 #include "models/files/weight_files.h"
@@ -100,6 +101,8 @@ std::string obtain_files(ModelParts parts, const fs::path& snapshot, const std::
     optional.insert(optional.end(), {kTokenizerName, "tokenizer_config.json", "special_tokens_map.json",
                                      "chat_template.jinja"});
   }
+  if (parts.processor)
+    optional.insert(optional.end(), std::begin(kProcessorFileNames), std::end(kProcessorFileNames));
   for (const std::string& name : optional) {
     if (obtain(name) == Presence::unknown) return name;
   }

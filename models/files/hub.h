@@ -31,6 +31,7 @@ struct ModelParts {
   bool config = true;      // config.json, and generation_config.json if there is one
   bool tokenizer = false;  // its absence is an error only without `config`
   bool weights = false;
+  bool processor = false;  // a wrapper's files for images, video and audio
 };
 
 // The folder of `source`: itself if it is a folder, else the cached snapshot of that Hub id, with the

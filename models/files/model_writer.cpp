@@ -16,14 +16,64 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t kElementsPerWrite = int64_t{1} << 18;
-constexpr int64_t kBandElements = int64_t{1} << 22;
 
-using Shard = std::span<const Parameter>;
+// A tensor to write, which is one of the two.
+struct Entry {
+  StoredTensor stored;
+  const Parameter* parameter = nullptr;
+  const CarriedTensor* carried = nullptr;
+};
+
+using Shard = std::span<const Entry>;
+
+std::vector<Entry> list_entries(std::span<const Parameter> parameters, DType dtype, const Carried& carried,
+                                std::string_view prefix = {}) {
+  std::vector<Entry> entries;
+  for (const Parameter& parameter : parameters) {
+    entries.push_back({.stored = {.name = std::string(prefix) + carried.spelling.spell(parameter.name),
+                                  .type = safetensors_type_of(dtype),
+                                  .shape = parameter.stored_shape(),
+                                  .bytes = parameter.elements() * size_of(dtype)},
+                       .parameter = &parameter});
+  }
+  for (const CarriedTensor& tensor : carried.tensors) entries.push_back({tensor.stored, nullptr, &tensor});
+  return entries;
+}
+
+void write_parameter(const Parameter& parameter, DType dtype, const ReadParameter& read, File& file) {
+  std::vector<uint16_t> halves;
+  stream_as_stored(parameter, read, [&](std::span<const float> values) {
+    const int64_t bytes = std::ssize(values) * size_of(dtype);
+    if (dtype == DType::f32) return file.write(values.data(), bytes);
+    halves.resize(values.size());
+    encode_floats(values.data(), dtype, std::ssize(values), halves.data());
+    file.write(halves.data(), bytes);
+  });
+}
+
+// Readers map the data and the format allows no gaps, so wider elements come first to keep all aligned.
+void write_shard(const fs::path& path, Shard shard, DType dtype, const ReadParameter& read) {
+  std::vector<Entry> entries(shard.begin(), shard.end());
+  std::ranges::stable_sort(entries, std::greater(), [](const Entry& entry) {
+    int64_t element_bytes = entry.stored.bytes;
+    for (const int64_t extent : entry.stored.shape) element_bytes /= std::max<int64_t>(extent, 1);
+    return entry.stored.bytes == 0 ? INT64_MAX : element_bytes;
+  });
+  std::vector<StoredTensor> tensors;
+  std::ranges::transform(entries, std::back_inserter(tensors), &Entry::stored);
+  File file = File::create(path);
+  file.write(make_safetensors_header(tensors));
+  for (const Entry& entry : entries) {
+    entry.carried != nullptr ? copy_bytes(*entry.carried, entry.stored.bytes, file)
+                             : write_parameter(*entry.parameter, dtype, read, file);
+  }
+  file.sync();
+}
 
 // A band of the file's rows is a band of columns in memory, so each band takes a pass over the matrix.
 void stream_transposed(const Parameter& parameter, const ReadParameter& read, const EmitValues& emit) {
   const int64_t rows = parameter.shape[0], columns = parameter.shape[1];
-  const int64_t band_columns = std::clamp<int64_t>(kBandElements / rows, 1, columns);
+  const int64_t band_columns = std::clamp<int64_t>(kMostStreamedElements / rows, 1, columns);
   const int64_t chunk_rows = std::clamp<int64_t>(kElementsPerWrite / columns, 1, rows);
   std::vector<float> band(band_columns * rows), chunk(chunk_rows * columns);
   for (int64_t left = 0; left < columns; left += band_columns) {
@@ -49,20 +99,20 @@ bool fits_f16(const std::vector<Parameter>& parameters, const ReadParameter& rea
 }
 
 // A tensor is never split, so one that exceeds the limit has a shard of its own.
-std::vector<Shard> split_into_shards(Shard parameters, DType dtype, int64_t limit_bytes) {
+std::vector<Shard> split_into_shards(Shard entries, int64_t limit_bytes) {
   std::vector<Shard> shards;
   size_t first = 0;
   int64_t filled = 0;
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    const int64_t bytes = parameters[i].elements() * size_of(dtype);
+  for (size_t i = 0; i < entries.size(); ++i) {
+    const int64_t bytes = entries[i].stored.bytes;
     if (i > first && filled + bytes > limit_bytes) {
-      shards.push_back(parameters.subspan(first, i - first));
+      shards.push_back(entries.subspan(first, i - first));
       first = i;
       filled = 0;
     }
     filled += bytes;
   }
-  shards.push_back(parameters.subspan(first));
+  shards.push_back(entries.subspan(first));
   return shards;
 }
 
@@ -72,16 +122,17 @@ void write_weights(const fs::path& folder, const ModelExport& model, DType dtype
   fs::remove(folder / kWeightsName, ignored);
   fs::remove(folder / kIndexName, ignored);
 
-  const std::vector<Shard> shards = split_into_shards(model.parameters, dtype, model.shard_bytes);
-  if (shards.size() == 1) return write_tensors(folder / kWeightsName, shards[0], dtype, read);
+  const std::vector<Entry> entries = list_entries(model.parameters, dtype, model.carried);
+  const std::vector<Shard> shards = split_into_shards(entries, model.shard_bytes);
+  if (shards.size() == 1) return write_shard(folder / kWeightsName, shards[0], dtype, read);
   Json::Object weight_map;
   int64_t total_bytes = 0;
   for (size_t i = 0; i < shards.size(); ++i) {
     const std::string name = fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
-    write_tensors(folder / name, shards[i], dtype, read);
-    for (const Parameter& parameter : shards[i]) {
-      weight_map.emplace_back(parameter.name, name);
-      total_bytes += parameter.elements() * size_of(dtype);
+    write_shard(folder / name, shards[i], dtype, read);
+    for (const Entry& entry : shards[i]) {
+      weight_map.emplace_back(entry.stored.name, name);
+      total_bytes += entry.stored.bytes;
     }
   }
   const Json index = Json::Object{{"metadata", Json::Object{{"total_size", total_bytes}}},
@@ -93,37 +144,25 @@ void write_weights(const fs::path& folder, const ModelExport& model, DType dtype
 
 void stream_as_stored(const Parameter& parameter, const ReadParameter& read, const EmitValues& emit) {
   if (parameter.stored_transposed) return stream_transposed(parameter, read, emit);
+  // A checkpoint may hold a wide table in many bands of columns, and reads a whole block for a row of any.
+  const int64_t length = parameter.row_length();
+  int64_t step = std::clamp(512 * length, kElementsPerWrite, kMostStreamedElements);
+  if (step > length) step -= step % length;
   std::vector<float> chunk;
-  for (int64_t first = 0; first < parameter.elements(); first += kElementsPerWrite) {
-    chunk.resize(std::min(kElementsPerWrite, parameter.elements() - first));
+  for (int64_t first = 0; first < parameter.elements(); first += step) {
+    chunk.resize(std::min(step, parameter.elements() - first));
     read(parameter, first, chunk);
     emit(chunk);
   }
 }
 
 void write_tensors(const fs::path& path, std::span<const Parameter> parameters, DType dtype,
-                   const ReadParameter& read, std::string_view prefix) {
-  std::vector<StoredTensor> tensors;
-  for (const Parameter& parameter : parameters) {
-    tensors.push_back({.name = std::string(prefix) + parameter.name,
-                       .type = safetensors_type_of(dtype),
-                       .shape = parameter.shape,
-                       .bytes = parameter.elements() * size_of(dtype)});
-    if (parameter.stored_transposed) std::swap(tensors.back().shape[0], tensors.back().shape[1]);
-  }
-  File file = File::create(path);
-  file.write(make_safetensors_header(tensors));
-  std::vector<uint16_t> halves;
-  for (const Parameter& parameter : parameters) {
-    stream_as_stored(parameter, read, [&](std::span<const float> values) {
-      const int64_t bytes = std::ssize(values) * size_of(dtype);
-      if (dtype == DType::f32) return file.write(values.data(), bytes);
-      halves.resize(values.size());
-      encode_floats(values.data(), dtype, std::ssize(values), halves.data());
-      file.write(halves.data(), bytes);
-    });
-  }
-  file.sync();
+                   const ReadParameter& read, std::string_view prefix, const Spelling& spelling) {
+  write_shard(path, list_entries(parameters, dtype, {.spelling = spelling}, prefix), dtype, read);
+}
+
+void write_carried(const fs::path& path, const Carried& carried) {
+  write_shard(path, list_entries({}, DType::f32, carried), DType::f32, {});
 }
 
 DType write_model(const fs::path& folder, const ModelExport& model, const ReadParameter& read) {

@@ -8,7 +8,7 @@
 
 #include "core/dtype.h"
 #include "core/json.h"
-#include "models/parameter.h"
+#include "models/files/carried.h"
 
 namespace strata::models {
 
@@ -18,7 +18,10 @@ using ReadParameter = std::function<void(const Parameter& parameter, int64_t fir
 // Takes the next values in the file's order.
 using EmitValues = std::function<void(std::span<const float> values)>;
 
-// Passes on a whole parameter as files hold it, in bounded memory.
+constexpr int64_t kMostStreamedElements = int64_t{1} << 22;
+
+// Passes on a whole parameter as files hold it, in bounded memory. Rows that are no longer than that limit
+// come whole.
 void stream_as_stored(const Parameter& parameter, const ReadParameter& read, const EmitValues& emit);
 
 struct ModelExport {
@@ -26,6 +29,7 @@ struct ModelExport {
   std::vector<Parameter> parameters;
   DType dtype = DType::f32;
   int64_t shard_bytes = int64_t{5'000'000'000};
+  Carried carried;
 };
 
 // Writes both configs and safetensors weights into an existing folder, in bounded memory, and syncs them.
@@ -33,8 +37,11 @@ struct ModelExport {
 // Returns the dtype written: the one asked for, or f32 if that was f16 and a weight lies beyond its range.
 DType write_model(const std::filesystem::path& folder, const ModelExport& model, const ReadParameter& read);
 
-// One safetensors file, with `prefix` before each name.
+// One safetensors file, with `prefix` before each name as `spelling` has it.
 void write_tensors(const std::filesystem::path& path, std::span<const Parameter> parameters, DType dtype,
-                   const ReadParameter& read, std::string_view prefix = {});
+                   const ReadParameter& read, std::string_view prefix = {}, const Spelling& spelling = {});
+
+// One safetensors file.
+void write_carried(const std::filesystem::path& path, const Carried& carried);
 
 }  // namespace strata::models

@@ -1,5 +1,7 @@
 #include "models/files/weight_reader.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -28,13 +30,19 @@ bool is_buffer(std::string_view name) {
          name.ends_with("rotary_emb.inv_freq");
 }
 
+bool is_carried(const std::string& name, const FileNaming& naming) {
+  return std::ranges::any_of(naming.carried, [&](const std::string& pattern) {
+    return ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0 ||
+           ::fnmatch((pattern + ".*").c_str(), name.c_str(), 0) == 0;
+  });
+}
+
 void check_tensor(const File& file, const StoredTensor& tensor, const Parameter& parameter) {
   if (!float_dtype_of(tensor.type)) {
     throw InputError("{}: tensor {} has dtype {}. Strata reads F32, F16 and BF16: use unquantized weights.",
                      file.path().string(), quote(tensor.name), quote(tensor.type));
   }
-  std::vector<int64_t> expected = parameter.shape;
-  if (parameter.stored_transposed) std::reverse(expected.begin(), expected.end());
+  const std::vector<int64_t> expected = parameter.stored_shape();
   if (tensor.shape != expected) {
     throw InputError(
         "{}: tensor {} has shape {}, but config.json implies {}. Use the config.json of these weights.",
@@ -50,7 +58,8 @@ WeightReader::WeightReader(const std::filesystem::path& folder, const std::vecto
 
 WeightReader::WeightReader(const std::filesystem::path& folder, std::vector<WeightFile> files,
                            const std::vector<Parameter>& parameters, const FileNaming& naming)
-    : files_(std::move(files)) {
+    : files_(std::make_shared<const std::vector<WeightFile>>(std::move(files))),
+      carried_{.spelling = naming.in_files()} {
   locate_tensors(parameters, naming);
   resolve_tie(naming);
   std::vector<std::string> missing;
@@ -60,7 +69,7 @@ WeightReader::WeightReader(const std::filesystem::path& folder, std::vector<Weig
   if (missing.empty()) return;
   const bool only_head = missing == std::vector<std::string>{"lm_head.weight"};
   throw InputError("{}: the weights lack {} of the model's {} tensors, starting with {}. {}", folder.string(),
-                   missing.size(), parameters.size(), quote(missing.front()),
+                   missing.size(), parameters.size(), quote(carried_.spelling.spell(missing.front())),
                    only_head
                        ? "If the head shares the embedding, set tie_word_embeddings to true in config.json."
                        : "Use the config.json of these weights.");
@@ -71,13 +80,24 @@ void WeightReader::locate_tensors(const std::vector<Parameter>& parameters, cons
   for (const Parameter& parameter : parameters) wanted[parameter.name] = &parameter;
   if (!naming.tied_copy.empty()) wanted[naming.tied_copy] = wanted.at(naming.tied_source);
 
-  for (const WeightFile& weights : files_) {
+  for (const WeightFile& weights : *files_) {
     const std::string path = weights.file.path();
     for (const StoredTensor& tensor : weights.tensors) {
-      const std::string name = unwrap(tensor.name);
+      const std::string spelt = unwrap(tensor.name);
+      const std::optional<std::string> plain = naming.plain(spelt);
+      const std::string& name = plain ? *plain : spelt;
+      const bool is_outside = naming.is_wrapped && !plain;
       auto match = wanted.find(name);
       if (match == wanted.end()) match = wanted.find(naming.optional_prefix + name);
+      if (is_outside || (match == wanted.end() && is_carried(name, naming))) {
+        carried_.tensors.push_back({tensor, {files_, &weights.file}});
+        carried_.tensors.back().stored.name = spelt;
+        continue;
+      }
       if (match == wanted.end() && is_buffer(name)) continue;
+      for (const Spelling& spelling : naming.spellings) {
+        if (spelt.starts_with(spelling.body)) carried_.spelling = spelling;
+      }
       if (match == wanted.end()) {
         throw InputError(
             "{}: tensor {} is not part of the model that config.json describes. Use the config.json of these "

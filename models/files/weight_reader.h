@@ -9,7 +9,7 @@
 
 #include "core/dtype.h"
 #include "core/reporter.h"
-#include "models/files/weight_files.h"
+#include "models/files/carried.h"
 #include "models/parameter.h"
 
 namespace strata::models {
@@ -25,6 +25,9 @@ class WeightReader {
   // The same, for files of that folder that are already open.
   WeightReader(const std::filesystem::path& folder, std::vector<WeightFile> files,
                const std::vector<Parameter>& parameters, const FileNaming& naming);
+
+  // The tensors that `naming` lets pass, and how the others are spelt. They outlive the reader.
+  const Carried& carried() const { return carried_; }
 
   // The dtype that most of the elements are stored in.
   DType stored_dtype() const;
@@ -45,7 +48,8 @@ class WeightReader {
   void locate_tensors(const std::vector<Parameter>& parameters, const FileNaming& naming);
   void resolve_tie(const FileNaming& naming);
 
-  std::vector<WeightFile> files_;
+  std::shared_ptr<const std::vector<WeightFile>> files_;
+  Carried carried_;
   std::map<std::string, Location> locations_;  // by parameter name; they point into files_
 };
 

@@ -100,7 +100,7 @@ TEST(Families, RefuseByName) {
   const char* const rows[][3] = {
       {"mixtral", "", "model_type is 'mixtral'"},
       {"llama", R"("quantization_config": {"bits": 4})", "quantization_config"},
-      {"llava", R"("text_config": {})", "text_config"},
+      {"llava", R"("text_config": {})", "model_type is 'llava'"},
       {"llama", R"("rope_scaling": {"type": "dynamic", "factor": 2})", "rope_scaling.type is 'dynamic'"},
       {"llama", R"("rope_parameters": {"full_attention": {}})", "rope_parameters.full_attention"},
       {"llama", R"("rope_scaling": {"rope_type": "llama3", "factor": 8})", "low_freq_factor is missing"},

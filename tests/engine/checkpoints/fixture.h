@@ -13,6 +13,7 @@ namespace strata {
 class WatchedFiles final : public FileSystem {
  public:
   std::function<void(const fs::path&)> before_write, before_open;
+  std::optional<int64_t> free_space;  // in place of the disk's
 
   std::unique_ptr<OpenFile> open(const fs::path& path) override {
     if (before_open) before_open(path);
@@ -28,7 +29,9 @@ class WatchedFiles final : public FileSystem {
   void rename(const fs::path& from, const fs::path& to) override { real_.rename(from, to); }
   void remove(const fs::path& path) override { real_.remove(path); }
   void sync_folder(const fs::path& /*folder*/) override {}
-  std::optional<int64_t> free_bytes(const fs::path& path) override { return real_.free_bytes(path); }
+  std::optional<int64_t> free_bytes(const fs::path& path) override {
+    return free_space ? free_space : real_.free_bytes(path);
+  }
   std::unique_ptr<Lock> try_lock(const fs::path& folder) override { return real_.try_lock(folder); }
 
  private:

@@ -25,6 +25,20 @@ TEST_F(Hub, FetchesOnlyWhatIsAskedForAndOnlyOnce) {
   EXPECT_EQ(store.take_requests().size(), 1);
 }
 
+TEST_F(Hub, FetchesTheProcessorsFilesOrKnowsThatItLacksThem) {
+  files["preprocessor_config.json"] = {"images", "one"};
+  files["video_preprocessor_config.json"] = {"video", "two"};
+  lists_files = false;
+  EXPECT_EQ(names_in(find({})), Words{"config.json"});
+  settings.offline = true;
+  EXPECT_TRUE(refused([&] { find({.processor = true}); }, {"preprocessor_config.json"}));
+  for (const bool offline : {false, true}) {
+    settings.offline = offline;
+    EXPECT_EQ(names_in(find({.processor = true})),
+              (Words{"config.json", "preprocessor_config.json", "video_preprocessor_config.json"}));
+  }
+}
+
 TEST_F(Hub, FetchesATokenizerThatHasNoModel) {
   constexpr ModelParts kTokenizer{.config = false, .tokenizer = true};
   files.erase("config.json");

@@ -1,0 +1,48 @@
+#pragma once
+
+// What a folder holds beside the model that is trained, and an export must have too: a wrapper's vision and
+// audio towers, the weights for multi-token prediction, and the processor's files.
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "models/files/weight_files.h"
+#include "models/parameter.h"
+
+namespace strata::models {
+
+// Of any dtype and rank. Its bytes are never interpreted.
+struct CarriedTensor {
+  StoredTensor stored;
+  std::shared_ptr<const File> file;
+
+  void read_at(int64_t offset, void* into, int64_t bytes) const {
+    file->read_at(stored.offset + offset, into, bytes);
+  }
+};
+
+struct Carried {
+  Spelling spelling;  // of the other tensors in the same files
+  std::vector<CarriedTensor> tensors;
+
+  int64_t bytes() const;
+
+  // Of the tensors' names, dtypes, shapes and bytes, whatever files hold them. Empty if there are none.
+  std::string digest() const;
+};
+
+// All the tensors of one safetensors file.
+std::vector<CarriedTensor> open_carried_tensors(const std::filesystem::path& path);
+
+constexpr char kProcessorTemplateName[] = "chat_template.json";
+constexpr const char* kProcessorFileNames[] = {"preprocessor_config.json", "processor_config.json",
+                                               "video_preprocessor_config.json", kProcessorTemplateName};
+
+// The contents of those that the folder has, by name.
+std::map<std::string, std::string> read_processor_files(const std::filesystem::path& folder);
+
+}  // namespace strata::models
