@@ -1,5 +1,6 @@
-// Times each CPU kernel at the shapes of GPT-2 124M and SmolLM2-135M on 4 x 512 tokens, as a share of its
-// limit: the processor's multiply-add peak, or the speed of memory. Products are also timed in oneDNN.
+// Times each CPU kernel at the shapes of GPT-2 124M, SmolLM2-135M and a small Qwen3.5 on 4 x 512 tokens, as a
+// share of its limit: the processor's multiply-add peak, or the speed of memory. Products are also timed in
+// oneDNN.
 //
 //   cpu_kernels [--threads N] [--bf16] [--rounds N] [--only TEXT]
 
@@ -211,6 +212,36 @@ void time_rows(Bench& bench, const Model& model) {
   bench.time_traffic(ops::CrossEntropy{logits, targets, model.vocabulary, losses, true}, {logits, logits});
 }
 
+// A delta layer of Qwen3.5. Its work is counted as the rule states it, and twice that backward.
+void time_recurrence(Bench& bench) {
+  if (!bench.start("qwen3.5 delta")) return;
+  constexpr int64_t kHeads = 8, kHeadSize = 128, kWidth = kHeads * kHeadSize, kTaps = 4;
+  const Tensor offsets = bench.indices(kDocuments + 1, kLength, kTokens + 1);
+  const ops::Documents documents = {offsets, offsets.as<int32_t>(), kLength};
+  const auto wide = [&] { return bench.matrix(kTokens, 3 * kWidth); };
+  const Tensor x = wide(), qkv = wide(), dx = wide(), dqkv = wide();
+  const Tensor weight = bench.matrix(x.columns, kTaps), dweight = bench.matrix(x.columns, kTaps, DType::f32);
+  bench.time_traffic(ops::Convolution{documents, x, weight, {}, true, qkv}, {x, qkv});
+  bench.time_traffic(ops::ConvolutionBackward{documents, x, weight, {}, true, dqkv, dx, dweight},
+                     {x, dqkv, dx});
+
+  const auto third = [&](const Tensor& all, int64_t index) {
+    return all.slice_columns(index * kWidth, kWidth);
+  };
+  const auto gate = [&] { return bench.matrix(kTokens, kHeads); };
+  const ops::DeltaShape shape = {kHeads, kHeads, kHeadSize, kHeadSize};
+  const ops::DeltaInputs in = {third(qkv, 0), third(qkv, 1),           third(qkv, 2),          gate(),
+                               gate(),        bench.matrix(1, kHeads), bench.matrix(1, kHeads)};
+  const Tensor y = bench.matrix(kTokens, kWidth), dy = bench.matrix(kTokens, kWidth);
+  const int64_t flops = kTokens * static_cast<int64_t>(shape.flops_per_token());
+  bench.time_arithmetic(ops::GatedDelta{shape, documents, in, y}, flops);
+  bench.time_arithmetic(
+      ops::GatedDeltaBackward{shape, documents, in, dy, third(dqkv, 0), third(dqkv, 1), third(dqkv, 2),
+                              gate(), gate(), bench.matrix(1, kHeads, DType::f32),
+                              bench.matrix(1, kHeads, DType::f32)},
+      2 * flops);
+}
+
 void time_optimizer(Bench& bench) {
   if (!bench.start("optimizer")) return;
   constexpr int64_t kElements = int64_t{1} << 25;
@@ -237,6 +268,7 @@ void time_everything(const Options& options) {
     time_attention(bench, model);
     time_rows(bench, model);
   }
+  time_recurrence(bench);
   time_optimizer(bench);
 }
 

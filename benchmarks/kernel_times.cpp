@@ -43,6 +43,10 @@ Work attention(const ops::Documents& documents, int64_t width, double products) 
   return {.flops = 2 * products * pairs * static_cast<double>(width)};
 }
 
+Work delta_rule(const ops::DeltaShape& shape, int64_t tokens, double passes) {
+  return {.flops = passes * static_cast<double>(tokens) * shape.flops_per_token()};
+}
+
 Work traffic(std::initializer_list<ConstTensor> passes) {
   Work work;
   for (const ConstTensor& pass : passes)
@@ -58,6 +62,10 @@ struct WorkOf {
   Work operator()(const ops::LoraExpand& op) const { return product(op.y.rows, op.matrices); }
   Work operator()(const ops::Attention& op) const { return attention(op.documents, op.q.columns, 2); }
   Work operator()(const ops::AttentionBackward& op) const { return attention(op.documents, op.q.columns, 4); }
+  Work operator()(const ops::GatedDelta& op) const { return delta_rule(op.shape, op.y.rows, 1); }
+  Work operator()(const ops::GatedDeltaBackward& op) const { return delta_rule(op.shape, op.dy.rows, 2); }
+  Work operator()(const ops::Convolution& op) const { return traffic({op.x, op.y}); }
+  Work operator()(const ops::ConvolutionBackward& op) const { return traffic({op.x, op.dy, op.dx}); }
   Work operator()(const ops::Norm& op) const { return traffic({op.x, op.y}); }
   Work operator()(const ops::NormBackward& op) const { return traffic({op.x, op.dy, op.dresidual, op.dx}); }
   Work operator()(const ops::Rope& op) const { return traffic({op.x, op.x}); }

@@ -1,6 +1,7 @@
 // The causal convolution. A task takes some rows of a block of channels, whose weights and sums stay in the
-// first-level cache, in fp32 and with a row for each tap. Taps go four at a time, and those that are missing
-// read zeros.
+// first-level cache, in fp32 and with a row for each tap. It takes kTokens tokens at once, so that they share
+// their loads and their chains of dependent steps overlap. A filter is lengthened to 4 or 8 taps by leading
+// zeros.
 
 #include "core/cpu/kernels.h"
 
@@ -8,15 +9,16 @@
 #define HWY_TARGET_INCLUDE "core/cpu/convolution.cpp"
 #include <hwy/foreach_target.h>
 
-#include "core/cpu/vectors-inl.h"
+#include "core/cpu/tiles-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace strata::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kMostTaps = ops::Convolution::kMostTaps;
-constexpr int64_t kChannels = 512;  // of a block
-constexpr int64_t kRowsAhead = 6;   // of a prefetch
+constexpr int kMostTaps = ops::Convolution::kMostTaps;
+constexpr int kTokens = 4;
+constexpr int64_t kChannels = 512;           // of a block
+constexpr int64_t kRowsAhead = 2 * kTokens;  // of a prefetch
 
 // The extra cache line keeps an array of these out of a few sets of the cache.
 struct alignas(kCacheLineBytes) Channels {
@@ -26,11 +28,7 @@ struct alignas(kCacheLineBytes) Channels {
 template <typename T>
 constexpr T kZeros[kChannels] = {};
 
-// One row for each tap.
-template <typename T>
-using Window = std::array<const T*, kMostTaps>;
-
-// The gradients of a block's weights, and then of its bias.
+// The gradients of a block's weights, which end at kMostTaps, and then of its bias.
 using Sums = std::array<Channels, kMostTaps + 1>;
 
 struct Tasks {
@@ -49,7 +47,7 @@ struct Tasks {
 
 // Calls body with each document that has some of `tokens`.
 template <typename Body>
-HWY_INLINE void for_each_document(const ops::Documents& documents, Range tokens, const Body& body) {
+void for_each_document(const ops::Documents& documents, Range tokens, const Body& body) {
   if (tokens.empty()) return;
   const int32_t* offsets = documents.offsets.as<int32_t>();
   for (const int32_t* start = std::upper_bound(offsets, offsets + documents.count(), tokens.first) - 1;
@@ -65,166 +63,168 @@ HWY_INLINE float widened(Bf16 x) {
   return bf16_to_float(x);
 }
 
-template <typename T>
+// Calls body(0) to body(Count - 1), unrolled so that arrays of vectors stay in registers.
+template <int Count, typename Body>
+HWY_INLINE void unrolled(const Body& body) {
+  STRATA_UNROLL
+  for (int i = 0; i < Count; ++i) body(i);
+}
+
+// Where `Count` rows of x from `first` are. Those outside `present` are at `absent`.
+template <int Count, typename T, typename Byte>
+HWY_INLINE std::array<T*, Count> rows_from(const TensorView<Byte>& x, int64_t first, Range present,
+                                           T* absent) {
+  std::array<T*, Count> rows;
+  for (int i = 0; i < Count; ++i) rows[i] = present.holds(first + i) ? row_of<T>(x, first + i) : absent;
+  return rows;
+}
+
+// odds = e^-z, so that sigmoid(z) = 1 / (1 + odds) and 1 - sigmoid(z) = odds * sigmoid(z).
+HWY_INLINE Vector odds_of(Vector z) {
+  return exponential(hn::Min(hn::Neg(z), broadcast(88)));
+}
+
+// One block of channels. Of the format, it uses only the fastest way to round.
+template <typename Format, typename T, int Taps>
 class Filter {
  public:
-  Filter(const auto& op, Range channels) : x_(op.x.slice_columns(channels)), taps_(op.weight.columns) {
-    for (int64_t j = 0; j < round_up(taps_, 4); ++j) weights_[j] = {};
+  Filter(const auto& op, Range channels)
+      : channels_(channels), x_(op.x.slice_columns(channels)), silu_(op.silu) {
+    const int64_t taps = op.weight.columns;
     for (int64_t c = 0; c < channels.count; ++c) {
-      for (int64_t j = 0; j < taps_; ++j)
-        weights_[j].at[c] = widened(row_of<T>(op.weight, channels.first + c)[j]);
+      const T* weight = row_of<T>(op.weight, channels.first + c);
+      for (int64_t j = 0; j < taps; ++j) weights_[Taps - taps + j].at[c] = widened(weight[j]);
     }
     if (!op.bias.empty()) convert(op.bias.template as<T>() + channels.first, bias_.at, channels.count);
   }
 
-  // The rows of x that token t sees. `history` precedes the document, unless it is empty.
-  Window<T> window(int64_t t, Range document, const ConstTensor& history = {}) const {
-    Window<T> rows;
-    rows.fill(kZeros<T>);
-    for (int64_t j = 0; j < taps_; ++j) {
-      const int64_t row = t - (taps_ - 1) + j;
-      if (row >= document.first) {
-        rows[j] = row_of<T>(x_, row);
-      } else if (!history.empty()) {
-        rows[j] = row_of<T>(history, history.rows + row - document.first);
+  void forward(const ops::Convolution& op, Range document, Range own) {
+    const Tensor all_y = op.y.slice_columns(channels_);
+    const int64_t x_ahead = kRowsAhead * x_.stride, y_ahead = kRowsAhead * all_y.stride;
+    for (int64_t t = own.first; t < own.end(); t += kTokens) {
+      auto x = rows_from<kWindow>(x_, t - (Taps - 1), document, kZeros<T>);
+      if (document.first == 0) {
+        for (int64_t back = 1; back <= op.history.rows && t + back < Taps; ++back)
+          x[Taps - 1 - t - back] = row_of<T>(op.history, op.history.rows - back) + channels_.first;
       }
-    }
-    return rows;
-  }
-
-  // Calls body(i, n, first + the weighted sum of the rows) for each vector.
-  template <typename From, typename Body>
-  HWY_INLINE void mix(const Window<From>& rows, const float* first, const Body& body) const {
-    const auto four = [&](int64_t tap, const float* terms, const auto& use) STRATA_INLINE {
-      const From *a = rows[tap], *b = rows[tap + 1], *c = rows[tap + 2], *d = rows[tap + 3];
-      const Channels* w = weights_ + tap;
-      for_each_vector(x_.columns, [&](int64_t i, int64_t n) STRATA_INLINE {
-        const Vector even = hn::MulAdd(load(w[0].at + i), load(a + i, n), load(terms + i));
-        const Vector odd = hn::MulAdd(load(w[1].at + i), load(b + i, n), load(w[3].at + i) * load(d + i, n));
-        use(i, n, hn::MulAdd(load(w[2].at + i), load(c + i, n), even) + odd);
+      const auto y = rows_from<kTokens>(all_y, t, own, unwanted_);
+      for_each_vector(channels_.count, [&](int64_t i, int64_t n) STRATA_INLINE {
+        Vector inputs[kWindow], z[kTokens];
+        unrolled<kWindow>([&](int r) STRATA_INLINE { inputs[r] = load(x[r] + i, n); });
+        convolve(inputs, i, z);
+        if (silu_)
+          unrolled<kTokens>([&](int r) STRATA_INLINE { z[r] = z[r] / (broadcast(1) + odds_of(z[r])); });
+        unrolled<kTokens>([&](int r) STRATA_INLINE {
+          prefetch_far(x[Taps - 1 + r] + i + x_ahead);
+          prefetch_far(y[r] + i + y_ahead);
+          write(z[r], y[r] + i, n);
+        });
       });
-    };
-    Channels later;
-    if (taps_ > 4)
-      four(4, first, [&](int64_t i, int64_t, Vector sum) STRATA_INLINE { store(sum, later.at + i); });
-    four(0, taps_ > 4 ? later.at : first, body);
+    }
   }
 
-  // z: before the activation. With odds = e^-z, sigmoid(z) = 1 / (1 + odds). One long chain of dependent
-  // steps would leave the processor idle, so each pass is short.
-  void find_odds(const Window<T>& rows, Channels& z, Channels& odds) const {
-    mix(rows, bias_.at, [&](int64_t i, int64_t, Vector sum) STRATA_INLINE { store(sum, z.at + i); });
-    for (int64_t i = 0, end = x_.columns; i < end; i += kLanes)
-      store(exponential(hn::Min(hn::Neg(load(z.at + i)), broadcast(88))), odds.at + i);
+  // It goes from the last token. Before that it takes those of the next task that read its own, and writes
+  // nothing.
+  void backward(const ops::ConvolutionBackward& op, Range document, Range own, Sums& sums) {
+    const ConstTensor all_dy = op.dy.slice_columns(channels_);
+    const Tensor all_dx = op.dx.slice_columns(channels_);
+    const int64_t x_ahead = kRowsAhead * x_.stride, dy_ahead = kRowsAhead * all_dy.stride,
+                  dx_ahead = kRowsAhead * all_dx.stride;
+    const int64_t end = own.end() + (own.end() < document.end() ? round_up(Taps - 1, kTokens) : 0);
+    Channels later[Taps - 1] = {};  // the gradients of z of the tokens that follow
+    for (int64_t t = end - kTokens; t + kTokens > own.first; t -= kTokens) {
+      const auto x = rows_from<kWindow>(x_, t - (Taps - 1), document, kZeros<T>);
+      const auto dy = rows_from<kTokens>(all_dy, t, {own.first, document.end() - own.first}, kZeros<T>);
+      const auto dx = rows_from<kTokens>(all_dx, t, own, unwanted_);
+      const bool adds = t < own.end() && !(op.dweight.empty() && op.dbias.empty());
+      for_each_vector(channels_.count, [&](int64_t i, int64_t n) STRATA_INLINE {
+        Vector inputs[kWindow], dz[kWindow];
+        unrolled<kWindow>([&](int r) STRATA_INLINE { inputs[r] = load(x[r] + i, n); });
+        unrolled<kTokens>([&](int r) STRATA_INLINE {
+          prefetch_far(x[r] + i - x_ahead);
+          prefetch_far(dy[r] + i - dy_ahead);
+          prefetch_far(dx[r] + i - dx_ahead);
+          dz[r] = load(dy[r] + i, n);
+        });
+        if (silu_) silu_backward(inputs, i, dz);
+        if (adds) add_to_sums(inputs, dz, i, sums);
+        unrolled<Taps - 1>([&](int r) STRATA_INLINE { dz[kTokens + r] = load(later[r].at + i); });
+        unrolled<Taps - 1>([&](int r) STRATA_INLINE { store(dz[r], later[r].at + i); });
+        Vector results[kTokens];
+        unrolled<kTokens>([&](int r) STRATA_INLINE { results[r] = weight(Taps - 1, i) * dz[r]; });
+        unrolled<Taps - 1>([&](int j) STRATA_INLINE {
+          unrolled<kTokens>([&](int r) STRATA_INLINE {
+            results[r] = hn::MulAdd(weight(j, i), dz[r + Taps - 1 - j], results[r]);
+          });
+        });
+        unrolled<kTokens>([&](int r) STRATA_INLINE { write(results[r], dx[r] + i, n); });
+      });
+    }
   }
-
-  const float* bias() const { return bias_.at; }
 
  private:
-  ConstTensor x_;
-  int64_t taps_;
-  Channels weights_[kMostTaps];
-  Channels bias_ = {};
-};
+  static constexpr int kWindow = kTokens + Taps - 1;  // the rows of x that kTokens tokens see
 
-template <typename T>
-HWY_INLINE void prefetch_row(const ConstTensor& x, int64_t row) {
-  for (int64_t i = 0; i < x.columns; i += kCacheLineBytes / sizeof(T)) prefetch_far(row_of<T>(x, row) + i);
-}
-
-template <typename T>
-void forward_task(const ops::Convolution& op, Range tokens, Range channels) {
-  const Filter<T> filter(op, channels);
-  const ConstTensor history = op.history.empty() ? op.history : op.history.slice_columns(channels);
-  Channels z, odds;
-  for_each_document(op.documents, tokens, [&](Range document) HWY_ATTR {
-    const Range own = overlap(document, tokens);
-    for (int64_t t = own.first; t < own.end(); ++t) {
-      const Window<T> rows = filter.window(t, document, document.first == 0 ? history : ConstTensor{});
-      T* y = row_of<T>(op.y, t) + channels.first;
-      prefetch_row<T>(op.x.slice_columns(channels), t + kRowsAhead);
-      if (op.silu) filter.find_odds(rows, z, odds);
-      prefetch_row<T>(op.y.slice_columns(channels), t + kRowsAhead);
-      if (op.silu) {
-        for_each_vector(channels.count, [&](int64_t i, int64_t n) STRATA_INLINE {
-          store(load(z.at + i) / (broadcast(1) + load(odds.at + i)), y + i, n);
-        });
-      } else {
-        filter.mix(rows, filter.bias(),
-                   [&](int64_t i, int64_t n, Vector sum) STRATA_INLINE { store(sum, y + i, n); });
-      }
-    }
-  });
-}
-
-// The gradient of z.
-template <typename T>
-void activation_backward(const Filter<T>& filter, bool silu, const Window<T>& rows, const T* dy, int64_t size,
-                         Channels& dz) {
-  if (!silu) {
-    for_each_vector(size, [&](int64_t i, int64_t n) STRATA_INLINE { store(load(dy + i, n), dz.at + i); });
-    return;
+  static HWY_INLINE void write(Vector v, T* to, int64_t count) {
+    count == kLanes ? Format::write(v, to) : store(v, to, count);
   }
-  Channels odds;
-  filter.find_odds(rows, dz, odds);
-  for_each_vector(size, [&](int64_t i, int64_t n) STRATA_INLINE {
-    const Vector sigmoid = broadcast(1) / (broadcast(1) + load(odds.at + i));
-    const Vector slope = hn::MulAdd(load(dz.at + i) * sigmoid, load(odds.at + i) * sigmoid, sigmoid);
-    store(load(dy + i, n) * slope, dz.at + i);
-  });
-}
 
-template <typename T>
-void add_to_sums(const Window<T>& rows, int64_t taps, const Channels& dz, int64_t size, Sums& sums) {
-  for (int64_t tap = 0; tap < taps; tap += 4) {
-    const T* x[] = {rows[tap], rows[tap + 1], rows[tap + 2], rows[tap + 3]};
-    for_each_vector(size, [&](int64_t i, int64_t n) STRATA_INLINE {
-      const Vector gradient = load(dz.at + i);
-      STRATA_UNROLL
-      for (int64_t j = 0; j < 4; ++j)
-        store(hn::MulAdd(gradient, load(x[j] + i, n), load(sums[tap + j].at + i)), sums[tap + j].at + i);
+  HWY_INLINE Vector weight(int tap, int64_t i) const { return load(weights_[tap].at + i); }
+
+  // z: before the activation
+  HWY_INLINE void convolve(const Vector* inputs, int64_t i, Vector* z) const {
+    unrolled<kTokens>([&](int r) STRATA_INLINE {
+      z[r] = load(bias_.at + i);
+      unrolled<Taps>([&](int j) STRATA_INLINE { z[r] = hn::MulAdd(weight(j, i), inputs[r + j], z[r]); });
     });
   }
-}
 
-// It goes from the last token, and starts with those of the next task whose gradients it needs.
-template <typename T>
-void backward_task(const ops::ConvolutionBackward& op, Range tokens, Range channels, Sums& sums) {
-  const Filter<T> filter(op, channels);
-  const int64_t taps = op.weight.columns, size = channels.count;
-  const int64_t ring = round_up(taps, 4);
-  Channels dz[kMostTaps];  // token t's is at t % ring
-  sums = {};
-  for_each_document(op.documents, tokens, [&](Range document) HWY_ATTR {
-    const Range own = overlap(document, tokens);
-    for (int64_t t = std::min(own.end() + taps - 1, document.end()) - 1; t >= own.first; --t) {
-      const Window<T> rows = filter.window(t, document);
-      Channels& gradient = dz[t & (ring - 1)];
-      prefetch_row<T>(op.x.slice_columns(channels), t - (taps - 1) - kRowsAhead);
-      activation_backward(filter, op.silu, rows, row_of<T>(op.dy, t) + channels.first, size, gradient);
-      if (t >= own.end()) continue;
-      prefetch_row<T>(op.dy.slice_columns(channels), t - kRowsAhead);
-      if (!op.dweight.empty()) add_to_sums(rows, taps, gradient, size, sums);
-      if (!op.dbias.empty()) add_to(gradient.at, sums.back().at, size);
+  HWY_INLINE void silu_backward(const Vector* inputs, int64_t i, Vector* gradients) const {
+    Vector z[kTokens];
+    convolve(inputs, i, z);
+    unrolled<kTokens>([&](int r) STRATA_INLINE {
+      const Vector odds = odds_of(z[r]), sigmoid = broadcast(1) / (broadcast(1) + odds);
+      gradients[r] = gradients[r] * hn::MulAdd(z[r] * sigmoid, odds * sigmoid, sigmoid);
+    });
+  }
 
-      Window<float> readers;
-      readers.fill(kZeros<float>);
-      for (int64_t later = t; later < std::min(t + taps, document.end()); ++later)
-        readers[taps - 1 - (later - t)] = dz[later & (ring - 1)].at;
-      T* dx = row_of<T>(op.dx, t) + channels.first;
-      prefetch_row<T>(op.dx.slice_columns(channels), t - kRowsAhead);
-      filter.mix(readers, kZeros<float>,
-                 [&](int64_t i, int64_t n, Vector sum) STRATA_INLINE { store(sum, dx + i, n); });
-    }
+  static HWY_INLINE void add_to_sums(const Vector* inputs, const Vector* dz, int64_t i, Sums& sums) {
+    unrolled<Taps + 1>([&](int j) STRATA_INLINE {
+      float* at = sums[kMostTaps - Taps + j].at + i;
+      Vector sum = load(at);
+      unrolled<kTokens>(
+          [&](int r) STRATA_INLINE { sum = j < Taps ? hn::MulAdd(dz[r], inputs[r + j], sum) : sum + dz[r]; });
+      store(sum, at);
+    });
+  }
+
+  Channels weights_[Taps] = {};
+  Channels bias_ = {};
+  T unwanted_[kChannels];  // takes the results of tokens that are not the task's
+  Range channels_;
+  ConstTensor x_;
+  bool silu_;
+};
+
+// Calls body(filter, document, its tokens in the task) for each document of a task.
+template <typename Body>
+void run_task(const auto& op, const Tasks& tasks, int64_t task, const Workers& workers, const Body& body) {
+  const Range tokens = tasks.tokens(task);
+  const auto use = [&](auto&& filter) {
+    for_each_document(op.documents, tokens,
+                      [&](Range document) { body(filter, document, overlap(document, tokens)); });
+  };
+  with_format(op.x.dtype, workers.bf16_products(), [&]<typename Format, typename T>(Format, T) {
+    op.weight.columns <= 4 ? use(Filter<Format, T, 4>(op, tasks.channels(task)))
+                           : use(Filter<Format, T, kMostTaps>(op, tasks.channels(task)));
   });
 }
 
 void convolution(const ops::Convolution& op, const Workers& workers) {
   const Tasks tasks(op.x, workers.threads());
-  with_type(op.x.dtype, [&]<typename T>(T) {
-    workers.for_each_task(tasks.count(), [&](int64_t task, int) {
-      forward_task<T>(op, tasks.tokens(task), tasks.channels(task));
-    });
+  workers.for_each_task(tasks.count(), [&](int64_t task, int) {
+    run_task(op, tasks, task, workers,
+             [&](auto& filter, Range document, Range own) { filter.forward(op, document, own); });
   });
 }
 
@@ -232,9 +232,10 @@ void convolution(const ops::Convolution& op, const Workers& workers) {
 void convolution_backward(const ops::ConvolutionBackward& op, const Workers& workers) {
   const Tasks tasks(op.x, workers.threads());
   Sums* sums = workers.scratch<Sums>();
-  with_type(op.x.dtype, [&]<typename T>(T) {
-    workers.for_each_task(tasks.count(), [&](int64_t task, int) {
-      backward_task<T>(op, tasks.tokens(task), tasks.channels(task), sums[task]);
+  workers.for_each_task(tasks.count(), [&](int64_t task, int) {
+    sums[task] = {};
+    run_task(op, tasks, task, workers, [&](auto& filter, Range document, Range own) {
+      filter.backward(op, document, own, sums[task]);
     });
   });
   workers.for_each_task(tasks.blocks, [&](int64_t block, int) HWY_ATTR {
@@ -247,7 +248,8 @@ void convolution_backward(const ops::ConvolutionBackward& op, const Workers& wor
         to[c * step] = total[c] + (op.accumulate ? to[c * step] : 0);
     };
     for (int64_t j = 0; j < op.dweight.columns; ++j)
-      write(j, row_of<float>(op.dweight, channels.first) + j, op.dweight.stride);
+      write(kMostTaps - op.dweight.columns + j, row_of<float>(op.dweight, channels.first) + j,
+            op.dweight.stride);
     if (!op.dbias.empty()) write(kMostTaps, op.dbias.as<float>() + channels.first, 1);
   });
 }

@@ -15,6 +15,7 @@
 #include <cmath>
 
 #include "core/cpu/delta_products-inl.h"
+#include "core/ops.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace strata::cpu::HWY_NAMESPACE::delta {

@@ -1,7 +1,7 @@
 // The small matrices of the delta rule, and their products. Rows come in multiples of kRowStep and columns in
 // multiples of kColumnStep, padded with zeros, so no loop here has a ragged end.
 
-#include "core/cpu/attention_task-inl.h"
+#include "core/cpu/task_memory-inl.h"
 #include "core/cpu/transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -37,9 +37,17 @@ struct Block {
     std::fill((*this)[from.rows], (*this)[rows], 0.0F);
   }
 
+  // The format has the fastest way to round.
+  template <typename Format>
   HWY_NOINLINE void write(const Tensor& to) const {
     with_type(to.dtype, [&]<typename T>(T) HWY_ATTR {
-      for (int64_t row = 0; row < to.rows; ++row) convert((*this)[row], row_of<T>(to, row), to.columns);
+      for (int64_t row = 0; row < to.rows; ++row) {
+        const float* in = (*this)[row];
+        T* out = row_of<T>(to, row);
+        for_each_vector(to.columns, [&](int64_t i, int64_t n) STRATA_INLINE {
+          n == kLanes ? Format::write(load(in + i), out + i) : store(load(in + i), out + i, n);
+        });
+      }
     });
   }
 

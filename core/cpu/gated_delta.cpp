@@ -50,10 +50,10 @@ class Forward {
       chunk_.find_scores();
       chunk_.multiply(chunk_.scores.left(rows), chunk_.u.right(rows), y_, {rows, rows, y_.columns},
                       has_state ? Kept{chunk_.from_start, 1} : Kept{});
-      y_.write(part(op_.y, tokens, task.columns));
+      y_.write<Format>(part(op_.y, tokens, task.columns));
       if (continues || index + 1 < chunks) chunk_.update(state_, !has_state);
     }
-    if (continues) state_.write(task.state);
+    if (continues) state_.template write<Format>(task.state);
   }
 
  private:
@@ -95,7 +95,7 @@ class Forward {
         store(hn::MulAdd(decay, load(cells, n), broadcast(k[0][i]) * write), cells, n);
       }
     });
-    y_.write(part(op_.y, task.document, task.columns));
+    y_.write<Format>(part(op_.y, task.document, task.columns));
   }
 
   const ops::GatedDelta& op_;
@@ -127,20 +127,21 @@ void run_forward(const ops::GatedDelta& op, const Workers& workers) {
   const ops::DeltaShape& shape = op.shape;
   const int64_t width = columns_per_task(op, workers.threads()), parts = divide_up(shape.value_size, width);
   const int64_t floats = floats_per_thread(op);
-  workers.for_each_task(op.documents.count() * shape.value_heads * parts, [&](int64_t index, int thread) {
-    const int64_t document = index / parts / shape.value_heads, head = index / parts % shape.value_heads;
-    const Range own = overlap({index % parts * width, width}, {0, shape.value_size});
-    ForwardTask task{document_of(op.documents, document),
-                     head,
-                     head / (shape.value_heads / shape.key_heads),
-                     {head * shape.value_size + own.first, own.count}};
-    if (document == 0 && !op.state.empty())
-      task.state = part(op.state, {head * shape.key_size, shape.key_size}, own);
-    with_format(op.in.v.dtype, workers.bf16_products(), [&]<typename Format>(Format, auto) {
-      ScratchDealer deal(workers.scratch<float>() + thread * floats);
-      Forward<Format>(op, own.count, deal).run(task);
-    });
-  });
+  workers.for_each_task(
+      op.documents.count() * shape.value_heads * parts, [&](int64_t index, int thread) HWY_ATTR {
+        const int64_t document = index / parts / shape.value_heads, head = index / parts % shape.value_heads;
+        const Range own = overlap({index % parts * width, width}, {0, shape.value_size});
+        ForwardTask task{document_of(op.documents, document),
+                         head,
+                         head / (shape.value_heads / shape.key_heads),
+                         {head * shape.value_size + own.first, own.count}};
+        if (document == 0 && !op.state.empty())
+          task.state = part(op.state, {head * shape.key_size, shape.key_size}, own);
+        with_format(op.in.v.dtype, workers.bf16_products(), [&]<typename Format>(Format, auto) {
+          ScratchDealer deal(workers.scratch<float>() + thread * floats);
+          Forward<Format>(op, own.count, deal).run(task);
+        });
+      });
 }
 
 }  // namespace

@@ -182,7 +182,7 @@ class Backward {
     for (int64_t t = 0; t < tokens.count; ++t)
       set_element(op_.db, tokens.first + t, head(), (1 - chunk_.gates.beta[t]) * dot_rows(chunk_.u, du_, t));
     scale_rows(du_, rows, chunk_.gates.beta);
-    du_.write(part(op_.dv, tokens, value_columns()));
+    du_.template write<Format>(part(op_.dv, tokens, value_columns()));
   }
 
   // Adds the head's share to dQK and dKK.
@@ -272,8 +272,8 @@ class Backward {
     chunk_.multiply(dkk_.left(rows), chunk_.k_right, dk_, sizes, kAdded);
     normalise_backward(chunk_.q, rows, 1 / static_cast<float>(op_.shape.key_size), chunk_.q_factors, dq_);
     normalise_backward(chunk_.k, rows, 1, chunk_.k_factors, dk_);
-    dq_.write(part(op_.dq, chunk_.tokens, key_columns()));
-    dk_.write(part(op_.dk, chunk_.tokens, key_columns()));
+    dq_.write<Format>(part(op_.dq, chunk_.tokens, key_columns()));
+    dk_.write<Format>(part(op_.dk, chunk_.tokens, key_columns()));
   }
 
   const ops::GatedDeltaBackward& op_;
@@ -326,7 +326,7 @@ void run_backward(const ops::GatedDeltaBackward& op, const Workers& workers) {
                                        op.documents.count(), 2 * heads);
   STRATA_CHECK(shares.rows <= op.in.v.rows);
   std::fill_n(shares.as<float>(), shares.elements(), 0.0F);
-  workers.for_each_task(shares.rows * key_heads, [&](int64_t index, int thread) {
+  workers.for_each_task(shares.rows * key_heads, [&](int64_t index, int thread) HWY_ATTR {
     const Range document = document_of(op.documents, index / key_heads);
     const int64_t key_head = index % key_heads;
     STRATA_CHECK(document.count <= op.documents.max_length);

@@ -89,6 +89,15 @@ void nudge(Tensor x) {
   x.data[0] ^= std::byte{1};
 }
 
+void scale(Tensor x, float factor) {
+  for (int64_t row = 0; row < x.rows; ++row) {
+    std::vector<float> values(x.columns);
+    decode_floats(x.slice_rows(row, 1).data, x.dtype, x.columns, values.data());
+    for (float& value : values) value *= factor;
+    encode_floats(values.data(), x.dtype, x.columns, x.slice_rows(row, 1).data);
+  }
+}
+
 template <typename Kind>
 Tamper nudged_every_other_run(Tensor Kind::*output) {
   return after<Kind>([output, runs = std::make_shared<int>()](const Kind& op) {
@@ -178,6 +187,31 @@ std::vector<Planted> planted_faults() {
        }),
        "log_sum_exp[7, 0]"},
       {"attention_head_6_fp32", nudged_every_other_run(&AttentionBackward::dq), "other bits in dq"},
+      {"convolution_history_bf16", before<Convolution>([](auto& op) { op.history = {}; }), "y[0, "},
+      {"convolution_backward_odd_bf16", before<ConvolutionBackward>([](auto& op) { op.accumulate = false; }),
+       "dweight["},
+      {"convolution_backward_silu_bf16", before<ConvolutionBackward>([](auto& op) { op.silu = false; }),
+       "dx["},
+      {"gated_delta_head_128_bf16", before<GatedDelta>([](auto& op) { op.in.dt_bias = op.in.a_log; }), "y["},
+      {"gated_delta_next_token_bf16", before<GatedDelta>([](auto& op) { op.state = {}; }), "state["},
+      {"gated_delta_weak_decay_fp32", after<GatedDelta>([](auto& op) { scale(op.y, 1.0005F); }), "y["},
+      {"gated_delta_head_128_bf16", after<GatedDelta>([](auto& op) { scale(op.y, 1.04F); }), "y["},
+      {"gated_delta_backward_head_128_bf16", after<GatedDeltaBackward>([](auto& op) { scale(op.dq, 1.04F); }),
+       "dq["},
+      {"gated_delta_backward_head_128_bf16", after<GatedDeltaBackward>([](auto& op) { scale(op.dk, 1.04F); }),
+       "dk["},
+      {"gated_delta_backward_head_128_bf16", after<GatedDeltaBackward>([](auto& op) { scale(op.dv, 1.04F); }),
+       "dv["},
+      {"gated_delta_backward_head_128_bf16", after<GatedDeltaBackward>([](auto& op) { scale(op.db, 1.1F); }),
+       "db["},
+      {"gated_delta_backward_head_128_bf16", after<GatedDeltaBackward>([](auto& op) { scale(op.da, 1.25F); }),
+       "da["},
+      {"gated_delta_backward_head_128_fp32",
+       after<GatedDeltaBackward>([](auto& op) { scale(op.da, 1.0005F); }), "da["},
+      {"gated_delta_backward_groups_of_three_fp32",
+       after<GatedDeltaBackward>([](auto& op) { scale(op.da_log, 1.001F); }), "da_log["},
+      {"gated_delta_backward_odd_grouped_bf16",
+       before<GatedDeltaBackward>([](auto& op) { op.accumulate = false; }), "da_log["},
       {"activation_gelu_odd_bf16", before<Activation>([](auto& op) { op.kind = ActivationKind::silu; }),
        "y["},
       {"embedding_backward_aligned_bf16", before<EmbeddingBackward>([](auto& op) { op.skipped_id = -1; }),

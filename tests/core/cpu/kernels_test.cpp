@@ -7,6 +7,7 @@
 
 #include "core/conformance/checks.h"
 #include "core/conformance/conformance.h"
+#include "core/conformance/recurrent_checks.h"
 #include "core/cpu/cpu_device.h"
 #include "core/cpu/product_schedule.h"
 #include "core/random.h"
@@ -47,6 +48,11 @@ std::vector<Case> all_cases() {
   add_case(cases, "attention_blocks", 621, check_attention, {{2, 1, 40, 0, 0.2F}, {421, 200}, true});
   add_case(cases, "attention_window_blocks", 601, check_attention, {{1, 1, 24, 225, 0.2F}, {601}, true});
   add_case(cases, "attention_rising_peaks", 450, check_attention, {{1, 1, 40, 0, 0.2F}, {450}, true, 5});
+  const ConvolutionCase across_tasks = {
+      .channels = 530, .taps = 4, .lengths = {100, 1, 170, 30}, .silu = true, .bias = true};
+  add_case(cases, "convolution_tasks", 301, check_convolution, across_tasks);
+  add_case(cases, "convolution_backward_tasks", 301, check_convolution_backward, across_tasks);
+  add_case(cases, "delta_saved_by_thread", 173, check_gated_delta_backward, {{4, 8, 8, 8}, {70, 103}});
   return cases;
 }
 
@@ -126,6 +132,48 @@ TEST(CpuKernels, ProductsGiveTheSameBitsOnAnyThreads) {
       EXPECT_TRUE(product(threads) == expected) << name_of(dtype) << " on " << threads << " threads";
     }
   }
+}
+
+// Many threads cut a head into columns, and save the chunks' states in other places.
+TEST(CpuKernels, DeltaRuleGivesTheSameBitsOnAnyThreads) {
+  constexpr int64_t kTokens = 150;
+  std::array<int32_t, 3> starts = {0, 49, kTokens};
+  const ops::Documents documents = {
+      Tensor::vector(reinterpret_cast<std::byte*>(starts.data()), DType::i32, 3), starts.data(), 101};
+  const ops::DeltaShape shape = {1, 2, 24, 104};
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    const auto split = [](const Tensor& all) {  // q, k, v, a, b, and y or its gradient
+      return std::array{all.slice_columns(0, 24),  all.slice_columns(24, 24), all.slice_columns(48, 208),
+                        all.slice_columns(256, 2), all.slice_columns(258, 2), all.slice_columns(260, 208)};
+    };
+    const OwnedMatrix inputs(dtype, kTokens, 468, 0), rates(dtype, 1, 2, 1);
+    const auto results = [&](int threads) {
+      const OwnedMatrix outputs(dtype, kTokens, 468, threads);
+      const std::array x = split(inputs.tensor), out = split(outputs.tensor);
+      const ops::DeltaInputs in = {x[0], x[1], x[2], x[3], x[4], rates.tensor, rates.tensor};
+      run(threads,
+          {ops::GatedDelta{shape, documents, in, out[5]},
+           ops::GatedDeltaBackward{shape, documents, in, x[5], out[0], out[1], out[2], out[3], out[4]}});
+      return outputs.bytes;
+    };
+    const std::vector<std::byte> expected = results(1);
+    for (const int threads : {2, 8, 16})
+      EXPECT_TRUE(results(threads) == expected) << name_of(dtype) << " on " << threads << " threads";
+  }
+}
+
+// The planner asks with few documents and no memory, and the answer must hold for any batch of as many
+// tokens.
+TEST(CpuKernels, DeltaRuleScratchIsLinearInTokensWhateverTheDocuments) {
+  const auto device = open_cpu_device({.threads = 4});
+  const auto bytes = [&](int64_t tokens, int64_t documents) {
+    ops::GatedDeltaBackward op = {.shape = {16, 32, 128, 128}};
+    op.documents = {Tensor::vector(nullptr, DType::i32, documents + 1), nullptr, tokens};
+    op.in.v = Tensor::matrix(nullptr, DType::bf16, tokens, 4096);
+    return device->scratch_bytes(op);
+  };
+  EXPECT_EQ(bytes(4096, 1), bytes(4096, 4096));
+  EXPECT_LE(bytes(65536, 1), 16 * bytes(4096, 1));
 }
 
 TEST(CpuKernels, AdamWKeepsDenormalsAfterAKernelThatFlushesThem) {
