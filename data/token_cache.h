@@ -16,7 +16,7 @@ namespace strata::data {
 
 class TokenCache final : public TokenStore {
  public:
-  static constexpr int kVersion = 5;  // raise it when the layout changes, or what a reader makes of a file
+  static constexpr int kVersion = 6;  // raise it when the layout changes, or what a reader makes of a file
 
   using Append = std::function<void(const TokenBatch&)>;
 

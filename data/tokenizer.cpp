@@ -18,9 +18,15 @@ void add_chat_templates(const ChatTemplates& templates, Json& config, FolderCont
   }
 }
 
-// For a qwen2 model, version 5 of `transformers` overrules tokenizer_class, and builds Qwen's own tokenizer
-// around the vocabulary, unless the config has an auto_map. The module that this names is run only by a
-// caller who passes trust_remote_code, and gives the same class.
+// For these models, version 5 of `transformers` overrules tokenizer_class, and builds Qwen's own tokenizer
+// around the vocabulary.
+std::string_view imposed_class(std::string_view model_type) {
+  if (model_type == "qwen2") return "Qwen2Tokenizer";
+  return model_type == "qwen3_5" || model_type == "qwen3_5_text" ? "Qwen3_5Tokenizer" : "";
+}
+
+// An auto_map keeps any class from being imposed. The module that this names is run only by a caller who
+// passes trust_remote_code, and gives the class of the config.
 void insist_on_class(Json& config, FolderContents& files) {
   config.set("auto_map",
              Json::Object{{"AutoTokenizer", Json::Array{Json(), "tokenization_plain.PlainTokenizerFast"}}});
@@ -46,7 +52,8 @@ FolderContents Tokenizer::files() const {
   std::string& text = files.at("tokenizer_config.json");
   Json config = Json::parse(text, "tokenizer_config.json");
   add_chat_templates(chat_templates_, config, files);
-  if (model_type_ == "qwen2" && !is_qwen2_) insist_on_class(config, files);
+  const std::string_view imposed = imposed_class(model_type_);
+  if (!imposed.empty() && imposed != qwen_class_) insist_on_class(config, files);
   text = config.dump(2) + "\n";
   return files;
 }

@@ -84,7 +84,7 @@ class Tokenizer {
   // Replaces every chat template.
   void set_chat_template(std::string source);
 
-  // The `model_type` of the config.json beside which the files will be saved.
+  // The `model_type` of the config.json beside which the files will be saved, or that of its text_config.
   void set_model_type(std::string type) { model_type_ = std::move(type); }
 
   // The files from which `AutoTokenizer`, in versions 4 and 5 of `transformers`, and load_tokenizer get these
@@ -97,7 +97,7 @@ class Tokenizer {
   std::vector<NamedToken> named_tokens_;
   ChatTemplates chat_templates_;
   bool finds_split_end_ = false;
-  bool is_qwen2_ = false;  // whether the class Qwen2Tokenizer would rebuild it unchanged
+  std::string qwen_class_;  // the class of Qwen's that would rebuild it unchanged, if any
 
  private:
   std::string model_type_;

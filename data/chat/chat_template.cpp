@@ -11,10 +11,10 @@
 #include "core/hash.h"
 #include "core/json_fields.h"
 #include "data/chat/remarks.h"
+#include "data/chat/turn_frame.h"
 #include "data/jinja/strings.h"
 #include "data/jinja/template.h"
 #include "data/token_batch.h"
-#include "data/tokenizer/unicode.h"
 
 namespace strata::data {
 namespace {
@@ -23,6 +23,8 @@ using jinja::Rendering;
 using Spans = std::vector<TextSpan>;
 
 constexpr int kMostUntraced = 256;  // answers in a conversation, each of which takes two more renderings
+
+constexpr std::string_view kResultsInAnswer = "tool_responses";
 
 constexpr std::string_view kMarkTurns =
     "Put {% generation %} and {% endgeneration %} around each answer in it.";
@@ -51,6 +53,20 @@ bool is_about_an_answer(const Rendering::Run& run) {
            const std::string *key = member.first.string(), *value = member.second.string();
            return key != nullptr && value != nullptr && *key == "role" && *value == "assistant";
          });
+}
+
+// Gemma 4's template also takes the results of calls from the answer that made them. With a tag, each is the
+// subject of what is written for it, which then does not pass for a part of the answer.
+jinja::Value tagged_message(const Json& message, int64_t tag) {
+  using jinja::Value;
+  if (items_at(message, kResultsInAnswer).empty()) return Value::from_json(message, tag);
+  jinja::List results;
+  for (const Json& result : items_at(message, kResultsInAnswer))
+    results.push_back(Value::from_json(result, tag));
+  jinja::Members members;
+  for (const auto& [key, value] : *message.object())
+    members.emplace_back(key, key == kResultsInAnswer ? Value(results) : Value::from_json(value));
+  return {std::move(members), tag};
 }
 
 // What was written for each message. A template that marks its answers is believed.
@@ -83,6 +99,25 @@ std::string generation_prompt(const Rendering& prompted, std::string_view unprom
   return prompted.text.starts_with(unprompted) ? prompted.text.substr(unprompted.size())
                                                : text_after_loop(prompted);
 }
+
+bool has_results(const Json& message) {
+  return text_at(message, "role") == "tool" || !items_at(message, kResultsInAnswer).empty();
+}
+
+// What a template writes between the results of calls and the next answer, if that is not the usual header.
+struct AfterResults {
+  AfterResults(const Rendering& unprompted, const Rendering& prompted)
+      : close(text_after_loop(unprompted)), prompt(generation_prompt(prompted, unprompted.text)) {}
+
+  size_t header_bytes(std::string_view turn, const TurnFrame& frame) const {
+    const size_t closed = turn.starts_with(close) ? close.size() : 0;
+    turn.remove_prefix(closed);
+    return closed + std::max(turn.starts_with(prompt) ? prompt.size() : 0, frame.header_bytes(turn, false));
+  }
+
+  std::string close;  // of the results, which some templates write only once they see what follows
+  std::string prompt;
+};
 
 Json::Object special_tokens(const Tokenizer& tokenizer, std::string NamedToken::*spelling) {
   Json::Object tokens;
@@ -117,81 +152,6 @@ std::string sample_renderings(const ChatTemplate& chat) {
 }
 
 }  // namespace
-
-// What the template writes around an answer.
-struct ChatTemplate::TurnFrame {
-  struct Footer {
-    std::string text;
-    size_t trained_bytes;
-    bool has_end_token;
-  };
-
-  std::string prompt;  // the generation prompt; may be empty
-  std::string header;
-  std::vector<Footer> footers;  // of the last turn, then of an earlier one
-  std::string end_of_sequence;
-  bool is_last_open = false;  // nothing follows the last answer's footer
-
-  bool starts_as_usual(std::string_view turn) const {
-    return (!prompt.empty() && turn.starts_with(prompt)) || (!header.empty() && turn.starts_with(header));
-  }
-
-  // Some templates leave the last answer open, for a model to go on with it. This is what would end it.
-  std::string_view missing_end() const {
-    const Footer &last = footers.front(), &earlier = footers.back();
-    return is_last_open && !last.has_end_token && earlier.has_end_token && earlier.text.starts_with(last.text)
-               ? std::string_view(earlier.text)
-                     .substr(last.text.size(),
-                             earlier.trained_bytes - std::min(earlier.trained_bytes, last.text.size()))
-               : "";
-  }
-
-  size_t header_bytes(std::string_view turn, bool is_first) const {
-    for (const std::string& known : {prompt, header}) {
-      const size_t found = is_first ? turn.find(known) : turn.starts_with(known) ? 0 : std::string::npos;
-      if (!known.empty() && found != std::string::npos) return found + known.size();
-    }
-    size_t common = std::ranges::mismatch(turn, header).in1 - turn.begin();
-    while (common < turn.size() && is_continuation_byte(turn[common])) --common;
-    return common;
-  }
-
-  size_t trained_end(std::string_view text, TextSpan turn, bool is_last) const {
-    const std::string_view written = slice(text, turn);
-    const Footer& footer = is_last ? footers.front() : footers.back();
-    if (!footer.has_end_token && !end_of_sequence.empty() &&
-        text.substr(turn.end).starts_with(end_of_sequence))
-      return turn.end + end_of_sequence.size();
-    if (written.ends_with(footer.text)) return turn.end - footer.text.size() + footer.trained_bytes;
-    return turn.begin + jinja::strip_right(written).size();
-  }
-
-  // The model has to write what no prompt ends with: white space, and all that follows the generation prompt.
-  // That may start `before` the turn.
-  void limit_header_to_prompt(std::string_view before) {
-    constexpr size_t kMostBytes = 1024;
-    for (size_t outside = std::min(prompt.size(), kMostBytes); outside > 0; --outside) {
-      const std::string_view whole = prompt;
-      if (!before.ends_with(whole.substr(0, outside)) || !header.starts_with(whole.substr(outside))) continue;
-      header = whole.substr(outside);
-      return;
-    }
-    const std::string_view visible = jinja::strip_right(prompt);
-    if (jinja::strip(header).empty() || (!visible.empty() && jinja::strip_right(before).ends_with(visible)))
-      header.clear();
-  }
-
-  void add_footer(std::string_view text, const Tokenizer& tokenizer) {
-    for (const int32_t& id : tokenizer.encode_spans(text, {})) {
-      const std::string token = tokenizer.decode({&id, 1});
-      if (!tokenizer.is_added(id) || jinja::strip(token).empty() || text.find(token) == std::string::npos)
-        continue;
-      return footers.push_back({std::string(text), text.find(token) + token.size(), true});
-    }
-    const size_t visible = jinja::strip_right(text).size();
-    footers.push_back({std::string(text), visible > 0 ? visible : text.size(), false});
-  }
-};
 
 Json make_message(std::string_view role, std::string content) {
   return Json::Object{{"role", std::string(role)}, {"content", std::move(content)}};
@@ -262,7 +222,7 @@ Rendering ChatTemplate::run(const Conversation& conversation, bool add_generatio
   }
   jinja::List messages;
   for (const Json& message : conversation.messages)
-    messages.push_back(Value::from_json(message, std::ssize(messages)));
+    messages.push_back(tagged_message(message, std::ssize(messages)));
   variables.emplace_back("messages", std::move(messages));
   variables.emplace_back("tools", Value::from_json(conversation.tools));
   variables.emplace_back("add_generation_prompt", add_generation_prompt);
@@ -283,7 +243,22 @@ std::vector<TextSpan> ChatTemplate::text_added_by(const Conversation& conversati
   return {{before.size(), after.size()}};
 }
 
-ChatTemplate::TurnFrame ChatTemplate::measure_frame(const Conversation& like) const {
+std::string ChatTemplate::end_of_calls(const Conversation& conversation, size_t index) const {
+  Conversation waiting = first_messages(conversation, index + 1);
+  waiting.messages.back() = without(waiting.messages.back(), {kResultsInAnswer});
+  try {
+    const Rendering rendering = run(waiting, false);
+    const Spans turn = find_turns(rendering, waiting.messages).back();
+    if (turn.empty()) return "";
+    const std::vector<int32_t> ids =
+        tokenizer_.encode_spans(jinja::strip_right(slice(rendering.text, turn.back())), {});
+    return !ids.empty() && tokenizer_.is_added(ids.back()) ? tokenizer_.decode({&ids.back(), 1}) : "";
+  } catch (const InputError&) {
+    return "";  // the template insists on the results
+  }
+}
+
+TurnFrame ChatTemplate::measure_frame(const Conversation& like) const {
   Json answer = Json::Object{};
   try {
     return measure_frame(like, answer);
@@ -297,7 +272,7 @@ ChatTemplate::TurnFrame ChatTemplate::measure_frame(const Conversation& like) co
   return measure_frame(like, answer);
 }
 
-ChatTemplate::TurnFrame ChatTemplate::measure_frame(const Conversation& like, Json answer) const {
+TurnFrame ChatTemplate::measure_frame(const Conversation& like, Json answer) const {
   constexpr const char* kAnswer = "An answer to measure by";
   constexpr const char* kQuestion = "A question";
   const Json question = make_message("user", kQuestion);
@@ -322,6 +297,8 @@ ChatTemplate::TurnFrame ChatTemplate::measure_frame(const Conversation& like, Js
   probe.messages.pop_back();
   frame.prompt = generation_prompt(run(probe, true), run(probe, false).text);
   frame.limit_header_to_prompt(slice(whole.text, {0, turns[1].back().begin}));
+  if (const auto ids = tokenizer_.encode_spans(frame.header, {}); !ids.empty() && tokenizer_.is_added(ids[0]))
+    frame.opening_token_bytes = tokenizer_.decode({ids.data(), 1}).size();
   if (const auto id = tokenizer_.end_of_sequence()) frame.end_of_sequence = tokenizer_.decode({&*id, 1});
   return frame;
 }
@@ -350,7 +327,8 @@ EncodedConversation ChatTemplate::encode(const Conversation& conversation) const
         untraced, kMostUntraced, kMarkTurns);
   }
   Spans trained;
-  std::optional<std::string> tools_end;
+  std::optional<AfterResults> after_results;
+  std::optional<std::string> calls_end;
   for (size_t i = 0; i < turns.size(); ++i) {
     if (!conversation.is_trained[i]) continue;
     if (turns[i].empty()) turns[i] = text_added_by(conversation, i, rendering);
@@ -358,12 +336,23 @@ EncodedConversation ChatTemplate::encode(const Conversation& conversation) const
     if (turn.empty())
       throw InputError("It is not clear where the chat template writes message {}. {}", i + 1, kMarkTurns);
     const std::string_view start = slice(rendering.text, turn.front());
-    if (i > 0 && text_at(conversation.messages[i - 1], "role") == "tool" && !frame->starts_as_usual(start)) {
-      // Some templates close the tools' results only once they see what follows.
-      if (!tools_end) tools_end = text_after_loop(run(first_messages(conversation, i), false));
-      if (start.starts_with(*tools_end)) turn.front().begin += tools_end->size();
+    if (i > 0 && has_results(conversation.messages[i - 1]) && !frame->starts_as_usual(start)) {
+      if (!after_results) {
+        const Conversation before = first_messages(conversation, i);
+        after_results.emplace(run(before, false), run(before, true));
+      }
+      turn.front().begin += after_results->header_bytes(start, *frame);
+    } else {
+      turn.front().begin += frame->header_bytes(start, i == 0);
     }
-    turn.front().begin += frame->header_bytes(slice(rendering.text, turn.front()), i == 0);
+    if (conversation.messages[i].find("tool_calls") != nullptr &&
+        !start.ends_with(frame->footers.back().text)) {
+      // Gemma 4's model ends its calls by writing the token that opens their results.
+      if (!calls_end) calls_end = end_of_calls(conversation, i);
+      if (std::string_view(rendering.text).substr(turn.front().end).starts_with(*calls_end) &&
+          !start.ends_with(*calls_end))
+        turn.front().end += calls_end->size();
+    }
     const bool ends_text = turn.back().end == rendering.text.size();
     turn.back().end = frame->trained_end(rendering.text, turn.back(), i + 1 == turns.size());
     const std::string_view end = frame->missing_end();

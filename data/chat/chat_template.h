@@ -18,6 +18,8 @@ class Template;
 struct Rendering;
 }  // namespace jinja
 
+struct TurnFrame;
+
 // The arguments of `apply_chat_template` in `transformers`.
 struct Conversation {
   Json::Array messages;          // objects with "role", "content" and whatever else the template reads
@@ -68,14 +70,15 @@ class ChatTemplate {
   EncodedConversation encode(const Conversation& conversation) const;
 
  private:
-  struct TurnFrame;
-
   jinja::Rendering run(const Conversation& conversation, bool add_generation_prompt) const;
 
   // What the message adds to the rendering of those before it; nothing if it changes that, or later ones
   // change it.
   std::vector<TextSpan> text_added_by(const Conversation& conversation, size_t index,
                                       const jinja::Rendering& whole) const;
+
+  // The added token with which the template ends that message's calls while they have no results yet, or "".
+  std::string end_of_calls(const Conversation& conversation, size_t index) const;
 
   TurnFrame measure_frame(const Conversation& like) const;
   TurnFrame measure_frame(const Conversation& like, Json answer) const;  // `answer` has any further fields

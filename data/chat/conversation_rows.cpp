@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "core/json_fields.h"
 #include "core/text.h"
+#include "data/chat/content_parts.h"
 #include "data/chat/tool_calls.h"
 #include "data/chat/training_marks.h"
 #include "data/jinja/strings.h"
@@ -20,6 +21,7 @@ constexpr std::pair<std::string_view, std::string_view> kRoles[] = {
     {"tool", "tool observation function functionresponse functionresult toolresponse toolresult tooloutput"},
     {"ipython", "ipython"},
     {"developer", "developer"},
+    {"environment", "environment"},
     {"function_call", "functioncall"},
     {"tool_call", "toolcall toolcalls tooluse"}};
 
@@ -51,19 +53,6 @@ Json::Array as_list(const Json* value, std::string_view name) {
   if (!list.is_null() && list.array() == nullptr)
     throw InputError("\"{}\" must be a list, not {}.", name, show(list));
   return list.is_null() ? Json::Array() : *list.array();
-}
-
-std::string join_parts(const Json::Array& parts) {
-  std::string text;
-  for (const Json& part : parts) {
-    const Json* own = part.string() != nullptr ? &part : part.find("text");
-    const Json* type = part.find("type");
-    if (own == nullptr || (type != nullptr && as_text(*type, "type") != "text" &&
-                           *type->string() != "input_text" && *type->string() != "output_text"))
-      throw InputError("the part {} is not text, and Strata trains on text alone.", show(part));
-    text += as_text(*own, "text");
-  }
-  return text;
 }
 
 // Whether the marks on a message, a part or a call let it be trained.
@@ -250,10 +239,7 @@ class Builder {
         throw InputError("the message has both \"function_call\" and \"tool_calls\". Keep one.");
       message.set("tool_calls", read_call_turn(*call).calls);
     }
-    for (const char* name : {"image", "images", "audio", "video", "videos"}) {
-      if (has_content_in(message, name))
-        throw InputError("the message has \"{}\", and Strata trains on text alone.", name);
-    }
+    refuse_media_in(message);
     if (const Json* listed = message.find("tool_calls")) {
       Json::Array calls = as_list(listed, "tool_calls");
       for (Json& call : calls) is_revised = name_arguments(call) || is_revised;
@@ -262,11 +248,15 @@ class Builder {
     const bool is_trained = role == "assistant" && asks_for_loss(message);
     is_revised = is_revised || (role == "assistant" && !is_trained && !has_first_marks(message));
     if (continues_answer && continue_answer(message, is_trained)) return;
-    const bool may_be_data = role == "tool" || role == "ipython";
-    if (message.find("content") != nullptr || message.find("tool_calls") == nullptr) {
+    const bool may_be_data = may_hold_data(role);
+    if (message.find("content") != nullptr ||
+        (message.find("tool_calls") == nullptr && message.find("tool_responses") == nullptr)) {
       const Json& content = require("content");
-      if (!may_be_data && content.array() != nullptr) message.set("content", join_parts(*content.array()));
-      if (!may_be_data) as_text(require("content"), "content");
+      if (!may_be_data && content.array() != nullptr) {
+        message.set("content", read_parts(*content.array()));
+      } else if (!may_be_data) {
+        as_text(content, "content");
+      }
     }
     result.is_trained.push_back(is_trained);
     message.set("role", std::move(role));
@@ -304,6 +294,10 @@ void add_system(const std::string& text, Conversation& conversation) {
 const std::string& as_text(const Json& value, std::string_view name) {
   if (value.string() == nullptr) throw InputError("\"{}\" must be a string, not {}.", name, show(value));
   return *value.string();
+}
+
+bool may_hold_data(std::string_view role) {
+  return role == "tool" || role == "ipython";
 }
 
 bool has_content_in(const Json& message, std::string_view name) {

@@ -30,6 +30,9 @@ bool has_message_lists(const Json& row, const RowOptions& options);
 // Refuses a value of another type.
 const std::string& as_text(const Json& value, std::string_view name);
 
+// Whether content of that role may be any JSON, which reaches the template as it is.
+bool may_hold_data(std::string_view role);
+
 bool has_content_in(const Json& message, std::string_view name);  // more than "", [] or {}
 
 // The documents to make of a conversation.

@@ -41,6 +41,13 @@ bool keeps(std::string_view text, std::string_view answer) {
   return true;
 }
 
+// SmolLM3's template obeys these in a system message, and takes them out of it.
+std::string without_switches(std::string_view content) {
+  std::string rest(content);
+  for (const char* name : {"/no_think", "/think", "/system_override"}) rest = replace_all(rest, name, "");
+  return std::string(jinja::strip(rest));
+}
+
 void check_answer(const Json& message, std::string_view turn, bool is_last,
                   std::set<std::string_view>& remarks) {
   const std::string_view content = text_at(message, "content");
@@ -73,6 +80,7 @@ std::set<std::string_view> remarks_on(const Conversation& conversation, std::str
     if (!turns[i].empty() || remarks.contains(kLeftOut)) continue;
     position = find_text(text, content, position);  // such as a system message, outside the loop
     if (position == std::string::npos) position = find_text(text, content);
+    if (position == std::string::npos) position = find_text(text, without_switches(content));
     if (position == std::string::npos) remarks.insert(kLeftOut);
   }
   return remarks;

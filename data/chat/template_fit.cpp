@@ -19,8 +19,9 @@ constexpr std::string_view kUseAnotherTemplate = "name a template that does in d
 constexpr const char* kProbeId = "call12345";
 
 // Fields in which datasets keep a part of a message. Each is read by some templates only.
-constexpr const char* kContentFields[] = {"context", "documents",      "thought",   "thoughts",
-                                          "tools",   "function_calls", "functions", "tool_call"};
+constexpr const char* kContentFields[] = {"context",   "documents", "thought",
+                                          "thoughts",  "tools",     "function_calls",
+                                          "functions", "tool_call", "tool_responses"};
 
 // Some datasets list the tools in the system message too, for templates that do not.
 bool names_tools(std::string_view text, const Json& tools) {
@@ -31,7 +32,8 @@ bool names_tools(std::string_view text, const Json& tools) {
 
 }  // namespace
 
-TemplateFit::TemplateFit(const ChatTemplate& chat, const Tokenizer& tokenizer) : chat_(chat) {
+TemplateFit::TemplateFit(const ChatTemplate& chat, const Tokenizer& tokenizer)
+    : chat_(chat), thinking_([this](const Conversation& probe) { return render_or_nothing(probe); }) {
   constexpr const char* kProbeText = R"({"probe_key":  "probe_value"})";
   const Json probe_object = Json::parse(kProbeText, "");
   const auto writes_call = [&](const std::optional<Json>& content, const char* id) {
@@ -116,17 +118,19 @@ bool TemplateFit::remove_end_token(Json& message) const {
 bool TemplateFit::adjust(Conversation& conversation) const {
   bool has_changed = needs_long_ids_ && give_long_ids(conversation.messages);
   for (Json& message : conversation.messages) {
+    has_changed = thinking_.join_parts(message) || has_changed;
     if (text_at(message, "role") != "assistant") continue;
     if (const std::string thinking(text_at(message, kThinkingBeforeCall)); !thinking.empty()) {
       message = without(message, {kThinkingBeforeCall});
-      if (writes_thinking_with_calls_) {
-        for (const char* name : {"reasoning_content", "thinking"}) message.set(name, thinking);
+      if (writes_thinking_with_calls_ || thinking_.writes_parts()) {
+        set_thinking(message, thinking);
       } else {
         const std::string_view text = text_at(message, "content");
         message.set("content",
                     fmt::format("<think>\n{}\n</think>{}{}", thinking, text.empty() ? "" : "\n\n", text));
       }
     }
+    if (!writes_thinking_with_calls_) has_changed = thinking_.move_into_content(message) || has_changed;
     const bool as_string = writes_string_arguments_ && !writes_object_arguments_;
     has_changed = set_argument_form(message, as_string, writes_string_arguments_) || has_changed;
     has_changed = set_empty_content(message) || has_changed;

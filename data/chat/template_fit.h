@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "data/chat/chat_template.h"
+#include "data/chat/thinking_fit.h"
 
 namespace strata::data {
 
@@ -15,8 +16,8 @@ class TemplateFit {
   // Learns what the template wants by rendering small conversations. Keeps a reference to it.
   TemplateFit(const ChatTemplate& chat, const Tokenizer& tokenizer);
 
-  // Gives calls, their arguments and their ids the form that the template reads, puts the thinking before a
-  // call where it looks for that, and removes an end token that it would repeat. Returns whether anything
+  // Gives calls, their arguments and their ids the form that the template reads, puts thinking
+  // where it looks for that, and removes an end token that it would repeat. Returns whether anything
   // changed.
   bool adjust(Conversation& conversation) const;
 
@@ -35,6 +36,7 @@ class TemplateFit {
   void refuse_lost_fields(const Conversation& conversation, const std::string& text) const;
 
   const ChatTemplate& chat_;
+  ThinkingFit thinking_;
   std::optional<Json> empty_content_;  // of a turn that only calls: absent, "" or null, as the template wants
   bool takes_empty_text_ = false;      // there
   bool needs_long_ids_ = false;        // of nine characters, as Mistral's templates do

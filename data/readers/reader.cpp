@@ -18,7 +18,9 @@ std::vector<int32_t> start_tokens(const Tokenizer& tokenizer) {
 const Tokenizer& Encoding::text_tokenizer(const FileLine& line) const {
   if (tokenizer == nullptr) {
     line.refuse(
-        "text needs a tokenizer, and the model has none. Set model.tokenizer, for example to `bytes`.");
+        "text needs a tokenizer, and the model has none. Set model.tokenizer, for example to `bytes`. "
+        "If the model has only a tekken.json or a tokenizer.model, naming its folder there says how to "
+        "convert that.");
   }
   if (!tokenizer->end_of_sequence()) {
     line.refuse(

@@ -5,6 +5,7 @@
 
 #include "core/json_fields.h"
 #include "core/text.h"
+#include "data/chat/content_parts.h"
 #include "data/chat/training_marks.h"
 #include "data/jinja/strings.h"
 #include "data/text.h"
@@ -22,7 +23,6 @@ enum class Holds : uint8_t {
   tools,
   text,
   messages,
-  media,
   verdict,
   speaker,
   choice
@@ -45,7 +45,6 @@ Holds usual_contents(const std::string& plain) {
         {Holds::tools, {"tool", "function"}},
         {Holds::text, {"text"}},
         {Holds::messages, {"message", "conversation"}},
-        {Holds::media, {"image", "video", "audio"}},
         {Holds::verdict, {"label", "ktotag"}},
         {Holds::speaker, {"role", "speaker", "from"}},
         {Holds::choice, {"chosen", "rejected"}}};
@@ -59,6 +58,11 @@ Holds usual_contents(const std::string& plain) {
   if (found == kinds.end() && plain.ends_with('s'))
     found = kinds.find(std::string_view(plain).substr(0, plain.size() - 1));
   return found == kinds.end() ? Holds::other : found->second;
+}
+
+bool names_media(std::string_view plain, const RowForm& form) {
+  const MediaName name = media_name(plain);
+  return name == MediaName::media || (name == MediaName::link && form.conversation);
 }
 
 void collect_texts(const Json& value, std::vector<std::string_view>& texts) {
@@ -176,7 +180,8 @@ bool is_named_like_content(std::string_view name) {
 
 bool UnusedFields::may_matter(std::string_view name, const RowForm& form) {
   const std::string plain = plain_name(name);
-  return is_training_mark(plain) || (form.name != "input_ids" && usual_contents(plain) != Holds::other);
+  return is_training_mark(plain) || names_media(plain, form) ||
+         (form.name != "input_ids" && usual_contents(plain) != Holds::other);
 }
 
 std::string UnusedFields::mark_against_training() const {
@@ -203,6 +208,8 @@ void UnusedFields::refuse_losses() const {
                                     : "Give \"input_ids\" and \"labels\", with -100 for tokens without loss",
                   way_to_ignore());
     }
+    if (names_media(plain, form) && holds_media(value))
+      line.refuse("the row has {}, and Strata trains on text alone; {}", quote(key), way_to_ignore());
     const Holds kind = form.name == "input_ids" ? Holds::other : usual_contents(plain);
     if (kind == Holds::other) continue;
     if (kind == Holds::speaker) {
@@ -213,9 +220,6 @@ void UnusedFields::refuse_losses() const {
             quote(key), way_to_ignore());
     } else if (kind == Holds::verdict || kind == Holds::choice) {
       if (form.conversation) refuse_preference(*this, key, value, kind);
-    } else if (kind == Holds::media) {
-      if (form.conversation && value.dump().size() > 2)
-        line.refuse("the row has {}, and Strata trains on text alone; {}", quote(key), way_to_ignore());
     } else if (is_lost(*this, key, value, kind)) {
       line.refuse("the field {} would be lost, as the row is read as {}. {}; {}", quote(key), form.name,
                   way_to_use(key, kind, form), way_to_ignore());

@@ -52,8 +52,10 @@ Bpe::Bpe(const Section& model, Vocabulary vocabulary, const std::vector<Merge>& 
   bool covers_every_byte = true;
   for (int byte = 0; byte < 256; ++byte) {
     fallback_ids_[byte] = falls_back ? vocabulary_.find(fmt::format("<0x{:02X}>", byte)) : kNone;
-    if ((is_byte_level ? letter_ids_[kLetterOfByte[byte]] : fallback_ids_[byte]) == kNone)
-      covers_every_byte = false;
+    // Gemma 2 has the tab itself in place of <0x09>.
+    const bool is_letter =
+        (is_byte_level || byte < 0x80) && letter_ids_[is_byte_level ? kLetterOfByte[byte] : byte] != kNone;
+    if (!is_letter && fallback_ids_[byte] == kNone) covers_every_byte = false;
   }
   if (const Section unknown = model["unk_token"]; !unknown.is_null() && !covers_every_byte) {
     unknown_id_ = vocabulary_.find(unknown.text());

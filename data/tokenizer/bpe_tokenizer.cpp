@@ -89,7 +89,7 @@ class BpeTokenizer final : public Tokenizer {
     files_ = std::move(resolved.files);
     named_tokens_ = std::move(resolved.tokens.named);
     chat_templates_ = std::move(resolved.chat_templates);
-    is_qwen2_ = resolved.is_qwen2;
+    qwen_class_ = std::move(resolved.qwen_class);
   }
 
   void encode_part(std::string_view text, DocumentEnds ends, std::vector<int32_t>& ids) const override {
@@ -280,6 +280,14 @@ class BpeTokenizer final : public Tokenizer {
 
 std::unique_ptr<Tokenizer> load_tokenizer(const fs::path& path) {
   const fs::path json = is_folder(path) ? path / "tokenizer.json" : path;
+  const bool is_tekken = is_folder(path) ? !path_exists(json) && path_exists(path / "tekken.json")
+                                         : path.filename() == "tekken.json";
+  if (is_tekken) {
+    throw InputError(
+        "{}: a tokenizer.json is needed in place of Mistral's tekken.json. `transformers` converts it: "
+        "AutoTokenizer.from_pretrained(folder, mistral_format=False).save_pretrained(folder).",
+        path.string());
+  }
   if (is_folder(path) ? !path_exists(json) : json.extension() == ".model") {
     throw InputError(
         "{}: a tokenizer.json is needed. If there is only a tokenizer.model or vocab.json, `transformers` "

@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "core/file.h"
+#include "data/text.h"
 #include "data/tokenizer/tokenizer_file.h"
 #include "data/tokenizer/unicode.h"
 
@@ -58,10 +59,11 @@ void Companions::read_chat_templates() {
   }
   if (chat_templates_.contains("default")) return;
   add_chat_templates((*this)[kConfig]["chat_template"], kConfig);
-  if (chat_templates_.contains("default")) return;
-  const char* file = "chat_template.json";
-  const Json processor = read_companion(folder_ / file);
-  add_chat_templates(Section(processor, folder_ / file)["chat_template"], file);
+  for (const char* file : {"chat_template.json", "processor_config.json"}) {
+    if (chat_templates_.contains("default")) return;
+    const Json processor = read_companion(folder_ / file);
+    add_chat_templates(Section(processor, folder_ / file)["chat_template"], file);
+  }
 }
 
 void Companions::add_chat_templates(const Section& entry, const char* file) {
@@ -78,13 +80,20 @@ void Companions::add_chat_templates(const Section& entry, const char* file) {
 }
 
 std::string Companions::class_name() const {
+  const std::string type = model_type();
+  // For these, version 5 passes over the class that the files name, unless there is an auto_map.
+  if ((*this)[kConfig]["auto_map"].is_null()) {
+    if (type == "qwen3_5") return "Qwen3_5Tokenizer";
+    if (is_among("granite ministral3 mistral3 olmo2 olmo3 phi3", type)) return "PreTrainedTokenizer";
+  }
   for (const char* file : {kConfig, kModelConfig}) {
     const Section entry = (*this)[file]["tokenizer_class"];
     if (entry.is_null()) continue;
     const std::string& name = entry.text();
     return name.ends_with("Fast") ? name.substr(0, name.size() - 4) : name;
   }
-  const std::string type = model_type();
+  if (is_among("gemma2 gemma3 gemma3_text", type)) return "GemmaTokenizer";
+  if (is_among("qwen3_5 qwen3_5_text", type)) return "Qwen3_5Tokenizer";
   if (type == "gpt2") return "GPT2Tokenizer";
   if (type == "llama" || type == "mistral") return "LlamaTokenizer";
   return type == "qwen2" || type == "qwen3" ? "Qwen2Tokenizer" : "";

@@ -1,6 +1,7 @@
 #include "data/tokenizer/pre_tokenizer.h"
 
 #include <cctype>
+#include <utility>
 
 #include "core/error.h"
 #include "data/text.h"
@@ -25,7 +26,7 @@ PreTokenizer::PreTokenizer(const Section& section) {
     } else if (type == "Split") {
       add_split(step);
     } else if (type == "Digits") {
-      steps_.emplace_back(Pattern(step["individual_digits"].flag(false) ? R"(\p{N})" : R"(\p{N}+)"));
+      steps_.emplace_back(Split{Pattern(step["individual_digits"].flag(false) ? R"(\p{N})" : R"(\p{N}+)")});
     } else {
       step["type"].refuse_unsupported("ByteLevel, Digits, Metaspace and Split");
     }
@@ -36,7 +37,7 @@ void PreTokenizer::add_byte_level(const Section& step) {
   is_byte_level_ = true;
   if (step["add_prefix_space"].flag(true)) steps_.emplace_back(MarkSpaces{" ", MarkSpaces::Prefix::kAlways});
   if (step["use_regex"].flag(true)) {
-    steps_.emplace_back(Pattern(kGpt2Pattern));
+    steps_.emplace_back(Split{Pattern(kGpt2Pattern)});
     makes_short_words_ = true;
   }
 }
@@ -55,19 +56,27 @@ void PreTokenizer::add_metaspace(const Section& step) {
   steps_.emplace_back(MarkSpaces{marker, prefix});
   if (step["split"].flag(true)) {
     const bool needs_escape = std::ispunct(static_cast<unsigned char>(marker[0])) != 0;
-    steps_.emplace_back(Pattern(fmt::format("{0}{1}[^{0}{1}]*", needs_escape ? "\\" : "", marker)));
+    steps_.emplace_back(Split{Pattern(fmt::format("{0}{1}[^{0}{1}]*", needs_escape ? "\\" : "", marker))});
     makes_short_words_ = true;
   }
 }
 
 void PreTokenizer::add_split(const Section& step) {
-  // Inverting swaps matches and gaps, which changes nothing when both become words.
-  if (step["behavior"].text() != "Isolated") step["behavior"].refuse_unsupported("Isolated");
+  const Section behavior = step["behavior"];
+  auto delimiter = Split::Delimiter::kIsolated;
+  if (behavior.text() == "Removed") {
+    delimiter = Split::Delimiter::kRemoved;
+  } else if (behavior.text() == "MergedWithPrevious") {
+    delimiter = Split::Delimiter::kMergedWithPrevious;
+  } else if (behavior.text() != "Isolated") {
+    behavior.refuse_unsupported("Isolated, Removed and MergedWithPrevious");
+  }
+  const bool is_inverted = step["invert"].flag(false);
   const bool is_literal = step["pattern"]["Regex"].is_null();
   const Section pattern = step["pattern"][is_literal ? "String" : "Regex"];
   const std::string& text = pattern.text();
   try {
-    steps_.emplace_back(is_literal ? Pattern::literal(text) : Pattern(text));
+    steps_.emplace_back(Split{is_literal ? Pattern::literal(text) : Pattern(text), delimiter, is_inverted});
   } catch (const InputError& problem) {
     pattern.refuse(problem.what());
   }
@@ -85,14 +94,30 @@ void PreTokenizer::run(size_t step, Stretch stretch, const WordSink& sink) const
     if (wants_prefix && !text.starts_with(marking->marker)) text.insert(0, marking->marker);
     return run(step + 1, {text, stretch.after}, sink);
   }
-  Pattern::Search search(std::get<Pattern>(steps_[step]), stretch.text);
-  size_t done = 0;
+  run_split(step, stretch, sink);
+}
+
+void PreTokenizer::run_split(size_t step, Stretch stretch, const WordSink& sink) const {
+  const auto& split = std::get<Split>(steps_[step]);
+  size_t begin = 0, done = 0;  // the text between these is held back, for a delimiter that may join it
+  const auto hand_over = [&] {
+    if (begin < done) run(step + 1, stretch.slice(std::exchange(begin, done), done), sink);
+  };
+  const auto take_until = [&](size_t end, bool is_match) {
+    if (end == done) return;
+    const bool is_delimiter = is_match != split.is_inverted;
+    if (!is_delimiter || split.delimiter != Split::Delimiter::kMergedWithPrevious) hand_over();
+    done = end;
+    if (is_delimiter && split.delimiter == Split::Delimiter::kRemoved) begin = end;
+    if (is_delimiter) hand_over();
+  };
+  Pattern::Search search(split.pattern, stretch.text);
   while (const auto match = search.next()) {
-    if (match->begin > done) run(step + 1, stretch.slice(done, match->begin), sink);
-    run(step + 1, stretch.slice(match->begin, match->end), sink);
-    done = match->end;
+    take_until(match->begin, false);
+    take_until(match->end, true);
   }
-  run(step + 1, stretch.slice(done, stretch.text.size()), sink);
+  take_until(stretch.text.size(), false);
+  hand_over();
 }
 
 std::string PreTokenizer::space_marker() const {

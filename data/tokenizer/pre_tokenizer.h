@@ -35,13 +35,20 @@ class PreTokenizer {
     std::string marker;
     Prefix prefix;
   };
-  // A Pattern makes a word of each match and of each gap between matches.
-  using Step = std::variant<MarkSpaces, Pattern>;
+  // Cuts text into delimiters and what lies between them.
+  struct Split {
+    enum class Delimiter { kIsolated, kRemoved, kMergedWithPrevious };
+    Pattern pattern;
+    Delimiter delimiter = Delimiter::kIsolated;
+    bool is_inverted = false;  // the delimiters are the gaps between the matches
+  };
+  using Step = std::variant<MarkSpaces, Split>;
 
   void add_byte_level(const Section& step);
   void add_metaspace(const Section& step);
   void add_split(const Section& step);
   void run(size_t step, Stretch stretch, const WordSink& sink) const;
+  void run_split(size_t step, Stretch stretch, const WordSink& sink) const;
 
   std::vector<Step> steps_;
   bool is_byte_level_ = false;

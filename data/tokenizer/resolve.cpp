@@ -9,6 +9,10 @@ namespace strata::data {
 namespace {
 
 constexpr const char* kSpaceMarker = "▁";
+constexpr const char* kQwen2Pattern =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+constexpr const char* kQwen35Pattern =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 bool says(const Section& entry, std::string_view text) {
   return entry.is_text() && entry.text() == text;
@@ -52,6 +56,29 @@ Json::Object gpt2_changes(const Section& root, const Companions& companions) {
                                          {"use_regex", old["use_regex"].flag(true)}}}};
 }
 
+bool has_qwens_stages(const Section& root, std::string_view pattern) {
+  const std::vector<Section> steps = root["pre_tokenizer"].steps("pretokenizers");
+  const Section model = root["model"];
+  return says(root["normalizer"]["type"], "NFC") && steps.size() == 2 &&
+         says(steps[0]["pattern"]["Regex"], pattern) && says(steps[0]["behavior"], "Isolated") &&
+         says(steps[1]["type"], "ByteLevel") && !steps[1]["add_prefix_space"].flag(true) &&
+         !steps[1]["use_regex"].flag(true) && model["unk_token"].is_null() &&
+         !model["byte_fallback"].flag(false) && !model["ignore_merges"].flag(false);
+}
+
+// Qwen3.5's files come to have Qwen2's pattern when Qwen2's class saves them. Its own class puts that right.
+Json::Object qwen35_changes(const Section& root) {
+  if (!has_qwens_stages(root, kQwen2Pattern)) return {};
+  Json::Array steps = {
+      Json::Object{{"type", "Split"},
+                   {"pattern", Json::Object{{"Regex", kQwen35Pattern}}},
+                   {"behavior", "Isolated"},
+                   {"invert", false}},
+      Json::Object{
+          {"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", true}, {"use_regex", false}}};
+  return {{"pre_tokenizer", Json::Object{{"type", "Sequence"}, {"pretokenizers", std::move(steps)}}}};
+}
+
 Json describe(const AddedToken& token) {
   return Json::Object{{"content", token.content},       {"single_word", token.single_word},
                       {"lstrip", token.lstrip},         {"rstrip", token.rstrip},
@@ -63,6 +90,7 @@ Json::Object changes_to(const Section& root, const Companions& companions, const
   Json::Object changes;
   if (name == "LlamaTokenizer") changes = llama_changes(root, companions);
   if (name == "GPT2Tokenizer" || name == "GPTNeoXTokenizer") changes = gpt2_changes(root, companions);
+  if (name == "Qwen3_5Tokenizer") changes = qwen35_changes(root);
   if (!tokens.changes_ids) return changes;
   Json::Array list;
   for (const AddedToken& token : tokens.added) list.emplace_back(describe(token)).set("id", token.id);
@@ -70,19 +98,15 @@ Json::Object changes_to(const Section& root, const Companions& companions, const
   return changes;
 }
 
-bool is_qwen2(const Section& root, const SpecialTokens& tokens) {
-  constexpr std::string_view kPattern =
-      R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
-  const std::vector<Section> steps = root["pre_tokenizer"].steps("pretokenizers");
-  const Section model = root["model"];
-  const auto has_options = [](const AddedToken& token) {  // which the class clears
+// The class of Qwen's that would rebuild the tokenizer unchanged, or "".
+std::string qwen_class(const Section& root, const SpecialTokens& tokens) {
+  const auto has_options = [](const AddedToken& token) {  // which the classes clear
     return token.special && (token.normalized || token.lstrip || token.rstrip || token.single_word);
   };
-  return says(root["normalizer"]["type"], "NFC") && steps.size() == 2 &&
-         says(steps[0]["pattern"]["Regex"], kPattern) && says(steps[1]["type"], "ByteLevel") &&
-         !steps[1]["add_prefix_space"].flag(true) && !steps[1]["use_regex"].flag(true) &&
-         model["unk_token"].is_null() && !model["byte_fallback"].flag(false) &&
-         !model["ignore_merges"].flag(false) && std::ranges::none_of(tokens.added, has_options);
+  if (std::ranges::any_of(tokens.added, has_options)) return "";
+  return has_qwens_stages(root, kQwen2Pattern)    ? "Qwen2Tokenizer"
+         : has_qwens_stages(root, kQwen35Pattern) ? "Qwen3_5Tokenizer"
+                                                  : "";
 }
 
 // The members of special_tokens_map.json, which the config repeats.
@@ -114,7 +138,8 @@ Json config_to_save(const Section& root, const Companions& companions, const Spe
   config.set("model_input_names", Json::Array{"input_ids", "attention_mask"});
   if (says(root["pre_tokenizer"]["type"], "ByteLevel"))
     config.set("add_prefix_space", root["pre_tokenizer"]["add_prefix_space"].flag(true));
-  if (companions.class_name() == "LlamaTokenizer" && config.find("padding_side") == nullptr)
+  if (is_among("LlamaTokenizer GemmaTokenizer", companions.class_name()) &&
+      config.find("padding_side") == nullptr)
     config.set("padding_side", "left");
 
   Json::Object decoder, own_names;
@@ -145,7 +170,7 @@ ResolvedTokenizer resolve_tokenizer(std::string contents, TokenizerFile& file,
       .files = companions.older_files(),
       .chat_templates = companions.chat_templates(),
       .splits_special_tokens = companions[Companions::kConfig]["split_special_tokens"].flag(false),
-      .is_qwen2 = is_qwen2(root, tokens)};
+      .qwen_class = qwen_class(root, tokens)};
   result.files["tokenizer.json"] =
       changes.empty() ? std::move(contents) : TokenizerFile::rewrite(contents, changes);
   result.files[Companions::kConfig] = config_to_save(root, companions, tokens).dump();

@@ -38,7 +38,7 @@ struct ResolvedTokenizer {
   SpecialTokens tokens;
   ChatTemplates chat_templates;
   bool splits_special_tokens = false;  // the text of a special token is encoded as ordinary text
-  bool is_qwen2 = false;               // the class Qwen2Tokenizer would rebuild it unchanged
+  std::string qwen_class;              // the class of Qwen's that would rebuild it unchanged, if any
 };
 
 // `file` is `contents` parsed, from `path`. Its settings are brought up to date.

@@ -23,6 +23,7 @@ std::string default_token(std::string_view class_name, std::string_view name) {
   } kClasses[] = {{"GPT2Tokenizer", kEnd, kEnd, kEnd, ""},
                   {"GPTNeoXTokenizer", kEnd, kEnd, kEnd, ""},
                   {"Qwen2Tokenizer", "", kEnd, kEnd, kEnd},
+                  {"Qwen3_5Tokenizer", "", kEnd, kEnd, kEnd},
                   {"LlamaTokenizer", "<s>", "</s>", "<unk>", ""},
                   {"CodeLlamaTokenizer", "<s>", "</s>", "<unk>", ""},
                   {"GemmaTokenizer", "<bos>", "<eos>", "<unk>", "<pad>"}};
@@ -150,7 +151,8 @@ class TokenGatherer {
   }
 
   std::string end_token_of_model() const {
-    const Section ids = companions_[Companions::kModelConfig]["eos_token_id"];
+    const Section model = companions_[Companions::kModelConfig];
+    const Section ids = (model["eos_token_id"].is_null() ? model["text_config"] : model)["eos_token_id"];
     if (ids.is_null() || (ids.is_list() && ids.items().empty())) return "";
     const int32_t id = (ids.is_list() ? ids.items().front() : ids).token_id();
     const auto added = std::ranges::find(result_.added, id, &AddedToken::id);

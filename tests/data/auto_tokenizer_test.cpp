@@ -103,7 +103,9 @@ TEST(AutoTokenizer, IsKeptFromRebuildingAnotherTokenizerAsQwens) {
     EXPECT_EQ(tokenizer->files().contains("tokenization_plain.py"), has_map);
     return has_map;
   };
-  for (const std::string family : {"qwen2", "llama2", "llama3", "gpt2", "smollm2"}) {
+  for (const std::string family : {"qwen2", "qwen3_5", "llama2", "llama3", "gpt2", "smollm2"}) {
+    for (const char* type : {"qwen3_5", "qwen3_5_text"})
+      EXPECT_EQ(insists(TokenizerFolder(family, "{}").load(), type), family != "qwen3_5") << family;
     EXPECT_EQ(insists(TokenizerFolder(family, "{}").load(), "qwen2"), family != "qwen2") << family;
     EXPECT_FALSE(insists(TokenizerFolder(family, "{}").load(), "llama")) << family;
   }
@@ -126,10 +128,11 @@ TEST(AutoTokenizer, FindsEveryNamedTemplateInFlatFiles) {
   EXPECT_EQ(ChatTemplate::fingerprint(*load_tokenizer(saved.path()), {}),
             ChatTemplate::fingerprint(*source.load(), {}));
 
-  const TokenizerFolder processor(
-      "qwen2", Json::Object{{"chat_template.json", Json::Object{{"chat_template", "usual"}}}});
-  EXPECT_EQ(processor.load()->files().at("chat_template.jinja"),
-            "usual");  // `AutoTokenizer` does not read the JSON
+  for (const char* name :
+       {"chat_template.json", "processor_config.json"}) {  // which `AutoTokenizer` does not read
+    const TokenizerFolder processor("qwen2", Json::Object{{name, Json::Object{{"chat_template", "usual"}}}});
+    EXPECT_EQ(processor.load()->files().at("chat_template.jinja"), "usual");
+  }
 }
 
 TEST(AutoTokenizer, RefusesAWrongEntryByItsKey) {

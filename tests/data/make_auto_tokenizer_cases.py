@@ -8,7 +8,7 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 HERE = Path(__file__).parent
-TEXT = "The <new> river<old> <pad>a</s>The  <img> <unk>é <tool> <|endoftext|>"
+TEXT = "The <new> river<old> <pad>a</s>The  <img> <unk>é <tool> <|endoftext|> a\u20d7"
 TEMPLATE = "{{ bos_token }}|{{ eos_token }}|{{ pad_token }}|{{ image_token }}"
 CONFIG, MAP, MODEL = "tokenizer_config.json", "special_tokens_map.json", "config.json"
 
@@ -80,6 +80,35 @@ CASES = {
         },
     ),
     "add_bos_token": ("mistral", llama(legacy=False, add_bos_token=False)),
+    **{
+        f"the class of {kind} is passed over": (
+            "llama2",
+            {**llama(legacy=False, eos_token="</s>"), MODEL: {"model_type": kind}},
+        )
+        for kind in ("granite", "ministral3", "mistral3", "olmo2", "olmo3", "phi3")
+    },
+    **{
+        f"{kind} with Qwen2's pattern, as a {name}": (
+            "qwen2",
+            {CONFIG: plain(tokenizer_class=name, unk_token=None, pad_token=None), MODEL: {"model_type": kind}},
+        )
+        for kind, name in [
+            ("qwen3_5", "Qwen2Tokenizer"),
+            ("qwen3_5_text", "Qwen2Tokenizer"),
+            ("qwen3_5_text", "Qwen3_5Tokenizer"),
+        ]
+    },
+    "qwen3_5 with an auto_map": (
+        "qwen2",
+        {CONFIG: plain(auto_map={"AutoTokenizer": [None, "a.B"]}), MODEL: {"model_type": "qwen3_5"}},
+    ),
+    **{
+        f"the defaults of {kind}": (
+            "gemma",
+            {"added_tokens.json": {"<pad>": 500, "<eos>": 501, "<bos>": 502}, MODEL: {"model_type": kind}},
+        )
+        for kind in ("gemma2", "gemma3", "gemma3_text")
+    },
 }
 
 

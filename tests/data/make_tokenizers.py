@@ -13,6 +13,10 @@ LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN3_5_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 TEXTS = [
     "",
@@ -119,10 +123,20 @@ def sentence_piece(normalizer, pre_tokenizer, byte_fallback=True, fuse_unk=True,
     )
 
 
+def then_bytes(*steps):
+    return pre.Sequence([*steps, pre.ByteLevel(add_prefix_space=False, use_regex=False)])
+
+
 def split_then_bytes(pattern):
-    return pre.Sequence(
-        [pre.Split(Regex(pattern), "isolated"), pre.ByteLevel(add_prefix_space=False, use_regex=False)]
-    )
+    return then_bytes(pre.Split(Regex(pattern), "isolated"))
+
+
+def gemma():
+    """As Gemma 2's, it has no token <0x09>, and runs of line breaks among its added tokens."""
+    split = pre.Split(" ", "merged_with_previous")
+    tokenizer = sentence_piece(normalizers.Replace(" ", "▁"), split, start=True)
+    tokenizer.add_tokens([AddedToken("\n" * count, normalized=False) for count in (1, 2)])
+    return Tokenizer.from_str(tokenizer.to_str().replace("<0x09>", "<unused>"))
 
 
 def families():
@@ -139,8 +153,19 @@ def families():
 
     yield "qwen2", byte_level(split_then_bytes(LLAMA3_PATTERN.replace("{1,3}", "")), normalizers.NFC())
     yield "smollm2", byte_level(pre.Sequence([pre.Digits(individual_digits=True), plain]), missing="ĄĜ")
+    yield "qwen3_5", byte_level(split_then_bytes(QWEN3_5_PATTERN), normalizers.NFC())
+    yield "olmo2", byte_level(then_bytes(pre.Split(Regex(LLAMA3_PATTERN), "removed", invert=True)))
+    yield "gemma", gemma()
 
     # Options that no family uses.
+    delimiters = then_bytes(
+        pre.Split(" ", "isolated"),
+        pre.Split("3", "removed"),
+        pre.Split(Regex("[^;.]+"), "removed", invert=True),
+        pre.Split(Regex("[ael]"), "merged_with_previous"),
+        pre.Split(Regex("[^hi]"), "merged_with_previous", invert=True),
+    )
+    yield "delimiters", byte_level(delimiters)
     prefixed = byte_level(pre.Sequence([pre.Digits(), pre.ByteLevel(add_prefix_space=True)]))
     special = [(text, prefixed.token_to_id(text)) for text in ("<s>", "</s>")]
     prefixed.post_processor = processors.TemplateProcessing(single="<s> $A </s>", special_tokens=special)

@@ -35,8 +35,9 @@ class EveryTokenizer : public testing::TestWithParam<std::string> {
 };
 
 INSTANTIATE_TEST_SUITE_P(, EveryTokenizer,
-                         testing::Values("gpt2", "llama2", "mistral", "llama3", "qwen2", "smollm2",
-                                         "prefix_space", "fused_unknown", "unknown"),
+                         testing::Values("gpt2", "llama2", "mistral", "llama3", "qwen2", "smollm2", "qwen3_5",
+                                         "olmo2", "gemma", "delimiters", "prefix_space", "fused_unknown",
+                                         "unknown"),
                          [](const auto& test) { return test.param; });
 
 // Each file also has a leftover truncation setting, and the tokenizer_class of another family beside it.
@@ -111,7 +112,8 @@ TEST(Tokenizer, LooksUpAWholeWordFirstOnlyIfTheModelIgnoresMerges) {
 
 // Quadratic work on any of these would not end.
 TEST(Tokenizer, TakesAMillionOfOneCharacter) {
-  for (const auto& [name, prefix] : {std::pair{"qwen2", ""}, {"gpt2", ""}, {"llama2", "<s> "}}) {
+  for (const auto& [name, prefix] :
+       {std::pair{"qwen2", ""}, {"gpt2", ""}, {"llama2", "<s> "}, {"gemma", "<s>"}}) {
     const auto tokenizer = load_tokenizer(tokenizer_fixture(name));
     for (const char letter : {'A', ' ', '\n'}) {
       const std::string text(1'000'000, letter);
@@ -141,7 +143,7 @@ TEST(TokenizerFile, IsRefusedByTheNameOfWhatIsWrongOrUnsupported) {
       {"qwen2", R"("NFC")", R"("NFKC")", "normalizer.type is 'NFKC'"},
       {"qwen2", R"("Split")", R"("Whitespace")", "pretokenizers[0].type is 'Whitespace'"},
       {"qwen2", R"("Split")", R"("ByteLevel")", "follows ByteLevel"},
-      {"qwen2", R"("Isolated")", R"("Removed")", "behavior is 'Removed'"},
+      {"qwen2", R"("Isolated")", R"("Contiguous")", "behavior is 'Contiguous'"},
       {"qwen2", R"(\\p{L}+)", R"(\\w+)", R"(Regex uses '\w')"},
       {"qwen2", R"(\\p{L}+)", R"(\\p{Han}+)", R"(uses '\p{Han}')"},
       {"qwen2", R"(\\p{L}+)", R"(a{1,3}+)", "uses '}+"},
@@ -174,6 +176,9 @@ TEST(TokenizerFile, IsRefusedByTheNameOfWhatIsWrongOrUnsupported) {
     EXPECT_TRUE(refused([&] { load_tokenizer(path); }, {path.string(), test.message}));
   }
   EXPECT_TRUE(refused([] { load_tokenizer(TemporaryFolder().path()); }, {"a tokenizer.json is needed"}));
+  const TemporaryFolder mistral;
+  for (const auto& path : {mistral.write("tekken.json", "{}"), mistral.path()})
+    EXPECT_TRUE(refused([&] { load_tokenizer(path); }, {"tekken.json", "save_pretrained"}));
 }
 
 TEST(TokenizerFile, TakesItsEndTokenFromTheFirstFileThatNamesOne) {
