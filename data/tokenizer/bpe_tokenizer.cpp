@@ -285,7 +285,8 @@ std::unique_ptr<Tokenizer> load_tokenizer(const fs::path& path) {
   if (is_tekken) {
     throw InputError(
         "{}: a tokenizer.json is needed in place of Mistral's tekken.json. `transformers` converts it: "
-        "AutoTokenizer.from_pretrained(folder, mistral_format=False).save_pretrained(folder).",
+        "AutoTokenizer.from_pretrained(folder, mistral_format=False, bos_token='<s>', eos_token='</s>', "
+        "add_bos_token=True).save_pretrained(folder).",
         path.string());
   }
   if (is_folder(path) ? !path_exists(json) : json.extension() == ".model") {

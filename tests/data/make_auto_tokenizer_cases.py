@@ -90,7 +90,10 @@ CASES = {
     **{
         f"{kind} with Qwen2's pattern, as a {name}": (
             "qwen2",
-            {CONFIG: plain(tokenizer_class=name, unk_token=None, pad_token=None), MODEL: {"model_type": kind}},
+            {
+                CONFIG: plain(tokenizer_class=name, unk_token=None, pad_token=None),
+                MODEL: {"model_type": kind},
+            },
         )
         for kind, name in [
             ("qwen3_5", "Qwen2Tokenizer"),
