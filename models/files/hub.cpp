@@ -92,7 +92,7 @@ std::string obtain_files(ModelParts parts, const fs::path& snapshot, const std::
   std::vector<std::string> optional = {parts.config ? "generation_config.json" : kConfigName};
   if (parts.tokenizer) {
     for (const std::string& path : listed) {
-      if (is_named_template(path) && !has(path)) return path;
+      if ((is_named_template(path) || path == "processor_config.json") && !has(path)) return path;
     }
     // Few caches say whether these two exist. They come first, so a download that stops is still noticed.
     for (const char* name : {"added_tokens.json", "chat_template.json"}) {

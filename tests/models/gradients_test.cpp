@@ -172,7 +172,7 @@ void expect_true_gradients(const Model& model) {
 Model small_model(std::string_view family) {
   Json config =
       Json::parse(R"({"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
-      "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "full_attention_interval": 2,
+      "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "rms_norm_eps": 0.01, "full_attention_interval": 2,
       "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 4,
       "full_attn_idxs": [1], "block_multiple_of": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 6,
       "vocab_size_per_layer_input": 50, "residual_multiplier": 0.5, "attention_multiplier": 0.3})",

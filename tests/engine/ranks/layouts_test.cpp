@@ -166,7 +166,8 @@ TEST_P(EveryLayout, MatchesOneProcessAndKeepsItsBitsWhenOffloaded) {
     expect_same_bits(offloaded, outcome);
     const Outcome& expected = one_process(layout);
     expect_close(outcome, expected);
-    EXPECT_GT(expected.steps.front().grad_norm, 1) << "so that clipping is tested";
+    EXPECT_GT(expected.steps.front().grad_norm, job_with(layout.model, keys).optimizer.clip_norm)
+        << "so that clipping is tested";
     for (const auto& [step, evaluation] : expected.evaluations)
       EXPECT_NEAR(outcome.evaluations.at(step).loss, evaluation.loss, 1e-5 * evaluation.loss);
   });
@@ -177,20 +178,28 @@ INSTANTIATE_TEST_SUITE_P(Layouts, EveryLayout, testing::ValuesIn(kCases),
 
 // Each newer family under each axis, and some pairs for those with values that skip layers or state in time.
 std::vector<Case> family_cases() {
+  const std::string clipped = ", optimizer.clip_norm: 0.3";
   std::vector<Case> cases = {
       {"CoreSkipsTensorPipeline", 4, "gemma4", "tensor: 2, pipeline: 2", "offload.recompute: selective"},
       {"SkipsWithoutSequence", 2, "gemma4", "tensor: 2, sequence: false", "offload.recompute: full"},
       {"SkipsOverUnevenStages", 4, "gemma4",
-       "schedule: zero-bubble, stages: [{layers: 1, ranks: [0, 1], tensor: 2}, {layers: 2, ranks: [2]}, {layers: 2, ranks: [3]}]"},
+       "schedule: zero-bubble, stages: [{layers: 1, ranks: [0, 1], tensor: 2}, {layers: 2, ranks: [2]}, "
+       "{layers: 2, ranks: [3]}]"},
       {"SkipsInterleaved", 2, "gemma4", "pipeline: 2, virtual_stages: 3"},
       {"SkipsRoundRobin", 3, "gemma4", "schedule: round-robin, wave: 4"},
-      {"SkipsFromFrozenLayers", 3, "gemma4", "pipeline: 3", "", "model.freeze: ['*.embed_tokens*', '*.per_layer_*', '*.layers.[01]']"},
+      {"SkipsFromFrozenLayers", 3, "gemma4", "pipeline: 3", "",
+       "model.freeze: ['*.embed_tokens*', '*.per_layer_*', '*.layers.[01]']" + clipped},
       {"SkipsLoraTensor", 4, "gemma4", "tensor: 2, pipeline: 2", "", kLora},
-      {"CoreDeltaTensorZero3", 4, "qwen3_5", "tensor: 2, zero: 3", "offload.recompute: selective", "train.steps: 3"},
-      {"DeltaLoraTensor", 2, "qwen3_5", "tensor: 2, sequence: false", "offload.recompute: full", kLora},
-      {"DeltaPackedRoundRobin", 3, "qwen3_5", "schedule: round-robin, wave: 4", "", "data: {packing: true, shuffle: true}"},
-      {"SpanningNormsWithoutSequence", 2, "olmo2", "tensor: 2, sequence: false", "offload.recompute: selective"},
-      {"ResidualScaleWithoutSequence", 2, "granite", "tensor: 2, sequence: false", "offload.recompute: full"}};
+      {"CoreDeltaTensorZero3", 4, "qwen3_5", "tensor: 2, zero: 3", "offload.recompute: selective",
+       "train.steps: 3"},
+      {"DeltaLoraTensor", 2, "qwen3_5", "tensor: 2, sequence: false", "offload.recompute: full",
+       kLora + clipped},
+      {"DeltaPackedRoundRobin", 3, "qwen3_5", "schedule: round-robin, wave: 4", "",
+       "data: {packing: true, shuffle: true}" + clipped},
+      {"SpanningNormsWithoutSequence", 2, "olmo2", "tensor: 2, sequence: false",
+       "offload.recompute: selective"},
+      {"ResidualScaleWithoutSequence", 2, "granite", "tensor: 2, sequence: false",
+       "offload.recompute: full"}};
   for (const std::string& family : kNewerFamilies) {
     cases.push_back({"Tensor_" + family, 2, family, "tensor: 2"});
     cases.push_back({"Pipeline_" + family, 3, family, "pipeline: 3", "offload.recompute: selective"});
