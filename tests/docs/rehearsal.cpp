@@ -62,7 +62,7 @@ class TinyHub {
                  fmt::format(
                      "strata train job.yaml train.steps=1 threads=1 'model.config={{model_type: {0}, {1}}}'\n"
                      "mkdir {2}/snapshots; mv runs/demo/model {3}; rm -r runs",
-                     model.model_type, config, root.string(), snapshot.string()));
+                     model.model_type, config + model.more_keys, root.string(), snapshot.string()));
       if (outcome.status != 0) throw Error("The stand-in for {} failed: {}", model.id, outcome.err);
       if (model.has_chat_template)
         fs::copy("configs/chat/plain.jinja", path() / snapshot / "chat_template.jinja");

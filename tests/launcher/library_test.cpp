@@ -162,6 +162,12 @@ TEST_F(Library, RefusesAFlawedFamily) {
        "1 name or 3"},
       {[](Architecture& model) { model.blocks[0].attention.q_norm = model.last_norm; },
        "both q_norm and k_norm"},
+      {[](Architecture& model) { model.blocks[0].attention_norm = {}; }, "attention_norm must not be empty"},
+      {[](Architecture& model) { model.blocks[0].gated_delta.emplace(); }, "gated_delta.value_heads is 0"},
+      {[](Architecture& model) { model.blocks[0].attention.keys_from = 0; }, "keys_from is 0"},
+      {[](Architecture& model) { model.blocks[0].attention.gated = true; }, "attention.gated"},
+      {[](Architecture& model) { model.blocks[0].layer_input.emplace(); }, "layer_embeddings"},
+      {[](Architecture& model) { model.logit_scale = 0; }, "logit_scale"},
       {[](Architecture& model) { model.blocks[0].mlp.down.names.clear(); }, "mlp.down must have 1 name"}};
   for (const auto& [spoil, message] : flaws)
     EXPECT_TRUE(mentions(refusal_of(plain_training(folder.path(), {}, spoil)), {message}));

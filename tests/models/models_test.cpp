@@ -65,6 +65,21 @@ TEST(Families, HaveThePublishedParameterCounts) {
   for (const auto& [family, keys, count] : rows) EXPECT_EQ(build(family, keys).parameter_count(), count);
 }
 
+// The counts are those of the models that transformers builds from these configs.
+TEST(Families, DefaultToTheSizesOfTransformers) {
+  const std::pair<const char*, int64_t> rows[] = {{"qwen3_5_text", 8'953'803'264}, {"gemma2", 2'614'341'888}, {"gemma3_text", 2'628'658'432}, {"gemma4_text", 5'077'177'886}, {"gemma4_unified_text", 3'010'758'430}, {"ministral3", 8'489'553'920}, {"phi3", 3'821'079'552}, {"lfm2", 2'705'497'600}, {"olmo2", 6'888'624'128}, {"olmo3", 6'888'624'128}, {"granite", 6'738'415'616}, {"smollm3", 3'075'098'624}};
+  Reporter reporter;
+  for (const auto& [family, count] : rows)
+    EXPECT_EQ(build_model(Json::Object{{"model_type", family}}, "", ConfigOrigin::job, reporter).parameter_count(), count) << family;
+}
+
+TEST(Families, LimitTheTensorDegreeByEveryLayer) {
+  const std::string linear = R"("num_key_value_heads": 4, "linear_num_key_heads": 6, "linear_num_value_heads": 6)";
+  EXPECT_EQ(build("qwen3_5_text", linear).most_tensor_ranks(), 6);
+  EXPECT_EQ(build("qwen3_5_text", linear + R"(, "full_attention_interval": 2)").most_tensor_ranks(), 2);
+  EXPECT_EQ(build("gemma4_text", R"("attention_k_eq_v": true, "num_global_key_value_heads": 1)").most_tensor_ranks(), 1);
+}
+
 TEST(Families, ReadWindowsAsTransformersDoes) {
   using Windows = std::vector<int64_t>;
   EXPECT_EQ(windows(build("mistral")), Windows{4096});
@@ -126,6 +141,25 @@ TEST(Families, RefuseByName) {
       {"llama", R"("transformers_weights": "other.safetensors")", "transformers_weights"},
       {"llama", R"("rope_scaling": {"type": "yarn", "factor": 4, "truncate": null})", "truncate"},
       {"gpt2", R"("add_cross_attention": true)", "add_cross_attention"},
+      {"qwen3_5_moe_text", "", "qwen3_5_text"},
+      {"qwen3_5_text", R"("hidden_act": "gelu_new")", "hidden_act"},
+      {"qwen3_5_text", R"("linear_num_key_heads": 3)", "linear_num_key_heads"},
+      {"qwen3_5_text", R"("linear_conv_kernel_dim": 9)", "linear_conv_kernel_dim"},
+      {"qwen3_5_text", R"("partial_rotary_factor": 0)", "partial_rotary_factor"},
+      {"gemma2", R"("use_bidirectional_attention": true)", "use_bidirectional_attention"},
+      {"gemma2", R"("sliding_window": null)", "sliding_window"},
+      {"gemma3_text", R"("attn_logit_softcapping": 50)", "attn_logit_softcapping"},
+      {"gemma3_text", R"("rope_scaling": {"type": "linear", "factor": 8})", "rope_scaling.type"},
+      {"gemma3_text", R"("rope_parameters": {"rope_theta": 5})", "rope_parameters.rope_theta"},
+      {"gemma4_text", R"("enable_moe_block": true)", "enable_moe_block"},
+      {"gemma4_text", R"("num_kv_shared_layers": 1)", "num_kv_shared_layers"},
+      {"gemma4_text", R"("per_layer_config": {"02": {"intermediate_size": 8}})", "intermediate_size"},
+      {"gemma4_text", R"("vocab_size_per_layer_input": 49)", "vocab_size_per_layer_input"},
+      {"ministral3", R"("rope_parameters": {"rope_theta": 5})", "llama_4_scaling_beta"},
+      {"phi3", R"("rope_scaling": {"type": "longrope", "short_factor": [1]})", "short_factor"},
+      {"lfm2", R"("full_attn_idxs": ["1"])", "full_attn_idxs"},
+      {"olmo3", R"("rope_theta": 10000)", "rope_theta"},
+      {"smollm3", R"("no_rope_layers": [1])", "no_rope_layers"},
   };
   for (const auto& row : rows) EXPECT_TRUE(refused([&] { build(row[0], row[1]); }, {"config.json", row[2]}));
 }
