@@ -53,7 +53,8 @@ void export_model(const Job& job, const ModelInputs& inputs, DType dtype, RunBas
                                               {.config = base.configs().model,
                                                .parameters = models::tune_model(model, {}).parameters(),
                                                .dtype = dtype,
-                                               .carried = base.rest().carried()},
+                                               .carried = base.rest().carried(),
+                                               .config_use = model.config_use},
                                               read);
     if (written != dtype)
       reporter.notice(fmt::format("Some weights are too large for {}, so the model is saved in {}.",

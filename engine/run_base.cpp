@@ -118,7 +118,8 @@ void RunBase::write_copy(const models::ReadParameter& read) {
                 {.config = configs_.model,
                  .parameters = plain.parameters(),
                  .dtype = DType::f32,
-                 .carried = rest_.carried()},
+                 .carried = rest_.carried(),
+                 .config_use = plain.config_use},
                 read);
   });
 }

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <cmath>
+#include <numeric>
 #include <set>
 
 #include "core/ops.h"
@@ -130,6 +131,10 @@ class Inspector {
       return require(attention.head_size == *config_head_size_,
                      "attention needs own_rope, since its head_size differs from an earlier block's");
     }
+    float all = rope.amplitude + rope.query_growth;
+    for (const auto* frequencies : {&rope.frequencies, &rope.long_frequencies})
+      all = std::accumulate(frequencies->begin(), frequencies->end(), all);
+    require(std::isfinite(all), "attention.own_rope must have only finite numbers");
     within("the number of attention.own_rope.frequencies", std::ssize(rope.frequencies), 1,
            attention.head_size / 2);
     require(rope.long_frequencies.empty() || rope.long_frequencies.size() == rope.frequencies.size(),
@@ -183,6 +188,7 @@ class Inspector {
 
   void check(std::string_view member, const NormSpec& norm) {
     if (!(static_cast<float>(norm.epsilon) > 0)) fail(fmt::format("{}.epsilon must be above 0", member));
+    if (!is_spread(std::abs(norm.offset))) fail(fmt::format("{}.offset must be a finite number", member));
     name(member, norm.name);
   }
 

@@ -31,13 +31,19 @@ Model read_outline(const ConfigReader& config, std::span<const Family> others) {
   const BuiltInFamily* family = is_built_in ? &find_built_in(config, others) : nullptr;
   const auto spec = std::make_shared<const Architecture>(is_built_in ? family->describe(config)
                                                                      : describe_outside(config, *outside));
-  Model model = {.family = type, .is_built_in = is_built_in, .architecture = spec};
+  Model model = {.family = type, .architecture = spec};
   if (const std::string flaw = find_flaw(*spec); !flaw.empty())
     throw config.error("model_type",
                        fmt::format("is {}, and in that family's model {}.", quote(model.family), flaw));
   if (const auto first = std::ranges::find_if(spec->blocks, takes_config_rope); first != spec->blocks.end())
     model.config_rope =
         read_rope(config, {first->attention.head_size, spec->max_positions, spec->rope_theta});
+  const std::vector<std::string> asked = config.asked();
+  model.config_use = {is_built_in,
+                      model.config_rope.has_value(),
+                      config.has_default("pad_token_id"),
+                      spec->max_positions,
+                      {asked.begin(), asked.end()}};
   return model;
 }
 
@@ -46,10 +52,10 @@ Model read_outline(const ConfigReader& config, std::span<const Family> others) {
 Model assemble(const Model& origin, const TensorShare& share, const Tuning& tuning) {
   const Architecture& spec = *origin.architecture;
   Model model = {.family = origin.family,
-                 .is_built_in = origin.is_built_in,
                  .architecture = origin.architecture,
                  .config_rope = origin.config_rope,
                  .config = origin.config,
+                 .config_use = origin.config_use,
                  .naming = origin.naming,
                  .share = share,
                  .tuning = tuning,

@@ -27,13 +27,14 @@ void mention_dropout(const ConfigReader& config, Reporter& reporter) {
 
 // Keys with which `transformers` builds another model, whatever the family.
 void refuse_other_models(const ConfigReader& config) {
+  const std::vector<std::string> read = config.asked();
   // `transformers` 5 takes a null for false.
   if (config.is_null("is_causal") || !config.flag("is_causal", true))
     throw config.unsupported("is_causal", "Each token attends only to earlier ones, so it must be true.");
   if (config.find("is_encoder_decoder") != nullptr && config.flag("is_encoder_decoder", false))
     throw config.unsupported("is_encoder_decoder", "It trains decoder-only models.");
   for (const char* key : {"per_layer_config", "pruned_heads", "configuration_files"}) {
-    if (std::ranges::count(config.asked(), key) > 0) continue;  // the family has read it
+    if (std::ranges::count(read, key) > 0) continue;  // the family has read it
     const Json* value = config.find(key);
     if (value != nullptr && value->dump() != "{}" && value->dump() != "[]")
       throw config.unsupported(key, "The top-level keys of this file must describe every layer.");
@@ -57,7 +58,7 @@ void refuse_other_models(const ConfigReader& config) {
 // `transformers` 5 loads no such model. One that exists already can still be trained, for version 4.
 void check_width(const ConfigReader& config, ConfigOrigin origin, const Model& model, Reporter& reporter) {
   constexpr std::string_view kStrict[] = {"llama", "gemma2", "gemma3_text"};
-  if (!model.is_built_in || std::ranges::count(kStrict, model.family) == 0 ||
+  if (!model.config_use.is_built_in || std::ranges::count(kStrict, model.family) == 0 ||
       model.width % model.architecture->blocks[0].attention.heads == 0)
     return;
   const std::string problem = fmt::format(

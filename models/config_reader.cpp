@@ -52,6 +52,11 @@ ConfigReader ConfigReader::with_defaults(std::string_view defaults) const {
   return reader;
 }
 
+bool ConfigReader::has_default(std::string_view key) const {
+  return std::ranges::any_of(record_->defaults,
+                             [&](const Json& defaults) { return defaults.find(key) != nullptr; });
+}
+
 std::vector<std::string> ConfigReader::asked() const {
   std::vector<std::string> keys;
   for (const auto& [object, key] : record_->asked) {

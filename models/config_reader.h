@@ -26,6 +26,8 @@ class ConfigReader {
   // them become part of as_read.
   ConfigReader with_defaults(std::string_view defaults) const;
 
+  bool has_default(std::string_view key) const;  // in any reader of this config
+
   const Json* find(std::string_view key) const;
   bool is_null(std::string_view key) const;  // present, and null
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/json.h"
+#include "models/config_use.h"
 #include "models/tuning.h"
 #include "models/unit.h"
 #include "strata/family.h"
@@ -17,10 +18,10 @@ namespace strata::models {
 // An architecture, without weights, as one rank of a tensor-parallel group computes it.
 struct Model {
   std::string family;
-  bool is_built_in = true;
   std::shared_ptr<const Architecture> architecture;
   std::optional<RopeSpec> config_rope;  // for the layers that have none of their own
   Json config;
+  ConfigUse config_use;
   FileNaming naming;
   TensorShare share;
   Tuning tuning;

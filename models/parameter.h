@@ -28,8 +28,9 @@ struct Parameter {
   Initializer initializer;
   bool stored_transposed = false;  // files hold [columns, rows]
   bool is_adapter = false;
-  bool frozen = false;        // set by its group
-  bool is_looked_up = false;  // a block's table, which takes part in no product
+  bool frozen = false;             // set by its group
+  bool is_looked_up = false;       // a block's table, which takes part in no product
+  bool is_stored_in_fp32 = false;  // whatever the other tensors' dtype, as servers expect
 
   // Empty, or the shape that files give the same elements in the same order. It starts with shape[0].
   std::vector<int64_t> file_shape;

@@ -57,7 +57,11 @@ const Wrapper* find_wrapper(std::string_view model_type) {
 // `transformers` 4 left out of a nested config each key that had its default, even those that `mistral`
 // demands of any other config.
 void add_default_sizes(std::string_view text_type, Json& text) {
-  constexpr std::pair<const char*, int64_t> kMistral[] = {{"vocab_size", 32000}, {"hidden_size", 4096}, {"intermediate_size", 14336}, {"num_hidden_layers", 32}, {"num_attention_heads", 32}};
+  constexpr std::pair<const char*, int64_t> kMistral[] = {{"vocab_size", 32000},
+                                                          {"hidden_size", 4096},
+                                                          {"intermediate_size", 14336},
+                                                          {"num_hidden_layers", 32},
+                                                          {"num_attention_heads", 32}};
   for (const auto& [key, size] : kMistral) {
     if (text_type == "mistral" && text.find(key) == nullptr) text.set(key, size);
   }

@@ -41,7 +41,7 @@ checkpoint::Identity identity_of(const Job& resolved, const ModelInputs& inputs,
   std::string frozen = tuning.lora ? fmt::format(", LoRA alpha {}", tuning.lora->alpha) : "";
   if (!weights && !tuning.trains_all()) frozen += fmt::format(", seed {}", resolved.seed);
   const std::string layers =
-      inputs.model().is_built_in
+      inputs.model().config_use.is_built_in
           ? ""
           : ", layers " + short_digest(models::arithmetic_of(*inputs.model().architecture));
   const std::string start =

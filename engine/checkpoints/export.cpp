@@ -85,7 +85,8 @@ void write_hugging_face(const std::shared_ptr<checkpoint::Reader>& reader, const
                   {.config = configs.model,
                    .parameters = model.parameters(),
                    .dtype = dtype,
-                   .carried = open_saved_carried(source, model, environment.hub, reporter).carried},
+                   .carried = open_saved_carried(source, model, environment.hub, reporter).carried,
+                   .config_use = model.config_use},
                   open_saved_weights(reader, source, model, environment.hub, reporter).read);
   if (written != dtype)
     reporter.notice(

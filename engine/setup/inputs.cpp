@@ -206,6 +206,8 @@ std::map<std::string, std::string> ModelInputs::processor_files(Reporter& report
       is_on_hub() ? find_model_folder(source_, {.processor = true}, hub_, reporter) : folder_);
   if (!tokenizer_ || !(replaces_template_ || replaces_tokenizer_)) return files;
 
+  files.erase(models::kTekkenName);  // Mistral's library would take both tokenizer and template from it
+
   // A processor prefers its own template to the tokenizer's, which the model is now trained with.
   const std::string trained = tokenizer_->chat_template("default").text;
   for (const char* name : {models::kProcessorTemplateName, "processor_config.json"}) {

@@ -7,14 +7,23 @@ namespace strata::models {
 namespace {
 
 constexpr BuiltInFamily kFamilies[] = {
-    {"gpt2", describe_gpt2},          {"llama", describe_llama},
-    {"mistral", describe_mistral},    {"qwen2", describe_qwen2},
-    {"qwen3", describe_qwen3},        {"qwen3_5_text", describe_qwen3_5},
-    {"gemma2", describe_gemma2},      {"gemma3_text", describe_gemma3},
-    {"gemma4_text", describe_gemma4}, {"gemma4_unified_text", describe_gemma4_unified}, {"ministral3", describe_ministral3},
-    {"phi3", describe_phi3},          {"lfm2", describe_lfm2},
-    {"olmo2", describe_olmo2},        {"olmo3", describe_olmo3},
-    {"granite", describe_granite},    {"smollm3", describe_smollm3},
+    {"gpt2", describe_gpt2},
+    {"llama", describe_llama},
+    {"mistral", describe_mistral},
+    {"qwen2", describe_qwen2},
+    {"qwen3", describe_qwen3},
+    {"qwen3_5_text", describe_qwen3_5},
+    {"gemma2", describe_gemma2},
+    {"gemma3_text", describe_gemma3},
+    {"gemma4_text", describe_gemma4},
+    {"gemma4_unified_text", describe_gemma4_unified},
+    {"ministral3", describe_ministral3},
+    {"phi3", describe_phi3},
+    {"lfm2", describe_lfm2},
+    {"olmo2", describe_olmo2},
+    {"olmo3", describe_olmo3},
+    {"granite", describe_granite},
+    {"smollm3", describe_smollm3},
 };
 
 }  // namespace

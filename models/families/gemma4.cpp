@@ -1,5 +1,6 @@
-#include <algorithm>
+#include <charconv>
 
+#include "core/text.h"
 #include "models/families/families.h"
 
 namespace strata::models {
@@ -7,35 +8,42 @@ namespace {
 
 using LayerTypes = std::vector<std::string_view>;
 
-// The layer's own section of per_layer_config, whose keys are numbers that may have leading zeros.
-std::optional<ConfigReader> section_of_layer(const ConfigReader& layers, int64_t layer) {
+// The keys of per_layer_config are the layers' numbers, which may have leading zeros.
+void read_listed_heads(const ConfigReader& layers, Architecture& model) {
   for (const auto& [key, value] : layers.members()) {
-    if (key.substr(std::min(key.find_first_not_of('0'), key.size() - 1)) != std::to_string(layer)) continue;
+    size_t layer = 0;
+    const auto [end, problem] = std::from_chars(key.data(), key.data() + key.size(), layer);
+    if (problem != std::errc() || end != key.data() + key.size() || layer >= model.blocks.size())
+      throw layers.error(quote(key),
+                         fmt::format("is not the number of a layer, from 0 to {}.", model.blocks.size() - 1));
     const std::optional<ConfigReader> own = layers.section(key);
-    for (const auto& member : own ? own->members() : Json::Object()) {
+    if (!own) continue;
+    for (const auto& member : own->members()) {
       if (member.first != "head_dim" && member.first != "num_key_value_heads")
         throw own->unsupported(member.first, "Layers may differ in head_dim and num_key_value_heads.");
     }
-    return own;
-  }
-  return {};
-}
-
-// Full layers have larger heads, and may have fewer keys.
-void read_own_heads(const ConfigReader& config, int64_t layer, bool is_full, AttentionSpec& attention) {
-  attention.values_are_keys = config.flag("attention_k_eq_v", false) && is_full;
-  const int64_t global_size = config.size("global_head_dim", 512, kMaxHeadSize);
-  const bool has_global_keys = config.find("num_global_key_value_heads") != nullptr;
-  if (config.find("per_layer_config") == nullptr && !config.is_null("per_layer_config")) {
-    if (is_full) attention.head_size = global_size;
-    if (attention.values_are_keys && has_global_keys)
-      attention.kv_heads = config.size("num_global_key_value_heads");
-  } else if (const auto layers = config.section("per_layer_config")) {
-    const std::optional<ConfigReader> own = section_of_layer(*layers, layer);
-    if (!own) return;
+    AttentionSpec& attention = model.blocks[layer].attention;
     attention.head_size = own->size("head_dim", attention.head_size, kMaxHeadSize);
     attention.kv_heads = own->size("num_key_value_heads", attention.kv_heads);
   }
+}
+
+// Full layers have larger heads, and may have fewer keys.
+void read_own_heads(const ConfigReader& config, const LayerTypes& types, Architecture& model) {
+  const bool values_are_keys = config.flag("attention_k_eq_v", false);
+  const int64_t global_size = config.size("global_head_dim", 512, kMaxHeadSize);
+  const bool has_global_keys = config.find("num_global_key_value_heads") != nullptr;
+  const bool is_listed = config.find("per_layer_config") != nullptr || config.is_null("per_layer_config");
+  for (size_t layer = 0; layer < types.size(); ++layer) {
+    if (types[layer] != kFull) continue;
+    AttentionSpec& attention = model.blocks[layer].attention;
+    attention.values_are_keys = values_are_keys;
+    if (values_are_keys) attention.qkv.names.resize(2);
+    if (is_listed) continue;
+    attention.head_size = global_size;
+    if (values_are_keys && has_global_keys) attention.kv_heads = config.size("num_global_key_value_heads");
+  }
+  if (const auto layers = config.section("per_layer_config")) read_listed_heads(*layers, model);
 }
 
 RopeSpec read_gemma4_rope(const ConfigReader& config, std::string_view type, const RopeRules& rules) {
@@ -65,7 +73,8 @@ void share_keys(const ConfigReader& config, const LayerTypes& types, Architectur
     block.attention.values_are_keys = false;
     block.attention.qkv.names.resize(1);
     block.attention.k_norm.reset();
-    for (const char* module : {"k_proj", "v_proj", "k_norm"}) model.carried.push_back(block.name + ".self_attn." + module);
+    for (const char* module : {"k_proj", "v_proj", "k_norm"})
+      model.carried.push_back(block.name + ".self_attn." + module);
     if (doubles_mlp) block.mlp.hidden_width *= 2;
   }
 }
@@ -106,12 +115,10 @@ Architecture describe_gemma4_blocks(const ConfigReader& config, const char* clas
   LayerTypes types = read_layer_types(config, kSliding, [](int64_t layer) { return (layer + 1) % 6 == 0; });
   types.back() = kFull;  // as `transformers` makes it
 
-  Architecture model =
-      describe_gemma_variant(config, {.class_name = class_name, .head_norms = true}, types);
+  Architecture model = describe_gemma_variant(config, {.class_name = class_name, .head_norms = true}, types);
+  read_own_heads(config, types, model);
   for (int64_t layer = 0; BlockSpec & block : model.blocks) {
     AttentionSpec& attention = block.attention;
-    read_own_heads(config, layer, types[layer] == kFull, attention);
-    if (attention.values_are_keys) attention.qkv.names.resize(2);
     attention.scale = 1;
     attention.v_norm_epsilon = model.last_norm.epsilon;
     attention.own_rope = read_gemma4_rope(config, types[layer++], {attention.head_size, model.max_positions});
@@ -125,15 +132,19 @@ Architecture describe_gemma4_blocks(const ConfigReader& config, const char* clas
 
 Architecture describe_gemma4(const ConfigReader& given) {
   const ConfigReader config = with_gemma4_defaults(
-      given, R"("max_position_embeddings": 131072, "sliding_window": 512, "hidden_size_per_layer_input": 256)");
-  if (config.flag("enable_moe_block", false)) throw config.unsupported("enable_moe_block", "It has no mixtures of experts.");
+      given,
+      R"("max_position_embeddings": 131072, "sliding_window": 512, "hidden_size_per_layer_input": 256)");
+  if (config.flag("enable_moe_block", false))
+    throw config.unsupported("enable_moe_block", "It has no mixtures of experts.");
   Architecture model = describe_gemma4_blocks(config, "Gemma4ForCausalLM");
   add_layer_embeddings(config, model);
   return model;
 }
 
 Architecture describe_gemma4_unified(const ConfigReader& given) {
-  return describe_gemma4_blocks(with_gemma4_defaults(given, R"("max_position_embeddings": 262144, "sliding_window": 1024)"), "Gemma4UnifiedForCausalLM");
+  return describe_gemma4_blocks(
+      with_gemma4_defaults(given, R"("max_position_embeddings": 262144, "sliding_window": 1024)"),
+      "Gemma4UnifiedForCausalLM");
 }
 
 }  // namespace strata::models

@@ -39,8 +39,10 @@ struct Carried {
 std::vector<CarriedTensor> open_carried_tensors(const std::filesystem::path& path);
 
 constexpr char kProcessorTemplateName[] = "chat_template.json";
+constexpr char kTekkenName[] = "tekken.json";
 constexpr const char* kProcessorFileNames[] = {"preprocessor_config.json", "processor_config.json",
-                                               "video_preprocessor_config.json", kProcessorTemplateName};
+                                               "video_preprocessor_config.json", kProcessorTemplateName,
+                                               kTekkenName};
 
 // The contents of those that the folder has, by name.
 std::map<std::string, std::string> read_processor_files(const std::filesystem::path& folder);

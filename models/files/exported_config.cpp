@@ -1,6 +1,7 @@
 #include "models/files/exported_config.h"
 
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "core/error.h"
@@ -38,7 +39,7 @@ Json rope_section(const Json& config) {
 
 // Version 4 ignores rope_parameters and fills in no defaults. Version 5 reads both spellings, so the older
 // one serves both, with every value stated.
-void spell_rope(Json& config) {
+void spell_rope(Json& config, int64_t max_positions) {
   Json scaling = rope_section(config);
   copy_if_set(scaling, "rope_theta", config);
   scaling = without(scaling, {"rope_theta", "partial_rotary_factor"});
@@ -46,9 +47,7 @@ void spell_rope(Json& config) {
   scaling.set("rope_type", type);
   if (scaling.find("type") != nullptr) scaling.set("type", type);  // version 4 prefers it
   if (type == "llama3" || type == "yarn") {
-    const std::string_view family = text_at(config, "model_type");
-    const double usual = family == "llama" ? 2048 : family == "mistral" ? 131072 : 32768;
-    const double positions = number_at(config, "max_position_embeddings", usual);
+    const auto positions = static_cast<double>(max_positions);
     constexpr std::string_view kContext = "original_max_position_embeddings";
     const double context = number_at(config, kContext, number_at(scaling, kContext, positions));
     scaling.set(kContext, static_cast<int64_t>(context));
@@ -59,49 +58,29 @@ void spell_rope(Json& config) {
   config = without(config, {"rope_parameters"});
 }
 
-// What exporting needs to know of a built-in family.
-struct FamilyKeys {
-  std::string_view model_type;
-  bool has_window = false, has_layer_types = false;
-  bool has_plain_rope = true;  // one RoPE of whole heads, which `transformers` 4 knows too
-};
-
-constexpr FamilyKeys kFamilyKeys[] = {{"gpt2", false, false, false},
-                                      {"llama"},
-                                      {"granite"},
-                                      {"olmo2"},
-                                      {"mistral", true},
-                                      {"ministral3", true, false, false},
-                                      {"phi3", true, false, false},
-                                      {"lfm2", false, true},
-                                      {"qwen3_5_text", false, true, false},
-                                      {"qwen2", true, true},
-                                      {"qwen3", true, true},
-                                      {"gemma2", true, true},
-                                      {"smollm3", true, true},
-                                      {"gemma3_text", true, true, false},
-                                      {"gemma4_text", true, true, false}, {"gemma4_unified_text", true, true, false},
-                                      {"olmo3", true, true, false}};
+bool is_padding_outside(const Json& config) {
+  const Json& text = config.find("text_config") != nullptr ? *config.find("text_config") : config;
+  const double padding = number_at(config, "pad_token_id", 0),
+               vocabulary = number_at(text, "vocab_size", INFINITY);
+  return padding >= vocabulary || padding < -vocabulary;
+}
 
 // Keys that had no part in training, but with which `transformers` would refuse the model or run another.
-std::vector<std::string_view> harmful_keys(const Json& config, const FamilyKeys& own) {
-  const std::string_view family = own.model_type;
-  std::vector<std::string_view> keys = {
-      "auto_map",  // names Python files that the export does not have
-      // The generation cache obeys these in every family, and would forget tokens.
-      "attention_chunk_size", "kv_sharing_modes",
-      // Version 0.1 trained as if these were absent.
-      "is_encoder_decoder", "pruned_heads", "configuration_files"};
-  if (!family.starts_with("gemma4")) keys.insert(keys.end(), {"num_kv_shared_layers", "per_layer_config"});
+std::vector<std::string_view> harmful_keys(const Json& config, const ConfigUse& use) {
+  std::vector<std::string_view> keys = {"auto_map"};  // names Python files that the export does not have
+  for (const char* key :
+       {// The generation cache obeys these in every family, and would forget tokens.
+        "attention_chunk_size", "kv_sharing_modes", "num_kv_shared_layers", "sliding_window", "layer_types",
+        // Version 0.1 trained as if these were absent.
+        "is_encoder_decoder", "per_layer_config", "pruned_heads", "configuration_files"}) {
+    if (!use.keys.contains(key)) keys.emplace_back(key);
+  }
   if (const Json* causal = config.find("is_causal"); causal != nullptr && causal->dump() != "true")
     keys.emplace_back("is_causal");
-  if (!own.has_window) keys.emplace_back("sliding_window");
-  if (!own.has_layer_types) keys.emplace_back("layer_types");  // even a null turns mistral into ministral
-  if (family == "gpt2") return keys;
-  const double padding = number_at(config, "pad_token_id", 0),
-               vocabulary = number_at(config, "vocab_size", 1);
-  if (padding >= vocabulary || padding < -vocabulary) keys.emplace_back("pad_token_id");
-  if (family == "llama" && number_at(config, "initializer_range", 0) > 1)
+  if (member_at(config, "layer_types").is_null())
+    keys.emplace_back("layer_types");  // a null turns mistral into ministral
+  if (use.keys.contains("pad_token_id") && is_padding_outside(config)) keys.emplace_back("pad_token_id");
+  if (text_at(config, "model_type") == "llama" && number_at(config, "initializer_range", 0) > 1)
     keys.emplace_back("initializer_range");
   return keys;
 }
@@ -128,7 +107,7 @@ void add_end_tokens(const Json& object, Json::Array& ids) {
 
 }  // namespace
 
-Json exported_config(const Json& config, DType dtype) {
+Json exported_config(const Json& config, const ConfigUse& use, DType dtype) {
   Json exported = without(config, {"transformers_weights"});  // the export may be sharded otherwise
   // Version 5 reads dtype, and most releases of 4 only torch_dtype.
   const char* name = dtype == DType::f32 ? "float32" : dtype == DType::bf16 ? "bfloat16" : "float16";
@@ -136,16 +115,13 @@ Json exported_config(const Json& config, DType dtype) {
 
   if (Json text = member_at(config, "text_config"); text.object() != nullptr) {
     for (const char* key : {"bos_token_id", "eos_token_id"}) copy_if_set(config, key, text);
-    exported.set("text_config", exported_config(text, dtype));
+    exported.set("text_config", exported_config(text, use, dtype));
     return without(exported, {"auto_map"});
   }
 
-  // A family that a program brought may give any key a meaning of its own, but its RoPE is read as theirs is.
-  const std::string_view family = text_at(config, "model_type");
-  const auto* own = std::ranges::find(kFamilyKeys, family, &FamilyKeys::model_type);
-  const bool is_built_in = own != std::end(kFamilyKeys);
-  if (is_built_in) exported = without(exported, harmful_keys(config, *own));
-  if (!is_built_in || own->has_plain_rope) spell_rope(exported);
+  if (use.is_built_in) exported = without(exported, harmful_keys(config, use));
+  if (use.defaults_padding && exported.find("pad_token_id") == nullptr) exported.set("pad_token_id", Json());
+  if (use.has_plain_rope) spell_rope(exported, use.max_positions);
   return exported;
 }
 
@@ -154,7 +130,8 @@ Json exported_generation_config(const Json& config, const std::filesystem::path&
   Json generation = read_generation_config(source_folder, config);
   if (!keeps_token_ids) generation = without(generation, {std::begin(kTokenIdKeys), std::end(kTokenIdKeys)});
   for (const char* key : {"bos_token_id", "pad_token_id"}) {
-    if (generation.find(key) == nullptr) copy_if_set(config, key, generation);
+    const bool is_no_token = key == std::string_view("pad_token_id") && is_padding_outside(config);
+    if (generation.find(key) == nullptr && !is_no_token) copy_if_set(config, key, generation);
   }
   Json::Array ends;
   add_end_tokens(config, ends);

@@ -6,11 +6,12 @@
 
 #include "core/dtype.h"
 #include "core/json.h"
+#include "models/config_use.h"
 
 namespace strata::models {
 
 // config.json, spelt so that `transformers` 4 and 5 both build the model that Strata built from `config`.
-Json exported_config(const Json& config, DType dtype);
+Json exported_config(const Json& config, const ConfigUse& use, DType dtype);
 
 // generation_config.json: that of `source_folder`, with the end tokens of `config` too. Once this file
 // exists, `transformers` takes the end tokens from it alone. Unless `keeps_token_ids`, every id is the

@@ -30,10 +30,11 @@ std::vector<Entry> list_entries(std::span<const Parameter> parameters, DType dty
                                 std::string_view prefix = {}) {
   std::vector<Entry> entries;
   for (const Parameter& parameter : parameters) {
+    const DType own = parameter.is_stored_in_fp32 ? DType::f32 : dtype;
     entries.push_back({.stored = {.name = std::string(prefix) + carried.spelling.spell(parameter.name),
-                                  .type = safetensors_type_of(dtype),
+                                  .type = safetensors_type_of(own),
                                   .shape = parameter.stored_shape(),
-                                  .bytes = parameter.elements() * size_of(dtype)},
+                                  .bytes = parameter.elements() * size_of(own)},
                        .parameter = &parameter});
   }
   for (const CarriedTensor& tensor : carried.tensors) entries.push_back({tensor.stored, nullptr, &tensor});
@@ -52,7 +53,7 @@ void write_parameter(const Parameter& parameter, DType dtype, const ReadParamete
 }
 
 // Readers map the data and the format allows no gaps, so wider elements come first to keep all aligned.
-void write_shard(const fs::path& path, Shard shard, DType dtype, const ReadParameter& read) {
+void write_shard(const fs::path& path, Shard shard, const ReadParameter& read) {
   std::vector<Entry> entries(shard.begin(), shard.end());
   std::ranges::stable_sort(entries, std::greater(), [](const Entry& entry) {
     int64_t element_bytes = entry.stored.bytes;
@@ -64,8 +65,9 @@ void write_shard(const fs::path& path, Shard shard, DType dtype, const ReadParam
   File file = File::create(path);
   file.write(make_safetensors_header(tensors));
   for (const Entry& entry : entries) {
-    entry.carried != nullptr ? copy_bytes(*entry.carried, entry.stored.bytes, file)
-                             : write_parameter(*entry.parameter, dtype, read, file);
+    entry.carried != nullptr
+        ? copy_bytes(*entry.carried, entry.stored.bytes, file)
+        : write_parameter(*entry.parameter, float_dtype_of(entry.stored.type).value(), read, file);
   }
   file.sync();
 }
@@ -124,12 +126,12 @@ void write_weights(const fs::path& folder, const ModelExport& model, DType dtype
 
   const std::vector<Entry> entries = list_entries(model.parameters, dtype, model.carried);
   const std::vector<Shard> shards = split_into_shards(entries, model.shard_bytes);
-  if (shards.size() == 1) return write_shard(folder / kWeightsName, shards[0], dtype, read);
+  if (shards.size() == 1) return write_shard(folder / kWeightsName, shards[0], read);
   Json::Object weight_map;
   int64_t total_bytes = 0;
   for (size_t i = 0; i < shards.size(); ++i) {
     const std::string name = fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
-    write_shard(folder / name, shards[i], dtype, read);
+    write_shard(folder / name, shards[i], read);
     for (const Entry& entry : shards[i]) {
       weight_map.emplace_back(entry.stored.name, name);
       total_bytes += entry.stored.bytes;
@@ -169,7 +171,7 @@ DType write_model(const fs::path& folder, const ModelExport& model, const ReadPa
   const bool overflows = model.dtype == DType::f16 && !fits_f16(model.parameters, read);
   const DType dtype = overflows ? DType::f32 : model.dtype;
   write_weights(folder, model, dtype, read);
-  const Json config = exported_config(model.config, dtype);
+  const Json config = exported_config(model.config, model.config_use, dtype);
   write_file_atomically(folder / "config.json", config.dump(2) + "\n");
   const Json generation = exported_generation_config(config, folder, /*keeps_token_ids=*/true);
   write_file_atomically(folder / "generation_config.json", generation.dump(2) + "\n");

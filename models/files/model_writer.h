@@ -8,6 +8,7 @@
 
 #include "core/dtype.h"
 #include "core/json.h"
+#include "models/config_use.h"
 #include "models/files/carried.h"
 
 namespace strata::models {
@@ -30,6 +31,7 @@ struct ModelExport {
   DType dtype = DType::f32;
   int64_t shard_bytes = int64_t{5'000'000'000};
   Carried carried;
+  ConfigUse config_use;
 };
 
 // Writes both configs and safetensors weights into an existing folder, in bounded memory, and syncs them.

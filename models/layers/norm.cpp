@@ -4,13 +4,15 @@
 
 namespace strata::models {
 
-Norm::Norm(const NormSpec& spec, int64_t width, UnitGroups& groups)
+Norm::Norm(const NormSpec& spec, int64_t width, UnitGroups& groups, bool is_stored_in_fp32)
     : kind_(spec.kind == NormSpec::Kind::rms ? ops::NormKind::rms : ops::NormKind::layer),
       epsilon_(static_cast<float>(spec.epsilon)),
       offset_(static_cast<float>(spec.offset)),
       width_(width),
-      weight_(
-          groups.declare(kNorms, {Piece::whole({spec.name + ".weight", {width}, {.mean = 1 - offset_}})})) {
+      weight_(groups.declare(kNorms, {Piece::whole({.name = spec.name + ".weight",
+                                                    .shape = {width},
+                                                    .initializer = {.mean = 1 - offset_},
+                                                    .is_stored_in_fp32 = is_stored_in_fp32})})) {
   if (kind_ == ops::NormKind::layer)
     bias_ = groups.declare(kNorms, {Piece::whole({spec.name + ".bias", {width}})});
 }

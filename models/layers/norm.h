@@ -8,7 +8,7 @@ namespace strata::models {
 // Normalises each run of `width` columns.
 class Norm {
  public:
-  Norm(const NormSpec& spec, int64_t width, UnitGroups& groups);
+  Norm(const NormSpec& spec, int64_t width, UnitGroups& groups, bool is_stored_in_fp32 = false);
 
   // An RMS norm without weights.
   Norm(double epsilon, int64_t width) : epsilon_(static_cast<float>(epsilon)), offset_(1), width_(width) {}

@@ -199,23 +199,22 @@ void SelfAttention::backward_weights(const UnitContext& context, ConstTensor x, 
   out_.backward_weights(context, context[gated_], dy);
 }
 
-// The cache is [sequence_length, k + v].
+// The cache is a ring of [cache_rows, k + v]: attention does not depend on the order of its keys.
 void SelfAttention::use_cache(const UnitContext& context) const {
-  const int64_t added = context.batch.real_tokens, all = context.cached_tokens + added;
-  const Tensor cache = Tensor::matrix(context.cache, context.shape.dtype, all, 2 * kv_width_);
+  const int64_t rows = cache_rows(context.shape), all = context.cached_tokens + context.batch.real_tokens;
+  const Tensor cache = Tensor::matrix(context.cache, context.shape.dtype, std::min(rows, all), 2 * kv_width_);
   const Tensor keys = cache.slice_columns(0, kv_width_), values = cache.slice_columns(kv_width_, kv_width_);
   const auto [q, k, v] = heads(context);
-  context.launch(
-      ops::Convert{.x = k.slice_rows(0, added), .y = keys.slice_rows(context.cached_tokens, added)});
-  context.launch(
-      ops::Convert{.x = v.slice_rows(0, added), .y = values.slice_rows(context.cached_tokens, added)});
-  if (context.cached_tokens == 0) return;
-  const int64_t seen = shape_.window > 0 ? std::min(shape_.window, all) : all;
-  context.launch(ops::CachedAttention{.shape = shape_,
-                                      .q = q.slice_rows(0, 1),
-                                      .k = keys.slice_rows(all - seen, seen),
-                                      .v = values.slice_rows(all - seen, seen),
-                                      .y = context[mixed_].slice_rows(0, 1)});
+  for (int64_t token = std::max(context.cached_tokens, all - rows); token < all;) {
+    const int64_t from = token - context.cached_tokens, to = token % rows,
+                  count = std::min(all - token, rows - to);
+    context.launch(ops::Convert{.x = k.slice_rows(from, count), .y = keys.slice_rows(to, count)});
+    context.launch(ops::Convert{.x = v.slice_rows(from, count), .y = values.slice_rows(to, count)});
+    token += count;
+  }
+  if (context.cached_tokens > 0)
+    context.launch(
+        ops::CachedAttention{shape_, q.slice_rows(0, 1), keys, values, context[mixed_].slice_rows(0, 1)});
 }
 
 }  // namespace strata::models

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "models/layers/attention_input.h"
@@ -16,7 +17,7 @@ class SelfAttention final : public Sublayer {
 
   double flops_per_token(int64_t sequence_length) const override;
   int64_t cache_bytes(const BatchShape& shape) const override {
-    return shape.sequence_length * 2 * kv_width_ * size_of(shape.dtype);
+    return cache_rows(shape) * 2 * kv_width_ * size_of(shape.dtype);
   }
 
   void forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const override;
@@ -32,6 +33,9 @@ class SelfAttention final : public Sublayer {
     ConstTensor q, k, v;
   };
 
+  int64_t cache_rows(const BatchShape& shape) const {
+    return shape_.window > 0 ? std::min(shape_.window, shape.sequence_length) : shape.sequence_length;
+  }
   void declare_inputs(const AttentionSpec& spec, const BlockParts& parts);
   Heads heads(const UnitContext& context) const;
   void attend(const UnitContext& context) const;  // from projected_ to mixed_

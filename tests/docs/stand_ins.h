@@ -57,7 +57,8 @@ constexpr HubModel kHubModels[] = {
     {"Qwen/Qwen3-8B", "qwen3", true},
     {"Qwen/Qwen3-32B", "qwen3", true},
     {"Qwen/Qwen3.5-4B", "qwen3_5_text", true, ", linear_key_head_dim: 4, linear_value_head_dim: 4"},
-    {"google/gemma-4-E2B-it", "gemma4_text", true, ", global_head_dim: 8, hidden_size_per_layer_input: 4, vocab_size_per_layer_input: 300"},
+    {"google/gemma-4-E2B-it", "gemma4_text", true,
+     ", global_head_dim: 8, hidden_size_per_layer_input: 4, vocab_size_per_layer_input: 300"},
 };
 
 // The `job.yaml` of a page until it shows a whole job, and what a part of a job is laid over.

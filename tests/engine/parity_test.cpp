@@ -61,6 +61,19 @@ TEST_P(Parity, CachedKeysGiveTheLogitsOfTheWholeSequence) {
   for (size_t i = 0; i < whole.size(); ++i) EXPECT_NEAR(cached[i], whole[i], 1e-4);
 }
 
+TEST(Export, KeepsTheDeltaRulesRatesInFp32) {
+  const TemporaryFolder folder;
+  Job job = with(reference_job("qwen3_5"), "train.steps: 1, export.dtype: bf16");
+  job.output = folder.path() / "run";
+  Outcome outcome;
+  train(job, {.hub = {.offline = true}, .cache_folder = folder.path() / "cache"}, outcome);
+  const WeightFile file = open_weight_file(job.output / "model" / kWeightsName);
+  for (const StoredTensor& tensor : file.tensors) {
+    const bool is_wide = tensor.name.ends_with("A_log") || tensor.name.ends_with("linear_attn.norm.weight");
+    EXPECT_EQ(tensor.type, is_wide ? "F32" : "BF16") << tensor.name;
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(NewerFamilies, Parity,
                          testing::Combine(testing::ValuesIn(kBackEnds), testing::ValuesIn(kNewerFamilies)),
                          [](const auto& info) {

@@ -67,17 +67,60 @@ TEST(Families, HaveThePublishedParameterCounts) {
 
 // The counts are those of the models that transformers builds from these configs.
 TEST(Families, DefaultToTheSizesOfTransformers) {
-  const std::pair<const char*, int64_t> rows[] = {{"qwen3_5_text", 8'953'803'264}, {"gemma2", 2'614'341'888}, {"gemma3_text", 2'628'658'432}, {"gemma4_text", 5'077'177'886}, {"gemma4_unified_text", 3'010'758'430}, {"ministral3", 8'489'553'920}, {"phi3", 3'821'079'552}, {"lfm2", 2'705'497'600}, {"olmo2", 6'888'624'128}, {"olmo3", 6'888'624'128}, {"granite", 6'738'415'616}, {"smollm3", 3'075'098'624}};
+  const std::pair<const char*, int64_t> rows[] = {{"qwen3_5_text", 8'953'803'264},
+                                                  {"gemma2", 2'614'341'888},
+                                                  {"gemma3_text", 2'628'658'432},
+                                                  {"gemma4_text", 5'077'177'886},
+                                                  {"gemma4_unified_text", 3'010'758'430},
+                                                  {"ministral3", 8'489'553'920},
+                                                  {"phi3", 3'821'079'552},
+                                                  {"lfm2", 2'705'497'600},
+                                                  {"olmo2", 6'888'624'128},
+                                                  {"olmo3", 6'888'624'128},
+                                                  {"granite", 6'738'415'616},
+                                                  {"smollm3", 3'075'098'624}};
   Reporter reporter;
   for (const auto& [family, count] : rows)
-    EXPECT_EQ(build_model(Json::Object{{"model_type", family}}, "", ConfigOrigin::job, reporter).parameter_count(), count) << family;
+    EXPECT_EQ(
+        build_model(Json::Object{{"model_type", family}}, "", ConfigOrigin::job, reporter).parameter_count(),
+        count)
+        << family;
+}
+
+TEST(Families, ExportNoPaddingWhereTheDefaultIsOutsideTheVocabulary) {
+  const Model model = build("smollm3");
+  EXPECT_TRUE(mentions(exported_config(model.config, model.config_use, DType::f32).dump(),
+                       {R"("pad_token_id":null)"}));
+  EXPECT_EQ(exported_generation_config(model.config, "/nonexistent", true).find("pad_token_id"), nullptr);
+}
+
+TEST(Families, OfAProgramKeepTheKeysThatOnlyItUnderstands) {
+  const Json config = Json::parse(
+      R"({"model_type": "granite", "sliding_window": 4, "rope_parameters": {"full_attention": {"rope_theta": 9}}})",
+      "");
+  const Family own = {"granite", [](const Config&) { return *build("gemma3_text").architecture; }};
+  Reporter reporter;
+  const Model model = build_model(config, "", ConfigOrigin::file, reporter, {&own, 1});
+  EXPECT_TRUE(
+      mentions(exported_config(model.config, model.config_use, DType::f32).dump(),
+               {R"("sliding_window":4)", R"("rope_parameters":{"full_attention":{"rope_theta":9}})"}));
+}
+
+TEST(Families, CacheOnlyAWindowsKeys) {
+  const ModelCost cost =
+      build("gemma2", R"("sliding_window": 8, "head_dim": 4)").cost({.tokens = 64, .sequence_length = 64});
+  EXPECT_EQ(cost.units[1].cache_bytes, 8 * 2 * 8 * 4);
+  EXPECT_EQ(cost.units[2].cache_bytes, 64 * 2 * 8 * 4);
 }
 
 TEST(Families, LimitTheTensorDegreeByEveryLayer) {
-  const std::string linear = R"("num_key_value_heads": 4, "linear_num_key_heads": 6, "linear_num_value_heads": 6)";
+  const std::string linear =
+      R"("num_key_value_heads": 4, "linear_num_key_heads": 6, "linear_num_value_heads": 6)";
   EXPECT_EQ(build("qwen3_5_text", linear).most_tensor_ranks(), 6);
   EXPECT_EQ(build("qwen3_5_text", linear + R"(, "full_attention_interval": 2)").most_tensor_ranks(), 2);
-  EXPECT_EQ(build("gemma4_text", R"("attention_k_eq_v": true, "num_global_key_value_heads": 1)").most_tensor_ranks(), 1);
+  EXPECT_EQ(build("gemma4_text", R"("attention_k_eq_v": true, "num_global_key_value_heads": 1)")
+                .most_tensor_ranks(),
+            1);
 }
 
 TEST(Families, ReadWindowsAsTransformersDoes) {
@@ -155,6 +198,8 @@ TEST(Families, RefuseByName) {
       {"gemma4_text", R"("num_kv_shared_layers": 1)", "num_kv_shared_layers"},
       {"gemma4_text", R"("per_layer_config": {"02": {"intermediate_size": 8}})", "intermediate_size"},
       {"gemma4_text", R"("vocab_size_per_layer_input": 49)", "vocab_size_per_layer_input"},
+      {"gemma4_text", R"("per_layer_config": {"": {}})", "is not the number of a layer"},
+      {"gemma4_text", R"("per_layer_config": {"3": {}})", "from 0 to 2"},
       {"ministral3", R"("rope_parameters": {"rope_theta": 5})", "llama_4_scaling_beta"},
       {"phi3", R"("rope_scaling": {"type": "longrope", "short_factor": [1]})", "short_factor"},
       {"lfm2", R"("full_attn_idxs": ["1"])", "full_attn_idxs"},
@@ -252,7 +297,7 @@ TEST(ExportedConfig, SpellsRopeForBothVersionsOfTransformers) {
   for (const auto& [family, keys, theta, scaling] : rows) {
     SCOPED_TRACE(keys);
     const Model trained = build(family, keys);
-    const Json config = exported_config(trained.config, DType::f32);
+    const Json config = exported_config(trained.config, trained.config_use, DType::f32);
     const auto written = [&](const char* key) {
       return config.find(key) ? config.find(key)->dump() : "absent";
     };
@@ -269,8 +314,8 @@ TEST(ExportedConfig, OfARunWithANullTruncateMeansWhatWasTrained) {
   const Model trained =
       build("llama", R"("rope_scaling": {"type": "yarn", "factor": 4, "truncate": null})", ConfigOrigin::run);
   Reporter reporter;
-  const Model reread =
-      build_model(exported_config(trained.config, DType::f32), "", ConfigOrigin::file, reporter);
+  const Model reread = build_model(exported_config(trained.config, trained.config_use, DType::f32), "",
+                                   ConfigOrigin::file, reporter);
   EXPECT_EQ(reread.ropes.at(0), trained.ropes.at(0));
 }
 
@@ -289,8 +334,9 @@ TEST(ExportedConfig, LeavesOutWhatOnlyTransformersWouldObey) {
               {"llama", "initializer_range", "2", false},
               {"llama", "transformers_weights", R"("model.safetensors")", false}};
   for (const auto& [family, key, value, is_kept] : rows) {
-    const Json config = build(family, fmt::format(R"("{}": {})", key, value)).config;
-    EXPECT_EQ(exported_config(config, DType::f32).find(key) != nullptr, is_kept) << family << " " << key;
+    const Model model = build(family, fmt::format(R"("{}": {})", key, value));
+    EXPECT_EQ(exported_config(model.config, model.config_use, DType::f32).find(key) != nullptr, is_kept)
+        << family << " " << key;
   }
 }
 
