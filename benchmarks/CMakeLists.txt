@@ -1,5 +1,7 @@
-add_executable(cuda_attention cuda_attention.cpp)
-target_link_libraries(cuda_attention PRIVATE strata_cuda_loader)
+foreach(program cuda_attention cuda_recurrences)
+  add_executable(${program} ${program}.cpp)
+  target_link_libraries(${program} PRIVATE strata_cuda_loader)
+endforeach()
 
 add_executable(kernel_times kernel_times.cpp)
 target_link_libraries(kernel_times PRIVATE strata_engine strata_launcher)

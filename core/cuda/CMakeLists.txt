@@ -77,12 +77,12 @@ function(strata_cuda_sources)
 endfunction()
 
 strata_cuda_sources(
-  arenas.cpp blas.cpp cuda_device.cpp cuda_stream.cpp requirements.cpp
+  arenas.cpp blas.cpp cuda_device.cpp cuda_stream.cpp requirements.cpp delta/chunked.cu delta/recurrent.cu
   kernels/cross_entropy.cu kernels/elementwise.cu kernels/embedding.cu kernels/linear.cpp kernels/norm.cu
   kernels/convolution.cu kernels/gated_delta.cu kernels/lora.cu kernels/sums.cu kernels/weights.cu)
 
 # Registers are allotted anew for each GPU, so this target checks the kernels that use most for spills on all of them.
-add_library(kernels_on_all_gpus OBJECT EXCLUDE_FROM_ALL attention/fused.cu kernels/lora.cu)
+add_library(kernels_on_all_gpus OBJECT EXCLUDE_FROM_ALL attention/fused.cu delta/chunked.cu kernels/lora.cu)
 target_compile_options(kernels_on_all_gpus PRIVATE ${nvcc_options})
 target_link_libraries(kernels_on_all_gpus PRIVATE strata_core)
 set_target_properties(kernels_on_all_gpus PROPERTIES CUDA_ARCHITECTURES "${all_architectures}"

@@ -127,6 +127,7 @@ template <int kRows, int kColumns>
 struct RoundedFragment {
   uint32_t pairs[kRows / 8][kColumns / 8];
 
+  RoundedFragment() = default;
   __device__ __forceinline__ explicit RoundedFragment(Fragment<kRows, kColumns>& x) {
     x.for_each([&](float value, int i, int j) {
       if (j % 2 == 0) pairs[i][j / 2] = pack_as<Bf16>(Floats<2>{{value, x.own[i][j + 1]}}).words[0];

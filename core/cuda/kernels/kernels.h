@@ -50,11 +50,14 @@ void preload_elementwise();
 // convolution.cu
 void run(const ops::Convolution& op, const LaunchContext& context);
 void run(const ops::ConvolutionBackward& op, const LaunchContext& context);
+int64_t scratch_bytes(const ops::ConvolutionBackward& op, const Gpu& gpu);
 void preload_convolution();
 
 // gated_delta.cu
 void run(const ops::GatedDelta& op, const LaunchContext& context);
 void run(const ops::GatedDeltaBackward& op, const LaunchContext& context);
+int64_t scratch_bytes(const ops::GatedDelta& op, const Gpu& gpu);
+int64_t scratch_bytes(const ops::GatedDeltaBackward& op, const Gpu& gpu);
 void preload_gated_delta();
 
 // ../attention/cached.cu

@@ -1,0 +1,126 @@
+#pragma once
+
+// Strips of 16 rows in a warp's registers, and their products with parts of tiles in shared memory.
+
+#include "core/cuda/warp_products.cuh"
+
+namespace strata::cuda::delta {
+
+template <int kColumns>
+using Strip = Fragment<16, kColumns>;
+
+template <int kColumns>
+using RoundedStrip = RoundedFragment<16, kColumns>;
+
+// What was own[i][j] before rounding.
+template <int kColumns>
+__device__ __forceinline__ float value_of(const RoundedStrip<kColumns>& x, int i, int j) {
+  return unpack(Pack<Bf16, 2>{{x.pairs[i][j / 2]}})[j % 2];
+}
+
+// scales: [kColumns], in shared memory.
+template <int kColumns>
+__device__ __forceinline__ void scale_columns(Strip<kColumns>& x, const float* scales) {
+#pragma unroll
+  for (int j = 0; j < x.kOwnColumns; j += 2) {
+    const Floats<2> pair = load<2>(scales + x.column(j));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) x.own[i / 2][j + i % 2] *= pair[i % 2];
+  }
+}
+
+// The four quarters of 16 x 16 elements, each transposed or not: the left two first, or the upper two.
+template <bool kTransposed, bool kLeftFirst, typename Tile>
+__device__ __forceinline__ void load_quarters(uint32_t (&quarters)[4], Tile& tile, int row, unsigned column) {
+  const int lane = lane_index(), fast = lane / 8 % 2, slow = lane / 16;
+  const auto pack = static_cast<int>(column % kPanelColumns / kBf16Pack) + (kLeftFirst ? slow : fast);
+  load_matrices<kTransposed>(
+      quarters, tile.panels[column / kPanelColumns].at(row + 8 * (kLeftFirst ? fast : slow), lane % 8, pack));
+}
+
+enum class As : uint8_t { is, transposed };
+
+// The strip whose first element is the tile's at (row, column), both multiples of 16.
+template <int kColumns, As kAs, typename Tile>
+__device__ __forceinline__ RoundedStrip<kColumns> strip_of(Tile& tile, int row, int column) {
+  constexpr bool transposed = kAs == As::transposed;
+  RoundedStrip<kColumns> strip;
+#pragma unroll
+  for (int j = 0; j < kColumns; j += 16) {
+    uint32_t quarters[4];
+    load_quarters<transposed, !transposed>(quarters, tile, row + (transposed ? j : 0),
+                                           column + (transposed ? 0 : j));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) strip.pairs[i % 2][j / 8 + i / 2] = quarters[i];
+  }
+  return strip;
+}
+
+// Which elements of a square tile count. The diagonal belongs to the lower part.
+enum class Part : uint8_t { whole, lower, upper };
+
+template <Part kPart>
+__device__ __forceinline__ bool is_in(int row, int column) {
+  return kPart == Part::whole || (kPart == Part::lower) == (column <= row);
+}
+
+// c += a b, where b or its transpose is what starts at (row, column) of the tile.
+template <As kAs, Part kPart = Part::whole, int kColumns, int kDepth, typename Tile>
+__device__ __forceinline__ void multiply(Strip<kColumns>& c, const RoundedStrip<kDepth>& a, Tile& tile,
+                                         int row = 0, int column = 0) {
+  constexpr bool transposed = kAs == As::transposed;
+  const auto counts = [](int k, int n) { return transposed ? is_in<kPart>(n, k) : is_in<kPart>(k, n); };
+#pragma unroll
+  for (int k = 0; k < kDepth; k += 16) {
+    const uint32_t left[4] = {a.pairs[0][k / 8], a.pairs[1][k / 8], a.pairs[0][k / 8 + 1],
+                              a.pairs[1][k / 8 + 1]};
+#pragma unroll
+    for (int n = 0; n < kColumns; n += 16) {
+      if (k != n && !counts(k, n)) continue;
+      uint32_t right[4];
+      load_quarters<!transposed, !transposed>(right, tile, row + (transposed ? n : k),
+                                              column + (transposed ? k : n));
+      if (kPart != Part::whole && k == n) {
+        const int own_k = c.column(0), own_n = c.row(0);
+        const uint32_t mask =
+            (counts(own_k, own_n) ? 0xffffU : 0) | (counts(own_k + 1, own_n) ? 0xffff0000U : 0);
+        right[0] &= mask;
+        right[3] &= mask;
+        right[counts(8, 0) ? 2 : 1] = 0;
+      }
+      multiply_add(&c.own[0][n / 4], &c.own[1][n / 4], left, right[0], right[1]);
+      multiply_add(&c.own[0][n / 4 + 2], &c.own[1][n / 4 + 2], left, right[2], right[3]);
+    }
+  }
+}
+
+// Transposes the 8 x 8 elements of which each lane has one pair.
+__device__ __forceinline__ uint32_t transpose_in_warp(uint32_t pair) {
+#ifdef __CUDA_ARCH__
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+#else
+  const int lane = lane_index(), source = lane % 4 * 8 + lane / 8, shift = lane / 4 % 2 * 16;
+  const uint32_t low = __shfl_sync(0xffffffffU, pair, source),
+                 high = __shfl_sync(0xffffffffU, pair, source + 4);
+  return (low >> shift & 0xffff) | (high >> shift) << 16;
+#endif
+}
+
+// Writes the transpose of x, but no row that `y` lacks.
+template <int kColumns>
+__device__ __forceinline__ void store_transposed(const RoundedStrip<kColumns>& x, const View<Bf16>& y,
+                                                 int first_row, int first_column) {
+  const int row = first_row + Strip<kColumns>::row(0), rows_left = static_cast<int>(y.rows) - row;
+  Bf16* to = y.row(row) + first_column + Strip<kColumns>::column(0);
+#pragma unroll
+  for (int j = 0; j < kColumns; j += 8, to += 8 * y.stride) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const Pack<Bf16, 2> pair{{transpose_in_warp(x.pairs[i][j / 8])}};
+      if (j < rows_left) store_pack(to + 8 * i, pair);
+    }
+  }
+}
+
+}  // namespace strata::cuda::delta
