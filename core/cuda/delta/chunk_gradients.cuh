@@ -106,7 +106,7 @@ class WarpGradients {
     }
 
     float through = 0;
-#pragma unroll
+#pragma unroll 1
     for (int i = 0; i < kSlice * kSize / kBf16Pack / kGradientThreads; ++i) {
       const int panel = i % 2, at = i / 2 * (kGradientThreads / kPanelPacks) + threadIdx.x / kPanelPacks;
       const auto state = unpack(shared_.state.panels[panel].packs[at][threadIdx.x % kPanelPacks]),
@@ -163,7 +163,8 @@ class WarpGradients {
   __device__ __forceinline__ void scale(TokenStrip& x) const {
     const Terms& terms = shared_.terms[0];
     x.for_each([&](float& each, int i, int j) {
-      each *= terms.k_scale[token(j)] * (token(j) <= row(i) ? terms.q_scale : terms.k_scale)[row(i)];
+      const float q_scale = terms.q_scale[row(i)], k_scale = terms.k_scale[row(i)];
+      each *= terms.k_scale[token(j)] * (token(j) <= row(i) ? q_scale : k_scale);
     });
   }
 

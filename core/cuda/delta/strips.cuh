@@ -32,10 +32,10 @@ __device__ __forceinline__ void scale_columns(Strip<kColumns>& x, const float* s
 // The four quarters of 16 x 16 elements, each transposed or not: the left two first, or the upper two.
 template <bool kTransposed, bool kLeftFirst, typename Tile>
 __device__ __forceinline__ void load_quarters(uint32_t (&quarters)[4], Tile& tile, int row, unsigned column) {
-  const int lane = lane_index(), fast = lane / 8 % 2, slow = lane / 16;
-  const auto pack = static_cast<int>(column % kPanelColumns / kBf16Pack) + (kLeftFirst ? slow : fast);
-  load_matrices<kTransposed>(
-      quarters, tile.panels[column / kPanelColumns].at(row + 8 * (kLeftFirst ? fast : slow), lane % 8, pack));
+  const unsigned lane = lane_index(), fast = lane / 8 % 2, slow = lane / 16;
+  const unsigned pack = column % kPanelColumns / kBf16Pack + (kLeftFirst ? slow : fast);
+  const unsigned own = (8 * (kLeftFirst ? fast : slow) + lane % 8) * kPanelPacks + (pack ^ lane % 8);
+  load_matrices<kTransposed>(quarters, &tile.panels[column / kPanelColumns].packs[row][0] + own);
 }
 
 enum class As : uint8_t { is, transposed };
