@@ -29,10 +29,12 @@ struct RecurrentTable {
     for (const DType dtype : dtypes) {
       std::string name = fmt::format("{}_{}_{}", op, label, name_of(dtype));
       const uint64_t seed = random_key(0, name);
-      cases.push_back({std::move(name), Remedy::none, [=](Device& device) {
-                         Trial trial(device, {dtype, layout, tokens, repeats}, seed);
-                         check(trial, details);
-                       }});
+      const bool is_product = op.starts_with("gated_delta") && dtype == DType::bf16;
+      cases.push_back(
+          {std::move(name), is_product ? Remedy::unfused_products : Remedy::none, [=](Device& device) {
+             Trial trial(device, {dtype, layout, tokens, repeats}, seed);
+             check(trial, details);
+           }});
     }
   }
 
@@ -48,7 +50,6 @@ void add_quick_recurrences(RecurrentTable& t) {
                 {.channels = 13, .taps = 3, .lengths = {5, 1, 4}, .bias = true, .gradients = accumulated});
   t.convolution("history", dense,
                 {.channels = 72, .taps = 4, .lengths = {1, 1, 1}, .silu = true, .history = true});
-  t.delta("head_128", dense, {.shape = {1, 1, 128, 128}, .lengths = {70, 1, 5}, .fused = true});
   t.delta("odd_grouped", misaligned, {.shape = {2, 4, 5, 7}, .lengths = {9, 1, 4}, .gradients = accumulated});
   t.delta("next_token", dense, {.shape = {1, 2, 128, 128}, .lengths = {1, 1}, .fused = true, .state = true});
 }
@@ -92,6 +93,7 @@ void add_delta_rules(RecurrentTable& t) {
   t.delta("groups_of_three", strided, {.shape = {2, 6, 16, 24}, .lengths = {67, 12}, .fused = true});
   t.delta("head_64", dense, {.shape = {1, 2, 64, 64}, .lengths = {3, 66}, .fused = true});
   t.delta("head_64_misaligned", misaligned, {.shape = {1, 1, 64, 64}, .lengths = {35}, .fused = true});
+  t.delta("head_128_grouped", dense, {.shape = {1, 2, 128, 128}, .lengths = {11, 1, 5}, .fused = true});
   t.delta("head_256", dense, {.shape = {1, 1, 256, 256}, .lengths = {34}});
   t.delta("wide_keys", strided, {.shape = {1, 1, 255, 3}, .lengths = {67}});
   t.delta("wide_values", misaligned, {.shape = {1, 1, 6, 201}, .lengths = {67}, .fused = true});
@@ -109,6 +111,24 @@ void add_delta_rules(RecurrentTable& t) {
   t.delta("prompt_of_whole_chunks", dense, {.shape = {1, 1, 16, 16}, .lengths = {64, 35}, .state = true});
   t.delta("next_token_odd", misaligned, {.shape = {2, 4, 5, 71}, .lengths = {1, 1, 3}, .state = true});
   t.delta("repeated", dense, {.shape = {1, 2, 8, 8}, .lengths = {35, 2}, .gradients = accumulated}, 6);
+}
+
+// A GPU's tensor cores take heads of 128 in bf16.
+void add_tensor_core_delta_rules(RecurrentTable& t, Depth depth) {
+  using enum Layout;
+  const ops::DeltaShape one{1, 1, 128, 128};
+  t.dtypes = {DType::bf16};
+  t.delta("head_128", dense, {.shape = one, .lengths = {70, 1, 5}, .fused = true});
+  if (depth == Depth::quick) return;
+  t.delta("head_128_groups", strided, {.shape = {2, 6, 128, 128}, .lengths = {3, 66}, .fused = true});
+  t.delta("head_128_edges", dense, {.shape = one, .lengths = {64, 63, 2, 1, 62, 128}, .decay = Decay::weak});
+  t.delta("head_128_strong_decay", dense, {.shape = one, .lengths = {140, 9}, .decay = Decay::strong});
+  t.delta("head_128_repeated_keys", dense,
+          {.shape = one, .lengths = {140}, .decay = Decay::weak, .keys = Keys::repeated});
+  t.delta("head_128_tiny_keys", dense, {.shape = one, .lengths = {40}, .keys = Keys::tiny});
+  t.delta("head_128_misaligned", misaligned, {.shape = one, .lengths = {9}});
+  // Long enough to be walked in parts, which meet inside a chunk.
+  t.delta("head_128_segments", dense, {.shape = one, .lengths = {150, 1, 60}, .decay = Decay::weak}, 5);
 }
 
 // Heads and channels are those of Qwen3.5.
@@ -138,6 +158,7 @@ std::vector<Case> recurrent_cases(Depth depth) {
     add_convolutions(table);
     add_delta_rules(table);
   }
+  if (depth != Depth::large) add_tensor_core_delta_rules(table, depth);
   return std::move(table.cases);
 }
 
