@@ -33,21 +33,30 @@ struct Shares {
 
 struct GradientsShared {
   KeyTile q, k;
-  SharedTile<kSlice, kSize> state, dstate;
-  SliceTile u, dy, dv;
+  StateTile state, dstate;
+  UpdateTile u;
+  SliceTile dy, dv;
   Terms terms[2];  // by turns
   float along[2][kHalves][kChunk];
 };
 
-// The sum over the four lanes that share a row, and over the eight that share a column.
+// The sum over the four lanes that share a row.
 __device__ __forceinline__ float row_total(float x) {
   return warp_reduce(x, Add{}, 4);
 }
 
-__device__ __forceinline__ float column_total(float x) {
+// Sums x over the eight lanes that share these eight columns. A lane gets the total of x[lane / 4].
+__device__ __forceinline__ float column_total(float (&x)[8]) {
 #pragma unroll
-  for (int distance = 4; distance < kWarpSize; distance *= 2) x += __shfl_xor_sync(0xffffffffU, x, distance);
-  return x;
+  for (int left = 4; left > 0; left /= 2) {
+    const bool upper = (lane_index() & 4 * left) != 0;
+#pragma unroll
+    for (int j = 0; j < left; ++j) {
+      const float low = x[j], high = x[j + left];
+      x[j] = (upper ? high : low) + __shfl_xor_sync(0xffffffffU, upper ? low : high, 4 * left);
+    }
+  }
+  return x[0];
 }
 
 // One warp's part of a chunk and key head.
@@ -64,28 +73,29 @@ class WarpGradients {
   __device__ __forceinline__ void add_token_terms(const RoundedStrip<kSlice>& dy,
                                                   const RoundedStrip<kSlice>& u, const Terms& terms,
                                                   Shares& shares) {
-    TokenStrip dy_u, u_dv;
-    multiply<As::transposed>(dy_u, dy, shared_.u, first_token());
-    multiply<As::transposed>(u_dv, u, shared_.dv, first_token());
-    float by_column[TokenStrip::kOwnColumns] = {}, dv_dot_u[2] = {};
+    float by_column[TokenStrip::kOwnColumns] = {};
     balance_[0] = balance_[1] = 0;
-    pairs_.for_each([&](float& sum, int i, int j) {
-      const float each =
-          terms.decay(row(i), token(j)) * (token(j) <= row(i) ? dy_u.own[i][j] : -u_dv.own[i][j]);
-      sum += each;
-      balance_[i] += each * value_of(products_, i, j);
-      by_column[j] -= each * value_of(products_, i, j);
-      if (token(j) == row(i)) dv_dot_u[i] = u_dv.own[i][j];
-    });
 #pragma unroll
-    for (int j = 0; j < TokenStrip::kOwnColumns; ++j) {
-      const float total = column_total(by_column[j]);
-      if (lane_index() < 4) shares.column_balance[strip()][token(j)] = total;
+    for (int first = 0; first < kChunk / kHalves; first += 16) {
+      const int left = first_token() + first;
+      Strip<16> dy_u, u_dv;
+      if (left <= first_row()) multiply<As::is>(dy_u, dy, shared_.u, 0, left);
+      if (left >= first_row()) multiply<As::transposed>(u_dv, u, shared_.dv, left);
+      dy_u.for_each([&](float lower, int i, int in_square) {
+        const int j = first / 4 + in_square;
+        const float upper = u_dv.own[i][in_square];
+        const float each = terms.decay(row(i), token(j)) * (token(j) <= row(i) ? lower : -upper);
+        pairs_.own[i][j] += each;
+        balance_[i] += each * value_of(products_, i, j);
+        by_column[j] -= each * value_of(products_, i, j);
+      });
+      if (left != first_row() || lane_index() % 4 != lane_index() / 8)
+        continue;  // it has no diagonal element
+      const bool odd = row(0) % 2 == 1;
+      shares.dv_dot_u[row(0)] = odd ? u_dv.own[0][1] : u_dv.own[0][0];
+      shares.dv_dot_u[row(1)] = odd ? u_dv.own[1][3] : u_dv.own[1][2];
     }
-    if (strip() / 2 != half() || lane_index() % 4 != lane_index() / 8)
-      return;  // it has no part of the diagonal
-    shares.dv_dot_u[row(0)] = dv_dot_u[0];
-    shares.dv_dot_u[row(1)] = dv_dot_u[1];
+    shares.column_balance[strip()][token(lane_index() / 4)] = column_total(by_column);
   }
 
   // Adds a slice's products with S and dS'.
@@ -107,10 +117,9 @@ class WarpGradients {
 
     float through = 0;
 #pragma unroll 1
-    for (int i = 0; i < kSlice * kSize / kBf16Pack / kGradientThreads; ++i) {
-      const int panel = i % 2, at = i / 2 * (kGradientThreads / kPanelPacks) + threadIdx.x / kPanelPacks;
-      const auto state = unpack(shared_.state.panels[panel].packs[at][threadIdx.x % kPanelPacks]),
-                 dstate = unpack(shared_.dstate.panels[panel].packs[at][threadIdx.x % kPanelPacks]);
+    for (unsigned at = threadIdx.x * kBf16Pack; at < kSlice * kSize; at += kGradientThreads * kBf16Pack) {
+      const auto state = load<kBf16Pack>(reinterpret_cast<const Bf16*>(&shared_.state) + at),
+                 dstate = load<kBf16Pack>(reinterpret_cast<const Bf16*>(&shared_.dstate) + at);
 #pragma unroll
       for (int j = 0; j < kBf16Pack; ++j) through += state[j] * dstate[j];
     }
@@ -183,13 +192,16 @@ class WarpGradients {
 
   // gradient += sign * diag(factors) left state^T, and terms += the dot product of each row of that with x's.
   __device__ __forceinline__ void add_state_product(KeyStrip& gradient, const RoundedStrip<kSlice>& left,
-                                                    SharedTile<kSlice, kSize>& state, const float* factors,
-                                                    float sign, KeyTile& x, float (&terms)[2]) const {
-    constexpr int at_once = 32;  // more would spill registers
+                                                    StateTile& state, const float* factors, float sign,
+                                                    KeyTile& x, float (&terms)[2]) const {
+    constexpr int at_once = 32;
     const float factor[2] = {sign * factors[row(0)], sign * factors[row(1)]};
     float dots[2] = {};
 #pragma unroll
     for (int first = 0; first < kSize / kHalves; first += at_once) {
+      // Tokens of other documents skip it. Here inside the loop, the branch also keeps the compiler from
+      // loading for all products at once, which spills registers.
+      if (__all_sync(0xffffffffU, factor[0] == 0 && factor[1] == 0)) continue;
       Strip<at_once> product;
       multiply<As::is>(product, left, state, 0, first_key() + first);
       const auto own_x = strip_of<at_once, As::is>(x, first_row(), first_key() + first);
@@ -229,8 +241,8 @@ class WarpGradients {
 // A block for each chunk and key head, which takes its value heads' slices in turn. The states load while the
 // tokens' vectors are multiplied, and the next vectors while the states are.
 __global__ void __launch_bounds__(kGradientThreads)
-    find_gradients(View<const Bf16> q, View<const Bf16> k, View<const Bf16> u, View<const Bf16> dy,
-                   View<const Bf16> dv, View<const Bf16> states, View<const Bf16> dstates,
+    find_gradients(View<const Bf16> q, View<const Bf16> k, View<const float> u, View<const Bf16> dy,
+                   View<const Bf16> dv, View<const float> states, View<const float> dstates,
                    View<const float> terms, Heads heads, View<Bf16> dq, View<Bf16> dk, View<float> shares) {
   constexpr int threads = kGradientThreads;
   auto& shared = *static_cast<GradientsShared*>(dynamic_shared_memory());
@@ -240,10 +252,10 @@ __global__ void __launch_bounds__(kGradientThreads)
   const int first_slice = static_cast<int>(blockIdx.x) * slices;  // of all records'
   const auto start_vectors = [&](int slice) {
     const int column = (key_head * slices + slice) * kSlice;
-    shared.u.start_load<threads>(u, token, column, kSlice);
+    start_load<threads>(shared.u, u, first_slice + slice);
     shared.dy.start_load<threads>(dy, token, column, kSlice);
     shared.dv.start_load<threads>(dv, token, column, kSlice);
-    start_load(shared.terms[slice & 1], terms, (first_slice + slice) / kSlices);
+    start_load<threads>(shared.terms[slice & 1], terms, (first_slice + slice) / kSlices);
   };
 
   shared.q.start_load<threads>(q, token, key_head * kSize, kSize);
@@ -253,10 +265,10 @@ __global__ void __launch_bounds__(kGradientThreads)
   WarpGradients warp(shared);
   for (int slice = 0; slice < slices; ++slice) {
     auto& own_shares = record_in<Shares>(shares, first_slice + slice);
-    shared.state.start_load<threads>(states, (first_slice + slice) * kSlice, 0, kSize);
-    shared.dstate.start_load<threads>(dstates, (first_slice + slice) * kSlice, 0, kSize);
+    start_load<threads>(shared.state, states, first_slice + slice);
+    start_load<threads>(shared.dstate, dstates, first_slice + slice);
     const auto own_dy = strip_of<kSlice, As::is>(shared.dy, warp.first_row(), 0),
-               own_u = strip_of<kSlice, As::is>(shared.u, warp.first_row(), 0);
+               own_u = strip_of<kSlice, As::transposed>(shared.u, 0, warp.first_row());
     warp.add_token_terms(own_dy, own_u, shared.terms[slice & 1], own_shares);
     const auto own_dv = strip_of<kSlice, As::is>(shared.dv, warp.first_row(), 0);
     await_tiles();

@@ -28,12 +28,17 @@ constexpr int kSlices = kSize / kSlice;
 
 using KeyTile = SharedTile<kChunk, kSize>;
 using SliceTile = SharedTile<kChunk, kSlice>;
+using StateTile = SquaresTile<kSlice, kSize>;    // a slice of S or its gradient, transposed
+using UpdateTile = SquaresTile<kSlice, kChunk>;  // a slice of U, transposed
+
+// Its lower part is P. Its upper part is that of T's transpose, whose diagonal is ones.
+using MixingTile = SquaresTile<kChunk, kChunk>;
 
 struct Heads {
   int values;
   int group;  // the value heads of one key head
 
-  // Buffers hold one record for each chunk and value head, in this order.
+  // Buffers hold a record for each chunk and value head, in this order, or one for each slice of those.
   __device__ int record(int chunk, int head) const { return chunk * values + head; }
 };
 
@@ -65,11 +70,15 @@ __device__ __forceinline__ Record& record_in(const View<Float>& records, int ind
   return *reinterpret_cast<Record*>(records.row(index));
 }
 
-template <typename Record>
+template <int kThreads, typename Record>
 __device__ __forceinline__ void start_load(Record& to, const View<const float>& records, int index) {
-  const unsigned at = threadIdx.x * (kPackBytes / sizeof(float));
-  if (at < sizeof to / sizeof(float))
-    start_copy(reinterpret_cast<float*>(&to) + at, records.row(index) + at, true);
+  constexpr int floats = sizeof(Record) / sizeof(float), pack = kPackBytes / sizeof(float);
+  const auto own = static_cast<int>(threadIdx.x % kThreads * pack);
+  const float* from = records.row(index) + own;
+#pragma unroll
+  for (int at = 0; at < floats; at += kThreads * pack) {
+    if (at + own < floats) start_copy(reinterpret_cast<float*>(&to) + own + at, from + at, true);
+  }
 }
 
 // After it, each thread sees what any has started to copy, and all have finished with what they read before.
@@ -98,13 +107,11 @@ __device__ __forceinline__ float sum_of_squares(KeyTile& tile, int row) {
   return sum;
 }
 
-// Finds column `own` of T by forward substitution in fp32, and writes row `own` of the mixing matrix.
-__device__ __forceinline__ void invert(const TermsShared& shared, int own, Bf16* mixing_row) {
-  float column[kChunk];
+// Half of the steps of a forward substitution.
+template <int kFirst>
+__device__ __forceinline__ void substitute(const TermsShared& shared, float (&column)[kChunk]) {
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) column[i] = i == own ? 1 : 0;
-#pragma unroll
-  for (int j = 0; j < kChunk - 1; ++j) {
+  for (int j = kFirst; j < kFirst + kChunk / 2; ++j) {
 #pragma unroll
     for (int first = (j + 1) / 4 * 4; first < kChunk; first += 4) {
       const Floats<4> below = load<4>(&shared.matrix[j][first]);
@@ -114,21 +121,29 @@ __device__ __forceinline__ void invert(const TermsShared& shared, int own, Bf16*
       }
     }
   }
+}
+
+// Finds column `own` of T in fp32, and writes row `own` of the mixing matrix.
+__device__ __forceinline__ void invert(const TermsShared& shared, int own, MixingTile& mixing) {
+  float column[kChunk];
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) column[i] = i == own ? 1 : 0;
+  if (own < kChunk / 2) substitute<0>(shared, column);  // the other columns start with zeros
+  substitute<kChunk / 2>(shared, column);
 #pragma unroll
   for (int first = 0; first < kChunk; first += kBf16Pack) {
     auto values = load<kBf16Pack>(&shared.matrix[own][first]);
 #pragma unroll
     for (int i = 0; i < kBf16Pack; ++i) values[i] = first + i > own ? column[first + i] : values[i];
-    store(mixing_row + first, values);
+    store(reinterpret_cast<Bf16*>(mixing.pairs[own / 8][first / 8]) + own % 8 * kBf16Pack, values);
   }
 }
 
-// A block for each record. mixing: [records * kChunk, kChunk]. Its lower part is P, and its upper part is
-// that of T's transpose, whose diagonal is ones.
-__global__ void __launch_bounds__(kTermsThreads)
+// A block for each record.
+__global__ void __launch_bounds__(kTermsThreads, 4)
     find_terms(View<const Bf16> q, View<const Bf16> k, View<const Bf16> a, View<const Bf16> b,
                View<const Bf16> a_log, View<const Bf16> dt_bias, View<const int32_t> offsets, Heads heads,
-               View<float> all_terms, View<Bf16> mixing) {
+               View<float> all_terms, View<float> mixing) {
   auto& shared = *static_cast<TermsShared*>(dynamic_shared_memory());
   Terms& terms = shared.terms;
   const auto record = static_cast<int>(blockIdx.x), own = static_cast<int>(threadIdx.x % kChunk);
@@ -176,7 +191,7 @@ __global__ void __launch_bounds__(kTermsThreads)
   });
   __syncthreads();
 
-  if (first_half) return invert(shared, own, mixing.row(int64_t{record} * kChunk + own));
+  if (first_half) return invert(shared, own, record_in<MixingTile>(mixing, record));
   auto& result = record_in<Terms>(all_terms, record);
   const float since_state = start < 0 ? power_of_two(terms.level[own]) : 0;
   result.factors.beta[own] = terms.factors.beta[own];

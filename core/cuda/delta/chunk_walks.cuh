@@ -15,7 +15,7 @@ constexpr int kWalkThreads = kSlice / 16 * kWarpSize;
 // What a walk reads of one chunk. The next chunk's loads while this one's is used.
 struct Stage {
   KeyTile q, k;
-  SharedTile<kChunk, kChunk> mixing;
+  MixingTile mixing;
   SliceTile x;  // v, or dy
   Factors factors;
 };
@@ -46,37 +46,48 @@ struct Walk {
     last = min(high, chunks - 1);
   }
 
-  // This warp's first value: in the slice, and among all heads'.
+  // This warp's first value.
   __device__ static int in_slice() { return static_cast<int>(threadIdx.x / kWarpSize * 16); }
-  __device__ int column() const { return head * kSize + slice * kSlice + in_slice(); }
 
-  // states: [records * kSize, kSize], the transpose of each.
-  __device__ __forceinline__ void save(const Strip<kSize>& state, const View<Bf16>& states, int chunk) const {
-    state.store(states, heads.record(chunk, 0) * kSize + column(), 0, kSize);
+  // Writes this warp's strip of the slice's record.
+  template <int kColumns>
+  __device__ __forceinline__ void save(const RoundedStrip<kColumns>& x, const View<float>& records,
+                                       int chunk) const {
+    record_in<SquaresTile<kSlice, kColumns>>(records, heads.record(chunk, head) * kSlices + slice)
+        .put(x, in_slice());
   }
 
-  // Calls action(its Stage, chunk) for the chunks from `from` to `to`. Without q, Stage::q stays empty.
-  template <typename Action>
+  // Writes this warp's columns of the chunk's tokens, if `wanted`.
+  __device__ __forceinline__ void write(const RoundedStrip<kChunk>& x, const View<Bf16>& y, int chunk,
+                                        bool wanted) const {
+    store_transposed(x, y, chunk * kChunk, head * kSize + slice * kSlice + in_slice(),
+                     wanted ? static_cast<int>(y.rows) - chunk * kChunk : 0);
+  }
+
+  // Calls action(its Stage, chunk) for the chunks from `from` to `to`.
+  template <bool kWithQueries, typename Action>
   __device__ __forceinline__ void for_each_chunk(int from, int to, const View<const Bf16>& q,
                                                  const View<const Bf16>& k, const View<const Bf16>& x,
-                                                 const View<const Bf16>& mixing,
+                                                 const View<const float>& mixing,
                                                  const View<const float>& terms, const Action& action) const {
     auto* stages = static_cast<Stage*>(dynamic_shared_memory());
     const int step = from <= to ? 1 : -1, key_column = head / heads.group * kSize;
-    const auto start = [&](int chunk) {
-      Stage& stage = stages[chunk & 1];
+    const auto start = [&](Stage& stage, int chunk) {
       stage.k.start_load<kWalkThreads>(k, chunk * kChunk, key_column, kSize);
       stage.x.start_load<kWalkThreads>(x, chunk * kChunk, head * kSize + slice * kSlice, kSlice);
-      stage.mixing.start_load<kWalkThreads>(mixing, heads.record(chunk, head) * kChunk, 0, kChunk);
-      start_load(stage.factors, terms, heads.record(chunk, head));
-      if (q.data != nullptr) stage.q.start_load<kWalkThreads>(q, chunk * kChunk, key_column, kSize);
+      if (kWithQueries) stage.q.start_load<kWalkThreads>(q, chunk * kChunk, key_column, kSize);
+      start_load<kWalkThreads>(stage.mixing, mixing, heads.record(chunk, head));
+      start_load<kWalkThreads>(stage.factors, terms, heads.record(chunk, head));
     };
-    start(from);
+    start(stages[from & 1], from);
     for (int chunk = from; chunk != to + step; chunk += step) {
       await_tiles();
-      if (chunk != to) start(chunk + step);
+      // The last chunk loads twice, since a branch would keep the loads' arithmetic from overlapping
+      // products.
+      start(stages[~chunk & 1], chunk == to ? to : chunk + step);
       action(stages[chunk & 1], chunk);
     }
+    finish_copies();
   }
 };
 
@@ -100,21 +111,20 @@ __device__ __forceinline__ void advance(Strip<kSize>& state, Stage& stage, Strip
 }
 
 __global__ void __launch_bounds__(kWalkThreads)
-    walk_forward(View<const Bf16> q, View<const Bf16> k, View<const Bf16> v, View<const Bf16> mixing,
+    walk_forward(View<const Bf16> q, View<const Bf16> k, View<const Bf16> v, View<const float> mixing,
                  View<const float> terms, View<const int32_t> offsets, Heads heads, int segments,
                  View<Bf16> y) {
   const Walk walk(blockIdx.x, segments, heads, offsets, v.rows);
   if (walk.low == walk.last && walk.segment > 0) return;
   Strip<kSize> state;
-  walk.for_each_chunk(walk.low, walk.last, q, k, v, mixing, terms, [&](Stage& stage, int chunk) {
+  walk.for_each_chunk<true>(walk.low, walk.last, q, k, v, mixing, terms, [&](Stage& stage, int chunk) {
     const RoundedFragment before(state);
     Strip<kChunk> u = updates_of(stage, before), result;
     multiply<As::transposed>(result, before, stage.q);
     scale_columns(result, stage.factors.read);
     multiply<As::transposed, Part::lower>(result, RoundedFragment(u), stage.mixing);
     advance(state, stage, u);
-    if (chunk > walk.low || walk.segment == 0)
-      store_transposed(RoundedFragment(result), y, chunk * kChunk, walk.column());
+    walk.write(RoundedFragment(result), y, chunk, chunk > walk.low || walk.segment == 0);
   });
 }
 
@@ -125,34 +135,37 @@ __global__ void __launch_bounds__(kWalkThreads)
 //   dS = e[last] dS' + Q^T diag(e) dY - K^T diag(e) dV
 __global__ void __launch_bounds__(kWalkThreads)
     walk_both_ways(View<const Bf16> q, View<const Bf16> k, View<const Bf16> v, View<const Bf16> dy,
-                   View<const Bf16> mixing, View<const float> terms, View<const int32_t> offsets, Heads heads,
-                   int segments, View<Bf16> u, View<Bf16> states, View<Bf16> dv, View<Bf16> dstates) {
+                   View<const float> mixing, View<const float> terms, View<const int32_t> offsets,
+                   Heads heads, int segments, View<float> u, View<float> states, View<Bf16> dv,
+                   View<float> dstates) {
   const Walk walk(blockIdx.x / 2, segments, heads, offsets, v.rows);
   Strip<kSize> state;
   if (blockIdx.x % 2 == 0) {
     if (walk.low == walk.last && walk.segment > 0) return;
-    walk.for_each_chunk(walk.low, walk.last, {}, k, v, mixing, terms, [&](Stage& stage, int chunk) {
-      const bool own = chunk > walk.low || walk.segment == 0;
-      if (own) walk.save(state, states, chunk);
-      Strip<kChunk> updates = updates_of(stage, RoundedFragment(state));
+    walk.for_each_chunk<false>(walk.low, walk.last, q, k, v, mixing, terms, [&](Stage& stage, int chunk) {
+      const RoundedFragment before(state);
+      Strip<kChunk> updates = updates_of(stage, before);
       advance(state, stage, updates);
-      if (own) store_transposed(RoundedFragment(updates), u, chunk * kChunk, walk.column());
+      if (chunk == walk.low && walk.segment > 0) return;
+      walk.save(before, states, chunk);
+      walk.save(RoundedFragment(updates), u, chunk);
     });
     return;
   }
 
   if (walk.low == walk.high) return;
-  walk.for_each_chunk(walk.last, walk.low, q, k, dy, mixing, terms, [&](Stage& stage, int chunk) {
+  walk.for_each_chunk<true>(walk.last, walk.low, q, k, dy, mixing, terms, [&](Stage& stage, int chunk) {
     const bool own = chunk < walk.high;
-    if (own) walk.save(state, dstates, chunk);
+    const RoundedFragment after(state);
+    if (own) walk.save(after, dstates, chunk);
     const auto own_dy = strip_of<kChunk, As::transposed>(stage.x, 0, Walk::in_slice());
     Strip<kChunk> gradient, scaled;
-    multiply<As::transposed>(gradient, RoundedFragment(state), stage.k);
+    multiply<As::transposed>(gradient, after, stage.k);
     scale_columns(gradient, stage.factors.write);
     multiply<As::is, Part::lower>(gradient, own_dy, stage.mixing);
     multiply<As::transposed, Part::upper>(gradient, RoundedFragment(gradient), stage.mixing);
     scale_columns(gradient, stage.factors.beta);
-    const RoundedFragment own_dv(gradient);
+    walk.write(RoundedFragment(gradient), dv, chunk, own);
 
     const float kept = stage.factors.kept;
     state.for_each([&](float& each, int, int) { each *= kept; });
@@ -162,7 +175,6 @@ __global__ void __launch_bounds__(kWalkThreads)
     gradient.for_each([](float& each, int, int) { each = -each; });
     scale_columns(gradient, stage.factors.recall);
     multiply<As::is>(state, RoundedFragment(gradient), stage.k);
-    if (own) store_transposed(own_dv, dv, chunk * kChunk, walk.column());
   });
 }
 

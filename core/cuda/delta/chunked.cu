@@ -11,6 +11,12 @@
 namespace strata::cuda::delta::chunked {
 namespace {
 
+template <typename Record>
+Tensor take_records(int64_t count, ScratchSpace& scratch) {
+  STRATA_CHECK(count <= std::numeric_limits<int>::max());
+  return scratch.take(DType::f32, count, sizeof(Record) / sizeof(float));
+}
+
 struct Buffers {
   int64_t records;
   Tensor terms, mixing;
@@ -18,14 +24,13 @@ struct Buffers {
 
   Buffers(const ops::DeltaShape& shape, int64_t tokens, bool backward, ScratchSpace& scratch)
       : records(divide_up(tokens, kChunk) * shape.value_heads),
-        terms(scratch.take(DType::f32, records, sizeof(Terms) / sizeof(float))),
-        mixing(scratch.take(DType::bf16, records * kChunk, kChunk)) {
-    STRATA_CHECK(records * kSize <= std::numeric_limits<int>::max());  // such a v would take 256 GiB
+        terms(take_records<Terms>(records, scratch)),
+        mixing(take_records<MixingTile>(records, scratch)) {
     if (!backward) return;
-    u = scratch.take(DType::bf16, tokens, shape.value_heads * kSize);
-    states = scratch.take(DType::bf16, records * kSize, kSize);
-    dstates = scratch.take(DType::bf16, records * kSize, kSize);
-    shares = scratch.take(DType::f32, records * kSlices, sizeof(Shares) / sizeof(float));
+    u = take_records<UpdateTile>(records * kSlices, scratch);
+    states = take_records<StateTile>(records * kSlices, scratch);
+    dstates = take_records<StateTile>(records * kSlices, scratch);
+    shares = take_records<Shares>(records * kSlices, scratch);
   }
 };
 

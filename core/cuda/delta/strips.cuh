@@ -29,13 +29,41 @@ __device__ __forceinline__ void scale_columns(Strip<kColumns>& x, const float* s
   }
 }
 
-// The four quarters of 16 x 16 elements, each transposed or not: the left two first, or the upper two.
+// A matrix in squares of 8 x 8, each in one piece. A warp writes strips to it in whole lines of the cache.
+template <int kRows, int kColumns>
+struct alignas(128) SquaresTile {
+  uint32_t pairs[kRows / 8][kColumns / 8][kWarpSize];
+
+  __device__ __forceinline__ void put(const RoundedStrip<kColumns>& x, int first_row) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+#pragma unroll
+      for (int j = 0; j < kColumns / 8; ++j) pairs[first_row / 8 + i][j][lane_index()] = x.pairs[i][j];
+    }
+  }
+};
+
+// This lane's row of one quarter of the 16 x 16 elements at (row, column).
+template <int kRows, int kColumns>
+__device__ __forceinline__ const void* row_in(SquaresTile<kRows, kColumns>& tile, unsigned row,
+                                              unsigned column, unsigned down, unsigned across) {
+  return &tile.pairs[row / 8][column / 8][0] +
+         ((down * (kColumns / 8) + across) * kWarpSize + threadIdx.x % 8 * 4);
+}
+
+template <int kRows, int kColumns>
+__device__ __forceinline__ const void* row_in(SharedTile<kRows, kColumns>& tile, unsigned row,
+                                              unsigned column, unsigned down, unsigned across) {
+  const unsigned own = threadIdx.x % 8, pack = column % kPanelColumns / kBf16Pack + across;
+  return tile.panels[column / kPanelColumns].packs[row] + ((8 * down + own) * kPanelPacks + (pack ^ own));
+}
+
+// Those four quarters, each transposed or not: the left two first, or the upper two.
 template <bool kTransposed, bool kLeftFirst, typename Tile>
-__device__ __forceinline__ void load_quarters(uint32_t (&quarters)[4], Tile& tile, int row, unsigned column) {
-  const unsigned lane = lane_index(), fast = lane / 8 % 2, slow = lane / 16;
-  const unsigned pack = column % kPanelColumns / kBf16Pack + (kLeftFirst ? slow : fast);
-  const unsigned own = (8 * (kLeftFirst ? fast : slow) + lane % 8) * kPanelPacks + (pack ^ lane % 8);
-  load_matrices<kTransposed>(quarters, &tile.panels[column / kPanelColumns].packs[row][0] + own);
+__device__ __forceinline__ void load_quarters(uint32_t (&quarters)[4], Tile& tile, int row, int column) {
+  const unsigned fast = threadIdx.x / 8 % 2, slow = threadIdx.x / 16 % 2;
+  load_matrices<kTransposed>(quarters,
+                             row_in(tile, row, column, kLeftFirst ? fast : slow, kLeftFirst ? slow : fast));
 }
 
 enum class As : uint8_t { is, transposed };
@@ -107,12 +135,12 @@ __device__ __forceinline__ uint32_t transpose_in_warp(uint32_t pair) {
 #endif
 }
 
-// Writes the transpose of x, but no row that `y` lacks.
+// Writes the first `rows` rows of the transpose of x.
 template <int kColumns>
 __device__ __forceinline__ void store_transposed(const RoundedStrip<kColumns>& x, const View<Bf16>& y,
-                                                 int first_row, int first_column) {
-  const int row = first_row + Strip<kColumns>::row(0), rows_left = static_cast<int>(y.rows) - row;
-  Bf16* to = y.row(row) + first_column + Strip<kColumns>::column(0);
+                                                 int first_row, int first_column, int rows) {
+  const int row = Strip<kColumns>::row(0), rows_left = rows - row;
+  Bf16* to = y.row(first_row + row) + first_column + Strip<kColumns>::column(0);
 #pragma unroll
   for (int j = 0; j < kColumns; j += 8, to += 8 * y.stride) {
 #pragma unroll
