@@ -31,7 +31,7 @@ struct CudaOptions {
   bool emulated = false;  // the emulated plug-in, which only a build tree has
   int local_rank = 0;     // chooses the GPU
   CudaAttention attention = CudaAttention::fastest;
-  bool fuses_products = true;    // Strata's kernels for LoRA and for gated products; else cuBLAS takes them
+  bool fuses_products = true;    // Strata's tensor-core kernels for LoRA, gated products and the delta rule
   Reporter* reporter = nullptr;  // optional; must outlive the calls that make host arenas
   std::shared_ptr<cuda::cudnn::Library> cudnn;  // a test's stand-in for the real one
 };

@@ -52,6 +52,18 @@ TEST(EmulatedCuda, TiledAttentionConforms) {
   }
 }
 
+TEST(EmulatedCuda, DeltaRuleNeedsNoTensorCoresAfterItsRemedy) {
+  std::vector<conformance::Case> cases = conformance::kernel_cases(Depth::quick);
+  std::erase_if(cases, [](const conformance::Case& each) { return !each.name.starts_with("gated_delta"); });
+  emulator::reset({.faulty_tensor_cores = true});
+  const auto failures = conformance::run_cases(*open_cuda_device({.emulated = true}), cases);
+  EXPECT_EQ(failures.size(), 2);  // heads of 128 in bf16, in each direction
+  for (const conformance::Failure& failure : failures)
+    EXPECT_EQ(failure.remedy, conformance::Remedy::unfused_products);
+  EXPECT_TRUE(
+      conformance::run_cases(*open_cuda_device({.emulated = true, .fuses_products = false}), cases).empty());
+}
+
 TEST(EmulatedCuda, StreamsConform) {
   for (const uint64_t seed : {0, 1, 2}) expect_pass(conformance::stream_cases(), seed);
 }
