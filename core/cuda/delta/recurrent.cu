@@ -113,16 +113,19 @@ struct Column {
 
   __device__ __forceinline__ float dot(const Keys& keys) const {
     float sum = 0;
-    for_each([&](int i, int) { sum += own[i] * keys[i]; });
+#pragma unroll
+    for (int i = 0; i < kOwnKeys; ++i) sum += own[i] * keys[i];
     return warp_reduce(sum, Add{}, lanes);
   }
 
   __device__ __forceinline__ void add(const Keys& keys, float factor) {
-    for_each([&](int i, int) { own[i] += keys[i] * factor; });
+#pragma unroll
+    for (int i = 0; i < kOwnKeys; ++i) own[i] += keys[i] * factor;
   }
 
   __device__ __forceinline__ void scale(float factor) {
-    for_each([&](int i, int) { own[i] *= factor; });
+#pragma unroll
+    for (int i = 0; i < kOwnKeys; ++i) own[i] *= factor;
   }
 
   // saved: [intervals, columns * key_size]
@@ -176,17 +179,18 @@ __global__ void __launch_bounds__(kWalkThreads)
   }
 }
 
-// A block for each piece of tokens and key head, and a thread for each key. For each element of its row, a
-// thread catches up from the saved state and gradient, goes forward through the piece, and comes back.
+// The gradients of a piece of tokens, with a thread for each key. For each element of its row, a thread
+// catches up from the saved state, goes forward through the piece, and comes back. That moves the saved
+// gradient from the piece's end to its start.
 template <typename T>
-__global__ void __launch_bounds__(ops::DeltaShape::kMostSize)
-    gradients_kernel(View<const T> q, View<const T> k, View<const T> u, View<const T> dy, View<const T> dv,
-                     View<const float> gates, View<const float> states, View<const float> dstates,
-                     Shape shape, View<T> dq, View<T> dk, View<float> gate_terms) {
+__device__ __forceinline__ void piece_gradients(const View<const T>& q, const View<const T>& k,
+                                                const View<const T>& u, const View<const T>& dy,
+                                                const View<const T>& dv, const View<const float>& gates,
+                                                const View<const float>& states, const View<float>& dstates,
+                                                const Shape& shape, int first, const View<T>& dq,
+                                                const View<T>& dk, const View<float>& gate_terms) {
   const auto key_head = static_cast<int>(blockIdx.x % shape.key_heads), key = static_cast<int>(threadIdx.x);
-  const auto first = static_cast<int>(blockIdx.x / shape.key_heads * kPiece);
   const int tokens = min(kPiece, static_cast<int>(q.rows) - first), interval = first / shape.interval;
-  const int interval_end = min((interval + 1) * shape.interval, static_cast<int>(q.rows));
   const int own = key_head * shape.key_size + key, first_head = key_head * shape.group;
   const bool exists = key < shape.key_size;
 
@@ -209,11 +213,6 @@ __global__ void __launch_bounds__(ops::DeltaShape::kMostSize)
         const Gate gate = gate_of(gates, t, head);
         state = state * gate.decay + gate.k_scale * element(k, t, own) * element(u, t, column);
       }
-      for (int t = interval_end - 1; t >= first + kPiece; --t) {
-        const Gate gate = gate_of(gates, t, head);
-        dstate = gate.decay * (dstate + gate.q_scale * element(q, t, own) * element(dy, t, column) -
-                               gate.k_scale * element(k, t, own) * element(dv, t, column));
-      }
       float decayed[kPiece], own_u[kPiece];
 #pragma unroll
       for (int i = 0; i < kPiece; ++i) {
@@ -233,6 +232,7 @@ __global__ void __launch_bounds__(ops::DeltaShape::kMostSize)
         dv_dot_u[i] += own_dv * own_u[i];
         dstate *= decay[i];
       }
+      dstates.row(interval)[at] = dstate;
     }
     block_reduce_each(dlog_decay, Add{});
 #pragma unroll
@@ -259,6 +259,18 @@ __global__ void __launch_bounds__(ops::DeltaShape::kMostSize)
     dq.row(first + i)[own] = static_cast<T>(gate.q_scale * (own_dq[i] - own_q[i] * along_q[i]));
     dk.row(first + i)[own] = static_cast<T>(gate.k_scale * (own_dk[i] - own_k[i] * along_k[i]));
   }
+}
+
+// A block for each interval and key head.
+template <typename T>
+__global__ void __launch_bounds__(ops::DeltaShape::kMostSize)
+    gradients_kernel(View<const T> q, View<const T> k, View<const T> u, View<const T> dy, View<const T> dv,
+                     View<const float> gates, View<const float> states, View<float> dstates, Shape shape,
+                     View<T> dq, View<T> dk, View<float> gate_terms) {
+  const auto begin = static_cast<int>(blockIdx.x / shape.key_heads * shape.interval);
+  const int last = min(begin + shape.interval, static_cast<int>(q.rows)) - 1;
+  for (int first = last / kPiece * kPiece; first >= begin; first -= kPiece)
+    piece_gradients(q, k, u, dy, dv, gates, states, dstates, shape, first, dq, dk, gate_terms);
 }
 
 struct Buffers {
@@ -301,13 +313,13 @@ void run(const ops::GatedDeltaBackward& op, const Tensor& gate_terms, ScratchSpa
   const Shape shape(op.shape);
   const Buffers buffers(op.shape, op.dy.rows, op.dy.dtype, true, scratch);
   walk_forward({op.shape, op.documents, op.in, buffers.u}, buffers, stream);
-  const Geometry pieces{grid_of(divide_up(op.dy.rows, kPiece) * shape.key_heads),
-                        block_of(shape.key_size, ops::DeltaShape::kMostSize)};
+  const Geometry intervals{grid_of(buffers.states.rows * shape.key_heads),
+                           block_of(shape.key_size, ops::DeltaShape::kMostSize)};
   with_element(op.dy.dtype, [&]<typename T>(Access<T, 1>) {
     launch("delta_reverse", reverse_kernel<T>, lanes_for_columns(shape, op.dy.columns), stream, op.in.q,
            op.in.k, op.dy, buffers.gates, shape, op.dv, buffers.dstates);
-    launch("delta_gradients", gradients_kernel<T>, pieces, stream, op.in.q, op.in.k, buffers.u, op.dy, op.dv,
-           buffers.gates, buffers.states, buffers.dstates, shape, op.dq, op.dk, gate_terms);
+    launch("delta_gradients", gradients_kernel<T>, intervals, stream, op.in.q, op.in.k, buffers.u, op.dy,
+           op.dv, buffers.gates, buffers.states, buffers.dstates, shape, op.dq, op.dk, gate_terms);
   });
 }
 
