@@ -70,8 +70,8 @@ Architecture describe_gemma3(const ConfigReader& given) {
   const RopeSpec full = read_layer_rope(config, kFull, "rope_theta", {head_size, model.max_positions, 1e6});
   const RopeSpec sliding =
       read_layer_rope(config, kSliding, "rope_local_base_freq", {head_size, model.max_positions, 1e4});
-  for (size_t layer = 0; BlockSpec & block : model.blocks)
-    block.attention.own_rope = types[layer++] == kFull ? full : sliding;
+  for (size_t layer = 0; layer < model.blocks.size(); ++layer)
+    model.blocks[layer].attention.own_rope = types[layer] == kFull ? full : sliding;
   return model;
 }
 

@@ -117,11 +117,12 @@ Architecture describe_gemma4_blocks(const ConfigReader& config, const char* clas
 
   Architecture model = describe_gemma_variant(config, {.class_name = class_name, .head_norms = true}, types);
   read_own_heads(config, types, model);
-  for (int64_t layer = 0; BlockSpec & block : model.blocks) {
+  for (size_t layer = 0; layer < model.blocks.size(); ++layer) {
+    BlockSpec& block = model.blocks[layer];
     AttentionSpec& attention = block.attention;
     attention.scale = 1;
     attention.v_norm_epsilon = model.last_norm.epsilon;
-    attention.own_rope = read_gemma4_rope(config, types[layer++], {attention.head_size, model.max_positions});
+    attention.own_rope = read_gemma4_rope(config, types[layer], {attention.head_size, model.max_positions});
     block.output_scale = block.name + ".layer_scalar";
   }
   share_keys(config, types, model);

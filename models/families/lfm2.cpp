@@ -47,7 +47,8 @@ Architecture describe_lfm2(const ConfigReader& given) {
   const int64_t hidden_width = read_lfm2_width(config),
                 taps = config.size("conv_L_cache", 3, ops::Convolution::kMostTaps);
   const bool bias = config.flag("conv_bias", false);
-  for (size_t layer = 0; BlockSpec & block : model.blocks) {
+  for (size_t layer = 0; layer < model.blocks.size(); ++layer) {
+    BlockSpec& block = model.blocks[layer];
     const std::string& name = block.name;
     block.attention_norm.name = name + ".operator_norm";
     block.attention.out.names = {name + ".self_attn.out_proj"};
@@ -57,7 +58,7 @@ Architecture describe_lfm2(const ConfigReader& given) {
     block.mlp.hidden_width = hidden_width;
     block.mlp.up.names = {name + ".feed_forward.w1", name + ".feed_forward.w3"};
     block.mlp.down.names = {name + ".feed_forward.w2"};
-    if (types[layer++] == kFull) continue;
+    if (types[layer] == kFull) continue;
     block.short_convolution = {{{name + ".conv.in_proj"}, bias, model.deviation},
                                {name + ".conv.conv", taps, bias, model.deviation},
                                {{name + ".conv.out_proj"}, bias, model.deviation}};

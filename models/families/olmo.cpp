@@ -47,8 +47,8 @@ Architecture describe_olmo3(const ConfigReader& given) {
         "is not 500000, so `transformers` 4 and 5 give sliding layers different bases. State each "
         "type's in rope_parameters.full_attention and rope_parameters.sliding_attention.");
   }
-  for (size_t layer = 0; BlockSpec & block : model.blocks)
-    block.attention.own_rope = types[layer++] == kFull ? full : sliding;
+  for (size_t layer = 0; layer < model.blocks.size(); ++layer)
+    model.blocks[layer].attention.own_rope = types[layer] == kFull ? full : sliding;
   return model;
 }
 

@@ -55,10 +55,11 @@ Architecture describe_qwen3_5(const ConfigReader& given) {
                                            .max_positions = model.max_positions,
                                            .may_be_partial = true,
                                            .has_grid = true});
-  for (size_t layer = 0; BlockSpec & block : model.blocks) {
+  for (size_t layer = 0; layer < model.blocks.size(); ++layer) {
+    BlockSpec& block = model.blocks[layer];
     block.attention.gated = true;
     block.attention.own_rope = rope;
-    if (types[layer++] != kFull)
+    if (types[layer] != kFull)
       block.gated_delta = name_delta_layer(delta, block.name + ".linear_attn.", model);
   }
   return model;

@@ -43,7 +43,8 @@ Architecture describe_smollm3(const ConfigReader& given) {
   variant.window = [&](int64_t layer) { return read_window(config, types[layer]); };
   Architecture model = describe_llama_variant(config, variant);
   model.rope_theta = 2e6;
-  for (size_t layer = 0; BlockSpec & block : model.blocks) block.attention.rope = has_rope[layer++];
+  for (size_t layer = 0; layer < model.blocks.size(); ++layer)
+    model.blocks[layer].attention.rope = has_rope[layer];
   return model;
 }
 

@@ -160,11 +160,11 @@ void stream_as_stored(const Parameter& parameter, const ReadParameter& read, con
 
 void write_tensors(const fs::path& path, std::span<const Parameter> parameters, DType dtype,
                    const ReadParameter& read, std::string_view prefix, const Spelling& spelling) {
-  write_shard(path, list_entries(parameters, dtype, {.spelling = spelling}, prefix), dtype, read);
+  write_shard(path, list_entries(parameters, dtype, {.spelling = spelling}, prefix), read);
 }
 
 void write_carried(const fs::path& path, const Carried& carried) {
-  write_shard(path, list_entries({}, DType::f32, carried), DType::f32, {});
+  write_shard(path, list_entries({}, DType::f32, carried), {});
 }
 
 DType write_model(const fs::path& folder, const ModelExport& model, const ReadParameter& read) {
