@@ -178,6 +178,7 @@ Model small_model(std::string_view family) {
       "vocab_size_per_layer_input": 50, "residual_multiplier": 0.5, "attention_multiplier": 0.3})",
                   "config");
   config.set("model_type", std::string(family));
+  if (family == "gemma2") config.set("attn_logit_softcapping", 0.5);  // low enough to bend these scores
   Reporter reporter;
   return build_model(config, "config", ConfigOrigin::file, reporter);
 }

@@ -267,6 +267,7 @@ CASES = {
             num_hidden_layers=3,
             sliding_window_pattern=2,
             query_pre_attn_scalar=12,
+            rms_norm_eps=3e-3,
             rope_theta=300.0,
             rope_local_base_freq=20.0,
             rope_scaling={"rope_type": "linear", "factor": 4.0},
