@@ -49,9 +49,9 @@ GatedDeltaNet::GatedDeltaNet(const GatedDeltaSpec& spec, const BlockParts& parts
       d_mixed_(parts.layout.declare(Region::workspace, v_width_)) {
   Model& model = parts.model;
   model.evenly_split.emplace("key heads of linear attention", spec.key_heads);
-  // Two states for each chunk of 64 tokens, and four rows for each token.
-  const int64_t floats = 2 * v_width_ * spec.key_size / 64 + 4 * v_width_;
-  model.scratch_bytes_per_token = std::max(model.scratch_bytes_per_token, floats * size_of(DType::f32));
+  // Stored states and a row of values, for each head: see docs/cuda.md.
+  const int64_t head_bytes = 8 * std::max(spec.key_size, spec.value_size) + 4 * spec.value_size + 32;
+  model.scratch_bytes_per_token = std::max(model.scratch_bytes_per_token, shape_.value_heads * head_bytes);
 }
 
 GatedDeltaNet::Sections GatedDeltaNet::sections(Tensor projected, Tensor convolved) const {
