@@ -2,7 +2,7 @@
 # With model.lora=false it trains every weight, which takes 64 GB of RAM too. Both are planned, not measured.
 # For your own conversations:
 #   strata train configs/gemma4-24gb.yaml output=runs/mine data.train=chat.jsonl
-output: ../runs/gemma4
+output: ../runs/gemma4-24gb
 
 model:
   from: google/gemma-4-E2B-it

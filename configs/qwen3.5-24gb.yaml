@@ -2,7 +2,7 @@
 # With model.lora=false it trains every weight, which takes 64 GB of RAM too. Both are planned, not measured.
 # For your own conversations:
 #   strata train configs/qwen3.5-24gb.yaml output=runs/mine data.train=chat.jsonl
-output: ../runs/qwen3.5
+output: ../runs/qwen3.5-24gb
 
 model:
   from: Qwen/Qwen3.5-4B

@@ -31,7 +31,8 @@ Block::Block(int64_t number, const std::vector<SkipRoute>& routes, Model& model)
     branch.d_stream = layout_.declare(Region::pending, width_);
   }
   partial_ = declare_whole(Region::workspace, width_, layout_);
-  const bool copies = model.share.splits_sequence || !skips_.empty() || output_scale_.rows > 0;
+  const bool copies =
+      (model.share.splits_sequence && model.share.degree > 1) || !skips_.empty() || output_scale_.rows > 0;
   d_output_ = layout_.declare(Region::pending, copies ? width_ : 0);
   groups_ = groups.finish();
 }

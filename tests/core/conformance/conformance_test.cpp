@@ -206,7 +206,7 @@ std::vector<Planted> planted_faults() {
        "db["},
       {"gated_delta_backward_head_128_bf16", after<GatedDeltaBackward>([](auto& op) { scale(op.da, 1.25F); }),
        "da["},
-      {"gated_delta_backward_head_128_fp32",
+      {"gated_delta_backward_head_128_grouped_fp32",
        after<GatedDeltaBackward>([](auto& op) { scale(op.da, 1.0005F); }), "da["},
       {"gated_delta_backward_groups_of_three_fp32",
        after<GatedDeltaBackward>([](auto& op) { scale(op.da_log, 1.001F); }), "da_log["},
