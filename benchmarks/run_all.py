@@ -26,9 +26,22 @@ from compare_checkpoints import fio_seconds
 Tables = Iterator[tuple[str, str]]  # each with its name
 
 PROGRAMS = compare.FOLDER.parent / "build/release/bin"
-MODEL_NAMES = {"gpt2-124m": "GPT-2 124M", "smollm2-135m": "SmolLM2-135M", "qwen2.5-0.5b": "Qwen2.5-0.5B", "qwen3.5-107m": "Qwen3.5 shape, 107M", "gemma3-270m": "Gemma 3 270M"}
+MODEL_NAMES = {
+    "gpt2-124m": "GPT-2 124M",
+    "smollm2-135m": "SmolLM2-135M",
+    "qwen2.5-0.5b": "Qwen2.5-0.5B",
+    "qwen3.5-107m": "Qwen3.5 shape, 107M",
+    "gemma3-270m": "Gemma 3 270M",
+}
 # A model, the sequences in a step, and their length.
-CASES = [("gpt2-124m", 4, 512), ("smollm2-135m", 4, 512), ("qwen2.5-0.5b", 4, 512), ("smollm2-135m", 1, 4096), ("qwen3.5-107m", 4, 512), ("gemma3-270m", 4, 512)]
+CASES = [
+    ("gpt2-124m", 4, 512),
+    ("smollm2-135m", 4, 512),
+    ("qwen2.5-0.5b", 4, 512),
+    ("smollm2-135m", 1, 4096),
+    ("qwen3.5-107m", 4, 512),
+    ("gemma3-270m", 4, 512),
+]
 PRECISIONS = ["bf16", "fp32"]
 TRAINERS = ["strata", "eager-huge", "compiled-tuned", "compiled-huge", "compiled-jemalloc"]
 

@@ -366,7 +366,14 @@ CASES = {
         stored="bfloat16",
     ),
     "smollm3": Case(
-        newer("smollm3", "SmolLM3", eos_token_id=0, no_rope_layer_interval=2, use_sliding_window=True, sliding_window=7),
+        newer(
+            "smollm3",
+            "SmolLM3",
+            eos_token_id=0,
+            no_rope_layer_interval=2,
+            use_sliding_window=True,
+            sliding_window=7,
+        ),
         [{"no_rope_layer_interval": 1}, {"use_sliding_window": False}],
         stored="bfloat16",
     ),

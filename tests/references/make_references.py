@@ -97,7 +97,9 @@ def save_weights(folder, weights, shards=1):
 
 def save_initial_model(folder, case, seed):
     dtype = getattr(torch, case.stored)
-    weights = {name: weight.to(dtype) for name, weight in random_weights(case.config, seed, case.spread).items()}
+    weights = {
+        name: weight.to(dtype) for name, weight in random_weights(case.config, seed, case.spread).items()
+    }
     if case.config["model_type"] == "gpt2":  # like the published files: no prefix, and a stored mask
         weights = {name.removeprefix("transformer."): weight for name, weight in weights.items()}
         positions = case.config["n_positions"]
