@@ -139,6 +139,12 @@ RopeSpec make_rope(const ConfigReader& config, const RopeKeys& keys, const RopeR
   } else if (type == "llama3") {
     scale_llama3(rope, scaling, context);
   } else if (type == "yarn") {
+    // `transformers` would give the last pair another's share of the stretch, or fail.
+    if (std::fmod(size, 2) != 0)
+      throw scaling.error(
+          type_key_of(scaling),
+          fmt::format("is yarn, which needs an even number of rotated elements, but {} leaves {}.", kShare,
+                      size));
     scale_yarn(rope, scaling, keys.base, size, context, most);
   } else if (type == "proportional" && !rules.may_be_partial) {
     scale_proportional(rope, scaling, size);

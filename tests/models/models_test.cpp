@@ -189,6 +189,8 @@ TEST(Families, RefuseByName) {
       {"qwen3_5_text", R"("linear_num_key_heads": 3)", "linear_num_key_heads"},
       {"qwen3_5_text", R"("linear_conv_kernel_dim": 9)", "linear_conv_kernel_dim"},
       {"qwen3_5_text", R"("partial_rotary_factor": 0)", "partial_rotary_factor"},
+      {"qwen3_5_text", R"("head_dim": 12, "rope_parameters": {"rope_type": "yarn", "factor": 4})",
+       "leaves 3"},
       {"gemma2", R"("use_bidirectional_attention": true)", "use_bidirectional_attention"},
       {"gemma2", R"("sliding_window": null)", "sliding_window"},
       {"gemma3_text", R"("attn_logit_softcapping": 50)", "attn_logit_softcapping"},
