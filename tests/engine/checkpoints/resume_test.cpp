@@ -52,6 +52,20 @@ TEST_F(Resuming, MovesBetweenTiersWithTheSameBits) {
   expect_same_run("cut", "straight");
 }
 
+class ResumingFamily : public Resuming, public testing::WithParamInterface<std::string> {};
+
+TEST_P(ResumingFamily, KeepsItsBitsWhenOffloadedAndResumed) {
+  job = with(reference_job(GetParam()), "train: {steps: 3, precision: bf16, micro_batch: 2}");
+  start("straight");
+  start("cut", "train.stop_after: 1");
+  start("cut", "train.stop_after: 2, offload: {parameters: nvme, gradients: host, optimizer: nvme}");
+  EXPECT_EQ(start("cut", "offload: {parameters: host, optimizer: host, recompute: full}").steps.size(), 1);
+  expect_same_run("cut", "straight");
+}
+
+INSTANTIATE_TEST_SUITE_P(Checkpoints, ResumingFamily, testing::ValuesIn(kNewerFamilies),
+                         [](const auto& info) { return info.param; });
+
 // The CPU, posing as a device whose memory the host cannot reach.
 class Distant final : public Device {
  public:
