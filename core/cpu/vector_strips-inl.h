@@ -15,10 +15,11 @@ constexpr int64_t kTileColumns = kTileVectors * kLanes;
 constexpr int64_t kTilesDown = kStripRows / kTileRows;  // in a strip
 constexpr int64_t kStepsPerPrefetch = kStageWords / LineOffsets::kCount;
 
-// Going along a strip's rows of tiles reads the whole block of b for each row, so the block must stay in the
-// second-level cache. Going down its columns needs only one panel of b there, and fetches the next meanwhile.
-// With AVX2's low tiles and small caches, that is an eighth faster. It has not been timed with wider vectors.
-constexpr bool kGoesDownColumns = HWY_TARGET == HWY_AVX2;
+// A strip goes down its columns of tiles, which needs only one panel of b in the second-level cache, and
+// fetches the next meanwhile. Going along its rows would need the whole block there, and is slower: by an
+// eighth with AVX2, and by 1 to 5% with AVX-512. Each tile fetches this much in kStepsPerPrefetch steps.
+constexpr int64_t kPanelShare = kStepsPerPrefetch * kTileColumns / kTilesDown;
+constexpr int64_t kLineWords = kCacheLineBytes / sizeof(float);
 
 // Where a row of tiles lies in a matrix of either dtype.
 template <typename Byte>
@@ -78,7 +79,7 @@ HWY_INLINE void write_tile(Tile<kTileRows, Vectors, Format>& tile, const TileRes
 struct Fetches {
   Upcoming slice;  // of the next strip
   Upcoming addend, result;
-  const float* panel;  // the tile's share of the next panel of b, if kGoesDownColumns
+  const float* panel;  // the tile's share of the next panel of b
 };
 
 // a: word (row, k) is at row * Stride + k * Step. b: [words, kTileColumns].
@@ -92,8 +93,7 @@ HWY_NOINLINE void multiply_tile(const float* a, const float* b, int64_t words, c
     for (int64_t step = 0; step < kStepsPerPrefetch; ++step, a += Step, b += kTileColumns) {
       if (step == 0) slice.prefetch(line);
       if (step == 3) addend.prefetch(line);
-      if (step == 4 && kGoesDownColumns)
-        __builtin_prefetch(panel + line * (kStepsPerPrefetch * kTileColumns / kTilesDown));
+      if (step < kPanelShare / kLineWords) prefetch_far(panel + line * kPanelShare + step * kLineWords);
       if (step == 6) result.prefetch(line);
       tile.add_outer_product(a, Stride, b);
     }
@@ -117,7 +117,7 @@ template <typename Format, typename T>
 class VectorStrips {
  public:
   static constexpr int64_t kPerWord = Format::kPerWord, kColumnUnit = kTileColumns;
-  static constexpr bool kFetchesBlock = kGoesDownColumns;
+  static constexpr bool kFetchesBlock = true;
 
   VectorStrips(const Product& product, const Tensor& partial, ThreadMemory& memory)
       : p_(product),
@@ -195,13 +195,8 @@ class VectorStrips {
       multipliers[(to.columns - 1) / kLanes](a, memory_.block + left * words, words, fetches, to);
       packer_.pack_slice();
     };
-    if constexpr (kGoesDownColumns) {
-      for (int64_t left = 0; left < width; left += kTileColumns)
-        for (int64_t i = 0; i < down; ++i) multiply(i, left);
-    } else {
-      for (int64_t i = 0; i < down; ++i)
-        for (int64_t left = 0; left < width; left += kTileColumns) multiply(i, left);
-    }
+    for (int64_t left = 0; left < width; left += kTileColumns)
+      for (int64_t i = 0; i < down; ++i) multiply(i, left);
   }
 
   Product p_;
