@@ -25,17 +25,26 @@ std::string name_of_checkpoint(const Manifest& manifest) {
   return fmt::format("The checkpoint of step {}", manifest.progress.step);
 }
 
-// Going on would drop what was learnt there.
-void check_still_trained(const Manifest& saved, const Model& model) {
-  if (model.tuning.trains_all()) return;
+// With fewer trained tensors, going on would drop what was learnt. With more, some would have no state.
+void check_same_trained(const Manifest& saved, const Model& model) {
+  const auto refuse = [&](std::string_view difference) {
+    throw InputError(
+        "{} {}. Undo the change to model.lora or model.freeze, or start a new run with output=FOLDER, and "
+        "from "
+        "this checkpoint with model.from=CHECKPOINT too.",
+        name_of_checkpoint(saved), difference);
+  };
+  const bool was_tuned = saved.find_file(kTuningName) != nullptr;
+  if (!was_tuned && model.tuning.trains_all()) return;
   std::set<std::string> trained;
   for (const models::Parameter& parameter : model.trained_parameters()) trained.insert(parameter.name);
   for (const checkpoint::SavedTensor& tensor : saved.tensors) {
-    if (trained.contains(tensor.name)) continue;
-    throw InputError(
-        "{} has trained {}, which this job freezes or lacks. Undo the change, or start a new run from it "
-        "with model.from=CHECKPOINT and output=FOLDER.",
-        name_of_checkpoint(saved), quote(tensor.name));
+    if (!trained.contains(tensor.name))
+      refuse(fmt::format("has trained {}, which this job freezes or lacks", quote(tensor.name)));
+  }
+  for (const std::string& name : trained) {
+    if (saved.find_tensor(name, checkpoint::kWeights) == nullptr)
+      refuse(fmt::format("has not trained {}, which this job trains", quote(name)));
   }
 }
 
@@ -111,7 +120,7 @@ void Resume::check(const Identity& identity, const Model& model) {
                          quote(identity.*member));
   }
   ranks_.together([&] {
-    check_still_trained(*saved, model);
+    check_same_trained(*saved, model);
     const OptimizerState state = make_optimizer(job_.optimizer)->state();
     std::vector<std::string_view> kinds = {checkpoint::kWeights};
     for (const OptimizerState::Tensor& tensor : state.tensors) kinds.push_back(tensor.name);

@@ -36,8 +36,8 @@ void check_tensors(const Manifest& manifest, const std::vector<models::Parameter
     for (const std::string_view kind : kinds) {
       const SavedTensor* tensor = manifest.find_tensor(parameter.name, kind);
       if (tensor != nullptr && tensor->shape == parameter.checkpoint_shape()) continue;
-      throw InputError("{} does not fit the model: its {} of {} {}, and should have the shape {}.", source,
-                       kind, quote(parameter.name),
+      throw InputError("{} does not fit the model: its tensor {} ({}) {}, and should have the shape {}.",
+                       source, quote(parameter.name), kind,
                        tensor ? "has the shape " + models::format_shape(tensor->shape) : "is missing",
                        models::format_shape(parameter.checkpoint_shape()));
     }

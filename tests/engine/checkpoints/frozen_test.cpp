@@ -59,6 +59,9 @@ TEST_F(ResumingTuned, RefusesAnotherBaseOrTuning) {
   EXPECT_TRUE(refuses("lora", "model.lora: {rank: 2, alpha: 1}", {"alpha 4", "alpha 1"}));
   EXPECT_TRUE(refuses("lora", "model.lora.rank: 3", {"lora_", "shape"}));
   EXPECT_TRUE(refuses("lora", "model.lora: {rank: 2, targets: c_fc}", {"lora_"}));
+  EXPECT_TRUE(refuses("lora", "", {"lora_", "model.lora", "output="}));
+  start("part", "model.freeze: '*.wpe', train.stop_after: 2");
+  EXPECT_TRUE(refuses("part", "", {"wpe", "model.freeze", "output="}));
   start("whole", "train.stop_after: 2");
   EXPECT_TRUE(
       refuses("whole", "model.freeze: '*.wpe', checkpoint.allow_changes: [model]", {"wpe", "freezes"}));
