@@ -12,7 +12,8 @@ namespace strata::data {
 namespace {
 
 [[noreturn]] void refuse_part(const Json& part) {
-  throw InputError("the part {} is not text, and Strata trains on text alone.", quote(part.dump()));
+  throw InputError("the part {} is not text, and Strata trains on text alone. Remove it, or the row.",
+                   quote(part.dump()));
 }
 
 // The name of the first field that holds media, or "".
@@ -72,7 +73,8 @@ bool holds_media(const Json& value) {
 
 void refuse_media_in(const Json& message) {
   if (const std::string_view name = media_field(message); !name.empty())
-    throw InputError("the message has {}, and Strata trains on text alone.", quote(name));
+    throw InputError("the message has {}, and Strata trains on text alone. Remove it, or the row.",
+                     quote(name));
   // A tool's result may be any data, such as a list of products that name their pictures.
   for (const Json& part : items_at(message, "content")) {
     if (media_name(plain_name(text_at(part, "type"))) != MediaName::none ||
