@@ -79,11 +79,13 @@ struct FileNaming {
 
   // Other than the plain one. A wrapper's start with that of published files, and end with the one in memory.
   std::vector<Spelling> spellings;
-  bool is_wrapped = false;           // files have one of those, and all their other tensors are carried
+  std::string wrapper_class;         // in `transformers`, or "" for a model alone
   std::vector<std::string> carried;  // as in Architecture
 
-  Spelling in_files() const { return is_wrapped ? spellings.front() : Spelling(); }
-  Spelling in_memory() const { return is_wrapped ? spellings.back() : Spelling(); }
+  // Then files have one of those spellings, and all their other tensors are carried.
+  bool is_wrapped() const { return !wrapper_class.empty(); }
+  Spelling in_files() const { return is_wrapped() ? spellings.front() : Spelling(); }
+  Spelling in_memory() const { return is_wrapped() ? spellings.back() : Spelling(); }
 
   // The plain name, if `spelt` has one of `spellings`.
   std::optional<std::string> plain(const std::string& spelt) const {

@@ -139,9 +139,9 @@ FileNaming file_naming(const ConfigReader& config, const Architecture& architect
   const Spelling llava = {.body = "language_model.model.", .head = "language_model.lm_head"};
   FileNaming naming = {.carried = architecture.carried};
   if (config.find(kTextKey) != nullptr) {
-    naming.is_wrapped = true;
-    naming.spellings =
-        find_wrapper(model_type)->has_llava_files ? std::vector{llava, in_memory} : std::vector{in_memory};
+    const Wrapper& wrapper = *find_wrapper(model_type);
+    naming.wrapper_class = wrapper.class_name;
+    naming.spellings = wrapper.has_llava_files ? std::vector{llava, in_memory} : std::vector{in_memory};
     return naming;
   }
   naming.optional_prefix = architecture.optional_prefix;

@@ -201,7 +201,7 @@ CarriedSource ModelInputs::open_carried(Reporter& reporter) const {
 }
 
 std::map<std::string, std::string> ModelInputs::processor_files(Reporter& reporter) const {
-  if (!model_.naming.is_wrapped) return {};
+  if (!model_.naming.is_wrapped()) return {};
   std::map<std::string, std::string> files = models::read_processor_files(
       is_on_hub() ? find_model_folder(source_, {.processor = true}, hub_, reporter) : folder_);
   if (!tokenizer_ || !(replaces_template_ || replaces_tokenizer_)) return files;

@@ -53,7 +53,7 @@ void check_patterns(const Job& job, const Model& model) {
     const bool is_tied = !model.naming.tied_copy.empty() && alone.freezes(model.naming.tied_copy);
     throw InputError(
         "{} has {}, which matches no tensor{}. {}", job.locate("model.freeze"), quote(pattern),
-        model.naming.is_wrapped ? " of the text model, and nothing else is ever trained" : "",
+        model.naming.is_wrapped() ? " of the text model, and nothing else is ever trained" : "",
         is_tied ? fmt::format("This model's head is its embedding: freeze {}.",
                               spelling.spell(model.naming.tied_source))
                 : fmt::format("Names look like {} and {}, and * stands for any text.",
@@ -71,7 +71,7 @@ void check_targets(const Job& job, const models::Lora& lora, const Model& model)
     if (std::ranges::any_of(modules, [&](const std::string& module) { return alone.adapts(module); }))
       continue;
     throw InputError("{} has the target {}, which is no linear layer of {} model's blocks. Use {}.{}",
-                     job.locate("model.lora"), quote(target), model.naming.is_wrapped ? "the text" : "this",
+                     job.locate("model.lora"), quote(target), model.naming.is_wrapped() ? "the text" : "this",
                      list_of(last_names),
                      target.find(',') == std::string::npos ? "" : " Several go in brackets: [a, b].");
   }

@@ -244,7 +244,8 @@ StoredAdapter open_adapter(const fs::path& folder) {
 
 void write_adapter(const fs::path& folder, const Lora& lora, const std::string& base,
                    const std::string& base_digest, const std::vector<Parameter>& parameters,
-                   const ReadParameter& read, const Spelling& spelling) {
+                   const ReadParameter& read, const FileNaming& naming) {
+  const Spelling spelling = naming.in_memory();
   std::vector<Parameter> adapters = parameters;
   std::erase_if(adapters, [](const Parameter& parameter) { return !parameter.is_adapter; });
   write_tensors(folder / kAdapterWeightsName, adapters, DType::f32, read, kPrefix, spelling);
@@ -260,6 +261,13 @@ void write_adapter(const fs::path& folder, const Lora& lora, const std::string& 
                    {"fan_in_fan_out", std::ranges::any_of(parameters, &Parameter::stored_transposed)},
                    {"inference_mode", true},
                    {"target_modules", spell_targets(list_targets(parameters), spelling)}};
+  if (naming.is_wrapped()) {
+    // PEFT's auto classes load the class named here only without a task. For the task they would load the
+    // text model alone, whose modules have other names, or know no class at all.
+    config.set("task_type", Json());
+    config.set("auto_mapping",
+               Json::Object{{"base_model_class", naming.wrapper_class}, {"parent_library", "transformers"}});
+  }
   if (!lora.tokens.empty()) config.set(kTokensKey, list_tokens(lora, spelling));
   write_file_atomically(folder / kAdapterConfigName, config.dump(2) + "\n");
   if (base_digest.empty()) return;

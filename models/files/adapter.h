@@ -30,10 +30,10 @@ struct StoredAdapter {
 StoredAdapter open_adapter(const std::filesystem::path& folder);
 
 // `parameters` are the model's, adapters included. Writes fp32 weights into an existing folder.
-// `spelling` is that of the class which PEFT is to apply it to.
+// The adapter of a wrapped model is for the wrapper's class.
 void write_adapter(const std::filesystem::path& folder, const Lora& lora, const std::string& base,
                    const std::string& base_digest, const std::vector<Parameter>& parameters,
-                   const ReadParameter& read, const Spelling& spelling);
+                   const ReadParameter& read, const FileNaming& naming);
 
 // Reads each matrix that has an adapter as W + scale * B A, a table with its trained rows, and any other
 // tensor as `read` does.

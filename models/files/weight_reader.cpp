@@ -86,7 +86,7 @@ void WeightReader::locate_tensors(const std::vector<Parameter>& parameters, cons
       const std::string spelt = unwrap(tensor.name);
       const std::optional<std::string> plain = naming.plain(spelt);
       const std::string& name = plain ? *plain : spelt;
-      const bool is_outside = naming.is_wrapped && !plain;
+      const bool is_outside = naming.is_wrapped() && !plain;
       auto match = wanted.find(name);
       if (match == wanted.end()) match = wanted.find(naming.optional_prefix + name);
       if (is_outside || (match == wanted.end() && is_carried(name, naming))) {

@@ -156,7 +156,11 @@ TEST_F(WholeFolder, AnAdapterMatchesPeftAndMissesTheTower) {
     const StoredAdapter ours = open_adapter(adapter);
     EXPECT_TRUE(std::ranges::is_permutation(ours.lora.targets, theirs.lora.targets));
     EXPECT_EQ(ours.lora.tokens, theirs.lora.tokens);
-    const std::regex targets(*Json::read(adapter / kAdapterConfigName).find("target_modules")->string());
+    const Json config = Json::read(adapter / kAdapterConfigName);
+    EXPECT_TRUE(config.find("task_type")->is_null());
+    EXPECT_EQ(*config.find("auto_mapping")->find("base_model_class")->string(),
+              "Mistral3ForConditionalGeneration");
+    const std::regex targets(*config.find("target_modules")->string());
     for (const auto& [name, tensor] : with_names_in_memory(renamed(published, "^vision", "model.vision"))) {
       const std::string module = name.substr(0, name.rfind('.'));
       EXPECT_EQ(std::regex_match(module, targets), std::ranges::count(theirs.lora.targets, module) > 0)
