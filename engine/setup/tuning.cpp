@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/json_fields.h"
 #include "core/text.h"
 #include "models/build_model.h"
 
@@ -100,6 +101,27 @@ void check_token_rows(const Job& job, models::Lora& lora, const Model& model) {
   }
 }
 
+// Mistral 3's config counts as tied in `transformers` though its files have a head of their own. PEFT then
+// gives the head the embedding's rows, unless it has a list of tokens that differs. So the head trains one
+// more.
+void keep_head_apart(const Model& model, models::Lora& lora) {
+  const auto embedding = lora.tokens.find(model.architecture->token_embedding),
+             head = lora.tokens.find("lm_head");
+  if (text_at(model.config, "model_type") != "mistral3" || model.architecture->tied ||
+      embedding == lora.tokens.end())
+    return;
+  if (head == lora.tokens.end()) {
+    throw InputError(
+        "model.freeze names lm_head, but PEFT would give this model's head the embedding's trained tokens. "
+        "Leave lm_head out of model.freeze, or set model.lora.train_tokens to [].");
+  }
+  if (embedding->second != head->second) return;
+  std::vector<int32_t>& ids = head->second;
+  int32_t spare = 0;
+  while (spare < std::ssize(ids) && ids[spare] == spare) ++spare;
+  if (spare < model.vocabulary_size) ids.insert(ids.begin() + spare, spare);
+}
+
 // One kernel takes the gradients of a matrix and of its bias.
 void check_biases(const Job& job, const Model& model) {
   for (const models::ParameterGroup& group : model.groups) {
@@ -148,6 +170,7 @@ Model with_trained_tokens(const Model& model, const std::vector<int32_t>& ids) {
     all.insert(ids.begin(), ids.end());
     rows.assign(all.begin(), all.end());
   }
+  keep_head_apart(model, *tuning.lora);
   return tune_model(model, tuning);
 }
 

@@ -169,6 +169,16 @@ TEST_F(WholeFolder, AnAdapterMatchesPeftAndMissesTheTower) {
   }
 }
 
+TEST_F(WholeFolder, AnAdaptersHeadListsOtherTokensThanItsEmbeddingSoThatPeftDoesNotTieThem) {
+  set("model.lora.train_tokens: [0, 4], train.steps: 2");
+  start("run", "train.stop_after: 1");
+  start("run");
+  const Lora lora = open_adapter(at("run/adapter")).lora;
+  EXPECT_EQ(lora.tokens.at("model.language_model.embed_tokens"), (std::vector{0, 4}));
+  EXPECT_EQ(lora.tokens.at("lm_head"), (std::vector{0, 1, 4}));
+  EXPECT_TRUE(refuses("frozen", "model.freeze: lm_head", {"model.freeze", "lm_head", "train_tokens"}));
+}
+
 TEST_F(WholeFolder, CarriesTensorsOfAnyDtypeAndRankAligned) {
   add_tensors({{"audio.a_mask", {"BOOL", {3}, std::string("\1\0\1", 3)}},
                {"audio.count", {"I64", {}, "12345678"}},
