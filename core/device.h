@@ -55,7 +55,8 @@ class Stream {
   virtual void launch(const Op& op) = 0;
 
   // Launches two ops, of which the second reads the first's result: a product and its activation, a head's
-  // norm and RoPE, or LoRA's two products, in either direction. A back end may do both in one kernel.
+  // norm and RoPE, or LoRA's two products, in either direction; or a GroupedLinear and what reads it. A back
+  // end may do both in one kernel.
   // Backward it then leaves that result unwritten, unless it is LoRA's.
   virtual void launch_pair(const Op& first, const Op& second) {
     launch(first);

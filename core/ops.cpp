@@ -33,7 +33,18 @@ std::string_view name_of(const Op& op) {
                                         "convolution",
                                         "convolution_backward",
                                         "gated_delta",
-                                        "gated_delta_backward"};
+                                        "gated_delta_backward",
+                                        "route",
+                                        "route_backward",
+                                        "balance",
+                                        "sort_routes",
+                                        "grouped_linear",
+                                        "grouped_linear_backward_weights",
+                                        "expert_activation",
+                                        "expert_activation_backward",
+                                        "combine_routes",
+                                        "scale_rows",
+                                        "repeat_heads"};
   static_assert(std::size(names) == std::variant_size_v<Op>);
   return names[op.index()];
 }

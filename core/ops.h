@@ -15,6 +15,7 @@
 #include <string_view>
 #include <variant>
 
+#include "core/expert_ops.h"
 #include "core/range.h"
 #include "core/tensor.h"
 
@@ -30,7 +31,7 @@ struct Linear {
   ConstTensor weight;    // [out, in]
   ConstTensor bias;      // [out], optional
   ConstTensor residual;  // [T, out], optional; may be y
-  Tensor y;              // [T, out]
+  Tensor y;              // [T, out]; without a bias and a residual it may be fp32, whatever x is
 };
 
 // dx (+)= dy weight
@@ -88,6 +89,16 @@ struct Rope {
   ConstTensor table;      // [positions, 2 h] fp32: h cosines, then h sines
   bool backward = false;
   int64_t head_size = table.columns;
+  bool adjacent = false;  // the pairs are the elements (2 i, 2 i + 1) instead
+};
+
+// Copies `shared` into the first elements of each head, and leaves the others alone. `backward` makes
+// `shared` the sum of those elements over the heads.
+struct RepeatHeads {
+  Tensor shared;  // [T, at most head_size]
+  Tensor heads;   // [T, heads * head_size]
+  int64_t head_size = 0;
+  bool backward = false;
 };
 
 // Where each document of a micro-batch starts: count + 1 increasing offsets, from 0 to T.
@@ -414,7 +425,10 @@ using Op =
                  ops::ActivationBackward, ops::Embedding, ops::EmbeddingBackward, ops::CrossEntropy,
                  ops::SoftmaxPart, ops::CrossEntropyPart, ops::Sum, ops::AdamW, ops::Convert, ops::Add,
                  ops::Zero, ops::Scale, ops::CachedAttention, ops::LoraShrink, ops::LoraExpand, ops::SoftCap,
-                 ops::Convolution, ops::ConvolutionBackward, ops::GatedDelta, ops::GatedDeltaBackward>;
+                 ops::Convolution, ops::ConvolutionBackward, ops::GatedDelta, ops::GatedDeltaBackward,
+                 ops::Route, ops::RouteBackward, ops::Balance, ops::SortRoutes, ops::GroupedLinear,
+                 ops::GroupedLinearBackwardWeights, ops::ExpertActivation, ops::ExpertActivationBackward,
+                 ops::CombineRoutes, ops::ScaleRows, ops::RepeatHeads>;
 
 std::string_view name_of(const Op& op);
 
