@@ -31,10 +31,21 @@ struct GroupSpec {
   bool frozen = false;              // it has weights, but no gradient and no optimizer state
   std::optional<Format> format;     // none: the plan's working dtype
 
+  // Of experts, which expert-parallel replicas divide: the one of UnitCost::pieces that needs the group.
+  int piece = -1;
+
+  // Its gradient is how many tokens each expert got. That is no part of the norm, and its update needs no
+  // optimizer: see ops::Balance.
+  bool counts_tokens = false;
+
+  bool holds_experts() const { return piece >= 0; }
+
   // Too small to be worth sharding, it is not worth offloading either.
   bool stays_whole() const { return !sharded_over.data; }
   GroupSpec frozen_if(bool is_frozen) const {
-    return {sharded_over, summed_over, falls_out_of_input, is_frozen, format};
+    GroupSpec spec = *this;
+    spec.frozen = is_frozen;
+    return spec;
   }
   bool operator==(const GroupSpec&) const = default;
 };
@@ -45,9 +56,29 @@ constexpr GroupSpec kMatrices = {.sharded_over = {.data = true, .tensor = true},
                                  .summed_over = {.data = true}};
 constexpr GroupSpec kNorms = {.summed_over = {.data = true, .tensor = true}, .falls_out_of_input = true};
 
+constexpr GroupSpec kBalance = {.summed_over = kNorms.summed_over,
+                                .falls_out_of_input = true,
+                                .format = Format{DType::f32},
+                                .counts_tokens = true};
+
+// Each rank of a tensor-parallel group has whole experts of its own.
+constexpr GroupSpec experts_of_piece(int piece) {
+  return {.sharded_over = kMatrices.sharded_over,
+          .summed_over = kMatrices.summed_over,
+          .falls_out_of_input = true,
+          .piece = piece};
+}
+
 struct GroupCost {
   int64_t elements = 0;  // padding included
   GroupSpec spec = kMatrices;
+
+  // If expert-parallel replicas have unequal shares: the elements of each, of which the above are the most.
+  std::vector<int64_t> replica_elements;
+
+  int64_t elements_of(int replica) const {
+    return replica_elements.empty() ? elements : replica_elements[replica % replica_elements.size()];
+  }
 };
 
 // One unit at one micro-batch size.
@@ -65,6 +96,12 @@ struct UnitCost {
   int64_t cache_bytes = 0;            // in generation: what it remembers of a whole sequence
   int64_t output_columns = 0;         // the model's width, and those of any values that skip layers
   UnitWork collectives;               // those of its calls, for the verifier
+
+  // A block's experts come in so many pieces, each with groups of its own. Its forward pass is a call for
+  // each in turn, and its backward_input the same from the last piece back. So it never needs them all at
+  // once.
+  int pieces = 1;
+  bool routes = false;  // its forward pass adds to the loads
 };
 
 // Where those of the rising `tokens` that are among `ids` lie in that list.
@@ -78,6 +115,7 @@ struct ModelCost {
   std::vector<GroupCost> groups;
   int64_t constant_bytes = 0;  // tables that are not trained, such as RoPE's
   int64_t logit_bytes = 0;     // one token's fp32 logits
+  int64_t load_count = 0;      // the ops::Route::totals of all routers, one after another
 
   // The group that the first and the last unit share, or -1. Its slab starts with this rank's part_of the
   // rows of a [vocabulary_size, width] matrix. Where only some rows of a frozen matrix are trained, it is the
@@ -92,6 +130,12 @@ struct ModelCost {
     return std::ranges::any_of(units[unit].groups, [&](int group) {
       return !groups[group].spec.frozen && !groups[group].spec.falls_out_of_input;
     });
+  }
+
+  // How many of the unit's calls add to the gradient of one of its groups, for each micro-batch.
+  int calls_for_gradient(int unit, int group) const {
+    const GroupSpec& spec = groups[group].spec;
+    return spec.falls_out_of_input && !spec.holds_experts() ? units[unit].pieces : 1;
   }
 
   // The backward pass ends there.

@@ -8,7 +8,7 @@
 namespace strata {
 
 // The directions in which a stage's ranks differ.
-enum class Axis : uint8_t { data, tensor };
+enum class Axis : uint8_t { data, tensor, expert };
 
 struct Axes {
   bool data = false, tensor = false;
@@ -44,6 +44,9 @@ struct Work {
 // One training micro-batch's calls. A unit that fuses its backward pass has everything in `forward`.
 struct UnitWork {
   std::vector<Work> forward, recompute, restore_cheap, backward_input, backward_weights;
+
+  // Of a unit with several UnitCost::pieces: the calls for each, which follow each other in the lists above.
+  std::vector<UnitWork> pieces;
 };
 
 }  // namespace strata

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <string_view>
+#include <vector>
 
 #include "core/reporter.h"
 
@@ -22,6 +23,18 @@ constexpr std::string_view kWaitCauseNames[kWaitCauseCount] = {"link", "disk", "
 
 using WaitSeconds = std::array<double, kWaitCauseCount>;
 
+// What a step's routers did.
+struct Routing {
+  struct Layer {
+    int64_t number = 0;
+    std::vector<int64_t> tokens;  // of each expert
+    double load = 0;              // the busiest expert's, over their mean
+  };
+
+  double loss = 0;            // the balancing loss, before its weight
+  std::vector<Layer> layers;  // those that have experts
+};
+
 struct StepMetrics {
   int64_t step = 0;  // from 1
   int64_t total_steps = 0;
@@ -36,6 +49,7 @@ struct StepMetrics {
   double flops_per_second = 0;  // causal attention counts half, and recomputation nothing
   bool skipped = false;
   WaitSeconds waits = {};  // of the first rank's compute, by cause
+  Routing routing;
 };
 
 struct Evaluation {

@@ -135,7 +135,8 @@ class TrainingLoop : LoopParts {
                            .target_tokens = result.target_tokens,
                            .epoch = length.mark(done_).epochs,
                            .skipped = result.skipped,
-                           .waits = result.waits};
+                           .waits = result.waits,
+                           .routing = result.routing};
     metrics.step_seconds = std::chrono::duration<double>(Clock::now() - start).count();
     if (result.skipped) health_.mention_skip(result, batch, done_);
     return metrics;

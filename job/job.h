@@ -60,6 +60,7 @@ struct Job {
     std::vector<std::string> targets;  // empty: all
     std::filesystem::path from;        // a PEFT adapter to start from, which then decides the other three
     Auto<Json::Array> train_tokens;    // ids and texts; auto: those in the data that the base never learnt
+    bool experts = true;
   };
 
   struct Model {
@@ -106,7 +107,9 @@ struct Job {
     Auto<int64_t> global_batch;
     Auto<int64_t> micro_batch;
     Auto<DType> precision;
-    RunPoint eval_every;  // 0: only before the first step and after the last
+    Auto<double> router_loss;       // auto: the model's own
+    Auto<double> router_bias_rate;  // auto: 0.001 from random weights, else 0
+    RunPoint eval_every;            // 0: only before the first step and after the last
     int64_t trace_steps = 0;
     RunPoint stop_after;    // 0: never
     double time_limit = 0;  // seconds; 0: none
@@ -139,6 +142,7 @@ struct Job {
     Auto<int64_t> data;
     Auto<int64_t> tensor;
     Auto<int64_t> pipeline;
+    Auto<int64_t> expert;
     Auto<int64_t> zero;
     Auto<int64_t> shard_group;
     Auto<bool> sequence;
@@ -146,6 +150,7 @@ struct Job {
     Auto<int64_t> virtual_stages;
     Auto<int64_t> wave;
     std::vector<Stage> stages;
+    std::vector<std::vector<int32_t>> expert_order;  // as in ExpertShare
   } parallel;
 
   struct Offload {

@@ -28,7 +28,7 @@ bool is_dropout(const Setting& value) {
 }
 
 [[noreturn]] void refuse_member(const Setting& value) {
-  const std::vector<std::string> members = {"rank", "alpha", "targets", "train_tokens", "from"};
+  const std::vector<std::string> members = {"rank", "alpha", "targets", "train_tokens", "experts", "from"};
   const std::string name = to_lower(value.name);
   if (is_dropout(value))
     refuse(value, "model.lora.{} is set, but Strata applies no dropout. Remove it.", value.name);
@@ -59,6 +59,8 @@ std::optional<Job::Lora> read_members(const Setting& map, const PathRules& paths
         lora.targets.clear();
     } else if (value.name == "train_tokens") {
       if (is_given) lora.train_tokens = read_value(value, name, token_list(), paths);
+    } else if (value.name == "experts") {
+      if (is_given) lora.experts = read_value(value, name, flag(), paths);
     } else if (value.name == "from") {
       if (is_given) lora.from = read_value(value, name, folder(), paths);
     } else if (!is_dropout(value) || !means_off(value)) {
@@ -81,6 +83,7 @@ Setting print_lora(const Job& job) {
   if (lora.alpha) add("alpha", positive().print(*lora.alpha));
   if (!lora.targets.empty()) add("targets", name_patterns().print(lora.targets));
   if (lora.train_tokens) add("train_tokens", token_list().print(*lora.train_tokens));
+  if (!lora.experts) add("experts", flag().print(false));
   if (!lora.from.empty()) add("from", folder().print(lora.from));
   return map;
 }
@@ -118,7 +121,7 @@ KeyType lora() {
     }
     return true;
   };
-  return {.accepts = "true, or {rank, alpha, targets, train_tokens, from}",
+  return {.accepts = "true, or {rank, alpha, targets, train_tokens, experts, from}",
           .read = read,
           .write = print_lora,
           .reset = [](Job& job) { job.model.lora.reset(); },

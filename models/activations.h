@@ -17,18 +17,23 @@ enum class Values : uint8_t {
   working,  // in the working dtype
   fp32,
   held,  // in the working dtype, and only of the tokens that this rank holds
+
+  // Of Batch::exchanged_tokens.
+  exchanged,       // in the working dtype
+  exchanged_fp32,  // or i32
 };
 
 // Values per token, by kind.
 struct TokenWidth {
-  std::array<int64_t, 3> columns = {};
+  std::array<int64_t, 5> columns = {};
 
   int64_t& operator[](Values values) { return columns[static_cast<int>(values)]; }
 
-  int64_t bytes(int64_t tokens, const TensorShare& share, DType dtype) const {
-    const auto [working, fp32, held] = columns;
-    return (tokens * working + share.held_tokens(tokens) * held) * size_of(dtype) +
-           tokens * fp32 * size_of(DType::f32);
+  int64_t bytes(int64_t tokens, int64_t exchanged_tokens, const TensorShare& share, DType dtype) const {
+    const auto [working, fp32, held, exchanged, exchanged_fp32] = columns;
+    return (tokens * working + share.held_tokens(tokens) * held + exchanged_tokens * exchanged) *
+               size_of(dtype) +
+           (tokens * fp32 + exchanged_tokens * exchanged_fp32) * size_of(DType::f32);
   }
 };
 
@@ -53,7 +58,7 @@ class ActivationLayout {
   }
 
   int64_t bytes(Region region, int64_t tokens, DType dtype) const {
-    return widths_[static_cast<int>(region)].bytes(tokens, share_, dtype);
+    return widths_[static_cast<int>(region)].bytes(tokens, tokens, share_, dtype);
   }
 
   const TensorShare& share() const { return share_; }

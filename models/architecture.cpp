@@ -34,6 +34,7 @@ class Inspector {
     require(is_factor(model.embedding_scale) && is_factor(model.logit_scale),
             "embedding_scale and logit_scale must be finite numbers above 0");
     require(is_spread(model.logit_cap), "logit_cap must be a finite number, not below 0");
+    require(is_spread(model.router_loss), "router_loss must be a finite number, not below 0");
     if (model.layer_embeddings) check(*model.layer_embeddings, model);
     for (size_t block = 0; block < model.blocks.size(); ++block) {
       place_ = fmt::format("blocks[{}].", block);
@@ -75,9 +76,12 @@ class Inspector {
       check("short_convolution.out", layer->out, 1);
     }
     check_norms("mlp_norm", block.mlp_norm, block.after_mlp_norm);
-    within("mlp.hidden_width", block.mlp.hidden_width, 1, 4 * kMaxWidth);
-    check("mlp.up", block.mlp.up, block.mlp.up_holds_gate ? 1 : 2);
-    check("mlp.down", block.mlp.down, 1);
+    if (!block.experts || block.experts->has_shared) {
+      within("mlp.hidden_width", block.mlp.hidden_width, 1, 4 * kMaxWidth);
+      check("mlp.up", block.mlp.up, block.mlp.up_holds_gate ? 1 : 2);
+      check("mlp.down", block.mlp.down, 1);
+    }
+    if (block.experts) check(*block.experts, block);
     require(is_factor(block.residual_scale), "residual_scale must be a finite number above 0");
     require(block.layer_input.has_value() == model.layer_embeddings.has_value(),
             "layer_input must be there if the model has layer_embeddings, and only then");
@@ -156,6 +160,41 @@ class Inspector {
             "attention.keys_from must be a block with keys of its own, and the same kv_heads and head_size");
   }
 
+  void check(const ExpertsSpec& experts, const BlockSpec& block) {
+    name("experts.name", experts.name);
+    require(experts.name.ends_with(".experts"), "experts.name must end in .experts");
+    within("experts.count", experts.count, 1, ops::RouterPolicy::kMostExperts);
+    within("the number of experts up to this block", experts_ += experts.count, 1, kMaxExpertsInAll);
+    within("experts.hidden_width", experts.hidden_width, 1, kMaxWidth);
+    require(is_spread(experts.deviation) && is_spread(experts.limit) && is_spread(experts.alpha),
+            "experts.deviation, limit and alpha must be finite numbers, not below 0");
+    require(experts.shared_gate.empty() || experts.has_shared, "experts.shared_gate needs has_shared");
+    if (!experts.shared_gate.empty()) name("experts.shared_gate", experts.shared_gate);
+    if (const auto& norms = experts.own_norms) {
+      require(experts.has_shared && experts.shared_gate.empty() && !block.mlp_norm.name.empty(),
+              "experts.own_norms need mlp_norm, and a shared expert without a gate");
+      for (const NormSpec* norm : {&norms->after_mlp, &norms->before, &norms->after, &norms->router_norm})
+        check("experts.own_norms", *norm);
+    }
+    check(experts.router, experts.count);
+  }
+
+  void check(const RouterSpec& router, int64_t experts) {
+    check("experts.router.logits", router.logits, 1);
+    require(!router.logits.stored_transposed, "experts.router.logits must not be stored_transposed");
+    require(
+        router.groups == 1 || (router.groups > 1 && experts % router.groups == 0 && experts > router.groups),
+        "experts.router.groups must cut the experts into equal runs of two or more");
+    within("experts.router.kept_groups", router.kept_groups, 1, router.groups);
+    if (!flaw_.empty()) return;
+    within("experts.router.chosen", router.chosen, 1,
+           std::min(experts / router.groups * router.kept_groups, ops::RouterPolicy::kMostChosen));
+    require(is_factor(router.scale), "experts.router.scale must be a finite number above 0");
+    for (const std::string* each : {&router.choice_bias, &router.expert_scale}) {
+      if (!each->empty()) name("experts.router", *each);
+    }
+  }
+
   void check(const GatedDeltaSpec& layer) {
     within("gated_delta.value_heads", layer.value_heads, 1, kMaxHeads);
     require(layer.key_heads > 0 && layer.value_heads % layer.key_heads == 0,
@@ -211,6 +250,7 @@ class Inspector {
   }
 
   std::string place_, flaw_;
+  int64_t experts_ = 0;
   std::optional<int64_t> config_head_size_, long_context_;  // of the first block with such a RoPE
   std::set<std::string> names_ = {"lm_head"};
 };
@@ -256,6 +296,17 @@ std::string additions_of(const BlockSpec& block) {
   if (const auto& layer = block.layer_input)
     all.add("layer_input",
             fmt::format("{} {}", static_cast<int>(layer->activation), arithmetic_of(layer->norm)));
+  if (const auto& experts = block.experts) {
+    const RouterSpec& router = experts->router;
+    all.add("experts",
+            fmt::format("{} {} {} {} {} {} {} {} {}", static_cast<int>(experts->activation), experts->limit,
+                        experts->alpha, static_cast<int>(router.scores), router.chosen, router.renormalises,
+                        router.scale, router.groups, router.kept_groups));
+    if (const auto& norms = experts->own_norms) {
+      for (const NormSpec* norm : {&norms->after_mlp, &norms->before, &norms->after, &norms->router_norm})
+        all.add_norm("own_norm", *norm);
+    }
+  }
   return all.text;
 }
 

@@ -11,6 +11,7 @@ constexpr int64_t kMaxLayers = 4096;
 constexpr int64_t kMaxWidth = int64_t{1} << 20;
 constexpr int64_t kMaxHeads = 1024;
 constexpr int64_t kMaxHeadSize = 1024;
+constexpr int64_t kMaxExpertsInAll = int64_t{1} << 17;  // over all layers
 
 inline bool has_attention(const BlockSpec& block) {
   return !block.gated_delta && !block.short_convolution;

@@ -35,8 +35,7 @@ BatchLayout::Counts BatchLayout::write(std::span<const Sequence> sequences, std:
 
   if (cached_tokens > 0)
     positions[0] = first_position(cached_tokens + 1) + static_cast<int32_t>(cached_tokens);
-  const int64_t granule =
-      cached_tokens > 0 ? 1 : round_up(divide_up(shape_.tokens, 32), shape_.token_multiple);
+  const int64_t granule = cached_tokens > 0 ? 1 : usual_granule();
   const int64_t all = padded(counts.tokens, granule);
   std::fill(ids + counts.tokens, ids + all, 0);
   std::fill(std::copy_n(weights.begin(), weights.empty() ? 0 : counts.tokens, own_weights), own_weights + all,

@@ -33,6 +33,9 @@ class BatchLayout {
   Counts write(std::span<const Sequence> sequences, std::span<const float> weights, std::byte* host,
                int64_t cached_tokens = 0) const;
 
+  // How many tokens `write` makes of so many real ones.
+  int64_t padded_tokens(int64_t real_tokens) const { return padded(real_tokens, usual_granule()); }
+
   Batch view(const Counts& counts, const std::byte* device, const std::byte* host) const;
 
  private:
@@ -43,6 +46,7 @@ class BatchLayout {
     return reinterpret_cast<T*>(buffer + part * shape_.tokens * size_of(DType::i32));
   }
 
+  int64_t usual_granule() const { return round_up(divide_up(shape_.tokens, 32), shape_.token_multiple); }
   int64_t padded(int64_t count, int64_t granule) const;
 
   // Moves the targets and their weights to the front, unless that saves too little. Gives the scored rows.

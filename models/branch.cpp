@@ -4,6 +4,7 @@
 
 #include "models/layers/gated_delta_net.h"
 #include "models/layers/layer_embeddings.h"
+#include "models/layers/mixture.h"
 #include "models/layers/mlp.h"
 #include "models/layers/self_attention.h"
 #include "models/layers/short_convolution.h"
@@ -15,6 +16,12 @@ std::unique_ptr<Sublayer> token_mixer(const BlockSpec& block, const BlockParts& 
   if (block.gated_delta) return std::make_unique<GatedDeltaNet>(*block.gated_delta, parts);
   if (block.short_convolution) return std::make_unique<ShortConvolution>(*block.short_convolution, parts);
   return std::make_unique<SelfAttention>(block.attention, parts);
+}
+
+std::unique_ptr<Sublayer> channel_mixer(const BlockSpec& block, int64_t layer, const BlockParts& parts) {
+  if (!block.experts) return std::make_unique<Mlp>(block.mlp, parts.model.width, parts.groups, parts.layout);
+  if (block.experts->own_norms) return std::make_unique<NormedMixture>(block, layer, parts);
+  return std::make_unique<Mixture>(block, layer, parts);
 }
 
 }  // namespace
@@ -33,8 +40,8 @@ std::vector<Branch> lower_block(int64_t block, const BlockParts& parts) {
     branches.push_back({.body = std::make_unique<LayerProjection>(*model.layer_embeddings, parts)});
   branches.push_back(
       {norm(spec.attention_norm), token_mixer(spec, parts), norm(spec.after_attention_norm), scale});
-  branches.push_back({norm(spec.mlp_norm),
-                      std::make_unique<Mlp>(spec.mlp, model.width, parts.groups, parts.layout),
+  const bool has_own_norms = spec.experts && spec.experts->own_norms;
+  branches.push_back({has_own_norms ? std::nullopt : norm(spec.mlp_norm), channel_mixer(spec, block, parts),
                       norm(spec.after_mlp_norm), scale});
   if (spec.layer_input) {
     branches.push_back({.body = std::make_unique<LayerInput>(*spec.layer_input,

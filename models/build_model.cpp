@@ -49,7 +49,8 @@ Model read_outline(const ConfigReader& config, std::span<const Family> others) {
 
 }  // namespace
 
-Model assemble(const Model& origin, const TensorShare& share, const Tuning& tuning) {
+Model assemble(const Model& origin, const TensorShare& share, const ExpertShare& experts,
+               const Tuning& tuning) {
   const Architecture& spec = *origin.architecture;
   Model model = {.family = origin.family,
                  .architecture = origin.architecture,
@@ -58,6 +59,7 @@ Model assemble(const Model& origin, const TensorShare& share, const Tuning& tuni
                  .config_use = origin.config_use,
                  .naming = origin.naming,
                  .share = share,
+                 .expert_share = experts,
                  .tuning = tuning,
                  .width = spec.width,
                  .layers = std::ssize(spec.blocks),
@@ -96,7 +98,7 @@ Model build_model(const Json& config, const std::string& source, ConfigOrigin or
   const ConfigReader reader = text ? ConfigReader(*text, source + ": text_config") : whole;
   Model outline = read_outline(reader, families);
   outline.naming = file_naming(whole, *outline.architecture);
-  Model model = assemble(outline, {}, {});
+  Model model = assemble(outline, {}, {}, {});
   if (model.parameter_count() > kMaxParameters) {
     throw InputError("{}: the model has {} parameters, and the limit is {}.", source,
                      format_count(model.parameter_count()), format_count(kMaxParameters));
@@ -114,12 +116,12 @@ Model build_model(const Json& config, const std::string& source, ConfigOrigin or
   return model;
 }
 
-Model split_model(const Model& whole, const TensorShare& share) {
-  return assemble(whole, share, whole.tuning);
+Model split_model(const Model& whole, const TensorShare& share, const ExpertShare& experts) {
+  return assemble(whole, share, experts, whole.tuning);
 }
 
 Model tune_model(const Model& whole, const Tuning& tuning) {
-  return assemble(whole, whole.share, tuning);
+  return assemble(whole, whole.share, whole.expert_share, tuning);
 }
 
 }  // namespace strata::models

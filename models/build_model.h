@@ -21,10 +21,11 @@ Model build_model(const Json& config, const std::string& source, ConfigOrigin or
                   std::span<const Family> families = {});
 
 // The units and groups of `origin`'s architecture, for one rank's share of it.
-Model assemble(const Model& origin, const TensorShare& share, const Tuning& tuning);
+Model assemble(const Model& origin, const TensorShare& share, const ExpertShare& experts,
+               const Tuning& tuning);
 
 // One rank's share of a model. The degree divides Model::most_tensor_ranks, and with adapters the width too.
-Model split_model(const Model& whole, const TensorShare& share);
+Model split_model(const Model& whole, const TensorShare& share, const ExpertShare& experts = {});
 
 // The same, with frozen tensors or adapters. A bias is not trained unless its matrix is.
 Model tune_model(const Model& whole, const Tuning& tuning);

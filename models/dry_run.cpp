@@ -50,6 +50,20 @@ Work delta_rule(Work::Kind kind, const Delta& op, double passes) {
           passes * bytes_of(op.in.q, op.in.k, op.in.v, op.in.v)};
 }
 
+// What an even router makes an op touch of a matrix of rows.
+double bytes_of_rows(const ops::ExpertRows& rows, ConstTensor matrix) {
+  return bytes_of(matrix.slice_rows(0, matrix.empty() ? 0 : rows.expected));
+}
+
+// It passes over the experts' matrices so many times, unless it has no rows.
+Work grouped_product(const ops::ExpertRows& rows, ConstTensor matrices, int passes, ConstTensor a,
+                     ConstTensor b) {
+  if (rows.expected == 0) return {};
+  const int64_t elements = matrices.elements() / rows.experts();
+  return {Work::Kind::product, 2.0 * static_cast<double>(rows.expected) * static_cast<double>(elements),
+          passes * bytes_of(matrices) + bytes_of_rows(rows, a) + bytes_of_rows(rows, b)};
+}
+
 // It has no default, so that a new kernel does not compile until it is weighed.
 struct Weigher {
   Work operator()(const ops::Linear& op) const {
@@ -94,6 +108,30 @@ struct Weigher {
   Work operator()(const ops::Scale& op) const { return pass_over(op.y, op.y); }
   Work operator()(const ops::Zero& op) const { return pass_over(op.y); }
   Work operator()(const ops::CachedAttention& op) const { return pass_over(op.q, op.k, op.v, op.y); }
+  Work operator()(const ops::RepeatHeads& op) const { return pass_over(op.shared, op.heads); }
+  Work operator()(const ops::Route& op) const { return pass_over(op.in.logits, op.experts, op.weights); }
+  Work operator()(const ops::RouteBackward& op) const {
+    return pass_over(op.in.logits, op.d_weights, op.d_logits);
+  }
+  Work operator()(const ops::Balance& op) const { return pass_over(op.counts, op.frequencies, op.bias); }
+  Work operator()(const ops::SortRoutes& op) const { return pass_over(op.experts, op.experts, op.rows); }
+  Work operator()(const ops::GroupedLinear& op) const {
+    return grouped_product(op.rows, op.weight, 1, op.x, op.y);
+  }
+  Work operator()(const ops::GroupedLinearBackwardWeights& op) const {
+    return grouped_product(op.rows, op.dweight, 2, op.dy, op.x);
+  }
+  Work operator()(const ops::ExpertActivation& op) const { return {.bytes = bytes_of_rows(op.rows, op.y)}; }
+  Work operator()(const ops::ExpertActivationBackward& op) const {
+    return {.bytes = 2 * bytes_of_rows(op.rows, op.x)};
+  }
+  Work operator()(const ops::CombineRoutes& op) const {
+    if (op.rows.expected == 0) return {};
+    const double tokens =
+        op.accumulate ? 2 * std::min(bytes_of(op.y), bytes_of_rows(op.rows, op.y)) : bytes_of(op.y);
+    return {.bytes = bytes_of_rows(op.rows, op.x) + tokens};
+  }
+  Work operator()(const ops::ScaleRows& op) const { return pass_over(op.x, op.other, op.y); }
   Work operator()(const ops::AdamW& op) const {
     return pass_over(op.gradient, op.master, op.master, op.m, op.m, op.v, op.v, op.working);
   }
@@ -111,7 +149,9 @@ struct NotingStream : Stream {
     launch(first);
     launch(second);
     Work& before = *(noted.end() - 2);
-    if (before.kind != Work::Kind::product || noted.back().kind != Work::Kind::pass) return;
+    if (before.kind != Work::Kind::product || noted.back().kind != Work::Kind::pass ||
+        std::holds_alternative<ops::CombineRoutes>(second))
+      return;
     before.bytes += noted.back().bytes;
     noted.pop_back();
   }
@@ -145,7 +185,7 @@ struct NotingSide : SideStream {
 
 // A group that has only a size.
 struct NoRanks : RankGroup {
-  explicit NoRanks(const TensorShare& share) : RankGroup(share.index, std::vector<int>(share.degree), 1) {}
+  NoRanks(int index, int degree) : RankGroup(index, std::vector<int>(degree), 1) {}
   std::vector<std::string> all_gather(std::string_view /*text*/) override { return {}; }
   std::unique_ptr<RankGroup> split(int /*colour*/, int /*key*/) override { return {}; }
   void transfer(std::span<const Send> /*sends*/, std::span<const Receive> /*receives*/,
@@ -153,7 +193,8 @@ struct NoRanks : RankGroup {
 };
 
 struct NotingCommunicator : Communicator {
-  explicit NotingCommunicator(const TensorShare& share) : Communicator(std::make_unique<NoRanks>(share)) {}
+  NotingCommunicator(Axis own, int index, int degree)
+      : Communicator(std::make_unique<NoRanks>(index, degree)), axis(own) {}
 
   void launch(const Collective& collective, Stream& stream) override {
     if (size() == 1) return;
@@ -162,8 +203,12 @@ struct NotingCommunicator : Communicator {
                             : collective.kind == Collective::Kind::reduce_scatter ? Work::Kind::reduce_scatter
                                                                                   : Work::Kind::all_reduce;
     dynamic_cast<NotingStream&>(stream).noted.push_back(
-        {.kind = kind, .bytes = std::max(bytes_of(collective.input), bytes_of(collective.output))});
+        {.kind = kind,
+         .bytes = std::max(bytes_of(collective.input), bytes_of(collective.output)),
+         .axis = axis});
   }
+
+  Axis axis;
 };
 
 // Addresses that are never followed, and far enough apart that no two buffers overlap.
@@ -175,6 +220,31 @@ class Nowhere {
  private:
   uintptr_t count_ = 0;
 };
+
+constexpr std::vector<Work> UnitWork::*kCalls[] = {&UnitWork::forward, &UnitWork::recompute,
+                                                   &UnitWork::restore_cheap, &UnitWork::backward_input,
+                                                   &UnitWork::backward_weights};
+
+UnitWork join_pieces(std::vector<UnitWork> pieces) {
+  if (pieces.size() == 1) return std::move(pieces.front());
+  UnitWork all;
+  for (const auto calls : kCalls) {
+    for (const UnitWork& piece : pieces) {
+      const auto earlier = static_cast<int>(std::ranges::count_if(all.*calls, &Work::is_collective));
+      for (Work work : piece.*calls) {
+        if (work.beside >= 0) work.beside += earlier;
+        (all.*calls).push_back(work);
+      }
+    }
+  }
+  all.pieces = std::move(pieces);
+  return all;
+}
+
+void keep_collectives(UnitWork& work) {
+  for (const auto calls : kCalls)
+    std::erase_if(work.*calls, [](const Work& each) { return !each.is_collective(); });
+}
 
 }  // namespace
 
@@ -192,13 +262,18 @@ std::vector<UnitWork> dry_run(const Model& model, const BatchShape& shape, int64
   stream.on_kernel = on_kernel;
   stream.on_side_kernel = on_side_kernel;
   NotingSide side(stream);
-  NotingCommunicator tensor_group(model.share);
+  NotingCommunicator tensor_group(Axis::tensor, model.share.index, model.share.degree),
+      expert_group(Axis::expert, model.expert_share.index, model.expert_share.degree);
 
   UnitContext context = {
       .stream = &stream, .shape = shape, .share = model.share, .tensor_group = &tensor_group};
   context.batch = BatchLayout(shape).view({tokens, tokens, divide_up(tokens, shape.sequence_length), tokens},
                                           nowhere.next(), nullptr);
   context.constants.data = nowhere.next();
+  context.expert_group = &expert_group;
+  context.expert_places = model.expert_places_in(context.constants.data, shape.sequence_length);
+  if (trains && !model.routers.empty())
+    context.loads = Tensor::vector(nowhere.next(), DType::f64, model.routers.back().end());
   if (model.share.overlaps) context.side = &side;
   for (std::byte*& region : context.regions) region = nowhere.next();
   std::byte *const input = nowhere.next(), *const d_output = nowhere.next(), *const d_input = nowhere.next();
@@ -220,7 +295,10 @@ std::vector<UnitWork> dry_run(const Model& model, const BatchShape& shape, int64
     for (const int number : cost.groups) {
       const ParameterGroup& group = model.groups[number];
       const Tensor gradients = Tensor::vector(state, DType::f32, group.elements());
-      bound.push_back({&group, Tensor::vector(state, shape.dtype, group.elements()), gradients, true});
+      bound.push_back(
+          {&group,
+           Tensor::vector(state, group.spec().format.value_or(Format{shape.dtype}).element, group.elements()),
+           gradients, true});
       if (on_kernel) on_kernel(ops::Sum{.x = gradients, .squares = true, .total = context.loss});
     }
     context.groups = bound;
@@ -230,13 +308,17 @@ std::vector<UnitWork> dry_run(const Model& model, const BatchShape& shape, int64
       side.join();
       return std::exchange(stream.noted, {});
     };
-    UnitWork& work =
-        all.emplace_back(UnitWork{.forward = note(&Unit::forward, hidden(output, cost.output_columns))});
-    if (!trains) continue;
-    work.recompute = note(&Unit::forward, {});
-    work.restore_cheap = note(&Unit::restore_cheap, {});
-    work.backward_input = note(&Unit::backward_input, {});
-    work.backward_weights = note(&Unit::backward_weights, {});
+    std::vector<UnitWork> pieces(cost.pieces);
+    for (context.piece = 0; context.piece < cost.pieces; ++context.piece) {
+      UnitWork& work = pieces[context.piece];
+      work.forward = note(&Unit::forward, hidden(output, cost.output_columns));
+      if (!trains) continue;
+      work.recompute = note(&Unit::forward, {});
+      if (context.piece + 1 == cost.pieces) work.restore_cheap = note(&Unit::restore_cheap, {});
+      work.backward_input = note(&Unit::backward_input, {});
+      if (context.piece == 0) work.backward_weights = note(&Unit::backward_weights, {});
+    }
+    all.push_back(join_pieces(std::move(pieces)));
   }
   return all;
 }
@@ -245,9 +327,8 @@ void declare_collectives(ModelCost& cost, const Model& model, const BatchShape& 
   std::vector<UnitWork> all = dry_run(model, shape, divide_up(shape.tokens, shape.sequence_length), trains);
   for (size_t unit = 0; unit < all.size(); ++unit) {
     UnitWork& own = cost.units[unit].collectives = std::move(all[unit]);
-    for (std::vector<Work>* calls :
-         {&own.forward, &own.recompute, &own.restore_cheap, &own.backward_input, &own.backward_weights})
-      std::erase_if(*calls, [](const Work& work) { return !work.is_collective(); });
+    keep_collectives(own);
+    std::ranges::for_each(own.pieces, keep_collectives);
   }
 }
 

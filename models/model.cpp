@@ -1,12 +1,37 @@
 #include "models/model.h"
 
+#include <bit>
+#include <cmath>
 #include <numeric>
-#include <set>
 #include <span>
+#include <unordered_set>
 
 #include "models/layers/rope.h"
 
 namespace strata::models {
+namespace {
+
+std::vector<Parameter> parameters_if(const std::vector<ParameterGroup>& groups,
+                                     bool (*wanted)(const Parameter&)) {
+  std::vector<Parameter> result;
+  std::unordered_set<std::string_view>
+      seen;  // a parameter's pieces may lie anywhere, in any number of groups
+  for (const ParameterGroup& group : groups) {
+    for (const auto& member : group.members()) {
+      const Parameter& parameter = member.piece.parameter;
+      if (wanted(parameter) && seen.insert(parameter.name).second) result.push_back(parameter);
+    }
+  }
+  return result;
+}
+
+int64_t rope_bytes(const std::vector<RopeSpec>& ropes, int64_t sequence_length) {
+  int64_t floats = 0;
+  for (const RopeSpec& rope : ropes) floats += sequence_length * floats_per_position(rope);
+  return floats * size_of(DType::f32);
+}
+
+}  // namespace
 
 int Model::add_group(ParameterGroup group) {
   groups.push_back(std::move(group));
@@ -31,27 +56,26 @@ int64_t Model::add_rope(const RopeSpec& rope) {
 }
 
 std::vector<Parameter> Model::parameters() const {
-  std::vector<Parameter> result;
-  std::set<std::string_view> seen;  // a parameter's pieces may lie anywhere, in any number of groups
-  for (const ParameterGroup& group : groups) {
-    for (const auto& member : group.members()) {
-      const Parameter& parameter = member.piece.parameter;
-      if (seen.insert(parameter.name).second) result.push_back(parameter);
-    }
-  }
-  return result;
+  return parameters_if(groups, [](const Parameter& each) { return !each.is_statistic; });
 }
 
 std::vector<Parameter> Model::base_parameters() const {
-  std::vector<Parameter> result = parameters();
-  std::erase_if(result, [](const Parameter& parameter) { return parameter.is_adapter; });
-  return result;
+  return parameters_if(groups, [](const Parameter& each) { return !each.is_statistic && !each.is_adapter; });
 }
 
 std::vector<Parameter> Model::trained_parameters() const {
-  std::vector<Parameter> result = parameters();
-  std::erase_if(result, [](const Parameter& parameter) { return parameter.frozen; });
-  return result;
+  return parameters_if(groups, [](const Parameter& each) { return !each.is_statistic && !each.frozen; });
+}
+
+std::vector<Parameter> Model::saved_parameters() const {
+  return parameters_if(groups, [](const Parameter& each) { return !each.frozen; });
+}
+
+int64_t Model::active_parameter_count() const {
+  double count = 0;
+  for (const Parameter& parameter : base_parameters())
+    count += (parameter.follows_loads ? 1 : parameter.usage) * static_cast<double>(parameter.elements());
+  return std::llround(count);
 }
 
 int64_t Model::parameter_count() const {
@@ -67,12 +91,13 @@ int64_t Model::export_bytes(DType dtype, bool merges) const {
 ModelCost Model::cost(const BatchShape& shape) const {
   ModelCost cost = {.vocabulary_size = vocabulary_size, .width = width};
   for (const auto& unit : units) cost.units.push_back(unit->cost(shape));
-  for (const ParameterGroup& group : groups) cost.groups.push_back({group.elements(), group.spec()});
-  // The embedding only looks its matrices up.
+  for (const ParameterGroup& group : groups) cost.groups.push_back(group.cost());
+  // The embedding only looks its matrices up, and a block counts its own experts.
   for (UnitCost& unit : std::span(cost.units).subspan(1)) {
     for (const int group : unit.groups) {
       for (const ParameterGroup::Member& member : groups[group].members()) {
-        if (member.view.frozen() && member.view.decayed && !member.piece.parameter.is_looked_up)
+        if (member.view.frozen() && member.view.decayed && !member.piece.parameter.is_looked_up &&
+            !member.view.spec.holds_experts())
           unit.frozen_flops_per_token += 2.0 * static_cast<double>(member.view.rows * member.view.columns);
       }
     }
@@ -82,8 +107,9 @@ ModelCost Model::cost(const BatchShape& shape) const {
     cost.tied_group = trains_rows ? cost.units.front().groups.back() : table;
     if (trains_rows) cost.tied_tokens = tuning.lora->tokens.begin()->second;
   }
-  for (const RopeSpec& rope : ropes)
-    cost.constant_bytes += shape.sequence_length * floats_per_position(rope) * size_of(DType::f32);
+  cost.constant_bytes =
+      rope_bytes(ropes, shape.sequence_length) + std::ssize(expert_places) * size_of(DType::i32);
+  cost.load_count = routers.empty() ? 0 : routers.back().end();
   cost.logit_bytes = vocabulary_size * size_of(DType::f32);
   return cost;
 }
@@ -92,7 +118,13 @@ std::vector<float> Model::constants(int64_t sequence_length) const {
   std::vector<float> all;
   for (const RopeSpec& rope : ropes)
     std::ranges::copy(rope_table(rope, sequence_length), std::back_inserter(all));
+  for (const int32_t place : expert_places) all.push_back(std::bit_cast<float>(place));
   return all;
+}
+
+ConstTensor Model::expert_places_in(const std::byte* constants, int64_t sequence_length) const {
+  return ConstTensor::vector(constants + rope_bytes(ropes, sequence_length), DType::i32,
+                             std::ssize(expert_places));
 }
 
 }  // namespace strata::models

@@ -9,13 +9,23 @@
 
 #include "core/json.h"
 #include "models/config_use.h"
+#include "models/expert_share.h"
 #include "models/tuning.h"
 #include "models/unit.h"
 #include "strata/family.h"
 
 namespace strata::models {
 
-// An architecture, without weights, as one rank of a tensor-parallel group computes it.
+// A layer's router, and where its ops::Route::totals lie among the loads.
+struct RouterLoads {
+  int64_t layer = 0;
+  int64_t experts = 0;
+  int64_t first = 0;
+
+  int64_t end() const { return first + experts + 1; }
+};
+
+// An architecture, without weights, as one rank computes it.
 struct Model {
   std::string family;
   std::shared_ptr<const Architecture> architecture;
@@ -24,6 +34,7 @@ struct Model {
   ConfigUse config_use;
   FileNaming naming;
   TensorShare share;
+  ExpertShare expert_share;
   Tuning tuning;
 
   int64_t width = 0;
@@ -43,6 +54,9 @@ struct Model {
   // An estimate for a GPU that is not at hand: the most that a backward kernel takes for each token.
   int64_t scratch_bytes_per_token = 0;
 
+  std::vector<RouterLoads> routers;    // of the layers that have experts
+  std::vector<int32_t> expert_places;  // their ops::SortRoutes::places, one after another
+
   std::vector<ParameterGroup> groups;
   std::vector<std::unique_ptr<Unit>> units;
 
@@ -55,16 +69,19 @@ struct Model {
   // Gives where its table starts among the constants, in floats for each position.
   int64_t add_rope(const RopeSpec& rope);
 
-  // Whole, whatever the share. The first has the adapters too.
+  // Whole tensors, but of the experts only those that the rank has. The first has the adapters too.
   std::vector<Parameter> parameters() const;
   std::vector<Parameter> base_parameters() const;
   std::vector<Parameter> trained_parameters() const;
-  int64_t parameter_count() const;                       // of the base
+  std::vector<Parameter> saved_parameters() const;  // those that are trained, and the statistics
+  int64_t active_parameter_count() const;           // of the base, without the experts that a token passes by
+  int64_t parameter_count() const;                  // of the base
   int64_t export_bytes(DType dtype, bool merges) const;  // an adapter, and the whole model if it `merges`
   ModelCost cost(const BatchShape& shape) const;
 
-  // What units find in UnitContext::constants.
+  // What units find in UnitContext::constants. It ends with the bits of expert_places.
   std::vector<float> constants(int64_t sequence_length) const;
+  ConstTensor expert_places_in(const std::byte* constants, int64_t sequence_length) const;
 };
 
 }  // namespace strata::models

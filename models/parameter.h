@@ -21,6 +21,17 @@ constexpr std::string_view kLoraB = ".lora_B.weight";
 // The same for the rows of Lora::tokens. Despite PEFT's name, it holds the rows themselves.
 constexpr std::string_view kTokenRows = ".token_adapter.trainable_tokens_delta";
 
+// An expert's tensors are MODULE.experts.NUMBER.REST. This leaves the number out, as `transformers` does in
+// memory, and gives other names as they are.
+inline std::string without_expert_number(std::string name) {
+  constexpr std::string_view kExperts = ".experts.";
+  const size_t at = name.rfind(kExperts);
+  if (at == std::string::npos) return name;
+  const size_t first = at + kExperts.size(), end = name.find_first_not_of("0123456789", first);
+  return end > first && end != std::string::npos && name[end] == '.' ? name.erase(first, end + 1 - first)
+                                                                     : name;
+}
+
 // One tensor of a Hugging Face model, or of a LoRA adapter.
 struct Parameter {
   std::string name;            // as the text-only class of `transformers` has it, prefix included
@@ -34,6 +45,15 @@ struct Parameter {
 
   // Empty, or the shape that files give the same elements in the same order. It starts with shape[0].
   std::vector<int64_t> file_shape;
+
+  // Of an expert's tensor, or of one that follows the experts' loads: the share of all tokens that an even
+  // router gives one expert.
+  double usage = 1;
+
+  bool follows_loads = false;  // and no optimizer; set by its group
+
+  // Only checkpoints hold it. It is no part of a model's files, and starts from its initializer's mean.
+  bool is_statistic = false;
 
   std::vector<int64_t> checkpoint_shape() const { return file_shape.empty() ? shape : file_shape; }
   std::vector<int64_t> stored_shape() const {

@@ -19,7 +19,6 @@ Piece Piece::of_columns(const Parameter& parameter, Range columns, int64_t room)
 }
 
 ParameterView ParameterGroup::declare(std::vector<Piece> stack, int64_t row_multiple) {
-  constexpr int64_t kAlignmentElements = 128;  // 256 bytes of bf16, which cuBLAS likes best
   const bool matrix = stack.front().parameter.shape.size() == 2;
   const int64_t columns = stack.front().room_columns;
   int64_t& used = matrix ? decayed_elements_ : other_elements_;
@@ -27,6 +26,7 @@ ParameterView ParameterGroup::declare(std::vector<Piece> stack, int64_t row_mult
   int64_t rows = 0;
   for (Piece& piece : stack) {
     piece.parameter.frozen = spec_.frozen;
+    piece.parameter.follows_loads = spec_.counts_tokens;
     STRATA_CHECK(piece.room_columns == columns);
     members_.push_back({piece, {piece.rows.count, columns, matrix, used + rows * columns, spec_}});
     rows += piece.room_rows;
@@ -36,6 +36,13 @@ ParameterView ParameterGroup::declare(std::vector<Piece> stack, int64_t row_mult
                                     : ParameterView{1, rows, false, used, spec_};
   used += round_up(view.rows * view.columns, kAlignmentElements);
   return view;
+}
+
+GroupCost ParameterGroup::cost() const {
+  GroupCost cost = {elements(), spec_, replica_elements};
+  for (int64_t& each : cost.replica_elements) each = padded(each);
+  if (!replica_elements.empty()) cost.elements = std::ranges::max(cost.replica_elements);
+  return cost;
 }
 
 std::vector<Range> ParameterGroup::gaps(int64_t slab_elements) const {

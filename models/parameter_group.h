@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -38,6 +39,8 @@ struct Piece {
 // kernel updates them all. The gaps between parameters hold zeros, and their gradients are zero.
 class ParameterGroup {
  public:
+  static constexpr int64_t kAlignmentElements = 128;  // 256 bytes of bf16, which cuBLAS likes best
+
   struct Member {
     Piece piece;
     ParameterView view;  // [piece.rows.count, piece.room_columns]
@@ -58,7 +61,8 @@ class ParameterGroup {
   int64_t decayed_elements() const { return decayed_elements_; }
 
   // A multiple of 4 KiB in any dtype.
-  int64_t elements() const { return round_up(decayed_elements_ + other_elements_, 2048); }
+  int64_t elements() const { return padded(decayed_elements_ + other_elements_); }
+  GroupCost cost() const;
 
   // Where a member lies in the slab, and where none does.
   Range extent_of(const Member& member) const {
@@ -66,7 +70,11 @@ class ParameterGroup {
   }
   std::vector<Range> gaps(int64_t slab_elements) const;
 
+  std::vector<int64_t> replica_elements;  // as in GroupCost, before the last padding
+
  private:
+  static int64_t padded(int64_t elements) { return round_up(std::max<int64_t>(elements, 1), 2048); }
+
   GroupSpec spec_;
   std::vector<Member> members_;
   int64_t decayed_elements_ = 0;

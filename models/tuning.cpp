@@ -19,16 +19,24 @@ bool any_matches(const std::vector<std::string>& patterns, const std::string& na
 }  // namespace
 
 bool Tuning::freezes(const std::string& tensor) const {
-  return lora || any_matches(freeze, tensor, spellings, pattern_matches);
+  return lora || any_matches(freeze, without_expert_number(tensor), spellings, pattern_matches);
 }
 
 bool Tuning::adapts(const std::string& module) const {
   if (!lora || excludes(module)) return false;
-  return lora->targets.empty() || any_matches(lora->targets, module, spellings, target_matches);
+  const std::string name = without_expert_number(module);
+  if (!lora->experts && name.find(".experts.") != std::string::npos) return false;
+  const auto is_target = [&](const std::string& each) {
+    return lora->targets.empty() || any_matches(lora->targets, each, spellings, target_matches);
+  };
+  // As in PEFT, the names of the two halves stand for the experts' one matrix.
+  const std::string owner = name.substr(0, name.rfind('.') + 1);
+  return is_target(name) || (name.ends_with(".experts.gate_up_proj") && is_target(owner + "gate_proj") &&
+                             is_target(owner + "up_proj"));
 }
 
 bool Tuning::excludes(const std::string& module) const {
-  return any_matches(freeze, module + ".weight", spellings, pattern_matches);
+  return any_matches(freeze, without_expert_number(module + ".weight"), spellings, pattern_matches);
 }
 
 bool pattern_matches(const std::string& pattern, const std::string& tensor) {

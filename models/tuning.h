@@ -20,6 +20,8 @@ struct Lora {
   // the embedding or the head. A tied head has the embedding's.
   std::map<std::string, std::vector<int32_t>> tokens;
 
+  bool experts = true;  // whether the targets take in a mixture's experts, apart from shared ones
+
   float scale() const { return static_cast<float>(alpha / static_cast<double>(rank)); }
 };
 
@@ -29,6 +31,7 @@ struct Tuning {
   std::optional<Lora> lora;
   std::vector<Spelling> spellings;  // in which patterns and targets match too; a model sets its own
 
+  // These treat all of a layer's experts alike, and match their names without the number.
   bool trains_all() const { return freeze.empty() && !lora; }
   bool freezes(const std::string& tensor) const;
   bool adapts(const std::string& module) const;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <span>
@@ -43,11 +44,15 @@ struct Batch {
   ConstTensor token_of_row;  // [S] i32, or -1 for padding
   ConstTensor row_of_token;  // [T] i32, or -1 for a token without a target
 
+  // With expert parallelism: the most tokens of any micro-batch of the step, which all replicas exchange.
+  int64_t most_tokens = 0;
+
   int64_t tokens() const { return ids.columns; }
+  int64_t exchanged_tokens() const { return std::max(tokens(), most_tokens); }
   int64_t scored_rows() const { return targets.columns; }
 };
 
-// A second stream for kernels, which works while the unit's own is in a tensor-parallel collective.
+// A second stream for kernels, which works while the unit's own is in a collective.
 class SideStream {
  public:
   static constexpr int kMostMarks = 4;
@@ -91,6 +96,13 @@ struct UnitContext {
   std::byte* cache = nullptr;
   int64_t cached_tokens = 0;
 
+  // For experts.
+  int piece = 0;                         // of UnitCost::pieces
+  Communicator* expert_group = nullptr;  // may be null without expert parallelism
+  ConstTensor expert_places;             // Model::expert_places, i32
+  Tensor loads;                          // [ModelCost::load_count] f64, in a training step's forward pass
+  float imbalance_weight = 0;            // in the loss, of each token's imbalance at each router
+
   // For the head.
   Tensor loss;  // [1] f64: the sum over the target tokens in this rank's part of the vocabulary
   bool accumulate_loss = false;
@@ -122,16 +134,20 @@ struct UnitContext {
 
   Tensor operator[](const Activation& activation) const {
     std::byte* start = regions[static_cast<int>(activation.region)];
-    const int64_t tokens = batch.tokens();
-    return Tensor::matrix(start + activation.before.bytes(tokens, share, shape.dtype),
-                          activation.values == Values::fp32 ? DType::f32 : shape.dtype,
-                          activation.values == Values::held ? share.held_tokens(tokens) : tokens,
-                          activation.columns);
+    const Values values = activation.values;
+    const int64_t tokens = batch.tokens(), exchanged = batch.exchanged_tokens();
+    return Tensor::matrix(
+        start + activation.before.bytes(tokens, exchanged, share, shape.dtype),
+        values == Values::fp32 || values == Values::exchanged_fp32 ? DType::f32 : shape.dtype,
+        values == Values::held        ? share.held_tokens(tokens)
+        : values >= Values::exchanged ? exchanged
+                                      : tokens,
+        activation.columns);
   }
 };
 
 // A piece of a model: the embedding, a block or the head. It owns no memory and keeps no state. Each call
-// only queues kernels and tensor-parallel collectives on the context's streams.
+// only queues kernels and collectives on the context's streams.
 class Unit {
  public:
   virtual ~Unit() = default;
@@ -144,7 +160,8 @@ class Unit {
   // input, kept -> cheap
   virtual void restore_cheap(const UnitContext& /*context*/) const {}
 
-  // d_output, input, kept, cheap -> d_input, pending, and the gradients of norms, which fall out of it.
+  // d_output, input, kept, cheap -> d_input, pending, and the gradients of norms and experts, which fall out
+  // of it.
   virtual void backward_input(const UnitContext& /*context*/) const {}
 
   // d_output, cheap, pending -> every other gradient. It needs no weights. In a block it may be given the

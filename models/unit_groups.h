@@ -16,10 +16,15 @@ class UnitGroups {
   // As ParameterGroup::declare. The pieces are all trained, or all frozen.
   ParameterView declare(const GroupSpec& spec, std::vector<Piece> stack);
 
+  // Notes that each expert-parallel replica needs so many elements more for that view's group.
+  void add_replica_elements(const ParameterView& view, const std::vector<int64_t>& elements);
+
   // Adds the groups that hold something to the model, and gives their numbers.
   std::vector<int> finish();
 
  private:
+  bool freezes(const Parameter& parameter) const;
+
   Model& model_;
   std::vector<ParameterGroup> groups_;
 };

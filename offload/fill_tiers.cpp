@@ -58,6 +58,7 @@ class Candidates {
       return ++number < on_device ? Tier::device : number < in_memory ? Tier::host : Tier::nvme;
     });
     offload.chunk_elements = chunk_elements_;
+    offload.holds_experts = depth == kFullDepth;
     add_slots(offload, depth);
     return offload;
   }

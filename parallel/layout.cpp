@@ -4,6 +4,7 @@
 #include <queue>
 
 #include "core/error.h"
+#include "core/tensor.h"
 
 namespace strata::inline parallel {
 namespace {
@@ -27,6 +28,14 @@ void hand_out(std::vector<Load>& loads, int total) {
   STRATA_CHECK(total >= 0);
   const auto weight = [](const Load& load) { return load.blocks + load.fixed_cost; };
   for (; total > 0; --total) ++std::ranges::min_element(loads.rbegin(), loads.rend(), {}, weight)->blocks;
+}
+
+// Of a stage with expert_shares.
+std::vector<int64_t> sequences_of_replicas(Stage stage, int64_t sequences) {
+  stage.batch_shares = stage.expert_shares;
+  std::vector<int64_t> counts(stage.replicas());
+  for (const int replica : deal_micro_batches(stage, static_cast<int>(sequences))) ++counts[replica];
+  return counts;
 }
 
 }  // namespace
@@ -91,6 +100,26 @@ std::vector<int> deal_micro_batches(const Stage& stage, int micro_batches) {
     queue.push(replica);
   }
   return replicas;
+}
+
+// The longer ones come first, where replicas are dealt one each.
+std::vector<int64_t> cut_batch(const Layout& layout, int64_t sequences, int micro_batches) {
+  const Stage& stage = layout.stages.front();
+  const std::vector<int64_t> counts =
+      stage.expert_shares.empty() ? std::vector{sequences} : sequences_of_replicas(stage, sequences);
+  const int64_t turns = micro_batches / std::ssize(counts);
+  std::vector<int64_t> sizes;
+  sizes.reserve(micro_batches);
+  for (int64_t turn = 0; turn < turns; ++turn) {
+    for (const int64_t count : counts) sizes.push_back(count / turns + (turn < count % turns ? 1 : 0));
+  }
+  return sizes;
+}
+
+int64_t fewest_micro_batches(const Layout& layout, int64_t sequences, int64_t most) {
+  const Stage& stage = layout.stages.front();
+  if (stage.expert_shares.empty()) return divide_up(sequences, most);
+  return divide_up(std::ranges::max(sequences_of_replicas(stage, sequences)), most) * stage.replicas();
 }
 
 }  // namespace strata::inline parallel

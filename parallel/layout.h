@@ -2,6 +2,7 @@
 
 // Who computes, and who stores.
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -21,8 +22,21 @@ struct Stage {
   int shard_group = 1;
   std::vector<int64_t> state_shares = {1};
 
+  // Each `expert` replicas in a row divide the experts. One of that and shard_group divides the other.
+  int expert = 1;
+
+  // Those replicas work in step, so their batch_shares are even. These, one for each replica of the stage,
+  // are the ratios of their micro-batches' sizes and of their experts; empty: even. All stages have the same.
+  std::vector<int64_t> expert_shares;
+
   int replicas() const { return static_cast<int>(ranks.size()) / tensor; }
   int copies() const { return replicas() / shard_group; }
+  int expert_span() const {
+    return std::max(shard_group, expert);
+  }  // the replicas that hold the experts once
+  const std::vector<int64_t>& shares_of_batch() const {
+    return expert_shares.empty() ? batch_shares : expert_shares;
+  }
   int rank_at(int replica, int tensor_index) const { return ranks[replica * tensor + tensor_index]; }
 };
 
@@ -78,5 +92,11 @@ std::vector<Segment> cut_segments(const std::vector<UnitCost>& units, const std:
 
 // The replica that takes each micro-batch: always the one that would be done with it first.
 std::vector<int> deal_micro_batches(const Stage& stage, int micro_batches);
+
+// How many of a step's sequences each micro-batch takes. None takes more of fewer.
+std::vector<int64_t> cut_batch(const Layout& layout, int64_t sequences, int micro_batches);
+
+// The fewest micro-batches of at most `most` sequences that do for that.
+int64_t fewest_micro_batches(const Layout& layout, int64_t sequences, int64_t most);
 
 }  // namespace strata::inline parallel

@@ -45,6 +45,10 @@ struct Offload {
   int64_t chunk_elements = 1 << 21;   // the most that move at once; a multiple of 1024
   std::array<int, kPoolCount> slots = {};
 
+  // Whether a layer's experts stay on the device for a whole visit. If not, they pass through in pieces for
+  // each call, which takes less memory and more traffic.
+  bool holds_experts = false;
+
   Homes homes_of(int group) const { return groups.empty() ? Homes() : groups[group]; }
   Tier activations_of(int unit) const { return activations.empty() ? Tier::device : activations[unit]; }
   int slots_of(Pool pool) const { return slots[static_cast<int>(pool)]; }

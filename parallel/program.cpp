@@ -16,7 +16,7 @@ std::string_view name_of(Role role) {
   constexpr std::string_view names[] = {
       "weights",    "master",    "optimizer", "gradient",    "constants", "cache",   "scratch", "transfer",
       "host_batch", "batch",     "input",     "output",      "d_output",  "d_input", "kept",    "cheap",
-      "pending",    "workspace", "loss",      "square_norm", "logits",    "source",  "target"};
+      "pending",    "workspace", "loss",      "square_norm", "loads",     "logits",  "source",  "target"};
   static_assert(std::size(names) == static_cast<size_t>(Role::target) + 1);
   return names[static_cast<int>(role)];
 }
@@ -112,8 +112,9 @@ std::string to_text(const Buffer& buffer) {
 }
 
 std::string to_text(const Action& action) {
-  return fmt::format("{}{}{}{}", name_of(action.kind), label(" unit ", action.unit),
-                     label(" group ", action.group), label(" micro-batch ", action.micro_batch));
+  return fmt::format("{}{}{}{}{}", name_of(action.kind), label(" unit ", action.unit),
+                     label(" piece ", action.piece > 0 ? action.piece : -1), label(" group ", action.group),
+                     label(" micro-batch ", action.micro_batch));
 }
 
 std::string to_text(ProgramKind kind) {

@@ -36,6 +36,7 @@ enum class Role : uint8_t {
   // Results.
   loss,
   square_norm,
+  loads,  // of the experts
   logits,
   // The ends of a copy, a sum or a transfer.
   source,
@@ -164,6 +165,7 @@ struct Action {
   int unit = -1;
   int group = -1;
   int micro_batch = -1;
+  int piece = 0;                              // of UnitCost::pieces
   std::optional<ProcessGroup> process_group;  // whom it communicates with, apart from a unit's collectives
   int visit = -1;                             // of a unit's action: as in Task
   int64_t time = 0;                           // likewise, the task's end
@@ -180,15 +182,29 @@ struct Action {
   bool moves() const { return kind >= ActionKind::load && kind <= ActionKind::convert; }
   bool is_idle() const { return runs_unit() && micro_batch < 0; }
   bool reads_weights() const { return runs_unit() && kind != ActionKind::backward_weights; }
+  bool needs(const GroupCost& cost) const {  // one of its unit's groups
+    return !cost.spec.holds_experts() || (cost.spec.piece == piece && kind != ActionKind::restore_cheap &&
+                                          kind != ActionKind::backward_weights);
+  }
+  // Whether it is the first of the calls for a unit's pieces, or the only one.
+  bool opens(const UnitCost& cost) const {
+    return kind == ActionKind::restore_cheap ||
+           piece == (kind == ActionKind::backward_input ? cost.pieces - 1 : 0);
+  }
+  bool adds_loads(const UnitCost& cost) const {
+    return cost.routes && kind == ActionKind::forward && piece == 0;
+  }
   bool computes_gradient_of(const GroupCost& cost) const {
     const ActionKind own =
         cost.spec.falls_out_of_input ? ActionKind::backward_input : ActionKind::backward_weights;
-    return !cost.spec.frozen && (kind == ActionKind::forward_backward || kind == own);
+    return !cost.spec.frozen && needs(cost) && (kind == ActionKind::forward_backward || kind == own);
   }
 };
 
-// What a unit queues in an action of this kind.
-inline const std::vector<Work>& calls_of(const UnitWork& work, ActionKind kind) {
+// What a unit queues in this action.
+inline const std::vector<Work>& calls_of(const UnitWork& whole, const Action& action) {
+  const UnitWork& work = whole.pieces.empty() ? whole : whole.pieces[action.piece];
+  const ActionKind kind = action.kind;
   if (kind == ActionKind::recompute) return work.recompute;
   if (kind == ActionKind::restore_cheap) return work.restore_cheap;
   if (kind == ActionKind::backward_input) return work.backward_input;

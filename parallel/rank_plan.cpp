@@ -9,23 +9,64 @@
 namespace strata::inline parallel {
 
 StreamKind stream_of(ProcessGroup process_group) {
-  if (process_group == ProcessGroup::tensor) return StreamKind::compute;
-  if (process_group == ProcessGroup::gather) return StreamKind::gather;
+  if (process_group == ProcessGroup::tensor || process_group == ProcessGroup::expert)
+    return StreamKind::compute;
+  if (process_group >= ProcessGroup::gather) return StreamKind::gather;
   return process_group == ProcessGroup::world ? StreamKind::exchange : StreamKind::communication;
 }
 
-std::vector<int64_t> slab_cuts(const Stage& stage, int tensor_index, const GroupCost& group) {
-  const int sharers = group.spec.stays_whole() ? 1 : stage.shard_group;
+Places places_of(ProcessGroup process_group, const Stage& stage, int place) {
+  // Every `step`-th replica, within the rank's run of `span` of them.
+  const auto replicas = [&](int step, int span) {
+    const int replica = place / stage.tensor, first = replica / span * span + replica % step;
+    return Places{first * stage.tensor + place % stage.tensor, step * stage.tensor, span / step};
+  };
+  switch (process_group) {
+    case ProcessGroup::tensor:
+      return {place / stage.tensor * stage.tensor, 1, stage.tensor};
+    case ProcessGroup::shard:
+    case ProcessGroup::gather:
+      return replicas(1, stage.shard_group);
+    case ProcessGroup::replicate:
+      return replicas(stage.shard_group, stage.replicas());
+    case ProcessGroup::expert:
+      return replicas(1, stage.expert);
+    case ProcessGroup::expert_shard:
+    case ProcessGroup::expert_gather:
+      return replicas(stage.expert, stage.expert_span());
+    case ProcessGroup::expert_replicate:
+      return replicas(stage.expert_span(), stage.replicas());
+    case ProcessGroup::stage:
+    case ProcessGroup::world:
+      break;
+  }
+  return {.count = static_cast<int>(stage.ranks.size())};
+}
+
+ProcessGroup sharers_of(const GroupSpec& spec, const Stage& stage) {
+  return spec.holds_experts() && stage.expert > 1 ? ProcessGroup::expert_shard : ProcessGroup::shard;
+}
+
+// One sum over all ranks of the stage keeps the norms' weights equal to the bit on each.
+ProcessGroup copies_of(const GroupSpec& spec, const Stage& stage) {
+  if (spec.summed_over.tensor) return ProcessGroup::stage;
+  return spec.holds_experts() && stage.expert > 1 ? ProcessGroup::expert_replicate : ProcessGroup::replicate;
+}
+
+std::vector<int64_t> slab_cuts(const Stage& stage, int place, const GroupCost& group) {
+  const Places places = places_of(sharers_of(group.spec, stage), stage, place);
+  const int sharers = group.spec.stays_whole() ? 1 : places.count;
   const int64_t granule = granule_of(group.spec);
   // Equal shares then give equal shards, which NCCL moves faster.
-  const int64_t granules = round_up(divide_up(group.elements, granule), sharers);
+  const int64_t granules = round_up(divide_up(group.elements_of(place / stage.tensor), granule), sharers);
   if (sharers == 1) return {0, granules * granule};
 
   std::vector<int64_t> cuts = {0};
   for (int sharer = 0; sharer < sharers; ++sharer)
-    cuts.push_back(cuts.back() + stage.state_shares[sharer * stage.tensor + tensor_index]);
+    cuts.push_back(cuts.back() + stage.state_shares[places.at(sharer) % (stage.shard_group * stage.tensor)]);
+  // Ranks without a share must still hold the experts that no other has.
+  if (cuts.back() == 0) std::iota(cuts.begin(), cuts.end(), 0);
   const int64_t all = cuts.back();
-  STRATA_CHECK(all > 0);
   for (int64_t& cut : cuts) cut = static_cast<int64_t>(__int128_t{granules} * cut / all) * granule;
   return cuts;
 }
@@ -61,30 +102,20 @@ int64_t RankPlan::saved_bytes() const {
   return elements * plan_.optimizer.saved_bytes(plan_.dtype);
 }
 
+bool RankPlan::uses(ProcessGroup process_group) const {
+  const bool is_for_experts = process_group >= ProcessGroup::expert && process_group != ProcessGroup::gather;
+  if (is_for_experts && stage().expert == 1) return false;
+  return process_group < ProcessGroup::gather || gather_group(ProcessGroup::shard) == ProcessGroup::gather;
+}
+
 std::vector<int> RankPlan::members(ProcessGroup process_group) const {
-  const Stage& own = stage();
-  const auto every = [&](int first, int step, int count) {
-    std::vector<int> ranks(count);
-    for (int i = 0; i < count; ++i) ranks[i] = own.ranks[first + i * step];
-    return ranks;
-  };
-  const int sharer = replica_ % own.shard_group;
-  switch (process_group) {
-    case ProcessGroup::stage:
-      return own.ranks;
-    case ProcessGroup::tensor:
-      return every(replica_ * own.tensor, 1, own.tensor);
-    case ProcessGroup::shard:
-    case ProcessGroup::gather:
-      if (layout().rotates()) break;
-      return every((replica_ - sharer) * own.tensor + tensor_index_, own.tensor, own.shard_group);
-    case ProcessGroup::replicate:
-      return every(sharer * own.tensor + tensor_index_, own.shard_group * own.tensor, own.copies());
-    case ProcessGroup::world:
-      break;
-  }
-  std::vector<int> ranks(layout().rank_count());
-  std::iota(ranks.begin(), ranks.end(), 0);
+  const bool shards = process_group == ProcessGroup::shard || process_group == ProcessGroup::gather;
+  const bool is_world = process_group == ProcessGroup::world || (shards && layout().rotates());
+  const Places places =
+      is_world ? Places{.count = layout().rank_count()} : places_of(process_group, stage(), place());
+  std::vector<int> ranks(places.count);
+  for (int member = 0; member < places.count; ++member)
+    ranks[member] = is_world ? member : stage().ranks[places.at(member)];
   return ranks;
 }
 

@@ -18,17 +18,38 @@ enum class ProcessGroup : uint8_t {
   tensor,     // its replica
   shard,      // those who have the other shards of its slabs, or share its weights
   replicate,  // those who have the same shards
-  gather,     // the ranks of `shard` again, on a stream of their own; see RankPlan::gather_group
+
+  // With expert parallelism.
+  expert,        // those who divide the experts with it, and exchange tokens
+  expert_shard,  // for the experts' groups, in place of the two above
+  expert_replicate,
+
+  // The ranks of `shard` and `expert_shard` again, on a stream of their own; see RankPlan::gather_group.
+  gather,
+  expert_gather,
 };
-constexpr int kProcessGroupCount = 6;
+constexpr int kProcessGroupCount = 10;
 
 // A process group's calls must not overlap, so each keeps to one stream.
 StreamKind stream_of(ProcessGroup process_group);
 
 // Of a unit's collectives. Along `data` that is only the ranks with the same shards.
 inline ProcessGroup process_group_of(Axis axis) {
+  if (axis == Axis::expert) return ProcessGroup::expert;
   return axis == Axis::tensor ? ProcessGroup::tensor : ProcessGroup::replicate;
 }
+
+// The process group of the rank at this place of a stage, as places too. It is not the world.
+struct Places {
+  int first = 0, step = 1, count = 1;
+
+  int at(int member) const { return first + member * step; }
+};
+Places places_of(ProcessGroup process_group, const Stage& stage, int place);
+
+// Who shards a group, and who has copies of a shard.
+ProcessGroup sharers_of(const GroupSpec& spec, const Stage& stage);
+ProcessGroup copies_of(const GroupSpec& spec, const Stage& stage);
 
 // What a rank holds of one parameter group. Ranges count the elements of its slab.
 struct Placement {
@@ -39,6 +60,7 @@ struct Placement {
   bool gathers_weights = false;    // for each visit of a unit, instead of keeping them whole
   bool scatters_gradient = false;  // likewise
   bool shares_weights = false;     // they lie once on the host, and only the rank with the shard writes them
+  ProcessGroup sharers = ProcessGroup::shard;
   ProcessGroup copies = ProcessGroup::replicate;  // whose gradients of the shard add up to the true one
   bool has_copies = false;
   int copy = 0;    // its place in that process group
@@ -62,8 +84,9 @@ inline int64_t granule_of(const GroupSpec& spec) {
 
 constexpr int64_t kPageElements = 2048;  // in any dtype, so that a checkpoint is written straight from memory
 
-// Where a slab is cut among the sharers with this tensor index: from 0 to its size, padding included.
-std::vector<int64_t> slab_cuts(const Stage& stage, int tensor_index, const GroupCost& group);
+// Where a slab is cut among the sharers of the rank at this place of its stage: from 0 to its size, padding
+// included.
+std::vector<int64_t> slab_cuts(const Stage& stage, int place, const GroupCost& group);
 
 // Which elements of the whole tied matrix a slab starts with.
 Range tied_elements(const Stage& stage, int tensor_index, const ModelCost& model);
@@ -82,20 +105,26 @@ class RankPlan {
   int stage_number() const { return stage_number_; }
   int replica() const { return replica_; }
   int tensor_index() const { return tensor_index_; }
+  int expert_index() const { return replica_ % stage().expert; }
+  int place() const { return replica_ * stage().tensor + tensor_index_; }  // in its stage
 
   bool runs(int unit) const { return runs_[unit]; }
   const Placement& placement(int group) const { return placements_[group]; }
   Range own_tied_elements() const { return tied_elements(stage(), tensor_index_, model()); }
 
   // Whether its blocks compute on the side stream during their collectives.
-  bool overlaps() const { return plan_.overlaps && stage().tensor > 1; }
+  bool overlaps() const { return plan_.overlaps && (stage().tensor > 1 || stage().expert > 1); }
 
   // Who gathers weights. NCCL starts a rank's kernels in the order of their issue, on any communicator. So a
   // gather that queued behind a reduce-scatter would hold up the next block's own collectives until that
   // ended.
-  ProcessGroup gather_group() const {
-    return overlaps() && layout().shards_weights ? ProcessGroup::gather : ProcessGroup::shard;
+  ProcessGroup gather_group(ProcessGroup sharers) const {
+    if (!overlaps() || !layout().shards_weights) return sharers;
+    return sharers == ProcessGroup::shard ? ProcessGroup::gather : ProcessGroup::expert_gather;
   }
+
+  // Whether any program of the plan may call it.
+  bool uses(ProcessGroup process_group) const;
 
   // About the size of its file in a checkpoint.
   int64_t saved_bytes() const;

@@ -29,10 +29,14 @@ class Pipeline final : public Scheduler {
   Placement place(const RankPlan& rank_plan, int group) const override {
     const Stage& stage = rank_plan.stage();
     const GroupCost& cost = rank_plan.model().groups[group];
-    const std::vector<int64_t> cuts = slab_cuts(stage, rank_plan.tensor_index(), cost);
-    Placement placement = {.elements = cuts.back()};
+    const std::vector<int64_t> cuts = slab_cuts(stage, rank_plan.place(), cost);
+    const auto member_of = [&](ProcessGroup process_group) {
+      const Places places = places_of(process_group, stage, rank_plan.place());
+      return (rank_plan.place() - places.first) / places.step;
+    };
+    Placement placement = {.elements = cuts.back(), .sharers = sharers_of(cost.spec, stage)};
     for (size_t i = 1; i < cuts.size(); ++i) placement.shards.push_back(cuts[i] - cuts[i - 1]);
-    const size_t sharer = rank_plan.replica() % placement.shards.size();
+    const int sharer = placement.sharded() ? member_of(placement.sharers) : 0;
     const Range whole = {0, placement.elements};
     placement.shard = {cuts[sharer], placement.shards[sharer]};
     placement.gathers_weights = placement.sharded() && rank_plan.layout().shards_weights;
@@ -44,13 +48,10 @@ class Pipeline final : public Scheduler {
     if (group == rank_plan.model().tied_group && rank_plan.layout().stage_count() > 1)
       placement.tie = rank_plan.stage_number() == 0 ? Placement::Tie::lends : Placement::Tie::borrows;
 
-    // One sum over all ranks of the stage keeps the norms' weights equal to the bit on each.
-    const bool spans_stage = cost.spec.summed_over.tensor;
-    STRATA_CHECK(cost.spec.summed_over.data && spans_stage == cost.spec.stays_whole());
-    const int copies = spans_stage ? static_cast<int>(stage.ranks.size()) : stage.copies();
-    placement.copy = spans_stage ? rank_plan.replica() * stage.tensor + rank_plan.tensor_index()
-                                 : rank_plan.replica() / stage.shard_group;
-    placement.copies = spans_stage ? ProcessGroup::stage : ProcessGroup::replicate;
+    STRATA_CHECK(cost.spec.summed_over.data && cost.spec.summed_over.tensor == cost.spec.stays_whole());
+    placement.copies = copies_of(cost.spec, stage);
+    const int copies = places_of(placement.copies, stage, rank_plan.place()).count;
+    placement.copy = member_of(placement.copies);
     placement.has_copies = copies > 1;
     if (!placement.updates()) return placement;
     placement.measured = granules_of(placement.shard, granule_of(cost.spec), copies, placement.copy);

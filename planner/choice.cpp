@@ -46,10 +46,11 @@ Choice Choice::from_bytes(std::string_view bytes) {
 
 bool Given::allows(const Settings& settings) const {
   const auto holds = [](const auto& given, const auto& value) { return !given || *given == value; };
-  return holds(zero, settings.zero) && holds(shard_group, settings.shard_group) &&
-         holds(virtual_stages, settings.virtual_stages) && holds(sequence, settings.sequence) &&
-         holds(order, settings.order) && holds(micro_batch, settings.micro_batch) &&
-         holds(recompute, settings.recompute) && holds(wave, settings.wave);
+  return holds(expert, settings.expert) && holds(zero, settings.zero) &&
+         holds(shard_group, settings.shard_group) && holds(virtual_stages, settings.virtual_stages) &&
+         holds(sequence, settings.sequence) && holds(order, settings.order) &&
+         holds(micro_batch, settings.micro_batch) && holds(recompute, settings.recompute) &&
+         holds(wave, settings.wave);
 }
 
 }  // namespace strata::planner

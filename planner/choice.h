@@ -19,6 +19,7 @@ enum class Offloading : uint8_t { none, optimizer, state, all };
 struct Settings {
   int zero = 0;
   int shard_group = 0;  // in ranks; 0: a stage's all
+  int expert = 1;
   bool sequence = true;
   Order order = Order::one_f_one_b;
   int virtual_stages = 1;
@@ -65,7 +66,7 @@ struct Choice {
 
 // The keys that the job fixes.
 struct Given {
-  std::optional<int> data, tensor, pipeline, zero, shard_group, virtual_stages, wave;
+  std::optional<int> data, tensor, pipeline, expert, zero, shard_group, virtual_stages, wave;
   std::optional<bool> sequence;
   std::optional<Order> order;
   std::optional<int64_t> micro_batch;

@@ -99,7 +99,7 @@ CompiledPlan Problem::draft(const Choice& choice) const {
                .overlaps = overlaps(),
                .tie_period = tie_period(settings.micro_batch)};
   for (const Stage& stage : layout.stages)
-    plan.models.push_back(sized(stage.tensor, layout.splits_sequence, shape, settings.micro_batch).cost);
+    plan.models.push_back(sized(Split::of(stage, layout), shape, settings.micro_batch).cost);
   for (int stage = 0; stage < layout.stage_count() && !layout.rotates(); ++stage) {
     const std::vector<bool> runs = scheduler_of(layout).units_of(plan, stage);
     const auto [count, lighter] = choice.stages[stage].spared;
@@ -125,12 +125,12 @@ Scenario Problem::scenario(const Choice& choice) const {
   scenario.other_host_bytes = [this](const RankPlan& rank_plan) { return other_host_bytes(rank_plan); };
   scenario.work = [this, common](int stage, int64_t count) -> const std::vector<UnitWork>& {
     const Layout& layout = common->plan.layout;
-    return sized(layout.stages[stage].tensor, layout.splits_sequence, common->shape, count).work;
+    return sized(Split::of(layout.stages[stage], layout), common->shape, count).work;
   };
   scenario.settle = [this, common, cards = scenario.workers, all = limits(choice),
                      settings = choice.settings](Plan& own, int rank) {
     const RankPlan rank_plan(own, rank);
-    own.scratch_bytes = scratch_bytes(cards[rank], *common, rank_plan.stage().tensor);
+    own.scratch_bytes = scratch_bytes(cards[rank], *common, rank_plan.stage());
     own.budget_bytes = all.ranks[rank].allowed;
     if (tiers_for(settings) == offload::kResident) return;
     own.offload.host_update_share = host_update_share(cards[rank]);
@@ -225,47 +225,50 @@ double Problem::host_update_share(const Worker& worker) const {
 }
 
 // That of a GPU is cuBLAS's workspace on each stream, and what the model estimates.
-int64_t Problem::scratch_bytes(const Worker& worker, const CompiledPlan& draft, int tensor) const {
+int64_t Problem::scratch_bytes(const Worker& worker, const CompiledPlan& draft, const Stage& stage) const {
   const std::lock_guard lock(mutex_);
   const models::BatchShape& shape = draft.shape;
-  const bool sequence = draft.plan.layout.splits_sequence, trains = purpose == Purpose::train;
-  const Model& share = share_of(tensor, sequence);
+  const bool trains = purpose == Purpose::train;
+  const Split split = Split::of(stage, draft.plan.layout);
+  const Model& share = share_of(split);
   if (!worker.card->is_cpu())
     return (share.share.overlaps ? 96 : 64) * kMiB +
            (trains ? shape.tokens * share.scratch_bytes_per_token : 0);
   const int threads = worker.card->threads;
-  const auto [entry, is_new] = scratch_.try_emplace(
-      {tensor, sequence, shape.tokens, shape.token_multiple, shape.logit_tokens, threads});
+  const auto [entry, is_new] =
+      scratch_.try_emplace({split, shape.tokens, shape.token_multiple, shape.logit_tokens, threads});
   if (is_new) entry->second = models::most_scratch_bytes(share, shape, trains, cpu_with(threads));
   return entry->second;
 }
 
-const SizedModel& Problem::sized(int tensor, bool sequence, int64_t micro_batch) const {
+const SizedModel& Problem::sized(const Split& split, int64_t micro_batch) const {
   const std::lock_guard lock(mutex_);
-  const SizedModel*& found = usual_[{tensor, sequence, micro_batch}];
+  const SizedModel*& found = usual_[{split, micro_batch}];
   if (found == nullptr)
-    found = &sized(tensor, sequence, shape_for(micro_batch, models::kTokenMultiple * tensor, workers),
-                   micro_batch);
+    found =
+        &sized(split, shape_for(micro_batch, models::kTokenMultiple * split.tensor, workers), micro_batch);
   return *found;
 }
 
-const SizedModel& Problem::sized(int tensor, bool sequence, const models::BatchShape& shape,
-                                 int64_t count) const {
+const SizedModel& Problem::sized(const Split& split, const models::BatchShape& shape, int64_t count) const {
   const std::lock_guard lock(mutex_);
   const auto [entry, is_new] =
-      sized_.try_emplace({tensor, sequence, shape.tokens, shape.token_multiple, shape.logit_tokens, count});
+      sized_.try_emplace({split, shape.tokens, shape.token_multiple, shape.logit_tokens, count});
   if (!is_new) return entry->second;
-  const Model& share = share_of(tensor, sequence);
+  const Model& share = share_of(split);
   entry->second.cost = share.cost(shape);
   take_mean_block(entry->second);
   if (cluster.has_rates) entry->second.work = models::dry_run(share, shape, count, true);
   return entry->second;
 }
 
-const Model& Problem::share_of(int tensor, bool sequence) const {
+const Model& Problem::share_of(const Split& split) const {
   const std::lock_guard lock(mutex_);
-  const auto [entry, is_new] = shares_.try_emplace({tensor, sequence});
-  if (is_new) entry->second = models::split_model(model, {0, tensor, sequence, tensor > 1 && overlaps()});
+  const auto [entry, is_new] = shares_.try_emplace(split);
+  if (!is_new) return entry->second;
+  const bool has_side = (split.tensor > 1 || split.expert > 1) && overlaps();
+  entry->second = models::split_model(model, {0, split.tensor, split.sequence, has_side},
+                                      {0, split.expert, split.expert_ratios});
   return entry->second;
 }
 

@@ -16,13 +16,14 @@ Choice choice_of(const Job& keys, const Problem& problem, const std::vector<int>
   Choice choice = {
       .settings = {.zero = static_cast<int>(keys.parallel.zero.value_or(layout.shards_weights ? 3 : 0)),
                    .shard_group = static_cast<int>(keys.parallel.shard_group.value_or(0)),
+                   .expert = layout.stages.front().expert,
                    .sequence = keys.parallel.sequence.value_or(true),
                    .order = layout.order,
                    .virtual_stages = std::max(1, layout.segment_count() / layout.stage_count())}};
   const std::vector<int> blocks = blocks_of_stages(layout);
   for (const Stage& stage : layout.stages) {
     Choice::Stage& own = choice.stages.emplace_back(Choice::Stage{
-        blocks[choice.stages.size()], {}, stage.tensor, stage.batch_shares, stage.state_shares});
+        blocks[choice.stages.size()], {}, stage.tensor, stage.shares_of_batch(), stage.state_shares});
     for (const int rank : stage.ranks) own.workers.push_back(workers[rank]);
   }
   return choice;

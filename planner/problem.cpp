@@ -110,6 +110,7 @@ Given Problem::read_given() const {
   if (ranks > std::ssize(workers)) {
     const char* key = !keys.stages.empty() ? "parallel.stages"
                       : keys.data          ? "parallel.data"
+                      : keys.expert > 1    ? "parallel.expert"
                       : keys.pipeline      ? "parallel.pipeline"
                                            : "parallel.tensor";
     throw InputError("{} makes the job need {} ranks, but the cluster has {}. Use auto, or a larger cluster.",
@@ -123,6 +124,7 @@ Given Problem::read_given() const {
   Given fixed = {.data = keys.data,
                  .tensor = keys.tensor,
                  .pipeline = keys.pipeline,
+                 .expert = keys.expert,
                  .zero = keys.zero,
                  .shard_group = keys.shard_group,
                  .virtual_stages = keys.virtual_stages,
@@ -135,7 +137,7 @@ Given Problem::read_given() const {
   for (size_t number = 0; number < keys.stages.size(); ++number) {
     const Stage& stage = layout.stages[number];
     fixed.stages.push_back({static_cast<int>(keys.stages[number].layers.value_or(-1)), stage.ranks,
-                            stage.tensor, stage.batch_shares, stage.state_shares});
+                            stage.tensor, stage.shares_of_batch(), stage.state_shares});
     if (!keys.stages[number].state_shares.empty() && !fixed.zero) fixed.zero = 3;
   }
   // With its major keys given, the others get their usual values and not the best ones.
@@ -165,8 +167,8 @@ bool Problem::is_settled() const {
 
 // An emulated GPU has no speed to measure.
 bool Problem::is_small() const {
-  const double flops =
-      6 * static_cast<double>(model.parameter_count()) * static_cast<double>(sequences * sequence_length);
+  const double flops = 6 * static_cast<double>(model.active_parameter_count()) *
+                       static_cast<double>(sequences * sequence_length);
   return purpose != Purpose::train || flops < kLeastStepFlops ||
          job.device == job::DeviceChoice::cuda_emulated;
 }
@@ -212,6 +214,7 @@ Job Problem::job_for(const Choice& choice) const {
     keys.pipeline = count;
     keys.stages.clear();
   }
+  keys.expert = settings.expert;
   keys.zero = settings.zero;
   keys.shard_group = settings.shard_group;
   keys.sequence = settings.sequence;

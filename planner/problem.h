@@ -28,6 +28,24 @@ struct Request {
 // Each rank holds so many checkpoints in host memory, with checkpoint.memory_every.
 constexpr int kHeldCheckpoints = 2;
 
+// How a stage's ranks divide each layer.
+struct Split {
+  int tensor = 1;
+  bool sequence = true;
+  int expert = 1;
+  std::vector<int64_t> expert_ratios;  // as in ExpertShare
+
+  static Split of(const Stage& stage, const Layout& layout) {
+    const auto ratios = stage.expert_shares.begin();
+    return {stage.tensor,
+            layout.splits_sequence,
+            stage.expert,
+            {ratios, ratios + (stage.expert_shares.empty() ? 0 : stage.expert)}};
+  }
+
+  auto operator<=>(const Split&) const = default;
+};
+
 // One rank's share of the model, at one size of micro-batch.
 struct SizedModel {
   ModelCost cost;
@@ -59,9 +77,9 @@ class Problem {
   bool overlaps() const { return !on_cpus && cluster.software.overlap; }
   double flops_per_step() const;  // forward and backward, without recomputation
 
-  const ModelCost& whole_cost() const { return sized(1, true, 1).cost; }
-  const SizedModel& sized(int tensor, bool sequence, int64_t micro_batch) const;
-  const Model& share_of(int tensor, bool sequence) const;  // that of a replica's first rank
+  const ModelCost& whole_cost() const { return sized({}, 1).cost; }
+  const SizedModel& sized(const Split& split, int64_t micro_batch) const;
+  const Model& share_of(const Split& split) const;  // that of a stage's first rank
 
   std::vector<Worker> workers_of(const Choice& choice) const;  // for each rank
 
@@ -82,7 +100,7 @@ class Problem {
   // What a rank takes of the host beside its programs and arenas.
   int64_t other_host_bytes(const RankPlan& rank_plan) const { return kProcessBytes + held_bytes(rank_plan); }
   // A GPU's is an estimate.
-  int64_t scratch_bytes(const Worker& worker, const CompiledPlan& draft, int tensor) const;
+  int64_t scratch_bytes(const Worker& worker, const CompiledPlan& draft, const Stage& stage) const;
   double host_update_share(const Worker& worker) const;
 
   const Job job;
@@ -109,20 +127,20 @@ class Problem {
   int64_t run_folder_bytes = 0;  // at its fullest: the checkpoints and the trained model
 
  private:
-  using ShapeKey = std::tuple<int, bool, int64_t, int64_t, int64_t, int64_t>;
+  using ShapeKey = std::tuple<Split, int64_t, int64_t, int64_t, int64_t>;
 
   Given read_given() const;
   models::BatchShape shape_for(int64_t micro_batch, int64_t token_multiple,
                                std::span<const Worker> cards) const;
-  const SizedModel& sized(int tensor, bool sequence, const models::BatchShape& shape, int64_t count) const;
+  const SizedModel& sized(const Split& split, const models::BatchShape& shape, int64_t count) const;
   Device& cpu_with(int threads) const;
 
   mutable std::recursive_mutex mutex_;  // guards what follows
   mutable std::map<int, std::unique_ptr<Device>> cpus_;
-  mutable std::map<std::pair<int, bool>, Model> shares_;
+  mutable std::map<Split, Model> shares_;
   mutable std::map<ShapeKey, SizedModel> sized_;
   // Those of sized_ that have the shape that all cards allow.
-  mutable std::map<std::tuple<int, bool, int64_t>, const SizedModel*> usual_;
+  mutable std::map<std::pair<Split, int64_t>, const SizedModel*> usual_;
   mutable std::map<ShapeKey, int64_t> scratch_;
 };
 

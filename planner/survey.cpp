@@ -14,12 +14,11 @@ std::vector<TierBytes> Survey::footprints(const Problem& problem, const Choice& 
   const auto of_rank = [&](int rank) {
     plan.offload = offload::leanest_offload(plan, rank, problem.tiers_for(choice.settings));
     const RankPlan rank_plan(plan, rank);
-    const int tensor = rank_plan.stage().tensor;
     if (extent == Extent::with_scratch) {
-      plan.scratch_bytes = device_ == nullptr
-                               ? problem.scratch_bytes(workers[rank], draft, tensor)
-                               : most_scratch_bytes(problem.share_of(tensor, plan.layout.splits_sequence),
-                                                    draft.shape, plan.purpose == Purpose::train, *device_);
+      plan.scratch_bytes =
+          device_ == nullptr ? problem.scratch_bytes(workers[rank], draft, rank_plan.stage())
+                             : most_scratch_bytes(problem.share_of(Split::of(rank_plan.stage(), plan.layout)),
+                                                  draft.shape, plan.purpose == Purpose::train, *device_);
     }
     TierBytes bytes = extent == Extent::state ? LinearFootprint::of_state(rank_plan)
                                               : estimate_footprint(rank_plan).total();

@@ -37,7 +37,7 @@ void check_same_trained(const Manifest& saved, const Model& model) {
   const bool was_tuned = saved.find_file(kTuningName) != nullptr;
   if (!was_tuned && model.tuning.trains_all()) return;
   std::set<std::string> trained;
-  for (const models::Parameter& parameter : model.trained_parameters()) trained.insert(parameter.name);
+  for (const models::Parameter& parameter : model.saved_parameters()) trained.insert(parameter.name);
   for (const checkpoint::SavedTensor& tensor : saved.tensors) {
     if (!trained.contains(tensor.name))
       refuse(fmt::format("has trained {}, which this job freezes or lacks", quote(tensor.name)));
@@ -122,9 +122,12 @@ void Resume::check(const Identity& identity, const Model& model) {
   ranks_.together([&] {
     check_same_trained(*saved, model);
     const OptimizerState state = make_optimizer(job_.optimizer)->state();
-    std::vector<std::string_view> kinds = {checkpoint::kWeights};
+    std::vector<models::Parameter> parameters = model.saved_parameters();
+    check_tensors(*saved, parameters, {checkpoint::kWeights}, name_of_checkpoint(*saved));
+    std::erase_if(parameters, [](const models::Parameter& each) { return each.follows_loads; });
+    std::vector<std::string_view> kinds;
     for (const OptimizerState::Tensor& tensor : state.tensors) kinds.push_back(tensor.name);
-    check_tensors(*saved, model.trained_parameters(), kinds, name_of_checkpoint(*saved));
+    check_tensors(*saved, parameters, kinds, name_of_checkpoint(*saved));
     if (lines.empty()) return;
     throw InputError(
         "{} is of another job:\n{}Undo the change, start a new run with output=FOLDER, or go on all the same "

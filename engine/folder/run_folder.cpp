@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <charconv>
+#include <cmath>
 #include <fstream>
 #include <numeric>
 
@@ -264,6 +265,13 @@ void RunFolder::append(const StepMetrics& metrics) {
                            {"tokens_per_second", metrics.tokens_per_second},
                            {"flops_per_second", metrics.flops_per_second},
                            {"skipped", metrics.skipped}};
+  if (!metrics.routing.layers.empty()) {
+    Json::Array loads;
+    for (const Routing::Layer& layer : metrics.routing.layers)
+      loads.emplace_back(std::round(layer.load * 1000) / 1000);
+    line.set("router_loss", metrics.routing.loss);
+    line.set("expert_load", loads);
+  }
   line.set("wait_seconds", std::accumulate(metrics.waits.begin(), metrics.waits.end(), 0.0));
   for (int cause = 0; cause < kWaitCauseCount; ++cause)
     line.set(fmt::format("wait_{}_seconds", kWaitCauseNames[cause]), metrics.waits[cause]);

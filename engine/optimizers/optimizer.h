@@ -15,6 +15,10 @@ struct Update {
   int64_t number = 0;  // from 1, and without skipped steps
   double rate = 0;
   double gradient_scale = 1;  // clips it
+
+  // For the groups that count tokens.
+  int64_t tokens = 0;  // of its step
+  double router_bias_rate = 0;
 };
 
 // A run of one group's elements, on the device or on the host. Each tensor is [n].

@@ -67,8 +67,8 @@ std::string find_sample(Engine& engine, const Plan& plan, std::span<const Sequen
   }
   if (!is_bad(suspects)) return " Scored again, no sample fails, so the fault may be in the hardware.";
   int micro_batch = 0;
-  while (!sequences_of_micro_batch(std::ssize(batch), micro_batch, plan.micro_batches).holds(suspects.first))
-    ++micro_batch;
+  const std::vector<int64_t> sizes = cut_batch(plan.layout, std::ssize(batch), plan.micro_batches);
+  for (int64_t end = sizes.front(); end <= suspects.first; end += sizes[micro_batch]) ++micro_batch;
   const Stage& last = plan.layout.stages.back();
   const int rank = last.rank_at(deal_micro_batches(last, plan.micro_batches)[micro_batch], 0);
   return fmt::format(" The first loss that is not finite is that of sample {}{}.",

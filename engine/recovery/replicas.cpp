@@ -11,7 +11,7 @@ namespace {
 
 // Ranks that have the same place have the same bits there.
 struct Place {
-  int64_t group = 0, stage = 0, tensor_index = 0, is_master = 0, first = 0, count = 0;
+  int64_t group = 0, stage = 0, tensor_index = 0, expert_index = 0, is_master = 0, first = 0, count = 0;
 
   auto operator<=>(const Place&) const = default;
 };
@@ -36,9 +36,10 @@ std::vector<Digest> digest_weights(Engine& engine, const planner::CompiledPlan& 
     for (const BufferId id : {state.weights, state.master != state.weights ? state.master : kNoBuffer}) {
       if (id == kNoBuffer) continue;
       const Range elements = program.buffers[id].elements();
-      Digest& digest =
-          digests.emplace_back(Digest{{group, rank_plan.stage_number(), rank_plan.tensor_index(),
-                                       id != state.weights ? 1 : 0, elements.first, elements.count}});
+      Digest& digest = digests.emplace_back(
+          Digest{{group, rank_plan.stage_number(), rank_plan.tensor_index(),
+                  rank_plan.model().groups[group].spec.holds_experts() ? rank_plan.expert_index() : 0,
+                  id != state.weights ? 1 : 0, elements.first, elements.count}});
       engine.scan(id, elements, [&](int64_t /*first*/, std::span<const float> values) {
         digest.sum = random_bits(digest.sum, checksum(std::as_bytes(values)));
       });

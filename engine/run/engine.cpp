@@ -2,11 +2,27 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "core/error.h"
 #include "core/random.h"
 
 namespace strata::engine {
+namespace {
+
+Routing routing_of(const Model& model, std::span<const double> loads, double terms) {
+  Routing routing;
+  for (const auto& [layer, experts, first] : model.routers) {
+    const std::span counts = loads.subspan(first, experts);
+    const double mean = std::reduce(counts.begin(), counts.end()) / static_cast<double>(experts);
+    routing.layers.push_back(
+        {layer, {counts.begin(), counts.end()}, mean > 0 ? std::ranges::max(counts) / mean : 0});
+    routing.loss += loads[first + experts] / terms;
+  }
+  return routing;
+}
+
+}  // namespace
 
 Engine::Engine(Device& device, const Model& model, const planner::CompiledPlan& plan,
                const ProcessGroups& process_groups, const EngineOptions& options,
@@ -14,6 +30,8 @@ Engine::Engine(Device& device, const Model& model, const planner::CompiledPlan& 
     : model_(model),
       seed_(options.seed),
       clip_norm_(options.optimizer.clip_norm),
+      router_loss_(options.router_loss),
+      router_bias_rate_(options.router_bias_rate),
       optimizer_(make_optimizer(options.optimizer)),
       objective_(make_next_token_objective()),
       memory_(device, plan.programs, options.store, options.shared, reporter),
@@ -25,22 +43,31 @@ Engine::Engine(Device& device, const Model& model, const planner::CompiledPlan& 
 StepResult Engine::step(std::span<const Sequence> sequences, double rate) {
   objective_->weigh(sequences, weighing_);
   const int64_t targets = weighing_.target_tokens;
+  int64_t tokens = 0;
+  for (const Sequence& sequence : sequences) tokens += std::ssize(sequence.tokens);
+  // The balancing loss is the mean imbalance over the tokens and the routers.
+  const auto terms = static_cast<double>(std::max<int64_t>(tokens * std::ssize(model_.routers), 1));
   transfer_.finish();
   const Results results =
       executor_.run(pending_update_ ? ProgramKind::steady_step : ProgramKind::first_step,
-                    with_update({.sequences = sequences, .token_weights = weighing_.token_weights}));
+                    with_update({.sequences = sequences,
+                                 .token_weights = weighing_.token_weights,
+                                 .imbalance_weight = static_cast<float>(router_loss_ / terms)}));
 
   StepResult result = {.loss = results.loss_sum * weighing_.loss_scale,
-                       .gradient_norm = std::sqrt(results.square_norm),
                        .target_tokens = targets,
-                       .waits = results.waits};
-  result.skipped = targets == 0 || !std::isfinite(result.loss) || !std::isfinite(result.gradient_norm);
+                       .waits = results.waits,
+                       .routing = routing_of(model_, results.loads, terms)};
+  double square_norm = 0;
   for (int group = 0; group < std::ssize(results.square_norms); ++group) {
+    if (!model_.groups[group].spec().counts_tokens) square_norm += results.square_norms[group];
     if (!std::isfinite(results.square_norms[group])) result.spoilt_group = group;
   }
+  result.gradient_norm = std::sqrt(square_norm);
+  result.skipped = targets == 0 || !std::isfinite(result.loss) || !std::isfinite(result.gradient_norm);
   pending_update_.reset();
   const double clip = clip_norm_ > 0 ? std::min(1.0, clip_norm_ / (result.gradient_norm + 1e-6)) : 1;
-  if (!result.skipped) pending_update_ = {++updates_, rate, clip};
+  if (!result.skipped) pending_update_ = {++updates_, rate, clip, tokens, router_bias_rate_};
   return result;
 }
 

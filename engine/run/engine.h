@@ -17,11 +17,14 @@ struct StepResult {
   bool skipped = false;  // the loss or the norm was not finite, or there were no targets
   WaitSeconds waits = {};
   int spoilt_group = -1;  // the last whose gradient is not finite, and so the first that backward spoilt
+  Routing routing;
 };
 
 struct EngineOptions {
   uint64_t seed = 0;  // of stochastic rounding
   Job::Optimizer optimizer;
+  double router_loss = 0;  // its weight
+  double router_bias_rate = 0;
   HostOptions host;
   offload::StoreOptions store;           // without its size
   std::shared_ptr<SharedMemory> shared;  // of the programs' shared_bytes, if they have any
@@ -74,7 +77,7 @@ class Engine {
 
   const Model& model_;
   uint64_t seed_;
-  double clip_norm_;
+  double clip_norm_, router_loss_, router_bias_rate_;
   std::unique_ptr<Optimizer> optimizer_;
   std::unique_ptr<Objective> objective_;
   Weighing weighing_;

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/random.h"
+#include "engine/optimizers/balance.h"
 #include "models/dry_run.h"
 
 namespace strata::engine {
@@ -18,24 +19,19 @@ void copy(Stream& stream, const Tensor& source, const Tensor& target) {
 }
 
 void report(const Operands& operands, Results& results) {
-  const auto sum_of = [&](Role role) {
+  const auto terms_of = [&](Role role) {
     const Tensor terms = operands.get(role);
-    return std::accumulate(terms.as<double>(), terms.as<double>() + terms.elements(), 0.0);
+    return std::span<const double>(terms.as<double>(), terms.elements());
   };
-  results.loss_sum = sum_of(Role::loss);
-  results.square_norm = sum_of(Role::square_norm);
-  const Tensor norms = operands.get(Role::square_norm), logits = operands.get(Role::logits);
-  results.square_norms = {norms.as<double>(), static_cast<size_t>(norms.elements())};
+  const std::span losses = terms_of(Role::loss);
+  results.loss_sum = std::accumulate(losses.begin(), losses.end(), 0.0);
+  results.square_norms = terms_of(Role::square_norm);
+  results.loads = terms_of(Role::loads);
+  const Tensor logits = operands.get(Role::logits);
   results.logits = {logits.as<float>(), static_cast<size_t>(logits.elements())};
 }
 
 }  // namespace
-
-// The longer shares come first, where replicas are dealt one each.
-Range sequences_of_micro_batch(int64_t sequences, int64_t micro_batch, int64_t micro_batches) {
-  const int64_t size = sequences / micro_batches, longer = sequences % micro_batches;
-  return {micro_batch * size + std::min(micro_batch, longer), size + (micro_batch < longer ? 1 : 0)};
-}
 
 Executor::Executor(Device& device, const Model& model, const Optimizer& optimizer,
                    const planner::CompiledPlan& plan, const Memory& memory,
@@ -79,9 +75,7 @@ Results Executor::run(ProgramKind kind, const Arguments& arguments) {
   STRATA_CHECK(static_cast<int64_t>(arguments.sequences.size()) <=
                plan_.plan.micro_batches * plan_.micro_batch);
 
-  first_tokens_.assign(1, 0);
-  for (const Sequence& sequence : arguments.sequences)
-    first_tokens_.push_back(first_tokens_.back() + std::ssize(sequence.tokens));
+  cut(arguments.sequences);
 
   Results results;
   results.waits =
@@ -90,6 +84,20 @@ Results Executor::run(ProgramKind kind, const Arguments& arguments) {
         issue({memory_, *found, action}, arguments, results);
       });
   return results;
+}
+
+void Executor::cut(std::span<const Sequence> sequences) {
+  first_tokens_.assign(1, 0);
+  for (const Sequence& sequence : sequences)
+    first_tokens_.push_back(first_tokens_.back() + std::ssize(sequence.tokens));
+  sequences_of_.clear();
+  Range own;
+  int64_t most = 0;
+  for (const int64_t count : cut_batch(plan_.plan.layout, std::ssize(sequences), plan_.plan.micro_batches)) {
+    own = sequences_of_.emplace_back(Range{own.end(), count});
+    most = std::max(most, first_tokens_[own.end()] - first_tokens_[own.first]);
+  }
+  most_tokens_ = rank_plan_.stage().expert > 1 ? layout_.padded_tokens(most) : 0;
 }
 
 Stream& Executor::idle_stream() {
@@ -103,8 +111,7 @@ void Executor::issue(const Operands& operands, const Arguments& arguments, Resul
   const auto launch = [&](const Op& op) { stream(action.stream).launch(op); };
   switch (action.kind) {
     case ActionKind::stage: {
-      const Range share =
-          sequences_of_micro_batch(std::ssize(arguments.sequences), action.micro_batch, std::ssize(counts_));
+      const Range share = sequences_of_[action.micro_batch];
       counts_[action.micro_batch] =
           layout_.write(arguments.sequences.subspan(share.first, share.count),
                         arguments.token_weights.subspan(
@@ -181,11 +188,14 @@ void Executor::update(const Operands& operands, const Arguments& arguments) {
       .decayed_elements = overlap(part, {0, model_.groups[action.group].decayed_elements()}).count,
       .first_element = part.first,
       .rounding_key = random_bits(arguments.rounding_key, action.group)};
-  if (is_device_queue(action.stream))
-    return optimizer_.update(arguments.update, bound,
-                             [&](const Op& op) { stream(action.stream).launch(op); });
+  const auto queue = [&](const std::function<void(const Op&)>& launch) {
+    const models::ParameterGroup& group = model_.groups[action.group];
+    group.spec().counts_tokens ? update_balance(group, arguments.update, bound, launch)
+                               : optimizer_.update(arguments.update, bound, launch);
+  };
+  if (is_device_queue(action.stream)) return queue([&](const Op& op) { stream(action.stream).launch(op); });
   std::vector<Op> kernels;
-  optimizer_.update(arguments.update, bound, [&](const Op& op) { kernels.push_back(op); });
+  queue([&](const Op& op) { kernels.push_back(op); });
   dispatcher_.post(action, [this, kernels = std::move(kernels)] {
     for (const Op& op : kernels) host_kernels_.value().run(op, {});
   });
@@ -234,7 +244,13 @@ models::UnitContext Executor::bind_unit(const Operands& operands, const Argument
                                  .side = side_ ? &*side_ : nullptr};
   context.batch = layout_.view(counts_[action.micro_batch], operands.get(Role::batch).data,
                                operands.get(Role::host_batch).data);
+  context.batch.most_tokens = most_tokens_;
   context.constants = operands.get(Role::constants);
+  context.piece = action.piece;
+  context.expert_group = &process_groups_[ProcessGroup::expert];
+  context.expert_places = model_.expert_places_in(context.constants.data, plan_.shape.sequence_length);
+  context.loads = operands.get(Role::loads);
+  context.imbalance_weight = arguments.imbalance_weight;
 
   bound_groups_.clear();
   for (const int group : rank_plan_.model().units[action.unit].groups) {

@@ -23,6 +23,7 @@ struct Arguments {
   std::span<const Sequence> sequences;   // of all ranks: spread over the micro-batches, in order
   int64_t cached_tokens = 0;             // in generation: those that come before the one token of `sequences`
   std::span<const float> token_weights;  // in training: as in Weighing
+  float imbalance_weight = 0;            // likewise: as in UnitContext
   Update update;
   uint64_t rounding_key = 0;                          // of that update
   std::shared_ptr<checkpoint::ShareWriter> snapshot;  // of the state after that update; may be null
@@ -31,9 +32,12 @@ struct Arguments {
 // What the program reported, of these.
 struct Results {
   double loss_sum = 0;
-  double square_norm = 0;
-  std::span<const double> square_norms;  // of each group; valid until the next run
-  std::span<const float> logits;         // valid until the next run
+
+  // These three are valid until the next run.
+  std::span<const double> square_norms;  // of each group
+  std::span<const double> loads;         // as Model::routers lays them out
+  std::span<const float> logits;
+
   WaitSeconds waits = {};
 };
 
@@ -43,9 +47,6 @@ struct HostOptions {
   std::optional<uint64_t> disturbance_seed;  // as in CpuOptions
   Vitals* vitals = nullptr;
 };
-
-// Which of a step's sequences a micro-batch takes.
-Range sequences_of_micro_batch(int64_t sequences, int64_t micro_batch, int64_t micro_batches);
 
 // Runs programs. It knows what each kind of action does, and nothing of why.
 class Executor {
@@ -71,6 +72,7 @@ class Executor {
     return process_groups_[action.process_group.value()];
   }
 
+  void cut(std::span<const Sequence> sequences);
   void issue(const Operands& operands, const Arguments& arguments, Results& results);
   void update(const Operands& operands, const Arguments& arguments);
   void reach_disk(const Operands& operands);
@@ -88,6 +90,8 @@ class Executor {
   std::vector<models::BatchLayout::Counts> counts_;  // for each micro-batch
   std::vector<int64_t> cache_offsets_;               // for each unit
   std::vector<int64_t> first_tokens_;                // of each of a run's sequences, among all its tokens
+  std::vector<Range> sequences_of_;                  // each micro-batch of the run
+  int64_t most_tokens_ = 0;                          // as in Batch
   std::vector<models::BoundGroup> bound_groups_;     // of the unit that is being called
   std::vector<Tensor> bound_state_;                  // of the update
   std::optional<cpu::Kernels> host_kernels_;         // if the host updates

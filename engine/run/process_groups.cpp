@@ -6,22 +6,24 @@ namespace strata::engine {
 
 ProcessGroups::ProcessGroups(Device& device, const RankPlan& rank_plan, RankGroup& world) : device_(device) {
   const int64_t free_before = device.free_bytes();
+  const auto members_of = [&](ProcessGroup process_group) {
+    return rank_plan.uses(process_group) ? rank_plan.members(process_group) : std::vector{rank_plan.rank()};
+  };
   for (int number = 0; number < kProcessGroupCount; ++number) {
     const auto process_group = static_cast<ProcessGroup>(number);
-    const bool is_unused = process_group == ProcessGroup::gather && rank_plan.gather_group() != process_group;
-    const std::vector<int> members =
-        is_unused ? std::vector{rank_plan.rank()} : rank_plan.members(process_group);
+    const std::vector<int> members = members_of(process_group);
     // A communicator takes memory on a GPU, so process groups of the same ranks on the same stream share one.
     for (int earlier = 0; earlier < number; ++earlier) {
       const auto other = static_cast<ProcessGroup>(earlier);
-      if (stream_of(other) == stream_of(process_group) && rank_plan.members(other) == members)
+      if (stream_of(other) == stream_of(process_group) && members_of(other) == members)
         communicators_[number] = communicators_[earlier];
     }
     const auto place = static_cast<int>(std::ranges::find(members, rank_plan.rank()) - members.begin());
     std::unique_ptr<RankGroup> group = world.split(communicators_[number] ? -1 : members.front(), place);
     if (group) {
-      communicators_[number] = open_communicator(device, std::move(group),
-                                                 /*makes_many_calls=*/process_group == ProcessGroup::tensor);
+      communicators_[number] =
+          open_communicator(device, std::move(group),
+                            /*makes_many_calls=*/stream_of(process_group) == StreamKind::compute);
     }
   }
   device_bytes_ = std::max<int64_t>(free_before - device.free_bytes(), 0);

@@ -33,6 +33,10 @@ void read_rows(const models::Piece& piece, Range rows, bool by_row, const models
   }
 }
 
+void start_statistic(const models::Parameter& statistic, int64_t /*first*/, std::span<float> values) {
+  std::ranges::fill(values, statistic.initializer.mean);
+}
+
 }  // namespace
 
 StateTransfer::StateTransfer(const Model& model, const planner::CompiledPlan& plan, const Memory& memory)
@@ -51,8 +55,14 @@ StateTransfer::StateTransfer(const Model& model, const planner::CompiledPlan& pl
 
 void StateTransfer::initialize(Stream& stream, const models::ReadParameter& source) {
   access_.clear(stream);
-  for (int group = 0; source && group < std::ssize(model_.groups); ++group) {
-    for (const Member& member : model_.groups[group].members()) upload(stream, group, member, source);
+  for (int group = 0; group < std::ssize(model_.groups); ++group) {
+    for (const Member& member : model_.groups[group].members()) {
+      if (member.piece.parameter.is_statistic) {
+        upload(stream, group, member, start_statistic);
+      } else if (source) {
+        upload(stream, group, member, source);
+      }
+    }
   }
 
   const std::vector<float> constants = model_.constants(shape_.sequence_length);

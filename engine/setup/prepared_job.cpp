@@ -21,6 +21,8 @@ static_assert(planner::kHeldCheckpoints == checkpoint::kGenerations);
 // noise.
 constexpr double kGainToMention = 1.15;
 
+constexpr double kRouterBiasRate = 1e-3;  // DeepSeek-V3's, in pre-training
+
 job::DeviceChoice choice_for(const DeviceInfo& device) {
   if (device.kind == "cpu") return job::DeviceChoice::cpu;
   return device.kind == "cuda" ? job::DeviceChoice::cuda : job::DeviceChoice::cuda_emulated;
@@ -80,7 +82,8 @@ std::optional<Job> with_earlier_plan(Job job, const checkpoint::Manifest& checkp
 bool has_same_plan(const Job& resolved, const checkpoint::Manifest& checkpoint) {
   return std::ranges::all_of(job::job_keys(), [&](const job::JobKey& key) {
     if (!is_chosen(key) && std::ranges::count(kKeysOfStep, key.name) == 0) return true;
-    return checkpoint.value_of(key.name) == key.text_in(resolved);
+    const std::string now = key.text_in(resolved);
+    return checkpoint.value_of(key.name).value_or(now) == now;  // a key may be newer than the checkpoint
   });
 }
 
@@ -107,8 +110,9 @@ PreparedJob::PreparedJob(const Job& job, Purpose purpose, const ModelInputs& inp
 
   const Plan draft = planned_->problem().draft(planned_->choice()).plan;
   const RankPlan own(draft, ranks.rank());
-  model_ = split_model(
-      inputs.model(), {own.tensor_index(), own.stage().tensor, draft.layout.splits_sequence, own.overlaps()});
+  const planner::Split split = planner::Split::of(own.stage(), draft.layout);
+  model_ = split_model(inputs.model(), {own.tensor_index(), split.tensor, split.sequence, own.overlaps()},
+                       {own.expert_index(), split.expert, split.expert_ratios, job.parallel.expert_order});
   device_.self_test(model_, draft.dtype);
   connect(own);
   // A round-robin plan that had to recompute more has other segments, and so may have other peers. Those take
@@ -228,6 +232,8 @@ std::unique_ptr<Engine> PreparedJob::start_with(const models::ReadParameter& ini
   const EngineOptions options = {
       .seed = static_cast<uint64_t>(job_.seed),
       .optimizer = job_.optimizer,
+      .router_loss = job_.train.router_loss.value_or(model_.architecture->router_loss),
+      .router_bias_rate = job_.train.router_bias_rate.value_or(job_.model.from.empty() ? kRouterBiasRate : 0),
       .host = {thread_count(job_), environment_.disturbance_seed, &ranks_.vitals()},
       .store = device_.machines().store(),
       .shared = share_memory(shared_bytes(plan_.programs.front()), ranks_)};

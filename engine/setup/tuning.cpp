@@ -25,7 +25,10 @@ models::Lora choose_lora(const Job& job, const Job::Lora& asked, const models::L
                          const Model& model) {
   if (stored == nullptr) {
     const Job::Lora lora = job::with_defaults(asked);
-    return {lora.rank.value(), lora.alpha.value(), lora.targets};
+    return {.rank = lora.rank.value(),
+            .alpha = lora.alpha.value(),
+            .targets = lora.targets,
+            .experts = lora.experts};
   }
   const bool same_modules = (asked.targets.empty() && job.model.freeze.empty()) ||
                             adapted_modules(model, {job.model.freeze, models::Lora{1, 1, asked.targets}}) ==
@@ -125,7 +128,7 @@ void keep_head_apart(const Model& model, models::Lora& lora) {
 // One kernel takes the gradients of a matrix and of its bias.
 void check_biases(const Job& job, const Model& model) {
   for (const models::ParameterGroup& group : model.groups) {
-    if (group.frozen() || group.spec() != kMatrices) continue;
+    if (group.frozen() || group.spec().stays_whole()) continue;
     for (const models::ParameterGroup::Member& member : group.members()) {
       const std::string& name = member.piece.parameter.name;
       const std::string module = name.substr(0, name.rfind('.'));

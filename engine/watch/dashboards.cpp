@@ -1,5 +1,6 @@
 #include "engine/watch/dashboards.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/clock.h"
@@ -40,6 +41,11 @@ void Dashboards::add(const StepMetrics& metrics) {
                                         {"speed/tokens_per_second", metrics.tokens_per_second},
                                         {"speed/flops_per_second", metrics.flops_per_second},
                                         {"speed/step_seconds", metrics.step_seconds}});
+    if (const auto& layers = metrics.routing.layers; !layers.empty()) {
+      events_->add_scalars(metrics.step,
+                           {{"train/router_loss", metrics.routing.loss},
+                            {"train/expert_load", std::ranges::max(layers, {}, &Routing::Layer::load).load}});
+    }
     if (std::abs(gauges_.unix_seconds - gauges_written_at_) >= kGaugeSeconds) write_gauges();
   });
 }

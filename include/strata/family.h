@@ -43,7 +43,8 @@ struct NormSpec {
   std::string name;
   Kind kind = Kind::rms;
   double epsilon = 1e-5;
-  double offset = 0;  // is added to the weight: Gemma's norms multiply by 1 + w
+  double offset = 0;              // is added to the weight: Gemma's norms multiply by 1 + w
+  std::string weight = "weight";  // what follows NAME in the weight's name
 };
 
 // NAME.weight and NAME.bias, of one module or of several that take the same input.
@@ -133,6 +134,52 @@ struct MlpSpec {
   bool up_holds_gate = false;  // `up` is one module, whose outputs are the gate's and then its own
 };
 
+// Chooses a token's experts by the scores of its logits, and weighs them by those scores.
+struct RouterSpec {
+  enum class Scores : uint8_t { softmax, sigmoid };
+
+  LinearSpec logits;  // one module
+  Scores scores = Scores::softmax;
+  int64_t chosen = 0;         // experts for each token; at most 32
+  bool renormalises = false;  // their weights are divided by their sum
+  double scale = 1;           // and then multiplied by this
+
+  // The experts form equal runs, and only those of the best `kept_groups` may be chosen. A run counts as the
+  // sum of its two best experts.
+  int64_t groups = 1;
+  int64_t kept_groups = 1;
+
+  // If not empty, the whole names of tensors with a value for each expert.
+  std::string choice_bias;   // is added to the scores for choosing only, and follows the experts' loads
+  std::string expert_scale;  // multiplies the weights
+};
+
+// The weighted sum of down(activation(gate(x)) * up(x)) over a token's chosen experts.
+struct ExpertsSpec {
+  // Gemma 4: after_mlp(mlp(mlp_norm(x))) + after(experts(before(x))), and the router reads
+  // router_norm(x) / sqrt(width).
+  struct OwnNorms {
+    NormSpec after_mlp, before, after, router_norm;
+  };
+
+  // Ends in ".experts". Expert N has NAME.N.gate_up_proj and NAME.N.down_proj, however files hold them.
+  std::string name;
+  int64_t count = 0;  // at most 1,024
+  int64_t hidden_width = 0;
+  MlpSpec::Activation activation = MlpSpec::Activation::silu;
+  bool bias = false;
+  double deviation = 0.02;
+  RouterSpec router;
+
+  // With a positive limit the activation is gpt-oss's: (clamp(up) + 1) * g * sigmoid(alpha * g), where
+  // g = min(gate, limit).
+  double limit = 0, alpha = 0;
+
+  bool has_shared = false;            // the block's `mlp` is a shared expert, which takes every token
+  std::string shared_gate;            // if not empty, a module with one output, whose sigmoid multiplies that
+  std::optional<OwnNorms> own_norms;  // with a shared expert that has no gate
+};
+
 // Gemma 4's per-layer embeddings. Block l gets the l-th run of `width` values of
 // (sqrt(width) * table[id] + norm(projection(embedding))) / sqrt(2).
 struct LayerEmbeddingsSpec {
@@ -169,6 +216,8 @@ struct BlockSpec {
   std::optional<LayerInputSpec> layer_input;  // in every block, if the model has layer_embeddings
   std::string
       output_scale;  // if not empty, the whole name of an untrained tensor, [1], that multiplies `output`
+
+  std::optional<ExpertsSpec> experts;  // take the place of `mlp`, or join it
 };
 
 // An embedding, blocks, a last norm, and a head called lm_head.
@@ -199,6 +248,8 @@ struct Architecture {
   // Shell patterns for tensors, or modules around them, that weight files may hold beside the model's own.
   // They are not trained, and are copied to the export.
   std::vector<std::string> carried;
+
+  double router_loss = 0;  // the weight of the experts' balancing loss, unless the job gives one
 };
 
 struct Family {

@@ -12,6 +12,7 @@ constexpr BuiltInFamily kFamilies[] = {
     {"mistral", describe_mistral},
     {"qwen2", describe_qwen2},
     {"qwen3", describe_qwen3},
+    {"qwen3_moe", describe_qwen3_moe},
     {"qwen3_5_text", describe_qwen3_5},
     {"gemma2", describe_gemma2},
     {"gemma3_text", describe_gemma3},

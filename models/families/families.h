@@ -41,6 +41,7 @@ Architecture describe_phi3(const ConfigReader& config);
 Architecture describe_qwen2(const ConfigReader& config);
 Architecture describe_qwen3(const ConfigReader& config);
 Architecture describe_qwen3_5(const ConfigReader& config);
+Architecture describe_qwen3_moe(const ConfigReader& config);
 Architecture describe_smollm3(const ConfigReader& config);
 
 // What all families spell alike.

@@ -7,6 +7,17 @@
 
 namespace strata::models {
 
+Parameter lora_a_of(const std::string& module, int64_t rank, int64_t inputs) {
+  return {.name = module + std::string(kLoraA),
+          .shape = {rank, inputs},
+          .initializer = {.deviation = 1 / std::sqrt(3 * static_cast<float>(inputs))},
+          .is_adapter = true};
+}
+
+Parameter lora_b_of(const std::string& module, int64_t rank, int64_t outputs) {
+  return {.name = module + std::string(kLoraB), .shape = {outputs, rank}, .is_adapter = true};
+}
+
 Adapters::Adapters(const std::vector<Section>& sections, int64_t inputs, Range columns, UnitGroups& groups,
                    ActivationLayout& layout) {
   std::vector<Piece> downs, pieces;  // the second are those of one B
@@ -14,19 +25,14 @@ Adapters::Adapters(const std::vector<Section>& sections, int64_t inputs, Range c
     const Section& section = sections[i];
     if (!groups.tuning().adapts(section.module)) continue;
     const int64_t rank = groups.tuning().lora->rank;
-    // A has the variance of PEFT's uniform values. B starts at zero, so the model starts unchanged.
-    const Parameter a = {.name = section.module + std::string(kLoraA),
-                         .shape = {rank, inputs},
-                         .initializer = {.deviation = 1 / std::sqrt(3 * static_cast<float>(inputs))},
-                         .is_adapter = true};
-    const Parameter b = {
-        .name = section.module + std::string(kLoraB), .shape = {section.outputs, rank}, .is_adapter = true};
-    pieces.push_back(Piece::of_rows(b, section.rows, section.columns.count));
+    pieces.push_back(Piece::of_rows(lora_b_of(section.module, rank, section.outputs), section.rows,
+                                    section.columns.count));
     if (i + 1 < sections.size() && sections[i + 1].module == section.module) continue;
 
     const ParameterView up = groups.declare(kMatrices, std::exchange(pieces, {}));
     ups_.push_back({up, {section.columns.end() - up.rows, up.rows}, {std::ssize(downs) * rank, rank}});
-    downs.push_back(Piece::of_columns(a, layout.share().of(inputs), columns.count));
+    downs.push_back(
+        Piece::of_columns(lora_a_of(section.module, rank, inputs), layout.share().of(inputs), columns.count));
   }
   if (empty()) return;
   STRATA_CHECK(std::ssize(ups_) <= ops::LoraMatrices::kMost);

@@ -8,6 +8,10 @@
 
 namespace strata::models {
 
+// A has the variance of PEFT's uniform values. B starts at zero, so the model starts unchanged.
+Parameter lora_a_of(const std::string& module, int64_t rank, int64_t inputs);
+Parameter lora_b_of(const std::string& module, int64_t rank, int64_t outputs);
+
 // The LoRA adapters of modules that share an input, whose term is scale * (x A^T) B^T. One op multiplies by
 // all the A, and one by all the B.
 //

@@ -9,7 +9,7 @@ Norm::Norm(const NormSpec& spec, int64_t width, UnitGroups& groups, bool is_stor
       epsilon_(static_cast<float>(spec.epsilon)),
       offset_(static_cast<float>(spec.offset)),
       width_(width),
-      weight_(groups.declare(kNorms, {Piece::whole({.name = spec.name + ".weight",
+      weight_(groups.declare(kNorms, {Piece::whole({.name = spec.name + "." + spec.weight,
                                                     .shape = {width},
                                                     .initializer = {.mean = 1 - offset_},
                                                     .is_stored_in_fp32 = is_stored_in_fp32})})) {

@@ -55,7 +55,7 @@ int64_t rows_that_fit(const ops::LinearBackwardWeights& op, int64_t room, int64_
 }  // namespace
 
 bool cuts_forward(const UnitContext& context) {
-  return context.side != nullptr && context.share.splits_sequence &&
+  return context.side != nullptr && context.share.degree > 1 && context.share.splits_sequence &&
          context.share.held_tokens(context.batch.tokens()) >= kLeastHeldTokens;
 }
 

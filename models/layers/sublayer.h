@@ -32,6 +32,15 @@ class Sublayer {
   virtual double flops_per_token(int64_t sequence_length) const = 0;            // forward
   virtual int64_t cache_bytes(const BatchShape& /*shape*/) const { return 0; }  // in generation
 
+  // A sublayer with experts is called for each of their pieces, as UnitCost describes. Its result is whole
+  // after the last call.
+  struct Experts {
+    int pieces = 1;
+    double frozen_flops_per_token = 0;
+    Activation input;  // where the block is to put x, which the other calls read too
+  };
+  virtual std::optional<Experts> experts() const { return {}; }
+
   // y = residual + f(x), where `residual` may be empty. With an empty `y`, only restores what the backward
   // pass needs.
   virtual void forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const = 0;

@@ -23,7 +23,12 @@ Block::Block(int64_t number, const std::vector<SkipRoute>& routes, Model& model)
   if (const std::string& scale = model.architecture->blocks[number].output_scale; !scale.empty())
     output_scale_ = groups.declare(kNorms, {Piece::whole({scale, {1}, {.mean = 1}})});
   for (PlacedBranch& branch : branches_) {
-    branch.body_input = layout_.declare(Region::cheap, width_);
+    const std::optional<Sublayer::Experts> experts = branch.body->experts();
+    branch.body_input = experts ? experts->input : layout_.declare(Region::cheap, width_);
+    if (experts) {
+      with_experts_ = &branch - branches_.data();
+      pieces_ = experts->pieces;
+    }
     if (branch.after) branch.body_output = layout_.declare(Region::kept, width_, Values::held);
     if (branch.changes_result()) branch.d_body_output = layout_.declare(Region::pending, width_);
     if (&branch == &branches_.back()) break;
@@ -47,10 +52,15 @@ UnitCost Block::cost(const BatchShape& shape) const {
                    .cheap_bytes = bytes(Region::cheap),
                    .pending_bytes = bytes(Region::pending),
                    .workspace_bytes = bytes(Region::workspace),
-                   .output_columns = skips_.output_columns()};
+                   .output_columns = skips_.output_columns(),
+                   .pieces = pieces_};
   for (const PlacedBranch& branch : branches_) {
     cost.flops_per_token += branch.body->flops_per_token(shape.sequence_length);
     cost.cache_bytes += branch.body->cache_bytes(shape);
+    if (const auto experts = branch.body->experts()) {
+      cost.routes = true;
+      cost.frozen_flops_per_token = experts->frozen_flops_per_token;
+    }
   }
   return cost;
 }
@@ -58,10 +68,10 @@ UnitCost Block::cost(const BatchShape& shape) const {
 void Block::forward(const UnitContext& context) const {
   UnitContext own = skips_.inside(context);
   for (size_t branch = 0; branch < branches_.size(); ++branch) {
-    forward_branch(own, branch);
+    if (runs(branch, context)) forward_branch(own, branch);
     if (own.cache != nullptr) own.cache += branches_[branch].body->cache_bytes(context.shape);
   }
-  if (context.output.empty()) return;
+  if (context.output.empty() || context.piece + 1 < pieces_) return;
   if (output_scale_.rows > 0)
     context.launch(ops::Scale{.y = own.output, .stored_factor = context.weight(output_scale_)});
   skips_.end_forward(context);
@@ -80,10 +90,11 @@ void Block::forward_branch(const UnitContext& context, size_t branch) const {
     overlap::gather_and_raise(context, held, context[own.body_input], *body);
     if (!result.empty()) overlap::multiply_and_sum(context, body->down, result);
   } else {
-    restore_body_input(context, branch);
+    if (does_start_of(branch, context)) restore_body_input(context, branch);
     if (!own.after && ((context.share.degree == 1 && own.scale == 1) || y.empty()))
       return own.body->forward(context, x, residual, y);
     own.body->forward(context, x, {}, partial);
+    if (!does_end_of(branch, context)) return;
     tensor_parallel::sum(context, partial, result);
   }
   if (y.empty()) return;
@@ -120,10 +131,22 @@ void Block::normalise(const UnitContext& context, size_t branch, Tensor held) co
 void Block::backward_input(const UnitContext& context) const {
   if (context.side != nullptr) context.side->mark_next(SideStream::kMostMarks);
   const UnitContext own = skips_.inside(context);
+  if (context.piece + 1 == pieces_) start_backward(context);
+  for (size_t branch = branches_.size(); branch-- > 0;) {
+    if (runs(branch, context)) backward_branch(own, branch);
+  }
+  if (context.piece == 0) skips_.end_backward(context);
+}
+
+// The calls for all pieces share the norms' gradients, and all but the first add to them.
+void Block::start_backward(const UnitContext& context) const {
+  for (const BoundGroup& bound : context.groups) {
+    const GroupSpec& spec = bound.group->spec();
+    if (pieces_ > 1 && spec.falls_out_of_input && !spec.holds_experts() && !spec.frozen && !bound.accumulate)
+      context.launch(ops::Zero{bound.gradients});
+  }
   skips_.start_backward(context);
-  take_d_output(own);
-  for (size_t branch = branches_.size(); branch-- > 0;) backward_branch(own, branch);
-  skips_.end_backward(context);
+  take_d_output(skips_.inside(context));
 }
 
 void Block::take_d_output(const UnitContext& context) const {
@@ -143,7 +166,7 @@ void Block::take_d_output(const UnitContext& context) const {
 void Block::backward_branch(const UnitContext& context, size_t branch) const {
   const PlacedBranch& own = branches_[branch];
   const ConstTensor d_residual = d_stream_after(context, branch);
-  if (own.changes_result()) {
+  if (own.changes_result() && does_end_of(branch, context)) {
     const Tensor whole = context[own.d_body_output], rows = own.after ? own_rows(context, whole) : whole;
     context.launch(ops::Convert{.x = own.after ? own_rows(context, d_residual) : d_residual, .y = rows});
     if (own.scale != 1) context.launch(ops::Scale{own.scale, rows});
@@ -154,6 +177,7 @@ void Block::backward_branch(const UnitContext& context, size_t branch) const {
   const Tensor dx = branch > 0 ? context[branches_[branch - 1].d_stream] : context.d_input;
   const Tensor partial = whole_of(context, dx, context[partial_]);
   own.body->backward_input(context, own.changes_result() ? context[own.d_body_output] : d_residual, partial);
+  if (!does_start_of(branch, context)) return;
   if (own.before)
     return own.before->backward(context, stream_before(context, branch), partial, dx, d_residual);
 

@@ -30,10 +30,22 @@ class Block : public Unit {
     Activation stream, d_stream;            // after this branch, unless it is the last
   };
 
+  // The call for the first piece takes all that precedes the experts, and that for the last all that follows.
+  bool does_start_of(size_t branch, const UnitContext& context) const {
+    return context.piece == (branch <= with_experts_ ? 0 : pieces_ - 1);
+  }
+  bool does_end_of(size_t branch, const UnitContext& context) const {
+    return context.piece == (branch < with_experts_ ? 0 : pieces_ - 1);
+  }
+  bool runs(size_t branch, const UnitContext& context) const {
+    return branch == with_experts_ || does_start_of(branch, context);
+  }
+
   ConstTensor stream_before(const UnitContext& context, size_t branch) const;
   ConstTensor d_stream_after(const UnitContext& context, size_t branch) const;  // whole
   void restore_body_input(const UnitContext& context, size_t branch) const;
   void normalise(const UnitContext& context, size_t branch, Tensor held) const;
+  void start_backward(const UnitContext& context) const;
   void take_d_output(const UnitContext& context) const;
   void forward_branch(const UnitContext& context, size_t branch) const;
   void backward_branch(const UnitContext& context, size_t branch) const;
@@ -43,6 +55,8 @@ class Block : public Unit {
   ActivationLayout layout_;
   Skips skips_;
   std::vector<PlacedBranch> branches_;
+  size_t with_experts_ = 0;  // that branch, if there is one
+  int pieces_ = 1;
   ParameterView output_scale_;
   Activation partial_;  // for the whole of what the rank holds a part of
   Activation

@@ -86,8 +86,10 @@ class Mover {
     const int beats = pace_.beat(later.action) - pace_.beat(earlier.action);
     if (buffer.is_state()) {
       const Action &first = program_.actions[earlier.action], &second = program_.actions[later.action];
+      const bool may_stay = rank_plan_.plan().offload.holds_experts ||
+                            !rank_plan_.model().groups[buffer.owner].spec.holds_experts();
       return beats <= kNearBeats ||
-             (first.runs_unit() && first.unit == second.unit && first.visit == second.visit);
+             (may_stay && first.runs_unit() && first.unit == second.unit && first.visit == second.visit);
     }
     const Action& next = program_.actions[later.action];
     if (next.kind == ActionKind::exchange && next.time == program_.actions[earlier.action].time) return true;

@@ -16,6 +16,7 @@ class Binder {
   void bind_all(Action& action) {
     const int unit = action.unit;
     const auto use = [&](Access access, Role role, Role content, int owner) {
+      if (access == Access::write && !action.opens(rank_plan_.model().units[unit])) access = Access::update;
       const auto [entry, is_new] = newest_.try_emplace({content, owner, action.micro_batch});
       if (is_new || access == Access::write)
         entry->second = program_.add(describe(content, owner, action.micro_batch));

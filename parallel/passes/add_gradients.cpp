@@ -62,7 +62,7 @@ Program add_gradients(Program program, const RankPlan& rank_plan) {
         bind(add, Role::source, kept, Access::read);
         insertions.after(window.back(), std::move(add));
       }
-      Action scatter = collective_action(ActionKind::reduce_scatter, ProcessGroup::shard, group);
+      Action scatter = collective_action(ActionKind::reduce_scatter, placement.sharers, group);
       bind(scatter, Role::source, slab, Access::read);
       bind(scatter, Role::target, kept, slab == kept ? Access::update : Access::write, placement.shard);
       insertions.after(last_before_reductions(program, rank_plan.plan(), window), std::move(scatter));

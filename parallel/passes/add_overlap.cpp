@@ -5,7 +5,8 @@
 namespace strata::inline parallel {
 
 Program add_overlap(Program program, const RankPlan& rank_plan) {
-  if (!rank_plan.overlaps()) return program;
+  // With expert parallelism, the side stream is the experts'.
+  if (!rank_plan.overlaps() || rank_plan.stage().expert > 1) return program;
   // In a pipeline, the next task may have to wait for another stage.
   const bool crosses_tasks = rank_plan.layout().stage_count() == 1;
   for (size_t index = 0; index + 1 < program.actions.size(); ++index) {

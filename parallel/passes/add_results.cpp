@@ -73,6 +73,16 @@ Total add_answer(Program& program, const RankPlan& rank_plan) {
   return answer;
 }
 
+Total add_loads(Program& program, const RankPlan& rank_plan) {
+  Total loads(program, Role::loads, DType::f64, rank_plan.model().load_count * size_of(DType::f64));
+  program.actions.insert(program.actions.begin(), loads.clear());
+  for (Action& action : program.actions) {
+    if (action.runs_unit() && !action.is_idle() && action.adds_loads(rank_plan.model().units[action.unit]))
+      loads.add_from(action);
+  }
+  return loads;
+}
+
 // A gradient that compute completes is measured at once. One that a reduction completes is measured after all
 // else, so that compute does not wait for it, or a unit later if it is offloaded. Each group has its own
 // term, so their order changes no bit.
@@ -121,6 +131,8 @@ Program add_results(Program program, const RankPlan& rank_plan) {
       rank_plan.layout().rotates() ? add_losses_of_waves(program, rank_plan) : add_answer(program, rank_plan);
   answer.finish(program, rank_plan, report);
   if (square_norm) square_norm->finish(program, rank_plan, report);
+  if (trains(program.kind) && rank_plan.model().load_count > 0)
+    add_loads(program, rank_plan).finish(program, rank_plan, report);
   program.actions.push_back(std::move(report));
   return program;
 }

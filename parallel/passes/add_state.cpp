@@ -38,7 +38,7 @@ State::Group declare_group(Program& program, const RankPlan& rank_plan, int grou
   const DType working = plan.dtype_of(group), master = plan.optimizer.master_dtype(working);
   buffers.weights = buffers.master = declare(Role::weights, working, placement.weights, homes.weights);
   if (plan.purpose != Purpose::train) return buffers;
-  if (placement.updates()) {
+  if (placement.updates() && !rank_plan.model().groups[group].spec.counts_tokens) {
     if (master != working) buffers.master = declare(Role::master, master, placement.shard, homes.optimizer);
     for (const OptimizerState::Tensor& tensor : plan.optimizer.tensors)
       buffers.optimizer.push_back(declare(Role::optimizer, tensor.dtype, placement.shard, homes.optimizer));

@@ -67,7 +67,9 @@ Program add_updates(Program program, const RankPlan& rank_plan) {
     const Action& action = program.actions[index];
     if (action.group >= 0) update_once(index, action.group);
     if (!action.runs_unit()) continue;
-    for (const int group : rank_plan.model().units[action.unit].groups) update_once(index, group);
+    for (const int group : rank_plan.model().units[action.unit].groups) {
+      if (action.needs(rank_plan.model().groups[group])) update_once(index, group);
+    }
   }
   for (int group = 0; group < rank_plan.plan().group_count(); ++group)
     update_once(program.actions.size(), group);

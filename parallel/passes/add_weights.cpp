@@ -9,7 +9,8 @@ namespace {
 // `whole` may be the buffer that holds the shard.
 Action gather(const Program& program, const RankPlan& rank_plan, int group, BufferId whole) {
   const BufferId kept = program.state.groups[group].weights;
-  Action action = collective_action(ActionKind::gather, rank_plan.gather_group(), group);
+  Action action = collective_action(ActionKind::gather,
+                                    rank_plan.gather_group(rank_plan.placement(group).sharers), group);
   bind(action, Role::source, kept, Access::read, rank_plan.placement(group).shard);
   bind(action, Role::target, whole, Access::write);
   return action;
@@ -31,26 +32,31 @@ Program add_weights(Program program, const RankPlan& rank_plan) {
   Insertions insertions;
   std::vector<int> last_visit(plan.unit_count(), -1);
   std::vector<std::vector<BufferId>> bound(plan.unit_count());  // in that visit, for each of its groups
-  std::optional<size_t> previous;  // the action that opened the visit of the unit before
+  std::optional<size_t> previous;  // the last action that was the first of its visit to need some group
   for (size_t index = 0; index < program.actions.size(); ++index) {
     Action& action = program.actions[index];
     if (!action.reads_weights()) continue;
-    if (std::exchange(last_visit[action.unit], action.visit) != action.visit) {
-      bound[action.unit].clear();
-      for (const int group : rank_plan.model().units[action.unit].groups) {
+    const std::vector<int>& own = rank_plan.model().units[action.unit].groups;
+    if (std::exchange(last_visit[action.unit], action.visit) != action.visit)
+      bound[action.unit].assign(own.size(), kNoBuffer);
+    const size_t ahead = previous.value_or(index);
+    for (size_t number = 0; number < own.size(); ++number) {
+      const int group = own[number];
+      if (!action.needs(rank_plan.model().groups[group])) continue;
+      BufferId& whole = bound[action.unit][number];
+      if (whole == kNoBuffer) {
         const Placement& placement = rank_plan.placement(group);
-        BufferId whole = program.state.groups[group].weights;
-        if (placement.gathers_weights)
-          whole =
-              program.add(part_of_group(Role::weights, group, plan.dtype_of(group), {0, placement.elements}));
+        whole = placement.gathers_weights
+                    ? program.add(
+                          part_of_group(Role::weights, group, plan.dtype_of(group), {0, placement.elements}))
+                    : program.state.groups[group].weights;
         if (placement.gathers_weights || outdated[group])
-          insertions.before(previous.value_or(index), gather(program, rank_plan, group, whole));
+          insertions.before(ahead, gather(program, rank_plan, group, whole));
         outdated[group] = false;
-        bound[action.unit].push_back(whole);
+        previous = index;
       }
-      previous = index;
+      bind(action, Role::weights, whole, Access::read);
     }
-    for (const BufferId whole : bound[action.unit]) bind(action, Role::weights, whole, Access::read);
   }
 
   for (int group = 0; group < groups; ++group) {

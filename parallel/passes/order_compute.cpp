@@ -9,11 +9,15 @@ Program order_compute(Program program, const RankPlan& rank_plan, const Schedule
   for (const Task& task : stage.tasks) {
     const int micro_batch = stage.micro_batch_of(task.turn, rank_plan.replica());
     const auto run = [&](ActionKind kind, int unit) {
-      program.actions.push_back({.kind = kind,
-                                 .unit = unit,
-                                 .micro_batch = micro_batch,
-                                 .visit = task.visit,
-                                 .time = task.end_time});
+      const int pieces = kind == ActionKind::backward_weights ? 1 : rank_plan.model().units[unit].pieces;
+      for (int call = 0; call < pieces; ++call) {
+        program.actions.push_back({.kind = kind,
+                                   .unit = unit,
+                                   .micro_batch = micro_batch,
+                                   .piece = kind == ActionKind::backward_input ? pieces - 1 - call : call,
+                                   .visit = task.visit,
+                                   .time = task.end_time});
+      }
     };
     const auto fuses = [&](int unit) {
       return trains(program.kind) && rank_plan.model().units[unit].fuses_backward;

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <set>
+#include <tuple>
 
 #include "parallel/round_robin/rotation.h"
 #include "parallel/round_robin/round_robin.h"
@@ -53,7 +54,9 @@ class Terms {
     for (int unit = 0; trains(program_.kind) && unit < rank_plan_.plan().unit_count(); ++unit) {
       for (int micro_batch = 0; micro_batch < rank_plan_.plan().micro_batches; ++micro_batch) {
         for (const int group : rank_plan_.model().units[unit].groups)
-          uses[group] += is_own(unit, micro_batch) && !rank_plan_.placement(group).frozen ? 1 : 0;
+          uses[group] += is_own(unit, micro_batch) && !rank_plan_.placement(group).frozen
+                             ? rank_plan_.model().calls_for_gradient(unit, group)
+                             : 0;
       }
     }
     for (size_t number = 0; number < groups_.size(); ++number) {
@@ -69,7 +72,7 @@ class Terms {
     int64_t terms = 0;
   };
   struct Group {
-    std::set<std::pair<int, int>> uses;  // each a unit and a micro-batch
+    std::set<std::tuple<int, int, int>> uses;  // each a unit, a micro-batch and a piece
     int64_t received = 0;
     int64_t settled = 0;  // terms that were sent or measured
   };
@@ -121,7 +124,7 @@ class Terms {
       require(action, binding != nullptr, "lacks a gradient");
       require(action,
               is_own(action.unit, action.micro_batch) &&
-                  groups_[group].uses.emplace(action.unit, action.micro_batch).second,
+                  groups_[group].uses.emplace(action.unit, action.micro_batch, action.piece).second,
               "repeats a backward pass");
       put(action, *binding, 1);
     }

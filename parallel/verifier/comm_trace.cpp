@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <initializer_list>
 
 #include "core/random.h"
@@ -52,16 +53,18 @@ CommTrace comm_trace_of(const std::vector<Program>& programs, const RankPlan& ra
             CommEvent{kind, static_cast<int32_t>(party), static_cast<int32_t>(program.kind), index});
       };
       if (action.runs_unit()) {
-        // Those in a row on one axis count as one.
-        const std::vector<Work>& calls =
-            calls_of(rank_plan.model().units[action.unit].collectives, action.kind);
-        for (const Work& call : calls) {
-          if (&call == calls.data() || call.axis != (&call - 1)->axis) {
-            add(CommEvent::Kind::collective, process_group_of(call.axis)).digest =
-                digest_of({static_cast<int>(action.kind), action.unit, action.micro_batch});
+        // All on one axis count as one. Expert-parallel replicas work on neighbouring micro-batches.
+        const std::vector<Work>& calls = calls_of(rank_plan.model().units[action.unit].collectives, action);
+        for (const Axis axis : {Axis::tensor, Axis::expert}) {
+          if (std::ranges::count(calls, axis, &Work::axis) == 0) continue;
+          const int together = axis == Axis::expert ? rank_plan.stage().expert : 1;
+          uint64_t digest = digest_of(
+              {static_cast<int>(action.kind), action.unit, action.piece, action.micro_batch / together});
+          for (const Work& call : calls) {
+            if (call.axis == axis)
+              digest = digest_of({static_cast<int>(call.kind), static_cast<int64_t>(call.bytes)}, digest);
           }
-          trace.back().digest =
-              digest_of({static_cast<int>(call.kind), static_cast<int64_t>(call.bytes)}, trace.back().digest);
+          add(CommEvent::Kind::collective, process_group_of(axis)).digest = digest;
         }
       } else if (action.kind == ActionKind::measure) {
         add(CommEvent::Kind::measure, action.group).elements = program.part_of(action.bindings.at(0));

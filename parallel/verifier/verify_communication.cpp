@@ -103,12 +103,13 @@ void check_norm(const std::vector<CommTrace>& traces, const Plan& plan, ProgramK
     int64_t elements = 0;
     std::vector<Range> measured;
   };
-  std::map<std::pair<int, int>, Slab> slabs;  // by group and tensor index
+  std::map<std::array<int, 3>, Slab> slabs;  // by group, tensor index and expert index
   for (size_t rank = 0; rank < traces.size(); ++rank) {
     const RankPlan rank_plan(plan, static_cast<int>(rank));
     const auto slab_of = [&](int group) -> Slab& {
-      const bool is_split = rank_plan.model().groups.at(group).spec.sharded_over.tensor;
-      return slabs[{group, is_split ? rank_plan.tensor_index() : 0}];
+      const GroupSpec& spec = rank_plan.model().groups.at(group).spec;
+      return slabs[{group, spec.sharded_over.tensor ? rank_plan.tensor_index() : 0,
+                    spec.holds_experts() ? rank_plan.expert_index() : 0}];
     };
     for (int group = 0; group < plan.group_count(); ++group) {
       if (rank_plan.placement(group).updates()) slab_of(group).elements = rank_plan.placement(group).elements;
@@ -120,7 +121,7 @@ void check_norm(const std::vector<CommTrace>& traces, const Plan& plan, ProgramK
   }
   for (auto& [key, slab] : slabs) {
     if (!tile(std::move(slab.measured), {0, slab.elements}))
-      throw program_fault({.kind = kind}, "the norm does not count each element of group {} once", key.first);
+      throw program_fault({.kind = kind}, "the norm does not count each element of group {} once", key[0]);
   }
 }
 

@@ -39,6 +39,33 @@ void check_receives(const Program& program, const Action& action, const RankPlan
   }
 }
 
+// The calls for a unit's pieces follow each other, all of them and in order.
+class Pieces {
+ public:
+  Pieces(const Program& program, const RankPlan& rank_plan) : program_(program), rank_plan_(rank_plan) {}
+
+  void follow(const Action& action) {
+    if (action.kind == ActionKind::backward_weights || action.kind == ActionKind::restore_cheap) return;
+    const UnitCost& cost = rank_plan_.model().units.at(action.unit);
+    const bool backward = action.kind == ActionKind::backward_input;
+    const bool follows = last_ == nullptr ? action.opens(cost)
+                                          : action.kind == last_->kind && action.unit == last_->unit &&
+                                                action.micro_batch == last_->micro_batch &&
+                                                action.piece == last_->piece + (backward ? -1 : 1);
+    if (!follows) throw program_fault(program_, action, "is out of turn among the pieces of a unit");
+    last_ = action.piece == (backward ? 0 : cost.pieces - 1) ? nullptr : &action;
+  }
+
+  void finish() const {
+    if (last_ != nullptr) throw program_fault(program_, *last_, "lacks the call for the next piece");
+  }
+
+ private:
+  const Program& program_;
+  const RankPlan& rank_plan_;
+  const Action* last_ = nullptr;  // unless that was for the last piece
+};
+
 // Follows how new each buffer of weights is.
 class Weights {
  public:
@@ -80,7 +107,9 @@ class Weights {
       if (target != nullptr && program_.buffers[target->buffer].owner == action.group)
         ages_[target->buffer] = Age::all_new;
     } else if (action.reads_weights()) {
-      for (const int group : rank_plan_.model().units.at(action.unit).groups) expect_whole(action, group);
+      for (const int group : rank_plan_.model().units.at(action.unit).groups) {
+        if (action.needs(rank_plan_.model().groups[group])) expect_whole(action, group);
+      }
     }
   }
 
@@ -137,14 +166,19 @@ class Weights {
 
 void verify_flow(const Program& program, const RankPlan& rank_plan) {
   Weights weights(program, rank_plan);
+  Pieces pieces(program, rank_plan);
   for (const Action& action : program.actions) {
     if (action.process_group && action.stream != stream_of(*action.process_group))
       throw program_fault(program, action, "is not on its process group's stream");
-    if (action.runs_unit()) check_activations(program, action);
+    if (action.runs_unit()) {
+      check_activations(program, action);
+      pieces.follow(action);
+    }
     if (action.kind == ActionKind::exchange) check_receives(program, action, rank_plan);
     weights.follow(action);
   }
   weights.finish();
+  pieces.finish();
 }
 
 }  // namespace strata::inline parallel

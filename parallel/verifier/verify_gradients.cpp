@@ -34,7 +34,7 @@ class Ledger {
       for (int unit = 0; unit < rank_plan.plan().unit_count(); ++unit) {
         if (!rank_plan.runs(unit)) continue;
         for (const int group : rank_plan.model().units[unit].groups)
-          expected_[group] += mark_of(unit, micro_batch);
+          expected_[group] += mark_of(unit, micro_batch) * rank_plan.model().calls_for_gradient(unit, group);
       }
     }
   }
@@ -59,7 +59,7 @@ class Ledger {
         require(action, covers_same(action), "adds to other elements than it reads");
         break;
       case ActionKind::reduce_scatter: {
-        require(action, source.is_open() && action.process_group == ProcessGroup::shard,
+        require(action, source.is_open() && action.process_group == placement.sharers,
                 "reduces a gradient that is not open");
         const uint64_t all = source.own + source.scattered;
         source.is_spent = true;

@@ -8,20 +8,22 @@ namespace strata::inline parallel {
 namespace {
 
 void check_forward_passes(const Program& program, const RankPlan& rank_plan) {
-  std::map<std::pair<int, int>, int> passes;  // by unit and micro-batch: those found, less those expected
+  std::map<std::array<int, 3>, int>
+      passes;  // by unit, micro-batch and piece: those found, less those expected
   for (const Action& action : program.actions) {
     if (action.kind == ActionKind::forward || action.kind == ActionKind::forward_backward)
-      ++passes[{action.unit, action.micro_batch}];
+      ++passes[{action.unit, action.micro_batch, action.piece}];
   }
   const auto is_duty = scheduler_of(rank_plan.layout()).forward_duties(rank_plan);
   for (int micro_batch = 0; micro_batch < rank_plan.plan().micro_batches; ++micro_batch) {
     for (int unit = 0; unit < rank_plan.plan().unit_count(); ++unit) {
-      if (is_duty(unit, micro_batch)) --passes[{unit, micro_batch}];
+      const int pieces = is_duty(unit, micro_batch) ? rank_plan.model().units[unit].pieces : 0;
+      for (int piece = 0; piece < pieces; ++piece) --passes[{unit, micro_batch, piece}];
     }
   }
   for (const auto& [pass, excess] : passes) {
     if (excess != 0)
-      throw program_fault(program, "micro-batch {} does not pass unit {} once", pass.second, pass.first);
+      throw program_fault(program, "micro-batch {} does not pass unit {} once", pass[1], pass[0]);
   }
 }
 
@@ -67,9 +69,13 @@ void verify_results(const Program& program, const RankPlan& rank_plan) {
   if (program.kind == ProgramKind::predict) return;
   check_total(program, rank_plan, Role::loss,
               [&](const Action& action) { return action.unit == rank_plan.plan().unit_count() - 1; });
-  if (trains(program.kind))
-    check_total(program, rank_plan, Role::square_norm,
-                [](const Action& action) { return action.kind == ActionKind::measure; });
+  if (!trains(program.kind)) return;
+  check_total(program, rank_plan, Role::square_norm,
+              [](const Action& action) { return action.kind == ActionKind::measure; });
+  if (rank_plan.model().load_count == 0) return;
+  check_total(program, rank_plan, Role::loads, [&](const Action& action) {
+    return action.runs_unit() && action.adds_loads(rank_plan.model().units[action.unit]);
+  });
 }
 
 }  // namespace strata::inline parallel

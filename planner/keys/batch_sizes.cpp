@@ -99,7 +99,10 @@ std::vector<int64_t> even_parts(int64_t total, int64_t most) {
 
 int64_t micro_batch_count(const Job& job, const Layout& layout, int64_t micro_batch) {
   const int64_t batch = job.train.global_batch.value();
-  return std::min(batch, round_up(divide_up(batch, micro_batch), even_count(layout)));
+  const int64_t fewest = fewest_micro_batches(layout, batch, micro_batch);
+  // A replica that has experts for others takes its turn, even with a micro-batch that is all padding.
+  return round_up(std::max(fewest, std::min(batch, round_up(fewest, even_count(layout)))),
+                  layout.stages.front().expert);
 }
 
 std::vector<int64_t> micro_batch_sizes(const Job& job, const Layout& layout, int64_t good_tokens) {
@@ -107,9 +110,10 @@ std::vector<int64_t> micro_batch_sizes(const Job& job, const Layout& layout, int
   if (job.train.micro_batch) return {std::min(*job.train.micro_batch, batch)};
   const int64_t count = even_count(layout);
   const int64_t turns = layout.stage_count() > 1 ? kTurnsPerStage * layout.stage_count() : 1;
-  const int64_t most =
-      std::min(good_tokens / job.data.sequence_length.value(), divide_up(batch, count) / turns);
-  return even_parts(divide_up(batch, count), std::max<int64_t>(most, 1));
+  const int64_t each =
+      divide_up(fewest_micro_batches(layout, batch, 1), count);  // the busiest replica's sequences
+  const int64_t most = std::min(good_tokens / job.data.sequence_length.value(), each / turns);
+  return even_parts(each, std::max<int64_t>(most, 1));
 }
 
 std::vector<int> wave_sizes(const Job& job, const Layout& layout, int64_t micro_batch) {

@@ -124,7 +124,8 @@ Layout make_layout(const Job& job, const Model& model, int ranks) {
 }
 
 int64_t fewest_ranks(const Job::Parallel& keys) {
-  if (keys.stages.empty()) return keys.data.value_or(1) * keys.tensor.value_or(1) * keys.pipeline.value_or(1);
+  if (keys.stages.empty())
+    return keys.data.value_or(keys.expert.value_or(1)) * keys.tensor.value_or(1) * keys.pipeline.value_or(1);
   int64_t ranks = 0;
   for (const Job::Stage& stage : keys.stages) ranks += std::ssize(stage.ranks);
   return ranks;
@@ -155,6 +156,7 @@ void record_layout(const Layout& layout, Job::Parallel& keys) {
     keys.tensor = layout.stages.front().tensor;
     keys.pipeline = layout.stage_count();
   }
+  keys.expert = layout.stages.front().expert;
   keys.zero = keys.zero.value_or(layout.shards_weights ? 3 : 0);
   if (keys.shard_group.value_or(0) == 0) keys.shard_group = keys.zero > 0 ? largest_shard_group(layout) : 1;
   keys.sequence = layout.splits_sequence;
@@ -188,6 +190,8 @@ std::string describe(const Layout& layout, const Job::Parallel& keys) {
   std::string text = fmt::format("{}: ", count_of(layout.rank_count(), "rank"));
   text += keys.stages.empty() ? fmt::format("{} x pipeline {}", shapes.front(), layout.stage_count())
                               : fmt::to_string(fmt::join(shapes, ", then "));
+  if (const int expert = layout.stages.front().expert; expert > 1)
+    text += fmt::format(", experts over {} replicas", expert);
   if (layout.splits_sequence) text += ", sequence parallel";
   if (any_stage(layout, &Stage::shard_group))
     text += fmt::format(", ZeRO-{} over {} ranks", keys.zero.value(), largest_shard_group(layout));

@@ -21,12 +21,18 @@ Layout make_layout(const Job& job, const Model& model, int ranks);
 // replicas cut their state. Errors are as in make_layout.
 std::vector<Stage> make_stages(const Job& job, const Model& model, int ranks, bool shards);
 
+// Sets the stages' expert parallelism, from parallel.expert. Errors are as in make_layout.
+void divide_experts(const Job& job, const Model& model, std::vector<Stage>& stages);
+
 // A stage for each rank, and the model as one segment until plan_rotation cuts it. A key that asks for
 // something else is an InputError.
 Layout round_robin_layout(const Job& job, int units, int ranks);
 
 // Those that the keys take, if each degree that is `auto` is 1.
 int64_t fewest_ranks(const Job::Parallel& keys);
+
+// "1, 2 or 4", each times `unit`.
+std::string divisors_of(int64_t number, int64_t most = INT64_MAX, int64_t unit = 1);
 
 // Gives a notice for keys that ask for sharding, but have nothing to shard over.
 void mention_idle_keys(const Job& job, const Layout& layout, Reporter& reporter);

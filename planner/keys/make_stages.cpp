@@ -9,15 +9,6 @@
 namespace strata::planner {
 namespace {
 
-// "1, 2 or 4", each times `unit`
-std::string divisors_of(int64_t number, int64_t most = INT64_MAX, int64_t unit = 1) {
-  std::vector<std::string> divisors;
-  for (int64_t divisor = 1; divisor <= std::min(number, most); ++divisor) {
-    if (number % divisor == 0) divisors.push_back(std::to_string(divisor * unit));
-  }
-  return list_of(divisors);
-}
-
 // `ranks` are those that the degree must divide too.
 void check_tensor_degree(const std::string& key, int64_t degree, const Model& model, int64_t ranks) {
   const int64_t most = model.most_tensor_ranks();
@@ -162,6 +153,14 @@ Stage make_stage(const Job& job, const Job::Stage& given, size_t number, bool sh
 
 }  // namespace
 
+std::string divisors_of(int64_t number, int64_t most, int64_t unit) {
+  std::vector<std::string> divisors;
+  for (int64_t divisor = 1; divisor <= std::min(number, most); ++divisor) {
+    if (number % divisor == 0) divisors.push_back(std::to_string(divisor * unit));
+  }
+  return list_of(divisors);
+}
+
 std::vector<Stage> make_stages(const Job& job, const Model& model, int ranks, bool shards) {
   std::vector<Job::Stage> given = job.parallel.stages;
   if (given.empty()) {
@@ -174,6 +173,7 @@ std::vector<Stage> make_stages(const Job& job, const Model& model, int ranks, bo
   stages.reserve(given.size());
   for (size_t number = 0; number < given.size(); ++number)
     stages.push_back(make_stage(job, given[number], number, shards));
+  divide_experts(job, model, stages);
   return stages;
 }
 

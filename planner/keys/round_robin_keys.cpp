@@ -18,6 +18,7 @@ void check_keys(const Job& job, int ranks) {
   };
   const std::string all = fmt::format("makes one pipeline of the job's {}", count_of(ranks, "rank"));
   check("parallel.tensor", keys.tensor, keys.tensor > 1, "splits no layer");
+  check("parallel.expert", keys.expert, keys.expert > 1, "splits no layer");
   check("parallel.data", keys.data, keys.data > 1, all);
   check("parallel.pipeline", keys.pipeline, keys.pipeline.value_or(ranks) != ranks, all);
   check("parallel.zero", keys.zero, keys.zero > 0, "already keeps all state only once");

@@ -45,7 +45,7 @@ const RoughCosts::UnitSeconds& RoughCosts::seconds_of(const Shape::Band& band, b
     }
     return seconds;
   };
-  const SizedModel& model = problem_.sized(band.tensor.members, sequence, micro_batch);
+  const SizedModel& model = problem_.sized({band.tensor.members, sequence}, micro_batch);
   for (int unit = 0, first_trained = model.cost.first_trained_unit(); unit < std::ssize(model.work); ++unit) {
     const UnitWork& work = model.work[unit];
     const End end = unit == 0 ? kEmbedding : unit + 1 == std::ssize(model.work) ? kHead : kBlock;

@@ -121,7 +121,8 @@ Line Sketch::activation_bytes(const SizedModel& model, int number, int64_t turns
 
 Sketch::Stage Sketch::describe_stage(int number) const {
   const Shape::Stage& arranged = shape_.stages[number];
-  const SizedModel& sized = problem_.sized(arranged.tensor, settings_.sequence, settings_.micro_batch);
+  const SizedModel& sized =
+      problem_.sized({arranged.tensor, settings_.sequence, settings_.expert}, settings_.micro_batch);
   const ModelCost& model = sized.cost;
   const bool is_first = number == 0, is_last = number == count_ - 1;
   const double embedding = is_first ? elements_of(model, model.units.front()) : 0;

@@ -212,8 +212,7 @@ Demand ActionCosts::of_unit(int cohort, const Action& action, const Action* part
   Builder builder(*this, cohort);
   const Cohort& own = cohorts_.all[cohort];
   const auto calls_in = [&](const Action& each) -> const std::vector<Work>& {
-    return calls_of(scenario_.work(own.stage, scenario_.sequences_in(each.micro_batch))[each.unit],
-                    each.kind);
+    return calls_of(scenario_.work(own.stage, scenario_.sequences_in(each.micro_batch))[each.unit], each);
   };
   const std::vector<Work>&calls = calls_in(action), &others = partner == nullptr ? calls : calls_in(*partner);
   const bool is_on_side = action.kind == ActionKind::backward_weights;

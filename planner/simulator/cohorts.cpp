@@ -22,17 +22,12 @@ ProcessGroups process_groups_of(const Plan& plan, ProcessGroup kind) {
   if (kind == ProcessGroup::world || (kind == ProcessGroup::shard && plan.layout.rotates()))
     return {RankPlan(plan, 0).members(kind)};
   for (const Stage& stage : plan.layout.stages) {
-    std::map<int, std::vector<int>> of_stage;
     for (int place = 0; place < std::ssize(stage.ranks); ++place) {
-      const int replica = place / stage.tensor, index = place % stage.tensor;
-      const int process_group =
-          kind == ProcessGroup::tensor      ? replica
-          : kind == ProcessGroup::shard     ? replica / stage.shard_group * stage.tensor + index
-          : kind == ProcessGroup::replicate ? replica % stage.shard_group * stage.tensor + index
-                                            : 0;
-      of_stage[process_group].push_back(stage.ranks[place]);
+      const Places places = places_of(kind, stage, place);
+      if (places.first != place) continue;
+      std::vector<int>& members = process_groups.emplace_back();
+      for (int member = 0; member < places.count; ++member) members.push_back(stage.ranks[places.at(member)]);
     }
-    for (auto& [number, members] : of_stage) process_groups.push_back(std::move(members));
   }
   return process_groups;
 }
@@ -87,8 +82,7 @@ Cohorts find_cohorts(const Scenario& scenario, Merging merging) {
   const Layout& layout = scenario.plan.layout;
   std::array<ProcessGroups, kProcessGroupCount> process_groups;
   std::vector<std::array<Reach, kProcessGroupCount>> reaches(layout.rank_count());
-  constexpr int kShard = static_cast<int>(ProcessGroup::shard),
-                kGather = static_cast<int>(ProcessGroup::gather);
+  constexpr int kGather = static_cast<int>(ProcessGroup::gather);
   for (int kind = 0; kind < kGather; ++kind) {
     process_groups[kind] = process_groups_of(scenario.plan, static_cast<ProcessGroup>(kind));
     for (const std::vector<int>& process_group : process_groups[kind]) {
@@ -124,8 +118,11 @@ Cohorts find_cohorts(const Scenario& scenario, Merging merging) {
   for (int kind = 0; kind < kGather; ++kind)
     join_circles(cohorts, static_cast<ProcessGroup>(kind), process_groups[kind]);
   for (Cohort& cohort : cohorts.all) {
-    cohort.reach[kGather] = cohort.reach[kShard];
-    cohort.circle[kGather] = cohort.circle[kShard];
+    using enum ProcessGroup;
+    for (const auto& [copy, original] : {std::pair(gather, shard), std::pair(expert_gather, expert_shard)}) {
+      cohort.reach[static_cast<int>(copy)] = cohort.reach[static_cast<int>(original)];
+      cohort.circle[static_cast<int>(copy)] = cohort.circle[static_cast<int>(original)];
+    }
   }
   return cohorts;
 }

@@ -142,7 +142,8 @@ int StepGraph::task_for(int cohort, const Action& action, const Action* partner)
   const auto kind = static_cast<int64_t>(action.kind);
   Key key;
   if (action.runs_unit()) {
-    key = {-1, own.circle[static_cast<int>(ProcessGroup::tensor)], kind, action.unit,
+    key = {-1, own.circle[static_cast<int>(ProcessGroup::tensor)], kind,
+           action.unit + int64_t{action.piece} * scenario_.plan.unit_count(),
            scenario_.sequences_in(action.micro_batch)};
     if (partner != nullptr)
       key[5] = scenario_.sequences_in(partner->micro_batch) * scenario_.plan.unit_count() + partner->unit;

@@ -43,7 +43,9 @@ class BlockTrial {
                                    std::max<int64_t>(most_scratch_bytes(model, kShape, true, *device_), 1))),
         stream_(device_->create_stream(StreamKind::compute)),
         constants_(model.constants(kShape.sequence_length)),
-        batch_(BatchLayout(kShape).bytes()) {
+        batch_(BatchLayout(kShape).bytes()),
+        expert_places_(
+            model.expert_places_in(reinterpret_cast<std::byte*>(constants_.data()), kShape.sequence_length)) {
     stream_->set_scratch(scratch_->bytes());
     input = random_floats(kShape.tokens * model.units[unit - 1]->cost(kShape).output_columns, "input", 1);
     d_output_ = random_floats(kShape.tokens * cost_.output_columns, "d_output", 1);
@@ -110,7 +112,13 @@ class BlockTrial {
                            .d_input = hidden(d_input)};
     for (int region = 0; region < kRegionCount; ++region)
       context.regions[region] = vector(regions_[region]).data;
-    (unit_.*pass)(context);
+    context.expert_places = expert_places_;
+    const int calls = pass == &Unit::forward || pass == &Unit::backward_input ? cost_.pieces : 1;
+    for (int number = 0; number < calls; ++number) {
+      context.piece = pass == &Unit::forward ? number : calls - 1 - number;
+      (unit_.*pass)(context);
+      for (BoundGroup& each : bound) each.accumulate = !each.group->spec().holds_experts();
+    }
     stream_->synchronize();
   }
 
@@ -122,6 +130,7 @@ class BlockTrial {
   Floats constants_, output_, d_output_;
   std::vector<Floats> regions_;
   std::vector<std::byte> batch_;
+  ConstTensor expert_places_;
   BatchLayout::Counts counts_;
 };
 
@@ -157,7 +166,7 @@ void expect_true_gradients(const Model& model) {
     }
     expect_slopes(trial, trial.input, d_input, "the input");
     for (size_t group = 0; group < gradients.size(); ++group) {
-      if (trial.groups[group]->frozen()) continue;
+      if (trial.groups[group]->frozen() || trial.groups[group]->spec().counts_tokens) continue;
       for (const ParameterGroup::Member& member : trial.groups[group]->members()) {
         if (member.piece.parameter.name == model.architecture->blocks[unit - 1].output_scale)
           continue;  // not trained
@@ -175,7 +184,8 @@ Model small_model(std::string_view family) {
       "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "rms_norm_eps": 0.01, "full_attention_interval": 2,
       "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 4,
       "full_attn_idxs": [1], "block_multiple_of": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 6,
-      "vocab_size_per_layer_input": 50, "residual_multiplier": 0.5, "attention_multiplier": 0.3})",
+      "vocab_size_per_layer_input": 50, "residual_multiplier": 0.5, "attention_multiplier": 0.3,
+      "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 8})",
                   "config");
   config.set("model_type", std::string(family));
   if (family == "gemma2") config.set("attn_logit_softcapping", 0.5);  // low enough to bend these scores
@@ -211,7 +221,7 @@ TEST(Gradients, OfMixedFeaturesMatchFiniteDifferences) {
   second.attention.own_rope = {{0.5F, 0.1F}};
   EXPECT_EQ(find_flaw(mixed), "");
   origin.architecture = std::make_shared<const Architecture>(mixed);
-  const Model model = assemble(origin, {}, {});
+  const Model model = assemble(origin, {}, {}, {});
   EXPECT_EQ(model.ropes.size(), 2U);
   expect_true_gradients(model);
 }

@@ -73,7 +73,12 @@ const std::map<std::string, std::string>& deep_models() {
        "false"},
       {"deep_qwen3",
        "model_type: qwen3, hidden_size: 20, num_attention_heads: 8, num_key_value_heads: 8, head_dim: 4, "
-       "intermediate_size: 30, num_hidden_layers: 6, tie_word_embeddings: true"}};
+       "intermediate_size: 30, num_hidden_layers: 6, tie_word_embeddings: true"},
+      {"deep_moe",
+       "model_type: qwen3_moe, hidden_size: 24, num_attention_heads: 12, num_key_value_heads: 6, head_dim: "
+       "4, "
+       "intermediate_size: 30, num_hidden_layers: 4, tie_word_embeddings: true, num_experts: 11, "
+       "num_experts_per_tok: 3, moe_intermediate_size: 5, norm_topk_prob: true, router_aux_loss_coef: 0.3"}};
   return models;
 }
 

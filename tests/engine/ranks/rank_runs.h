@@ -26,8 +26,8 @@ struct Site {
 void on_ranks(int ranks, const std::function<void(Site&)>& work);
 
 // Ten steps of twelve rows of unequal length, with the held-out loss. `model` is a folder of
-// tests/references, or one of deep_gpt2, deep_llama and deep_qwen3, which have six layers. `keys` is YAML
-// that overrides the rest.
+// tests/references, or one of deep_gpt2, deep_llama and deep_qwen3, which have six layers, or deep_moe, which
+// has four of 11 experts. `keys` is YAML that overrides the rest.
 Job job_with(const std::string& model, const std::string& keys = "");
 
 // Only the first rank gets the weights.
