@@ -10,6 +10,7 @@
 
 #include "core/conformance/checks.h"
 #include "core/conformance/conformance.h"
+#include "core/conformance/expert_checks.h"
 #include "core/conformance/recurrent_checks.h"
 #include "core/random.h"
 
@@ -49,6 +50,9 @@ class Table {
     add("linear_backward_input", label, size, check_linear_backward_input, c);
     add("linear_backward_weights", label, size, check_linear_backward_weights, c);
   }
+  void linear_to_fp32(std::string_view label, Size size, const LinearCase& c) {
+    add_one("linear_to_fp32", label, DType::bf16, size, check_linear_to_fp32, c);
+  }
   void norm(std::string_view label, Size size, const NormCase& c) {
     add("norm", label, size, check_norm, c);
     add("norm_backward", label, size, check_norm_backward, c);
@@ -58,6 +62,10 @@ class Table {
     add("norm_with_rope_backward", label, size, check_rotated_norm_backward, c);
   }
   void rope(std::string_view label, Size size, const RopeCase& c) { add("rope", label, size, check_rope, c); }
+  void repeat_heads(std::string_view label, Size size, const RepeatCase& c) {
+    add("repeat_heads", label, size, check_repeat_heads, c);
+    add("repeat_heads_backward", label, size, check_repeat_heads_backward, c);
+  }
   void attention(std::string_view label, Layout layout, AttentionCase c, int64_t repeats = 1) {
     if (c.shape.scale == 0) c.shape.scale = 1 / std::sqrt(static_cast<float>(c.shape.head_size));
     const int64_t tokens = std::accumulate(c.lengths.begin(), c.lengths.end(), int64_t{0});
@@ -145,6 +153,7 @@ void add_quick(Table& t) {
   t.linear("aligned", {48}, {.in = 64, .out = 96, .bias = true, .accumulate = true});
   t.linear("odd", {7, kMisaligned}, {.in = 13, .out = 19, .residual = true});
   t.linear("in_place", {33, kStrided}, {.in = 16, .out = 72, .residual = true, .in_place = true});
+  t.linear_to_fp32("aligned", {19}, {.in = 72, .out = 64});
   t.norm("frozen", {5}, {.kind = kLayer, .width = 64, .frozen = true});
   t.norm("rms", {9}, {.kind = kRms, .width = 896, .residual = true, .accumulate = true});
   t.norm("layer_odd", {5, kMisaligned}, {.kind = kLayer, .width = 77, .bias = true});
@@ -153,6 +162,8 @@ void add_quick(Table& t) {
   t.rotated_norm("head_128", {5, kStrided}, {.width = 128, .heads = 3});
   t.rope("aligned", {9, kStrided}, {.heads = 3, .head_size = 64});
   t.rope("odd_backward", {5, kMisaligned}, {.heads = 3, .head_size = 6, .backward = true});
+  t.rope("adjacent", {5, kStrided}, {.heads = 3, .head_size = 192, .rotated = 64, .adjacent = true});
+  t.repeat_heads("aligned", {5, kStrided}, {.heads = 3, .head_size = 192, .shared = 64});
   t.attention("head_64_grouped", kDense, {{4, 2, 64}, {70, 1, 25}, true});
   t.attention("head_128_window", kDense, {{2, 1, 128, 24}, {5, 67}, true});
   t.attention("head_6", kMisaligned, {{3, 3, 6}, {9, 1, 4}});
@@ -190,6 +201,7 @@ void add_linear(Table& t) {
   t.linear("misaligned", {16, kMisaligned},
            {.in = 32, .out = 64, .bias = true, .residual = true, .accumulate = true});
   t.linear("deep_in_place", {3, kMisaligned}, {.in = 2051, .out = 801, .residual = true, .in_place = true});
+  t.linear_to_fp32("deep_odd", {5, kMisaligned}, {.in = 801, .out = 7});
   t.linear("deep", {3}, {.in = 2051, .out = 10});
   t.linear("wide", {3}, {.in = 10, .out = 2051, .bias = true});
   t.linear("many_rows", {531}, {.in = 8, .out = 24, .bias = true, .accumulate = true});
@@ -304,6 +316,10 @@ void add_elementwise(Table& t) {
   t.rope("head_80", {7}, {.heads = 2, .head_size = 80});
   t.rope("head_128_backward", {35}, {.heads = 5, .head_size = 128, .backward = true});
   t.rope("misaligned", {4, kMisaligned}, {.heads = 2, .head_size = 64});
+  t.rope("adjacent_odd_backward", {5, kMisaligned},
+         {.heads = 2, .head_size = 42, .backward = true, .adjacent = true});
+  t.repeat_heads("odd", {7, kMisaligned}, {.heads = 5, .head_size = 22, .shared = 19});
+  t.repeat_heads("whole", {1}, {.heads = 2, .head_size = 8, .shared = 8});
   t.rope("quarter", {7, kStrided}, {.heads = 3, .head_size = 256, .rotated = 64});
   t.rope("part_of_odd_head", {5}, {.heads = 4, .head_size = 18, .backward = true, .rotated = 16});
   for (const auto kind : {kGelu, kSilu, ops::ActivationKind::sigmoid, ops::ActivationKind::identity}) {
@@ -449,6 +465,7 @@ std::vector<Case> kernel_cases(Depth depth) {
     Table table({DType::bf16});
     add_large(table);
     table.append(recurrent_cases(depth));
+    table.append(expert_cases(depth));
     return table.take();
   }
   Table table({DType::f32, DType::bf16});
@@ -460,6 +477,7 @@ std::vector<Case> kernel_cases(Depth depth) {
     }
   }
   table.append(recurrent_cases(depth));
+  table.append(expert_cases(depth));
   return table.take();
 }
 

@@ -150,6 +150,14 @@ void check_linear(Trial& trial, const LinearCase& c) {
   trial.run([&] { return Ops{ops::Linear{x, weight, bias, residual, y}}; });
 }
 
+void check_linear_to_fp32(Trial& trial, const LinearCase& c) {
+  const Operand x = trial.per_token("x", c.in, uniform());
+  const Operand weight = parameter(trial, "weight", c.out, c.in);
+  const Operand y = trial.per_token("y", DType::f32, c.out, poison(), trial.setting().layout);
+  trial.expect("y", y, reference::linear(x.values(), weight.values()));
+  trial.run([&] { return Ops{ops::Linear{x, weight, {}, {}, y}}; });
+}
+
 void check_linear_backward_input(Trial& trial, const LinearCase& c) {
   const Operand dy = trial.per_token("dy", c.out, uniform());
   const Operand weight = parameter(trial, "weight", c.out, c.in);
@@ -203,9 +211,27 @@ void check_rope(Trial& trial, const RopeCase& c) {
   const Operand x = trial.per_token("x", c.heads * c.head_size, uniform());
   const Operand positions = trial.token_vector("positions", DType::i32, indices_below(kPositions));
   const Operand table = trial.matrix("table", DType::f32, kPositions, c.rotated, uniform());
-  trial.expect("x", x,
-               reference::rope(x.values(), positions.values(), table.values(), c.backward, c.head_size));
-  trial.run([&] { return Ops{ops::Rope{x, positions, table, c.backward, c.head_size}}; });
+  trial.expect(
+      "x", x,
+      reference::rope(x.values(), positions.values(), table.values(), c.backward, c.head_size, c.adjacent));
+  trial.run([&] { return Ops{ops::Rope{x, positions, table, c.backward, c.head_size, c.adjacent}}; });
+}
+
+void check_repeat_heads(Trial& trial, const RepeatCase& c) {
+  const Operand shared = trial.per_token("shared", c.shared, uniform());
+  const Operand heads = trial.per_token("heads", c.heads * c.head_size, uniform());
+  for (int64_t head = 0; head < c.heads; ++head)
+    trial.expect("heads", heads.slice(head * c.head_size, c.shared), reference::exactly(shared.values()));
+  trial.run([&] { return Ops{ops::RepeatHeads{shared, heads, c.head_size}}; });
+}
+
+void check_repeat_heads_backward(Trial& trial, const RepeatCase& c) {
+  const Operand heads = trial.per_token("heads", c.heads * c.head_size, uniform());
+  Matrix picks(c.shared, heads.columns);
+  for (int64_t i = 0; i < c.heads * c.shared; ++i)
+    picks(i % c.shared, i / c.shared * c.head_size + i % c.shared) = 1;
+  const Operand shared = per_token_output(trial, "shared", reference::linear(heads.values(), picks));
+  trial.run([&] { return Ops{ops::RepeatHeads{shared, heads, c.head_size, true}}; });
 }
 
 void check_attention(Trial& trial, const AttentionCase& c) {

@@ -24,6 +24,7 @@ struct LinearCase {
   bool in_place = false;  // y is the residual, and dx is added to
 };
 void check_linear(Trial& trial, const LinearCase& c);
+void check_linear_to_fp32(Trial& trial, const LinearCase& c);
 void check_linear_backward_input(Trial& trial, const LinearCase& c);
 void check_linear_backward_weights(Trial& trial, const LinearCase& c);
 
@@ -53,8 +54,17 @@ struct RopeCase {
   int64_t head_size = 0;
   bool backward = false;
   int64_t rotated = head_size;
+  bool adjacent = false;
 };
 void check_rope(Trial& trial, const RopeCase& c);
+
+struct RepeatCase {
+  int64_t heads = 0;
+  int64_t head_size = 0;
+  int64_t shared = 0;
+};
+void check_repeat_heads(Trial& trial, const RepeatCase& c);
+void check_repeat_heads_backward(Trial& trial, const RepeatCase& c);
 
 struct AttentionCase {
   ops::AttentionShape shape;

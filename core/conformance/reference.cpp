@@ -156,8 +156,8 @@ NormGradients norm_backward(ops::NormKind kind, double epsilon, const Matrix& x,
   return result;
 }
 
-Expected rope(const Matrix& x, const Matrix& positions, const Matrix& table, bool backward,
-              int64_t head_size) {
+Expected rope(const Matrix& x, const Matrix& positions, const Matrix& table, bool backward, int64_t head_size,
+              bool adjacent) {
   const int64_t half = table.columns / 2;
   const auto add = [](double a, double b) {
     return Bounded{a + b, 3 * kFp32Rounding * (std::abs(a) + std::abs(b))};
@@ -169,10 +169,11 @@ Expected rope(const Matrix& x, const Matrix& positions, const Matrix& table, boo
       for (int64_t i = 0; i < half; ++i) {
         const double cos = table(position, i);
         const double sin = backward ? -table(position, half + i) : table(position, half + i);
-        const double a = x(t, head + i);
-        const double b = x(t, head + half + i);
-        y(t, head + i) = add(a * cos, -b * sin);
-        y(t, head + half + i) = add(b * cos, a * sin);
+        const int64_t first = head + (adjacent ? 2 * i : i), second = first + (adjacent ? 1 : half);
+        const double a = x(t, first);
+        const double b = x(t, second);
+        y(t, first) = add(a * cos, -b * sin);
+        y(t, second) = add(b * cos, a * sin);
       }
     }
   }

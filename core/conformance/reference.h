@@ -25,8 +25,8 @@ struct NormGradients {
 NormGradients norm_backward(ops::NormKind kind, double epsilon, const Matrix& x, const Matrix& weight,
                             const Matrix& dy, const Matrix& dresidual);
 
-Expected rope(const Matrix& x, const Matrix& positions, const Matrix& table, bool backward,
-              int64_t head_size);
+Expected rope(const Matrix& x, const Matrix& positions, const Matrix& table, bool backward, int64_t head_size,
+              bool adjacent = false);
 
 struct AttentionResults {
   Expected y, log_sum_exp, dq, dk, dv, dsinks;

@@ -59,9 +59,20 @@ bool acceptable(double actual, const Bounded& expected, DType dtype) {
          actual <= rounded(expected.value + expected.error, dtype);
 }
 
+Matrix read_columns(const Tensor& shape, const std::byte* image, Range columns) {
+  Matrix result(shape.rows, columns.count);
+  for (int64_t row = 0; row < shape.rows; ++row) {
+    for (int64_t column = 0; column < columns.count; ++column)
+      result(row, column) =
+          read_element(image + byte_offset(shape, row, columns.first + column), shape.dtype);
+  }
+  return result;
+}
+
 void check_values(const Storage& storage, const Storage::Output& output, int64_t repeat,
                   const std::byte* image) {
   const Tensor& shape = storage.once;
+  if (output.require) output.require(read_columns(shape, image, {output.first_column, output.columns}));
   const Expected& expected = output.expected;
   int64_t wrong = 0;
   std::string first;
@@ -250,15 +261,7 @@ Fill poison() {
 
 Matrix Operand::values() const {
   if (storage == nullptr) return {};
-  const Tensor& once = storage->once;
-  Matrix result(once.rows, columns);
-  for (int64_t row = 0; row < once.rows; ++row) {
-    for (int64_t column = 0; column < columns; ++column) {
-      result(row, column) =
-          read_element(once.data + byte_offset(once, row, first_column + column), once.dtype);
-    }
-  }
-  return result;
+  return read_columns(storage->once, storage->once.data, {first_column, columns});
 }
 
 Operand::operator Tensor() const {
@@ -317,6 +320,16 @@ Operand Trial::token_vector(const std::string& name, DType dtype, const Fill& fi
 
 Operand Trial::matrix(const std::string& name, DType dtype, int64_t rows, int64_t columns, const Fill& fill) {
   return {&add(name, dtype, rows, columns, fill, setting_.layout), 0, columns};
+}
+
+Operand Trial::contiguous_matrix(const std::string& name, DType dtype, int64_t rows, int64_t columns,
+                                 const Fill& fill) {
+  return {&add(name, dtype, rows, columns, fill, Layout::dense), 0, columns};
+}
+
+void Trial::expect_that(const Operand& output, std::function<void(const Matrix&)> require) {
+  output.storage->outputs.push_back(
+      {output.storage->name, output.first_column, output.columns, {}, std::move(require)});
 }
 
 void Trial::expect(const std::string& name, const Operand& output, Expected expected) {

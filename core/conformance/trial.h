@@ -40,7 +40,8 @@ struct Storage {
     std::string name;
     int64_t first_column = 0;
     int64_t columns = 0;
-    Expected expected;  // empty: anything
+    Expected expected;                           // empty: anything
+    std::function<void(const Matrix&)> require;  // optional
   };
 
   std::string name;
@@ -84,9 +85,15 @@ class Trial {
 
   // Does not grow with the repeats.
   Operand matrix(const std::string& name, DType dtype, int64_t rows, int64_t columns, const Fill& fill);
+  Operand contiguous_matrix(const std::string& name, DType dtype, int64_t rows, int64_t columns,
+                            const Fill& fill);
 
   // Whatever is not declared an output must come back unchanged. An empty `expected` accepts any values.
   void expect(const std::string& name, const Operand& output, Expected expected);
+
+  // For an output that has no single right value. `require` gets its values, and throws an Error at wrong
+  // ones.
+  void expect_that(const Operand& output, std::function<void(const Matrix&)> require);
 
   // Launches the ops in order, each with just the scratch it asks for, full of NaN. If they are deterministic
   // it does so twice, and wants the same bits. Throws an Error that describes the first fault.

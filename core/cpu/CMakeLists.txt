@@ -11,12 +11,13 @@ target_compile_definitions(strata_cpu_dependencies INTERFACE
 
 # Each of these includes itself once for each instruction set.
 set(vector_code activation.cpp attention.cpp cached_attention.cpp convolution.cpp cross_entropy.cpp
-                elementwise.cpp gated_delta.cpp gated_delta_backward.cpp norm.cpp optimizer.cpp product.cpp)
+                elementwise.cpp expert_rows.cpp gated_delta.cpp gated_delta_backward.cpp norm.cpp optimizer.cpp
+                product.cpp router.cpp)
 set_source_files_properties(${vector_code} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 strata_library(cpu
-  SOURCES ${vector_code} bf16_products.cpp cpu_communicator.cpp cpu_device.cpp cpu_stream.cpp host.cpp
-          kernels.cpp linear.cpp product_schedule.cpp thread_pool.cpp workers.cpp
+  SOURCES ${vector_code} bf16_products.cpp cpu_communicator.cpp cpu_device.cpp cpu_stream.cpp
+          grouped_linear.cpp host.cpp kernels.cpp linear.cpp product_schedule.cpp thread_pool.cpp workers.cpp
   PUBLIC strata_core
   PRIVATE strata_cpu_dependencies)
 

@@ -4,15 +4,12 @@
 #define HWY_TARGET_INCLUDE "core/cpu/activation.cpp"
 #include <hwy/foreach_target.h>
 
+#include "core/cpu/gelu.h"
 #include "core/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace strata::cpu::HWY_NAMESPACE {
 namespace {
-
-// SiLU and GELU are x * sigmoid(z): z = x for SiLU, and for GELU twice the argument of its tanh.
-constexpr float kGeluLinear = 1.5957691216057308F;  // 2 sqrt(2 / pi)
-constexpr float kGeluCubic = kGeluLinear * 0.044715F;
 
 // One long chain of dependent steps leaves the processor idle, so a block takes two short passes: the
 // exponentials, then their use.

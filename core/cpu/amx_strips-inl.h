@@ -12,14 +12,18 @@ namespace strata::cpu::HWY_NAMESPACE::amx {
 
 static_assert(kStripRows == kSide);
 
-// c = sums + bias + addend, for one square.
+// c = scale * sums + bias + addend, for one square.
 struct SquareResult {
   RowCursor c, bias, addend;
   int64_t rows = 0;
   __mmask32 within = 0;
+  float scale = 1;
 
   HWY_INLINE void write_next(const float* from) {
     Vector sums[2] = {load(from), load(from + kLanes)};
+    if (scale != 1) {
+      for (Vector& sum : sums) sum = sum * broadcast(scale);
+    }
     bias.add_next(within, sums);
     addend.add_next(within, sums);
     c.write_next(within, sums);
@@ -127,7 +131,8 @@ class Strips {
                                    .bias = {bias, 0, left},
                                    .addend = {first ? p_.addend : partial_, strip.top, left},
                                    .rows = strip.rows,
-                                   .within = first_of_side(p_.c.columns - left)};
+                                   .within = first_of_side(p_.c.columns - left),
+                                   .scale = p_.scale};
       const RowCursor addend = result.addend.row == result.c.row ? RowCursor() : result.addend;
       multiply_square(packed_, memory_.block + i * steps * kSquareWords, steps, sums_, finished_,
                       {result.c, addend, step_of_next_strip(i * share)});

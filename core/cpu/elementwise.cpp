@@ -26,11 +26,57 @@ void rotate_heads(T* x, int64_t columns, int64_t head_size, const float* angles,
   }
 }
 
+template <typename T>
+void rotate_adjacent_pairs(T* x, int64_t columns, int64_t head_size, const float* angles, int64_t half,
+                           bool backward) {
+  for (int64_t first = 0; first < 2 * half; first += 2 * kLanes) {
+    // Each element becomes itself * cosine + its neighbour * sine.
+    const int64_t count = std::min(2 * kLanes, 2 * half - first);
+    HWY_ALIGN float cosines[2 * kLanes] = {}, sines[2 * kLanes] = {};
+    for (int64_t i = 0; i < count; ++i) {
+      cosines[i] = angles[(first + i) / 2];
+      sines[i] = angles[half + (first + i) / 2] * ((i % 2 == 0) == backward ? 1.0F : -1.0F);
+    }
+    for (T* part = x + first; part < x + columns; part += head_size) {
+#if HWY_TARGET == HWY_SCALAR
+      const Vector a = load(part), b = load(part + 1);
+      store(hn::MulAdd(b, load(sines), a * load(cosines)), part);
+      store(hn::MulAdd(a, load(sines + 1), b * load(cosines + 1)), part + 1);
+#else
+      for_each_vector(count, [&](int64_t i, int64_t n) STRATA_INLINE {
+        const Vector v = load(part + i, n);
+        store(hn::MulAdd(hn::Reverse2(kFloats, v), load(sines + i), v * load(cosines + i)), part + i, n);
+      });
+#endif
+    }
+  }
+}
+
 void rope(const ops::Rope& op, const Workers& workers) {
   with_type(op.x.dtype, [&]<typename T>(T) {
     workers.for_each_row(op.x, [&](int64_t t) {
       const float* angles = row_of<float>(op.table, op.positions.as<int32_t>()[t]);
-      rotate_heads(row_of<T>(op.x, t), op.x.columns, op.head_size, angles, op.table.columns / 2, op.backward);
+      const auto rotate = op.adjacent ? rotate_adjacent_pairs<T> : rotate_heads<T>;
+      rotate(row_of<T>(op.x, t), op.x.columns, op.head_size, angles, op.table.columns / 2, op.backward);
+    });
+  });
+}
+
+void repeat_heads(const ops::RepeatHeads& op, const Workers& workers) {
+  with_type(op.heads.dtype, [&]<typename T>(T) {
+    workers.for_each_row(op.heads, [&](int64_t t) HWY_ATTR {
+      T *shared = row_of<T>(op.shared, t), *heads = row_of<T>(op.heads, t);
+      if (!op.backward) {
+        for (int64_t head = 0; head < op.heads.columns; head += op.head_size)
+          std::copy_n(shared, op.shared.columns, heads + head);
+        return;
+      }
+      for_each_vector(op.shared.columns, [&](int64_t i, int64_t n) STRATA_INLINE {
+        Vector sum = zeros();
+        for (int64_t head = 0; head < op.heads.columns; head += op.head_size)
+          sum = sum + load(heads + head + i, n);
+        store(sum, shared + i, n);
+      });
     });
   });
 }
@@ -143,6 +189,7 @@ HWY_AFTER_NAMESPACE();
 namespace strata::cpu {
 
 STRATA_DISPATCH_KERNEL(Rope, rope);
+STRATA_DISPATCH_KERNEL(RepeatHeads, repeat_heads);
 STRATA_DISPATCH_KERNEL(Embedding, embedding);
 STRATA_DISPATCH_KERNEL(EmbeddingBackward, embedding_backward);
 STRATA_DISPATCH_KERNEL(Convert, convert_matrix);

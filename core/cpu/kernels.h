@@ -45,6 +45,26 @@ int64_t scratch_bytes(const ops::LinearBackwardWeights& op, int threads);
 int64_t scratch_bytes(const ops::LoraShrink& op, int threads);
 int64_t scratch_bytes(const ops::LoraExpand& op, int threads);
 
+// router.cpp
+void run(const ops::Route& op, const Workers& workers);
+void run(const ops::RouteBackward& op, const Workers& workers);
+void run(const ops::Balance& op, const Workers& workers);
+void run(const ops::SortRoutes& op, const Workers& workers);
+int64_t scratch_bytes(const ops::Route& op, int threads);
+int64_t scratch_bytes(const ops::RouteBackward& op, int threads);
+
+// grouped_linear.cpp
+void run(const ops::GroupedLinear& op, const Workers& workers);
+void run(const ops::GroupedLinearBackwardWeights& op, const Workers& workers);
+int64_t scratch_bytes(const ops::GroupedLinear& op, int threads);
+int64_t scratch_bytes(const ops::GroupedLinearBackwardWeights& op, int threads);
+
+// expert_rows.cpp
+void run(const ops::ExpertActivation& op, const Workers& workers);
+void run(const ops::ExpertActivationBackward& op, const Workers& workers);
+void run(const ops::CombineRoutes& op, const Workers& workers);
+void run(const ops::ScaleRows& op, const Workers& workers);
+
 // norm.cpp
 void run(const ops::Norm& op, const Workers& workers);
 void run(const ops::NormBackward& op, const Workers& workers);
@@ -90,6 +110,7 @@ int64_t scratch_bytes(const ops::Sum& op, int threads);
 
 // elementwise.cpp
 void run(const ops::Rope& op, const Workers& workers);
+void run(const ops::RepeatHeads& op, const Workers& workers);
 void run(const ops::Embedding& op, const Workers& workers);
 void run(const ops::EmbeddingBackward& op, const Workers& workers);
 void run(const ops::Convert& op, const Workers& workers);

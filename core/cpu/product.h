@@ -7,7 +7,7 @@
 
 namespace strata::cpu {
 
-// c = a b + bias + addend, summed in fp32 and rounded once. At most one factor is transposed.
+// c = scale * a b + bias + addend, summed in fp32 and rounded once. At most one factor is transposed.
 struct Product {
   ConstTensor a;  // [rows, depth], or stored as [depth, rows]
   bool a_transposed = false;
@@ -16,6 +16,7 @@ struct Product {
   ConstTensor bias;    // [columns], optional, of c's dtype
   ConstTensor addend;  // [rows, columns], optional, of c's dtype; may be c
   Tensor c;            // [rows, columns]
+  float scale = 1;
 
   int64_t depth() const { return a_transposed ? a.rows : a.columns; }
 };

@@ -46,11 +46,12 @@ struct TileRow {
   }
 };
 
-// c = the tile's sums + bias + addend
+// c = scale * the tile's sums + bias + addend
 struct TileResult {
   TileRow<std::byte> c;
   TileRow<const std::byte> bias, addend;  // optional
   int64_t rows = 0, left = 0, columns = 0;
+  float scale = 1;
 };
 
 inline HWY_NOINLINE void write_edge_tile(float* sums, const TileResult& to) {
@@ -64,6 +65,8 @@ inline HWY_NOINLINE void write_edge_tile(float* sums, const TileResult& to) {
 
 template <int Vectors, typename Format>
 HWY_INLINE void write_tile(Tile<kTileRows, Vectors, Format>& tile, const TileResult& to) {
+  if (to.scale != 1)
+    tile.for_each([&](Vector& sum, int64_t, int64_t) STRATA_INLINE { sum = sum * broadcast(to.scale); });
   if (to.rows < kTileRows || to.columns < Vectors * kLanes) {
     HWY_ALIGN float sums[kTileRows * kTileColumns];
     tile.write(sums, kTileColumns);
@@ -174,7 +177,8 @@ class VectorStrips {
       results[i] = {.c = {last ? p_.c : partial_, top},
                     .bias = {first ? p_.bias : ConstTensor(), 0},
                     .addend = {first ? p_.addend : partial_, top},
-                    .rows = std::min(kTileRows, strip.rows - i * kTileRows)};
+                    .rows = std::min(kTileRows, strip.rows - i * kTileRows),
+                    .scale = p_.scale};
     }
 
     // The tile in the i-th row of tiles that starts at column `left`.

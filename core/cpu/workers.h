@@ -25,6 +25,11 @@ class Workers {
   int threads() const { return threads_; }
   Bf16Products bf16_products() const { return bf16_products_; }
 
+  // For a task that runs a kernel by itself, in its own part of the scratch.
+  Workers alone(std::span<std::byte> scratch) const {
+    return {1, pool_, scratch, denormals_, bf16_products_};
+  }
+
   // Starts on a cache line.
   template <typename T>
   T* scratch() const {
