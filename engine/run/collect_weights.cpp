@@ -74,7 +74,8 @@ class ReadAhead {
   }
 
   void operator()(const models::Parameter& parameter, int64_t first, std::span<float> values) {
-    const int64_t groups = std::ssize(groups_.at(parameter.name));
+    const int64_t groups =
+        std::max<int64_t>(std::ssize(groups_[parameter.name]), 1);  // others have some experts
     const int64_t ahead = std::min<int64_t>(groups, 8) * (int64_t{4} << 20);
     const Range wanted = {first, std::ssize(values)};
     if ((ranks_.size() == 1 && groups == 1) || wanted.count >= ahead)

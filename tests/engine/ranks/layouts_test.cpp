@@ -5,6 +5,7 @@
 #include "core/hash.h"
 #include "core/random.h"
 #include "engine/setup/prepared_job.h"
+#include "models/files/model_writer.h"
 #include "tests/engine/ranks/rank_runs.h"
 
 namespace strata {
@@ -113,6 +114,45 @@ const Case kCases[] = {
     {"PromptsTensorTokens", 3, "deep_llama", "tensor: 3, sequence: false", "train.micro_batch: 6",
      kPrompts + ", " + kTokens},
     {"PromptsRoundRobin", 3, "gpt2", "schedule: round-robin, wave: 2", "train.micro_batch: 3", kPrompts},
+    // Mixtures, with the balancing loss on. No degree divides their 11 experts.
+    {"CoreExperts", 2, "deep_moe", "expert: 2", "train.micro_batch: 3"},
+    {"ExpertsOverFour", 4, "deep_moe", "expert: 4", kOne},
+    {"ExpertsOverEight", 8, "deep_moe", "expert: 8"},
+    {"ExpertsWithCopies", 6, "deep_moe", "expert: 3", "offload.recompute: selective"},
+    {"ExpertsZero1", 6, "deep_moe", "expert: 2, zero: 1", kOne},
+    {"ExpertsZero2", 4, "deep_moe", "expert: 2, zero: 2, schedule: 1f1b", kOne},
+    {"CoreExpertsZero3", 4, "deep_moe", "expert: 2, zero: 3, wave: 2", kOne + ", offload.recompute: full"},
+    {"ExpertsFillTheShardGroup", 3, "deep_moe", "expert: 3, zero: 3"},
+    {"ExpertsBeyondTheShardGroup", 8, "deep_moe", "expert: 4, zero: 3, shard_group: 2"},
+    {"ExpertsWithinTheShardGroup", 8, "deep_moe", "expert: 2, zero: 2, shard_group: 4"},
+    {"CoreExpertsTensor", 4, "deep_moe", "expert: 2, tensor: 2", "offload.recompute: selective"},
+    {"ExpertsTensorWithoutSequence", 6, "deep_moe", "expert: 2, tensor: 3, sequence: false", kOne},
+    {"ExpertsTensorZero3", 8, "deep_moe", "expert: 2, tensor: 2, zero: 3"},
+    {"ExpertsPipeline", 4, "deep_moe", "expert: 2, pipeline: 2, schedule: 1f1b",
+     kOne + ", offload.recompute: full"},
+    {"ExpertsZeroBubble", 6, "deep_moe", "expert: 2, pipeline: 3, schedule: zero-bubble", kOne},
+    {"ExpertsInterleaved", 8, "deep_moe", "expert: 4, pipeline: 2, schedule: interleaved, zero: 1", kOne},
+    {"ExpertsOnAllAxes", 8, "deep_moe", "expert: 2, tensor: 2, pipeline: 2, zero: 3", kOne},
+    {"ExpertsShortLastStep", 4, "deep_moe", "expert: 4", "train.micro_batch: 2", kShortLastStep},
+    {"ExpertsOfRanksWithoutData", 4, "deep_moe", "expert: 4", "", "train.global_batch: 2"},
+    {"CoreExpertsLora", 4, "deep_moe", "expert: 2, tensor: 2", "", kLora},
+    {"ExpertsLoraZero3", 4, "deep_moe", "expert: 2, zero: 3", "offload.recompute: full", kLora},
+    {"ExpertsAfterFrozenLayers", 4, "deep_moe", "expert: 2, pipeline: 2", "",
+     "model.freeze: ['*.embed_tokens', '*.layers.0', '*.2.mlp.experts', '*.3.mlp.gate']"},
+    {"CoreExpertsUnequalRanks", 2, "deep_moe", "expert: 2, stages: [{ranks: [0, 1], batch_shares: [3, 1]}]",
+     "train.micro_batch: 4"},
+    {"ExpertsUnequalShards", 6, "deep_moe",
+     "expert: 3, stages: [{ranks: [5, 4, 3, 2, 1, 0], batch_shares: [1, 4, 0, 1, 4, 0], state_shares: [1, 2, "
+     "0, 3, 0, 0]}]"},
+    {"ExpertsUnequalStages", 8, "deep_moe",
+     "expert: 2, zero: 1, schedule: 1f1b, stages: [{layers: 1, ranks: [0, 1]}, {layers: 3, ranks: [2, 3, 4, "
+     "5, 6, 7], tensor: 3}]",
+     kOne},
+    {"ExpertsInStagesOfTwoWidths", 6, "deep_moe",
+     "expert: 2, virtual_stages: 2, stages: [{ranks: [0, 1]}, {ranks: [2, 3, 4, 5]}]", kOne},
+    {"MixtureZero3", 3, "deep_moe", "zero: 3", kOne},
+    {"MixtureTensor", 6, "deep_moe", "tensor: 6"},
+    {"MixtureRoundRobin", 3, "deep_moe", "schedule: round-robin, wave: 2", kOne},
     // Uneven ones.
     {"UnevenBatch", 2, "llama2", "stages: [{ranks: [0, 1], batch_shares: [3, 1]}]", "",
      "train.global_batch: 8"},
@@ -170,7 +210,46 @@ TEST_P(EveryLayout, MatchesOneProcessAndKeepsItsBitsWhenOffloaded) {
         << "so that clipping is tested";
     for (const auto& [step, evaluation] : expected.evaluations)
       EXPECT_NEAR(outcome.evaluations.at(step).loss, evaluation.loss, 1e-5 * evaluation.loss);
+    for (size_t step = 0; step < expected.steps.size(); ++step) {
+      const Routing &got = outcome.steps.at(step).routing, &wanted = expected.steps[step].routing;
+      EXPECT_NEAR(got.loss, wanted.loss, 1e-5 * wanted.loss);
+      EXPECT_TRUE(std::ranges::equal(got.layers, wanted.layers, {}, &Routing::Layer::tokens,
+                                     &Routing::Layer::tokens));
+    }
   });
+}
+
+// A router of zeros sends every token to the first experts. Their rank needs all its rounds, and the others
+// get nothing. The arenas are sized before the first step, so a run that ends has stayed within them.
+TEST(CoreForcedRouter, DropsNoToken) {
+  for (const char* chosen : {"1", "3"}) {
+    on_ranks(4, [&](Site& site) {
+      Job job = job_with("deep_moe", "model.freeze: ['*.mlp.gate'], train.steps: 3");
+      job.model.config.set("num_experts_per_tok", std::stoi(chosen));
+      if (started_rank() == 0) {
+        Reporter reporter;
+        const ModelInputs inputs(job, site.environment, reporter);
+        const ReadParameter drawn = inputs.initial_weights(job, {});
+        fs::create_directory(site.folder / "forced");
+        write_model(site.folder / "forced",
+                    {.config = inputs.model().config, .parameters = inputs.model().parameters()},
+                    [&](const Parameter& parameter, int64_t first, std::span<float> values) {
+                      drawn(parameter, first, values);
+                      if (parameter.name.ends_with(".mlp.gate.weight")) std::ranges::fill(values, 0.0F);
+                    });
+      }
+      site.environment.world->ranks().barrier();
+      job.model.config = {};
+      job.model.from = site.folder / "forced";
+      const Outcome outcome = run_at(site, with(job, "parallel.expert: 4"));
+      if (started_rank() != 0) return;
+      expect_close(outcome, run(job));
+      for (const Routing::Layer& layer : outcome.steps.back().routing.layers) {
+        EXPECT_EQ(layer.tokens.front(), outcome.steps.back().tokens);
+        EXPECT_EQ(std::ranges::count(layer.tokens, 0), 11 - std::stoi(chosen));
+      }
+    });
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Layouts, EveryLayout, testing::ValuesIn(kCases),

@@ -109,6 +109,16 @@ TEST(Resharding, NewerFamilies) {
   }
 }
 
+TEST(Resharding, ExpertsOnAnyDegree) {
+  expect_to_pass_through("deep_moe", "train.precision: fp32", 1e-5,
+                         {{4, "parallel: {expert: 4}"},
+                          {6, "parallel: {expert: 3, zero: 1}, offload.optimizer: nvme"},
+                          {1, "offload: {parameters: nvme, gradients: nvme, optimizer: nvme}"},
+                          {8, "parallel: {expert: 2, tensor: 2, pipeline: 2}, checkpoint.memory_every: 1"},
+                          {3, "parallel: {schedule: round-robin}"},
+                          {2, "parallel: {expert: 2, stages: [{ranks: [0, 1], batch_shares: [1, 2]}]}"}});
+}
+
 TEST(Resharding, LoraAdapters) {
   expect_to_pass_through("deep_gpt2", "model.lora.rank: 3", 1e-5,
                          {{4, "parallel: {tensor: 2, zero: 3}"},
@@ -141,6 +151,21 @@ TEST(Resharding, NoneAtAllKeepsEveryBit) {
   train_in(folder / "straight", 8, job);
   job.train.stop_after = 2;
   for (int start = 0; start < 2; ++start) train_in(folder / "cut", 8, job);
+  EXPECT_TRUE(same_state(folder / "cut", folder / "straight"));
+  on_ranks(1, [](Site& /*site*/) {});
+}
+
+// The next step's balancing loss needs the frequencies of the step before the stop.
+TEST(Resharding, ExpertsKeepEveryBitWhateverIsRecomputed) {
+  const TemporaryFolder own;
+  const fs::path folder = shared_path(own);
+  const Job job =
+      job_with("deep_moe", "parallel: {expert: 4}, train: {steps: 3, precision: bf16, micro_batch: 2}");
+  train_in(folder / "straight", 4, job);
+  for (const char* keys :
+       {"train.stop_after: 1, offload.recompute: full", "train.stop_after: 2, offload.recompute: selective",
+        "offload: {parameters: nvme, gradients: host, optimizer: nvme, recompute: full}"})
+    train_in(folder / "cut", 4, with(job, keys));
   EXPECT_TRUE(same_state(folder / "cut", folder / "straight"));
   on_ranks(1, [](Site& /*site*/) {});
 }
