@@ -72,7 +72,7 @@ void check_every_replica_works(const Job& job, const Layout& layout, int64_t mic
           "of {}, or fewer replicas.",
           job.locate("train.global_batch"), batch, replicas, even_count(layout));
     }
-    if (job.train.micro_batch && divide_up(batch, micro_batch) < replicas &&
+    if (job.train.micro_batch && stage.expert_shares.empty() && divide_up(batch, micro_batch) < replicas &&
         micro_batch > divide_up(batch, replicas)) {
       throw InputError(
           "{} is {}, which cuts the {} sequences of train.global_batch into too few parts for {} "
