@@ -1,4 +1,4 @@
-foreach(program cuda_attention cuda_recurrences)
+foreach(program cuda_attention cuda_experts cuda_recurrences)
   add_executable(${program} ${program}.cpp)
   target_link_libraries(${program} PRIVATE strata_cuda_loader)
 endforeach()

@@ -89,9 +89,13 @@ class Bench {
 
   double seconds(const Op& op, int repeats = kRepeats) {
     if (const std::string fallback = device_->prepare(op); !fallback.empty()) throw Error("{}", fallback);
-    const Tensor scratch = poisoned(DType::f32, 1, divide_up(device_->scratch_bytes(op), 4));
-    stream_->set_scratch({scratch.data, static_cast<size_t>(scratch.extent_bytes())});
+    give_scratch(device_->scratch_bytes(op));
     return seconds_of([&] { stream_->launch(op); }, repeats);
+  }
+
+  double pair_seconds(const Op& first, const Op& second, int repeats = kRepeats) {
+    give_scratch(std::max(device_->scratch_bytes(first), device_->scratch_bytes(second)));
+    return seconds_of([&] { stream_->launch_pair(first, second); }, repeats);
   }
 
   // Of a copy that reads and writes `bytes` in all.
@@ -102,6 +106,11 @@ class Bench {
   }
 
  private:
+  void give_scratch(int64_t bytes) {
+    const Tensor scratch = poisoned(DType::f32, 1, divide_up(bytes, 4));
+    stream_->set_scratch({scratch.data, static_cast<size_t>(scratch.extent_bytes())});
+  }
+
   // The mean of the repeats, after one more to warm up.
   double seconds_of(const std::function<void()>& queue, int repeats) {
     const auto start = device_->create_event(Timing::timed);

@@ -484,6 +484,7 @@ std::vector<Case> kernel_cases(Depth depth) {
 std::vector<Case> many_tile_cases() {
   Table table({DType::bf16});
   table.pair("many_tiles", {13, kDense, 700}, {.depth = 136, .activation = {kSilu, 2056, true}});
+  table.append(wide_tile_expert_cases());
   return table.take();
 }
 

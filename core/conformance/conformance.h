@@ -33,7 +33,8 @@ std::vector<Case> kernel_cases(Depth depth);
 // to fit them.
 std::vector<Case> attention_cases(ops::AttentionShape shape, DType dtype);
 
-// Enough tiles that each block of a real GPU's fused product takes several. The emulator would take minutes.
+// Enough tiles that blocks of a real GPU's fused and grouped products take several. For the first, the
+// emulator would take minutes.
 std::vector<Case> many_tile_cases();
 
 // What core/device.h promises of arenas, copies, streams and events.

@@ -245,4 +245,17 @@ std::vector<Case> expert_cases(Depth depth) {
   return std::move(table.cases);
 }
 
+// The quick cases reach only a GPU's narrow tiles. These fill the wide ones, have more steps than a pipeline
+// has stages, and more tiles than a GPU has multiprocessors.
+std::vector<Case> wide_tile_expert_cases() {
+  using enum Layout;
+  ExpertTable t{{DType::bf16}};
+  t.products("many_steps", 270, strided,
+             {.rows = {2, {9, 0, 270}, 3, 2}, .in = 264, .out = 200, .gathers = true, .bias = true});
+  t.pairs("wide_tiles", 70, dense,
+          {.rows = {2, {70, 9}, 1}, .in = 72, .out = 264, .bias = true, .accumulate = true});
+  t.products("many_tiles", 25, dense, {.rows = {8, std::vector<int32_t>(200, 1)}, .in = 72, .out = 72});
+  return std::move(t.cases);
+}
+
 }  // namespace strata::conformance

@@ -89,7 +89,8 @@ void check_activated_pair(Trial& trial, const ExpertCase& c);
 void check_activated_pair_backward(Trial& trial, const ExpertCase& c);
 void check_combined_pair(Trial& trial, const ExpertCase& c);
 
-// Their part of kernel_cases.
+// Their parts of kernel_cases and of many_tile_cases.
 std::vector<Case> expert_cases(Depth depth);
+std::vector<Case> wide_tile_expert_cases();
 
 }  // namespace strata::conformance

@@ -79,10 +79,12 @@ endfunction()
 strata_cuda_sources(
   arenas.cpp blas.cpp cuda_device.cpp cuda_stream.cpp requirements.cpp delta/chunked.cu delta/recurrent.cu
   kernels/cross_entropy.cu kernels/elementwise.cu kernels/embedding.cu kernels/linear.cpp kernels/norm.cu
-  kernels/convolution.cu kernels/gated_delta.cu kernels/lora.cu kernels/sums.cu kernels/weights.cu)
+  kernels/convolution.cu kernels/gated_delta.cu kernels/lora.cu kernels/sums.cu kernels/weights.cu
+  experts/plain_products.cu experts/router.cu experts/row_passes.cu experts/sort.cu experts/tensor_products.cu)
 
 # Registers are allotted anew for each GPU, so this target checks the kernels that use most for spills on all of them.
-add_library(kernels_on_all_gpus OBJECT EXCLUDE_FROM_ALL attention/fused.cu delta/chunked.cu kernels/lora.cu)
+add_library(kernels_on_all_gpus OBJECT EXCLUDE_FROM_ALL
+  attention/fused.cu delta/chunked.cu experts/tensor_products.cu kernels/lora.cu)
 target_compile_options(kernels_on_all_gpus PRIVATE ${nvcc_options})
 target_link_libraries(kernels_on_all_gpus PRIVATE strata_core)
 set_target_properties(kernels_on_all_gpus PROPERTIES CUDA_ARCHITECTURES "${all_architectures}"

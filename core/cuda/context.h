@@ -20,7 +20,7 @@ struct Gpu {
   int multiprocessors = 0;
   bool fuses_products = true;       // as in CudaOptions
   bool has_hopper_kernels = false;  // it is sm_90, and the build has core/cuda/hopper
-  bool attends_with_wgmma = false;
+  bool uses_wgmma = false;          // in attention and in the grouped products
 };
 
 // What an op is launched with. Launching allocates no device memory and waits for nothing.

@@ -5,6 +5,7 @@
 
 #include "core/cuda/arenas.h"
 #include "core/cuda/cuda_stream.h"
+#include "core/cuda/experts/experts.h"
 #include "core/cuda/hopper/gated_product.h"
 #include "core/cuda/kernels/kernels.h"
 #include "core/cuda/nccl/nccl_communicator.h"
@@ -133,7 +134,7 @@ DriverReport ask_driver() {
   return report;
 }
 
-void preload_kernels() {
+void preload_kernels(const Gpu& gpu) {
   preload_convolution();
   preload_cross_entropy();
   preload_cached_attention();
@@ -142,7 +143,12 @@ void preload_kernels() {
   preload_gated_delta();
   preload_lora();
   preload_norm();
+  preload_plain_products();
+  preload_router();
+  preload_row_passes();
+  preload_sort_routes();
   preload_sums();
+  preload_tensor_products(gpu);
   preload_weights();
 }
 
@@ -156,7 +162,7 @@ std::unique_ptr<Device> open_device(const CudaOptions& options) {
 #ifdef STRATA_WITH_HOPPER
   gpu.has_hopper_kernels = gpu.architecture == 90;
 #endif
-  gpu.attends_with_wgmma = gpu.has_hopper_kernels && options.attention != CudaAttention::portable;
+  gpu.uses_wgmma = gpu.has_hopper_kernels && options.attention != CudaAttention::portable;
   require_supported_gpu(properties.name, gpu.architecture);
 
   if (const cudaError_t status = cudaSetDevice(ordinal); status != cudaSuccess) {
@@ -166,7 +172,7 @@ std::unique_ptr<Device> open_device(const CudaOptions& options) {
         std::string_view(properties.name), cudaGetErrorString(status));
   }
   require_kernels_for_gpu(properties.name, gpu.architecture, try_loading_a_kernel());
-  preload_kernels();
+  preload_kernels(gpu);
   hopper::preload_gated_product(gpu);
   return std::make_unique<CudaDevice>(gpu, properties.name, options);
 }

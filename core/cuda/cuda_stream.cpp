@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "core/cuda/arenas.h"
+#include "core/cuda/experts/experts.h"
 #include "core/cuda/hopper/gated_product.h"
 #include "core/cuda/kernels/kernels.h"
 
@@ -73,7 +74,7 @@ void CudaStream::launch_pair(const Op& first, const Op& second) {
   make_current(gpu_);
   const LaunchContext context{gpu_, handle(), *blas_, scratch_};
   if (launch_norm_with_rope(first, second, context) || launch_lora_pair(first, second, context) ||
-      hopper::launch_gated_product(first, {}, second, context))
+      launch_expert_pair(first, second, context) || hopper::launch_gated_product(first, {}, second, context))
     return;
   Stream::launch_pair(first, second);
 }

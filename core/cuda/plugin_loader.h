@@ -19,7 +19,7 @@ class Library;
 enum class CudaAttention : uint8_t {
   fastest,   // cuDNN's
   fused,     // Strata's own, on tensor cores
-  portable,  // the same without Hopper's instructions, so that a test there runs what other GPUs do
+  portable,  // the same, and the experts, without Hopper's instructions: a test there runs what other GPUs do
   tiled,     // from cuBLAS products
 };
 
@@ -31,8 +31,8 @@ struct CudaOptions {
   bool emulated = false;  // the emulated plug-in, which only a build tree has
   int local_rank = 0;     // chooses the GPU
   CudaAttention attention = CudaAttention::fastest;
-  bool fuses_products = true;    // Strata's tensor-core kernels for LoRA, gated products and the delta rule
-  Reporter* reporter = nullptr;  // optional; must outlive the calls that make host arenas
+  bool fuses_products = true;                   // Strata's kernels on tensor cores, other than attention
+  Reporter* reporter = nullptr;                 // optional; must outlive the calls that make host arenas
   std::shared_ptr<cuda::cudnn::Library> cudnn;  // a test's stand-in for the real one
 };
 
@@ -43,7 +43,7 @@ struct CudaPlugin {
 
 // The plug-in's entry point, a C function that returns its CudaPlugin. Raise the number with any change to
 // CudaPlugin, Device or Op, so that a plug-in from another version is refused.
-#define STRATA_CUDA_ENTRY_POINT strata_cuda_plugin_6
+#define STRATA_CUDA_ENTRY_POINT strata_cuda_plugin_7
 
 // The files that the loader opens. Tests name others.
 struct CudaFiles {

@@ -35,6 +35,17 @@ __device__ __forceinline__ void finish_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+// Makes a group, which may be empty, of the copies that this thread has started since its last group.
+__device__ __forceinline__ void group_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// As finish_copies, for all of this thread's groups but the latest kPending.
+template <int kPending>
+__device__ __forceinline__ void finish_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 // The warp loads four 8 x 8 matrices of bf16. Lane l gives the address of row l % 8 of matrix l / 8. Of each
 // matrix, or of its transpose, it gets the two elements of row l / 4 from column 2 (l % 4) on.
 template <bool kTransposed>
@@ -68,6 +79,8 @@ __device__ __forceinline__ void multiply_add(float* upper, float* lower, const u
 
 using emulator::dynamic_shared_memory;
 using emulator::finish_copies;
+using emulator::finish_copy_groups;
+using emulator::group_copies;
 using emulator::load_matrices;
 using emulator::multiply_add;
 using emulator::start_copy;

@@ -9,7 +9,8 @@
 namespace strata::cuda {
 
 // A matrix in device memory, as kernels take it. Kernels receive memory only as View arguments: from their
-// extents, and from whether T is const, the emulator knows what each launch reads and writes.
+// extents, and from whether T is const, the emulator knows what each launch reads and writes. An
+// argument that holds Views ties them together in a member `views()`.
 template <typename T>
 struct View {
   T* data = nullptr;  // null: an optional operand that is left out

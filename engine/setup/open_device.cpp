@@ -48,8 +48,7 @@ bool apply(conformance::Remedy remedy, CudaOptions& options) {
 std::string describe(conformance::Remedy remedy, const CudaOptions& options) {
   if (remedy == conformance::Remedy::unfused_products)
     return "cuBLAS for LoRA and the gated products, which takes up to 18 more launches a block, and takes "
-           "any "
-           "delta rule token by token, which is many times slower";
+           "any delta rule token by token and any experts without tensor cores, which is many times slower";
   return options.attention == CudaAttention::fused
              ? fmt::format("Strata's fused attention, {}", kCostOfFusedAttention)
              : fmt::format("tiled attention, {}", kCostOfTiledAttention);

@@ -41,6 +41,7 @@ constexpr size_t kMostSharedBytes = 99 << 10;
 struct Copy {
   void* to;
   const void* from;  // null: zeros
+  int groups = 0;    // made since it started, its own included
 };
 
 struct Lane {
@@ -376,13 +377,24 @@ void start_copy(void* shared, const void* global, bool present) {
   running.copies[running.fibers.current()].push_back({shared, present ? global : nullptr});
 }
 
-void finish_copies() {
+void group_copies() {
+  for (Copy& copy : running.copies[running.fibers.current()]) ++copy.groups;
+}
+
+void finish_copy_groups(int pending) {
   std::vector<Copy>& copies = running.copies[running.fibers.current()];
+  const auto is_due = [&](const Copy& copy) { return copy.groups > pending; };
   for (const Copy& copy : copies) {
+    if (!is_due(copy)) break;
     check_shared_pack(copy.to, true);
     copy.from == nullptr ? std::memset(copy.to, 0, kPackBytes) : std::memcpy(copy.to, copy.from, kPackBytes);
   }
-  copies.clear();
+  std::erase_if(copies, is_due);
+}
+
+void finish_copies() {
+  group_copies();
+  finish_copy_groups(0);
 }
 
 void check_access(uintptr_t address, uint64_t bytes, bool writes) {

@@ -12,6 +12,7 @@
 #include <bit>
 #include <cmath>
 #include <concepts>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 
@@ -30,17 +31,19 @@ constexpr int warpSize = 32;
 namespace strata::emulator {
 
 template <typename T>
-void bind_argument(T& /*argument*/, Launch& /*launch*/) {
-  static_assert(!std::is_pointer_v<T>, "Kernels receive memory only as View arguments.");
-}
-
-template <typename T>
 void bind_argument(cuda::View<T>& view, Launch& launch) {
   if (view.data == nullptr) return;
   constexpr int64_t size = sizeof(T);
   launch.views.push_back(
       Access::matrix(view.data, view.rows, view.columns * size, view.stride * size, !std::is_const_v<T>));
   view.data = reinterpret_cast<T*>(backing(view.data));
+}
+
+template <typename T>
+void bind_argument([[maybe_unused]] T& argument, [[maybe_unused]] Launch& launch) {
+  static_assert(!std::is_pointer_v<T>, "Kernels receive memory only as View arguments.");
+  if constexpr (requires { argument.views(); })
+    std::apply([&](auto&... members) { (bind_argument(members, launch), ...); }, argument.views());
 }
 
 template <typename Closure>
@@ -122,6 +125,13 @@ template <typename T>
 T __shfl_up_sync(unsigned mask, T value, int delta, int width = warpSize) {
   const int lane = strata::emulator::lane_index();
   return strata::emulator::shuffle(mask, value, (lane & (width - 1)) >= delta ? lane - delta : lane);
+}
+
+// For counters only. One thread runs at a time, and this access is not checked.
+[[gnu::no_sanitize("thread"), gnu::noinline]] inline unsigned atomicInc(unsigned* counter, unsigned last) {
+  const unsigned before = *counter;
+  *counter = before >= last ? 0 : before + 1;
+  return before;
 }
 
 // Macros, because the C library declares some of these names. The build does not contract a * b + c.

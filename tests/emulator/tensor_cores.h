@@ -8,9 +8,16 @@ namespace strata::emulator {
 
 void* dynamic_shared_memory();
 
-// The destination holds NaN until `finish_copies`.
+// The destination holds NaN until the copy is finished.
 void start_copy(void* shared, const void* global, bool present);
 void finish_copies();
+void group_copies();
+void finish_copy_groups(int pending);
+
+template <int kPending>
+void finish_copy_groups() {
+  finish_copy_groups(kPending);
+}
 
 // Rows of one matrix that share a bank are a fault here. On a GPU they only take turns.
 template <bool kTransposed>

@@ -27,7 +27,7 @@ constexpr int64_t kLargestHead = 512;
 
 // The faster first.
 std::array<std::span<const Kernels>, 2> tables_for(const Gpu& gpu) {
-  return {gpu.attends_with_wgmma ? hopper_kernels() : std::span<const Kernels>(), kPortableKernels};
+  return {gpu.uses_wgmma ? hopper_kernels() : std::span<const Kernels>(), kPortableKernels};
 }
 
 const Kernels& kernels_for(const ops::AttentionShape& shape, const Gpu& gpu) {

@@ -13,11 +13,11 @@
 #include "core/cuda/hopper/gated_product.h"
 #include "core/cuda/hopper/instructions.cuh"
 #include "core/cuda/hopper/pipeline.h"
-#include "core/cuda/hopper/tile_order.h"
 #include "core/cuda/kernels/curve.cuh"
 #include "core/cuda/kernels/kernels.h"
 #include "core/cuda/launch.cuh"
 #include "core/cuda/pack.cuh"
+#include "core/cuda/tile_order.h"
 
 namespace strata::cuda::hopper {
 namespace {

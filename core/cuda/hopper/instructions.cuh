@@ -122,6 +122,14 @@ __device__ __forceinline__ void finish_products() {
           : "memory");
 }
 
+// In the place of finish_products, this waits only for the products before the latest begin_products.
+__device__ __forceinline__ void finish_earlier_products() {
+  asm volatile(
+      "wgmma.commit_group.sync.aligned;\n"
+      "wgmma.wait_group.sync.aligned 1;" ::
+          : "memory");
+}
+
 // A warpgroup's 64 x 256 sums. Thread t holds, as values[4 * i + 2 * j + k], the one in row
 // t / 32 * 16 + t % 32 / 4 + 8 * j and column 8 * i + t % 4 * 2 + k.
 struct Sums {
@@ -132,8 +140,9 @@ struct Sums {
     begin_products();
   }
 
-  // Starts sums (+)= a b. a is [64, 16]; b lies as [16, 256] if kDepthInRows, and else as [256, 16].
-  template <bool kDepthInRows>
+  // Starts sums (+)= a b. b lies as [16, 256] if kDepthInRows, and else as [256, 16]; a as [16, 64] or
+  // as [64, 16].
+  template <bool kDepthInRows, bool kADepthInRows = false>
   __device__ void multiply(uint64_t a, uint64_t b, bool accumulate) {
 #define STRATA_4(i) "+f"(values[i]), "+f"(values[(i) + 1]), "+f"(values[(i) + 2]), "+f"(values[(i) + 3])
 #define STRATA_16(i) STRATA_4(i), STRATA_4((i) + 4), STRATA_4((i) + 8), STRATA_4((i) + 12)
@@ -150,9 +159,9 @@ struct Sums {
         "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "
         "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, "
         "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-        "}, %128, %129, p, 1, 1, 0, %131; }"
+        "}, %128, %129, p, 1, 1, %132, %131; }"
         : STRATA_64(0), STRATA_64(64)
-        : "l"(a), "l"(b), "r"(int{accumulate}), "n"(int{kDepthInRows}));
+        : "l"(a), "l"(b), "r"(int{accumulate}), "n"(int{kDepthInRows}), "n"(int{kADepthInRows}));
 #undef STRATA_64
 #undef STRATA_16
 #undef STRATA_4

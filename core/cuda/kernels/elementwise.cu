@@ -1,4 +1,4 @@
-// RoPE, the activations, scaling and capping: one thread for each pack.
+// RoPE, repeated heads, the activations, scaling and capping: one thread for each pack.
 
 #include <numeric>
 
@@ -24,6 +24,48 @@ __global__ void rope_kernel(View<T> x, View<const int32_t> positions, View<const
   rotate(a, b, table.row(positions.data[row]) + within_half, half, sign);
   store_pack(first, a);
   store_pack(first + half, b);
+}
+
+// A thread takes N pairs of neighbours, which are two packs.
+template <typename T, int N>
+__global__ void adjacent_rope_kernel(View<T> x, View<const int32_t> positions, View<const float> table,
+                                     float sign, int64_t pairs, int64_t head_size) {
+  const auto [row, pair] = pack_position(blockIdx.x, threadIdx.x, pairs, N);
+  if (row >= x.rows) return;
+  const int64_t half = table.columns / 2;
+  const int64_t head = pair / half, within_half = pair - head * half;
+  T* first = x.row(row) + head * head_size + 2 * within_half;
+  const float* angles = table.row(positions.data[row]) + within_half;
+  const Floats<N> cosine = load<N>(angles), sine = load<N>(angles + half);
+  Floats<N> values[2] = {load<N>(first), load<N>(first + N)};
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    float &even = values[2 * i / N][2 * i % N], &odd = values[(2 * i + 1) / N][(2 * i + 1) % N];
+    const float a = even, b = odd;
+    even = a * cosine[i] - b * (sign * sine[i]);
+    odd = b * cosine[i] + a * (sign * sine[i]);
+  }
+  store(first, values[0]);
+  store(first + N, values[1]);
+}
+
+// In both directions, a thread takes a pack of `shared` through all heads.
+template <typename T, int N>
+__global__ void repeat_heads_kernel(View<const T> shared, View<T> heads, int64_t head_size) {
+  const auto [row, column] = pack_position(blockIdx.x, threadIdx.x, shared.columns, N);
+  if (row >= shared.rows) return;
+  const Pack<T, N> pack = load_pack<N>(shared.row(row) + column);
+  for (int64_t at = column; at < heads.columns; at += head_size) store_pack(heads.row(row) + at, pack);
+}
+
+template <typename T, int N>
+__global__ void sum_heads_kernel(View<T> shared, View<const T> heads, int64_t head_size) {
+  const auto [row, column] = pack_position(blockIdx.x, threadIdx.x, shared.columns, N);
+  if (row >= shared.rows) return;
+  const T* first = heads.row(row);
+  Floats<N> sum{};
+  add_packs(sum, column, heads.columns, head_size, [&](int64_t at) { return load_pack<N>(first + at); });
+  store(shared.row(row) + column, sum);
 }
 
 template <typename T, int N, typename Curve>
@@ -98,8 +140,24 @@ void run(const ops::Rope& op, const LaunchContext& context) {
   const bool packed =
       std::gcd(half, op.head_size) % pack_width(op.x.dtype) == 0 && rows_aligned(op.x, op.table);
   with_access(op.x.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
-    launch("rope", rope_kernel<T, N>, thread_per_pack(op.x.rows, pairs, N), context.stream, op.x,
-           op.positions, op.table, op.backward ? -1.0F : 1.0F, pairs, op.head_size);
+    launch("rope", op.adjacent ? adjacent_rope_kernel<T, N> : rope_kernel<T, N>,
+           thread_per_pack(op.x.rows, pairs, N), context.stream, op.x, op.positions, op.table,
+           op.backward ? -1.0F : 1.0F, pairs, op.head_size);
+  });
+}
+
+void run(const ops::RepeatHeads& op, const LaunchContext& context) {
+  const bool packed = std::gcd(op.shared.columns, op.head_size) % pack_width(op.heads.dtype) == 0 &&
+                      rows_aligned(op.shared, op.heads);
+  with_access(op.heads.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
+    const Geometry geometry = thread_per_pack(op.shared.rows, op.shared.columns, N);
+    if (op.backward) {
+      launch("sum_heads", sum_heads_kernel<T, N>, geometry, context.stream, op.shared, op.heads,
+             op.head_size);
+    } else {
+      launch("repeat_heads", repeat_heads_kernel<T, N>, geometry, context.stream, op.shared, op.heads,
+             op.head_size);
+    }
   });
 }
 
@@ -144,6 +202,9 @@ void run(const ops::SoftCap& op, const LaunchContext& context) {
 void preload_elementwise() {
   for_each_access([]<typename T, int N>(Access<T, N>) {
     preload(rope_kernel<T, N>);
+    preload(adjacent_rope_kernel<T, N>);
+    preload(repeat_heads_kernel<T, N>);
+    preload(sum_heads_kernel<T, N>);
     preload(scale_kernel<T, N>);
     preload(soft_cap_kernel<T, N>);
     const auto preload_activation = []<typename Curve>(Curve) {

@@ -1,7 +1,7 @@
 #pragma once
 
-// Every op but the attention of training. `run` queues the op, whose operands are not empty. An op with no
-// `scratch_bytes` of its own needs none.
+// Every op but the attention of training and those of experts. `run` queues the op, whose operands are not
+// empty. An op with no `scratch_bytes` of its own needs none.
 
 #include <cstdint>
 
@@ -41,6 +41,7 @@ bool launch_norm_with_rope(const Op& first, const Op& second, const LaunchContex
 
 // elementwise.cu
 void run(const ops::Rope& op, const LaunchContext& context);
+void run(const ops::RepeatHeads& op, const LaunchContext& context);
 void run(const ops::Activation& op, const LaunchContext& context);
 void run(const ops::ActivationBackward& op, const LaunchContext& context);
 void run(const ops::Scale& op, const LaunchContext& context);

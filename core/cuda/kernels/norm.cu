@@ -70,7 +70,7 @@ template <typename NormOp>
 bool can_rotate(const NormOp& op, const ops::Rope& rope) {
   const Runs runs = runs_of(op);
   const int64_t pack = pack_width(op.x.dtype);
-  return is_packed(op) && rows_aligned(rope.table) && rope.table.columns == runs.width &&
+  return !rope.adjacent && is_packed(op) && rows_aligned(rope.table) && rope.table.columns == runs.width &&
          rope.head_size == runs.width &&
          forward_geometry(runs, pack).block.x * kHeldPacks * pack == runs.width;
 }

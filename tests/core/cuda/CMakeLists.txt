@@ -47,7 +47,7 @@ if(TARGET strata_cuda_emulated)
   add_dependencies(strata_unit_traffic strata_cuda_emulated)
 
   strata_test(cuda_emulated
-    SOURCES emulated_test.cpp host_memory_test.cpp lora_traffic_test.cpp pipeline_test.cpp
+    SOURCES emulated_test.cpp experts_test.cpp host_memory_test.cpp lora_traffic_test.cpp pipeline_test.cpp
             real_sizes_test.cpp tile_order_test.cpp traffic_test.cpp ../../models/lora_rounding_test.cpp
             ${PROJECT_SOURCE_DIR}/core/cuda/requirements.cpp
     LIBRARIES strata_cuda_loader strata_conformance strata_cpu strata_emulator strata_offload strata_unit_traffic)

@@ -22,11 +22,13 @@ void PrintTo(const Trial& trial, std::ostream* out) {
   *out << trial.conformance_case.name << kSuffixes.at(static_cast<size_t>(trial.attention));
 }
 
-// Attention's cases run on each of its implementations.
+// The cases of attention and of the grouped products run on each of their implementations.
 auto trials_of(const std::vector<conformance::Case>& cases, int64_t needed_bytes = 0) {
   std::vector<Trial> trials;
   for (const conformance::Case& each : cases) {
     trials.push_back({each, CudaAttention::fused, needed_bytes});
+    if (each.name.starts_with("grouped") && each.name.ends_with("bf16"))
+      trials.push_back({each, CudaAttention::portable, needed_bytes});
     if (each.remedy != conformance::Remedy::other_attention || !each.name.ends_with("bf16")) continue;
     for (const CudaAttention other : {CudaAttention::fastest, CudaAttention::portable, CudaAttention::tiled})
       trials.push_back({each, other, needed_bytes});

@@ -235,6 +235,28 @@ TEST_F(RealSizes, AdamW) {
   EXPECT_EQ(last(working, 6), 3);
 }
 
+// Only the last expert has a row, which is the last of all, and whose token is the last too.
+TEST_F(RealSizes, Experts) {
+  constexpr int64_t kExperts = 1024, kIn = 2048, kOut = 1040, kRows = 2 * 1050000;
+  const Tensor offsets = zeros(DType::i32, 1, kExperts + 1);
+  std::vector<int32_t> starts(kExperts + 1, kRows - 1);
+  starts.back() = kRows;
+  std::memcpy(from_end(offsets, kExperts + 1), starts.data(), offsets.extent_bytes());
+  const ops::ExpertRows rows{offsets, ids_ending_in(kRows - 1, kRows), 2, {0, kRows}};
+  const Tensor x = ending_in(2, kBf16, kRows / 2, kIn), weight = ending_in(0.5, kBf16, kExperts * kOut, kIn);
+  const Tensor y = zeros(kBf16, kRows, kOut), dx = zeros(kBf16, kRows, kIn);
+  const Tensor dweight = ending_in(8, kF32, kExperts * kOut, kIn);
+
+  run(ops::GroupedLinear{.rows = rows, .x = x, .gathers = true, .weight = weight, .y = y});
+  EXPECT_EQ(last(y), kIn);
+  EXPECT_EQ(last(y, 2), 0);
+  run(ops::GroupedLinear{.rows = rows, .x = y, .weight = weight, .backward = true, .y = dx});
+  EXPECT_EQ(last(dx), kIn / 2);
+  run(ops::GroupedLinearBackwardWeights{
+      .rows = rows, .dy = y, .x = x, .gathers_x = true, .dweight = dweight, .accumulate = true});
+  EXPECT_EQ(last(dweight), 8 + 2 * kIn);
+}
+
 TEST_F(RealSizes, Convert) {
   const Tensor y = zeros(kBf16, 1, kParameters);
   run(ops::Convert{ending_in(3, kF32, 1, kParameters, 16), y});

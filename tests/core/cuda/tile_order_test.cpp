@@ -1,11 +1,11 @@
-#include "core/cuda/hopper/tile_order.h"
+#include "core/cuda/tile_order.h"
 
 #include <set>
 #include <utility>
 
 #include "tests/support.h"
 
-namespace strata::cuda::hopper {
+namespace strata::cuda {
 namespace {
 
 TEST(TileOrder, VisitsEachTileOnce) {
@@ -21,4 +21,4 @@ TEST(TileOrder, VisitsEachTileOnce) {
 }
 
 }  // namespace
-}  // namespace strata::cuda::hopper
+}  // namespace strata::cuda

@@ -2,7 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
-namespace strata::cuda::hopper {
+namespace strata::cuda {
 
 // Numbers the tiles of a product down the columns of one band of rows after another, so that those in work at
 // one time find their operands in the L2 cache.
@@ -26,4 +26,4 @@ struct TileOrder {
   }
 };
 
-}  // namespace strata::cuda::hopper
+}  // namespace strata::cuda
