@@ -68,7 +68,9 @@ __global__ void load_kernel(Input rows, Output y, Flaw flaw) {
   auto* shared = static_cast<float4*>(cuda::dynamic_shared_memory());
   const unsigned lane = threadIdx.x;
   cuda::start_copy(shared + 31 - lane, rows.row(31 - lane), lane > 0);
-  if (flaw != Flaw::copy_not_awaited) cuda::finish_copies();
+  cuda::group_copies();
+  if (flaw != Flaw::group_still_pending) cuda::group_copies();
+  if (flaw != Flaw::copy_not_awaited) cuda::finish_copy_groups<1>();
   if (flaw != Flaw::no_barrier_after_copy) __syncwarp();
   uint32_t words[2][4];
   cuda::load_matrices<false>(words[0], shared + (flaw == Flaw::bank_conflict ? lane * 2 % 32 : lane));

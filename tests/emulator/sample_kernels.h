@@ -33,6 +33,7 @@ enum class Flaw : uint8_t {
   // load_through_shared
   no_barrier_after_copy,
   copy_not_awaited,
+  group_still_pending,
   bank_conflict,
   too_little_shared,
   shared_not_granted,

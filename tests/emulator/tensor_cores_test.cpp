@@ -59,6 +59,7 @@ TEST_F(TensorCores, FlawsAreCaught) {
   const Output rows = numbered_rows(), y = fresh(32, 8);
   for (const auto& [flaw, message] : {std::pair{Flaw::no_barrier_after_copy, "missing barrier"},
                                       {Flaw::copy_not_awaited, "copies in flight"},
+                                      {Flaw::group_still_pending, "copies in flight"},
                                       {Flaw::bank_conflict, "bank conflict"},
                                       {Flaw::too_little_shared, "outside shared memory"},
                                       {Flaw::shared_not_granted, "was granted 49152"},

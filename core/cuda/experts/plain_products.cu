@@ -18,8 +18,7 @@ constexpr int kResidentBlocks = 4;
 struct alignas(kPackBytes) Factor {
   float values[kStepDepth][kSide + kOwnSide];
 
-  // Takes element(line, k) of the first `lines` and `depth`. Neighbouring threads read neighbouring
-  // addresses.
+  // Takes element(line, k) of the first `lines` and `depth`. Adjacent threads read adjacent addresses.
   template <typename Element>
   __device__ __forceinline__ void fill(bool depth_in_rows, int lines, int depth, const Element& element) {
     for (auto i = static_cast<int>(threadIdx.x); i < kSide * kStepDepth; i += kThreads) {

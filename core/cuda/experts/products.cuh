@@ -59,8 +59,7 @@ struct GroupedProduct {
   // A kernel starts with this. False if there is nothing to do.
   __device__ bool find_work() const { return rows.begin() < rows.end(); }
 
-  // No tile spans two experts. The whole warp calls this, and its lanes count the tiles of 32 experts at
-  // once.
+  // No tile spans two experts. The whole warp calls this, and counts the tiles of 32 experts at once.
   template <int kRows, int kColumns>
   __device__ __forceinline__ Place find(int tile) const {
     const int across = tiles_in(columns, kColumns);

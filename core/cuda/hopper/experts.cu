@@ -33,11 +33,11 @@ class WarpgroupTile {
     for (int k = 0; k < kBox; k += 16)
       sums_.multiply<kBDepthInRows, kADepthInRows>(a + packs_to(k, kADepthInRows),
                                                    b + packs_to(k, kBDepthInRows), true);
-    hopper::finish_earlier_products();
+    hopper::Sums::finish_earlier();
   }
 
   __device__ __forceinline__ void finish() {
-    sums_.finish();
+    sums_.finish_rest();
   }
 
   __device__ __forceinline__ float& own(int i, int j) {

@@ -122,14 +122,6 @@ __device__ __forceinline__ void finish_products() {
           : "memory");
 }
 
-// In the place of finish_products, this waits only for the products before the latest begin_products.
-__device__ __forceinline__ void finish_earlier_products() {
-  asm volatile(
-      "wgmma.commit_group.sync.aligned;\n"
-      "wgmma.wait_group.sync.aligned 1;" ::
-          : "memory");
-}
-
 // A warpgroup's 64 x 256 sums. Thread t holds, as values[4 * i + 2 * j + k], the one in row
 // t / 32 * 16 + t % 32 / 4 + 8 * j and column 8 * i + t % 4 * 2 + k.
 struct Sums {
@@ -170,6 +162,20 @@ struct Sums {
   // Waits for the products since `begin`.
   __device__ void finish() {
     finish_products();
+    pin();
+  }
+
+  // In the place of `finish`, this waits only for the products before the latest `begin`.
+  __device__ static void finish_earlier() {
+    asm volatile(
+        "wgmma.commit_group.sync.aligned;\n"
+        "wgmma.wait_group.sync.aligned 1;" ::
+            : "memory");
+  }
+
+  // Waits for those that `finish_earlier` has left.
+  __device__ void finish_rest() {
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
     pin();
   }
 
