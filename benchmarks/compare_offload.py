@@ -30,6 +30,7 @@ CAPACITY_CASES = {
     "tenth-nvme": ("qwen2.5-tenth", "nvme"),
     "full": ("qwen2.5-1.5b", "auto"),
     "full-nvme": ("qwen2.5-1.5b", "nvme"),
+    "experts": ("qwen3-moe-2b", "auto"),
 }
 
 # DeepSpeed's allocator, and the options of deepspeed_nvme_peer.py. The last uses the least memory.

@@ -36,6 +36,7 @@ LAYOUTS = {
     "zero-bubble": [*PIPELINE, "parallel.schedule=zero-bubble"],
     "layer-major": [*PIPELINE, "parallel.schedule=layer-major"],
     "round-robin": ["parallel.schedule=round-robin"],
+    "expert": [*DATA, "parallel.zero=1", "parallel.expert=2"],  # only if asked for, with a model that has experts
 }
 
 # The layout that each peer matches. fsdp2-keep keeps gathered weights from forward to backward.
@@ -54,7 +55,8 @@ def parse_arguments() -> argparse.Namespace:
     compare.add_shared_arguments(parser, batch=8, out="runs/benchmark-ranks")
     parser.add_argument("--model", default="gpt2-124m", help="a name in benchmarks/models, or a config file")
     everything = [*LAYOUTS, *PEERS, *(f"{peer}-eager" for peer in PEERS)]
-    parser.add_argument("--trainers", nargs="+", default=everything, choices=everything, metavar="TRAINER")
+    usual = [trainer for trainer in everything if trainer != "expert"]
+    parser.add_argument("--trainers", nargs="+", default=usual, choices=everything, metavar="TRAINER")
     options = parser.parse_args()
     compare.check_shared_arguments(parser, options, [options.model], runs_strata=True)
     if options.batch % 2 != 0 or len(os.sched_getaffinity(0)) < 2:

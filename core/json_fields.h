@@ -19,10 +19,13 @@ inline const Json& member_at(const Json& object, std::string_view key) {
   return value != nullptr ? *value : absent;
 }
 
-inline double number_at(const Json& object, std::string_view key, double fallback) {
-  const Json& value = member_at(object, key);
+inline double number_of(const Json& value, double fallback) {
   if (value.integer() != nullptr) return static_cast<double>(*value.integer());
   return value.real() != nullptr ? *value.real() : fallback;
+}
+
+inline double number_at(const Json& object, std::string_view key, double fallback) {
+  return number_of(member_at(object, key), fallback);
 }
 
 // A view into `object`, or `fallback`.

@@ -458,6 +458,11 @@ void add_large(Table& t) {
   t.zero("past_2_31", DType::bf16, {61, kDense, 4400}, 8192);
 }
 
+std::vector<Case> for_experts(std::vector<Case> cases) {
+  for (Case& each : cases) each.is_for_experts = true;
+  return cases;
+}
+
 }  // namespace
 
 std::vector<Case> kernel_cases(Depth depth) {
@@ -465,7 +470,7 @@ std::vector<Case> kernel_cases(Depth depth) {
     Table table({DType::bf16});
     add_large(table);
     table.append(recurrent_cases(depth));
-    table.append(expert_cases(depth));
+    table.append(for_experts(expert_cases(depth)));
     return table.take();
   }
   Table table({DType::f32, DType::bf16});
@@ -477,14 +482,14 @@ std::vector<Case> kernel_cases(Depth depth) {
     }
   }
   table.append(recurrent_cases(depth));
-  table.append(expert_cases(depth));
+  table.append(for_experts(expert_cases(depth)));
   return table.take();
 }
 
 std::vector<Case> many_tile_cases() {
   Table table({DType::bf16});
   table.pair("many_tiles", {13, kDense, 700}, {.depth = 136, .activation = {kSilu, 2056, true}});
-  table.append(wide_tile_expert_cases());
+  table.append(for_experts(wide_tile_expert_cases()));
   return table.take();
 }
 

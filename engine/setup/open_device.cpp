@@ -1,5 +1,6 @@
 #include "engine/setup/open_device.h"
 
+#include <functional>
 #include <map>
 #include <set>
 #include <utility>
@@ -33,6 +34,7 @@ std::vector<conformance::Failure> failures_of(Device& device, const Model& model
   for (const ops::AttentionShape& shape : model.attention_shapes)
     add(conformance::attention_cases(shape, dtype));
   if (device.info().kind == "cuda") add(conformance::many_tile_cases());
+  if (model.routers.empty()) std::erase_if(cases, std::mem_fn(&conformance::Case::is_for_experts));
   return conformance::run_cases(device, cases);
 }
 

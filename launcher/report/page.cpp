@@ -95,6 +95,14 @@ std::string show_timeline(const Timeline& timeline) {
          draw_timeline(timeline);
 }
 
+std::string list_loads(const Curve& loads) {
+  std::string items;
+  for (const auto& [layer, load] : loads)
+    items += fmt::format("<div><dt>{:.0f}</dt><dd>{}</dd></div>", layer, std::isfinite(load) ? fmt::format("{:.2f}", load) : "none");
+  return fmt::format(
+      "<p>For each layer with experts, in the last step: the busiest one's tokens over the mean. 1 is even.</p><dl>{}</dl>", items);
+}
+
 std::string list_checkpoints(const std::vector<SavedStep>& checkpoints) {
   if (checkpoints.empty()) return "<p>The run folder has none.</p>";
   std::string rows = "<tr><th>Name<th>Saved<th>Size<th>Ranks";
@@ -146,6 +154,10 @@ std::string make_page(const RunRecord& run) {
                               draw_curve("Loss", run.loss, run.held_out_loss));
   page += chart("Gradient norm", run.grad_norm) + chart("Learning rate", run.rate) +
           chart("Tokens a second", run.tokens_per_second);
+  if (!run.layer_loads.empty()) {
+    page += chart("Balancing loss", run.router_loss) + chart("Load of the busiest expert", run.worst_load);
+    page += section("Load by layer", list_loads(run.layer_loads), true);
+  }
   page += section("Memory",
                   run.memory.empty()
                       ? "<p>None is recorded.</p>"

@@ -155,6 +155,13 @@ RunRecord read_run(const fs::path& folder) {
     run.tokens += amount(row, "tokens");
     run.seconds += amount(row, "step_seconds");
     run.skipped_steps += is_true_at(row, "skipped") ? 1 : 0;
+    if (const std::span loads = items_at(row, "expert_load"); !loads.empty()) {
+      run.layer_loads.clear();
+      for (const Json& load : loads)
+        run.layer_loads.push_back({static_cast<double>(run.layer_loads.size() + 1), number_of(load, NAN)});
+      run.worst_load.push_back({step, std::ranges::max(run.layer_loads, {}, &Point::value).value});
+      run.router_loss.push_back({step, number_at(row, "router_loss", NAN)});
+    }
   });
   for_each_step(folder / "eval.jsonl", [&](double step, const Json& row) {
     run.held_out_loss.push_back({step, number_at(row, "loss", NAN)});

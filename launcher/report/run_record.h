@@ -61,6 +61,8 @@ struct RunRecord {
   std::string job;  // as YAML
   bool is_finished = false;
   Curve loss, grad_norm, rate, tokens_per_second, held_out_loss;
+  Curve router_loss, worst_load;  // of a model with experts; the second is the most of any layer
+  Curve layer_loads;              // in the last step, by the layer's place among those with experts
   double tokens = 0, seconds = 0;
   int64_t skipped_steps = 0;
   std::vector<TierUse> memory;

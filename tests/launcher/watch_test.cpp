@@ -126,6 +126,24 @@ TEST_F(Command, ReportsOnALongRunThatIsGoingOn) {
   EXPECT_TRUE(refuses({"report", "job.yaml"}, {"no run folder"}));
 }
 
+TEST_F(Command, ShowsTheLoadOfEachLayerWithExperts) {
+  folder.write("rows.jsonl", R"({"input_ids": [1, 2, 3, 4, 5]})");
+  // Weights of zero tie all five experts, so the first two get every token.
+  folder.write("mixture.yaml", R"(
+output: mixture
+model:
+  config: {model_type: qwen3_moe, vocab_size: 8, hidden_size: 8, intermediate_size: 8, num_hidden_layers: 2,
+           num_attention_heads: 2, num_key_value_heads: 2, num_experts: 5, num_experts_per_tok: 2,
+           moe_intermediate_size: 4, initializer_range: 0}
+data: {train: rows.jsonl, sequence_length: 8}
+train: {steps: 2, global_batch: 1})");
+  succeed({"train", "mixture.yaml"});
+  EXPECT_TRUE(mentions(contents("mixture/metrics.jsonl"), {R"("expert_load":[2.5,2.5])"}));
+  EXPECT_NEAR(column("mixture/metrics.jsonl", "router_loss").back(), 2, 1e-6);
+  succeed({"report", "mixture"});
+  EXPECT_TRUE(mentions(contents("mixture/report.html"), {"Balancing loss", "<dt>2</dt><dd>2.50</dd>"}));
+}
+
 TEST_F(Command, TrainsWhatItImportedFromDeepSpeed) {
   folder.write(
       "ds.json",
