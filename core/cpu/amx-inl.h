@@ -157,12 +157,14 @@ HWY_INLINE void store_across(__m512i even, __m512i odd, float* to) {
 
 // Packs the first square of a bf16 matrix, with zeros for what it lacks, as two registers: [2, kLanes,
 // kLanes]. The sum runs down the matrix if DepthIsRows. A left factor has it along a register's rows, a right
-// one down.
+// one down. `picks` gathers the rows, as in Factor.
 template <bool IsLeft, bool DepthIsRows>
-HWY_NOINLINE void pack_square(const Bf16* from, int64_t stride, int64_t rows, int64_t columns, float* to) {
+HWY_NOINLINE void pack_square(const Bf16* from, int64_t stride, int64_t rows, int64_t columns, float* to,
+                              const int32_t* picks = nullptr) {
   const __mmask32 within = first_of_side(columns);
   const auto row = [&](int64_t i) STRATA_INLINE {
-    return i < rows ? _mm512_maskz_loadu_epi16(within, from + i * stride) : _mm512_setzero_si512();
+    return i < rows ? _mm512_maskz_loadu_epi16(within, from + (picks != nullptr ? picks[i] : i) * stride)
+                    : _mm512_setzero_si512();
   };
   if constexpr (DepthIsRows) {
     for (int64_t i = 0; i < kLanes; ++i) store_across(row(2 * i), row(2 * i + 1), to + i * kLanes);

@@ -48,6 +48,11 @@ inline HWY_NOINLINE void multiply_square(const float* a, const float* b, int64_t
   store_sums(sums);
 }
 
+inline Factor square_at(const Factor& matrix, int64_t top, int64_t left) {
+  return matrix.part({top, std::min(kSide, matrix.rows() - top)},
+                     {left, std::min(kSide, matrix.columns() - left)});
+}
+
 class Strips {
  public:
   static constexpr int64_t kPerWord = 2, kColumnUnit = kSide;
@@ -73,48 +78,56 @@ class Strips {
   }
 
  private:
-  int64_t steps_of(const ConstTensor& a) const {
-    return divide_up(p_.a_transposed ? a.rows : a.columns, kSide);
+  int64_t steps_of(const Factor& a) const {
+    return divide_up(p_.a_transposed ? a.rows() : a.columns(), kSide);
   }
 
   std::optional<Strip> start_packing(StripQueue& queue) {
     const std::optional<Strip> strip = queue.next();
-    next_part_ = strip ? stages_.strip_of_a(*strip) : ConstTensor();
+    next_part_ = strip ? stages_.strip_of_a(*strip) : Factor();
     packed_steps_ = 0;
     return strip;
   }
 
+  Factor square_of_next_strip(int64_t step) const {
+    return p_.a_transposed ? square_at(next_part_, step * kSide, 0) : square_at(next_part_, 0, step * kSide);
+  }
+
+  // What to fetch. A cursor cannot follow gathered rows, so those are fetched at once.
   RowCursor step_of_next_strip(int64_t step) const {
     if (step >= steps_of(next_part_)) return {};
-    return p_.a_transposed ? RowCursor(next_part_, step * kSide, 0) : RowCursor(next_part_, 0, step * kSide);
+    const Factor square = square_of_next_strip(step);
+    if (square.picks == nullptr) return {square.stored, 0, 0};
+    Fetcher(square, 1).fetch_share();
+    return {};
   }
 
   void pack_strip_until(int64_t end) {
-    const ConstTensor& a = next_part_;
-    for (end = std::min(end, steps_of(a)); packed_steps_ < end; ++packed_steps_) {
-      const int64_t k = packed_steps_ * kSide;
+    for (end = std::min(end, steps_of(next_part_)); packed_steps_ < end; ++packed_steps_) {
+      const auto [a, picks] = square_of_next_strip(packed_steps_);
       float* to = packing_ + packed_steps_ * kSquareWords;
-      p_.a_transposed ? pack_square<true, true>(row_of<Bf16>(a, k), a.stride, a.rows - k, a.columns, to)
-                      : pack_square<true, false>(a.as<Bf16>() + k, a.stride, a.rows, a.columns - k, to);
+      p_.a_transposed ? pack_square<true, true>(a.as<Bf16>(), a.stride, a.rows, a.columns, to, picks)
+                      : pack_square<true, false>(a.as<Bf16>(), a.stride, a.rows, a.columns, to, picks);
     }
   }
 
   // block: [squares along c, steps, kSquareWords]
   void pack_block(int64_t stage) {
-    const ConstTensor b = stages_.block_of_b(stage);
+    const Factor b = stages_.block_of_b(stage);
     const int64_t steps = divide_up(stages_.depth_of(stage), kSide);
-    const int64_t across = divide_up(b.columns, kSide), lines = divide_up(2 * b.columns, kCacheLineBytes);
-    for (int64_t top = 0; top < b.rows; top += kSide) {
+    const int64_t across = divide_up(b.columns(), kSide), lines = divide_up(2 * b.columns(), kCacheLineBytes);
+    for (int64_t top = 0; top < b.rows(); top += kSide) {
       int64_t fetched = 0, line = 0;
       for (int64_t i = 0; i < across; ++i) {
         for (int64_t n = 0; n < kSide; ++n) {
-          prefetch_far(row_of<Bf16>(b, top + kSide + fetched) + line * kSide);
+          prefetch_far(b.row<Bf16>(std::min(top + kSide + fetched, b.rows() - 1)) + line * kSide);
           if (++line == lines) line = 0, ++fetched;
         }
         const int64_t square = p_.b_transposed ? top / kSide * steps + i : i * steps + top / kSide;
         const auto pack = p_.b_transposed ? pack_square<false, false> : pack_square<false, true>;
-        pack(row_of<Bf16>(b, top) + i * kSide, b.stride, b.rows - top, b.columns - i * kSide,
-             memory_.block + square * kSquareWords);
+        const auto [from, picks] = square_at(b, top, i * kSide);
+        pack(from.as<Bf16>(), from.stride, from.rows, from.columns, memory_.block + square * kSquareWords,
+             picks);
       }
     }
   }
@@ -156,7 +169,7 @@ class Strips {
   Stages stages_;
   float* packing_ = memory_.strips[0];
   float* packed_ = memory_.strips[1];
-  ConstTensor next_part_;  // of a, for the strip being packed
+  Factor next_part_;  // of a, for the strip being packed
   int64_t packed_steps_ = 0;
   SquareResult finished_;  // what `sums_` holds
   HWY_ALIGN float sums_[kSquareSums];

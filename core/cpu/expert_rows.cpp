@@ -39,7 +39,7 @@ struct Curve {
     return Which == Kind::clamped ? hn::IfThenZeroElse(x > broadcast(limit), gradient) : gradient;
   }
 
-  // z / gate with the first cubic coefficient, and dz / dgate with three times that.
+  // z / gate if `cubic` is kGeluCubic, and dz / dgate if it is three times that.
   HWY_INLINE Vector steepness(Vector gate, float cubic) const {
     if (Which == Kind::gelu_tanh) return hn::MulAdd(gate * gate, broadcast(cubic), broadcast(kGeluLinear));
     return broadcast(Which == Kind::clamped ? alpha : 1);

@@ -1,5 +1,6 @@
 // Copies blocks of a product's factors into the order in which its inner loop reads them, as words.
 
+#include "core/cpu/product.h"
 #include "core/cpu/transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -11,13 +12,19 @@ struct LineOffsets {
   static constexpr int64_t kCount = 48;
   int64_t offsets[kCount];
 
-  LineOffsets(DType dtype, int64_t rows, int64_t columns, int64_t stride) {
-    int64_t count = 0, last = 0;
+  explicit LineOffsets(const Factor& block) { find(block); }
+
+  HWY_INLINE void find(const Factor& block) {
+    const int64_t element_bytes = size_of(block.stored.dtype),
+                  stride_bytes = block.stored.stride * element_bytes;
+    const int64_t row_lines = divide_up(block.columns() * element_bytes, kCacheLineBytes),
+                  rows = block.rows();
+    int64_t count = 0;
     for (int64_t row = 0; row < rows && count < kCount; ++row) {
-      for (int64_t byte = 0; byte < columns * size_of(dtype) && count < kCount; byte += kCacheLineBytes) {
-        offsets[count++] = last = row * stride * size_of(dtype) + byte;
-      }
+      const int64_t start = block.stored_row(row) * stride_bytes, lines = std::min(row_lines, kCount - count);
+      for (int64_t line = 0; line < lines; ++line) offsets[count++] = start + line * kCacheLineBytes;
     }
+    const int64_t last = count > 0 ? offsets[count - 1] : 0;
     std::fill(offsets + count, offsets + kCount, last);
   }
 };
@@ -47,18 +54,21 @@ HWY_INLINE void store_halves(V v, float* lower, float* upper) {
 
 // to: [rows, Stride], the words along each row
 template <int64_t Stride, typename Format, typename T>
-void pack_rows(const ConstTensor& block, int64_t first, int64_t end, float* to) {
+void pack_rows(const Factor& block, int64_t first, int64_t end, float* to) {
   for (int64_t row = first; row < end; ++row)
-    copy_along<Format>(row_of<T>(block, row), block.columns, to + row * Stride);
+    copy_along<Format>(block.row<T>(row), block.columns(), to + row * Stride);
 }
 
 // to: [columns / Width, words across the rows, Width]. `first` starts a word.
 template <int64_t Width, typename Format, typename T>
-void pack_panels(const ConstTensor& block, int64_t first, int64_t end, float* to) {
-  const int64_t columns = block.columns, stride = block.stride;
-  const int64_t panel_size = divide_up(block.rows, Format::kPerWord) * Width;
+void pack_panels(const Factor& block, int64_t first, int64_t end, float* to) {
+  const int64_t columns = block.columns(), last = block.rows() - 1;
+  const int64_t panel_size = divide_up(block.rows(), Format::kPerWord) * Width;
   for (int64_t row = first; row < end; row += Format::kPerWord) {
-    const T* in = row_of<T>(block, row);
+    const T* in = block.row<T>(row);
+    const int64_t stride = block.row<T>(std::min(row + 1, last)) - in;
+    [[maybe_unused]] const T* coming[Format::kPerWord];
+    for (int64_t i = 0; i < Format::kPerWord; ++i) coming[i] = block.row<T>(std::min(row + 8 + i, last));
     float* out = to + row / Format::kPerWord * Width;
     for_each_vector(columns, [&](int64_t i, int64_t n) STRATA_INLINE {
       const Vector words = Format::load_across(in + i, stride, end - row, n);
@@ -66,7 +76,7 @@ void pack_panels(const ConstTensor& block, int64_t first, int64_t end, float* to
         store_halves<Width>(words, out, n > Width ? out + panel_size : nullptr);
         out += 2 * panel_size;
       } else {
-        for (int64_t ahead = 8; ahead < 8 + Format::kPerWord; ++ahead) prefetch_far(in + i + ahead * stride);
+        for (const T* ahead : coming) prefetch_far(ahead + i);
         store(words, out + i % Width);
         if ((i + kLanes) % Width == 0) out += panel_size;
       }
@@ -76,31 +86,33 @@ void pack_panels(const ConstTensor& block, int64_t first, int64_t end, float* to
 
 // to: [rows / Width, words along a row, Width]
 template <int64_t Width, typename Format, typename T>
-void pack_transposed_panels(const ConstTensor& block, int64_t first, int64_t end, float* to) {
+void pack_transposed_panels(const Factor& block, int64_t first, int64_t end, float* to) {
   for (int64_t row = first; row < end; row += Width) {
-    transpose<Format>(row_of<T>(block, row), block.stride, std::min(Width, end - row), block.columns,
-                      to + row * divide_up(block.columns, Format::kPerWord), Width);
+    transpose<Format>(block.row<T>(row), block.stored.stride, std::min(Width, end - row), block.columns(),
+                      to + row * divide_up(block.columns(), Format::kPerWord), Width);
   }
 }
 
 // Packs a block a slice at a time, so that each slice can be fetched during the arithmetic before it.
 class Packer {
  public:
-  using Function = void (*)(const ConstTensor& block, int64_t first, int64_t end, float* to);
+  using Function = void (*)(const Factor& block, int64_t first, int64_t end, float* to);
 
   Packer() = default;
-  Packer(Function pack, const ConstTensor& block, float* to, int64_t slice_rows)
+  Packer(Function pack, const Factor& block, float* to, int64_t slice_rows)
       : pack_(pack), block_(block), to_(to), slice_rows_(slice_rows) {}
 
-  const std::byte* next_slice() const { return block_.slice_rows(fetched_, 0).data; }
+  HWY_INLINE Factor next_slice() const {
+    return block_.part({fetched_, std::min(slice_rows_, block_.rows() - fetched_)}, {0, block_.columns()});
+  }
 
   // Call this once next_slice() has been asked for. It is still on its way, so this packs the one before.
   void pack_slice() {
     pack_until(fetched_);
-    fetched_ = std::min(fetched_ + slice_rows_, block_.rows);
+    fetched_ = std::min(fetched_ + slice_rows_, block_.rows());
   }
 
-  void finish() { pack_until(fetched_ = block_.rows); }
+  void finish() { pack_until(fetched_ = block_.rows()); }
 
  private:
   void pack_until(int64_t end) {
@@ -109,7 +121,7 @@ class Packer {
   }
 
   Function pack_ = nullptr;
-  ConstTensor block_;
+  Factor block_;
   float* to_ = nullptr;
   int64_t slice_rows_ = 0;
   int64_t fetched_ = 0, done_ = 0;  // rows

@@ -35,6 +35,7 @@ Product part_of(Product p, int64_t top, int64_t rows, int64_t left, int64_t colu
   p.b = factor_part(p.b, !p.b_transposed, left, columns, 0, p.depth());
   if (!p.bias.empty()) p.bias = p.bias.slice_columns(left, columns);
   if (!p.addend.empty()) p.addend = p.addend.slice_rows(top, rows).slice_columns(left, columns);
+  if (top > 0 || left > 0) p.upcoming = {};
   p.c = p.c.slice_rows(top, rows).slice_columns(left, columns);
   return p;
 }
@@ -117,10 +118,10 @@ class SharedProduct {
 void multiply_packed(const Product& p, const Workers& workers) {
   if (p.c.empty()) return;
 #if HWY_TARGET == HWY_AVX3
-  if (p.a.dtype == DType::bf16 && p.depth() > 0 && workers.bf16_products() == Bf16Products::amx)
+  if (p.a.stored.dtype == DType::bf16 && p.depth() > 0 && workers.bf16_products() == Bf16Products::amx)
     return SharedProduct<amx::Strips>(p, workers).run();
 #endif
-  with_format(p.a.dtype, workers.bf16_products(), [&]<typename Format, typename T>(Format, T) {
+  with_format(p.a.stored.dtype, workers.bf16_products(), [&]<typename Format, typename T>(Format, T) {
     SharedProduct<VectorStrips<Format, T>>(p, workers).run();
   });
 }

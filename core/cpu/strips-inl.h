@@ -32,11 +32,38 @@ struct ThreadMemory {
 };
 
 // The part of a factor at [first, first + count) along its own side of c, and [k, k + depth) along the sum.
-inline ConstTensor factor_part(const ConstTensor& factor, bool depth_is_rows, int64_t first, int64_t count,
-                               int64_t k, int64_t depth) {
-  return depth_is_rows ? factor.slice_rows(k, depth).slice_columns(first, count)
-                       : factor.slice_rows(first, count).slice_columns(k, depth);
+inline Factor factor_part(const Factor& factor, bool depth_is_rows, int64_t first, int64_t count, int64_t k,
+                          int64_t depth) {
+  return depth_is_rows ? factor.part({k, depth}, {first, count}) : factor.part({first, count}, {k, depth});
 }
+
+// Fetches a matrix into the second-level cache, in equal shares.
+class Fetcher {
+ public:
+  Fetcher() = default;
+  Fetcher(const Factor& matrix, int64_t shares)
+      : matrix_(matrix),
+        element_bytes_(size_of(matrix.stored.dtype)),
+        row_lines_(divide_up(matrix.columns() * element_bytes_, kCacheLineBytes)),
+        share_lines_(divide_up(matrix.rows() * row_lines_, shares)) {}
+
+  HWY_INLINE void fetch_share() {
+    for (int64_t left = share_lines_; left > 0 && row_ < matrix_.rows();) {
+      const std::byte* start =
+          matrix_.stored.data + matrix_.stored_row(row_) * matrix_.stored.stride * element_bytes_;
+      const int64_t end = std::min(row_lines_, line_ + left);
+      for (int64_t line = line_; line < end; ++line) prefetch_far(start + line * kCacheLineBytes);
+      left -= end - line_;
+      line_ = end == row_lines_ ? 0 : end;
+      if (line_ == 0) ++row_;
+    }
+  }
+
+ private:
+  Factor matrix_;
+  int64_t element_bytes_ = 0, row_lines_ = 0, share_lines_ = 0;
+  int64_t row_ = 0, line_ = 0;
+};
 
 // A product's depth, cut into stages of about the same size, which are whole vectors of words.
 class Stages {
@@ -50,12 +77,12 @@ class Stages {
   int64_t depth() const { return depth_; }
   int64_t depth_of(int64_t stage) const { return std::min(depth_, p_.depth() - stage * depth_); }
 
-  ConstTensor strip_of_a(const Strip& strip) const {
+  Factor strip_of_a(const Strip& strip) const {
     return factor_part(p_.a, p_.a_transposed, strip.top, strip.rows, strip.stage * depth_,
                        depth_of(strip.stage));
   }
 
-  ConstTensor block_of_b(int64_t stage) const {
+  Factor block_of_b(int64_t stage) const {
     return factor_part(p_.b, !p_.b_transposed, 0, p_.c.columns, stage * depth_, depth_of(stage));
   }
 

@@ -21,6 +21,9 @@ constexpr int64_t kStepsPerPrefetch = kStageWords / LineOffsets::kCount;
 constexpr int64_t kPanelShare = kStepsPerPrefetch * kTileColumns / kTilesDown;
 constexpr int64_t kLineWords = kCacheLineBytes / sizeof(float);
 
+// A tile with fewer words ends before its part of c could come from memory, so c is fetched a strip ahead.
+constexpr int64_t kShallowWords = 256;
+
 // Where a row of tiles lies in a matrix of either dtype.
 template <typename Byte>
 struct TileRow {
@@ -111,8 +114,12 @@ constexpr std::array kTileMultipliers = {multiply_tile<Format, Stride, Step, 1>,
                                          multiply_tile<Format, Stride, Step, 2>,
                                          multiply_tile<Format, Stride, Step, kTileVectors>};
 
+inline LineOffsets lines_of_block(const ConstTensor& matrix, int64_t rows, int64_t columns) {
+  return LineOffsets(matrix.slice_rows(0, rows).slice_columns(0, columns));
+}
+
 inline LineOffsets lines_of_tile(const ConstTensor& matrix) {
-  return {matrix.dtype, matrix.empty() ? 0 : kTileRows, kTileColumns, matrix.stride};
+  return lines_of_block(matrix, matrix.empty() ? 0 : kTileRows, kTileColumns);
 }
 
 // The factors are of T.
@@ -130,10 +137,12 @@ class VectorStrips {
         slice_rows_(round_up(divide_up(p_.a_transposed ? stages_.depth() : kStripRows,
                                        divide_up(p_.c.columns, kTileColumns) * kTilesDown - 1),
                              p_.a_transposed ? Format::kPerWord : 1)),
-        slice_lines_(p_.a.dtype, slice_rows_, p_.a_transposed ? kStripRows : stages_.depth(), p_.a.stride),
+        slice_lines_(
+            lines_of_block(p_.a.stored, slice_rows_, p_.a_transposed ? kStripRows : stages_.depth())),
         addend_lines_(lines_of_tile(p_.addend)),
         partial_lines_(lines_of_tile(partial_)),
-        c_lines_(lines_of_tile(p_.c)) {}
+        c_lines_(lines_of_tile(p_.c)),
+        run_lines_(lines_of_block({}, 1, LineOffsets::kCount * kLineWords)) {}
 
   void run(StripQueue& queue) {
     int64_t packed_stage = -1;
@@ -152,17 +161,26 @@ class VectorStrips {
   std::optional<Strip> start_packing(StripQueue& queue) {
     const std::optional<Strip> strip = queue.next();
     if (!strip) return strip;
-    const ConstTensor part = stages_.strip_of_a(*strip);
+    const Factor part = stages_.strip_of_a(*strip);
     packer_ = {p_.a_transposed ? pack_panels<kTileRows, Format, T> : pack_rows<kStripStride, Format, T>, part,
                packing_, slice_rows_};
     return strip;
   }
 
+  // A tile without an addend has time to fetch this much of the product's `upcoming`.
+  HWY_INLINE Upcoming next_upcoming(int64_t words, const Upcoming& otherwise) {
+    if (p_.upcoming.empty()) return otherwise;
+    const std::byte* start = p_.upcoming.data();
+    p_.upcoming =
+        p_.upcoming.subspan(std::min(std::ssize(p_.upcoming), words / kStepsPerPrefetch * kCacheLineBytes));
+    return {start, &run_lines_};
+  }
+
   void pack_block(int64_t stage) {
-    const ConstTensor part = stages_.block_of_b(stage);
+    const Factor part = stages_.block_of_b(stage);
     const auto pack = p_.b_transposed ? pack_transposed_panels<kTileColumns, Format, T>
                                       : pack_panels<kTileColumns, Format, T>;
-    pack(part, 0, part.rows, memory_.block);
+    pack(part, 0, part.rows(), memory_.block);
   }
 
   void multiply_strip(const Strip& strip) {
@@ -181,6 +199,13 @@ class VectorStrips {
                     .scale = p_.scale};
     }
 
+    const Range below = overlap({strip.top + kStripRows, kStripRows}, {0, p_.c.rows});
+    Fetcher next_sums;
+    if (words < kShallowWords && !below.empty()) {
+      next_sums = {(last ? p_.c : partial_).slice_rows(below.first, below.count),
+                   down * divide_up(width, kTileColumns)};
+    }
+
     // The tile in the i-th row of tiles that starts at column `left`.
     const auto multiply = [&](int64_t i, int64_t left) STRATA_INLINE {
       TileResult& to = results[i];
@@ -188,16 +213,19 @@ class VectorStrips {
       to.columns = std::min(kTileColumns, width - left);
       const Upcoming result = {to.c.at(left), last ? &c_lines_ : &partial_lines_};
       const Upcoming addend = to.addend.start == nullptr
-                                  ? result
+                                  ? next_upcoming(words, result)
                                   : Upcoming{to.addend.at(left), first ? &addend_lines_ : &partial_lines_};
       const int64_t next = left + kTileColumns < width ? left + kTileColumns : 0;
-      const Fetches fetches = {{packer_.next_slice(), &slice_lines_},
+      const Factor slice = packer_.next_slice();
+      if (slice.picks != nullptr) slice_lines_.find(slice);
+      const Fetches fetches = {{slice.stored.data, &slice_lines_},
                                addend,
                                result,
                                memory_.block + next * words + i * words * kTileColumns / kTilesDown};
       const float* a = packed_ + i * kTileRows * (p_.a_transposed ? words : kStripStride);
       multipliers[(to.columns - 1) / kLanes](a, memory_.block + left * words, words, fetches, to);
       packer_.pack_slice();
+      next_sums.fetch_share();
     };
     for (int64_t left = 0; left < width; left += kTileColumns)
       for (int64_t i = 0; i < down; ++i) multiply(i, left);
@@ -208,7 +236,7 @@ class VectorStrips {
   ThreadMemory& memory_;
   Stages stages_;
   int64_t slice_rows_;  // of the next strip, packed after each tile
-  LineOffsets slice_lines_, addend_lines_, partial_lines_, c_lines_;
+  LineOffsets slice_lines_, addend_lines_, partial_lines_, c_lines_, run_lines_;
   float* packing_ = memory_.strips[0];
   float* packed_ = memory_.strips[1];
   Packer packer_;

@@ -7,9 +7,11 @@
 
 #include "core/conformance/checks.h"
 #include "core/conformance/conformance.h"
+#include "core/conformance/expert_checks.h"
 #include "core/conformance/recurrent_checks.h"
 #include "core/cpu/cpu_device.h"
 #include "core/cpu/product_schedule.h"
+#include "core/error.h"
 #include "core/random.h"
 
 namespace strata {
@@ -53,6 +55,25 @@ std::vector<Case> all_cases() {
   add_case(cases, "convolution_tasks", 301, check_convolution, across_tasks);
   add_case(cases, "convolution_backward_tasks", 301, check_convolution_backward, across_tasks);
   add_case(cases, "delta_saved_by_thread", 173, check_gated_delta_backward, {{4, 8, 8, 8}, {70, 103}});
+  for (const bool backward : {false, true}) {
+    const std::string direction = backward ? "_backward" : "";
+    add_case(cases, "grouped_gathered_stages" + direction, 70, check_grouped_linear,
+             {.rows = {2, {70, 3}, 5},
+              .in = 790,
+              .out = 101,
+              .gathers = true,
+              .bias = true,
+              .accumulate = true,
+              .scale = 0.3F,
+              .backward = backward});
+    add_case(cases, "grouped_weights_gathered_stages" + direction, 801, check_grouped_linear_backward_weights,
+             {.rows = {2, {3, 801}, 5},
+              .in = 101,
+              .out = 41,
+              .gathers = true,
+              .bias = true,
+              .backward = backward});
+  }
   return cases;
 }
 
@@ -132,6 +153,44 @@ TEST(CpuKernels, ProductsGiveTheSameBitsOnAnyThreads) {
       EXPECT_TRUE(product(threads) == expected) << name_of(dtype) << " on " << threads << " threads";
     }
   }
+}
+
+// The more threads there are, the more parts an expert is cut into.
+TEST(CpuKernels, GroupedProductsGiveTheSameBitsOnAnyThreads) {
+  constexpr int64_t kTokens = 1100, kIn = 800, kOut = 200;
+  std::vector<int32_t> offsets = {0, 40, 40, 40 + kTokens, 43 + kTokens}, routes(offsets.back());
+  for (size_t row = 0; row < routes.size(); ++row)
+    routes[row] = static_cast<int32_t>(row * 7 % (2 * kTokens));
+  const auto integers = [](std::vector<int32_t>& values) {
+    return Tensor::vector(reinterpret_cast<std::byte*>(values.data()), DType::i32, std::ssize(values));
+  };
+  const ops::ExpertRows rows = {integers(offsets), integers(routes), 2, {0, offsets.back()}};
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    const OwnedMatrix x(dtype, kTokens, kIn, 1), weight(dtype, rows.experts() * kOut, kIn, 2);
+    const auto results = [&](int threads) {
+      const OwnedMatrix y(dtype, rows.window.count, kOut, threads);
+      const OwnedMatrix dweight(DType::f32, weight.tensor.rows, kIn, threads);
+      run(threads,
+          {ops::GroupedLinear{
+               .rows = rows, .x = x.tensor, .gathers = true, .weight = weight.tensor, .y = y.tensor},
+           ops::GroupedLinearBackwardWeights{
+               .rows = rows, .dy = y.tensor, .x = x.tensor, .gathers_x = true, .dweight = dweight.tensor}});
+      return std::pair(y.bytes, dweight.bytes);
+    };
+    const auto expected = results(1);
+    for (const int threads : {2, 5, 16})
+      EXPECT_TRUE(results(threads) == expected) << name_of(dtype) << " on " << threads << " threads";
+  }
+}
+
+TEST(CpuKernels, SortRoutesRefusesAnExpertThatDoesNotExist) {
+  std::array<int32_t, 6> cells = {};  // the expert, its place, two offsets, its route and its row
+  const Tensor all = Tensor::vector(reinterpret_cast<std::byte*>(cells.data()), DType::i32, 6);
+  const ops::SortRoutes op = {all.slice_columns(0, 1), all.slice_columns(1, 1), all.slice_columns(2, 2),
+                              all.slice_columns(4, 1), all.slice_columns(5, 1)};
+  EXPECT_NO_THROW(run(1, {op}));
+  cells[0] = 1;
+  EXPECT_THROW(run(1, {op}), Error);
 }
 
 // Many threads cut a head into columns, and save the chunks' states in other places.
