@@ -79,6 +79,7 @@ class GroupedProduct {
     workers_.for_each_task(tasks_, [&](int64_t index, int thread) {
       const ExpertTask own = task(index);
       Product product = product_of(own);
+      product.is_cold = true;
       if (const int64_t likely_next = index + workers_.threads(); likely_next < tasks_) {
         const auto [b, picks] = product_of(task(likely_next)).b;
         if (picks == nullptr && b.contiguous())

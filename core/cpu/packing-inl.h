@@ -61,12 +61,14 @@ void pack_rows(const Factor& block, int64_t first, int64_t end, float* to) {
 
 // to: [columns / Width, words across the rows, Width]. `first` starts a word.
 template <int64_t Width, typename Format, typename T>
-void pack_panels(const Factor& block, int64_t first, int64_t end, float* to) {
+void pack_panels(const Factor& factor, int64_t first, int64_t end, float* to) {
+  const Factor block = factor;  // or each store would make the compiler read it again
   const int64_t columns = block.columns(), last = block.rows() - 1;
   const int64_t panel_size = divide_up(block.rows(), Format::kPerWord) * Width;
   for (int64_t row = first; row < end; row += Format::kPerWord) {
     const T* in = block.row<T>(row);
-    const int64_t stride = block.row<T>(std::min(row + 1, last)) - in;
+    const int64_t stride =
+        block.picks == nullptr ? block.stored.stride : block.row<T>(std::min(row + 1, last)) - in;
     [[maybe_unused]] const T* coming[Format::kPerWord];
     for (int64_t i = 0; i < Format::kPerWord; ++i) coming[i] = block.row<T>(std::min(row + 8 + i, last));
     float* out = to + row / Format::kPerWord * Width;
@@ -100,11 +102,18 @@ class Packer {
 
   Packer() = default;
   Packer(Function pack, const Factor& block, float* to, int64_t slice_rows)
-      : pack_(pack), block_(block), to_(to), slice_rows_(slice_rows) {}
+      : pack_(pack),
+        block_(block),
+        to_(to),
+        slice_rows_(slice_rows),
+        origin_step_(block.picks != nullptr ? 0 : block.stored.stride * size_of(block.stored.dtype)) {}
 
   HWY_INLINE Factor next_slice() const {
     return block_.part({fetched_, std::min(slice_rows_, block_.rows() - fetched_)}, {0, block_.columns()});
   }
+
+  // From where the offsets of its lines count.
+  const std::byte* next_slice_origin() const { return block_.stored.data + fetched_ * origin_step_; }
 
   // Call this once next_slice() has been asked for. It is still on its way, so this packs the one before.
   void pack_slice() {
@@ -124,6 +133,7 @@ class Packer {
   Factor block_;
   float* to_ = nullptr;
   int64_t slice_rows_ = 0;
+  int64_t origin_step_ = 0;         // bytes for each row
   int64_t fetched_ = 0, done_ = 0;  // rows
 };
 

@@ -42,7 +42,10 @@ struct Product {
   ConstTensor addend;  // [rows, columns], optional, of c's dtype; may be c
   Tensor c;            // [rows, columns]
   float scale = 1;
-  std::span<const std::byte> upcoming;  // what the thread will read next, which it may fetch meanwhile
+
+  // For one of many small products, such as an expert's. It fetches more ahead, which costs others about 1%.
+  bool is_cold = false;
+  std::span<const std::byte> upcoming;  // if so: what the thread will read next
 
   int64_t depth() const { return a_transposed ? a.rows() : a.columns(); }
 };

@@ -153,7 +153,7 @@ class VectorStrips {
       next = start_packing(queue);
       if (strip.stage != packed_stage) pack_block(strip.stage);
       packed_stage = strip.stage;
-      multiply_strip(strip);
+      p_.is_cold ? multiply_strip<true>(strip) : multiply_strip<false>(strip);
     }
   }
 
@@ -183,6 +183,7 @@ class VectorStrips {
     pack(part, 0, part.rows(), memory_.block);
   }
 
+  template <bool IsCold>
   void multiply_strip(const Strip& strip) {
     const int64_t words = divide_up(stages_.depth_of(strip.stage), Format::kPerWord);
     const int64_t down = divide_up(strip.rows, kTileRows), width = p_.c.columns;
@@ -201,7 +202,7 @@ class VectorStrips {
 
     const Range below = overlap({strip.top + kStripRows, kStripRows}, {0, p_.c.rows});
     Fetcher next_sums;
-    if (words < kShallowWords && !below.empty()) {
+    if (IsCold && words < kShallowWords && !below.empty()) {
       next_sums = {(last ? p_.c : partial_).slice_rows(below.first, below.count),
                    down * divide_up(width, kTileColumns)};
     }
@@ -213,19 +214,18 @@ class VectorStrips {
       to.columns = std::min(kTileColumns, width - left);
       const Upcoming result = {to.c.at(left), last ? &c_lines_ : &partial_lines_};
       const Upcoming addend = to.addend.start == nullptr
-                                  ? next_upcoming(words, result)
+                                  ? (IsCold ? next_upcoming(words, result) : result)
                                   : Upcoming{to.addend.at(left), first ? &addend_lines_ : &partial_lines_};
       const int64_t next = left + kTileColumns < width ? left + kTileColumns : 0;
-      const Factor slice = packer_.next_slice();
-      if (slice.picks != nullptr) slice_lines_.find(slice);
-      const Fetches fetches = {{slice.stored.data, &slice_lines_},
+      if (IsCold && p_.a.picks != nullptr) slice_lines_.find(packer_.next_slice());
+      const Fetches fetches = {{packer_.next_slice_origin(), &slice_lines_},
                                addend,
                                result,
                                memory_.block + next * words + i * words * kTileColumns / kTilesDown};
       const float* a = packed_ + i * kTileRows * (p_.a_transposed ? words : kStripStride);
       multipliers[(to.columns - 1) / kLanes](a, memory_.block + left * words, words, fetches, to);
       packer_.pack_slice();
-      next_sums.fetch_share();
+      if (IsCold) next_sums.fetch_share();
     };
     for (int64_t left = 0; left < width; left += kTileColumns)
       for (int64_t i = 0; i < down; ++i) multiply(i, left);
