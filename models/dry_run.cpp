@@ -1,6 +1,7 @@
 #include "models/dry_run.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "core/communicator.h"
@@ -137,9 +138,26 @@ struct Weigher {
   }
 };
 
+// An expert's rows vary about their mean, so its last tile is half empty on average.
+Work work_in(const ExpertSetting& setting, Op op) {
+  const auto drop_padding = [&](auto& each) {
+    if constexpr (requires { each.rows.expected; })
+      each.rows.expected = std::llround(std::ceil(setting.filled * static_cast<double>(each.rows.expected)));
+  };
+  std::visit(drop_padding, op);
+  Work work = work_of(op);
+  if (const auto* grouped = std::get_if<ops::GroupedLinear>(&op); grouped != nullptr && work.flops > 0) {
+    const double rows =
+        static_cast<double>(grouped->rows.expected) / static_cast<double>(grouped->rows.experts());
+    const auto tile = static_cast<double>(setting.tile_rows);
+    work.flops *= std::max(rows + tile / 2, tile * std::min(rows, 1.0)) / rows;
+  }
+  return work;
+}
+
 struct NotingStream : Stream {
   void launch(const Op& op) override {
-    noted.push_back(work_of(op));
+    noted.push_back(work_in(experts, op));
     noted.back().beside = beside;
     if (on_kernel) on_kernel(op);
     if (on_side_kernel && beside >= 0) on_side_kernel(op);
@@ -164,6 +182,7 @@ struct NotingStream : Stream {
   void synchronize() override {}
 
   std::function<void(const Op&)> on_kernel, on_side_kernel;
+  ExpertSetting experts;
   std::vector<Work> noted;
   int beside = -1;
 };
@@ -254,11 +273,15 @@ Work work_of(const Op& op) {
 
 std::vector<UnitWork> dry_run(const Model& model, const BatchShape& shape, int64_t sequences, bool trains,
                               const std::function<void(const Op&)>& on_kernel,
-                              const std::function<void(const Op&)>& on_side_kernel) {
-  const int64_t tokens =
-      std::min(shape.tokens, round_up(sequences * shape.sequence_length, shape.token_multiple));
+                              const std::function<void(const Op&)>& on_side_kernel,
+                              const ExpertSetting& experts) {
+  const auto tokens_of = [&](int64_t count) {
+    return std::min(shape.tokens, round_up(count * shape.sequence_length, shape.token_multiple));
+  };
+  const int64_t tokens = tokens_of(sequences);
   Nowhere nowhere;
   NotingStream stream;
+  stream.experts = experts;
   stream.on_kernel = on_kernel;
   stream.on_side_kernel = on_side_kernel;
   NotingSide side(stream);
@@ -269,6 +292,7 @@ std::vector<UnitWork> dry_run(const Model& model, const BatchShape& shape, int64
       .stream = &stream, .shape = shape, .share = model.share, .tensor_group = &tensor_group};
   context.batch = BatchLayout(shape).view({tokens, tokens, divide_up(tokens, shape.sequence_length), tokens},
                                           nowhere.next(), nullptr);
+  context.batch.most_tokens = tokens_of(experts.exchanged_sequences);
   context.constants.data = nowhere.next();
   context.expert_group = &expert_group;
   context.expert_places = model.expert_places_in(context.constants.data, shape.sequence_length);

@@ -52,13 +52,13 @@ class Candidates {
   }
 
   // `depth` scales the slots, from 0 to kFullDepth.
-  Offload make(int on_device, int in_memory, int depth) const {
+  Offload make(int on_device, int in_memory, int depth, bool holds_experts) const {
     int number = -1;
     Offload offload = place([&] {
       return ++number < on_device ? Tier::device : number < in_memory ? Tier::host : Tier::nvme;
     });
     offload.chunk_elements = chunk_elements_;
-    offload.holds_experts = depth == kFullDepth;
+    offload.holds_experts = holds_experts;
     add_slots(offload, depth);
     return offload;
   }
@@ -147,15 +147,34 @@ bool MemoryLimit::holds(const TierBytes& arenas) const {
   return device <= device_bytes && host + (shared ? device : 0) <= host_bytes;
 }
 
+bool moves_experts(const RankPlan& rank_plan) {
+  const ModelCost& model = rank_plan.model();
+  for (int group = 0; group < std::ssize(model.groups); ++group) {
+    const Offload::Homes homes = rank_plan.plan().offload.homes_of(group);
+    if (model.groups[group].spec.piece > 0 &&
+        (homes.weights != Tier::device || homes.gradient != Tier::device))
+      return true;
+  }
+  return false;
+}
+
+bool holds_experts_within(const MemoryLimit& limit, Plan plan, int rank, const FootprintOf& footprint_of) {
+  plan.offload.holds_experts = true;
+  const RankPlan rank_plan(plan, rank);
+  return moves_experts(rank_plan) && limit.holds(footprint_of(rank_plan));
+}
+
 Offload leanest_offload(const Plan& plan, int rank, const TierWishes& wishes) {
-  return Candidates(plan, rank, wishes).make(0, 0, 0);
+  return Candidates(plan, rank, wishes).make(0, 0, 0, false);
 }
 
 Offload fill_tiers(Plan plan, int rank, const TierWishes& wishes, const MemoryLimit& limit,
-                   const std::function<TierBytes(const RankPlan&)>& footprint_of) {
+                   const FootprintOf& footprint_of) {
   const Candidates candidates(plan, rank, wishes);
+  plan.offload = candidates.make(0, 0, 0, false);
+  const bool holds = holds_experts_within(limit, plan, rank, footprint_of);
   const auto fits = [&](int on_device, int in_memory, int depth) {
-    plan.offload = candidates.make(on_device, in_memory, depth);
+    plan.offload = candidates.make(on_device, in_memory, depth, holds);
     return limit.holds(footprint_of(RankPlan(plan, rank)));
   };
   const int open = candidates.open_count();
@@ -163,7 +182,7 @@ Offload fill_tiers(Plan plan, int rank, const TierWishes& wishes, const MemoryLi
   const int on_device = most_that_fit(0, open, [&](int count) { return fits(count, count, depth); });
   const int in_memory =
       most_that_fit(on_device, open, [&](int count) { return fits(on_device, count, depth); });
-  return candidates.make(on_device, in_memory, depth);
+  return candidates.make(on_device, in_memory, depth, holds);
 }
 
 }  // namespace strata::offload

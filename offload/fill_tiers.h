@@ -27,14 +27,23 @@ struct MemoryLimit {
   bool holds(const TierBytes& arenas) const;
 };
 
+using FootprintOf = std::function<TierBytes(const RankPlan&)>;
+
+// Whether Offload::holds_experts makes a difference: some layer's experts come in pieces, and travel.
+bool moves_experts(const RankPlan& rank_plan);
+
+// Whether it does, and the plan's tiers fit with it.
+bool holds_experts_within(const MemoryLimit& limit, Plan plan, int rank, const FootprintOf& footprint_of);
+
 // Both keep the host_update_share and gradient_dtype of `plan.offload`, and choose the rest.
 
-// Takes the least memory: what is open goes to NVMe, through few slots.
+// Takes the least memory: what is open goes to NVMe, through few slots, and experts stream.
 Offload leanest_offload(const Plan& plan, int rank, const TierWishes& wishes);
 
-// Adds slots, and then moves what is open to the fastest tier that it fits in: weights first, then
-// gradients, activations and optimizer state. Gives the leanest if even that does not fit.
+// Holds experts for a visit, adds slots, and then moves what is open to the fastest tier that it fits in:
+// weights first, then gradients, activations and optimizer state. Gives the leanest if even that does not
+// fit.
 Offload fill_tiers(Plan plan, int rank, const TierWishes& wishes, const MemoryLimit& limit,
-                   const std::function<TierBytes(const RankPlan&)>& footprint_of);
+                   const FootprintOf& footprint_of);
 
 }  // namespace strata::offload

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "offload/fill_tiers.h"
+
 namespace strata::offload {
 
 void Traffic::add(const Program& program, const Action& action) {
@@ -34,15 +36,26 @@ Traffic traffic_of(const Program& program) {
 
 double hiding_tokens(const Program& steady_step, const RankPlan& rank_plan, int64_t micro_batch_tokens,
                      const Rates& rates) {
+  const ModelCost& model = rank_plan.model();
+  const bool streams = !rank_plan.plan().offload.holds_experts && moves_experts(rank_plan);
+  // Experts that stream travel with each micro-batch, as activations do.
+  const auto is_for_step = [&](const Action& action) {
+    if (action.group < 0) return false;
+    if (!streams || !action.moves() || !model.groups[action.group].spec.holds_experts()) return true;
+    const Role role = steady_step.buffers[action.bindings.front().buffer].role;
+    return role != Role::weights && role != Role::gradient;
+  };
   Traffic state, activations, updating;
   double flops = 0, forward_flops = 0;  // for one token of each micro-batch
   int64_t micro_batches = 0;
   for (const Action& action : steady_step.actions) {
-    (action.group >= 0 ? state : activations).add(steady_step, action);
+    (is_for_step(action) ? state : activations).add(steady_step, action);
     if (action.kind == ActionKind::update) updating = state;
     if (action.kind == ActionKind::stage) ++micro_batches;
     if (!action.runs_unit() || action.kind == ActionKind::restore_cheap) continue;
-    const double pass = rank_plan.model().units[action.unit].flops_per_token;
+    const UnitCost& unit = model.units[action.unit];
+    const double pass =
+        unit.flops_per_token / (action.kind == ActionKind::backward_weights ? 1 : unit.pieces);
     flops += action.kind == ActionKind::forward_backward ? 3 * pass : pass;
     if (action.kind == ActionKind::forward) forward_flops += pass;
   }

@@ -146,24 +146,29 @@ double compute_seconds_of(const Traffic& traffic, const Card& card) {
          std::max(card.link_rate, card.memory_rate / 6);
 }
 
-// The two share the GPU as tasks of the simulator's timeline do.
+// The two share the GPU as tasks of the simulator's timeline do. The exchange of tokens queues several
+// collectives in a row, and then the kernels that run beside them all.
 std::vector<Overlap> overlaps_of(std::span<const Work> calls, std::span<const Work> kernels,
-                                 const Reach& reach, const Crowd& crowd, const Worker& worker,
-                                 const Cluster& cluster, DType dtype) {
-  std::vector<Overlap> overlaps;
-  if (std::ranges::none_of(kernels, [](const Work& work) { return work.beside >= 0; })) return overlaps;
-  for (const Work& call : calls) {
+                                 const UnitPeers& peers, const Worker& worker, const Cluster& cluster,
+                                 DType dtype) {
+  if (std::ranges::none_of(kernels, [](const Work& work) { return work.beside >= 0; })) return {};
+  std::vector<Overlap> overlaps(std::ranges::count_if(calls, &Work::is_collective));
+  for (const Work& work : kernels) {
+    if (work.beside >= 0 && work.beside < std::ssize(overlaps))
+      overlaps[work.beside].kernel_seconds += kernel_seconds(work, *worker.card, dtype, cluster.software);
+  }
+  Overlap* first = nullptr;  // of such a row
+  for (auto next = overlaps.begin(); const Work& call : calls) {
+    if (call.beside >= 0) first = nullptr;
     if (!call.is_collective()) continue;
-    Overlap overlap;
-    for (const Work& work : kernels) {
-      if (work.beside == std::ssize(overlaps))
-        overlap.kernel_seconds += kernel_seconds(work, *worker.card, dtype, cluster.software);
-    }
+    Overlap& own = *next++;
+    if (first == nullptr || first->kernel_seconds == 0 || call.axis != Axis::expert) first = &own;
+    const auto& [reach, crowd] = peers.along(call.axis);
     const Traffic traffic = traffic_of(call.kind, call.bytes, 1.0 / reach.members, reach, worker, cluster);
     const double seconds = link_seconds(traffic, crowd, worker, cluster).total();
-    overlap.hidden_seconds = std::min(seconds, overlap.kernel_seconds);
-    overlap.contention_seconds = overlap.hidden_seconds * compute_seconds_of(traffic, *worker.card) / seconds;
-    overlaps.push_back(overlap);
+    own.hidden_seconds = std::clamp(first->kernel_seconds - first->covered_seconds, 0.0, seconds);
+    own.contention_seconds = own.hidden_seconds * compute_seconds_of(traffic, *worker.card) / seconds;
+    first->covered_seconds += own.hidden_seconds;
   }
   return overlaps;
 }

@@ -74,17 +74,29 @@ LinkSeconds link_seconds(const Traffic& traffic, const Crowd& crowd, const Worke
 // For how long NCCL's kernels take the whole of a GPU's compute to send and receive the traffic.
 double compute_seconds_of(const Traffic& traffic, const Card& card);
 
+// Those with whom a rank makes a unit's collectives.
+struct UnitPeers {
+  struct Group {
+    Reach reach;
+    Crowd crowd;
+  };
+
+  const Group& along(Axis axis) const { return axis == Axis::expert ? expert : tensor; }
+
+  Group tensor, expert;
+};
+
 // One of a unit's collectives, and the kernels that start with it on the side stream.
 struct Overlap {
   double kernel_seconds = 0;
-  double hidden_seconds = 0;      // of the collective: those in which the kernels run too
+  double covered_seconds = 0;     // of those: the ones in which this or a later collective runs too
+  double hidden_seconds = 0;      // of the collective: those in which kernels run too
   double contention_seconds = 0;  // by which the two slow each other meanwhile
 };
 
-// For each collective among `calls`, of a tensor-parallel group with this reach. Empty if none of `kernels`
-// is beside one.
+// For each collective among `calls`. Empty if none of `kernels` is beside one.
 std::vector<Overlap> overlaps_of(std::span<const Work> calls, std::span<const Work> kernels,
-                                 const Reach& reach, const Crowd& crowd, const Worker& worker,
-                                 const Cluster& cluster, DType dtype);
+                                 const UnitPeers& peers, const Worker& worker, const Cluster& cluster,
+                                 DType dtype);
 
 }  // namespace strata::planner

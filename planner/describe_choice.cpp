@@ -30,6 +30,7 @@ std::string describe(const Choice& choice, const Problem& problem) {
   } else if (choice.workers_by_rank().size() > 1 && settings.order != Order::round_robin) {
     text += fmt::format(", data {} x tensor {} x pipeline {}", *keys.data, *keys.tensor, *keys.pipeline);
   }
+  if (settings.expert > 1) text += fmt::format(", experts over {}", settings.expert);
   if (settings.zero > 0) text += fmt::format(", ZeRO-{}", settings.zero);
   if (settings.shard_group > 1) text += fmt::format(" over {}", settings.shard_group);
   const bool has_waves = settings.order == Order::layer_major || settings.order == Order::round_robin;

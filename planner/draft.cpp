@@ -28,6 +28,8 @@ constexpr int64_t kLogitTokensOnCpu = 1024, kLogitTokensOnGpu = 8192;  // with m
 constexpr int64_t kTiePeriodTokens = int64_t{1} << 17;
 constexpr int64_t kLongestTiePeriod = 64;
 
+constexpr int64_t kTileRowsOnGpu = 128;  // of its grouped products. A CPU's tiles are too small to matter
+
 // The weights that the ranks of a round-robin plan share, which count on the first.
 int64_t shared_bytes_of(const Plan& plan) {
   int64_t bytes = 0;
@@ -51,8 +53,9 @@ Offload fill_roughly(Plan plan, int rank, const Problem& problem, const Settings
     if (!is_last && !limit.holds(LinearFootprint::of_state(leanest))) continue;
     if (least_actions(plan, size_step(leanest)) > kMostCoarsening * kMostActionsAtOnce) throw TooLarge(0);
     const LinearFootprint footprint_of(leanest);
-    if (is_last || limit.holds(footprint_of(leanest)))
-      return fill_tiers(plan, rank, tiers, limit, footprint_of);
+    if (is_last || offload::holds_experts_within(limit, plan, rank, std::cref(footprint_of)) ||
+        limit.holds(footprint_of(leanest)))
+      return fill_tiers(plan, rank, tiers, limit, std::cref(footprint_of));
   }
   return plan.offload;
 }
@@ -65,11 +68,21 @@ void take_mean_block(SizedModel& model) {
     for (const UnitCost& block : blocks) sum += static_cast<double>(block.*bytes);
     model.mean_block.*bytes = std::llround(sum / static_cast<double>(blocks.size()));
   }
-  for (const UnitCost& block : blocks) {
-    for (const int group : block.groups)
-      model.block_elements += static_cast<double>(model.cost.groups[group].elements);
+  model.mean_block.pieces = std::ranges::max_element(blocks, {}, &UnitCost::pieces)->pieces;
+  const auto first = std::ranges::find_if(blocks, &UnitCost::routes);
+  model.leading_blocks = first == blocks.end() ? 0 : static_cast<int>(first - blocks.begin());
+  for (int block = 0; block < std::ssize(blocks); ++block) {
+    for (const int number : blocks[block].groups) {
+      const GroupCost& group = model.cost.groups[number];
+      double& sum = block < model.leading_blocks ? model.leading_elements
+                    : group.spec.holds_experts() ? model.expert_elements
+                                                 : model.block_elements;
+      sum += static_cast<double>(group.elements);
+    }
   }
-  model.block_elements /= static_cast<double>(blocks.size());
+  model.leading_elements /= std::max(model.leading_blocks, 1);
+  for (double* sum : {&model.block_elements, &model.expert_elements})
+    *sum /= static_cast<double>(blocks.size() - model.leading_blocks);
 }
 
 }  // namespace
@@ -98,8 +111,7 @@ CompiledPlan Problem::draft(const Choice& choice) const {
                .takes_snapshots = purpose == Purpose::train,
                .overlaps = overlaps(),
                .tie_period = tie_period(settings.micro_batch)};
-  for (const Stage& stage : layout.stages)
-    plan.models.push_back(sized(Split::of(stage, layout), shape, settings.micro_batch).cost);
+  for (const Stage& stage : layout.stages) plan.models.push_back(sized(Split::of(stage, layout), shape).cost);
   for (int stage = 0; stage < layout.stage_count() && !layout.rotates(); ++stage) {
     const std::vector<bool> runs = scheduler_of(layout).units_of(plan, stage);
     const auto [count, lighter] = choice.stages[stage].spared;
@@ -123,9 +135,9 @@ Scenario Problem::scenario(const Choice& choice) const {
   const auto common = std::make_shared<const CompiledPlan>(draft(choice));
   Scenario scenario = {common->plan, workers_of(choice), sequences, common->micro_batch};
   scenario.other_host_bytes = [this](const RankPlan& rank_plan) { return other_host_bytes(rank_plan); };
-  scenario.work = [this, common](int stage, int64_t count) -> const std::vector<UnitWork>& {
+  scenario.work = [this, common](int stage, int replica, const MicroBatchSize& size) -> const ModelWork& {
     const Layout& layout = common->plan.layout;
-    return sized(Split::of(layout.stages[stage], layout), common->shape, count).work;
+    return work(Split::of(layout.stages[stage], layout, replica), common->shape, size);
   };
   scenario.settle = [this, common, cards = scenario.workers, all = limits(choice),
                      settings = choice.settings](Plan& own, int rank) {
@@ -235,8 +247,7 @@ int64_t Problem::scratch_bytes(const Worker& worker, const CompiledPlan& draft, 
     return (share.share.overlaps ? 96 : 64) * kMiB +
            (trains ? shape.tokens * share.scratch_bytes_per_token : 0);
   const int threads = worker.card->threads;
-  const auto [entry, is_new] =
-      scratch_.try_emplace({split, shape.tokens, shape.token_multiple, shape.logit_tokens, threads});
+  const auto [entry, is_new] = scratch_.try_emplace({key_of(split, shape), threads});
   if (is_new) entry->second = models::most_scratch_bytes(share, shape, trains, cpu_with(threads));
   return entry->second;
 }
@@ -245,21 +256,37 @@ const SizedModel& Problem::sized(const Split& split, int64_t micro_batch) const 
   const std::lock_guard lock(mutex_);
   const SizedModel*& found = usual_[{split, micro_batch}];
   if (found == nullptr)
-    found =
-        &sized(split, shape_for(micro_batch, models::kTokenMultiple * split.tensor, workers), micro_batch);
+    found = &sized(split, shape_for(micro_batch, models::kTokenMultiple * split.tensor, workers));
   return *found;
 }
 
-const SizedModel& Problem::sized(const Split& split, const models::BatchShape& shape, int64_t count) const {
+const SizedModel& Problem::sized(const Split& split, const models::BatchShape& shape) const {
   const std::lock_guard lock(mutex_);
-  const auto [entry, is_new] =
-      sized_.try_emplace({split, shape.tokens, shape.token_multiple, shape.logit_tokens, count});
+  const auto [entry, is_new] = sized_.try_emplace(key_of(split, shape));
   if (!is_new) return entry->second;
-  const Model& share = share_of(split);
-  entry->second.cost = share.cost(shape);
+  entry->second.cost = share_of(split).cost(shape);
   take_mean_block(entry->second);
-  if (cluster.has_rates) entry->second.work = models::dry_run(share, shape, count, true);
   return entry->second;
+}
+
+const ModelWork& Problem::work(const Split& split, int64_t micro_batch) const {
+  return work(split, shape_for(micro_batch, models::kTokenMultiple * split.tensor, workers),
+              split.expert > 1 ? MicroBatchSize{micro_batch, micro_batch, split.expert * micro_batch}
+                               : MicroBatchSize{micro_batch});
+}
+
+const ModelWork& Problem::work(const Split& split, const models::BatchShape& shape,
+                               const MicroBatchSize& size) const {
+  const std::lock_guard lock(mutex_);
+  const auto [entry, is_new] = work_.try_emplace({key_of(split, shape), size});
+  if (!is_new) return entry->second;
+  models::ExpertSetting experts = {.exchanged_sequences = size.most,
+                                   .tile_rows = on_cpus ? 0 : kTileRowsOnGpu};
+  if (size.most > 0)
+    experts.filled = static_cast<double>(size.exchanged) / static_cast<double>(split.expert * size.most);
+  // A micro-batch that is all padding counts as a sequence.
+  return entry->second = ModelWork(
+             models::dry_run(share_of(split), shape, std::max<int64_t>(size.own, 1), true, {}, {}, experts));
 }
 
 const Model& Problem::share_of(const Split& split) const {
@@ -268,7 +295,7 @@ const Model& Problem::share_of(const Split& split) const {
   if (!is_new) return entry->second;
   const bool has_side = (split.tensor > 1 || split.expert > 1) && overlaps();
   entry->second = models::split_model(model, {0, split.tensor, split.sequence, has_side},
-                                      {0, split.expert, split.expert_ratios});
+                                      {split.expert_index, split.expert, split.expert_ratios});
   return entry->second;
 }
 

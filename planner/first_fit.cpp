@@ -107,7 +107,7 @@ class Ladder {
   }
 
  private:
-  bool fits() const { return Survey().fits(problem_, choice_); }
+  bool fits() const { return survey_.fits(problem_, choice_); }
 
   // Takes the first of `values` that fits, or else the last.
   template <typename Value>
@@ -146,7 +146,11 @@ class Ladder {
     settings.recompute = recomputations_.back();
     settings.micro_batch = micro_batches_.back();
     settings.wave = problem_.waves(choice_).back();
-    if (!fits()) return;
+    if (problem_.fewest_experts > 0) survey_ = Survey::without_streaming();
+    if (!fits()) {
+      if (problem_.fewest_experts > 0) settle_for_streaming_experts();
+      return;
+    }
 
     std::vector<Settings> fitting;
     for (const int64_t size : micro_batches_) {
@@ -162,7 +166,16 @@ class Ladder {
         std::ranges::max(fitting, {}, [](const Settings& each) { return each.micro_batch * each.wave; });
   }
 
+  // They travel for each micro-batch, so its size matters most.
+  void settle_for_streaming_experts() {
+    survey_ = Survey();
+    if (!fits()) return;
+    take_first(&Settings::micro_batch, micro_batches_);
+    take_first(&Settings::wave, problem_.waves(choice_));
+  }
+
   const Problem& problem_;
+  Survey survey_;
   Choice choice_;
   bool streams_ = false;  // state travels for each visit of a unit
   bool may_split_ = false;

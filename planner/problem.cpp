@@ -27,13 +27,19 @@ DType dtype_for(const Job& job, const std::vector<Worker>& workers) {
   return job.train.precision.value_or(std::ranges::all_of(workers, has_bf16) ? DType::bf16 : DType::f32);
 }
 
-double trained_part_of(const ModelCost& model) {
+double trained_part_of(const ModelCost& model, bool of_experts) {
   double trained = 0, all = 0;
   for (const GroupCost& group : model.groups) {
+    if (group.spec.holds_experts() != of_experts) continue;
     all += static_cast<double>(group.elements);
     if (!group.spec.frozen) trained += static_cast<double>(group.elements);
   }
-  return trained / all;
+  return all > 0 ? trained / all : 0;
+}
+
+int fewest_experts_of(const Model& model) {
+  if (model.routers.empty()) return 0;
+  return static_cast<int>(std::ranges::min(model.routers, {}, &models::RouterLoads::experts).experts);
 }
 
 // A new checkpoint is whole before the oldest goes, and a stop saves one even with checkpoint.every off. The
@@ -85,13 +91,15 @@ Problem::Problem(const Request& request, const Cluster& cluster)
       most_micro_batch(std::max<int64_t>(1, good_tokens / sequence_length)),
       layers(static_cast<int>(model.layers)),
       most_tensor_ranks(static_cast<int>(model.most_tensor_ranks())),
+      fewest_experts(fewest_experts_of(model)),
       dtype(dtype_for(job, workers)) {
   if (!is_started && job.device && (job.device == job::DeviceChoice::cpu) != on_cpus) {
     throw InputError("{} is {}, but the cluster has {}. Use auto, or another cluster.", job.locate("device"),
                      on_cpus ? "a GPU" : "cpu", on_cpus ? "CPU ranks" : "GPUs");
   }
   given = read_given();
-  trained_part = trained_part_of(whole_cost());
+  trained_part = trained_part_of(whole_cost(), /*of_experts=*/false);
+  trained_part_of_experts = trained_part_of(whole_cost(), /*of_experts=*/true);
   run_folder_bytes = run_folder_bytes_of(job, model, whole_cost(), optimizer.saved_bytes(dtype));
   for (const auto key : kTierKeys) {
     may_offload = may_offload || job.offload.*key != Tier::device;
@@ -156,7 +164,8 @@ bool Problem::leaves_layout() const {
   if (keys.schedule == Order::round_robin) return !is_started;
   const bool has_layout = keys.stages.empty() ? keys.data && keys.tensor && keys.pipeline
                                               : keys.stages.front().layers.has_value();
-  return !(has_layout && keys.zero && keys.schedule && job.train.micro_batch);
+  const bool leaves_experts = fewest_experts > 1 && !keys.expert && keys.data != 1;
+  return leaves_experts || !(has_layout && keys.zero && keys.schedule && job.train.micro_batch);
 }
 
 bool Problem::is_settled() const {

@@ -34,13 +34,16 @@ struct Split {
   bool sequence = true;
   int expert = 1;
   std::vector<int64_t> expert_ratios;  // as in ExpertShare
+  int expert_index = 0;
 
-  static Split of(const Stage& stage, const Layout& layout) {
+  // Replicas with even shares have the same shapes, and the first stands for all.
+  static Split of(const Stage& stage, const Layout& layout, int replica = 0) {
     const auto ratios = stage.expert_shares.begin();
     return {stage.tensor,
             layout.splits_sequence,
             stage.expert,
-            {ratios, ratios + (stage.expert_shares.empty() ? 0 : stage.expert)}};
+            {ratios, ratios + (stage.expert_shares.empty() ? 0 : stage.expert)},
+            stage.expert_shares.empty() ? 0 : replica % stage.expert};
   }
 
   auto operator<=>(const Split&) const = default;
@@ -49,12 +52,12 @@ struct Split {
 // One rank's share of the model, at one size of micro-batch.
 struct SizedModel {
   ModelCost cost;
-  std::vector<UnitWork> work;
 
-  // Blocks may differ. The search's first estimates take the mean of their bytes and of their groups'
-  // elements.
-  UnitCost mean_block;
-  double block_elements = 0;
+  // Blocks may differ. The search's first estimates take the mean of their bytes, and of their groups'
+  // elements. Dense blocks ahead of the first with experts are far smaller than those, and count apart.
+  UnitCost mean_block;  // with the most pieces of any
+  int leading_blocks = 0;
+  double leading_elements = 0, block_elements = 0, expert_elements = 0;
 };
 
 // Its methods may be called from several threads at once.
@@ -79,7 +82,8 @@ class Problem {
 
   const ModelCost& whole_cost() const { return sized({}, 1).cost; }
   const SizedModel& sized(const Split& split, int64_t micro_batch) const;
-  const Model& share_of(const Split& split) const;  // that of a stage's first rank
+  const ModelWork& work(const Split& split, int64_t micro_batch) const;  // if all have that size
+  const Model& share_of(const Split& split) const;                       // that of a replica's first rank
 
   std::vector<Worker> workers_of(const Choice& choice) const;  // for each rank
 
@@ -118,30 +122,38 @@ class Problem {
   const int64_t good_tokens;  // in a micro-batch; with more, products get no faster
   const int64_t most_micro_batch;
   const int layers, most_tensor_ranks;
+  const int fewest_experts;  // of a layer that has any, or 0
   const DType dtype;
 
   Given given;
-  double trained_part = 1;       // of the parameters
+  double trained_part = 1;  // of the parameters, apart from the experts
+  double trained_part_of_experts = 1;
   bool may_offload = false;      // the job lets some tier leave the device
   bool must_offload = false;     // it puts one off the device
   int64_t run_folder_bytes = 0;  // at its fullest: the checkpoints and the trained model
 
  private:
-  using ShapeKey = std::tuple<Split, int64_t, int64_t, int64_t, int64_t>;
+  using ShapeKey = std::tuple<Split, int64_t, int64_t, int64_t>;
 
+  static ShapeKey key_of(const Split& split, const models::BatchShape& shape) {
+    return {split, shape.tokens, shape.token_multiple, shape.logit_tokens};
+  }
   Given read_given() const;
   models::BatchShape shape_for(int64_t micro_batch, int64_t token_multiple,
                                std::span<const Worker> cards) const;
-  const SizedModel& sized(const Split& split, const models::BatchShape& shape, int64_t count) const;
+  const SizedModel& sized(const Split& split, const models::BatchShape& shape) const;
+  const ModelWork& work(const Split& split, const models::BatchShape& shape,
+                        const MicroBatchSize& size) const;
   Device& cpu_with(int threads) const;
 
   mutable std::recursive_mutex mutex_;  // guards what follows
   mutable std::map<int, std::unique_ptr<Device>> cpus_;
   mutable std::map<Split, Model> shares_;
   mutable std::map<ShapeKey, SizedModel> sized_;
+  mutable std::map<std::pair<ShapeKey, MicroBatchSize>, ModelWork> work_;
   // Those of sized_ that have the shape that all cards allow.
   mutable std::map<std::pair<Split, int64_t>, const SizedModel*> usual_;
-  mutable std::map<ShapeKey, int64_t> scratch_;
+  mutable std::map<std::pair<ShapeKey, int>, int64_t> scratch_;
 };
 
 // The cluster, with the job's memory.device and memory.host on every rank.

@@ -4,21 +4,40 @@
 
 #include "models/dry_run.h"
 #include "planner/memory/linear_footprint.h"
+#include "planner/simulator/cohorts.h"
 
 namespace strata::planner {
 
 std::vector<TierBytes> Survey::footprints(const Problem& problem, const Choice& choice, Extent extent) const {
+  const offload::TierWishes tiers = problem.tiers_for(choice.settings);
+  if (problem.fewest_experts > 0 && extent != Extent::state &&
+      (tiers.weights != Tier::device || tiers.gradients != Tier::device)) {
+    std::vector<TierBytes> held = footprints(problem, choice, extent, /*holds_experts=*/true);
+    const auto lacks_memory = [](const Usage& usage) {
+      return usage.is_short_of(Tier::device) ||
+             (usage.limits.shares_host_memory && usage.is_short_of(Tier::host));
+    };
+    if (!may_stream_ || std::ranges::none_of(limits(problem, choice).usages(held), lacks_memory)) return held;
+  }
+  return footprints(problem, choice, extent, /*holds_experts=*/false);
+}
+
+std::vector<TierBytes> Survey::footprints(const Problem& problem, const Choice& choice, Extent extent,
+                                          bool holds_experts) const {
   CompiledPlan draft = problem.draft(choice);
   Plan& plan = draft.plan;
   const std::vector<Worker> workers = problem.workers_of(choice);
   const auto of_rank = [&](int rank) {
     plan.offload = offload::leanest_offload(plan, rank, problem.tiers_for(choice.settings));
+    plan.offload.holds_experts = holds_experts;
     const RankPlan rank_plan(plan, rank);
     if (extent == Extent::with_scratch) {
       plan.scratch_bytes =
-          device_ == nullptr ? problem.scratch_bytes(workers[rank], draft, rank_plan.stage())
-                             : most_scratch_bytes(problem.share_of(Split::of(rank_plan.stage(), plan.layout)),
-                                                  draft.shape, plan.purpose == Purpose::train, *device_);
+          device_ == nullptr
+              ? problem.scratch_bytes(workers[rank], draft, rank_plan.stage())
+              : most_scratch_bytes(
+                    problem.share_of(Split::of(rank_plan.stage(), plan.layout, rank_plan.replica())),
+                    draft.shape, plan.purpose == Purpose::train, *device_);
     }
     TierBytes bytes = extent == Extent::state ? LinearFootprint::of_state(rank_plan)
                                               : estimate_footprint(rank_plan).total();
@@ -29,13 +48,14 @@ std::vector<TierBytes> Survey::footprints(const Problem& problem, const Choice& 
 
   // The first of a stage's ranks with the same shares and the same card has the most to do.
   std::vector<TierBytes> all(workers.size());
-  for (const Stage& stage : plan.layout.stages) {
-    std::map<std::tuple<int64_t, int64_t, int>, TierBytes> alike;
+  for (int number = 0; number < plan.layout.stage_count(); ++number) {
+    const Stage& stage = plan.layout.stages[number];
+    std::map<std::array<int64_t, 4>, TierBytes> alike;
     for (size_t place = 0; place < stage.ranks.size(); ++place) {
-      const int rank = stage.ranks[place];
-      const auto [entry, is_new] = alike.try_emplace({stage.batch_shares[place / stage.tensor],
-                                                      stage.state_shares[place % stage.state_shares.size()],
-                                                      workers[rank].card->threads});
+      const int rank = stage.ranks[place], replica = static_cast<int>(place) / stage.tensor;
+      const auto [entry, is_new] = alike.try_emplace(
+          {stage.batch_shares[replica], elements_of_experts(plan.models[number], stage, replica),
+           stage.state_shares[place % stage.state_shares.size()], workers[rank].card->threads});
       if (is_new) entry->second = of_rank(rank);
       all[rank] = entry->second;
     }

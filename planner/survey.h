@@ -16,11 +16,18 @@ class Survey {
   Survey(MemoryLimits free, Device& device, Ranks& ranks)
       : free_(std::move(free)), device_(&device), ranks_(&ranks) {}
 
+  // One by which a choice fits only if a layer's experts can stay on the device for a whole visit.
+  static Survey without_streaming() {
+    Survey survey;
+    survey.may_stream_ = false;
+    return survey;
+  }
+
   MemoryLimits limits(const Problem& problem, const Choice& choice) const {
     return free_ ? *free_ : problem.limits(choice);
   }
 
-  // Each rank's, with all that may go to disk there.
+  // Each rank's, with all that may go to disk there. Experts stream only if they do not fit otherwise.
   enum class Extent : uint8_t { state, programs, with_scratch };  // each takes longer to find
   std::vector<TierBytes> footprints(const Problem& problem, const Choice& choice, Extent extent) const;
 
@@ -35,6 +42,10 @@ class Survey {
   bool fits(const Problem& problem, const Choice& choice) const;
 
  private:
+  std::vector<TierBytes> footprints(const Problem& problem, const Choice& choice, Extent extent,
+                                    bool holds_experts) const;
+
+  bool may_stream_ = true;
   std::optional<MemoryLimits> free_;
   Device* device_ = nullptr;
   Ranks* ranks_ = nullptr;

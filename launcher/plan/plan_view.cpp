@@ -79,6 +79,14 @@ std::string stage_lines(const planner::Choice& choice, const std::vector<planner
   return lines;
 }
 
+std::string experts_line(const planner::Choice& choice, const planner::Problem& problem) {
+  if (problem.fewest_experts == 0) return "";
+  const int degree = choice.settings.expert;
+  return detail("experts",
+                (degree > 1 ? fmt::format("divided among {} replicas", degree) : "all on each replica") +
+                    ", and timed for a router that loads them evenly");
+}
+
 // The most that a rank of each kind of card holds.
 std::string memory_lines(const planner::Outcome& outcome, const planner::Problem& problem) {
   const std::vector<int> places = outcome.choice.workers_by_rank();
@@ -222,7 +230,8 @@ std::string findings_as_text(const planner::Findings& findings, const planner::P
   const std::string step =
       fmt::format("{} of {} tokens", count_of(problem.sequences, "sequence"), problem.sequence_length);
   text += "\nPlan 1\n" + detail("step", step) + stage_lines(best.choice, problem.workers) +
-          memory_lines(best, problem) + disk_line(best, problem) + time_line(best.prediction);
+          experts_line(best.choice, problem) + memory_lines(best, problem) + disk_line(best, problem) +
+          time_line(best.prediction);
   if (const int64_t written = best.prediction.written_bytes; written > 0) {
     const double daily = static_cast<double>(written) * kSecondsInDay / best.prediction.step_seconds;
     text += detail("disk wear", fmt::format("{} written in a step, and {:.3g} TB in a day",

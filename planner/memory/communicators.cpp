@@ -36,11 +36,17 @@ Communicators communicators_of(const Settings& settings, const Surroundings& aro
                           ? replicas
                           : std::clamp(settings.shard_group / around.tensor, 1, replicas);
   const bool is_split = around.tensor > 1;
+  const int degree = settings.expert;
+  const bool gathers_apart = settings.zero == 3 && (is_split || degree > 1);
   Communicators own = {.groups = 1};  // of the whole job
-  for (const bool has :
-       {around.stage_ranks > 1, is_split, sharers > 1 && sharers < around.stage_ranks,
-        sharers < replicas && (is_split || sharers > 1), is_split && sharers > 1 && settings.zero == 3})
+  for (const bool has : {around.stage_ranks > 1, is_split, sharers > 1 && sharers < around.stage_ranks,
+                         sharers < replicas && (is_split || sharers > 1), gathers_apart && sharers > 1})
     own.groups += has ? 1 : 0;
+  // To exchange tokens; to shard the experts, and to gather them; and to sum their copies, unless those lie
+  // as the others do.
+  for (const bool has :
+       {true, sharers > degree, gathers_apart && sharers > degree, sharers < degree && degree < replicas})
+    own.groups += has && degree > 1 ? 1 : 0;
   if (around.stage_ranks < around.node_ranks) own.near_peers = std::min({around.stages - 1, others, 2});
   return own;
 }

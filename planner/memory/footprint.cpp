@@ -130,8 +130,8 @@ Footprint rough_footprint_of(const RankPlan& rank_plan) {
   const Offload& offload = rank_plan.plan().offload;
   Plan coarse = rank_plan.plan();
   const int waves = coarse.layout.rotates() ? coarse.layout.stage_count() : 1;  // of the shortest step
-  coarse.offload.chunk_elements *= static_cast<int64_t>(
-      std::max(1.0, (true_size.once + waves * true_size.each_wave) / kActionsOfCoarseChunks));
+  const double moves = true_size.once + waves * (true_size.each_wave + true_size.streaming);
+  coarse.offload.chunk_elements *= static_cast<int64_t>(std::max(1.0, moves / kActionsOfCoarseChunks));
 
   const StepSize size = size_step(RankPlan(coarse, rank_plan.rank()));
   const std::optional<ShorterSteps> steps =

@@ -23,33 +23,40 @@ TierBytes activation_bytes(const RankPlan& rank_plan) {
 
 }  // namespace
 
-LinearFootprint::LinearFootprint(const RankPlan& leanest) {
+LinearFootprint::Basis::Basis(const RankPlan& leanest) {
   const Footprint built = rough_footprint_of(leanest);
-  listing_bytes_of_action_ =
+  listing_bytes_of_action =
       static_cast<double>(built.listing_bytes) / size_step(leanest).actions(leanest.plan());
   const TierBytes state = of_state(leanest), each = activation_bytes(leanest);
   for (const int tier : {kOnHost, kOnDisk}) {
     if (each[tier] > 0)
-      held_micro_batches_ =
+      held_micro_batches =
           static_cast<double>(built.arenas[tier] - state[tier]) / static_cast<double>(each[tier]);
   }
   const TierBytes homes = of_homes(leanest);
-  for (int tier = 0; tier < kTierCount; ++tier) rest_[tier] = built.arenas[tier] - homes[tier];
+  for (int tier = 0; tier < kTierCount; ++tier) rest[tier] = built.arenas[tier] - homes[tier];
 }
 
 TierBytes LinearFootprint::operator()(const RankPlan& rank_plan) const {
-  TierBytes bytes = of_homes(rank_plan);
-  for (int tier = 0; tier < kTierCount; ++tier) bytes[tier] += rest_[tier];
+  const bool holds = rank_plan.plan().offload.holds_experts;
+  std::optional<Basis>& basis = holds ? holding_ : streaming_;
+  if (!basis) {
+    Plan plan = leanest_;
+    plan.offload.holds_experts = holds;
+    basis.emplace(RankPlan(plan, rank_));
+  }
+  TierBytes bytes = basis->of_homes(rank_plan);
+  for (int tier = 0; tier < kTierCount; ++tier) bytes[tier] += basis->rest[tier];
   bytes[kOnHost] +=
-      static_cast<int64_t>(listing_bytes_of_action_ * size_step(rank_plan).actions(rank_plan.plan()));
+      static_cast<int64_t>(basis->listing_bytes_of_action * size_step(rank_plan).actions(rank_plan.plan()));
   return bytes;
 }
 
-TierBytes LinearFootprint::of_homes(const RankPlan& rank_plan) const {
+TierBytes LinearFootprint::Basis::of_homes(const RankPlan& rank_plan) const {
   TierBytes bytes = of_state(rank_plan);
   const TierBytes each = activation_bytes(rank_plan);
   for (int tier = 0; tier < kTierCount; ++tier)
-    bytes[tier] += static_cast<int64_t>(held_micro_batches_ * static_cast<double>(each[tier]));
+    bytes[tier] += static_cast<int64_t>(held_micro_batches * static_cast<double>(each[tier]));
   return bytes;
 }
 

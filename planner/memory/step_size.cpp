@@ -5,12 +5,14 @@
 #include <numeric>
 
 #include "core/tensor.h"
+#include "offload/fill_tiers.h"
 
 namespace strata::planner {
 namespace {
 
 // A unit's passes with a recomputation; a micro-batch's staging and loading; a group's gathers and reduction.
 constexpr double kCallsOfUnit = 4, kMovesOfBatch = 2, kCollectivesOfGroup = 3;
+constexpr double kCallsOfPiece = 3;  // for each further one
 
 // A schedule holds each micro-batch's times in each segment, and this many of those weigh as one action.
 constexpr double kTimesInAnAction = 32;
@@ -72,6 +74,7 @@ StepSize& StepSize::operator+=(const StepSize& other) {
   once += other.once;
   each_wave += other.each_wave;
   each_turn += other.each_turn;
+  streaming += other.streaming;
   return *this;
 }
 
@@ -84,6 +87,8 @@ StepSize size_step(const RankPlan& rank_plan) {
   const Plan& plan = rank_plan.plan();
   const Layout& layout = plan.layout;
   const Offload& offload = plan.offload;
+  const bool streams = !offload.holds_experts && offload::moves_experts(rank_plan);
+  const bool recomputes = std::ranges::count(plan.recompute, Recompute::full) > 0;
   StepSize size;
   for (int group = 0; group < plan.group_count(); ++group) {
     const Placement& placement = rank_plan.placement(group);
@@ -93,7 +98,12 @@ StepSize size_step(const RankPlan& rank_plan) {
     };
     // Weights come for both passes, and a gradient comes and goes.
     const double weights = moves_from(homes.weights), gradient = moves_from(homes.gradient);
-    size.each_wave += 2 * (weights * chunks(placement.weights) + gradient * chunks(placement.gradient));
+    const double moves = 2 * (weights * chunks(placement.weights) + gradient * chunks(placement.gradient));
+    if (streams && rank_plan.model().groups[group].spec.holds_experts()) {
+      size.streaming += moves + (recomputes ? weights * chunks(placement.weights) : 0);
+    } else {
+      size.each_wave += moves;
+    }
     if (placement.scatters_gradient || placement.gathers_weights) size.each_wave += kCollectivesOfGroup;
     if (!placement.updates()) continue;
     // The master weights and the optimizer's tensors come and go.
@@ -114,11 +124,14 @@ StepSize size_step(const RankPlan& rank_plan) {
     const double spilled = 2 * chunks(cost.output_bytes) +
                            (plan.recompute[unit] == Recompute::full ? 0 : chunks(cost.kept_bytes)) +
                            (plan.recompute[unit] == Recompute::none ? chunks(cost.cheap_bytes) : 0);
-    size.each_turn += kCallsOfUnit + 2 * moves_from(offload.activations_of(unit)) * spilled;
+    size.each_turn += kCallsOfUnit + kCallsOfPiece * (cost.pieces - 1) +
+                      2 * moves_from(offload.activations_of(unit)) * spilled;
   }
+  size.each_turn += size.streaming;
   if (layout.rotates()) {
     size.each_wave /= layout.stage_count();
     size.each_turn /= layout.stage_count();
+    size.streaming /= layout.stage_count();
   }
   const double segments = layout.segment_count();
   const double transfers = layout.stage_count() > 1 ? 4 * segments / layout.stage_count() : 0;

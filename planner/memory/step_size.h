@@ -16,6 +16,7 @@ struct StepSize {
   double once = 0;
   double each_wave = 0;
   double each_turn = 0;
+  double streaming = 0;  // those of each_turn that move the chunks of experts
 
   StepSize& operator+=(const StepSize& other);
 

@@ -28,7 +28,8 @@ void share_batch(Candidate& candidate, RoughCosts& costs) {
       for (size_t band = 0; band < bands.size(); ++band)
         stage.state_shares[band] = listed.state_shares[band * listed.tensor];
     }
-    if (is_listed || shape.is_even || bands.size() == 1) continue;
+    const bool works_in_step = settings.expert > 1 && !has_one_expert_group(settings, shape);
+    if (is_listed || shape.is_even || bands.size() == 1 || works_in_step) continue;
 
     std::vector<double> seconds;
     double speed = 0;

@@ -124,6 +124,7 @@ void add_with_other_settings(std::vector<Candidate>& found, const Candidate& can
   };
   for (int zero = 0; zero <= 3; ++zero) add(&Settings::zero, zero);
   for (const int group : shard_groups(shape)) add(&Settings::shard_group, group);
+  for (const int degree : expert_degrees(problem, shape)) add(&Settings::expert, degree);
   add(&Settings::sequence, !own.sequence);
   for (const Offloading offloading : offloadings_of(problem)) add(&Settings::offloading, offloading);
   for (const Order order : {Order::one_f_one_b, Order::interleaved, Order::zero_bubble, Order::layer_major})
@@ -177,7 +178,41 @@ void to_lowest_terms(std::vector<int64_t>& shares) {
   for (int64_t& share : shares) share /= std::max<int64_t>(divisor, 1);
 }
 
+// As divide_experts asks.
+bool can_divide_experts(const Candidate& candidate, const Given& given, const Shape& shape) {
+  const Settings& settings = candidate.settings;
+  for (const Shape::Stage& stage : shape.stages) {
+    const int sharers = settings.zero == 0 || settings.shard_group == 0
+                            ? stage.replicas()
+                            : std::clamp(settings.shard_group / stage.tensor, 1, stage.replicas());
+    if (sharers % settings.expert != 0 && settings.expert % sharers != 0) return false;
+  }
+  // The job's own keys get the engine's answer.
+  if (given.expert && !given.stages.empty()) return true;
+  return std::ranges::all_of(candidate.stages, [&](const Candidate::Stage& stage) {
+    const auto [least, most] = std::ranges::minmax(stage.batch_shares);
+    return least == most || (least > 0 && has_one_expert_group(settings, shape));
+  });
+}
+
 }  // namespace
+
+std::vector<int> expert_degrees(const Problem& problem, const Shape& shape) {
+  if (problem.given.expert) return {*problem.given.expert};
+  int replicas = 0;
+  for (const Shape::Stage& stage : shape.stages) replicas = std::gcd(replicas, stage.replicas());
+  // With more, some rank would have no expert.
+  const int most = problem.fewest_experts / most_of(shape, [](const auto& stage) { return stage.tensor; });
+  std::vector<int> degrees = {1};
+  for (int degree = 2; degree <= std::min(replicas, most); ++degree) {
+    if (replicas % degree == 0) degrees.push_back(degree);
+  }
+  return degrees;
+}
+
+bool has_one_expert_group(const Settings& settings, const Shape& shape) {
+  return shape.stages.size() == 1 && settings.expert == shape.stages.front().replicas();
+}
 
 Choice choice_of(const Candidate& candidate, const Shape& shape, const Given& given) {
   Choice choice = {given.stages, candidate.settings};
@@ -201,13 +236,13 @@ Choice choice_of(const Candidate& candidate, const Shape& shape, const Given& gi
   return choice;
 }
 
-std::vector<Settings> list_settings(const Problem& problem, const Shape& shape, Breadth breadth) {
+std::vector<Settings> list_settings(const Problem& problem, const Shape& shape, int expert, Breadth breadth) {
   const Given& given = problem.given;
   const bool glances = breadth == Breadth::glance;
   const int64_t sequences = sequences_of_replica(problem, shape);
   const bool has_replicas = most_of(shape, [](const auto& stage) { return stage.replicas(); }) > 1;
 
-  std::vector<Settings> all = {{.sequence = given.sequence.value_or(true)}};
+  std::vector<Settings> all = {{.expert = expert, .sequence = given.sequence.value_or(true)}};
   vary(all, &Settings::offloading, [&](const Settings& /*settings*/) {
     return glances ? std::vector{offloadings_of(problem).back()} : offloadings_of(problem);
   });
@@ -295,6 +330,8 @@ bool normalize(Candidate& candidate, const Problem& problem, const Shape& shape)
   if (settings.zero == 0 && !given.shard_group) settings.shard_group = 0;
   if (!given.sequence && most_of(shape, [](const auto& stage) { return stage.tensor; }) == 1)
     settings.sequence = true;
+
+  if (settings.expert > 1 && !can_divide_experts(candidate, given, shape)) return false;
 
   // Where the job leaves it open, nothing is asked for that has nothing to work on.
   const bool has_replicas = most_of(shape, [](const auto& stage) { return stage.replicas(); }) > 1;

@@ -31,8 +31,14 @@ enum class Breadth : uint8_t {
   all,
 };
 
-// The settings to try with a shape, which agree with the job's keys.
-std::vector<Settings> list_settings(const Problem& problem, const Shape& shape, Breadth breadth);
+// The degrees of expert parallelism that a shape can have, which agree with the job's key.
+std::vector<int> expert_degrees(const Problem& problem, const Shape& shape);
+
+// Whether replicas that divide the experts may have unequal batch shares, whatever those are.
+bool has_one_expert_group(const Settings& settings, const Shape& shape);
+
+// The settings to try with a shape and such a degree, which agree with the job's keys.
+std::vector<Settings> list_settings(const Problem& problem, const Shape& shape, int expert, Breadth breadth);
 
 // Those that differ in one setting, one block's stage or one share. A changed setting comes once with the
 // same stages, and once with none.

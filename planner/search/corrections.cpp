@@ -18,11 +18,12 @@ Corrections::Classes Corrections::classes_of(const Candidate& candidate, const S
   const auto order = static_cast<int>(settings.order), offloading = static_cast<int>(settings.offloading);
   const int zero = std::max(settings.zero, 1);
   const int segments = settings.order == Order::interleaved ? settings.virtual_stages : settings.wave;
-  return {
-      {{candidate.shape, order * 4 + offloading, zero * 4 + static_cast<int>(settings.recompute), segments,
-        settings.micro_batch, 0},
-       {candidate.shape, order, settings.offloading > Offloading::optimizer ? 1 : 0, zero > 1 ? 1 : 0, 0, 1},
-       {static_cast<int>(shape.kind), order, offloading, zero > 1 ? 1 : 0, 0, 2}}};
+  return {{{candidate.shape, order * 4 + offloading, zero * 4 + static_cast<int>(settings.recompute),
+            segments, settings.micro_batch, 0, settings.expert},
+           {candidate.shape, order, settings.offloading > Offloading::optimizer ? 1 : 0, zero > 1 ? 1 : 0, 0,
+            1, settings.expert},
+           {static_cast<int>(shape.kind), order, offloading, zero > 1 ? 1 : 0, 0, 2,
+            settings.expert > 1 ? 1 : 0}}};
 }
 
 void Corrections::note(const Classes& classes, double error) {

@@ -13,7 +13,7 @@ class Corrections {
  public:
   // Candidates are alike at three levels: in all but details, in their shape and order, and in their kind
   // of shape.
-  using Class = std::array<int64_t, 6>;
+  using Class = std::array<int64_t, 7>;
   using Classes = std::array<Class, 3>;
   static Classes classes_of(const Candidate& candidate, const Shape& shape);
 

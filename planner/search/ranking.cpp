@@ -40,7 +40,7 @@ std::vector<Outcome> first_of_each_kind(const std::vector<const Outcome*>& outco
   std::set<std::vector<int>> kinds;
   for (const Outcome* outcome : outcomes) {
     const Settings& settings = outcome->choice.settings;
-    std::vector<int> kind = {settings.order == Order::round_robin ? -1 : settings.zero};
+    std::vector<int> kind = {settings.order == Order::round_robin ? -1 : settings.zero, settings.expert};
     for (const Choice::Stage& stage : outcome->choice.stages)
       kind.insert(kind.end(), {static_cast<int>(stage.workers.size()), stage.tensor});
     if (found.size() < most && kinds.insert(kind).second) found.push_back(*outcome);

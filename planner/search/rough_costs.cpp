@@ -2,16 +2,30 @@
 
 #include <algorithm>
 
+#include "core/tensor.h"
+
 namespace strata::planner {
 namespace {
 
 enum End : uint8_t { kEmbedding, kBlock, kHead };
 
+// Expert-parallel replicas are neighbours.
+UnitPeers peers_of(const Shape::Band& band, int degree) {
+  UnitPeers peers = {.tensor = {band.tensor, {band.tensor.on_node, band.tensor.in_site}}};
+  if (degree == 1) return peers;
+  const int on_node = std::clamp(band.crowd.on_node / band.tensor.members, 1, degree),
+            in_site = std::clamp(band.crowd.in_site / band.tensor.members, 1, degree);
+  peers.expert = {{degree, on_node, in_site, static_cast<int>(divide_up(degree, on_node)),
+                   static_cast<int>(divide_up(degree, in_site))},
+                  band.crowd};
+  return peers;
+}
+
 }  // namespace
 
 Line RoughCosts::turn_seconds(const Shape::Band& band, int number, int count, const Settings& settings,
                               int64_t micro_batch) {
-  const UnitSeconds& all = seconds_of(band, settings.sequence, micro_batch);
+  const UnitSeconds& all = seconds_of(band, settings, micro_batch);
   const auto& units = all.by_recompute[static_cast<int>(settings.recompute)];
   // In zero-bubble order the weights' gradients come later, by themselves.
   const double saved = settings.order == Order::zero_bubble ? 0 : all.saved_by_weight_gradients;
@@ -19,16 +33,17 @@ Line RoughCosts::turn_seconds(const Shape::Band& band, int number, int count, co
           units[kBlock] - saved};
 }
 
-const RoughCosts::UnitSeconds& RoughCosts::seconds_of(const Shape::Band& band, bool sequence,
+const RoughCosts::UnitSeconds& RoughCosts::seconds_of(const Shape::Band& band, const Settings& settings,
                                                       int64_t micro_batch) {
   const Worker& worker = workers_[band.worker];
-  const auto [entry, is_new] = seconds_.try_emplace({worker.pool, band.tensor, sequence, micro_batch});
+  const UnitPeers peers = peers_of(band, settings.expert);
+  const auto [entry, is_new] =
+      seconds_.try_emplace({worker.pool, band.tensor, peers.expert.reach, peers.expert.crowd.on_node,
+                            settings.sequence, micro_batch});
   if (!is_new) return entry->second;
-  const Crowd crowd = {band.tensor.on_node, band.tensor.in_site};
   const auto saved_by = [&](const std::vector<Work>& kernels, const std::vector<Work>& calls) {
     double seconds = 0;
-    for (const Overlap& overlap :
-         overlaps_of(calls, kernels, band.tensor, crowd, worker, cluster_, problem_.dtype))
+    for (const Overlap& overlap : overlaps_of(calls, kernels, peers, worker, cluster_, problem_.dtype))
       seconds += overlap.hidden_seconds - overlap.contention_seconds;
     return seconds;
   };
@@ -39,36 +54,44 @@ const RoughCosts::UnitSeconds& RoughCosts::seconds_of(const Shape::Band& band, b
         seconds += kernel_seconds(work, *worker.card, problem_.dtype, cluster_.software);
         continue;
       }
-      const Traffic traffic =
-          traffic_of(work.kind, work.bytes, 1.0 / band.tensor.members, band.tensor, worker, cluster_);
+      const auto& [reach, crowd] = peers.along(work.axis);
+      const Traffic traffic = traffic_of(work.kind, work.bytes, 1.0 / reach.members, reach, worker, cluster_);
       seconds += link_seconds(traffic, crowd, worker, cluster_).total();
     }
     return seconds;
   };
-  const SizedModel& model = problem_.sized({band.tensor.members, sequence}, micro_batch);
-  for (int unit = 0, first_trained = model.cost.first_trained_unit(); unit < std::ssize(model.work); ++unit) {
-    const UnitWork& work = model.work[unit];
-    const End end = unit == 0 ? kEmbedding : unit + 1 == std::ssize(model.work) ? kHead : kBlock;
+  const ModelWork& model =
+      problem_.work({band.tensor.members, settings.sequence, settings.expert}, micro_batch);
+  struct Passes {
+    double forward, backward, saved;
+    std::array<double, 3> again;  // for each Recompute
+  };
+  std::vector<Passes> kinds;
+  kinds.reserve(model.kinds.size());
+  for (const UnitWork& work : model.kinds) {
+    kinds.push_back({total(work.forward),
+                     total(work.backward_input) + total(work.backward_weights),
+                     settings.expert > 1 ? 0 : saved_by(work.backward_weights, work.backward_input),
+                     {0, total(work.restore_cheap), total(work.recompute)}});
+  }
+  const int first_trained = problem_.whole_cost().first_trained_unit();
+  for (int unit = 0; unit < std::ssize(model.kind_of); ++unit) {
+    const Passes& passes = kinds[model.kind_of[unit]];
+    const End end = unit == 0 ? kEmbedding : unit + 1 == std::ssize(model.kind_of) ? kHead : kBlock;
     const bool goes_back = unit >= first_trained;
-    const double plain =
-        total(work.forward) + (goes_back ? total(work.backward_input) + total(work.backward_weights) : 0);
-    const auto add = [&](Recompute recompute, const std::vector<Work>& again) {
-      entry->second.by_recompute[static_cast<int>(recompute)][end] +=
-          end == kBlock ? (plain + (goes_back ? total(again) : 0)) / problem_.layers : plain;
-    };
-    if (end == kBlock && goes_back)
-      entry->second.saved_by_weight_gradients +=
-          saved_by(work.backward_weights, work.backward_input) / problem_.layers;
-    add(Recompute::none, {});
-    add(Recompute::selective, work.restore_cheap);
-    add(Recompute::full, work.recompute);
+    const double plain = passes.forward + (goes_back ? passes.backward : 0);
+    if (end == kBlock && goes_back) entry->second.saved_by_weight_gradients += passes.saved / problem_.layers;
+    for (size_t recompute = 0; recompute < passes.again.size(); ++recompute) {
+      entry->second.by_recompute[recompute][end] +=
+          end == kBlock ? (plain + (goes_back ? passes.again[recompute] : 0)) / problem_.layers : plain;
+    }
   }
   return entry->second;
 }
 
 const std::vector<StageLinks>& RoughCosts::links_of(int shape, const Settings& settings) {
   const int group = settings.zero == 0 ? 1 : settings.shard_group;
-  const auto [entry, is_new] = links_.try_emplace({shape, group});
+  const auto [entry, is_new] = links_.try_emplace({shape, group, settings.expert});
   const std::vector<Shape::Stage>& stages = shapes_[shape].stages;
   for (size_t number = 0; is_new && number < stages.size(); ++number) {
     const Shape::Stage& stage = stages[number];
@@ -98,6 +121,12 @@ const std::vector<StageLinks>& RoughCosts::links_of(int shape, const Settings& s
     const int sharers = group == 0 ? stage.replicas() : std::clamp(group / stage.tensor, 1, stage.replicas());
     StageLinks links = {
         collective_cost(sharers, 1), collective_cost(stage.replicas() / sharers, sharers), {}, sharers};
+    const int span = std::min(std::max(sharers, settings.expert), stage.replicas());
+    links.expert_sharer_count = std::max(span / settings.expert, 1);
+    if (problem_.fewest_experts > 0) {
+      links.expert_sharers = collective_cost(links.expert_sharer_count, settings.expert);
+      links.expert_copies = collective_cost(stage.replicas() / span, span);
+    }
     const Shape::Stage& next = stages[(number + 1) % stages.size()];
     for (const auto& [own, far] : {std::pair(stage.workers.front(), next.workers.front()),
                                    {stage.workers.back(), next.workers.back()}}) {

@@ -25,6 +25,8 @@ struct CollectiveCost {
 struct StageLinks {
   CollectiveCost sharers, copies, next;
   int sharer_count = 1;
+  CollectiveCost expert_sharers, expert_copies;
+  int expert_sharer_count = 1;
 };
 
 // Remembers its answers, so it is not for several threads at once.
@@ -51,14 +53,14 @@ class RoughCosts {
     double saved_by_weight_gradients = 0;  // of a block, if they run beside another's collectives
   };
 
-  const UnitSeconds& seconds_of(const Shape::Band& band, bool sequence, int64_t micro_batch);
+  const UnitSeconds& seconds_of(const Shape::Band& band, const Settings& settings, int64_t micro_batch);
 
   const Problem& problem_;
   const Cluster& cluster_;
   const std::vector<Worker>& workers_;
   const std::vector<Shape>& shapes_;
-  std::map<std::tuple<int, Reach, bool, int64_t>, UnitSeconds> seconds_;
-  std::map<std::pair<int, int>, std::vector<StageLinks>> links_;
+  std::map<std::tuple<int, Reach, Reach, int, bool, int64_t>, UnitSeconds> seconds_;
+  std::map<std::array<int, 3>, std::vector<StageLinks>> links_;
 };
 
 }  // namespace strata::planner

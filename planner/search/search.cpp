@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <map>
 #include <queue>
 #include <set>
@@ -32,6 +33,8 @@ constexpr double kMostActionsToCompare = 240e3;
 
 // How many shapes get all their settings estimated, and how many leads each of those offers.
 constexpr size_t kPromisingShapes = 80, kLeadsOfShape = 12;
+// Likewise, the degrees of expert parallelism of each. The others come as neighbours.
+constexpr size_t kPromisingDegrees = 2;
 
 // The neighbours of a result are estimated if it is this close to the best, and a lead is simulated if it may
 // come this close. Few cards have few plans, so there the last bounds both.
@@ -139,14 +142,35 @@ class Search {
     return Lead{std::move(candidate), *estimate, memory_ratios, estimate->penalized_seconds()};
   }
 
+  std::vector<Lead> estimate_all(int shape, int expert, Breadth breadth) {
+    std::vector<Lead> all;
+    for (const Settings& settings : list_settings(problem_, shapes_[shape], expert, breadth)) {
+      if (std::optional<Lead> lead = lead_of({shape, settings})) all.push_back(std::move(*lead));
+    }
+    return all;
+  }
+
+  std::vector<int> promising_degrees(int shape, Breadth breadth) {
+    std::vector<int> degrees = expert_degrees(problem_, shapes_[shape]);
+    if (breadth == Breadth::glance || has_few_cards_ || degrees.size() <= kPromisingDegrees) return degrees;
+    std::map<int, double> seconds;
+    for (const int degree : degrees) {
+      double& least = seconds[degree] = HUGE_VAL;
+      for (const Lead& lead : estimate_all(shape, degree, Breadth::glance))
+        least = std::min(least, lead.hoped_seconds);
+    }
+    std::ranges::stable_sort(degrees, {}, [&](int degree) { return seconds[degree]; });
+    degrees.resize(kPromisingDegrees);
+    return degrees;
+  }
+
   // The best of each class of the shape, best first.
   const std::vector<Lead>& leads_of(int shape, Breadth breadth) {
     const auto [entry, is_new] = first_leads_.try_emplace({shape, breadth});
     if (!is_new) return entry->second;
     std::vector<Lead> all;
-    for (const Settings& settings : list_settings(problem_, shapes_[shape], breadth)) {
-      if (std::optional<Lead> lead = lead_of({shape, settings})) all.push_back(std::move(*lead));
-    }
+    for (const int degree : promising_degrees(shape, breadth))
+      std::ranges::move(estimate_all(shape, degree, breadth), std::back_inserter(all));
     std::sort(all.rbegin(), all.rend());
     const bool takes_all = shapes_.size() == 1 || has_few_cards_;
     const size_t most = breadth == Breadth::glance ? 1 : kLeadsOfShape;

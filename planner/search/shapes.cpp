@@ -208,8 +208,9 @@ class Lister {
 
   // The job's degrees may not divide the cards, and then leave the last ones out.
   void add_with_given_replicas(std::span<const int> workers, int tensor) {
-    if (!given_.data && !given_.pipeline) return;
-    const size_t unit = size_t{1} * given_.data.value_or(1) * given_.pipeline.value_or(1) * tensor;
+    if (!given_.data && !given_.pipeline && given_.expert <= 1) return;
+    const size_t unit =
+        size_t{1} * given_.data.value_or(given_.expert.value_or(1)) * given_.pipeline.value_or(1) * tensor;
     if (workers.size() >= unit) add_even(workers.first(workers.size() / unit * unit), false);
   }
 
@@ -257,6 +258,7 @@ class Lister {
       return false;
     return std::ranges::all_of(shape.stages, [&](const Shape::Stage& stage) {
       return given_.data.value_or(stage.replicas()) == stage.replicas() &&
+             stage.replicas() % given_.expert.value_or(1) == 0 &&
              (stage.replicas() <= problem_.sequences || !shape.is_even);
     });
   }

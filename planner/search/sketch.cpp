@@ -54,6 +54,15 @@ Sketch::Sketch(RoughCosts& costs, const Candidate& candidate, std::span<const do
     stages_[number].memory_ratio = memory_ratios[number];
 }
 
+double Sketch::Stage::dense_elements(int layers) const {
+  const double leading = std::min<double>(leading_blocks, layers);
+  return end_elements + model->leading_elements * leading + model->block_elements * (layers - leading);
+}
+
+double Sketch::Stage::expert_elements(int layers) const {
+  return model->expert_elements * std::max(layers - leading_blocks, 0.0);
+}
+
 bool Sketch::shares_state_freely() const {
   return problem_.given.stages.empty() && !shape_.is_even && settings_.zero > 0 && settings_.shard_group == 0;
 }
@@ -64,8 +73,10 @@ std::vector<double> Sketch::room_for_state(int number) const {
   std::vector<double> left;
   left.reserve(stages_[number].bands.size());
   for (const Band& band : stages_[number].bands)
-    left.push_back(std::max(0.0, band.room / stage.memory_ratio - band.activations.at(layers) -
-                                     stage.whole.all() * stage.elements.at(layers)));
+    left.push_back(
+        std::max(0.0, band.room / stage.memory_ratio - band.activations.at(layers) -
+                          stage.dense.whole.all() * stage.dense_elements(layers) -
+                          stage.experts.whole.all() * band.experts * stage.expert_elements(layers)));
   return left;
 }
 
@@ -119,6 +130,16 @@ Line Sketch::activation_bytes(const SizedModel& model, int number, int64_t turns
               deferred * pending};
 }
 
+Sketch::Parameters Sketch::describe_parameters(double trained_part, int sharers) const {
+  Parameters own;
+  const int zero = sharers > 1 ? settings_.zero : 0;
+  (zero >= 3 ? own.sharded : own.whole).weights = static_cast<double>(size_of(problem_.dtype));
+  (zero >= 2 ? own.sharded : own.whole).gradients = trained_part * sizeof(float);
+  (zero >= 1 ? own.sharded : own.whole).optimizer =
+      trained_part * static_cast<double>(problem_.optimizer.bytes(problem_.dtype));
+  return own;
+}
+
 Sketch::Stage Sketch::describe_stage(int number) const {
   const Shape::Stage& arranged = shape_.stages[number];
   const SizedModel& sized =
@@ -127,16 +148,18 @@ Sketch::Stage Sketch::describe_stage(int number) const {
   const bool is_first = number == 0, is_last = number == count_ - 1;
   const double embedding = is_first ? elements_of(model, model.units.front()) : 0;
   const double head = is_last ? elements_of(model, model.units.back()) : 0;
-  Stage stage = {.elements = {model.tied_group >= 0 ? std::max(embedding, head) : embedding + head,
-                              sized.block_elements},
-                 .output_bytes = static_cast<double>(sized.mean_block.output_bytes)};
-
-  const int zero = links_[number].sharer_count > 1 ? settings_.zero : 0;
-  (zero >= 3 ? stage.sharded : stage.whole).weights = static_cast<double>(size_of(problem_.dtype));
-  (zero >= 2 ? stage.sharded : stage.whole).gradients = problem_.trained_part * sizeof(float);
-  (zero >= 1 ? stage.sharded : stage.whole).optimizer =
-      problem_.trained_part * static_cast<double>(problem_.optimizer.bytes(problem_.dtype));
-  stage.passing_elements = std::max(embedding, head) + 2 * stage.elements.each;
+  const bool has_segments = settings_.order == Order::interleaved || settings_.order == Order::layer_major;
+  const double leading_part = has_segments ? 1.0 / count_ : is_first ? 1 : 0;
+  Stage stage = {
+      .model = &sized,
+      .end_elements = model.tied_group >= 0 ? std::max(embedding, head) : embedding + head,
+      .leading_blocks = leading_part * sized.leading_blocks,
+      .dense = describe_parameters(problem_.trained_part, links_[number].sharer_count),
+      .experts = describe_parameters(problem_.trained_part_of_experts, links_[number].expert_sharer_count),
+      .output_bytes = static_cast<double>(sized.mean_block.output_bytes)};
+  stage.dense.passing_elements = std::max(embedding, head) + 2 * sized.block_elements;
+  // A layer's, and two pieces of its neighbours'.
+  stage.experts.passing_elements = sized.expert_elements * std::min(2.0, 1 + 2.0 / sized.mean_block.pieces);
   stage.saved_bytes = static_cast<double>(saved_bytes(sized.mean_block, settings_.recompute));
 
   const std::vector<int64_t>& shares = candidate_.stages[number].batch_shares;
@@ -161,9 +184,12 @@ Sketch::Stage Sketch::describe_stage(int number) const {
       band.spared_bytes[lighter] =
           activation_bytes(sized, number, band.turns, other.recompute).each - activations.each;
     }
-    band.activations = {
-        activations.fixed + (stage.sharded.weights + stage.sharded.gradients) * stage.passing_elements,
-        activations.each};
+    if (settings_.expert > 1)
+      band.experts =
+          static_cast<double>(shares[index] * arranged.replicas()) / static_cast<double>(all_shares);
+    band.activations = activations;
+    for (const Parameters* each : {&stage.dense, &stage.experts})
+      band.activations.fixed += (each->sharded.weights + each->sharded.gradients) * each->passing_elements;
     find_room(band, own, arranged);
   }
   return stage;
@@ -228,9 +254,13 @@ Spared Sketch::best_sparing(int number) const {
 
 Sketch::State Sketch::state_of(int number, size_t band, int layers, bool shares_are_set) const {
   const Stage& stage = stages_[number];
-  const double part = stage.sharded.all() > 0 ? state_part(number, band, shares_are_set) : 0;
+  const double part = stage.dense.sharded.all() > 0 ? state_part(number, band, shares_are_set) : 0;
+  const double part_of_experts = std::min(1.0, part * settings_.expert);
+  const double dense = stage.memory_ratio * stage.dense_elements(layers),
+               experts = stage.memory_ratio * stage.bands[band].experts * stage.expert_elements(layers);
   const auto bytes = [&](double State::*kind) {
-    return stage.memory_ratio * stage.elements.at(layers) * (stage.whole.*kind + part * stage.sharded.*kind);
+    return dense * (stage.dense.whole.*kind + part * stage.dense.sharded.*kind) +
+           experts * (stage.experts.whole.*kind + part_of_experts * stage.experts.sharded.*kind);
   };
   return {bytes(&State::weights), bytes(&State::gradients), bytes(&State::optimizer)};
 }
@@ -249,9 +279,16 @@ Sketch::Spill Sketch::spill_of(const Stage& stage, const Band& band, const State
   };
   spill.state.optimizer = take(tiers_.optimizer, state.optimizer, 0);
   spill.activations = take(tiers_.activations, band.activations.each * layers, 2 * stage.saved_bytes);
-  spill.state.gradients =
-      take(tiers_.gradients, state.gradients, stage.whole.gradients * stage.passing_elements);
-  spill.state.weights = take(tiers_.weights, state.weights, stage.whole.weights * stage.passing_elements);
+  const auto passing = [&](double State::*kind) {
+    const double part = spill.streams_experts ? 3.0 / (stage.model->mean_block.pieces + 2) : 1;
+    return stage.dense.whole.*kind * stage.dense.passing_elements +
+           part * stage.experts.whole.*kind * stage.experts.passing_elements;
+  };
+  spill.streams_experts = stage.model->mean_block.pieces > 1 &&
+                          band.activations.fixed + passing(&State::weights) + passing(&State::gradients) >
+                              kOffloadingFullness * band.room;
+  spill.state.gradients = take(tiers_.gradients, state.gradients, passing(&State::gradients));
+  spill.state.weights = take(tiers_.weights, state.weights, passing(&State::weights));
   spill.unplaced = std::max(excess, 0.0);
   if (band.worker->group->nvme.read_rate == 0)
     spill.unplaced += std::max(spill.state.all() + spill.activations - band.host_room, 0.0);
@@ -272,8 +309,11 @@ double Sketch::with_traffic(double compute, const Stage& stage, const Band& band
       settings_.order == Order::layer_major ? 1 + stage.output_bytes / stage.saved_bytes : 1;
   const double activations =
       turns > 0 ? flowing * spill.activations * turns / in_flight(number, band.turns) : 0;
-  const double down = activations + waves * spill.state.gradients;
-  const double up = down - spill.state.gradients + 2 * waves * spill.state.weights;
+  // Experts that stream come for each call, recomputation included.
+  const double visits = spill.streams_experts ? turns : waves,
+               passes = spill.streams_experts && settings_.recompute == Recompute::full ? 3 : 2;
+  const double down = activations + visits * spill.state.gradients;
+  const double up = down - spill.state.gradients + passes * visits * spill.state.weights;
   double moving = std::max(std::max(up, down) / link_rate, (up + down) / host_rate);
 
   const double updated = state.optimizer > 0 ? spill.state.optimizer / state.optimizer : 0;
@@ -315,7 +355,8 @@ Sketch::Load Sketch::load_of(int number, int layers, bool shares_are_set) const 
       if (spill.activations > 0) load.reach = Offloading::all;
       if (spill.state.all() + spill.activations > 0) {
         seconds = with_traffic(seconds, stage, band, state, spill, number);
-        load.actions += layers * (kActionsOfUpdate + (spill.activations > 0 ? 2 * kActionsOfWave : 0));
+        load.actions += layers * (kActionsOfUpdate * stage.model->mean_block.pieces +
+                                  (spill.activations > 0 ? 2 * kActionsOfWave : 0));
       }
       unplaced = spill.unplaced;
     }
@@ -333,17 +374,26 @@ Sketch::Load Sketch::load_of(int number, int layers, bool shares_are_set) const 
 double Sketch::exposed_seconds(int number, double compute, int64_t turns) const {
   const StageLinks& links = links_[number];
   const int layers = candidate_.stages[number].layers;
-  const double elements = stages_[number].elements.at(layers), units = layers + 1;
-  const double trained = problem_.trained_part * elements;
+  const Stage& stage = stages_[number];
+  const double units = layers + 1;
   const auto weight = static_cast<double>(size_of(problem_.dtype));
   const auto waves = static_cast<double>(divide_up(turns, settings_.wave));
   const double reductions = settings_.zero >= 2 ? waves : 1, gathers = settings_.zero >= 3 ? 2 * waves : 1;
-  const auto pass = [&](const CollectiveCost& members, double bytes) {
-    return bytes * members.per_byte + units * members.latency;
+  double reducing = 0, gathering = 0;
+  const auto add = [&](double elements, double trained_part, double groups, const CollectiveCost& sharers,
+                       const CollectiveCost& copies, int sharer_count) {
+    const auto pass = [&](const CollectiveCost& members, double bytes) {
+      return bytes * members.per_byte + groups * members.latency;
+    };
+    const double trained = trained_part * elements;
+    reducing += reductions * pass(sharers, 4 * trained) + 2 * pass(copies, 4 * trained / sharer_count);
+    gathering += gathers * pass(sharers, weight * (settings_.zero >= 3 ? elements : trained));
   };
-  const double copies = 2 * pass(links.copies, 4 * trained / links.sharer_count);
-  const double reducing = reductions * pass(links.sharers, 4 * trained) + copies;
-  const double gathering = gathers * pass(links.sharers, weight * (settings_.zero >= 3 ? elements : trained));
+  add(stage.dense_elements(layers), problem_.trained_part, units, links.sharers, links.copies,
+      links.sharer_count);
+  add(stage.expert_elements(layers), problem_.trained_part_of_experts,
+      layers * stage.model->mean_block.pieces, links.expert_sharers, links.expert_copies,
+      links.expert_sharer_count);
 
   const double backward = 2 * compute / 3 * reductions / waves,
                forward = compute / 3 * (settings_.zero >= 3 ? 1 : 1 / waves);
@@ -374,6 +424,7 @@ Estimate Sketch::estimate() const {
       speed += band.replicas /
                turn_seconds_of(shape_.stages[number].bands[index], number, settings_.micro_batch).at(layers);
       estimate.actions += std::min(static_cast<double>(band.turns + 2), 4.0 * count_ + 8) * (layers + 1) *
+                          stages_[number].model->mean_block.pieces *
                           (3 + (settings_.zero >= 2 ? 4.0 / settings_.wave : 0));
     }
     estimate.actions += load.actions;

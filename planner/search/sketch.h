@@ -71,16 +71,27 @@ class Sketch {
     double room = 0;
     double host_room = 0;  // for what it offloads
     int node_ranks = 1;    // which share the host's memory and its disk
+    double experts = 1;    // how many it has, over the mean of the replicas
+  };
+
+  // The experts, or all other parameters.
+  struct Parameters {
+    State whole, sharded;         // bytes for each element
+    double passing_elements = 0;  // of the groups that are on their way at once
   };
 
   struct Stage {
     std::vector<Band> bands;
-    Line elements;
-    State whole, sharded;         // for each element
-    double passing_elements = 0;  // of the groups that are on their way at once
+    const SizedModel* model = nullptr;
+    double end_elements = 0;    // of the embedding and the head
+    double leading_blocks = 0;  // those of the model's that it gets
+    Parameters dense, experts;
     double output_bytes = 0;
     double saved_bytes = 0;  // by a block, of one micro-batch
     double memory_ratio = 1;
+
+    double dense_elements(int layers) const;
+    double expert_elements(int layers) const;
   };
 
   // What a card cannot hold.
@@ -88,6 +99,7 @@ class Sketch {
     State state;
     double activations = 0;
     double unplaced = 0;  // since no offloading saves it
+    bool streams_experts = false;
   };
 
   Line turn_seconds_of(const Shape::Band& band, int number, int64_t micro_batch) const {
@@ -97,6 +109,7 @@ class Sketch {
   void count_micro_batches();
   double in_flight(int number, int64_t turns) const;
   Line activation_bytes(const SizedModel& model, int number, int64_t turns, Recompute recompute) const;
+  Parameters describe_parameters(double trained_part, int sharers) const;
   Stage describe_stage(int number) const;
   void find_room(Band& band, const Shape::Band& own, const Shape::Stage& stage) const;
   double state_part(int number, size_t band, bool is_set) const;

@@ -212,26 +212,27 @@ Demand ActionCosts::of_unit(int cohort, const Action& action, const Action* part
   Builder builder(*this, cohort);
   const Cohort& own = cohorts_.all[cohort];
   const auto calls_in = [&](const Action& each) -> const std::vector<Work>& {
-    return calls_of(scenario_.work(own.stage, scenario_.sequences_in(each.micro_batch))[each.unit], each);
+    return calls_of(scenario_.work(own.stage, own.replica, cohorts_.sizes[each.micro_batch]).of(each.unit),
+                    each);
   };
   const std::vector<Work>&calls = calls_in(action), &others = partner == nullptr ? calls : calls_in(*partner);
   const bool is_on_side = action.kind == ActionKind::backward_weights;
-  const std::vector<Overlap> overlaps =
-      overlaps_of(is_on_side ? others : calls, is_on_side ? calls : others,
-                  own.reach[static_cast<int>(ProcessGroup::tensor)], own.crowd(), builder.worker(), cluster_,
-                  scenario_.plan.dtype);
+  const UnitPeers peers = {{own.reach[static_cast<int>(ProcessGroup::tensor)], own.crowd()},
+                           {own.reach[static_cast<int>(ProcessGroup::expert)], own.crowd()}};
+  const std::vector<Overlap> overlaps = overlaps_of(is_on_side ? others : calls, is_on_side ? calls : others,
+                                                    peers, builder.worker(), cluster_, scenario_.plan.dtype);
   const auto overlap_at = [&](int number) {
     return number >= 0 && number < std::ssize(overlaps) ? overlaps[number] : Overlap();
   };
   int collectives = 0;
   for (const Work& work : calls) {
     if (work.is_collective()) {
-      const Reach& reach = own.reach[static_cast<int>(process_group_of(work.axis))];
+      const Reach& reach = peers.along(work.axis).reach;
       builder.collective(work.kind, work.bytes, 1.0 / reach.members, reach, overlap_at(collectives++));
     } else {
       const Overlap overlap = overlap_at(work.beside);
       builder.kernel(work,
-                     overlap.hidden_seconds > 0 ? 1 - overlap.hidden_seconds / overlap.kernel_seconds : 1);
+                     overlap.covered_seconds > 0 ? 1 - overlap.covered_seconds / overlap.kernel_seconds : 1);
     }
   }
   builder.demand.has_collectives = collectives > 0;
@@ -252,13 +253,15 @@ Demand ActionCosts::of_collective(int cohort, const Program& program, const Acti
   double least_shard = 1.0 / reach.members;
   if (action.kind == ActionKind::gather || action.kind == ActionKind::reduce_scatter) {
     const Stage& stage = scenario_.plan.layout.stages[own.stage];
+    const Places places = places_of(*action.process_group, stage, own.replica * stage.tensor);
     double all = 0, least = HUGE_VAL;
-    for (int sharer = 0; sharer < stage.shard_group; ++sharer) {
-      const auto share = static_cast<double>(stage.state_shares[sharer * stage.tensor]);
+    for (int sharer = 0; sharer < places.count; ++sharer) {
+      const auto share =
+          static_cast<double>(stage.state_shares[places.at(sharer) % (stage.shard_group * stage.tensor)]);
       all += share;
       least = std::min(least, share);
     }
-    least_shard = least / all;
+    if (all > 0) least_shard = least / all;
   }
   Builder builder(*this, cohort);
   builder.collective(kind, bytes, least_shard, reach);

@@ -12,17 +12,19 @@
 
 namespace strata::planner {
 
-// Ranks of one stage, on equal hardware, that have the same share of the state, are busy in the same turns,
-// and reach their process groups and their neighbours over the same kinds of links.
+// Ranks of one stage, on equal hardware, that have the same share of the state and of the experts, are busy
+// in the same turns, and reach their process groups and their neighbours over the same kinds of links.
 struct Cohort {
   std::vector<int> ranks;  // the first stands for all
   int stage = 0;
+  int replica = 0;             // of the first
   std::map<int, int> on_node;  // how many of them each node has
   int home = 0;                // a node that has the most
   std::array<Reach, kProcessGroupCount> reach;
 
   // The same for cohorts that have members in one process group, or are linked that way through others.
   std::array<int, kProcessGroupCount> circle = {};
+  int unit_circle = 0;  // likewise, for those that meet in the collectives of units
 
   Crowd crowd() const { return {on_node.at(home), static_cast<int>(ranks.size())}; }
 };
@@ -33,9 +35,18 @@ struct Cohorts {
 
   // By stage and micro-batch: how many its replica takes before it. Those of a cohort match by this number.
   std::vector<std::vector<int>> ordinals;
+
+  std::vector<MicroBatchSize> sizes;  // of each micro-batch
+
+  // By stage and micro-batch: a number that is the same for those that take the same time. Expert-parallel
+  // replicas work in step, so all of a turn have one number.
+  std::vector<std::vector<int64_t>> kinds;
 };
 
 enum class Merging : uint8_t { alike, none };
+
+// What tells replicas with unequal numbers of experts apart.
+int64_t elements_of_experts(const ModelCost& model, const Stage& stage, int replica);
 
 Cohorts find_cohorts(const Scenario& scenario, Merging merging);
 

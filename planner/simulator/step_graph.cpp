@@ -58,7 +58,8 @@ StepGraph::StepGraph(const Scenario& scenario, const Cluster& cluster, const Coh
     ranks_[cohort].issued_after.fill(Timeline::kNone);
     // Otherwise nearly all of NCCL's kernels are on one stream.
     const Layout& layout = scenario.plan.layout;
-    const bool is_split = layout.stages[cohorts.all[cohort].stage].tensor > 1;
+    const Stage& stage = layout.stages[cohorts.all[cohort].stage];
+    const bool is_split = stage.tensor > 1 || stage.expert > 1;
     ranks_[cohort].orders_launches = scenario.plan.overlaps && (is_split || layout.stage_count() > 1);
     if (scenario.plan.overlaps && is_split) ranks_[cohort].partners = find_partners(programs[cohort]);
   }
@@ -142,11 +143,11 @@ int StepGraph::task_for(int cohort, const Action& action, const Action* partner)
   const auto kind = static_cast<int64_t>(action.kind);
   Key key;
   if (action.runs_unit()) {
-    key = {-1, own.circle[static_cast<int>(ProcessGroup::tensor)], kind,
-           action.unit + int64_t{action.piece} * scenario_.plan.unit_count(),
-           scenario_.sequences_in(action.micro_batch)};
+    const std::vector<int64_t>& kinds = cohorts_.kinds[own.stage];
+    key = {-1, own.unit_circle, kind, action.unit + int64_t{action.piece} * scenario_.plan.unit_count(),
+           kinds[action.micro_batch]};
     if (partner != nullptr)
-      key[5] = scenario_.sequences_in(partner->micro_batch) * scenario_.plan.unit_count() + partner->unit;
+      key[5] = kinds[partner->micro_batch] * scenario_.plan.unit_count() + partner->unit;
   } else if (action.process_group) {
     key = {static_cast<int>(*action.process_group), own.circle[static_cast<int>(*action.process_group)], kind,
            action.group};
@@ -191,7 +192,7 @@ StepGraph::Span StepGraph::add_exchange(int cohort, const Action& action) {
     };
     int64_t bytes = program.bytes_of(binding);
     if (buffer.micro_batch >= 0)
-      bytes = bytes * scenario_.sequences_in(buffer.micro_batch) / scenario_.micro_batch;
+      bytes = bytes * cohorts_.sizes[buffer.micro_batch].own / scenario_.micro_batch;
 
     const auto [entry, is_new] =
         message_demands_.try_emplace({cohort, binding.peer, sends ? 1 : 0, bytes, std::ssize(action.bindings),
