@@ -11,11 +11,14 @@
 #include "engine/setup/summary.h"
 #include "engine/training_loop.h"
 #include "job/run_point.h"
+#include "planner/expert_order.h"
 
 namespace strata::engine {
 namespace {
 
 using checkpoint::Level;
+
+constexpr double kDealingGainToMention = 1.1;
 
 // An error loses its type on its way to the other ranks, so the one that meets it tells its kind.
 template <typename Work>
@@ -121,6 +124,7 @@ class Run {
       events_.add_start(done_.step, ranks_.size(), unix_seconds(ranks_.vitals().born),
                         {{"changes", changes}, {"cut_rows", data_->cut_rows()}});
       folder_->rewind(own_step());
+      if (!has_gone_back_) mention_uneven_experts();
       if (length_->skipped_data().size() != folder_->record().skipped_data.size())
         folder_->set_skipped_data(length_->skipped_data());
       write_file_atomically(job_.output / "memory.json", memory);
@@ -131,6 +135,18 @@ class Run {
     ranks_.vitals().on_failure([events = events_, claim = claim_](const Failure& failure) {
       if (claim.is_held()) events.add_failure(failure);
     });
+  }
+
+  void mention_uneven_experts() const {
+    const std::optional<planner::Dealing> dealing =
+        planner::deal_experts(folder_->routing().tokens, job_.parallel.expert_order, inputs_->model(),
+                              prepared_->plan().plan.layout);
+    if (!dealing || dealing->load_before <= kDealingGainToMention * dealing->load_after) return;
+    observer_.notice(
+        fmt::format("The busiest rank's experts have had {:.2f} times its share of the tokens, and another "
+                    "parallel.expert_order would make that {:.2f}. To go on with it, train the job that "
+                    "strata plan --out writes.",
+                    dealing->load_before, dealing->load_after));
   }
 
   std::optional<Ending> train_with(Engine& engine, std::optional<Saves>& saves) {
@@ -148,6 +164,7 @@ class Run {
       return std::nullopt;
     }
     if (folder_) folder_->claim().check();
+    if (folder_) folder_->write_routing();
     if (folder_ && is_finished) folder_->finish(halt.done.step);
     checkpoint::remove_host_levels(storage_, ranks_.group());
     requests.acknowledge();

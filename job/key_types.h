@@ -61,6 +61,9 @@ KeyType lora();
 // In stages_key.cpp. A fault inside a stage is an InputError that names the member.
 Format<std::vector<Job::Stage>> stage_list();
 
+// In expert_order_key.cpp. A list that is no permutation is an InputError that names it.
+Format<std::vector<std::vector<int32_t>>> expert_orders();
+
 // In checkpoint_keys.cpp.
 Format<Job::Interval> interval();
 Format<double> factor_or_off();

@@ -179,6 +179,9 @@ std::vector<JobKey> execution_keys() {
        "the most that fit and keep the ranks busy."},
       {"parallel.stages", plain(FIELD(parallel.stages), stage_list()),
        "Instead of data, tensor and pipeline: each stage by itself."},
+      {"parallel.expert_order", plain(FIELD(parallel.expert_order), expert_orders()),
+       "The order in which experts are dealt to ranks. strata plan --out writes one that evens a run's "
+       "loads."},
 
       {"offload.parameters", automatic(FIELD(offload.parameters), tiers),
        "Where the working weights are kept. For each of these four, auto fills the fastest tier first, layer "

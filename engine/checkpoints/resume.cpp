@@ -164,6 +164,10 @@ Json::Array Resume::mention_changes(const Identity& identity,
   for (const checkpoint::SavedSetting& now : settings) {
     const checkpoint::SavedSetting* before = saved.find_setting(now.key);
     if (before == nullptr || before->value == now.value) continue;
+    if (now.key == "parallel.expert_order") {  // which has thousands of numbers
+      reporter.fact("changed", now.key);
+      continue;
+    }
     reporter.fact("changed", fmt::format("{}: from {} to {}", now.key, before->value, now.value));
     changes.emplace_back(Json::Object{{"key", now.key}, {"from", before->value}, {"to", now.value}});
   }

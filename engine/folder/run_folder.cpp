@@ -30,6 +30,8 @@ constexpr const char* kTrace = "trace.json";
 constexpr const char* kPartialModel = "model.partial";
 constexpr const char* kReplacedSuffix = ".replaced";
 
+constexpr double kSecondsBetweenRoutings = 60;
+
 template <typename Fault = InputError>
 [[noreturn]] void refuse(
     const Job& job, std::string_view problem,
@@ -237,7 +239,7 @@ void RunFolder::rewind(int64_t step) {
     check_written(path_ / name, error);
     carry_over(replaced, path_ / name, record_.exported_files);
   }
-  if (step == 0) stale.push_back(path_ / kTrace);
+  if (step == 0) stale.insert(stale.end(), {path_ / kTrace, path_ / RoutingRecord::kName});
   for (const fs::path& path : stale) {
     std::error_code error;
     fs::remove_all(path, error);
@@ -247,6 +249,11 @@ void RunFolder::rewind(int64_t step) {
   last_evaluated_ = keep_lines(path_ / kEvaluations, step == 0 ? -1 : step);
   last_step_ = step;
   metrics_ = File::append_to(path_ / kMetricsFile);
+  try {
+    routing_ = RoutingRecord::read(path_);
+  } catch (const InputError&) {
+    routing_ = {};  // the next steps make a new one
+  }
 }
 
 fs::path RunFolder::scratch_path() const {
@@ -277,6 +284,16 @@ void RunFolder::append(const StepMetrics& metrics) {
     line.set(fmt::format("wait_{}_seconds", kWaitCauseNames[cause]), metrics.waits[cause]);
   last_step_ = metrics.step;
   metrics_->write(line.dump() + '\n');
+  routing_.add(metrics);
+  unwritten_seconds_ += metrics.step_seconds;
+  if (unwritten_seconds_ >= kSecondsBetweenRoutings) write_routing();
+}
+
+void RunFolder::write_routing() {
+  unwritten_seconds_ = 0;
+  if (routing_.layers.empty()) return;
+  claim().check();
+  routing_.write(path_);
 }
 
 void RunFolder::append(int64_t step, const Evaluation& evaluation) {

@@ -9,6 +9,7 @@
 #include "core/file.h"
 #include "core/reporter.h"
 #include "engine/folder/folder_lock.h"
+#include "engine/folder/routing_record.h"
 #include "engine/folder/run_record.h"
 #include "engine/observer.h"
 #include "job/job.h"
@@ -55,6 +56,10 @@ class RunFolder {
   void append(int64_t step, const Evaluation& evaluation);  // a line of eval.jsonl
   bool has_evaluated(int64_t step) const { return last_evaluated_ == step; }
 
+  // Once the folder is rewound. Appending a step updates it, and now and then writes it.
+  const RoutingRecord& routing() const { return routing_; }
+  void write_routing();
+
   // Makes the lines so far durable. Safe from any thread.
   void sync();
 
@@ -84,6 +89,8 @@ class RunFolder {
   std::optional<File> metrics_;
   std::optional<File> evaluations_;
   int64_t last_evaluated_ = -1;
+  RoutingRecord routing_;
+  double unwritten_seconds_ = 0;  // of the steps since that was written
 };
 
 }  // namespace strata::engine

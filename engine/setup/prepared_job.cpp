@@ -44,7 +44,8 @@ constexpr std::string_view kKeysOfStep[] = {"device", "data.sequence_length", "t
                                             "train.precision"};
 
 bool is_chosen(const job::JobKey& key) {
-  return key.section() == "parallel" || key.name == "train.micro_batch";
+  return (key.section() == "parallel" && key.name != "parallel.expert_order") ||
+         key.name == "train.micro_batch";
 }
 
 // Stages that the job lists get the layers that they had.

@@ -1,6 +1,7 @@
 #include "core/cpu/cpu_device.h"
 #include "core/ranks.h"
 #include "core/text.h"
+#include "engine/folder/routing_record.h"
 #include "engine/optimizers/optimizer.h"
 #include "engine/setup/agreement.h"
 #include "engine/setup/defaults.h"
@@ -59,6 +60,28 @@ Job with_usual_sizes(Job job, std::optional<engine::ModelInputs>& inputs,
   return job;
 }
 
+// Nothing unless the job's run has recorded its routing.
+std::optional<planner::Dealing> deal_by_routing(const planner::Choice& choice,
+                                                const planner::Problem& problem, Reporter& reporter) {
+  const Job& job = problem.job;
+  if (job.output.empty() || problem.fewest_experts == 0) return {};
+  constexpr std::string_view kOutcome = "The experts keep their order.";
+  engine::RoutingRecord record;
+  try {
+    record = engine::RoutingRecord::read(job.output);
+  } catch (const InputError& error) {
+    reporter.notice(fmt::format("{} {}", error.what(), kOutcome));
+  }
+  if (record.tokens.empty()) return {};
+  std::optional<planner::Dealing> dealing = planner::deal_experts(
+      record.tokens, job.parallel.expert_order, problem.model, problem.draft(choice).plan.layout);
+  if (!dealing) {
+    reporter.notice(fmt::format("{} is of a model with other experts. {}",
+                                quote((job.output / engine::RoutingRecord::kName).string()), kOutcome));
+  }
+  return dealing;
+}
+
 // Writes the files, and gives the text to print.
 std::string present(const planner::Findings& findings, const planner::Problem& problem, const Job& asked,
                     const Invocation& request, const engine::Environment& environment, Reporter& reporter) {
@@ -68,17 +91,20 @@ std::string present(const planner::Findings& findings, const planner::Problem& p
         planner::try_choice(best.choice, problem, {.threads = usable_cores(), .traces = true});
     write_output(kTraceFile, request.trace_file, traced.prediction.trace);
   }
+  const std::optional<planner::Dealing> dealing = deal_by_routing(best.choice, problem, reporter);
   std::string launch;
   if (!request.out_file.empty()) {
-    write_job(with_sizes_open(problem.job_for(best.choice), asked), request.out_file, reporter);
+    Job planned = with_sizes_open(problem.job_for(best.choice), asked);
+    if (dealing) planned.parallel.expert_order = dealing->order;
+    write_job(planned, request.out_file, reporter);
     // Only the program that brought a family can train it.
     launch = launch_line(best.choice, problem.workers, request.out_file,
                          environment.families.empty() ? "strata" : program_invocation_name);
   }
   if (!request.json)
-    return findings_as_text(findings, problem) +
+    return findings_as_text(findings, problem, dealing) +
            (launch.empty() ? "" : "\nStart it with\n  " + neutralize_line(launch) + "\n");
-  Json json = findings_as_json(findings, problem);
+  Json json = findings_as_json(findings, problem, dealing);
   if (!launch.empty()) json.set("launch", launch);
   return json.dump() + '\n';
 }

@@ -87,6 +87,13 @@ std::string experts_line(const planner::Choice& choice, const planner::Problem& 
                     ", and timed for a router that loads them evenly");
 }
 
+std::string dealing_line(const std::optional<planner::Dealing>& dealing) {
+  if (!dealing) return "";
+  return detail("expert load", fmt::format("by the run's routing, the busiest rank has {:.2f} times its "
+                                           "share, and {:.2f} in the order that --out writes",
+                                           dealing->load_before, dealing->load_after));
+}
+
 // The most that a rank of each kind of card holds.
 std::string memory_lines(const planner::Outcome& outcome, const planner::Problem& problem) {
   const std::vector<int> places = outcome.choice.workers_by_rank();
@@ -208,7 +215,8 @@ Json planned_keys(const Job& job) {
   return sections;
 }
 
-std::string findings_as_text(const planner::Findings& findings, const planner::Problem& problem) {
+std::string findings_as_text(const planner::Findings& findings, const planner::Problem& problem,
+                             const std::optional<planner::Dealing>& dealing) {
   std::string text = fmt::format("{:<9} {:>9} {:>9} {:>6} {:>7}  {:<15} {}\n", "Simulated", "s/step",
                                  "tokens/s", "util.", "memory", "bottleneck", "plan");
   for (size_t index = 0; index < findings.plans.size(); ++index)
@@ -230,8 +238,8 @@ std::string findings_as_text(const planner::Findings& findings, const planner::P
   const std::string step =
       fmt::format("{} of {} tokens", count_of(problem.sequences, "sequence"), problem.sequence_length);
   text += "\nPlan 1\n" + detail("step", step) + stage_lines(best.choice, problem.workers) +
-          experts_line(best.choice, problem) + memory_lines(best, problem) + disk_line(best, problem) +
-          time_line(best.prediction);
+          experts_line(best.choice, problem) + dealing_line(dealing) + memory_lines(best, problem) +
+          disk_line(best, problem) + time_line(best.prediction);
   if (const int64_t written = best.prediction.written_bytes; written > 0) {
     const double daily = static_cast<double>(written) * kSecondsInDay / best.prediction.step_seconds;
     text += detail("disk wear", fmt::format("{} written in a step, and {:.3g} TB in a day",
@@ -246,7 +254,8 @@ std::string findings_as_text(const planner::Findings& findings, const planner::P
   return text;
 }
 
-Json findings_as_json(const planner::Findings& findings, const planner::Problem& problem) {
+Json findings_as_json(const planner::Findings& findings, const planner::Problem& problem,
+                      const std::optional<planner::Dealing>& dealing) {
   const auto all = [&](const std::vector<planner::Outcome>& outcomes) {
     Json::Array plans;
     for (const planner::Outcome& outcome : outcomes) plans.push_back(to_json(outcome, problem));
@@ -255,12 +264,15 @@ Json findings_as_json(const planner::Findings& findings, const planner::Problem&
   const auto one = [&](const std::optional<planner::Outcome>& outcome) {
     return outcome ? to_json(*outcome, problem) : Json();
   };
-  return Json::Object{{"plans", all(findings.plans)},
-                      {"best_even", one(findings.best_even)},
-                      {"best_single_card", one(findings.best_single)},
-                      {"near_misses", all(findings.near_misses)},
-                      {"estimated", findings.estimated},
-                      {"simulated", findings.simulated}};
+  Json json = Json::Object{{"plans", all(findings.plans)},
+                           {"best_even", one(findings.best_even)},
+                           {"best_single_card", one(findings.best_single)},
+                           {"near_misses", all(findings.near_misses)},
+                           {"estimated", findings.estimated},
+                           {"simulated", findings.simulated}};
+  if (dealing)
+    json.set("expert_load", Json::Object{{"before", dealing->load_before}, {"after", dealing->load_after}});
+  return json;
 }
 
 }  // namespace strata::launcher

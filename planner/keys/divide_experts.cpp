@@ -49,6 +49,24 @@ void check_shares(const Job& job, const std::vector<Stage>& stages, int64_t degr
 
 }  // namespace
 
+void check_expert_order(const Job& job, const Model& model) {
+  const std::vector<std::vector<int32_t>>& orders = job.parallel.expert_order;
+  if (orders.empty()) return;
+  const std::string key = job.locate("parallel.expert_order");
+  constexpr std::string_view kWayOut = "Use auto, or the order that strata plan --out writes for this model.";
+  if (orders.size() != model.routers.size()) {
+    throw InputError("{} has {}, but the model has {} with experts. {}", key,
+                     count_of(std::ssize(orders), "list"), count_of(std::ssize(model.routers), "layer"),
+                     kWayOut);
+  }
+  for (size_t number = 0; number < orders.size(); ++number) {
+    const models::RouterLoads& router = model.routers[number];
+    if (std::ssize(orders[number]) == router.experts) continue;
+    throw InputError("{}[{}] names {}, but layer {} has {}. {}", key, number,
+                     count_of(std::ssize(orders[number]), "expert"), router.layer, router.experts, kWayOut);
+  }
+}
+
 void divide_experts(const Job& job, const Model& model, std::vector<Stage>& stages) {
   const int64_t degree = job.parallel.expert.value_or(1);
   if (degree == 1) return;

@@ -110,6 +110,7 @@ std::vector<Segment> make_segments(const Job& job, const Model& model, const Lay
 }  // namespace
 
 Layout make_layout(const Job& job, const Model& model, int ranks) {
+  check_expert_order(job, model);
   if (job.parallel.schedule == Order::round_robin)
     return round_robin_layout(job, static_cast<int>(model.units.size()), ranks);
   const int64_t zero = choose_zero(job);

@@ -24,6 +24,9 @@ std::vector<Stage> make_stages(const Job& job, const Model& model, int ranks, bo
 // Sets the stages' expert parallelism, from parallel.expert. Errors are as in make_layout.
 void divide_experts(const Job& job, const Model& model, std::vector<Stage>& stages);
 
+// Throws an InputError unless parallel.expert_order is empty, or has each expert of each layer.
+void check_expert_order(const Job& job, const Model& model);
+
 // A stage for each rank, and the model as one segment until plan_rotation cuts it. A key that asks for
 // something else is an InputError.
 Layout round_robin_layout(const Job& job, int units, int ranks);

@@ -33,6 +33,14 @@ inline Job job_with(std::string_view keys) {
   return job;
 }
 
+// The keys that give each of that model's blocks so many experts. More keys must follow.
+inline std::string small_mixture(int experts = 16) {
+  return fmt::format(
+      "model.config.model_type: qwen3_moe, model.config.head_dim: 128, model.config.num_experts: {}, "
+      "model.config.num_experts_per_tok: 2, model.config.moe_intermediate_size: 512, ",
+      experts);
+}
+
 struct Planning {
   Planning(std::string_view cluster_text, std::string_view keys)
       : job(job_with(keys)),
