@@ -139,18 +139,36 @@ class Ladder {
     if (may_split_) take_first(&Settings::order, {Order::zero_bubble, Order::one_f_one_b});
   }
 
-  // Traffic grows with the number of waves, so a long wave matters most.
-  // Only a much smaller micro-batch is too high a price for it.
+  // Experts that are held come twice in a wave, and those that stream three times for each micro-batch.
   void settle_for_streaming() {
+    if (problem_.fewest_experts == 0) {
+      settle_for_long_waves();
+      return;
+    }
+    Settings& settings = choice_.settings;
+    survey_ = Survey().without_streaming();
+    const bool may_hold = settle_for_long_waves();
+    const Settings holding = settings;
+    const auto moves_less = [&](int64_t size) {
+      return !may_hold || 2 * size > 3 * holding.micro_batch * holding.wave;
+    };
+    survey_ = Survey();
+    for (const int64_t size : micro_batches_) {
+      settings.micro_batch = size;
+      settings.wave = problem_.waves(choice_).back();
+      if (moves_less(size) && fits()) return take_first(&Settings::wave, problem_.waves(choice_));
+    }
+    settings = holding;
+  }
+
+  // Traffic grows with the number of waves, so a long wave matters most.
+  // Only a much smaller micro-batch is too high a price for it. Says whether any fits.
+  bool settle_for_long_waves() {
     Settings& settings = choice_.settings;
     settings.recompute = recomputations_.back();
     settings.micro_batch = micro_batches_.back();
     settings.wave = problem_.waves(choice_).back();
-    if (problem_.fewest_experts > 0) survey_ = Survey::without_streaming();
-    if (!fits()) {
-      if (problem_.fewest_experts > 0) settle_for_streaming_experts();
-      return;
-    }
+    if (!fits()) return false;
 
     std::vector<Settings> fitting;
     for (const int64_t size : micro_batches_) {
@@ -164,14 +182,7 @@ class Ladder {
     }
     settings =
         std::ranges::max(fitting, {}, [](const Settings& each) { return each.micro_batch * each.wave; });
-  }
-
-  // They travel for each micro-batch, so its size matters most.
-  void settle_for_streaming_experts() {
-    survey_ = Survey();
-    if (!fits()) return;
-    take_first(&Settings::micro_batch, micro_batches_);
-    take_first(&Settings::wave, problem_.waves(choice_));
+    return true;
   }
 
   const Problem& problem_;
@@ -182,6 +193,19 @@ class Ladder {
   std::vector<int64_t> micro_batches_;  // each list has the fastest first
   std::vector<Recompute> recomputations_;
 };
+
+// To stream experts costs more than any recomputation or other offloading.
+std::optional<Choice> first_that_fits(const Problem& problem, const std::vector<Choice>& choices,
+                                      const Survey& survey) {
+  std::vector<Survey> surveys = {survey};
+  if (problem.fewest_experts > 0) surveys.insert(surveys.begin(), survey.without_streaming());
+  for (const Survey& each : surveys) {
+    for (const Choice& choice : choices) {
+      if (each.fits(problem, choice)) return choice;
+    }
+  }
+  return {};
+}
 
 Choice plain_layout(const Problem& problem) {
   const bool takes_all = problem.uses_all_cards || !problem.given.has_layout();
@@ -218,9 +242,9 @@ Choice first_fit(const Problem& problem, const Choice& start) {
     }
     choice = Ladder(problem, plain_of(start, problem), level).settle();
     choice.settings.offloading = std::min(level, Offloading::state);
-    for (const Choice& each : concessions(problem, choice)) {
-      if (each.settings.offloading <= level && Survey().fits(problem, each)) return each;
-    }
+    std::vector<Choice> choices = concessions(problem, choice);
+    std::erase_if(choices, [&](const Choice& each) { return each.settings.offloading > level; });
+    if (std::optional<Choice> found = first_that_fits(problem, choices, Survey())) return *found;
   }
   choice.settings.offloading = Offloading::none;
   return choice;
@@ -259,10 +283,7 @@ std::vector<Choice> concessions(const Problem& problem, const Choice& choice) {
 }
 
 std::optional<Choice> give_way(const Problem& problem, const Choice& choice, const Survey& survey) {
-  for (const Choice& each : concessions(problem, choice)) {
-    if (survey.fits(problem, each)) return each;
-  }
-  return {};
+  return first_that_fits(problem, concessions(problem, choice), survey);
 }
 
 }  // namespace strata::planner

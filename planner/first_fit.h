@@ -24,7 +24,7 @@ Choice first_fit(const Problem& problem, const Choice& start);
 // all give the same bits.
 std::vector<Choice> concessions(const Problem& problem, const Choice& choice);
 
-// The first of those that fits.
+// The first of those that fits, and if possible one whose experts need not stream.
 std::optional<Choice> give_way(const Problem& problem, const Choice& choice, const Survey& survey);
 
 }  // namespace strata::planner

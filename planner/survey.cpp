@@ -7,17 +7,27 @@
 #include "planner/simulator/cohorts.h"
 
 namespace strata::planner {
+namespace {
+
+// Filling the tiers leaves about this part of the device spare, before it lets experts stay.
+constexpr int64_t kSparePart = 48;
+
+}  // namespace
 
 std::vector<TierBytes> Survey::footprints(const Problem& problem, const Choice& choice, Extent extent) const {
   const offload::TierWishes tiers = problem.tiers_for(choice.settings);
   if (problem.fewest_experts > 0 && extent != Extent::state &&
       (tiers.weights != Tier::device || tiers.gradients != Tier::device)) {
     std::vector<TierBytes> held = footprints(problem, choice, extent, /*holds_experts=*/true);
+    if (!may_stream_) {
+      for (TierBytes& bytes : held) bytes[kOnDevice] += bytes[kOnDevice] / kSparePart;
+      return held;
+    }
     const auto lacks_memory = [](const Usage& usage) {
       return usage.is_short_of(Tier::device) ||
              (usage.limits.shares_host_memory && usage.is_short_of(Tier::host));
     };
-    if (!may_stream_ || std::ranges::none_of(limits(problem, choice).usages(held), lacks_memory)) return held;
+    if (std::ranges::none_of(limits(problem, choice).usages(held), lacks_memory)) return held;
   }
   return footprints(problem, choice, extent, /*holds_experts=*/false);
 }

@@ -16,9 +16,9 @@ class Survey {
   Survey(MemoryLimits free, Device& device, Ranks& ranks)
       : free_(std::move(free)), device_(&device), ranks_(&ranks) {}
 
-  // One by which a choice fits only if a layer's experts can stay on the device for a whole visit.
-  static Survey without_streaming() {
-    Survey survey;
+  // The same, but a choice fits only if a layer's experts can stay on the device for a whole visit.
+  Survey without_streaming() const {
+    Survey survey = *this;
     survey.may_stream_ = false;
     return survey;
   }

@@ -78,8 +78,9 @@ class ActionCosts::Builder {
     use_cores(card_.threads * seconds);
   }
 
-  void traffic(const Traffic& traffic, Way way, double least_seconds = 0, const Overlap& overlap = {}) {
-    const LinkSeconds seconds = link_seconds(traffic, cohort_.crowd(), worker_, costs_.cluster_);
+  void traffic(const Traffic& traffic, Way way, const Crowd& crowd, double least_seconds = 0,
+               const Overlap& overlap = {}) {
+    const LinkSeconds seconds = link_seconds(traffic, crowd, worker_, costs_.cluster_);
     const bool is_remote = std::max(seconds.network, seconds.uplink) > seconds.link;
     take(is_remote ? Spent::network : Spent::links,
          std::max(seconds.total(), least_seconds) - overlap.hidden_seconds);
@@ -90,8 +91,9 @@ class ActionCosts::Builder {
       if (way == (inward != 0 ? Way::out : Way::in)) continue;
       use_card(kLink + inward, seconds.link);
       use_card(kPcie + inward, seconds.pcie);
-      use_nodes(kNetwork + inward, seconds.network / cohort_.crowd().on_node);
-      use(costs_.site_resources_.at(worker_.site) + inward, seconds.uplink);
+      use_nodes(kNetwork + inward, seconds.network / crowd.on_node);
+      use(costs_.site_resources_.at(worker_.site) + inward,
+          seconds.uplink * (static_cast<double>(cohort_.crowd().in_site) / crowd.in_site));
     }
     // A CPU's rate is that of sending and receiving at once.
     const double part = way == Way::both ? 1 : 0.5;
@@ -101,9 +103,10 @@ class ActionCosts::Builder {
     if (!card_.is_cpu()) use_card(kCompute, part * compute_seconds_of(traffic, card_));
   }
 
-  void collective(Work::Kind kind, double bytes, double least_shard, const Reach& reach,
+  void collective(Work::Kind kind, double bytes, double least_shard, const UnitPeers::Group& group,
                   const Overlap& overlap = {}) {
-    traffic(traffic_of(kind, bytes, least_shard, reach, worker_, costs_.cluster_), Way::both, 0, overlap);
+    traffic(traffic_of(kind, bytes, least_shard, group.reach, worker_, costs_.cluster_), Way::both,
+            group.crowd, 0, overlap);
   }
 
   void copy(const Touched& on_device) {
@@ -218,7 +221,7 @@ Demand ActionCosts::of_unit(int cohort, const Action& action, const Action* part
   const std::vector<Work>&calls = calls_in(action), &others = partner == nullptr ? calls : calls_in(*partner);
   const bool is_on_side = action.kind == ActionKind::backward_weights;
   const UnitPeers peers = {{own.reach[static_cast<int>(ProcessGroup::tensor)], own.crowd()},
-                           {own.reach[static_cast<int>(ProcessGroup::expert)], own.crowd()}};
+                           {own.reach[static_cast<int>(ProcessGroup::expert)], own.stage_crowd}};
   const std::vector<Overlap> overlaps = overlaps_of(is_on_side ? others : calls, is_on_side ? calls : others,
                                                     peers, builder.worker(), cluster_, scenario_.plan.dtype);
   const auto overlap_at = [&](int number) {
@@ -227,8 +230,8 @@ Demand ActionCosts::of_unit(int cohort, const Action& action, const Action* part
   int collectives = 0;
   for (const Work& work : calls) {
     if (work.is_collective()) {
-      const Reach& reach = peers.along(work.axis).reach;
-      builder.collective(work.kind, work.bytes, 1.0 / reach.members, reach, overlap_at(collectives++));
+      const UnitPeers::Group& group = peers.along(work.axis);
+      builder.collective(work.kind, work.bytes, 1.0 / group.reach.members, group, overlap_at(collectives++));
     } else {
       const Overlap overlap = overlap_at(work.beside);
       builder.kernel(work,
@@ -264,7 +267,7 @@ Demand ActionCosts::of_collective(int cohort, const Program& program, const Acti
     if (all > 0) least_shard = least / all;
   }
   Builder builder(*this, cohort);
-  builder.collective(kind, bytes, least_shard, reach);
+  builder.collective(kind, bytes, least_shard, {reach, own.crowd()});
   builder.hold_compute(1);
   return builder.demand;
 }
@@ -280,7 +283,8 @@ Demand ActionCosts::of_message(int cohort, double bytes, bool is_activation, int
   const Crowd far_crowd = cohorts_.all[cohorts_.of_rank[peer]].crowd();
   const double far_seconds =
       link_seconds(traffic_of(bytes, far, own, cluster_), far_crowd, far, cluster_).total();
-  builder.traffic(traffic_of(bytes, own, far, cluster_), sends ? Way::out : Way::in, far_seconds);
+  builder.traffic(traffic_of(bytes, own, far, cluster_), sends ? Way::out : Way::in,
+                  cohorts_.all[cohort].crowd(), far_seconds);
   builder.hold_compute(1.0 / static_cast<double>(messages));
   return builder.demand;
 }

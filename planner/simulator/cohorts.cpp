@@ -119,7 +119,7 @@ void join_circles(Cohorts& cohorts, const std::array<ProcessGroups, kProcessGrou
   std::ranges::copy(process_groups[static_cast<int>(ProcessGroup::expert)], std::back_inserter(of_units));
   const std::vector<int> circles = circles_of(cohorts, of_units);
   for (size_t cohort = 0; cohort < circles.size(); ++cohort)
-    cohorts.all[cohort].unit_circle = circles[cohort];
+    cohorts.all[cohort].expert_circle = circles[cohort];
 }
 
 }  // namespace
@@ -178,6 +178,12 @@ Cohorts find_cohorts(const Scenario& scenario, Merging merging) {
 
   for (Cohort& cohort : cohorts.all)
     cohort.home = std::ranges::max_element(cohort.on_node, {}, &std::pair<const int, int>::second)->first;
+  for (Cohort& cohort : cohorts.all) {
+    const auto at_home = [&](int rank) { return scenario.workers[rank].node == cohort.home; };
+    const Reach& reach =
+        reaches[*std::ranges::find_if(cohort.ranks, at_home)][static_cast<int>(ProcessGroup::stage)];
+    cohort.stage_crowd = {reach.on_node, reach.in_site};
+  }
   join_circles(cohorts, process_groups);
   for (Cohort& cohort : cohorts.all) {
     using enum ProcessGroup;

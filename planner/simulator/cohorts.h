@@ -20,11 +20,12 @@ struct Cohort {
   int replica = 0;             // of the first
   std::map<int, int> on_node;  // how many of them each node has
   int home = 0;                // a node that has the most
+  Crowd stage_crowd;  // all ranks of its stage around that node, which exchange tokens at the same time
   std::array<Reach, kProcessGroupCount> reach;
 
   // The same for cohorts that have members in one process group, or are linked that way through others.
   std::array<int, kProcessGroupCount> circle = {};
-  int unit_circle = 0;  // likewise, for those that meet in the collectives of units
+  int expert_circle = 0;  // likewise, for those that meet in a call that exchanges tokens
 
   Crowd crowd() const { return {on_node.at(home), static_cast<int>(ranks.size())}; }
 };

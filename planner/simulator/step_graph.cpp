@@ -144,8 +144,11 @@ int StepGraph::task_for(int cohort, const Action& action, const Action* partner)
   Key key;
   if (action.runs_unit()) {
     const std::vector<int64_t>& kinds = cohorts_.kinds[own.stage];
-    key = {-1, own.unit_circle, kind, action.unit + int64_t{action.piece} * scenario_.plan.unit_count(),
-           kinds[action.micro_batch]};
+    const UnitCost& unit = scenario_.plan.models[own.stage].units[action.unit];
+    const bool exchanges = unit.routes && action.kind != ActionKind::backward_weights &&
+                           (action.piece == 0 || action.piece == unit.pieces - 1);
+    key = {-1, exchanges ? own.expert_circle : own.circle[static_cast<int>(ProcessGroup::tensor)], kind,
+           action.unit + int64_t{action.piece} * scenario_.plan.unit_count(), kinds[action.micro_batch]};
     if (partner != nullptr)
       key[5] = kinds[partner->micro_batch] * scenario_.plan.unit_count() + partner->unit;
   } else if (action.process_group) {

@@ -110,6 +110,44 @@ TEST_F(Planner, PlanAndTrainChooseTheSamePlan) {
   }
 }
 
+// The text has few different tokens, so the router loads the experts unevenly.
+TEST_F(Planner, DealsTheExpertsByARunsRoutingAndTheRunGoesOn) {
+  const std::string job =
+                        "job.yaml model.config.model_type=qwen3_moe model.config.num_key_value_heads=2 "
+                        "model.config.num_experts=8 "
+                        "model.config.num_experts_per_tok=2 model.config.moe_intermediate_size=8 "
+                        "model.config.num_hidden_layers=2 "
+                        "parallel.expert=2 ",
+                    two = "mpirun --bind-to none -np 2 strata ";
+  ASSERT_TRUE(exits(shell(two + "train " + job + "output=whole"), 0));
+  ASSERT_TRUE(exits(shell(two + "train " + job + "train.stop_after=1"), 75));
+  EXPECT_TRUE(mentions(contents("run/routing.json"), {"\"format\":1", "\"step\":1", "\"layer\":1"}));
+
+  const std::string layer = R"("tokens": [40, 30, 20, 10, 0, 0, 0, 0]})";
+  folder.write(
+      "run/routing.json",
+      fmt::format(
+          R"({{"format": 1, "step": 1, "steps": 100, "layers": [{{"layer": 0, {0}, {{"layer": 1, {0}]}})",
+          layer));
+  EXPECT_TRUE(
+      exits(shell(two + "train " + job + "train.stop_after=2"), 75, {"2.00 times", "parallel.expert_order"}));
+
+  const Outcome planned = shell(two + "plan " + job + "--json --out planned.yaml");
+  ASSERT_TRUE(exits(planned, 0));
+  const Json load = *Json::parse(planned.out, "plan").find("expert_load");
+  EXPECT_GT(*load.find("before")->real(), 1.95);
+  EXPECT_LT(*load.find("after")->real(), 1.05);
+
+  const Outcome resumed = shell(two + "train planned.yaml");
+  ASSERT_TRUE(exits(resumed, 0));
+  EXPECT_EQ(resumed.err.find("times its share"), std::string::npos);
+  EXPECT_EQ(read_job(at("run/job.yaml")).parallel.expert_order.size(), 2U);
+  EXPECT_NEAR(column("run/metrics.jsonl", "loss").at(3), column("whole/metrics.jsonl", "loss").at(3), 1e-5);
+
+  folder.write("run/routing.json", "{");
+  EXPECT_TRUE(exits(shell(two + "plan " + job), 0, {"routing.json", "keep their order"}));
+}
+
 // A profile's figures depend on the machine, so the test puts its own into the stored one.
 TEST_F(Planner, TrainsByTheStoredProfileAndKeepsThatPlan) {
   std::string rows;

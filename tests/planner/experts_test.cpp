@@ -86,11 +86,11 @@ TEST(ExpertCosts, MakeReplicasWaitForEachOtherUnlessTheirSharesFollowTheirSpeed)
         "train.micro_batch: {}, offload.recompute: none, parallel: {{zero: 0, expert: 2, stages: [{{ranks: "
         "[0, 1], batch_shares: {}}}]}}",
         micro_batch, shares);
-    return Planning(ideal_cards({3, 1}), small_mixture() + keys).given().prediction.step_seconds;
+    return Planning(ideal_cards({3, 1}), small_mixture(64) + keys).given().prediction.step_seconds;
   };
-  // In each of four chunks, an expert has 128 rows.
-  EXPECT_NEAR(seconds(4, "[1, 1]") / seconds_of_mixture(1.5), 1.0 / 2, 0.005);
-  EXPECT_NEAR(seconds(6, "[3, 1]") / seconds_of_mixture(1.5), 1.0 / 4, 0.005);
+  // In each of four chunks, an expert has 32 rows, which take a tile of 128.
+  EXPECT_NEAR(seconds(4, "[1, 1]") / seconds_of_mixture(4), 1.0 / 2, 0.005);
+  EXPECT_NEAR(seconds(6, "[3, 1]") / seconds_of_mixture(4), 1.0 / 4, 0.005);
 }
 
 TEST(ExpertCosts, AreTheSameForOneRankOfACohortAsForAll) {
@@ -100,8 +100,8 @@ TEST(ExpertCosts, AreTheSameForOneRankOfACohortAsForAll) {
   for (const char* keys : {"data: 16, tensor: 1, pipeline: 1, zero: 3, expert: 4",
                            "data: 8, tensor: 2, pipeline: 1, zero: 1, shard_group: 4, expert: 8",
                            "data: 4, tensor: 2, pipeline: 2, zero: 0, schedule: interleaved, expert: 2",
-                           "zero: 1, expert: 2, stages: [{ranks: [0, 8, 1, 9, 2, 10, 3, 11], batch_shares: "
-                           "[3, 1, 3, 1, 3, 1, 3, 1]}]"}) {
+                           "zero: 1, expert: 2, stages: [{ranks: [0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, "
+                           "14, 7, 15], batch_shares: [2, 1, 2, 1, 2, 1, 2, 1, 2, 1, 2, 1, 2, 1, 2, 1]}]"}) {
     const Planning planning(
         kMixed, small_mixture() +
                     fmt::format("train.global_batch: 48, train.micro_batch: 3, parallel: {{{}}}", keys));
@@ -149,7 +149,7 @@ constexpr std::string_view kStateOnHost =
 
 TEST(StreamedExperts, AreSizedAsTheyAreBuilt) {
   const Planning planning("nodes: [{gpu: L4}]", small_mixture(64) + std::string(kStateOnHost) +
-                                                    "train.micro_batch: 1, parallel.wave: 16");
+                                                    "train.micro_batch: 1, parallel.wave: 4");
   const Choice choice = usual_choice(planning.problem);
   Plan plan = planning.problem.draft(choice).plan;
   plan.offload = offload::leanest_offload(plan, 0, planning.problem.tiers_for(choice.settings));
@@ -168,7 +168,7 @@ TEST(StreamedExperts, AreSizedAsTheyAreBuilt) {
 }
 
 // A layer's experts and their gradients take 576 MiB.
-TEST(StreamedExperts, AreTheLastResortAndThenGetTheLargestMicroBatch) {
+TEST(StreamedExperts, AreTheLastResortAndThenGetALargeMicroBatch) {
   const auto settle = [](int mebibytes) {
     const Planning planning("nodes: [{gpu: L4}]", small_mixture(64) + std::string(kStateOnHost) +
                                                       fmt::format("memory.device: {}MiB", mebibytes));
@@ -179,14 +179,15 @@ TEST(StreamedExperts, AreTheLastResortAndThenGetTheLargestMicroBatch) {
     return std::pair(scenario.plan.offload.holds_experts, choice.settings.micro_batch);
   };
   EXPECT_TRUE(settle(1400).first);
-  const auto [holds, micro_batch] = settle(800);
+  const auto [holds, micro_batch] = settle(400);
   EXPECT_FALSE(holds);
-  EXPECT_GE(micro_batch, 4);
+  EXPECT_GE(micro_batch, 2);
 }
 
 TEST(ExpertSearch, FindsADegreeAsGoodAsAnyThatIsGivenAndWritesIt) {
   const std::string keys =
-      small_mixture(64) + "train.global_batch: 64, parallel.tensor: 1, parallel.pipeline: 1";
+      small_mixture(64) +
+      "train.global_batch: 64, parallel.data: 8, parallel.tensor: 1, parallel.pipeline: 1";
   constexpr std::string_view kCards = "nodes: [{gpu: A100-40GB, gpus: 4, count: 2, network: 50Gbit/s}]";
   const Planning open(kCards, keys);
   const Outcome best = open.find(0.05).plans.at(0);
