@@ -6,6 +6,7 @@
 #include "engine/setup/agreement.h"
 #include "engine/setup/defaults.h"
 #include "engine/setup/open_device.h"
+#include "job/yaml.h"
 #include "launcher/commands/commands.h"
 #include "launcher/plan/launch_line.h"
 #include "launcher/plan/output_file.h"
@@ -16,6 +17,8 @@
 
 namespace strata::launcher {
 namespace {
+
+constexpr int64_t kMostDealtExperts = job::kMaxYamlValues * 4 / 5;  // the rest is for the other keys
 
 bool lacks_data(const Job& job) {
   return job.data.train.empty() && job.data.train_sources.empty();
@@ -73,6 +76,11 @@ std::optional<planner::Dealing> deal_by_routing(const planner::Choice& choice,
     reporter.notice(fmt::format("{} {}", error.what(), kOutcome));
   }
   if (record.tokens.empty()) return {};
+  if (const int64_t experts = std::ssize(problem.model.expert_places); experts > kMostDealtExperts) {
+    reporter.notice(fmt::format("The model has {} experts, and a job file has room for the order of {}. {}",
+                                experts, kMostDealtExperts, kOutcome));
+    return {};
+  }
   std::optional<planner::Dealing> dealing = planner::deal_experts(
       record.tokens, job.parallel.expert_order, problem.model, problem.draft(choice).plan.layout);
   if (!dealing) {

@@ -144,12 +144,13 @@ TEST(ExpertCosts, CountEachCommunicator) {
 }
 
 constexpr std::string_view kStateOnHost =
-    "train.global_batch: 32, offload: {parameters: host, gradients: host, optimizer: host, recompute: "
+    "offload: {parameters: host, gradients: host, optimizer: host, recompute: "
     "full}, ";
 
 TEST(StreamedExperts, AreSizedAsTheyAreBuilt) {
-  const Planning planning("nodes: [{gpu: L4}]", small_mixture(64) + std::string(kStateOnHost) +
-                                                    "train.micro_batch: 1, parallel.wave: 4");
+  const Planning planning("nodes: [{gpu: L4}]",
+                          small_mixture(64) + std::string(kStateOnHost) +
+                              "train.global_batch: 4, train.micro_batch: 1, parallel.wave: 4");
   const Choice choice = usual_choice(planning.problem);
   Plan plan = planning.problem.draft(choice).plan;
   plan.offload = offload::leanest_offload(plan, 0, planning.problem.tiers_for(choice.settings));
@@ -170,8 +171,9 @@ TEST(StreamedExperts, AreSizedAsTheyAreBuilt) {
 // A layer's experts and their gradients take 576 MiB.
 TEST(StreamedExperts, AreTheLastResortAndThenGetALargeMicroBatch) {
   const auto settle = [](int mebibytes) {
-    const Planning planning("nodes: [{gpu: L4}]", small_mixture(64) + std::string(kStateOnHost) +
-                                                      fmt::format("memory.device: {}MiB", mebibytes));
+    const Planning planning("nodes: [{gpu: L4}]",
+                            small_mixture(64) + std::string(kStateOnHost) +
+                                fmt::format("train.global_batch: 32, memory.device: {}MiB", mebibytes));
     const Choice choice = first_fit(planning.problem, usual_choice(planning.problem));
     EXPECT_TRUE(Survey().fits(planning.problem, choice)) << mebibytes;
     Scenario scenario = planning.problem.scenario(choice);
