@@ -29,8 +29,11 @@ constexpr Replacement kCommandStandIns[] = {
     {R"((strata\S* (train|launch)|sbatch) [^>|]*)", "$& train.steps=3 "},
     {R"(train\.stop_after=\d+)", "$& train.stop_after=2"},
     // Large jobs get a small batch, and those from random weights a small shape.
-    {R"(configs/(one-gpu-\w+|pretrain-slurm)\.yaml)", "$& train.global_batch=2 data.sequence_length=128"},
+    {R"(configs/(one-gpu-\w+|pretrain-\w+)\.yaml)", "$& train.global_batch=2 data.sequence_length=128"},
     {R"(configs/pretrain-slurm\.yaml)", "$& model.config.hidden_size=64 model.config.num_hidden_layers=1"},
+    {R"(configs/pretrain-moe\.yaml)",
+     "$& model.config.hidden_size=16 model.config.num_hidden_layers=1 model.config.vocab_size=300 "
+     "model.config.moe_intermediate_size=8 model.config.head_dim=8"},
     {R"(configs/pretrain\.yaml)", "$& data.sequence_length=64 model.config.hidden_size=16"},
     // The planner searches fewer layouts.
     {R"(benchmarks/plans/8b\.yaml)",
@@ -56,6 +59,8 @@ constexpr HubModel kHubModels[] = {
     {"meta-llama/Llama-3.1-70B", "llama", false},
     {"Qwen/Qwen3-8B", "qwen3", true},
     {"Qwen/Qwen3-32B", "qwen3", true},
+    {"Qwen/Qwen3-30B-A3B", "qwen3_moe", true,
+     ", num_experts: 4, num_experts_per_tok: 2, moe_intermediate_size: 8"},
     {"Qwen/Qwen3.5-4B", "qwen3_5_text", true, ", linear_key_head_dim: 4, linear_value_head_dim: 4"},
     {"google/gemma-4-E2B-it", "gemma4_text", true,
      ", global_head_dim: 8, hidden_size_per_layer_input: 4, vocab_size_per_layer_input: 300"},
