@@ -63,12 +63,15 @@ class Inspector {
     check_norms("attention_norm", block.attention_norm, block.after_attention_norm);
     require(!block.gated_delta || !block.short_convolution,
             "gated_delta and short_convolution exclude each other");
+    require(!block.latent_attention || (!block.gated_delta && !block.short_convolution),
+            "latent_attention excludes gated_delta and short_convolution");
     require(has_attention(block) || !block.attention.keys_from, "attention.keys_from needs attention");
     if (has_attention(block)) {
       check(block.attention);
       check_rope(block, model);
       check_lender(block, model);
     }
+    if (block.latent_attention) check(*block.latent_attention);
     if (block.gated_delta) check(*block.gated_delta);
     if (const auto& layer = block.short_convolution) {
       check("short_convolution.in", layer->in, 1);
@@ -119,6 +122,36 @@ class Inspector {
     check("attention.out", attention.out, 1);
     if (attention.q_norm) check("attention.q_norm", *attention.q_norm);
     if (attention.k_norm) check("attention.k_norm", *attention.k_norm);
+    if (!attention.sinks.empty()) name("attention.sinks", attention.sinks);
+  }
+
+  void check(const LatentAttentionSpec& layer) {
+    const RopeSpec& rope = layer.rope;
+    within("latent_attention.heads", layer.heads, 1, kMaxHeads);
+    within("latent_attention.query_rank", layer.query_rank, 0, kMaxWidth);
+    within("latent_attention.key_rank", layer.key_rank, 1, kMaxWidth);
+    within("the number of latent_attention.rope.frequencies", std::ssize(rope.frequencies), 1,
+           kMaxHeadSize / 2);
+    within("latent_attention.plain_size", layer.plain_size, 2,
+           kMaxHeadSize - 2 * std::ssize(rope.frequencies));
+    within("latent_attention.value_size", layer.value_size, 2, kMaxHeadSize);
+    require(layer.plain_size % 2 == 0 && layer.value_size % 2 == 0,
+            "latent_attention.plain_size and value_size must be even");
+    require(is_factor(layer.scale), "latent_attention.scale must be a finite number above 0");
+    require(std::isfinite(std::accumulate(rope.frequencies.begin(), rope.frequencies.end(), rope.amplitude)),
+            "latent_attention.rope must have only finite numbers");
+    require(rope.long_frequencies.empty() && rope.query_growth == 0 && long_context_.value_or(0) == 0,
+            "latent_attention has no query_growth, and no block beside it has long_frequencies");
+    long_context_ = 0;
+    require(layer.in.names.size() == 2, "latent_attention.in must have 2 names");
+    check("latent_attention.in", layer.in, 2);
+    if (layer.query_rank > 0) {
+      check("latent_attention.query_norm", layer.query_norm);
+      check("latent_attention.query_up", layer.query_up, 1);
+    }
+    check("latent_attention.key_norm", layer.key_norm);
+    check("latent_attention.key_up", layer.key_up, 1);
+    check("latent_attention.out", layer.out, 1);
   }
 
   void check_rope(const BlockSpec& block, const Architecture& model) {
@@ -163,6 +196,8 @@ class Inspector {
   void check(const ExpertsSpec& experts, const BlockSpec& block) {
     name("experts.name", experts.name);
     require(experts.name.ends_with(".experts"), "experts.name must end in .experts");
+    if (!files_) files_ = experts.files;
+    require(experts.files == *files_, "experts.files must be the same in every block");
     within("experts.count", experts.count, 1, ops::RouterPolicy::kMostExperts);
     within("the number of experts up to this block", experts_ += experts.count, 1, kMaxExpertsInAll);
     within("experts.hidden_width", experts.hidden_width, 1, kMaxWidth);
@@ -201,8 +236,8 @@ class Inspector {
             "gated_delta.key_heads must divide the value_heads");
     within("gated_delta.key_size", layer.key_size, 1, ops::DeltaShape::kMostSize);
     within("gated_delta.value_size", layer.value_size, 1, ops::DeltaShape::kMostSize);
-    require(layer.in.names.size() == 4, "gated_delta.in must have 4 names");
-    check("gated_delta.in", layer.in, 4);
+    require(layer.in.names.size() == 4 || layer.in.names.size() == 2, "gated_delta.in must have 4 names or 2");
+    check("gated_delta.in", layer.in, layer.in.names.size());
     check("gated_delta.convolution", layer.convolution);
     name("gated_delta.a_log", layer.a_log);
     name("gated_delta.dt_bias", layer.dt_bias);
@@ -251,6 +286,7 @@ class Inspector {
 
   std::string place_, flaw_;
   int64_t experts_ = 0;
+  std::optional<ExpertsSpec::Files> files_;
   std::optional<int64_t> config_head_size_, long_context_;  // of the first block with such a RoPE
   std::set<std::string> names_ = {"lm_head"};
 };
@@ -293,6 +329,12 @@ std::string additions_of(const BlockSpec& block) {
   all.add("up_holds_gate", block.mlp.up_holds_gate);
   if (const auto& layer = block.gated_delta)
     all.add("delta", fmt::format("{} {}", layer->key_heads, arithmetic_of(layer->norm)));
+  if (const auto& layer = block.latent_attention) {
+    all.add("latent", fmt::format("{} {} {} {} {} {} {} {}", layer->heads, layer->plain_size, layer->scale,
+                                  fmt::join(layer->rope.frequencies, ","), layer->rope.amplitude,
+                                  layer->rope_pairs_neighbours, arithmetic_of(layer->query_norm),
+                                  arithmetic_of(layer->key_norm)));
+  }
   if (const auto& layer = block.layer_input)
     all.add("layer_input",
             fmt::format("{} {}", static_cast<int>(layer->activation), arithmetic_of(layer->norm)));

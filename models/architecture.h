@@ -14,7 +14,7 @@ constexpr int64_t kMaxHeadSize = 1024;
 constexpr int64_t kMaxExpertsInAll = int64_t{1} << 17;  // over all layers
 
 inline bool has_attention(const BlockSpec& block) {
-  return !block.gated_delta && !block.short_convolution;
+  return !block.gated_delta && !block.short_convolution && !block.latent_attention;
 }
 
 inline bool takes_config_rope(const BlockSpec& block) {

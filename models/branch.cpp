@@ -3,6 +3,7 @@
 #include <map>
 
 #include "models/layers/gated_delta_net.h"
+#include "models/layers/latent_attention.h"
 #include "models/layers/layer_embeddings.h"
 #include "models/layers/mixture.h"
 #include "models/layers/mlp.h"
@@ -13,6 +14,7 @@ namespace strata::models {
 namespace {
 
 std::unique_ptr<Sublayer> token_mixer(const BlockSpec& block, const BlockParts& parts) {
+  if (block.latent_attention) return std::make_unique<LatentAttention>(*block.latent_attention, parts);
   if (block.gated_delta) return std::make_unique<GatedDeltaNet>(*block.gated_delta, parts);
   if (block.short_convolution) return std::make_unique<ShortConvolution>(*block.short_convolution, parts);
   return std::make_unique<SelfAttention>(block.attention, parts);

@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "strata/family.h"
+
 namespace strata::models {
 
 // Random weights are mean + deviation * a standard normal.
@@ -101,6 +103,7 @@ struct FileNaming {
   std::vector<Spelling> spellings;
   std::string wrapper_class;         // in `transformers`, or "" for a model alone
   std::vector<std::string> carried;  // as in Architecture
+  ExpertsSpec::Files experts = ExpertsSpec::Files::separate;
 
   // Then files have one of those spellings, and all their other tensors are carried.
   bool is_wrapped() const { return !wrapper_class.empty(); }

@@ -45,6 +45,10 @@ const std::vector<Wrapper>& wrappers() {
        .class_name = "Qwen3_5ForConditionalGeneration",
        .text_types = {"qwen3_5_text"},
        .is_read_as_text = true},
+      {.model_type = "qwen3_5_moe",
+       .class_name = "Qwen3_5MoeForConditionalGeneration",
+       .text_types = {"qwen3_5_moe_text"},
+       .is_read_as_text = true},
   };
   return table;
 }
@@ -138,6 +142,9 @@ FileNaming file_naming(const ConfigReader& config, const Architecture& architect
   const Spelling in_memory = {.body = "model.language_model."};
   const Spelling llava = {.body = "language_model.model.", .head = "language_model.lm_head"};
   FileNaming naming = {.carried = architecture.carried};
+  for (const BlockSpec& block : architecture.blocks) {
+    if (block.experts) naming.experts = block.experts->files;
+  }
   if (config.find(kTextKey) != nullptr) {
     const Wrapper& wrapper = *find_wrapper(model_type);
     naming.wrapper_class = wrapper.class_name;

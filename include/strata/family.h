@@ -93,6 +93,27 @@ struct AttentionSpec {
   // The number of an earlier block, whose keys and values this one uses. `qkv` is {q}, and there is no
   // k_norm.
   std::optional<int64_t> keys_from;
+
+  // If not empty, the whole name of a tensor with a score for each head, which joins its softmax and has no
+  // value.
+  std::string sinks;
+};
+
+// DeepSeek's latent attention, where [c | latent | shared] = in(x). Each head's query is [plain | rotated],
+// from query_up(query_norm(c)). key_up(key_norm(latent)) gives [plain | value] for each head, and all heads
+// have `shared` as the rotated part of their key.
+struct LatentAttentionSpec {
+  int64_t heads = 0;
+  int64_t query_rank = 0;  // the width of c; 0: c is the queries themselves, without query_norm and query_up
+  int64_t key_rank = 0;    // the width of the latent vector
+  int64_t plain_size = 0;  // even
+  int64_t value_size = 0;  // even
+  double scale = 1;        // multiplies the scores
+  RopeSpec rope;           // its n frequencies make the rotated part 2 n wide
+  bool rope_pairs_neighbours = false;  // (2 i, 2 i + 1) in place of (i, i + n)
+  LinearSpec in;                       // two modules: that of c, and that of the rest
+  NormSpec query_norm, key_norm;
+  LinearSpec query_up, key_up, out;
 };
 
 // NAME.weight, [channels, 1, taps], and NAME.bias: a causal convolution of each channel by itself.
@@ -116,7 +137,7 @@ struct GatedDeltaSpec {
   int64_t value_heads = 0;  // a multiple of key_heads
   int64_t key_size = 0;     // both at most 256
   int64_t value_size = 0;
-  LinearSpec in;  // {qkv, z, b, a}
+  LinearSpec in;  // {qkv, z, b, a}, or {qkvz, ba}, whose outputs are those parts for each key head in turn
   ConvolutionSpec convolution;
   std::string a_log, dt_bias;  // the whole names of these tensors
   NormSpec norm;               // of each head
@@ -162,6 +183,14 @@ struct ExpertsSpec {
     NormSpec after_mlp, before, after, router_norm;
   };
 
+  // How files hold the experts. `fused` ones are read in place of the first two as well.
+  enum class Files : uint8_t {
+    separate,     // NAME.N.gate_proj, up_proj and down_proj
+    mixtral,      // NAME.N.w1, w3 and w2, and names have block_sparse_moe for mlp
+    fused,        // NAME.gate_up_proj, [count, 2 * hidden_width, width], and NAME.down_proj
+    interleaved,  // gpt-oss's: those with each matrix transposed, and the gate in the even columns
+  };
+
   // Ends in ".experts". Expert N has NAME.N.gate_up_proj and NAME.N.down_proj, however files hold them.
   std::string name;
   int64_t count = 0;  // at most 1,024
@@ -178,6 +207,8 @@ struct ExpertsSpec {
   bool has_shared = false;            // the block's `mlp` is a shared expert, which takes every token
   std::string shared_gate;            // if not empty, a module with one output, whose sigmoid multiplies that
   std::optional<OwnNorms> own_norms;  // with a shared expert that has no gate
+
+  Files files = Files::separate;  // the same in every block. An export from random weights has this form
 };
 
 // Gemma 4's per-layer embeddings. Block l gets the l-th run of `width` values of
@@ -218,6 +249,7 @@ struct BlockSpec {
       output_scale;  // if not empty, the whole name of an untrained tensor, [1], that multiplies `output`
 
   std::optional<ExpertsSpec> experts;  // take the place of `mlp`, or join it
+  std::optional<LatentAttentionSpec> latent_attention;  // takes the place of `attention`
 };
 
 // An embedding, blocks, a last norm, and a head called lm_head.

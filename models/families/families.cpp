@@ -12,7 +12,6 @@ constexpr BuiltInFamily kFamilies[] = {
     {"mistral", describe_mistral},
     {"qwen2", describe_qwen2},
     {"qwen3", describe_qwen3},
-    {"qwen3_moe", describe_qwen3_moe},
     {"qwen3_5_text", describe_qwen3_5},
     {"gemma2", describe_gemma2},
     {"gemma3_text", describe_gemma3},
@@ -25,6 +24,16 @@ constexpr BuiltInFamily kFamilies[] = {
     {"olmo3", describe_olmo3},
     {"granite", describe_granite},
     {"smollm3", describe_smollm3},
+    {"qwen2_moe", describe_qwen2_moe},
+    {"qwen3_moe", describe_qwen3_moe},
+    {"qwen3_next", describe_qwen3_next},
+    {"qwen3_5_moe_text", describe_qwen3_5_moe},
+    {"mixtral", describe_mixtral},
+    {"olmoe", describe_olmoe},
+    {"gpt_oss", describe_gpt_oss},
+    {"deepseek_v3", describe_deepseek_v3},
+    {"glm4_moe", describe_glm4_moe},
+    {"glm4_moe_lite", describe_glm4_moe_lite},
 };
 
 }  // namespace

@@ -96,6 +96,22 @@ void add_layer_embeddings(const ConfigReader& config, Architecture& model) {
   }
 }
 
+void add_experts_beside_mlps(const ConfigReader& config, Architecture& model) {
+  ExpertsSpec experts = read_experts(config, {.chosen = "top_k_experts"}, model);
+  experts.router.renormalises = experts.has_shared = true;
+  experts.files = ExpertsSpec::Files::fused;
+  for (BlockSpec& block : model.blocks) {
+    const auto norm = [&](const char* name) { return norm_named(block.name + name, model); };
+    experts.name = block.name + ".experts";
+    experts.router.logits.names = {block.name + ".router.proj"};
+    experts.router.expert_scale = block.name + ".router.per_expert_scale";
+    experts.own_norms = {norm(".post_feedforward_layernorm_1"), norm(".pre_feedforward_layernorm_2"),
+                         norm(".post_feedforward_layernorm_2"), norm(".router")};
+    experts.own_norms->router_norm.weight = "scale";
+    block.experts = experts;
+  }
+}
+
 // `own_defaults` are members of a JSON object.
 ConfigReader with_gemma4_defaults(const ConfigReader& config, std::string_view own_defaults) {
   return config.with_defaults("{" + std::string(own_defaults) + R"(,
@@ -135,10 +151,9 @@ Architecture describe_gemma4(const ConfigReader& given) {
   const ConfigReader config = with_gemma4_defaults(
       given,
       R"("max_position_embeddings": 131072, "sliding_window": 512, "hidden_size_per_layer_input": 256)");
-  if (config.flag("enable_moe_block", false))
-    throw config.unsupported("enable_moe_block", "It has no mixtures of experts.");
   Architecture model = describe_gemma4_blocks(config, "Gemma4ForCausalLM");
   add_layer_embeddings(config, model);
+  if (config.flag("enable_moe_block", false)) add_experts_beside_mlps(config, model);
   return model;
 }
 

@@ -44,7 +44,7 @@ Architecture describe_llama_variant(const ConfigReader& config, const LlamaVaria
   model.optional_prefix = "model.";
 
   const AttentionSpec heads = read_heads(config, variant, model.width);
-  const int64_t hidden_width = config.size("intermediate_size", {}, 4 * kMaxWidth);
+  const int64_t hidden_width = config.size(variant.mlp_width_key, {}, 4 * kMaxWidth);
   const MlpSpec::Activation activation = variant.activation_key.empty()
                                              ? MlpSpec::Activation::silu
                                              : read_activation(config, variant.activation_key, "silu");

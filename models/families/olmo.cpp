@@ -52,4 +52,25 @@ Architecture describe_olmo3(const ConfigReader& given) {
   return model;
 }
 
+// It has OLMo 2's q and k norms, and Llama's others.
+Architecture describe_olmoe(const ConfigReader& given) {
+  const ConfigReader config = given.with_defaults(R"({
+      "vocab_size": 50304, "hidden_size": 2048, "intermediate_size": 2048, "num_hidden_layers": 16,
+      "num_attention_heads": 16, "max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "pad_token_id": 1,
+      "num_experts_per_tok": 8})");
+  if (config.find("clip_qkv") != nullptr) throw config.unsupported("clip_qkv", "It must be null.");
+  LlamaVariant variant = {.class_name = "OlmoeForCausalLM", .head_norms = true};
+  variant.qkv_bias = variant.out_bias = config.flag("attention_bias", false);
+  Architecture model = describe_llama_variant(config, variant);
+  model.router_loss = config.real("router_aux_loss_coef", 0.01);
+  ExpertsSpec experts =
+      read_experts(config, {"num_experts", "num_local_experts", 64, "intermediate_size"}, model);
+  experts.router.renormalises = config.flag("norm_topk_prob", false);
+  for (BlockSpec& block : model.blocks) {
+    block.attention.norms_span_heads = true;
+    add_experts(experts, "gate", block);
+  }
+  return model;
+}
+
 }  // namespace strata::models

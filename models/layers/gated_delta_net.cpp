@@ -1,6 +1,7 @@
 #include "models/layers/gated_delta_net.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace strata::models {
 namespace {
@@ -9,7 +10,29 @@ std::vector<int64_t> qkv_sections(const GatedDeltaSpec& spec) {
   return {spec.key_heads * spec.key_size, spec.key_heads * spec.key_size, spec.value_heads * spec.value_size};
 }
 
+// Of Qwen3-Next's two modules, whose outputs are [q | k | v | z] and [b | a] for each key head in turn.
+std::vector<Linear::Rows> interleaved_rows(const GatedDeltaSpec& spec, Range heads) {
+  const int64_t ratio = spec.value_heads / spec.key_heads, values = ratio * spec.value_size;
+  const std::vector<std::vector<int64_t>> modules = {{spec.key_size, spec.key_size, values, values},
+                                                     {ratio, ratio}};
+  std::vector<Linear::Rows> rows;
+  for (size_t module = 0; module < modules.size(); ++module) {
+    const int64_t per_head = std::reduce(modules[module].begin(), modules[module].end());
+    for (int64_t before = 0; const int64_t size : modules[module]) {
+      for (int64_t head = heads.first; head < heads.end(); ++head)
+        rows.push_back({module, spec.key_heads * per_head, {head * per_head + before, size}});
+      before += size;
+    }
+  }
+  return rows;
+}
+
 Linear delta_projection(const GatedDeltaSpec& spec, const BlockParts& parts) {
+  if (spec.in.names.size() == 2) {
+    return Linear::of_rows(spec.in, parts.model.width,
+                           interleaved_rows(spec, parts.layout.share().of(spec.key_heads)), parts.groups,
+                           parts.layout);
+  }
   const std::vector<std::vector<int64_t>> modules = {
       qkv_sections(spec), {spec.value_heads * spec.value_size}, {spec.value_heads}, {spec.value_heads}};
   std::vector<Linear::Rows> rows;

@@ -31,8 +31,10 @@ Router::Router(const RouterSpec& spec, int64_t experts, const BlockParts& parts)
   const TensorShare& share = parts.layout.share();
   const std::string& module = spec.logits.names.front();
   parts.model.evenly_split.emplace("hidden channels", width);
-  const Parameter weight = {
-      module + ".weight", {experts, width}, {.deviation = static_cast<float>(spec.logits.deviation)}};
+  const Parameter weight = {.name = module + ".weight",
+                            .shape = {experts, width},
+                            .initializer = {.deviation = static_cast<float>(spec.logits.deviation)},
+                            .is_stored_in_fp32 = !spec.choice_bias.empty()};  // as `transformers` keeps it
   weight_ =
       parts.groups.declare(kMatrices, {Piece::of_columns(weight, share.of(width), share.room_for(width))});
   if (spec.logits.bias)

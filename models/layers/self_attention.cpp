@@ -1,6 +1,5 @@
 #include "models/layers/self_attention.h"
 
-#include <algorithm>
 #include <cmath>
 
 #include "core/error.h"
@@ -15,7 +14,8 @@ ops::AttentionShape own_heads(const AttentionSpec& spec, const TensorShare& shar
           .head_size = spec.head_size,
           .window = spec.window,
           .scale = static_cast<float>(spec.scale.value_or(1 / std::sqrt(spec.head_size))),
-          .cap = static_cast<float>(spec.cap)};
+          .cap = static_cast<float>(spec.cap),
+ .has_sinks = !spec.sinks.empty()};
 }
 
 Linear input_projection(const AttentionSpec& spec, const BlockParts& parts) {
@@ -47,6 +47,7 @@ SelfAttention::SelfAttention(const AttentionSpec& spec, const BlockParts& parts)
       qkv_(input_projection(spec, parts)),
       out_(Linear::split_by_inputs(spec.out, spec.heads * spec.head_size, parts.model.width, parts.groups,
                                    parts.layout)),
+      own_heads_(parts.layout.share().of(spec.heads)),
       projected_(parts.layout.declare(Region::kept, qkv_.outputs())),
       d_projected_(parts.layout.declare(Region::pending, qkv_.outputs())),
       mixed_(parts.layout.declare(Region::cheap, q_width_)),
@@ -54,11 +55,13 @@ SelfAttention::SelfAttention(const AttentionSpec& spec, const BlockParts& parts)
       gated_(spec.gated ? parts.layout.declare(Region::cheap, q_width_) : mixed_),
       log_sum_exp_(parts.layout.declare(Region::cheap, shape_.heads, Values::fp32)) {
   auto& [model, groups, layout, skips] = parts;
-  if (std::ranges::count(model.attention_shapes, shape_) == 0) model.attention_shapes.push_back(shape_);
+  add_attention_heads(shape_, model);
   model.evenly_split.emplace("key/value heads", spec.kv_heads);
-  // Two fp32 copies of the queries.
-  model.scratch_bytes_per_token = std::max(model.scratch_bytes_per_token, 2 * q_width_ * size_of(DType::f32));
   declare_inputs(spec, parts);
+  if (shape_.has_sinks) {
+    const Initializer random = {.deviation = static_cast<float>(spec.qkv.deviation)};
+    sinks_ = groups.declare(kNorms, {Piece::whole({spec.sinks, {spec.heads}, random})});
+  }
 
   if (spec.keys_from) {
     const Range all = {0, spec.kv_heads * spec.head_size};
@@ -97,10 +100,7 @@ void SelfAttention::declare_inputs(const AttentionSpec& spec, const BlockParts& 
 }
 
 double SelfAttention::flops_per_token(int64_t sequence_length) const {
-  const auto length = static_cast<double>(sequence_length);
-  const double window = shape_.window > 0 ? std::min(static_cast<double>(shape_.window), length) : length;
-  const double mean_keys = window * (1 - window / (2 * length));
-  return qkv_.flops_per_token() + out_.flops_per_token() + 4 * mean_keys * static_cast<double>(q_width_);
+  return qkv_.flops_per_token() + out_.flops_per_token() + attention_flops_per_token(shape_, sequence_length);
 }
 
 SelfAttention::Heads SelfAttention::heads(const UnitContext& context) const {
@@ -110,12 +110,19 @@ SelfAttention::Heads SelfAttention::heads(const UnitContext& context) const {
   return {q, k_.result(context, projected), v_.result(context, projected)};
 }
 
+ops::Attention SelfAttention::attention_op(const UnitContext& context) const {
+  const auto [q, k, v] = heads(context);
+  const ConstTensor sinks = context.weight(sinks_);
+  return {shape_, context.batch.documents, q, k, v, context[mixed_], context[log_sum_exp_],
+          sinks.empty() ? sinks : sinks.slice_columns(own_heads_)};
+}
+
 void SelfAttention::forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const {
   qkv_.forward(context, x, context[projected_]);
   q_.rotate_in_place(context, context[projected_]);
   k_.rotate_in_place(context, context[projected_]);
   attend(context);
-  if (context.cache != nullptr) use_cache(context);
+  if (context.cache != nullptr) use_key_cache(context, attention_op(context));
   if (lent_ && !context.output.empty()) {
     lent_->k.write(context, heads(context).k);
     lent_->v.write(context, heads(context).v);
@@ -135,9 +142,7 @@ void SelfAttention::attend(const UnitContext& context) const {
     borrowed_->k.fetch(context);
     borrowed_->v.fetch(context);
   }
-  const auto [q, k, v] = heads(context);
-  context.launch(
-      ops::Attention{shape_, context.batch.documents, q, k, v, context[mixed_], context[log_sum_exp_]});
+  context.launch(attention_op(context));
 }
 
 void SelfAttention::apply_gate(const UnitContext& context) const {
@@ -159,20 +164,24 @@ void SelfAttention::backward_input(const UnitContext& context, ConstTensor dy, T
                                            .factor = context[mixed_],
                                            .dfactor = d_mixed});
   }
-  const auto [q, k, v] = heads(context);
+  const ops::Attention attention = attention_op(context);
+  const Tensor dsinks = context.started_gradient(sinks_);
   const Tensor dk = dk_ ? context[*dk_] : d_projected.slice_columns(k_.columns());
   const Tensor dv = dv_ ? context[*dv_] : d_projected.slice_columns(v_.columns());
   context.launch(ops::AttentionBackward{.shape = shape_,
                                         .documents = context.batch.documents,
-                                        .q = q,
-                                        .k = k,
-                                        .v = v,
+                                        .q = attention.q,
+                                        .k = attention.k,
+                                        .v = attention.v,
                                         .y = context[mixed_],
                                         .log_sum_exp = context[log_sum_exp_],
                                         .dy = d_mixed,
                                         .dq = d_projected.slice_columns(gate_width_, q_width_),
                                         .dk = dk,
-                                        .dv = dv});
+                                        .dv = dv,
+ .sinks = attention.sinks,
+ .dsinks = dsinks.empty() ? dsinks : dsinks.slice_columns(own_heads_),
+ .accumulate = !dsinks.empty()});
   backward_inputs(context, dk, dv);
   qkv_.backward_input(context, d_projected, dx);
 }
@@ -197,24 +206,6 @@ void SelfAttention::backward_inputs(const UnitContext& context, Tensor dk, Tenso
 void SelfAttention::backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const {
   qkv_.backward_weights(context, x, context[d_projected_]);
   out_.backward_weights(context, context[gated_], dy);
-}
-
-// The cache is a ring of [cache_rows, k + v]: attention does not depend on the order of its keys.
-void SelfAttention::use_cache(const UnitContext& context) const {
-  const int64_t rows = cache_rows(context.shape), all = context.cached_tokens + context.batch.real_tokens;
-  const Tensor cache = Tensor::matrix(context.cache, context.shape.dtype, std::min(rows, all), 2 * kv_width_);
-  const Tensor keys = cache.slice_columns(0, kv_width_), values = cache.slice_columns(kv_width_, kv_width_);
-  const auto [q, k, v] = heads(context);
-  for (int64_t token = std::max(context.cached_tokens, all - rows); token < all;) {
-    const int64_t from = token - context.cached_tokens, to = token % rows,
-                  count = std::min(all - token, rows - to);
-    context.launch(ops::Convert{.x = k.slice_rows(from, count), .y = keys.slice_rows(to, count)});
-    context.launch(ops::Convert{.x = v.slice_rows(from, count), .y = values.slice_rows(to, count)});
-    token += count;
-  }
-  if (context.cached_tokens > 0)
-    context.launch(
-        ops::CachedAttention{shape_, q.slice_rows(0, 1), keys, values, context[mixed_].slice_rows(0, 1)});
 }
 
 }  // namespace strata::models

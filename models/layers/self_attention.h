@@ -1,8 +1,8 @@
 #pragma once
 
-#include <algorithm>
 #include <optional>
 
+#include "models/layers/attention_heads.h"
 #include "models/layers/attention_input.h"
 #include "models/layers/linear.h"
 #include "models/layers/sublayer.h"
@@ -17,7 +17,7 @@ class SelfAttention final : public Sublayer {
 
   double flops_per_token(int64_t sequence_length) const override;
   int64_t cache_bytes(const BatchShape& shape) const override {
-    return cache_rows(shape) * 2 * kv_width_ * size_of(shape.dtype);
+    return key_cache_bytes(shape_, shape);
   }
 
   void forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const override;
@@ -33,13 +33,10 @@ class SelfAttention final : public Sublayer {
     ConstTensor q, k, v;
   };
 
-  int64_t cache_rows(const BatchShape& shape) const {
-    return shape_.window > 0 ? std::min(shape_.window, shape.sequence_length) : shape.sequence_length;
-  }
   void declare_inputs(const AttentionSpec& spec, const BlockParts& parts);
   Heads heads(const UnitContext& context) const;
+  ops::Attention attention_op(const UnitContext& context) const;
   void attend(const UnitContext& context) const;  // from projected_ to mixed_
-  void use_cache(const UnitContext& context) const;
   void apply_gate(const UnitContext& context) const;
   void backward_inputs(const UnitContext& context, Tensor dk, Tensor dv) const;
 
@@ -47,6 +44,8 @@ class SelfAttention final : public Sublayer {
   int64_t q_width_, kv_width_, gate_width_;
   Linear qkv_, out_;
   AttentionInput q_, k_, v_;  // where one RoPE is all that q and k need, the first takes both
+  ParameterView sinks_;  // of all ranks' heads
+  Range own_heads_;
   std::optional<SharedKeys> borrowed_, lent_;
   Activation projected_, d_projected_;  // [T, gate + q + k + v]
   Activation mixed_, d_mixed_;          // [T, q]
