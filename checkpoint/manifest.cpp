@@ -150,8 +150,13 @@ int64_t SavedTensor::elements() const {
   return count;
 }
 
-const SavedTensor* Manifest::find_tensor(std::string_view name, std::string_view kind) const {
-  return find_in(tensors, [&](const SavedTensor& each) { return each.name == name && each.kind == kind; });
+TensorIndex::TensorIndex(const Manifest& manifest) {
+  for (const SavedTensor& tensor : manifest.tensors) tensors_[{tensor.name, tensor.kind}] = &tensor;
+}
+
+const SavedTensor* TensorIndex::find(std::string_view name, std::string_view kind) const {
+  const auto found = tensors_.find({name, kind});
+  return found == tensors_.end() ? nullptr : found->second;
 }
 
 const StoredFile* Manifest::find_file(std::string_view name) const {

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -132,12 +133,22 @@ struct Manifest {
   std::vector<SavedTensor> tensors;
 
   // Each gives null if there is none, after a linear search.
-  const SavedTensor* find_tensor(std::string_view name, std::string_view kind) const;
   const StoredFile* find_file(std::string_view name) const;
   const SavedSetting* find_setting(std::string_view key) const;
 
   std::optional<std::string> value_of(std::string_view key) const;  // of that setting
   int64_t bytes() const;                                            // of all files
+};
+
+// Finds the tensors of a manifest, which must outlive it.
+class TensorIndex {
+ public:
+  explicit TensorIndex(const Manifest& manifest);
+
+  const SavedTensor* find(std::string_view name, std::string_view kind) const;  // null if there is none
+
+ private:
+  std::map<std::pair<std::string_view, std::string_view>, const SavedTensor*> tensors_;
 };
 
 // A checkpoint that a later version of Strata wrote. Unlike damage, it is no reason to use an older one.

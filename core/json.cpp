@@ -95,7 +95,9 @@ nlohmann::ordered_json to_library(const Json& json) {
     for (const Json& item : *items) result.push_back(to_library(item));
   } else if (const auto* members = json.object()) {
     result = nlohmann::ordered_json::object();
-    for (const auto& [key, value] : *members) result[key] = to_library(value);
+    auto& entries = result.get_ref<nlohmann::ordered_json::object_t&>();  // whose own insertion is linear
+    entries.reserve(members->size());
+    for (const auto& [key, value] : *members) entries.emplace_back(key, to_library(value));
   }
   return result;
 }

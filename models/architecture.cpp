@@ -236,7 +236,8 @@ class Inspector {
             "gated_delta.key_heads must divide the value_heads");
     within("gated_delta.key_size", layer.key_size, 1, ops::DeltaShape::kMostSize);
     within("gated_delta.value_size", layer.value_size, 1, ops::DeltaShape::kMostSize);
-    require(layer.in.names.size() == 4 || layer.in.names.size() == 2, "gated_delta.in must have 4 names or 2");
+    require(layer.in.names.size() == 4 || layer.in.names.size() == 2,
+            "gated_delta.in must have 4 names or 2");
     check("gated_delta.in", layer.in, layer.in.names.size());
     check("gated_delta.convolution", layer.convolution);
     name("gated_delta.a_log", layer.a_log);

@@ -12,7 +12,7 @@ constexpr std::string_view kIdleKeys[] = {
     "_name_or_path",  "architectures",           "bos_token_id", "dtype",
     "eos_token_id",   "is_llama_config",         "n_ctx",        "pad_token_id",
     "pretraining_tp", "reorder_and_upcast_attn", "torch_dtype",  "transformers_version",
-    "use_cache", "output_router_logits"};
+    "use_cache",      "output_router_logits"};
 
 void mention_dropout(const ConfigReader& config, Reporter& reporter) {
   std::string keys;

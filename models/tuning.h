@@ -22,6 +22,10 @@ struct Lora {
 
   bool experts = true;  // whether the targets take in a mixture's experts, apart from shared ones
 
+  // The experts' gate_up_proj has twice the rank and alpha, as PEFT makes it of the targets gate_proj and
+  // up_proj.
+  bool doubles_gate_up = false;
+
   float scale() const { return static_cast<float>(alpha / static_cast<double>(rank)); }
 };
 

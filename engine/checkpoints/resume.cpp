@@ -42,8 +42,9 @@ void check_same_trained(const Manifest& saved, const Model& model) {
     if (!trained.contains(tensor.name))
       refuse(fmt::format("has trained {}, which this job freezes or lacks", quote(tensor.name)));
   }
+  const checkpoint::TensorIndex index(saved);
   for (const std::string& name : trained) {
-    if (saved.find_tensor(name, checkpoint::kWeights) == nullptr)
+    if (index.find(name, checkpoint::kWeights) == nullptr)
       refuse(fmt::format("has not trained {}, which this job trains", quote(name)));
   }
 }

@@ -32,9 +32,10 @@ using checkpoint::SavedTensor;
 
 void check_tensors(const Manifest& manifest, const std::vector<models::Parameter>& parameters,
                    const std::vector<std::string_view>& kinds, std::string_view source) {
+  const checkpoint::TensorIndex index(manifest);
   for (const models::Parameter& parameter : parameters) {
     for (const std::string_view kind : kinds) {
-      const SavedTensor* tensor = manifest.find_tensor(parameter.name, kind);
+      const SavedTensor* tensor = index.find(parameter.name, kind);
       if (tensor != nullptr && tensor->shape == parameter.checkpoint_shape()) continue;
       throw InputError("{} does not fit the model: its tensor {} ({}) {}, and should have the shape {}.",
                        source, quote(parameter.name), kind,

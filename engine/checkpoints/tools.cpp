@@ -65,8 +65,8 @@ Inspection::Statistics statistics_of(checkpoint::Reader& reader, const SavedTens
           std::sqrt(std::max(squares - sum * sum / count, 0.0) / count), tensor.elements() - finite};
 }
 
-Comparison::Tensor compare(checkpoint::Reader& first, const SavedTensor& tensor, checkpoint::Reader& second) {
-  const SavedTensor* other = second.manifest().find_tensor(tensor.name, tensor.kind);
+Comparison::Tensor compare(checkpoint::Reader& first, const SavedTensor& tensor, checkpoint::Reader& second,
+                           const SavedTensor* other) {
   if (other == nullptr) return {tensor.name, tensor.kind, "only in the first"};
   if (other->shape != tensor.shape) {
     return {tensor.name, tensor.kind,
@@ -162,13 +162,14 @@ Comparison compare_checkpoints(const fs::path& first, const fs::path& second) {
   Comparison result = {checkpoint::newest_at(files, first), checkpoint::newest_at(files, second)};
   checkpoint::Reader ours(files, result.first), theirs(files, result.second);
   const Manifest &a = ours.manifest(), &b = theirs.manifest();
+  const checkpoint::TensorIndex in_a(a), in_b(b);
   for (const SavedTensor& tensor : a.tensors) {
-    Comparison::Tensor difference = compare(ours, tensor, theirs);
+    Comparison::Tensor difference = compare(ours, tensor, theirs, in_b.find(tensor.name, tensor.kind));
     if (difference.elements > 0 || !difference.mismatch.empty())
       result.tensors.push_back(std::move(difference));
   }
   for (const SavedTensor& tensor : b.tensors) {
-    if (a.find_tensor(tensor.name, tensor.kind) == nullptr)
+    if (in_a.find(tensor.name, tensor.kind) == nullptr)
       result.tensors.push_back({tensor.name, tensor.kind, "only in the second"});
   }
   const auto ours_done = counts_of(a.progress), theirs_done = counts_of(b.progress);

@@ -4,35 +4,42 @@
 #include "core/json_fields.h"
 #include "core/text.h"
 #include "engine/setup/stored_weights.h"
+#include "models/files/expert_layout.h"
 
 namespace strata::engine {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kFormat = 1;
+constexpr int64_t kFormat = 2;  // 1 has no form of experts, and is still written where that is `separate`
 
 CarriedSource read_record(const fs::path& file) {
   const Json record = Json::read(file);
+  const double format = number_at(record, "format", 0);
+  const std::optional<models::ExpertFiles> experts =
+      format == 1 ? models::ExpertFiles::separate : models::form_named(text_at(record, "experts"));
   const auto text = [&](std::string_view key) {
     const std::string* value = member_at(record, key).string();
-    if (value == nullptr || number_at(record, "format", 0) != kFormat)
+    if (value == nullptr || (format != 1 && format != kFormat) || !experts)
       throw InputError("{}: this version of Strata did not write it.", file.string());
     return *value;
   };
-  return {{.spelling = {text("body"), text("head")}}, text("origin"), text("digest")};
+  return {
+      {.spelling = {text("body"), text("head")}, .experts = experts.value()}, text("origin"), text("digest")};
 }
 
 }  // namespace
 
 std::string to_text(const CarriedSource& source) {
   const models::Spelling& spelling = source.carried.spelling;
-  if (source.digest.empty() && spelling == models::Spelling()) return "";
-  const Json record = Json::Object{{"format", kFormat},
-                                   {"origin", source.origin},
-                                   {"digest", source.digest},
-                                   {"body", spelling.body},
-                                   {"head", spelling.head}};
+  const bool is_separate = source.carried.experts == models::ExpertFiles::separate;
+  if (source.digest.empty() && spelling == models::Spelling() && is_separate) return "";
+  Json record = Json::Object{{"format", is_separate ? 1 : kFormat},
+                             {"origin", source.origin},
+                             {"digest", source.digest},
+                             {"body", spelling.body},
+                             {"head", spelling.head}};
+  if (!is_separate) record.set("experts", std::string(models::name_of_form(source.carried.experts)));
   return record.dump(2) + '\n';
 }
 
@@ -62,7 +69,8 @@ CarriedSource open_saved_carried(const fs::path& checkpoint, const Model& model,
 
 bool use_carried_copy(const fs::path& file, CarriedSource& source) {
   try {
-    models::Carried copy = {source.carried.spelling, models::open_carried_tensors(file)};
+    models::Carried copy = {source.carried.spelling, models::open_carried_tensors(file),
+                            source.carried.experts};
     if (copy.digest() != source.digest) return false;
     source.carried = std::move(copy);
     return true;

@@ -1,7 +1,7 @@
 #pragma once
 
 // A checkpoint holds none of the tensors that its model's folder carries. Its run keeps one copy of them, and
-// a file in the checkpoint says which they are.
+// a file in the checkpoint says which they are, and in which form that folder has the experts.
 
 #include <filesystem>
 #include <string>
@@ -21,7 +21,8 @@ struct CarriedSource {
   std::string digest;  // Carried::digest
 };
 
-// The record's contents. Empty where a folder has nothing but the model, under its plain names.
+// The record's contents. Empty where a folder has nothing but the model, under its plain names and with
+// separate experts.
 std::string to_text(const CarriedSource& source);
 
 // From the copy in the checkpoint's run folder, or else from their origin. If neither has the same tensors

@@ -194,7 +194,7 @@ std::optional<InitialWeights> ModelInputs::open_weights(Reporter& reporter) cons
 }
 
 CarriedSource ModelInputs::open_carried(Reporter& reporter) const {
-  if (source_.empty()) return {};
+  if (source_.empty()) return {{.experts = model_.naming.experts}};
   if (checkpoint_ || is_from_own_checkpoint_) return open_saved_carried(folder_, model_, hub_, reporter);
   const models::Carried carried = open_weights(reporter).value().carried;
   return {carried, lasting_source(), carried.digest()};

@@ -70,7 +70,7 @@ void StartingAdapter::respell(const models::FileNaming& naming) {
 void StartingAdapter::match(const Model& model) {
   width_ = model.width;
   if (stored_.files.empty()) return;
-  models::FileNaming naming = {.spellings = model.naming.spellings};
+  models::FileNaming naming = {.spellings = model.naming.spellings, .experts = model.naming.experts};
   if (model.architecture->tied && !stored_.token_order.empty()) {
     naming.tied_copy = "lm_head" + std::string(models::kTokenRows);
     naming.tied_source = model.architecture->token_embedding + std::string(models::kTokenRows);

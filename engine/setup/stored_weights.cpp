@@ -18,7 +18,7 @@
 namespace strata::engine {
 namespace {
 
-constexpr int64_t kTuningFormat = 2;  // 1 has no base_digest and no lora_tokens
+constexpr int64_t kTuningFormat = 3;  // 1 has no base_digest and no lora_tokens, and 2 nothing about experts
 constexpr int kMostBases = 16;
 
 models::ReadParameter open_base(const SavedTuning& saved, const checkpoint::Manifest& manifest,
@@ -90,16 +90,21 @@ std::string to_text(const SavedTuning& saved) {
   Json::Object tokens;
   for (const auto& [module, ids] : lora.tokens)
     tokens.emplace_back(module, Json::Array(ids.begin(), ids.end()));
-  const Json record =
-      Json::Object{{"format", kTuningFormat},
-                   {"base", saved.base},
-                   {"base_digest", saved.base_digest},
-                   {"seed", saved.seed},
-                   {"freeze", Json::Array(saved.tuning.freeze.begin(), saved.tuning.freeze.end())},
-                   {"lora_rank", lora.rank},
-                   {"lora_alpha", lora.alpha},
-                   {"lora_targets", Json::Array(lora.targets.begin(), lora.targets.end())},
-                   {"lora_tokens", tokens}};
+  // The older format serves where it can, so that a release that knows no other still reads it.
+  const bool is_usual = lora.experts && !lora.doubles_gate_up;
+  Json record = Json::Object{{"format", is_usual ? 2 : kTuningFormat},
+                             {"base", saved.base},
+                             {"base_digest", saved.base_digest},
+                             {"seed", saved.seed},
+                             {"freeze", Json::Array(saved.tuning.freeze.begin(), saved.tuning.freeze.end())},
+                             {"lora_rank", lora.rank},
+                             {"lora_alpha", lora.alpha},
+                             {"lora_targets", Json::Array(lora.targets.begin(), lora.targets.end())},
+                             {"lora_tokens", tokens}};
+  if (!is_usual) {
+    record.set("lora_experts", lora.experts);
+    record.set("lora_doubles_gate_up", lora.doubles_gate_up);
+  }
   return record.dump(2) + '\n';
 }
 
@@ -121,13 +126,17 @@ std::optional<SavedTuning> tuning_in(checkpoint::Reader& reader, const std::stri
     return list;
   };
   const int64_t format = as(record.find("format"), &Json::integer);
-  require(format == 1 || format == kTuningFormat);
+  require(format >= 1 && format <= kTuningFormat);
   SavedTuning saved = {
       {names("freeze")}, as(record.find("base"), &Json::string), as(record.find("seed"), &Json::integer)};
   const int64_t rank = as(record.find("lora_rank"), &Json::integer);
   require(rank >= 0 && rank <= Job::Lora::kMostRank);
   if (rank > 0) saved.tuning.lora = {rank, as(record.find("lora_alpha"), &Json::real), names("lora_targets")};
   if (format == 1) return saved;
+  if (format == kTuningFormat && saved.tuning.lora) {
+    saved.tuning.lora->experts = as(record.find("lora_experts"), &Json::boolean);
+    saved.tuning.lora->doubles_gate_up = as(record.find("lora_doubles_gate_up"), &Json::boolean);
+  }
   saved.base_digest = as(record.find("base_digest"), &Json::string);
   for (const auto& [module, list] : as(record.find("lora_tokens"), &Json::object)) {
     require(rank > 0);

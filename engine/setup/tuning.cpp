@@ -11,13 +11,31 @@
 namespace strata::engine {
 namespace {
 
-std::set<std::string> adapted_modules(const Model& model, const models::Tuning& tuning) {
+constexpr std::string_view kExpertsGateUp = ".experts.gate_up_proj";
+
+// All of a layer's experts count as one.
+std::set<std::string> adapted_modules(const Model& tuned) {
   std::set<std::string> modules;
-  for (const models::Parameter& parameter : tune_model(model, tuning).parameters()) {
-    if (parameter.name.ends_with(models::kLoraA))
-      modules.insert(parameter.name.substr(0, parameter.name.size() - models::kLoraA.size()));
+  for (const models::Parameter& parameter : tuned.parameters()) {
+    const std::string name = models::without_expert_number(parameter.name);
+    if (name.ends_with(models::kLoraA)) modules.insert(name.substr(0, name.size() - models::kLoraA.size()));
   }
   return modules;
+}
+
+std::set<std::string> adapted_modules(const Model& model, const models::Tuning& tuning) {
+  return adapted_modules(tune_model(model, tuning));
+}
+
+bool is_of_experts(const std::string& module) {
+  return module.find(".experts.") != std::string::npos;
+}
+
+// The names that stand for the halves of the experts' gate_up_proj. None for another module.
+std::vector<std::string> halves_of(const std::string& module) {
+  if (!module.ends_with(kExpertsGateUp)) return {};
+  const std::string owner = module.substr(0, module.rfind('.'));
+  return {owner + ".gate_proj", owner + ".up_proj"};
 }
 
 // The job that trained an adapter may name it too, so keys that agree with it are accepted.
@@ -30,14 +48,17 @@ models::Lora choose_lora(const Job& job, const Job::Lora& asked, const models::L
             .targets = lora.targets,
             .experts = lora.experts};
   }
-  const bool same_modules = (asked.targets.empty() && job.model.freeze.empty()) ||
-                            adapted_modules(model, {job.model.freeze, models::Lora{1, 1, asked.targets}}) ==
-                                std::set(stored->targets.begin(), stored->targets.end());
+  const models::Lora named = {.rank = 1, .alpha = 1, .targets = asked.targets, .experts = asked.experts};
+  const bool says_modules = !asked.targets.empty() || !job.model.freeze.empty();
+  const bool same_modules = !says_modules
+                                ? asked.experts || std::ranges::none_of(stored->targets, is_of_experts)
+                                : adapted_modules(model, {job.model.freeze, named}) ==
+                                      std::set(stored->targets.begin(), stored->targets.end());
   if (asked.rank.value_or(stored->rank) != stored->rank ||
       asked.alpha.value_or(stored->alpha) != stored->alpha || !same_modules) {
     throw InputError(
         "{} starts from an adapter, which has its own targets, a rank of {} and an alpha of {}. Remove rank, "
-        "alpha, targets and model.freeze.",
+        "alpha, targets, experts and model.freeze.",
         job.locate("model.lora"), stored->rank, stored->alpha);
   }
   if (stored->rank > Job::Lora::kMostRank)
@@ -67,17 +88,38 @@ void check_patterns(const Job& job, const Model& model) {
 }
 
 void check_targets(const Job& job, const models::Lora& lora, const Model& model) {
-  const std::set<std::string> modules = adapted_modules(model, {.lora = models::Lora{1, 1}});
-  std::set<std::string> last_names;
-  for (const std::string& module : modules) last_names.insert(module.substr(module.rfind('.') + 1));
+  std::set<std::string> modules, last_names;
+  for (const std::string& module :
+       adapted_modules(model, {.lora = models::Lora{.rank = 1, .alpha = 1, .experts = lora.experts}})) {
+    modules.insert(module);
+    std::ranges::copy(halves_of(module), std::inserter(modules, modules.end()));
+    last_names.insert(module.substr(module.rfind('.') + 1));
+  }
   for (const std::string& target : lora.targets) {
     const models::Tuning alone = {.lora = models::Lora{1, 1, {target}}, .spellings = model.naming.spellings};
     if (std::ranges::any_of(modules, [&](const std::string& module) { return alone.adapts(module); }))
       continue;
-    throw InputError("{} has the target {}, which is no linear layer of {} model's blocks. Use {}.{}",
+    throw InputError("{} has the target {}, which is no linear layer of {} model's blocks{}. Use {}.{}",
                      job.locate("model.lora"), quote(target), model.naming.is_wrapped() ? "the text" : "this",
+                     lora.experts ? "" : " apart from its experts, which experts: false leaves out",
                      list_of(last_names),
                      target.find(',') == std::string::npos ? "" : " Several go in brackets: [a, b].");
+  }
+}
+
+// The experts' two halves have one adapter, which a target for only one of them would not get.
+void check_halves(const Job& job, const Model& tuned) {
+  for (const BlockSpec& block : tuned.architecture->blocks) {
+    const std::string module = block.experts ? block.experts->name + ".gate_up_proj" : "";
+    if (!block.experts || tuned.tuning.adapts(module) || tuned.tuning.excludes(module)) continue;
+    for (const std::string& half : halves_of(module)) {
+      if (!tuned.tuning.adapts(half)) continue;
+      throw InputError(
+          "{} has a target for {}, but the experts' gate_proj and up_proj are one matrix with one adapter. "
+          "Name "
+          "both, or set model.lora.experts to false.",
+          job.locate("model.lora"), half);
+    }
   }
 }
 
@@ -152,6 +194,7 @@ Model apply_tuning(const Job& job, const models::Lora* stored, Model model) {
     check_token_rows(job, *tuning.lora, model);
   }
   Model tuned = tune_model(model, tuning);
+  check_halves(job, tuned);
   check_biases(job, tuned);
   if (tuned.trained_parameters().empty())
     throw InputError("{} leaves nothing to train. Remove a pattern.", job.locate("model.freeze"));
@@ -181,9 +224,11 @@ std::string describe_tuning(const Model& model) {
   const std::vector<models::Parameter> trained = model.trained_parameters();
   const std::string count = format_count(models::count_elements(trained));
   if (!model.tuning.lora) return model.tuning.freeze.empty() ? "" : fmt::format("{} are trained", count);
-  return fmt::format("LoRA of rank {} on {} trains {}", model.tuning.lora->rank,
-                     count_of((std::ssize(trained) - std::ssize(model.tuning.lora->tokens)) / 2, "module"),
-                     count);
+  const std::set<std::string> modules = adapted_modules(model);
+  const int64_t stacked = std::ranges::count_if(modules, is_of_experts);
+  return fmt::format("LoRA of rank {} on {}{} trains {}", model.tuning.lora->rank,
+                     count_of(std::ssize(modules), "module"),
+                     stacked == 0 ? "" : fmt::format(", {} of them stacks of experts,", stacked), count);
 }
 
 }  // namespace strata::engine

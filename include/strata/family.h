@@ -248,7 +248,7 @@ struct BlockSpec {
   std::string
       output_scale;  // if not empty, the whole name of an untrained tensor, [1], that multiplies `output`
 
-  std::optional<ExpertsSpec> experts;  // take the place of `mlp`, or join it
+  std::optional<ExpertsSpec> experts;                   // take the place of `mlp`, or join it
   std::optional<LatentAttentionSpec> latent_attention;  // takes the place of `attention`
 };
 

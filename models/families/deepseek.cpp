@@ -19,15 +19,15 @@ void refuse_other_routers(const ConfigReader& config) {
 void read_groups(const ConfigReader& config, int64_t experts, RouterSpec& router) {
   router.groups = config.size("n_group");
   if (router.groups > 1 && (experts % router.groups != 0 || experts == router.groups)) {
-    throw config.error("n_group",
-                       fmt::format("is {}, which does not cut the {} experts into equal groups of two or more.",
-                                   router.groups, experts));
+    throw config.error(
+        "n_group", fmt::format("is {}, which does not cut the {} experts into equal groups of two or more.",
+                               router.groups, experts));
   }
   router.kept_groups = config.size("topk_group", {}, router.groups);
   if (const int64_t kept = experts / router.groups * router.kept_groups; router.chosen > kept) {
-    throw config.error("num_experts_per_tok",
-                       fmt::format("is {}, but topk_group leaves only {} experts to choose from.",
-                                   router.chosen, kept));
+    throw config.error(
+        "num_experts_per_tok",
+        fmt::format("is {}, but topk_group leaves only {} experts to choose from.", router.chosen, kept));
   }
 }
 
@@ -70,7 +70,8 @@ double read_score_gain(const ConfigReader& config) {
   return std::pow(1 + 0.1 * weight * std::log(std::max(scaling->positive("factor"), 1.0)), 2);
 }
 
-LatentAttentionSpec read_latent_sizes(const ConfigReader& config, int64_t rotated, const Architecture& model) {
+LatentAttentionSpec read_latent_sizes(const ConfigReader& config, int64_t rotated,
+                                      const Architecture& model) {
   const AttentionSpec& heads = model.blocks[0].attention;
   if (heads.kv_heads != heads.heads) {
     throw config.error("num_key_value_heads",
@@ -93,7 +94,8 @@ LatentAttentionSpec read_latent_sizes(const ConfigReader& config, int64_t rotate
 
 Architecture describe_latent(const ConfigReader& config, const char* class_name) {
   const int64_t rotated = read_even_size(config, "qk_rope_head_dim");
-  Architecture model = describe_llama_variant(config, {.class_name = class_name, .default_head_size = rotated});
+  Architecture model =
+      describe_llama_variant(config, {.class_name = class_name, .default_head_size = rotated});
   LatentAttentionSpec layer = read_latent_sizes(config, rotated, model);
   const bool bias = config.flag("attention_bias", false);
   if (bias && layer.query_rank == 0) throw config.unsupported("attention_bias", "It needs a q_lora_rank.");
@@ -101,7 +103,8 @@ Architecture describe_latent(const ConfigReader& config, const char* class_name)
     const std::string module = block.name + ".self_attn.";
     const auto norm = [&](const char* name) { return NormSpec{module + name, NormSpec::Kind::rms, 1e-6}; };
     layer.in = {{module + (layer.query_rank > 0 ? "q_a_proj" : "q_proj"), module + "kv_a_proj_with_mqa"},
-                bias, model.deviation};
+                bias,
+                model.deviation};
     layer.query_norm = norm("q_a_layernorm");
     layer.key_norm = norm("kv_a_layernorm");
     layer.query_up = {{module + "q_b_proj"}, false, model.deviation};
@@ -116,7 +119,8 @@ std::vector<bool> read_mlp_layer_types(const ConfigReader& config, int64_t layer
   const Json* listed = config.find("mlp_layer_types");
   std::vector<bool> is_sparse;
   for (int64_t layer = 0; layer < layers; ++layer) {
-    const bool fits = listed != nullptr && listed->array() != nullptr && std::ssize(*listed->array()) == layers;
+    const bool fits =
+        listed != nullptr && listed->array() != nullptr && std::ssize(*listed->array()) == layers;
     const std::string* type = fits ? (*listed->array())[layer].string() : nullptr;
     if (listed != nullptr && (type == nullptr || (*type != "dense" && *type != "sparse")))
       throw config.error("mlp_layer_types",
@@ -137,7 +141,8 @@ Architecture describe_deepseek_v3(const ConfigReader& given) {
       "n_group": 8, "topk_group": 4, "norm_topk_prob": true, "routed_scaling_factor": 2.5})");
   Architecture model = describe_latent(config, "DeepseekV3ForCausalLM");
   const int64_t dense = config.integer("first_k_dense_replace", 3);
-  add_sigmoid_experts(config, 256, [&](int64_t layer) { return layer >= dense; }, model);
+  add_sigmoid_experts(
+      config, 256, [&](int64_t layer) { return layer >= dense; }, model);
   return model;
 }
 
@@ -151,7 +156,8 @@ Architecture describe_glm4_moe_lite(const ConfigReader& given) {
       "routed_scaling_factor": 1.8})");
   Architecture model = describe_latent(config, "Glm4MoeLiteForCausalLM");
   const std::vector<bool> is_sparse = read_mlp_layer_types(config, std::ssize(model.blocks));
-  add_sigmoid_experts(config, 64, [&](int64_t layer) { return is_sparse[layer]; }, model);
+  add_sigmoid_experts(
+      config, 64, [&](int64_t layer) { return is_sparse[layer]; }, model);
   return model;
 }
 
@@ -171,7 +177,8 @@ Architecture describe_glm4_moe(const ConfigReader& given) {
                                            .may_be_partial = true});
   for (BlockSpec& block : model.blocks) block.attention.own_rope = rope;
   const int64_t dense = config.integer("first_k_dense_replace", 1);
-  add_sigmoid_experts(config, 128, [&](int64_t layer) { return layer >= dense; }, model);
+  add_sigmoid_experts(
+      config, 128, [&](int64_t layer) { return layer >= dense; }, model);
   return model;
 }
 

@@ -11,7 +11,8 @@ Architecture describe_gpt_oss(const ConfigReader& given) {
       "rope_parameters": {"rope_type": "yarn", "factor": 32, "truncate": false,
                           "original_max_position_embeddings": 4096}})");
   if (config.is_null("rope_parameters") && !config.section("rope_scaling"))
-    throw config.error("rope_parameters", "is null. Leave it out for this family's YaRN, or give a rope_type.");
+    throw config.error("rope_parameters",
+                       "is null. Leave it out for this family's YaRN, or give a rope_type.");
   const auto types = read_layer_types(config, kSliding, [](int64_t layer) { return layer % 2 == 1; });
   LlamaVariant variant = {.class_name = "GptOssForCausalLM", .activation_key = ""};
   variant.qkv_bias = variant.out_bias = config.flag("attention_bias", true);

@@ -80,7 +80,8 @@ Architecture describe_qwen3_5_moe(const ConfigReader& given) {
       "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512, "num_experts_per_tok": 8})");
   Architecture model = describe_hybrid(
       config, {.class_name = "Qwen3_5MoeForCausalLM", .mlp_width_key = "shared_expert_intermediate_size"});
-  add_qwen_experts(config, {.keys = {.default_count = 256}, .may_be_dense = false, .renormalises = true}, model);
+  add_qwen_experts(config, {.keys = {.default_count = 256}, .may_be_dense = false, .renormalises = true},
+                   model);
   return model;
 }
 

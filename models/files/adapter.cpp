@@ -11,6 +11,7 @@
 #include "core/json_fields.h"
 #include "core/range.h"
 #include "core/text.h"
+#include "models/files/expert_layout.h"
 
 namespace strata::models {
 namespace {
@@ -21,14 +22,15 @@ constexpr char kAdapterWeightsName[] = "adapter_model.safetensors";
 constexpr std::string_view kPrefix = "base_model.model.";
 constexpr std::string_view kWeight = ".weight";
 constexpr char kTokensKey[] = "trainable_token_indices";
+constexpr char kParametersKey[] = "target_parameters";
+constexpr char kGateUpPattern[] = R"(.*\.gate_up_proj)";  // PEFT's own key in rank_pattern and alpha_pattern
 constexpr int64_t kBaseFormat = 1;
 
 // Whether the key changes what an adapter computes, unless it is false, null or empty. PEFT keeps gaining
 // variants, and turns each on with a key `use_NAME` or `NAME_config`.
 bool is_variant(std::string_view key) {
-  constexpr std::string_view kOthers[] = {
-      "lora_bias",         "rank_pattern",      "alpha_pattern",          "modules_to_save",
-      "layer_replication", "target_parameters", "alora_invocation_tokens"};
+  constexpr std::string_view kOthers[] = {"lora_bias",       "rank_pattern",      "alpha_pattern",
+                                          "modules_to_save", "layer_replication", "alora_invocation_tokens"};
   constexpr std::string_view kHarmless[] = {"use_rslora", "eva_config", "megatron_config", "runtime_config"};
   if (std::ranges::count(kHarmless, key) > 0) return false;
   return key.starts_with("use_") || key.ends_with("_config") || std::ranges::count(kOthers, key) > 0;
@@ -43,6 +45,16 @@ bool is_off(const Json& value) {
   return text == "null" || text == "false" || text == "{}" || text == "[]";
 }
 
+bool doubles_gate_up(const Json& config) {
+  const auto doubles = [&](std::string_view patterns, std::string_view key) {
+    const Json& own = member_at(config, patterns);
+    return own.object() != nullptr && own.object()->size() == 1 &&
+           number_at(own, kGateUpPattern, -1) == 2 * number_at(config, key, 0);
+  };
+  return doubles("rank_pattern", "r") && doubles("alpha_pattern", "lora_alpha") &&
+         is_off(member_at(config, "use_rslora"));
+}
+
 void check_plain_lora(const Json& config, const std::string& source) {
   const auto refuse = [&](std::string_view key) {
     const Json* value = config.find(key);
@@ -55,6 +67,7 @@ void check_plain_lora(const Json& config, const std::string& source) {
   const std::string_view start = text_at(config, "init_lora_weights", "gaussian");
   if (start != "gaussian" && start != "eva" && start != "orthogonal") refuse("init_lora_weights");
   for (const auto& [key, value] : *config.object()) {
+    if ((key == "rank_pattern" || key == "alpha_pattern") && doubles_gate_up(config)) continue;
     if (is_variant(key) && !is_off(value)) refuse(key);
   }
 }
@@ -66,27 +79,68 @@ double positive_number(const Json& config, std::string_view key, const std::stri
   return number;
 }
 
-// As short as PEFT allows: a module's last name stands for all that end in it.
-Json::Array list_targets(const std::vector<Parameter>& parameters) {
-  std::set<std::string> adapted, partly_adapted, targets;
-  const auto last_name = [](const std::string& module) { return module.substr(module.rfind('.') + 1); };
-  for (const Parameter& parameter : parameters) {
-    if (parameter.name.ends_with(kLoraA)) adapted.insert(without_end(parameter.name, kLoraA));
+// PEFT's names do not say which of the experts' two matrices an adapter is for. With both, gate_up_proj is
+// the inner one. Nothing for a module that holds no experts.
+std::optional<std::string> experts_module(const std::string& module, const std::set<std::string>& tensors,
+                                          const Json& config, const std::string& source) {
+  const bool is_inner = module.ends_with(kInnerAdapter);
+  const std::string experts = is_inner ? without_end(module, kInnerAdapter) : module;
+  if (!experts.ends_with(".experts")) return {};
+  const std::string gate_up = experts + std::string(kGateUp), down = experts + std::string(kDown);
+  if (is_inner) return gate_up;
+  if (tensors.contains(fmt::format("{}{}{}{}", kPrefix, experts, kInnerAdapter, kLoraA))) return down;
+  const Json& targets = member_at(config, kParametersKey);
+  const auto is_target = [&](const std::string& name) {
+    return targets.array() != nullptr && std::ranges::any_of(*targets.array(), [&](const Json& target) {
+             return target.string() != nullptr &&
+                    (name == *target.string() || name.ends_with("." + *target.string()));
+           });
+  };
+  if (is_target(gate_up) == is_target(down)) {
+    throw InputError("{}: {} must name one of {} and {}, since those experts have one adapter.", source,
+                     kParametersKey, quote(gate_up), quote(down));
   }
+  return is_target(down) ? down : gate_up;
+}
+
+struct Targets {
+  Json::Array modules, parameters;  // the second are the experts' matrices
+};
+
+// As short as PEFT allows: the end of a module's name stands for all that end in it. In a model with experts,
+// PEFT would take a bare gate_proj, up_proj or down_proj for theirs too, so those keep their owner's name.
+Targets list_targets(const std::vector<Parameter>& parameters, const Spelling& spelling) {
+  std::set<std::string> all, adapted, partly_adapted, modules, stacked;
   for (const Parameter& parameter : parameters) {
-    if (!parameter.name.ends_with(kWeight)) continue;
-    const std::string module = without_end(parameter.name, kWeight);
-    if (!adapted.contains(module)) partly_adapted.insert(last_name(module));
+    const std::string name = without_expert_number(parameter.name);
+    if (name.ends_with(kLoraA)) adapted.insert(without_end(name, kLoraA));
+    if (name.ends_with(kWeight)) all.insert(without_end(name, kWeight));
   }
-  for (const std::string& module : adapted)
-    targets.insert(partly_adapted.contains(last_name(module)) ? module : last_name(module));
-  return {targets.begin(), targets.end()};
+  const auto is_stacked = [](const std::string& module) {
+    return module.ends_with(".experts.gate_up_proj") || module.ends_with(".experts.down_proj");
+  };
+  const bool has_experts = std::ranges::any_of(all, is_stacked);
+  const auto end_of = [&](const std::string& module) {
+    const size_t dot = module.rfind('.');
+    const std::string last = module.substr(dot + 1);
+    const bool is_of_mlp = last == "gate_proj" || last == "up_proj" || last == "down_proj";
+    return is_stacked(module) || (has_experts && is_of_mlp) ? module.substr(module.rfind('.', dot - 1) + 1)
+                                                            : last;
+  };
+  for (const std::string& module : all) {
+    if (!adapted.contains(module)) partly_adapted.insert(end_of(module));
+  }
+  for (const std::string& module : adapted) {
+    const std::string target = partly_adapted.contains(end_of(module)) ? module : end_of(module);
+    is_stacked(module) ? stacked.insert(spelling.spell(target)) : modules.insert(target);
+  }
+  return {{modules.begin(), modules.end()}, {stacked.begin(), stacked.end()}};
 }
 
 // A wrapper's towers have modules with the same last names, so there the targets are a regular expression.
 Json spell_targets(const Json::Array& targets, const Spelling& spelling) {
   const Spelling plain;
-  if (spelling == plain) return targets;
+  if (spelling == plain || targets.empty()) return targets;
   const auto escaped = [](std::string_view name) {
     std::string text;
     for (const char letter : name) text += letter == '.' ? "\\." : std::string(1, letter);
@@ -211,10 +265,13 @@ StoredAdapter open_adapter(const fs::path& folder) {
   adapter.lora.rank = static_cast<int64_t>(std::ceil(positive_number(config, "r", source)));
   adapter.lora.alpha = positive_number(config, "lora_alpha", source);
   if (!is_off(member_at(config, "use_rslora"))) adapter.lora.alpha *= std::sqrt(adapter.lora.rank);
+  adapter.lora.doubles_gate_up = doubles_gate_up(config);
   adapter.base = text_at(config, "base_model_name_or_path");
   adapter.base_digest = read_base_digest(folder / kAdapterBaseName);
 
   const auto& [file, tensors] = adapter.files.emplace_back(open_weight_file(folder / kAdapterWeightsName));
+  std::set<std::string> names;
+  for (const StoredTensor& tensor : tensors) names.insert(tensor.name);
   for (const StoredTensor& tensor : tensors) {
     if (tensor.name.starts_with(kPrefix) && tensor.name.substr(kPrefix.size()).ends_with(kTokenRows)) {
       const std::string module = without_end(tensor.name.substr(kPrefix.size()), kTokenRows);
@@ -229,11 +286,23 @@ StoredAdapter open_adapter(const fs::path& folder) {
           "reads no others.",
           file.path().string(), quote(tensor.name));
     }
+    const std::string module = without_end(tensor.name.substr(kPrefix.size()), is_a ? kLoraA : kLoraB);
+    if (without_expert_number(module) != module) {
+      throw InputError(
+          "{}: tensor {} adapts one expert, as under `transformers` 4. Load the adapter with PEFT and "
+          "`transformers` 5, and save it again.",
+          file.path().string(), quote(tensor.name));
+    }
+    // The experts' shapes are checked once the model says how many there are.
+    if (const std::optional<std::string> stacked = experts_module(module, names, config, source)) {
+      if (is_a) adapter.lora.targets.push_back(*stacked);
+      continue;
+    }
     if (tensor.shape.size() != 2 || tensor.shape[is_a ? 0 : 1] != adapter.lora.rank) {
       throw InputError("{}: tensor {} has shape {}, but {} gives a rank of {}.", file.path().string(),
                        quote(tensor.name), format_shape(tensor.shape), kAdapterConfigName, adapter.lora.rank);
     }
-    if (is_a) adapter.lora.targets.push_back(without_end(tensor.name.substr(kPrefix.size()), kLoraA));
+    if (is_a) adapter.lora.targets.push_back(module);
   }
   if (adapter.lora.targets.empty())
     throw InputError("{}: there is no lora_A tensor in it.", file.path().string());
@@ -248,19 +317,28 @@ void write_adapter(const fs::path& folder, const Lora& lora, const std::string& 
   const Spelling spelling = naming.in_memory();
   std::vector<Parameter> adapters = parameters;
   std::erase_if(adapters, [](const Parameter& parameter) { return !parameter.is_adapter; });
-  write_tensors(folder / kAdapterWeightsName, adapters, DType::f32, read, kPrefix, spelling);
-  const bool is_whole = lora.alpha == std::floor(lora.alpha) && lora.alpha < 1e15;
+  write_tensors(folder / kAdapterWeightsName, adapters, DType::f32, read, kPrefix,
+                {.spelling = spelling, .experts = naming.experts});
+  const Targets targets = list_targets(parameters, spelling);
+  const auto alpha_of = [](double alpha) {
+    return alpha == std::floor(alpha) && alpha < 1e15 ? Json(static_cast<int64_t>(alpha)) : Json(alpha);
+  };
   Json config =
       Json::Object{{"peft_type", "LORA"},
                    {"task_type", "CAUSAL_LM"},
                    {"base_model_name_or_path", base.empty() ? Json() : Json(base)},
                    {"r", lora.rank},
-                   {"lora_alpha", is_whole ? Json(static_cast<int64_t>(lora.alpha)) : Json(lora.alpha)},
+                   {"lora_alpha", alpha_of(lora.alpha)},
                    {"lora_dropout", 0.0},
                    {"bias", "none"},
                    {"fan_in_fan_out", std::ranges::any_of(parameters, &Parameter::stored_transposed)},
                    {"inference_mode", true},
-                   {"target_modules", spell_targets(list_targets(parameters), spelling)}};
+                   {"target_modules", spell_targets(targets.modules, spelling)}};
+  if (!targets.parameters.empty()) config.set(kParametersKey, targets.parameters);
+  if (lora.doubles_gate_up) {
+    config.set("rank_pattern", Json::Object{{kGateUpPattern, 2 * lora.rank}});
+    config.set("alpha_pattern", Json::Object{{kGateUpPattern, alpha_of(2 * lora.alpha)}});
+  }
   if (naming.is_wrapped()) {
     // PEFT's auto classes load the class named here only without a task. For the task they would load the
     // text model alone, whose modules have other names, or know no class at all.

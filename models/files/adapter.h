@@ -19,7 +19,7 @@ constexpr char kAdapterConfigName[] = "adapter_config.json";
 constexpr char kAdapterBaseName[] = "strata_base.json";
 
 struct StoredAdapter {
-  Lora lora;                // its targets are the whole names of the modules that the file has
+  Lora lora;  // its targets are the whole names of the modules that the file has, without experts' numbers
   std::string base;         // a folder or a Hub id, if the config names one
   std::string base_digest;  // of the weights that it was trained on, if Strata wrote it
   std::map<std::string, std::vector<int32_t>> token_order;  // lora.tokens, in the order of the file's rows

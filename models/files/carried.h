@@ -28,6 +28,7 @@ struct CarriedTensor {
 struct Carried {
   Spelling spelling;  // of the other tensors in the same files
   std::vector<CarriedTensor> tensors;
+  ExpertsSpec::Files experts = ExpertsSpec::Files::separate;  // how those files hold the model's
 
   int64_t bytes() const;
 

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
+#include <numeric>
 
 #include "core/error.h"
 #include "core/file.h"
+#include "models/files/expert_layout.h"
 #include "models/files/exported_config.h"
 #include "models/files/safetensors.h"
 #include "models/files/transpose.h"
@@ -17,39 +20,96 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kElementsPerWrite = int64_t{1} << 18;
 
-// A tensor to write, which is one of the two.
+struct ExpertPart {
+  const Parameter* parameter = nullptr;
+  StoredPart place;
+};
+
+// A tensor to write, which is one of the three.
 struct Entry {
   StoredTensor stored;
   const Parameter* parameter = nullptr;
   const CarriedTensor* carried = nullptr;
+  std::vector<ExpertPart> parts;
 };
 
 using Shard = std::span<const Entry>;
 
-std::vector<Entry> list_entries(std::span<const Parameter> parameters, DType dtype, const Carried& carried,
+std::vector<Entry> list_entries(const std::vector<Parameter>& parameters, DType dtype, const Carried& carried,
                                 std::string_view prefix = {}) {
+  const ExpertLayout layout(parameters);
   std::vector<Entry> entries;
+  std::map<std::string, size_t> with_parts;  // by StoredPart::tensor
   for (const Parameter& parameter : parameters) {
     const DType own = parameter.is_stored_in_fp32 ? DType::f32 : dtype;
-    entries.push_back({.stored = {.name = std::string(prefix) + carried.spelling.spell(parameter.name),
-                                  .type = safetensors_type_of(own),
-                                  .shape = parameter.stored_shape(),
-                                  .bytes = parameter.elements() * size_of(own)},
-                       .parameter = &parameter});
+    const auto stored = [&](const std::string& plain, const std::vector<int64_t>& shape) {
+      const std::string name = std::string(prefix) + carried.spelling.spell(plain);
+      return StoredTensor{
+          .name = parameter.is_adapter ? name : name_in_files(name, carried.experts),
+          .type = safetensors_type_of(own),
+          .shape = shape,
+          .bytes = std::reduce(shape.begin(), shape.end(), size_of(own), std::multiplies<int64_t>())};
+    };
+    const std::vector<StoredPart> parts = layout.parts_of(parameter, carried.experts);
+    if (parts.empty()) entries.push_back({stored(parameter.name, parameter.stored_shape()), &parameter});
+    for (const StoredPart& part : parts) {
+      const auto [entry, is_new] = with_parts.emplace(part.tensor, entries.size());
+      if (is_new) entries.push_back({stored(part.tensor, part.shape)});
+      entries[entry->second].parts.push_back({&parameter, part});
+    }
   }
+  for (Entry& entry : entries)
+    std::ranges::sort(entry.parts, {}, [](const ExpertPart& part) { return part.place.first; });
   for (const CarriedTensor& tensor : carried.tensors) entries.push_back({tensor.stored, nullptr, &tensor});
   return entries;
 }
 
-void write_parameter(const Parameter& parameter, DType dtype, const ReadParameter& read, File& file) {
+// A checkpoint may hold a wide table in many bands of columns, and reads a whole block for a row of any.
+void stream_rows(const Parameter& parameter, Range rows, const ReadParameter& read, const EmitValues& emit) {
+  const int64_t length = parameter.row_length(), end = rows.end() * length;
+  int64_t step = std::clamp(512 * length, kElementsPerWrite, kMostStreamedElements);
+  if (step > length) step -= step % length;
+  std::vector<float> chunk;
+  for (int64_t first = rows.first * length; first < end; first += step) {
+    chunk.resize(std::min(step, end - first));
+    read(parameter, first, chunk);
+    emit(chunk);
+  }
+}
+
+// The parts of a block follow each other, and it is emitted after the last.
+void stream_parts(std::span<const ExpertPart> parts, const ReadParameter& read, const EmitValues& emit) {
+  std::vector<float> block;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const Parameter& parameter = *parts[i].parameter;
+    const StoredPart& place = parts[i].place;
+    if (place.block.empty()) {
+      stream_rows(parameter, place.rows, read, emit);
+      continue;
+    }
+    block.resize(place.block.count);
+    int64_t done = 0;
+    stream_rows(parameter, place.rows, read, [&](std::span<const float> values) {
+      place.for_each_element(
+          {done, std::ssize(values)}, parameter.row_length(),
+          [&](int64_t own, int64_t stored) { block[stored - place.block.first] = values[own - done]; });
+      done += std::ssize(values);
+    });
+    if (i + 1 == parts.size() || parts[i + 1].place.block != place.block) emit(block);
+  }
+}
+
+void write_values(const Entry& entry, DType dtype, const ReadParameter& read, File& file) {
   std::vector<uint16_t> halves;
-  stream_as_stored(parameter, read, [&](std::span<const float> values) {
+  const EmitValues write = [&](std::span<const float> values) {
     const int64_t bytes = std::ssize(values) * size_of(dtype);
     if (dtype == DType::f32) return file.write(values.data(), bytes);
     halves.resize(values.size());
     encode_floats(values.data(), dtype, std::ssize(values), halves.data());
     file.write(halves.data(), bytes);
-  });
+  };
+  if (entry.parameter == nullptr) return stream_parts(entry.parts, read, write);
+  stream_as_stored(*entry.parameter, read, write);
 }
 
 // Readers map the data and the format allows no gaps, so wider elements come first to keep all aligned.
@@ -65,9 +125,8 @@ void write_shard(const fs::path& path, Shard shard, const ReadParameter& read) {
   File file = File::create(path);
   file.write(make_safetensors_header(tensors));
   for (const Entry& entry : entries) {
-    entry.carried != nullptr
-        ? copy_bytes(*entry.carried, entry.stored.bytes, file)
-        : write_parameter(*entry.parameter, float_dtype_of(entry.stored.type).value(), read, file);
+    entry.carried != nullptr ? copy_bytes(*entry.carried, entry.stored.bytes, file)
+                             : write_values(entry, float_dtype_of(entry.stored.type).value(), read, file);
   }
   file.sync();
 }
@@ -146,21 +205,12 @@ void write_weights(const fs::path& folder, const ModelExport& model, DType dtype
 
 void stream_as_stored(const Parameter& parameter, const ReadParameter& read, const EmitValues& emit) {
   if (parameter.stored_transposed) return stream_transposed(parameter, read, emit);
-  // A checkpoint may hold a wide table in many bands of columns, and reads a whole block for a row of any.
-  const int64_t length = parameter.row_length();
-  int64_t step = std::clamp(512 * length, kElementsPerWrite, kMostStreamedElements);
-  if (step > length) step -= step % length;
-  std::vector<float> chunk;
-  for (int64_t first = 0; first < parameter.elements(); first += step) {
-    chunk.resize(std::min(step, parameter.elements() - first));
-    read(parameter, first, chunk);
-    emit(chunk);
-  }
+  stream_rows(parameter, {0, parameter.shape[0]}, read, emit);
 }
 
-void write_tensors(const fs::path& path, std::span<const Parameter> parameters, DType dtype,
-                   const ReadParameter& read, std::string_view prefix, const Spelling& spelling) {
-  write_shard(path, list_entries(parameters, dtype, {.spelling = spelling}, prefix), read);
+void write_tensors(const fs::path& path, const std::vector<Parameter>& parameters, DType dtype,
+                   const ReadParameter& read, std::string_view prefix, const Carried& form) {
+  write_shard(path, list_entries(parameters, dtype, form, prefix), read);
 }
 
 void write_carried(const fs::path& path, const Carried& carried) {

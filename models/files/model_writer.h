@@ -39,9 +39,9 @@ struct ModelExport {
 // Returns the dtype written: the one asked for, or f32 if that was f16 and a weight lies beyond its range.
 DType write_model(const std::filesystem::path& folder, const ModelExport& model, const ReadParameter& read);
 
-// One safetensors file, with `prefix` before each name as `spelling` has it.
-void write_tensors(const std::filesystem::path& path, std::span<const Parameter> parameters, DType dtype,
-                   const ReadParameter& read, std::string_view prefix = {}, const Spelling& spelling = {});
+// One safetensors file, with `prefix` before each name, and in the spelling and the experts' form of `form`.
+void write_tensors(const std::filesystem::path& path, const std::vector<Parameter>& parameters, DType dtype,
+                   const ReadParameter& read, std::string_view prefix = {}, const Carried& form = {});
 
 // One safetensors file.
 void write_carried(const std::filesystem::path& path, const Carried& carried);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -37,17 +38,23 @@ bool is_carried(const std::string& name, const FileNaming& naming) {
   });
 }
 
-void check_tensor(const File& file, const StoredTensor& tensor, const Parameter& parameter) {
+void check_tensor(const File& file, const StoredTensor& tensor, const std::vector<int64_t>& expected) {
   if (!float_dtype_of(tensor.type)) {
     throw InputError("{}: tensor {} has dtype {}. Strata reads F32, F16 and BF16: use unquantized weights.",
                      file.path().string(), quote(tensor.name), quote(tensor.type));
   }
-  const std::vector<int64_t> expected = parameter.stored_shape();
   if (tensor.shape != expected) {
     throw InputError(
         "{}: tensor {} has shape {}, but config.json implies {}. Use the config.json of these weights.",
         file.path().string(), quote(tensor.name), format_shape(tensor.shape), format_shape(expected));
   }
+}
+
+// The forms in which files may hold an expert's parameter.
+std::vector<ExpertFiles> forms_of(const Parameter& parameter, const FileNaming& naming) {
+  const bool is_separate = naming.experts == ExpertFiles::separate || naming.experts == ExpertFiles::mixtral;
+  if (is_separate && !parameter.is_adapter) return {naming.experts, ExpertFiles::fused};
+  return {naming.experts};
 }
 
 }  // namespace
@@ -59,33 +66,74 @@ WeightReader::WeightReader(const std::filesystem::path& folder, const std::vecto
 WeightReader::WeightReader(const std::filesystem::path& folder, std::vector<WeightFile> files,
                            const std::vector<Parameter>& parameters, const FileNaming& naming)
     : files_(std::make_shared<const std::vector<WeightFile>>(std::move(files))),
-      carried_{.spelling = naming.in_files()} {
-  locate_tensors(parameters, naming);
+      carried_{.spelling = naming.in_files(), .experts = naming.experts} {
+  const ExpertLayout layout(parameters);
+  Shapes wanted;
+  for (const Parameter& parameter : parameters) {
+    for (const ExpertFiles form : forms_of(parameter, naming)) {
+      const std::vector<StoredPart> parts = layout.parts_of(parameter, form);
+      if (parts.empty()) wanted[parameter.name] = parameter.stored_shape();
+      for (const StoredPart& part : parts) wanted[part.tensor] = part.shape;
+    }
+  }
+  if (!naming.tied_copy.empty()) wanted[naming.tied_copy] = wanted.at(naming.tied_source);
+  locate_tensors(wanted, naming);
   resolve_tie(naming);
+  for (const Parameter& parameter : parameters) choose_parts(parameter, layout, naming);
+  check_whole(folder, parameters, layout);
+}
+
+// Layers may differ in their form. The export has that of the first.
+void WeightReader::choose_parts(const Parameter& parameter, const ExpertLayout& layout,
+                                const FileNaming& naming) {
+  const Location* earlier = nullptr;
+  for (const ExpertFiles form : forms_of(parameter, naming)) {
+    std::vector<StoredPart> parts = layout.parts_of(parameter, form);
+    const auto present =
+        std::ranges::find_if(parts, [&](const StoredPart& part) { return locations_.contains(part.tensor); });
+    if (present == parts.end()) continue;
+    const Location& location = locations_.at(present->tensor);
+    if (earlier != nullptr) {
+      throw InputError("{}: tensors {} and {} hold the same expert. Keep one.",
+                       location.file->path().string(), quote(earlier->tensor->name),
+                       quote(location.tensor->name));
+    }
+    earlier = &location;
+    if (parts_.empty()) carried_.experts = form;
+    parts_[parameter.name] = std::move(parts);
+  }
+}
+
+void WeightReader::check_whole(const std::filesystem::path& folder, const std::vector<Parameter>& parameters,
+                               const ExpertLayout& layout) const {
+  std::set<std::string> all;
   std::vector<std::string> missing;
   for (const Parameter& parameter : parameters) {
-    if (!locations_.contains(parameter.name)) missing.push_back(parameter.name);
+    const auto chosen = parts_.find(parameter.name);
+    std::vector<StoredPart> parts =
+        chosen != parts_.end() ? chosen->second : layout.parts_of(parameter, carried_.experts);
+    if (parts.empty()) parts.push_back({parameter.name});
+    for (const StoredPart& part : parts) {
+      if (all.insert(part.tensor).second && !locations_.contains(part.tensor)) missing.push_back(part.tensor);
+    }
   }
   if (missing.empty()) return;
   const bool only_head = missing == std::vector<std::string>{"lm_head.weight"};
-  throw InputError("{}: the weights lack {} of the model's {} tensors, starting with {}. {}", folder.string(),
-                   missing.size(), parameters.size(), quote(carried_.spelling.spell(missing.front())),
-                   only_head
-                       ? "If the head shares the embedding, set tie_word_embeddings to true in config.json."
-                       : "Use the config.json of these weights.");
+  const ExpertFiles form = parameters.front().is_adapter ? ExpertFiles::fused : carried_.experts;
+  throw InputError(
+      "{}: the weights lack {} of the model's {} tensors, starting with {}. {}", folder.string(),
+      missing.size(), all.size(), quote(name_in_files(carried_.spelling.spell(missing.front()), form)),
+      only_head ? "If the head shares the embedding, set tie_word_embeddings to true in config.json."
+                : "Use the config.json of these weights.");
 }
 
-void WeightReader::locate_tensors(const std::vector<Parameter>& parameters, const FileNaming& naming) {
-  std::map<std::string, const Parameter*> wanted;
-  for (const Parameter& parameter : parameters) wanted[parameter.name] = &parameter;
-  if (!naming.tied_copy.empty()) wanted[naming.tied_copy] = wanted.at(naming.tied_source);
-
+void WeightReader::locate_tensors(const Shapes& wanted, const FileNaming& naming) {
   for (const WeightFile& weights : *files_) {
     const std::string path = weights.file.path();
     for (const StoredTensor& tensor : weights.tensors) {
       const std::string spelt = unwrap(tensor.name);
       const std::optional<std::string> plain = naming.plain(spelt);
-      const std::string& name = plain ? *plain : spelt;
+      const std::string name = name_in_memory(plain.value_or(spelt), naming.experts);
       const bool is_outside = naming.is_wrapped() && !plain;
       auto match = wanted.find(name);
       if (match == wanted.end()) match = wanted.find(naming.optional_prefix + name);
@@ -104,7 +152,7 @@ void WeightReader::locate_tensors(const std::vector<Parameter>& parameters, cons
             "weights, which must be those of a causal language model.",
             path, quote(tensor.name));
       }
-      check_tensor(weights.file, tensor, *match->second);
+      check_tensor(weights.file, tensor, match->second);
       const auto [earlier, is_new] = locations_.emplace(match->first, Location{&weights.file, &tensor});
       if (!is_new) {
         throw InputError("{}: tensors {} and {} name the same parameter. Keep one.", path,
@@ -152,6 +200,17 @@ DType WeightReader::stored_dtype() const {
 
 void WeightReader::read(const Parameter& parameter, int64_t first, std::span<float> values) const {
   STRATA_CHECK(first >= 0 && first + std::ssize(values) <= parameter.elements());
+  if (const auto parts = parts_.find(parameter.name); parts != parts_.end()) {
+    const int64_t length = parameter.row_length();
+    for (const StoredPart& part : parts->second) {
+      const Range run =
+          overlap({first, std::ssize(values)}, {part.rows.first * length, part.rows.count * length});
+      if (!run.empty())
+        read_part(part, length, run.first - part.rows.first * length,
+                  values.subspan(run.first - first, run.count));
+    }
+    return;
+  }
   const Location& location = locations_.at(parameter.name);
   if (!parameter.stored_transposed) return location.read(first, values);
 
@@ -172,6 +231,32 @@ void WeightReader::read(const Parameter& parameter, int64_t first, std::span<flo
     }
     transpose(block.data(), band, count, band, values.data() + top, columns);
   }
+}
+
+void WeightReader::read_part(const StoredPart& part, int64_t row_length, int64_t first,
+                             std::span<float> values) const {
+  const Location& location = locations_.at(part.tensor);
+  if (part.block.empty()) return location.read(part.first + first, values);
+  const Range wanted = {first, std::ssize(values)};
+  // A sample, such as that for a checkpoint's identity, is not worth a whole block.
+  constexpr int64_t kElementsPerSeek = 4096;
+  if (wanted.count * kElementsPerSeek <= part.block.count) {
+    return part.for_each_element(wanted, row_length, [&](int64_t own, int64_t stored) {
+      location.read(stored, values.subspan(own - first, 1));
+    });
+  }
+  const std::scoped_lock lock(block_->mutex);
+  if (block_->tensor != location.tensor || block_->elements != part.block) {
+    block_->tensor = nullptr;  // in case the read fails
+    block_->values.resize(part.block.count);
+    location.read(part.block.first, block_->values);
+    block_->tensor = location.tensor;
+    block_->elements = part.block;
+  }
+  const float* block = block_->values.data();
+  part.for_each_element(wanted, row_length, [&](int64_t own, int64_t stored) {
+    values[own - first] = block[stored - part.block.first];
+  });
 }
 
 DType WeightReader::Location::dtype() const {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "core/dtype.h"
 #include "core/reporter.h"
 #include "models/files/carried.h"
+#include "models/files/expert_layout.h"
 #include "models/parameter.h"
 
 namespace strata::models {
@@ -33,7 +35,7 @@ class WeightReader {
   DType stored_dtype() const;
 
   // Elements [first, first + values.size()) of the parameter as it lies in memory. For a matrix that is
-  // stored transposed, both ends fall on whole rows. Safe from several threads at once.
+  // stored_transposed, both ends fall on whole rows. Safe from several threads at once.
   void read(const Parameter& parameter, int64_t first, std::span<float> values) const;
 
  private:
@@ -45,12 +47,28 @@ class WeightReader {
     void read(int64_t first, std::span<float> values) const;  // in the file's order
   };
 
-  void locate_tensors(const std::vector<Parameter>& parameters, const FileNaming& naming);
+  // The StoredPart::block that was read last, so that its other parts need not read it again.
+  struct Block {
+    std::mutex mutex;
+    const StoredTensor* tensor = nullptr;
+    Range elements;
+    std::vector<float> values;
+  };
+
+  using Shapes = std::map<std::string, std::vector<int64_t>>;  // of tensors, by name
+
+  void locate_tensors(const Shapes& wanted, const FileNaming& naming);
+  void choose_parts(const Parameter& parameter, const ExpertLayout& layout, const FileNaming& naming);
+  void check_whole(const std::filesystem::path& folder, const std::vector<Parameter>& parameters,
+                   const ExpertLayout& layout) const;
+  void read_part(const StoredPart& part, int64_t row_length, int64_t first, std::span<float> values) const;
   void resolve_tie(const FileNaming& naming);
 
   std::shared_ptr<const std::vector<WeightFile>> files_;
   Carried carried_;
-  std::map<std::string, Location> locations_;  // by parameter name; they point into files_
+  std::map<std::string, Location> locations_;             // by plain name; they point into files_
+  std::map<std::string, std::vector<StoredPart>> parts_;  // of the experts' parameters
+  std::shared_ptr<Block> block_ = std::make_shared<Block>();
 };
 
 }  // namespace strata::models

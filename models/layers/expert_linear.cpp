@@ -37,7 +37,8 @@ ExpertLinear::ExpertLinear(const ExpertsSpec& spec, const std::string& module, i
                            int64_t inputs, const HeldExperts& held, UnitGroups& groups)
     : outputs_(outputs), inputs_(inputs), pieces_(held.pieces) {
   if (groups.tuning().adapts(spec.name + "." + module)) {
-    rank_ = groups.tuning().lora->rank;
+    rank_ = groups.tuning().lora->rank *
+            (groups.tuning().lora->doubles_gate_up && module == "gate_up_proj" ? 2 : 1);
     scale_ = groups.tuning().lora->scale();
   }
   for (int piece = 0; piece < held.pieces; ++piece) {
@@ -64,7 +65,7 @@ void ExpertLinear::shrink(const Round& round, Operand x) const {
                                          .gathers = x.gathers,
                                          .weight = round.context.weight(pieces_[round.context.piece].lora_a),
                                          .scale = scale_,
-                                         .y = round.narrow});
+                                         .y = to_rank(round.narrow)});
 }
 
 // As in Linear, the adapters' term comes first, so that it meets the fp32 sums before they are rounded.
@@ -74,7 +75,7 @@ ops::GroupedLinear ExpertLinear::forward(const Round& round, Operand x, Tensor y
   if (rank_ > 0) {
     shrink(round, x);
     round.stream.launch(ops::GroupedLinear{
-        .rows = round.rows, .x = round.narrow, .weight = context.weight(views.lora_b), .y = y});
+        .rows = round.rows, .x = to_rank(round.narrow), .weight = context.weight(views.lora_b), .y = y});
   }
   return {.rows = round.rows,
           .x = x.matrix,
@@ -99,8 +100,8 @@ ops::GroupedLinear ExpertLinear::backward_input(const Round& round, Operand dy, 
                               .accumulate = accumulate};
   };
   if (rank_ > 0) {
-    round.stream.launch(product(dy, views.lora_b, round.d_narrow, scale_, false));
-    round.stream.launch(product({round.d_narrow}, views.lora_a, dx, 1, false));
+    round.stream.launch(product(dy, views.lora_b, to_rank(round.d_narrow), scale_, false));
+    round.stream.launch(product({to_rank(round.d_narrow)}, views.lora_a, dx, 1, false));
   }
   return product(dy, views.weight, dx, 1, rank_ > 0);
 }
@@ -122,9 +123,9 @@ void ExpertLinear::backward_weights(const Round& round, Operand x, Operand dy, C
   };
   if (!views.weight.frozen()) take(views.weight, dy, x, context.gradient(views.bias));
   if (rank_ == 0) return;
-  take(views.lora_a, {round.d_narrow}, x);
+  take(views.lora_a, {to_rank(round.d_narrow)}, x);
   shrink(round, x);
-  take(views.lora_b, dy, {round.narrow});
+  take(views.lora_b, dy, {to_rank(round.narrow)});
 }
 
 }  // namespace strata::models

@@ -16,7 +16,7 @@ class ExpertLinear {
     const UnitContext& context;
     Stream& stream;
     ops::ExpertRows rows;
-    Tensor narrow, d_narrow;  // room for LoRA: matrices of rows, as wide as its rank
+    Tensor narrow, d_narrow;  // room for LoRA: matrices of rows, as wide as its largest rank
     bool is_first = true;     // of those of its call
   };
 
@@ -49,6 +49,7 @@ class ExpertLinear {
     ParameterView weight, bias, lora_a, lora_b;
   };
 
+  Tensor to_rank(Tensor narrow) const { return narrow.slice_columns(0, rank_); }
   void shrink(const Round& round, Operand x) const;
 
   int64_t outputs_, inputs_, rank_ = 0;

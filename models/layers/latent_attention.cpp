@@ -139,8 +139,8 @@ void LatentAttention::rotate(const UnitContext& context, Tensor q, Tensor shared
 }
 
 ops::Attention LatentAttention::attention_op(const UnitContext& context) const {
-  return {shape_, context.batch.documents, queries(context), context[k_], context[v_], context[mixed_],
-          context[log_sum_exp_]};
+  return {shape_,      context.batch.documents, queries(context),     context[k_],
+          context[v_], context[mixed_],         context[log_sum_exp_]};
 }
 
 void LatentAttention::forward(const UnitContext& context, ConstTensor x, ConstTensor residual,
@@ -214,7 +214,8 @@ void LatentAttention::backward_input(const UnitContext& context, ConstTensor dy,
 
 void LatentAttention::backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const {
   in_.backward_weights(context, x, context[d_projected_]);
-  if (queries_) queries_->up.backward_weights(context, context[queries_->normed], context[queries_->d_raised]);
+  if (queries_)
+    queries_->up.backward_weights(context, context[queries_->normed], context[queries_->d_raised]);
   keys_.up.backward_weights(context, context[keys_.normed], context[keys_.d_raised]);
   out_.backward_weights(context, context[mixed_], dy);
 }

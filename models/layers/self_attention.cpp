@@ -15,7 +15,7 @@ ops::AttentionShape own_heads(const AttentionSpec& spec, const TensorShare& shar
           .window = spec.window,
           .scale = static_cast<float>(spec.scale.value_or(1 / std::sqrt(spec.head_size))),
           .cap = static_cast<float>(spec.cap),
- .has_sinks = !spec.sinks.empty()};
+          .has_sinks = !spec.sinks.empty()};
 }
 
 Linear input_projection(const AttentionSpec& spec, const BlockParts& parts) {
@@ -113,7 +113,13 @@ SelfAttention::Heads SelfAttention::heads(const UnitContext& context) const {
 ops::Attention SelfAttention::attention_op(const UnitContext& context) const {
   const auto [q, k, v] = heads(context);
   const ConstTensor sinks = context.weight(sinks_);
-  return {shape_, context.batch.documents, q, k, v, context[mixed_], context[log_sum_exp_],
+  return {shape_,
+          context.batch.documents,
+          q,
+          k,
+          v,
+          context[mixed_],
+          context[log_sum_exp_],
           sinks.empty() ? sinks : sinks.slice_columns(own_heads_)};
 }
 
@@ -179,9 +185,9 @@ void SelfAttention::backward_input(const UnitContext& context, ConstTensor dy, T
                                         .dq = d_projected.slice_columns(gate_width_, q_width_),
                                         .dk = dk,
                                         .dv = dv,
- .sinks = attention.sinks,
- .dsinks = dsinks.empty() ? dsinks : dsinks.slice_columns(own_heads_),
- .accumulate = !dsinks.empty()});
+                                        .sinks = attention.sinks,
+                                        .dsinks = dsinks.empty() ? dsinks : dsinks.slice_columns(own_heads_),
+                                        .accumulate = !dsinks.empty()});
   backward_inputs(context, dk, dv);
   qkv_.backward_input(context, d_projected, dx);
 }

@@ -16,9 +16,7 @@ class SelfAttention final : public Sublayer {
   SelfAttention(const AttentionSpec& spec, const BlockParts& parts);
 
   double flops_per_token(int64_t sequence_length) const override;
-  int64_t cache_bytes(const BatchShape& shape) const override {
-    return key_cache_bytes(shape_, shape);
-  }
+  int64_t cache_bytes(const BatchShape& shape) const override { return key_cache_bytes(shape_, shape); }
 
   void forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const override;
   void restore_cheap(const UnitContext& context) const override;
@@ -44,7 +42,7 @@ class SelfAttention final : public Sublayer {
   int64_t q_width_, kv_width_, gate_width_;
   Linear qkv_, out_;
   AttentionInput q_, k_, v_;  // where one RoPE is all that q and k need, the first takes both
-  ParameterView sinks_;  // of all ranks' heads
+  ParameterView sinks_;       // of all ranks' heads
   Range own_heads_;
   std::optional<SharedKeys> borrowed_, lent_;
   Activation projected_, d_projected_;  // [T, gate + q + k + v]

@@ -33,7 +33,7 @@ TEST(Manifest, ReadsBackWhatWasWritten) {
   EXPECT_EQ(read.identity.tokenizer, "12");
   EXPECT_EQ(read.find_setting("output")->value, "\"/not/utf8/\xff\"");
   EXPECT_EQ(read.bytes(), 4106);
-  EXPECT_EQ(read.find_tensor("w", kWeights)->extents.at(1).offset, 4074);
+  EXPECT_EQ(TensorIndex(read).find("w", kWeights)->extents.at(1).offset, 4074);
 }
 
 TEST(Manifest, NoticesAnyChangedBitAndAnyCut) {
