@@ -2,6 +2,7 @@
 
 #include "core/cpu/cpu_device.h"
 #include "core/cuda/plugin_loader.h"
+#include "engine/checkpoints/tools.h"
 #include "tests/engine/runs.h"
 
 namespace strata {
@@ -72,6 +73,57 @@ TEST(Export, KeepsTheDeltaRulesRatesInFp32) {
     const bool is_wide = tensor.name.ends_with("A_log") || tensor.name.ends_with("linear_attn.norm.weight");
     EXPECT_EQ(tensor.type, is_wide ? "F32" : "BF16") << tensor.name;
   }
+}
+
+// The name, shape and dtype of each.
+std::map<std::string, std::string> tensors_in(const fs::path& folder) {
+  std::map<std::string, std::string> tensors;
+  for (const StoredTensor& tensor : open_weight_file(folder / kWeightsName).tensors)
+    tensors[tensor.name] = format_shape(tensor.shape) + tensor.type;
+  return tensors;
+}
+
+TEST(Export, KeepsTheFormOfTheExperts) {
+  for (const std::string name : {"qwen3_moe", "qwen3_5_moe", "mixtral", "gpt_oss", "gemma4_moe"}) {
+    const fs::path source = "tests/references/" + name;
+    for (const bool is_random : {false, true}) {
+      SCOPED_TRACE(name + (is_random ? " from random weights" : ""));
+      const TemporaryFolder folder;
+      const Environment environment = {.hub = {.offline = true}, .cache_folder = folder.path() / "cache"};
+      Job job = with(reference_job(name), "train.steps: 1");
+      if (is_random) job.model = {.config_path = source / "model/config.json"};
+      job.output = folder.path() / "run";
+      Outcome outcome;
+      train(job, environment, outcome);
+      export_checkpoint({.checkpoint = job.output, .out = folder.path() / "out"}, environment, outcome);
+      EXPECT_EQ(read_weights(folder.path() / "out"), read_weights(job.output / "model"));
+      // Those files are fused, and save_pretrained would not have made them so.
+      EXPECT_EQ(tensors_in(job.output / "model") == tensors_in(source / "final"),
+                !is_random || name != "qwen3_5_moe");
+    }
+  }
+}
+
+TEST(Export, KeepsASigmoidRouterInFp32AndCarriesTheLayerForPrediction) {
+  const TemporaryFolder folder;
+  Job job = with(reference_job("glm4_moe"), "train.steps: 1, export.dtype: bf16");
+  Outcome outcome;
+  const ModelInputs inputs(job, {}, outcome);
+  const std::optional<InitialWeights> weights = inputs.open_weights(outcome);
+  ModelExport source = {.config = inputs.model().config, .parameters = inputs.model().parameters()};
+  const std::string further = "model.layers.2.mlp.experts.0.down_proj.weight";
+  source.parameters.push_back({further, {16, 6}});
+  write_model(folder.path(), source, [&](const Parameter& parameter, int64_t first, std::span<float> values) {
+    if (parameter.name != further) return weights.value().read(parameter, first, values);
+    std::ranges::fill(values, 0.1F);
+  });
+  job.model.from = folder.path();
+  job.output = folder.path() / "run";
+  train(job, {.hub = {.offline = true}, .cache_folder = folder.path() / "cache"}, outcome);
+  const auto tensors = tensors_in(job.output / "model");
+  EXPECT_EQ(tensors.size(), tensors_in(folder.path()).size());
+  for (const auto& [name, kind] : tensors)
+    EXPECT_EQ(kind.ends_with("F32"), name == further || name.find(".mlp.gate.") != std::string::npos) << name;
 }
 
 INSTANTIATE_TEST_SUITE_P(NewerFamilies, Parity,

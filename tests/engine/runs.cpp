@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/json_fields.h"
 #include "engine/checkpoints/tools.h"
 #include "job/settings_reader.h"
 #include "job/yaml.h"
@@ -17,6 +18,8 @@ void expect_within(const Outcome& actual, const Outcome& expected, double loss, 
     const StepMetrics& step = expected.steps[i];
     EXPECT_NEAR(actual.steps[i].loss, step.loss, loss * step.loss) << "step " << i + 1;
     EXPECT_NEAR(actual.steps[i].grad_norm, step.grad_norm, norm * step.grad_norm) << "step " << i + 1;
+    EXPECT_NEAR(actual.steps[i].routing.loss, step.routing.loss, loss * step.routing.loss)
+        << "step " << i + 1;
     EXPECT_DOUBLE_EQ(actual.steps[i].lr, step.lr) << "step " << i + 1;
   }
   ASSERT_FALSE(expected.weights.empty());
@@ -64,6 +67,7 @@ Outcome steps_in(const Json& expected) {
   for (size_t i = 0; i < 10; ++i) {
     const auto at = [&](const char* key) { return *expected.find(key)->array()->at(i).real(); };
     outcome.steps.push_back({.loss = at("loss"), .grad_norm = at("grad_norm"), .lr = at("lr")});
+    if (expected.find("router_loss") != nullptr) outcome.steps.back().routing.loss = at("router_loss");
   }
   return outcome;
 }
@@ -80,7 +84,9 @@ Job reference_job(const std::string& name) {
   job.train = {.steps = 10, .global_batch = 4, .precision = DType::f32};
   job.optimizer = {.lr = 1e-3, .eps = 1e-5, .schedule = RateSchedule::constant, .warmup_steps = 2};
   job.export_.dtype = DType::f32;
-  return job;
+  const fs::path expected = "tests/references/" + name + "/expected.json";
+  const Json keys = fs::exists(expected) ? member_at(Json::read(expected), "train") : Json();
+  return keys.is_null() ? job : with(job, "train: " + keys.dump(1));
 }
 
 Job with(Job job, const std::string& keys) {
@@ -105,6 +111,7 @@ Outcome run_in(Environment environment, Job job) {
 
 Weights untrained(Job job) {
   job.optimizer.lr = 0;
+  job.train.router_bias_rate = 0;
   job.train.steps = 1;
   return run(job).weights;
 }
@@ -153,6 +160,7 @@ void expect_same_bits(const Outcome& actual, const Outcome& expected) {
     for (StepMetrics& step : outcome.steps) {
       replace(step.loss);
       replace(step.grad_norm);
+      replace(step.routing.loss);
     }
     for (auto& [name, values] : outcome.weights) std::ranges::for_each(values, replace);
     return outcome;

@@ -22,9 +22,11 @@ const std::vector<std::string> kBackEnds = {
 };
 
 // The folders of tests/references whose families have more than Llama's blocks.
-const std::vector<std::string> kNewerFamilies = {"qwen3_5",       "gemma2",     "gemma3",  "gemma4",
-                                                 "gemma4_k_eq_v", "ministral3", "phi3",    "lfm2",
-                                                 "olmo2",         "olmo3",      "granite", "smollm3"};
+const std::vector<std::string> kNewerFamilies = {
+    "qwen3_5",   "gemma2",      "gemma3",      "gemma4",        "gemma4_k_eq_v", "ministral3",
+    "phi3",      "lfm2",        "olmo2",       "olmo3",         "granite",       "smollm3",
+    "qwen3_moe", "qwen2_moe",   "qwen3_5_moe", "qwen3_next",    "mixtral",       "olmoe",
+    "gpt_oss",   "deepseek_v3", "glm4_moe",    "glm4_moe_lite", "gemma4_moe"};
 
 using Weights = std::map<std::string, std::vector<float>>;
 
@@ -79,8 +81,8 @@ Weights untrained(Job job);
 // and has NaN in the embedding of token 9, so it fails on exactly the rows with a 9.
 Job poisoned_job(const TemporaryFolder& folder, const std::vector<int>& tokens);
 
-// Loss within 1e-5 relative, gradient norm within 1e-4, and weights within 1e-5, which is a thousandth of
-// what ten steps move them by.
+// Both losses within 1e-5 relative, gradient norm within 1e-4, and weights within 1e-5, which is a thousandth
+// of what ten steps move them by.
 void expect_close(const Outcome& actual, const Outcome& expected);
 
 // Bounds: 1% in each loss, 5% in the gradient norm on average, and weights that end within a tenth of the

@@ -2,6 +2,7 @@
 
 #include "core/cpu/cpu_device.h"
 #include "core/cuda/plugin_loader.h"
+#include "engine/checkpoints/tools.h"
 #include "models/files/adapter.h"
 #include "tests/engine/runs.h"
 
@@ -85,7 +86,10 @@ INSTANTIATE_TEST_SUITE_P(
                                      "tokens_llama3", "freeze_gpt2", "freeze_qwen2", "lora_qwen3_5",
                                      "lora_gemma2", "lora_gemma3", "lora_gemma4", "lora_ministral3",
                                      "lora_phi3", "lora_lfm2", "lora_olmo2", "lora_olmo3", "lora_granite",
-                                     "lora_smollm3")),
+                                     "lora_smollm3", "lora_qwen3_moe", "lora_qwen2_moe", "lora_qwen3_5_moe",
+                                     "lora_qwen3_next", "lora_mixtral", "lora_olmoe", "lora_gpt_oss",
+                                     "lora_deepseek_v3", "lora_glm4_moe", "lora_glm4_moe_lite",
+                                     "lora_gemma4_moe")),
     [](const auto& info) { return std::get<0>(info.param) + "_" + std::get<1>(info.param); });
 
 TEST_F(Tuned, NewAdaptersStartAsTheModelAndLearn) {
@@ -103,6 +107,50 @@ TEST_F(Tuned, NewAdaptersStartAsTheModelAndLearn) {
 
   job.model.lora = {.from = folder.path() / "run/adapter"};
   EXPECT_EQ(train_into("again", job).evaluations.at(0).loss, outcome.evaluations.at(10).loss);
+}
+
+TEST_F(Tuned, AdaptersOfExpertsComeBackFromTheirFolderAndFromACheckpoint) {
+  const struct {
+    const char* model;
+    Job::Lora lora;
+    const char* targets;
+  } rows[] = {{"gpt_oss", {.rank = 2}, R"("target_parameters":["experts.down_proj","experts.gate_up_proj"])"},
+              {"qwen2_moe", {.rank = 2, .experts = false}, R"("shared_expert.up_proj","v_proj"]})"},
+              {"mixtral",
+               {.rank = 2, .targets = {"gate_proj", "up_proj"}},
+               R"([],"target_parameters":["experts.gate_up_proj"])"},
+              {"olmoe",
+               {.rank = 2, .targets = {"1.mlp.experts.down_proj"}},
+               R"(["model.layers.1.mlp.experts.down_proj"])"},
+              {"qwen3_moe",
+               {.from = folder_of("lora_qwen3_moe") / "adapter"},
+               R"("rank_pattern":{".*\\.gate_up_proj":4})"}};
+  for (const auto& [model, lora, targets] : rows) {
+    SCOPED_TRACE(model);
+    Job job = with(lora_job(model, lora), "train.steps: 2");
+    job.data.eval = job.data.train;
+    const double loss = train_into(model, job).evaluations.at(2).loss;
+    const fs::path run = folder.path() / model;
+    EXPECT_TRUE(mentions(Json::read(run / "adapter" / kAdapterConfigName).dump(), {targets}));
+    Reporter reporter;
+    export_checkpoint({run, ExportRequest::Format::peft, run / "peft"}, {}, reporter);
+    export_checkpoint({.checkpoint = run, .out = run / "hf"}, {}, reporter);
+    EXPECT_EQ(adapter_in(run / "peft"), adapter_in(run / "adapter"));
+    EXPECT_EQ(read_weights(run / "hf"), read_weights(run / "model"));
+    job.model.lora = {.from = run / "adapter"};
+    EXPECT_EQ(train_into(model + std::string("-again"), job).evaluations.at(0).loss, loss);
+  }
+}
+
+TEST_F(Tuned, RefusesTargetsThatExpertsCannotHave) {
+  const auto with_lora = [](const Job::Lora& lora) { return [lora] { run(lora_job("qwen2_moe", lora)); }; };
+  EXPECT_TRUE(refused(with_lora({.targets = {"up_proj"}}), {"experts.up_proj", "model.lora.experts"}));
+  EXPECT_TRUE(refused(with_lora({.targets = {"gate"}}), {"'gate'"}));
+  EXPECT_TRUE(refused(with_lora({.targets = {"shared_expert_gate"}}), {"'shared_expert_gate'"}));
+  EXPECT_TRUE(refused(with_lora({.targets = {"gate_up_proj"}, .experts = false}), {"experts: false"}));
+  Job::Lora stored = {.from = folder_of("lora_qwen2_moe") / "adapter"};
+  stored.experts = false;
+  EXPECT_TRUE(refused(with_lora(stored), {"its own targets"}));
 }
 
 TEST_F(Tuned, RecomputationChangesNoBitAndBf16StaysClose) {

@@ -185,10 +185,16 @@ Model small_model(std::string_view family) {
       "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 4,
       "full_attn_idxs": [1], "block_multiple_of": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 6,
       "vocab_size_per_layer_input": 50, "residual_multiplier": 0.5, "attention_multiplier": 0.3,
-      "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 8})",
+      "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "n_routed_experts": 6,
+      "shared_expert_intermediate_size": 12, "first_k_dense_replace": 1, "n_group": 3, "topk_group": 2,
+      "q_lora_rank": 12, "kv_lora_rank": 10, "qk_nope_head_dim": 6, "qk_rope_head_dim": 8, "v_head_dim": 4,
+      "top_k_experts": 2})",
                   "config");
   config.set("model_type", std::string(family));
   if (family == "gemma2") config.set("attn_logit_softcapping", 0.5);  // low enough to bend these scores
+  if (family == "gemma4_text") config.set("enable_moe_block", true);
+  if (family == "deepseek_v3" || family == "glm4_moe_lite") config.set("num_key_value_heads", 4);
+  if (family == "glm4_moe_lite") config.set("q_lora_rank", Json());
   Reporter reporter;
   return build_model(config, "config", ConfigOrigin::file, reporter);
 }

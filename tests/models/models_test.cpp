@@ -78,7 +78,17 @@ TEST(Families, DefaultToTheSizesOfTransformers) {
                                                   {"olmo2", 6'888'624'128},
                                                   {"olmo3", 6'888'624'128},
                                                   {"granite", 6'738'415'616},
-                                                  {"smollm3", 3'075'098'624}};
+                                                  {"smollm3", 3'075'098'624},
+                                                  {"qwen2_moe", 14'315'784'192},
+                                                  {"qwen3_moe", 15'350'731'776},
+                                                  {"qwen3_next", 79'674'391'296},
+                                                  {"qwen3_5_moe_text", 34'660'610'688},
+                                                  {"mixtral", 46'702'792'704},
+                                                  {"olmoe", 13'361'612'800},
+                                                  {"gpt_oss", 116'829'156'672},
+                                                  {"deepseek_v3", 671'026'419'200},
+                                                  {"glm4_moe", 103'481'206'400},
+                                                  {"glm4_moe_lite", 29'943'393'920}};
   Reporter reporter;
   for (const auto& [family, count] : rows)
     EXPECT_EQ(
@@ -156,7 +166,7 @@ TEST(Families, ReadEverySpellingOfRope) {
 
 TEST(Families, RefuseByName) {
   const char* const rows[][3] = {
-      {"mixtral", "", "model_type is 'mixtral'"},
+      {"lfm2_moe", "", "model_type is 'lfm2_moe'"},
       {"llama", R"("quantization_config": {"bits": 4})", "quantization_config"},
       {"llava", R"("text_config": {})", "model_type is 'llava'"},
       {"llama", R"("rope_scaling": {"type": "dynamic", "factor": 2})", "rope_scaling.type is 'dynamic'"},
@@ -184,7 +194,7 @@ TEST(Families, RefuseByName) {
       {"llama", R"("transformers_weights": "other.safetensors")", "transformers_weights"},
       {"llama", R"("rope_scaling": {"type": "yarn", "factor": 4, "truncate": null})", "truncate"},
       {"gpt2", R"("add_cross_attention": true)", "add_cross_attention"},
-      {"qwen3_5_moe_text", "", "qwen3_5_text"},
+      {"qwen4_text", "", "qwen3_5_text"},
       {"qwen3_5_text", R"("hidden_act": "gelu_new")", "hidden_act"},
       {"qwen3_5_text", R"("linear_num_key_heads": 3)", "linear_num_key_heads"},
       {"qwen3_5_text", R"("linear_conv_kernel_dim": 9)", "linear_conv_kernel_dim"},
@@ -196,7 +206,7 @@ TEST(Families, RefuseByName) {
       {"gemma3_text", R"("attn_logit_softcapping": 50)", "attn_logit_softcapping"},
       {"gemma3_text", R"("rope_scaling": {"type": "linear", "factor": 8})", "rope_scaling.type"},
       {"gemma3_text", R"("rope_parameters": {"rope_theta": 5})", "rope_parameters.rope_theta"},
-      {"gemma4_text", R"("enable_moe_block": true)", "enable_moe_block"},
+      {"gemma4_text", R"("enable_moe_block": true)", "num_experts is missing"},
       {"gemma4_text", R"("num_kv_shared_layers": 1)", "num_kv_shared_layers"},
       {"gemma4_text", R"("per_layer_config": {"02": {"intermediate_size": 8}})", "intermediate_size"},
       {"gemma4_text", R"("vocab_size_per_layer_input": 49)", "vocab_size_per_layer_input"},
@@ -207,6 +217,22 @@ TEST(Families, RefuseByName) {
       {"lfm2", R"("full_attn_idxs": ["1"])", "full_attn_idxs"},
       {"olmo3", R"("rope_theta": 10000)", "rope_theta"},
       {"smollm3", R"("no_rope_layers": [1])", "no_rope_layers"},
+      {"qwen3_moe", R"("num_local_experts": 4)", "num_experts_per_tok is 8, but num_local_experts is 4"},
+      {"qwen3_moe", R"("num_local_experts": 8, "num_experts": 9)", "num_experts differs"},
+      {"qwen3_moe", R"("num_experts_per_tok": 33)", "at most 32"},
+      {"qwen2_moe", R"("mlp_only_layers": 1)", "mlp_only_layers"},
+      {"mixtral", R"("router_jitter_noise": 0.1)", "router_jitter_noise"},
+      {"olmoe", R"("clip_qkv": 8)", "clip_qkv"},
+      {"gpt_oss", R"("quantization_config": {"quant_method": "mxfp4"})", "quantization_config"},
+      {"gpt_oss", R"("rope_parameters": null)", "rope_parameters"},
+      {"glm4_moe", R"("scoring_func": "softmax")", "scoring_func is 'softmax'"},
+      {"glm4_moe", R"("topk_method": "greedy")", "topk_method is 'greedy'"},
+      {"glm4_moe", R"("n_group": 3)", "n_group is 3"},
+      {"glm4_moe", R"("n_group": 2, "topk_group": 3)", "topk_group"},
+      {"glm4_moe", R"("n_group": 32)", "leaves only 4"},
+      {"deepseek_v3", "", "num_key_value_heads is 2"},
+      {"deepseek_v3", R"("num_key_value_heads": 4, "head_dim": 8)", "head_dim"},
+      {"glm4_moe_lite", R"("num_key_value_heads": 4, "mlp_layer_types": ["dense"])", "mlp_layer_types"},
   };
   for (const auto& row : rows) EXPECT_TRUE(refused([&] { build(row[0], row[1]); }, {"config.json", row[2]}));
 }

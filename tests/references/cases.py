@@ -13,6 +13,8 @@ class Case:
     shards: int = 1
     spread: float = 0.3  # of the weights. At 0.3, bf16 training of some is chaotic, in PyTorch too
     longest_row: int = 0  # if set, it has rows of its own, and one in each step is about this long
+    fused: bool = True  # whether files hold the experts as `transformers` does in memory
+    train: dict = field(default_factory=dict)  # the job's keys for routers
 
 
 def llama_like(model_type, **keys):
@@ -77,6 +79,27 @@ MINISTRAL_ROPE = YARN_SCALING | {
     "llama_4_scaling_beta": 0.3,
 }
 LONG_ROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 2.0], "long_factor": [1.5, 3.0, 7.0]}
+
+# The weight of the balancing loss is large enough for it to show in every gradient norm.
+EXPERTS = {"moe_intermediate_size": 6, "num_experts_per_tok": 3, "router_aux_loss_coef": 0.5}
+DELTA = {
+    "head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+    "rms_norm_eps": 3e-3,
+    "shared_expert_intermediate_size": 10,
+    "rope_parameters": plain_rope(100.0) | {"partial_rotary_factor": 0.5},
+}
+SIGMOID = {"moe_intermediate_size": 6, "num_experts_per_tok": 3, "rope_theta": 100.0}
+LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 6, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4}
+DEEPSEEK_ROPE = YARN_SCALING | {"mscale": 1.0, "mscale_all_dim": 0.8}
+
+
+def mixture(config, mistakes, **keys):
+    return Case(config, mistakes, **({"stored": "bfloat16", "spread": 0.2} | keys))
+
 
 CASES = {
     "gpt2": Case(
@@ -376,5 +399,135 @@ CASES = {
         ),
         [{"no_rope_layer_interval": 1}, {"use_sliding_window": False}],
         stored="bfloat16",
+    ),
+    "qwen3_moe": mixture(
+        newer("qwen3_moe", "Qwen3Moe", **EXPERTS, num_experts=6, head_dim=8, norm_topk_prob=True),
+        [{"norm_topk_prob": False}, {"num_experts_per_tok": 2}],
+        fused=False,
+    ),
+    "qwen2_moe": mixture(
+        newer(
+            "qwen2_moe",
+            "Qwen2Moe",
+            **EXPERTS,
+            num_experts=5,
+            num_hidden_layers=3,
+            mlp_only_layers=[1],
+            shared_expert_intermediate_size=10,
+            use_sliding_window=True,
+            sliding_window=7,
+            max_window_layers=2,
+        ),
+        [{"norm_topk_prob": True}, {"max_window_layers": 3}],
+        fused=False,
+    ),
+    "qwen3_5_moe": mixture(
+        newer("qwen3_5_moe_text", "Qwen3_5Moe", **EXPERTS, **DELTA, **layer_types("LF"), num_experts=7),
+        [{"num_experts_per_tok": 2}],
+    ),
+    "qwen3_next": mixture(
+        newer(
+            "qwen3_next",
+            "Qwen3Next",
+            **EXPERTS,
+            **DELTA,
+            **layer_types("LF"),
+            num_experts=5,
+            decoder_sparse_step=2,
+        ),
+        [{"norm_topk_prob": False}],
+        fused=False,
+    ),
+    "mixtral": mixture(
+        newer("mixtral", "Mixtral", **EXPERTS, num_local_experts=5, intermediate_size=6, sliding_window=7),
+        [{"sliding_window": None}, {"rope_theta": 10.0}],
+        fused=False,
+    ),
+    "olmoe": mixture(
+        newer("olmoe", "Olmoe", **EXPERTS, num_experts=6, intermediate_size=6),
+        [{"norm_topk_prob": True}],
+        fused=False,
+        shards=2,
+    ),
+    "gpt_oss": mixture(
+        newer(
+            "gpt_oss",
+            "GptOss",
+            **EXPERTS,
+            num_local_experts=6,
+            intermediate_size=16,  # as in the published models, shapes do not show a transposed down_proj
+            head_dim=8,
+            sliding_window=7,
+            swiglu_limit=1.5,
+        ),
+        [{"swiglu_limit": 7.0}, {"swiglu_alpha": 1.0}, {"rope_parameters": plain_rope(150000.0)}],
+    ),
+    "deepseek_v3": mixture(
+        newer(
+            "deepseek_v3",
+            "DeepseekV3",
+            **SIGMOID,
+            **LATENT,
+            num_hidden_layers=3,
+            first_k_dense_replace=1,
+            q_lora_rank=10,
+            v_head_dim=8,
+            n_routed_experts=8,
+            n_group=4,
+            topk_group=2,
+            n_shared_experts=2,
+            routed_scaling_factor=1.5,
+            attention_bias=True,
+            rope_scaling=DEEPSEEK_ROPE,
+        ),
+        [{"rope_interleave": False}, {"topk_group": 4}, {"rope_scaling": YARN_SCALING}],
+        fused=False,
+        train={"router_loss": 0.5},
+    ),
+    "glm4_moe": mixture(
+        newer(
+            "glm4_moe",
+            "Glm4Moe",
+            **SIGMOID,
+            head_dim=8,
+            n_routed_experts=6,
+            use_qk_norm=True,
+            attention_bias=True,
+            norm_topk_prob=False,
+        ),
+        [{"norm_topk_prob": True}],
+        fused=False,
+        train={"router_loss": 0.5, "router_bias_rate": 0.01},
+    ),
+    "glm4_moe_lite": mixture(
+        newer(
+            "glm4_moe_lite",
+            "Glm4MoeLite",
+            **SIGMOID,
+            **LATENT,
+            q_lora_rank=None,
+            v_head_dim=12,
+            rope_interleave=False,
+            n_routed_experts=5,
+        ),
+        [{"rope_interleave": True}, {"routed_scaling_factor": 1.0}],
+        train={"router_loss": 0.5},
+    ),
+    "gemma4_moe": mixture(
+        newer(
+            "gemma4_text",
+            "Gemma4",
+            **(GEMMA | {"head_dim": 4}),
+            **layer_types("SF"),
+            global_head_dim=8,
+            rms_norm_eps=0.1,
+            hidden_size_per_layer_input=0,
+            enable_moe_block=True,
+            num_experts=6,
+            top_k_experts=3,
+            moe_intermediate_size=6,
+        ),
+        [{"top_k_experts": 2}],
+        train={"router_loss": 0.5},
     ),
 }

@@ -7,10 +7,13 @@ CASE/model/         the initial model
 CASE/final/         its weights after ten steps
 CASE/expected.json  loss, grad_norm (before clipping) and lr of each step; and of the initial model,
                     eval_loss over all rows and the greedy ids that follow the first row's first five;
-                    and bf16_error, PyTorch's own largest relative errors when it runs the same in bf16
+                    and bf16_error, PyTorch's own largest relative errors when it runs the same in bf16;
+                    with experts, router_loss of each step, and train, the job's keys for routers
 """
 
 import copy
+import functools
+import itertools
 import json
 import random
 import shutil
@@ -20,6 +23,7 @@ from pathlib import Path
 import torch
 import transformers
 from cases import CASES, VOCABULARY
+from experts import NearTieError, Routers, as_stored
 from safetensors.torch import save_file
 
 FOLDER = Path(__file__).parent
@@ -55,16 +59,19 @@ def random_weights(config, seed, spread=0.3):
     weights = {}
     for name, initial in stored_tensors(model).items():
         noise = spread * torch.randn(initial.shape, generator=generator)
-        is_factor = initial.dim() == 1 and name.endswith(("weight", "layer_scalar"))
+        is_factor = initial.dim() == 1 and name.endswith(("weight", "layer_scalar", "scale"))
         weights[name] = initial + noise if is_factor else noise
+        if name.endswith(("mlp.gate.weight", "router.weight", "router.proj.weight")):
+            weights[name] *= 3  # a token's last choice then weighs little, and rounding may change it
         if name.endswith("A_log"):  # from heads that remember hundreds of tokens to ones that forget at once
             weights[name] += torch.linspace(-5, 1, len(noise))
     return weights
 
 
 def stored_tensors(model):
-    scalars = {name: buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")}
-    return {name: parameter.detach() for name, parameter in model.named_parameters()} | scalars
+    stored = ("layer_scalar", "e_score_correction_bias")
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name.endswith(stored)}
+    return {name: parameter.detach() for name, parameter in model.named_parameters()} | buffers
 
 
 def write_rows(folder, rows):
@@ -105,7 +112,7 @@ def save_initial_model(folder, case, seed):
         positions = case.config["n_positions"]
         for layer in range(case.config["n_layer"]):
             weights[f"h.{layer}.attn.bias"] = torch.ones(1, 1, positions, positions).tril()
-    save_weights(folder, weights, case.shards)
+    save_weights(folder, as_stored(weights, case), case.shards)
     write_json(folder / "config.json", case.config)
 
 
@@ -115,6 +122,7 @@ def load(folder, config=None):
         config=make_config(config) if config else None,
         dtype=torch.float32,
         attn_implementation="eager",
+        experts_implementation="eager",
         output_loading_info=True,
     )
     assert not any(report.values()), report
@@ -153,11 +161,13 @@ def greedy(model, prompt):
     return ids
 
 
-def train(model, rows, bf16=False, must_clip=True):
+def train(model, rows, bf16=False, must_clip=True, router_loss=None, router_bias_rate=0.0):
+    matrices = {name for name, p in model.named_parameters() if p.dim() >= 2 and not name.endswith("bias")}
     groups = [
-        {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": DECAY},
-        {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0.0},
+        {"params": [p for name, p in model.named_parameters() if name in matrices], "weight_decay": DECAY},
+        {"params": [p for name, p in model.named_parameters() if name not in matrices], "weight_decay": 0.0},
     ]
+    routers = Routers(model)
     optimizer = torch.optim.AdamW(groups, betas=BETAS, eps=EPS)
     history = {"loss": [], "grad_norm": [], "lr": []}
     model.train()
@@ -167,7 +177,12 @@ def train(model, rows, bf16=False, must_clip=True):
             group["lr"] = lr
         with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
             loss = mean_loss(model, rows[step * BATCH : (step + 1) * BATCH])
-        loss.backward()
+        if routers.calls:
+            imbalance = routers.end_step(router_bias_rate)
+            (loss + (router_loss or model.config.router_aux_loss_coef) * imbalance).backward()
+            history.setdefault("router_loss", []).append(imbalance.item())
+        else:
+            loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP).item()
         assert norm > CLIP or not must_clip, "clipping must be active"
         optimizer.step()
@@ -175,7 +190,44 @@ def train(model, rows, bf16=False, must_clip=True):
         history["loss"].append(loss.item())
         history["grad_norm"].append(norm)
         history["lr"].append(lr)
+    routers.detach()
     return history
+
+
+def without_near_ties(make, first_seed):
+    """Calls `make` with one seed after another, until no router comes near a tie."""
+    for seed in itertools.count(first_seed, 1000):
+        try:
+            return make(seed)
+        except NearTieError:
+            continue
+
+
+def make_case(folder, case, seed):
+    shutil.rmtree(folder, ignore_errors=True)
+    save_initial_model(folder / "model", case, seed)
+    rows = make_rows(case.longest_row)
+    if case.longest_row:
+        write_rows(folder, rows)
+    model = load(folder / "model")
+    routers = Routers(model)
+    with torch.no_grad():
+        initial = {
+            "eval_loss": mean_loss(model, rows).item(),
+            "greedy": greedy(model, rows[0]["input_ids"][:PROMPT_TOKENS]),
+        }
+    routers.detach()
+    expected = train(model, rows, **case.train) | initial | ({"train": case.train} if case.train else {})
+    check_mistakes_show(folder / "model", case, rows)
+    rounded = train(load(folder / "model"), rows, bf16=True, **case.train)
+    expected["bf16_error"] = {
+        key: max(abs(a / b - 1) for a, b in zip(rounded[key], expected[key], strict=True))
+        for key in ("loss", "grad_norm")
+    }
+    expected["made_with"] = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    write_json(folder / "expected.json", expected)
+    save_weights(folder / "final", as_stored(stored_tensors(model), case))
+    print(folder.name, seed, expected["loss"][0], expected["grad_norm"][0], expected["bf16_error"])
 
 
 def main():
@@ -188,29 +240,7 @@ def main():
     for seed, (name, case) in enumerate(CASES.items()):
         if sys.argv[1:] and name not in sys.argv:
             continue
-        folder = FOLDER / name
-        shutil.rmtree(folder, ignore_errors=True)
-        save_initial_model(folder / "model", case, seed)
-        rows = make_rows(case.longest_row)
-        if case.longest_row:
-            write_rows(folder, rows)
-        check_mistakes_show(folder / "model", case, rows)
-        model = load(folder / "model")
-        with torch.no_grad():
-            initial = {
-                "eval_loss": mean_loss(model, rows).item(),
-                "greedy": greedy(model, rows[0]["input_ids"][:PROMPT_TOKENS]),
-            }
-        expected = train(model, rows) | initial
-        rounded = train(load(folder / "model"), rows, bf16=True)
-        expected["bf16_error"] = {
-            key: max(abs(a / b - 1) for a, b in zip(rounded[key], expected[key], strict=True))
-            for key in ("loss", "grad_norm")
-        }
-        expected["made_with"] = f"torch {torch.__version__}, transformers {transformers.__version__}"
-        write_json(folder / "expected.json", expected)
-        save_weights(folder / "final", stored_tensors(model))
-        print(name, expected["loss"][0], expected["grad_norm"][0], expected["bf16_error"])
+        without_near_ties(functools.partial(make_case, FOLDER / name, case), seed)
 
 
 if __name__ == "__main__":

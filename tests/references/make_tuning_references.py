@@ -8,6 +8,7 @@ CASE/merged/        for LoRA: the adapted matrices and tables after PEFT's merge
 """
 
 import fnmatch
+import functools
 import shutil
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ import make_references as base
 import peft
 import torch
 import transformers
+from experts import as_stored
 
 LORA: dict[str, tuple[str, dict[str, Any]]] = {
     "lora_gpt2": ("gpt2", {"r": 3, "lora_alpha": 5, "target_modules": "all-linear", "fan_in_fan_out": True}),
@@ -46,6 +48,18 @@ LORA: dict[str, tuple[str, dict[str, Any]]] = {
 }
 NEWER = "qwen3_5 gemma2 gemma3 gemma4 ministral3 phi3 lfm2 olmo2 olmo3 granite smollm3".split()
 LORA |= {f"lora_{name}": (name, {"r": 2, "lora_alpha": 3, "target_modules": "all-linear"}) for name in NEWER}
+# PEFT takes bare names of an MLP's modules for the experts' too, and then doubles gate_up_proj's rank.
+LORA["lora_qwen3_moe"] = (
+    "qwen3_moe",
+    {"r": 2, "lora_alpha": 3, "target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]},
+)
+BOTH = ["gate_up_proj", "down_proj"]
+EXPERTS = dict.fromkeys("qwen2_moe qwen3_5_moe qwen3_next gpt_oss deepseek_v3 gemma4_moe".split(), BOTH)
+EXPERTS |= {"glm4_moe": BOTH, "glm4_moe_lite": [], "mixtral": BOTH[:1], "olmoe": BOTH[1:]}
+LORA |= {
+    f"lora_{name}": (name, {"r": 2, "lora_alpha": 3, "target_parameters": [f"experts.{m}" for m in matrices]})
+    for name, matrices in EXPERTS.items()
+}
 FROZEN = {
     "freeze_gpt2": ("gpt2", ["*.wte.weight", "*.ln_1.weight", "*.ln_2.bias", "*.c_fc.bias", "*.1.attn.*"]),
     "freeze_qwen2": ("qwen2", ["*.embed_tokens.*", "*.0.*", "*.k_proj.*", "*.q_proj.bias", "*.gate_proj.*"]),
@@ -64,8 +78,18 @@ def trained_rows(model: Any) -> list[str]:
     return [name for name, _ in model.named_parameters() if "trainable_tokens" in name]
 
 
-def train_lora(folder: Path, model: Any, keys: dict[str, Any], rows: list[Any]) -> dict[str, Any]:
-    torch.manual_seed(0)
+def linear_layers(model: Any) -> list[str]:
+    """Of the blocks, without routers."""
+    names = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    ends = {".".join(name.split(".")[-2:]) for name in names}
+    return sorted(ends - {"lm_head", "mlp.shared_expert_gate", "router.proj"})
+
+
+def train_lora(folder: Path, source: str, keys: dict[str, Any], rows: list[Any], seed: int) -> dict[str, Any]:
+    shutil.rmtree(folder, ignore_errors=True)
+    case, model = base.CASES[source], base.load(base.FOLDER / source / "model")
+    keys = {"target_modules": linear_layers(model)} | keys
+    torch.manual_seed(seed)
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **keys))
     for name, parameter in model.named_parameters():
         if "lora_B" in name:  # at zero, it would hide mistakes in the first step
@@ -73,12 +97,16 @@ def train_lora(folder: Path, model: Any, keys: dict[str, Any], rows: list[Any]) 
         if "trainable_tokens" in name:  # they start as the base's rows, which would hide a mix-up with those
             torch.nn.init.normal_(parameter, std=0.4)
     save_adapter(model, folder / "adapter")
-    history: dict[str, Any] = base.train(model, rows, must_clip=False)
+    history: dict[str, Any] = base.train(
+        model, rows, must_clip=False, router_loss=case.train.get("router_loss")
+    )
     save_adapter(model, folder / "final")
     adapted = {f"{name}.weight" for name in model.targeted_module_names}
     adapted |= {name.split(".", 2)[2].split(".token_adapter")[0] + ".weight" for name in trained_rows(model)}
+    adapted |= set(model.targeted_parameter_names)
     merged = model.merge_and_unload().state_dict()
-    base.save_weights(folder / "merged", {name: merged[name].contiguous() for name in sorted(adapted)})
+    changed = {name: merged[name].contiguous() for name in sorted(adapted)}
+    base.save_weights(folder / "merged", as_stored(changed, case))
     return history
 
 
@@ -102,8 +130,10 @@ def main() -> None:
         folder = base.FOLDER / "tuning" / name
         shutil.rmtree(folder, ignore_errors=True)
         rows = base.make_rows(base.CASES[source].longest_row)
-        model = base.load(base.FOLDER / source / "model")
-        history = (train_lora if name in LORA else train_frozen)(folder, model, details, rows)
+        if name in LORA:
+            history = base.without_near_ties(functools.partial(train_lora, folder, source, details, rows), 0)
+        else:
+            history = train_frozen(folder, base.load(base.FOLDER / source / "model"), details, rows)
         versions = (
             f"torch {torch.__version__}, transformers {transformers.__version__}, peft {peft.__version__}"
         )

@@ -89,7 +89,7 @@ TEST_F(Pieces, OneParameterMayLieInManyGroupsAndInAnyOrder) {
 
 TEST_F(Pieces, FilesMayHaveAnotherShape) {
   Parameter kernel = {.name = "conv1d.weight", .shape = {5, 4}, .file_shape = {5, 1, 4}};
-  write_tensors(at(kWeightsName), {&kernel, 1}, DType::f32, count_up);
+  write_tensors(at(kWeightsName), {kernel}, DType::f32, count_up);
   EXPECT_EQ(open_weight_file(at(kWeightsName)).tensors.at(0).shape, kernel.file_shape);
   Reporter silent;
   const WeightReader reader(folder.path(), {kernel}, {}, silent);

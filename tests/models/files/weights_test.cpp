@@ -138,6 +138,47 @@ TEST_F(Weights, RefusesTensorsThatDoNotMatchTheModel) {
   EXPECT_TRUE(refuses({{"a"}}, {"lm_head.weight", "tie_word_embeddings to true"}));
 }
 
+TEST_F(Weights, NamesAMissingExpertAsItsFilesWould) {
+  parameters = {{"l.mlp.experts.0.gate_up_proj.weight", {2, 2}},
+                {"l.mlp.experts.1.gate_up_proj.weight", {2, 2}}};
+  const auto half = [](const char* name) { return Entry{name, f32({1, 2}), "[1,2]"}; };
+  const Entry fused = {"l.mlp.experts.gate_up_proj", f32({1, 2, 3, 4, 5, 6, 7, 8}), "[2,2,2]"};
+  EXPECT_TRUE(
+      refuses({half("l.mlp.experts.0.gate_proj.weight")}, {"lack 3", "l.mlp.experts.0.up_proj.weight"}));
+  EXPECT_TRUE(
+      refuses({half("l.mlp.experts.1.up_proj.weight"), fused}, {"1.up_proj.weight", "the same expert"}));
+  EXPECT_TRUE(refuses({{fused.name, f32({1, 2, 3, 4}), "[1,2,2]"}}, {"implies [2, 2, 2]"}));
+  naming.experts = ExpertFiles::mixtral;
+  EXPECT_TRUE(refuses(
+      {half("l.block_sparse_moe.experts.0.w1.weight"), half("l.block_sparse_moe.experts.0.w3.weight")},
+      {"l.block_sparse_moe.experts.1.w1.weight"}));
+  const WeightReader reader = open({fused});
+  EXPECT_EQ(read_all(reader, parameters[1]), (Floats{5, 6, 7, 8}));
+  EXPECT_EQ(reader.carried().experts, ExpertFiles::fused);
+}
+
+TEST_F(Weights, ReadsAnyRunOfAnInterleavedExpert) {
+  constexpr int64_t kHalf = 70, kWidth = 90, kEach = 2 * kHalf * kWidth;
+  naming.experts = ExpertFiles::interleaved;
+  parameters = {{"l.experts.0.gate_up_proj.weight", {2 * kHalf, kWidth}},
+                {"l.experts.1.gate_up_proj.weight", {2 * kHalf, kWidth}}};
+  Floats stored(2 * kEach);
+  std::iota(stored.begin(), stored.end(), 0.0F);
+  const WeightReader reader = open({{"l.experts.gate_up_proj", f32(stored), "[2,90,140]"}});
+  for (const int64_t count : {int64_t{3}, int64_t{1801}, kEach}) {  // the first are read one by one
+    for (int64_t first = 0; first + count <= kEach; first += 1259) {
+      for (const int64_t expert : {1, 0}) {
+        Floats values(count), expected;
+        reader.read(parameters[expert], first, values);
+        for (int64_t i = first; i < first + count; ++i)
+          expected.push_back(
+              stored[expert * kEach + i % kWidth * 2 * kHalf + i / kWidth % kHalf * 2 + i / kWidth / kHalf]);
+        ASSERT_EQ(values, expected) << first << " " << count;
+      }
+    }
+  }
+}
+
 TEST_F(Weights, RefusesDamagedFiles) {
   const auto tensor = [](const char* name, const char* shape, const char* offsets) {
     return fmt::format(R"("{}":{{"dtype":"F32","shape":{},"data_offsets":{}}})", name, shape, offsets);
