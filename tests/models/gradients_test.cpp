@@ -35,8 +35,9 @@ double dot(std::span<const float> a, std::span<const float> b) {
 // One block on two documents, in fp32. Its loss is the dot product of its output with `d_output`.
 class BlockTrial {
  public:
-  BlockTrial(const Model& model, int unit)
+  BlockTrial(const Model& model, int unit, int draw)
       : unit_(*model.units[unit]),
+        routers_(model.routers),
         cost_(unit_.cost(kShape)),
         device_(open_cpu_device({.threads = 1})),
         scratch_(device_->allocate(Tier::device,
@@ -47,7 +48,9 @@ class BlockTrial {
         expert_places_(
             model.expert_places_in(reinterpret_cast<std::byte*>(constants_.data()), kShape.sequence_length)) {
     stream_->set_scratch(scratch_->bytes());
-    input = random_floats(kShape.tokens * model.units[unit - 1]->cost(kShape).output_columns, "input", 1);
+    input = random_floats(kShape.tokens * model.units[unit - 1]->cost(kShape).output_columns,
+                          std::string("input").append(draw, '+'), 1);
+    loads.resize(model.cost(kShape).load_count);
     d_output_ = random_floats(kShape.tokens * cost_.output_columns, "d_output", 1);
     d_input = input;
     output_ = d_output_;
@@ -66,6 +69,7 @@ class BlockTrial {
   }
 
   double loss() {
+    std::ranges::fill(loads, 0);
     call(&Unit::forward, true);
     return dot(output_, d_output_);
   }
@@ -82,7 +86,15 @@ class BlockTrial {
     call(&Unit::backward_weights, false, /*reads_weights=*/false);
   }
 
+  // Whether each expert got as many tokens in the last `loss` as in those loads.
+  bool routed_as(const std::vector<double>& other) const {
+    return std::ranges::all_of(routers_, [&](const RouterLoads& router) {
+      return std::equal(&loads[router.first], &loads[router.end() - 1], &other[router.first]);
+    });
+  }
+
   Floats input, d_input;
+  std::vector<double> loads;
   std::vector<const ParameterGroup*> groups;
   std::vector<Floats> weights, gradients;
 
@@ -113,6 +125,9 @@ class BlockTrial {
     for (int region = 0; region < kRegionCount; ++region)
       context.regions[region] = vector(regions_[region]).data;
     context.expert_places = expert_places_;
+    if (has_output)
+      context.loads =
+          Tensor::vector(reinterpret_cast<std::byte*>(loads.data()), DType::f64, std::ssize(loads));
     const int calls = pass == &Unit::forward || pass == &Unit::backward_input ? cost_.pieces : 1;
     for (int number = 0; number < calls; ++number) {
       context.piece = pass == &Unit::forward ? number : calls - 1 - number;
@@ -123,6 +138,7 @@ class BlockTrial {
   }
 
   const Unit& unit_;
+  std::vector<RouterLoads> routers_;
   UnitCost cost_;
   std::unique_ptr<Device> device_;
   std::unique_ptr<Arena> scratch_;
@@ -135,11 +151,15 @@ class BlockTrial {
 };
 
 // Along the gradient itself, where the slope is steepest against rounding, and along a random direction,
-// which sees what the gradient leaves out.
-void expect_slopes(BlockTrial& trial, std::span<float> values, std::span<const float> gradient,
+// which sees what the gradient leaves out. Returns false if a step changed a router's choice, where there is
+// no slope.
+bool expect_slopes(BlockTrial& trial, std::span<float> values, std::span<const float> gradient,
                    const std::string& name) {
   constexpr double kStep = 0.01;
   const Floats start(values.begin(), values.end());
+  trial.loss();
+  const std::vector<double> loads = trial.loads;
+  bool is_smooth = true;
   const double steepest = std::sqrt(dot(gradient, gradient));
   for (const Floats& direction :
        {Floats(gradient.begin(), gradient.end()), random_floats(values.size(), name, 1)}) {
@@ -147,34 +167,46 @@ void expect_slopes(BlockTrial& trial, std::span<float> values, std::span<const f
     const auto loss_at = [&](double distance) {
       for (size_t i = 0; i < values.size(); ++i)
         values[i] = static_cast<float>(start[i] + distance * direction[i] / length);
-      return trial.loss();
+      const double loss = trial.loss();
+      is_smooth = is_smooth && trial.routed_as(loads);
+      return loss;
     };
     const double slope = (loss_at(kStep) - loss_at(-kStep)) / (2 * kStep);
+    if (!is_smooth) break;
     EXPECT_NEAR(slope, dot(gradient, direction) / length, 1e-3 * steepest + 3e-3) << name;
   }
   std::ranges::copy(start, values.begin());
+  return is_smooth;
+}
+
+// Returns false as expect_slopes does.
+bool expect_true_gradients(const Model& model, int unit, int draw) {
+  BlockTrial trial(model, unit, draw);
+  trial.backward(Recompute::none);
+  const auto [d_input, gradients] = std::pair(trial.d_input, trial.gradients);
+  for (const Recompute recompute : {Recompute::selective, Recompute::full}) {
+    trial.backward(recompute);
+    EXPECT_TRUE(trial.d_input == d_input && trial.gradients == gradients);
+  }
+  if (!expect_slopes(trial, trial.input, d_input, "the input")) return false;
+  for (size_t group = 0; group < gradients.size(); ++group) {
+    if (trial.groups[group]->frozen() || trial.groups[group]->spec().counts_tokens) continue;
+    for (const ParameterGroup::Member& member : trial.groups[group]->members()) {
+      if (member.piece.parameter.name == model.architecture->blocks[unit - 1].output_scale)
+        continue;  // not trained
+      const auto [first, count] = trial.groups[group]->extent_of(member);
+      if (!expect_slopes(trial, std::span(trial.weights[group]).subspan(first, count),
+                         std::span(gradients[group]).subspan(first, count), member.piece.parameter.name))
+        return false;
+    }
+  }
+  return true;
 }
 
 void expect_true_gradients(const Model& model) {
   for (int unit = 1; unit <= model.layers; ++unit) {
-    BlockTrial trial(model, unit);
-    trial.backward(Recompute::none);
-    const auto [d_input, gradients] = std::pair(trial.d_input, trial.gradients);
-    for (const Recompute recompute : {Recompute::selective, Recompute::full}) {
-      trial.backward(recompute);
-      EXPECT_TRUE(trial.d_input == d_input && trial.gradients == gradients);
-    }
-    expect_slopes(trial, trial.input, d_input, "the input");
-    for (size_t group = 0; group < gradients.size(); ++group) {
-      if (trial.groups[group]->frozen() || trial.groups[group]->spec().counts_tokens) continue;
-      for (const ParameterGroup::Member& member : trial.groups[group]->members()) {
-        if (member.piece.parameter.name == model.architecture->blocks[unit - 1].output_scale)
-          continue;  // not trained
-        const auto [first, count] = trial.groups[group]->extent_of(member);
-        expect_slopes(trial, std::span(trial.weights[group]).subspan(first, count),
-                      std::span(gradients[group]).subspan(first, count), member.piece.parameter.name);
-      }
-    }
+    for (int draw = 0; !expect_true_gradients(model, unit, draw); ++draw)
+      ASSERT_LT(draw, 20) << "every input has a token near a tie between experts";
   }
 }
 

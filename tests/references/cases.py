@@ -88,7 +88,7 @@ DELTA = {
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 6,
-    "rms_norm_eps": 3e-3,
+    "rms_norm_eps": 0.03,
     "shared_expert_intermediate_size": 10,
     "rope_parameters": plain_rope(100.0) | {"partial_rotary_factor": 0.5},
 }
@@ -98,6 +98,7 @@ DEEPSEEK_ROPE = YARN_SCALING | {"mscale": 1.0, "mscale_all_dim": 0.8}
 
 
 def mixture(config, mistakes, **keys):
+    """In bf16 some choices flip, in PyTorch too. See bf16_error for how far a change of a case may go."""
     return Case(config, mistakes, **({"stored": "bfloat16", "spread": 0.2} | keys))
 
 
@@ -422,7 +423,14 @@ CASES = {
         fused=False,
     ),
     "qwen3_5_moe": mixture(
-        newer("qwen3_5_moe_text", "Qwen3_5Moe", **EXPERTS, **DELTA, **layer_types("LF"), num_experts=7),
+        newer(
+            "qwen3_5_moe_text",
+            "Qwen3_5Moe",
+            **(EXPERTS | {"num_experts_per_tok": 4}),
+            **DELTA,
+            **layer_types("LF"),
+            num_experts=6,
+        ),
         [{"num_experts_per_tok": 2}],
     ),
     "qwen3_next": mixture(
@@ -468,7 +476,7 @@ CASES = {
             "DeepseekV3",
             **SIGMOID,
             **LATENT,
-            num_hidden_layers=3,
+            rms_norm_eps=0.03,
             first_k_dense_replace=1,
             q_lora_rank=10,
             v_head_dim=8,
@@ -523,11 +531,12 @@ CASES = {
             rms_norm_eps=0.1,
             hidden_size_per_layer_input=0,
             enable_moe_block=True,
-            num_experts=6,
-            top_k_experts=3,
+            num_experts=5,
+            top_k_experts=4,
             moe_intermediate_size=6,
         ),
         [{"top_k_experts": 2}],
+        spread=0.15,
         train={"router_loss": 0.5},
     ),
 }

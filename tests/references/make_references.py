@@ -203,6 +203,12 @@ def without_near_ties(make, first_seed):
             continue
 
 
+@torch.no_grad()
+def distance(model, other):
+    pairs = zip(model.parameters(), other.parameters(), strict=True)
+    return torch.cat([(a - b).flatten() for a, b in pairs]).norm().item()
+
+
 def make_case(folder, case, seed):
     shutil.rmtree(folder, ignore_errors=True)
     save_initial_model(folder / "model", case, seed)
@@ -219,11 +225,12 @@ def make_case(folder, case, seed):
     routers.detach()
     expected = train(model, rows, **case.train) | initial | ({"train": case.train} if case.train else {})
     check_mistakes_show(folder / "model", case, rows)
-    rounded = train(load(folder / "model"), rows, bf16=True, **case.train)
+    start, in_bf16 = load(folder / "model"), load(folder / "model")
+    rounded = train(in_bf16, rows, bf16=True, **case.train)
     expected["bf16_error"] = {
         key: max(abs(a / b - 1) for a, b in zip(rounded[key], expected[key], strict=True))
         for key in ("loss", "grad_norm")
-    }
+    } | {"weights": distance(in_bf16, model) / distance(start, model)}
     expected["made_with"] = f"torch {torch.__version__}, transformers {transformers.__version__}"
     write_json(folder / "expected.json", expected)
     save_weights(folder / "final", as_stored(stored_tensors(model), case))
