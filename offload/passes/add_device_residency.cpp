@@ -19,7 +19,7 @@ bool is_activation(const Buffer& buffer) {
 class Mover {
  public:
   Mover(Program& program, const RankPlan& rank_plan)
-      : program_(program), rank_plan_(rank_plan), pace_(program) {}
+      : program_(program), rank_plan_(rank_plan), pace_(program, rank_plan.plan()) {}
 
   // One that is never far from its next use just stays on the device.
   void spill(BufferId id, std::span<Use> uses) {

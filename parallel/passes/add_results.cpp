@@ -98,7 +98,7 @@ Program add_measures(Program program, const RankPlan& rank_plan, Total& square_n
   for (int group = 0; group < rank_plan.plan().group_count(); ++group) last_writes[group].second = group;
   std::sort(last_writes.begin(), last_writes.end());
 
-  const Pace pace(program);
+  const Pace pace(program, rank_plan.plan());
   Insertions insertions;
   insertions.before(0, square_norm.clear());
   for (const auto& [index, group] : last_writes) {

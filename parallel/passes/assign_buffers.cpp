@@ -133,7 +133,7 @@ void span_wave_pass(Life& life, const Action& call, const Buffer& buffer, const 
 
 // Of the buffers that are not persistent, in the order of their first use.
 std::vector<Life> find_lives(const Program& program, const RankPlan& rank_plan) {
-  const Pace pace(program);
+  const Pace pace(program, rank_plan.plan());
   std::vector<Life> lives;
   std::vector<size_t> numbers(program.buffers.size(), SIZE_MAX), last_uses;
   for (size_t index = 0; index < program.actions.size(); ++index) {
