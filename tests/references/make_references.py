@@ -161,7 +161,9 @@ def greedy(model, prompt):
     return ids
 
 
-def train(model, rows, bf16=False, must_clip=True, router_loss=None, router_bias_rate=0.0):
+def train(
+    model, rows, bf16=False, must_clip=True, batch=BATCH, clip=CLIP, router_loss=None, router_bias_rate=0.0
+):
     matrices = {name for name, p in model.named_parameters() if p.dim() >= 2 and not name.endswith("bias")}
     groups = [
         {"params": [p for name, p in model.named_parameters() if name in matrices], "weight_decay": DECAY},
@@ -176,15 +178,15 @@ def train(model, rows, bf16=False, must_clip=True, router_loss=None, router_bias
         for group in optimizer.param_groups:
             group["lr"] = lr
         with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-            loss = mean_loss(model, rows[step * BATCH : (step + 1) * BATCH])
+            loss = mean_loss(model, [rows[i % len(rows)] for i in range(step * batch, (step + 1) * batch)])
         if routers.calls:
             imbalance = routers.end_step(router_bias_rate)
             (loss + (router_loss or model.config.router_aux_loss_coef) * imbalance).backward()
             history.setdefault("router_loss", []).append(imbalance.item())
         else:
             loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP).item()
-        assert norm > CLIP or not must_clip, "clipping must be active"
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip).item()
+        assert norm > clip or not must_clip, "clipping must be active"
         optimizer.step()
         optimizer.zero_grad()
         history["loss"].append(loss.item())
@@ -224,6 +226,8 @@ def make_case(folder, case, seed):
         }
     routers.detach()
     expected = train(model, rows, **case.train) | initial | ({"train": case.train} if case.train else {})
+    if routers.calls:  # nor may a router come near a tie in the job of tests/engine/ranks/layouts_test.cpp
+        train(load(folder / "model"), rows, batch=12, clip=0.3, **case.train)
     check_mistakes_show(folder / "model", case, rows)
     start, in_bf16 = load(folder / "model"), load(folder / "model")
     rounded = train(in_bf16, rows, bf16=True, **case.train)

@@ -121,7 +121,8 @@ const Case kCases[] = {
     {"ExpertsWithCopies", 6, "deep_moe", "expert: 3", "offload.recompute: selective"},
     {"ExpertsZero1", 6, "deep_moe", "expert: 2, zero: 1", kOne},
     {"ExpertsZero2", 4, "deep_moe", "expert: 2, zero: 2, schedule: 1f1b", kOne},
-    {"CoreExpertsZero3", 4, "deep_moe", "expert: 2, zero: 3, wave: 2", "train.micro_batch: 2, offload.recompute: full"},
+    {"CoreExpertsZero3", 4, "deep_moe", "expert: 2, zero: 3, wave: 2",
+     "train.micro_batch: 2, offload.recompute: full"},
     {"ExpertsFillTheShardGroup", 3, "deep_moe", "expert: 3, zero: 3"},
     {"ExpertsBeyondTheShardGroup", 8, "deep_moe", "expert: 4, zero: 3, shard_group: 2"},
     {"ExpertsWithinTheShardGroup", 8, "deep_moe", "expert: 2, zero: 2, shard_group: 4"},
@@ -257,7 +258,7 @@ INSTANTIATE_TEST_SUITE_P(Layouts, EveryLayout, testing::ValuesIn(kCases),
 
 // Each newer family under each axis, and some pairs for those with values that skip layers or state in time.
 std::vector<Case> family_cases() {
-  const std::string clipped = ", optimizer.clip_norm: 0.3";
+  const std::string clip = "optimizer.clip_norm: 0.3", clipped = ", " + clip;
   std::vector<Case> cases = {
       {"CoreSkipsTensorPipeline", 4, "gemma4", "tensor: 2, pipeline: 2", "offload.recompute: selective"},
       {"SkipsWithoutSequence", 2, "gemma4", "tensor: 2, sequence: false", "offload.recompute: full"},
@@ -275,14 +276,19 @@ std::vector<Case> family_cases() {
        kLora + clipped},
       {"DeltaPackedRoundRobin", 3, "qwen3_5", "schedule: round-robin, wave: 4", "",
        "data: {packing: true, shuffle: true}" + clipped},
+      {"LatentLoraTensor", 2, "deepseek_v3", "tensor: 2, sequence: false", "offload.recompute: selective",
+       kLora + clipped},
+      {"LatentPlainQueriesLoraTensor", 2, "glm4_moe_lite", "tensor: 2", "offload.recompute: full",
+       kLora + clipped},
+      {"InterleavedDeltaLoraTensor", 2, "qwen3_next", "tensor: 2", "", kLora + clipped},
       {"SpanningNormsWithoutSequence", 2, "olmo2", "tensor: 2, sequence: false",
        "offload.recompute: selective"},
       {"ResidualScaleWithoutSequence", 2, "granite", "tensor: 2, sequence: false",
        "offload.recompute: full"}};
   for (const std::string& family : kNewerFamilies) {
-    cases.push_back({"Tensor_" + family, 2, family, "tensor: 2"});
-    cases.push_back({"Pipeline_" + family, 3, family, "pipeline: 3", "offload.recompute: selective"});
-    cases.push_back({"Zero3_" + family, 2, family, "zero: 3", "offload.recompute: full"});
+    cases.push_back({"Tensor_" + family, 2, family, "tensor: 2", "", clip});
+    cases.push_back({"Pipeline_" + family, 3, family, "pipeline: 3", "offload.recompute: selective", clip});
+    cases.push_back({"Zero3_" + family, 2, family, "zero: 3", "offload.recompute: full", clip});
   }
   return cases;
 }
