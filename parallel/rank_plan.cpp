@@ -7,11 +7,24 @@
 #include "parallel/scheduler.h"
 
 namespace strata::inline parallel {
+namespace {
+
+bool only_gathers(ProcessGroup process_group) {
+  return process_group == ProcessGroup::gather || process_group == ProcessGroup::expert_gather;
+}
+
+bool is_for_experts(ProcessGroup process_group) {
+  using enum ProcessGroup;
+  return process_group == expert || process_group == expert_shard || process_group == expert_replicate ||
+         process_group == expert_gather;
+}
+
+}  // namespace
 
 StreamKind stream_of(ProcessGroup process_group) {
   if (process_group == ProcessGroup::tensor || process_group == ProcessGroup::expert)
     return StreamKind::compute;
-  if (process_group >= ProcessGroup::gather) return StreamKind::gather;
+  if (only_gathers(process_group)) return StreamKind::gather;
   return process_group == ProcessGroup::world ? StreamKind::exchange : StreamKind::communication;
 }
 
@@ -103,9 +116,8 @@ int64_t RankPlan::saved_bytes() const {
 }
 
 bool RankPlan::uses(ProcessGroup process_group) const {
-  const bool is_for_experts = process_group >= ProcessGroup::expert && process_group != ProcessGroup::gather;
-  if (is_for_experts && stage().expert == 1) return false;
-  return process_group < ProcessGroup::gather || gather_group(ProcessGroup::shard) == ProcessGroup::gather;
+  if (is_for_experts(process_group) && stage().expert == 1) return false;
+  return !only_gathers(process_group) || gather_group(ProcessGroup::shard) == ProcessGroup::gather;
 }
 
 std::vector<int> RankPlan::members(ProcessGroup process_group) const {

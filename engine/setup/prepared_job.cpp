@@ -23,6 +23,20 @@ constexpr double kGainToMention = 1.15;
 
 constexpr double kRouterBiasRate = 1e-3;  // DeepSeek-V3's, in pre-training
 
+void check_balancing(const Job& job, const Model& model) {
+  if (job.train.router_loss > 0 && model.routers.empty()) {
+    throw InputError("{} is {}, but this model has no experts. Use auto.", job.locate("train.router_loss"),
+                     *job.train.router_loss);
+  }
+  if (job.train.router_bias_rate > 0 &&
+      std::ranges::none_of(model.trained_parameters(), &models::Parameter::follows_loads)) {
+    throw InputError(
+        "{} is {}, but no router's bias is trained: only sigmoid routers have one, and model.lora and "
+        "model.freeze keep it as it is. Use auto.",
+        job.locate("train.router_bias_rate"), *job.train.router_bias_rate);
+  }
+}
+
 job::DeviceChoice choice_for(const DeviceInfo& device) {
   if (device.kind == "cpu") return job::DeviceChoice::cpu;
   return device.kind == "cuda" ? job::DeviceChoice::cuda : job::DeviceChoice::cuda_emulated;
@@ -95,7 +109,10 @@ PreparedJob::PreparedJob(const Job& job, Purpose purpose, const ModelInputs& inp
     : inputs_(inputs), environment_(environment), ranks_(ranks), device_(job, purpose, environment, ranks) {
   agree_on_model(ranks, inputs.model());
   ranks.reporter().fact("model", inputs.describe());
-  ranks.together([&] { resolve_sequence_length(job, inputs.model(), ranks.reporter()); });
+  ranks.together([&] {
+    resolve_sequence_length(job, inputs.model(), ranks.reporter());
+    if (purpose == Purpose::train) check_balancing(job, inputs.model());
+  });
 
   planned_ = std::make_unique<planner::PlannedJob>(
       job, inputs.model(), make_optimizer(job.optimizer)->state(), purpose, device_.machines(), device());

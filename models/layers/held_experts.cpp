@@ -9,12 +9,15 @@ constexpr int64_t kMostPieces = 16;
 
 }  // namespace
 
-HeldExperts::HeldExperts(const ExpertsSpec& spec, const Model& model) {
+HeldExperts::HeldExperts(int64_t layer, const Model& model) {
+  const std::vector<BlockSpec>& blocks = model.architecture->blocks;
+  const ExpertsSpec& spec = blocks[layer].experts.value();
+  const auto earlier = std::count_if(blocks.begin(), blocks.begin() + layer,
+                                     [](const BlockSpec& block) { return block.experts.has_value(); });
   const ExpertShare& share = model.expert_share;
   const Range of_replica = share.of(spec.count, share.index), own = model.share.of(of_replica.count);
   for (int64_t place = of_replica.first + own.first; std::ssize(numbers) < own.count; ++place)
-    numbers.push_back(share.order.empty() ? static_cast<int32_t>(place)
-                                          : share.order.at(model.routers.size()).at(place));
+    numbers.push_back(share.order.empty() ? static_cast<int32_t>(place) : share.order.at(earlier).at(place));
 
   int64_t most_experts = 1;
   for (int replica = 0; replica < share.degree; ++replica) {

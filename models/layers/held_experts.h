@@ -10,8 +10,7 @@
 namespace strata::models {
 
 struct HeldExperts {
-  // For the model's next layer with experts.
-  HeldExperts(const ExpertsSpec& spec, const Model& model);
+  HeldExperts(int64_t layer, const Model& model);
 
   Range places_of(int piece) const { return part_of(room, pieces, piece); }
 

@@ -22,7 +22,7 @@ const ExpertsSpec::OwnNorms& norms_of(const BlockSpec& spec) {
 }  // namespace
 
 Mixture::Mixture(const BlockSpec& spec, int64_t layer, const BlockParts& parts)
-    : experts_(spec.experts.value(), parts),
+    : experts_(spec.experts.value(), layer, parts),
       shared_(shared_expert(spec, parts)),
       gate_(shared_gate(spec.experts.value(), parts)),
       router_(Router::of_experts(spec.experts.value(), layer, parts)),
@@ -100,7 +100,7 @@ NormedMixture::NormedMixture(const BlockSpec& spec, int64_t layer, const BlockPa
       routed_(norms_of(spec).before, norms_of(spec).after, Region::workspace, parts),
       router_norm_(norms_of(spec).router_norm, parts.model.width, parts.groups),
       mlp_(spec.mlp, parts.model.width, parts.groups, parts.layout),
-      experts_(spec.experts.value(), parts),
+      experts_(spec.experts.value(), layer, parts),
       router_(Router::of_experts(spec.experts.value(), layer, parts)),
       x_(parts.layout.declare(Region::cheap, parts.model.width)),
       router_input_(parts.layout.declare(Region::cheap, parts.model.width)),

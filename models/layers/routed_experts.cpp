@@ -26,8 +26,8 @@ std::function<void(int)> only_if(bool wanted, const Function& function) {
 
 }  // namespace
 
-RoutedExperts::RoutedExperts(const ExpertsSpec& spec, const BlockParts& parts)
-    : held_(spec, parts.model),
+RoutedExperts::RoutedExperts(const ExpertsSpec& spec, int64_t layer, const BlockParts& parts)
+    : held_(layer, parts.model),
       exchange_(parts.model.expert_share.degree, parts.model.expert_share.index, parts.model.share.overlaps),
       up_(spec, "gate_up_proj", 2 * spec.hidden_width, parts.model.width, held_, parts.groups),
       down_(spec, "down_proj", parts.model.width, spec.hidden_width, held_, parts.groups),

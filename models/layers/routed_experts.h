@@ -16,7 +16,7 @@ namespace strata::models {
 // activations, and the others, which are nearly always empty, compute theirs again.
 class RoutedExperts {
  public:
-  RoutedExperts(const ExpertsSpec& spec, const BlockParts& parts);
+  RoutedExperts(const ExpertsSpec& spec, int64_t layer, const BlockParts& parts);
 
   int pieces() const { return held_.pieces; }
   bool is_last(const UnitContext& context) const { return context.piece == held_.pieces - 1; }

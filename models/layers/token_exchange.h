@@ -4,8 +4,8 @@
 //
 // NCCL must know a message's size on the host, and any token may choose any replica's experts. So each
 // replica sends every other all its tokens, once however many experts they chose there, and the results are
-// summed on their way back. That all-to-all takes the same time whatever the router does. On GPUs it goes in
-// *chunks*, each of which travels while the experts work on another.
+// summed on their way back. That is an all-gather and a reduce-scatter, which take the same time whatever the
+// router does. On GPUs it goes in *chunks*, each of which travels while the experts work on another.
 
 #include <functional>
 

@@ -1,4 +1,4 @@
-#include <utility>
+#include <algorithm>
 
 #include "parallel/passes/passes.h"
 
@@ -16,8 +16,11 @@ Program add_overlap(Program program, const RankPlan& rank_plan) {
       continue;
     weights.stream = StreamKind::side_compute;
     weights.time = input.time;
-    std::swap(weights, input);
-    ++index;
+    // Of the calls for a block's pieces, the last has the collectives.
+    const auto first = program.actions.begin() + static_cast<int64_t>(index);
+    const int calls = input.piece + 1;
+    std::rotate(first, first + 1, first + 1 + calls);
+    index += calls;
   }
   return program;
 }

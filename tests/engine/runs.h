@@ -2,6 +2,7 @@
 
 // Whole training runs of the tiny models in tests/references.
 
+#include <algorithm>
 #include <map>
 #include <string>
 #include <vector>
@@ -27,6 +28,10 @@ const std::vector<std::string> kNewerFamilies = {
     "phi3",      "lfm2",        "olmo2",       "olmo3",         "granite",       "smollm3",
     "qwen3_moe", "qwen2_moe",   "qwen3_5_moe", "qwen3_next",    "mixtral",       "olmoe",
     "gpt_oss",   "deepseek_v3", "glm4_moe",    "glm4_moe_lite", "gemma4_moe"};
+
+// The last of those, which have experts.
+const std::vector<std::string> kMixtureFamilies(std::ranges::find(kNewerFamilies, "qwen3_moe"),
+                                                kNewerFamilies.end());
 
 using Weights = std::map<std::string, std::vector<float>>;
 

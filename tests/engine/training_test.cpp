@@ -295,5 +295,20 @@ TEST(Prediction, PicksTheTokensThatTransformersPicks) {
   }
 }
 
+TEST(Balancing, IsRefusedWhereItWouldDoNothing) {
+  const std::tuple<const char*, const char*, const char*> cases[] = {
+      {"llama3", "train.router_loss: 0.1", "train.router_loss"},
+      {"qwen3_moe", "train.router_bias_rate: 0.1", "train.router_bias_rate"},
+      {"deepseek_v3", "train.router_bias_rate: 0.1, model.lora: true", "train.router_bias_rate"}};
+  for (const auto& [model, keys, key] : cases) {
+    try {
+      run(with(reference_job(model), keys));
+      ADD_FAILURE() << model << " trains with " << keys;
+    } catch (const InputError& error) {
+      EXPECT_TRUE(mentions(error.what(), {key, "0.1"}));
+    }
+  }
+}
+
 }  // namespace
 }  // namespace strata

@@ -1,9 +1,10 @@
-add_executable(ranks_test layouts_test.cpp rank_runs.cpp resharding_test.cpp resources_test.cpp)
+add_executable(ranks_test experts_test.cpp layouts_test.cpp rank_runs.cpp resharding_test.cpp resources_test.cpp)
 target_compile_options(ranks_test PRIVATE -O0)
 target_link_libraries(ranks_test PRIVATE strata_test_runs strata_launcher strata_mpi)
 
-strata_mpi_test(ranks 8 ranks_test)
-set_tests_properties(ranks PROPERTIES TIMEOUT 900)
+strata_mpi_test(ranks 8 ranks_test --gtest_filter=-*Expert*)
+strata_mpi_test(ranks_experts 8 ranks_test --gtest_filter=*Expert*)
+set_tests_properties(ranks ranks_experts PROPERTIES TIMEOUT 900)
 
 if(STRATA_SANITIZERS)
   strata_mpi_test(ranks_core 4 ranks_test --gtest_filter=*Core*)

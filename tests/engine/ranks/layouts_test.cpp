@@ -5,7 +5,6 @@
 #include "core/hash.h"
 #include "core/random.h"
 #include "engine/setup/prepared_job.h"
-#include "models/files/model_writer.h"
 #include "tests/engine/ranks/rank_runs.h"
 
 namespace strata {
@@ -127,7 +126,7 @@ const Case kCases[] = {
     {"ExpertsBeyondTheShardGroup", 8, "deep_moe", "expert: 4, zero: 3, shard_group: 2"},
     {"ExpertsWithinTheShardGroup", 8, "deep_moe", "expert: 2, zero: 2, shard_group: 4"},
     {"ExpertsTensor", 4, "deep_moe", "expert: 2, tensor: 2", "offload.recompute: selective"},
-    {"ExpertsTensorWithoutSequence", 6, "deep_moe", "expert: 2, tensor: 3, sequence: false", kOne},
+    {"ExpertsTensorWithoutSequence", 6, "deep_moe", "expert: 2, tensor: 3, sequence: false"},
     {"ExpertsTensorZero3", 8, "deep_moe", "expert: 2, tensor: 2, zero: 3"},
     {"ExpertsPipeline", 4, "deep_moe", "expert: 2, pipeline: 2, schedule: 1f1b",
      kOne + ", offload.recompute: full"},
@@ -148,7 +147,7 @@ const Case kCases[] = {
     {"ExpertsUnequalStages", 8, "deep_moe",
      "expert: 2, zero: 1, schedule: 1f1b, stages: [{layers: 1, ranks: [0, 1]}, {layers: 3, ranks: [2, 3, 4, "
      "5, 6, 7], tensor: 3}]",
-     kOne},
+     "train.micro_batch: 3"},
     {"ExpertsInStagesOfTwoWidths", 6, "deep_moe",
      "expert: 2, virtual_stages: 2, stages: [{ranks: [0, 1]}, {ranks: [2, 3, 4, 5]}]", kOne},
     {"MixtureZero3", 3, "deep_moe", "zero: 3", kOne},
@@ -220,39 +219,6 @@ TEST_P(EveryLayout, MatchesOneProcessAndKeepsItsBitsWhenOffloaded) {
   });
 }
 
-// A router of zeros sends every token to the first experts. Their rank needs all its rounds, and the others
-// get nothing. The arenas are sized before the first step, so a run that ends has stayed within them.
-TEST(CoreForcedRouter, DropsNoToken) {
-  for (const char* chosen : {"1", "3"}) {
-    on_ranks(4, [&](Site& site) {
-      Job job = job_with("deep_moe", "model.freeze: ['*.mlp.gate'], train.steps: 3");
-      job.model.config.set("num_experts_per_tok", std::stoi(chosen));
-      if (started_rank() == 0) {
-        Reporter reporter;
-        const ModelInputs inputs(job, site.environment, reporter);
-        const ReadParameter drawn = inputs.initial_weights(job, {});
-        fs::create_directory(site.folder / "forced");
-        write_model(site.folder / "forced",
-                    {.config = inputs.model().config, .parameters = inputs.model().parameters()},
-                    [&](const Parameter& parameter, int64_t first, std::span<float> values) {
-                      drawn(parameter, first, values);
-                      if (parameter.name.ends_with(".mlp.gate.weight")) std::ranges::fill(values, 0.0F);
-                    });
-      }
-      site.environment.world->ranks().barrier();
-      job.model.config = {};
-      job.model.from = site.folder / "forced";
-      const Outcome outcome = run_at(site, with(job, "parallel.expert: 4"));
-      if (started_rank() != 0) return;
-      expect_close(outcome, run(job));
-      for (const Routing::Layer& layer : outcome.steps.back().routing.layers) {
-        EXPECT_EQ(layer.tokens.front(), outcome.steps.back().tokens);
-        EXPECT_EQ(std::ranges::count(layer.tokens, 0), 11 - std::stoi(chosen));
-      }
-    });
-  }
-}
-
 INSTANTIATE_TEST_SUITE_P(Layouts, EveryLayout, testing::ValuesIn(kCases),
                          [](const auto& info) { return info.param.name; });
 
@@ -286,9 +252,16 @@ std::vector<Case> family_cases() {
       {"ResidualScaleWithoutSequence", 2, "granite", "tensor: 2, sequence: false",
        "offload.recompute: full"}};
   for (const std::string& family : kNewerFamilies) {
+    if (std::ranges::count(kMixtureFamilies, family) > 0) continue;
     cases.push_back({"Tensor_" + family, 2, family, "tensor: 2", "", clip});
     cases.push_back({"Pipeline_" + family, 3, family, "pipeline: 3", "offload.recompute: selective", clip});
     cases.push_back({"Zero3_" + family, 2, family, "zero: 3", "offload.recompute: full", clip});
+  }
+  for (const std::string& family : kMixtureFamilies) {
+    cases.push_back(
+        {"ExpertsTensor_" + family, 4, family, "expert: 2, tensor: 2", "offload.recompute: selective", clip});
+    cases.push_back({"ExpertsPipeline_" + family, 4, family, "expert: 2, pipeline: 2, zero: 3",
+                     "offload.recompute: full", clip});
   }
   return cases;
 }

@@ -118,6 +118,36 @@ TEST(Memory, PeaksAtTheRanksShareOfTheStateFromLoadingToExport) {
   }
 }
 
+// Weights of zero tie all experts, so the first rank gets every token of all four.
+TEST(Memory, StaysWithinTheArenasWithAForcedRouter) {
+  on_ranks(kRanks, [&](Site& site) {
+    std::string row = R"({"input_ids": [1)";
+    for (int token = 1; token < 64; ++token) row += ", 2";
+    if (started_rank() == 0) std::ofstream(site.folder / "rows.jsonl") << row << "]}\n";
+    site.environment.world->ranks().barrier();
+    Job job = job_with(
+        "deep_moe",
+        "model.config: {model_type: qwen3_moe, vocab_size: 4096, hidden_size: 32, intermediate_size: 8, "
+        "num_hidden_layers: 1, num_attention_heads: 1, num_key_value_heads: 1, num_experts: 8, "
+        "num_experts_per_tok: 1, moe_intermediate_size: 1024, initializer_range: 0}, "
+        "parallel: {expert: 4, zero: 0}, train: {steps: 1, global_batch: 64, micro_batch: 16}, "
+        "data: {sequence_length: 64, eval: []}, export.at_end: false");
+    job.data.train = site.folder / "rows.jsonl";
+    job.output = site.folder / "run";
+    Outcome outcome;
+    Ranks ranks(site.environment.world, outcome);
+    const ModelInputs inputs(job, site.environment, outcome);
+    const TierBytes arenas =
+        arena_bytes(PreparedJob(job, Purpose::train, inputs, site.environment, ranks).plan().programs);
+    std::ofstream("/proc/self/clear_refs") << "5";
+    const int64_t before = status_bytes("VmRSS:");
+    train(job, site.environment, outcome);
+    EXPECT_EQ(outcome.steps.at(0).routing.layers.at(0).load, 8);
+    // The rows beyond its first round would take 40 MiB more.
+    EXPECT_LT(status_bytes("VmHWM:") - before, arenas[0] + arenas[1] + 12 * kMiB);
+  });
+}
+
 // The inode and size of this process's shared memory, or zeros.
 std::array<int64_t, 2> shared_mapping() {
   std::ifstream maps("/proc/self/maps");
