@@ -2,6 +2,7 @@
 
 #include "core/file.h"
 #include "core/json.h"
+#include "data/text.h"
 
 namespace strata::data {
 namespace {
@@ -22,7 +23,7 @@ void add_chat_templates(const ChatTemplates& templates, Json& config, FolderCont
 // around the vocabulary.
 std::string_view imposed_class(std::string_view model_type) {
   if (model_type == "qwen2") return "Qwen2Tokenizer";
-  return model_type == "qwen3_5" || model_type == "qwen3_5_text" ? "Qwen3_5Tokenizer" : "";
+  return is_among("qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text", model_type) ? "Qwen3_5Tokenizer" : "";
 }
 
 // An auto_map keeps any class from being imposed. The module that this names is run only by a caller who

@@ -6,14 +6,17 @@
 
 #include <algorithm>
 #include <ctime>
+#include <functional>
 
 #include "core/error.h"
 #include "core/hash.h"
 #include "core/json_fields.h"
 #include "data/chat/remarks.h"
+#include "data/chat/thinking_fit.h"
 #include "data/chat/turn_frame.h"
 #include "data/jinja/strings.h"
 #include "data/jinja/template.h"
+#include "data/text.h"
 #include "data/token_batch.h"
 
 namespace strata::data {
@@ -119,6 +122,44 @@ struct AfterResults {
   std::string prompt;
 };
 
+// The added token with which `text` starts, or "".
+std::string opening_token(std::string_view text, const Tokenizer& tokenizer) {
+  const std::vector<int32_t> ids = tokenizer.encode_spans(text, {});
+  return !ids.empty() && tokenizer.is_added(ids[0]) ? tokenizer.decode({ids.data(), 1}) : "";
+}
+
+// Gives "" for messages that the template refuses.
+using RenderMessages = std::function<std::string(Json::Array)>;
+
+// For a template that ends answers with nothing: the tokens that follow one, if each role has its own.
+void find_openers(TurnFrame& frame, const Json& question, const Json& answer, const RenderMessages& render,
+                  const Tokenizer& tokenizer) {
+  const auto opener_of = [&](const Json& next) {
+    const std::string text = render({question, answer, next});
+    const std::string_view content = text_at(answer, "content");
+    const size_t found = text.find(content);
+    if (found == std::string::npos) return std::string();
+    const std::string_view rest = std::string_view(text).substr(found + content.size());
+    const std::string token = opening_token(rest, tokenizer);
+    return rest.starts_with(token) ? token : "";
+  };
+  const std::string opener = opener_of(question);
+  if (jinja::strip(opener).empty() || opener == frame.end_of_sequence || opener == opener_of(answer)) return;
+  frame.question_opener = opener;
+  frame.result_opener = opener_of(make_message("tool", "A result"));
+  if (frame.result_opener.empty()) frame.result_opener = opener;
+}
+
+// Whether the template writes `token` between the thinking and the content of a last answer.
+bool closes_thinking(std::string_view token, const Json& question, Json answer,
+                     const RenderMessages& render) {
+  constexpr const char* kThought = "A thought to measure by";
+  set_thinking(answer, kThought);
+  const std::string text = render({question, answer});
+  const size_t thought = text.find(kThought), content = text.find(text_at(answer, "content"), thought);
+  return content != std::string::npos && has_part(text.substr(thought, content - thought), token);
+}
+
 Json::Object special_tokens(const Tokenizer& tokenizer, std::string NamedToken::*spelling) {
   Json::Object tokens;
   for (const NamedToken& token : tokenizer.named_tokens()) {
@@ -177,22 +218,22 @@ std::string ChatTemplate::fingerprint(const Tokenizer& tokenizer, const ChatOpti
   const int64_t day =
       uses_date(tokenizer) ? std::chrono::sys_days(options.date).time_since_epoch().count() : 0;
   Json::Object tokens = special_tokens(tokenizer, &NamedToken::stated);
-  std::string added_end;
+  std::string revision;
   try {
     ChatTemplate chat(tokenizer, options);
-    if (chat.frame_) added_end = chat.frame_->missing_end();
+    if (chat.frame_) revision = chat.frame_->revision();
     // Checkpoints keep the fingerprint, so it has the tokens as they are stated unless that changes the text.
     const std::string text = sample_renderings(chat);
     chat.options_.variables = options.variables;
     chat.options_.variables.insert(chat.options_.variables.begin(), tokens.begin(), tokens.end());
     if (sample_renderings(chat) != text) tokens = special_tokens(tokenizer, &NamedToken::content);
   } catch (const InputError&) {
-    added_end.clear();  // only a conversation needs a template that works
+    revision.clear();  // only a conversation needs a template that works
   }
   const Json::Array parts = {tokenizer.chat_template("default").text,
                              tokenizer.chat_template("tool_use").text, std::move(tokens), options.variables,
                              day};
-  return digest(Json(parts).dump() + added_end);
+  return digest(Json(parts).dump() + revision);
 }
 
 ChatTemplate::ChatTemplate(const Tokenizer& tokenizer, ChatOptions options)
@@ -297,9 +338,22 @@ TurnFrame ChatTemplate::measure_frame(const Conversation& like, Json answer) con
   probe.messages.pop_back();
   frame.prompt = generation_prompt(run(probe, true), run(probe, false).text);
   frame.limit_header_to_prompt(slice(whole.text, {0, turns[1].back().begin}));
-  if (const auto ids = tokenizer_.encode_spans(frame.header, {}); !ids.empty() && tokenizer_.is_added(ids[0]))
-    frame.opening_token_bytes = tokenizer_.decode({ids.data(), 1}).size();
+  frame.opening_token_bytes = opening_token(frame.header, tokenizer_).size();
   if (const auto id = tokenizer_.end_of_sequence()) frame.end_of_sequence = tokenizer_.decode({&*id, 1});
+
+  const RenderMessages render_or_nothing = [&](Json::Array messages) {
+    try {
+      return render({std::move(messages), like.tools, like.variables}, false);
+    } catch (const InputError&) {
+      return std::string();
+    }
+  };
+  const TurnFrame::Footer &last = frame.footers.front(), &earlier = frame.footers.back();
+  const std::string earlier_end = earlier.text.substr(0, earlier.trained_bytes);
+  if (frame.is_last_open && last.text.empty() && earlier.text.empty())
+    find_openers(frame, question, answer, render_or_nothing, tokenizer_);
+  if (last.has_end_token && earlier.has_end_token && !last.text.starts_with(earlier_end))
+    frame.skips_earlier_end = closes_thinking(earlier_end, question, answer, render_or_nothing);
   return frame;
 }
 
@@ -358,6 +412,11 @@ EncodedConversation ChatTemplate::encode(const Conversation& conversation) const
     const std::string_view end = frame->missing_end();
     if (ends_text && !end.empty() && !jinja::strip_right(rendering.text).ends_with(jinja::strip(end)))
       turn.back().end = rendering.text.append(end).size();
+    if (!frame->question_opener.empty()) {
+      const bool calls = conversation.messages[i].find("tool_calls") != nullptr;
+      if (ends_text) rendering.text += calls ? frame->result_opener : frame->question_opener;
+      turn.back().end += frame->opener_bytes(std::string_view(rendering.text).substr(turn.back().end));
+    }
     std::ranges::copy_if(turn, std::back_inserter(trained),
                          [](TextSpan span) { return span.begin < span.end; });
   }

@@ -52,6 +52,10 @@ TemplateFit::TemplateFit(const ChatTemplate& chat, const Tokenizer& tokenizer)
   writes_string_arguments_ = has_part(with_string, kProbeText);
   writes_thinking_with_calls_ = has_part(with_object + with_string, "probe_thought");
   writes_tools_ = has_part(with_object + with_string, "A probe");
+  const std::string with_one = with_object + with_string;
+  drops_later_calls_ =
+      has_part(with_one, "probe_value") && with_one == render_call(probe_object, content, kProbeId, 2) +
+                                                           render_call(kProbeText, content, kProbeId, 2);
   try {
     const std::vector<int32_t> labels =
         chat.encode({{make_message("user", "Q"), make_message("assistant", "A")}, {}, {}, {false, true}})
@@ -77,7 +81,7 @@ std::string TemplateFit::render_or_nothing(const Conversation& conversation) con
 }
 
 std::string TemplateFit::render_call(const Json& arguments, const std::optional<Json>& content,
-                                     const char* id) const {
+                                     const char* id, size_t count) const {
   const Json tool =
       Json::parse(R"({"name": "probe", "description": "A probe", "parameters": {"type": "object",
       "properties": {"probe_key": {"type": "string", "description": "A key"}}, "required": ["probe_key"]}})",
@@ -86,7 +90,7 @@ std::string TemplateFit::render_call(const Json& arguments, const std::optional<
   call.set("id", id);
   Json answer = Json::Object{{"role", "assistant"}};
   if (content) answer.set("content", *content);
-  answer.set("tool_calls", Json::Array{call});
+  answer.set("tool_calls", Json::Array(count, call));
   answer.set("reasoning_content", "probe_thought");
   answer.set("thinking", "probe_thought");
   return render_or_nothing({{make_message("user", "Q"), answer}, Json::Array{as_function(tool)}});
@@ -144,6 +148,7 @@ bool TemplateFit::may_lose(const Conversation& conversation) const {
   return (!conversation.tools.is_null() && !writes_tools_) ||
          std::ranges::any_of(conversation.messages, [&](const Json& message) {
            return (!writes_calls && message.find("tool_calls") != nullptr) ||
+                  (drops_later_calls_ && items_at(message, "tool_calls").size() > 1) ||
                   std::ranges::any_of(kContentFields,
                                       [&](const char* name) { return has_content_in(message, name); });
          });
@@ -167,6 +172,14 @@ void TemplateFit::refuse_losses(const Conversation& conversation) const {
   constexpr int kMostTries = 8;  // each is a rendering
   const std::string text = chat_.render(conversation, false);
   refuse_lost_fields(conversation, text);
+  for (size_t i = 0; drops_later_calls_ && i < conversation.messages.size(); ++i) {
+    const size_t calls = items_at(conversation.messages[i], "tool_calls").size();
+    if (calls <= 1) continue;
+    throw InputError(
+        "message {} has {} tool calls, and the chat template writes only the first. Give each call a message "
+        "of its own, followed by its result, or name another template in data.chat_template.",
+        i + 1, calls);
+  }
   Conversation changed = conversation;
   int tries = 0;
   for (size_t i = 0; i < changed.messages.size() && tries < kMostTries; ++i) {

@@ -30,7 +30,8 @@ class TemplateFit {
 
  private:
   std::string render_or_nothing(const Conversation& conversation) const;
-  std::string render_call(const Json& arguments, const std::optional<Json>& content, const char* id) const;
+  std::string render_call(const Json& arguments, const std::optional<Json>& content, const char* id,
+                          size_t count = 1) const;
   bool set_empty_content(Json& message) const;
   bool remove_end_token(Json& message) const;
   void refuse_lost_fields(const Conversation& conversation, const std::string& text) const;
@@ -41,6 +42,7 @@ class TemplateFit {
   bool takes_empty_text_ = false;      // there
   bool needs_long_ids_ = false;        // of nine characters, as Mistral's templates do
   bool writes_tools_ = false;
+  bool drops_later_calls_ = false;  // of a turn, as gpt-oss's does
   bool writes_object_arguments_ = false;
   bool writes_string_arguments_ = false;  // as they are, with no quotes added
   bool writes_thinking_with_calls_ = false;

@@ -27,6 +27,20 @@ struct TurnFrame {
   size_t opening_token_bytes = 0;  // of the added token with which the header starts, if it does
   bool is_last_open = false;       // nothing follows the last answer's footer
 
+  // GLM's answers have no footer. The model ends one by writing the token that opens the next turn.
+  std::string question_opener;  // empty for any other template
+  std::string result_opener;
+
+  // gpt-oss closes an earlier answer with the token that also closes thinking, so nothing may stop at it. It
+  // is not trained there, or the model would learn to end an answer without stopping.
+  bool skips_earlier_end = false;
+
+  // All in which the ids or labels differ from those of the first release.
+  std::string revision() const {
+    return std::string(missing_end()) + question_opener + result_opener +
+           (skips_earlier_end ? footers.back().text : "");
+  }
+
   bool starts_as_usual(std::string_view turn) const {
     return (!prompt.empty() && turn.starts_with(prompt)) || (!header.empty() && turn.starts_with(header));
   }
@@ -58,8 +72,14 @@ struct TurnFrame {
     if (!footer.has_end_token && !end_of_sequence.empty() &&
         text.substr(turn.end).starts_with(end_of_sequence))
       return turn.end + end_of_sequence.size();
-    if (written.ends_with(footer.text)) return turn.end - footer.text.size() + footer.trained_bytes;
-    return turn.begin + jinja::strip_right(written).size();
+    if (!written.ends_with(footer.text)) return turn.begin + jinja::strip_right(written).size();
+    return turn.end - footer.text.size() + (skips_earlier_end && !is_last ? 0 : footer.trained_bytes);
+  }
+
+  // The length of the opener with which `text` starts, or 0.
+  size_t opener_bytes(std::string_view text) const {
+    if (text.starts_with(question_opener)) return question_opener.size();
+    return text.starts_with(result_opener) ? result_opener.size() : 0;
   }
 
   // The model has to write what no prompt ends with: white space, and all that follows the generation prompt.

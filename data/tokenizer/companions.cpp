@@ -33,7 +33,8 @@ std::string read_tokenizer_file(const fs::path& path) {
   return contents;
 }
 
-Companions::Companions(fs::path folder) : folder_(std::move(folder)) {
+Companions::Companions(fs::path folder, bool is_byte_level)
+    : folder_(std::move(folder)), is_byte_level_(is_byte_level) {
   for (const char* name : {kConfig, kSpecialTokens, kAddedTokens, kModelConfig})
     json_[name] = read_companion(folder_ / name);
   for (const char* name : {kAddedTokens, "vocab.json", "merges.txt", "tokenizer.model"}) {
@@ -81,22 +82,30 @@ void Companions::add_chat_templates(const Section& entry, const char* file) {
 
 std::string Companions::class_name() const {
   const std::string type = model_type();
-  // For these, version 5 passes over the class that the files name, unless there is an auto_map.
-  if ((*this)[kConfig]["auto_map"].is_null()) {
-    if (type == "qwen3_5") return "Qwen3_5Tokenizer";
-    if (is_among("granite ministral3 mistral3 olmo2 olmo3 phi3", type)) return "PreTrainedTokenizer";
+  // For some types, version 5 passes over the class that the files name, unless there is an auto_map.
+  const bool may_pass_over = (*this)[kConfig]["auto_map"].is_null();
+  if (may_pass_over) {
+    if (is_among("qwen3_5 qwen3_5_moe qwen3_5_moe_text", type)) return "Qwen3_5Tokenizer";
+    if (is_among("glm4_moe glm4_moe_lite granite ministral3 mistral3 mixtral olmo2 olmo3 phi3", type))
+      return "PreTrainedTokenizer";
   }
   for (const char* file : {kConfig, kModelConfig}) {
     const Section entry = (*this)[file]["tokenizer_class"];
     if (entry.is_null()) continue;
-    const std::string& name = entry.text();
-    return name.ends_with("Fast") ? name.substr(0, name.size() - 4) : name;
+    std::string name = entry.text();
+    if (name.ends_with("Fast")) name.resize(name.size() - 4);
+    // DeepSeek-V3's files name Llama's class, which is not byte-level. Dense models keep the class's default
+    // tokens, as in version 4, since the fingerprints in their checkpoints depend on those.
+    const bool is_misnamed = may_pass_over && is_byte_level_ && name == "LlamaTokenizer" &&
+                             is_among("deepseek_v3 gpt_oss olmoe qwen2_moe qwen3_moe qwen3_next", type);
+    return is_misnamed ? "PreTrainedTokenizer" : name;
   }
   if (is_among("gemma2 gemma3 gemma3_text", type)) return "GemmaTokenizer";
-  if (is_among("qwen3_5 qwen3_5_text", type)) return "Qwen3_5Tokenizer";
+  if (is_among("qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next", type)) return "Qwen2Tokenizer";
+  if (is_among("qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text", type)) return "Qwen3_5Tokenizer";
   if (type == "gpt2") return "GPT2Tokenizer";
-  if (type == "llama" || type == "mistral") return "LlamaTokenizer";
-  return type == "qwen2" || type == "qwen3" ? "Qwen2Tokenizer" : "";
+  if (type == "olmoe") return "GPTNeoXTokenizer";
+  return type == "llama" || type == "mistral" ? "LlamaTokenizer" : "";
 }
 
 std::string Companions::model_type() const {

@@ -21,7 +21,8 @@ class Companions {
   static constexpr const char* kAddedTokens = "added_tokens.json";
   static constexpr const char* kModelConfig = "config.json";
 
-  explicit Companions(std::filesystem::path folder);
+  // `is_byte_level`: whether the tokenizer.json mentions ByteLevel.
+  Companions(std::filesystem::path folder, bool is_byte_level);
 
   // One of the four files above. A missing one is an empty object.
   const Json& json(const std::string& name) const { return json_.at(name); }
@@ -41,6 +42,7 @@ class Companions {
   void add_chat_templates(const Section& entry, const char* file);
 
   std::filesystem::path folder_;
+  bool is_byte_level_;
   std::map<std::string, Json> json_;
   ChatTemplates chat_templates_;
   FolderContents older_files_;

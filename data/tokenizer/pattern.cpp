@@ -43,7 +43,7 @@ size_t translate_escape(std::string_view rest, bool in_class, std::string& resul
     escape = rest.substr(0, rest.find('}') + 1);
     const bool is_category = escape.size() == 5 || escape.size() == 6;
     if (!is_category || escape[2] != '{' ||
-        std::string_view("LMN").find(escape[3]) == std::string_view::npos) {
+        std::string_view("LMNPS").find(escape[3]) == std::string_view::npos) {
       refuse(escape.empty() ? rest : escape);
     }
   } else if (std::ispunct(static_cast<unsigned char>(letter)) == 0 &&

@@ -160,7 +160,7 @@ Json config_to_save(const Section& root, const Companions& companions, const Spe
 
 ResolvedTokenizer resolve_tokenizer(std::string contents, TokenizerFile& file,
                                     const std::filesystem::path& path) {
-  const Companions companions(path.parent_path());
+  const Companions companions(path.parent_path(), has_part(contents, R"("ByteLevel")"));
   const Section root(file.settings, path);
   SpecialTokens tokens = gather_special_tokens(root, file.vocabulary, companions);
   const Json::Object changes = changes_to(root, companions, tokens);

@@ -21,7 +21,7 @@ std::string default_token(std::string_view class_name, std::string_view name) {
   constexpr struct {
     const char *class_name, *bos, *eos, *unk, *pad;
   } kClasses[] = {{"GPT2Tokenizer", kEnd, kEnd, kEnd, ""},
-                  {"GPTNeoXTokenizer", kEnd, kEnd, kEnd, ""},
+                  {"GPTNeoXTokenizer", kEnd, kEnd, kEnd, "<|padding|>"},
                   {"Qwen2Tokenizer", "", kEnd, kEnd, kEnd},
                   {"Qwen3_5Tokenizer", "", kEnd, kEnd, kEnd},
                   {"LlamaTokenizer", "<s>", "</s>", "<unk>", ""},

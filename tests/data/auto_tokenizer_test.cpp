@@ -104,10 +104,11 @@ TEST(AutoTokenizer, IsKeptFromRebuildingAnotherTokenizerAsQwens) {
     return has_map;
   };
   for (const std::string family : {"qwen2", "qwen3_5", "llama2", "llama3", "gpt2", "smollm2"}) {
-    for (const char* type : {"qwen3_5", "qwen3_5_text"})
+    for (const char* type : {"qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"})
       EXPECT_EQ(insists(TokenizerFolder(family, "{}").load(), type), family != "qwen3_5") << family;
     EXPECT_EQ(insists(TokenizerFolder(family, "{}").load(), "qwen2"), family != "qwen2") << family;
-    EXPECT_FALSE(insists(TokenizerFolder(family, "{}").load(), "llama")) << family;
+    for (const char* type : {"llama", "qwen2_moe"})
+      EXPECT_FALSE(insists(TokenizerFolder(family, "{}").load(), type)) << family;
   }
   EXPECT_TRUE(insists(make_bytes_tokenizer(), "qwen2"));  // Qwen's would compose accents
 }

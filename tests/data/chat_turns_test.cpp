@@ -54,6 +54,74 @@ TEST(ChatTurns, EndEvenIfTheTemplateLeavesTheLastOpen) {
   EXPECT_NE(ChatTemplate::fingerprint(*folder.tokenizer, {}), digest(old.dump()));
 }
 
+constexpr const char* kQuestionTurn = R"({"role": "user", "content": "Q"})";
+constexpr const char* kAnswerTurn = R"({"role": "assistant", "content": "A", "thinking": "T"})";
+constexpr const char* kCallTurn =
+    R"({"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]})";
+constexpr const char* kResultTurn = R"({"role": "tool", "content": "R"})";
+
+std::string row_with(std::initializer_list<const char*> messages) {
+  std::string list;
+  for (const char* message : messages) list.append(list.empty() ? "" : ",").append(message);
+  return R"({"messages": [)" + list + "]}";
+}
+
+// Whether the first release, which gave other labels, would find its cache and checkpoints valid.
+bool has_first_fingerprint(const ChatFolder& folder) {
+  const Json old = Json::Array{folder.tokenizer->chat_template("default").text, "",
+                               Json::Object{{"bos_token", "<s>"}, {"eos_token", "</s>"}}, Json::Object{}, 0};
+  return ChatTemplate::fingerprint(*folder.tokenizer, {}) == digest(old.dump());
+}
+
+// As in GLM's template.
+TEST(ChatTurns, EndWithTheNextRolesTokenIfTheyHaveNoEnd) {
+  ChatFolder folder(
+      "{% for m in messages %}{{ {'user': '<s>', 'assistant': '<tool_call>', 'tool': '<tool>'}[m.role] }}"
+      "{{ m.content }}{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}{% endfor %}"
+      "{{ '<tool_call>' if add_generation_prompt }}");
+  const std::string call = R"(<s>Q<tool_call>«{"name": "f", "arguments": {}}<tool>»)";
+  EXPECT_EQ(folder.marked_row(rounds(2)), "<s>Q1<tool_call>«A1<s>»Q2<tool_call>«A2<s>»");
+  EXPECT_EQ(folder.marked_row(row_with({kQuestionTurn, kCallTurn})), call);
+  EXPECT_EQ(folder.marked_row(
+                row_with({kQuestionTurn, kCallTurn, kResultTurn, kAnswerTurn, kAnswerTurn, kQuestionTurn})),
+            call + "R<tool_call>«A»<tool_call>«A<s>»Q");
+  EXPECT_FALSE(has_first_fingerprint(folder));
+
+  ChatFolder same_for_all("{% for m in messages %}<s>{{ m.content }}{% endfor %}");
+  EXPECT_EQ(same_for_all.marked_row(rounds(2)), "<s>Q1<s>«A1»<s>Q2<s>«A2»");
+  EXPECT_TRUE(has_first_fingerprint(same_for_all));
+}
+
+// As in gpt-oss's template, with <tool> for <|end|>, </s> for <|return|> and <tool_call> for <|call|>.
+std::string channel_template(std::string_view end_of_thinking) {
+  return "{% for m in messages %}<s>{{ m.role[0] }}:{% if m.tool_calls %}{{ m.tool_calls[0].function | "
+         "tojson }}"
+         "<tool_call>{% elif m.role == 'assistant' and loop.last %}{% if m.thinking %}{{ m.thinking }}" +
+         std::string(end_of_thinking) +
+         "{% endif %}{{ m.content }}</s>{% else %}{{ m.content }}<tool>{% endif %}{% endfor %}"
+         "{{ '<s>a:' if add_generation_prompt }}";
+}
+
+TEST(ChatTurns, AreNotTrainedToEndWithTheTokenThatClosesThinking) {
+  ChatFolder folder(channel_template("<tool><s>a:")), other(channel_template(";"));
+  const std::string row = row_with({kQuestionTurn, kAnswerTurn, kQuestionTurn, kAnswerTurn});
+  EXPECT_EQ(folder.marked_row(row), "<s>u:Q<tool><s>a:«A»<tool><s>u:Q<tool><s>a:«T<tool><s>a:A</s>»");
+  EXPECT_EQ(folder.marked_row(row_with({kQuestionTurn, kCallTurn, kResultTurn})),
+            R"(<s>u:Q<tool><s>a:«{"name": "f", "arguments": {}}<tool_call>»<s>t:R<tool>)");
+  EXPECT_FALSE(has_first_fingerprint(folder));
+  EXPECT_EQ(other.marked_row(row), "<s>u:Q<tool><s>a:«A<tool>»<s>u:Q<tool><s>a:«T;A</s>»");
+  EXPECT_TRUE(has_first_fingerprint(other));
+}
+
+TEST(ChatTurns, AreRefusedIfOnlyTheFirstCallIsWritten) {
+  constexpr const char* kTwoCalls = R"({"role": "assistant", "content": "", "tool_calls": [
+      {"function": {"name": "f", "arguments": {"a": 1}}}, {"function": {"name": "f", "arguments": {"a": 2}}}]})";
+  std::string row = row_with({kQuestionTurn, kTwoCalls});
+  std::erase(row, '\n');
+  EXPECT_TRUE(
+      ChatFolder(channel_template("")).refuses("a.jsonl", row, {"a.jsonl:1", "message 2", "2 tool calls"}));
+}
+
 TEST(ChatTurns, StartAfterTheCloseOfTheToolsResults) {
   ChatFolder folder(
       "{% set n = namespace(open=false) %}{% for m in messages %}{% if m.role == 'tool' %}({{ m.content }}"

@@ -86,6 +86,7 @@ CASES = {
             {**llama(legacy=False, eos_token="</s>"), MODEL: {"model_type": kind}},
         )
         for kind in ("granite", "ministral3", "mistral3", "olmo2", "olmo3", "phi3")
+        + ("glm4_moe", "glm4_moe_lite", "mixtral")
     },
     **{
         f"{kind} with Qwen2's pattern, as a {name}": (
@@ -99,6 +100,9 @@ CASES = {
             ("qwen3_5", "Qwen2Tokenizer"),
             ("qwen3_5_text", "Qwen2Tokenizer"),
             ("qwen3_5_text", "Qwen3_5Tokenizer"),
+            ("qwen3_5_moe", "Qwen2Tokenizer"),
+            ("qwen3_5_moe_text", "Qwen2Tokenizer"),
+            ("qwen2_moe", "PreTrainedTokenizerFast"),
         ]
     },
     "qwen3_5 with an auto_map": (
@@ -112,6 +116,28 @@ CASES = {
         )
         for kind in ("gemma2", "gemma3", "gemma3_text")
     },
+    **{
+        f"the defaults of {kind}": (
+            "qwen2",
+            {"added_tokens.json": {"<|endoftext|>": 409}, MODEL: {"model_type": kind}},
+        )
+        for kind in ("qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen3_5_moe_text")
+    },
+    "the defaults of olmoe": (
+        "gpt2",
+        {"added_tokens.json": {"<|endoftext|>": 409, "<|padding|>": 410}, MODEL: {"model_type": "olmoe"}},
+    ),
+    **{
+        f"{kind} with Llama's class around bytes": (
+            "deepseek_v3",
+            {**llama(legacy=True, add_bos_token=True, eos_token="</s>"), MODEL: {"model_type": kind}},
+        )
+        for kind in ("deepseek_v3", "gpt_oss", "olmoe", "qwen2_moe", "qwen3_moe", "qwen3_next")
+    },
+    "deepseek_v3 with Llama's own tokenizer": (
+        "llama2",
+        {**llama(legacy=False), MODEL: {"model_type": "deepseek_v3"}},
+    ),
 }
 
 

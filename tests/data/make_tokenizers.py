@@ -17,6 +17,18 @@ QWEN3_5_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+DEEPSEEK_V3_PATTERNS = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+)
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+CLITIC = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+GPT_OSS_PATTERN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+{CLITIC}|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*{CLITIC}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 TEXTS = [
     "",
@@ -45,6 +57,8 @@ TEXTS = [
     "the \t<left> river <right> \n the<both>  <both> hill",
     "riv river_ a riv. xriv riv1 ériv riv",
     "the cafe\u0301s and the cafés",
+    "a\u306e a\u30fc a\u3105 \u30fb \u3002 \u20ac \u200b \u00a7 .the",  # in and beside DeepSeek's ranges
+    "a \U0001fae8 \u2ffc \U00011b00 \u1b4e \U0001fae0 \U0003fff0",  # symbols and stops of Unicode 15 and 16
 ]
 
 
@@ -156,6 +170,9 @@ def families():
     yield "qwen3_5", byte_level(split_then_bytes(QWEN3_5_PATTERN), normalizers.NFC())
     yield "olmo2", byte_level(then_bytes(pre.Split(Regex(LLAMA3_PATTERN), "removed", invert=True)))
     yield "gemma", gemma()
+    splits = [pre.Split(Regex(pattern), "isolated") for pattern in DEEPSEEK_V3_PATTERNS]
+    yield "deepseek_v3", byte_level(then_bytes(*splits), normalizers.Sequence([]))
+    yield "gpt_oss", byte_level(split_then_bytes(GPT_OSS_PATTERN), ignore_merges=True)
 
     # Options that no family uses.
     delimiters = then_bytes(

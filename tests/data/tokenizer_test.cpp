@@ -36,8 +36,8 @@ class EveryTokenizer : public testing::TestWithParam<std::string> {
 
 INSTANTIATE_TEST_SUITE_P(, EveryTokenizer,
                          testing::Values("gpt2", "llama2", "mistral", "llama3", "qwen2", "smollm2", "qwen3_5",
-                                         "olmo2", "gemma", "delimiters", "prefix_space", "fused_unknown",
-                                         "unknown"),
+                                         "olmo2", "gemma", "deepseek_v3", "gpt_oss", "delimiters",
+                                         "prefix_space", "fused_unknown", "unknown"),
                          [](const auto& test) { return test.param; });
 
 // Each file also has a leftover truncation setting, and the tokenizer_class of another family beside it.
