@@ -30,6 +30,16 @@ bool names_tools(std::string_view text, const Json& tools) {
          });
 }
 
+// An answer with one call.
+Json probe_call(const Json& arguments, const std::optional<Json>& content, const char* id) {
+  Json call = as_function(Json::Object{{"name", "probe"}, {"arguments", arguments}});
+  call.set("id", id);
+  Json answer = Json::Object{{"role", "assistant"}};
+  if (content) answer.set("content", *content);
+  answer.set("tool_calls", Json::Array{call});
+  return answer;
+}
+
 }  // namespace
 
 TemplateFit::TemplateFit(const ChatTemplate& chat, const Tokenizer& tokenizer)
@@ -52,10 +62,12 @@ TemplateFit::TemplateFit(const ChatTemplate& chat, const Tokenizer& tokenizer)
   writes_string_arguments_ = has_part(with_string, kProbeText);
   writes_thinking_with_calls_ = has_part(with_object + with_string, "probe_thought");
   writes_tools_ = has_part(with_object + with_string, "A probe");
-  const std::string with_one = with_object + with_string;
-  drops_later_calls_ =
-      has_part(with_one, "probe_value") && with_one == render_call(probe_object, content, kProbeId, 2) +
-                                                           render_call(kProbeText, content, kProbeId, 2);
+  const std::optional<int32_t> end = tokenizer.end_of_sequence();
+  call_limits_ =
+      CallLimits([this](Json::Array messages,
+                        bool is_prompt) { return render_or_nothing({std::move(messages)}, is_prompt); },
+                 probe_call(writes_object_arguments_ ? probe_object : Json(kProbeText), content, kProbeId),
+                 end ? tokenizer.decode({&*end, 1}) : "");
   try {
     const std::vector<int32_t> labels =
         chat.encode({{make_message("user", "Q"), make_message("assistant", "A")}, {}, {}, {false, true}})
@@ -63,7 +75,7 @@ TemplateFit::TemplateFit(const ChatTemplate& chat, const Tokenizer& tokenizer)
     const auto last =
         std::find_if(labels.rbegin(), labels.rend(), [](int32_t id) { return id != kIgnoredLabel; });
     if (last == labels.rend() || !tokenizer.is_added(*last)) return;
-    for (const int32_t id : {*last, tokenizer.end_of_sequence().value_or(*last)}) {
+    for (const int32_t id : {*last, end.value_or(*last)}) {
       const std::string token(jinja::strip(tokenizer.decode({&id, 1})));
       if (!token.empty()) end_tokens_.push_back(token);
     }
@@ -72,25 +84,22 @@ TemplateFit::TemplateFit(const ChatTemplate& chat, const Tokenizer& tokenizer)
   }
 }
 
-std::string TemplateFit::render_or_nothing(const Conversation& conversation) const {
+std::string TemplateFit::render_or_nothing(const Conversation& conversation,
+                                           bool add_generation_prompt) const {
   try {
-    return chat_.render(conversation, false);
+    return chat_.render(conversation, add_generation_prompt);
   } catch (const InputError&) {
     return {};
   }
 }
 
 std::string TemplateFit::render_call(const Json& arguments, const std::optional<Json>& content,
-                                     const char* id, size_t count) const {
+                                     const char* id) const {
   const Json tool =
       Json::parse(R"({"name": "probe", "description": "A probe", "parameters": {"type": "object",
       "properties": {"probe_key": {"type": "string", "description": "A key"}}, "required": ["probe_key"]}})",
                   "");
-  Json call = as_function(Json::Object{{"name", "probe"}, {"arguments", arguments}});
-  call.set("id", id);
-  Json answer = Json::Object{{"role", "assistant"}};
-  if (content) answer.set("content", *content);
-  answer.set("tool_calls", Json::Array(count, call));
+  Json answer = probe_call(arguments, content, id);
   answer.set("reasoning_content", "probe_thought");
   answer.set("thinking", "probe_thought");
   return render_or_nothing({{make_message("user", "Q"), answer}, Json::Array{as_function(tool)}});
@@ -145,10 +154,9 @@ bool TemplateFit::adjust(Conversation& conversation) const {
 
 bool TemplateFit::may_lose(const Conversation& conversation) const {
   const bool writes_calls = writes_object_arguments_ || writes_string_arguments_;
-  return (!conversation.tools.is_null() && !writes_tools_) ||
+  return (!conversation.tools.is_null() && !writes_tools_) || !call_limits_.fault_in(conversation).empty() ||
          std::ranges::any_of(conversation.messages, [&](const Json& message) {
            return (!writes_calls && message.find("tool_calls") != nullptr) ||
-                  (drops_later_calls_ && items_at(message, "tool_calls").size() > 1) ||
                   std::ranges::any_of(kContentFields,
                                       [&](const char* name) { return has_content_in(message, name); });
          });
@@ -170,16 +178,10 @@ void TemplateFit::refuse_lost_fields(const Conversation& conversation, const std
 
 void TemplateFit::refuse_losses(const Conversation& conversation) const {
   constexpr int kMostTries = 8;  // each is a rendering
+  if (const std::string fault = call_limits_.fault_in(conversation); !fault.empty())
+    throw InputError("{}", fault);
   const std::string text = chat_.render(conversation, false);
   refuse_lost_fields(conversation, text);
-  for (size_t i = 0; drops_later_calls_ && i < conversation.messages.size(); ++i) {
-    const size_t calls = items_at(conversation.messages[i], "tool_calls").size();
-    if (calls <= 1) continue;
-    throw InputError(
-        "message {} has {} tool calls, and the chat template writes only the first. Give each call a message "
-        "of its own, followed by its result, or name another template in data.chat_template.",
-        i + 1, calls);
-  }
   Conversation changed = conversation;
   int tries = 0;
   for (size_t i = 0; i < changed.messages.size() && tries < kMostTries; ++i) {

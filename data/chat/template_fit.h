@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "data/chat/call_limits.h"
 #include "data/chat/chat_template.h"
 #include "data/chat/thinking_fit.h"
 
@@ -25,24 +26,23 @@ class TemplateFit {
   bool may_lose(const Conversation& conversation) const;
 
   // Refuses a conversation whose tools, calls, some whole message or a part of one make no difference to its
-  // rendering.
+  // rendering, or whose calls the template writes wrongly.
   void refuse_losses(const Conversation& conversation) const;
 
  private:
-  std::string render_or_nothing(const Conversation& conversation) const;
-  std::string render_call(const Json& arguments, const std::optional<Json>& content, const char* id,
-                          size_t count = 1) const;
+  std::string render_or_nothing(const Conversation& conversation, bool add_generation_prompt = false) const;
+  std::string render_call(const Json& arguments, const std::optional<Json>& content, const char* id) const;
   bool set_empty_content(Json& message) const;
   bool remove_end_token(Json& message) const;
   void refuse_lost_fields(const Conversation& conversation, const std::string& text) const;
 
   const ChatTemplate& chat_;
   ThinkingFit thinking_;
+  CallLimits call_limits_;
   std::optional<Json> empty_content_;  // of a turn that only calls: absent, "" or null, as the template wants
   bool takes_empty_text_ = false;      // there
   bool needs_long_ids_ = false;        // of nine characters, as Mistral's templates do
   bool writes_tools_ = false;
-  bool drops_later_calls_ = false;  // of a turn, as gpt-oss's does
   bool writes_object_arguments_ = false;
   bool writes_string_arguments_ = false;  // as they are, with no quotes added
   bool writes_thinking_with_calls_ = false;

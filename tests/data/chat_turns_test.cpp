@@ -122,6 +122,28 @@ TEST(ChatTurns, AreRefusedIfOnlyTheFirstCallIsWritten) {
       ChatFolder(channel_template("")).refuses("a.jsonl", row, {"a.jsonl:1", "message 2", "2 tool calls"}));
 }
 
+// As in the first templates of DeepSeek-V3 and R1.
+TEST(ChatTurns, AreRefusedIfTheirCallsLackAnEndOrAHeader) {
+  const auto with = [](const std::string& opens, const std::string& ends) {
+    return "{% set n = namespace(called=false) %}{% for m in messages %}{% if not m.tool_calls %}"
+           "<s>{{ m.role[0] }}:{{ m.content }}</s>{% else %}{{ '<s>a:' if " +
+           opens +
+           " }}{% set n.called = true %}{% for call in m.tool_calls %}{{ call.function | tojson }}{{ '</s>' "
+           "if " +
+           ends + " }}{% endfor %}{% endif %}{% endfor %}{{ '<s>a:' if add_generation_prompt }}";
+  };
+  const std::string once = row_with({kQuestionTurn, kCallTurn});
+  const std::string twice = row_with({kQuestionTurn, kCallTurn, kResultTurn, kCallTurn});
+  const std::string call = R"(<s>a:«{"name": "f", "arguments": {}}</s>»)";
+  EXPECT_EQ(ChatFolder(with("true", "loop.last")).marked_row(twice),
+            "<s>u:Q</s>" + call + "<s>t:R</s>" + call);
+  EXPECT_TRUE(
+      ChatFolder(with("true", "not loop.first")).refuses("a.jsonl", once, {"a.jsonl:1", "message 2"}));
+  ChatFolder opens_once(with("not n.called", "loop.last"));
+  EXPECT_EQ(opens_once.marked_row(once), "<s>u:Q</s>" + call);
+  EXPECT_TRUE(opens_once.refuses("b.jsonl", twice, {"b.jsonl:1", "message 4"}));
+}
+
 TEST(ChatTurns, StartAfterTheCloseOfTheToolsResults) {
   ChatFolder folder(
       "{% set n = namespace(open=false) %}{% for m in messages %}{% if m.role == 'tool' %}({{ m.content }}"

@@ -58,7 +58,7 @@ TEXTS = [
     "riv river_ a riv. xriv riv1 ériv riv",
     "the cafe\u0301s and the cafés",
     "a\u306e a\u30fc a\u3105 \u30fb \u3002 \u20ac \u200b \u00a7 .the",  # in and beside DeepSeek's ranges
-    "a \U0001fae8 \u2ffc \U00011b00 \u1b4e \U0001fae0 \U0003fff0",  # symbols and stops of Unicode 15 and 16
+    "a \U0001fae8 \u2ffc \U00011b00 \u1b4e \U0001fae0 \U0003fff0",  # symbols of Unicode 15 and 16
 ]
 
 
