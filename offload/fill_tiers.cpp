@@ -59,6 +59,7 @@ class Candidates {
     });
     offload.chunk_elements = chunk_elements_;
     offload.holds_experts = holds_experts;
+    offload.prefetches_experts = holds_experts && depth == kFullDepth;
     add_slots(offload, depth);
     return offload;
   }

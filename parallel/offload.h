@@ -49,6 +49,10 @@ struct Offload {
   // each call, which takes less memory and more traffic.
   bool holds_experts = false;
 
+  // Whether those that stay for a wave come during the wave before, and leave during the next. That takes
+  // room for those layers too.
+  bool prefetches_experts = false;
+
   Homes homes_of(int group) const { return groups.empty() ? Homes() : groups[group]; }
   Tier activations_of(int unit) const { return activations.empty() ? Tier::device : activations[unit]; }
   int slots_of(Pool pool) const { return slots[static_cast<int>(pool)]; }

@@ -11,12 +11,11 @@ namespace strata::inline parallel {
 // Two clocks for how far apart actions are. A *call* is an action of a unit, and a *beat* a run of calls of
 // one unit. Both count from 1, and any other action has the numbers of the call before it. A call on the
 // side stream belongs to the beat and the visit of the one that it runs beside. Each piece of a block's
-// experts has beats of its own, unless they all stay for a wave: then they travel during the neighbouring
-// blocks' waves.
+// experts has beats of its own, unless a wave's are prefetched whole.
 class Pace {
  public:
   Pace(const Program& program, const Plan& plan) {
-    const bool joins_pieces = plan.offload.holds_experts && plan.layout.wave > 1;
+    const bool joins_pieces = plan.offload.prefetches_experts && plan.layout.wave > 1;
     int call = 0, beat = 0, unit = -1, piece = 0, visit = -1;
     for (const Action& action : program.actions) {
       call += action.runs_unit() ? 1 : 0;

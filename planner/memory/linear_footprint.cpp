@@ -38,11 +38,14 @@ LinearFootprint::Basis::Basis(const RankPlan& leanest) {
 }
 
 TierBytes LinearFootprint::operator()(const RankPlan& rank_plan) const {
-  const bool holds = rank_plan.plan().offload.holds_experts;
-  std::optional<Basis>& basis = holds ? holding_ : streaming_;
+  const Offload& offload = rank_plan.plan().offload;
+  std::optional<Basis>& basis = offload.prefetches_experts ? prefetching_
+                                : offload.holds_experts    ? holding_
+                                                           : streaming_;
   if (!basis) {
     Plan plan = leanest_;
-    plan.offload.holds_experts = holds;
+    plan.offload.holds_experts = offload.holds_experts;
+    plan.offload.prefetches_experts = offload.prefetches_experts;
     basis.emplace(RankPlan(plan, rank_));
   }
   TierBytes bytes = basis->of_homes(rank_plan);

@@ -32,7 +32,7 @@ class LinearFootprint {
 
   Plan leanest_;
   int rank_;
-  mutable std::optional<Basis> streaming_, holding_;
+  mutable std::optional<Basis> streaming_, holding_, prefetching_;
 };
 
 }  // namespace strata::planner

@@ -11,10 +11,13 @@ Job with_forced_router(Site& site, Job job) {
   if (started_rank() == 0) {
     Reporter reporter;
     const ModelInputs inputs(job, site.environment, reporter);
-    const ReadParameter initial = inputs.initial_weights(job, inputs.open_weights(reporter));
+    const std::optional<InitialWeights> stored = inputs.open_weights(reporter);
+    const ReadParameter initial = inputs.initial_weights(job, stored);
     fs::create_directory(site.folder / "forced");
     write_model(site.folder / "forced",
-                {.config = inputs.model().config, .parameters = inputs.model().base_parameters()},
+                {.config = inputs.model().config,
+                 .parameters = inputs.model().base_parameters(),
+                 .carried = stored ? stored->carried : Carried()},
                 [&](const Parameter& parameter, int64_t first, std::span<float> values) {
                   initial(parameter, first, values);
                   if (mentions(parameter.name, {".mlp.gate."}) || mentions(parameter.name, {".mlp.router."}))
