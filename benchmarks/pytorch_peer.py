@@ -52,6 +52,20 @@ def build_model(source: Path, device: str) -> Any:
     return model.train()
 
 
+class InBf16(torch.nn.Module):
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.to(torch.bfloat16)
+
+
+def autocast_experts(model: torch.nn.Module) -> None:
+    """Autocast does not reach grouped_mm, which would multiply fp32 weights in fp32.
+
+    The casts pay only when they are compiled."""
+    for module in [module for name, module in model.named_modules() if name.endswith(".experts")]:
+        for name in ("gate_up_proj", "down_proj"):
+            torch.nn.utils.parametrize.register_parametrization(module, name, InBf16(), unsafe=True)
+
+
 def add_adapters(model: Any, rank: int, precision: str) -> Any:
     """As in Strata, frozen weights have the working precision, and the adapters are fp32."""
     import peft
@@ -89,6 +103,8 @@ def main() -> None:
     if options.threads:
         torch.set_num_threads(options.threads)
     model = build_model(options.config, options.device)
+    if options.precision == "bf16" and options.compile and not options.lora:
+        autocast_experts(model)
     if options.lora:
         model = add_adapters(model, options.lora, options.precision)
     optimizer = build_optimizer(model)
