@@ -36,7 +36,8 @@ LAYOUTS = {
     "zero-bubble": [*PIPELINE, "parallel.schedule=zero-bubble"],
     "layer-major": [*PIPELINE, "parallel.schedule=layer-major"],
     "round-robin": ["parallel.schedule=round-robin"],
-    "expert": [*DATA, "parallel.zero=1", "parallel.expert=2"],  # only if asked for, with a model that has experts
+    # Only if asked for, with a model that has experts.
+    "expert": [*DATA, "parallel.zero=1", "parallel.expert=2"],
 }
 
 # The layout that each peer matches. fsdp2-keep keeps gathered weights from forward to backward.

@@ -69,7 +69,7 @@ class Layer {
                             .d_weights = d_weights,
                             .d_logits = bench_.poisoned(DType::bf16, test_.tokens, experts)});
     lines_.push_back(
-        std::accumulate(lines_.begin(), lines_.end(), Line{"layer"}, [](Line sum, const Line& line) {
+        std::accumulate(lines_.begin(), lines_.end(), Line{"layer"}, [](const Line& sum, const Line& line) {
           return Line{sum.name, sum.seconds + line.seconds, sum.dense_seconds + line.dense_seconds};
         }));
 

@@ -142,6 +142,11 @@ std::optional<ConfigReader> ConfigReader::section(std::string_view key) const {
 }
 
 InputError ConfigReader::error(std::string_view key, std::string_view problem) const {
+  constexpr std::string_view kIs = "is ";
+  if (problem.starts_with(kIs) && object_->find(key) == nullptr && defaults_ != nullptr &&
+      defaults_->find(key) != nullptr)
+    return InputError("{}: {}{} is missing and defaults to {}", source_, prefix_, key,
+                      problem.substr(kIs.size()));
   return InputError("{}: {}{} {}", source_, prefix_, key, problem);
 }
 

@@ -25,7 +25,7 @@ struct Case {
   std::string name;  // letters, digits and underscores; it starts with the op's name
   Remedy remedy = Remedy::none;
   std::function<void(Device&)> check;  // throws an Error that says what is wrong
-  bool is_for_experts = false;  // no other model uses its kernel
+  bool is_for_experts = false;         // no other model uses its kernel
 };
 
 std::vector<Case> kernel_cases(Depth depth);

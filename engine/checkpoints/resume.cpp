@@ -127,6 +127,7 @@ void Resume::check(const Identity& identity, const Model& model) {
     check_tensors(*saved, parameters, {checkpoint::kWeights}, name_of_checkpoint(*saved));
     std::erase_if(parameters, [](const models::Parameter& each) { return each.follows_loads; });
     std::vector<std::string_view> kinds;
+    kinds.reserve(state.tensors.size());
     for (const OptimizerState::Tensor& tensor : state.tensors) kinds.push_back(tensor.name);
     check_tensors(*saved, parameters, kinds, name_of_checkpoint(*saved));
     if (lines.empty()) return;

@@ -20,6 +20,8 @@ constexpr int64_t kLeastStepsPerEpoch = 48;
 // A pretrained model forgets at the rate that suits random weights, or adapters that start at zero.
 constexpr double kFineTuningRate = 2e-5, kUsualRate = 3e-4;
 
+constexpr double kRouterBiasRate = 1e-3;  // DeepSeek-V3's, in pre-training
+
 struct LongestRow {
   int64_t tokens = 0, number = 0;
   std::string path;
@@ -66,6 +68,7 @@ class Defaults {
     if (!job_.train.global_batch) settle_batch();
     if (!job_.optimizer.schedule && use_ == job::JobUse::train) settle_schedule(leaves_all_open);
     if (!job_.optimizer.lr && use_ == job::JobUse::train) settle_rate();
+    if (!model_.routers.empty() && use_ == job::JobUse::train) settle_balancing();
     validate(job_, use_);  // min_lr against the rate, and the micro-batch against the batch
   }
 
@@ -220,6 +223,19 @@ class Defaults {
     explain(kKey, job_.model.lora    ? "for LoRA"
                   : is_fine_tuning() ? "for full fine-tuning"
                                      : "for random weights");
+  }
+
+  void settle_balancing() {
+    if (constexpr std::string_view kKey = "train.router_loss"; !job_.train.router_loss && !inherit(kKey)) {
+      job_.train.router_loss = model_.architecture->router_loss;
+      explain(kKey, *job_.train.router_loss > 0 ? "the model's router_aux_loss_coef"
+                                                : "the model has no such loss");
+    }
+    constexpr std::string_view kKey = "train.router_bias_rate";
+    const bool has_bias = std::ranges::any_of(model_.trained_parameters(), &models::Parameter::follows_loads);
+    if (job_.train.router_bias_rate || !has_bias || inherit(kKey)) return;
+    job_.train.router_bias_rate = is_fine_tuning() ? 0 : kRouterBiasRate;
+    explain(kKey, is_fine_tuning() ? "fine-tuning keeps the routers' bias" : "for random weights");
   }
 
   Job& job_;

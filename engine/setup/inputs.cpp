@@ -242,9 +242,15 @@ std::string ModelInputs::lasting_source() const {
 
 std::string ModelInputs::describe() const {
   const std::string tuning = describe_tuning(model_);
-  return fmt::format("{}, {} parameters, {} of width {}, from {}{}{}", model_.family,
+  const std::string experts =
+      model_.routers.empty() ? ""
+                             : fmt::format(", {} of them with {} experts, and {} parameters for each token",
+                                           model_.routers.size(), model_.routers.front().experts,
+                                           format_count(model_.active_parameter_count()));
+  return fmt::format("{}, {} parameters, {} of width {}{}, from {}{}{}", model_.family,
                      format_count(model_.parameter_count()), count_of(model_.layers, "layer"), model_.width,
-                     source_.empty() ? "random weights" : source_, tuning.empty() ? "" : "; ", tuning);
+                     experts, source_.empty() ? "random weights" : source_, tuning.empty() ? "" : "; ",
+                     tuning);
 }
 
 int64_t resolve_sequence_length(const Job& job, const Model& model, Reporter& reporter) {

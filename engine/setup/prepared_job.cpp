@@ -21,8 +21,6 @@ static_assert(planner::kHeldCheckpoints == checkpoint::kGenerations);
 // noise.
 constexpr double kGainToMention = 1.15;
 
-constexpr double kRouterBiasRate = 1e-3;  // DeepSeek-V3's, in pre-training
-
 void check_balancing(const Job& job, const Model& model) {
   if (job.train.router_loss > 0 && model.routers.empty()) {
     throw InputError("{} is {}, but this model has no experts. Use auto.", job.locate("train.router_loss"),
@@ -250,8 +248,8 @@ std::unique_ptr<Engine> PreparedJob::start_with(const models::ReadParameter& ini
   const EngineOptions options = {
       .seed = static_cast<uint64_t>(job_.seed),
       .optimizer = job_.optimizer,
-      .router_loss = job_.train.router_loss.value_or(model_.architecture->router_loss),
-      .router_bias_rate = job_.train.router_bias_rate.value_or(job_.model.from.empty() ? kRouterBiasRate : 0),
+      .router_loss = job_.train.router_loss.value_or(0),
+      .router_bias_rate = job_.train.router_bias_rate.value_or(0),
       .host = {thread_count(job_), environment_.disturbance_seed, &ranks_.vitals()},
       .store = device_.machines().store(),
       .shared = share_memory(shared_bytes(plan_.programs.front()), ranks_)};

@@ -98,9 +98,12 @@ std::string show_timeline(const Timeline& timeline) {
 std::string list_loads(const Curve& loads) {
   std::string items;
   for (const auto& [layer, load] : loads)
-    items += fmt::format("<div><dt>{:.0f}</dt><dd>{}</dd></div>", layer, std::isfinite(load) ? fmt::format("{:.2f}", load) : "none");
+    items += fmt::format("<div><dt>{:.0f}</dt><dd>{}</dd></div>", layer,
+                         std::isfinite(load) ? fmt::format("{:.2f}", load) : "none");
   return fmt::format(
-      "<p>For each layer with experts, in the last step: the busiest one's tokens over the mean. 1 is even.</p><dl>{}</dl>", items);
+      "<p>The layers with experts, counted from 1, in the last step: the busiest one's tokens over the mean. "
+      "1 is even, and the experts over those for each token is the worst.</p><dl>{}</dl>",
+      items);
 }
 
 std::string list_checkpoints(const std::vector<SavedStep>& checkpoints) {

@@ -20,8 +20,10 @@ void read_groups(const ConfigReader& config, int64_t experts, RouterSpec& router
   router.groups = config.size("n_group");
   if (router.groups > 1 && (experts % router.groups != 0 || experts == router.groups)) {
     throw config.error(
-        "n_group", fmt::format("is {}, which does not cut the {} experts into equal groups of two or more.",
-                               router.groups, experts));
+        "n_group",
+        fmt::format(
+            "is {}, which does not cut the {} experts into equal groups of two or more. Use 1 for no groups.",
+            router.groups, experts));
   }
   router.kept_groups = config.size("topk_group", {}, router.groups);
   if (const int64_t kept = experts / router.groups * router.kept_groups; router.chosen > kept) {

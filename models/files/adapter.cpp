@@ -86,7 +86,7 @@ std::optional<std::string> experts_module(const std::string& module, const std::
   const bool is_inner = module.ends_with(kInnerAdapter);
   const std::string experts = is_inner ? without_end(module, kInnerAdapter) : module;
   if (!experts.ends_with(".experts")) return {};
-  const std::string gate_up = experts + std::string(kGateUp), down = experts + std::string(kDown);
+  std::string gate_up = experts + std::string(kGateUp), down = experts + std::string(kDown);
   if (is_inner) return gate_up;
   if (tensors.contains(fmt::format("{}{}{}{}", kPrefix, experts, kInnerAdapter, kLoraA))) return down;
   const Json& targets = member_at(config, kParametersKey);

@@ -124,7 +124,7 @@ void WeightReader::check_whole(const std::filesystem::path& folder, const std::v
       "{}: the weights lack {} of the model's {} tensors, starting with {}. {}", folder.string(),
       missing.size(), all.size(), quote(name_in_files(carried_.spelling.spell(missing.front()), form)),
       only_head ? "If the head shares the embedding, set tie_word_embeddings to true in config.json."
-                : "Use the config.json of these weights.");
+                : "Use the config.json of these weights, or a whole copy of them.");
 }
 
 void WeightReader::locate_tensors(const Shapes& wanted, const FileNaming& naming) {

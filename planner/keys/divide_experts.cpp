@@ -20,8 +20,9 @@ void check_degree(const Job& job, const Model& model, const std::vector<Stage>& 
                      divisors_of(replicas, experts));
   for (const Stage& stage : stages) {
     if (stage.replicas() % degree != 0) {
-      throw InputError("{} is {}, which does not divide the {} of a stage. Use {}.", key, degree,
-                       count_of(stage.replicas(), "data-parallel replica"), divisors_of(replicas, experts));
+      throw InputError("{} is {}, which does not divide the {} of a stage. Use {}, or start more ranks.", key,
+                       degree, count_of(stage.replicas(), "data-parallel replica"),
+                       divisors_of(replicas, experts));
     }
     if (stage.shard_group % degree != 0 && degree % stage.shard_group != 0) {
       throw InputError("{} is {}, and {} shards over {} replicas. One of the two must divide the other.", key,

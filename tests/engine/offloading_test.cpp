@@ -140,10 +140,11 @@ TEST(Offloading, ChoosesTiersToFitABudget) {
 
 TEST(Offloading, StreamsExpertsThroughADeviceTooSmallForOneLayer) {
   const TemporaryFolder folder;
-  Job job = with(deep_job(true, DType::bf16),
-                 "model.config: {model_type: qwen3_moe, vocab_size: 300, hidden_size: 64, intermediate_size: 8, "
-                 "num_hidden_layers: 2, num_attention_heads: 2, num_key_value_heads: 2, num_experts: 64, "
-                 "num_experts_per_tok: 4, moe_intermediate_size: 64, initializer_range: 0.1}");
+  Job job =
+      with(deep_job(true, DType::bf16),
+           "model.config: {model_type: qwen3_moe, vocab_size: 300, hidden_size: 64, intermediate_size: 8, "
+           "num_hidden_layers: 2, num_attention_heads: 2, num_key_value_heads: 2, num_experts: 64, "
+           "num_experts_per_tok: 4, moe_intermediate_size: 64, initializer_range: 0.1}");
   job.output = folder.path();
   const Outcome resident = run(job);
   constexpr int64_t kLayerBytes = int64_t{64} * 3 * 64 * 64 * (2 + 4);  // its experts' weights and gradients

@@ -295,6 +295,22 @@ TEST(Prediction, PicksTheTokensThatTransformersPicks) {
   }
 }
 
+TEST(Balancing, MovesTheBiasFromRandomWeightsAndKeepsItInFineTuning) {
+  constexpr const char* kBias = "model.layers.1.mlp.gate.e_score_correction_bias";
+  const Job tuning = with(reference_job("deepseek_v3"), "train: {steps: 1, router_bias_rate: auto}");
+  EXPECT_EQ(run(tuning).weights.at(kBias), read_weights(tuning.model.from).at(kBias));
+
+  Job fresh = tuning;
+  fresh.model = {.config = Json::read(fs::path(tuning.model.from) / "config.json")};
+  const Outcome outcome = run(fresh);
+  const std::vector<int64_t>& tokens = outcome.steps.at(0).routing.layers.at(0).tokens;
+  const int64_t all = std::reduce(tokens.begin(), tokens.end());
+  for (size_t expert = 0; expert < tokens.size(); ++expert) {
+    const int64_t lack = all - tokens[expert] * std::ssize(tokens);
+    EXPECT_EQ(outcome.weights.at(kBias).at(expert), lack > 0 ? 1e-3F : lack < 0 ? -1e-3F : 0);
+  }
+}
+
 TEST(Balancing, IsRefusedWhereItWouldDoNothing) {
   const std::tuple<const char*, const char*, const char*> cases[] = {
       {"llama3", "train.router_loss: 0.1", "train.router_loss"},

@@ -137,7 +137,9 @@ model:
            moe_intermediate_size: 4, initializer_range: 0}
 data: {train: rows.jsonl, sequence_length: 8}
 train: {steps: 2, global_batch: 1})");
-  succeed({"train", "mixture.yaml"});
+  EXPECT_TRUE(mentions(succeed({"train", "mixture.yaml"}),
+                       {"train.router_loss is 0.001", "2 of them with 5 experts"}));
+  EXPECT_TRUE(mentions(contents("mixture/job.yaml"), {"router_loss: 0.001"}));
   EXPECT_TRUE(mentions(contents("mixture/metrics.jsonl"), {R"("expert_load":[2.5,2.5])"}));
   EXPECT_NEAR(column("mixture/metrics.jsonl", "router_loss").back(), 2, 1e-6);
   succeed({"report", "mixture"});

@@ -70,7 +70,7 @@ class BlockTrial {
 
   double loss() {
     std::ranges::fill(loads, 0);
-    call(&Unit::forward, true);
+    call(&Unit::forward, Pieces::forward, true);
     return dot(output_, d_output_);
   }
 
@@ -79,11 +79,11 @@ class BlockTrial {
     loss();
     if (recompute != Recompute::none) spoil(Region::cheap);
     if (recompute == Recompute::full) spoil(Region::kept);
-    if (recompute != Recompute::none)
-      call(recompute == Recompute::full ? &Unit::forward : &Unit::restore_cheap, false);
-    call(&Unit::backward_input, false);
+    if (recompute == Recompute::full) call(&Unit::forward, Pieces::forward, false);
+    if (recompute == Recompute::selective) call(&Unit::restore_cheap, Pieces::none, false);
+    call(&Unit::backward_input, Pieces::backward, false);
     spoil(Region::kept);
-    call(&Unit::backward_weights, false, /*reads_weights=*/false);
+    call(&Unit::backward_weights, Pieces::none, false, /*reads_weights=*/false);
   }
 
   // Whether each expert got as many tokens in the last `loss` as in those loads.
@@ -99,9 +99,12 @@ class BlockTrial {
   std::vector<Floats> weights, gradients;
 
  private:
+  enum class Pieces : uint8_t { none, forward, backward };  // the order in which a pass is called for each
+
   void spoil(Region region) { std::ranges::fill(regions_[static_cast<int>(region)], NAN); }
 
-  void call(void (Unit::*pass)(const UnitContext&) const, bool has_output, bool reads_weights = true) {
+  void call(void (Unit::*pass)(const UnitContext&) const, Pieces pieces, bool has_output,
+            bool reads_weights = true) {
     spoil(Region::workspace);
     const auto vector = [](Floats& values) {
       return Tensor::vector(reinterpret_cast<std::byte*>(values.data()), DType::f32, std::ssize(values));
@@ -128,9 +131,9 @@ class BlockTrial {
     if (has_output)
       context.loads =
           Tensor::vector(reinterpret_cast<std::byte*>(loads.data()), DType::f64, std::ssize(loads));
-    const int calls = pass == &Unit::forward || pass == &Unit::backward_input ? cost_.pieces : 1;
+    const int calls = pieces == Pieces::none ? 1 : cost_.pieces;
     for (int number = 0; number < calls; ++number) {
-      context.piece = pass == &Unit::forward ? number : calls - 1 - number;
+      context.piece = pieces == Pieces::forward ? number : calls - 1 - number;
       (unit_.*pass)(context);
       for (BoundGroup& each : bound) each.accumulate = !each.group->spec().holds_experts();
     }
