@@ -57,6 +57,7 @@ TEST_P(TunedParity, MatchesItsPeer) {
                                         : open_cuda_device({.emulated = back_end == "Emulated"});
   const Json stored = Json::read(folder_of(name) / "expected.json");
   Job job = reference_job(*stored.find("model")->string());
+  job.train.router_bias_rate.reset();  // an adapter leaves the bias alone
   Outcome expected = steps_in(stored);
   expected.weights = untrained(job);
 

@@ -217,7 +217,7 @@ TEST(Families, RefuseByName) {
       {"lfm2", R"("full_attn_idxs": ["1"])", "full_attn_idxs"},
       {"olmo3", R"("rope_theta": 10000)", "rope_theta"},
       {"smollm3", R"("no_rope_layers": [1])", "no_rope_layers"},
-      {"qwen3_moe", R"("num_local_experts": 4)", "num_experts_per_tok is 8, but num_local_experts is 4"},
+      {"qwen3_moe", R"("num_local_experts": 4)", "defaults to 8, but num_local_experts is 4"},
       {"qwen3_moe", R"("num_local_experts": 8, "num_experts": 9)", "num_experts differs"},
       {"qwen3_moe", R"("num_experts_per_tok": 33)", "at most 32"},
       {"qwen2_moe", R"("mlp_only_layers": 1)", "mlp_only_layers"},
