@@ -8,6 +8,7 @@
 
 #include <cstdint>
 
+#include "core/quantized.h"
 #include "core/range.h"
 #include "core/tensor.h"
 
@@ -110,6 +111,7 @@ struct GroupedLinear {
   float scale = 1;
   Tensor y;  // a matrix of rows, [.., out]; backward [.., in]
   bool accumulate = false;
+  QuantizedWeight quantized;  // optional
 };
 
 // dweight[e] (+)= dy^T x and dbias[e] (+)= the column sums of dy, over the rows of expert e.

@@ -16,6 +16,7 @@
 #include <variant>
 
 #include "core/expert_ops.h"
+#include "core/quantized.h"
 #include "core/range.h"
 #include "core/tensor.h"
 
@@ -32,6 +33,8 @@ struct Linear {
   ConstTensor bias;      // [out], optional
   ConstTensor residual;  // [T, out], optional; may be y
   Tensor y;              // [T, out]; without a bias and a residual it may be fp32, whatever x is
+
+  QuantizedWeight quantized;  // optional
 };
 
 // dx (+)= dy weight
@@ -40,6 +43,7 @@ struct LinearBackwardInput {
   ConstTensor weight;  // [out, in]
   Tensor dx;           // [T, in]
   bool accumulate = false;
+  QuantizedWeight quantized;  // optional
 };
 
 // dweight (+)= dy^T x, and dbias (+)= the column sums of dy.

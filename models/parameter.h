@@ -57,6 +57,9 @@ struct Parameter {
   // Only checkpoints hold it. It is no part of a model's files, and starts from its initializer's mean.
   bool is_statistic = false;
 
+  // Its rows are those of so many equal matrices, each quantized alone: an expert's gate_proj and up_proj.
+  int matrices = 1;
+
   std::vector<int64_t> checkpoint_shape() const { return file_shape.empty() ? shape : file_shape; }
   std::vector<int64_t> stored_shape() const {
     return stored_transposed ? std::vector{shape[1], shape[0]} : checkpoint_shape();

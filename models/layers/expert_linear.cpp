@@ -46,8 +46,10 @@ ExpertLinear::ExpertLinear(const ExpertsSpec& spec, const std::string& module, i
       return declare_stack(spec, like, held, piece, groups);
     };
     Views& views = pieces_[piece];
-    views.weight =
-        declare({module + ".weight", {outputs, inputs}, {.deviation = static_cast<float>(spec.deviation)}});
+    views.weight = declare({.name = module + ".weight",
+                            .shape = {outputs, inputs},
+                            .initializer = {.deviation = static_cast<float>(spec.deviation)},
+                            .matrices = module == "gate_up_proj" ? 2 : 1});
     if (spec.bias) views.bias = declare({module + ".bias", {outputs}});
     if (rank_ == 0) continue;
     views.lora_a = declare(lora_a_of(module, rank_, inputs));

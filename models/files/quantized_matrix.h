@@ -1,0 +1,42 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "core/quantized.h"
+#include "models/parameter.h"
+
+namespace strata::models {
+
+// The layout of so many rows of `columns` each, of a matrix whose ranks cut it at multiples of that.
+RecordLayout record_layout(Quantization format, int64_t matrix_rows, int64_t matrix_columns, int64_t rows,
+                           int64_t columns);
+
+// One whole matrix, as one record on the host.
+class QuantizedMatrix {
+ public:
+  // All zeros, for the caller to fill.
+  QuantizedMatrix(Quantization format, int64_t rows, int64_t columns, DType decoded_as = DType::f32);
+
+  const RecordLayout& layout() const { return layout_; }
+  std::span<uint8_t> codes(int64_t row);
+  std::span<uint8_t> scales(int64_t row);  // the bytes of layout().scales_in_row() of them
+  void set_nested_scales(std::span<const float, 256> map, std::span<const float> scales, float offset);
+
+  // Elements [first, first + values.size()).
+  void decode(int64_t first, std::span<float> values) const;
+
+  // A record of some of it. Where `layout` has more room, the weights are zero.
+  std::vector<std::byte> cut(Range rows, Range columns, const RecordLayout& layout) const;
+
+ private:
+  RecordLayout layout_;
+  std::vector<std::byte> record_;
+};
+
+// One of a parameter's Parameter::matrices as its files hold it, or nothing if they hold floats.
+using ReadQuantized = std::function<std::optional<QuantizedMatrix>(const Parameter& parameter, int matrix)>;
+
+}  // namespace strata::models
