@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 namespace strata {
 namespace {
@@ -43,6 +44,17 @@ void round_to(DType dtype, std::span<float> values) {
 
 std::string_view name_of(Quantization format) {
   return format == Quantization::fp8 ? "FP8" : format == Quantization::mxfp4 ? "MXFP4" : "NF4";
+}
+
+RecordLayout record_layout(Quantization format, int64_t matrix_rows, int64_t matrix_columns, int64_t rows,
+                           int64_t columns) {
+  int64_t run = block_of(format);
+  if (is_nf4(format)) run = std::gcd(run, matrix_columns);
+  if (columns < matrix_columns) run = std::gcd(run, columns);
+  // Rows that start anywhere may touch one nested scale more than they fill.
+  const int64_t nested = std::min(divide_up(matrix_rows * matrix_columns, kNestedWeights),
+                                  divide_up(rows * matrix_columns, kNestedWeights) + 1);
+  return {format, rows, columns, run, format == Quantization::nf4 ? nested : 0};
 }
 
 int64_t QuantizedWeight::rows() const {

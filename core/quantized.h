@@ -22,6 +22,10 @@ enum class Quantization : uint8_t {
   fp8,         // the codes are E4M3, and a scale is fp32
 };
 
+constexpr bool is_nf4(Quantization format) {
+  return format == Quantization::nf4 || format == Quantization::nf4_single;
+}
+
 std::string_view name_of(Quantization format);  // "NF4", "MXFP4" or "FP8"
 
 constexpr std::array<float, 16> kNf4Levels = {-1.0F,         -0.696192801F, -0.525073051F,  -0.394917488F,
@@ -38,7 +42,7 @@ constexpr int64_t block_of(Quantization format) {
 constexpr int64_t kNestedWeights = int64_t{64} * 256;  // that share one of NF4's nested scales
 
 struct RecordHeader {
-  // For the nested scales: the record's weight (row, column) is the matrix's origin + row * stride + column.
+  // The weight (row, column) has the nested scale (origin + row * stride + column) / kNestedWeights.
   int64_t origin = 0, stride = 0;
   float offset = 0;
   DType decoded_as = DType::f32;  // or bf16 or f16
@@ -54,7 +58,7 @@ struct RecordLayout {
   // Each row has a scale for every so many columns. It is block_of(format), or a smaller power of two where
   // rows start in the middle of a block, whose scale is then repeated.
   int64_t run = 1;
-  int64_t nested_scales = 0;  // those of the whole matrix
+  int64_t nested_scales = 0;
 
   constexpr int64_t scales_in_row() const { return divide_up(columns, run); }
   constexpr int64_t scale_bytes() const {
@@ -79,6 +83,10 @@ struct RecordLayout {
  private:
   static constexpr int64_t aligned(int64_t bytes) { return round_up(bytes, kAlignmentBytes); }
 };
+
+// The layout of so many rows of `columns` each, of a matrix whose ranks cut it at multiples of that.
+RecordLayout record_layout(Quantization format, int64_t matrix_rows, int64_t matrix_columns, int64_t rows,
+                           int64_t columns);
 
 // What stands for the data of a product's `weight`, which then has only a shape and a dtype. Its rows are
 // those of records that lie end to end. Their layouts are `parts`, repeated until the rows are full: once

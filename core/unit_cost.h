@@ -38,6 +38,14 @@ struct GroupSpec {
   // optimizer: see ops::Balance.
   bool counts_tokens = false;
 
+  // Its slab is the records of core/quantized.h, and its elements are only words of those.
+  bool is_quantized() const { return format && format->element == DType::i32; }
+  GroupSpec quantized() const {
+    GroupSpec spec = frozen_if(true);
+    spec.format = Format{DType::i32};
+    return spec;
+  }
+
   bool holds_experts() const { return piece >= 0; }
 
   // Too small to be worth sharding, it is not worth offloading either.
@@ -78,6 +86,12 @@ struct GroupCost {
 
   int64_t elements_of(int replica) const {
     return replica_elements.empty() ? elements : replica_elements[replica % replica_elements.size()];
+  }
+
+  // How many elements of that dtype take the room of its weights.
+  double size_in(DType working) const {
+    return static_cast<double>(elements * size_of(spec.format.value_or(Format{working}).element)) /
+           static_cast<double>(size_of(working));
   }
 };
 

@@ -24,8 +24,9 @@ void mention_training(const Job& job, const ModelInputs& inputs, Reporter& repor
   if (job.model.lora && path_exists(adapter)) {
     key = "model.lora.from=" + adapter.string();
   } else if (path_exists(model) || !checkpoint::checkpoints_at(real_file_system(), job.output).empty()) {
-    key = fmt::format("model.from={}{}", (path_exists(model) ? model : job.output).string(),
-                      job.model.lora ? " model.lora=off" : "");
+    key = fmt::format("model.from={}{}{}", (path_exists(model) ? model : job.output).string(),
+                      job.model.lora ? " model.lora=off" : "",
+                      job.model.quantize == job::Quantize::nf4 ? " model.quantize=auto" : "");
   }
   if (!key.empty()) reporter.notice("This is not the model that the job trained. For that, add " + key);
 }
@@ -43,6 +44,7 @@ Evaluation evaluate(Job job, const Environment& environment, Reporter& reporter)
   });
   agree_on_job(ranks, job);
   ModelInputs inputs = ranks.together([&] { return ModelInputs(job, environment, ranks.reporter()); });
+  inputs.keep_quantized();
   ranks.together([&] { mention_training(job, inputs, ranks.reporter()); });
 
   SettledJob settled(job, job::JobUse::evaluate, inputs, environment, ranks);

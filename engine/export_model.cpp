@@ -35,7 +35,8 @@ void export_model(const Job& job, const ModelInputs& inputs, DType dtype, RunBas
   };
   if (const std::optional<models::Lora>& lora = model.tuning.lora) {
     folder.publish(RunFolder::kAdapter, [&](const std::filesystem::path& path) {
-      write_adapter(path, *lora, base.name(), base.digest(), model.parameters(), trained, model.naming);
+      write_adapter(path, *lora, {base.name(), base.digest(), model.tuning.nf4}, model.parameters(), trained,
+                    model.naming);
       save_small_files(path);
     });
     if (!job.export_.merge) {

@@ -98,7 +98,7 @@ void use_adapter(Job& job) {
   std::filesystem::path folder = job.model.from;
   if (path_exists(folder / "adapter" / models::kAdapterConfigName)) folder /= "adapter";
   if (!path_exists(folder / models::kAdapterConfigName) || path_exists(folder / "config.json")) return;
-  job.model.from = models::open_adapter(folder).base;
+  job.model.from = models::open_adapter(folder).base.name;
   if (job.model.from.empty())
     throw InputError("{}: base_model_name_or_path names no model.",
                      (folder / models::kAdapterConfigName).string());
@@ -127,7 +127,8 @@ Job job_for(const GenerateRequest& request) {
 void generate(const GenerateRequest& request, const Environment& environment, Reporter& reporter,
               const std::function<void(std::string_view)>& emit) {
   Job job = job_for(request);
-  const ModelInputs inputs(job, environment, reporter);
+  ModelInputs inputs(job, environment, reporter);
+  inputs.keep_quantized();
   const std::optional<data::ChatTemplate> chat = find_template(request, inputs);
   std::vector<int32_t> ids = encode_prompt(request, chat, inputs);
   const auto prompt_tokens = static_cast<int64_t>(ids.size());

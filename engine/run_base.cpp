@@ -87,20 +87,36 @@ void RunBase::keep(Reporter& reporter) {
 }
 
 models::ReadParameter RunBase::frozen_weights(const models::ReadParameter& in_memory, Reporter& reporter) {
-  if (digest_.empty()) return inputs_.initial_weights(job_, weights_);
+  const Model& model = inputs_.model();
+  const auto values_of = [&](const InitialWeights& weights) {
+    return as_computed_with(weights, model, thread_count(job_));
+  };
+  if (digest_.empty()) return values_of({inputs_.initial_weights(job_, weights_)});
   const auto open_again = [&] {
     Reporter silent;
     return open_stored_weights(job::absolute_path(folder_), inputs_.model(), {}, silent);
   };
-  if (is_intact(open_again)) return open_again().read;
+  if (is_intact(open_again)) return values_of(open_again());
 
   const std::string original = name_;
   // A file that is open outlives being removed or replaced, but not being overwritten.
-  write_copy(is_intact([&] { return weights_.value(); }) ? weights_.value().read : in_memory);
+  const bool is_open = is_intact([&] { return weights_.value(); });
+  // A copy holds floats. Memory has lost those that it quantized, and some must not be quantized twice.
+  if (is_open ? model.tuning.nf4 && model.tuning.stored : model.largest_quantized() > 0) {
+    const std::string loss = fmt::format(
+        "{} has changed during the run. Put back the weights that it started from, which its results need.",
+        original);
+    reporter.notice(loss);
+    if (is_open) return values_of(weights_.value());
+    return [loss](const models::Parameter& /*parameter*/, int64_t /*first*/, std::span<float> /*values*/) {
+      throw Error("{} Then write the whole model with 'strata ckpt export'.", loss);
+    };
+  }
+  write_copy(is_open ? weights_.value().read : in_memory);
   reporter.notice(fmt::format("{} has changed during the run. The weights that it trained with are in {}.",
                               original, name_));
   digest_ = weights_digest(inputs_.model(), open_again().read);
-  return open_again().read;
+  return values_of(open_again());
 }
 
 bool RunBase::is_intact(const std::function<InitialWeights()>& open) const {

@@ -26,6 +26,8 @@ enum class RateSchedule : uint8_t { constant, linear, cosine, wsd };
 
 enum class LongRows : uint8_t { truncate, drop, refuse };
 
+enum class Quantize : uint8_t { none, nf4 };
+
 // A point in a run, or a distance between two: "100", "3%", "1e9 tokens" or "0.5 epochs".
 struct RunPoint {
   enum class Unit : uint8_t { steps, percent, tokens, epochs };
@@ -70,6 +72,7 @@ struct Job {
     std::string tokenizer;              // "bytes", a file, a folder or a Hub id; empty: the model's own
     std::vector<std::string> freeze;
     std::optional<Lora> lora;
+    Auto<Quantize> quantize;  // auto: as the files have them, or as the adapter of `lora.from` was trained
   } model;
 
   struct Data {

@@ -56,6 +56,9 @@ std::vector<JobKey> computation_keys() {
        "Tensors or modules that are not trained; * stands for any text."},
       {"model.lora", lora(),
        "Trains low-rank adapters, and freezes the model. Rank is 16 unless given, and alpha twice the rank."},
+      {"model.quantize",
+       automatic(FIELD(model.quantize), choice<Quantize>({{"none", Quantize::none}, {"nf4", Quantize::nf4}})),
+       "The format of the blocks' frozen matrices; auto keeps them as they are stored."},
 
       {"data.train", training_data(),
        "What to train on. Weights are shares of the sequences; without any, each source counts by its size."},

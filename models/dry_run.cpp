@@ -155,8 +155,28 @@ Work work_in(const ExpertSetting& setting, Op op) {
   return work;
 }
 
+// A GPU writes a quantized weight out before its product. A CPU takes about as long to expand it in its
+// caches.
+std::optional<Work> expansion_before(const Op& op) {
+  const auto weigh = [](const auto& each) -> std::optional<Work> {
+    if constexpr (requires { each.quantized; }) {
+      if constexpr (requires { each.rows.expected; }) {
+        if (each.rows.expected == 0) return std::nullopt;
+      }
+      if (!each.quantized.empty()) {
+        const int64_t records_bytes = each.weight.rows / each.quantized.rows() * each.quantized.bytes();
+        return Work{.bytes = static_cast<double>(records_bytes) + bytes_of(each.weight)};
+      }
+    }
+    return std::nullopt;
+  };
+  return std::visit(weigh, op);
+}
+
 struct NotingStream : Stream {
   void launch(const Op& op) override {
+    if (const std::optional<Work> expansion = expansion_before(op))
+      noted.emplace_back(*expansion).beside = beside;
     noted.push_back(work_in(experts, op));
     noted.back().beside = beside;
     if (on_kernel) on_kernel(op);

@@ -82,6 +82,23 @@ int64_t Model::parameter_count() const {
   return count_elements(base_parameters());
 }
 
+int64_t Model::largest_quantized() const {
+  int64_t most = 0;
+  for (const ParameterGroup& group : groups) most = std::max(most, group.largest_quantized());
+  return most;
+}
+
+// A whole matrix, and either a rank's record of it or its scales in fp32.
+int64_t Model::quantizing_bytes() const {
+  int64_t most = 0;
+  for (const ParameterGroup& group : groups) {
+    if (!group.spec().is_quantized()) continue;
+    for (const ParameterGroup::Member& member : group.members())
+      most = std::max(most, Piece::whole(member.piece.parameter).records().front().bytes());
+  }
+  return 2 * most;
+}
+
 int64_t Model::export_bytes(DType dtype, bool merges) const {
   const int64_t whole = parameter_count() * size_of(dtype);
   if (!tuning.lora) return whole;

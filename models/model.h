@@ -76,6 +76,8 @@ struct Model {
   std::vector<Parameter> saved_parameters() const;  // those that are trained, and the statistics
   int64_t active_parameter_count() const;           // of the base, without the experts that a token passes by
   int64_t parameter_count() const;                  // of the base
+  int64_t largest_quantized() const;  // the elements of the largest product's weight, of those that are so
+  int64_t quantizing_bytes() const;   // of the host's memory, while those are read
   int64_t export_bytes(DType dtype, bool merges) const;  // an adapter, and the whole model if it `merges`
   ModelCost cost(const BatchShape& shape) const;
 

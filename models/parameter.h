@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/quantized.h"
 #include "strata/family.h"
 
 namespace strata::models {
@@ -59,6 +60,7 @@ struct Parameter {
 
   // Its rows are those of so many equal matrices, each quantized alone: an expert's gate_proj and up_proj.
   int matrices = 1;
+  std::optional<Quantization> quantization;  // of a frozen matrix that is kept so
 
   std::vector<int64_t> checkpoint_shape() const { return file_shape.empty() ? shape : file_shape; }
   std::vector<int64_t> stored_shape() const {

@@ -38,6 +38,36 @@ ParameterView ParameterGroup::declare(std::vector<Piece> stack, int64_t row_mult
   return view;
 }
 
+std::vector<RecordLayout> Piece::records() const {
+  return std::vector(parameter.matrices,
+                     record_layout(parameter.quantization.value(), parameter.shape[0] / parameter.matrices,
+                                   parameter.row_length(), room_rows / parameter.matrices, room_columns));
+}
+
+ParameterView ParameterGroup::declare_quantized(const std::vector<Piece>& stack) {
+  ParameterView view = {0,     stack.front().room_columns, true, decayed_elements_,
+                        spec_, {std::ssize(layouts_), 0}};
+  for (const Piece& piece : stack) {
+    const int64_t matrix_rows = piece.parameter.shape[0] / piece.parameter.matrices;
+    for (int matrix = 0; const RecordLayout& layout : piece.records()) {
+      Piece own = piece;
+      own.parameter.frozen = true;
+      own.rows = strata::overlap(piece.rows, {matrix * matrix_rows, matrix_rows});
+      own.room_rows = layout.rows;
+      members_.push_back(
+          {own,
+           {own.rows.count, view.columns, true, decayed_elements_, spec_, {std::ssize(layouts_), 1}},
+           matrix++});
+      layouts_.push_back(layout);
+      decayed_elements_ += words_of(layout);
+      view.rows += layout.rows;
+      ++view.parts.count;
+    }
+  }
+  largest_quantized_ = std::max(largest_quantized_, view.rows * view.columns);
+  return view;
+}
+
 GroupCost ParameterGroup::cost() const {
   GroupCost cost = {elements(), spec_, replica_elements};
   for (int64_t& each : cost.replica_elements) each = padded(each);

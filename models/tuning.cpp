@@ -39,6 +39,13 @@ bool Tuning::excludes(const std::string& module) const {
   return any_matches(freeze, without_expert_number(module + ".weight"), spellings, pattern_matches);
 }
 
+std::optional<Quantization> Tuning::quantization_of(const std::string& module) const {
+  if ((!stored && !nf4) || !freezes(module + ".weight")) return std::nullopt;
+  if (stored && (!nf4 || stored->format != Quantization::fp8) && stored->includes(module))
+    return stored->format;
+  return nf4 ? std::optional(Quantization::nf4) : std::nullopt;
+}
+
 bool pattern_matches(const std::string& pattern, const std::string& tensor) {
   return ::fnmatch(pattern.c_str(), tensor.c_str(), 0) == 0 ||
          ::fnmatch((pattern + ".*").c_str(), tensor.c_str(), 0) == 0;

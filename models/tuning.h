@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "models/parameter.h"
+#include "models/quantization.h"
 
 namespace strata::models {
 
@@ -35,11 +36,17 @@ struct Tuning {
   std::optional<Lora> lora;
   std::vector<Spelling> spellings;  // in which patterns and targets match too; a model sets its own
 
+  // Of the blocks' frozen matrices, those that are quantized in their files stay so. With `nf4`, all that
+  // have more than 4 bits there are quantized as they are read.
+  std::optional<QuantizedModules> stored;
+  bool nf4 = false;
+
   // These treat all of a layer's experts alike, and match their names without the number.
   bool trains_all() const { return freeze.empty() && !lora; }
   bool freezes(const std::string& tensor) const;
   bool adapts(const std::string& module) const;
   bool excludes(const std::string& module) const;  // whether a pattern matches its matrix
+  std::optional<Quantization> quantization_of(const std::string& module) const;
 };
 
 // A shell pattern that matches the tensor's name, or that of a module around it.

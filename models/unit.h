@@ -110,9 +110,13 @@ struct UnitContext {
 
   void launch(const Op& op) const { stream->launch(op); }
 
-  // Both are empty for an absent view, and the gradient for a frozen one.
+  // These are empty for an absent view, and the gradient for a frozen one. A quantized weight has no data.
   ConstTensor weight(const ParameterView& view) const {
+    if (view.spec.is_quantized()) return ConstTensor::matrix(nullptr, shape.dtype, view.rows, view.columns);
     return view.rows == 0 ? ConstTensor() : group_of(view).weight(view);
+  }
+  QuantizedWeight quantized(const ParameterView& view) const {
+    return view.rows == 0 ? QuantizedWeight() : group_of(view).quantized(view);
   }
   Tensor gradient(const ParameterView& view) const {
     return view.rows == 0 ? Tensor() : group_of(view).gradient(view);

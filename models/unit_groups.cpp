@@ -12,9 +12,11 @@ bool UnitGroups::freezes(const Parameter& parameter) const {
 }
 
 ParameterView UnitGroups::declare(const GroupSpec& spec, std::vector<Piece> stack) {
-  const GroupSpec own = spec.frozen_if(freezes(stack.front().parameter));
+  const Parameter& first = stack.front().parameter;
+  const GroupSpec own = first.quantization ? spec.quantized() : spec.frozen_if(freezes(first));
   const auto found = std::ranges::find(groups_, own, &ParameterGroup::spec);
-  return (found != groups_.end() ? *found : groups_.emplace_back(own)).declare(std::move(stack));
+  ParameterGroup& group = found != groups_.end() ? *found : groups_.emplace_back(own);
+  return own.is_quantized() ? group.declare_quantized(stack) : group.declare(std::move(stack));
 }
 
 void UnitGroups::add_replica_elements(const ParameterView& view, const std::vector<int64_t>& elements) {

@@ -13,7 +13,7 @@ class UnitGroups {
 
   const Tuning& tuning() const { return model_.tuning; }
 
-  // As ParameterGroup::declare. The pieces are all trained, or all frozen.
+  // As ParameterGroup::declare. The pieces are all trained, all frozen or all quantized.
   ParameterView declare(const GroupSpec& spec, std::vector<Piece> stack);
 
   // Notes that each expert-parallel replica needs so many elements more for that view's group.

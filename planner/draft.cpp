@@ -60,7 +60,7 @@ Offload fill_roughly(Plan plan, int rank, const Problem& problem, const Settings
   return plan.offload;
 }
 
-void take_mean_block(SizedModel& model) {
+void take_mean_block(SizedModel& model, DType dtype) {
   const std::span blocks = std::span(model.cost.units).subspan(1, model.cost.units.size() - 2);
   for (int64_t UnitCost::*bytes : {&UnitCost::output_bytes, &UnitCost::kept_bytes, &UnitCost::cheap_bytes,
                                    &UnitCost::pending_bytes, &UnitCost::workspace_bytes}) {
@@ -77,7 +77,7 @@ void take_mean_block(SizedModel& model) {
       double& sum = block < model.leading_blocks ? model.leading_elements
                     : group.spec.holds_experts() ? model.expert_elements
                                                  : model.block_elements;
-      sum += static_cast<double>(group.elements);
+      sum += group.size_in(dtype);
     }
   }
   model.leading_elements /= std::max(model.leading_blocks, 1);
@@ -236,7 +236,8 @@ double Problem::host_update_share(const Worker& worker) const {
   return host / (host + worker.card->pcie_rate / (4 + state_bytes));
 }
 
-// That of a GPU is cuBLAS's workspace on each stream, and what the model estimates.
+// That of a GPU is cuBLAS's workspace on each stream, a quantized weight written out, and what the model
+// estimates.
 int64_t Problem::scratch_bytes(const Worker& worker, const CompiledPlan& draft, const Stage& stage) const {
   const std::lock_guard lock(mutex_);
   const models::BatchShape& shape = draft.shape;
@@ -245,6 +246,7 @@ int64_t Problem::scratch_bytes(const Worker& worker, const CompiledPlan& draft, 
   const Model& share = share_of(split);
   if (!worker.card->is_cpu())
     return (share.share.overlaps ? 96 : 64) * kMiB +
+           (share.share.overlaps && split.expert > 1 ? 2 : 1) * share.largest_quantized() * size_of(dtype) +
            (trains ? shape.tokens * share.scratch_bytes_per_token : 0);
   const int threads = worker.card->threads;
   const auto [entry, is_new] = scratch_.try_emplace({key_of(split, shape), threads});
@@ -265,7 +267,7 @@ const SizedModel& Problem::sized(const Split& split, const models::BatchShape& s
   const auto [entry, is_new] = sized_.try_emplace(key_of(split, shape));
   if (!is_new) return entry->second;
   entry->second.cost = share_of(split).cost(shape);
-  take_mean_block(entry->second);
+  take_mean_block(entry->second, dtype);
   return entry->second;
 }
 

@@ -27,12 +27,12 @@ DType dtype_for(const Job& job, const std::vector<Worker>& workers) {
   return job.train.precision.value_or(std::ranges::all_of(workers, has_bf16) ? DType::bf16 : DType::f32);
 }
 
-double trained_part_of(const ModelCost& model, bool of_experts) {
+double trained_part_of(const ModelCost& model, DType dtype, bool of_experts) {
   double trained = 0, all = 0;
   for (const GroupCost& group : model.groups) {
     if (group.spec.holds_experts() != of_experts) continue;
-    all += static_cast<double>(group.elements);
-    if (!group.spec.frozen) trained += static_cast<double>(group.elements);
+    all += group.size_in(dtype);
+    if (!group.spec.frozen) trained += group.size_in(dtype);
   }
   return all > 0 ? trained / all : 0;
 }
@@ -98,8 +98,9 @@ Problem::Problem(const Request& request, const Cluster& cluster)
                      on_cpus ? "a GPU" : "cpu", on_cpus ? "CPU ranks" : "GPUs");
   }
   given = read_given();
-  trained_part = trained_part_of(whole_cost(), /*of_experts=*/false);
-  trained_part_of_experts = trained_part_of(whole_cost(), /*of_experts=*/true);
+  quantizing_bytes = model.quantizing_bytes();
+  trained_part = trained_part_of(whole_cost(), dtype, /*of_experts=*/false);
+  trained_part_of_experts = trained_part_of(whole_cost(), dtype, /*of_experts=*/true);
   run_folder_bytes = run_folder_bytes_of(job, model, whole_cost(), optimizer.saved_bytes(dtype));
   for (const auto key : kTierKeys) {
     may_offload = may_offload || job.offload.*key != Tier::device;

@@ -54,7 +54,8 @@ struct SizedModel {
   ModelCost cost;
 
   // Blocks may differ. The search's first estimates take the mean of their bytes, and of their groups'
-  // elements. Dense blocks ahead of the first with experts are far smaller than those, and count apart.
+  // GroupCost::size_in the working dtype. Dense blocks ahead of the first with experts are far smaller than
+  // those, and count apart.
   UnitCost mean_block;  // with the most pieces of any
   int leading_blocks = 0;
   double leading_elements = 0, block_elements = 0, expert_elements = 0;
@@ -102,7 +103,9 @@ class Problem {
   MemoryLimits limits(const Choice& choice) const;                       // from the cluster's sizes
   int64_t held_bytes(const RankPlan& rank_plan) const;                   // of its checkpoints in host memory
   // What a rank takes of the host beside its programs and arenas.
-  int64_t other_host_bytes(const RankPlan& rank_plan) const { return kProcessBytes + held_bytes(rank_plan); }
+  int64_t other_host_bytes(const RankPlan& rank_plan) const {
+    return kProcessBytes + quantizing_bytes + held_bytes(rank_plan);
+  }
   // A GPU's is an estimate.
   int64_t scratch_bytes(const Worker& worker, const CompiledPlan& draft, const Stage& stage) const;
   double host_update_share(const Worker& worker) const;
@@ -131,6 +134,7 @@ class Problem {
   bool may_offload = false;      // the job lets some tier leave the device
   bool must_offload = false;     // it puts one off the device
   int64_t run_folder_bytes = 0;  // at its fullest: the checkpoints and the trained model
+  int64_t quantizing_bytes = 0;  // the model's
 
  private:
   using ShapeKey = std::tuple<Split, int64_t, int64_t, int64_t>;

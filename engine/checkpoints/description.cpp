@@ -40,6 +40,7 @@ checkpoint::Identity identity_of(const Job& resolved, const ModelInputs& inputs,
   const models::Tuning& tuning = inputs.model().tuning;
   std::string frozen = tuning.lora ? fmt::format(", LoRA alpha {}", tuning.lora->alpha) : "";
   if (!weights && !tuning.trains_all()) frozen += fmt::format(", seed {}", resolved.seed);
+  if (tuning.nf4) frozen += ", in NF4";
   const std::string layers =
       inputs.model().config_use.is_built_in
           ? ""

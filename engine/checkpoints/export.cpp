@@ -75,8 +75,8 @@ void write_hugging_face(const std::shared_ptr<checkpoint::Reader>& reader, const
                         reporter);
       base = out / kKeptBaseName;
     }
-    write_adapter(folder, *saved->tuning.lora, base, saved->base_digest, tuned.parameters(),
-                  weights_in(reader), model.naming);
+    write_adapter(folder, *saved->tuning.lora, {base, saved->base_digest, saved->tuning.nf4},
+                  tuned.parameters(), weights_in(reader), model.naming);
     return files.sync_folder(folder);
   }
   const DType dtype = request.dtype.value_or(export_dtype_of(manifest));

@@ -37,7 +37,8 @@ Engine::Engine(Device& device, const Model& model, const planner::CompiledPlan& 
       memory_(device, plan.programs, options.store, options.shared, reporter),
       executor_(device, model, *optimizer_, plan, memory_, process_groups, options.host),
       transfer_(model, plan, memory_) {
-  transfer_.initialize(executor_.idle_stream(), initial_weights);
+  transfer_.initialize(executor_.idle_stream(), initial_weights,
+                       {initial_weights, options.quantized, model.tuning.nf4, options.host.threads});
 }
 
 StepResult Engine::step(std::span<const Sequence> sequences, double rate) {

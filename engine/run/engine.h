@@ -28,6 +28,7 @@ struct EngineOptions {
   HostOptions host;
   offload::StoreOptions store;           // without its size
   std::shared_ptr<SharedMemory> shared;  // of the programs' shared_bytes, if they have any
+  models::ReadQuantized quantized;       // the initial weights as their files hold them, if they have files
 };
 
 // A rank's part of a model's state, and what can be done with it. A step's update is applied during the next

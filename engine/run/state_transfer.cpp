@@ -53,12 +53,15 @@ StateTransfer::StateTransfer(const Model& model, const planner::CompiledPlan& pl
   }
 }
 
-void StateTransfer::initialize(Stream& stream, const models::ReadParameter& source) {
+void StateTransfer::initialize(Stream& stream, const models::ReadParameter& source,
+                               models::Quantizer quantizer) {
   access_.clear(stream);
   for (int group = 0; group < std::ssize(model_.groups); ++group) {
     for (const Member& member : model_.groups[group].members()) {
       if (member.piece.parameter.is_statistic) {
         upload(stream, group, member, start_statistic);
+      } else if (source && member.piece.parameter.quantization) {
+        upload_record(stream, group, member, quantizer);
       } else if (source) {
         upload(stream, group, member, source);
       }
@@ -92,6 +95,24 @@ void StateTransfer::upload(Stream& stream, int group, const Member& member,
   }
 }
 
+void StateTransfer::upload_record(Stream& stream, int group, const Member& member,
+                                  models::Quantizer& quantizer) {
+  const models::Piece& piece = member.piece;
+  const Range extent = model_.groups[group].extent_of(member);
+  const Range held = overlap(extent, rank_plan_.placement(group).written_weights());
+  if (held.empty() || piece.rows.empty()) return;
+  const models::QuantizedMatrix& matrix = quantizer(piece.parameter, member.matrix);
+  const std::vector<std::byte> record =
+      matrix.cut(piece.rows.from(member.matrix * matrix.layout().rows), piece.columns,
+                 model_.groups[group].layouts(member.view).front());
+  constexpr int64_t kWordBytes = size_of(DType::i32);
+  for (int64_t first = held.first; first < held.end(); first += transfer_.elements()) {
+    const Range words = overlap({first, transfer_.elements()}, held);
+    std::copy_n(&record[(first - extent.first) * kWordBytes], words.count * kWordBytes, transfer_.data);
+    access_.write(stream, program_.state.groups[group].weights, words, transfer_.data);
+  }
+}
+
 void StateTransfer::copy_in(Stream& stream, BufferId id, Range range) {
   const Buffer& buffer = program_.buffers[id];
   const Range held = overlap(range, buffer.elements());
@@ -107,7 +128,7 @@ void StateTransfer::copy_out(Stream& stream, BufferId id, Range range) {
   // In place again: narrower elements lie at the end, and each is read before its bytes are written.
   std::byte* stored = transfer_.data + range.count * (size_of(DType::f32) - size_of(dtype));
   access_.read(stream, id, range, stored);
-  if (dtype != DType::f32) decode_floats(stored, dtype, range.count, transfer_.as<float>());
+  if (size_of(dtype) < size_of(DType::f32)) decode_floats(stored, dtype, range.count, transfer_.as<float>());
 }
 
 void StateTransfer::scan(Stream& stream, BufferId id, Range elements, const TakeValues& take) {
@@ -123,6 +144,7 @@ void StateTransfer::read(Stream& stream, const WeightRequest& request, const Tak
   for (auto [entry, end] = members_.equal_range(request.parameter); entry != end; ++entry) {
     const auto [group, member] = entry->second;
     const models::Piece& piece = member->piece;
+    STRATA_CHECK(!piece.parameter.quantization);
     const Placement& placement = rank_plan_.placement(group);
     // Both the first and the last stage have a frozen table that is tied.
     const bool is_second_use =

@@ -7,7 +7,7 @@
 
 #include "checkpoint/reader.h"
 #include "engine/run/state_access.h"
-#include "models/files/model_writer.h"
+#include "models/files/quantizer.h"
 #include "planner/compiled_plan.h"
 
 namespace strata::engine {
@@ -32,16 +32,17 @@ class StateTransfer {
 
   // Sets the weights from `source` if there is one, the constants from the model, and everything else to
   // zero.
-  void initialize(Stream& stream, const models::ReadParameter& source);
+  void initialize(Stream& stream, const models::ReadParameter& source, models::Quantizer quantizer);
 
   // Sets the weights and the optimizer's state, in any tier and dtype, from a checkpoint that has them all.
   // Their padding is zero already.
   void restore(Stream& stream, checkpoint::Reader& reader);
 
-  // Passes on what this rank holds of the request. Training plans only.
+  // Passes on what this rank holds of the request. Training plans only, and nothing quantized.
   void read(Stream& stream, const WeightRequest& request, const TakeValues& take);
 
-  // Passes on some elements of a persistent buffer, numbered as in its slab.
+  // Passes on some elements of a persistent buffer, numbered as in its slab. A quantized group's words come
+  // as they are.
   void scan(Stream& stream, BufferId id, Range elements, const TakeValues& take);
 
   // Forgets what `read` has cached. Call it before a program changes the state.
@@ -51,6 +52,7 @@ class StateTransfer {
   using Member = models::ParameterGroup::Member;
 
   void upload(Stream& stream, int group, const Member& member, const models::ReadParameter& source);
+  void upload_record(Stream& stream, int group, const Member& member, models::Quantizer& quantizer);
 
   // Copies what the buffer holds of `range`, whose fp32 values lie in the transfer buffer and are spoilt
   // unless the buffer is fp32 too.

@@ -104,6 +104,11 @@ ModelInputs::ModelInputs(const Job& job, const Environment& environment, Reporte
 
   if (adapter_) adapter_->respell(model_.naming);
   model_ = apply_tuning(job, adapter_ ? &adapter_->lora() : nullptr, std::move(model_));
+  model_ = apply_quantization(
+      job,
+      source_.empty() ? std::nullopt
+                      : stored_quantization(models::ConfigReader(config, config_name), model_.naming),
+      adapter_ && adapter_->was_trained_on_nf4(), std::move(model_));
   if (adapter_) adapter_->match(model_);
 }
 
@@ -185,6 +190,11 @@ void ModelInputs::train_tokens(const std::vector<int32_t>& ids) {
   model_ = with_trained_tokens(model_, ids);
 }
 
+void ModelInputs::keep_quantized() {
+  if (!model_.tuning.stored || !model_.tuning.trains_all()) return;
+  model_ = models::tune_model(model_, {.freeze = {"*"}, .stored = model_.tuning.stored});
+}
+
 std::optional<InitialWeights> ModelInputs::open_weights(Reporter& reporter) const {
   if (source_.empty() || is_from_own_checkpoint_ || weights_) return weights_;
   InitialWeights weights = checkpoint_ ? open_saved_weights(checkpoint_, source_, model_, hub_, reporter)
@@ -241,16 +251,18 @@ std::string ModelInputs::lasting_source() const {
 }
 
 std::string ModelInputs::describe() const {
-  const std::string tuning = describe_tuning(model_);
+  std::string tuning;
+  for (const std::string& part : {describe_quantization(model_), describe_tuning(model_)}) {
+    if (!part.empty()) tuning += "; " + part;
+  }
   const std::string experts =
       model_.routers.empty() ? ""
                              : fmt::format(", {} of them with {} experts, and {} parameters for each token",
                                            model_.routers.size(), model_.routers.front().experts,
                                            format_count(model_.active_parameter_count()));
-  return fmt::format("{}, {} parameters, {} of width {}{}, from {}{}{}", model_.family,
+  return fmt::format("{}, {} parameters, {} of width {}{}, from {}{}", model_.family,
                      format_count(model_.parameter_count()), count_of(model_.layers, "layer"), model_.width,
-                     experts, source_.empty() ? "random weights" : source_, tuning.empty() ? "" : "; ",
-                     tuning);
+                     experts, source_.empty() ? "random weights" : source_, tuning);
 }
 
 int64_t resolve_sequence_length(const Job& job, const Model& model, Reporter& reporter) {

@@ -48,6 +48,9 @@ class ModelInputs {
   void train_tokens(const std::vector<int32_t>& ids);
   const std::vector<int32_t>& trained_tokens() const { return trained_tokens_; }
 
+  // For a model that is only run: its quantized matrices stay so, though the job freezes none.
+  void keep_quantized();
+
   // Whether `train` takes the whole model from its own checkpoint, and nothing from model.from.
   bool is_from_own_checkpoint() const { return is_from_own_checkpoint_; }
 

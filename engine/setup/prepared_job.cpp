@@ -241,10 +241,11 @@ std::optional<InitialWeights> PreparedJob::open_weights() const {
 }
 
 std::unique_ptr<Engine> PreparedJob::start(const std::optional<InitialWeights>& weights) const {
-  return start_with(inputs_.initial_weights(job_, weights));
+  return start_with(inputs_.initial_weights(job_, weights), weights ? weights->quantized : nullptr);
 }
 
-std::unique_ptr<Engine> PreparedJob::start_with(const models::ReadParameter& initial) const {
+std::unique_ptr<Engine> PreparedJob::start_with(const models::ReadParameter& initial,
+                                                const models::ReadQuantized& quantized) const {
   const EngineOptions options = {
       .seed = static_cast<uint64_t>(job_.seed),
       .optimizer = job_.optimizer,
@@ -252,7 +253,8 @@ std::unique_ptr<Engine> PreparedJob::start_with(const models::ReadParameter& ini
       .router_bias_rate = job_.train.router_bias_rate.value_or(0),
       .host = {thread_count(job_), environment_.disturbance_seed, &ranks_.vitals()},
       .store = device_.machines().store(),
-      .shared = share_memory(shared_bytes(plan_.programs.front()), ranks_)};
+      .shared = share_memory(shared_bytes(plan_.programs.front()), ranks_),
+      .quantized = quantized};
   return ranks_.together([&] {
     return std::make_unique<Engine>(device(), model_, plan_, *process_groups_, options, initial,
                                     ranks_.reporter());

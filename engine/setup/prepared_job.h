@@ -40,14 +40,15 @@ class PreparedJob {
 
   // Allocates the arenas and fills them from `weights`, or at random. The engine must not outlive this.
   std::unique_ptr<Engine> start(const std::optional<InitialWeights>& weights) const;
-  std::unique_ptr<Engine> start_blank() const { return start_with({}); }  // for Engine::restore
+  std::unique_ptr<Engine> start_blank() const { return start_with({}, {}); }  // for Engine::restore
 
   // The first rank gets the simulated seconds of a step. Nothing for a job that is too small to be worth a
   // profile.
   std::optional<double> predict_step();
 
  private:
-  std::unique_ptr<Engine> start_with(const models::ReadParameter& initial) const;
+  std::unique_ptr<Engine> start_with(const models::ReadParameter& initial,
+                                     const models::ReadQuantized& quantized) const;
   void connect(const RankPlan& draft);
   void keep_earlier_plan(const Job& job, const EarlierRun& earlier);
   void compare_with_best(planner::PlannedJob& kept);

@@ -40,6 +40,7 @@ StartingAdapter::StartingAdapter(const Job& job, bool resumes)
     if (const std::optional<SavedTuning> saved = tuning_in(reader, *own); saved && saved->tuning.lora) {
       folder_ = *own;
       stored_.lora = *saved->tuning.lora;
+      stored_.base.nf4 = saved->tuning.nf4;
       return;
     }
   }
@@ -82,19 +83,19 @@ void StartingAdapter::check_base(const std::string& source, const Model& model,
                                  InitialWeights& weights) const {
   if (!weights_) return;
   // Only Strata's adapters have a digest, and not those of version 0.1.
-  if (!stored_.base_digest.empty()) weights.digest = weights_digest(model, weights.read);
+  if (!stored_.base.digest.empty()) weights.digest = weights_digest(model, weights.read);
   const bool is_merged = is_result_of_same_run(source, folder_);
-  if (stored_.base_digest.empty() ? !is_merged : weights.digest == stored_.base_digest) return;
+  if (stored_.base.digest.empty() ? !is_merged : weights.digest == stored_.base.digest) return;
   if (is_merged) {
     throw InputError(
         "{} starts from {}, which is merged into model.from, {}, already. Use its base, model.from={}, or "
         "remove model.lora.from.",
-        key_, quote(folder_.string()), quote(source), stored_.base);
+        key_, quote(folder_.string()), quote(source), stored_.base.name);
   }
   throw InputError(
       "{} starts from {}, which was trained on other weights than those of model.from, {}. Use its base, as "
       "{} was then. To apply it to another on purpose, remove its {}.",
-      key_, quote(folder_.string()), quote(source), quote(stored_.base), models::kAdapterBaseName);
+      key_, quote(folder_.string()), quote(source), quote(stored_.base.name), models::kAdapterBaseName);
 }
 
 void StartingAdapter::read(const models::Parameter& parameter, int64_t first, std::span<float> values) const {

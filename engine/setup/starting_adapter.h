@@ -15,6 +15,7 @@ class StartingAdapter {
   StartingAdapter(const Job& job, bool resumes);
 
   const models::Lora& lora() const { return stored_.lora; }
+  bool was_trained_on_nf4() const { return stored_.base.nf4; }
   std::string tokenizer_folder() const;  // empty if it has no tokenizer
 
   // Gives its modules the model's own names, in whichever class of `transformers` it was trained.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/cpu/cpu_device.h"
 #include "core/file.h"
 #include "core/hash.h"
 #include "engine/checkpoints/saved_model.h"
@@ -12,22 +13,24 @@
 #include "job/job.h"
 #include "models/build_model.h"
 #include "models/files/adapter.h"
+#include "models/files/quantizer.h"
 #include "models/files/weight_reader.h"
 #include "models/random_weights.h"
 
 namespace strata::engine {
 namespace {
 
-constexpr int64_t kTuningFormat = 3;  // 1 has no base_digest and no lora_tokens, and 2 nothing about experts
+// 1 has no base_digest and no lora_tokens, 2 nothing about experts, and 3 no `nf4`.
+constexpr int64_t kTuningFormat = 4;
 constexpr int kMostBases = 16;
 
-models::ReadParameter open_base(const SavedTuning& saved, const checkpoint::Manifest& manifest,
-                                const std::string& source, const Model& model, const models::HubSettings& hub,
-                                Reporter& reporter, int depth) {
+InitialWeights open_base(const SavedTuning& saved, const checkpoint::Manifest& manifest,
+                         const std::string& source, const Model& model, const models::HubSettings& hub,
+                         Reporter& reporter, int depth) {
   if (saved.base.empty()) {
-    return [seed = saved.seed](const models::Parameter& parameter, int64_t first, std::span<float> values) {
+    return {[seed = saved.seed](const models::Parameter& parameter, int64_t first, std::span<float> values) {
       draw_weights(parameter, seed, first, values, 1);
-    };
+    }};
   }
   if (depth == kMostBases) throw InputError("More than {} checkpoints start from each other.", kMostBases);
   const auto is_unchanged = [&](const InitialWeights& base) {
@@ -35,12 +38,12 @@ models::ReadParameter open_base(const SavedTuning& saved, const checkpoint::Mani
     return manifest.identity.model.find("weights " + sample_digest(model, base)) != std::string::npos;
   };
   if (const std::optional<std::filesystem::path> kept = kept_base_beside(source)) {
-    const InitialWeights base = open_stored_weights(*kept, model, hub, reporter);
-    if (is_unchanged(base)) return base.read;
+    InitialWeights base = open_stored_weights(*kept, model, hub, reporter);
+    if (is_unchanged(base)) return base;
   }
   models::HubSettings trusting = hub;
   trusting.trusts_cache = true;
-  const InitialWeights base =
+  InitialWeights base =
       path_exists(std::filesystem::path(saved.base) / checkpoint::kManifestName)
           ? open_saved_weights(std::make_shared<checkpoint::Reader>(real_file_system(), saved.base),
                                saved.base, model, hub, reporter, depth + 1)
@@ -48,7 +51,7 @@ models::ReadParameter open_base(const SavedTuning& saved, const checkpoint::Mani
   if (!is_unchanged(base))
     throw InputError("{}: the weights have changed since. Put back those that the run started from.",
                      saved.base);
-  return base.read;
+  return base;
 }
 
 }  // namespace
@@ -91,8 +94,8 @@ std::string to_text(const SavedTuning& saved) {
   for (const auto& [module, ids] : lora.tokens)
     tokens.emplace_back(module, Json::Array(ids.begin(), ids.end()));
   // The older format serves where it can, so that a release that knows no other still reads it.
-  const bool is_usual = lora.experts && !lora.doubles_gate_up;
-  Json record = Json::Object{{"format", is_usual ? 2 : kTuningFormat},
+  const int64_t format = saved.tuning.nf4 ? kTuningFormat : lora.experts && !lora.doubles_gate_up ? 2 : 3;
+  Json record = Json::Object{{"format", format},
                              {"base", saved.base},
                              {"base_digest", saved.base_digest},
                              {"seed", saved.seed},
@@ -101,10 +104,11 @@ std::string to_text(const SavedTuning& saved) {
                              {"lora_alpha", lora.alpha},
                              {"lora_targets", Json::Array(lora.targets.begin(), lora.targets.end())},
                              {"lora_tokens", tokens}};
-  if (!is_usual) {
+  if (format >= 3) {
     record.set("lora_experts", lora.experts);
     record.set("lora_doubles_gate_up", lora.doubles_gate_up);
   }
+  if (format >= 4) record.set("nf4", saved.tuning.nf4);
   return record.dump(2) + '\n';
 }
 
@@ -133,7 +137,8 @@ std::optional<SavedTuning> tuning_in(checkpoint::Reader& reader, const std::stri
   require(rank >= 0 && rank <= Job::Lora::kMostRank);
   if (rank > 0) saved.tuning.lora = {rank, as(record.find("lora_alpha"), &Json::real), names("lora_targets")};
   if (format == 1) return saved;
-  if (format == kTuningFormat && saved.tuning.lora) {
+  if (format >= 4) saved.tuning.nf4 = as(record.find("nf4"), &Json::boolean);
+  if (format >= 3 && saved.tuning.lora) {
     saved.tuning.lora->experts = as(record.find("lora_experts"), &Json::boolean);
     saved.tuning.lora->doubles_gate_up = as(record.find("lora_doubles_gate_up"), &Json::boolean);
   }
@@ -149,6 +154,11 @@ std::optional<SavedTuning> tuning_in(checkpoint::Reader& reader, const std::stri
     require(!ids.empty());
   }
   return saved;
+}
+
+models::ReadParameter as_computed_with(const InitialWeights& weights, const Model& model, int threads) {
+  return model.tuning.nf4 ? models::through_nf4(model.parameters(), weights.read, weights.quantized, threads)
+                          : weights.read;
 }
 
 InitialWeights open_stored_weights(const std::string& source, const Model& model,
@@ -170,7 +180,8 @@ InitialWeights open_saved_weights(const std::shared_ptr<checkpoint::Reader>& rea
 
   models::ReadParameter base;
   try {
-    base = open_base(*saved, manifest, source, tuned, hub, reporter, depth);
+    base = as_computed_with(open_base(*saved, manifest, source, tuned, hub, reporter, depth), tuned,
+                            usable_cores());
   } catch (const InputError& error) {
     if (depth > 0) throw;
     throw InputError("{} takes its frozen tensors from the model that its run started from. {}", source,

@@ -10,6 +10,7 @@
 #include "checkpoint/reader.h"
 #include "models/files/hub.h"
 #include "models/files/model_writer.h"
+#include "models/files/quantized_matrix.h"
 #include "models/model.h"
 
 namespace strata::engine {
@@ -17,9 +18,13 @@ namespace strata::engine {
 struct InitialWeights {
   models::ReadParameter read;  // for one thread at a time
   DType stored_dtype = DType::f32;
-  std::string digest;       // weights_digest, if it has been taken
-  models::Carried carried;  // of a folder; for a checkpoint, see open_saved_carried
+  std::string digest;               // weights_digest, if it has been taken
+  models::Carried carried;          // of a folder; for a checkpoint, see open_saved_carried
+  models::ReadQuantized quantized;  // of a folder
 };
+
+// The same values, but after model.quantize.
+models::ReadParameter as_computed_with(const InitialWeights& weights, const Model& model, int threads);
 
 // Of every value of the plain model, whatever files and dtype hold it.
 std::string weights_digest(const Model& model, const models::ReadParameter& read);

@@ -1,5 +1,7 @@
 #include "engine/setup/tuning.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <set>
 
@@ -201,6 +203,21 @@ Model apply_tuning(const Job& job, const models::Lora* stored, Model model) {
   return tuned;
 }
 
+Model apply_quantization(const Job& job, std::optional<models::QuantizedModules> stored, bool adapter_had_nf4,
+                         Model model) {
+  const bool nf4 = job.model.quantize ? job.model.quantize == job::Quantize::nf4 : adapter_had_nf4;
+  if (job.model.quantize == job::Quantize::none || (!stored && !nf4)) return model;
+  model.tuning.stored = std::move(stored);
+  model.tuning.nf4 = nf4;
+  model = tune_model(model, model.tuning);
+  if (!nf4 || model.largest_quantized() > 0) return model;
+  throw InputError(
+      "{} is nf4, which is for the blocks' frozen matrices, and this job freezes none. Add model.lora: true, "
+      "or "
+      "use auto.",
+      job.locate("model.quantize"));
+}
+
 std::vector<std::string> token_tables(const Model& model) {
   std::vector<std::string> tables = {model.architecture->token_embedding};
   if (!model.architecture->tied) tables.emplace_back("lm_head");
@@ -220,10 +237,27 @@ Model with_trained_tokens(const Model& model, const std::vector<int32_t>& ids) {
   return tune_model(model, tuning);
 }
 
+std::string describe_quantization(const Model& model) {
+  std::set<std::string_view> formats;
+  int64_t weights = 0, bytes = 0;
+  for (const models::ParameterGroup& group : model.groups) {
+    if (!group.spec().is_quantized()) continue;
+    bytes += group.elements() * size_of(DType::i32);
+    for (const models::ParameterGroup::Member& member : group.members()) {
+      formats.insert(name_of(member.piece.parameter.quantization.value()));
+      weights += member.view.rows * member.view.columns;
+    }
+  }
+  if (weights == 0) return "";
+  return fmt::format("{} are in {}, at {:.2f} bits each", format_count(weights), fmt::join(formats, " and "),
+                     8 * static_cast<double>(bytes) / static_cast<double>(weights));
+}
+
 std::string describe_tuning(const Model& model) {
   const std::vector<models::Parameter> trained = model.trained_parameters();
   const std::string count = format_count(models::count_elements(trained));
-  if (!model.tuning.lora) return model.tuning.freeze.empty() ? "" : fmt::format("{} are trained", count);
+  if (!model.tuning.lora)
+    return model.tuning.freeze.empty() || trained.empty() ? "" : fmt::format("{} are trained", count);
   const std::set<std::string> modules = adapted_modules(model);
   const int64_t stacked = std::ranges::count_if(modules, is_of_experts);
   return fmt::format("LoRA of rank {} on {}{} trains {}", model.tuning.lora->rank,

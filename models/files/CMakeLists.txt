@@ -6,4 +6,4 @@ strata_library(model_files
   SOURCES ${sources}
   PUBLIC strata_core
   PRIVATE CURL::libcurl OpenSSL::Crypto)
-set_source_files_properties(adapter.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
+set_source_files_properties(adapter.cpp quantizer.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)

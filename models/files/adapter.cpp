@@ -24,7 +24,7 @@ constexpr std::string_view kWeight = ".weight";
 constexpr char kTokensKey[] = "trainable_token_indices";
 constexpr char kParametersKey[] = "target_parameters";
 constexpr char kGateUpPattern[] = R"(.*\.gate_up_proj)";  // PEFT's own key in rank_pattern and alpha_pattern
-constexpr int64_t kBaseFormat = 1;
+constexpr int64_t kBaseFormat = 2;  // 1 has no `nf4`, and is still written where that is false
 
 // Whether the key changes what an adapter computes, unless it is false, null or empty. PEFT keeps gaining
 // variants, and turns each on with a key `use_NAME` or `NAME_config`.
@@ -182,13 +182,14 @@ Json list_tokens(const Lora& lora, const Spelling& spelling) {
   return lists;
 }
 
-std::string read_base_digest(const fs::path& file) {
-  if (!path_exists(file)) return "";
+AdapterBase read_base(std::string_view name, const fs::path& file) {
+  if (!path_exists(file)) return {std::string(name)};
   const Json record = Json::read(file);
   const std::string* digest = member_at(record, "weights_digest").string();
-  if (number_at(record, "format", 0) != kBaseFormat || digest == nullptr)
+  const bool* nf4 = member_at(record, "nf4").boolean();
+  if (number_at(record, "format", 0) != (nf4 == nullptr ? 1 : kBaseFormat) || digest == nullptr)
     throw InputError("{}: this version of Strata did not write it.", file.string());
-  return *digest;
+  return {std::string(name), *digest, nf4 != nullptr && *nf4};
 }
 
 class Merger {
@@ -266,8 +267,7 @@ StoredAdapter open_adapter(const fs::path& folder) {
   adapter.lora.alpha = positive_number(config, "lora_alpha", source);
   if (!is_off(member_at(config, "use_rslora"))) adapter.lora.alpha *= std::sqrt(adapter.lora.rank);
   adapter.lora.doubles_gate_up = doubles_gate_up(config);
-  adapter.base = text_at(config, "base_model_name_or_path");
-  adapter.base_digest = read_base_digest(folder / kAdapterBaseName);
+  adapter.base = read_base(text_at(config, "base_model_name_or_path"), folder / kAdapterBaseName);
 
   const auto& [file, tensors] = adapter.files.emplace_back(open_weight_file(folder / kAdapterWeightsName));
   std::set<std::string> names;
@@ -311,9 +311,9 @@ StoredAdapter open_adapter(const fs::path& folder) {
   return adapter;
 }
 
-void write_adapter(const fs::path& folder, const Lora& lora, const std::string& base,
-                   const std::string& base_digest, const std::vector<Parameter>& parameters,
-                   const ReadParameter& read, const FileNaming& naming) {
+void write_adapter(const fs::path& folder, const Lora& lora, const AdapterBase& base,
+                   const std::vector<Parameter>& parameters, const ReadParameter& read,
+                   const FileNaming& naming) {
   const Spelling spelling = naming.in_memory();
   std::vector<Parameter> adapters = parameters;
   std::erase_if(adapters, [](const Parameter& parameter) { return !parameter.is_adapter; });
@@ -326,7 +326,7 @@ void write_adapter(const fs::path& folder, const Lora& lora, const std::string& 
   Json config =
       Json::Object{{"peft_type", "LORA"},
                    {"task_type", "CAUSAL_LM"},
-                   {"base_model_name_or_path", base.empty() ? Json() : Json(base)},
+                   {"base_model_name_or_path", base.name.empty() ? Json() : Json(base.name)},
                    {"r", lora.rank},
                    {"lora_alpha", alpha_of(lora.alpha)},
                    {"lora_dropout", 0.0},
@@ -348,8 +348,9 @@ void write_adapter(const fs::path& folder, const Lora& lora, const std::string& 
   }
   if (!lora.tokens.empty()) config.set(kTokensKey, list_tokens(lora, spelling));
   write_file_atomically(folder / kAdapterConfigName, config.dump(2) + "\n");
-  if (base_digest.empty()) return;
-  const Json record = Json::Object{{"format", kBaseFormat}, {"weights_digest", base_digest}};
+  if (base.digest.empty()) return;
+  Json record = Json::Object{{"format", base.nf4 ? kBaseFormat : 1}, {"weights_digest", base.digest}};
+  if (base.nf4) record.set("nf4", true);
   write_file_atomically(folder / kAdapterBaseName, record.dump(2) + "\n");
 }
 

@@ -15,13 +15,19 @@ namespace strata::models {
 
 constexpr char kAdapterConfigName[] = "adapter_config.json";
 
-// Holds `base_digest`. PEFT warns of any key in its own config that it does not know.
+// Holds all of an AdapterBase but its name. PEFT warns of any key in its own config that it does not know.
 constexpr char kAdapterBaseName[] = "strata_base.json";
+
+// The weights that an adapter was trained on.
+struct AdapterBase {
+  std::string name;    // a folder or a Hub id, if the config names one
+  std::string digest;  // if Strata wrote the adapter
+  bool nf4 = false;    // as in Tuning
+};
 
 struct StoredAdapter {
   Lora lora;  // its targets are the whole names of the modules that the file has, without experts' numbers
-  std::string base;         // a folder or a Hub id, if the config names one
-  std::string base_digest;  // of the weights that it was trained on, if Strata wrote it
+  AdapterBase base;
   std::map<std::string, std::vector<int32_t>> token_order;  // lora.tokens, in the order of the file's rows
   std::vector<WeightFile> files;
 };
@@ -31,9 +37,9 @@ StoredAdapter open_adapter(const std::filesystem::path& folder);
 
 // `parameters` are the model's, adapters included. Writes fp32 weights into an existing folder.
 // The adapter of a wrapped model is for the wrapper's class.
-void write_adapter(const std::filesystem::path& folder, const Lora& lora, const std::string& base,
-                   const std::string& base_digest, const std::vector<Parameter>& parameters,
-                   const ReadParameter& read, const FileNaming& naming);
+void write_adapter(const std::filesystem::path& folder, const Lora& lora, const AdapterBase& base,
+                   const std::vector<Parameter>& parameters, const ReadParameter& read,
+                   const FileNaming& naming);
 
 // Reads each matrix that has an adapter as W + scale * B A, a table with its trained rows, and any other
 // tensor as `read` does.

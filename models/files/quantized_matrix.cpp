@@ -2,16 +2,11 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 
 #include "core/error.h"
 
 namespace strata::models {
 namespace {
-
-bool is_nf4(Quantization format) {
-  return format == Quantization::nf4 || format == Quantization::nf4_single;
-}
 
 RecordHeader header_of(const std::vector<std::byte>& record) {
   RecordHeader header;
@@ -35,15 +30,6 @@ void copy_nibbles(const uint8_t* from, Range columns, uint8_t* to) {
 }
 
 }  // namespace
-
-RecordLayout record_layout(Quantization format, int64_t matrix_rows, int64_t matrix_columns, int64_t rows,
-                           int64_t columns) {
-  int64_t run = block_of(format);
-  if (is_nf4(format)) run = std::gcd(run, matrix_columns);
-  if (columns < matrix_columns) run = std::gcd(run, columns);
-  return {format, rows, columns, run,
-          format == Quantization::nf4 ? divide_up(matrix_rows * matrix_columns, kNestedWeights) : 0};
-}
 
 QuantizedMatrix::QuantizedMatrix(Quantization format, int64_t rows, int64_t columns, DType decoded_as)
     : layout_(record_layout(format, rows, columns, rows, columns)), record_(layout_.bytes()) {
@@ -83,12 +69,18 @@ void QuantizedMatrix::decode(int64_t first, std::span<float> values) const {
 }
 
 std::vector<std::byte> QuantizedMatrix::cut(Range rows, Range columns, const RecordLayout& layout) const {
-  STRATA_CHECK(layout.format == layout_.format && layout.nested_scales == layout_.nested_scales);
+  STRATA_CHECK(layout.format == layout_.format);
   STRATA_CHECK(layout_.run % layout.run == 0 && (columns.empty() || columns.first % layout.run == 0));
   std::vector<std::byte> record(layout.bytes());
-  std::copy_n(record_.begin(), layout.scales_offset(), record.begin());
+  if (rows.empty() || columns.empty()) return record;
+  const int64_t origin = rows.first * layout_.columns + columns.first;
+  const Range nested = overlap({origin / kNestedWeights, layout.nested_scales}, {0, layout_.nested_scales});
+  std::copy_n(record_.begin(), layout.nested_offset(), record.begin());
+  if (!nested.empty())
+    std::copy_n(&record_[layout_.nested_offset() + 4 * nested.first], 4 * nested.count,
+                &record[layout.nested_offset()]);
   RecordHeader header = header_of(record_);
-  header.origin = rows.first * layout_.columns + columns.first;
+  header.origin = origin % kNestedWeights;
   set_header(record, header);
 
   constexpr std::byte kTwoNf4Zeros{0x77};

@@ -10,10 +10,6 @@
 
 namespace strata::models {
 
-// The layout of so many rows of `columns` each, of a matrix whose ranks cut it at multiples of that.
-RecordLayout record_layout(Quantization format, int64_t matrix_rows, int64_t matrix_columns, int64_t rows,
-                           int64_t columns);
-
 // One whole matrix, as one record on the host.
 class QuantizedMatrix {
  public:

@@ -23,10 +23,15 @@ ParameterView declare_stack(const ExpertsSpec& spec, Parameter like, const HeldE
     like.name = fmt::format("{}.{}.{}", spec.name, is_filled ? held.numbers[place] : 0, rest);
     stack.push_back(Piece::of_rows(like, {0, is_filled ? rows : 0}, places.empty() ? 0 : rows));
   }
-  const ParameterView view = groups.declare(experts_of_piece(piece), std::move(stack));
+  ParameterView view = groups.declare(experts_of_piece(piece), std::move(stack));
 
+  int64_t size = like.elements();
+  if (like.quantization) {
+    size = like.matrices * ParameterGroup::words_of(Piece::whole(like).records().front());
+    view.parts.count = like.matrices;  // the same for each expert
+  }
   std::vector<int64_t> elements = held.rooms;
-  for (int64_t& each : elements) each = part_of(each, held.pieces, piece).count * like.elements();
+  for (int64_t& each : elements) each = part_of(each, held.pieces, piece).count * size;
   groups.add_replica_elements(view, elements);
   return view;
 }
@@ -49,7 +54,8 @@ ExpertLinear::ExpertLinear(const ExpertsSpec& spec, const std::string& module, i
     views.weight = declare({.name = module + ".weight",
                             .shape = {outputs, inputs},
                             .initializer = {.deviation = static_cast<float>(spec.deviation)},
-                            .matrices = module == "gate_up_proj" ? 2 : 1});
+                            .matrices = module == "gate_up_proj" ? 2 : 1,
+                            .quantization = groups.tuning().quantization_of(spec.name + "." + module)});
     if (spec.bias) views.bias = declare({module + ".bias", {outputs}});
     if (rank_ == 0) continue;
     views.lora_a = declare(lora_a_of(module, rank_, inputs));
@@ -85,7 +91,8 @@ ops::GroupedLinear ExpertLinear::forward(const Round& round, Operand x, Tensor y
           .weight = context.weight(views.weight),
           .bias = context.weight(views.bias),
           .y = y,
-          .accumulate = rank_ > 0};
+          .accumulate = rank_ > 0,
+          .quantized = context.quantized(views.weight)};
 }
 
 ops::GroupedLinear ExpertLinear::backward_input(const Round& round, Operand dy, Tensor dx) const {
@@ -99,7 +106,8 @@ ops::GroupedLinear ExpertLinear::backward_input(const Round& round, Operand dy, 
                               .backward = true,
                               .scale = scale,
                               .y = to,
-                              .accumulate = accumulate};
+                              .accumulate = accumulate,
+                              .quantized = round.context.quantized(matrix)};
   };
   if (rank_ > 0) {
     round.stream.launch(product(dy, views.lora_b, to_rank(round.d_narrow), scale_, false));

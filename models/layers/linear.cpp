@@ -1,16 +1,19 @@
 #include "models/layers/linear.h"
 
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 namespace strata::models {
 namespace {
 
-Parameter weight_of(const LinearSpec& spec, size_t module, int64_t outputs, int64_t inputs) {
-  return {spec.names[module] + ".weight",
-          {outputs, inputs},
-          {.deviation = static_cast<float>(spec.deviation)},
-          spec.stored_transposed};
+Parameter weight_of(const LinearSpec& spec, size_t module, int64_t outputs, int64_t inputs,
+                    const Tuning& tuning) {
+  return {.name = spec.names[module] + ".weight",
+          .shape = {outputs, inputs},
+          .initializer = {.deviation = static_cast<float>(spec.deviation)},
+          .stored_transposed = spec.stored_transposed,
+          .quantization = tuning.quantization_of(spec.names[module])};
 }
 
 Parameter bias_of(const LinearSpec& spec, size_t module, int64_t outputs) {
@@ -36,8 +39,9 @@ void Linear::add_sections(size_t module, const std::vector<int64_t>& sections, c
 Linear Linear::of_rows(const LinearSpec& spec, int64_t inputs, const std::vector<Rows>& rows,
                        UnitGroups& groups, ActivationLayout& layout) {
   const auto frozen_parts = [&](size_t module) {
-    return std::pair(groups.tuning().freezes(spec.names[module] + ".weight"),
-                     spec.bias && groups.tuning().freezes(spec.names[module] + ".bias"));
+    return std::tuple(groups.tuning().freezes(spec.names[module] + ".weight"),
+                      groups.tuning().quantization_of(spec.names[module]),
+                      spec.bias && groups.tuning().freezes(spec.names[module] + ".bias"));
   };
 
   Linear linear;
@@ -46,7 +50,7 @@ Linear Linear::of_rows(const LinearSpec& spec, int64_t inputs, const std::vector
   int64_t column = 0;
   for (size_t i = 0; i < rows.size(); ++i) {
     const auto& [module, outputs, own, room] = rows[i];
-    weights.push_back(Piece::of_rows(weight_of(spec, module, outputs, inputs), own, room));
+    weights.push_back(Piece::of_rows(weight_of(spec, module, outputs, inputs, groups.tuning()), own, room));
     biases.push_back(Piece::of_rows(bias_of(spec, module, outputs), own, room));
     sections.push_back({spec.names[module], outputs, own, {column, room}});
     column += room;
@@ -78,8 +82,9 @@ Linear Linear::split_by_inputs(const LinearSpec& spec, int64_t inputs, int64_t o
   const TensorShare& share = layout.share();
   Linear linear;
   Stack& stack = linear.stacks_.emplace_back(Stack{.columns = {0, outputs}});
-  stack.weight = groups.declare(kMatrices, {Piece::of_columns(weight_of(spec, 0, outputs, inputs),
-                                                              share.of(inputs), share.room_for(inputs))});
+  stack.weight =
+      groups.declare(kMatrices, {Piece::of_columns(weight_of(spec, 0, outputs, inputs, groups.tuning()),
+                                                   share.of(inputs), share.room_for(inputs))});
   linear.adapters_ = Adapters({{spec.names[0], outputs, share.of(outputs), own_part(outputs, share)}}, inputs,
                               {0, share.room_for(inputs)}, groups, layout);
   if (!spec.bias) return linear;
@@ -105,7 +110,8 @@ void Linear::forward(const UnitContext& context, ConstTensor x, Tensor y, ConstT
                                .weight = context.weight(stack.weight),
                                .bias = context.weight(stack.bias),
                                .residual = stack.of(addend),
-                               .y = stack.of(y)});
+                               .y = stack.of(y),
+                               .quantized = context.quantized(stack.weight)});
   }
   if (!adapters_.empty() && !residual.empty()) context.launch(ops::Add{.x = residual, .y = y});
 }
@@ -120,8 +126,11 @@ void Linear::forward_into(const UnitContext& context, ConstTensor x, Tensor y, c
     return context.launch(activation);
   }
   const Stack& stack = stacks_.front();
-  const ops::Linear product = {
-      .x = x, .weight = context.weight(stack.weight), .bias = context.weight(stack.bias), .y = y};
+  const ops::Linear product = {.x = x,
+                               .weight = context.weight(stack.weight),
+                               .bias = context.weight(stack.bias),
+                               .y = y,
+                               .quantized = context.quantized(stack.weight)};
   if (adapters_.empty()) return context.stream->launch_pair(product, activation);
   context.stream->launch_adapted_pair(product, adapters_.begin_forward(context, x, y), activation);
 }
@@ -132,7 +141,9 @@ void Linear::backward_into(const UnitContext& context, ConstTensor dy, Tensor dx
     backward_input(context, dy, dx);
     return context.launch(activation);
   }
-  const ops::LinearBackwardInput product = {dy, context.weight(stacks_.front().weight), dx};
+  const ParameterView& weight = stacks_.front().weight;
+  const ops::LinearBackwardInput product = {
+      .dy = dy, .weight = context.weight(weight), .dx = dx, .quantized = context.quantized(weight)};
   if (adapters_.empty()) return context.stream->launch_pair(product, activation);
   context.stream->launch_adapted_pair(product, adapters_.begin_backward_input(context, dy, dx), activation);
 }
@@ -143,13 +154,15 @@ void Linear::backward_input(const UnitContext& context, ConstTensor dy, Tensor d
     context.launch(ops::LinearBackwardInput{.dy = stack.of(dy),
                                             .weight = context.weight(stack.weight),
                                             .dx = dx,
-                                            .accumulate = !adapters_.empty() || stack.columns.first > 0});
+                                            .accumulate = !adapters_.empty() || stack.columns.first > 0,
+                                            .quantized = context.quantized(stack.weight)});
   }
 }
 
 std::optional<ops::Linear> Linear::as_product(const UnitContext& context, ConstTensor x, Tensor y) const {
   if (stacks_.size() > 1 || !adapters_.empty()) return {};
   const Stack& stack = stacks_.front();
+  if (stack.weight.spec.is_quantized()) return {};  // its rows cannot be cut
   return ops::Linear{
       .x = x, .weight = context.weight(stack.weight), .bias = context.weight(stack.bias), .y = y};
 }

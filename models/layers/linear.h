@@ -52,7 +52,7 @@ class Linear {
   std::optional<ops::Linear> as_product(const UnitContext& context, ConstTensor x, Tensor y) const;
 
  private:
-  // Neighbouring modules that one product serves: all of them, unless only some are frozen.
+  // Neighbouring modules that one product serves: all of them, unless only some are frozen or quantized.
   struct Stack {
     ParameterView weight, bias;
     Range columns;  // of y

@@ -18,9 +18,9 @@ constexpr double kSparingFullness = 0.96, kOffloadingFullness = 0.97;
 // Of compute and the traffic beside it, the shorter hides behind the longer but for this part.
 constexpr double kExposedTraffic = 0.12;
 
-double elements_of(const ModelCost& model, const UnitCost& unit) {
+double elements_of(const ModelCost& model, const UnitCost& unit, DType dtype) {
   double elements = 0;
-  for (const int group : unit.groups) elements += static_cast<double>(model.groups[group].elements);
+  for (const int group : unit.groups) elements += model.groups[group].size_in(dtype);
   return elements;
 }
 
@@ -146,8 +146,8 @@ Sketch::Stage Sketch::describe_stage(int number) const {
       problem_.sized({arranged.tensor, settings_.sequence, settings_.expert}, settings_.micro_batch);
   const ModelCost& model = sized.cost;
   const bool is_first = number == 0, is_last = number == count_ - 1;
-  const double embedding = is_first ? elements_of(model, model.units.front()) : 0;
-  const double head = is_last ? elements_of(model, model.units.back()) : 0;
+  const double embedding = is_first ? elements_of(model, model.units.front(), problem_.dtype) : 0;
+  const double head = is_last ? elements_of(model, model.units.back(), problem_.dtype) : 0;
   const bool has_segments = settings_.order == Order::interleaved || settings_.order == Order::layer_major;
   const double leading_part = has_segments ? 1.0 / count_ : is_first ? 1 : 0;
   Stage stage = {

@@ -123,7 +123,7 @@ class Exporting : public Resuming {
     return value_in(run / "adapter" / kAdapterConfigName, "trainable_token_indices");
   }
 
-  fs::path base_of(const fs::path& adapter) const { return open_adapter(at(adapter)).base; }
+  fs::path base_of(const fs::path& adapter) const { return open_adapter(at(adapter)).base.name; }
 };
 
 TEST_F(Exporting, NamesEveryTokenThatEndsATurn) {

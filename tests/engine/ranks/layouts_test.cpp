@@ -27,6 +27,7 @@ const std::string kOne = "train.micro_batch: 1";
 const std::string kShortLastStep = "train: {steps: auto, epochs: 3}, train.global_batch: 13";
 
 const std::string kLora = "model.lora: {rank: 3, alpha: 12}, optimizer.lr: 3e-3";
+const std::string kNf4 = kLora + ", model.quantize: nf4";
 // With a tensor degree of 3, the second rank has none of these rows.
 const std::string kTokens =
     "model.lora: {rank: 3, alpha: 12, train_tokens: [4, 5, 12, 60, 66]}, optimizer.lr: 3e-3";
@@ -108,6 +109,15 @@ const Case kCases[] = {
     {"FrozenFirstStages", 4, "deep_gpt2", "pipeline: 4, schedule: zero-bubble", "", kFrozenStart},
     {"FrozenInterleaved", 4, "deep_gpt2", "pipeline: 2, zero: 3, schedule: interleaved", "", kFrozenStart},
     {"FrozenPartsOfProducts", 4, "deep_llama", "tensor: 2, zero: 2", "", kFrozenParts},
+    // Quantized weights. No rank's columns are whole blocks.
+    {"CoreNf4TensorZero3", 4, "qwen3", "tensor: 2, zero: 3", "", kNf4},
+    {"Nf4RoundRobin", 3, "gpt2", "schedule: round-robin, wave: 4", "", kNf4},
+    {"Nf4UnevenStages", 5, "deep_moe",
+     "expert: 1, zero: 3, stages: [{layers: 1, ranks: [0, 1, 2], tensor: 3}, {layers: 3, ranks: [3, 4], "
+     "state_shares: [1, 2]}]",
+     "", kNf4},
+    {"Nf4UnequalExperts", 2, "deep_moe", "expert: 2, stages: [{ranks: [0, 1], batch_shares: [3, 1]}]",
+     "train.micro_batch: 4", kNf4},
     // Few targets.
     {"CorePromptsTensorPipeline", 4, "qwen3", "tensor: 2, pipeline: 2", "train.micro_batch: 6", kPrompts},
     {"PromptsTensorTokens", 3, "deep_llama", "tensor: 3, sequence: false", "train.micro_batch: 6",

@@ -1,0 +1,100 @@
+// Runs whose frozen weights are quantized. tuning_test.cpp holds them to PEFT.
+
+#include "models/files/adapter.h"
+#include "tests/engine/checkpoints/fixture.h"
+
+namespace strata {
+namespace {
+
+class Quantized : public Resuming {
+ protected:
+  Quantized() { set("model: {lora.rank: 3, quantize: nf4}"); }
+
+  double loss_of(const std::string& keys) {
+    Reporter reporter;
+    return evaluate(with(job, keys), environment(), reporter).loss;
+  }
+  std::string path_of(const fs::path& name) const { return "'" + at(name).string() + "'"; }
+};
+
+// With a rate of 0 the merged model is the base as the run decodes it.
+TEST_F(Quantized, EveryKindOfBlockTrainsAsItsDecodedWeightsDo) {
+  for (const std::string family :
+       {"gpt2", "qwen2", "gemma4", "lfm2", "phi3", "qwen3_next", "gpt_oss", "deepseek_v3"}) {
+    SCOPED_TRACE(family);
+    job = with(reference_job(family),
+               "model.lora: {rank: 3, train_tokens: none}, train: {steps: 2, router_bias_rate: auto}");
+    if (family == "qwen2" || family == "gpt_oss") set("train.precision: bf16");
+    const Start packed = start(family, "model.quantize: nf4");
+    EXPECT_TRUE(mentions(packed.facts.at("model"), {"in NF4"}));
+    const Weights decoded = start(family + "-base", "model.quantize: nf4, optimizer.lr: 0").weights;
+    for (const auto& [name, values] : read_weights(job.model.from)) {
+      if (!decoded.contains(name)) continue;
+      if (name.find("norm") != std::string::npos || name.ends_with("embed_tokens.weight"))
+        EXPECT_TRUE(values == decoded.at(name)) << name;
+      if (name.ends_with("_proj.weight")) EXPECT_FALSE(values == decoded.at(name)) << name;
+    }
+    job.model.from = at(family + "-base") / "model";
+    expect_same_bits(packed, start(family + "-plain"));
+  }
+}
+
+TEST_F(Quantized, GoesOnFromAnyTierAndExportsWhatTheRunDid) {
+  start("straight");
+  die_after(3, "cut", "checkpoint.every: 1, offload.parameters: nvme");
+  EXPECT_TRUE(refuses("cut", "model.quantize: none", {"another job", "NF4"}));
+  EXPECT_TRUE(start("cut", "offload.parameters: host").facts.contains("resumed"));
+  expect_same_run("cut", "straight");
+  for (const checkpoint::SavedTensor& tensor : inspect_checkpoint(at("cut")).manifest.tensors)
+    EXPECT_TRUE(mentions(tensor.name, {".lora_"}));
+
+  export_to("merged", "cut");
+  export_to("adapter", "cut", ExportRequest::Format::peft);
+  EXPECT_EQ(bytes_of("merged/model.safetensors"), bytes_of("straight/model/model.safetensors"));
+  EXPECT_EQ(bytes_of(fs::path("adapter") / kAdapterBaseName),
+            bytes_of(fs::path("straight/adapter") / kAdapterBaseName));
+}
+
+TEST_F(Quantized, ItsResultsScoreWhatTheRunPrintedWithoutTheKey) {
+  const double loss = start("run").evaluations.at(10).loss;
+  job.model.quantize.reset();
+  const std::string adapter = "model.lora.from: " + path_of("run/adapter");
+  EXPECT_EQ(loss_of(adapter), loss);
+  EXPECT_GT(std::abs(loss_of(adapter + ", model.quantize: none") - loss), 1e-3 * loss);
+  for (const char* merged : {"run/model", "run/checkpoints/step-00000010"})
+    EXPECT_NEAR(loss_of("model.lora: off, model.from: " + path_of(merged)), loss, 1e-5 * loss);
+}
+
+TEST_F(Quantized, OnlyFrozenMatricesAre) {
+  set("model.lora: off");
+  EXPECT_TRUE(refuses("all", "", {"model.quantize", "model.lora"}));
+  EXPECT_TRUE(refuses("table", "model.freeze: '*.wpe'", {"model.quantize", "model.lora"}));
+  const Weights source = read_weights(job.model.from);
+  const Weights exported = start("some", "model.freeze: '*.0.mlp', optimizer.lr: 0").weights;
+  for (const auto& [name, values] : exported) {
+    const bool is_quantized = name.find(".0.mlp.") != std::string::npos && name.ends_with(".weight");
+    EXPECT_EQ(values != source.at(name), is_quantized) << name;
+  }
+}
+
+TEST_F(Quantized, ABaseThatIsOverwrittenCostsOnlyTheMergedModel) {
+  const fs::path original = fs::path(job.model.from) / "model.safetensors";
+  fs::copy(job.model.from, at("base"));
+  job.model.from = at("base");
+  const auto put = [&](const fs::path& file) {
+    fs::copy_file(file, at("base/model.safetensors"), fs::copy_options::overwrite_existing);
+  };
+  start("straight");
+  EXPECT_THROW(
+      start("run", "", [&](int64_t /*step*/) { put("tests/references/gpt2/final/model.safetensors"); }),
+      Error);
+  EXPECT_EQ(bytes_of("run/adapter/adapter_model.safetensors"),
+            bytes_of("straight/adapter/adapter_model.safetensors"));
+  EXPECT_FALSE(fs::exists(at("run/model")));
+  put(original);
+  export_to("merged", "run");
+  EXPECT_EQ(bytes_of("merged/model.safetensors"), bytes_of("straight/model/model.safetensors"));
+}
+
+}  // namespace
+}  // namespace strata
