@@ -11,6 +11,7 @@
 #include "core/conformance/checks.h"
 #include "core/conformance/conformance.h"
 #include "core/conformance/expert_checks.h"
+#include "core/conformance/quantized_cases.h"
 #include "core/conformance/recurrent_checks.h"
 #include "core/random.h"
 
@@ -471,6 +472,7 @@ std::vector<Case> kernel_cases(Depth depth) {
     add_large(table);
     table.append(recurrent_cases(depth));
     table.append(for_experts(expert_cases(depth)));
+    table.append(quantized_cases(depth));
     return table.take();
   }
   Table table({DType::f32, DType::bf16});
@@ -483,6 +485,7 @@ std::vector<Case> kernel_cases(Depth depth) {
   }
   table.append(recurrent_cases(depth));
   table.append(for_experts(expert_cases(depth)));
+  table.append(quantized_cases(depth));
   return table.take();
 }
 

@@ -26,6 +26,7 @@ struct Case {
   Remedy remedy = Remedy::none;
   std::function<void(Device&)> check;  // throws an Error that says what is wrong
   bool is_for_experts = false;         // no other model uses its kernel
+  bool is_for_quantized = false;       // nor one without quantized weights
 };
 
 std::vector<Case> kernel_cases(Depth depth);

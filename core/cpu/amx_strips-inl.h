@@ -116,16 +116,21 @@ class Strips {
     const Factor b = stages_.block_of_b(stage);
     const int64_t steps = divide_up(stages_.depth_of(stage), kSide);
     const int64_t across = divide_up(b.columns(), kSide), lines = divide_up(2 * b.columns(), kCacheLineBytes);
+    const bool is_quantized = !p_.quantized_b.empty();
+    ExpandedTile<Bf16, kSide> tile;
     for (int64_t top = 0; top < b.rows(); top += kSide) {
+      const Range rows = {top, std::min(kSide, b.rows() - top)};
+      const Factor band =
+          is_quantized ? stages_.expand_rows_of_b(stage, rows, tile) : b.part(rows, {0, b.columns()});
       int64_t fetched = 0, line = 0;
       for (int64_t i = 0; i < across; ++i) {
-        for (int64_t n = 0; n < kSide; ++n) {
+        for (int64_t n = 0; n < kSide && !is_quantized; ++n) {
           prefetch_far(b.row<Bf16>(std::min(top + kSide + fetched, b.rows() - 1)) + line * kSide);
           if (++line == lines) line = 0, ++fetched;
         }
         const int64_t square = p_.b_transposed ? top / kSide * steps + i : i * steps + top / kSide;
         const auto pack = p_.b_transposed ? pack_square<false, false> : pack_square<false, true>;
-        const auto [from, picks] = square_at(b, top, i * kSide);
+        const auto [from, picks] = square_at(band, 0, i * kSide);
         pack(from.as<Bf16>(), from.stride, from.rows, from.columns, memory_.block + square * kSquareWords,
              picks);
       }

@@ -30,6 +30,14 @@ struct ExpertTask {
   Range down, across;  // of its result
 };
 
+// Empty unless they lie together.
+std::span<const std::byte> bytes_of_b(const Product& product) {
+  const auto& [b, picks] = product.b;
+  if (picks != nullptr || !b.contiguous()) return {};
+  if (!product.quantized_b.empty()) return codes_of(product.quantized_b, b.rows);
+  return {b.data, static_cast<size_t>(b.extent_bytes())};
+}
+
 // The scratch holds each expert's cut, each row's token, and for each thread a product's memory.
 class GroupedProduct {
  public:
@@ -80,11 +88,8 @@ class GroupedProduct {
       const ExpertTask own = task(index);
       Product product = product_of(own);
       product.is_cold = true;
-      if (const int64_t likely_next = index + workers_.threads(); likely_next < tasks_) {
-        const auto [b, picks] = product_of(task(likely_next)).b;
-        if (picks == nullptr && b.contiguous())
-          product.upcoming = {b.data, static_cast<size_t>(b.extent_bytes())};
-      }
+      if (const int64_t likely_next = index + workers_.threads(); likely_next < tasks_)
+        product.upcoming = bytes_of_b(product_of(task(likely_next)));
       std::byte* memory = workers_.scratch<std::byte>() + scratch_bytes(rows_, result_, thread);
       multiply(product, workers_.alone({memory, static_cast<size_t>(thread_bytes(result_))}));
       finish(own);
@@ -150,7 +155,9 @@ void run(const ops::GroupedLinear& op, const Workers& workers) {
                    .bias = op.bias.empty() ? op.bias : op.bias.slice_columns(outputs),
                    .addend = op.accumulate ? y : Tensor{},
                    .c = y,
-                   .scale = op.scale};
+                   .scale = op.scale,
+                   .quantized_b = op.backward ? QuantizedBlock{op.quantized, top, task.across.first}
+                                              : QuantizedBlock{op.quantized, outputs.first, 0}};
   };
   grouped.run(product_of, [](const ExpertTask&) {});
 }

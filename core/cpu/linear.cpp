@@ -4,13 +4,23 @@
 namespace strata::cpu {
 
 void run(const ops::Linear& op, const Workers& workers) {
-  multiply(
-      {.a = op.x, .b = op.weight, .b_transposed = true, .bias = op.bias, .addend = op.residual, .c = op.y},
-      workers);
+  multiply({.a = op.x,
+            .b = op.weight,
+            .b_transposed = true,
+            .bias = op.bias,
+            .addend = op.residual,
+            .c = op.y,
+            .quantized_b = {op.quantized}},
+           workers);
 }
 
 void run(const ops::LinearBackwardInput& op, const Workers& workers) {
-  multiply({.a = op.dy, .b = op.weight, .addend = op.accumulate ? op.dx : Tensor{}, .c = op.dx}, workers);
+  multiply({.a = op.dy,
+            .b = op.weight,
+            .addend = op.accumulate ? op.dx : Tensor{},
+            .c = op.dx,
+            .quantized_b = {op.quantized}},
+           workers);
 }
 
 void run(const ops::LinearBackwardWeights& op, const Workers& workers) {

@@ -59,12 +59,11 @@ void pack_rows(const Factor& block, int64_t first, int64_t end, float* to) {
     copy_along<Format>(block.row<T>(row), block.columns(), to + row * Stride);
 }
 
-// to: [columns / Width, words across the rows, Width]. `first` starts a word.
+// to: [columns / Width, panel_size], and a panel is [words across the rows, Width]. `first` starts a word.
 template <int64_t Width, typename Format, typename T>
-void pack_panels(const Factor& factor, int64_t first, int64_t end, float* to) {
+void pack_into_panels(const Factor& factor, int64_t first, int64_t end, float* to, int64_t panel_size) {
   const Factor block = factor;  // or each store would make the compiler read it again
   const int64_t columns = block.columns(), last = block.rows() - 1;
-  const int64_t panel_size = divide_up(block.rows(), Format::kPerWord) * Width;
   for (int64_t row = first; row < end; row += Format::kPerWord) {
     const T* in = block.row<T>(row);
     const int64_t stride =
@@ -84,6 +83,13 @@ void pack_panels(const Factor& factor, int64_t first, int64_t end, float* to) {
       }
     });
   }
+}
+
+// The same, into panels that just hold the block.
+template <int64_t Width, typename Format, typename T>
+void pack_panels(const Factor& block, int64_t first, int64_t end, float* to) {
+  pack_into_panels<Width, Format, T>(block, first, end, to,
+                                     divide_up(block.rows(), Format::kPerWord) * Width);
 }
 
 // to: [rows / Width, words along a row, Width]

@@ -33,6 +33,7 @@ int64_t thread_bytes(DType result) {
 Product part_of(Product p, int64_t top, int64_t rows, int64_t left, int64_t columns) {
   p.a = factor_part(p.a, p.a_transposed, top, rows, 0, p.depth());
   p.b = factor_part(p.b, !p.b_transposed, left, columns, 0, p.depth());
+  p.quantized_b = p.b_transposed ? p.quantized_b.moved(left, 0) : p.quantized_b.moved(0, left);
   if (!p.bias.empty()) p.bias = p.bias.slice_columns(left, columns);
   if (!p.addend.empty()) p.addend = p.addend.slice_rows(top, rows).slice_columns(left, columns);
   if (top > 0 || left > 0) p.upcoming = {};

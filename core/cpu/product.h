@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <span>
 
+#include "core/cpu/dequantize.h"
 #include "core/cpu/workers.h"
 #include "core/tensor.h"
 
@@ -42,6 +43,7 @@ struct Product {
   ConstTensor addend;  // [rows, columns], optional, of c's dtype; may be c
   Tensor c;            // [rows, columns]
   float scale = 1;
+  QuantizedBlock quantized_b;  // optional: stands for the data of b, as that is stored
 
   // For one of many small products, such as an expert's. It fetches more ahead, which costs others about 1%.
   bool is_cold = false;

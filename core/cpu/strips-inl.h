@@ -31,6 +31,13 @@ struct ThreadMemory {
   float strips[2][kStripRows * kStripStride];
 };
 
+// Holds a few rows of a quantized block in the first-level cache, between their expansion and their packing.
+template <typename T, int64_t Rows>
+struct ExpandedTile {
+  static constexpr int64_t kStride = std::max(2 * kStageWords, kMostColumns) + kTileMargin;
+  alignas(kCacheLineBytes) T weights[Rows * kStride];
+};
+
 // The part of a factor at [first, first + count) along its own side of c, and [k, k + depth) along the sum.
 inline Factor factor_part(const Factor& factor, bool depth_is_rows, int64_t first, int64_t count, int64_t k,
                           int64_t depth) {
@@ -84,6 +91,17 @@ class Stages {
 
   Factor block_of_b(int64_t stage) const {
     return factor_part(p_.b, !p_.b_transposed, 0, p_.c.columns, stage * depth_, depth_of(stage));
+  }
+
+  // Some rows of that block, if b is quantized.
+  template <typename T, int64_t Rows>
+  Factor expand_rows_of_b(int64_t stage, Range rows, ExpandedTile<T, Rows>& tile) const {
+    const int64_t k = stage * depth_;
+    return dequantize(
+        p_.b_transposed ? p_.quantized_b.moved(rows.first, k) : p_.quantized_b.moved(k + rows.first, 0),
+        p_.b_transposed ? depth_of(stage) : p_.c.columns,
+        Tensor::matrix(reinterpret_cast<std::byte*>(tile.weights), p_.b.stored.dtype, rows.count,
+                       tile.kStride));
   }
 
  private:

@@ -177,10 +177,28 @@ class VectorStrips {
   }
 
   void pack_block(int64_t stage) {
+    if (!p_.quantized_b.empty()) return pack_quantized_block(stage);
     const Factor part = stages_.block_of_b(stage);
     const auto pack = p_.b_transposed ? pack_transposed_panels<kTileColumns, Format, T>
                                       : pack_panels<kTileColumns, Format, T>;
     pack(part, 0, part.rows(), memory_.block);
+  }
+
+  HWY_NOINLINE void pack_quantized_block(int64_t stage) {
+    const int64_t rows = stages_.block_of_b(stage).rows(),
+                  words = divide_up(stages_.depth_of(stage), kPerWord);
+    ExpandedTile<T, kLanes> tile;
+    for (int64_t top = 0; top < rows; top += kLanes) {
+      const Factor part = stages_.expand_rows_of_b(stage, {top, std::min(kLanes, rows - top)}, tile);
+      if (p_.b_transposed) {
+        const int64_t column = top % kTileColumns;
+        transpose<Format>(part.row<T>(0), part.stored.stride, part.rows(), part.columns(),
+                          memory_.block + (top - column) * words + column, kTileColumns);
+      } else {
+        pack_into_panels<kTileColumns, Format, T>(
+            part, 0, part.rows(), memory_.block + top / kPerWord * kTileColumns, words * kTileColumns);
+      }
+    }
   }
 
   template <bool IsCold>

@@ -1,31 +1,8 @@
 #include "core/cpu/workers.h"
 
-#ifdef __SSE__
-#include <pmmintrin.h>
-#endif
+#include "core/cpu/denormal_scope.h"
 
 namespace strata::cpu {
-namespace {
-
-// Sets the calling thread's treatment of denormal numbers until the end of the scope.
-class DenormalScope {
- public:
-#ifdef __SSE__
-  explicit DenormalScope(Denormals denormals) {
-    if (denormals == Denormals::may_flush) _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);
-  }
-  ~DenormalScope() {
-    _mm_setcsr(saved_);
-  }
-
- private:
-  unsigned saved_ = _mm_getcsr();
-#else
-  explicit DenormalScope(Denormals) {}
-#endif
-};
-
-}  // namespace
 
 Workers::Workers(int threads, ThreadPool& pool, std::span<std::byte> scratch, Denormals denormals,
                  Bf16Products bf16_products)
