@@ -7,6 +7,7 @@
 #include "core/cuda/cuda_stream.h"
 #include "core/cuda/experts/experts.h"
 #include "core/cuda/hopper/gated_product.h"
+#include "core/cuda/kernels/dequantize.h"
 #include "core/cuda/kernels/kernels.h"
 #include "core/cuda/nccl/nccl_communicator.h"
 #include "core/cuda/plugin_loader.h"
@@ -75,7 +76,7 @@ class CudaDevice final : public Device {
 
   int64_t scratch_bytes(const Op& op) override {
     make_current(gpu_);
-    return std::visit([&](const auto& each) { return scratch_bytes_of(each); }, op);
+    return dequantized_bytes(op) + std::visit([&](const auto& each) { return scratch_bytes_of(each); }, op);
   }
 
   std::string prepare(const Op& op) override {
@@ -138,6 +139,7 @@ void preload_kernels(const Gpu& gpu) {
   preload_convolution();
   preload_cross_entropy();
   preload_cached_attention();
+  preload_dequantize();
   preload_elementwise();
   preload_embedding();
   preload_gated_delta();

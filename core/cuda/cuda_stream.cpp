@@ -6,6 +6,7 @@
 #include "core/cuda/arenas.h"
 #include "core/cuda/experts/experts.h"
 #include "core/cuda/hopper/gated_product.h"
+#include "core/cuda/kernels/dequantize.h"
 #include "core/cuda/kernels/kernels.h"
 
 namespace strata::cuda {
@@ -54,9 +55,26 @@ CudaStream::CudaStream(const Gpu& gpu, const Failure& failure, StreamKind kind, 
   if (computes) blas_.emplace(stream);
 }
 
+template <typename Launch>
+bool CudaStream::launch_dequantized(const Op& op, const Launch& launch_plain) {
+  const int64_t bytes = dequantized_bytes(op);
+  if (bytes == 0) return false;
+  STRATA_CHECK(bytes <= std::ssize(scratch_));
+  const Op plain = dequantize(op, {gpu_, handle(), *blas_, scratch_});
+  struct Restore {
+    std::span<std::byte>& scratch;
+    std::span<std::byte> whole;
+    ~Restore() { scratch = whole; }
+  } const restore{scratch_, scratch_};
+  scratch_ = scratch_.subspan(bytes);
+  launch_plain(plain);
+  return true;
+}
+
 void CudaStream::launch(const Op& op) {
   STRATA_CHECK(blas_.has_value());
   make_current(gpu_);
+  if (launch_dequantized(op, [&](const Op& plain) { launch(plain); })) return;
   const LaunchContext context{gpu_, handle(), *blas_, scratch_};
   std::visit(
       [&](const auto& each) {
@@ -72,6 +90,7 @@ void CudaStream::launch(const Op& op) {
 void CudaStream::launch_pair(const Op& first, const Op& second) {
   STRATA_CHECK(blas_.has_value());
   make_current(gpu_);
+  if (launch_dequantized(first, [&](const Op& plain) { launch_pair(plain, second); })) return;
   const LaunchContext context{gpu_, handle(), *blas_, scratch_};
   if (launch_norm_with_rope(first, second, context) || launch_lora_pair(first, second, context) ||
       launch_expert_pair(first, second, context) || hopper::launch_gated_product(first, {}, second, context))
@@ -83,6 +102,8 @@ void CudaStream::launch_adapted_pair(const Op& product, const ops::LoraExpand& a
                                      const Op& activation) {
   STRATA_CHECK(blas_.has_value());
   make_current(gpu_);
+  if (launch_dequantized(product, [&](const Op& plain) { launch_adapted_pair(plain, adapters, activation); }))
+    return;
   if (hopper::launch_gated_product(product, adapters, activation, {gpu_, handle(), *blas_, scratch_})) return;
   Stream::launch_adapted_pair(product, adapters, activation);
 }

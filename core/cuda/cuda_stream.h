@@ -59,6 +59,11 @@ class CudaStream final : public Stream {
     void operator()(cudaStream_t stream) const;
   };
 
+  // If `op` has a quantized weight, this expands it and calls launch_plain(the plain op), which has the rest
+  // of the scratch. False, with nothing queued, for other ops.
+  template <typename Launch>
+  bool launch_dequantized(const Op& op, const Launch& launch_plain);
+
   Gpu gpu_;
   AttentionKernels& attention_;
   CudaEvent end_;             // waiting on an event sleeps, where waiting on the stream would spin

@@ -115,7 +115,10 @@ bool launch_expert_pair(const Op& first, const Op& second, const LaunchContext& 
   return false;
 }
 
-int64_t scratch_bytes(const ops::GroupedLinear& /*op*/, const Gpu& /*gpu*/) {
+int64_t scratch_bytes(const ops::GroupedLinear& op, const Gpu& gpu) {
+  // A pair gets the larger of its ops' scratch, but an expanded weight lies beside the activation's.
+  if (op.backward && !op.quantized.empty())
+    return scratch_bytes(ops::ExpertActivationBackward{.dy = op.y}, gpu);
   return ScratchSpace::cost(sizeof(unsigned));
 }
 
