@@ -1,6 +1,6 @@
 // Times each CPU kernel at the shapes of GPT-2 124M, SmolLM2-135M and a small Qwen3.5 on 4 x 512 tokens, as a
 // share of its limit: the processor's multiply-add peak, or the speed of memory. Products are also timed in
-// oneDNN.
+// oneDNN, and those with quantized weights beside the plain ones.
 //
 //   cpu_kernels [--threads N] [--bf16] [--rounds N] [--only TEXT]
 
@@ -9,6 +9,8 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstring>
+#include <ctime>
 #include <functional>
 #include <string>
 #include <thread>
@@ -112,6 +114,48 @@ class Bench {
     fmt::print("{:7.1f} GB/s    {:4.0f}%\n", bytes / seconds / 1e9, 100 * bytes / seconds / peak_bytes_);
   }
 
+  // So many records. Their codes are random, and their scales near 1.
+  QuantizedWeight quantized(const RecordLayout& layout, int64_t count) {
+    const std::span<std::byte> all = take(count * layout.bytes());
+    const auto fill = [&](int64_t first, int64_t end, auto value) {
+      for (; first < end; first += sizeof value) std::memcpy(&all[first], &value, sizeof value);
+    };
+    fill(0, sizeof(RecordHeader), RecordHeader{0, layout.columns, 0, DType::bf16});
+    fill(layout.map_offset(), layout.codes_offset(), 0.9F);
+    for (int64_t at = layout.scales_offset(); layout.scale_bytes() == 1 && at < layout.codes_offset(); ++at)
+      all[at] = static_cast<std::byte>(120 + random_bits(0, at) % 8);
+    for (int64_t at = layout.codes_offset(); at < layout.bytes(); at += 8)
+      fill(at, at + 8, random_bits(0, at) & 0xfefefefefefefefe);  // which leaves out FP8's NaN
+    for (int64_t i = 1; i < count; ++i) std::memcpy(&all[i * layout.bytes()], all.data(), layout.bytes());
+    return {all.data(), {&layout, 1}};
+  }
+
+  // The product's speed with each weight, as a share of its plain speed. They take turns. One thread is timed
+  // by its own clock, which a busy machine disturbs less.
+  template <typename Product>
+  void time_quantized(Product product, std::span<const QuantizedWeight> weights) {
+    const auto scratch = device_->allocate(Tier::device, device_->scratch_bytes(product));
+    stream_->set_scratch(scratch->bytes());
+    std::vector<double> best(weights.size() + 1, 1e9);
+    for (size_t turn = 0; turn < best.size() * options_.rounds; ++turn) {
+      const size_t i = turn % best.size();
+      product.quantized = i > 0 ? weights[i - 1] : QuantizedWeight{};
+      const std::clock_t start = std::clock();
+      double seconds = seconds_of([&] {
+        stream_->launch(product);
+        stream_->synchronize();
+      });
+      if (options_.threads == 1) seconds = static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
+      best[i] = std::min(best[i], seconds);
+    }
+    bool is_backward = std::is_same_v<Product, ops::LinearBackwardInput>;
+    if constexpr (requires { product.backward; }) is_backward = product.backward;
+    fmt::print("{:<30}{:<14}{:8.2f} ms", group_, is_backward ? "backward" : "forward", best[0] * 1e3);
+    for (size_t i = 0; i < weights.size(); ++i)
+      fmt::print("   {} {:3.0f}%", name_of(weights[i].parts[0].format), 100 * best[0] / best[i + 1]);
+    fmt::print("\n");
+  }
+
  private:
   std::span<std::byte> take(int64_t bytes) {
     const int64_t start = used_bytes_;
@@ -160,6 +204,38 @@ void time_linear(Bench& bench, const std::string& group, int64_t tokens, int64_t
   bench.time_arithmetic(
       ops::LinearBackwardWeights{y, x, dweight, {}, true}, flops,
       onednn_product({.a = y, .a_transposed = true, .b = x, .addend = dweight, .c = dweight}));
+}
+
+// Without experts the product is dense. With them, each has `rows` rows.
+void time_quantized(Bench& bench, const std::string& name, int64_t rows, int64_t in, int64_t out,
+                    int64_t experts = 0) {
+  if (!bench.start(fmt::format("quantized {} x{}", name, rows))) return;
+  const int64_t matrices = std::max<int64_t>(experts, 1), all_rows = matrices * rows;
+  const auto layout = [&](Quantization format) {
+    return RecordLayout{format, out, in, block_of(format),
+                        format == Quantization::nf4 ? divide_up(out * in, kNestedWeights) : 0};
+  };
+  const std::array layouts = {layout(Quantization::nf4), layout(Quantization::mxfp4),
+                              layout(Quantization::fp8)};
+  std::vector<QuantizedWeight> weights(layouts.size());
+  for (size_t i = 0; i < layouts.size(); ++i) weights[i] = bench.quantized(layouts[i], matrices);
+  const Tensor x = bench.matrix(all_rows, in), dx = bench.matrix(all_rows, in),
+               y = bench.matrix(all_rows, out);
+  const Tensor weight = bench.matrix(matrices * out, in);
+  if (experts == 0) {
+    bench.time_quantized(ops::Linear{.x = x, .weight = weight, .y = y}, weights);
+    if (rows > 1) bench.time_quantized(ops::LinearBackwardInput{y, weight, dx}, weights);
+    return;
+  }
+  const ops::ExpertRows routes = {bench.indices(experts + 1, rows, all_rows + 1),
+                                  bench.indices(all_rows, 1, all_rows),
+                                  1,
+                                  {0, all_rows},
+                                  all_rows};
+  bench.time_quantized(ops::GroupedLinear{.rows = routes, .x = x, .weight = weight, .y = y}, weights);
+  if (rows > 1)
+    bench.time_quantized(
+        ops::GroupedLinear{.rows = routes, .x = y, .weight = weight, .backward = true, .y = dx}, weights);
 }
 
 // Masked scores do not count as work.
@@ -268,6 +344,11 @@ void time_everything(const Options& options) {
     time_attention(bench, model);
     time_rows(bench, model);
   }
+  time_quantized(bench, "dense", 1, 4096, 14336);
+  for (const int64_t tokens : {512, 2048}) time_quantized(bench, "dense", tokens, 2048, 2048);
+  time_quantized(bench, "experts up", 1, 2048, 1536, 16);
+  time_quantized(bench, "experts up", 256, 2048, 1536, 8);
+  time_quantized(bench, "experts down", 256, 768, 2048, 16);
   time_recurrence(bench);
   time_optimizer(bench);
 }
