@@ -4,6 +4,7 @@
 
 #include "core/text.h"
 #include "models/families/families.h"
+#include "models/quantization.h"
 #include "models/rope_config.h"
 #include "models/units/block.h"
 #include "models/units/head.h"
@@ -14,17 +15,8 @@ namespace {
 
 constexpr int64_t kMaxParameters = int64_t{1} << 44;  // keeps every byte count far inside 64 bits
 
-void refuse_quantized(const ConfigReader& config) {
-  if (config.find("quantization_config") != nullptr) {
-    throw config.error("quantization_config",
-                       "is set, and Strata does not implement quantized models. Use the model's fp32, fp16 "
-                       "or bf16 release.");
-  }
-}
-
 // Without units.
 Model read_outline(const ConfigReader& config, std::span<const Family> others) {
-  refuse_quantized(config);
   const std::string type = config.text("model_type");
   const auto outside = std::ranges::find(others, type, &Family::model_type);
   const bool is_built_in = outside == others.end();
@@ -90,10 +82,11 @@ Model assemble(const Model& origin, const TensorShare& share, const ExpertShare&
   return model;
 }
 
-Model build_model(const Json& config, const std::string& source, ConfigOrigin origin, Reporter& reporter,
+Model build_model(const Json& given, const std::string& source, ConfigOrigin origin, Reporter& reporter,
                   std::span<const Family> families) {
+  stored_quantization(ConfigReader(given, source), {});  // refuses the methods that Strata does not read
+  const Json config = without_quantization(given);
   const ConfigReader whole(config, source);
-  refuse_quantized(whole);
   const std::optional<Json> text = text_config_of(whole, families);
   const ConfigReader reader = text ? ConfigReader(*text, source + ": text_config") : whole;
   Model outline = read_outline(reader, families);

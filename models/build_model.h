@@ -16,7 +16,8 @@ enum class ConfigOrigin : uint8_t {
 };
 
 // The model that a config.json describes. A feature that Strata does not implement is an InputError that
-// starts with `source` and names the key. `families` come before the built-in ones.
+// starts with `source` and names the key. `families` come before the built-in ones. Model::config has no
+// quantization_config, since exports are floats.
 Model build_model(const Json& config, const std::string& source, ConfigOrigin origin, Reporter& reporter,
                   std::span<const Family> families = {});
 

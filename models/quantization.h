@@ -24,4 +24,7 @@ struct QuantizedModules {
 // A method that Strata does not read is an InputError.
 std::optional<QuantizedModules> stored_quantization(const ConfigReader& config, const FileNaming& naming);
 
+// The config of the same model in floats.
+Json without_quantization(const Json& config);
+
 }  // namespace strata::models

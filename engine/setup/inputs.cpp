@@ -14,6 +14,8 @@
 #include "engine/setup/tuning.h"
 #include "job/paths.h"
 #include "models/build_model.h"
+#include "models/files/folder_tensors.h"
+#include "models/quantization.h"
 #include "models/random_weights.h"
 #include "models/wrappers.h"
 
@@ -36,6 +38,17 @@ bool replace_chat_template(const Job& job, data::Tokenizer* tokenizer) {
   const data::jinja::Template checked(source, file);
   tokenizer->set_chat_template(std::move(source));
   return true;
+}
+
+// A quantization that Strata does not read is refused with its first tensor, if the weights are at hand.
+void check_quantization(const Json& config, const std::string& source, const fs::path& folder) {
+  try {
+    models::stored_quantization(models::ConfigReader(config, source), {});
+  } catch (const InputError& error) {
+    const std::optional<std::string> tensor = models::first_quantized_tensor(folder);
+    if (!tensor) throw;
+    throw InputError("{} The first such tensor is {}.", error.what(), quote(*tensor));
+  }
 }
 
 // With random weights there are no towers to carry, so the model is the wrapper's text model alone.
@@ -93,6 +106,7 @@ ModelInputs::ModelInputs(const Job& job, const Environment& environment, Reporte
   find_tokenizer(job, earlier, reporter);
   replaces_template_ = replace_chat_template(job, tokenizer_.get());
   const std::string config_name = file.empty() ? job.locate("model.config") : file.string();
+  if (!source_.empty()) check_quantization(config, config_name, folder_);
   if (source_.empty()) leave_wrapper(config, config_name, environment.families, reporter);
   if (source_.empty() && tokenizer_) complete_from(*tokenizer_, config);
   const models::ConfigOrigin origin = earlier != nullptr || belongs_to_a_run(folder_)

@@ -4,10 +4,21 @@
 
 #include <algorithm>
 
+#include "core/error.h"
 #include "core/hash.h"
 #include "core/json.h"
+#include "models/files/quantized_tensor.h"
 
 namespace strata::models {
+
+void CarriedTensor::read_at(int64_t offset, void* into, int64_t bytes) const {
+  if (!quantized) return file->read_at(stored.offset + offset, into, bytes);
+  const DType dtype = float_dtype_of(stored.type).value();
+  STRATA_CHECK(offset % size_of(dtype) == 0 && bytes % size_of(dtype) == 0);
+  std::vector<float> values(bytes / size_of(dtype));
+  quantized->decode(offset / size_of(dtype), values);
+  encode_floats(values.data(), dtype, std::ssize(values), into);
+}
 
 int64_t Carried::bytes() const {
   int64_t sum = 0;

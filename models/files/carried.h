@@ -15,14 +15,16 @@
 
 namespace strata::models {
 
-// Of any dtype and rank. Its bytes are never interpreted.
+struct QuantizedTensor;
+
+// Of any dtype and rank. Its bytes are not interpreted, unless it is quantized: then `stored` and `read_at`
+// are those of its decoded floats.
 struct CarriedTensor {
   StoredTensor stored;
-  std::shared_ptr<const File> file;
+  std::shared_ptr<const File> file;  // keeps the files of its scales open too
+  std::shared_ptr<const QuantizedTensor> quantized;
 
-  void read_at(int64_t offset, void* into, int64_t bytes) const {
-    file->read_at(stored.offset + offset, into, bytes);
-  }
+  void read_at(int64_t offset, void* into, int64_t bytes) const;  // whole elements
 };
 
 struct Carried {

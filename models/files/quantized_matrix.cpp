@@ -19,6 +19,8 @@ void set_header(std::vector<std::byte>& record, const RecordHeader& header) {
   std::memcpy(record.data(), &header, offsetof(RecordHeader, decoded_as) + sizeof header.decoded_as);
 }
 
+}  // namespace
+
 void copy_nibbles(const uint8_t* from, Range columns, uint8_t* to) {
   const int64_t whole = columns.first % 2 == 0 ? columns.count / 2 * 2 : 0;
   std::copy_n(from + columns.first / 2, whole / 2, to);
@@ -29,7 +31,6 @@ void copy_nibbles(const uint8_t* from, Range columns, uint8_t* to) {
   }
 }
 
-}  // namespace
 
 QuantizedMatrix::QuantizedMatrix(Quantization format, int64_t rows, int64_t columns, DType decoded_as)
     : layout_(record_layout(format, rows, columns, rows, columns)), record_(layout_.bytes()) {

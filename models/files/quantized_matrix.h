@@ -10,6 +10,14 @@
 
 namespace strata::models {
 
+// What ends the refusal of another quantization.
+constexpr char kQuantizationAdvice[] =
+    "Strata reads bitsandbytes' NF4, gpt-oss's MXFP4 and FP8: use such a release, or the model's unquantized "
+    "one, with model.quantize: nf4 if memory is short.";
+
+// Copies those 4-bit codes of a row, of which the first of two is the low nibble, to the start of another.
+void copy_nibbles(const uint8_t* from, Range columns, uint8_t* to);
+
 // One whole matrix, as one record on the host.
 class QuantizedMatrix {
  public:

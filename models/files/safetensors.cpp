@@ -23,8 +23,9 @@ constexpr size_t kMaxDimensions = 16;
 // 0 for a type that is unknown here. Such a tensor is refused only if the model needs it.
 int64_t element_bytes(std::string_view type) {
   constexpr std::pair<std::string_view, int64_t> kSizes[] = {
-      {"BOOL", 1}, {"U8", 1},  {"I8", 1},  {"F8_E4M3", 1}, {"F8_E5M2", 1}, {"U16", 2}, {"I16", 2}, {"F16", 2},
-      {"BF16", 2}, {"U32", 4}, {"I32", 4}, {"F32", 4},     {"U64", 8},     {"I64", 8}, {"F64", 8}};
+      {"BOOL", 1}, {"U8", 1},  {"I8", 1},  {"F8_E4M3", 1}, {"F8_E5M2", 1}, {"F8_E8M0", 1},
+      {"U16", 2},  {"I16", 2}, {"F16", 2}, {"BF16", 2},    {"U32", 4},     {"I32", 4},
+      {"F32", 4},  {"U64", 8}, {"I64", 8}, {"F64", 8}};
   for (const auto& [name, bytes] : kSizes) {
     if (name == type) return bytes;
   }

@@ -38,15 +38,32 @@ bool is_carried(const std::string& name, const FileNaming& naming) {
   });
 }
 
-void check_tensor(const File& file, const StoredTensor& tensor, const std::vector<int64_t>& expected) {
-  if (!float_dtype_of(tensor.type)) {
-    throw InputError("{}: tensor {} has dtype {}. Strata reads F32, F16 and BF16: use unquantized weights.",
-                     file.path().string(), quote(tensor.name), quote(tensor.type));
+bool is_mxfp4(const FolderTensor& tensor) {
+  return tensor.quantized && tensor.quantized->format == Quantization::mxfp4;
+}
+
+// bitsandbytes turns GPT-2's matrices before it quantizes them, and MXFP4 does the same to gpt-oss's experts.
+bool is_turned(const FolderTensor& tensor, bool stored_transposed) {
+  return is_mxfp4(tensor) || (stored_transposed && tensor.quantized && is_nf4(tensor.quantized->format));
+}
+
+void check_tensor(const FolderTensor& tensor, std::vector<int64_t> expected, bool stored_transposed) {
+  const StoredTensor& stored = tensor.stored;
+  const std::string path = tensor.file->path();
+  if (stored.type == "F8_E4M3") {
+    throw InputError("{}: tensor {} needs {}, which is missing. Download or quantize the model again.", path,
+                     quote(stored.name), quote(stored.name + "_scale_inv"));
   }
-  if (tensor.shape != expected) {
+  if (!float_dtype_of(stored.type)) {
+    throw InputError("{}: tensor {} has dtype {}, which is not F32, F16 or BF16, and has no quant_state. {}",
+                     path, quote(stored.name), quote(stored.type), kQuantizationAdvice);
+  }
+  if (is_turned(tensor, stored_transposed) && expected.size() >= 2)
+    std::swap(expected.back(), expected.end()[-2]);
+  if (stored.shape != expected) {
     throw InputError(
-        "{}: tensor {} has shape {}, but config.json implies {}. Use the config.json of these weights.",
-        file.path().string(), quote(tensor.name), format_shape(tensor.shape), format_shape(expected));
+        "{}: tensor {} has shape {}, but config.json implies {}. Use the config.json of these weights.", path,
+        quote(stored.name), format_shape(stored.shape), format_shape(expected));
   }
 }
 
@@ -69,7 +86,9 @@ WeightReader::WeightReader(const std::filesystem::path& folder, std::vector<Weig
       carried_{.spelling = naming.in_files(), .experts = naming.experts} {
   const ExpertLayout layout(parameters);
   Shapes wanted;
+  std::set<std::string> transposed;
   for (const Parameter& parameter : parameters) {
+    if (parameter.stored_transposed) transposed.insert(parameter.name);
     for (const ExpertFiles form : forms_of(parameter, naming)) {
       const std::vector<StoredPart> parts = layout.parts_of(parameter, form);
       if (parts.empty()) wanted[parameter.name] = parameter.stored_shape();
@@ -77,7 +96,7 @@ WeightReader::WeightReader(const std::filesystem::path& folder, std::vector<Weig
     }
   }
   if (!naming.tied_copy.empty()) wanted[naming.tied_copy] = wanted.at(naming.tied_source);
-  locate_tensors(wanted, naming);
+  locate_tensors(wanted, transposed, naming);
   resolve_tie(naming);
   for (const Parameter& parameter : parameters) choose_parts(parameter, layout, naming);
   check_whole(folder, parameters, layout);
@@ -86,17 +105,17 @@ WeightReader::WeightReader(const std::filesystem::path& folder, std::vector<Weig
 // Layers may differ in their form. The export has that of the first.
 void WeightReader::choose_parts(const Parameter& parameter, const ExpertLayout& layout,
                                 const FileNaming& naming) {
-  const Location* earlier = nullptr;
+  const FolderTensor* earlier = nullptr;
   for (const ExpertFiles form : forms_of(parameter, naming)) {
     std::vector<StoredPart> parts = layout.parts_of(parameter, form);
     const auto present =
         std::ranges::find_if(parts, [&](const StoredPart& part) { return locations_.contains(part.tensor); });
     if (present == parts.end()) continue;
-    const Location& location = locations_.at(present->tensor);
+    const FolderTensor& location = locations_.at(present->tensor);
     if (earlier != nullptr) {
       throw InputError("{}: tensors {} and {} hold the same expert. Keep one.",
-                       location.file->path().string(), quote(earlier->tensor->name),
-                       quote(location.tensor->name));
+                       location.file->path().string(), quote(earlier->stored.name),
+                       quote(location.stored.name));
     }
     earlier = &location;
     if (parts_.empty()) carried_.experts = form;
@@ -127,37 +146,41 @@ void WeightReader::check_whole(const std::filesystem::path& folder, const std::v
                 : "Use the config.json of these weights, or a whole copy of them.");
 }
 
-void WeightReader::locate_tensors(const Shapes& wanted, const FileNaming& naming) {
-  for (const WeightFile& weights : *files_) {
-    const std::string path = weights.file.path();
-    for (const StoredTensor& tensor : weights.tensors) {
-      const std::string spelt = unwrap(tensor.name);
-      const std::optional<std::string> plain = naming.plain(spelt);
-      const std::string name = name_in_memory(plain.value_or(spelt), naming.experts);
-      const bool is_outside = naming.is_wrapped() && !plain;
-      auto match = wanted.find(name);
-      if (match == wanted.end()) match = wanted.find(naming.optional_prefix + name);
-      if (is_outside || (match == wanted.end() && is_carried(name, naming))) {
-        carried_.tensors.push_back({tensor, {files_, &weights.file}});
-        carried_.tensors.back().stored.name = spelt;
-        continue;
-      }
-      if (match == wanted.end() && is_buffer(name)) continue;
-      for (const Spelling& spelling : naming.spellings) {
-        if (spelt.starts_with(spelling.body)) carried_.spelling = spelling;
-      }
-      if (match == wanted.end()) {
-        throw InputError(
-            "{}: tensor {} is not part of the model that config.json describes. Use the config.json of these "
-            "weights, which must be those of a causal language model.",
-            path, quote(tensor.name));
-      }
-      check_tensor(weights.file, tensor, match->second);
-      const auto [earlier, is_new] = locations_.emplace(match->first, Location{&weights.file, &tensor});
-      if (!is_new) {
-        throw InputError("{}: tensors {} and {} name the same parameter. Keep one.", path,
-                         quote(earlier->second.tensor->name), quote(tensor.name));
-      }
+void WeightReader::locate_tensors(const Shapes& wanted, const std::set<std::string>& transposed,
+                                  const FileNaming& naming) {
+  for (const FolderTensor& tensor : list_folder_tensors(*files_)) {
+    const auto fault = [&](std::string_view problem) {
+      return InputError("{}: tensor {} {}", tensor.file->path().string(), quote(tensor.stored.name), problem);
+    };
+    const std::string spelt = unwrap(tensor.stored.name);
+    const std::optional<std::string> plain = naming.plain(spelt);
+    const std::string name = name_in_memory(plain.value_or(spelt), naming.experts);
+    const bool is_outside = naming.is_wrapped() && !plain;
+    auto match = wanted.find(name);
+    if (match == wanted.end()) match = wanted.find(naming.optional_prefix + name);
+    const bool is_passed_on = is_outside || (match == wanted.end() && is_carried(name, naming));
+    if (is_mxfp4(tensor) && (is_passed_on || naming.experts != ExpertFiles::interleaved))
+      throw fault(fmt::format("is MXFP4, but not one of gpt-oss's experts. {}", kQuantizationAdvice));
+    if (is_passed_on) {
+      carried_.tensors.push_back({tensor.stored, {files_, tensor.file}, tensor.quantized});
+      carried_.tensors.back().stored.name = spelt;
+      continue;
+    }
+    if (match == wanted.end() && is_buffer(name)) continue;
+    for (const Spelling& spelling : naming.spellings) {
+      if (spelt.starts_with(spelling.body)) carried_.spelling = spelling;
+    }
+    if (match == wanted.end()) {
+      throw fault(
+          "is not part of the model that config.json describes. Use the config.json of these weights, which "
+          "must be those of a causal language model.");
+    }
+    check_tensor(tensor, match->second, transposed.contains(match->first));
+    const auto [earlier, is_new] = locations_.emplace(match->first, tensor);
+    if (!is_new) {
+      throw InputError("{}: tensors {} and {} name the same parameter. Keep one.",
+                       tensor.file->path().string(), quote(earlier->second.stored.name),
+                       quote(tensor.stored.name));
     }
   }
 }
@@ -167,11 +190,11 @@ void WeightReader::locate_tensors(const Shapes& wanted, const FileNaming& naming
 void WeightReader::resolve_tie(const FileNaming& naming) {
   const auto stored_copy = locations_.extract(naming.tied_copy);
   if (stored_copy.empty()) return;
-  const Location copy = stored_copy.mapped();
+  const FolderTensor& copy = stored_copy.mapped();
   const auto [source, was_missing] = locations_.emplace(naming.tied_source, copy);
   if (was_missing) return;
 
-  const int64_t elements = copy.tensor->bytes / size_of(copy.dtype());
+  const int64_t elements = copy.stored.bytes / size_of(float_dtype_of(copy.stored.type).value());
   std::vector<float> of_copy, of_source;
   for (int64_t first = 0; first < elements; first += kChunkElements) {
     of_copy.resize(std::min(kChunkElements, elements - first));
@@ -191,8 +214,9 @@ DType WeightReader::stored_dtype() const {
   std::map<DType, int64_t> elements;
   DType commonest = DType::f32;
   for (const auto& [name, location] : locations_) {
-    const DType dtype = location.dtype();
-    elements[dtype] += location.tensor->bytes / size_of(dtype);
+    if (location.quantized) continue;
+    const DType dtype = float_dtype_of(location.stored.type).value();
+    elements[dtype] += location.stored.bytes / size_of(dtype);
     if (elements[dtype] > elements[commonest]) commonest = dtype;
   }
   return commonest;
@@ -211,8 +235,8 @@ void WeightReader::read(const Parameter& parameter, int64_t first, std::span<flo
     }
     return;
   }
-  const Location& location = locations_.at(parameter.name);
-  if (!parameter.stored_transposed) return location.read(first, values);
+  const FolderTensor& location = locations_.at(parameter.name);
+  if (!parameter.stored_transposed || is_turned(location, true)) return location.read(first, values);
 
   // The wanted rows are a band of the file's columns. Take it a block of the file's rows at a time.
   const int64_t rows = parameter.shape[0], columns = parameter.shape[1];
@@ -235,9 +259,18 @@ void WeightReader::read(const Parameter& parameter, int64_t first, std::span<flo
 
 void WeightReader::read_part(const StoredPart& part, int64_t row_length, int64_t first,
                              std::span<float> values) const {
-  const Location& location = locations_.at(part.tensor);
+  const FolderTensor& location = locations_.at(part.tensor);
   if (part.block.empty()) return location.read(part.first + first, values);
   const Range wanted = {first, std::ssize(values)};
+  if (const std::optional<QuantizedRows> rows = quantized_rows(part, row_length)) {
+    if (rows->step == 1) return location.read(rows->first * row_length + first, values);
+    for (int64_t row = first / row_length; row * row_length < wanted.end(); ++row) {
+      const Range run = overlap(wanted, {row * row_length, row_length});
+      location.read((rows->first + row * rows->step) * row_length + run.first % row_length,
+                    values.subspan(run.first - first, run.count));
+    }
+    return;
+  }
   // A sample, such as that for a checkpoint's identity, is not worth a whole block.
   constexpr int64_t kElementsPerSeek = 4096;
   if (wanted.count * kElementsPerSeek <= part.block.count) {
@@ -246,11 +279,11 @@ void WeightReader::read_part(const StoredPart& part, int64_t row_length, int64_t
     });
   }
   const std::scoped_lock lock(block_->mutex);
-  if (block_->tensor != location.tensor || block_->elements != part.block) {
-    block_->tensor = nullptr;  // in case the read fails
+  if (block_->tensor != part.tensor || block_->elements != part.block) {
+    block_->tensor.clear();  // in case the read fails
     block_->values.resize(part.block.count);
     location.read(part.block.first, block_->values);
-    block_->tensor = location.tensor;
+    block_->tensor = part.tensor;
     block_->elements = part.block;
   }
   const float* block = block_->values.data();
@@ -259,20 +292,34 @@ void WeightReader::read_part(const StoredPart& part, int64_t row_length, int64_t
   });
 }
 
-DType WeightReader::Location::dtype() const {
-  return *float_dtype_of(tensor->type);
+// Nothing if the part is floats, or its rows are not rows of codes.
+std::optional<WeightReader::QuantizedRows> WeightReader::quantized_rows(const StoredPart& part,
+                                                                        int64_t row_length) const {
+  const FolderTensor& location = locations_.at(part.tensor);
+  if (!location.quantized || location.quantized->columns != row_length) return std::nullopt;
+  if (part.block.empty()) return {{location.quantized.get(), part.rows, part.first / row_length}};
+  if (!is_mxfp4(location)) return std::nullopt;
+  // The part counts in an expert's floats, whose columns are the rows of its codes.
+  const int64_t first = part.block.first / row_length + (part.first - part.block.first);
+  return {{location.quantized.get(), part.rows, first, part.row_stride}};
 }
 
-void WeightReader::Location::read(int64_t first, std::span<float> values) const {
-  const DType stored = dtype();
-  const int64_t width = size_of(stored), start = tensor->offset + first * width, total = std::ssize(values);
-  if (stored == DType::f32) return file->read_at(start, values.data(), total * width);
-  std::vector<uint16_t> halves(std::min(kChunkElements, total));
-  for (int64_t done = 0; done < total; done += kChunkElements) {
-    const int64_t count = std::min(kChunkElements, total - done);
-    file->read_at(start + done * width, halves.data(), count * width);
-    decode_floats(halves.data(), stored, count, values.data() + done);
+std::optional<QuantizedMatrix> WeightReader::read_quantized(const Parameter& parameter, int matrix) const {
+  STRATA_CHECK(matrix >= 0 && matrix < parameter.matrices);
+  const Range wanted = part_of(parameter.shape[0], parameter.matrices, matrix);
+  std::optional<QuantizedRows> found;
+  if (const auto parts = parts_.find(parameter.name); parts != parts_.end()) {
+    for (const StoredPart& part : parts->second) {
+      if (overlap(part.rows, wanted) == wanted) found = quantized_rows(part, parameter.row_length());
+    }
+  } else if (const FolderTensor& location = locations_.at(parameter.name);
+             location.quantized && parameter.file_shape.empty() &&
+             is_turned(location, parameter.stored_transposed) == parameter.stored_transposed) {
+    found = {location.quantized.get(), {0, parameter.shape[0]}};
   }
+  if (!found || (is_nf4(found->tensor->format) && wanted.count != found->tensor->rows)) return std::nullopt;
+  const int64_t first = found->first + (wanted.first - found->rows.first) * found->step;
+  return found->tensor->read_matrix(first, found->step, wanted.count);
 }
 
 }  // namespace strata::models

@@ -90,7 +90,8 @@ INSTANTIATE_TEST_SUITE_P(
                                      "lora_smollm3", "lora_qwen3_moe", "lora_qwen2_moe", "lora_qwen3_5_moe",
                                      "lora_qwen3_next", "lora_mixtral", "lora_olmoe", "lora_gpt_oss",
                                      "lora_deepseek_v3", "lora_glm4_moe", "lora_glm4_moe_lite",
-                                     "lora_gemma4_moe")),
+                                     "lora_gemma4_moe", "lora_nf4_llama", "lora_mxfp4_gpt_oss",
+                                     "lora_fp8_deepseek_v3")),
     [](const auto& info) { return std::get<0>(info.param) + "_" + std::get<1>(info.param); });
 
 TEST_F(Tuned, NewAdaptersStartAsTheModelAndLearn) {

@@ -14,7 +14,8 @@ endfunction()
 
 strata_fuzzer(manifest tests/engine/checkpoints/format-1/step-00000003/manifest.pb
   SOURCES ../checkpoint/forgetful_file_system.cpp LIBRARIES strata_checkpoint)
-strata_fuzzer(safetensors tests/references/gpt2/model/model.safetensors LIBRARIES strata_model_files)
+strata_fuzzer(safetensors tests/references/quantized/nf4_single_gpt2/model/model.safetensors
+  LIBRARIES strata_model_files)
 strata_fuzzer(rows tests/data/files/chat.jsonl LIBRARIES strata_data)
 strata_fuzzer(run_point tests/fuzz/run_point.txt LIBRARIES strata_job)
 strata_fuzzer(template tests/data/templates/thinking.jinja LIBRARIES strata_data)

@@ -1,16 +1,30 @@
 // Any bytes are refused with an InputError, or hold tensors that follow one another to the end of the file.
+// Those that are quantized are refused too, or decode to the same finite weights in both ways.
 
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cmath>
+
 #include "core/error.h"
-#include "models/files/safetensors.h"
+#include "models/files/folder_tensors.h"
 #include "tests/namespaces.h"
 
 namespace strata {
 namespace {
 
-void fuzz(const File& file) {
+void decode_quantized(const std::vector<WeightFile>& files) {
+  for (const FolderTensor& tensor : list_folder_tensors(files)) {
+    if (!tensor.quantized) continue;
+    std::vector<float> direct(tensor.quantized->rows * tensor.quantized->columns), of_record(direct.size());
+    tensor.read(0, direct);
+    tensor.quantized->read_matrix(0, 1, tensor.quantized->rows).decode(0, of_record);
+    STRATA_CHECK(direct == of_record);
+    for (const float weight : direct) STRATA_CHECK(std::isfinite(weight));
+  }
+}
+
+void fuzz(File file) {
   std::vector<StoredTensor> tensors;
   try {
     tensors = read_safetensors_header(file);
@@ -27,6 +41,13 @@ void fuzz(const File& file) {
     STRATA_CHECK(!dtype || bytes == static_cast<double>(tensor.bytes));
   }
   STRATA_CHECK(end == file.size());
+  std::vector<WeightFile> files;
+  files.push_back({std::move(file), std::move(tensors)});
+  try {
+    decode_quantized(files);
+  } catch (const InputError&) {
+    return;
+  }
 }
 
 }  // namespace

@@ -223,7 +223,7 @@ TEST(Families, RefuseByName) {
       {"qwen2_moe", R"("mlp_only_layers": 1)", "mlp_only_layers"},
       {"mixtral", R"("router_jitter_noise": 0.1)", "router_jitter_noise"},
       {"olmoe", R"("clip_qkv": 8)", "clip_qkv"},
-      {"gpt_oss", R"("quantization_config": {"quant_method": "mxfp4"})", "quantization_config"},
+      {"gpt_oss", R"("quantization_config": {"quant_method": "awq"})", "quantization_config"},
       {"gpt_oss", R"("rope_parameters": null)", "rope_parameters"},
       {"glm4_moe", R"("scoring_func": "softmax")", "scoring_func is 'softmax'"},
       {"glm4_moe", R"("topk_method": "greedy")", "topk_method is 'greedy'"},

@@ -312,7 +312,7 @@ TEST_F(WholeFolder, RefusesByName) {
   const char* const rows[][3] = {
       {R"("model_type": "llava")", "", "gemma3, gemma4, gemma4_unified, mistral3, qwen3_5 and qwen3_5_moe"},
       {R"("text_config": null)", "", "text_config is missing"},
-      {R"("quantization_config": {})", "", "quantization_config"},
+      {R"("quantization_config": {"quant_method": "gptq"})", "", "quantization_config"},
       {R"("is_causal": false)", "", "is_causal"},
       {"", R"("model_type": "llama")", "text_config.model_type is 'llama'"},
       {"", R"("hidden_act": "relu")", "text_config: hidden_act"},
