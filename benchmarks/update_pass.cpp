@@ -17,6 +17,7 @@
 #include "core/cpu/cpu_device.h"
 #include "core/cpu/kernels.h"
 #include "core/error.h"
+#include "core/optimizer_state.h"
 #include "core/random.h"
 
 namespace strata {
@@ -46,22 +47,27 @@ class Bench {
 
   // `working`: whether a bf16 copy of the weights is written too.
   Pass update(const std::string& name, DType gradient, DType state, bool working) {
+    const OptimizerState kept = adamw_state(state);
     const ops::AdamW op{.coefficients = {0.5F, 0.1F, 0.95F, 0.05F, 0.999F, 1e-3F, 1, 1e-8F},
                         .decayed_elements = elements_,
                         .gradient = slab(gradient),
-                        .master = slab(state),
+                        .master = slab(kept.master_dtype(kBf16)),
                         .m = slab(state),
-                        .v = slab(state),
+                        .v = slab(kept.tensors[1].dtype),
                         .working = working ? slab(kBf16) : Tensor{}};
-    return {name, size_of(gradient) + 6 * size_of(state) + (working ? 2 : 0),
+    return {name, size_of(gradient) + static_cast<int64_t>(2 * kept.saved_bytes(kBf16)) + (working ? 2 : 0),
             [=, this] { run_in_pieces(op); }};
   }
 
  private:
-  // Filled with numbers from 0 to 1.
+  // Filled with numbers from 0 to 1, or with scales with 0.
   Tensor slab(DType dtype) {
-    const auto& arena = arenas_.emplace_back(device_->allocate(Tier::host, elements_ * size_of(dtype)));
+    const auto& arena = arenas_.emplace_back(device_->allocate(Tier::host, bytes_for(dtype, elements_)));
     const Tensor tensor = Tensor::vector(arena->bytes().data(), dtype, elements_);
+    if (has_scales(dtype)) {
+      std::fill_n(tensor.data, tensor.extent_bytes(), std::byte{0});
+      return tensor;
+    }
     std::vector<float> values(65521);
     for (size_t i = 0; i < values.size(); ++i)
       values[i] = static_cast<float>(random_uniform(arenas_.size(), i));
@@ -100,13 +106,16 @@ void time_passes(const std::vector<std::string>& words) {
   std::vector<int64_t> numbers(words.size());
   std::ranges::transform(words, numbers.begin(),
                          [](const auto& word) { return std::strtoll(word.c_str(), nullptr, 10); });
-  if (numbers.size() != 4 || std::ranges::min(numbers) < 1) {
-    throw InputError("Usage: update_pass THREADS ELEMENTS PIECE_ELEMENTS PASSES");
+  if (numbers.size() != 4 || std::ranges::min(numbers) < 1 || numbers[1] % kDynamic8Elements != 0 ||
+      numbers[2] % kDynamic8Elements != 0) {
+    throw InputError(
+        "Usage: update_pass THREADS ELEMENTS PIECE_ELEMENTS PASSES, with elements in multiples of 256");
   }
   Bench bench(static_cast<int>(numbers[0]), numbers[1], numbers[2]);
   std::vector<Pass> passes = {bench.memory(), bench.update("fp32 state", kF32, kF32, true),
                               bench.update("fp32 state, bf16 gradients", kBf16, kF32, true),
-                              bench.update("bf16 state and gradients", kBf16, kBf16, false)};
+                              bench.update("bf16 state and gradients", kBf16, kBf16, false),
+                              bench.update("int8 state", kF32, DType::dynamic8, true)};
   for (int64_t round = 0; round <= numbers[3]; ++round) {
     for (Pass& pass : passes) {
       const double seconds = seconds_of(pass.run);

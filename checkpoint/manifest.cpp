@@ -31,13 +31,16 @@ bool is_valid_shape(const std::vector<int64_t>& shape) {
   return !shape.empty() && shape.size() <= kMostDimensions;
 }
 
-// Blocks start at multiples of 8, so none cuts an element.
+// Blocks start at multiples of 8, so none cuts an element or a scale.
 bool lies_in(const Extent& extent, DType dtype, const StoredFile& file) {
   const Box& box = extent.box;
-  const __int128_t elements = __int128_t{box.rows.count - 1} * extent.row_stride + box.columns.count;
-  return extent.offset >= 0 && extent.offset % size_of(dtype) == 0 &&
-         extent.row_stride >= box.columns.count && extent.row_stride <= kMostElements &&
-         extent.offset + elements * size_of(dtype) <= file.bytes();
+  const int64_t block = block_elements(dtype);
+  const __int128_t elements =
+      __int128_t{box.rows.count - 1} * extent.row_stride + box.columns.count + extent.skipped;
+  return extent.offset >= 0 && extent.offset % size_of(has_scales(dtype) ? DType::f32 : dtype) == 0 &&
+         extent.skipped >= 0 && extent.skipped < block && extent.row_stride >= box.columns.count &&
+         extent.row_stride <= kMostElements &&
+         extent.offset + (elements + block - 1) / block * bytes_for(dtype, block) <= file.bytes();
 }
 
 // If only the matrix's own corners occur an odd number of times, each element is covered an odd number of

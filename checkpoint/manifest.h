@@ -17,7 +17,8 @@
 
 namespace strata::checkpoint {
 
-inline constexpr int kFormat = 2;
+inline constexpr int kFormat = 3;
+inline constexpr int kFormatWithoutScales = 2;  // is still written where no tensor has any
 inline constexpr std::string_view kManifestName = "manifest.pb";
 inline constexpr int64_t kMostManifestBytes = int64_t{256} << 20;
 inline constexpr int64_t kBlockBytes = int64_t{1} << 20;  // the most that one checksum covers
@@ -57,6 +58,7 @@ struct Extent {
   int file = 0;
   int64_t offset = 0;
   int64_t row_stride = 0;
+  int64_t skipped = 0;  // in a tensor with scales: the elements of the block at `offset` before its corner
 };
 
 struct SavedTensor {

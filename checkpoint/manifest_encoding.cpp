@@ -4,6 +4,7 @@
 #include <google/protobuf/stubs/logging.h>
 #include <google/protobuf/wire_format_lite.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 
@@ -26,6 +27,9 @@ struct Header {
   uint64_t format = 0;
 };
 constexpr size_t kCheckedFrom = offsetof(Header, format);
+
+// In the order of their numbers in wire::DType, from 1.
+constexpr DType kSavedDTypes[] = {DType::f32, DType::bf16, DType::dynamic8, DType::unsigned_dynamic8};
 
 uint64_t checksum_of_file(std::string_view file) {
   return checksum(std::as_bytes(std::span(file.substr(kCheckedFrom))));
@@ -63,12 +67,14 @@ void encode_tensor(const SavedTensor& tensor, wire::Manifest& message) {
     record.set_file(extent.file);
     record.set_offset(extent.offset);
     record.set_row_stride(extent.row_stride);
+    record.set_skipped(extent.skipped);
   }
-  STRATA_CHECK(tensor.dtype == DType::f32 || tensor.dtype == DType::bf16);
+  const DType* dtype = std::ranges::find(kSavedDTypes, tensor.dtype);
+  STRATA_CHECK(dtype != std::end(kSavedDTypes));
   wire::Tensor& record = *message.add_tensors();
   record.set_name(tensor.name);
   record.set_kind(tensor.kind);
-  record.set_dtype(tensor.dtype == DType::f32 ? wire::FLOAT32 : wire::BFLOAT16);
+  record.set_dtype(static_cast<wire::DType>(dtype - kSavedDTypes + 1));
   for (const int64_t size : tensor.shape) record.add_shape(size);
   record.set_exported_transposed(tensor.exported_transposed);
 }
@@ -124,11 +130,11 @@ std::string decode_contents(const wire::Manifest& message, Manifest& manifest) {
       file.blocks.push_back({file.bytes(), record.block_bytes(i), record.block_checksums(i)});
   }
   for (const wire::Tensor& record : message.tensors()) {
-    if (record.dtype() != wire::FLOAT32 && record.dtype() != wire::BFLOAT16)
+    if (!Range{1, std::ssize(kSavedDTypes)}.holds(record.dtype()))
       return fmt::format("{} has an unknown dtype", quote(record.name()));
     manifest.tensors.push_back({.name = record.name(),
                                 .kind = record.kind(),
-                                .dtype = record.dtype() == wire::FLOAT32 ? DType::f32 : DType::bf16,
+                                .dtype = kSavedDTypes[record.dtype() - 1],
                                 .shape = {record.shape().begin(), record.shape().end()},
                                 .exported_transposed = record.exported_transposed()});
   }
@@ -140,7 +146,8 @@ std::string decode_contents(const wire::Manifest& message, Manifest& manifest) {
         {.box = {{record.first_row(), record.rows()}, {record.first_column(), record.columns()}},
          .file = static_cast<int>(record.file()),
          .offset = record.offset(),
-         .row_stride = record.row_stride()});
+         .row_stride = record.row_stride(),
+         .skipped = record.skipped()});
   }
   return "";
 }
@@ -208,7 +215,8 @@ std::string encode(const Manifest& manifest) {
     throw Error("The checkpoint's manifest would take {}, and the limit is {}.", format_bytes(bytes),
                 format_bytes(kMostManifestBytes));
   }
-  Header header = {.format = kFormat};
+  const bool is_scaled = std::ranges::any_of(manifest.tensors, has_scales, &SavedTensor::dtype);
+  Header header = {.format = static_cast<uint64_t>(is_scaled ? kFormat : kFormatWithoutScales)};
   std::memcpy(header.magic, kMagic, sizeof kMagic);
   std::string file(reinterpret_cast<const char*>(&header), sizeof header);
   message.AppendToString(&file);

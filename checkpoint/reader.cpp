@@ -5,20 +5,27 @@
 #include <cstring>
 
 #include "checkpoint/block_source.h"
+#include "core/dynamic8.h"
 #include "core/text.h"
 
 namespace strata::checkpoint {
 namespace {
 
-// The part of an extent that lies in a box: `rows` runs of `run_bytes`, the first at `offset`.
+// The part of an extent that lies in a box: `rows` runs of `run_bytes`, the first at `offset`. With scales,
+// `offset` is that of a block of codes, and the other sizes count only codes.
 struct Runs {
   Box box;
   int file = 0;
   int64_t offset = 0;
   int64_t run_bytes = 0;
   int64_t stride_bytes = 0;
+  int64_t skipped = 0;  // as in Extent
+  DType dtype = DType::f32;
 
-  Range bytes() const { return {offset, (box.rows.count - 1) * stride_bytes + run_bytes}; }
+  Range bytes() const {
+    const int64_t end = skipped + (box.rows.count - 1) * stride_bytes + run_bytes;
+    return {offset, has_scales(dtype) ? bytes_for(dtype, round_up(end, kDynamic8Elements)) : end};
+  }
 };
 
 std::vector<Runs> runs_of(const SavedTensor& tensor, const Box& wanted) {
@@ -27,10 +34,11 @@ std::vector<Runs> runs_of(const SavedTensor& tensor, const Box& wanted) {
   for (const Extent& extent : tensor.extents) {
     const Box box = overlap(extent.box, wanted);
     if (box.elements() == 0) continue;
-    const int64_t skipped = (box.rows.first - extent.box.rows.first) * extent.row_stride + box.columns.first -
-                            extent.box.columns.first;
-    all.push_back({box, extent.file, extent.offset + skipped * size, box.columns.count * size,
-                   extent.row_stride * size});
+    const int64_t before = extent.skipped + (box.rows.first - extent.box.rows.first) * extent.row_stride +
+                           box.columns.first - extent.box.columns.first;
+    const int64_t skipped = before % block_elements(tensor.dtype);
+    all.push_back({box, extent.file, extent.offset + bytes_for(tensor.dtype, before - skipped),
+                   box.columns.count * size, extent.row_stride * size, skipped, tensor.dtype});
   }
   return all;
 }
@@ -91,6 +99,49 @@ void scatter(Runs runs, DType dtype, int64_t offset, std::span<const std::byte> 
   }
 }
 
+// Calls take(row, column, codes, scale) for the codes of the runs that a block of the file at `offset` holds,
+// a stretch at a time. `scale` carries over from the file's block before.
+template <typename Take>
+void scatter_codes(const Runs& runs, int64_t offset, std::span<const std::byte> block, float& scale,
+                   const Take& take) {
+  constexpr int64_t kBytes = sizeof(Dynamic8Block), kCodesAt = offsetof(Dynamic8Block, codes);
+  const Range held = overlap(Range{offset, std::ssize(block)}, runs.bytes());
+  for (int64_t number = (held.first - runs.offset) / kBytes; runs.offset + number * kBytes < held.end();
+       ++number) {
+    const int64_t start = runs.offset + number * kBytes;
+    if (start >= offset) std::memcpy(&scale, block.data() + (start - offset), sizeof scale);
+    // From here on, places count codes from the runs' corner.
+    const Range bytes = overlap(Range{start + kCodesAt, kDynamic8Elements}, held);
+    const Range places = bytes.from(start + kCodesAt + runs.skipped - number * kDynamic8Elements);
+    const auto* codes = reinterpret_cast<const uint8_t*>(block.data()) + (bytes.first - offset);
+    for (int64_t row = std::max<int64_t>(places.first, 0) / runs.stride_bytes;
+         row < runs.box.rows.count && row * runs.stride_bytes < places.end(); ++row) {
+      const Range part = overlap(Range{row * runs.stride_bytes, runs.run_bytes}, places);
+      if (part.empty()) continue;
+      take(row, part.first - row * runs.stride_bytes,
+           std::span(codes + (part.first - places.first), part.count), scale);
+    }
+  }
+}
+
+// The same for all of a box, from whose corner the rows and columns then count.
+template <typename Take>
+void read_scaled(BlockSource& source, const Manifest& manifest, const SavedTensor& tensor, const Box& box,
+                 const Take& take) {
+  for (const Runs& runs : runs_of(tensor, box)) {
+    const StoredFile& file = manifest.files[runs.file];
+    const auto take_in_box = [&](int64_t row, int64_t column, std::span<const uint8_t> codes, float scale) {
+      take(row + runs.box.rows.first - box.rows.first, column + runs.box.columns.first - box.columns.first,
+           codes, scale);
+    };
+    float scale = 0;
+    read_blocks(source, runs.file, blocks_of(file, runs.bytes()),
+                [&](int32_t block, std::span<const std::byte> bytes) {
+                  scatter_codes(runs, file.blocks[block].offset, bytes, scale, take_in_box);
+                });
+  }
+}
+
 }  // namespace
 
 Reader::Reader(FileSystem& files, const std::filesystem::path& folder)
@@ -109,6 +160,17 @@ void Reader::expect(const SavedTensor& tensor, const Box& box) {
 
 void Reader::read(const SavedTensor& tensor, const Box& box, Tensor into) {
   STRATA_CHECK(into.rows == box.rows.count && into.columns == box.columns.count);
+  if (has_scales(tensor.dtype)) {
+    const std::span levels = levels_of(tensor.dtype);
+    return read_scaled(*source_, *manifest_, tensor, box,
+                       [&](int64_t row, int64_t column, std::span<const uint8_t> codes, float scale) {
+                         float values[kDynamic8Elements];
+                         std::ranges::transform(codes, values,
+                                                [&](uint8_t code) { return levels[code] * scale; });
+                         encode_floats(values, into.dtype, std::ssize(codes),
+                                       into.slice_rows(row, 1).slice_columns(column, 0).data);
+                       });
+  }
   int64_t filled = 0;
   for (const Runs& runs : runs_of(tensor, box)) {
     const StoredFile& file = manifest_->files[runs.file];
@@ -122,6 +184,16 @@ void Reader::read(const SavedTensor& tensor, const Box& box, Tensor into) {
     filled += runs.box.elements();
   }
   STRATA_CHECK(filled == box.elements());
+}
+
+void Reader::read_codes(const SavedTensor& tensor, const Box& box, uint8_t* codes, Tensor scales) {
+  STRATA_CHECK(has_scales(tensor.dtype) && scales.dtype == DType::f32);
+  STRATA_CHECK(scales.rows == box.rows.count && scales.columns == box.columns.count);
+  read_scaled(*source_, *manifest_, tensor, box,
+              [&](int64_t row, int64_t column, std::span<const uint8_t> stretch, float scale) {
+                std::ranges::copy(stretch, codes + row * scales.stride + column);
+                std::fill_n(scales.as<float>() + row * scales.stride + column, stretch.size(), scale);
+              });
 }
 
 void Reader::read(const SavedTensor& tensor, int64_t first, std::span<float> values) {

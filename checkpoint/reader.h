@@ -31,6 +31,10 @@ class Reader {
   // `into` has the box's shape, and any float dtype.
   void read(const SavedTensor& tensor, const Box& box, Tensor into);
 
+  // Of a tensor with scales: each element's code, and the scale of its block. `scales` is fp32 and has the
+  // box's shape, and `codes` has its stride.
+  void read_codes(const SavedTensor& tensor, const Box& box, uint8_t* codes, Tensor scales);
+
   // Elements [first, first + values.size()), in row-major order.
   void read(const SavedTensor& tensor, int64_t first, std::span<float> values);
 

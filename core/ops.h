@@ -351,6 +351,9 @@ struct AdamWCoefficients {
 // The master weights, m and v go to bf16 as core/stochastic_rounding.h specifies, after all the arithmetic.
 // The random bits depend only on `rounding_key`, on first_element + i and on which of the three is stored, so
 // every back end gives the same result, however a slab is cut into ops.
+//
+// 8-bit moments are decoded first, and encoded after the weight's update, as core/dynamic8.h specifies. Both
+// of an element's become 0 unless both are finite.
 struct AdamW {
   AdamWCoefficients coefficients;
   int64_t decayed_elements = 0;  // counted from this op's element 0
@@ -358,8 +361,14 @@ struct AdamW {
   int64_t first_element = 0;     // where this op's element 0 lies in the slab
   ConstTensor gradient;          // [n] fp32 or bf16
   Tensor master;                 // [n] fp32 or bf16
-  Tensor m, v;                   // [n], both fp32 or both bf16
+  Tensor m, v;                   // [n], both fp32, both bf16, or dynamic8 and unsigned_dynamic8
   Tensor working;                // [n] bf16, optional beside fp32 master weights: those, rounded to nearest
+
+  // What 8-bit moments need.
+  bool suits_8_bits() const {
+    return m.dtype == DType::dynamic8 && v.dtype == DType::unsigned_dynamic8 && master.dtype == DType::f32 &&
+           first_element % kDynamic8Elements == 0 && master.columns % kDynamic8Elements == 0;
+  }
 };
 
 // y = x, between any two of fp32 and bf16.

@@ -37,13 +37,13 @@ struct TensorView {
   int64_t elements() const { return rows * columns; }
 
   // From the first element to the last, the gaps between rows included.
-  int64_t extent_bytes() const { return empty() ? 0 : ((rows - 1) * stride + columns) * size_of(dtype); }
+  int64_t extent_bytes() const { return empty() ? 0 : bytes_for(dtype, (rows - 1) * stride + columns); }
 
   TensorView slice_rows(int64_t first, int64_t count) const {
     return {data + first * stride * size_of(dtype), dtype, count, columns, stride};
   }
   TensorView slice_columns(int64_t first, int64_t count) const {
-    return {data + first * size_of(dtype), dtype, rows, count, stride};
+    return {data + bytes_for(dtype, first), dtype, rows, count, stride};
   }
   TensorView slice_columns(Range range) const { return slice_columns(range.first, range.count); }
 

@@ -132,8 +132,11 @@ std::vector<JobKey> computation_keys() {
       {"optimizer.decay_steps", automatic(FIELD(optimizer.decay_steps), run_point()),
        "For wsd only: the last part, in which the rate falls; auto is 10%."},
       {"optimizer.min_lr", plain(FIELD(optimizer.min_lr), non_negative()), "The rate that a decay ends at."},
-      {"optimizer.state", plain(FIELD(optimizer.state), float_type()),
-       "bf16 keeps the moments in bf16 and no master copy of the weights, and rounds at random."},
+      {"optimizer.state",
+       plain(FIELD(optimizer.state),
+             choice<DType>({{"fp32", DType::f32}, {"bf16", DType::bf16}, {"int8", DType::dynamic8}})),
+       "bf16 keeps the moments in bf16 and no master copy of the weights, and rounds at random; int8 keeps a "
+       "byte for each moment, and the master copy."},
   };
 }
 

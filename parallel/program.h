@@ -75,20 +75,20 @@ struct Buffer {
 
   bool is_chunked() const { return chunk_count > 0; }
   bool is_state() const { return role <= Role::gradient; }
-  Range elements() const { return {origin, bytes / size_of(dtype)}; }
+  Range elements() const { return {origin, elements_in(dtype, bytes)}; }
 
   // In its tier's arena. The parts of an activation shift with the number of tokens, so each counts as the
   // whole.
   Range bytes_of(const std::optional<Range>& part) const {
     if (!part || !is_state()) return {offset, bytes};
     const Range inside = overlap(*part, elements()).from(origin);
-    return {offset + inside.first * size_of(dtype), inside.count * size_of(dtype)};
+    return {offset + bytes_for(dtype, inside.first), bytes_for(dtype, inside.count)};
   }
 };
 
 inline Buffer part_of_group(Role role, int group, DType dtype, Range range) {
   return {.role = role,
-          .bytes = range.count * size_of(dtype),
+          .bytes = bytes_for(dtype, range.count),
           .owner = group,
           .dtype = dtype,
           .origin = range.first};
@@ -260,7 +260,7 @@ struct Program {
   }
 
   int64_t bytes_of(const Binding& binding) const {
-    return part_of(binding).count * size_of(buffers[binding.buffer].dtype);
+    return bytes_for(buffers[binding.buffer].dtype, part_of(binding).count);
   }
 
   // The buffer that this one stands for, which may be itself.

@@ -66,10 +66,11 @@ ProcessGroup copies_of(const GroupSpec& spec, const Stage& stage) {
   return spec.holds_experts() && stage.expert > 1 ? ProcessGroup::expert_replicate : ProcessGroup::replicate;
 }
 
-std::vector<int64_t> slab_cuts(const Stage& stage, int place, const GroupCost& group) {
+std::vector<int64_t> slab_cuts(const Stage& stage, int place, const GroupCost& group,
+                               const OptimizerState& state) {
   const Places places = places_of(sharers_of(group.spec, stage), stage, place);
   const int sharers = group.spec.stays_whole() ? 1 : places.count;
-  const int64_t granule = granule_of(group.spec);
+  const int64_t granule = granule_of(group.spec, state);
   // Equal shares then give equal shards, which NCCL moves faster.
   const int64_t granules = round_up(divide_up(group.elements_of(place / stage.tensor), granule), sharers);
   if (sharers == 1) return {0, granules * granule};
@@ -110,9 +111,12 @@ RankPlan::RankPlan(const Plan& plan, int rank) : plan_(plan), placements_(plan.g
 }
 
 int64_t RankPlan::saved_bytes() const {
-  int64_t elements = 0;
-  for (const Placement& placement : placements_) elements += round_up(placement.saved.count, kPageElements);
-  return elements * plan_.optimizer.saved_bytes(plan_.dtype);
+  double bytes = 0;
+  for (int group = 0; group < plan_.group_count(); ++group) {
+    bytes += static_cast<double>(round_up(placement(group).saved.count, kPageElements)) *
+             plan_.optimizer.saved_bytes(plan_.dtype, model().groups[group].spec);
+  }
+  return static_cast<int64_t>(bytes);
 }
 
 bool RankPlan::uses(ProcessGroup process_group) const {

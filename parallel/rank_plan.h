@@ -78,15 +78,17 @@ struct Placement {
 };
 
 // Cuts fall on multiples of so many elements, which keeps kernels aligned and blocks whole.
-inline int64_t granule_of(const GroupSpec& spec) {
-  return std::lcm(16, spec.format.value_or(Format()).block);
+inline int64_t granule_of(const GroupSpec& spec, const OptimizerState& state) {
+  return std::lcm(std::lcm(16, spec.format.value_or(Format()).block), state.block_in(spec));
 }
 
-constexpr int64_t kPageElements = 2048;  // in any dtype, so that a checkpoint is written straight from memory
+constexpr int64_t kPageElements =
+    2048;  // in floats of any size, so that a checkpoint is written straight from memory
 
 // Where a slab is cut among the sharers of the rank at this place of its stage: from 0 to its size, padding
 // included.
-std::vector<int64_t> slab_cuts(const Stage& stage, int place, const GroupCost& group);
+std::vector<int64_t> slab_cuts(const Stage& stage, int place, const GroupCost& group,
+                               const OptimizerState& state);
 
 // Which elements of the whole tied matrix a slab starts with.
 Range tied_elements(const Stage& stage, int tensor_index, const ModelCost& model);

@@ -29,7 +29,7 @@ class Pipeline final : public Scheduler {
   Placement place(const RankPlan& rank_plan, int group) const override {
     const Stage& stage = rank_plan.stage();
     const GroupCost& cost = rank_plan.model().groups[group];
-    const std::vector<int64_t> cuts = slab_cuts(stage, rank_plan.place(), cost);
+    const std::vector<int64_t> cuts = slab_cuts(stage, rank_plan.place(), cost, rank_plan.plan().optimizer);
     const auto member_of = [&](ProcessGroup process_group) {
       const Places places = places_of(process_group, stage, rank_plan.place());
       return (rank_plan.place() - places.first) / places.step;
@@ -54,7 +54,8 @@ class Pipeline final : public Scheduler {
     placement.copy = member_of(placement.copies);
     placement.has_copies = copies > 1;
     if (!placement.updates()) return placement;
-    placement.measured = granules_of(placement.shard, granule_of(cost.spec), copies, placement.copy);
+    placement.measured = granules_of(placement.shard, granule_of(cost.spec, rank_plan.plan().optimizer),
+                                     copies, placement.copy);
     placement.saved = granules_of(placement.shard, kPageElements, copies, placement.copy);
     return placement;
   }

@@ -230,7 +230,7 @@ int64_t Problem::held_bytes(const RankPlan& rank_plan) const {
 double Problem::host_update_share(const Worker& worker) const {
   if (job.offload.host_updates || worker.card->is_cpu()) return job.offload.host_updates.value_or(1);
   if (worker.card->pcie_rate == 0) return 0.5;
-  const auto state_bytes = static_cast<double>(optimizer.saved_bytes(dtype));
+  const double state_bytes = optimizer.saved_bytes(dtype);
   const double host =
       worker.group->host_rate / static_cast<double>(worker.group->cards.size()) / (6 + 2 * state_bytes);
   return host / (host + worker.card->pcie_rate / (4 + state_bytes));

@@ -44,10 +44,11 @@ int fewest_experts_of(const Model& model) {
 
 // A new checkpoint is whole before the oldest goes, and a stop saves one even with checkpoint.every off. The
 // export counts in fp32 unless the job says otherwise, since its dtype can follow from weights not yet seen.
-int64_t run_folder_bytes_of(const Job& job, const Model& model, const ModelCost& cost, int64_t saved_bytes) {
+int64_t run_folder_bytes_of(const Job& job, const Model& model, const ModelCost& cost, double saved_bytes) {
   int64_t checkpoint = 0;
   for (const GroupCost& group : cost.groups)
-    checkpoint += group.spec.frozen ? 0 : group.elements * saved_bytes;
+    checkpoint +=
+        group.spec.frozen ? 0 : static_cast<int64_t>(static_cast<double>(group.elements) * saved_bytes);
   const int64_t count = job.checkpoint.every.is_on() ? job.checkpoint.keep + 1 : 1;
   return count * checkpoint +
          (job.export_.at_end ? model.export_bytes(job.export_.dtype.value_or(DType::f32), job.export_.merge)

@@ -77,8 +77,7 @@ std::string smaller_on_disk(const Problem& problem, const Choice& choice, const 
   };
   Job fewer = problem.job;
   fewer.checkpoint.keep = 1;
-  OptimizerState narrow = {.tensors = problem.optimizer.tensors, .has_fp32_master = false};
-  for (OptimizerState::Tensor& tensor : narrow.tensors) tensor.dtype = DType::bf16;
+  const OptimizerState narrow = adamw_state(DType::bf16);
   if (is_enough(fewer, problem.optimizer)) return "The disk is enough with checkpoint.keep=1.";
   if (is_enough(problem.job, narrow)) return "The disk is enough with optimizer.state=bf16.";
   return is_enough(fewer, narrow) ? "The disk is enough with checkpoint.keep=1 optimizer.state=bf16." : "";

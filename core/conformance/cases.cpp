@@ -114,6 +114,9 @@ class Table {
   void adamw(std::string_view label, Size size, const AdamWCase& c) {
     add("adamw", label, size, check_adamw, c);
   }
+  void adamw8(std::string_view label, Size size, const AdamWCase& c) {
+    add("adamw8", label, size, check_adamw8, c);
+  }
   void convert(std::string_view label, Size size, int64_t columns) {
     for (const DType to : {DType::f32, DType::bf16}) {
       add("convert", fmt::format("{}_to_{}_from", label, name_of(to)), size, check_convert,
@@ -187,6 +190,7 @@ void add_quick(Table& t) {
   t.adamw("aligned", {2048}, {.decayed_elements = 1001});
   t.adamw("odd_first_step", {77, kMisaligned}, {.decayed_elements = 77, .first_step = true});
   t.adamw("bf16_state", {203}, {.decayed_elements = 101, .moments = DType::bf16, .one_copy = true});
+  t.adamw8("aligned", {1280}, {.decayed_elements = 301});
   t.convert("aligned", {5}, 64);
   t.addition("aligned", {5}, 64);
   t.addition("odd", {3, kMisaligned}, 19);
@@ -410,6 +414,10 @@ void add_optimizer(Table& t) {
   }
   t.adamw("long_bf16_state", {70003, kMisaligned},
           {.moments = DType::bf16, .one_copy = true, .first_element = (int64_t{1} << 31) - 100});
+  t.adamw8("first_step", {256}, {.decayed_elements = 256, .first_step = true});
+  t.adamw8("odd_bf16_gradient", {2304, kMisaligned}, {.decayed_elements = 5, .gradient = DType::bf16});
+  t.adamw8("extremes", {3840}, {.extremes = true});
+  t.adamw8("long", {65792}, {.decayed_elements = 40002, .gradient = DType::bf16});
 }
 
 // Small enough for any device, and built as the large cases are.

@@ -160,6 +160,8 @@ struct AdamWCase {
 };
 // The trial's dtype is that of the weights that a model would compute with. With repeats, no state is bf16.
 void check_adamw(Trial& trial, const AdamWCase& c);
+// With 8-bit moments and fp32 master weights: whole blocks, and no repeats.
+void check_adamw8(Trial& trial, const AdamWCase& c);
 
 struct ConvertCase {
   int64_t columns = 0;

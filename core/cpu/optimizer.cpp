@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "core/cpu/kernels.h"
+#include "core/dynamic8.h"
 #include "core/error.h"
 #include "core/stochastic_rounding.h"
 
@@ -11,6 +12,7 @@
 #define HWY_TARGET_INCLUDE "core/cpu/optimizer.cpp"
 #include <hwy/foreach_target.h>
 
+#include "core/cpu/dynamic8-inl.h"
 #include "core/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -82,6 +84,15 @@ HWY_INLINE void store_past_cache(Vector value, Bf16* to, int64_t count) {
   hn::Stream(hn::Load(kHalves, rounded), kHalves, to);
 }
 
+// Advances the moments, and gives what to take from the weights.
+HWY_INLINE Vector adam_step(const ops::AdamWCoefficients& c, Vector gradient, Vector& m, Vector& v) {
+  const Vector g = gradient * broadcast(c.gradient_scale);
+  m = m + (g - m) * broadcast(c.one_minus_beta1);
+  v = v * broadcast(c.beta2) + (g * g) * broadcast(c.one_minus_beta2);
+  const Vector denominator = hn::Sqrt(v) * broadcast(c.inverse_sqrt_correction2) + broadcast(c.epsilon);
+  return broadcast(c.step_size) * (m / denominator);
+}
+
 // Elements that share their decay and their rounding seeds.
 template <typename Gradient, typename Master, typename Moment>
 void update(const ops::AdamW& op, int64_t first, int64_t end, float decay) {
@@ -96,12 +107,8 @@ void update(const ops::AdamW& op, int64_t first, int64_t end, float decay) {
 
   for_each_vector(end - first, [&](int64_t i, int64_t n) STRATA_INLINE {
     prefetch_next_page(gradient + i, master + i, first_moment + i, second_moment + i);
-    const Vector g = load(gradient + i, n) * broadcast(c.gradient_scale);
-    Vector m = load(first_moment + i, n);
-    m = m + (g - m) * broadcast(c.one_minus_beta1);
-    const Vector v = load(second_moment + i, n) * broadcast(c.beta2) + (g * g) * broadcast(c.one_minus_beta2);
-    const Vector denominator = hn::Sqrt(v) * broadcast(c.inverse_sqrt_correction2) + broadcast(c.epsilon);
-    const Vector w = load(master + i, n) * broadcast(decay) - broadcast(c.step_size) * (m / denominator);
+    Vector m = load(first_moment + i, n), v = load(second_moment + i, n);
+    const Vector w = load(master + i, n) * broadcast(decay) - adam_step(c, load(gradient + i, n), m, v);
     const Words noise = rounding_bits(seeds.moments, indices);
     store_state(m, hn::And(noise, hn::Set(kWords, 0xffff)), first_moment + i, n);
     store_state(v, hn::ShiftRight<16>(noise), second_moment + i, n);
@@ -112,7 +119,63 @@ void update(const ops::AdamW& op, int64_t first, int64_t end, float decay) {
   hwy::FlushStream();
 }
 
+// `largest` has the largest magnitude in one of its lanes.
+template <bool Signed>
+HWY_INLINE void encode_moments(const VectorMap<Signed>& map, const float* values, Vector largest,
+                               Dynamic8Block& block) {
+  block.scale = hn::GetLane(hn::MaxOfLanes(kFloats, largest));
+  const Vector inverse = broadcast(inverse_of_scale(block.scale));
+  for (int64_t i = 0; i < kDynamic8Elements; i += kLanes)
+    map.encode(load(values + i), inverse, block.codes + i);
+}
+
+// A block's new moments wait in the first-level cache until its scales are known.
+template <typename Gradient>
+void update_blocks(const ops::AdamW& op, int64_t first_block, int64_t end_block) {
+  const ops::AdamWCoefficients c = op.coefficients;
+  const VectorMap<true> signed_map;
+  const VectorMap<false> unsigned_map;
+  for (int64_t block = first_block; block < end_block; ++block) {
+    const int64_t first = block * kDynamic8Elements;
+    const Gradient* gradient = op.gradient.as<Gradient>() + first;
+    float* master = op.master.as<float>() + first;
+    Bf16* working = op.working.empty() ? nullptr : op.working.as<Bf16>() + first;
+    Dynamic8Block &means = op.m.as<Dynamic8Block>()[block], &squares = op.v.as<Dynamic8Block>()[block];
+    const int64_t decayed = op.decayed_elements - first;
+    const Vector m_scale = broadcast(means.scale), v_scale = broadcast(squares.scale);
+
+    HWY_ALIGN float new_m[kDynamic8Elements], new_v[kDynamic8Elements];
+    Vector largest_m = zeros(), largest_v = zeros();
+    for (int64_t i = 0; i < kDynamic8Elements; i += kLanes) {
+      prefetch_next_page(gradient + i, master + i, means.codes + i, squares.codes + i);
+      Vector m = signed_map.levels(means.codes + i) * m_scale;
+      Vector v = unsigned_map.levels(squares.codes + i) * v_scale;
+      const Vector decay =
+          first_lanes(broadcast(c.decay), std::clamp<int64_t>(decayed - i, 0, kLanes), broadcast(1));
+      const Vector w = load(master + i) * decay - adam_step(c, load(gradient + i), m, v);
+      store(w, master + i);
+      if (working != nullptr) store_past_cache(w, working + i, kLanes);
+      const auto finite = hn::And(hn::Abs(m) < broadcast(kInfinity), v < broadcast(kInfinity));
+      store(m = hn::IfThenElseZero(finite, m), new_m + i);
+      store(v = hn::IfThenElseZero(finite, v), new_v + i);
+      largest_m = hn::Max(largest_m, hn::Abs(m));
+      largest_v = hn::Max(largest_v, hn::Abs(v));
+    }
+    encode_moments(signed_map, new_m, largest_m, means);
+    encode_moments(unsigned_map, new_v, largest_v, squares);
+  }
+  hwy::FlushStream();
+}
+
+void adamw_in_8_bits(const ops::AdamW& op, const Workers& workers) {
+  STRATA_CHECK(op.suits_8_bits());
+  const auto chosen = op.gradient.dtype == DType::bf16 ? update_blocks<Bf16> : update_blocks<float>;
+  workers.for_each_range(op.master.elements() / kDynamic8Elements, kDynamic8Elements,
+                         [&](int64_t first, int64_t end) { chosen(op, first, end); });
+}
+
 void adamw(const ops::AdamW& op, const Workers& workers) {
+  if (has_scales(op.m.dtype)) return adamw_in_8_bits(op, workers);
   STRATA_CHECK(op.m.dtype == op.v.dtype && (op.master.dtype == DType::f32 || op.working.empty()));
   decltype(&update<float, float, float>) chosen = nullptr;
   with_type(op.gradient.dtype, [&]<typename Gradient>(Gradient) {

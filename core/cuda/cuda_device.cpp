@@ -152,6 +152,7 @@ void preload_kernels(const Gpu& gpu) {
   preload_sums();
   preload_tensor_products(gpu);
   preload_weights();
+  preload_adamw8();
 }
 
 // An InputError says why no GPU can be used.

@@ -9,9 +9,7 @@ class AdamW final : public Optimizer {
  public:
   explicit AdamW(const Job::Optimizer& keys) : keys_(keys) {}
 
-  OptimizerState state() const override {
-    return {{{"first_moment", keys_.state}, {"second_moment", keys_.state}}, keys_.state == DType::f32};
-  }
+  OptimizerState state() const override { return adamw_state(keys_.state); }
 
   void update(const Update& update, const UpdateOperands& operands,
               const std::function<void(const Op&)>& launch) const override {

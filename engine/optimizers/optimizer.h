@@ -39,7 +39,8 @@ class Optimizer {
 
   virtual OptimizerState state() const = 0;
 
-  // Queues the kernels. An element's result must not depend on how its slab is cut into runs.
+  // Queues the kernels. An element's result must not depend on how its slab is cut into runs, which divide no
+  // block of the state.
   virtual void update(const Update& update, const UpdateOperands& operands,
                       const std::function<void(const Op&)>& launch) const = 0;
 };

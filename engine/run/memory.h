@@ -34,7 +34,7 @@ class Memory {
   Tensor view(const Buffer& buffer, Range part) const {
     if (buffer.tier == Tier::nvme) return {};
     std::byte* start = start_of(buffer);
-    return Tensor::vector(start + (part.first - buffer.origin) * size_of(buffer.dtype), buffer.dtype,
+    return Tensor::vector(start + bytes_for(buffer.dtype, part.first - buffer.origin), buffer.dtype,
                           part.count);
   }
 

@@ -1,6 +1,8 @@
+#include <cmath>
 #include <cstring>
 #include <map>
 
+#include "core/dynamic8.h"
 #include "engine/run/slab_boxes.h"
 #include "engine/run/state_transfer.h"
 
@@ -47,6 +49,47 @@ std::vector<Window> list_windows(const Model& model, const Program& program, int
   return windows;
 }
 
+// Of an element that holds no parameter, and so fits any scale.
+constexpr float kNoScale = -1;
+
+// Keeps the codes if they share a scale, as they do on the layout that saved them. Encoding their values
+// again would not give the same bits.
+Dynamic8Block join_block(DType dtype, const uint8_t* codes, const float* scales) {
+  Dynamic8Block block = {std::max(0.0F, *std::max_element(scales, scales + kDynamic8Elements))};
+  std::copy_n(codes, kDynamic8Elements, block.codes);
+  const auto fits = [&](float scale) { return scale == block.scale || scale == kNoScale; };
+  if (std::isfinite(block.scale) && std::all_of(scales, scales + kDynamic8Elements, fits)) return block;
+  float values[kDynamic8Elements];
+  const std::span levels = levels_of(dtype);
+  for (int64_t i = 0; i < kDynamic8Elements; ++i) values[i] = levels[codes[i]] * scales[i];
+  return encode_block(values, dtype);
+}
+
+// Leaves the window's blocks at the start of `floats`, which has room for each of its elements in fp32.
+template <typename TensorOf>
+void read_scaled(checkpoint::Reader& reader, const Window& window, DType dtype, const TensorOf& tensor_of,
+                 float* floats) {
+  const int64_t count = window.elements.count;
+  const bool has_codes =
+      std::ranges::all_of(window.boxes, [&](const SlabBox& box) { return tensor_of(box).dtype == dtype; });
+  std::vector<uint8_t> codes(has_codes ? count : 0, code_of_zero(dtype));
+  std::fill_n(floats, count, has_codes ? kNoScale : 0);
+  for (const SlabBox& box : window.boxes) {
+    const int64_t first = box.first - window.elements.first;
+    const Tensor into = {reinterpret_cast<std::byte*>(floats + first), DType::f32, box.box.rows.count,
+                         box.box.columns.count, box.row_stride};
+    has_codes ? reader.read_codes(tensor_of(box), box.box, &codes[first], into)
+              : reader.read(tensor_of(box), box.box, into);
+  }
+  for (int64_t first = 0; first < count; first += kDynamic8Elements) {
+    const Dynamic8Block block =
+        has_codes ? join_block(dtype, &codes[first], floats + first)
+                  : encode_block(std::span<const float, kDynamic8Elements>(floats + first, kDynamic8Elements),
+                                 dtype);
+    std::memcpy(reinterpret_cast<std::byte*>(floats) + bytes_for(dtype, first), &block, sizeof block);
+  }
+}
+
 }  // namespace
 
 void StateTransfer::restore(Stream& stream, checkpoint::Reader& reader) {
@@ -69,6 +112,15 @@ void StateTransfer::restore(Stream& stream, checkpoint::Reader& reader) {
   for (const Window& window : windows) {
     const DType dtype = program_.buffers[window.home].dtype;
     const Range elements = window.elements;
+    if (has_scales(dtype)) {
+      STRATA_CHECK(elements.first % kDynamic8Elements == 0 && elements.count % kDynamic8Elements == 0);
+      const auto tensor_in = [&](const SlabBox& box) -> const auto& {
+        return tensor_of(window, box);
+      };
+      read_scaled(reader, window, dtype, tensor_in, transfer_.as<float>());
+      access_.write(stream, window.home, elements, transfer_.data);
+      continue;
+    }
     std::byte* place = place_for(window.home, elements);
     if (place == transfer_.data) std::memset(place, 0, elements.count * size_of(dtype));
     for (const SlabBox& box : window.boxes) {

@@ -26,16 +26,18 @@ Snapshots::Snapshots(Device& device, const Model& model, const planner::Compiled
 
 void Snapshots::add_part(const models::ParameterGroup& group, const Buffer& buffer, std::string_view kind,
                          Part& part) {
-  const int64_t size = size_of(buffer.dtype);
-  part.offset = share_.add_part(part.elements.count * size);
+  part.offset = share_.add_part(bytes_for(buffer.dtype, part.elements.count));
   for (const auto& [parameter, box, first, row_stride] : boxes_in(group, part.elements)) {
-    share_.add_extent(
-        {.name = parameter->name,
-         .kind = std::string(kind),
-         .dtype = buffer.dtype,
-         .shape = parameter->checkpoint_shape(),
-         .exported_transposed = parameter->stored_transposed},
-        {.box = box, .offset = part.offset + (first - part.elements.first) * size, .row_stride = row_stride});
+    const int64_t skipped = first % block_elements(buffer.dtype);
+    share_.add_extent({.name = parameter->name,
+                       .kind = std::string(kind),
+                       .dtype = buffer.dtype,
+                       .shape = parameter->checkpoint_shape(),
+                       .exported_transposed = parameter->stored_transposed},
+                      {.box = box,
+                       .offset = part.offset + bytes_for(buffer.dtype, first - skipped - part.elements.first),
+                       .row_stride = row_stride,
+                       .skipped = skipped});
   }
 }
 
@@ -46,13 +48,13 @@ void Snapshots::take_all(checkpoint::ShareWriter& writer) {
 void Snapshots::take(BufferId home, checkpoint::ShareWriter& writer) {
   const Part& part = parts_.at(home);
   const Buffer& buffer = program_.buffers[home];
-  const int64_t size = size_of(buffer.dtype);
-  const auto bytes = static_cast<size_t>(part.elements.count * size);
+  const auto bytes = static_cast<size_t>(bytes_for(buffer.dtype, part.elements.count));
   if (buffer.tier == Tier::nvme) {
     const offload::Extent chunk = extent_of(buffer, memory_.view(program_, program_.state.disk_cache).data);
     channel_->read({&chunk, 1});
-    return writer.write(part.offset,
-                        chunk.memory.subspan((part.elements.first - buffer.origin) * size, bytes));
+    return writer.write(
+        part.offset,
+        chunk.memory.subspan(bytes_for(buffer.dtype, part.elements.first - buffer.origin), bytes));
   }
   const std::span<const std::byte> state = {memory_.view(buffer, part.elements).data, bytes};
   memory_.host_reaches(buffer) ? writer.write(part.offset, state)

@@ -35,10 +35,10 @@ void StateAccess::for_each_run(BufferId id, Range part, bool writes, const Copy&
     const Buffer& chunk = program_.buffers[each];
     const Range run = overlap(part, chunk.elements());
     if (run.empty()) continue;
-    const int64_t size = size_of(chunk.dtype);
+    const auto bytes = [&](int64_t elements) { return bytes_for(chunk.dtype, elements); };
     std::byte* start = chunk.tier == Tier::nvme ? fetch(each, writes) : memory_.view(program_, each).data;
-    copy(start + (run.first - chunk.origin) * size, chunk.tier, (run.first - part.first) * size,
-         run.count * size);
+    copy(start + bytes(run.first - chunk.origin), chunk.tier, bytes(run.first - part.first),
+         bytes(run.count));
   }
 }
 

@@ -20,6 +20,7 @@ std::vector<Range> cut_state(Range range, const Placement& placement, int64_t mo
 State::Group declare_group(Program& program, const RankPlan& rank_plan, int group) {
   const Plan& plan = rank_plan.plan();
   const Placement& placement = rank_plan.placement(group);
+  const GroupSpec& spec = rank_plan.model().groups[group].spec;
   const auto declare = [&](Role role, DType dtype, Range range, Tier home) {
     Buffer buffer = part_of_group(role, group, dtype, range);
     buffer.persistent = true;
@@ -27,8 +28,7 @@ State::Group declare_group(Program& program, const RankPlan& rank_plan, int grou
     const BufferId id = program.add(buffer);
     if (id != kNoBuffer && home != Tier::device) {
       move_home(program, id, home, role == Role::gradient ? plan.offload.gradient_dtype : dtype,
-                cut_state(range, placement, plan.offload.chunk_elements,
-                          granule_of(rank_plan.model().groups[group].spec)));
+                cut_state(range, placement, plan.offload.chunk_elements, granule_of(spec, plan.optimizer)));
     }
     return id;
   };
@@ -38,10 +38,11 @@ State::Group declare_group(Program& program, const RankPlan& rank_plan, int grou
   const DType working = plan.dtype_of(group), master = plan.optimizer.master_dtype(working);
   buffers.weights = buffers.master = declare(Role::weights, working, placement.weights, homes.weights);
   if (plan.purpose != Purpose::train) return buffers;
-  if (placement.updates() && !rank_plan.model().groups[group].spec.counts_tokens) {
+  if (placement.updates() && !spec.counts_tokens) {
     if (master != working) buffers.master = declare(Role::master, master, placement.shard, homes.optimizer);
     for (const OptimizerState::Tensor& tensor : plan.optimizer.tensors)
-      buffers.optimizer.push_back(declare(Role::optimizer, tensor.dtype, placement.shard, homes.optimizer));
+      buffers.optimizer.push_back(
+          declare(Role::optimizer, tensor.dtype_in(spec), placement.shard, homes.optimizer));
   }
   buffers.gradient = declare(Role::gradient, DType::f32, placement.gradient, homes.gradient);
   return buffers;

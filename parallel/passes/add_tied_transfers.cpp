@@ -22,7 +22,8 @@ Action exchange_shard(const RankPlan& rank_plan, BufferId buffer, bool sends) {
   Action action = collective_action(ActionKind::exchange, ProcessGroup::world, group);
   for (int index = 0; index < other.tensor; ++index) {
     const Range filled = tied_elements(other, index, other_model);
-    const std::vector<int64_t> cuts = slab_cuts(other, index, other_model.groups[group]);
+    const std::vector<int64_t> cuts =
+        slab_cuts(other, index, other_model.groups[group], rank_plan.plan().optimizer);
     for (int replica = 0; replica < other.replicas(); ++replica) {
       const int copy = replica / other.shard_group, sharer = replica % other.shard_group;
       if (sends ? copy % rank_plan.stage().copies() != own_copy : own_copy % other.copies() != copy) continue;

@@ -50,7 +50,8 @@ Program add_updates(Program program, const RankPlan& rank_plan) {
     if (homes == Offload::Homes())
       return insertions.before(index, update_action(state, group, shard, StreamKind::compute));
     for (const Range chunk :
-         cut_evenly(shard, offload.chunk_elements, granule_of(rank_plan.model().groups[group].spec))) {
+         cut_evenly(shard, offload.chunk_elements,
+                    granule_of(rank_plan.model().groups[group].spec, rank_plan.plan().optimizer))) {
       const StreamKind stream =
           homes.optimizer == Tier::device ? StreamKind::device_update : dealer.deal(chunk);
       insertions.before(index, update_action(state, group, chunk, stream));

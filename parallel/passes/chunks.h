@@ -30,7 +30,7 @@ inline void move_home(Program& program, BufferId id, Tier tier, DType dtype,
   chunk.dtype = dtype;
   for (const Range& part : parts) {
     chunk.origin = part.first;
-    chunk.bytes = part.count * size_of(dtype);
+    chunk.bytes = bytes_for(dtype, part.count);
     program.add(chunk);
   }
 }
@@ -41,7 +41,7 @@ inline BufferId add_copy(Program& program, BufferId id, Range part, Tier tier, D
   const Buffer& buffer = program.buffers[id];
   return program.add({.role = buffer.role,
                       .tier = tier,
-                      .bytes = part.count * size_of(dtype),
+                      .bytes = bytes_for(dtype, part.count),
                       .owner = buffer.owner,
                       .micro_batch = buffer.micro_batch,
                       .dtype = dtype,

@@ -16,7 +16,8 @@ class RoundRobin final : public Scheduler {
 
   Placement place(const RankPlan& rank_plan, int group) const override {
     const Stage& stage = rank_plan.stage();
-    const Range whole = {0, slab_cuts(stage, 0, rank_plan.model().groups[group]).back()};
+    const Range whole = {
+        0, slab_cuts(stage, 0, rank_plan.model().groups[group], rank_plan.plan().optimizer).back()};
     const Range owned = rank_plan.layout().owners.at(group) == rank_plan.rank() ? whole : Range();
     const bool frozen = rank_plan.model().groups[group].spec.frozen;
     const Range trained = frozen ? Range() : owned;

@@ -74,8 +74,9 @@ TierBytes LinearFootprint::of_state(const RankPlan& rank_plan) {
       in(bytes, weights) += placement.weights.count * size_of(plan.dtype_of(group));
     in(bytes, gradient) +=
         placement.gradient.count * size_of(gradient == Tier::device ? DType::f32 : offload.gradient_dtype);
-    if (placement.updates())
-      in(bytes, optimizer) += placement.shard.count * plan.optimizer.bytes(plan.dtype_of(group));
+    if (!placement.updates()) continue;
+    const double each = plan.optimizer.bytes(plan.dtype_of(group), rank_plan.model().groups[group].spec);
+    in(bytes, optimizer) += static_cast<int64_t>(static_cast<double>(placement.shard.count) * each);
   }
   for (int pool = 0; pool < kPoolCount; ++pool)
     in(bytes, tier_of(static_cast<Pool>(pool))) += offload.slots[pool] * offload.slot_bytes();

@@ -135,8 +135,7 @@ Sketch::Parameters Sketch::describe_parameters(double trained_part, int sharers)
   const int zero = sharers > 1 ? settings_.zero : 0;
   (zero >= 3 ? own.sharded : own.whole).weights = static_cast<double>(size_of(problem_.dtype));
   (zero >= 2 ? own.sharded : own.whole).gradients = trained_part * sizeof(float);
-  (zero >= 1 ? own.sharded : own.whole).optimizer =
-      trained_part * static_cast<double>(problem_.optimizer.bytes(problem_.dtype));
+  (zero >= 1 ? own.sharded : own.whole).optimizer = trained_part * problem_.optimizer.bytes(problem_.dtype);
   return own;
 }
 

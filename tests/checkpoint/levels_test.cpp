@@ -207,7 +207,7 @@ TEST(Damage, ANewerFormatIsRefusedRatherThanPassedOver) {
   std::string bytes = cluster.disk().read_file(path, 1 << 20);
   bytes[kFormatOffset] = kFormat + 1;
   cluster.disk().write_file(path, with_checksum(bytes));
-  EXPECT_TRUE(mentions(cluster.resume().refusal, {path.native(), "format 3", "newer version"}));
+  EXPECT_TRUE(mentions(cluster.resume().refusal, {path.native(), "format 4", "newer version"}));
 }
 
 }  // namespace

@@ -29,6 +29,7 @@ TEST(Manifest, ReadsBackWhatWasWritten) {
   const Manifest read = decode(encode(sound_manifest()), "m");
   EXPECT_EQ(encode(read), encode(sound_manifest()));
   EXPECT_EQ(read.progress.data_position, int64_t{9} << 40);
+  EXPECT_EQ(read.format, 2);  // which earlier versions read
   EXPECT_EQ(read.progress.updates, 7);
   EXPECT_EQ(read.identity.tokenizer, "12");
   EXPECT_EQ(read.find_setting("output")->value, "\"/not/utf8/\xff\"");

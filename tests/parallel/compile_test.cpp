@@ -79,6 +79,27 @@ TEST(RandomPlans, StoreEachGroupInItsFormatAndCutNoBlock) {
   EXPECT_GT(blocked, 10);
 }
 
+TEST(RandomPlans, CutNoBlockOfOptimizerState) {
+  int cut = 0;
+  expect_for_random_plans(200, 6, [&](Plan plan) {
+    plan.optimizer = adamw_state(DType::dynamic8);
+    const RankPlan rank_plan(plan, plan.layout.rank_count() - 1);
+    for (const Program& program : compile(rank_plan)) {
+      for (const Action& action : program.actions) {
+        for (const Binding& binding : action.bindings) {
+          const Buffer& buffer = program.buffers[binding.buffer];
+          if (!has_scales(buffer.dtype)) continue;
+          const Range part = program.part_of(binding);
+          RC_ASSERT(part.first % 256 == 0);
+          RC_ASSERT(program.bytes_of(binding) * 256 == part.count * 260);
+          cut += part.first > 0 ? 1 : 0;
+        }
+      }
+    }
+  });
+  EXPECT_GT(cut, 100);
+}
+
 TEST(Collectives, ThatDifferBetweenTheRanksOfAReplicaAreFound) {
   const Plan plan = even_plan({.tensor = 2, .blocks = 2});
   Plan other = plan;

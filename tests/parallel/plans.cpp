@@ -180,7 +180,8 @@ Plan random_plan(int most_ranks) {
   if (pick(0, 2) == 0) freeze_some(plan);
   complete(plan, virtual_stages, Recompute::none, size);
   for (Recompute& recompute : plan.recompute) recompute = static_cast<Recompute>(pick(0, 2));
-  plan.optimizer = made_up_optimizer(pick(0, 3), pick(0, 3) == 0 ? DType::bf16 : DType::f32);
+  const DType state_dtypes[] = {DType::bf16, DType::dynamic8, DType::f32, DType::f32};
+  plan.optimizer = made_up_optimizer(pick(0, 3), state_dtypes[pick(0, 3)]);
   plan.tie_period = pick(1, 4);
   if (pick(0, 3) == 0) plan.offload = random_offload(plan);
   plan.overlaps = pick(0, 2) > 0;

@@ -18,7 +18,7 @@ inline TierBytes memory_needed(const RankPlan& rank_plan) {
 }
 
 inline OptimizerState made_up_optimizer(int tensors, DType dtype) {
-  return {std::vector<OptimizerState::Tensor>(tensors, {"state", dtype}), dtype == DType::f32};
+  return {std::vector<OptimizerState::Tensor>(tensors, {"state", dtype}), dtype != DType::bf16};
 }
 
 struct Shape {

@@ -89,6 +89,10 @@ void sum_columns(const ConstTensor& x, const Tensor& totals, const Tensor& more_
                  ScratchSpace scratch, cudaStream_t stream);
 int64_t sum_columns_scratch_bytes(int64_t rows, int64_t columns);
 
+// adamw8.cu
+void run_with_8_bit_moments(const ops::AdamW& op, const LaunchContext& context);
+void preload_adamw8();
+
 // weights.cu
 void run(const ops::AdamW& op, const LaunchContext& context);
 void run(const ops::Convert& op, const LaunchContext& context);

@@ -1,5 +1,6 @@
 // Passes over whole slabs of weights and gradients: AdamW, conversion, addition and clearing.
 
+#include "core/cuda/kernels/adamw.cuh"
 #include "core/cuda/kernels/kernels.h"
 #include "core/cuda/launch.cuh"
 #include "core/cuda/pack.cuh"
@@ -24,7 +25,6 @@ __device__ __forceinline__ void store_state(T* to, const Floats<N>& values, cons
   }
 }
 
-// The _rn intrinsics are never fused, which keeps the bits equal to every other back end's.
 template <typename Gradient, typename Master, typename Moment, int N>
 __global__ void adamw_kernel(View<const Gradient> gradient, View<Master> master, View<Moment> first_moment,
                              View<Moment> second_moment, View<Bf16> working, ops::AdamWCoefficients c,
@@ -36,14 +36,7 @@ __global__ void adamw_kernel(View<const Gradient> gradient, View<Master> master,
   Floats<N> v = load<N>(second_moment.data + at);
   Floats<N> w = load<N>(master.data + at);
 #pragma unroll
-  for (int i = 0; i < N; ++i) {
-    const float g = __fmul_rn(unscaled[i], c.gradient_scale);
-    m[i] = __fadd_rn(m[i], __fmul_rn(__fsub_rn(g, m[i]), c.one_minus_beta1));
-    v[i] = __fadd_rn(__fmul_rn(v[i], c.beta2), __fmul_rn(__fmul_rn(g, g), c.one_minus_beta2));
-    if (at + i < decayed_elements) w[i] = __fmul_rn(w[i], c.decay);
-    const float denominator = __fadd_rn(__fmul_rn(__fsqrt_rn(v[i]), c.inverse_sqrt_correction2), c.epsilon);
-    w[i] = __fsub_rn(w[i], __fmul_rn(c.step_size, __fdiv_rn(m[i], denominator)));
-  }
+  for (int i = 0; i < N; ++i) adamw_step(c, unscaled[i], at + i < decayed_elements, w[i], m[i], v[i]);
   const uint32_t index = first_index + static_cast<uint32_t>(at);
   store_state(first_moment.data + at, m,
               [=](int i) { return rounding_bits(seeds.moments, index + i) & 0xffff; });
@@ -104,6 +97,7 @@ void convert_columns(const ops::Convert& op, int64_t first, int64_t count, cudaS
 
 // A slab may have any length, so its last few elements get a launch of their own.
 void run(const ops::AdamW& op, const LaunchContext& context) {
+  if (has_scales(op.m.dtype)) return run_with_8_bit_moments(op, context);
   STRATA_CHECK(op.m.dtype == op.v.dtype && (op.master.dtype == DType::f32 || op.working.empty()));
   for (int64_t first = 0; first < op.master.columns;) {
     const int64_t count = std::min(op.master.columns - first, rest_of_rounding_run(op.first_element + first));

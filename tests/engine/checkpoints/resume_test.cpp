@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <atomic>
+#include <cmath>
 #include <thread>
 
 #include "core/communicator.h"
@@ -36,6 +37,7 @@ INSTANTIATE_TEST_SUITE_P(
     testing::Values(
         "", "train: {precision: bf16, steps: auto, epochs: 2.3}, data.packing: true, train.global_batch: 7",
         "optimizer.state: bf16, train.precision: bf16", "optimizer.state: bf16, offload.optimizer: host",
+        "optimizer.state: int8, train.precision: bf16",
         "train: {precision: bf16, micro_batch: 3}, offload: {parameters: nvme, gradients: host, optimizer: "
         "nvme}",
         "model.from: tests/references/qwen3/model, offload: {parameters: host, optimizer: nvme}"));
@@ -50,6 +52,36 @@ TEST_F(Resuming, MovesBetweenTiersWithTheSameBits) {
   start("cut", "train.stop_after: 7");
   start("cut", "offload: {parameters: host, gradients: nvme, optimizer: nvme}");
   expect_same_run("cut", "straight");
+}
+
+TEST_F(Resuming, Keeps8BitStateInAnyTier) {
+  job = with(reference_job("qwen3_moe"), "train: {steps: 4, micro_batch: 2}, optimizer.state: int8");
+  start("straight");
+  start("cut", "train.stop_after: 1, offload: {optimizer: nvme, host_updates: 0.5}");
+  start("cut", "train.stop_after: 2, offload: {parameters: nvme, gradients: host, optimizer: nvme}");
+  start("cut", "train.stop_after: 3, offload: {optimizer: host, host_updates: 0, recompute: full}");
+  start("cut");
+  expect_same_run("cut", "straight");
+}
+
+// Forgetting the moments at a change would miss by a third of the way or more.
+TEST_F(Resuming, ChangesToAndFrom8BitState) {
+  const Weights first = untrained(job), exact = start("straight").weights;
+  start("cut", "train.stop_after: 2");
+  start("cut", "train.stop_after: 4, optimizer.state: int8");
+  start("cut", "train.stop_after: 6, optimizer.state: bf16");
+  start("cut", "train.stop_after: 8, optimizer.state: int8");
+  const Start last = start("cut", "optimizer.state: fp32");
+  EXPECT_TRUE(mentions(last.changes, {"optimizer.state: from int8 to fp32"}));
+  double missed = 0, travelled = 0;
+  for (const auto& [name, values] : exact) {
+    for (size_t i = 0; i < values.size(); ++i) {
+      missed += std::pow(last.weights.at(name)[i] - values[i], 2);
+      travelled += std::pow(first.at(name)[i] - values[i], 2);
+    }
+  }
+  EXPECT_LT(std::sqrt(missed / travelled), 0.1);
+  fmt::print("MISSED {}\n", std::sqrt(missed / travelled));
 }
 
 class ResumingFamily : public Resuming, public testing::WithParamInterface<std::string> {};

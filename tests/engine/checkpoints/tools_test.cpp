@@ -54,6 +54,28 @@ TEST_F(Tools, ExportAllStateToHdf5) {
   EXPECT_NEAR(std::sqrt(squares), trained.steps.at(0).grad_norm, 1e-5 * std::sqrt(squares));
 }
 
+// The first update is from unrounded moments, so only what is kept of those differs.
+TEST_F(Tools, Read8BitMomentsAsTheirValues) {
+  set("train.steps: 1");
+  start("wide");
+  start("narrow", "optimizer.state: int8");
+  const Inspection wide = inspect_checkpoint(at("wide")), narrow = inspect_checkpoint(at("narrow"));
+  EXPECT_EQ(wide.manifest.format, 2);
+  EXPECT_EQ(narrow.manifest.format, 3);
+  EXPECT_LT(narrow.manifest.files[0].bytes(), wide.manifest.files[0].bytes() * 3 / 4);
+  std::map<std::string, double> largest;
+  for (size_t i = 0; i < wide.statistics.size(); ++i) {
+    double& of_kind = largest[wide.manifest.tensors[i].kind];
+    of_kind = std::max({of_kind, -double{wide.statistics[i].least}, double{wide.statistics[i].greatest}});
+  }
+  const Comparison comparison = compare_checkpoints(at("wide"), at("narrow"));
+  EXPECT_GT(comparison.tensors.size(), 10);
+  for (const Comparison::Tensor& tensor : comparison.tensors) {
+    EXPECT_TRUE(tensor.kind != "weights" && tensor.name.find(".ln_") == std::string::npos) << tensor.name;
+    EXPECT_LE(tensor.greatest, 0.45 / 64 * 1.001 * largest.at(tensor.kind)) << tensor.name;
+  }
+}
+
 TEST_F(Tools, InspectGivesTheStatisticsOfTheExportedWeights) {
   const TemporaryFolder model;
   job = poisoned_job(model, {7, 8});

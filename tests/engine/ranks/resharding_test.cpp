@@ -50,7 +50,7 @@ std::string rows_with_idle_steps() {
 // Each layout loads what the one before it saved, saves it again after an idle step, and takes a real step,
 // which must be that of one process.
 void expect_to_pass_through(const std::string& model, const std::string& what, double tolerance,
-                            const std::vector<Stop>& stops) {
+                            const std::vector<Stop>& stops, bool rounds_moments = false) {
   const TemporaryFolder own;
   own.write("rows.jsonl", rows_with_idle_steps());
   const fs::path folder = shared_path(own);
@@ -72,8 +72,10 @@ void expect_to_pass_through(const std::string& model, const std::string& what, d
     const auto saved = [&](int64_t step) {
       return folder / "run/checkpoints" / checkpoint::name_of_step(step);
     };
-    for (const Comparison::Tensor& tensor : compare_checkpoints(saved(last - 2), saved(last - 1)).tensors)
-      ADD_FAILURE() << tensor.kind << " of " << tensor.name << " has changed";
+    for (const Comparison::Tensor& tensor : compare_checkpoints(saved(last - 2), saved(last - 1)).tensors) {
+      EXPECT_TRUE(rounds_moments && tensor.kind != checkpoint::kWeights)
+          << tensor.kind << " of " << tensor.name << " has changed";
+    }
     const StepMetrics &got = outcome.steps.at(1), &wanted = expected.steps.at(last - 1);
     EXPECT_NEAR(got.loss, wanted.loss, tolerance * wanted.loss);
     EXPECT_NEAR(got.grad_norm, wanted.grad_norm, 10 * tolerance * wanted.grad_norm);
@@ -141,6 +143,19 @@ TEST(Resharding, CoreStateInBf16) {
                          {{2, "parallel: {tensor: 2}, checkpoint.memory_every: 1"},
                           {3, "parallel: {zero: 1}, offload.optimizer: host"},
                           {2, "parallel: {pipeline: 2}"}});
+}
+
+// Tensor parallelism forms other blocks, and the other layouts only deal the same ones out.
+TEST(Resharding, StateIn8Bits) {
+  expect_to_pass_through("deep_gpt2", "optimizer.state: int8", 1e-4,
+                         {{3, "parallel: {zero: 3}, checkpoint.memory_every: 1"},
+                          {4, "parallel: {pipeline: 2, zero: 1}, offload.optimizer: nvme"},
+                          {2, "parallel: {schedule: round-robin}"},
+                          {3, "parallel: {zero: 0}"}});
+  expect_to_pass_through(
+      "deep_moe", "optimizer.state: int8", 1e-3,
+      {{2, "parallel: {tensor: 2}"}, {4, "parallel: {expert: 2, zero: 1}"}, {2, "parallel: {tensor: 2}"}},
+      /*rounds_moments=*/true);
 }
 
 TEST(Resharding, NoneAtAllKeepsEveryBit) {
