@@ -58,6 +58,9 @@ struct WorkOf {
   Work operator()(const ops::Linear& op) const { return product(op.x, op.y.columns); }
   Work operator()(const ops::LinearBackwardInput& op) const { return product(op.dx, op.dy.columns); }
   Work operator()(const ops::LinearBackwardWeights& op) const { return product(op.x, op.dy.columns); }
+  Work operator()(const ops::Fp8Product& op) const { return product(op.a, op.y.columns); }
+  Work operator()(const ops::Fp8Cast& op) const { return traffic({op.x, op.y, op.transposed}); }
+  Work operator()(const ops::RowMaxima& op) const { return traffic({op.x}); }
   Work operator()(const ops::LoraShrink& op) const { return product(op.x.rows, op.matrices); }
   Work operator()(const ops::LoraExpand& op) const { return product(op.y.rows, op.matrices); }
   Work operator()(const ops::Attention& op) const { return attention(op.documents, op.q.columns, 2); }

@@ -55,9 +55,9 @@ class Stream {
   virtual void launch(const Op& op) = 0;
 
   // Launches two ops, of which the second reads the first's result: a product and its activation, a head's
-  // norm and RoPE, or LoRA's two products, in either direction; or a GroupedLinear and what reads it. A back
-  // end may do both in one kernel.
-  // Backward it then leaves that result unwritten, unless it is LoRA's.
+  // norm and RoPE, or LoRA's two products, in either direction; a GroupedLinear and what reads it; or a
+  // kernel and the RowMaxima of its result. A back end may do both in one kernel.
+  // Backward it then leaves that result unwritten, unless it is LoRA's or RowMaxima reads it.
   virtual void launch_pair(const Op& first, const Op& second) {
     launch(first);
     launch(second);
@@ -101,6 +101,7 @@ struct DeviceInfo {
   bool shares_host_memory = false;
   bool has_bf16 = false;    // instructions for it. bf16 works without them too, but no faster than fp32
   std::string pci_address;  // of a GPU, such as 0000:3b:00.0
+  bool has_fp8 = true;      // it takes ops::Fp8Product. A CPU does, no faster than bf16
 };
 
 enum class Timing : uint8_t { untimed, timed };

@@ -52,7 +52,8 @@ void encode_halves(const float* values, int64_t count, char* stored) {
 }  // namespace
 
 std::string_view name_of(DType dtype) {
-  constexpr std::string_view names[] = {"fp32", "bf16", "fp16", "int32", "fp64", "int8", "int8"};
+  constexpr std::string_view names[] = {"fp32", "bf16", "fp16", "int32", "fp64",
+                                        "int8", "int8", "e4m3", "e5m2"};
   return names[static_cast<int>(dtype)];
 }
 

@@ -10,8 +10,13 @@ constexpr int64_t kMiB = int64_t{1} << 20;
 constexpr int64_t kGiB = int64_t{1} << 30;
 
 // Kernels compute on f32 and bf16. f16 appears only in files, i32 in token ids and f64 in sums.
-// An optimizer's moments may be in the blocks of core/dynamic8.h.
-enum class DType : uint8_t { f32, bf16, f16, i32, f64, dynamic8, unsigned_dynamic8 };
+// An optimizer's moments may be in the blocks of core/dynamic8.h. e4m3 and e5m2 are the two kinds of FP8: see
+// core/fp8_ops.h.
+enum class DType : uint8_t { f32, bf16, f16, i32, f64, dynamic8, unsigned_dynamic8, e4m3, e5m2 };
+
+constexpr bool is_fp8(DType dtype) {
+  return dtype == DType::e4m3 || dtype == DType::e5m2;
+}
 
 constexpr int64_t kDynamic8Elements = 256;
 
@@ -22,7 +27,7 @@ constexpr bool has_scales(DType dtype) {
 
 // Of one element, without its block's scale.
 constexpr int64_t size_of(DType dtype) {
-  if (has_scales(dtype)) return 1;
+  if (has_scales(dtype) || is_fp8(dtype)) return 1;
   return dtype == DType::f64 ? 8 : dtype == DType::bf16 || dtype == DType::f16 ? 2 : 4;
 }
 

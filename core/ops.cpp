@@ -44,7 +44,11 @@ std::string_view name_of(const Op& op) {
                                         "expert_activation_backward",
                                         "combine_routes",
                                         "scale_rows",
-                                        "repeat_heads"};
+                                        "repeat_heads",
+                                        "row_maxima",
+                                        "fp8_cast",
+                                        "fp8_product",
+                                        "sum_columns"};
   static_assert(std::size(names) == std::variant_size_v<Op>);
   return names[op.index()];
 }

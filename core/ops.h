@@ -16,6 +16,7 @@
 #include <variant>
 
 #include "core/expert_ops.h"
+#include "core/fp8_ops.h"
 #include "core/quantized.h"
 #include "core/range.h"
 #include "core/tensor.h"
@@ -441,7 +442,8 @@ using Op =
                  ops::Convolution, ops::ConvolutionBackward, ops::GatedDelta, ops::GatedDeltaBackward,
                  ops::Route, ops::RouteBackward, ops::Balance, ops::SortRoutes, ops::GroupedLinear,
                  ops::GroupedLinearBackwardWeights, ops::ExpertActivation, ops::ExpertActivationBackward,
-                 ops::CombineRoutes, ops::ScaleRows, ops::RepeatHeads>;
+                 ops::CombineRoutes, ops::ScaleRows, ops::RepeatHeads, ops::RowMaxima, ops::Fp8Cast,
+                 ops::Fp8Product, ops::SumColumns>;
 
 std::string_view name_of(const Op& op);
 

@@ -38,6 +38,8 @@ struct Work {
   // are the collectives of the backward_input that it runs beside.
   int beside = -1;
 
+  bool is_fp8 = false;  // of a product
+
   bool is_collective() const { return kind >= Kind::all_gather; }
 };
 

@@ -46,6 +46,13 @@ struct RunPoint {
 template <typename T>
 using Auto = std::optional<T>;
 
+// train.precision: fp8, in which all but the blocks' products are as in bf16.
+constexpr DType kFp8Precision = DType::e4m3;
+
+constexpr DType working_dtype_of(DType precision) {
+  return precision == kFp8Precision ? DType::bf16 : precision;
+}
+
 // What the user asks for. Members are named after the keys of the job file, and paths are ready to open.
 struct Job {
   std::filesystem::path output;
@@ -109,7 +116,7 @@ struct Job {
     std::optional<int64_t> tokens;
     Auto<int64_t> global_batch;
     Auto<int64_t> micro_batch;
-    Auto<DType> precision;
+    Auto<DType> precision;          // f32, bf16 or kFp8Precision
     Auto<double> router_loss;       // auto: the model's own
     Auto<double> router_bias_rate;  // auto: 0.001 from random weights, else 0
     RunPoint eval_every;            // 0: only before the first step and after the last

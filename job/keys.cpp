@@ -97,8 +97,11 @@ std::vector<JobKey> computation_keys() {
        "Sequences in a step; auto is 32, or with model.from so few that an epoch has 48 steps."},
       {"train.micro_batch", automatic(FIELD(train.micro_batch), whole(1, kMostSequences)),
        "The most sequences computed at once.", kHowNotWhat},
-      {"train.precision", automatic(FIELD(train.precision), float_type()),
-       "bf16 keeps fp32 master weights; auto is bf16 where the hardware has it."},
+      {"train.precision",
+       automatic(FIELD(train.precision),
+                 choice<DType>({{"fp32", DType::f32}, {"bf16", DType::bf16}, {"fp8", kFp8Precision}})),
+       "bf16 keeps fp32 master weights, and fp8 is bf16 with the blocks' products in FP8; auto is bf16 where "
+       "the hardware has it."},
       {"train.router_loss", automatic(FIELD(train.router_loss), non_negative()),
        "The weight of the experts' balancing loss; auto is the config's router_aux_loss_coef."},
       {"train.router_bias_rate", automatic(FIELD(train.router_bias_rate), non_negative()),

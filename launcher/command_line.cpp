@@ -92,13 +92,19 @@ void add_generate_options(CLI::App& command, engine::GenerateRequest& request) {
       Job job{.device = request.device, .threads = request.threads};
       job.train.precision = request.precision;
       key->assign(job::Setting::bare(text), {}, job);
+      if (job.train.precision == job::kFp8Precision)
+        throw InputError(
+            "--precision is 'fp8', which is only for training steps. Use bf16, as evaluations do.");
       request.device = job.device;
       request.threads = job.threads;
       request.precision = job.train.precision;
     };
     command
-        .add_option_function<std::string>(fmt::format("--{}", key->leaf()), read,
-                                          fmt::format("As the job key: {}", key->type.accepts))
+        .add_option_function<std::string>(
+            fmt::format("--{}", key->leaf()), read,
+            fmt::format("As the job key: {}", key->leaf() == "precision"
+                                                  ? job::key_types::float_type().accepts
+                                                  : key->type.accepts))
         ->default_str("auto");
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -45,6 +46,18 @@ struct Activation {
   TokenWidth before;  // what precedes it in the region
 };
 
+// What only a job with products in FP8 needs. It follows a region's other activations.
+struct Fp8Bytes {
+  int64_t per_token = 0, fixed = 0;
+
+  int64_t of(int64_t tokens) const { return round_up(tokens * per_token + fixed, 256); }
+};
+
+struct Fp8Activation {
+  Region region = Region::workspace;
+  Fp8Bytes before;
+};
+
 // The activations of one unit. Sizes and addresses both follow from these declarations.
 class ActivationLayout {
  public:
@@ -61,11 +74,38 @@ class ActivationLayout {
     return widths_[static_cast<int>(region)].bytes(tokens, tokens, share_, dtype);
   }
 
+  Fp8Activation declare_fp8(Region region, Fp8Bytes bytes) {
+    Fp8Bytes& all = fp8_[static_cast<int>(region)];
+    const Fp8Activation activation = {region, all};
+    all = {all.per_token + bytes.per_token, all.fixed + bytes.fixed + kFp8Gap};
+    return activation;
+  }
+
+  // All layers share the end of the workspace, for the factors of one product at a time.
+  void reserve_fp8_factors(Fp8Bytes bytes) {
+    fp8_factors_ = {std::max(fp8_factors_.per_token, bytes.per_token),
+                    std::max(fp8_factors_.fixed, bytes.fixed)};
+  }
+  Fp8Activation fp8_factors() const { return {Region::workspace, fp8_[static_cast<int>(Region::workspace)]}; }
+
+  int64_t offset_of(const Fp8Activation& activation, int64_t tokens, DType dtype) const {
+    return round_up(bytes(activation.region, tokens, dtype), 256) + activation.before.of(tokens);
+  }
+
+  int64_t bytes_with_fp8(Region region, int64_t tokens, DType dtype) const {
+    return offset_of({region, fp8_[static_cast<int>(region)]}, tokens, dtype) +
+           (region == Region::workspace ? fp8_factors_.of(tokens) : 0);
+  }
+
   const TensorShare& share() const { return share_; }
 
  private:
+  static constexpr int64_t kFp8Gap = 256;  // leaves room to align the next
+
   TensorShare share_;
   std::array<TokenWidth, kRegionCount> widths_;
+  std::array<Fp8Bytes, kRegionCount> fp8_;
+  Fp8Bytes fp8_factors_;
 };
 
 }  // namespace strata::models

@@ -76,6 +76,17 @@ struct Weigher {
   Work operator()(const ops::LinearBackwardWeights& op) const {
     return product(op.dy, op.dweight, bytes_of(op.dy, op.x, op.dweight, op.dweight));
   }
+  Work operator()(const ops::Fp8Product& op) const {
+    Work work = product(op.a, op.b, bytes_of(op.a, op.b, op.addend, op.y));
+    work.is_fp8 = true;
+    return work;
+  }
+  Work operator()(const ops::Fp8Cast& op) const {
+    return op.y.empty() && op.transposed.empty() ? pass_over(op.maxima)
+                                                 : pass_over(op.x, op.y, op.transposed);
+  }
+  Work operator()(const ops::RowMaxima& op) const { return pass_over(op.x); }
+  Work operator()(const ops::SumColumns& op) const { return pass_over(op.x); }
   Work operator()(const ops::LoraShrink& op) const { return lora_product(op.matrices, op.x, op.narrow); }
   Work operator()(const ops::LoraExpand& op) const { return lora_product(op.matrices, op.y, op.narrow); }
   Work operator()(const ops::Attention& op) const {
@@ -182,10 +193,12 @@ struct NotingStream : Stream {
     if (on_kernel) on_kernel(op);
     if (on_side_kernel && beside >= 0) on_side_kernel(op);
   }
-  // A product's activation can run in its shadow.
+  // A product's activation can run in its shadow, and maxima cost the kernel that writes their matrix
+  // nothing.
   void launch_pair(const Op& first, const Op& second) override {
     launch(first);
     launch(second);
+    if (std::holds_alternative<ops::RowMaxima>(second)) return noted.pop_back();
     Work& before = *(noted.end() - 2);
     if (before.kind != Work::Kind::product || noted.back().kind != Work::Kind::pass ||
         std::holds_alternative<ops::CombineRoutes>(second))

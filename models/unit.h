@@ -26,8 +26,9 @@ struct BatchShape {
   int64_t tokens = 0;
   int64_t token_multiple = kTokenMultiple;  // so that it holds in every tensor-parallel group of the job
   int64_t sequence_length = 0;
-  int64_t logit_tokens = 0;  // the head holds the logits of this many tokens at a time
-  DType dtype = DType::f32;  // the working dtype
+  int64_t logit_tokens = 0;   // the head holds the logits of this many tokens at a time
+  DType dtype = DType::f32;   // the working dtype
+  bool fp8_products = false;  // in the blocks' linear layers, beside a working dtype of bf16
 };
 
 // One micro-batch on the device: a flat run of T tokens, cut into documents. The head scores S rows: either
@@ -102,6 +103,9 @@ struct UnitContext {
   ConstTensor expert_places;             // Model::expert_places, i32
   Tensor loads;                          // [ModelCost::load_count] f64, in a training step's forward pass
   float imbalance_weight = 0;            // in the loss, of each token's imbalance at each router
+
+  // For products in FP8: the latest matrix of this call whose maxima were found as it was written.
+  ops::RowMaxima known_maxima;
 
   // For the head.
   Tensor loss;  // [1] f64: the sum over the target tokens in this rank's part of the vocabulary

@@ -63,8 +63,9 @@ double kernel_seconds(const Work& work, const Card& card, DType dtype, const Sof
   const bool is_attention = work.kind == Work::Kind::attention || work.kind == Work::Kind::attention_backward;
   if (is_attention && !software.fused_attention) return unfused_attention_seconds(work, card, dtype);
   const Card::Arithmetic& rates = arithmetic_of(card, dtype);
-  return card.launch_seconds + overlapped(work.flops / (is_attention ? rates.attention : rates.products),
-                                          work.bytes / card.memory_rate);
+  const double products = work.is_fp8 && !card.is_cpu() ? card.fp8 : rates.products;
+  return card.launch_seconds +
+         overlapped(work.flops / (is_attention ? rates.attention : products), work.bytes / card.memory_rate);
 }
 
 double arithmetic_seconds(const Work& work, double seconds, const Card& card) {

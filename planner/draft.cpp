@@ -189,8 +189,9 @@ models::BatchShape Problem::shape_for(int64_t micro_batch, int64_t token_multipl
     most = std::clamp<int64_t>(bytes / 32 / (model.vocabulary_size * size_of(dtype)), 1, most);
   }
   const int64_t tokens = round_up(micro_batch * sequence_length, token_multiple);
-  return {tokens, token_multiple, sequence_length,
-          round_up(divide_up(tokens, divide_up(tokens, most)), models::kTokenMultiple), dtype};
+  return {tokens,          token_multiple,
+          sequence_length, round_up(divide_up(tokens, divide_up(tokens, most)), models::kTokenMultiple),
+          dtype,           fp8_products};
 }
 
 std::vector<Communicators> Problem::communicators(const Choice& choice) const {

@@ -8,7 +8,7 @@ namespace {
 
 bool does_the_same(const UnitWork& a, const UnitWork& b) {
   const auto figures = [](const Work& work) {
-    return std::tie(work.kind, work.flops, work.bytes, work.score_bytes, work.axis, work.beside);
+    return std::tie(work.kind, work.flops, work.bytes, work.score_bytes, work.axis, work.beside, work.is_fp8);
   };
   for (const auto calls : {&UnitWork::forward, &UnitWork::recompute, &UnitWork::restore_cheap,
                            &UnitWork::backward_input, &UnitWork::backward_weights}) {

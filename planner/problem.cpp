@@ -24,7 +24,19 @@ std::vector<Worker> usable_workers(const Cluster& cluster) {
 
 DType dtype_for(const Job& job, const std::vector<Worker>& workers) {
   const auto has_bf16 = [](const Worker& worker) { return worker.card->bf16.products > 0; };
-  return job.train.precision.value_or(std::ranges::all_of(workers, has_bf16) ? DType::bf16 : DType::f32);
+  return job::working_dtype_of(
+      job.train.precision.value_or(std::ranges::all_of(workers, has_bf16) ? DType::bf16 : DType::f32));
+}
+
+void require_fp8(const Job& job, const std::vector<Worker>& workers, bool is_started) {
+  for (const Worker& worker : workers) {
+    if (worker.card->is_cpu() || worker.card->fp8 > 0) continue;
+    throw InputError(
+        "{} is fp8, but {} has no FP8, which needs compute capability 8.9 (RTX 40 series, L4, H100). Use "
+        "bf16{}.",
+        job.locate("train.precision"), worker.card->name,
+        is_started ? "" : ", or if the card has it, give its fp8 rate in the cluster file");
+  }
 }
 
 double trained_part_of(const ModelCost& model, DType dtype, bool of_experts) {
@@ -93,11 +105,13 @@ Problem::Problem(const Request& request, const Cluster& cluster)
       layers(static_cast<int>(model.layers)),
       most_tensor_ranks(static_cast<int>(model.most_tensor_ranks())),
       fewest_experts(fewest_experts_of(model)),
-      dtype(dtype_for(job, workers)) {
+      dtype(dtype_for(job, workers)),
+      fp8_products(purpose == Purpose::train && job.train.precision == job::kFp8Precision) {
   if (!is_started && job.device && (job.device == job::DeviceChoice::cpu) != on_cpus) {
     throw InputError("{} is {}, but the cluster has {}. Use auto, or another cluster.", job.locate("device"),
                      on_cpus ? "a GPU" : "cpu", on_cpus ? "CPU ranks" : "GPUs");
   }
+  if (fp8_products) require_fp8(job, workers, is_started);
   given = read_given();
   quantizing_bytes = model.quantizing_bytes();
   trained_part = trained_part_of(whole_cost(), dtype, /*of_experts=*/false);
@@ -196,7 +210,7 @@ std::vector<Worker> Problem::workers_of(const Choice& choice) const {
 
 Job Problem::job_for(const Choice& choice) const {
   Job result = job;
-  result.train.precision = dtype;
+  result.train.precision = fp8_products ? job::kFp8Precision : dtype;
   if (on_cpus) result.device = job::DeviceChoice::cpu;
   Job::Parallel& keys = result.parallel;
   const Settings& settings = choice.settings;

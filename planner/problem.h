@@ -127,6 +127,7 @@ class Problem {
   const int layers, most_tensor_ranks;
   const int fewest_experts;  // of a layer that has any, or 0
   const DType dtype;
+  const bool fp8_products;  // in training steps; evaluations are in `dtype`
 
   Given given;
   double trained_part = 1;  // of the parameters, apart from the experts

@@ -478,6 +478,7 @@ std::vector<Case> kernel_cases(Depth depth) {
   if (depth == Depth::large) {
     Table table({DType::bf16});
     add_large(table);
+    table.append(fp8_cases(depth));
     table.append(recurrent_cases(depth));
     table.append(for_experts(expert_cases(depth)));
     table.append(quantized_cases(depth));
@@ -491,6 +492,7 @@ std::vector<Case> kernel_cases(Depth depth) {
       add(table);
     }
   }
+  table.append(fp8_cases(depth));
   table.append(recurrent_cases(depth));
   table.append(for_experts(expert_cases(depth)));
   table.append(quantized_cases(depth));

@@ -27,6 +27,7 @@ struct Case {
   std::function<void(Device&)> check;  // throws an Error that says what is wrong
   bool is_for_experts = false;         // no other model uses its kernel
   bool is_for_quantized = false;       // nor one without quantized weights
+  bool is_for_fp8 = false;             // no other precision does
 };
 
 std::vector<Case> kernel_cases(Depth depth);
@@ -38,6 +39,9 @@ std::vector<Case> attention_cases(ops::AttentionShape shape, DType dtype);
 // Enough tiles that blocks of a real GPU's fused and grouped products take several. For the first, the
 // emulator would take minutes.
 std::vector<Case> many_tile_cases();
+
+// Those of core/fp8_ops.h, which kernel_cases includes. A device without FP8 has no products to check.
+std::vector<Case> fp8_cases(Depth depth);
 
 // What core/device.h promises of arenas, copies, streams and events.
 std::vector<Case> stream_cases();

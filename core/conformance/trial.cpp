@@ -30,13 +30,26 @@ void store(T value, std::byte* at) {
   std::memcpy(at, &value, sizeof value);
 }
 
+// Searches the codes, which rise with their magnitudes. A tie goes to the even one.
+uint8_t nearest_fp8(double value, DType dtype) {
+  if (std::isnan(value)) return 0x7f;
+  const double magnitude = std::min<double>(std::abs(value), largest_fp8(dtype));
+  int below = 0;
+  for (int step = 64; step > 0; step /= 2) below += decode_fp8(below + step, dtype) <= magnitude ? step : 0;
+  const double middle = (double{decode_fp8(below, dtype)} + decode_fp8(below + 1, dtype)) / 2;
+  return below + (magnitude > middle || (magnitude == middle && below % 2 == 1) ? 1 : 0) +
+         (value < 0 ? 0x80 : 0);
+}
+
 double read_element(const std::byte* at, DType dtype) {
+  if (is_fp8(dtype)) return decode_fp8(load<uint8_t>(at), dtype);
   if (dtype == DType::bf16) return bf16_to_float(load<uint16_t>(at));
   if (dtype == DType::i32) return load<int32_t>(at);
   return dtype == DType::f64 ? load<double>(at) : load<float>(at);
 }
 
 void write_element(double value, DType dtype, std::byte* at) {
+  if (is_fp8(dtype)) return store(nearest_fp8(value, dtype), at);
   if (dtype == DType::bf16) return store(float_to_bf16(static_cast<float>(value)), at);
   if (dtype == DType::i32) return store(static_cast<int32_t>(value), at);
   return dtype == DType::f64 ? store(value, at) : store(static_cast<float>(value), at);

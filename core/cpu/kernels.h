@@ -45,6 +45,13 @@ int64_t scratch_bytes(const ops::LinearBackwardWeights& op, int threads);
 int64_t scratch_bytes(const ops::LoraShrink& op, int threads);
 int64_t scratch_bytes(const ops::LoraExpand& op, int threads);
 
+// fp8.cpp
+void run(const ops::RowMaxima& op, const Workers& workers);
+void run(const ops::Fp8Cast& op, const Workers& workers);
+void run(const ops::Fp8Product& op, const Workers& workers);
+void run(const ops::SumColumns& op, const Workers& workers);
+int64_t scratch_bytes(const ops::Fp8Product& op, int threads);
+
 // router.cpp
 void run(const ops::Route& op, const Workers& workers);
 void run(const ops::RouteBackward& op, const Workers& workers);

@@ -125,11 +125,16 @@ Problem problem_of(const Product& product, const ConstTensor& c, uint64_t worksp
   return problem;
 }
 
+cudaDataType blas_type_of(DType dtype) {
+  if (is_fp8(dtype)) return dtype == DType::e4m3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
+  STRATA_CHECK(dtype == DType::f32 || dtype == DType::bf16);
+  return dtype == DType::f32 ? CUDA_R_32F : CUDA_R_16BF;
+}
+
 Layout layout_of(const Operand& operand, int64_t batches) {
-  STRATA_CHECK(operand.dtype == DType::f32 || operand.dtype == DType::bf16);
   cublasLtMatrixLayout_t handle = nullptr;
-  check_blas(cublasLtMatrixLayoutCreate(&handle, operand.dtype == DType::f32 ? CUDA_R_32F : CUDA_R_16BF,
-                                        operand.columns, operand.rows, operand.stride),
+  check_blas(cublasLtMatrixLayoutCreate(&handle, blas_type_of(operand.dtype), operand.columns, operand.rows,
+                                        operand.stride),
              "cublasLtMatrixLayoutCreate");
   Layout layout(handle);
   if (batches > 1) {
@@ -139,7 +144,7 @@ Layout layout_of(const Operand& operand, int64_t batches) {
   return layout;
 }
 
-// CUBLAS_COMPUTE_32F rules out TF32.
+// CUBLAS_COMPUTE_32F rules out TF32. FP8's fast accumulation, which never moves its sums to fp32, stays off.
 Operation operation_of(const Problem& problem) {
   cublasLtMatmulDesc_t handle = nullptr;
   check_blas(cublasLtMatmulDescCreate(&handle, CUBLAS_COMPUTE_32F, CUDA_R_32F), "cublasLtMatmulDescCreate");
@@ -173,13 +178,21 @@ struct Plan {
   cublasLtMatmulAlgo_t algorithm;
 };
 
-Plan make_plan(const Library& library, const Problem& problem, const void* bias) {
+void bind_pointers(const Operation& operation, const Product& product) {
+  if (!product.bias.empty())
+    set<const void*>(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
+  if (!is_fp8(product.a.dtype)) return;
+  set<const void*>(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, product.b_inverse_scale.data);
+  set<const void*>(operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, product.a_inverse_scale.data);
+}
+
+Plan make_plan(const Library& library, const Problem& problem, const Product& product) {
   Plan plan{.operation = operation_of(problem),
             .a = layout_of(problem.a, problem.batches),
             .b = layout_of(problem.b, problem.batches),
             .c = layout_of(problem.c, problem.batches),
             .d = layout_of(problem.d, problem.batches)};
-  if (problem.has_bias()) set(plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+  bind_pointers(plan.operation, product);
 
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
@@ -219,12 +232,11 @@ void Blas::multiply(const Product& product, std::span<std::byte> workspace) {
   auto entry = state_->plans.find(problem);
   if (entry == state_->plans.end()) {
     if (state_->plans.size() == kMaxPlans) state_->plans.clear();
-    entry = state_->plans.emplace(problem, make_plan(state_->library, problem, product.bias.data)).first;
+    entry = state_->plans.emplace(problem, make_plan(state_->library, problem, product)).first;
   }
   const Plan& plan = entry->second;
 
-  if (problem.has_bias())
-    set<const void*>(plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
+  bind_pointers(plan.operation, product);
   const float c_scale = product.c.empty() ? 0 : 1;
   const void* one = state_->one->bytes().data();
   const void *alpha = problem.hides_scales ? one : &product.scale,

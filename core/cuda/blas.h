@@ -32,6 +32,9 @@ struct Product {
   Tensor d;          // [m, n]
   float scale = 1;
   Batch batch;
+
+  // Of a and b in FP8, which may be of different kinds. Then only b is transposed, and all is aligned.
+  ConstTensor a_inverse_scale, b_inverse_scale;
 };
 
 // Matrix products on cuBLASLt, for one stream. The algorithm follows from shapes, alignment and the size of

@@ -37,7 +37,8 @@ class CudaDevice final : public Device {
              .free_bytes = static_cast<int64_t>(free_bytes),
              .shares_host_memory = false,
              .has_bf16 = true,
-             .pci_address = pci_address_of(gpu)};
+             .pci_address = pci_address_of(gpu),
+             .has_fp8 = gpu.architecture >= 89};
   }
 
   const DeviceInfo& info() const override { return info_; }
@@ -142,6 +143,7 @@ void preload_kernels(const Gpu& gpu) {
   preload_dequantize();
   preload_elementwise();
   preload_embedding();
+  preload_fp8();
   preload_gated_delta();
   preload_lora();
   preload_norm();

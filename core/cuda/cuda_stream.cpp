@@ -95,6 +95,9 @@ void CudaStream::launch_pair(const Op& first, const Op& second) {
   if (launch_norm_with_rope(first, second, context) || launch_lora_pair(first, second, context) ||
       launch_expert_pair(first, second, context) || hopper::launch_gated_product(first, {}, second, context))
     return;
+  if (launch_norm_with_maxima(first, second, context) ||
+      launch_activation_with_maxima(first, second, context))
+    return;
   Stream::launch_pair(first, second);
 }
 

@@ -60,7 +60,7 @@ std::vector<const checkpoint::StoredFile*> attachments_in(const Manifest& manife
 }
 
 DType lossless_dtype(DType source, DType precision, bool has_adapters) {
-  return precision == DType::bf16 && !has_adapters ? source : DType::f32;
+  return precision != DType::f32 && !has_adapters ? source : DType::f32;
 }
 
 // The key has no word for fp16, and stays `auto`.
@@ -70,7 +70,8 @@ DType export_dtype_of(const Manifest& manifest) {
   const DType dtype = setting->value == "bf16" ? DType::bf16 : DType::f16;
   if (!setting->was_auto) return dtype;
   // Version 0.1 settled `auto` as the source's dtype.
-  return lossless_dtype(dtype, manifest.value_of("train.precision") == "bf16" ? DType::bf16 : DType::f32,
+  const auto precision = manifest.value_of("train.precision");
+  return lossless_dtype(dtype, precision == "bf16" || precision == "fp8" ? DType::bf16 : DType::f32,
                         std::ranges::any_of(manifest.tensors, [](const SavedTensor& each) {
                           return each.name.ends_with(models::kLoraA);
                         }));

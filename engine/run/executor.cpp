@@ -242,6 +242,8 @@ models::UnitContext Executor::bind_unit(const Operands& operands, const Argument
                                  .share = model_.share,
                                  .tensor_group = &process_groups_[ProcessGroup::tensor],
                                  .side = side_ ? &*side_ : nullptr};
+  // An evaluation scores the model as it is exported, so FP8 is for training steps only.
+  if (operands.program().kind == ProgramKind::evaluate) context.shape.fp8_products = false;
   context.batch = layout_.view(counts_[action.micro_batch], operands.get(Role::batch).data,
                                operands.get(Role::host_batch).data);
   context.batch.most_tokens = most_tokens_;

@@ -10,6 +10,7 @@ class Operands {
   Operands(const Memory& memory, const Program& program, const Action& action)
       : memory_(memory), program_(program), action_(action) {}
 
+  const Program& program() const { return program_; }
   const Action& action() const { return action_; }
   const Buffer& buffer_of(const Binding& binding) const { return program_.buffers[binding.buffer]; }
 

@@ -26,7 +26,8 @@ std::unique_ptr<Device> find_gpu(const Job& job, const CudaOptions& options, Rep
   }
 }
 
-std::vector<conformance::Failure> failures_of(Device& device, const Model& model, DType dtype) {
+std::vector<conformance::Failure> failures_of(Device& device, const Model& model, DType dtype,
+                                              bool fp8_products) {
   std::vector<conformance::Case> cases = conformance::kernel_cases(conformance::Depth::quick);
   const auto add = [&](const std::vector<conformance::Case>& more) {
     cases.insert(cases.end(), more.begin(), more.end());
@@ -35,6 +36,7 @@ std::vector<conformance::Failure> failures_of(Device& device, const Model& model
     add(conformance::attention_cases(shape, dtype));
   if (device.info().kind == "cuda") add(conformance::many_tile_cases());
   if (model.routers.empty()) std::erase_if(cases, std::mem_fn(&conformance::Case::is_for_experts));
+  if (!fp8_products) std::erase_if(cases, std::mem_fn(&conformance::Case::is_for_fp8));
   return conformance::run_cases(device, cases);
 }
 
@@ -93,18 +95,19 @@ RankDevice::RankDevice(const Job& job, Purpose purpose, const Environment& envir
                     environment.cache_folder, ranks);
 }
 
-void RankDevice::self_test(const Model& model, DType dtype) {
+void RankDevice::self_test(const Model& model, DType dtype, bool fp8_products) {
   ranks_.together([&] {
     if (!own_device_ || device_->info().shares_host_memory) return;
     std::map<conformance::Remedy, conformance::Failure> mended;
-    for (auto failures = failures_of(*device_, model, dtype); !failures.empty();
-         failures = failures_of(*device_, model, dtype)) {
+    for (auto failures = failures_of(*device_, model, dtype, fp8_products); !failures.empty();
+         failures = failures_of(*device_, model, dtype, fp8_products)) {
       const conformance::Failure& failure = failures.front();
       if (!apply(failure.remedy, options_)) {
         throw Error(
             "{} failed the self-test, so its results cannot be trusted. {}: {}\n`strata doctor` checks it in "
-            "full.",
-            device_->info().description, failure.name, failure.message);
+            "full.{}",
+            device_->info().description, failure.name, failure.message,
+            failure.name.starts_with("fp8") ? " train.precision: bf16 does without this kernel." : "");
       }
       mended[failure.remedy] = failure;
       own_device_.reset();

@@ -8,6 +8,7 @@
 
 #include "checkpoint/levels.h"
 #include "core/text.h"
+#include "models/dry_run.h"
 #include "planner/keys/make_layout.h"
 #include "planner/memory/limits.h"
 
@@ -67,9 +68,9 @@ std::string describe(const Counts& counts) {
 
 std::string describe_batches(const planner::CompiledPlan& plan) {
   const bool has_waves = plan.plan.layout.has_waves() && plan.plan.layout.rank_count() == 1;
-  return fmt::format("{}, {} x {} of {} tokens a step{}, recompute {}", name_of(plan.shape.dtype),
-                     plan.plan.micro_batches, count_of(plan.micro_batch, "sequence"),
-                     plan.shape.sequence_length,
+  return fmt::format("{}, {} x {} of {} tokens a step{}, recompute {}",
+                     plan.shape.fp8_products ? "fp8" : name_of(plan.shape.dtype), plan.plan.micro_batches,
+                     count_of(plan.micro_batch, "sequence"), plan.shape.sequence_length,
                      has_waves ? fmt::format(" in waves of {}", plan.plan.layout.wave) : "",
                      describe_recomputation(plan.plan));
 }
@@ -161,6 +162,23 @@ std::string describe_attention(Device& device, const Model& model, DType dtype) 
   return text;
 }
 
+// Counts what the blocks launch, so that it tells of layers whose sizes FP8 cannot take.
+std::string describe_fp8(const Model& model, const models::BatchShape& shape) {
+  const std::vector<UnitWork> units = dry_run(model, shape, 1, /*trains=*/true);
+  double all = 0, in_fp8 = 0;
+  for (const UnitWork& block : std::span(units).subspan(1, units.size() - 2)) {
+    for (const Work& work : block.forward) {
+      if (work.kind == Work::Kind::product) all += work.flops;
+      if (work.is_fp8) in_fp8 += work.flops;
+    }
+  }
+  return fmt::format(
+      "{:.0f}% of the blocks' products; {}{}the head, evaluations and any layer whose sizes are not "
+      "multiples of {} stay in bf16",
+      100 * in_fp8 / all, model.routers.empty() ? "" : "routed experts, routers, ",
+      model.tuning.lora ? "adapters, " : "", kFp8Multiple);
+}
+
 // The text of the rank that has most of something, or nothing if none has any.
 template <typename Describe>
 std::string of_fullest(int64_t own, Ranks& ranks, const Describe& describe) {
@@ -203,6 +221,7 @@ void report_setup(const Job& job, const planner::CompiledPlan& plan, const Model
   reporter.fact("device", device.info().description);
   if (!device.info().shares_host_memory)
     reporter.fact("attention", describe_attention(device, model, plan.shape.dtype));
+  if (plan.shape.fp8_products) reporter.fact("fp8", describe_fp8(model, plan.shape));
   if (ranks.size() > 1) reporter.fact("layout", planner::describe(plan.plan.layout, job.parallel));
   report_plan(job, plan, ranks);
 }

@@ -1,5 +1,6 @@
 #include "models/layers/linear.h"
 
+#include <algorithm>
 #include <numeric>
 #include <tuple>
 #include <utility>
@@ -62,7 +63,15 @@ Linear Linear::of_rows(const LinearSpec& spec, int64_t inputs, const std::vector
     stack.columns = {column - stack.weight.rows, stack.weight.rows};
   }
   linear.adapters_ = Adapters(sections, inputs, own_part(inputs, layout.share()), groups, layout);
+  linear.allow_fp8(layout);
   return linear;
+}
+
+void Linear::allow_fp8(ActivationLayout& layout) {
+  const auto fits = [](const Stack& stack) { return stack.weight.rows % kFp8Multiple == 0; };
+  if (inputs() % kFp8Multiple != 0 || !std::ranges::all_of(stacks_, fits)) return;
+  for (Stack& stack : stacks_)
+    stack.products = Fp8Products(inputs(), stack.weight.rows, !stack.weight.frozen(), layout);
 }
 
 Linear Linear::split_by_outputs(const LinearSpec& spec, int64_t inputs, const std::vector<int64_t>& outputs,
@@ -87,6 +96,7 @@ Linear Linear::split_by_inputs(const LinearSpec& spec, int64_t inputs, int64_t o
                                                    share.of(inputs), share.room_for(inputs))});
   linear.adapters_ = Adapters({{spec.names[0], outputs, share.of(outputs), own_part(outputs, share)}}, inputs,
                               {0, share.room_for(inputs)}, groups, layout);
+  linear.allow_fp8(layout);
   if (!spec.bias) return linear;
   const bool has_bias = share.index == 0;
   const ParameterView bias = groups.declare(
@@ -103,21 +113,21 @@ double Linear::flops_per_token() const {
 // to a bf16 result or residual, a term under half an ulp would be lost in every element.
 void Linear::forward(const UnitContext& context, ConstTensor x, Tensor y, ConstTensor residual) const {
   adapters_.forward(context, x, y);
-  if (y.empty()) return;
   const ConstTensor addend = adapters_.empty() ? residual : y;
   for (const Stack& stack : stacks_) {
-    context.launch(ops::Linear{.x = x,
-                               .weight = context.weight(stack.weight),
-                               .bias = context.weight(stack.bias),
-                               .residual = stack.of(addend),
-                               .y = stack.of(y),
-                               .quantized = context.quantized(stack.weight)});
+    stack.products.launch(context, ops::Linear{.x = x,
+                                               .weight = context.weight(stack.weight),
+                                               .bias = context.weight(stack.bias),
+                                               .residual = stack.of(addend),
+                                               .y = stack.of(y),
+                                               .quantized = context.quantized(stack.weight)});
   }
-  if (!adapters_.empty() && !residual.empty()) context.launch(ops::Add{.x = residual, .y = y});
+  if (!adapters_.empty() && !residual.empty() && !y.empty()) context.launch(ops::Add{.x = residual, .y = y});
 }
 
 bool Linear::pairs_with_activation(const UnitContext& context) const {
-  return stacks_.size() == 1 && (adapters_.empty() || context.stream->fuses_adapted_pairs());
+  return stacks_.size() == 1 && !takes_fp8(context) &&
+         (adapters_.empty() || context.stream->fuses_adapted_pairs());
 }
 
 void Linear::forward_into(const UnitContext& context, ConstTensor x, Tensor y, const Op& activation) const {
@@ -151,16 +161,17 @@ void Linear::backward_into(const UnitContext& context, ConstTensor dy, Tensor dx
 void Linear::backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const {
   adapters_.backward_input(context, dy, dx);
   for (const Stack& stack : stacks_) {
-    context.launch(ops::LinearBackwardInput{.dy = stack.of(dy),
-                                            .weight = context.weight(stack.weight),
-                                            .dx = dx,
-                                            .accumulate = !adapters_.empty() || stack.columns.first > 0,
-                                            .quantized = context.quantized(stack.weight)});
+    stack.products.launch(
+        context, ops::LinearBackwardInput{.dy = stack.of(dy),
+                                          .weight = context.weight(stack.weight),
+                                          .dx = dx,
+                                          .accumulate = !adapters_.empty() || stack.columns.first > 0,
+                                          .quantized = context.quantized(stack.weight)});
   }
 }
 
 std::optional<ops::Linear> Linear::as_product(const UnitContext& context, ConstTensor x, Tensor y) const {
-  if (stacks_.size() > 1 || !adapters_.empty()) return {};
+  if (stacks_.size() > 1 || !adapters_.empty() || takes_fp8(context)) return {};
   const Stack& stack = stacks_.front();
   if (stack.weight.spec.is_quantized()) return {};  // its rows cannot be cut
   return ops::Linear{
@@ -170,11 +181,12 @@ std::optional<ops::Linear> Linear::as_product(const UnitContext& context, ConstT
 void Linear::backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const {
   for (const Stack& stack : stacks_) {
     if (stack.weight.frozen()) continue;
-    context.launch(ops::LinearBackwardWeights{.dy = stack.of(dy),
-                                              .x = x,
-                                              .dweight = context.gradient(stack.weight),
-                                              .dbias = context.gradient(stack.bias),
-                                              .accumulate = context.accumulates(stack.weight)});
+    stack.products.launch(context,
+                          ops::LinearBackwardWeights{.dy = stack.of(dy),
+                                                     .x = x,
+                                                     .dweight = context.gradient(stack.weight),
+                                                     .dbias = context.gradient(stack.bias),
+                                                     .accumulate = context.accumulates(stack.weight)});
   }
   adapters_.backward_weights(context, x, dy);
 }

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "models/layers/adapters.h"
+#include "models/layers/fp8_products.h"
 #include "strata/family.h"
 
 namespace strata::models {
@@ -38,6 +39,7 @@ class Linear {
   int64_t inputs() const { return stacks_.front().weight.columns; }
   int64_t outputs() const { return stacks_.back().columns.end(); }
   double flops_per_token() const;
+  bool takes_fp8(const UnitContext& context) const { return stacks_.front().products.are_used(context); }
 
   // With an empty `y`, only restores what the backward pass needs. `residual` does not overlap `y`.
   void forward(const UnitContext& context, ConstTensor x, Tensor y, ConstTensor residual = {}) const;
@@ -56,12 +58,16 @@ class Linear {
   struct Stack {
     ParameterView weight, bias;
     Range columns;  // of y
+    Fp8Products products;
 
     template <typename View>
     View of(const View& y) const {
       return y.empty() ? y : y.slice_columns(columns.first, columns.count);
     }
   };
+
+  // A layer whose sizes FP8 cannot take stays in the working dtype, on every back end.
+  void allow_fp8(ActivationLayout& layout);
 
   // Whether the stream is to get the product together with its activation.
   bool pairs_with_activation(const UnitContext& context) const;

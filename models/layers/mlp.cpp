@@ -13,12 +13,19 @@ Mlp::Mlp(const MlpSpec& spec, int64_t width, UnitGroups& groups, ActivationLayou
       d_raised_(layout.declare(Region::pending, up_.outputs())),
       activated_(layout.declare(Region::cheap, down_.inputs())),
       d_activated_(up_.outputs() == down_.inputs() ? d_raised_
-                                                   : layout.declare(Region::workspace, down_.inputs())) {}
+                                                   : layout.declare(Region::workspace, down_.inputs())),
+      maxima_(layout) {}
 
 void Mlp::forward(const UnitContext& context, ConstTensor x, ConstTensor residual, Tensor y) const {
-  up_.forward_into(context, x, context[raised_],
-                   ops::Activation{kind_, context[raised_], context[activated_]});
-  down_.forward(context, context[activated_], y, residual);
+  const ops::Activation activation = {kind_, context[raised_], context[activated_]};
+  UnitContext own = context;
+  if (down_.takes_fp8(context)) {
+    up_.forward(context, x, context[raised_]);
+    maxima_.launch(own, activation, activation.y);
+  } else {
+    up_.forward_into(context, x, context[raised_], activation);
+  }
+  down_.forward(own, activation.y, y, residual);
 }
 
 std::optional<TwoProducts> Mlp::as_products(const UnitContext& context, ConstTensor x, Tensor y) const {
@@ -33,10 +40,16 @@ void Mlp::restore_cheap(const UnitContext& context) const {
 }
 
 void Mlp::backward_input(const UnitContext& context, ConstTensor dy, Tensor dx) const {
-  down_.backward_into(
-      context, dy, context[d_activated_],
-      ops::ActivationBackward{kind_, context[raised_], context[d_activated_], context[d_raised_]});
-  up_.backward_input(context, context[d_raised_], dx);
+  const ops::ActivationBackward activation = {kind_, context[raised_], context[d_activated_],
+                                              context[d_raised_]};
+  UnitContext own = context;
+  if (up_.takes_fp8(context)) {
+    down_.backward_input(context, dy, context[d_activated_]);
+    maxima_.launch(own, activation, activation.dx);
+  } else {
+    down_.backward_into(context, dy, context[d_activated_], activation);
+  }
+  up_.backward_input(own, activation.dx, dx);
 }
 
 void Mlp::backward_weights(const UnitContext& context, ConstTensor x, ConstTensor dy) const {

@@ -29,6 +29,7 @@ class Mlp final : public Sublayer {
   Linear up_, down_;
   Activation raised_, d_raised_;        // [T, hidden], or [T, 2 * hidden] if gated
   Activation activated_, d_activated_;  // [T, hidden]; without a gate both gradients are one matrix
+  ResultMaxima maxima_;
 };
 
 }  // namespace strata::models

@@ -37,19 +37,35 @@ void raise_rows(Stream& stream, TwoProducts body, Range rows, ConstTensor x) {
   stream.launch_pair(body.up, body.activation);
 }
 
-ops::LinearBackwardWeights rows_of(ops::LinearBackwardWeights op, int64_t first, int64_t count) {
-  op.dy = op.dy.slice_columns(first, count);
-  op.dweight = op.dweight.slice_rows(first, count);
+// Of a product among the kernels of backward_weights. Empty for any other.
+Tensor gradient_of(const Op& op) {
+  if (const auto* fp8 = std::get_if<ops::Fp8Product>(&op)) return fp8->y;
+  const auto* product = std::get_if<ops::LinearBackwardWeights>(&op);
+  return product != nullptr ? product->dweight : Tensor();
+}
+
+Op rows_of(Op op, int64_t first, int64_t count) {
+  if (auto* fp8 = std::get_if<ops::Fp8Product>(&op)) {
+    fp8->a = fp8->a.slice_rows(first, count);
+    fp8->y = fp8->y.slice_rows(first, count);
+    if (!fp8->addend.empty()) fp8->addend = fp8->y;
+    return op;
+  }
+  auto& product = std::get<ops::LinearBackwardWeights>(op);
+  product.dy = product.dy.slice_columns(first, count);
+  product.dweight = product.dweight.slice_rows(first, count);
   return op;
 }
 
 // How many rows of the gradient go into a piece that has room for so many elements. A cut leaves no sliver,
 // and spares a bias, whose sum over the tokens may depend on its width.
-int64_t rows_that_fit(const ops::LinearBackwardWeights& op, int64_t room, int64_t sliver) {
-  const int64_t rows = room / op.dweight.columns / kRowMultiple * kRowMultiple;
-  const int64_t shorter = std::min(rows, op.dweight.rows - rows);
-  if (op.dbias.empty() && shorter * op.dweight.columns > sliver) return rows;
-  return 2 * room >= op.dweight.elements() ? op.dweight.rows : 0;
+int64_t rows_that_fit(const Op& op, int64_t room, int64_t sliver) {
+  const Tensor dweight = gradient_of(op);
+  const auto* product = std::get_if<ops::LinearBackwardWeights>(&op);
+  const int64_t rows = room / dweight.columns / kRowMultiple * kRowMultiple;
+  const int64_t shorter = std::min(rows, dweight.rows - rows);
+  if ((product == nullptr || product->dbias.empty()) && shorter * dweight.columns > sliver) return rows;
+  return 2 * room >= dweight.elements() ? dweight.rows : 0;
 }
 
 }  // namespace
@@ -105,25 +121,22 @@ void spread_over_marks(const UnitContext& context,
 
   // All products have the same tokens, so a gradient's elements measure its work.
   int64_t all = 0, done = 0;
-  for (const Op& op : kernels.held) {
-    if (const auto* product = std::get_if<ops::LinearBackwardWeights>(&op))
-      all += product->dweight.elements();
-  }
+  for (const Op& op : kernels.held) all += gradient_of(op).elements();
   constexpr int kPieces = SideStream::kMostMarks;
   int piece = 0;
   context.side->follow(piece);
   for (Op& op : kernels.held) {
-    auto* product = std::get_if<ops::LinearBackwardWeights>(&op);
-    for (; product != nullptr && piece + 1 < kPieces; context.side->follow(++piece)) {
-      const int64_t rows = rows_that_fit(*product, all * (piece + 1) / kPieces - done, all / kPieces / 4);
-      if (rows == product->dweight.rows) break;
+    for (; !gradient_of(op).empty() && piece + 1 < kPieces; context.side->follow(++piece)) {
+      const Tensor dweight = gradient_of(op);
+      const int64_t rows = rows_that_fit(op, all * (piece + 1) / kPieces - done, all / kPieces / 4);
+      if (rows == dweight.rows) break;
       if (rows == 0) continue;
-      context.launch(rows_of(*product, 0, rows));
-      done += rows * product->dweight.columns;
-      *product = rows_of(*product, rows, product->dweight.rows - rows);
+      context.launch(rows_of(op, 0, rows));
+      done += rows * dweight.columns;
+      op = rows_of(op, rows, dweight.rows - rows);
     }
     context.launch(op);
-    if (product != nullptr) done += product->dweight.elements();
+    done += gradient_of(op).elements();
   }
 }
 

@@ -43,7 +43,10 @@ Block::Block(int64_t number, const std::vector<SkipRoute>& routes, Model& model)
 }
 
 UnitCost Block::cost(const BatchShape& shape) const {
-  const auto bytes = [&](Region region) { return layout_.bytes(region, shape.tokens, shape.dtype); };
+  const auto bytes = [&](Region region) {
+    return shape.fp8_products ? layout_.bytes_with_fp8(region, shape.tokens, shape.dtype)
+                              : layout_.bytes(region, shape.tokens, shape.dtype);
+  };
   UnitCost cost = {.name = name_,
                    .groups = groups_,
                    .output_bytes = layout_.share().held_tokens(shape.tokens) * skips_.output_columns() *
@@ -77,7 +80,7 @@ void Block::forward(const UnitContext& context) const {
   skips_.end_forward(context);
 }
 
-void Block::forward_branch(const UnitContext& context, size_t branch) const {
+void Block::forward_branch(UnitContext& context, size_t branch) const {
   const PlacedBranch& own = branches_[branch];
   const ConstTensor residual = stream_before(context, branch), x = context[own.body_input];
   const Tensor y = branch + 1 < branches_.size() ? context[own.stream] : context.output;  // may be empty
@@ -90,7 +93,7 @@ void Block::forward_branch(const UnitContext& context, size_t branch) const {
     overlap::gather_and_raise(context, held, context[own.body_input], *body);
     if (!result.empty()) overlap::multiply_and_sum(context, body->down, result);
   } else {
-    if (does_start_of(branch, context)) restore_body_input(context, branch);
+    if (does_start_of(branch, context)) start_branch(context, branch);
     if (!own.after && ((context.share.degree == 1 && own.scale == 1) || y.empty()))
       return own.body->forward(context, x, residual, y);
     own.body->forward(context, x, {}, partial);
@@ -120,6 +123,16 @@ void Block::restore_body_input(const UnitContext& context, size_t branch) const 
   tensor_parallel::gather(context, held, whole);
 }
 
+// A norm can find the maxima of a product's input only if it writes all of its rows.
+void Block::start_branch(UnitContext& context, size_t branch) const {
+  const PlacedBranch& own = branches_[branch];
+  const ConstTensor x = stream_before(context, branch);
+  const Tensor y = context[own.body_input];
+  if (!context.shape.fp8_products || !own.before || x.rows < y.rows)
+    return restore_body_input(context, branch);
+  maxima_.launch(context, own.before->forward_op(context, x, y), y);
+}
+
 // Without a norm it is a copy, since backward_weights sees nothing that is kept.
 void Block::normalise(const UnitContext& context, size_t branch, Tensor held) const {
   const PlacedBranch& own = branches_[branch];
@@ -130,7 +143,7 @@ void Block::normalise(const UnitContext& context, size_t branch, Tensor held) co
 
 void Block::backward_input(const UnitContext& context) const {
   if (context.side != nullptr) context.side->mark_next(SideStream::kMostMarks);
-  const UnitContext own = skips_.inside(context);
+  UnitContext own = skips_.inside(context);
   if (context.piece + 1 == pieces_) start_backward(context);
   for (size_t branch = branches_.size(); branch-- > 0;) {
     if (runs(branch, context)) backward_branch(own, branch);
@@ -163,7 +176,7 @@ void Block::take_d_output(const UnitContext& context) const {
 }
 
 // Each rank takes the norms' gradients over its own rows.
-void Block::backward_branch(const UnitContext& context, size_t branch) const {
+void Block::backward_branch(UnitContext& context, size_t branch) const {
   const PlacedBranch& own = branches_[branch];
   const ConstTensor d_residual = d_stream_after(context, branch);
   if (own.changes_result() && does_end_of(branch, context)) {
@@ -178,6 +191,10 @@ void Block::backward_branch(const UnitContext& context, size_t branch) const {
   const Tensor partial = whole_of(context, dx, context[partial_]);
   own.body->backward_input(context, own.changes_result() ? context[own.d_body_output] : d_residual, partial);
   if (!does_start_of(branch, context)) return;
+  if (own.before && context.shape.fp8_products && context.share.degree == 1 && branch > 0) {
+    return maxima_.launch(
+        context, own.before->backward_op(context, stream_before(context, branch), dx, d_residual), dx);
+  }
   if (own.before)
     return own.before->backward(context, stream_before(context, branch), partial, dx, d_residual);
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "models/branch.h"
+#include "models/layers/fp8_products.h"
 #include "models/model.h"
 
 namespace strata::models {
@@ -44,16 +45,18 @@ class Block : public Unit {
   ConstTensor stream_before(const UnitContext& context, size_t branch) const;
   ConstTensor d_stream_after(const UnitContext& context, size_t branch) const;  // whole
   void restore_body_input(const UnitContext& context, size_t branch) const;
+  void start_branch(UnitContext& context, size_t branch) const;
   void normalise(const UnitContext& context, size_t branch, Tensor held) const;
   void start_backward(const UnitContext& context) const;
   void take_d_output(const UnitContext& context) const;
-  void forward_branch(const UnitContext& context, size_t branch) const;
-  void backward_branch(const UnitContext& context, size_t branch) const;
+  void forward_branch(UnitContext& context, size_t branch) const;
+  void backward_branch(UnitContext& context, size_t branch) const;
 
   std::string name_;
   int64_t width_;
   ActivationLayout layout_;
   Skips skips_;
+  ResultMaxima maxima_{layout_};  // of what the norms before the branches write
   std::vector<PlacedBranch> branches_;
   size_t with_experts_ = 0;  // that branch, if there is one
   int pieces_ = 1;

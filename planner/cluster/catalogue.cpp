@@ -33,7 +33,7 @@ constexpr double kPcie3 = 15.75, kPcie4 = 31.5, kPcie5 = 63;
 struct Entry {
   std::string_view name, alias;
   double gib;
-  double bf16, fp32;          // dense TFLOP/s, summed in fp32; fp32 is without tensor cores
+  double fp8, bf16, fp32;     // dense TFLOP/s, summed in fp32; fp32 is without tensor cores
   double memory, pcie, link;  // GB/s, and links in each direction
   Family sustained;
   bool is_too_old = false;
@@ -55,25 +55,25 @@ struct Entry {
 // docs/planner.md lists the figures that none of them confirms.
 // clang-format off
 constexpr Entry kEntries[] = {
-    // name        alias     GiB   bf16   fp32  memory  host    link
-    {"H100-80GB",  "H100",   79.6, 989,   67,   3350,   kPcie5, 450, kHopper},    // SXM [1, 4]
-    {"H100-PCIe",  "",       79.6, 756,   51,   2000,   kPcie5, 32,  kLowPower},  // [1, 2]
-    {"H200-141GB", "H200",   140,  989,   67,   4800,   kPcie5, 450, kHopper},    // SXM [1, 4]
-    {"GH200-96GB", "GH200",  95,   989,   67,   4000,   450,    450, kHopper},    // [1]
-    {"B200",       "",       178.344, 2250, 75, 8000,   kPcie5, 900, kHopper},    // SXM [9]
-    {"A100-80GB",  "",       80,   312,   19.5, 2039,   kPcie4, 300, kA100},      // SXM [1, 4]
-    {"A100-40GB",  "",       40,   312,   19.5, 1555,   kPcie4, 300, kA100},      // SXM [1, 3]
-    {"L40S",       "",       45,   362,   91.6, 864,    kPcie4, 16,  kLowPower},  // [1, 3, 4]
-    {"L4",         "",       22.5, 121,   30.3, 300,    kPcie4, 0,   kLowPower},  // [3]
-    {"A10G",       "",       22.5, 70,    35,   600,    kPcie4, 0,   kOther},     // [5]
-    {"RTX-PRO-6000", "RTX-PRO-6000-Blackwell", 94.968, 503.8, 126, 1792, kPcie5, 32, kA100},  // Workstation [10]
-    {"RTX-A6000",  "A6000",  48,   154.8, 38.7, 768,    kPcie4, 16,  kOther},
-    {"RTX-5090",   "",       31.8, 209.5, 105,  1792,   kPcie5, 0,   kOther},     // [7]
-    {"RTX-4090",   "",       23.516, 165.2, 82.6, 1008,   kPcie4, 0,   kOther},     // [2, 6]
-    {"RTX-3090",   "",       24,   71,    35.6, 936,    kPcie4, 0,   kOther},     // [2, 8]
-    {"Titan-RTX",  "",       24,   0,     16.3, 672,    kPcie3, 0,   kOther, true},
-    {"RTX-2080-Ti", "",      11,   0,     13.4, 616,    kPcie3, 0,   kOther, true},
-    {"RTX-2080",   "",       8,    0,     10.1, 448,    kPcie3, 0,   kOther, true},
+    // name        alias     GiB   fp8    bf16   fp32  memory  host    link
+    {"H100-80GB",  "H100",   79.6, 1979,  989,   67,   3350,   kPcie5, 450, kHopper},    // SXM [1, 4]
+    {"H100-PCIe",  "",       79.6, 1513,  756,   51,   2000,   kPcie5, 32,  kLowPower},  // [1, 2]
+    {"H200-141GB", "H200",   140,  1979,  989,   67,   4800,   kPcie5, 450, kHopper},    // SXM [1, 4]
+    {"GH200-96GB", "GH200",  95,   1979,  989,   67,   4000,   450,    450, kHopper},    // [1]
+    {"B200",       "",       178.344, 4500,  2250, 75, 8000,   kPcie5, 900, kHopper},    // SXM [9]
+    {"A100-80GB",  "",       80,   0,     312,   19.5, 2039,   kPcie4, 300, kA100},      // SXM [1, 4]
+    {"A100-40GB",  "",       40,   0,     312,   19.5, 1555,   kPcie4, 300, kA100},      // SXM [1, 3]
+    {"L40S",       "",       45,   733,   362,   91.6, 864,    kPcie4, 16,  kLowPower},  // [1, 3, 4]
+    {"L4",         "",       22.5, 242,   121,   30.3, 300,    kPcie4, 0,   kLowPower},  // [3]
+    {"A10G",       "",       22.5, 0,     70,    35,   600,    kPcie4, 0,   kOther},     // [5]
+    {"RTX-PRO-6000", "RTX-PRO-6000-Blackwell", 94.968, 1007.6, 503.8, 126, 1792, kPcie5, 32, kA100},  // Workstation [10]
+    {"RTX-A6000",  "A6000",  48,   0,     154.8, 38.7, 768,    kPcie4, 16,  kOther},
+    {"RTX-5090",   "",       31.8, 419,   209.5, 105,  1792,   kPcie5, 0,   kOther},     // [7]
+    {"RTX-4090",   "",       23.516, 330.3, 165.2, 82.6, 1008,   kPcie4, 0,   kOther},     // [2, 6]
+    {"RTX-3090",   "",       24,   0,     71,    35.6, 936,    kPcie4, 0,   kOther},     // [2, 8]
+    {"Titan-RTX",  "",       24,   0,     0,     16.3, 672,    kPcie3, 0,   kOther, true},
+    {"RTX-2080-Ti", "",      11,   0,     0,     13.4, 616,    kPcie3, 0,   kOther, true},
+    {"RTX-2080",   "",       8,    0,     0,     10.1, 448,    kPcie3, 0,   kOther, true},
 };
 // clang-format on
 
@@ -95,6 +95,7 @@ Card card_of(const Entry& entry, Trainer trainer) {
           .memory_bytes = static_cast<int64_t>(entry.gib * 1024) << 20,
           .bf16 = arithmetic(entry.bf16),
           .fp32 = arithmetic(entry.fp32),
+          .fp8 = arithmetic(entry.fp8).products * kSustainedOfFp8,
           .peak_ratio = 1 / part.products,
           .memory_rate = 1e9 * entry.memory * part.memory,
           .pcie_rate = 1e9 * entry.pcie * kSustainedOfLink,

@@ -9,6 +9,9 @@
 
 namespace strata::planner {
 
+// A guess: the share of their peak that products sustain in FP8, over that in bf16.
+constexpr double kSustainedOfFp8 = 0.85;
+
 // What one rank computes on: a GPU, or some of a CPU's cores.
 struct Card {
   struct Arithmetic {
@@ -21,6 +24,7 @@ struct Card {
   std::string name;
   int64_t memory_bytes = 0;  // for a CPU, 0 leaves only the host's limit
   Arithmetic bf16, fp32;     // bf16 is 0 where the hardware has none
+  double fp8 = 0;            // of products; likewise. A CPU takes them at its other rates
   double peak_ratio = 1;     // the maker's peak over the rate of products; utilisation is counted against it
   double memory_rate = 0;
   double pcie_rate = 0;  // to and from the host

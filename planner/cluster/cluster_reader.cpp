@@ -121,7 +121,7 @@ void read_arithmetic(const Section& section, const std::string& key, Card::Arith
 Card read_card(const job::Setting& value, const std::string& name, Trainer trainer) {
   if (value.kind == job::Setting::Kind::scalar) return card_named(value, name, trainer);
   const Section section(value, name,
-                        {"name", "like", "memory", "bf16", "bf16_attention", "fp32", "fp32_attention",
+                        {"name", "like", "memory", "bf16", "bf16_attention", "fp32", "fp32_attention", "fp8",
                          "memory_bandwidth", "pcie", "link", "link_latency", "launch", "threads"});
   Card card = {.name = "GPU", .pcie_rate = kUsualPcieRate};
   const job::Setting* like = section.find("like");
@@ -138,6 +138,7 @@ Card read_card(const job::Setting& value, const std::string& name, Trainer train
   section.read("memory", card.memory_bytes, kSize);
   read_arithmetic(section, "bf16", card.bf16);
   read_arithmetic(section, "fp32", card.fp32);
+  section.read("fp8", card.fp8, kFlopRate);
   section.read("memory_bandwidth", card.memory_rate, kByteRate);
   section.read("pcie", card.pcie_rate, kByteRate);
   if (const job::Setting* link = section.find("link"); link != nullptr && key_types::means_off(*link)) {

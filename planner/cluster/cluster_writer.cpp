@@ -24,6 +24,7 @@ std::string to_yaml(const Card& card, std::string_view indent) {
     text += fmt::format(" link: {}, link_latency: {},", print_byte_rate(card.link_rate),
                         print_latency(card.link_latency_seconds));
   text += fmt::format("\n{} ", indent);
+  if (card.fp8 > 0) text += fmt::format("fp8: {}, ", print_flop_rate(card.fp8));
   if (card.bf16.products > 0)
     text += fmt::format("bf16: {}, bf16_attention: {}, ", print_flop_rate(card.bf16.products),
                         print_flop_rate(card.bf16.attention));

@@ -20,14 +20,14 @@ namespace strata::planner {
 namespace {
 
 constexpr double kBriefSeconds = 0.3, kFullSeconds = 0.8;
-constexpr int kProbesVersion = 2;    // a stored profile of another version is measured again
+constexpr int kProbesVersion = 3;    // a stored profile of another version is measured again
 constexpr double kUnmeasured = 1e9;  // stands for any rate, since 0 means that the hardware is missing
 
 // What a rank knows at once, and what it measures, as plain data.
 struct OwnSizes {
   int64_t device_bytes, host_bytes, device_budget, host_budget, disk_bytes;
   int threads, cores;
-  bool has_bf16;
+  bool has_bf16, has_fp8;
 };
 struct OwnRates {
   Card::Arithmetic bf16, fp32;
@@ -53,10 +53,10 @@ Machines::Machines(const DeviceInfo& device, int threads, const Job::Memory& bud
   const bool is_cpu = device.shares_host_memory;
   const int64_t disk_bytes =
       ranks.together([&] { return offload::room_in(store_.folders, store_.system_calls); });
-  const std::vector<OwnSizes> all = ranks.share(
-      OwnSizes{is_cpu ? 0 : device.total_bytes, host_memory().total_bytes >> 20 << 20,
-               budgets.device.value_or(INT64_MAX), budgets.host.value_or(INT64_MAX),
-               std::max<int64_t>(disk_bytes, 1), is_cpu ? threads : 0, usable_cores(), device.has_bf16});
+  const std::vector<OwnSizes> all = ranks.share(OwnSizes{
+      is_cpu ? 0 : device.total_bytes, host_memory().total_bytes >> 20 << 20,
+      budgets.device.value_or(INT64_MAX), budgets.host.value_or(INT64_MAX), std::max<int64_t>(disk_bytes, 1),
+      is_cpu ? threads : 0, usable_cores(), device.has_bf16, device.has_fp8 && !is_cpu});
   const std::vector<std::string> names = ranks.group().all_gather(device.description),
                                  hosts = ranks.group().all_gather(host_name());
 
@@ -78,6 +78,7 @@ Machines::Machines(const DeviceInfo& device, int threads, const Job::Memory& bud
     node.cards.push_back({.name = names[rank],
                           .memory_bytes = own.device_bytes,
                           .bf16 = {own.has_bf16 ? kUnmeasured : 0},
+                          .fp8 = own.has_fp8 ? kUnmeasured : 0,
                           .threads = own.threads,
                           .budget_bytes = own.device_budget});
     int node_threads = 0;
@@ -188,6 +189,7 @@ Cluster Machines::measure(Device& device, Effort effort) {
                      .memory_bytes = is_limited ? card.budget_bytes + reserved : card.memory_bytes,
                      .bf16 = each.bf16,
                      .fp32 = each.fp32,
+                     .fp8 = card.fp8 > 0 ? 2 * kSustainedOfFp8 * each.bf16.products : 0,  // twice the peak
                      .memory_rate = each.memory_rate,
                      .pcie_rate = each.pcie_rate,
                      .link_rate = each.link.rate,

@@ -32,9 +32,11 @@ void even_out(std::vector<Card>& cards) {
     (kind == kinds.end() ? kinds.emplace_back() : *kind).push_back(&card);
   }
   const auto rates_of = [](Card& card) {
-    return std::array{&card.bf16.products,  &card.bf16.attention,       &card.fp32.products,
-                      &card.fp32.attention, &card.memory_rate,          &card.pcie_rate,
-                      &card.link_rate,      &card.link_latency_seconds, &card.launch_seconds};
+    return std::array{&card.bf16.products,  &card.bf16.attention,
+                      &card.fp32.products,  &card.fp32.attention,
+                      &card.memory_rate,    &card.pcie_rate,
+                      &card.link_rate,      &card.link_latency_seconds,
+                      &card.launch_seconds, &card.fp8};
   };
   for (const std::vector<Card*>& members : kinds) {
     for (size_t figure = 0; figure < rates_of(cards.front()).size(); ++figure) {

@@ -95,6 +95,10 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t handle,
     if (attribute == CUBLASLT_MATMUL_DESC_EPILOGUE) return assign(description.epilogue, value, bytes);
     if (attribute == CUBLASLT_MATMUL_DESC_POINTER_MODE) return assign(description.pointer_mode, value, bytes);
     if (attribute == CUBLASLT_MATMUL_DESC_BIAS_POINTER) return assign(description.bias, value, bytes);
+    if (attribute == CUBLASLT_MATMUL_DESC_A_SCALE_POINTER)
+      return assign(description.factor_scales[0], value, bytes);
+    if (attribute == CUBLASLT_MATMUL_DESC_B_SCALE_POINTER)
+      return assign(description.factor_scales[1], value, bytes);
     refuse_attribute(attribute);
   }));
 }

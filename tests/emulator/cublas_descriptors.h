@@ -29,6 +29,7 @@ struct Description {
   uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
   int32_t pointer_mode = CUBLASLT_POINTER_MODE_HOST;
   const void* bias = nullptr;
+  std::array<const void*, 2> factor_scales = {};  // of A and B, on the device; null stands for 1
 };
 
 struct Preference {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <span>
 
 #include "core/random.h"
 #include "tests/emulator/cublas_descriptors.h"
@@ -30,6 +31,7 @@ struct Problem {
   }
   bool scales_on_device() const { return description.pointer_mode == CUBLASLT_POINTER_MODE_DEVICE; }
   bool has_bias() const { return description.epilogue == CUBLASLT_EPILOGUE_BIAS; }
+  bool has_fp8() const { return layouts[0].type == CUDA_R_8F_E4M3 || layouts[0].type == CUDA_R_8F_E5M2; }
 };
 
 struct Algorithm {
@@ -43,6 +45,8 @@ static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t));
 using Pointers = std::array<const void*, 4>;
 
 DType dtype_of(const Layout& layout) {
+  if (layout.type == CUDA_R_8F_E4M3) return DType::e4m3;
+  if (layout.type == CUDA_R_8F_E5M2) return DType::e5m2;
   return layout.type == CUDA_R_32F ? DType::f32 : DType::bf16;
 }
 
@@ -59,14 +63,34 @@ uint64_t hash_of(const Problem& problem) {
 }
 
 void check_layout(const Layout& layout, char name) {
-  require(layout.type == CUDA_R_32F || layout.type == CUDA_R_16BF, "{} is neither fp32 nor bf16", name);
+  require(layout.type == CUDA_R_32F || layout.type == CUDA_R_16BF || is_fp8(dtype_of(layout)),
+          "{} is not fp32, bf16 or FP8", name);
   require(layout.rows > 0 && layout.columns > 0 && layout.batches > 0 && layout.batch_step >= 0,
           "{} is empty, or has a negative batch stride", name);
   require(layout.leading >= layout.rows, "the leading dimension of {} is {}, less than its {} rows", name,
           layout.leading, layout.rows);
 }
 
-Problem checked_problem(cublasLtHandle_t handle, cublasLtMatmulDesc_t description,
+// The manual's rules for FP8 with one scale for each matrix, on the cards that ask most.
+void check_fp8(const Problem& problem, int architecture) {
+  const auto& [a, b, c, d] = problem.layouts;
+  require(architecture >= 89, "FP8 needs compute capability 8.9");
+  require(is_fp8(dtype_of(a)) && is_fp8(dtype_of(b)) &&
+              (a.type == CUDA_R_8F_E4M3 || b.type == CUDA_R_8F_E4M3) && c.type == d.type &&
+              !is_fp8(dtype_of(d)),
+          "the types must be E4M3 x E4M3, or that and E5M2, -> bf16 or fp32, with C as D");
+  require(problem.transposed(0) && !problem.transposed(1), "FP8 needs the TN form");
+  require(!problem.has_bias() || d.type == CUDA_R_16BF, "FP8 with a bf16 bias and an fp32 D is not emulated");
+  for (int i = 0; i < 4; ++i) {
+    const Layout& layout = problem.layouts[i];
+    require((layout.rows | layout.leading) * size_of(dtype_of(layout)) % 16 == 0,
+            "FP8 needs multiples of 16 bytes in the rows and the leading dimension of {}", kNames[i]);
+  }
+  for (const void* scale : problem.description.factor_scales)
+    require(reinterpret_cast<uintptr_t>(scale) % 16 == 0, "a scale is not aligned to 16 bytes");
+}
+
+Problem checked_problem(const Machine& machine, cublasLtHandle_t handle, cublasLtMatmulDesc_t description,
                         const std::array<cublasLtMatrixLayout_t, 4>& layouts) {
   require(handle != nullptr, "the handle is null");
   Problem problem{.description = contents_of<Description>(description)};
@@ -84,8 +108,13 @@ Problem checked_problem(cublasLtHandle_t handle, cublasLtMatmulDesc_t descriptio
           "pointer mode {} is not emulated", problem.description.pointer_mode);
 
   const auto& [a, b, c, d] = problem.layouts;
-  require(a.type == b.type && c.type == d.type && (d.type == a.type || d.type == CUDA_R_32F),
-          "the types must be fp32 x fp32 -> fp32, or bf16 x bf16 -> bf16 or fp32, with C as D");
+  if (problem.has_fp8()) {
+    check_fp8(problem, machine.settings.architecture);
+  } else {
+    require(a.type == b.type && c.type == d.type && (d.type == a.type || d.type == CUDA_R_32F),
+            "the types must be fp32 x fp32 -> fp32, or bf16 x bf16 -> bf16 or fp32, with C as D");
+    require(problem.description.factor_scales == Description().factor_scales, "only FP8 factors take scales");
+  }
   require(problem.rows(0) == d.rows && problem.columns(0) == problem.rows(1) &&
               problem.columns(1) == d.columns && c.rows == d.rows && c.columns == d.columns,
           "the shapes do not agree: op(A) is {} x {}, op(B) {} x {}, C {} x {} and D {} x {}",
@@ -109,7 +138,8 @@ void check_promises(const Problem& problem, const Algorithm& algorithm, const Po
   require(workspace_bytes == 0 || alignment_of(workspace, 256) == 256,
           "the workspace is not aligned to 256 bytes");
   for (int i = 0; i < 4; ++i) {
-    const auto needed = std::max<uint32_t>(algorithm.alignments[i], size_of(dtype_of(problem.layouts[i])));
+    const auto needed = std::max<uint32_t>(algorithm.alignments[i],
+                                           problem.has_fp8() ? 16 : size_of(dtype_of(problem.layouts[i])));
     require(alignment_of(pointers[i], needed) == needed,
             "the heuristic was promised {} aligned to {} bytes, not {}", kNames[i], needed,
             alignment_of(pointers[i], needed));
@@ -144,6 +174,9 @@ std::vector<Access> checked_accesses(const Problem& problem, const Pointers& poi
   std::vector<Access> accesses;
   if (problem.has_bias())
     accesses.push_back(Access::reading(problem.description.bias, d.rows * size_of(dtype_of(d))));
+  for (const void* scale : problem.description.factor_scales) {
+    if (scale != nullptr) accesses.push_back(Access::reading(scale, sizeof(float)));
+  }
   std::vector<Access> outputs;
   for (int64_t batch = 0; batch < d.batches; ++batch) {
     for (int i = 0; i < (reads_c && !in_place ? 3 : 2); ++i) {
@@ -200,8 +233,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
                                               cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
                                               cublasLtMatmulPreference_t preference_handle, int requested,
                                               cublasLtMatmulHeuristicResult_t results[], int* found) {
-  return status_of(call(__func__, [&](Machine&) {
-    const Problem problem = checked_problem(handle, description, {a, b, c, d});
+  return status_of(call(__func__, [&](Machine& machine) {
+    const Problem problem = checked_problem(machine, handle, description, {a, b, c, d});
     const auto& preference = contents_of<Preference>(preference_handle);
     require(requested > 0, "no algorithm was asked for");
     require(problem.layouts[3].type == CUDA_R_32F ||
@@ -223,7 +256,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
                               const cublasLtMatmulAlgo_t* chosen, void* workspace, size_t workspace_bytes,
                               cudaStream_t stream) {
   return status_of(call(__func__, [&](Machine& machine) {
-    const Problem problem = checked_problem(handle, description, {a_layout, b_layout, c_layout, d_layout});
+    const Problem problem =
+        checked_problem(machine, handle, description, {a_layout, b_layout, c_layout, d_layout});
     const Pointers pointers{a, b, c, d};
     require(chosen != nullptr, "without an algorithm, cuBLAS assumes operands aligned to 256 bytes");
     Algorithm algorithm;
@@ -243,11 +277,21 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
     std::vector<Matmul> products;
     if (!machine.settings.skip_products) products = products_of(problem, pointers, value_of(alpha), c_scale);
 
+    // The factors' scales are read when the product runs.
+    std::vector<const std::byte*> scales;
+    for (const void* scale :
+         std::span(problem.description.factor_scales).subspan(machine.settings.faulty_fp8 ? 1 : 0)) {
+      if (scale != nullptr) scales.push_back(backing(scale));
+    }
+
     // Spoiling the start of the workspace shows a caller that keeps something there. All of it would be slow.
-    auto run = [products = std::move(products), edge = machine.settings.edge_blocks,
+    auto run = [products = std::move(products), scales, edge = machine.settings.edge_blocks,
                 spoiled = backing(workspace), spoiled_bytes = std::min<size_t>(workspace_bytes, 64 << 10)] {
       if (spoiled_bytes > 0) std::memset(spoiled, kPoison, spoiled_bytes);
-      for (const Matmul& product : products) multiply(product, edge);
+      for (Matmul product : products) {
+        for (const std::byte* scale : scales) product.alpha *= *reinterpret_cast<const float*>(scale);
+        multiply(product, edge);
+      }
       return true;
     };
     ++machine.counts.launches;

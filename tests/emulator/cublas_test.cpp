@@ -200,6 +200,25 @@ TEST_F(Cublas, RefusesWhatTheManualForbids) {
   }
 }
 
+TEST_F(Cublas, RefusesWhatTheManualForbidsInFp8) {
+  Call good = linear(CUDA_R_8F_E4M3, CUDA_R_16BF);
+  for (Operand& operand : good.operands) operand.rows = operand.columns = operand.leading = 32;
+  ASSERT_EQ(run(good), "");
+  const std::pair<const char*, void (*)(Call&)> cases[] = {
+      {"TN form", [](Call& call) { call.operation_b = CUBLAS_OP_T; }},
+      {"the types must be",
+       [](Call& call) { call.operands[0].type = call.operands[1].type = CUDA_R_8F_E5M2; }},
+      {"the types must be", [](Call& call) { call.operands[1].type = CUDA_R_16BF; }},
+      {"16 bytes", [](Call& call) { call.operands[0].rows = call.operands[1].rows = 24; }},
+      {"dimension of D", [](Call& call) { call.operands[3].leading = 36; }},
+  };
+  for (const auto& [message, spoil] : cases) {
+    Call call = good;
+    spoil(call);
+    EXPECT_TRUE(mentions(run(call), {message}));
+  }
+}
+
 TEST_F(Cublas, TwoStreamsCannotShareAWorkspace) {
   const Call first = linear(CUDA_R_32F, CUDA_R_32F);
   Call second = first;

@@ -1,4 +1,4 @@
-// The CUDA runtime's functions for devices and errors. There is one device, of compute capability 8.0.
+// The CUDA runtime's functions for devices and errors. There is one device.
 
 #include <cstdio>
 
@@ -8,12 +8,12 @@ using namespace strata::emulator;
 
 namespace {
 
-cudaDeviceProp properties() {
+cudaDeviceProp properties(const Settings& settings) {
   cudaDeviceProp device{};
   std::snprintf(device.name, sizeof device.name, "Emulated GPU");
   device.totalGlobalMem = Memory::kDeviceBytes;
-  device.major = 8;
-  device.minor = 0;
+  device.major = settings.architecture / 10;
+  device.minor = settings.architecture % 10;
   device.multiProcessorCount = 2;  // grids that are sized by it stay small, and their loops repeat
   device.warpSize = 32;
   device.maxThreadsPerBlock = 1024;
@@ -54,7 +54,7 @@ cudaError_t cudaRuntimeGetVersion(int* version) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* result, int device) {
-  *result = properties();
+  call_to_release(__func__, [&](Machine& machine) { *result = properties(machine.settings); });
   return check_ordinal(device);
 }
 
@@ -65,23 +65,24 @@ cudaError_t cudaDeviceGetPCIBusId(char* address, int length, int device) {
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   if (device != 0) return check_ordinal(device);
-  return call(__func__, [&](Machine&) {
+  return call(__func__, [&](Machine& machine) {
+    const cudaDeviceProp own = properties(machine.settings);
     if (attribute == cudaDevAttrComputeCapabilityMajor) {
-      *value = properties().major;
+      *value = own.major;
     } else if (attribute == cudaDevAttrComputeCapabilityMinor) {
-      *value = properties().minor;
+      *value = own.minor;
     } else if (attribute == cudaDevAttrMultiProcessorCount) {
-      *value = properties().multiProcessorCount;
+      *value = own.multiProcessorCount;
     } else {
       require(attribute == cudaDevAttrHostRegisterSupported, "attribute {} is not emulated", int{attribute});
-      *value = properties().hostRegisterSupported;
+      *value = own.hostRegisterSupported;
     }
   });
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* /*kernel*/) {
   *attributes = {};
-  attributes->maxThreadsPerBlock = properties().maxThreadsPerBlock;
+  attributes->maxThreadsPerBlock = properties({}).maxThreadsPerBlock;
   return cudaSuccess;
 }
 

@@ -37,6 +37,12 @@ struct Settings {
 
   // Makes mma and ldmatrix do nothing in kernels. cuBLASLt's stand-in still works.
   bool faulty_tensor_cores = false;
+
+  // The compute capability, as in sm_89. FP8 needs that much.
+  int architecture = 89;
+
+  // cuBLASLt's stand-in forgets the scale of an FP8 product's A.
+  bool faulty_fp8 = false;
 };
 
 // What one operation did to device memory. A byte counts once however often it is read, and once however

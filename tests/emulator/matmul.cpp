@@ -4,6 +4,7 @@
 #include <array>
 #include <vector>
 
+#include "core/fp8_ops.h"
 #include "tests/emulator/edges.h"
 
 namespace strata::emulator {
@@ -14,6 +15,7 @@ constexpr int64_t kPanel = 32;
 
 float load(const Matrix& matrix, int64_t row, int64_t column) {
   const int64_t index = row * matrix.row_step + column * matrix.column_step;
+  if (is_fp8(matrix.dtype)) return decode_fp8(static_cast<uint8_t>(matrix.data[index]), matrix.dtype);
   return matrix.dtype == DType::f32 ? reinterpret_cast<const float*>(matrix.data)[index]
                                     : bf16_to_float(reinterpret_cast<const uint16_t*>(matrix.data)[index]);
 }

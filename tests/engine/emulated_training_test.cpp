@@ -104,6 +104,28 @@ TEST(EmulatedCuda, KernelsThatFailTheSelfTestAreReplacedAndNamed) {
   EXPECT_TRUE(mentions(outcome.notices[1], {"self-test", "cuBLAS", "launches", "lora_"}));
 }
 
+TEST(EmulatedCuda, Fp8TracksTheCpuAndTakesMaximaFromTheKernelsThatWriteTheOperands) {
+  const Job job = with(fp8_job(), "train.steps: 2, offload.recompute: none");
+  emulator::reset({.count_traffic = true});
+  const Outcome outcome = run(job, open_cuda_device({.emulated = true}).get());
+  // In each of two steps and two blocks: four weights, attention's result, its gradient, and that of the
+  // block.
+  EXPECT_EQ(std::ranges::count(emulator::take_traffic(), "row_maxima", &emulator::Traffic::name), 2 * 2 * 7);
+  expect_fp8_close(outcome, run(job), job);
+  emulator::reset({.seed = 1});
+  expect_same_bits(run(with(job, "offload.recompute: selective"), open_cuda_device({.emulated = true}).get()),
+                   outcome);
+}
+
+TEST(EmulatedCuda, Fp8NeedsACardThatHasItAndPassesTheSelfTest) {
+  const Job job = with(fp8_job(), "device: cuda-emulated");
+  emulator::reset({.architecture = 86});
+  EXPECT_TRUE(refused([&] { run(job); }, {"train.precision", "Emulated GPU", "8.9"}));
+  emulator::reset({.faulty_fp8 = true});
+  EXPECT_TRUE(fails([&] { run(job); }, {"self-test", "fp8_product"}));
+  emulator::reset({});
+}
+
 // The thread that takes snapshots has waits of its own, which hold up nothing.
 TEST(EmulatedCuda, SteadyStepAllocatesNothingAndWaitsOnlyForItsResults) {
   struct Counter : Observer {

@@ -94,6 +94,16 @@ Job with(Job job, const std::string& keys) {
   return job;
 }
 
+Job fp8_job(const std::string& config) {
+  Job job = reference_job("");
+  job.model.from.clear();
+  return with(job,
+              "train: {steps: 4, precision: fp8}, model.config: {vocab_size: 67, initializer_range: 0.1, "
+              "hidden_size: 32, intermediate_size: 64, num_hidden_layers: 2, num_attention_heads: 4, "
+              "num_key_value_heads: 4, " +
+                  config + "}");
+}
+
 Outcome run(Job job, Device* device) {
   return run_in({.device = device}, std::move(job));
 }
@@ -116,8 +126,8 @@ Weights untrained(Job job) {
   return run(job).weights;
 }
 
-Job poisoned_job(const TemporaryFolder& folder, const std::vector<int>& tokens) {
-  Job job = reference_job("llama2");
+Job poisoned_job(const TemporaryFolder& folder, const std::vector<int>& tokens, const std::string& name) {
+  Job job = reference_job(name);
   Reporter reporter;
   const ModelInputs inputs(job, {}, reporter);
   const std::optional<InitialWeights> weights = inputs.open_weights(reporter);
@@ -151,6 +161,15 @@ void expect_bf16_close(const Outcome& actual, const Outcome& in_fp32, const Job&
   testing::Test::RecordProperty("norm_error", std::to_string(norm_error));
   const Weights initial = untrained(job);
   EXPECT_LT(distance(actual.weights, in_fp32.weights), 0.1 * distance(initial, in_fp32.weights));
+}
+
+void expect_fp8_close(const Outcome& actual, const Outcome& expected, const Job& job) {
+  ASSERT_EQ(actual.steps.size(), expected.steps.size());
+  for (size_t i = 0; i < expected.steps.size(); ++i) {
+    EXPECT_NEAR(actual.steps[i].loss / expected.steps[i].loss, 1, 0.02) << "step " << i + 1;
+    EXPECT_NEAR(actual.steps[i].grad_norm / expected.steps[i].grad_norm, 1, 0.1) << "step " << i + 1;
+  }
+  EXPECT_LT(distance(actual.weights, expected.weights), 0.5 * distance(untrained(job), expected.weights));
 }
 
 // A NaN may have any bits.

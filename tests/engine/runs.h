@@ -62,6 +62,10 @@ Job reference_job(const std::string& name);
 // `keys` is YAML without its outer braces.
 Job with(Job job, const std::string& keys);
 
+// Four steps in FP8 of two blocks from random weights, whose sizes FP8 takes on two tensor-parallel ranks
+// too. `config` has further keys of the model.
+Job fp8_job(const std::string& config = "model_type: qwen2");
+
 // A job as one process sets it up before its first step.
 struct LoneJob {
   Job job;
@@ -84,7 +88,8 @@ Weights untrained(Job job);
 
 // A job of one row for each token, and a step for each row. Its model, which is put in `folder`, is untied
 // and has NaN in the embedding of token 9, so it fails on exactly the rows with a 9.
-Job poisoned_job(const TemporaryFolder& folder, const std::vector<int>& tokens);
+Job poisoned_job(const TemporaryFolder& folder, const std::vector<int>& tokens,
+                 const std::string& name = "llama2");
 
 // Both losses within 1e-5 relative, gradient norm within 1e-4, and weights within 1e-5, which is a thousandth
 // of what ten steps move them by.
@@ -94,6 +99,10 @@ void expect_close(const Outcome& actual, const Outcome& expected);
 // distance they travelled. These models' sharp attention makes a single step's norm too sensitive to bound:
 // PyTorch's own bf16 misses one by 10% (bf16_error in expected.json). `job` gives the initial weights.
 void expect_bf16_close(const Outcome& actual, const Outcome& in_fp32, const Job& job);
+
+// FP8 keeps 3 or 4 bits of each operand. Bounds: 2% in each loss, 10% in each gradient norm, and weights that
+// end within half of the distance they travelled.
+void expect_fp8_close(const Outcome& actual, const Outcome& expected, const Job& job);
 
 void expect_same_bits(const Outcome& actual, const Outcome& expected);
 

@@ -10,6 +10,27 @@
 namespace strata::planner {
 namespace {
 
+TEST(Fp8, IsFasterAndLargerOnACardThatHasItAndRefusedOnOthers) {
+  const std::string keys =
+      "model.config: {hidden_size: 4096, intermediate_size: 16384}, train.micro_batch: 8, offload.recompute: "
+      "none, "
+      "train.precision: ";
+  const Planning plain("nodes: [{gpu: H100}]", keys + "bf16"), fp8("nodes: [{gpu: H100}]", keys + "fp8");
+  const Outcome outcome = fp8.given();
+  const double gain = plain.given().prediction.step_seconds / outcome.prediction.step_seconds;
+  EXPECT_GT(gain, 1.1);
+  EXPECT_LT(gain, 2 * kSustainedOfFp8);
+  EXPECT_GT(fp8.problem.whole_cost().units[1].workspace_bytes,
+            plain.problem.whole_cost().units[1].workspace_bytes + 2 * 16384 * 4096);
+  EXPECT_EQ(fp8.problem.job_for(outcome.choice).text_of("train.precision"), "fp8");
+  EXPECT_FALSE(Planning("nodes: [{gpu: H100}]", keys + "auto").problem.fp8_products);
+
+  EXPECT_TRUE(refused([&] { Planning("nodes: [{gpu: [H100, A100-80GB]}]", keys + "fp8"); },
+                      {"train.precision", "A100-80GB"}));
+  const Cluster given = parse_cluster("nodes: [{gpu: {like: A100-80GB, fp8: 500TFLOP/s}}]", "cluster");
+  EXPECT_EQ(parse_cluster(to_yaml(given), "written").nodes[0].cards[0].fp8, 500e12);
+}
+
 TEST(Timeline, SlowsTasksOnlyWhileTheyCrowdAResource) {
   Timeline timeline;
   const int short_one = timeline.add(0), long_one = timeline.add(1), light = timeline.add(2),

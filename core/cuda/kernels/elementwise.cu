@@ -4,9 +4,11 @@
 
 #include "core/cuda/kernels/curve.cuh"
 #include "core/cuda/kernels/kernels.h"
+#include "core/cuda/kernels/maximum.cuh"
 #include "core/cuda/kernels/rotation.cuh"
 #include "core/cuda/launch.cuh"
 #include "core/cuda/pack.cuh"
+#include "core/cuda/reduce.cuh"
 
 namespace strata::cuda {
 namespace {
@@ -68,10 +70,10 @@ __global__ void sum_heads_kernel(View<T> shared, View<const T> heads, int64_t he
   store(shared.row(row) + column, sum);
 }
 
-template <typename T, int N, typename Curve>
-__global__ void activation_kernel(View<const T> x, View<const T> ups, View<T> y) {
-  const auto [row, column] = pack_position(blockIdx.x, threadIdx.x, y.columns, N);
-  if (row >= y.rows) return;
+// This and the next write one pack of each result, and give the largest finite magnitude in them.
+template <int N, typename Curve, typename T>
+__device__ __forceinline__ float activate(const View<const T>& x, const View<const T>& ups, const View<T>& y,
+                                          int64_t row, int64_t column) {
   const bool gated = ups.data != nullptr;
   const Pack<T, N> gate_pack = load_pack<N>(x.row(row) + column);
   const Floats<N> up = unpack(gated ? load_pack<N>(ups.row(row) + column) : filled_pack<T, N>(1));
@@ -81,13 +83,13 @@ __global__ void activation_kernel(View<const T> x, View<const T> ups, View<T> y)
 #pragma unroll
   for (int i = 0; i < N; ++i) result[i] = Curve::value(gate[i]) * up[i];
   store(y.row(row) + column, result);
+  return finite_maximum(0, pack_as<T>(result));
 }
 
-template <typename T, int N, typename Curve>
-__global__ void activation_backward_kernel(View<const T> x, View<const T> ups, View<const T> dy, View<T> dx,
-                                           View<T> dups) {
-  const auto [row, column] = pack_position(blockIdx.x, threadIdx.x, dy.columns, N);
-  if (row >= dy.rows) return;
+template <int N, typename Curve, typename T>
+__device__ __forceinline__ float activate_backward(const View<const T>& x, const View<const T>& ups,
+                                                   const View<const T>& dy, const View<T>& dx,
+                                                   const View<T>& dups, int64_t row, int64_t column) {
   const bool gated = ups.data != nullptr;
   const Pack<T, N> gate_pack = load_pack<N>(x.row(row) + column);
   const Pack<T, N> gradient_pack = load_pack<N>(dy.row(row) + column);
@@ -103,6 +105,35 @@ __global__ void activation_backward_kernel(View<const T> x, View<const T> ups, V
   }
   store(dx.row(row) + column, dgate);
   if (gated) store(dups.row(row) + column, dup);
+  return finite_maximum(gated ? finite_maximum(0, pack_as<T>(dup)) : 0, pack_as<T>(dgate));
+}
+
+template <typename T, int N, typename Curve>
+__global__ void activation_kernel(View<const T> x, View<const T> ups, View<T> y) {
+  const auto [row, column] = pack_position(blockIdx.x, threadIdx.x, y.columns, N);
+  if (row < y.rows) activate<N, Curve>(x, ups, y, row, column);
+}
+
+template <typename T, int N, typename Curve>
+__global__ void activation_backward_kernel(View<const T> x, View<const T> ups, View<const T> dy, View<T> dx,
+                                           View<T> dups) {
+  const auto [row, column] = pack_position(blockIdx.x, threadIdx.x, dy.columns, N);
+  if (row < dy.rows) activate_backward<N, Curve>(x, ups, dy, dx, dups, row, column);
+}
+
+// Either direction with its ops::RowMaxima, for which a block takes a row. Forward, dy is left out.
+template <typename Curve, bool kBackward>
+__global__ void activation_with_maxima_kernel(View<const Bf16> x, View<const Bf16> ups, View<const Bf16> dy,
+                                              View<Bf16> result, View<Bf16> dups, View<float> maxima) {
+  constexpr int N = pack_width(DType::bf16);
+  const int64_t columns = kBackward ? dy.columns : result.columns;
+  float most = 0;
+  for (int64_t column = threadIdx.x * N; column < columns; column += blockDim.x * N) {
+    most = fmaxf(most, kBackward ? activate_backward<N, Curve>(x, ups, dy, result, dups, blockIdx.x, column)
+                                 : activate<N, Curve>(x, ups, result, blockIdx.x, column));
+  }
+  most = block_reduce(most, Max{});
+  if (threadIdx.x == 0) maxima.data[blockIdx.x] = most;
 }
 
 template <typename T, int N>
@@ -183,6 +214,26 @@ void run(const ops::ActivationBackward& op, const LaunchContext& context) {
   });
 }
 
+bool launch_activation_with_maxima(const Op& first, const Op& second, const LaunchContext& context) {
+  const auto* rows = std::get_if<ops::RowMaxima>(&second);
+  const auto fuse = [&](const auto& op, ConstTensor dy, Tensor result, Tensor dups) {
+    if (rows == nullptr || !same_matrix(rows->x, result) || !op.factor.empty()) return false;
+    const int64_t columns = dy.empty() ? result.columns : dy.columns, width = pack_width(DType::bf16);
+    if (columns % width != 0 || !rows_aligned(op.x, dy, result)) return false;
+    with_curve(op.kind, [&]<typename Curve>(Curve) {
+      launch(dy.empty() ? "activation" : "activation_backward",
+             dy.empty() ? activation_with_maxima_kernel<Curve, false>
+                        : activation_with_maxima_kernel<Curve, true>,
+             {grid_of(result.rows), block_of(columns / width, kElementwiseThreads)}, context.stream, op.x,
+             op.multiplier(), dy, result, dups, rows->maxima);
+    });
+    return true;
+  };
+  if (const auto* forward = std::get_if<ops::Activation>(&first)) return fuse(*forward, {}, forward->y, {});
+  const auto* backward = std::get_if<ops::ActivationBackward>(&first);
+  return backward != nullptr && fuse(*backward, backward->dy, backward->dx, backward->d_multiplier());
+}
+
 void run(const ops::Scale& op, const LaunchContext& context) {
   const bool packed = op.y.columns % pack_width(op.y.dtype) == 0 && rows_aligned(op.y);
   with_access(op.y.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
@@ -200,6 +251,10 @@ void run(const ops::SoftCap& op, const LaunchContext& context) {
 }
 
 void preload_elementwise() {
+  for_each_curve([]<typename Curve>(Curve) {
+    preload(activation_with_maxima_kernel<Curve, false>);
+    preload(activation_with_maxima_kernel<Curve, true>);
+  });
   for_each_access([]<typename T, int N>(Access<T, N>) {
     preload(rope_kernel<T, N>);
     preload(adjacent_rope_kernel<T, N>);

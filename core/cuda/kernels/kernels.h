@@ -29,6 +29,20 @@ bool launch_lora(const ops::LoraExpand& op, const LaunchContext& context);
 bool launch_lora_pair(const Op& first, const Op& second, const LaunchContext& context);
 void preload_lora();
 
+// fp8.cu
+void run(const ops::RowMaxima& op, const LaunchContext& context);
+void run(const ops::Fp8Cast& op, const LaunchContext& context);
+void run(const ops::Fp8Product& op, const LaunchContext& context);
+void run(const ops::SumColumns& op, const LaunchContext& context);
+int64_t scratch_bytes(const ops::Fp8Product& op, const Gpu& gpu);
+int64_t scratch_bytes(const ops::SumColumns& op, const Gpu& gpu);
+void preload_fp8();
+
+// In norm.cu and elementwise.cu: an op of either direction and the RowMaxima of its result, in one kernel.
+// False, with nothing queued, for other ops and operands.
+bool launch_norm_with_maxima(const Op& first, const Op& second, const LaunchContext& context);
+bool launch_activation_with_maxima(const Op& first, const Op& second, const LaunchContext& context);
+
 // norm.cu
 void run(const ops::Norm& op, const LaunchContext& context);
 void run(const ops::NormBackward& op, const LaunchContext& context);

@@ -61,8 +61,10 @@ bool is_packed(const ops::NormBackward& op) {
   return op.width % pack_width(op.x.dtype) == 0 && rows_aligned(op.x, op.weight, op.dy, op.dresidual, op.dx);
 }
 
-bool same_matrix(const ConstTensor& a, const ConstTensor& b) {
-  return a.data == b.data && a.rows == b.rows && a.columns == b.columns && a.stride == b.stride;
+template <typename NormOp>
+bool can_find_maxima(const NormOp& op) {
+  return op.x.dtype == DType::bf16 && op.width == op.x.columns && is_packed(op) &&
+         !is_wide(runs_of(op), pack_width(DType::bf16));
 }
 
 // Whether a run is a head, whose halves are the two packs of each thread.
@@ -77,7 +79,10 @@ bool can_rotate(const NormOp& op, const ops::Rope& rope) {
 
 // Calls `action` with the Form as a constant. Only whole packs are rotated.
 template <int N, typename Action>
-void with_form(const Runs& runs, const ops::Rope& rope, const Action& action) {
+void with_form(const Runs& runs, const ops::Rope& rope, const Tensor& maxima, const Action& action) {
+  if constexpr (N == pack_width(DType::bf16)) {
+    if (!maxima.empty()) return action(std::integral_constant<Form, Form::with_maxima>{});
+  }
   if constexpr (N > 1) {
     if (!rope.x.empty()) return action(std::integral_constant<Form, Form::rotated>{});
   }
@@ -85,18 +90,20 @@ void with_form(const Runs& runs, const ops::Rope& rope, const Action& action) {
   action(std::integral_constant<Form, Form::held>{});
 }
 
-// In both directions, `rope` may be empty.
-void launch_norm(const ops::Norm& op, const ops::Rope& rope, const LaunchContext& context) {
+// In both directions, `rope` and `maxima` may be empty.
+void launch_norm(const ops::Norm& op, const ops::Rope& rope, const LaunchContext& context,
+                 Tensor maxima = {}) {
   const Runs runs = runs_of(op);
   with_access(op.x.dtype, is_packed(op), [&]<typename T, int N>(Access<T, N>) {
-    with_form<N>(runs, rope, [&]<Form kForm>(std::integral_constant<Form, kForm>) {
+    with_form<N>(runs, rope, maxima, [&]<Form kForm>(std::integral_constant<Form, kForm>) {
       launch("norm", norm_kernel<T, N, kForm>, forward_geometry(runs, N), context.stream, op.x, op.weight,
-             op.bias, op.y, rope.positions, rope.table, runs);
+             op.bias, op.y, rope.positions, rope.table, maxima, runs);
     });
   });
 }
 
-void launch_norm(const ops::NormBackward& op, const ops::Rope& rope, const LaunchContext& context) {
+void launch_norm(const ops::NormBackward& op, const ops::Rope& rope, const LaunchContext& context,
+                 Tensor maxima = {}) {
   const Runs runs = runs_of(op);
   const bool packed = is_packed(op);
   const Geometry geometry = backward_geometry(runs, packed ? pack_width(op.x.dtype) : 1, context.gpu);
@@ -106,9 +113,9 @@ void launch_norm(const ops::NormBackward& op, const ops::Rope& rope, const Launc
   const Tensor dbiases = by_group.slice_columns(runs.width, op.dbias.elements());
 
   with_access(op.x.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
-    with_form<N>(runs, rope, [&]<Form kForm>(std::integral_constant<Form, kForm>) {
+    with_form<N>(runs, rope, maxima, [&]<Form kForm>(std::integral_constant<Form, kForm>) {
       launch("norm_backward", norm_backward_kernel<T, N, kForm>, geometry, context.stream, op.x, op.weight,
-             op.dy, op.dresidual, op.dx, dweights, dbiases, rope.positions, rope.table, runs);
+             op.dy, op.dresidual, op.dx, dweights, dbiases, rope.positions, rope.table, maxima, runs);
     });
   });
   const ConstTensor wanted = op.dweight.empty() ? dbiases : by_group;
@@ -144,6 +151,18 @@ bool launch_norm_with_rope(const Op& first, const Op& second, const LaunchContex
   return false;
 }
 
+bool launch_norm_with_maxima(const Op& first, const Op& second, const LaunchContext& context) {
+  const auto* rows = std::get_if<ops::RowMaxima>(&second);
+  const auto fuse = [&](const auto& op, const Tensor& result) {
+    if (rows == nullptr || !same_matrix(rows->x, result) || !can_find_maxima(op)) return false;
+    launch_norm(op, {}, context, rows->maxima);
+    return true;
+  };
+  if (const auto* forward = std::get_if<ops::Norm>(&first)) return fuse(*forward, forward->y);
+  const auto* backward = std::get_if<ops::NormBackward>(&first);
+  return backward != nullptr && fuse(*backward, backward->dx);
+}
+
 int64_t scratch_bytes(const ops::NormBackward& op, const Gpu& gpu) {
   if (op.x.empty()) return 0;
   const Runs runs = runs_of(op);
@@ -155,6 +174,8 @@ int64_t scratch_bytes(const ops::NormBackward& op, const Gpu& gpu) {
 }
 
 void preload_norm() {
+  preload(norm_kernel<Bf16, 8, Form::with_maxima>);
+  preload(norm_backward_kernel<Bf16, 8, Form::with_maxima>);
   for_each_access([]<typename T, int N>(Access<T, N>) {
     preload(norm_kernel<T, N, Form::held>);
     preload(norm_kernel<T, N, Form::wide>);

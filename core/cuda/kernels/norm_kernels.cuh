@@ -9,6 +9,7 @@
 
 #include <cstdint>
 
+#include "core/cuda/kernels/maximum.cuh"
 #include "core/cuda/kernels/rotation.cuh"
 #include "core/cuda/pack.cuh"
 #include "core/cuda/reduce.cuh"
@@ -61,9 +62,10 @@ __device__ __forceinline__ void for_packs(int width, const Visit& visit) {
 
 // Which instance of a kernel runs.
 enum class Form : uint8_t {
-  held,     // the whole run is in registers
-  wide,     // it is not
-  rotated,  // it is held, and RoPE lies between the norm and memory
+  held,         // the whole run is in registers
+  wide,         // it is not
+  rotated,      // it is held, and RoPE lies between the norm and memory
+  with_maxima,  // it is held and is a whole row, whose ops::RowMaxima the kernel finds too
 };
 
 // Rotates the two packs that this thread holds of a run.
@@ -110,10 +112,16 @@ __device__ __forceinline__ float mean_of(const Share<T, N>& x, const Runs& runs)
   return block_reduce(sum, Add{}) / static_cast<float>(runs.width);
 }
 
+// The whole block calls it.
+__device__ __forceinline__ void store_maximum(float most, const View<float>& maxima, int64_t run) {
+  most = block_reduce(most, Max{});
+  if (threadIdx.x == 0 && run < maxima.columns) maxima.data[run] = most;
+}
+
 template <typename T, int N, Form kForm>
 __global__ void __launch_bounds__(kMaxGroupThreads, 2)
     norm_kernel(View<const T> all_x, View<const T> weight, View<const T> bias, View<T> all_y,
-                View<const int32_t> positions, View<const float> table, Runs runs) {
+                View<const int32_t> positions, View<const float> table, View<float> maxima, Runs runs) {
   constexpr bool kWide = kForm == Form::wide;
   const int64_t run = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const Share<T, N> x(runs.find(all_x, run), runs.width);
@@ -127,7 +135,7 @@ __global__ void __launch_bounds__(kMaxGroupThreads, 2)
   const float scale = rsqrtf(block_reduce(squares, Add{}) * runs.inverse_width + runs.epsilon);
 
   T* y = runs.find(all_y, run);
-  if (y == nullptr) return;
+  if (y == nullptr && kForm != Form::with_maxima) return;
   const auto normalised = [&](int slot, int column) {
     Floats<N> values = x.get(slot, column);
     const Floats<N> w = weight.data != nullptr ? load<N>(weight.data + column) : Floats<N>{};
@@ -141,6 +149,14 @@ __global__ void __launch_bounds__(kMaxGroupThreads, 2)
     for_held_packs<N>(runs.width, [&](int slot, int column) { packs[slot] = normalised(slot, column); });
     rotate_held(packs, positions, table, runs, run, 1.0F);
     for_held_packs<N>(runs.width, [&](int slot, int column) { store_pack(y + column, packs[slot]); });
+  } else if constexpr (kForm == Form::with_maxima) {
+    float most = 0;
+    for_held_packs<N>(y == nullptr ? 0 : runs.width, [&](int slot, int column) {
+      const Pack<T, N> pack = normalised(slot, column);
+      store_pack(y + column, pack);
+      most = finite_maximum(most, pack);
+    });
+    store_maximum(most, maxima, run);
   } else {
     for_packs<N, kWide>(runs.width,
                         [&](int slot, int column) { store_pack(y + column, normalised(slot, column)); });
@@ -214,7 +230,7 @@ __global__ void __launch_bounds__(kMaxGroupThreads, 1)
     norm_backward_kernel(View<const T> all_x, View<const T> all_weight, View<const T> all_dy,
                          View<const T> all_dresidual, View<T> all_dx, View<float> dweights,
                          View<float> dbiases, View<const int32_t> positions, View<const float> table,
-                         Runs runs) {
+                         View<float> maxima, Runs runs) {
   constexpr bool kWide = kForm == Form::wide;
   const int64_t group = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   GroupSum<N, kWide> dweight(dweights.row(group), runs.width);
@@ -239,6 +255,7 @@ __global__ void __launch_bounds__(kMaxGroupThreads, 1)
     const RunStatistics statistics = statistics_of<kWide>(x, dy, weight, runs);
 
     T* dx = runs.find(all_dx, run);
+    [[maybe_unused]] float most = 0;
     for_packs<N, kWide>(dx == nullptr ? 0 : runs.width, [&](int slot, int column) {
       const Floats<N> values = x.get(slot, column), gradient = dy.get(slot, column);
       const Floats<N> w = weight.get(slot, column);
@@ -251,9 +268,11 @@ __global__ void __launch_bounds__(kMaxGroupThreads, 1)
         for_weight[i] = gradient[i] * n;
       }
       store(dx + column, result);
+      if constexpr (kForm == Form::with_maxima) most = finite_maximum(most, pack_as<T>(result));
       dweight.add(slot, column, for_weight);
       dbias.add(slot, column, gradient);
     });
+    if constexpr (kForm == Form::with_maxima) store_maximum(most, maxima, run);
     if (kWide) load_next();
   }
   dweight.finish(runs.width);

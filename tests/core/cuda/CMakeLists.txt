@@ -49,8 +49,9 @@ if(TARGET strata_cuda_emulated)
   strata_test(cuda_emulated
     SOURCES emulated_test.cpp experts_test.cpp host_memory_test.cpp lora_traffic_test.cpp pipeline_test.cpp
             real_sizes_test.cpp tile_order_test.cpp traffic_test.cpp ../../models/lora_rounding_test.cpp
-            ${PROJECT_SOURCE_DIR}/core/cuda/requirements.cpp
-    LIBRARIES strata_cuda_loader strata_conformance strata_cpu strata_emulator strata_offload strata_unit_traffic)
+            ../../models/fp8_linear_test.cpp ${PROJECT_SOURCE_DIR}/core/cuda/requirements.cpp
+    LIBRARIES strata_cuda_loader strata_conformance strata_cpu strata_emulator strata_offload strata_unit_traffic
+              strata_model_files)
   target_compile_definitions(cuda_emulated_test PRIVATE STRATA_TEST_ON_EMULATOR)
   add_dependencies(cuda_emulated_test strata_cuda_emulated)
 endif()

@@ -40,7 +40,16 @@ INSTANTIATE_TEST_SUITE_P(
         "optimizer.state: int8, train.precision: bf16",
         "train: {precision: bf16, micro_batch: 3}, offload: {parameters: nvme, gradients: host, optimizer: "
         "nvme}",
+        "model.from: tests/references/llama3/model, train.precision: fp8",
         "model.from: tests/references/qwen3/model, offload: {parameters: host, optimizer: nvme}"));
+
+TEST_F(Resuming, MovesBetweenBf16AndFp8) {
+  set("model.from: tests/references/llama3/model");
+  start("cut", "train: {precision: bf16, stop_after: 2}");
+  EXPECT_TRUE(
+      mentions(start("cut", "train: {precision: fp8, stop_after: 4}").changes, {"train.precision", "fp8"}));
+  EXPECT_EQ(start("cut", "train.precision: bf16").steps.front().step, 5);
+}
 
 TEST_F(Resuming, MovesBetweenTiersWithTheSameBits) {
   set("train: {precision: bf16, micro_batch: 5}");

@@ -323,6 +323,25 @@ TEST(Bf16, TracksOneProcessInFp32) {
   });
 }
 
+// Tensor-parallel ranks round partial sums to bf16, which moves some operands to FP8's next value.
+TEST(CoreFp8, TracksOneProcess) {
+  const Job job = with(fp8_job(), "threads: 1, train: {steps: 2, micro_batch: 1}");
+  for (const std::string keys :
+       {"parallel: {tensor: 2, pipeline: 2, schedule: zero-bubble}, offload.recompute: full",
+        "parallel: {tensor: 2, sequence: false, zero: 3}, model.lora.rank: 4",
+        "parallel.schedule: round-robin"}) {
+    SCOPED_TRACE(keys);
+    on_ranks(4, [&](Site& site) {
+      const Outcome outcome = run_at(site, with(job, keys));
+      if (started_rank() != 0) return;
+      EXPECT_TRUE(outcome.facts.at("fp8").starts_with("100%"));
+      Job alone = job;
+      alone.model = with(job, keys).model;
+      expect_fp8_close(outcome, run(alone), alone);
+    });
+  }
+}
+
 // The export needs them if the base's files are overwritten during the run.
 TEST(FrozenWeights, CanBeCollectedFromTheRanks) {
   for (const std::string layout :

@@ -32,17 +32,8 @@ std::vector<Sequence> random_sequences(int count, int length = 16) {
   return sequences;
 }
 
-// Enough tokens and a wide enough MLP that every product is cut, on ranks with rows before and after their
-// own.
-TEST(CoreOverlap, ChangesNoBit) {
-  if (!is_emulated()) GTEST_SKIP();
-  const Job job = job_with("deep_llama",
-                           "model.config: {num_hidden_layers: 2, intermediate_size: 800, "
-                           "num_attention_heads: 3, num_key_value_heads: 3, "
-                           "vocab_size: 67, hidden_size: 24, model_type: llama, mlp_bias: false}, "
-                           "parallel.tensor: 3, offload.recompute: full, data.sequence_length: 32, "
-                           "train: {precision: bf16, global_batch: 48, micro_batch: 48}");
-  on_gpus(3, job, [&](const PreparedJob& prepared, const ModelInputs& inputs, Ranks& ranks) {
+void expect_overlap_to_change_no_bit(int degree, const Job& job) {
+  on_gpus(degree, job, [&](const PreparedJob& prepared, const ModelInputs& inputs, Ranks& ranks) {
     struct Result {
       double loss = 0;
       int64_t collectives = 0;
@@ -52,12 +43,12 @@ TEST(CoreOverlap, ChangesNoBit) {
       planner::CompiledPlan plan = prepared.plan();
       plan.plan.overlaps = overlaps;
       plan.programs = planner::compile(plan.rank_plan());
-      const Model model = split_model(inputs.model(), {ranks.rank(), 3, true, overlaps});
+      const Model model = split_model(inputs.model(), {ranks.rank(), degree, true, overlaps});
       const ProcessGroups groups(prepared.device(), plan.rank_plan(), ranks.group());
       Engine engine(prepared.device(), model, plan, groups, {}, inputs.initial_weights(job, {}),
                     ranks.reporter());
       const int64_t before = meters_of_stand_in().launches;
-      Result result = {engine.step(random_sequences(48, 32), 1e-2).loss};
+      Result result = {engine.step(random_sequences(*job.train.global_batch, 32), 1e-2).loss};
       result.collectives = meters_of_stand_in().launches - before;
       engine.finish_updates();
       const Program& program = plan.programs.front();
@@ -71,11 +62,33 @@ TEST(CoreOverlap, ChangesNoBit) {
     };
     ASSERT_TRUE(prepared.plan().plan.overlaps);
     const Result overlapped = run(true), serial = run(false);
-    EXPECT_GT(overlapped.collectives, serial.collectives);
+    EXPECT_EQ(overlapped.collectives > serial.collectives, !prepared.plan().shape.fp8_products);
     EXPECT_EQ(overlapped.loss, serial.loss);
     EXPECT_TRUE(overlapped.gradients == serial.gradients);
     EXPECT_LT(std::ranges::count(serial.gradients, 0.0F), std::ssize(serial.gradients) / 2);
   });
+}
+
+// Enough tokens and a wide enough MLP that every product is cut, on ranks with rows before and after their
+// own.
+TEST(CoreOverlap, ChangesNoBit) {
+  if (!is_emulated()) GTEST_SKIP();
+  const Job job = job_with("deep_llama",
+                           "model.config: {num_hidden_layers: 2, intermediate_size: 800, "
+                           "num_attention_heads: 3, num_key_value_heads: 3, "
+                           "vocab_size: 67, hidden_size: 24, model_type: llama, mlp_bias: false}, "
+                           "parallel.tensor: 3, offload.recompute: full, data.sequence_length: 32, "
+                           "train: {precision: bf16, global_batch: 48, micro_batch: 48}");
+  expect_overlap_to_change_no_bit(3, job);
+}
+
+// In FP8 only the weights' gradients are cut.
+TEST(CoreOverlap, ChangesNoBitInFp8) {
+  if (!is_emulated()) GTEST_SKIP();
+  expect_overlap_to_change_no_bit(
+      2, with(fp8_job(),
+              "model.config.intermediate_size: 1024, parallel.tensor: 2, data.sequence_length: 32, "
+              "threads: 1, train: {global_batch: 1, micro_batch: 1}"));
 }
 
 TEST(CoreTensorGroup, StartsNoThreadForItsCollectives) {
