@@ -195,6 +195,10 @@ def ranks(bench: Bench) -> Tables:
     yield "ranks", bench.script("compare_ranks.py", bench.python("deepspeed"), out, *bench.sampling())
 
 
+def transport(bench: Bench) -> Tables:
+    yield "transport", bench.script("compare_transport.py", f"--out={bench.options.out / 'transport'}")
+
+
 def offload(bench: Bench) -> Tables:
     for name, more in (("curve", bench.sampling()), ("deepspeed", bench.sampling()), ("capacity", [])):
         arguments = [name, bench.python("deepspeed"), f"--out={bench.options.out / name}", *more]
@@ -229,6 +233,7 @@ PARTS: dict[str, Callable[[Bench], Tables]] = {
         start,
         lora,
         ranks,
+        transport,
         offload,
         store,
         update,

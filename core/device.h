@@ -51,7 +51,7 @@ class Stream {
  public:
   virtual ~Stream() = default;
 
-  // Compute streams only. Operands lie in the device tier.
+  // Compute streams only, unless the op says otherwise. Operands lie in the device tier.
   virtual void launch(const Op& op) = 0;
 
   // Launches two ops, of which the second reads the first's result: a product and its activation, a head's

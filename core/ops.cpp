@@ -48,7 +48,9 @@ std::string_view name_of(const Op& op) {
                                         "row_maxima",
                                         "fp8_cast",
                                         "fp8_product",
-                                        "sum_columns"};
+                                        "sum_columns",
+                                        "compress",
+                                        "sum_compressed"};
   static_assert(std::size(names) == std::variant_size_v<Op>);
   return names[op.index()];
 }

@@ -20,6 +20,7 @@
 #include "core/quantized.h"
 #include "core/range.h"
 #include "core/tensor.h"
+#include "core/transport_ops.h"
 
 namespace strata {
 
@@ -443,7 +444,7 @@ using Op =
                  ops::Route, ops::RouteBackward, ops::Balance, ops::SortRoutes, ops::GroupedLinear,
                  ops::GroupedLinearBackwardWeights, ops::ExpertActivation, ops::ExpertActivationBackward,
                  ops::CombineRoutes, ops::ScaleRows, ops::RepeatHeads, ops::RowMaxima, ops::Fp8Cast,
-                 ops::Fp8Product, ops::SumColumns>;
+                 ops::Fp8Product, ops::SumColumns, ops::Compress, ops::SumCompressed>;
 
 std::string_view name_of(const Op& op);
 

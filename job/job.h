@@ -18,6 +18,7 @@
 #include "core/recompute.h"
 #include "core/row_options.h"
 #include "core/tier.h"
+#include "core/transport.h"
 
 namespace strata::job {
 
@@ -161,6 +162,7 @@ struct Job {
     Auto<int64_t> wave;
     std::vector<Stage> stages;
     std::vector<std::vector<int32_t>> expert_order;  // as in ExpertShare
+    Transport transport = Transport::fp32;
   } parallel;
 
   struct Offload {

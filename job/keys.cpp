@@ -159,6 +159,8 @@ std::vector<JobKey> execution_keys() {
                                      {"zero-bubble", Order::zero_bubble},
                                      {"layer-major", Order::layer_major},
                                      {"round-robin", Order::round_robin}});
+  const auto transports =
+      choice<Transport>({{"fp32", Transport::fp32}, {"bf16", Transport::bf16}, {"int8", Transport::int8}});
   const auto degree = whole_or_off(1, kMostRanks);
 
   return {
@@ -191,6 +193,9 @@ std::vector<JobKey> execution_keys() {
       {"parallel.expert_order", plain(FIELD(parallel.expert_order), expert_orders()),
        "The order in which experts are dealt to ranks. strata plan --out writes one that evens a run's "
        "loads."},
+      {"parallel.transport", plain(FIELD(parallel.transport), transports),
+       "How replicas send gradients between nodes, or between ranks if the job has one node. bf16 and int8 "
+       "round them; sums are in fp32."},
 
       {"offload.parameters", automatic(FIELD(offload.parameters), tiers),
        "Where the working weights are kept. For each of these four, auto fills the fastest tier first, layer "

@@ -88,6 +88,7 @@ class Importer {
     read_optimizer();
     read_scheduler();
     read_zero();
+    read_transport();
   }
 
   std::string yaml() const {
@@ -354,6 +355,20 @@ class Importer {
     if (take_flag("activation_checkpointing.cpu_checkpointing") == true) {
       set("offload.activations", "host");
       set("offload.recompute", "full");
+    }
+  }
+
+  void read_transport() {
+    const auto formats = job::key_types::choice<std::string>(
+        {{"fp32", "fp32"}, {"bf16", "bf16"}, {"bfp16", "bf16"}, {"fp16", "bf16"}});
+    const std::optional<std::string> format = take_as("communication_data_type", formats);
+    if (take_flag("zero_optimization.zero_quantized_gradients") == true) {
+      set("parallel.transport", "int8");
+      differences_.emplace_back("quantized gradients are int8, rounded at random, and summed in fp32");
+    } else if (format) {
+      set("parallel.transport", *format);
+      if (format != "fp32")
+        differences_.emplace_back("16-bit gradients are sent in bf16, and summed in fp32");
     }
   }
 

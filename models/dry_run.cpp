@@ -144,6 +144,8 @@ struct Weigher {
     return {.bytes = bytes_of_rows(op.rows, op.x) + tokens};
   }
   Work operator()(const ops::ScaleRows& op) const { return pass_over(op.x, op.other, op.y); }
+  Work operator()(const ops::Compress& op) const { return pass_over(op.x, op.terms, op.message); }
+  Work operator()(const ops::SumCompressed& op) const { return pass_over(op.x, op.terms, op.messages, op.y); }
   Work operator()(const ops::AdamW& op) const {
     return pass_over(op.gradient, op.master, op.master, op.m, op.m, op.v, op.v, op.working);
   }

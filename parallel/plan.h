@@ -8,6 +8,7 @@
 #include "core/optimizer_state.h"
 #include "core/recompute.h"
 #include "core/tier.h"
+#include "core/transport.h"
 #include "core/unit_cost.h"
 #include "parallel/layout.h"
 #include "parallel/offload.h"
@@ -47,6 +48,11 @@ struct Plan {
   // A tied embedding adds to its gradient only after this many turns, when the head has added all of them. So
   // the order of that sum is the same in 1F1B order and in waves of any size that divides this.
   int tie_period = 1;
+
+  // Replicas on different nodes send each other gradients in this format. Unless it is fp32, `nodes` has each
+  // rank's. In a job on one machine, each rank counts as a node.
+  Transport transport = Transport::fp32;
+  std::vector<int> nodes;
 
   // Ranks agree on all of the above, and may differ in these.
   int64_t scratch_bytes = 0;  // for the kernels of the compute stream and the side stream

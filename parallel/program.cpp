@@ -46,6 +46,8 @@ std::string_view name_of(ActionKind kind) {
                                         "gather",
                                         "reduce_scatter",
                                         "all_reduce",
+                                        "compressed_reduce_scatter",
+                                        "compressed_all_reduce",
                                         "exchange",
                                         "fence",
                                         "measure",

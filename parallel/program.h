@@ -127,6 +127,8 @@ enum class ActionKind : uint8_t {
   gather,
   reduce_scatter,
   all_reduce,
+  compressed_reduce_scatter,  // these two send Plan::transport between nodes, and work in State::staging
+  compressed_all_reduce,
   exchange,  // sends each source, and receives each target
   fence,     // a barrier, which orders the ranks' uses of the shared buffers that it binds
   measure,   // takes a group's squared gradient norm
@@ -168,7 +170,8 @@ struct Action {
   int piece = 0;                              // of UnitCost::pieces
   std::optional<ProcessGroup> process_group;  // whom it communicates with, apart from a unit's collectives
   int visit = -1;                             // of a unit's action: as in Task
-  int64_t time = 0;                           // likewise, the task's end
+  int reduction = 0;                          // of a compressed one: how many of its group's come before it
+  int64_t time = 0;                           // of a unit's action: its task's end
   std::vector<Binding> bindings;
 
   // Each waits for the latest run of that action, which may belong to an earlier step or may never have been.
@@ -180,6 +183,15 @@ struct Action {
 
   bool runs_unit() const { return unit >= 0; }
   bool moves() const { return kind >= ActionKind::load && kind <= ActionKind::convert; }
+  bool scatters() const {
+    return kind == ActionKind::reduce_scatter || kind == ActionKind::compressed_reduce_scatter;
+  }
+  bool sums_copies() const {
+    return kind == ActionKind::all_reduce || kind == ActionKind::compressed_all_reduce;
+  }
+  bool is_compressed() const {
+    return kind == ActionKind::compressed_reduce_scatter || kind == ActionKind::compressed_all_reduce;
+  }
   bool is_idle() const { return runs_unit() && micro_batch < 0; }
   bool reads_weights() const { return runs_unit() && kind != ActionKind::backward_weights; }
   bool needs(const GroupCost& cost) const {  // one of its unit's groups
@@ -231,6 +243,7 @@ struct State {
   BufferId constants = kNoBuffer;
   BufferId cache = kNoBuffer;  // the blocks', one after another
   BufferId scratch = kNoBuffer;
+  BufferId staging = kNoBuffer;  // of compressed sums, which all run on one stream
   BufferId transfer = kNoBuffer;
   BufferId disk_cache = kNoBuffer;  // two slots on the host, for reaching the NVMe tier outside programs
 };

@@ -2,12 +2,15 @@
 
 #include <algorithm>
 
+#include "core/compressed_sum.h"
 #include "core/error.h"
 #include "core/tensor.h"
 #include "parallel/scheduler.h"
 
 namespace strata::inline parallel {
 namespace {
+
+constexpr int64_t kMostStagingBytes = 32 * kMiB;
 
 bool only_gathers(ProcessGroup process_group) {
   return process_group == ProcessGroup::gather || process_group == ProcessGroup::expert_gather;
@@ -117,6 +120,39 @@ int64_t RankPlan::saved_bytes() const {
              plan_.optimizer.saved_bytes(plan_.dtype, model().groups[group].spec);
   }
   return static_cast<int64_t>(bytes);
+}
+
+bool RankPlan::compresses(int group, ProcessGroup process_group) const {
+  const Placement& placement = placements_[group];
+  if (plan_.transport == Transport::fp32 || placement.elements == 0 || placement.frozen ||
+      model().groups[group].spec.stays_whole())
+    return false;
+  if (process_group != placement.sharers && (process_group != placement.copies || placement.shard.empty()))
+    return false;
+  const Places places = places_of(process_group, stage(), place());
+  for (int member = 0; member < places.count; ++member) {
+    if (plan_.nodes[stage().ranks[places.at(member)]] != plan_.nodes[rank()]) return true;
+  }
+  return false;
+}
+
+bool RankPlan::compresses(ProcessGroup process_group) const {
+  for (int group = 0; group < plan_.group_count(); ++group) {
+    if (compresses(group, process_group)) return true;
+  }
+  return false;
+}
+
+int64_t RankPlan::staging_bytes() const {
+  bool is_needed = false;
+  for (int group = 0; group < plan_.group_count() && !is_needed; ++group)
+    is_needed = compresses(group, placements_[group].sharers) || compresses(group, placements_[group].copies);
+  if (!is_needed) return 0;
+  int64_t largest = 0;
+  for (const GroupCost& group : model().groups)
+    largest = std::max(largest, group.spec.frozen ? 0 : group.elements);
+  return std::max(std::min(largest * size_of(DType::f32), kMostStagingBytes),
+                  CompressedSum::least_staging_bytes(stage().replicas()));
 }
 
 bool RankPlan::uses(ProcessGroup process_group) const {

@@ -125,6 +125,15 @@ class RankPlan {
     return sharers == ProcessGroup::shard ? ProcessGroup::gather : ProcessGroup::expert_gather;
   }
 
+  // Whether sums over the process group compress this group's gradient, or that of any group. Those that are
+  // too small to shard stay exact.
+  bool compresses(int group, ProcessGroup process_group) const;
+  bool compresses(ProcessGroup process_group) const;
+
+  // The device memory in which compressed sums work: the same on all ranks of a stage, and 0 if this one has
+  // none of those.
+  int64_t staging_bytes() const;
+
   // Whether any program of the plan may call it.
   bool uses(ProcessGroup process_group) const;
 

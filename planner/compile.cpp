@@ -23,7 +23,8 @@ Program lay_out_communication(const RankPlan& rank_plan, ProgramKind kind) {
   program = add_activations(std::move(program), rank_plan);
   program = scheduler.add_transfers(std::move(program), rank_plan, schedule);
   program = add_weights(std::move(program), rank_plan);
-  return scheduler.add_reductions(std::move(program), rank_plan, schedule);
+  program = scheduler.add_reductions(std::move(program), rank_plan, schedule);
+  return add_compression(std::move(program), rank_plan);
 }
 
 Program lay_out(const RankPlan& rank_plan, ProgramKind kind) {

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <map>
 
+#include "core/message_format.h"
+
 namespace strata::planner {
 namespace {
 
@@ -22,6 +24,9 @@ constexpr double kHostPathCrowding = 0.5;     // for each card of the node
 constexpr double kSustainedOfEthernet = 0.5;  // by NCCL's collectives
 
 constexpr double kFastestEthernet = 5e9 / 8;  // to which that is applied
+
+// Rounding to int8 and back takes a CPU this many times as long as the memory traffic of it would.
+constexpr double kInt8PassesOnCpu = 3;
 
 double overlapped(double a, double b) {
   return std::max(a, b) + kExposed * std::min(a, b);
@@ -43,6 +48,10 @@ double latency_of(bool sums_all, const Reach& reach, const Worker& worker, const
   if (worker.card->is_cpu()) return (sums_all ? 2 : 1) * std::max({link, reach.nodes > 1 ? network : 0, far});
   if (sums_all) return 2 * ((reach.on_node - 1) * link + std::ceil(std::log2(reach.nodes)) * network + far);
   return (reach.members - reach.nodes) * link + (reach.nodes - 1) * network + (reach.sites - 1) * far;
+}
+
+double sustained_of(double rate, const Worker& worker) {
+  return !worker.card->is_cpu() && rate <= kFastestEthernet ? kSustainedOfEthernet : 1;
 }
 
 // Within the node. Without a link of their own, GPUs copy to the host and back, over one shared path.
@@ -99,14 +108,42 @@ Traffic traffic_of(Work::Kind collective, double bytes, double least_shard, cons
     if (inside == reach.members) return 0.0;
     return worker.card->is_cpu() ? sent * (reach.members - inside) / (reach.members - 1) : sent / inside;
   };
-  const auto sustained = [&](double rate) {
-    return !worker.card->is_cpu() && rate <= kFastestEthernet ? kSustainedOfEthernet : 1;
-  };
   return {.link_bytes = sent - leaving(reach.on_node),
-          .network_bytes = leaving(reach.on_node) / sustained(worker.group->network_rate),
-          .uplink_bytes = leaving(reach.in_site) / sustained(cluster.uplink_rate),
+          .network_bytes = leaving(reach.on_node) / sustained_of(worker.group->network_rate, worker),
+          .uplink_bytes = leaving(reach.in_site) / sustained_of(cluster.uplink_rate, worker),
           .summed_bytes = collective == Work::Kind::all_gather ? 0 : bytes * (1 + 1.0 / reach.members),
           .latency_seconds = worker.card->launch_seconds + latency_of(sums_all, reach, worker, cluster)};
+}
+
+// A node sends each shard of another node once, and its members share that work.
+Traffic compressed_traffic_of(Work::Kind collective, Transport format, double bytes, double least_shard,
+                              double rounds, const Reach& reach, const Worker& worker,
+                              const Cluster& cluster) {
+  if (reach.members == 1) return {};
+  const Card& card = *worker.card;
+  const bool has_nodes = reach.nodes > 1;
+  const double passes = collective == Work::Kind::all_reduce ? 2 : 1, near = has_nodes ? reach.on_node : 1;
+  const double part = static_cast<double>(block_bytes(format)) / block_bytes(Transport::fp32);
+  const double carried = bytes * std::max(1 / near - least_shard, 0.0);
+  const double received = bytes / reach.members * ((has_nodes ? reach.nodes : reach.members) - 1);
+  const double far = passes * part * std::max(carried, received);
+  // The first pass reads all of the node's terms for what it carries, and the second writes only the sums.
+  const double touched = bytes * (1 + 1.0 / reach.members + (passes - 1) / near) + 2 * far;
+  const double hop =
+      std::max({card.link_latency_seconds, has_nodes ? worker.group->network_latency_seconds : 0,
+                reach.sites > 1 ? cluster.uplink_latency_seconds : 0});
+  const double launches = 2 + reach.members / near;
+  Traffic traffic = {
+      .link_bytes = has_nodes ? passes * bytes * (1 - 1 / near) : far,
+      .latency_seconds = rounds * passes *
+                         (hop + (near > 1 ? card.link_latency_seconds : 0) + launches * card.launch_seconds),
+      .kernel_seconds =
+          touched / card.memory_rate * (card.is_cpu() && format == Transport::int8 ? kInt8PassesOnCpu : 1)};
+  if (!has_nodes) return traffic;
+  traffic.network_bytes = far / sustained_of(worker.group->network_rate, worker);
+  traffic.uplink_bytes = far * (reach.members - reach.in_site) / (reach.members - reach.on_node) /
+                         sustained_of(cluster.uplink_rate, worker);
+  return traffic;
 }
 
 Traffic traffic_of(double bytes, const Worker& own, const Worker& peer, const Cluster& cluster) {
@@ -121,14 +158,15 @@ Traffic traffic_of(double bytes, const Worker& own, const Worker& peer, const Cl
 }
 
 double LinkSeconds::total() const {
-  return latency + std::max({link, pcie, network, uplink, cores});
+  return latency + kernels + std::max({link, pcie, network, uplink, cores});
 }
 
 LinkSeconds link_seconds(const Traffic& traffic, const Crowd& crowd, const Worker& worker,
                          const Cluster& cluster) {
   const Card& card = *worker.card;
   LinkSeconds seconds = {.link = traffic.link_bytes / link_rate_of(worker),
-                         .latency = traffic.latency_seconds};
+                         .latency = traffic.latency_seconds,
+                         .kernels = traffic.kernel_seconds};
   if (traffic.network_bytes > 0)
     seconds.network = traffic.network_bytes * crowd.on_node / worker.group->network_rate;
   if (traffic.uplink_bytes > 0) seconds.uplink = traffic.uplink_bytes * crowd.in_site / cluster.uplink_rate;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/dtype.h"
+#include "core/transport.h"
 #include "core/unit_work.h"
 #include "planner/cluster/cluster.h"
 
@@ -41,11 +42,18 @@ struct Traffic {
   double uplink_bytes = 0;
   double summed_bytes = 0;  // of memory traffic, to add up what it receives
   double latency_seconds = 0;
+  double kernel_seconds = 0;  // of compression, during which the links are idle
 };
 
 // `bytes` are those of the whole tensor, and `least_shard` its smallest part's share of them.
 Traffic traffic_of(Work::Kind collective, double bytes, double least_shard, const Reach& reach,
                    const Worker& worker, const Cluster& cluster);
+
+// The same for a CompressedSum of so many bytes in fp32, which takes so many rounds. If all members are on
+// one node, it compresses between them.
+Traffic compressed_traffic_of(Work::Kind collective, Transport format, double bytes, double least_shard,
+                              double rounds, const Reach& reach, const Worker& worker,
+                              const Cluster& cluster);
 
 // Of a message between two ranks.
 Traffic traffic_of(double bytes, const Worker& own, const Worker& peer, const Cluster& cluster);
@@ -64,6 +72,7 @@ struct LinkSeconds {
   double uplink = 0;
   double cores = 0;  // a CPU rank copies and sums the bytes itself
   double latency = 0;
+  double kernels = 0;
 
   double total() const;
 };

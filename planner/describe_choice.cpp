@@ -33,6 +33,11 @@ std::string describe(const Choice& choice, const Problem& problem) {
   if (settings.expert > 1) text += fmt::format(", experts over {}", settings.expert);
   if (settings.zero > 0) text += fmt::format(", ZeRO-{}", settings.zero);
   if (settings.shard_group > 1) text += fmt::format(" over {}", settings.shard_group);
+  const auto has_replicas = [](const Choice::Stage& stage) {
+    return std::ssize(stage.workers) > stage.tensor;
+  };
+  if (keys.transport != Transport::fp32 && std::ranges::any_of(choice.stages, has_replicas))
+    text += fmt::format(", {} transport", name_of(keys.transport));
   const bool has_waves = settings.order == Order::layer_major || settings.order == Order::round_robin;
   if (stages > 1 || has_waves) text += ", " + job.text_of("parallel.schedule");
   if (settings.order == Order::interleaved && stages > 1)

@@ -60,6 +60,13 @@ Offload fill_roughly(Plan plan, int rank, const Problem& problem, const Settings
   return plan.offload;
 }
 
+std::vector<int> nodes_for_transport(const std::vector<Worker>& cards) {
+  std::vector<int> nodes(cards.size());
+  std::ranges::transform(cards, nodes.begin(), &Worker::node);
+  if (std::ranges::min(nodes) == std::ranges::max(nodes)) std::iota(nodes.begin(), nodes.end(), 0);
+  return nodes;
+}
+
 void take_mean_block(SizedModel& model, DType dtype) {
   const std::span blocks = std::span(model.cost.units).subspan(1, model.cost.units.size() - 2);
   for (int64_t UnitCost::*bytes : {&UnitCost::output_bytes, &UnitCost::kept_bytes, &UnitCost::cheap_bytes,
@@ -123,6 +130,10 @@ CompiledPlan Problem::draft(const Choice& choice) const {
   for (const models::ParameterGroup& group : model.groups)
     plan.transfer_bytes =
         std::clamp(group.elements() * size_of(DType::f32), plan.transfer_bytes, kTransferBytes);
+  if (purpose == Purpose::train && job.parallel.transport != Transport::fp32) {
+    plan.transport = job.parallel.transport;
+    plan.nodes = nodes_for_transport(cards);
+  }
   plan.offload.gradient_dtype = job.offload.gradient_dtype;
   // Any share between 0 and 1 takes the same memory.
   // On a CPU the same cores do either, and the host needs no copy.
@@ -201,10 +212,10 @@ std::vector<Communicators> Problem::communicators(const Choice& choice) const {
   std::vector<Communicators> of_worker(workers.size()), all;
   for (const Choice::Stage& stage : choice.stages) {
     for (const int worker : stage.workers) {
-      of_worker[worker] =
-          communicators_of(choice.settings, {static_cast<int>(in_use.size()), on_node[workers[worker].node],
-                                             static_cast<int>(choice.stages.size()),
-                                             static_cast<int>(stage.workers.size()), stage.tensor});
+      of_worker[worker] = communicators_of(
+          choice.settings, {static_cast<int>(in_use.size()), on_node[workers[worker].node],
+                            static_cast<int>(choice.stages.size()), static_cast<int>(stage.workers.size()),
+                            stage.tensor, job.parallel.transport});
     }
   }
   all.reserve(in_use.size());

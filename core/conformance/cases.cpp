@@ -13,6 +13,7 @@
 #include "core/conformance/expert_checks.h"
 #include "core/conformance/quantized_cases.h"
 #include "core/conformance/recurrent_checks.h"
+#include "core/conformance/transport_cases.h"
 #include "core/random.h"
 
 namespace strata::conformance {
@@ -493,6 +494,7 @@ std::vector<Case> kernel_cases(Depth depth) {
     }
   }
   table.append(fp8_cases(depth));
+  table.append(transport_cases(depth));
   table.append(recurrent_cases(depth));
   table.append(for_experts(expert_cases(depth)));
   table.append(quantized_cases(depth));

@@ -12,7 +12,7 @@ target_compile_definitions(strata_cpu_dependencies INTERFACE
 # Each of these includes itself once for each instruction set.
 set(vector_code activation.cpp attention.cpp cached_attention.cpp convolution.cpp cross_entropy.cpp
                 dequantize.cpp elementwise.cpp expert_rows.cpp fp8.cpp gated_delta.cpp gated_delta_backward.cpp
-                norm.cpp optimizer.cpp product.cpp router.cpp)
+                norm.cpp optimizer.cpp product.cpp router.cpp transport.cpp)
 set_source_files_properties(${vector_code} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 strata_library(cpu

@@ -40,7 +40,9 @@ void check_indices(const Op& op) {
 // These ops give the same bits on every back end.
 Denormals denormals_in(const Op& op) {
   const bool exact = std::holds_alternative<ops::AdamW>(op) || std::holds_alternative<ops::Convert>(op) ||
-                     std::holds_alternative<ops::Sum>(op) || std::holds_alternative<ops::Balance>(op);
+                     std::holds_alternative<ops::Sum>(op) || std::holds_alternative<ops::Balance>(op) ||
+                     std::holds_alternative<ops::Compress>(op) ||
+                     std::holds_alternative<ops::SumCompressed>(op);
   return exact ? Denormals::keep : Denormals::may_flush;
 }
 

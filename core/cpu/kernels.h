@@ -115,6 +115,10 @@ void run(const ops::Sum& op, const Workers& workers);
 void run(const ops::AdamW& op, const Workers& workers);
 int64_t scratch_bytes(const ops::Sum& op, int threads);
 
+// transport.cpp
+void run(const ops::Compress& op, const Workers& workers);
+void run(const ops::SumCompressed& op, const Workers& workers);
+
 // elementwise.cpp
 void run(const ops::Rope& op, const Workers& workers);
 void run(const ops::RepeatHeads& op, const Workers& workers);

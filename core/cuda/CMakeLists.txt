@@ -80,7 +80,7 @@ strata_cuda_sources(
   arenas.cpp blas.cpp cuda_device.cpp cuda_stream.cpp requirements.cpp delta/chunked.cu delta/recurrent.cu
   kernels/cross_entropy.cu kernels/elementwise.cu kernels/embedding.cu kernels/linear.cpp kernels/norm.cu
   kernels/convolution.cu kernels/gated_delta.cu kernels/lora.cu kernels/sums.cu kernels/weights.cu
-  kernels/adamw8.cu kernels/dequantize.cu kernels/fp8.cu
+  kernels/adamw8.cu kernels/dequantize.cu kernels/fp8.cu kernels/transport.cu
   experts/plain_products.cu experts/router.cu experts/row_passes.cu experts/sort.cu experts/tensor_products.cu)
 
 # Registers are allotted anew for each GPU, so this target checks the kernels that use most for spills on all of them.

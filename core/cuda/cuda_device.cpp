@@ -153,6 +153,7 @@ void preload_kernels(const Gpu& gpu) {
   preload_sort_routes();
   preload_sums();
   preload_tensor_products(gpu);
+  preload_transport();
   preload_weights();
   preload_adamw8();
 }

@@ -72,16 +72,20 @@ bool CudaStream::launch_dequantized(const Op& op, const Launch& launch_plain) {
 }
 
 void CudaStream::launch(const Op& op) {
-  STRATA_CHECK(blas_.has_value());
   make_current(gpu_);
   if (launch_dequantized(op, [&](const Op& plain) { launch(plain); })) return;
-  const LaunchContext context{gpu_, handle(), *blas_, scratch_};
+  const auto context = [&] {
+    STRATA_CHECK(blas_.has_value());
+    return LaunchContext{gpu_, handle(), *blas_, scratch_};
+  };
   std::visit(
       [&](const auto& each) {
-        if constexpr (requires { attention_.launch(each, context); }) {
-          attention_.launch(each, context);
+        if constexpr (requires { run_on(handle(), each); }) {
+          run_on(handle(), each);
+        } else if constexpr (requires { attention_.launch(each, context()); }) {
+          attention_.launch(each, context());
         } else {
-          run(each, context);
+          run(each, context());
         }
       },
       op);

@@ -155,6 +155,13 @@ void Executor::issue(const Operands& operands, const Arguments& arguments, Resul
       return process_group_of(action).all_reduce(target, Reduction::max, stream(action.stream));
     case ActionKind::all_reduce:
       return process_group_of(action).all_reduce(target, Reduction::sum, stream(action.stream));
+    case ActionKind::compressed_reduce_scatter:
+      return process_groups_.compressed(action.process_group.value())
+          .reduce_scatter(source, target, rank_plan_.placement(action.group).shards,
+                          compressed_call(operands, arguments));
+    case ActionKind::compressed_all_reduce:
+      return process_groups_.compressed(action.process_group.value())
+          .all_reduce(target, compressed_call(operands, arguments));
     case ActionKind::exchange:
       return exchange(operands);
     case ActionKind::measure:
@@ -233,6 +240,17 @@ void Executor::exchange(const Operands& operands) {
     }
   }
   process_group_of(operands.action()).exchange(sends, receives, stream(operands.action().stream));
+}
+
+// Nothing in the seed differs between a first step and a steady one, or with tiers and recomputation.
+CompressedSum::Call Executor::compressed_call(const Operands& operands, const Arguments& arguments) {
+  const Action& action = operands.action();
+  uint64_t key = random_key(arguments.rounding_key, "transport");
+  for (const int part : {rank_plan_.rank(), action.group, action.reduction}) key = random_bits(key, part);
+  const Tensor staging = operands.get(Role::scratch);
+  return {{staging.data, static_cast<size_t>(staging.extent_bytes())},
+          static_cast<uint32_t>(key),
+          stream(action.stream)};
 }
 
 models::UnitContext Executor::bind_unit(const Operands& operands, const Arguments& arguments) {

@@ -25,7 +25,7 @@ struct Arguments {
   std::span<const float> token_weights;  // in training: as in Weighing
   float imbalance_weight = 0;            // likewise: as in UnitContext
   Update update;
-  uint64_t rounding_key = 0;                          // of that update
+  uint64_t rounding_key = 0;                          // of that update, and of compressed gradients
   std::shared_ptr<checkpoint::ShareWriter> snapshot;  // of the state after that update; may be null
 };
 
@@ -77,6 +77,7 @@ class Executor {
   void update(const Operands& operands, const Arguments& arguments);
   void reach_disk(const Operands& operands);
   void exchange(const Operands& operands);
+  CompressedSum::Call compressed_call(const Operands& operands, const Arguments& arguments);
   models::UnitContext bind_unit(const Operands& operands, const Arguments& arguments);
 
   const Model& model_;

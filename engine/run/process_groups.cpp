@@ -25,6 +25,11 @@ ProcessGroups::ProcessGroups(Device& device, const RankPlan& rank_plan, RankGrou
           open_communicator(device, std::move(group),
                             /*makes_many_calls=*/stream_of(process_group) == StreamKind::compute);
     }
+    if (!rank_plan.compresses(process_group)) continue;
+    std::vector<int> nodes;
+    nodes.reserve(members.size());
+    for (const int member : members) nodes.push_back(rank_plan.plan().nodes[member]);
+    compressed_[number].emplace(*communicators_[number], rank_plan.plan().transport, nodes);
   }
   device_bytes_ = std::max<int64_t>(free_before - device.free_bytes(), 0);
 }
@@ -33,11 +38,18 @@ void ProcessGroups::connect_peers(const Program& program) {
   if (device_.info().shares_host_memory) return;
   std::array<std::vector<Direction>, kProcessGroupCount> added;
   for (const Action& action : program.actions) {
-    if (action.kind != ActionKind::exchange) continue;
+    if (action.kind != ActionKind::exchange && !action.is_compressed()) continue;
     const auto number = static_cast<int>(action.process_group.value());
-    for (const Binding& binding : action.bindings) {
-      const Direction direction(binding.peer, binding.role == Role::source);
+    const auto add = [&](Direction direction) {
       if (connected_[number].insert(direction).second) added[number].push_back(direction);
+    };
+    if (action.is_compressed()) {
+      for (const int peer : compressed(*action.process_group).peers()) {
+        add({peer, true});
+        add({peer, false});
+      }
+    } else {
+      for (const Binding& binding : action.bindings) add({binding.peer, binding.role == Role::source});
     }
   }
   const int64_t free_before = device_.free_bytes();

@@ -2,10 +2,12 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 #include <set>
 #include <span>
 
 #include "core/communicator.h"
+#include "core/compressed_sum.h"
 #include "parallel/program.h"
 
 namespace strata::engine {
@@ -17,7 +19,7 @@ class ProcessGroups {
   ProcessGroups(Device& device, const RankPlan& rank_plan, RankGroup& world);
 
   // NCCL takes device memory for a peer when it first sends to it or receives from it. This does both now,
-  // for each peer of the program's exchanges that is new.
+  // for each peer of the program's exchanges and compressed sums that is new.
   void connect_peers(const Program& program);
 
   // What all that has taken of a GPU.
@@ -27,6 +29,11 @@ class ProcessGroups {
     return *communicators_[static_cast<int>(process_group)];
   }
 
+  // For a process group that RankPlan::compresses.
+  const CompressedSum& compressed(ProcessGroup process_group) const {
+    return compressed_[static_cast<int>(process_group)].value();
+  }
+
  private:
   using Direction = std::pair<int, bool>;  // the peer, and whether this rank sends
 
@@ -34,6 +41,7 @@ class ProcessGroups {
 
   Device& device_;
   std::array<std::shared_ptr<Communicator>, kProcessGroupCount> communicators_;
+  std::array<std::optional<CompressedSum>, kProcessGroupCount> compressed_;
   std::array<std::set<Direction>, kProcessGroupCount> connected_;
   int64_t device_bytes_ = 0;
 };

@@ -147,7 +147,8 @@ PreparedJob::PreparedJob(const Job& job, Purpose purpose, const ModelInputs& inp
 // Before the arenas are sized, since communicators take device memory too.
 void PreparedJob::connect(const RankPlan& draft) {
   process_groups_.emplace(device(), draft, ranks_.group());
-  if (device().info().shares_host_memory || draft.layout().stage_count() == 1) return;
+  if (device().info().shares_host_memory || (draft.layout().stage_count() == 1 && draft.staging_bytes() == 0))
+    return;
   for (const ProgramKind kind : planner::kinds_for(draft.plan().purpose))
     process_groups_->connect_peers(planner::lay_out_communication(draft, kind));
 }

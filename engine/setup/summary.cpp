@@ -213,6 +213,21 @@ void report_plan(const Job& job, const planner::CompiledPlan& plan, Ranks& ranks
   if (plan.plan.purpose == Purpose::train) tell("traffic", offloaded_bytes(plan), describe_traffic);
 }
 
+void report_transport(const Job& job, const planner::CompiledPlan& plan, Ranks& ranks) {
+  if (std::ranges::max(ranks.share(plan.rank_plan().staging_bytes())) == 0) {
+    return ranks.reporter().notice(
+        fmt::format("{} is {}, but has no effect: it compresses gradients between replicas, and in a job on "
+                    "several nodes only between those on different ones.",
+                    job.locate("parallel.transport"), name_of(plan.plan.transport)));
+  }
+  bool has_nodes = false;
+  for (int rank = 1; rank < ranks.size(); ++rank)
+    has_nodes = has_nodes || ranks.host_of(rank) != ranks.host_of(0);
+  ranks.reporter().fact("transport",
+                        fmt::format("gradients cross between {} in {}, and are summed in fp32",
+                                    has_nodes ? "nodes" : "ranks", name_of(plan.plan.transport)));
+}
+
 }  // namespace
 
 void report_setup(const Job& job, const planner::CompiledPlan& plan, const Model& model, Device& device,
@@ -223,6 +238,7 @@ void report_setup(const Job& job, const planner::CompiledPlan& plan, const Model
     reporter.fact("attention", describe_attention(device, model, plan.shape.dtype));
   if (plan.shape.fp8_products) reporter.fact("fp8", describe_fp8(model, plan.shape));
   if (ranks.size() > 1) reporter.fact("layout", planner::describe(plan.plan.layout, job.parallel));
+  if (plan.plan.transport != Transport::fp32) report_transport(job, plan, ranks);
   report_plan(job, plan, ranks);
 }
 

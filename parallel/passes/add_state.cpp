@@ -64,6 +64,7 @@ Program add_state(Program program, const RankPlan& rank_plan) {
   for (const UnitCost& unit : rank_plan.model().units) cache_bytes += unit.cache_bytes;
   if (plan.purpose == Purpose::predict) program.state.cache = declare(Role::cache, cache_bytes);
   program.state.scratch = declare(Role::scratch, plan.scratch_bytes);
+  program.state.staging = declare(Role::scratch, rank_plan.staging_bytes());
   program.state.transfer = declare(Role::transfer, plan.transfer_bytes, Tier::host);
   program.state.disk_cache =
       declare(Role::transfer, uses_disk ? 2 * plan.offload.slot_bytes() : 0, Tier::host);

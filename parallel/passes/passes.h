@@ -43,6 +43,9 @@ Program add_gradients(Program program, const RankPlan& rank_plan);
 // A matrix that two stages share goes out to the borrower after its update, and its gradient comes back.
 Program add_tied_transfers(Program program, const RankPlan& rank_plan);
 
+// Makes the reductions that cross nodes compressed ones, if the plan's transport is not fp32.
+Program add_compression(Program program, const RankPlan& rank_plan);
+
 // Puts each group's pending update just ahead of its first use. One that is not all on the device goes by
 // chunks, beside compute.
 Program add_updates(Program program, const RankPlan& rank_plan);

@@ -29,14 +29,17 @@ uint64_t digest_of_fence(const Program& program, const Action& fence) {
 // Of the whole slab or total, and of how it is cut.
 void describe_collective(CommEvent& event, const Program& program, const Action& action,
                          const RankPlan& rank_plan) {
-  const Role whole = action.kind == ActionKind::reduce_scatter ? Role::source : Role::target;
+  const Role whole = action.scatters() ? Role::source : Role::target;
   for (const Binding& binding : action.bindings) {
     if (binding.role != whole) continue;
     event.digest =
         digest_of({static_cast<int>(action.kind), action.group}, digest_of(program.buffers[binding.buffer]));
     event.elements = program.part_of(binding);
   }
-  if (action.kind == ActionKind::all_reduce) return;
+  // The size of the staging memory decides the rounds.
+  if (action.is_compressed())
+    event.digest = digest_of({program.bytes_of(*action.find(Role::scratch))}, event.digest);
+  if (action.sums_copies()) return;
   for (const int64_t size : rank_plan.placement(action.group).shards)
     event.digest = digest_of({size}, event.digest);
 }

@@ -35,6 +35,7 @@ void verify_flow(const Program& program, const RankPlan& rank_plan);
 
 // Each use of a group by each of the rank's micro-batches reaches its gradient exactly once, and passes each
 // reduction once, before the gradient is measured or sent. An update finds the gradient of the step before.
+// Just the reductions that the plan says are compressed, and they have memory to work in.
 void verify_gradients(const Program& program, const RankPlan& rank_plan);
 
 // Each of the rank's micro-batches passes each of its units once, and the reported loss and norm are the sums

@@ -58,7 +58,8 @@ class Ledger {
         target.borrowers_sums += source.borrowers_sums;
         require(action, covers_same(action), "adds to other elements than it reads");
         break;
-      case ActionKind::reduce_scatter: {
+      case ActionKind::reduce_scatter:
+      case ActionKind::compressed_reduce_scatter: {
         require(action, source.is_open() && action.process_group == placement.sharers,
                 "reduces a gradient that is not open");
         const uint64_t all = source.own + source.scattered;
@@ -68,6 +69,7 @@ class Ledger {
         break;
       }
       case ActionKind::all_reduce:
+      case ActionKind::compressed_all_reduce:
         require(action, action.process_group == placement.copies && writes_shard(action),
                 "does not sum the shard over its copies");
         require(action,
@@ -90,6 +92,7 @@ class Ledger {
       default:
         break;
     }
+    if (action.scatters() || action.sums_copies()) follow_transport(action);
   }
 
   void finish() const {
@@ -125,6 +128,17 @@ class Ledger {
     const Range shard = rank_plan_.placement(action.group).shard;
     return target == nullptr ? shard.empty()
                              : target->buffer == kept(action.group) && program_.part_of(*target) == shard;
+  }
+
+  void follow_transport(const Action& action) const {
+    require(action,
+            action.is_compressed() == rank_plan_.compresses(action.group, action.process_group.value()),
+            "does not send the format that the plan has for it");
+    const Binding* staging = action.find(Role::scratch);
+    require(action,
+            !action.is_compressed() || (staging != nullptr && staging->access == Access::write &&
+                                        program_.bytes_of(*staging) >= rank_plan_.staging_bytes()),
+            "lacks its staging memory");
   }
 
   void follow_unit(const Action& action) {

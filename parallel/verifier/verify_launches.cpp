@@ -7,7 +7,7 @@ void verify_launches(const Program& program, const RankPlan& rank_plan) {
   const Action* reduction = nullptr;  // the last since a unit's call
   const Action* queued = nullptr;     // a gather that cannot start until that has ended
   for (const Action& action : program.actions) {
-    if (action.kind == ActionKind::reduce_scatter) reduction = &action;
+    if (action.scatters()) reduction = &action;
     if (action.kind == ActionKind::gather && reduction != nullptr && action.stream == reduction->stream)
       queued = &action;
     if (!action.runs_unit()) continue;

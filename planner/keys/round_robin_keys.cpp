@@ -30,6 +30,12 @@ void check_keys(const Job& job, int ranks) {
         "auto, or parallel.schedule=layer-major.",
         job.locate("offload.parameters"), name_of(*job.offload.parameters));
   }
+  if (keys.transport != Transport::fp32) {
+    throw InputError(
+        "{} is {}, but the round-robin schedule has no replicas to sum gradients over. Use fp32, or "
+        "parallel.schedule=layer-major.",
+        job.locate("parallel.transport"), name_of(keys.transport));
+  }
   if (!keys.stages.empty()) {
     throw InputError("{} is given, but the round-robin schedule {}. Remove it, or use another schedule.",
                      job.locate("parallel.stages"), all);

@@ -48,6 +48,17 @@ Communicators communicators_of(const Settings& settings, const Surroundings& aro
        {true, sharers > degree, gathers_apart && sharers > degree, sharers < degree && degree < replicas})
     own.groups += has && degree > 1 ? 1 : 0;
   if (around.stage_ranks < around.node_ranks) own.near_peers = std::min({around.stages - 1, others, 2});
+  if (around.transport == Transport::fp32) return own;
+  // In a compressed sum a rank sends to each member on its node. They are every `step`-th of `span` replicas.
+  const int near = std::clamp(around.node_ranks / around.tensor, 1, replicas);
+  const auto add_sum = [&](int step, int span) {
+    if (span > near || around.ranks == around.node_ranks)
+      own.near_peers += std::max(std::min(span, near) / step - 1, 0);
+  };
+  add_sum(1, sharers);
+  add_sum(sharers, replicas);
+  if (degree > 1) add_sum(degree, std::max(sharers, degree));
+  if (degree > sharers) add_sum(degree, replicas);
   return own;
 }
 

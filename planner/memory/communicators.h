@@ -3,6 +3,7 @@
 // An estimate of the device memory that NCCL takes, for choosing among plans. It follows from the layout and
 // the card's size alone, as those choices must. A job that runs measures it.
 
+#include "core/transport.h"
 #include "planner/choice.h"
 #include "planner/cluster/cluster.h"
 
@@ -26,6 +27,7 @@ struct Surroundings {
   int stages = 1;
   int stage_ranks = 1;
   int tensor = 1;
+  Transport transport = Transport::fp32;
 };
 
 Communicators communicators_of(const Settings& settings, const Surroundings& around);

@@ -23,7 +23,8 @@ bool is_allowed(const Problem& problem) {
   return problem.job.offload.parameters.value_or(Tier::host) == Tier::host &&
          given.order.value_or(Order::round_robin) == Order::round_robin && given.stages.empty() &&
          given.data <= 1 && given.tensor <= 1 && given.expert <= 1 && given.zero <= 0 &&
-         given.shard_group <= 1 && given.virtual_stages <= 1;
+         given.shard_group <= 1 && given.virtual_stages <= 1 &&
+         problem.job.parallel.transport == Transport::fp32;
 }
 
 class Rotations {

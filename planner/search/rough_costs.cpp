@@ -21,6 +21,13 @@ UnitPeers peers_of(const Shape::Band& band, int degree) {
   return peers;
 }
 
+bool lies_on_one_node(const std::vector<Shape::Stage>& stages, const std::vector<Worker>& workers) {
+  const int node = workers[stages.front().workers.front()].node;
+  return std::ranges::all_of(stages, [&](const Shape::Stage& stage) {
+    return std::ranges::all_of(stage.workers, [&](int worker) { return workers[worker].node == node; });
+  });
+}
+
 }  // namespace
 
 Line RoughCosts::turn_seconds(const Shape::Band& band, int number, int count, const Settings& settings,
@@ -93,6 +100,8 @@ const std::vector<StageLinks>& RoughCosts::links_of(int shape, const Settings& s
   const int group = settings.zero == 0 ? 1 : settings.shard_group;
   const auto [entry, is_new] = links_.try_emplace({shape, group, settings.expert});
   const std::vector<Shape::Stage>& stages = shapes_[shape].stages;
+  const Transport transport = problem_.job.parallel.transport;
+  const bool compresses_all = is_new && lies_on_one_node(stages, workers_);
   for (size_t number = 0; is_new && number < stages.size(); ++number) {
     const Shape::Stage& stage = stages[number];
     const auto slowest = [&](CollectiveCost& cost, const Traffic& traffic, int worker) {
@@ -109,13 +118,20 @@ const std::vector<StageLinks>& RoughCosts::links_of(int shape, const Settings& s
       for (int member = 0; member < count; ++member)
         members[member] = stage.workers[size_t{1} * member * step * stage.tensor];
       const std::vector<Reach> reaches = reaches_of(members, workers_);
-      CollectiveCost cost;
+      const bool compresses = transport != Transport::fp32 && (compresses_all || reaches.front().nodes > 1);
+      CollectiveCost cost, of_sum;
       for (int member = 0; member < count; ++member) {
         const Worker& worker = workers_[members[member]];
-        if (member == 0 || worker.pool != workers_[members[member - 1]].pool)
-          slowest(cost, traffic_of(Work::Kind::all_gather, 1, 1.0 / count, reaches[member], worker, cluster_),
-                  members[member]);
+        if (member > 0 && worker.pool == workers_[members[member - 1]].pool) continue;
+        slowest(cost, traffic_of(Work::Kind::all_gather, 1, 1.0 / count, reaches[member], worker, cluster_),
+                members[member]);
+        if (!compresses) continue;
+        slowest(of_sum,
+                compressed_traffic_of(Work::Kind::reduce_scatter, transport, 1, 1.0 / count, 1,
+                                      reaches[member], worker, cluster_),
+                members[member]);
       }
+      cost.per_summed_byte = compresses ? of_sum.per_byte : cost.per_byte;
       return cost;
     };
     const int sharers = group == 0 ? stage.replicas() : std::clamp(group / stage.tensor, 1, stage.replicas());

@@ -20,6 +20,7 @@ struct Line {
 // Of the slowest member, for each byte and for each call.
 struct CollectiveCost {
   double per_byte = 0, latency = 0;
+  double per_summed_byte = 0;  // of fp32 gradients, which may be compressed
 };
 
 struct StageLinks {

@@ -196,8 +196,9 @@ Sketch::Stage Sketch::describe_stage(int number) const {
 
 void Sketch::find_room(Band& band, const Shape::Band& own, const Shape::Stage& stage) const {
   const Worker& worker = problem_.workers[own.smallest];
-  const Surroundings around = {shape_.ranks, own.node_ranks, count_, static_cast<int>(stage.workers.size()),
-                               stage.tensor};
+  const Surroundings around = {shape_.ranks, own.node_ranks,
+                               count_,       static_cast<int>(stage.workers.size()),
+                               stage.tensor, problem_.job.parallel.transport};
   const TierBytes budget = RankLimits::of_size(worker, communicators_of(settings_, around)).allowed;
   const int64_t on_host = budget[static_cast<int>(Tier::host)] / own.node_ranks;
   const int64_t on_card = budget[static_cast<int>(Tier::device)];
@@ -384,8 +385,11 @@ double Sketch::exposed_seconds(int number, double compute, int64_t turns) const 
     const auto pass = [&](const CollectiveCost& members, double bytes) {
       return bytes * members.per_byte + groups * members.latency;
     };
+    const auto sum = [&](const CollectiveCost& members, double gradients) {
+      return 4 * gradients * members.per_summed_byte + groups * members.latency;
+    };
     const double trained = trained_part * elements;
-    reducing += reductions * pass(sharers, 4 * trained) + 2 * pass(copies, 4 * trained / sharer_count);
+    reducing += reductions * sum(sharers, trained) + 2 * sum(copies, trained / sharer_count);
     gathering += gathers * pass(sharers, weight * (settings_.zero >= 3 ? elements : trained));
   };
   add(stage.dense_elements(layers), problem_.trained_part, units, links.sharers, links.copies,

@@ -98,7 +98,8 @@ class ActionCosts::Builder {
     // A CPU's rate is that of sending and receiving at once.
     const double part = way == Way::both ? 1 : 0.5;
     const double bytes = traffic.link_bytes + traffic.network_bytes;
-    use_cores(part * seconds.cores);
+    use_cores(part * seconds.cores + card_.threads * seconds.kernels);
+    use_card(kCompute, seconds.kernels);
     use_card(kMemory, 2 * part * bytes / card_.memory_rate);
     if (!card_.is_cpu()) use_card(kCompute, part * compute_seconds_of(traffic, card_));
   }
@@ -245,16 +246,17 @@ Demand ActionCosts::of_unit(int cohort, const Action& action, const Action* part
 Demand ActionCosts::of_collective(int cohort, const Program& program, const Action& action) const {
   const Cohort& own = cohorts_.all[cohort];
   const Reach& reach = own.reach[static_cast<int>(*action.process_group)];
-  const Work::Kind kind = action.kind == ActionKind::gather           ? Work::Kind::all_gather
-                          : action.kind == ActionKind::reduce_scatter ? Work::Kind::reduce_scatter
-                                                                      : Work::Kind::all_reduce;
+  const Work::Kind kind = action.kind == ActionKind::gather ? Work::Kind::all_gather
+                          : action.scatters()               ? Work::Kind::reduce_scatter
+                                                            : Work::Kind::all_reduce;
   double bytes = 0;
   for (const Binding& binding : action.bindings) {
-    if (action.kind != ActionKind::fence) bytes = std::max<double>(bytes, program.bytes_of(binding));
+    if (action.kind != ActionKind::fence && binding.role != Role::scratch)
+      bytes = std::max<double>(bytes, program.bytes_of(binding));
   }
 
   double least_shard = 1.0 / reach.members;
-  if (action.kind == ActionKind::gather || action.kind == ActionKind::reduce_scatter) {
+  if (action.kind == ActionKind::gather || action.scatters()) {
     const Stage& stage = scenario_.plan.layout.stages[own.stage];
     const Places places = places_of(*action.process_group, stage, own.replica * stage.tensor);
     double all = 0, least = HUGE_VAL;
@@ -267,7 +269,15 @@ Demand ActionCosts::of_collective(int cohort, const Program& program, const Acti
     if (all > 0) least_shard = least / all;
   }
   Builder builder(*this, cohort);
-  builder.collective(kind, bytes, least_shard, {reach, own.crowd()});
+  if (action.is_compressed()) {
+    const double rounds =
+        std::ceil(bytes / static_cast<double>(program.bytes_of(*action.find(Role::scratch))));
+    builder.traffic(compressed_traffic_of(kind, scenario_.plan.transport, bytes, least_shard, rounds, reach,
+                                          builder.worker(), cluster_),
+                    Way::both, own.crowd());
+  } else {
+    builder.collective(kind, bytes, least_shard, {reach, own.crowd()});
+  }
   builder.hold_compute(1);
   return builder.demand;
 }

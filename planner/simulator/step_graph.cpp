@@ -112,7 +112,8 @@ void StepGraph::add_action(int cohort, int index) {
       entry = timeline_.add(Timeline::kNone);
       timeline_.order(entry, span.first);
     }
-    timeline_.order(std::exchange(rank.last_launch, entry), entry);
+    // A compressed sum is a row of exchanges, of which the last starts near its end.
+    timeline_.order(std::exchange(rank.last_launch, action.is_compressed() ? span.last : entry), entry);
   }
 
   // What the side stream does outside collectives takes its turn with compute.

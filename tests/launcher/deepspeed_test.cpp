@@ -84,6 +84,20 @@ TEST_F(DeepSpeed, CarriesNothingOfAnotherOptimizer) {
   EXPECT_TRUE(mentions(yaml, {"optimizer.type: \"Lion\"", "optimizer.params.lr: 0.5"}));
 }
 
+TEST_F(DeepSpeed, CarriesTheFormatOfGradientsOver) {
+  const std::pair<const char*, Transport> cases[] = {
+      {R"({"communication_data_type": null})", Transport::fp32},
+      {R"({"communication_data_type": "fp32"})", Transport::fp32},
+      {R"({"communication_data_type": "FP16"})", Transport::bf16},
+      {R"({"communication_data_type": "bf16", "zero_optimization": {"zero_quantized_gradients": true}})",
+       Transport::int8}};
+  for (const auto& [config, transport] : cases) {
+    EXPECT_EQ(job_of(import(config)).parallel.transport, transport) << config;
+    EXPECT_EQ(import(config).find("No equivalent"), std::string::npos) << config;
+  }
+  EXPECT_TRUE(refused([&] { import(R"({"communication_data_type": "fp8"})"); }, {"communication_data_type"}));
+}
+
 TEST_F(DeepSpeed, ReadsRareForms) {
   const std::string yaml = import(R"({"zero_optimization": true, "tensor_parallel": {"autotp_size": 0},
     "bf16": {"enabled": true, "bf16_master_weights_and_grads": true, "bf16_optimizer_states": true},

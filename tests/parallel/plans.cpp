@@ -185,6 +185,11 @@ Plan random_plan(int most_ranks) {
   plan.tie_period = pick(1, 4);
   if (pick(0, 3) == 0) plan.offload = random_offload(plan);
   plan.overlaps = pick(0, 2) > 0;
+  if (pick(0, 3) == 0) {
+    plan.transport = Transport::int8;
+    for (int rank = 0, each = pick(1, 4); rank < layout.rank_count(); ++rank)
+      plan.nodes.push_back(rank / each);
+  }
   return plan;
 }
 

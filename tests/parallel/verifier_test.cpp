@@ -189,6 +189,18 @@ TEST(Verifier, RejectsFaultsOfDataParallelism) {
                        {"does not match", [](const Victim& v) { v.repeat(gather, 1); }}});
 }
 
+TEST(Verifier, RejectsFaultsOfCompression) {
+  Plan plan = even_plan({.data = 2, .micro_batches = 4});
+  plan.transport = Transport::int8;
+  plan.nodes = {0, 1};
+  expect_all_rejected(
+      plan, Redo::buffers_and_waits,
+      {{"not complete", [](const Victim& v) { v.drop(compressed_all_reduce); }},
+       {"the format", [](const Victim& v) { v.find(compressed_all_reduce)->kind = all_reduce; }},
+       {"the format", [](const Victim& v) { v.find(all_reduce)->kind = compressed_all_reduce; }},
+       {"staging memory", [](const Victim& v) { v.find(compressed_all_reduce)->bindings.pop_back(); }}});
+}
+
 TEST(Verifier, RejectsFaultsOfPipelinesAndTensorGroups) {
   // The first exchange lends the tied matrix, and the last brings its gradient back.
   expect_all_rejected(

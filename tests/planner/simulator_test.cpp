@@ -90,6 +90,34 @@ TEST(Simulator, IdlesAsPipelinesDoOnPaper) {
   EXPECT_NEAR(turns("zero-bubble"), 8 + 3.0 / 3, 0.15);
 }
 
+// The network is all that takes time. Each node sends and receives half of each slab, once in each direction.
+TEST(Simulator, TimesCompressedGradientsByTheirBits) {
+  const auto seconds = [](int cards, std::string_view format, int zero) {
+    const std::string keys =
+        fmt::format("{}, parallel: {{data: {}, pipeline: 1, schedule: 1f1b, zero: {}, transport: {}}}",
+                    kPlain, 2 * cards, zero, format);
+    return Planning(ideal_cluster(2, cards, "1MB/s"), keys).given().prediction.step_seconds;
+  };
+  const double plain = seconds(1, "fp32", 0);
+  EXPECT_NEAR(seconds(1, "bf16", 0) / plain, 16.0 / 32, 0.005);
+  EXPECT_NEAR(seconds(1, "int8", 0) / plain, 8.5 / 32, 0.005);
+  EXPECT_NEAR(seconds(4, "int8", 0) / plain, 8.5 / 32, 0.005) << "since each node sums its own first";
+  EXPECT_NEAR(seconds(1, "int8", 1) / plain, (8.5 + 16) / 64, 0.005) << "since weights return in bf16";
+}
+
+TEST(Simulator, LeadsTheSearchAwayFromGathersOnceGradientsAreSmaller) {
+  const auto zero_of = [](std::string_view format) {
+    const Planning planning(ideal_cluster(2, 1, "1MB/s"),
+                            fmt::format("parallel: {{data: 2, transport: {}}}", format));
+    return planning.find(0.1).plans.at(0).choice.settings.zero;
+  };
+  EXPECT_GT(zero_of("fp32"), 0);
+  EXPECT_EQ(zero_of("int8"), 0);
+  EXPECT_TRUE(
+      refused([] { Planning(ideal_cluster(1, 2), "parallel: {schedule: round-robin, transport: bf16}"); },
+              {"parallel.transport", "round-robin"}));
+}
+
 // In both, each stage has as many blocks as its cards' speed asks.
 TEST(Simulator, KeepsUnequalStagesBusy) {
   const auto nodes = [](int count, int cards, int teraflops) {

@@ -107,6 +107,11 @@ int64_t sum_columns_scratch_bytes(int64_t rows, int64_t columns);
 void run_with_8_bit_moments(const ops::AdamW& op, const LaunchContext& context);
 void preload_adamw8();
 
+// transport.cu. These need no more than a stream, so any kind of stream can run them.
+void run_on(cudaStream_t stream, const ops::Compress& op);
+void run_on(cudaStream_t stream, const ops::SumCompressed& op);
+void preload_transport();
+
 // weights.cu
 void run(const ops::AdamW& op, const LaunchContext& context);
 void run(const ops::Convert& op, const LaunchContext& context);

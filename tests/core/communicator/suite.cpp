@@ -3,11 +3,14 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <functional>
+#include <map>
 #include <numeric>
 
 #include "core/communicator.h"
+#include "core/compressed_sum.h"
 #include "core/error.h"
 #include "core/random.h"
 #include "tests/core/communicator/ranks.h"
@@ -274,6 +277,133 @@ TEST_P(Collectives, OneRankAloneCopies) {
   EXPECT_EQ(download(z), values_of(rank_, 9));
 }
 
+// Compressed sums need aligned memory.
+class CompressedSums : public Collectives {
+ protected:
+  void SetUp() override {
+    Collectives::SetUp();
+    if (size_ < 2) GTEST_SKIP() << "One rank sends nothing.";
+  }
+
+  Tensor aligned(Values values) {
+    values.insert(values.begin(), 3, 0);
+    return upload(values, DType::f32).slice_columns(3, std::ssize(values) - 3);
+  }
+
+  CompressedSum::Call call_with(int64_t staging_bytes, int number = 0) {
+    const Tensor staging = aligned(Values(staging_bytes / 4, NAN));
+    return {{staging.data, static_cast<size_t>(staging_bytes)},
+            static_cast<uint32_t>(random_bits(rank_, number)),
+            *stream_};
+  }
+
+  // Each rank alone; pairs that interleave; and the first rank apart from the others.
+  std::vector<std::vector<int>> arrangements() const {
+    std::vector<std::vector<int>> all = {{0, 1, 2, 3}, {7, 5, 7, 5}, {0, 1, 1, 1}};
+    for (std::vector<int>& nodes : all) nodes.resize(size_);
+    all.resize(size_ == 2 ? 1 : 3);
+    return all;
+  }
+
+  // Whole numbers of up to 2^17, whose sums are exact in fp32. Blocks differ in size.
+  static Values gradient_of(int rank, int64_t count) {
+    Values values(count);
+    for (int64_t i = 0; i < count; ++i)
+      values[i] = static_cast<int>(random_bits(rank, i) % 2001 - 1000) * (1 << i / 16 % 8);
+    return values;
+  }
+
+  // The most that rounding moves an element: a whole step of int8, or half of one of bf16.
+  static double rounding_of(Transport format, const Values& values, int64_t index, double slack = 0) {
+    if (format == Transport::bf16) return (std::abs(values[index]) + slack) * 0x1p-8;
+    double largest = 0;
+    for (const double value : slice(values, index / 16 * 16, 16))
+      largest = std::max(largest, std::abs(value));
+    return 2 * (largest + slack) / 127;
+  }
+
+  // The sum of the gradients of each node's ranks.
+  static std::map<int, Values> sums_of_nodes(const std::vector<int>& nodes, int64_t count) {
+    std::map<int, Values> sums;
+    for (size_t rank = 0; rank < nodes.size(); ++rank) {
+      Values& sum = sums.try_emplace(nodes[rank], count).first->second;
+      std::ranges::transform(sum, gradient_of(static_cast<int>(rank), count), sum.begin(), std::plus());
+    }
+    return sums;
+  }
+};
+
+TEST_P(CompressedSums, ReduceScatterRoundsOnlyWhatOtherNodesSend) {
+  std::vector<int64_t> shares = {208, 48, 0, 96};
+  shares.resize(size_);
+  const int64_t first = std::accumulate(shares.begin(), shares.begin() + rank_, int64_t{0});
+  const int64_t total = std::accumulate(shares.begin(), shares.end(), int64_t{0});
+  for (const Transport format : {Transport::bf16, Transport::int8}) {
+    for (const std::vector<int>& nodes : arrangements()) {
+      const CompressedSum sum(*communicator_, format, nodes);
+      const Tensor full = aligned(gradient_of(rank_, total)), apart = aligned(Values(shares[rank_], NAN));
+      sum.reduce_scatter(full, apart, shares, call_with(8192));
+      const Values got = download(apart);
+      const Tensor in_place = full.slice_columns(first, shares[rank_]);
+      sum.reduce_scatter(full, in_place, shares, call_with(CompressedSum::least_staging_bytes(size_)));
+      EXPECT_EQ(download(in_place), got) << "in rounds";
+
+      const std::map<int, Values> terms = sums_of_nodes(nodes, total);
+      for (int64_t i = 0; i < shares[rank_]; ++i) {
+        double exact = 0, bound = 0;
+        for (const auto& [node, term] : terms) {
+          exact += term[first + i];
+          bound += node == nodes[rank_] ? 0 : rounding_of(format, term, first + i);
+        }
+        EXPECT_NEAR(got[i], exact, bound) << name_of(format) << " " << i;
+      }
+    }
+  }
+}
+
+TEST_P(CompressedSums, AllReduceGivesAllTheSameBitsAndKeepsWhatIsNotFiniteApart) {
+  for (const auto& [format, count] : {std::pair(Transport::bf16, 80), {Transport::int8, 400}}) {
+    for (const std::vector<int>& nodes : arrangements()) {
+      const CompressedSum sum(*communicator_, format, nodes);
+      Values own = gradient_of(rank_, count);
+      const int64_t spoilt[] = {3, count - 1};
+      if (rank_ == 1) own[spoilt[0]] = own[spoilt[1]] = HUGE_VAL;
+      const Tensor x = aligned(own);
+      sum.all_reduce(x, call_with(CompressedSum::least_staging_bytes(size_)));
+      const Values got = download(x);
+      EXPECT_EQ(std::ranges::count(ranks_under_test().all_gather(pack(got)), pack(got)), size_);
+
+      Values exact(count), bounds(count);
+      for (const auto& [node, term] : sums_of_nodes(nodes, count)) {
+        for (int64_t i = 0; i < count; ++i) {
+          exact[i] += term[i];
+          bounds[i] += rounding_of(format, term, i);
+        }
+      }
+      for (int64_t i = 0; i < count; ++i) {
+        if (std::ranges::count(spoilt, i) > 0) {
+          EXPECT_FALSE(std::isfinite(got[i]));
+        } else {
+          EXPECT_NEAR(got[i], exact[i], bounds[i] + rounding_of(format, exact, i, bounds[i])) << i;
+        }
+      }
+    }
+  }
+}
+
+// Each small value is an eighth of a step, so rounding to nearest would lose them all.
+TEST_P(CompressedSums, KeepSmallValuesBesideALargeOneOnAverage) {
+  constexpr int64_t kBlocks = 400;
+  Values own(16 * kBlocks, -0.125);
+  for (int64_t block = 0; block < kBlocks; ++block) own[16 * block] = 100;
+  const Tensor x = aligned(own);
+  CompressedSum(*communicator_, Transport::int8, arrangements().front()).all_reduce(x, call_with(1 << 15));
+  const Values got = download(x);
+  double small = 0;
+  for (size_t i = 0; i < got.size(); ++i) small += i % 16 == 0 ? 0 : got[i] / (15 * kBlocks * size_);
+  EXPECT_NEAR(small, -0.125, 0.025);  // five deviations
+}
+
 TEST_P(Collectives, HostsShareTextOfAnyLength) {
   std::vector<std::string> texts(size_);
   for (int rank = 0; rank < size_; ++rank) texts[rank].assign(rank * 30001, static_cast<char>(rank - 1));
@@ -281,6 +411,8 @@ TEST_P(Collectives, HostsShareTextOfAnyLength) {
 }
 
 INSTANTIATE_TEST_SUITE_P(On, Collectives, testing::ValuesIn(back_end_names()),
+                         [](const auto& info) { return info.param; });
+INSTANTIATE_TEST_SUITE_P(On, CompressedSums, testing::ValuesIn(back_end_names()),
                          [](const auto& info) { return info.param; });
 
 }  // namespace

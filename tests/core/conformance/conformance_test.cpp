@@ -248,6 +248,8 @@ std::vector<Planted> planted_faults() {
       {"embedding_backward_aligned_bf16", before<EmbeddingBackward>([](auto& op) { op.skipped_id = -1; }),
        "dtable[22, 0]"},
       {"cross_entropy_padded_bf16", before<CrossEntropy>([](auto& op) { op.weights = {}; }), "logits["},
+      {"compress_terms_int8", before<Compress>([](auto& op) { ++op.first_element; }), "message["},
+      {"sum_compressed_terms_bf16", before<SumCompressed>([](auto& op) { --op.messages.rows; }), "y["},
       {"sum_squares_fp32", before<Sum>([](auto& op) { op.x.columns -= 1; }), "total["},
       {"sum_nan_fp32", before<Sum>([](auto& op) { op.x.columns -= 1; }), "should be nan"},
       {"adamw_aligned_fp32", before<AdamW>([](auto& op) { ++op.decayed_elements; }), "master[0, 1001]"},

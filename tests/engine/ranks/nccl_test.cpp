@@ -113,6 +113,8 @@ TEST(CoreCommunicators, HaveTakenAllTheirMemoryWhenTheArenasAreSized) {
   using planner::communicators_of;
   const Case cases[] = {{"tensor: 2, zero: 3", 400 * kMiB, communicators_of({.zero = 3}, {4, 4, 1, 4, 2})},
                         {"pipeline: 2, zero: 1", kMiB, communicators_of({.zero = 1}, {4, 4, 2, 2, 1})},
+                        {"zero: 1, transport: int8", 400 * kMiB,
+                         communicators_of({.zero = 1}, {4, 4, 1, 4, 1, Transport::int8})},
                         {"schedule: round-robin, wave: 1", 400 * kMiB,
                          communicators_of({.order = Order::round_robin}, {4, 4, 4, 1, 1})}};
   for (const Case& each : cases) {

@@ -46,11 +46,11 @@ class CountingGroup final : public RankGroup {
 
 class PartOfWorld final : public World {
  public:
-  explicit PartOfWorld(RankGroup& ranks) : ranks_(ranks) {}
+  PartOfWorld(RankGroup& ranks, int ranks_of_host) : ranks_(ranks), ranks_of_host_(ranks_of_host) {}
 
   RankGroup& ranks() override { return ranks_; }
-  int local_rank() const override { return ranks_.rank(); }
-  int host() const override { return 0; }
+  int local_rank() const override { return ranks_.rank() % ranks_of_host_; }
+  int host() const override { return ranks_.rank() - local_rank(); }
   Vitals& vitals() override { return whole_world->vitals(); }
   std::vector<Beat> exchange_beats(const Beat& /*own*/) override { return {}; }
   [[noreturn]] void abort(int exit_status) override {
@@ -60,6 +60,7 @@ class PartOfWorld final : public World {
 
  private:
   RankGroup& ranks_;
+  int ranks_of_host_;
 };
 
 // No size here is a multiple of much, and the weights are large enough for the gradient to be clipped.
@@ -96,7 +97,7 @@ bool is_emulated() {
   return back_end == "emulated";
 }
 
-void on_ranks(int ranks, const std::function<void(Site&)>& work) {
+void on_ranks(int ranks, const std::function<void(Site&)>& work, int ranks_of_host) {
   RankGroup& all = whole_world->ranks();
   const TemporaryFolder folder;
   const std::filesystem::path shared = all.all_gather(folder.path().string()).front();
@@ -104,7 +105,7 @@ void on_ranks(int ranks, const std::function<void(Site&)>& work) {
   if (std::unique_ptr<RankGroup> part = all.split(all.rank() < ranks ? 0 : -1, 0)) {
     std::atomic<int64_t> bytes_sent = 0;
     CountingGroup group(std::move(part), bytes_sent);
-    PartOfWorld world(group);
+    PartOfWorld world(group, ranks_of_host > 0 ? ranks_of_host : ranks);
     const auto device = is_cuda()
                             ? open_cuda_device({.emulated = back_end == "emulated", .local_rank = all.rank()})
                             : open_cpu_device({.threads = 1, .disturbance_seed = seed});

@@ -23,7 +23,8 @@ struct Site {
 };
 
 // Calls `work` on the first `ranks` ranks. On the CPU, streams pause at random and new memory holds NaN.
-void on_ranks(int ranks, const std::function<void(Site&)>& work);
+// With `ranks_of_host`, each so many in a row pretend to have a host of their own.
+void on_ranks(int ranks, const std::function<void(Site&)>& work, int ranks_of_host = 0);
 
 // Ten steps of twelve rows of unequal length, with the held-out loss. `model` is a folder of
 // tests/references, or one of deep_gpt2, deep_llama and deep_qwen3, which have six layers, or deep_moe, which
