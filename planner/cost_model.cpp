@@ -25,8 +25,8 @@ constexpr double kSustainedOfEthernet = 0.5;  // by NCCL's collectives
 
 constexpr double kFastestEthernet = 5e9 / 8;  // to which that is applied
 
-// Rounding to int8 and back takes a CPU this many times as long as the memory traffic of it would.
-constexpr double kInt8PassesOnCpu = 3;
+// A core takes about this many times as long to compress and to sum as it would to only move those bytes.
+constexpr double kCompressionOnCpu = 2.5;
 
 double overlapped(double a, double b) {
   return std::max(a, b) + kExposed * std::min(a, b);
@@ -137,8 +137,7 @@ Traffic compressed_traffic_of(Work::Kind collective, Transport format, double by
       .link_bytes = has_nodes ? passes * bytes * (1 - 1 / near) : far,
       .latency_seconds = rounds * passes *
                          (hop + (near > 1 ? card.link_latency_seconds : 0) + launches * card.launch_seconds),
-      .kernel_seconds =
-          touched / card.memory_rate * (card.is_cpu() && format == Transport::int8 ? kInt8PassesOnCpu : 1)};
+      .kernel_seconds = touched / card.memory_rate * (card.is_cpu() ? kCompressionOnCpu : 1)};
   if (!has_nodes) return traffic;
   traffic.network_bytes = far / sustained_of(worker.group->network_rate, worker);
   traffic.uplink_bytes = far * (reach.members - reach.in_site) / (reach.members - reach.on_node) /

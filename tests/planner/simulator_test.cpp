@@ -113,9 +113,12 @@ TEST(Simulator, LeadsTheSearchAwayFromGathersOnceGradientsAreSmaller) {
   };
   EXPECT_GT(zero_of("fp32"), 0);
   EXPECT_EQ(zero_of("int8"), 0);
-  EXPECT_TRUE(
-      refused([] { Planning(ideal_cluster(1, 2), "parallel: {schedule: round-robin, transport: bf16}"); },
-              {"parallel.transport", "round-robin"}));
+  EXPECT_TRUE(refused(
+      [] {
+        Planning(ideal_cluster(1, 2),
+                 "parallel: {schedule: round-robin, transport: bf16}, offload.parameters: host");
+      },
+      {"parallel.transport", "round-robin"}));
 }
 
 // In both, each stage has as many blocks as its cards' speed asks.
