@@ -219,10 +219,12 @@ def run_strata(
     return Measurement(seconds, [run.peak_bytes], flops_per_token=flops)
 
 
-def run_pytorch(trainer: str, config: Path, options: argparse.Namespace) -> Measurement:
+def run_pytorch(
+    trainer: str, config: Path, options: argparse.Namespace, flags: Sequence[str] = ()
+) -> Measurement:
     allocator = trainer.split("-")[1]
     tuned = allocator != "default"
-    command = [options.python, str(FOLDER / "pytorch_peer.py"), str(config)]
+    command = [options.python, str(FOLDER / "pytorch_peer.py"), str(config), *flags]
     command += [f"--precision={options.precision}", f"--steps={options.steps if tuned else 2}"]
     command += [f"--micro-batch={options.batch}", f"--length={options.length}"]
     command += ["--compile"] if trainer.startswith("compiled") else []

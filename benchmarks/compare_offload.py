@@ -135,6 +135,24 @@ def capacity(options: argparse.Namespace) -> Iterator[Row]:
                 model = folder / "run/model"
 
 
+def qlora(options: argparse.Namespace) -> Iterator[Row]:
+    """Peak memory and waiting of a large mixture in NF4, from random weights, with adapters on attention."""
+    keys = [f"memory.host={options.budget}", "model.quantize=nf4", "model.lora.experts=false"]
+    keys += [*state_on("auto", options), *options.keys]
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        run = compare.train_strata(Path(folder), compare.config_path(options.model), options, keys=keys)
+    print(run.output, file=sys.stderr)
+    seconds, tokens = steady([run], "step_seconds"), options.batch * options.length
+    yield {
+        "Model": options.model,
+        "Tokens a step": tokens,
+        "Printed GiB": f"{printed_bytes(run.output) / GIB:.2f}",
+        "Peak GiB": f"{run.peak_bytes / GIB:.2f}",
+        "tokens/s": speed_with_spread(tokens, seconds),
+        "Waiting for the disk": f"{sum(steady([run], 'wait_disk_seconds')) / sum(seconds):.1%}",
+    }
+
+
 def run_trainer(trainer: str, options: argparse.Namespace) -> Measurement:
     if trainer == "strata":
         run = train_for_speed("nvme", options)
@@ -188,7 +206,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True, dest="name")
     parsers = {}
-    for measure in (curve, capacity, deepspeed):
+    for measure in (curve, capacity, qlora, deepspeed):
         name = measure.__name__
         command = parsers[name] = commands.add_parser(name, help=measure.__doc__, description=measure.__doc__)
         compare.add_shared_arguments(command, batch=4, out=f"runs/benchmark-offload/{name}")
@@ -196,7 +214,7 @@ def parse_arguments() -> argparse.Namespace:
         command.add_argument("--threads", type=int, help="default: each trainer's own choice")
         command.add_argument("--keys", nargs="+", default=[], metavar="KEY=VALUE", help="for Strata's jobs")
         command.set_defaults(measure=measure, steps=4, model="gpt2-124m")
-        if measure is not capacity:
+        if measure in (curve, deepspeed):
             command.add_argument(
                 "--model", default="gpt2-124m", help="a name in benchmarks/models, or a config file"
             )
@@ -211,7 +229,9 @@ def parse_arguments() -> argparse.Namespace:
     parsers["capacity"].add_argument(
         "--cases", nargs="+", default=list(CAPACITY_CASES)[:3], choices=CAPACITY_CASES
     )
-    parsers["capacity"].add_argument("--budget", default="4GiB", help="memory.host")
+    for name in ("capacity", "qlora"):
+        parsers[name].add_argument("--budget", default="4GiB", help="memory.host")
+    parsers["qlora"].set_defaults(steps=3, batch=4, length=1024, model="qwen3-30b-a3b", budget="3900MiB")
     parsers["capacity"].set_defaults(steps=3, batch=1, length=256)
     trainers = ["strata", *DEEPSPEEDS]
     parsers["deepspeed"].add_argument("--trainers", nargs="+", default=trainers, choices=trainers)

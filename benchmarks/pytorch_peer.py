@@ -7,6 +7,7 @@ of Strata.
 
 import argparse
 import json
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -30,6 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--threads", type=int, help="default: PyTorch's choice")
     parser.add_argument("--lora", type=int, metavar="RANK", help="train PEFT's adapters on all linear layers")
+    parser.add_argument("--nf4", action="store_true", help="with --lora: over bitsandbytes' 4-bit weights")
     return parser.parse_args()
 
 
@@ -66,11 +68,32 @@ def autocast_experts(model: torch.nn.Module) -> None:
             torch.nn.utils.parametrize.register_parametrization(module, name, InBf16(), unsafe=True)
 
 
+def in_nf4(model: Any, dtype: torch.dtype) -> Any:
+    """`transformers` quantizes only what it loads."""
+    quantization = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        model.to(dtype).save_pretrained(folder)
+        loaded = type(model).from_pretrained(
+            folder,
+            dtype=dtype,
+            attn_implementation="causal",
+            quantization_config=quantization,
+            device_map=model.device,
+        )
+    loaded.loss_type = model.loss_type
+    return loaded.train()
+
+
 def add_adapters(model: Any, rank: int, precision: str) -> Any:
     """As in Strata, frozen weights have the working precision, and the adapters are fp32."""
     import peft
 
-    if precision == "bf16":
+    if precision == "bf16" and model.dtype != torch.bfloat16:
         model = model.to(torch.bfloat16)
     config = peft.LoraConfig(
         r=rank,
@@ -105,6 +128,8 @@ def main() -> None:
     model = build_model(options.config, options.device)
     if options.precision == "bf16" and options.compile and not options.lora:
         autocast_experts(model)
+    if options.nf4:
+        model = in_nf4(model, torch.bfloat16 if options.precision == "bf16" else torch.float32)
     if options.lora:
         model = add_adapters(model, options.lora, options.precision)
     optimizer = build_optimizer(model)

@@ -190,6 +190,11 @@ def lora(bench: Bench) -> Tables:
     yield "lora", bench.script("compare.py", bench.python(), *arguments, *bench.sampling())
 
 
+def qlora(bench: Bench) -> Tables:
+    arguments = [bench.python("bitsandbytes"), f"--out={bench.options.out / 'qlora'}", *bench.sampling()]
+    yield "qlora", bench.script("compare_qlora.py", *arguments)
+
+
 def ranks(bench: Bench) -> Tables:
     out = f"--out={bench.options.out / 'ranks'}"
     yield "ranks", bench.script("compare_ranks.py", bench.python("deepspeed"), out, *bench.sampling())
@@ -232,6 +237,7 @@ PARTS: dict[str, Callable[[Bench], Tables]] = {
         kernels,
         start,
         lora,
+        qlora,
         ranks,
         transport,
         offload,

@@ -63,9 +63,9 @@ struct Job {
   bool deterministic = false;  // on a GPU: avoid attention kernels whose bits differ from run to run
 
   struct Lora {
-    static constexpr int64_t kMostRank = 4096;
+    static constexpr int64_t kDefaultRank = 16, kMostRank = 4096;
 
-    Auto<int64_t> rank;                // auto: 16
+    Auto<int64_t> rank;                // auto: kDefaultRank
     Auto<double> alpha;                // auto: twice the rank
     std::vector<std::string> targets;  // empty: all
     std::filesystem::path from;        // a PEFT adapter to start from, which then decides the other three

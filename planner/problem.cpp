@@ -28,7 +28,14 @@ DType dtype_for(const Job& job, const std::vector<Worker>& workers) {
       job.train.precision.value_or(std::ranges::all_of(workers, has_bf16) ? DType::bf16 : DType::f32));
 }
 
-void require_fp8(const Job& job, const std::vector<Worker>& workers, bool is_started) {
+void require_fp8(const Job& job, const Model& model, const std::vector<Worker>& workers, bool is_started) {
+  for (const models::ParameterGroup& group : model.groups) {
+    if (!group.spec().is_quantized() || group.spec().holds_experts()) continue;  // those stay in bf16 anyway
+    throw InputError(
+        "{} is fp8, whose products do not take quantized weights, such as {}. Use bf16, or set "
+        "model.quantize to none.",
+        job.locate("train.precision"), quote(group.members().front().piece.parameter.name));
+  }
   for (const Worker& worker : workers) {
     if (worker.card->is_cpu() || worker.card->fp8 > 0) continue;
     throw InputError(
@@ -111,7 +118,7 @@ Problem::Problem(const Request& request, const Cluster& cluster)
     throw InputError("{} is {}, but the cluster has {}. Use auto, or another cluster.", job.locate("device"),
                      on_cpus ? "a GPU" : "cpu", on_cpus ? "CPU ranks" : "GPUs");
   }
-  if (fp8_products) require_fp8(job, workers, is_started);
+  if (fp8_products) require_fp8(job, model, workers, is_started);
   given = read_given();
   quantizing_bytes = model.quantizing_bytes();
   trained_part = trained_part_of(whole_cost(), dtype, /*of_experts=*/false);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/text.h"
+#include "models/build_model.h"
 #include "planner/describe_choice.h"
 #include "planner/first_fit.h"
 
@@ -77,6 +78,10 @@ std::string smaller_on_disk(const Problem& problem, const Choice& choice, const 
   };
   Job fewer = problem.job;
   fewer.checkpoint.keep = 1;
+  Job unmerged = problem.job;
+  unmerged.export_.merge = false;
+  if (problem.model.tuning.lora && is_enough(unmerged, problem.optimizer))
+    return "The disk is enough with export.merge=false, which writes only the adapter.";
   const OptimizerState narrow = adamw_state(DType::bf16);
   if (is_enough(fewer, problem.optimizer)) return "The disk is enough with checkpoint.keep=1.";
   if (is_enough(problem.job, narrow)) return "The disk is enough with optimizer.state=bf16.";
@@ -97,6 +102,40 @@ std::string larger_budgets(const std::vector<Usage>& usages) {
       keys.push_back(fmt::format("memory.{}={}MiB", name_of(static_cast<Tier>(tier)), divide_up(most, kMiB)));
   }
   return fmt::to_string(fmt::join(keys, " "));
+}
+
+// Of the whole model: its weights, and the gradients and the optimizer's state of those that are trained.
+int64_t state_bytes_of(const Model& model, const OptimizerState& optimizer, DType dtype) {
+  double bytes = 0;
+  for (const models::ParameterGroup& group : model.groups) {
+    const GroupCost cost = group.cost();
+    bytes += cost.size_in(dtype) * mean_size_of(dtype);
+    if (!group.frozen())
+      bytes += static_cast<double>(cost.elements) * (sizeof(float) + optimizer.bytes(dtype, cost.spec));
+  }
+  return static_cast<int64_t>(bytes);
+}
+
+// The formats that `auto` never chooses, with what each saves. Empty if none saves a twentieth.
+std::string offer_fewer_bits(const Problem& problem) {
+  if (problem.purpose != Purpose::train) return "";
+  const int64_t now = state_bytes_of(problem.model, problem.optimizer, problem.dtype);
+  std::string offers;
+  const auto offer = [&](std::string_view keys, const Model& model, const OptimizerState& optimizer) {
+    const int64_t saved = now - state_bytes_of(model, optimizer, problem.dtype);
+    if (saved > now / 20) offers += fmt::format("\n  {} saves {}", keys, format_bytes(saved));
+  };
+  offer("optimizer.state=int8", problem.model, adamw_state(DType::dynamic8));
+  offer("optimizer.state=bf16", problem.model, adamw_state(DType::bf16));
+  models::Tuning tuning = problem.model.tuning;
+  const bool adds_lora = tuning.trains_all();
+  if (adds_lora) tuning.lora = {.rank = Job::Lora::kDefaultRank, .alpha = 1};
+  tuning.nf4 = true;
+  offer(adds_lora ? "model.lora=true model.quantize=nf4" : "model.quantize=nf4",
+        models::tune_model(problem.model, tuning), problem.optimizer);
+  if (offers.empty()) return "";
+  return fmt::format("\nFewer bits change the results. Of {} of weights, gradients and optimizer state:{}",
+                     format_bytes(now), offers);
 }
 
 // Over all ranks and tiers.
@@ -167,8 +206,8 @@ void refuse(const Problem& problem, const Choice& choice, const Usage& usage, st
   if (problem.workers.size() > 1)
     table = fmt::format("For rank {} on {}, with all ranks of that host:\n{}", usage.rank,
                         problem.workers_of(choice)[usage.rank].host_name(), table);
-  throw DoesNotFit("The job does not fit {}. The nearest plan is {}.\n{}{}",
-                   lacks_disk ? "on disk" : "in memory", describe(choice, problem), table, advice);
+  throw DoesNotFit("The job does not fit {}. The nearest plan is {}.\n{}{}{}",
+                   lacks_disk ? "on disk" : "in memory", describe(choice, problem), table, advice, offer_fewer_bits(problem));
 }
 
 }  // namespace strata::planner

@@ -36,6 +36,7 @@ std::vector<conformance::Failure> failures_of(Device& device, const Model& model
     add(conformance::attention_cases(shape, dtype));
   if (device.info().kind == "cuda") add(conformance::many_tile_cases());
   if (model.routers.empty()) std::erase_if(cases, std::mem_fn(&conformance::Case::is_for_experts));
+  if (model.largest_quantized() == 0) std::erase_if(cases, std::mem_fn(&conformance::Case::is_for_quantized));
   if (!fp8_products) std::erase_if(cases, std::mem_fn(&conformance::Case::is_for_fp8));
   return conformance::run_cases(device, cases);
 }

@@ -166,7 +166,8 @@ InitialWeights open_stored_weights(const std::string& source, const Model& model
   const std::filesystem::path folder = models::find_model_folder(source, {.weights = true}, hub, reporter);
   const auto files =
       std::make_shared<models::WeightReader>(folder, model.base_parameters(), model.naming, reporter);
-  return {std::bind_front(&models::WeightReader::read, files), files->stored_dtype(), "", files->carried()};
+  return {std::bind_front(&models::WeightReader::read, files), files->stored_dtype(), "", files->carried(),
+          std::bind_front(&models::WeightReader::read_quantized, files)};
 }
 
 InitialWeights open_saved_weights(const std::shared_ptr<checkpoint::Reader>& reader,

@@ -213,8 +213,7 @@ Model apply_quantization(const Job& job, std::optional<models::QuantizedModules>
   if (!nf4 || model.largest_quantized() > 0) return model;
   throw InputError(
       "{} is nf4, which is for the blocks' frozen matrices, and this job freezes none. Add model.lora: true, "
-      "or "
-      "use auto.",
+      "or use auto.",
       job.locate("model.quantize"));
 }
 

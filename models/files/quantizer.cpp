@@ -7,6 +7,7 @@
 #include <numeric>
 #include <set>
 
+#include "core/dynamic8.h"
 #include "core/error.h"
 #include "core/parallel_for.h"
 #include "core/text.h"
@@ -18,24 +19,10 @@ constexpr int64_t kNf4Block = block_of(Quantization::nf4);
 constexpr int64_t kWeightsPerRead = int64_t{1} << 20;
 
 template <size_t N>
-constexpr std::array<float, N - 1> midpoints_of(const std::array<float, N>& levels) {
+constexpr std::array<float, N - 1> midpoints_of(std::span<const float, N> levels) {
   std::array<float, N - 1> midpoints = {};
   for (size_t i = 0; i + 1 < N; ++i) midpoints[i] = (levels[i] + levels[i + 1]) / 2;
   return midpoints;
-}
-
-std::array<float, 256> nested_map() {
-  std::array<float, 256> map = {0, 1};
-  size_t count = 2;
-  for (int decade = 0; decade < 7; ++decade) {
-    for (int parts = 1 << decade, part = 0; part < parts; ++part) {
-      map[count++] = static_cast<float>((0.1 + 0.9 * (part + 0.5) / parts) * std::pow(10, decade - 6));
-      map[count] = -map[count - 1];
-      ++count;
-    }
-  }
-  std::ranges::sort(map);
-  return map;
 }
 
 // It compares bits, so a NaN gives a NaN.
@@ -49,7 +36,7 @@ float largest_magnitude(std::span<const float> values) {
 
 // Gives the block's scale, and each value its nearest level.
 float quantize_block(std::span<const float> values, uint8_t* codes) {
-  constexpr std::array kMidpoints = midpoints_of(kNf4Levels);
+  constexpr std::array kMidpoints = midpoints_of(std::span(kNf4Levels));
   const float scale = largest_magnitude(values), inverse = 1 / std::max(scale, 1e-38F);
 #pragma omp simd
   for (size_t i = 0; i < values.size(); ++i) {
@@ -81,7 +68,7 @@ void quantize_rows(std::span<const float> values, int64_t top, std::span<float> 
 }
 
 void quantize_scales(std::vector<float> scales, int threads, QuantizedMatrix& into) {
-  static const std::array map = nested_map();
+  const std::span map = levels_of(DType::dynamic8);
   static const std::array midpoints = midpoints_of(map);
   constexpr int64_t kNested = kNestedWeights / kNf4Block;
   const RecordLayout& layout = into.layout();

@@ -68,7 +68,9 @@ Linear Linear::of_rows(const LinearSpec& spec, int64_t inputs, const std::vector
 }
 
 void Linear::allow_fp8(ActivationLayout& layout) {
-  const auto fits = [](const Stack& stack) { return stack.weight.rows % kFp8Multiple == 0; };
+  const auto fits = [](const Stack& stack) {
+    return stack.weight.rows % kFp8Multiple == 0 && !stack.weight.spec.is_quantized();
+  };
   if (inputs() % kFp8Multiple != 0 || !std::ranges::all_of(stacks_, fits)) return;
   for (Stack& stack : stacks_)
     stack.products = Fp8Products(inputs(), stack.weight.rows, !stack.weight.frozen(), layout);

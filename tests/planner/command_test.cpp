@@ -50,6 +50,12 @@ TEST_F(Planner, NeedsOnlyAConfigAndSaysWhatIsShort) {
   folder.write("cluster.yaml", "nodes: [{gpu: L4}]");
   const Words words = {"plan", "bare.yaml", "--cluster", "cluster.yaml"};
   EXPECT_TRUE(refuses(words, {"does not fit", "L4", "device: 61.", "21.0 GiB", "offload.optimizer=auto"}));
+  // 3.64 billion parameters take 18 bytes each, of which the two save 5.97 and 8.
+  EXPECT_TRUE(refuses(words, {"optimizer.state=int8 saves 20.2 GiB", "optimizer.state=bf16 saves 27.1 GiB",
+                              "model.lora=true model.quantize=nf4 saves 58."}));
+  // LoRA's 3.22 billion frozen weights in the blocks go from 16 bits to 4.13.
+  const Words lora = words + Words{"model.lora=true", "memory.device=3GiB"};
+  EXPECT_TRUE(refuses(lora, {"model.quantize=nf4 saves 4.45 GiB"}));
 
   const Json found = json(words + Words{"parallel.data=1", "train.micro_batch=1", "offload.recompute=none",
                                         "offload.activations=device"});

@@ -77,6 +77,19 @@ TEST_F(Quantized, OnlyFrozenMatricesAre) {
   }
 }
 
+TEST_F(Quantized, Fp8ProductsDoNotTakeThem) {
+  EXPECT_TRUE(refuses("run", "train.precision: fp8", {"train.precision", "model.quantize", "c_attn"}));
+}
+
+TEST_F(Quantized, AFolderThatIsTrainedInFullIsExpandedFirst) {
+  job = with(reference_job("quantized/nf4_llama"), "train.steps: 2");
+  const Start whole = start("whole");
+  EXPECT_EQ(whole.facts.at("model").find("NF4"), std::string::npos);
+  start("decoded", "optimizer.lr: 0");
+  job.model.from = at("decoded/model");
+  expect_same_bits(whole, start("plain"));
+}
+
 TEST_F(Quantized, ABaseThatIsOverwrittenCostsOnlyTheMergedModel) {
   const fs::path original = fs::path(job.model.from) / "model.safetensors";
   fs::copy(job.model.from, at("base"));
