@@ -147,9 +147,8 @@ std::string to_yaml(const Job& job) {
 }
 
 Job::Lora with_defaults(Job::Lora lora) {
-  constexpr int64_t kDefaultRank = 16;
   if (!lora.from.empty()) return lora;
-  const int64_t rank = lora.rank.value_or(kDefaultRank);
+  const int64_t rank = lora.rank.value_or(Job::Lora::kDefaultRank);
   lora.rank = rank;
   lora.alpha = lora.alpha.value_or(2 * static_cast<double>(rank));
   return lora;
