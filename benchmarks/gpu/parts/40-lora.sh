@@ -12,3 +12,5 @@ for share in 100 25; do
   target_percent=$share train qwen2.5-1.5b model.lora=true train.steps=4
   figure "$speed tokens/s with $share% targets"
 done
+train qwen2.5-1.5b model.lora=true model.quantize=nf4 train.steps=4
+figure "$speed tokens/s in NF4"
