@@ -43,7 +43,9 @@ def rows_for(model: str, options: argparse.Namespace) -> list[str]:
                 keys = [f"model.lora.rank={options.lora}", *["model.quantize=nf4"] * (trainer == "qlora")]
                 with tempfile.TemporaryDirectory() as folder:
                     done = compare.train_strata(Path(folder), config, options, keys=keys)
-                run = Measurement([step["step_seconds"] for step in done.steps[WARMUP_STEPS:]], [done.peak_bytes])
+                run = Measurement(
+                    [step["step_seconds"] for step in done.steps[WARMUP_STEPS:]], [done.peak_bytes]
+                )
                 bits = bits or re.findall(r"NF4, at ([\d.]+) bits", done.output)[0]
             total.add(run)
             print(f"{model}, round {number}, {trainer}: {run.describe()} {run.version}", file=sys.stderr)

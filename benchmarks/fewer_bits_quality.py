@@ -89,7 +89,9 @@ def main() -> None:
     print("|---|--:|--:|--:|--:|--:|")
     missed = []
     for on_two_ranks in (False, True):
-        keys = [VARIANTS[name].key for name in options.variants if VARIANTS[name].on_two_ranks == on_two_ranks]
+        keys = [
+            VARIANTS[name].key for name in options.variants if VARIANTS[name].on_two_ranks == on_two_ranks
+        ]
         if not keys:
             continue
         ranks = 2 if on_two_ranks else 1
@@ -98,7 +100,9 @@ def main() -> None:
         for key in keys:
             first, last = train(options, on_two_ranks, key)
             kept = f"{(start - last) / (start - plain):.1%}" if plain < start else "no gain"
-            print(f"| `{key}` | {ranks} | {first:.4f} | {last:.4f} | {last / plain:.4f} | {kept} |", flush=True)
+            print(
+                f"| `{key}` | {ranks} | {first:.4f} | {last:.4f} | {last / plain:.4f} | {kept} |", flush=True
+            )
             if not last <= LIMIT * plain:
                 missed.append(key)
     if missed:

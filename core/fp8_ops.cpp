@@ -15,7 +15,7 @@ float decode_fp8(uint8_t code, DType dtype) {
                     ? std::ldexp(static_cast<float>(fraction), 1 - bias - digits)
                     : std::ldexp(static_cast<float>(fraction + (1 << digits)), exponent - bias - digits);
   if (value > largest_fp8(dtype)) value = std::numeric_limits<float>::infinity();
-  return code == magnitude ? value : -value;
+  return (code & 0x80) == 0 ? value : -value;
 }
 
 }  // namespace strata

@@ -43,8 +43,8 @@ Evaluation evaluate(Job job, const Environment& environment, Reporter& reporter)
                    .tokenizer = job.model.tokenizer};
   });
   agree_on_job(ranks, job);
-  ModelInputs inputs = ranks.together([&] { return ModelInputs(job, environment, ranks.reporter()); });
-  inputs.keep_quantized();
+  ModelInputs inputs =
+      ranks.together([&] { return ModelInputs(job, environment, ranks.reporter(), {}, Purpose::evaluate); });
   ranks.together([&] { mention_training(job, inputs, ranks.reporter()); });
 
   SettledJob settled(job, job::JobUse::evaluate, inputs, environment, ranks);

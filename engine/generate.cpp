@@ -127,8 +127,7 @@ Job job_for(const GenerateRequest& request) {
 void generate(const GenerateRequest& request, const Environment& environment, Reporter& reporter,
               const std::function<void(std::string_view)>& emit) {
   Job job = job_for(request);
-  ModelInputs inputs(job, environment, reporter);
-  inputs.keep_quantized();
+  ModelInputs inputs(job, environment, reporter, {}, Purpose::predict);
   const std::optional<data::ChatTemplate> chat = find_template(request, inputs);
   std::vector<int32_t> ids = encode_prompt(request, chat, inputs);
   const auto prompt_tokens = static_cast<int64_t>(ids.size());

@@ -101,8 +101,8 @@ models::ReadParameter RunBase::frozen_weights(const models::ReadParameter& in_me
   const std::string original = name_;
   // A file that is open outlives being removed or replaced, but not being overwritten.
   const bool is_open = is_intact([&] { return weights_.value(); });
-  // A copy holds floats. Memory has lost those that it quantized, and some must not be quantized twice.
-  if (is_open ? model.tuning.nf4 && model.tuning.stored : model.largest_quantized() > 0) {
+  // A copy holds floats, and so would be many times the size of a quantized base.
+  if (model.largest_quantized() > 0) {
     const std::string loss = fmt::format(
         "{} has changed during the run. Put back the weights that it started from, which its results need.",
         original);

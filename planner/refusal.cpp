@@ -82,10 +82,15 @@ std::string smaller_on_disk(const Problem& problem, const Choice& choice, const 
   unmerged.export_.merge = false;
   if (problem.model.tuning.lora && is_enough(unmerged, problem.optimizer))
     return "The disk is enough with export.merge=false, which writes only the adapter.";
-  const OptimizerState narrow = adamw_state(DType::bf16);
   if (is_enough(fewer, problem.optimizer)) return "The disk is enough with checkpoint.keep=1.";
-  if (is_enough(problem.job, narrow)) return "The disk is enough with optimizer.state=bf16.";
-  return is_enough(fewer, narrow) ? "The disk is enough with checkpoint.keep=1 optimizer.state=bf16." : "";
+  for (const auto& [name, moments] : {std::pair("bf16", DType::bf16), {"int8", DType::dynamic8}}) {
+    const OptimizerState narrow = adamw_state(moments);
+    if (is_enough(problem.job, narrow))
+      return fmt::format("The disk is enough with optimizer.state={}.", name);
+    if (is_enough(fewer, narrow))
+      return fmt::format("The disk is enough with checkpoint.keep=1 optimizer.state={}.", name);
+  }
+  return "";
 }
 
 // As KEY=VALUE: the least budgets that would do. Empty if the machines themselves are too small.
@@ -131,7 +136,8 @@ std::string offer_fewer_bits(const Problem& problem) {
   const bool adds_lora = tuning.trains_all();
   if (adds_lora) tuning.lora = {.rank = Job::Lora::kDefaultRank, .alpha = 1};
   tuning.nf4 = true;
-  offer(adds_lora ? "model.lora=true model.quantize=nf4" : "model.quantize=nf4",
+  offer(fmt::format("{}model.quantize=nf4{}", adds_lora ? "model.lora=true " : "",
+                    problem.fp8_products ? " train.precision=bf16" : ""),
         models::tune_model(problem.model, tuning), problem.optimizer);
   if (offers.empty()) return "";
   return fmt::format("\nFewer bits change the results. Of {} of weights, gradients and optimizer state:{}",
@@ -207,7 +213,8 @@ void refuse(const Problem& problem, const Choice& choice, const Usage& usage, st
     table = fmt::format("For rank {} on {}, with all ranks of that host:\n{}", usage.rank,
                         problem.workers_of(choice)[usage.rank].host_name(), table);
   throw DoesNotFit("The job does not fit {}. The nearest plan is {}.\n{}{}{}",
-                   lacks_disk ? "on disk" : "in memory", describe(choice, problem), table, advice, offer_fewer_bits(problem));
+                   lacks_disk ? "on disk" : "in memory", describe(choice, problem), table, advice,
+                   offer_fewer_bits(problem));
 }
 
 }  // namespace strata::planner

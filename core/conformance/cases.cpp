@@ -117,6 +117,7 @@ class Table {
   }
   void adamw8(std::string_view label, Size size, const AdamWCase& c) {
     add("adamw8", label, size, check_adamw8, c);
+    for (Case& added : std::span(cases_).last(dtypes_.size())) added.features = {Feature::moments_in_8_bits};
   }
   void convert(std::string_view label, Size size, int64_t columns) {
     for (const DType to : {DType::f32, DType::bf16}) {
@@ -468,8 +469,8 @@ void add_large(Table& t) {
   t.zero("past_2_31", DType::bf16, {61, kDense, 4400}, 8192);
 }
 
-std::vector<Case> for_experts(std::vector<Case> cases) {
-  for (Case& each : cases) each.is_for_experts = true;
+std::vector<Case> only_for(Feature feature, std::vector<Case> cases) {
+  for (Case& each : cases) each.features.insert(feature);
   return cases;
 }
 
@@ -481,7 +482,7 @@ std::vector<Case> kernel_cases(Depth depth) {
     add_large(table);
     table.append(fp8_cases(depth));
     table.append(recurrent_cases(depth));
-    table.append(for_experts(expert_cases(depth)));
+    table.append(only_for(Feature::experts, expert_cases(depth)));
     table.append(quantized_cases(depth));
     return table.take();
   }
@@ -494,9 +495,9 @@ std::vector<Case> kernel_cases(Depth depth) {
     }
   }
   table.append(fp8_cases(depth));
-  table.append(transport_cases(depth));
+  table.append(only_for(Feature::transport, transport_cases(depth)));
   table.append(recurrent_cases(depth));
-  table.append(for_experts(expert_cases(depth)));
+  table.append(only_for(Feature::experts, expert_cases(depth)));
   table.append(quantized_cases(depth));
   return table.take();
 }

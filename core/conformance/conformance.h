@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -21,13 +22,14 @@ enum class Depth : uint8_t {
 // What could mend a case that fails on a GPU.
 enum class Remedy : uint8_t { none, other_attention, unfused_products };
 
+// What only some jobs use.
+enum class Feature : uint8_t { experts, quantized_weights, fp8, moments_in_8_bits, transport };
+
 struct Case {
   std::string name;  // letters, digits and underscores; it starts with the op's name
   Remedy remedy = Remedy::none;
   std::function<void(Device&)> check;  // throws an Error that says what is wrong
-  bool is_for_experts = false;         // no other model uses its kernel
-  bool is_for_quantized = false;       // nor one without quantized weights
-  bool is_for_fp8 = false;             // no other precision does
+  std::set<Feature> features = {};     // a job that lacks one of them does not use its kernel
 };
 
 std::vector<Case> kernel_cases(Depth depth);

@@ -202,7 +202,7 @@ std::vector<Case> table(Depth depth) {
                            Trial trial(device, setting, random_key(0, name));
                            check(trial, details);
                          },
-                     .is_for_fp8 = true});
+                     .features = {Feature::fp8}});
   };
   const auto rows = [](int64_t count, Layout layout = Layout::dense, int64_t repeats = 1) {
     return Setting{.layout = layout, .tokens = count, .repeats = repeats};

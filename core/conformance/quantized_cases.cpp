@@ -248,8 +248,11 @@ struct QuantizedTable {
                                                        : 3);
     };
     const bool may_fuse = dtype == DType::bf16 && (is_grouped || c.companion != Companion::none);
-    cases.push_back(
-        {std::move(name), may_fuse ? Remedy::unfused_products : Remedy::none, check, is_grouped, true});
+    cases.push_back({std::move(name),
+                     may_fuse ? Remedy::unfused_products : Remedy::none,
+                     check,
+                     {Feature::quantized_weights}});
+    if (is_grouped) cases.back().features.insert(Feature::experts);
   }
 
   std::vector<Case> cases;

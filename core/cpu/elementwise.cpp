@@ -198,10 +198,8 @@ STRATA_DISPATCH_KERNEL(Scale, scale_matrix);
 HWY_EXPORT(column_sums);
 
 void run(const ops::Zero& op, const Workers& workers) {
-  const int64_t element_bytes = size_of(op.y.dtype);
-  workers.for_each_range(op.y.elements(), 1, [&](int64_t first, int64_t end) {
-    std::memset(op.y.data + first * element_bytes, 0, (end - first) * element_bytes);
-  });
+  workers.for_each_range(op.y.extent_bytes(), 1,
+                         [&](int64_t first, int64_t end) { std::memset(op.y.data + first, 0, end - first); });
 }
 
 void sum_columns(const ConstTensor& x, const Tensor& sums, bool accumulate, const Workers& workers) {

@@ -30,8 +30,9 @@ std::string find_weight(Engine& engine, const Program& program, Ranks& ranks) {
   std::string own;
   for (int group = 0; own.empty() && group < std::ssize(program.state.groups); ++group) {
     const BufferId id = program.state.groups[group].weights;
-    const std::string name =
-        id == kNoBuffer ? "" : find_non_finite(engine, group, id, program.buffers[id].elements());
+    // Records are not floats, and their scales were checked as they were loaded.
+    if (id == kNoBuffer || engine.model().groups[group].spec().is_quantized()) continue;
+    const std::string name = find_non_finite(engine, group, id, program.buffers[id].elements());
     if (!name.empty())
       own = fmt::format(" The weights of {} are not finite{}.", quote(name), on_rank(ranks, ranks.rank()));
   }

@@ -93,7 +93,7 @@ void read_token_rows(const Model& model, const StartingAdapter* adapter, const m
 }  // namespace
 
 ModelInputs::ModelInputs(const Job& job, const Environment& environment, Reporter& reporter,
-                         std::optional<RunStart> start)
+                         std::optional<RunStart> start, Purpose purpose)
     : source_(job.model.from), hub_(environment.hub) {
   const checkpoint::Manifest* earlier = start ? start->earlier : nullptr;
   hub_.trusts_cache = earlier != nullptr;
@@ -122,7 +122,7 @@ ModelInputs::ModelInputs(const Job& job, const Environment& environment, Reporte
       job,
       source_.empty() ? std::nullopt
                       : stored_quantization(models::ConfigReader(config, config_name), model_.naming),
-      adapter_ && adapter_->was_trained_on_nf4(), std::move(model_));
+      adapter_ && adapter_->was_trained_on_nf4(), purpose == Purpose::train, std::move(model_));
   if (adapter_) adapter_->match(model_);
 }
 
@@ -202,11 +202,6 @@ void ModelInputs::set_chat_template(std::string source) {
 void ModelInputs::train_tokens(const std::vector<int32_t>& ids) {
   trained_tokens_ = ids;
   model_ = with_trained_tokens(model_, ids);
-}
-
-void ModelInputs::keep_quantized() {
-  if (!model_.tuning.stored || !model_.tuning.trains_all()) return;
-  model_ = models::tune_model(model_, {.freeze = {"*"}, .stored = model_.tuning.stored});
 }
 
 std::optional<InitialWeights> ModelInputs::open_weights(Reporter& reporter) const {

@@ -14,6 +14,7 @@
 #include "engine/setup/stored_weights.h"
 #include "job/job.h"
 #include "models/model.h"
+#include "parallel/plan.h"
 
 namespace strata::engine {
 
@@ -27,7 +28,7 @@ struct RunStart {
 class ModelInputs {
  public:
   ModelInputs(const Job& job, const Environment& environment, Reporter& reporter,
-              std::optional<RunStart> start = {});
+              std::optional<RunStart> start = {}, Purpose purpose = Purpose::train);
 
   const Model& model() const { return model_; }
   const data::Tokenizer* tokenizer() const { return tokenizer_.get(); }  // null if there is none
@@ -47,9 +48,6 @@ class ModelInputs {
   // Makes the model train the rows of these tokens too, beside its adapters.
   void train_tokens(const std::vector<int32_t>& ids);
   const std::vector<int32_t>& trained_tokens() const { return trained_tokens_; }
-
-  // For a model that is only run: its quantized matrices stay so, though the job freezes none.
-  void keep_quantized();
 
   // Whether `train` takes the whole model from its own checkpoint, and nothing from model.from.
   bool is_from_own_checkpoint() const { return is_from_own_checkpoint_; }

@@ -26,8 +26,19 @@ std::unique_ptr<Device> find_gpu(const Job& job, const CudaOptions& options, Rep
   }
 }
 
+std::set<conformance::Feature> features_of(const Job& job, const Model& model, bool fp8_products) {
+  using enum conformance::Feature;
+  std::set<conformance::Feature> used;
+  if (!model.routers.empty()) used.insert(experts);
+  if (model.largest_quantized() > 0) used.insert(quantized_weights);
+  if (fp8_products) used.insert(fp8);
+  if (job.optimizer.state == DType::dynamic8) used.insert(moments_in_8_bits);
+  if (job.parallel.transport != Transport::fp32) used.insert(transport);
+  return used;
+}
+
 std::vector<conformance::Failure> failures_of(Device& device, const Model& model, DType dtype,
-                                              bool fp8_products) {
+                                              const std::set<conformance::Feature>& used) {
   std::vector<conformance::Case> cases = conformance::kernel_cases(conformance::Depth::quick);
   const auto add = [&](const std::vector<conformance::Case>& more) {
     cases.insert(cases.end(), more.begin(), more.end());
@@ -35,9 +46,8 @@ std::vector<conformance::Failure> failures_of(Device& device, const Model& model
   for (const ops::AttentionShape& shape : model.attention_shapes)
     add(conformance::attention_cases(shape, dtype));
   if (device.info().kind == "cuda") add(conformance::many_tile_cases());
-  if (model.routers.empty()) std::erase_if(cases, std::mem_fn(&conformance::Case::is_for_experts));
-  if (model.largest_quantized() == 0) std::erase_if(cases, std::mem_fn(&conformance::Case::is_for_quantized));
-  if (!fp8_products) std::erase_if(cases, std::mem_fn(&conformance::Case::is_for_fp8));
+  std::erase_if(cases,
+                [&](const conformance::Case& each) { return !std::ranges::includes(used, each.features); });
   return conformance::run_cases(device, cases);
 }
 
@@ -96,12 +106,13 @@ RankDevice::RankDevice(const Job& job, Purpose purpose, const Environment& envir
                     environment.cache_folder, ranks);
 }
 
-void RankDevice::self_test(const Model& model, DType dtype, bool fp8_products) {
+void RankDevice::self_test(const Job& job, const Model& model, DType dtype, bool fp8_products) {
   ranks_.together([&] {
     if (!own_device_ || device_->info().shares_host_memory) return;
+    const std::set used = features_of(job, model, fp8_products);
     std::map<conformance::Remedy, conformance::Failure> mended;
-    for (auto failures = failures_of(*device_, model, dtype, fp8_products); !failures.empty();
-         failures = failures_of(*device_, model, dtype, fp8_products)) {
+    for (auto failures = failures_of(*device_, model, dtype, used); !failures.empty();
+         failures = failures_of(*device_, model, dtype, used)) {
       const conformance::Failure& failure = failures.front();
       if (!apply(failure.remedy, options_)) {
         throw Error(

@@ -23,7 +23,7 @@ class RankDevice {
 
   // A GPU must pass this before its results are trusted, with the attention of the rank's share of the model
   // in it. If a kernel on tensor cores fails, the GPU is opened again with a slower one in its place.
-  void self_test(const Model& model, DType dtype, bool fp8_products);
+  void self_test(const Job& job, const Model& model, DType dtype, bool fp8_products);
 
   // Has the device compile what the model's kernels need, so that no rank stalls the others in mid-run.
   void prepare_kernels(const Model& model, const models::BatchShape& shape, bool trains);

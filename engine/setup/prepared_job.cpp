@@ -129,7 +129,7 @@ PreparedJob::PreparedJob(const Job& job, Purpose purpose, const ModelInputs& inp
   const planner::Split split = planner::Split::of(own.stage(), draft.layout);
   model_ = split_model(inputs.model(), {own.tensor_index(), split.tensor, split.sequence, own.overlaps()},
                        {own.expert_index(), split.expert, split.expert_ratios, job.parallel.expert_order});
-  device_.self_test(model_, draft.dtype, planned_->problem().fp8_products);
+  device_.self_test(job, model_, draft.dtype, planned_->problem().fp8_products);
   connect(own);
   // A round-robin plan that had to recompute more has other segments, and so may have other peers. Those take
   // memory too.

@@ -204,9 +204,10 @@ Model apply_tuning(const Job& job, const models::Lora* stored, Model model) {
 }
 
 Model apply_quantization(const Job& job, std::optional<models::QuantizedModules> stored, bool adapter_had_nf4,
-                         Model model) {
+                         bool trains, Model model) {
   const bool nf4 = job.model.quantize ? job.model.quantize == job::Quantize::nf4 : adapter_had_nf4;
   if (job.model.quantize == job::Quantize::none || (!stored && !nf4)) return model;
+  if (!trains && model.tuning.trains_all()) model.tuning.freeze = {"*"};
   model.tuning.stored = std::move(stored);
   model.tuning.nf4 = nf4;
   model = tune_model(model, model.tuning);

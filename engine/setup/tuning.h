@@ -10,9 +10,10 @@ namespace strata::engine {
 // nothing to train.
 Model apply_tuning(const Job& job, const models::Lora* stored, Model model);
 
-// A tuned model with the job's model.quantize applied. `stored` is what its files hold.
+// A tuned model with the job's model.quantize applied. `stored` is what its files hold. A model that is
+// only run needs no frozen tensors for that.
 Model apply_quantization(const Job& job, std::optional<models::QuantizedModules> stored, bool adapter_had_nf4,
-                         Model model);
+                         bool trains, Model model);
 
 // The embedding and an untied head, unless model.freeze names them.
 std::vector<std::string> token_tables(const Model& model);

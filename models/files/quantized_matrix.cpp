@@ -31,7 +31,6 @@ void copy_nibbles(const uint8_t* from, Range columns, uint8_t* to) {
   }
 }
 
-
 QuantizedMatrix::QuantizedMatrix(Quantization format, int64_t rows, int64_t columns, DType decoded_as)
     : layout_(record_layout(format, rows, columns, rows, columns)), record_(layout_.bytes()) {
   set_header(record_, {.stride = columns, .decoded_as = decoded_as});

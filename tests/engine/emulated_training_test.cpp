@@ -40,6 +40,18 @@ TEST(EmulatedCuda, TrainsWithOneNoticeWhereNothingCanBePinned) {
   EXPECT_TRUE(mentions(unpinned.notices.front(), {"cannot be pinned"}));
 }
 
+TEST(EmulatedCuda, Keeps8BitStateInAnyTier) {
+  const Job job = with(short_job(), "train.steps: 3, optimizer.state: int8");
+  const auto run_with = [&](uint64_t seed, const std::string& keys) {
+    emulator::reset({.seed = seed});
+    return run_in({.device = open_cuda_device({.emulated = true}).get(), .disturbance_seed = seed},
+                  with(job, keys));
+  };
+  const Outcome resident = run_with(1, "offload.optimizer: device");
+  expect_bf16_close(resident, run(job), job);
+  expect_same_bits(run_with(2, "offload: {optimizer: nvme, host_updates: 0.5}"), resident);
+}
+
 TEST(EmulatedCuda, OffloadsWithTheResidentBitsAndNoRace) {
   using enum Tier;
   const auto run_with = [](uint64_t seed, const Job::Offload& offload) {

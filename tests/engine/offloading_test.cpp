@@ -89,11 +89,15 @@ TEST(Offloading, GivesTheResidentBitsInLongSteps) {
   expect_same_bits(run(all_on(host, job)), run(job));
 }
 
-TEST(Offloading, GivesTheResidentBitsWithBf16State) {
-  for (const DType precision : {DType::bf16, DType::f32}) {
+TEST(Offloading, GivesTheResidentBitsWithSmallerState) {
+  for (const auto& [precision, state] :
+       {std::pair{DType::bf16, DType::bf16}, {DType::f32, DType::bf16}, {DType::bf16, DType::dynamic8}}) {
     Job job = deep_job(true, precision);
-    job.optimizer.state = DType::bf16;
+    job.optimizer.state = state;
+    job.model.config.set("vocab_size", 1100);  // whose moments' scales take more than a block's bytes
     const Outcome resident = run(job);
+    ASSERT_TRUE(std::isfinite(resident.steps.back().loss));
+    expect_same_bits(run_disturbed(job, 3), resident);
     job.offload.host_updates = 0.5;
     expect_same_bits(run_disturbed(all_on(nvme, job), 1), resident);
     job.offload.optimizer = host;

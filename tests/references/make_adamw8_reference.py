@@ -35,7 +35,9 @@ def nearest_codes(values: torch.Tensor, levels: torch.Tensor) -> list[int]:
 
 def main() -> None:
     torch.manual_seed(0)
-    sizes = torch.cat([torch.full((BLOCK,), size) for size in (1.0, 1e-3, 1e-7)] + [torch.logspace(0, -7, BLOCK)])
+    sizes = torch.cat(
+        [torch.full((BLOCK,), size) for size in (1.0, 1e-3, 1e-7)] + [torch.logspace(0, -7, BLOCK)]
+    )
     weights = torch.nn.Parameter(torch.randn(COUNT))
     optimizer = bitsandbytes.optim.AdamW8bit([weights], min_8bit_size=COUNT, **SETTINGS)
     for _ in range(STEP - 1):
@@ -46,7 +48,8 @@ def main() -> None:
     state["state1"][-64:] = 127
     before = contents(weights, state)
     m, v = (
-        state[f"qmap{n}"][state[f"state{n}"].long()] * state[f"absmax{n}"].repeat_interleave(BLOCK) for n in (1, 2)
+        state[f"qmap{n}"][state[f"state{n}"].long()] * state[f"absmax{n}"].repeat_interleave(BLOCK)
+        for n in (1, 2)
     )
     weights.grad = gradient = torch.randn(COUNT) * sizes
     optimizer.step()

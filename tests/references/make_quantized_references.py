@@ -5,6 +5,7 @@ CASE/model/         a quantized folder. `transformers` saves those of bitsandbyt
                     written here, in the published layouts
 CASE/expected.json  digests: XXH3-128 of each tensor in fp32, as bitsandbytes or `transformers` decodes it,
                     under the name and in the layout that a folder of floats has
+quantizer.json      that digest of a matrix which bitsandbytes has quantized and decoded
 """
 
 import functools
@@ -249,10 +250,21 @@ def train_lora(name: str, floats: Path, seed: int) -> dict[str, Any]:
     return expected
 
 
+def write_quantizer_reference() -> None:
+    index = torch.arange(70 * 320).view(70, 320)
+    weights = ((index * 40503 % 65536) / 65536 - 0.5) * (1 + index // 320 % 7)
+    codes, state = bnb.functional.quantize_4bit(
+        weights, blocksize=64, compress_statistics=True, quant_type="nf4"
+    )
+    decoded = bnb.functional.dequantize_4bit(codes, state)
+    base.write_json(FOLDER / "quantizer.json", {"digest": digest(decoded), "made_with": VERSIONS})
+
+
 def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
+    write_quantizer_reference()
     nf4 = (nf4_llama, nf4_single_llama, nf4_single_gpt2, nf4_single_wrapped, nf4_qwen3_moe)
     for make in (*nf4, mxfp4_gpt_oss, fp8_deepseek_v3, fp8_qwen3_moe, fp8_ministral3):
         name, folder = make.__name__, FOLDER / make.__name__

@@ -15,3 +15,5 @@ offloaded_speed=$speed
 train $model train.steps=4 offload.{parameters,gradients,optimizer}=device
 figure "without a budget, $offloaded_speed tokens/s against $speed resident"
 target "Host offloading's speed over the resident run's" $((100 * offloaded_speed / speed)) at-least 90
+train $model train.steps=4 offload.{parameters,gradients,optimizer}=device optimizer.state=int8
+figure "$speed tokens/s resident with 8-bit state"

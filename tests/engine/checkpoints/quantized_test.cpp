@@ -1,5 +1,6 @@
 // Runs whose frozen weights are quantized. tuning_test.cpp holds them to PEFT.
 
+#include "engine/folder/events.h"
 #include "models/files/adapter.h"
 #include "tests/engine/checkpoints/fixture.h"
 
@@ -63,6 +64,44 @@ TEST_F(Quantized, ItsResultsScoreWhatTheRunPrintedWithoutTheKey) {
   EXPECT_GT(std::abs(loss_of(adapter + ", model.quantize: none") - loss), 1e-3 * loss);
   for (const char* merged : {"run/model", "run/checkpoints/step-00000010"})
     EXPECT_NEAR(loss_of("model.lora: off, model.from: " + path_of(merged)), loss, 1e-5 * loss);
+}
+
+TEST_F(Quantized, AModelThatIsOnlyRunScoresAsItsDecodedWeightsDo) {
+  for (const std::string name : {"nf4_llama", "mxfp4_gpt_oss", "fp8_deepseek_v3"}) {
+    SCOPED_TRACE(name);
+    job = reference_job("quantized/" + name);
+    EXPECT_EQ(loss_of("model.quantize: auto"), loss_of("model.quantize: none"));
+    start(name,
+          "model: {lora: {rank: 1, train_tokens: none}, quantize: nf4}, train.steps: 1, optimizer.lr: 0");
+    EXPECT_EQ(loss_of("model.quantize: nf4"), loss_of("model.from: " + path_of(name + "/model")));
+  }
+}
+
+TEST_F(Quantized, AStoredFolderGoesOnAndExportsWhatTheRunDid) {
+  job = with(reference_job("quantized/mxfp4_gpt_oss"), "model.lora.rank: 3, train.steps: 3");
+  start("straight");
+  start("cut", "train.stop_after: 2, offload.parameters: nvme");
+  start("cut");
+  expect_same_run("cut", "straight");
+  export_to("merged", "cut");
+  EXPECT_EQ(bytes_of("merged/model.safetensors"), bytes_of("straight/model/model.safetensors"));
+}
+
+TEST_F(Quantized, ABaseThatIsRemovedIsNotExpandedIntoTheRun) {
+  job = with(reference_job("quantized/mxfp4_gpt_oss"), "model.lora.rank: 3, train.steps: 2");
+  const Start straight = start("straight");
+  fs::copy(job.model.from, at("base"));
+  job.model.from = at("base");
+  expect_same_bits(start("run", "", [&](int64_t /*step*/) { fs::remove_all(at("base")); }), straight);
+  EXPECT_FALSE(fs::exists(at("run/base")));
+}
+
+TEST_F(Quantized, ASkippedStepDoesNotBlameThem) {
+  job = with(reference_job("quantized/nf4_llama"), "model.lora.rank: 3, train.steps: 3, optimizer.lr: 1e30");
+  EXPECT_THROW(start("run"), Error);
+  const std::string cause = EventLog(at("run")).read().at(1).text("cause");
+  EXPECT_TRUE(mentions(cause, {"is skipped"}));
+  EXPECT_EQ(cause.find("_proj.weight"), std::string::npos) << cause;
 }
 
 TEST_F(Quantized, OnlyFrozenMatricesAre) {

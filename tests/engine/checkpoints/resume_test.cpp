@@ -90,7 +90,6 @@ TEST_F(Resuming, ChangesToAndFrom8BitState) {
     }
   }
   EXPECT_LT(std::sqrt(missed / travelled), 0.1);
-  fmt::print("MISSED {}\n", std::sqrt(missed / travelled));
 }
 
 class ResumingFamily : public Resuming, public testing::WithParamInterface<std::string> {};

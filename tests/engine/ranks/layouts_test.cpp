@@ -111,6 +111,8 @@ const Case kCases[] = {
     {"FrozenPartsOfProducts", 4, "deep_llama", "tensor: 2, zero: 2", "", kFrozenParts},
     // Quantized weights. No rank's columns are whole blocks.
     {"CoreNf4TensorZero3", 4, "qwen3", "tensor: 2, zero: 3", "", kNf4},
+    {"StoredFp8TensorZero3", 4, "quantized/fp8_deepseek_v3", "tensor: 2, zero: 3", "", kLora},
+    {"StoredMxfp4Experts", 2, "quantized/mxfp4_gpt_oss", "expert: 2", "", kLora},
     {"Nf4RoundRobin", 3, "gpt2", "schedule: round-robin, wave: 4", "", kNf4},
     {"Nf4UnevenStages", 5, "deep_moe",
      "expert: 1, zero: 3, stages: [{layers: 1, ranks: [0, 1, 2], tensor: 3}, {layers: 3, ranks: [3, 4], "

@@ -47,6 +47,16 @@ std::string rows_with_idle_steps() {
   return text;
 }
 
+double largest_of(const std::string& kind, const fs::path& saved) {
+  const Inspection inspection = inspect_checkpoint(saved);
+  float largest = 0;
+  for (size_t i = 0; i < inspection.statistics.size(); ++i) {
+    if (inspection.manifest.tensors[i].kind == kind)
+      largest = std::max({largest, -inspection.statistics[i].least, inspection.statistics[i].greatest});
+  }
+  return largest;
+}
+
 // Each layout loads what the one before it saved, saves it again after an idle step, and takes a real step,
 // which must be that of one process.
 void expect_to_pass_through(const std::string& model, const std::string& what, double tolerance,
@@ -73,8 +83,10 @@ void expect_to_pass_through(const std::string& model, const std::string& what, d
       return folder / "run/checkpoints" / checkpoint::name_of_step(step);
     };
     for (const Comparison::Tensor& tensor : compare_checkpoints(saved(last - 2), saved(last - 1)).tensors) {
-      EXPECT_TRUE(rounds_moments && tensor.kind != checkpoint::kWeights)
-          << tensor.kind << " of " << tensor.name << " has changed";
+      // The widest step between the 8-bit levels is 0.9 / 64 of a block's scale.
+      EXPECT_TRUE(rounds_moments && tensor.kind != checkpoint::kWeights &&
+                  tensor.greatest <= 0.9 / 64 * largest_of(tensor.kind, saved(last - 2)))
+          << tensor.kind << " of " << tensor.name << " has changed by " << tensor.greatest;
     }
     const StepMetrics &got = outcome.steps.at(1), &wanted = expected.steps.at(last - 1);
     EXPECT_NEAR(got.loss, wanted.loss, tolerance * wanted.loss);

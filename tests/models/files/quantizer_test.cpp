@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "core/hash.h"
+#include "core/json_fields.h"
 #include "core/random.h"
 #include "tests/support.h"
 
@@ -42,6 +44,18 @@ TEST(Quantizer, GivesEachWeightItsNearestLevelOnAnyThreads) {
       }
     }
   }
+}
+
+TEST(Quantizer, GivesTheBitsOfBitsandbytes) {
+  const auto source = [](const Parameter& /*parameter*/, int64_t index, std::span<float> values) {
+    for (float& value : values) {
+      value = (static_cast<float>(index * 40503 % 65536) / 65536 - 0.5F) * static_cast<float>(1 + index / 320 % 7);
+      ++index;
+    }
+  };
+  const std::vector<float> values = decoded(quantize_to_nf4({"w", {70, 320}}, 0, source, 1));
+  EXPECT_EQ(digest({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)}),
+            text_at(Json::read("tests/references/quantized/quantizer.json"), "digest"));
 }
 
 TEST(Quantizer, KeepsZerosAndRefusesWhatIsNotFinite) {
