@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Fine-tunes a model on a text, plainly and with each way of using fewer bits, and compares held-out losses.
 
-All runs start from the same weights and see the same batches. `transport` runs on two ranks of one thread, and is
-compared with a plain run on the same two. "Gain kept" is a run's fall in loss from step 0, over the plain run's.
+All runs start from the same weights and see the same batches. `transport` runs on two ranks of one thread,
+and is compared with a plain run on the same two. "Gain kept" is a run's fall in loss from step 0, over the
+plain run's.
 """
 
 import argparse

@@ -505,7 +505,7 @@ std::vector<Case> kernel_cases(Depth depth) {
 std::vector<Case> many_tile_cases() {
   Table table({DType::bf16});
   table.pair("many_tiles", {13, kDense, 700}, {.depth = 136, .activation = {kSilu, 2056, true}});
-  table.append(for_experts(wide_tile_expert_cases()));
+  table.append(only_for(Feature::experts, wide_tile_expert_cases()));
   return table.take();
 }
 

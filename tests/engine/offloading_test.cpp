@@ -1,5 +1,6 @@
 #include <atomic>
 #include <cerrno>
+#include <cmath>
 #include <numeric>
 #include <thread>
 

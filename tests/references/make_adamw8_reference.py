@@ -1,7 +1,8 @@
-"""Remakes adamw8.json: the sixth step of bitsandbytes' AdamW8bit on the CPU, with all that it reads and writes.
+"""Remakes adamw8.json: the sixth step of bitsandbytes' AdamW8bit on the CPU, with its inputs and results.
 
-The last of the four blocks has gradients of very different sizes. bitsandbytes' CPU encoder goes through a coarse
-table, so `nearest` has the codes that its portable encoder, which searches the map, gives for the same moments.
+The last of the four blocks has gradients of very different sizes. bitsandbytes' CPU encoder goes through a
+coarse table, so `nearest` has the codes that its portable encoder, which searches the map, gives for the same
+moments.
 """
 
 import json

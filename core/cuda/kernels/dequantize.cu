@@ -10,13 +10,12 @@
 #include "core/cuda/pack.cuh"
 
 namespace strata::cuda {
-namespace {
 
 constexpr int kLanePacks = 4;  // in a piece; their loads are in flight together
 constexpr int kLevels = 16;
 
 // A RecordLayout, with its offsets from the start of an expert's records.
-struct Part {
+struct RecordPart {
   Quantization format;
   unsigned first_row, end_row;
   unsigned run;
@@ -34,11 +33,13 @@ struct Expansion {
   experts::Rows rows;           // without offsets for a dense weight
   unsigned expert_rows;         // of the weight
   int count = 0;
-  Part parts[kMostParts] = {};
+  RecordPart parts[kMostParts] = {};
   float levels[2 * kLevels] = {};  // NF4's, and then MXFP4's
 
   auto views() { return std::tie(records, rows.offsets, rows.routes); }
 };
+
+namespace {
 
 template <typename T>
 __device__ __forceinline__ T field_at(const uint8_t* records, int64_t offset) {
@@ -48,7 +49,7 @@ __device__ __forceinline__ T field_at(const uint8_t* records, int64_t offset) {
 // One row of a record.
 class RecordRow {
  public:
-  __device__ RecordRow(const Part& part, const uint8_t* records, int64_t row)
+  __device__ RecordRow(const RecordPart& part, const uint8_t* records, int64_t row)
       : part_(part),
         records_(records),
         codes_(records + part.codes + row * part.code_stride),
@@ -110,7 +111,7 @@ class RecordRow {
     return __fmul_rn(__uint_as_float((code & 0x80) << 24 | (code & 0x7f) << 20), 0x1p120F);
   }
 
-  Part part_;
+  RecordPart part_;
   const uint8_t *records_, *codes_, *scales_;
   int64_t origin_;
   float offset_;
@@ -160,7 +161,7 @@ __global__ void dequantize_pieces(const Expansion work, View<T> weight) {
   }
 }
 
-Part placed_part(const RecordLayout& layout, int64_t first_row, int64_t start) {
+RecordPart placed_part(const RecordLayout& layout, int64_t first_row, int64_t start) {
   const auto run = static_cast<unsigned>(layout.run);
   return {.format = layout.format,
           .first_row = static_cast<unsigned>(first_row),
@@ -179,9 +180,9 @@ Part placed_part(const RecordLayout& layout, int64_t first_row, int64_t start) {
 
 void launch_expansion(const Expansion& work, const Tensor& weight, const LaunchContext& context) {
   const int64_t width = pack_width(weight.dtype);
-  const bool packed =
-      weight.columns % width == 0 && std::all_of(work.parts, work.parts + work.count,
-                                                 [&](const Part& part) { return part.run % width == 0; });
+  const bool packed = weight.columns % width == 0 &&
+                      std::all_of(work.parts, work.parts + work.count,
+                                  [&](const RecordPart& part) { return part.run % width == 0; });
   with_access(weight.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
     const int64_t pieces = weight.rows * divide_up(weight.columns, kPieceColumns<N>);
     STRATA_CHECK(pieces <= std::numeric_limits<int32_t>::max() && weight.columns <= kMaxRowColumns);

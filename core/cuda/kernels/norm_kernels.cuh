@@ -267,10 +267,10 @@ __global__ void __launch_bounds__(kMaxGroupThreads, 1)
                      statistics.scale;
         for_weight[i] = gradient[i] * n;
       }
-      store(dx + column, result);
-      if constexpr (kForm == Form::with_maxima) most = finite_maximum(most, pack_as<T>(result));
       dweight.add(slot, column, for_weight);
       dbias.add(slot, column, gradient);
+      store(dx + column, result);
+      if constexpr (kForm == Form::with_maxima) most = finite_maximum(most, pack_as<T>(result));
     });
     if constexpr (kForm == Form::with_maxima) store_maximum(most, maxima, run);
     if (kWide) load_next();

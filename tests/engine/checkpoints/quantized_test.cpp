@@ -31,9 +31,9 @@ TEST_F(Quantized, EveryKindOfBlockTrainsAsItsDecodedWeightsDo) {
     const Weights decoded = start(family + "-base", "model.quantize: nf4, optimizer.lr: 0").weights;
     for (const auto& [name, values] : read_weights(job.model.from)) {
       if (!decoded.contains(name)) continue;
-      if (name.find("norm") != std::string::npos || name.ends_with("embed_tokens.weight"))
-        EXPECT_TRUE(values == decoded.at(name)) << name;
-      if (name.ends_with("_proj.weight")) EXPECT_FALSE(values == decoded.at(name)) << name;
+      const bool stays = name.find("norm") != std::string::npos || name.ends_with("embed_tokens.weight");
+      if (!stays && !name.ends_with("_proj.weight")) continue;
+      EXPECT_EQ(values == decoded.at(name), stays) << name;
     }
     job.model.from = at(family + "-base") / "model";
     expect_same_bits(packed, start(family + "-plain"));

@@ -49,10 +49,11 @@ std::string rows_with_idle_steps() {
 
 double largest_of(const std::string& kind, const fs::path& saved) {
   const Inspection inspection = inspect_checkpoint(saved);
-  float largest = 0;
+  double largest = 0;
   for (size_t i = 0; i < inspection.statistics.size(); ++i) {
     if (inspection.manifest.tensors[i].kind == kind)
-      largest = std::max({largest, -inspection.statistics[i].least, inspection.statistics[i].greatest});
+      largest = std::max(
+          {largest, -double{inspection.statistics[i].least}, double{inspection.statistics[i].greatest}});
   }
   return largest;
 }
