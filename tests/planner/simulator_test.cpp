@@ -12,9 +12,8 @@ namespace {
 
 TEST(Fp8, IsFasterAndLargerOnACardThatHasItAndRefusedOnOthers) {
   const std::string keys =
-      "model.config: {hidden_size: 4096, intermediate_size: 16384}, train.micro_batch: 8, offload.recompute: "
-      "none, "
-      "train.precision: ";
+      "model.config.hidden_size: 4096, model.config.intermediate_size: 16384, "
+      "train.micro_batch: 8, offload.recompute: none, train.precision: ";
   const Planning plain("nodes: [{gpu: H100}]", keys + "bf16"), fp8("nodes: [{gpu: H100}]", keys + "fp8");
   const Outcome outcome = fp8.given();
   const double gain = plain.given().prediction.step_seconds / outcome.prediction.step_seconds;

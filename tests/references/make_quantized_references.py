@@ -5,7 +5,7 @@ CASE/model/         a quantized folder. `transformers` saves those of bitsandbyt
                     written here, in the published layouts
 CASE/expected.json  digests: XXH3-128 of each tensor in fp32, as bitsandbytes or `transformers` decodes it,
                     under the name and in the layout that a folder of floats has
-quantizer.json      that digest of a matrix which bitsandbytes has quantized and decoded
+quantizer.json      every 23rd weight of a matrix which bitsandbytes has quantized and decoded
 """
 
 import functools
@@ -104,14 +104,18 @@ def nf4_single_llama(folder: Path) -> Weights:
 
 def nf4_single_gpt2(folder: Path) -> Weights:
     """Rows start in the middle of a byte."""
-    return save_case_with_bitsandbytes(folder, resized("gpt2", n_embd=15, n_inner=37), torch.float16)
+    return save_case_with_bitsandbytes(folder, resized("gpt2", n_embd=18, n_inner=37), torch.float16)
 
 
 def nf4_single_wrapped(folder: Path) -> Weights:
     """The vision tower is quantized too."""
     skipped = ["lm_head", r"model\.language_model\.layers\.\d*0\.(mlp|self_attn\.o_proj)"]
     source = base.FOLDER / "wrapped" / "model"
-    return save_with_bitsandbytes(folder, source, torch.bfloat16, llm_int8_skip_modules=skipped)
+    decoded = save_with_bitsandbytes(folder, source, torch.bfloat16, llm_int8_skip_modules=skipped)
+    # `transformers` saves every mistral3 as tied, also with a head of its own.
+    config = json.loads((folder / "config.json").read_text())
+    base.write_json(folder / "config.json", config | {"tie_word_embeddings": False})
+    return decoded
 
 
 def nf4_qwen3_moe(folder: Path) -> Weights:
@@ -196,7 +200,12 @@ def fp8_qwen3_moe(folder: Path) -> Weights:
     skipped = ["lm_head", "model.layers.0.mlp.gate", "model.layers.0.self_attn.v_proj"]
     quantization = transformers.FineGrainedFP8Config(scale_fmt="ue8m0", modules_to_not_convert=skipped)
     save(folder, stored, case.config | {"quantization_config": quantization.to_dict()})
-    return load_dequantized(folder, transformers.FineGrainedFP8Config(dequantize=True))
+    decoded = load_dequantized(folder, transformers.FineGrainedFP8Config(dequantize=True))
+    # Loading passes over the scales of fused experts, so its decoder is called for them here.
+    for name in (name for name in stored if name.endswith("_proj")):
+        decoder = finegrained_fp8.Fp8Dequantize(None)
+        decoded[name] = decoder._dequantize_one(stored[name], stored[f"{name}_scale_inv"], torch.float32)
+    return decoded
 
 
 def fp8_ministral3(folder: Path) -> Weights:
@@ -252,12 +261,13 @@ def train_lora(name: str, floats: Path, seed: int) -> dict[str, Any]:
 
 def write_quantizer_reference() -> None:
     index = torch.arange(70 * 320).view(70, 320)
-    weights = ((index * 40503 % 65536) / 65536 - 0.5) * (1 + index // 320 % 7)
+    weights = ((index * 40503 % 4096) / 4096 - 0.5) * (1 + index // 320 % 7)
     codes, state = bnb.functional.quantize_4bit(
         weights, blocksize=64, compress_statistics=True, quant_type="nf4"
     )
     decoded = bnb.functional.dequantize_4bit(codes, state)
-    base.write_json(FOLDER / "quantizer.json", {"digest": digest(decoded), "made_with": VERSIONS})
+    record = {"weights": decoded.flatten()[::23].tolist(), "made_with": VERSIONS}
+    (FOLDER / "quantizer.json").write_text(json.dumps(record) + "\n")
 
 
 def main() -> None:

@@ -70,6 +70,7 @@ TEST_F(Quantized, AModelThatIsOnlyRunScoresAsItsDecodedWeightsDo) {
   for (const std::string name : {"nf4_llama", "mxfp4_gpt_oss", "fp8_deepseek_v3"}) {
     SCOPED_TRACE(name);
     job = reference_job("quantized/" + name);
+    job.data.eval = job.data.train;
     EXPECT_EQ(loss_of("model.quantize: auto"), loss_of("model.quantize: none"));
     start(name,
           "model: {lora: {rank: 1, train_tokens: none}, quantize: nf4}, train.steps: 1, optimizer.lr: 0");
@@ -108,7 +109,7 @@ TEST_F(Quantized, OnlyFrozenMatricesAre) {
   set("model.lora: off");
   EXPECT_TRUE(refuses("all", "", {"model.quantize", "model.lora"}));
   EXPECT_TRUE(refuses("table", "model.freeze: '*.wpe'", {"model.quantize", "model.lora"}));
-  const Weights source = read_weights(job.model.from);
+  const Weights source = start("plain", "model.quantize: none, optimizer.lr: 0").weights;
   const Weights exported = start("some", "model.freeze: '*.0.mlp', optimizer.lr: 0").weights;
   for (const auto& [name, values] : exported) {
     const bool is_quantized = name.find(".0.mlp.") != std::string::npos && name.ends_with(".weight");

@@ -336,7 +336,8 @@ TEST(CoreFp8, TracksOneProcess) {
     on_ranks(4, [&](Site& site) {
       const Outcome outcome = run_at(site, with(job, keys));
       if (started_rank() != 0) return;
-      EXPECT_TRUE(outcome.facts.at("fp8").starts_with("100%"));
+      // Only the adapters' products stay in bf16.
+      EXPECT_GE(std::stoi(outcome.facts.at("fp8")), with(job, keys).model.lora ? 75 : 100);
       Job alone = job;
       alone.model = with(job, keys).model;
       expect_fp8_close(outcome, run(alone), alone);

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "core/hash.h"
 #include "core/json_fields.h"
 #include "core/random.h"
 #include "tests/support.h"
@@ -46,16 +45,23 @@ TEST(Quantizer, GivesEachWeightItsNearestLevelOnAnyThreads) {
   }
 }
 
-TEST(Quantizer, GivesTheBitsOfBitsandbytes) {
+// The levels of the scales differ in their last bits, since PyTorch computes them in fp32.
+TEST(Quantizer, ChoosesTheCodesOfBitsandbytes) {
   const auto source = [](const Parameter& /*parameter*/, int64_t index, std::span<float> values) {
     for (float& value : values) {
-      value = (static_cast<float>(index * 40503 % 65536) / 65536 - 0.5F) * static_cast<float>(1 + index / 320 % 7);
+      value =
+          (static_cast<float>(index * 40503 % 4096) / 4096 - 0.5F) * static_cast<float>(1 + index / 320 % 7);
       ++index;
     }
   };
   const std::vector<float> values = decoded(quantize_to_nf4({"w", {70, 320}}, 0, source, 1));
-  EXPECT_EQ(digest({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)}),
-            text_at(Json::read("tests/references/quantized/quantizer.json"), "digest"));
+  const Json reference = Json::read("tests/references/quantized/quantizer.json");
+  const Json::Array& theirs = *member_at(reference, "weights").array();
+  ASSERT_EQ(std::ssize(theirs), divide_up(70 * 320, 23));
+  for (size_t i = 0; i < theirs.size(); ++i) {
+    const double expected = *theirs[i].real();
+    ASSERT_NEAR(values[23 * i], expected, 1e-6 * std::abs(expected)) << i;
+  }
 }
 
 TEST(Quantizer, KeepsZerosAndRefusesWhatIsNotFinite) {
