@@ -193,6 +193,7 @@ def lora(bench: Bench) -> Tables:
 def qlora(bench: Bench) -> Tables:
     arguments = [bench.python("bitsandbytes"), f"--out={bench.options.out / 'qlora'}", *bench.sampling()]
     yield "qlora", bench.script("compare_qlora.py", *arguments)
+    yield "qlora-recipes", output_of(sys.executable, compare.FOLDER / "planner_qlora.py")
 
 
 def ranks(bench: Bench) -> Tables:
