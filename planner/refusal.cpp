@@ -140,8 +140,9 @@ std::string offer_fewer_bits(const Problem& problem) {
                     problem.fp8_products ? " train.precision=bf16" : ""),
         models::tune_model(problem.model, tuning), problem.optimizer);
   if (offers.empty()) return "";
-  return fmt::format("\nFewer bits change the results. Of {} of weights, gradients and optimizer state:{}",
-                     format_bytes(now), offers);
+  return fmt::format(
+      "\nFewer bits change the results. Of {} of weights, gradients and optimizer state in all tiers:{}",
+      format_bytes(now), offers);
 }
 
 // Over all ranks and tiers.

@@ -49,6 +49,29 @@ float quantize_block(std::span<const float> values, uint8_t* codes) {
   return scale;
 }
 
+// Whether these blocks were in NF4, and have moved a little since. Other weights lie anywhere between two
+// levels, and so a quarter of that gap from the nearer one, on average.
+bool is_near_levels(std::span<const float> values) {
+  constexpr int64_t kFewest = 256, kSampledBlocks = 256;
+  const int64_t blocks = std::ssize(values) / kNf4Block;
+  double distances = 0;
+  int64_t count = 0;
+  for (int64_t number = 0; number < blocks; number += divide_up(blocks, kSampledBlocks)) {
+    const std::span block = values.subspan(number * kNf4Block, kNf4Block);
+    const float scale = largest_magnitude(block);
+    for (const float weight : block) {
+      // Only the inner levels tell: a block may be all of one size, or all near zero beside an outlier.
+      const float value = weight / scale;
+      if (!(std::abs(value) > 0.04F && std::abs(value) < 0.85F)) continue;
+      const float* above = std::ranges::upper_bound(kNf4Levels, value);
+      distances += std::min(above[0] - value, value - above[-1]) / (above[0] - above[-1]);
+      ++count;
+    }
+  }
+  const double mean = distances / static_cast<double>(std::max<int64_t>(count, 1));
+  return count >= kFewest && mean > 1e-5 && mean < 0.125;
+}
+
 // `values` are whole rows from `top` on, and start a block.
 void quantize_rows(std::span<const float> values, int64_t top, std::span<float> scales,
                    QuantizedMatrix& into) {
@@ -106,6 +129,14 @@ QuantizedMatrix quantize_to_nf4(const Parameter& parameter, int matrix, const Re
     const int64_t count = std::min(read_rows, rows - top);
     values.resize(count * length);
     read(parameter, (matrix * rows + top) * length, values);
+    if (top == 0 && is_near_levels(values)) {
+      throw InputError(
+          "Tensor {} lies close to NF4's levels, as in the merged model of a QLoRA run, so model.quantize: "
+          "nf4 would "
+          "round that training away. Set model.quantize=none, or use the original model with the adapter as "
+          "model.lora.from.",
+          quote(parameter.name));
+    }
     parallel_for(divide_up(count, task_rows), threads, [&](int64_t task) {
       const Range own = overlap({task * task_rows, task_rows}, {0, count});
       quantize_rows(std::span(values).subspan(own.first * length, own.count * length), top + own.first,

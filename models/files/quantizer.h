@@ -12,7 +12,7 @@
 namespace strata::models {
 
 // One of a parameter's Parameter::matrices in NF4, with double quantization, by bitsandbytes' rules. A weight
-// that is not finite is an InputError.
+// that is not finite is an InputError, and so is a matrix that was trained from NF4 and would return to it.
 QuantizedMatrix quantize_to_nf4(const Parameter& parameter, int matrix, const ReadParameter& read,
                                 int threads);
 

@@ -66,6 +66,16 @@ TEST_F(Quantized, ItsResultsScoreWhatTheRunPrintedWithoutTheKey) {
     EXPECT_NEAR(loss_of("model.lora: off, model.from: " + path_of(merged)), loss, 1e-5 * loss);
 }
 
+TEST_F(Quantized, WhatWasTrainedFromThemIsNotQuantizedAgain) {
+  set("train.steps: 2, optimizer.lr: 1e-3");
+  start("run");
+  for (const char* merged : {"run/model", "run/checkpoints/step-00000002"}) {
+    const std::string from = "model.from: " + path_of(merged);
+    EXPECT_TRUE(refused([&] { loss_of(from); }, {"model.quantize=none", "model.lora.from"}));
+    EXPECT_TRUE(refuses("second", from, {"model.quantize=none", "model.lora.from"}));
+  }
+}
+
 TEST_F(Quantized, AModelThatIsOnlyRunScoresAsItsDecodedWeightsDo) {
   for (const std::string name : {"nf4_llama", "mxfp4_gpt_oss", "fp8_deepseek_v3"}) {
     SCOPED_TRACE(name);

@@ -64,6 +64,28 @@ TEST(Quantizer, ChoosesTheCodesOfBitsandbytes) {
   }
 }
 
+TEST(Quantizer, RefusesOnlyWeightsThatLieNearItsLevels) {
+  const Parameter parameter = {.name = "some.weight", .shape = {64, 128}};
+  const std::vector<float> levels = decoded(quantize_to_nf4(parameter, 0, draw, 1));
+  const auto quantize = [&](const std::function<double(int64_t)>& weight) {
+    const auto read = [&](const Parameter& /*parameter*/, int64_t index, std::span<float> values) {
+      for (float& value : values) value = static_cast<float>(weight(index++));
+    };
+    return decoded(quantize_to_nf4(parameter, 0, read, 1));
+  };
+  const auto noise = [](int64_t i) { return random_uniform(2, i) - 0.5; };
+  for (const double moved : {1e-4, 1e-2, 3e-2}) {
+    EXPECT_TRUE(refused([&] { quantize([&](int64_t i) { return levels[i] + moved * noise(i); }); },
+                        {"some.weight", "model.quantize"}));
+  }
+  EXPECT_NO_THROW(quantize([&](int64_t i) { return levels[i]; }));
+  EXPECT_NO_THROW(quantize([&](int64_t i) { return levels[i] + noise(i); }));
+  EXPECT_NO_THROW(quantize([&](int64_t i) { return kMxfp4Levels[random_bits(3, i) % 16]; }));
+  EXPECT_NO_THROW(quantize([&](int64_t i) { return 1 + noise(i) / 50; }));
+  for (const double outlier : {5, 10, 1000})
+    EXPECT_NO_THROW(quantize([&](int64_t i) { return i % 64 == 0 ? outlier : noise(i); }));
+}
+
 TEST(Quantizer, KeepsZerosAndRefusesWhatIsNotFinite) {
   const Parameter parameter = {.name = "some.weight", .shape = {4, 64}};
   const auto all = [](float value, float last) {
