@@ -5,6 +5,8 @@
 #include <cstring>
 #include <numeric>
 
+#include "core/fp8_ops.h"
+
 namespace strata {
 namespace {
 
@@ -15,16 +17,10 @@ T stored_at(const std::byte* record, int64_t offset) {
   return value;
 }
 
-// E4M3 has no infinity, and one NaN of each sign.
 const std::array<float, 256>& fp8_levels() {
   static const std::array<float, 256> levels = [] {
     std::array<float, 256> all = {};
-    for (int code = 0; code < 128; ++code) {
-      const int exponent = code >> 3, fraction = code & 7;
-      const auto digits = static_cast<float>(exponent == 0 ? fraction : 8 + fraction);
-      all[code] = code == 127 ? NAN : std::ldexp(digits, std::max(exponent, 1) - 10);
-      all[code + 128] = -all[code];
-    }
+    for (int code = 0; code < 256; ++code) all[code] = decode_fp8(static_cast<uint8_t>(code), DType::e4m3);
     return all;
   }();
   return levels;
