@@ -3,7 +3,14 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+
+// With a sanitizer, GCC 12 sees an uninitialized value in its own <regex>.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <regex>
+#pragma GCC diagnostic pop
 
 #include "core/json_fields.h"
 #include "models/files/quantized_matrix.h"
