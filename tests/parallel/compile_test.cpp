@@ -81,7 +81,7 @@ TEST(RandomPlans, StoreEachGroupInItsFormatAndCutNoBlock) {
 
 TEST(RandomPlans, CutNoBlockOfOptimizerState) {
   int cut = 0;
-  expect_for_random_plans(200, 6, [&](Plan plan) {
+  expect_for_random_plans(1500, 6, [&](Plan plan) {
     plan.optimizer = adamw_state(DType::dynamic8);
     const RankPlan rank_plan(plan, plan.layout.rank_count() - 1);
     for (const Program& program : compile(rank_plan)) {
