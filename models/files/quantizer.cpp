@@ -132,9 +132,8 @@ QuantizedMatrix quantize_to_nf4(const Parameter& parameter, int matrix, const Re
     if (top == 0 && is_near_levels(values)) {
       throw InputError(
           "Tensor {} lies close to NF4's levels, as in the merged model of a QLoRA run, so model.quantize: "
-          "nf4 would "
-          "round that training away. Set model.quantize=none, or use the original model with the adapter as "
-          "model.lora.from.",
+          "nf4 would round that training away. Set model.quantize=none, or use the original model with the "
+          "adapter as model.lora.from.",
           quote(parameter.name));
     }
     parallel_for(divide_up(count, task_rows), threads, [&](int64_t task) {
