@@ -59,9 +59,9 @@ std::map<std::string, std::string> Saver::hand_out(std::map<std::string, std::st
   std::map<std::string, std::string> own;
   for (;;) {
     auto next = attachments.empty() ? decltype(own)::node_type() : attachments.extract(attachments.begin());
-    const std::string name = first_of(ranks_, next ? next.key() : "");
+    const std::string name = ranks_.first_given(next ? next.key() : "");
     if (name.empty()) return own;
-    std::string bytes = first_of(ranks_, next ? next.mapped() : "");
+    std::string bytes = ranks_.first_given(next ? next.mapped() : "");
     if (storage_.leads(ranks_.rank(), Level::local)) own[name] = std::move(bytes);
   }
 }
@@ -216,7 +216,7 @@ std::string Saver::write_first(LevelWriter& level, Manifest header, ShareWriter&
     }
     manifest = encode(header);
   });
-  return uses_hosts() ? ranks.all_gather(manifest).front() : manifest;
+  return uses_hosts() ? ranks.from_first(manifest) : manifest;
 }
 
 Saved Saver::run(Level level, int64_t step, const std::function<std::string(LevelWriter&)>& fill,

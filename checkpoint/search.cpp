@@ -110,9 +110,9 @@ std::string Search::open_newest() {
       }
     }
   });
-  bytes = first_of(ranks_, bytes.empty() ? "" : bytes + static_cast<char>(level));
+  bytes = ranks_.first_given(bytes.empty() ? "" : bytes + static_cast<char>(level));
   if (bytes.empty()) {
-    fault = first_of(ranks_, fault);
+    fault = ranks_.first_given(fault);
     return fault.empty() ? "The first rank does not see a checkpoint that others do." : fault;
   }
   level_ = static_cast<Level>(bytes.back());
@@ -142,7 +142,7 @@ std::string Search::find_holders() {
     if (std::any_of(all.begin(), all.end(), [&](const std::string& theirs) { return theirs[file] == 'y'; }))
       continue;
     const std::vector<fs::path> own = folders();
-    return first_of(ranks_, own.empty() ? "" : (own.back() / files[file].name).string()) +
+    return ranks_.first_given(own.empty() ? "" : (own.back() / files[file].name).string()) +
            ": the file is missing.";
   }
   return "";
@@ -173,10 +173,10 @@ bool Search::load(const std::function<void(Reader&)>& read) {
   }
   remote.finish();
 
-  fault = first_of(ranks_, fault);
+  fault = ranks_.first_given(fault);
   if (!fault.empty()) {
     reject(fault);
-  } else if (const std::string text = first_of(ranks_, mended); !text.empty()) {
+  } else if (const std::string text = ranks_.first_given(mended); !text.empty()) {
     reporter_.notice(text + " Another copy of it is used.");
   }
   return fault.empty();

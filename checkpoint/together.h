@@ -10,9 +10,6 @@
 
 namespace strata::checkpoint {
 
-// The first of the ranks' texts that is not empty, if any is.
-std::string first_of(RankGroup& ranks, std::string_view text);
-
 // Runs `work`, which does not communicate. If it throws on any rank, all throw a Shared error with that
 // message.
 void together(RankGroup& ranks, const std::function<void()>& work);

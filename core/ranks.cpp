@@ -14,8 +14,12 @@
 namespace strata {
 namespace {
 
-// How a rank's part of some work ended. The message follows.
-constexpr char kDone = 'd', kBadInput = 'i', kFailed = 'f';
+// How some ranks' parts of some work ended.
+struct Outcome {
+  uint64_t digest = 0;  // of the message
+  int failed_rank = -1;
+  bool is_bad_input = false, is_unanimous = true, has_notices = false;
+};
 
 std::vector<std::string> split(const std::string& text, char separator) {
   std::vector<std::string> parts;
@@ -55,6 +59,11 @@ Ranks::Ranks(World* world, Reporter& reporter)
   Host own = {.number = world != nullptr ? world->host() : 0};
   ::gethostname(own.name, sizeof own.name - 1);
   hosts_ = share(own);
+  std::vector<int> here;
+  for (int rank = 0; rank < size(); ++rank) {
+    if (host_of(rank) == own.number) here.push_back(rank);
+  }
+  host_group_ = group().subset(std::move(here));
 }
 
 std::string Ranks::describe(int rank) const {
@@ -64,34 +73,50 @@ std::string Ranks::describe(int rank) const {
 void Ranks::run_together(const std::function<void()>& work) {
   vitals().advance();
   if (size() == 1) return work();
-  std::string outcome(1, kDone);
+  Outcome own;
+  std::string cause;
   try {
     work();
   } catch (const std::exception& error) {
-    outcome = (dynamic_cast<const InputError*>(&error) != nullptr ? kBadInput : kFailed) + explain(error);
+    cause = explain(error);
+    own = {.digest = quick_hash(cause),
+           .failed_rank = rank(),
+           .is_bad_input = dynamic_cast<const InputError*>(&error) != nullptr};
   }
-  const std::vector<std::string> outcomes = group().all_gather(outcome);
+  own.has_notices = !relay_.notices.empty();
+  const Outcome all = group().combine(own, [](const Outcome& lower, const Outcome& higher) {
+    Outcome both = lower.failed_rank >= 0 ? lower : higher;
+    both.is_unanimous = lower.is_unanimous && higher.is_unanimous && lower.digest == higher.digest;
+    both.has_notices = lower.has_notices || higher.has_notices;
+    return both;
+  });
+  if (all.has_notices) relay_notices();
 
-  std::string notices;
-  for (const std::string& notice : std::exchange(relay_.notices, {})) notices += notice + '\0';
-  std::set<std::string> given;
-  int rank = 0;
-  for (const std::string& theirs : group().gather(notices)) {
-    for (const std::string& notice : split(theirs, '\0')) {
-      if (given.insert(notice).second && rank > 0)
-        relay_.target.notice(fmt::format("{}: {}", describe(rank), notice));
-    }
-    ++rank;
-  }
-
-  const auto failed = std::find_if(outcomes.begin(), outcomes.end(),
-                                   [](const std::string& text) { return text[0] != kDone; });
-  if (failed == outcomes.end()) return;
-  const bool unanimous = std::count(outcomes.begin(), outcomes.end(), *failed) == size();
-  const std::string message =
-      (unanimous ? "" : describe(static_cast<int>(failed - outcomes.begin())) + ": ") + failed->substr(1);
-  if (failed->front() == kBadInput) throw Shared<InputError>("{}", message);
+  if (all.failed_rank < 0) return;
+  const std::string message = (all.is_unanimous ? "" : describe(all.failed_rank) + ": ") +
+                              group().first_given(rank() == all.failed_rank ? cause : "");
+  if (all.is_bad_input) throw Shared<InputError>("{}", message);
   throw Shared<Error>("{}", message);
+}
+
+// Each travels as "RANK TEXT", for the first rank that gives it.
+void Ranks::relay_notices() {
+  const auto text_in = [](const std::string& notice) { return notice.substr(notice.find(' ') + 1); };
+  const auto add_new = [&](std::string lower, std::string_view higher) {
+    std::set<std::string> given;
+    for (const std::string& notice : split(lower, '\0')) given.insert(text_in(notice));
+    for (const std::string& notice : split(std::string(higher), '\0')) {
+      if (given.insert(text_in(notice)).second) lower += notice + '\0';
+    }
+    return lower;
+  };
+  std::string own;
+  for (const std::string& notice : std::exchange(relay_.notices, {}))
+    own += fmt::format("{} {}", rank(), notice) + '\0';
+  for (const std::string& notice : split(group().reduce(own, add_new), '\0')) {
+    if (const int giver = std::stoi(notice); giver > 0)
+      relay_.target.notice(fmt::format("{}: {}", describe(giver), text_in(notice)));
+  }
 }
 
 void Ranks::or_end_all(const std::function<void()>& work) {

@@ -2,7 +2,6 @@
 
 // The processes of a job, and how they succeed or fail together.
 
-#include <cstring>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -28,6 +27,7 @@ class Ranks {
   bool is_first() const { return rank() == 0; }
   int local_rank() const { return world_ != nullptr ? world_->local_rank() : 0; }
 
+  RankGroup& host_group() const { return *host_group_; }  // the ranks on this one's host
   int host_of(int rank) const { return hosts_[rank].number; }
   std::string describe(int rank) const;  // "rank 3 on node7"
 
@@ -61,14 +61,19 @@ class Ranks {
   // All. Refuses the job unless every rank has the same `text`. The message has the first line that differs.
   void expect_same(std::string_view topic, const std::string& text, std::string_view advice);
 
-  // All. Each rank's value.
+  // All. Each rank's value; see RankGroup::all_gather.
   template <typename Value>
   std::vector<Value> share(const Value& own) {
-    static_assert(std::is_trivially_copyable_v<Value>);
-    std::vector<Value> values(size());
-    const auto texts = group().all_gather({reinterpret_cast<const char*>(&own), sizeof own});
-    for (int rank = 0; rank < size(); ++rank) std::memcpy(&values[rank], texts[rank].data(), sizeof own);
+    std::vector<Value> values;
+    for (const std::string& text : group().all_gather(to_message(own)))
+      values.push_back(from_message<Value>(text));
     return values;
+  }
+
+  // All. The first rank's value.
+  template <typename Value>
+  Value of_first(const Value& own) {
+    return from_message<Value>(group().from_first(to_message(own)));
   }
 
  private:
@@ -91,12 +96,14 @@ class Ranks {
   };
 
   void run_together(const std::function<void()>& work);
+  void relay_notices();
 
   World* world_;
   std::unique_ptr<RankGroup> lone_;
   Vitals lone_vitals_;
   Relay relay_;
   std::vector<Host> hosts_;  // for each rank
+  std::unique_ptr<RankGroup> host_group_;
 };
 
 // What to tell the user of an error.

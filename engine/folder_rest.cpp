@@ -25,7 +25,7 @@ FolderRest::FolderRest(const Job& job, const ModelInputs& inputs, const checkpoi
     }
     is_kept_ = digest().empty() || use_carried_copy(copy_, source_);
   });
-  source_.digest = ranks.group().all_gather(source_.digest).front();
+  source_.digest = ranks.group().from_first(source_.digest);
 }
 
 void FolderRest::keep() {

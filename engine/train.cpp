@@ -116,7 +116,7 @@ class Run {
   void claim_folder(const Job& resolved, const Json::Array& changes) {
     on_first([&] { folder_->claim(resolved, own_step(), observer_); });
     agree_on_folder(ranks_, job_);
-    claim_ = {storage_.run_folder, ranks_.group().all_gather(folder_ ? folder_->claim().token : "").front()};
+    claim_ = {storage_.run_folder, ranks_.group().from_first(folder_ ? folder_->claim().token : "")};
     storage_.files = &claimed_files_.emplace(*storage_.files, claim_);
     in_claimed_folder([&] { checkpoint::tidy(storage_, done_.step, ranks_.group(), observer_); });
     const std::string memory = gather_memory_record(prepared_->plan().programs, ranks_.group());
@@ -237,7 +237,7 @@ class Run {
     // Places in other data mean nothing.
     const std::string own =
         folder_ && (has_same_data || has_gone_back_) ? pack(folder_->record().skipped_data) : "";
-    const auto skipped_data = unpack<RunRecord::SkippedData>(ranks_.group().all_gather(own).front());
+    const auto skipped_data = unpack<RunRecord::SkippedData>(ranks_.group().from_first(own));
     ranks_.together([&] { length_.emplace(job, *data_, done_, skipped_data); });
     if (continues()) on_first([&] { folder_->check_more_to_do(job_, length_->steps(done_)); });
     if (!length_->is_overshot(done_)) return;

@@ -4,7 +4,6 @@
 #include <chrono>
 #include <cmath>
 
-#include "checkpoint/together.h"
 #include "data/held_file.h"
 #include "engine/rate_schedule.h"
 #include "engine/run/tracer.h"
@@ -43,7 +42,7 @@ class TrainingLoop : LoopParts {
   void begin() {
     if (!is_over()) request_ = stop_requests.agree(std::nullopt);
     // The job may have died between a step's checkpoint and its evaluation.
-    if (!ranks.share<char>(folder != nullptr && folder->has_evaluated(done_.step)).front()) evaluate_if_due();
+    if (!ranks.of_first(folder != nullptr && folder->has_evaluated(done_.step))) evaluate_if_due();
     if (goes_on() && is_stop_step() && stop_requests.owes_stop(done_.step)) request_ = "train.stop_after";
     last_traced_ = done_.step + job_.train.trace_steps;
     if (job_.train.trace_steps > 0 && goes_on()) tracer_.emplace(prepared.device(), engine, ranks);
@@ -105,7 +104,7 @@ class TrainingLoop : LoopParts {
     } catch (const data::DataLostError& error) {
       loss = error.what();
     }
-    loss = checkpoint::first_of(ranks.group(), loss);
+    loss = ranks.group().first_given(loss);
     if (loss.empty()) return batch;
     saves.keep(done_);
     saves.finish();

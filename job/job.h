@@ -91,9 +91,23 @@ struct Job {
       std::string encoding;  // empty: that of the section
     };
 
+    struct HeldOut {
+      std::string name;
+      Source source;
+    };
+
+    // A later part of the run. What it leaves empty stays as in the part before.
+    struct Phase {
+      RunPoint from;
+      std::vector<Source> train;
+      std::optional<int64_t> sequence_length, global_batch, micro_batch;
+    };
+
     std::string train;                  // `train` as one path
     std::vector<Source> train_sources;  // `train` as a list
-    std::string eval;
+    std::string eval;                   // `eval` as one path
+    std::vector<HeldOut> eval_sets;     // `eval` as a list
+    std::vector<Phase> phases;
     double eval_fraction = 0;
     Auto<int64_t> sequence_length;
     bool shuffle = true;
@@ -108,14 +122,21 @@ struct Job {
     Auto<LongRows> long_rows;
     Auto<std::string> encoding;  // of text files, as iconv names it
 
-    bool has_held_out() const { return !eval.empty() || eval_fraction > 0; }
+    bool has_eval() const { return !eval.empty() || !eval_sets.empty(); }
+    bool has_held_out() const { return has_eval() || eval_fraction > 0; }
   } data;
 
   struct Train {
+    struct BatchRamp {
+      int64_t from = 0;  // sequences
+      RunPoint until;
+    };
+
     std::optional<int64_t> steps;
     std::optional<double> epochs;
     std::optional<int64_t> tokens;
     Auto<int64_t> global_batch;
+    std::optional<BatchRamp> batch_ramp;
     Auto<int64_t> micro_batch;
     Auto<DType> precision;          // f32, bf16 or kFp8Precision
     Auto<double> router_loss;       // auto: the model's own
@@ -194,7 +215,8 @@ struct Job {
     };
 
     Interval every = {.seconds = 1800};
-    int64_t keep = 3;  // 0: all
+    int64_t keep = 3;     // 0: all
+    RunPoint keep_every;  // between milestones; 0: none
     Resume resume;
     std::vector<std::string> allow_changes;
     Interval memory_every;

@@ -18,6 +18,8 @@ using Seconds = std::chrono::duration<double>;
 // Between two looks, less than this may be the watchdogs' own doing.
 constexpr int64_t kLeastBytes = 64 << 10, kLeastBytesPerRank = 2 << 10, kLeastPageFaults = 64;
 
+constexpr double kWorryingShare = 0.2;  // of the timeout
+
 constexpr size_t kMostLines = 16;
 constexpr Seconds kLastWords{3};
 
@@ -84,29 +86,65 @@ void Watchdog::look(double seconds) {
   const bool grows = faults - std::exchange(page_faults_, faults) > kLeastPageFaults;
   if (moves || grows || vitals_.is_excused) vitals_.advance();
 
-  Beat own = {.rank = rank_, .waits_for_others = vitals_.waits_for_others(), .progress = vitals_.progress()};
-  vitals_.describe().copy(own.doing, sizeof own.doing - 1);
-  std::vector<Beat> beats = world_ != nullptr ? world_->exchange_beats(own) : std::vector<Beat>();
-  beats.push_back(own);
-
-  stalled_seconds_ += seconds;
-  for (Peer& peer : peers_) peer.silent_seconds += seconds;
-  for (const Beat& beat : beats) {
-    if (beat.progress != peers_.at(beat.rank).beat.progress) stalled_seconds_ = 0;
-    peers_[beat.rank] = {beat};
-  }
+  const TreeNode node(rank_, static_cast<int>(peers_.size()));
+  listen(node, seconds);
+  const Beat own = make_beat(node);
+  stalled_seconds_ = own.progress == peers_[rank_].beat.progress ? stalled_seconds_ + seconds : 0;
+  peers_[rank_] = {own};
+  if (world_ != nullptr) send_beats(node);
 
   // The first rank knows more, so it speaks first if it can. NCCL's own deadline comes before either.
   if (rank_ == 0) {
     on_look_();
-    const double longest = std::ranges::max(peers_, {}, &Peer::silent_seconds).silent_seconds;
-    if (longest > timeout_seconds_ || stalled_seconds_ > timeout_seconds_ + period_seconds_)
+    if (longest_silence() > timeout_seconds_ || stalled_seconds_ > timeout_seconds_ + period_seconds_)
       end_job(describe_job(timeout_seconds_ / 2));
-  } else if (peers_.front().silent_seconds > timeout_seconds_ + 2 * period_seconds_) {
-    end_job({fmt::format("No progress for {:g} s (recovery.timeout): {} has stopped answering.\n  rank 0: "
-                         "last {}\n  rank {}: {}",
-                         timeout_seconds_, names_.front(), peers_.front().beat.doing, rank_, own.doing),
-             0});
+  } else if (const Peer& parent = peers_[node.parent];
+             parent.silent_seconds > (node.parent == 0 ? 1 : 2) * timeout_seconds_ + 2 * period_seconds_) {
+    end_job(
+        {fmt::format("No progress for {:g} s (recovery.timeout): {} has stopped answering.\n  rank {}: "
+                     "last {}\n  rank {}: {}",
+                     timeout_seconds_, names_[node.parent], node.parent, parent.beat.doing, rank_, own.doing),
+         node.parent});
+  }
+}
+
+// Only a rank from which a beat is due can be silent.
+void Watchdog::listen(const TreeNode& node, double seconds) {
+  const bool hears_all = rank_ == 0 && peers_.front().beat.calls_roll;
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    const bool is_due = hears_all || rank == node.parent || std::ranges::count(node.children, rank) > 0;
+    peers_[rank].silent_seconds = is_due ? peers_[rank].silent_seconds + seconds : 0;
+  }
+  if (world_ == nullptr) return;
+  for (const Beat& beat : world_->receive_beats()) peers_.at(beat.rank) = {beat, beat.silent_seconds};
+}
+
+double Watchdog::longest_silence() const {
+  return std::ranges::max(peers_, {}, &Peer::silent_seconds).silent_seconds;
+}
+
+Beat Watchdog::make_beat(const TreeNode& node) const {
+  Beat own = {.rank = rank_, .waits_for_others = vitals_.waits_for_others(), .progress = vitals_.progress()};
+  vitals_.describe().copy(own.doing, sizeof own.doing - 1);
+  for (const int child : node.children) own.progress += peers_[child].beat.progress;
+  const double worrying = kWorryingShare * timeout_seconds_;
+  own.calls_roll = rank_ == 0
+                       ? std::max(longest_silence(), stalled_seconds_) > worrying
+                       : peers_[node.parent].beat.calls_roll || peers_[node.parent].silent_seconds > worrying;
+  return own;
+}
+
+void Watchdog::send_beats(const TreeNode& node) {
+  const Beat& own = peers_[rank_].beat;
+  for (const int child : node.children) world_->send_beat(own, child);
+  if (rank_ == 0) return;
+  world_->send_beat(own, node.parent);
+  if (own.calls_roll && node.parent != 0) world_->send_beat(own, 0);
+  for (const int child : node.children) {
+    Beat last = peers_[child].beat;
+    last.rank = child;
+    last.silent_seconds = peers_[child].silent_seconds;
+    if (last.silent_seconds > kWorryingShare * timeout_seconds_) world_->send_beat(last, 0);
   }
 }
 

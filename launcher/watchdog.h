@@ -6,13 +6,15 @@
 #include <vector>
 
 #include "core/mpi/world.h"
+#include "core/rank_tree.h"
 #include "core/reporter.h"
 
 namespace strata::launcher {
 
 // Ends the job, from a thread of its own, when a rank falls silent or no rank makes progress for the timeout.
 // Progress is an action issued, a message moved, a file read or written, or memory touched for the first
-// time. The first rank judges the job, and each other rank judges the first.
+// time. The first rank judges the job, and each other rank its parent in the tree of ranks. Beats pass only
+// between neighbours in that tree, until a silence or a stall makes the first rank call the roll.
 class Watchdog {
  public:
   // Keeps references to the first two. Does nothing with a timeout of 0. The first rank calls `on_look` at
@@ -33,6 +35,10 @@ class Watchdog {
 
   void keep_watch(const std::stop_token& stop);
   void look(double seconds);
+  void listen(const TreeNode& node, double seconds);
+  double longest_silence() const;
+  Beat make_beat(const TreeNode& node) const;
+  void send_beats(const TreeNode& node);
   Failure describe_job(double least_silence) const;
   [[noreturn]] void end_job(const Failure& failure);
 

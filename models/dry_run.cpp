@@ -240,10 +240,11 @@ struct NotingSide : SideStream {
 // A group that has only a size.
 struct NoRanks : RankGroup {
   NoRanks(int index, int degree) : RankGroup(index, std::vector<int>(degree), 1) {}
-  std::vector<std::string> all_gather(std::string_view /*text*/) override { return {}; }
   std::unique_ptr<RankGroup> split(int /*colour*/, int /*key*/) override { return {}; }
   void transfer(std::span<const Send> /*sends*/, std::span<const Receive> /*receives*/,
                 std::string_view /*purpose*/) override {}
+  void transfer_control(std::span<const Send> /*sends*/, std::span<const Receive> /*receives*/,
+                        double /*timeout_seconds*/) override {}
 };
 
 struct NotingCommunicator : Communicator {

@@ -110,7 +110,7 @@ PlannedJob::PlannedJob(const Job& job, const Model& model, const OptimizerState&
     if (!problem_->leaves_layout() || problem_->is_small()) usual_choice(*problem_);
     return ranks.is_first() && !is_quick(*problem_);
   });
-  if (ranks.share(needs_rates ? 1 : 0).front() != 0) use_rates(device);
+  if (ranks.of_first(needs_rates ? 1 : 0) != 0) use_rates(device);
   // The others get the plan, or else the message of DoesNotFit.
   const std::string own = ranks.together([&]() -> std::string {
     if (!ranks.is_first()) return "";
@@ -121,7 +121,7 @@ PlannedJob::PlannedJob(const Job& job, const Model& model, const OptimizerState&
       return kRefused + std::string(error.what());
     }
   });
-  const std::string answer = ranks.group().all_gather(own).front();
+  const std::string answer = ranks.group().from_first(own);
   if (answer.front() == kRefused) throw DoesNotFit("{}", answer.substr(1));
   if (!ranks.is_first()) findings_.plans = {{Choice::from_bytes(answer.substr(1))}};
 }

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <iterator>
 #include <numeric>
 #include <optional>
 #include <thread>
@@ -44,9 +43,14 @@ int rank_in(MPI_Comm comm) {
 std::vector<int> job_ranks_of(MPI_Comm comm) {
   int size = 0;
   check(MPI_Comm_size(comm, &size), "MPI_Comm_size");
-  const int own = rank_in(MPI_COMM_WORLD);
-  std::vector<int> ranks(size);
-  check(MPI_Allgather(&own, 1, MPI_INT, ranks.data(), 1, MPI_INT, comm), "MPI_Allgather");
+  std::vector<int> members(size), ranks(size);
+  std::iota(members.begin(), members.end(), 0);
+  MPI_Group own = MPI_GROUP_NULL, job = MPI_GROUP_NULL;
+  check(MPI_Comm_group(comm, &own), "MPI_Comm_group");
+  check(MPI_Comm_group(MPI_COMM_WORLD, &job), "MPI_Comm_group");
+  check(MPI_Group_translate_ranks(own, size, members.data(), job, ranks.data()), "MPI_Group_translate_ranks");
+  MPI_Group_free(&own);
+  MPI_Group_free(&job);
   return ranks;
 }
 
@@ -184,17 +188,6 @@ class Messages {
   std::vector<MPI_Status> statuses_;
 };
 
-// Texts travel in whole four-byte words, since no dtype is one byte wide.
-using Words = std::vector<int32_t>;
-
-Tensor view_of(int32_t* words, int64_t count) {
-  return Tensor::vector(reinterpret_cast<std::byte*>(words), DType::i32, count);
-}
-
-int64_t words_for(int64_t bytes) {
-  return divide_up(bytes, sizeof(int32_t));
-}
-
 class MpiGroup final : public RankGroup {
  public:
   // Takes over `comm`.
@@ -203,34 +196,14 @@ class MpiGroup final : public RankGroup {
         session_(session),
         control_(comm) {
     check(MPI_Comm_dup(comm, &data_), "MPI_Comm_dup");
+    MPI_Comm_set_name(control_, "control");  // for profilers
+    MPI_Comm_set_name(data_, "data");
   }
 
   ~MpiGroup() override {
     if (session_.failed) return;
     MPI_Comm_free(&data_);
     MPI_Comm_free(&control_);
-  }
-
-  std::vector<std::string> all_gather(std::string_view text) override {
-    if (text.size() > size_t{1} << 30)
-      throw Error("Ranks can share up to 1 GiB of text, not {} bytes.", text.size());
-    Words lengths(size());
-    lengths[rank()] = static_cast<int32_t>(text.size());
-    std::vector<int64_t> offsets(size() + 1);
-    std::iota(offsets.begin(), offsets.end(), 0);
-    share(lengths, offsets);
-
-    for (int member = 0; member < size(); ++member)
-      offsets[member + 1] = offsets[member] + words_for(lengths[member]);
-    Words words(offsets.back());
-    const auto text_of = [&](int member) { return reinterpret_cast<char*>(words.data() + offsets[member]); };
-    std::copy(text.begin(), text.end(), text_of(rank()));
-    share(words, offsets);
-
-    std::vector<std::string> texts(size());
-    for (int member = 0; member < size(); ++member)
-      std::copy_n(text_of(member), lengths[member], std::back_inserter(texts[member]));
-    return texts;
   }
 
   std::unique_ptr<RankGroup> split(int colour, int key) override {
@@ -242,32 +215,21 @@ class MpiGroup final : public RankGroup {
 
   void transfer(std::span<const Send> sends, std::span<const Receive> receives,
                 std::string_view purpose) override {
-    Messages messages(session_, data_, job_ranks(), purpose);
-    for (const Receive& receive : receives) messages.post(receive);
-    for (const Send& send : sends) messages.post(send);
-    messages.wait(timeout_seconds());
+    move(data_, sends, receives, purpose, timeout_seconds());
+  }
+
+  void transfer_control(std::span<const Send> sends, std::span<const Receive> receives,
+                        double timeout_seconds) override {
+    move(control_, sends, receives, "a meeting of all ranks", timeout_seconds);
   }
 
  private:
-  // Fills in the other members' parts of `words`. They go through member 0, which therefore knows who is
-  // missing; the others wait longer, so that its message is the one that is seen.
-  void share(Words& words, const std::vector<int64_t>& offsets) {
-    const auto part = [&](int member) {
-      return view_of(words.data() + offsets[member], offsets[member + 1] - offsets[member]);
-    };
-    const Tensor whole = view_of(words.data(), std::ssize(words));
-    const double patience = rank() == 0 ? timeout_seconds() : 2 * timeout_seconds();
-    constexpr std::string_view kPurpose = "a meeting of all ranks";
-
-    Messages inward(session_, control_, job_ranks(), kPurpose);
-    if (rank() != 0) inward.post(Send{part(rank()), 0});
-    for (int member = 1; rank() == 0 && member < size(); ++member) inward.post(Receive{part(member), member});
-    inward.wait(patience);
-
-    Messages outward(session_, control_, job_ranks(), kPurpose);
-    if (rank() != 0) outward.post(Receive{whole, 0});
-    for (int member = 1; rank() == 0 && member < size(); ++member) outward.post(Send{whole, member});
-    outward.wait(patience);
+  void move(MPI_Comm comm, std::span<const Send> sends, std::span<const Receive> receives,
+            std::string_view purpose, double timeout_seconds) {
+    Messages messages(session_, comm, job_ranks(), purpose);
+    for (const Receive& receive : receives) messages.post(receive);
+    for (const Send& send : sends) messages.post(send);
+    messages.wait(timeout_seconds);
   }
 
   Session& session_;

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
+#include <map>
 
 #include "core/error.h"
 #include "core/mpi/mpi_group.h"
@@ -21,7 +22,8 @@ class LoneWorld final : public World {
   int local_rank() const override { return 0; }
   int host() const override { return 0; }
   Vitals& vitals() override { return *vitals_; }
-  std::vector<Beat> exchange_beats(const Beat& /*own*/) override { return {}; }
+  void send_beat(const Beat& /*beat*/, int /*peer*/) override {}
+  std::vector<Beat> receive_beats() override { return {}; }
 
   [[noreturn]] void abort(int exit_status) override {
     std::fflush(nullptr);
@@ -54,7 +56,7 @@ class MpiWorld final : public World {
     MPI_Comm_free(&host);
     ranks_ = mpi::whole_job(session_);
     mpi::check(MPI_Comm_dup(MPI_COMM_WORLD, &beats_), "MPI_Comm_dup");
-    sent_.resize(ranks_->rank() == 0 ? ranks_->size() : 1);
+    MPI_Comm_set_name(beats_, "heartbeats");
   }
 
   // MPI_Finalize waits for every rank with no deadline. A rank that exits without it ends the job instead.
@@ -66,7 +68,7 @@ class MpiWorld final : public World {
       return;
     }
     ranks_.reset();
-    for (SentBeat& sent : sent_) {
+    for (auto& [route, sent] : sent_) {
       if (sent.request != MPI_REQUEST_NULL) MPI_Request_free(&sent.request);
     }
     MPI_Finalize();
@@ -78,15 +80,17 @@ class MpiWorld final : public World {
   Vitals& vitals() override { return *session_.options.vitals; }
 
   // A failure here shows as silence.
-  std::vector<Beat> exchange_beats(const Beat& own) override {
+  void send_beat(const Beat& beat, int peer) override {
     const std::lock_guard lock(session_.calls);
-    for (int peer = ranks_->rank() == 0 ? 1 : 0; peer < std::ssize(sent_); ++peer) {
-      SentBeat& sent = sent_[peer];
-      int is_done = 0;
-      if (MPI_Test(&sent.request, &is_done, MPI_STATUS_IGNORE) != MPI_SUCCESS || is_done == 0) continue;
-      sent.beat = own;
-      MPI_Isend(&sent.beat, sizeof own, MPI_BYTE, peer, 0, beats_, &sent.request);
-    }
+    SentBeat& sent = sent_[{beat.rank, peer}];
+    int is_done = 0;
+    if (MPI_Test(&sent.request, &is_done, MPI_STATUS_IGNORE) != MPI_SUCCESS || is_done == 0) return;
+    sent.beat = beat;
+    MPI_Isend(&sent.beat, sizeof beat, MPI_BYTE, peer, 0, beats_, &sent.request);
+  }
+
+  std::vector<Beat> receive_beats() override {
+    const std::lock_guard lock(session_.calls);
     // A probe that finds nothing may itself bring a message in.
     std::vector<Beat> beats;
     for (int misses = 0; misses < kProbes;) {
@@ -94,7 +98,8 @@ class MpiWorld final : public World {
       MPI_Message message = MPI_MESSAGE_NULL;
       MPI_Improbe(MPI_ANY_SOURCE, 0, beats_, &has_come, &message, MPI_STATUS_IGNORE);
       misses = has_come != 0 ? 0 : misses + 1;
-      if (has_come != 0) MPI_Mrecv(&beats.emplace_back(), sizeof own, MPI_BYTE, &message, MPI_STATUS_IGNORE);
+      if (has_come != 0)
+        MPI_Mrecv(&beats.emplace_back(), sizeof(Beat), MPI_BYTE, &message, MPI_STATUS_IGNORE);
     }
     return beats;
   }
@@ -115,7 +120,7 @@ class MpiWorld final : public World {
 
   mpi::Session session_;
   MPI_Comm beats_ = MPI_COMM_NULL;
-  std::vector<SentBeat> sent_;  // by receiver
+  std::map<std::pair<int, int>, SentBeat> sent_;  // by whose it is, and the receiver
   std::unique_ptr<RankGroup> ranks_;
   int local_rank_ = 0;
   int host_ = 0;

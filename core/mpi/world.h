@@ -35,7 +35,9 @@ struct WorldOptions {
 struct Beat {
   int32_t rank = 0;
   bool waits_for_others = false;
-  uint64_t progress = 0;
+  bool calls_roll = false;    // the job is in trouble, so every rank is to report to the first
+  uint64_t progress = 0;      // of its subtree
+  double silent_seconds = 0;  // in a beat that another rank passes on
   char doing[200] = {};
 };
 
@@ -55,10 +57,10 @@ class World {
 
   virtual Vitals& vitals() = 0;
 
-  // Sends `own` from the first rank to all others, or from another to the first, and gives the beats that
-  // have come. It never waits, and skips a rank that has not taken the last one. For one thread, beside all
-  // other calls.
-  virtual std::vector<Beat> exchange_beats(const Beat& own) = 0;
+  // These two never wait, and are for one thread, beside all other calls. A beat is dropped if the peer has
+  // not taken the last one about the same rank.
+  virtual void send_beat(const Beat& beat, int peer) = 0;
+  virtual std::vector<Beat> receive_beats() = 0;
 
   // Ends every rank. After an error that the others may not share, report it and call this before destroying
   // any stream, which would wait for them until the timeout.

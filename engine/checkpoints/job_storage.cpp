@@ -33,7 +33,7 @@ bool can_go_on(const fs::path& folder, const std::string& id) {
 
 checkpoint::Storage open_storage(const Job& job, const RunRecord& record, const Environment& environment,
                                  Ranks& ranks) {
-  const auto of_first = [&](const std::string& text) { return ranks.group().all_gather(text).front(); };
+  const auto of_first = [&](const std::string& text) { return ranks.group().from_first(text); };
   checkpoint::Storage storage = {
       .files = environment.file_system != nullptr ? environment.file_system : &real_file_system(),
       .engine = job.offload.io.value_or(IoEngine::io_uring),
@@ -44,7 +44,7 @@ checkpoint::Storage open_storage(const Job& job, const RunRecord& record, const 
       .hosts = {},
       .starts = unpack<int64_t>(of_first(pack(record.starts)))};
   for (int rank = 0; rank < ranks.size(); ++rank) storage.hosts.push_back(ranks.host_of(rank));
-  for (size_t left = ranks.share(record.local_paths.size()).front(); left > 0; --left) {
+  for (size_t left = ranks.of_first(record.local_paths.size()); left > 0; --left) {
     const fs::path root = of_first(ranks.is_first() ? record.local_paths[left - 1] : "");
     if (storage.local_root.empty() || root != job::absolute_path(storage.local_root))
       storage.former_local_roots.push_back(root);

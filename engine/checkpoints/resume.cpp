@@ -88,8 +88,8 @@ void Resume::choose_named(const checkpoint::Storage& storage) {
     std::error_code absent;
     return std::filesystem::equivalent(job_.checkpoint.resume.from, folder, absent);
   };
-  if (ranks_.share(own != nullptr && (is_named(job_.output) || is_named(storage.home(Level::run))) ? 1 : 0)
-          .front() == 1)
+  if (ranks_.of_first(
+          own != nullptr && (is_named(job_.output) || is_named(storage.home(Level::run))) ? 1 : 0) == 1)
     return;
 
   const std::string own_id = own != nullptr ? own->run_id : "";

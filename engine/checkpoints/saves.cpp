@@ -58,7 +58,7 @@ ByLevel<Latest> latest_saves(const checkpoint::Storage& storage, Ranks& ranks) {
       }
     }
   });
-  return ranks.share(latest).front();
+  return ranks.of_first(latest);
 }
 
 }  // namespace
@@ -94,7 +94,7 @@ ByLevel<bool> Saves::due_by_time() {
     due[level] =
         seconds > 0 && std::chrono::duration<double>(Clock::now() - started_[level]).count() >= seconds;
   }
-  return is_timed ? ranks_.share(due).front() : due;
+  return is_timed ? ranks_.of_first(due) : due;
 }
 
 void Saves::after_step(const checkpoint::Progress& progress, bool is_sound, bool must_keep,

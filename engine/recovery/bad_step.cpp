@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "checkpoint/together.h"
 #include "core/text.h"
 #include "engine/recovery/diagnosis.h"
 
@@ -36,7 +35,7 @@ std::string find_weight(Engine& engine, const Program& program, Ranks& ranks) {
     if (!name.empty())
       own = fmt::format(" The weights of {} are not finite{}.", quote(name), on_rank(ranks, ranks.rank()));
   }
-  return checkpoint::first_of(ranks.group(), own);
+  return ranks.group().first_given(own);
 }
 
 // A gradient that has left the device may be anywhere on its way, so then only its group is known.
@@ -47,7 +46,7 @@ std::string find_gradient(Engine& engine, const planner::CompiledPlan& plan, int
   const bool can_look = !measured.empty() && !program.buffers[id].is_chunked();
   const std::string name = can_look ? find_non_finite(engine, group, id, measured) : "";
   const std::string found =
-      checkpoint::first_of(ranks.group(), name.empty() ? "" : quote(name) + on_rank(ranks, ranks.rank()));
+      ranks.group().first_given(name.empty() ? "" : quote(name) + on_rank(ranks, ranks.rank()));
   return fmt::format(" The first gradient that is not finite is that of {}.",
                      !found.empty()
                          ? found

@@ -24,7 +24,7 @@ int64_t oldest_step(const Job& job, const checkpoint::Storage& storage, Ranks& r
     }
     return job.checkpoint.keep > 0 && std::ssize(steps) >= job.checkpoint.keep ? steps.back() : 0;
   });
-  return ranks.share(own).front();
+  return ranks.of_first(own);
 }
 
 // Joins it with those that it touches, and gives the whole.
@@ -82,7 +82,7 @@ void go_back(const Rollback& rollback, int64_t next_position, const Job& job,
       folder != nullptr ? folder->record().skipped_data : std::vector<RunRecord::SkippedData>();
   const int64_t first = std::max<int64_t>(next_position - 2 * job.train.global_batch.value(), 0);
   const RunRecord::SkippedData skipped =
-      ranks.share(add_skipped_data(skipped_data, {first, next_position})).front();
+      ranks.of_first(add_skipped_data(skipped_data, {first, next_position}));
   if (skipped.spikes > kMostSpikes) {
     ranks.give_up(
         fmt::format("{} The run has gone back {} times there, so other data does not help. A lower "

@@ -70,7 +70,7 @@ bool has_replicas(const Layout& layout) {
 
 std::optional<Failure> compare_replicas(Engine& engine, const planner::CompiledPlan& plan, Ranks& ranks) {
   engine.finish_updates();
-  const Odd odd = ranks.share(find_odd(ranks.group().gather(pack(digest_weights(engine, plan))))).front();
+  const Odd odd = ranks.of_first(find_odd(ranks.group().gather(pack(digest_weights(engine, plan)))));
   if (odd.group < 0) return std::nullopt;
   const std::string& name = engine.model().groups[odd.group].members().front().piece.parameter.name;
   return Failure{fmt::format("The replicas have diverged: {} and {} have different weights in or beside {}. "

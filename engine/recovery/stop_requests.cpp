@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <csignal>
 
-#include "checkpoint/together.h"
 #include "core/file.h"
 #include "engine/folder/events.h"
 
@@ -37,7 +36,7 @@ std::string StopRequests::agree(std::optional<double> next_seconds) {
              unix_seconds() + *next_seconds > unix_seconds(ranks_.vitals().born) + job_.train.time_limit) {
     own = "train.time_limit";
   }
-  return checkpoint::first_of(ranks_.group(), own);
+  return ranks_.group().first_given(own);
 }
 
 bool StopRequests::owes_stop(int64_t step) {
@@ -46,7 +45,7 @@ bool StopRequests::owes_stop(int64_t step) {
   const auto is_that_stop = [&](const RunEvent& event) {
     return event.kind == "stop" && event.number("step") == static_cast<double>(step);
   };
-  return ranks_.share(std::ranges::count_if(events, is_that_stop)).front() == 0;
+  return ranks_.of_first(std::ranges::count_if(events, is_that_stop)) == 0;
 }
 
 void StopRequests::acknowledge() const {

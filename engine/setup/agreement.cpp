@@ -80,7 +80,7 @@ void agree_on_data(Ranks& ranks, std::string_view key, const Samples& samples) {
 void agree_on_folder(Ranks& ranks, const Job& job) {
   if (ranks.size() == 1) return;
   const std::filesystem::path sign =
-      job.output / fmt::format(".seen-{}", ranks.share(std::random_device()()).front());
+      job.output / fmt::format(".seen-{}", ranks.of_first(std::random_device()()));
   ranks.together([&] {
     if (ranks.is_first()) write_file_atomically(sign, "");
   });

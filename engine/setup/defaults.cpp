@@ -248,7 +248,7 @@ class Defaults {
 };
 
 Job with_date(Job job, const ModelInputs& inputs, const checkpoint::Manifest* checkpoint, Ranks& ranks) {
-  job.data.date = ranks.share(ranks.together([&] { return resolve_date(job, inputs, checkpoint); })).front();
+  job.data.date = ranks.of_first(ranks.together([&] { return resolve_date(job, inputs, checkpoint); }));
   return job;
 }
 
@@ -265,8 +265,8 @@ SettledJob::SettledJob(const Job& asked, job::JobUse use, ModelInputs& inputs, c
     Defaults(job, use, inputs.model(), datasets, checkpoint, ranks.size(), ranks.reporter()).settle();
   });
   // Hosts whose data differs are told so when the samples are opened.
-  job.data.sequence_length = ranks.share(job.data.sequence_length).front();
-  job.train.global_batch = ranks.share(job.train.global_batch).front();
+  job.data.sequence_length = ranks.of_first(job.data.sequence_length);
+  job.train.global_batch = ranks.of_first(job.train.global_batch);
 }
 
 // The cache has a lock, so one rank tokenizes while those that share its cache wait.

@@ -44,7 +44,7 @@ job::DeviceChoice choice_for(const DeviceInfo& device) {
 std::unique_ptr<SharedMemory> share_memory(int64_t bytes, Ranks& ranks) {
   if (bytes == 0) return nullptr;
   auto made = ranks.together([&] { return ranks.is_first() ? SharedMemory::create(bytes) : nullptr; });
-  const SharedMemory::Address address = ranks.share(made ? made->address() : SharedMemory::Address()).front();
+  const SharedMemory::Address address = ranks.of_first(made ? made->address() : SharedMemory::Address());
   return ranks.together([&] {
     auto memory = made ? std::move(made) : SharedMemory::attach(address);
     memory->claim(ranks.rank(), ranks.size());
@@ -137,7 +137,7 @@ PreparedJob::PreparedJob(const Job& job, Purpose purpose, const ModelInputs& inp
     const int64_t taken = process_groups_->device_bytes();
     plan_ = planned_->compile(model_, device(), earlier.shared_memory_bytes, taken);
     for (const Program& program : plan_.programs) process_groups_->connect_peers(program);
-    has_grown = std::ranges::max(ranks.share(process_groups_->device_bytes() - taken)) > 0;
+    has_grown = ranks.group().max(process_groups_->device_bytes() - taken) > 0;
   }
   device_.prepare_kernels(model_, plan_.shape, purpose == Purpose::train);
   record_tiers();
@@ -175,7 +175,7 @@ void PreparedJob::keep_earlier_plan(const Job& job, const EarlierRun& earlier) {
   }
   if (!has_same_plan(with_plan(*as_before, *kept), *earlier.checkpoint)) return;
   if (!kept->fits_now(device(), earlier.shared_memory_bytes)) return give_up("no longer fit");
-  if (ranks_.share(planned_->findings().simulated).front() > 0) compare_with_best(*kept);
+  if (ranks_.of_first(planned_->findings().simulated) > 0) compare_with_best(*kept);
   planned_ = std::move(kept);
 }
 

@@ -214,7 +214,7 @@ void report_plan(const Job& job, const planner::CompiledPlan& plan, Ranks& ranks
 }
 
 void report_transport(const Job& job, const planner::CompiledPlan& plan, Ranks& ranks) {
-  if (std::ranges::max(ranks.share(plan.rank_plan().staging_bytes())) == 0) {
+  if (ranks.group().max(plan.rank_plan().staging_bytes()) == 0) {
     return ranks.reporter().notice(
         fmt::format("{} is {}, but has no effect: it compresses gradients between replicas, and in a job on "
                     "several nodes only between those on different ones.",

@@ -113,7 +113,7 @@ void settle_train_tokens(const Job& job, ModelInputs& inputs, const checkpoint::
     }
     return pack(before);
   });
-  const auto ids = unpack<int32_t>(ranks.group().all_gather(chosen).front());
+  const auto ids = unpack<int32_t>(ranks.group().from_first(chosen));
   if (ids.empty()) return;
   inputs.train_tokens(ids);
   ranks.reporter().fact(

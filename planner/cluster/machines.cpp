@@ -145,7 +145,7 @@ Cluster Machines::stored_profile(Device& device) {
   } catch (const Error&) {
     text.clear();
   }
-  text = ranks_.group().all_gather(text).front();
+  text = ranks_.group().from_first(text);
   return text.empty() ? measure(device, Effort::brief) : parse_cluster(text, profile_path_.string());
 }
 

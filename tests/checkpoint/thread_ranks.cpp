@@ -52,13 +52,6 @@ class ThreadGroup final : public RankGroup {
   ThreadGroup(Post& post, std::string name, int rank, std::vector<int> ranks)
       : RankGroup(rank, std::move(ranks), kTimeoutSeconds), post_(post), name_(std::move(name)) {}
 
-  std::vector<std::string> all_gather(std::string_view text) override {
-    for (const int other : job_ranks()) post_.send({name_, rank(), other}, text);
-    std::vector<std::string> texts;
-    for (const int other : job_ranks()) texts.push_back(post_.receive({name_, other, rank()}));
-    return texts;
-  }
-
   std::unique_ptr<RankGroup> split(int colour, int key) override {
     STRATA_CHECK(colour == 0 && key == rank());
     return std::make_unique<ThreadGroup>(post_, fmt::format("{}.{}", name_, ++splits_), rank(), job_ranks());
@@ -66,17 +59,25 @@ class ThreadGroup final : public RankGroup {
 
   void transfer(std::span<const Send> sends, std::span<const Receive> receives,
                 std::string_view /*purpose*/) override {
+    move(name_ + " data", sends, receives);
+  }
+
+  void transfer_control(std::span<const Send> sends, std::span<const Receive> receives,
+                        double /*timeout_seconds*/) override {
+    move(name_, sends, receives);
+  }
+
+ private:
+  void move(const std::string& channel, std::span<const Send> sends, std::span<const Receive> receives) {
     for (const auto& [from, peer] : sends)
-      post_.send({name_ + " data", rank(), peer},
-                 {from.as<char>(), static_cast<size_t>(from.extent_bytes())});
+      post_.send({channel, rank(), peer}, {from.as<char>(), static_cast<size_t>(from.extent_bytes())});
     for (const auto& [to, peer] : receives) {
-      const std::string message = post_.receive({name_ + " data", peer, rank()});
+      const std::string message = post_.receive({channel, peer, rank()});
       STRATA_CHECK(std::ssize(message) == to.extent_bytes());
       if (!message.empty()) std::memcpy(to.data, message.data(), message.size());
     }
   }
 
- private:
   Post& post_;
   std::string name_;
   int splits_ = 0;

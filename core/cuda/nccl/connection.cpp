@@ -63,7 +63,7 @@ Connection::~Connection() {
 ncclUniqueId Connection::share_id(RankGroup& group) {
   ncclUniqueId id{};
   if (group.rank() == 0) check(nccl_.get_unique_id(&id), "the start-up");
-  const std::string bytes = group.all_gather({id.internal, group.rank() == 0 ? sizeof id.internal : 0})[0];
+  const std::string bytes = group.from_first({id.internal, sizeof id.internal});
   STRATA_CHECK(bytes.size() == sizeof id.internal);
   std::memcpy(id.internal, bytes.data(), bytes.size());
   return id;

@@ -26,8 +26,6 @@ class CountingGroup final : public RankGroup {
         inner_(std::move(inner)),
         bytes_(bytes) {}
 
-  std::vector<std::string> all_gather(std::string_view text) override { return inner_->all_gather(text); }
-
   std::unique_ptr<RankGroup> split(int colour, int key) override {
     std::unique_ptr<RankGroup> part = inner_->split(colour, key);
     return part ? std::make_unique<CountingGroup>(std::move(part), bytes_) : nullptr;
@@ -37,6 +35,11 @@ class CountingGroup final : public RankGroup {
                 std::string_view purpose) override {
     for (const Send& send : sends) bytes_ += send.from.extent_bytes();
     inner_->transfer(sends, receives, purpose);
+  }
+
+  void transfer_control(std::span<const Send> sends, std::span<const Receive> receives,
+                        double timeout_seconds) override {
+    inner_->transfer_control(sends, receives, timeout_seconds);
   }
 
  private:
@@ -52,7 +55,8 @@ class PartOfWorld final : public World {
   int local_rank() const override { return ranks_.rank() % ranks_of_host_; }
   int host() const override { return ranks_.rank() - local_rank(); }
   Vitals& vitals() override { return whole_world->vitals(); }
-  std::vector<Beat> exchange_beats(const Beat& /*own*/) override { return {}; }
+  void send_beat(const Beat& /*beat*/, int /*peer*/) override {}
+  std::vector<Beat> receive_beats() override { return {}; }
   [[noreturn]] void abort(int exit_status) override {
     whole_world->abort(exit_status);
     std::abort();
