@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/index.h"
 #include "core/access_error.h"
 #include "core/io/checksum.h"
 #include "core/tensor.h"
@@ -15,14 +16,10 @@ namespace fs = std::filesystem;
 constexpr int kBatches = 6;
 constexpr int64_t kBatchBytes = kBufferBytes / 2;
 
-const Block& block_of(const Manifest& manifest, BlockId id) {
-  return manifest.files[id.file].blocks[id.block];
-}
-
 }  // namespace
 
-bool BlockRequest::verify(const Manifest& manifest) {
-  is_filled = checksum(memory) == block_of(manifest, id).checksum;
+bool BlockRequest::verify() {
+  is_filled = id.is_in_index() ? is_sealed(memory, id.block.checksum) : checksum(memory) == id.block.checksum;
   return is_filled;
 }
 
@@ -31,18 +28,17 @@ LocalCopies::LocalCopies(FileSystem& files, const Manifest& manifest, std::vecto
     : files_(files), manifest_(manifest), folders_(std::move(folders)), transfers_(engine) {}
 
 void LocalCopies::fill(std::span<BlockRequest> requests) {
-  std::vector<int> wanted;
+  std::vector<int64_t> wanted;
   for (const BlockRequest& request : requests) {
     if (std::count(wanted.begin(), wanted.end(), request.id.file) == 0) wanted.push_back(request.id.file);
   }
   for (const fs::path& folder : folders_) {
-    for (const int file : wanted) fill_from(folder, file, requests);
+    for (const int64_t file : wanted) fill_from(folder, file, requests);
   }
 }
 
-void LocalCopies::fill_from(const fs::path& folder, int file, std::span<BlockRequest> requests) {
-  const StoredFile& stored = manifest_.files[file];
-  const fs::path path = folder / stored.name;
+void LocalCopies::fill_from(const fs::path& folder, int64_t file, std::span<BlockRequest> requests) {
+  const fs::path path = folder / manifest_.files[file].name;
   std::vector<BlockRequest*> open;
   for (BlockRequest& request : requests) {
     if (request.id.file == file && !request.is_filled) open.push_back(&request);
@@ -52,14 +48,15 @@ void LocalCopies::fill_from(const fs::path& folder, int file, std::span<BlockReq
   std::string fault;
   try {
     const std::unique_ptr<OpenFile> opened = files_.open(path);
-    if (opened->size() != stored.bytes()) {
+    const BlockId& any = open.front()->id;
+    if (any.is_in_index() ? opened->size() < manifest_.index_bytes : opened->size() != any.file_bytes) {
       throw Error("{}: the file has {} bytes, and should have {}.", path.string(), opened->size(),
-                  stored.bytes());
+                  any.is_in_index() ? "more" : std::to_string(any.file_bytes));
     }
     std::vector<Transfer> reads;
     reads.reserve(open.size());
     for (const BlockRequest* request : open)
-      reads.push_back({opened.get(), block_of(manifest_, request->id).offset, request->memory});
+      reads.push_back({opened.get(), request->id.block.offset, request->memory});
     transfers_.run(IoDirection::read, reads);
   } catch (const AccessError& error) {
     throw Error("{}", error.what());  // which is no reason to pass the checkpoint over
@@ -67,8 +64,8 @@ void LocalCopies::fill_from(const fs::path& folder, int file, std::span<BlockReq
     fault = error.what();
   }
   for (BlockRequest* request : open) {
-    if ((fault.empty() && request->verify(manifest_)) || !request->fault.empty()) continue;
-    const Block& block = block_of(manifest_, request->id);
+    if ((fault.empty() && request->verify()) || !request->fault.empty()) continue;
+    const Block& block = request->id.block;
     request->fault = !fault.empty()
                          ? fault
                          : fmt::format("{}: the file is damaged: bytes {} to {} do not match their checksum.",
@@ -78,7 +75,10 @@ void LocalCopies::fill_from(const fs::path& folder, int file, std::span<BlockReq
 
 BlockSource::BlockSource(FileSystem& files, const Manifest& manifest, const std::vector<fs::path>& folders,
                          IoEngine engine, Fetch fetch)
-    : manifest_(manifest), home_(folders.empty() ? "" : folders.back()), fetch_(std::move(fetch)) {
+    : manifest_(manifest),
+      home_(folders.empty() ? "" : folders.back()),
+      fetch_(std::move(fetch)),
+      spare_(LocalCopies(files, manifest, folders, engine)) {
   for (int batch = 0; batch < kBatches; ++batch)
     idle_.push_back(std::make_unique<Batch>(LocalCopies(files, manifest, folders, engine)));
 }
@@ -109,12 +109,22 @@ std::span<const std::byte> BlockSource::get(BlockId id) {
     batch.done.get();
     if (fetch_) fetch_(batch.requests);
   }
-  const BlockRequest& request = batch.requests[position_];
+  accept(batch.requests[position_]);
+  return batch.requests[position_].memory;
+}
+
+std::string BlockSource::read_now(BlockId id) {
+  spare_.requests = {{id, spare_.buffer.bytes().first(id.block.bytes)}};
+  spare_.copies.fill(spare_.requests);
+  if (fetch_) fetch_(spare_.requests);
+  accept(spare_.requests.front());
+  return {reinterpret_cast<const char*>(spare_.buffer.bytes().data()), static_cast<size_t>(id.block.bytes)};
+}
+
+void BlockSource::accept(const BlockRequest& request) {
   if (!request.is_filled && !request.fault.empty()) throw InputError("{}", request.fault);
-  if (!request.is_filled)
-    throw InputError("{}: the file is missing.", (home_ / manifest_.files[id.file].name).string());
+  if (!request.is_filled) throw InputError("{}: the file is missing.", path_of(request.id.file).string());
   if (mended_fault_.empty()) mended_fault_ = request.fault;
-  return request.memory;
 }
 
 void BlockSource::start_batches() {
@@ -123,7 +133,7 @@ void BlockSource::start_batches() {
     idle_.pop_back();
     batch.requests.clear();
     for (int64_t used = 0; started_ < expected_.size(); ++started_) {
-      const int64_t bytes = block_of(manifest_, expected_[started_]).bytes;
+      const int64_t bytes = expected_[started_].block.bytes;
       if (used + bytes > kBatchBytes) break;
       batch.requests.push_back({expected_[started_], batch.buffer.bytes().subspan(used, bytes)});
       used += whole_blocks(bytes);

@@ -13,11 +13,16 @@
 
 namespace strata::checkpoint {
 
+// All that it takes to read a block, on any rank.
 struct BlockId {
-  int32_t file = 0;
-  int32_t block = 0;
+  int64_t file = 0;
+  Block block;
+  int64_t file_bytes = 0;  // 0 in an index, which is read before that is known
 
-  bool operator==(const BlockId&) const = default;
+  bool is_in_index() const { return file_bytes == 0; }
+  bool operator==(const BlockId& other) const {
+    return file == other.file && block.offset == other.block.offset;
+  }
 };
 
 struct BlockRequest {
@@ -27,7 +32,7 @@ struct BlockRequest {
   std::string fault;       // of the first copy that was there but unusable
 
   // Sets is_filled if the memory matches the checksum.
-  bool verify(const Manifest& manifest);
+  bool verify();
 };
 
 // The copies of a checkpoint that this host sees. For one thread at a time.
@@ -41,7 +46,7 @@ class LocalCopies {
   void fill(std::span<BlockRequest> requests);
 
  private:
-  void fill_from(const std::filesystem::path& folder, int file, std::span<BlockRequest> requests);
+  void fill_from(const std::filesystem::path& folder, int64_t file, std::span<BlockRequest> requests);
 
   FileSystem& files_;
   const Manifest& manifest_;
@@ -66,6 +71,11 @@ class BlockSource {
 
   bool is_expected(BlockId id) const;
 
+  // Out of turn, and without disturbing what is expected.
+  std::string read_now(BlockId id);
+
+  std::filesystem::path path_of(int64_t file) const { return home_ / manifest_.files[file].name; }
+
   // What was wrong with a copy for which another stood in, if that has happened.
   const std::string& mended_fault() const { return mended_fault_; }
 
@@ -81,10 +91,12 @@ class BlockSource {
 
   void start_batches();
   void retire_batch();
+  void accept(const BlockRequest& request);
 
   const Manifest& manifest_;
   std::filesystem::path home_;
   Fetch fetch_;
+  Batch spare_;                   // for read_now
   std::deque<BlockId> expected_;  // from the block last given on; the first `started_` are in active_
   size_t started_ = 0;
   size_t position_ = 0;  // of expected_.front() in the first active batch

@@ -4,8 +4,8 @@
 #include <set>
 
 #include "checkpoint/folder.h"
-#include "checkpoint/share.h"
 #include "checkpoint/together.h"
+#include "core/access_error.h"
 
 namespace strata::checkpoint {
 
@@ -21,6 +21,8 @@ LevelWriter::LevelWriter(const Storage& storage, const Contents& contents, Level
       ranks_(std::move(ranks)),
       leads_(storage.leads(ranks_->rank(), level)),
       shelf_(storage.home(level)),
+      kept_files_{{ranks_->rank(), contents.file_bytes}},
+      shelf_file_bytes_(contents.all_bytes),
       transfers_(storage.engine) {
   if (level == Level::run) return;
   together(*ranks_, [&] {
@@ -32,8 +34,26 @@ LevelWriter::LevelWriter(const Storage& storage, const Contents& contents, Level
           level == Level::local ? "Choose another checkpoint.local_path" : "Set checkpoint.memory_every=0");
     }
   });
-  const int leader = storage.ranks_on_host_of(ranks_->rank()).front();
-  shelf_ /= ranks_->all_gather(leads_ ? claimed_->path().filename().native() : "")[leader];
+  if (level == Level::local && storage.partner_of(0) >= 0) meet_partners();
+  const std::unique_ptr<RankGroup> host = ranks_->subset(storage.ranks_on_host_of(ranks_->rank()));
+  shelf_ /= host->from_first(leads_ ? claimed_->path().filename().native() : "");
+  int64_t own_bytes = 0;
+  for (const auto& [rank, bytes] : kept_files_) own_bytes += bytes;
+  shelf_file_bytes_ = host->sum(own_bytes);
+}
+
+// Each rank tells its partner the size of its file.
+void LevelWriter::meet_partners() {
+  const auto message_of = [&](int rank) {
+    return as_message(std::as_writable_bytes(std::span(&kept_files_[rank], 1)));
+  };
+  std::vector<Receive> receives;
+  for (int rank = 0; rank < ranks_->size(); ++rank) {
+    if (partners_.emplace_back(storage_.partner_of(rank)) == ranks_->rank())
+      receives.push_back({message_of(rank), rank});
+  }
+  const Send send = {message_of(ranks_->rank()), partners_[ranks_->rank()]};
+  ranks_->transfer({&send, 1}, receives, "the meeting with a partner for checkpoints");
 }
 
 fs::path LevelWriter::path_of(int64_t step) const {
@@ -44,33 +64,18 @@ fs::path LevelWriter::partial_path_of(int64_t step) const {
   return path_of(step) += kPartialSuffix;
 }
 
-std::vector<int> LevelWriter::ranks_stored_here() const {
-  const auto is_here = [&](int rank) {
-    return rank >= 0 && storage_.hosts[rank] == storage_.hosts[ranks_->rank()];
-  };
-  std::vector<int> ranks;
-  for (int rank = 0; rank < ranks_->size(); ++rank) {
-    const bool is_stored = level_ == Level::run || is_here(rank) ||
-                           (level_ == Level::local && is_here(storage_.partner_of(rank)));
-    if (is_stored && contents_.file_bytes[rank] > 0) ranks.push_back(rank);
-  }
-  return ranks;
-}
-
 int64_t LevelWriter::bytes_to_come() const {
   if (!leads_) return 0;
-  int64_t each = 0;
-  for (const int rank : ranks_stored_here()) each += contents_.file_bytes[rank];
+  int64_t each = shelf_file_bytes_;
   for (const auto& [name, bytes] : contents_.attachments) each += std::ssize(bytes);
   const int64_t held = bytes_on_shelf(files_, shelf_);
   if (level_ != Level::run) return std::max(each * kGenerations - held, int64_t{0});
   return std::max(each * (keep_ + 1) - held, each);  // none is pruned before a new one is complete
 }
 
-std::unique_ptr<OpenFile> LevelWriter::open_file(int64_t step, int rank) {
-  if (contents_.file_bytes[rank] == 0) return nullptr;
+std::unique_ptr<OpenFile> LevelWriter::open_file(int64_t step, int rank, int64_t bytes) {
   std::unique_ptr<OpenFile> file = files_.open_to_write(partial_path_of(step) / name_of_rank_file(rank));
-  file->resize(contents_.file_bytes[rank]);
+  file->resize(bytes);
   return file;
 }
 
@@ -81,7 +86,11 @@ void LevelWriter::recycle_oldest(const fs::path& partial) {
   files_.rename(path_of(steps.back()), partial);
   files_.sync_folder(shelf_);
   std::set<std::string> reused;
-  for (const int rank : ranks_stored_here()) reused.insert(name_of_rank_file(rank));
+  const auto is_here = [&](int rank) { return storage_.hosts[rank] == storage_.hosts[ranks_->rank()]; };
+  for (int rank = 0; rank < ranks_->size(); ++rank) {
+    if (is_here(rank) || (!partners_.empty() && is_here(partners_[rank])))
+      reused.insert(name_of_rank_file(rank));
+  }
   for (const std::string& name : files_.list(partial)) {
     if (!reused.contains(name)) files_.remove_all(partial / name);
   }
@@ -97,15 +106,14 @@ std::unique_ptr<OpenFile> LevelWriter::begin(int64_t step) {
     if (level_ != Level::run) files_.sync_folder(shelf_);  // it counts once any host has renamed its own
   });
   std::unique_ptr<OpenFile> file;
-  together(*ranks_, [&] { file = open_file(step, ranks_->rank()); });
+  together(*ranks_, [&] { file = open_file(step, ranks_->rank(), contents_.file_bytes); });
   return file;
 }
 
 void LevelWriter::copy(const fs::path& source, OpenFile* file) {
   together(*ranks_, [&] {
-    if (file == nullptr) return;
     const std::unique_ptr<OpenFile> from = files_.open(source / file->path().filename());
-    const int64_t bytes = contents_.file_bytes[ranks_->rank()];
+    const int64_t bytes = contents_.file_bytes;
     for (int64_t done = 0; done < bytes; done += kBufferBytes) {
       const std::span<std::byte> memory = buffer_.bytes().first(std::min(kBufferBytes, bytes - done));
       transfers_.run(IoDirection::read, {from.get(), done, memory});
@@ -126,17 +134,15 @@ void LevelWriter::exchange_with_partners(int64_t step) {
   std::vector<Stream> streams;
   int64_t most_streams = 1, longest = 0;
   std::vector<int> senders(ranks_->size());
-  for (int rank = 0; rank < ranks_->size(); ++rank) {
-    const int partner = storage_.partner_of(rank);
-    most_streams = std::max<int64_t>(most_streams, ++senders[partner] + 1);
-    if (contents_.file_bytes[rank] == 0 || (rank != own && partner != own)) continue;
+  for (const int partner : partners_) most_streams = std::max<int64_t>(most_streams, ++senders[partner] + 1);
+  for (const auto& [rank, bytes] : kept_files_) {
     streams.push_back({rank});
-    longest = std::max(longest, contents_.file_bytes[rank]);
+    longest = std::max(longest, bytes);
   }
   together(*ranks_, [&] {
     for (auto& [rank, file] : streams)
-      file =
-          rank == own ? files_.open(partial_path_of(step) / name_of_rank_file(own)) : open_file(step, rank);
+      file = rank == own ? files_.open(partial_path_of(step) / name_of_rank_file(own))
+                         : open_file(step, rank, kept_files_[rank]);
   });
 
   std::exception_ptr failure;
@@ -148,13 +154,13 @@ void LevelWriter::exchange_with_partners(int64_t step) {
     }
   };
   const int64_t stretch_bytes = kBufferBytes / most_streams / kIoBlockBytes * kIoBlockBytes;
-  const int partner = storage_.partner_of(own);
+  const int partner = partners_[own];
   for (int64_t done = 0; done < longest; done += stretch_bytes) {
     std::vector<Transfer> reads, writes;
     std::vector<Send> sends;
     std::vector<Receive> receives;
     for (size_t i = 0; i < streams.size(); ++i) {
-      const int64_t bytes = std::min(stretch_bytes, contents_.file_bytes[streams[i].rank] - done);
+      const int64_t bytes = std::min(stretch_bytes, kept_files_[streams[i].rank] - done);
       if (bytes <= 0) continue;
       const std::span<std::byte> memory = buffer_.bytes().subspan(i * stretch_bytes, bytes);
       (streams[i].rank == own ? reads : writes).push_back({streams[i].file.get(), done, memory});
@@ -175,7 +181,7 @@ void LevelWriter::exchange_with_partners(int64_t step) {
 
 void LevelWriter::commit(int64_t step, const std::string& manifest,
                          const std::function<void()>& before_rename) {
-  if (level_ == Level::local && storage_.partner_of(0) >= 0) exchange_with_partners(step);
+  if (!partners_.empty()) exchange_with_partners(step);
   const fs::path partial = partial_path_of(step);
   together(*ranks_, [&] {
     if (leads_) {
@@ -192,17 +198,22 @@ void LevelWriter::commit(int64_t step, const std::string& manifest,
   });
 }
 
-// What someone else has put into a checkpoint outlives it.
-void LevelWriter::rescue_foreign_files(int64_t step) {
-  const fs::path rescued = path_of(step) += ".kept";
-  std::optional<Manifest> manifest;
+// Nothing if it is damaged. One that cannot be opened for now may be a milestone, so that is an error.
+std::optional<Manifest> LevelWriter::manifest_of(int64_t step) const {
   try {
-    manifest = read_manifest(files_, path_of(step));
+    return read_manifest(files_, path_of(step));
+  } catch (const AccessError&) {
+    throw;
   } catch (const InputError&) {
-    return;  // nothing tells its own files from others
+    return std::nullopt;
   }
+}
+
+// What someone else has put into a checkpoint outlives it.
+void LevelWriter::rescue_foreign_files(int64_t step, const Manifest& manifest) {
+  const fs::path rescued = path_of(step) += ".kept";
   for (const std::string& name : files_.list(path_of(step))) {
-    if (name == kManifestName || manifest->find_file(name) != nullptr) continue;
+    if (name == kManifestName || manifest.find_file(name) != nullptr) continue;
     files_.make_folder(rescued, FileSystem::Privacy::usual);
     files_.rename(path_of(step) / name, rescued / name);
   }
@@ -214,7 +225,14 @@ std::string LevelWriter::prune() {
   try {
     const std::vector<int64_t> steps = list_steps(files_, shelf_);
     for (int64_t index = std::ssize(steps) - 1; index >= keep_; --index) {
-      rescue_foreign_files(steps[index]);
+      if (milestones_.contains(steps[index])) continue;
+      if (const std::optional<Manifest> manifest = manifest_of(steps[index])) {
+        if (manifest->is_milestone) {
+          milestones_.insert(steps[index]);
+          continue;
+        }
+        rescue_foreign_files(steps[index], *manifest);
+      }
       files_.rename(path_of(steps[index]), partial_path_of(steps[index]));
       files_.sync_folder(shelf_);
       files_.remove_all(partial_path_of(steps[index]));

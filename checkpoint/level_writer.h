@@ -6,8 +6,10 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "checkpoint/levels.h"
+#include "checkpoint/manifest.h"
 #include "checkpoint/transfers.h"
 #include "core/rank_group.h"
 
@@ -15,7 +17,8 @@ namespace strata::checkpoint {
 
 // What all checkpoints of a job have in common.
 struct Contents {
-  std::vector<int64_t> file_bytes;                 // of each rank
+  int64_t file_bytes = 0;                          // of this rank
+  int64_t all_bytes = 0;                           // of all ranks' files
   std::map<std::string, std::string> attachments;  // small files, by name; on each host's first rank
 };
 
@@ -31,7 +34,7 @@ class LevelWriter {
   // How many bytes more than now the level will take on this rank's disk; 0 unless the rank leads. Local.
   int64_t bytes_to_come() const;
 
-  // Gives this rank's file in a new partial checkpoint, at its full size; null if it has nothing to write.
+  // Gives this rank's file in a new partial checkpoint, at its full size.
   std::unique_ptr<OpenFile> begin(int64_t step);
 
   // Fills and syncs that file from the one at `source`.
@@ -50,10 +53,11 @@ class LevelWriter {
 
  private:
   std::filesystem::path partial_path_of(int64_t step) const;
-  std::vector<int> ranks_stored_here() const;
-  std::unique_ptr<OpenFile> open_file(int64_t step, int rank);
+  void meet_partners();
+  std::unique_ptr<OpenFile> open_file(int64_t step, int rank, int64_t bytes);
   void recycle_oldest(const std::filesystem::path& partial);
-  void rescue_foreign_files(int64_t step);
+  std::optional<Manifest> manifest_of(int64_t step) const;
+  void rescue_foreign_files(int64_t step, const Manifest& manifest);
   void exchange_with_partners(int64_t step);
 
   const Storage& storage_;
@@ -65,6 +69,10 @@ class LevelWriter {
   bool leads_;
   std::optional<HostShelf> claimed_;
   std::filesystem::path shelf_;
+  std::vector<int> partners_;          // of each rank, if the level has copies on other hosts
+  std::map<int, int64_t> kept_files_;  // the sizes of the files that this rank writes, by their ranks
+  int64_t shelf_file_bytes_;           // of all ranks' files in one checkpoint on the shelf
+  std::set<int64_t> milestones_;       // the steps that pruning has found to be some
   Transfers transfers_;
   IoBuffer buffer_;
 };

@@ -43,26 +43,6 @@ bool lies_in(const Extent& extent, DType dtype, const StoredFile& file) {
          extent.offset + (elements + block - 1) / block * bytes_for(dtype, block) <= file.bytes();
 }
 
-// If only the matrix's own corners occur an odd number of times, each element is covered an odd number of
-// times. The areas then tell whether that is once.
-bool is_tiled(const SavedTensor& tensor) {
-  std::set<std::pair<int64_t, int64_t>> odd;
-  const auto toggle_corners = [&](const Box& box) {
-    for (const int64_t row : {box.rows.first, box.rows.end()}) {
-      for (const int64_t column : {box.columns.first, box.columns.end()}) {
-        if (odd.erase({row, column}) == 0) odd.insert({row, column});
-      }
-    }
-  };
-  toggle_corners({{0, tensor.shape.front()}, {0, tensor.row_length()}});
-  __int128_t area = 0;
-  for (const Extent& extent : tensor.extents) {
-    toggle_corners(extent.box);
-    area += extent.box.elements();
-  }
-  return odd.empty() && area == tensor.elements();
-}
-
 // Empty if there is none.
 std::string fault_of(const SavedTensor& tensor, const std::vector<StoredFile>& files) {
   if (!is_valid_shape(tensor.shape)) return "has an impossible shape";
@@ -74,7 +54,16 @@ std::string fault_of(const SavedTensor& tensor, const std::vector<StoredFile>& f
         !lies_in(extent, tensor.dtype, files[extent.file]))
       return "has an extent outside its file";
   }
-  return is_tiled(tensor) ? "" : "has extents that overlap or leave a gap";
+  return "";
+}
+
+// Of a tensor in a manifest, as against an index.
+std::string gap_in(const SavedTensor& tensor, const Manifest& manifest) {
+  if (manifest.index_bytes > 0)
+    return within(tensor.files, manifest.ranks) && tensor.extents.empty() ? "" : "lies in no rank's file";
+  return is_tiled(tensor, {{0, tensor.shape.front()}, {0, tensor.row_length()}})
+             ? ""
+             : "has extents that overlap or leave a gap";
 }
 
 bool is_valid(const DataOrder& order, int64_t position) {
@@ -97,10 +86,10 @@ bool is_valid(const DataOrder& order, int64_t position) {
          (order.sources.empty() || weights > 0);
 }
 
-std::string fault_of(const Manifest& manifest) {
+std::string fault_of(const Manifest& manifest, bool is_index) {
   const Progress& done = manifest.progress;
   for (const int64_t count : {done.step, done.total_steps, done.updates, done.sequences, done.data_position,
-                              done.skipped_in_a_row, done.tokens, manifest.ranks}) {
+                              done.skipped_in_a_row, done.tokens, manifest.ranks, manifest.rank_bytes}) {
     if (count < 0 || count > kMostCount) return fmt::format("it has a count of {}", count);
   }
   if (!is_valid(manifest.order, done.data_position)) return "its order of data is impossible";
@@ -108,7 +97,8 @@ std::string fault_of(const Manifest& manifest) {
   for (const StoredFile& file : manifest.files) {
     if (!is_plain_name(file.name)) return fmt::format("{} is no plain file name", quote(file.name));
     if (!names.insert(file.name).second) return fmt::format("it lists {} twice", quote(file.name));
-    if (file.blocks.empty()) return fmt::format("{} is empty", quote(file.name));
+    const bool is_indexed = &file - manifest.files.data() < manifest.indexed_files();
+    if (file.blocks.empty() && !is_indexed && !is_index) return fmt::format("{} is empty", quote(file.name));
     for (const Block& block : file.blocks) {
       if (block.bytes <= 0 || block.bytes > kBlockBytes || block.offset % 8 != 0)
         return fmt::format("{} has a block of {} bytes at {}", quote(file.name), block.bytes, block.offset);
@@ -117,13 +107,13 @@ std::string fault_of(const Manifest& manifest) {
   std::set<std::pair<std::string_view, std::string_view>> tensors;
   __int128_t bytes = 0;
   for (const SavedTensor& tensor : manifest.tensors) {
-    const std::string fault = tensors.insert({tensor.name, tensor.kind}).second
-                                  ? fault_of(tensor, manifest.files)
-                                  : "is listed twice";
+    std::string fault = tensors.insert({tensor.name, tensor.kind}).second ? fault_of(tensor, manifest.files)
+                                                                          : "is listed twice";
+    if (fault.empty() && !is_index) fault = gap_in(tensor, manifest);
     if (!fault.empty()) return fmt::format("{} of {} {}", quote(tensor.kind), quote(tensor.name), fault);
     bytes += tensor.elements() * size_of(tensor.dtype);
   }
-  return bytes > manifest.bytes() ? "its tensors are larger than its files" : "";
+  return bytes > manifest.bytes() && !is_index ? "its tensors are larger than its files" : "";
 }
 
 template <typename Item, typename Matches>
@@ -176,14 +166,46 @@ std::optional<std::string> Manifest::value_of(std::string_view key) const {
 }
 
 int64_t Manifest::bytes() const {
-  int64_t total = 0;
-  for (const StoredFile& file : files) total += file.bytes();
+  int64_t total = rank_bytes;
+  for (const StoredFile& file : std::span(files).subspan(indexed_files())) total += file.bytes();
   return total;
 }
 
 void check(const Manifest& manifest, std::string_view source) {
-  if (const std::string fault = fault_of(manifest); !fault.empty())
+  if (const std::string fault = fault_of(manifest, false); !fault.empty())
     throw InputError("{}: the manifest is invalid: {}.", source, fault);
+}
+
+void check_index(const Manifest& index, std::string_view source) {
+  const bool is_of_one_file = index.files.size() == 1 && index.index_bytes == 0;
+  if (const std::string fault = is_of_one_file ? fault_of(index, true) : "it is not of one file";
+      !fault.empty())
+    throw InputError("{}: its index is invalid: {}.", source, fault);
+}
+
+// If only the box's own corners occur an odd number of times, each element is covered an odd number of times.
+// The areas then tell whether that is once.
+bool is_tiled(const SavedTensor& tensor, const Box& box) {
+  std::set<std::pair<int64_t, int64_t>> odd;
+  const auto toggle_corners = [&](const Box& part) {
+    for (const int64_t row : {part.rows.first, part.rows.end()}) {
+      for (const int64_t column : {part.columns.first, part.columns.end()}) {
+        if (odd.erase({row, column}) == 0) odd.insert({row, column});
+      }
+    }
+  };
+  toggle_corners(box);
+  __int128_t area = 0;
+  for (const Extent& extent : tensor.extents) {
+    const Box part = overlap(extent.box, box);
+    if (part.elements() > 0) toggle_corners(part);
+    area += part.elements();
+  }
+  return odd.empty() && area == box.elements();
+}
+
+std::string name_of_rank_file(int64_t rank) {
+  return fmt::format("rank-{:05}.bin", rank);
 }
 
 Manifest decode(std::string_view bytes, std::string_view source) {

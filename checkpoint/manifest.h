@@ -17,8 +17,8 @@
 
 namespace strata::checkpoint {
 
-inline constexpr int kFormat = 3;
-inline constexpr int kFormatWithoutScales = 2;  // is still written where no tensor has any
+// A checkpoint is written in the lowest of these that can hold it.
+inline constexpr int kFormatWithoutScales = 2, kFormatWithoutIndexes = 3, kFormat = 4;
 inline constexpr std::string_view kManifestName = "manifest.pb";
 inline constexpr int64_t kMostManifestBytes = int64_t{256} << 20;
 inline constexpr int64_t kBlockBytes = int64_t{1} << 20;  // the most that one checksum covers
@@ -67,7 +67,8 @@ struct SavedTensor {
   DType dtype = DType::f32;
   std::vector<int64_t> shape;
   bool exported_transposed = false;
-  std::vector<Extent> extents;
+  std::vector<Extent> extents;  // with indexes: only those of the files that have been read
+  Range files;                  // with indexes: those that may have some
 
   int64_t elements() const;
   int64_t row_length() const { return elements() / shape.front(); }
@@ -91,6 +92,7 @@ struct Progress {
   Mark before, warm;
   double first_loss = 0;
   bool format_1_pace = false;
+  double epochs = 0;
 };
 
 struct DataOrder {
@@ -133,6 +135,14 @@ struct Manifest {
   std::vector<SavedSetting> settings;
   std::vector<StoredFile> files;
   std::vector<SavedTensor> tensors;
+  bool is_milestone = false;
+
+  // With indexes, the first of `files` are the ranks', and have no blocks until a Reader has read those.
+  int64_t index_bytes = 0;
+  uint64_t index_key = 0;
+  int64_t rank_bytes = 0;
+
+  int64_t indexed_files() const { return index_bytes > 0 ? ranks : 0; }
 
   // Each gives null if there is none, after a linear search.
   const StoredFile* find_file(std::string_view name) const;
@@ -172,6 +182,14 @@ Manifest decode_unchecked(std::string_view bytes, std::string_view source);
 // Throws an InputError that starts with `source` unless files have plain names, extents lie within their
 // files and hold each element once, and the tensors are no larger than the files.
 void check(const Manifest& manifest, std::string_view source);
+
+// The same for one file's index, which need not hold every element.
+void check_index(const Manifest& index, std::string_view source);
+
+// Whether the extents, as far as they lie in the box, hold each of its elements once.
+bool is_tiled(const SavedTensor& tensor, const Box& box);
+
+std::string name_of_rank_file(int64_t rank);
 
 Manifest read_manifest(FileSystem& files, const std::filesystem::path& folder);
 

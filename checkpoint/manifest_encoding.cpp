@@ -10,6 +10,7 @@
 
 #include "checkpoint/manifest.h"
 #include "core/io/checksum.h"
+#include "core/io/io_request.h"
 #include "core/text.h"
 #include "manifest.pb.h"
 
@@ -27,6 +28,8 @@ struct Header {
   uint64_t format = 0;
 };
 constexpr size_t kCheckedFrom = offsetof(Header, format);
+
+constexpr int64_t kMostIndexes = int64_t{1} << 16;  // as many as a job can have ranks
 
 // In the order of their numbers in wire::DType, from 1.
 constexpr DType kSavedDTypes[] = {DType::f32, DType::bf16, DType::dynamic8, DType::unsigned_dynamic8};
@@ -77,6 +80,8 @@ void encode_tensor(const SavedTensor& tensor, wire::Manifest& message) {
   record.set_dtype(static_cast<wire::DType>(dtype - kSavedDTypes + 1));
   for (const int64_t size : tensor.shape) record.add_shape(size);
   record.set_exported_transposed(tensor.exported_transposed);
+  record.set_first_rank(tensor.files.first);
+  record.set_rank_count(tensor.files.count);
 }
 
 void encode_mark(const Mark& mark, wire::Mark& record) {
@@ -122,6 +127,12 @@ DataOrder decode_order(const wire::DataOrder& message) {
 
 // Returns what is wrong, if anything.
 std::string decode_contents(const wire::Manifest& message, Manifest& manifest) {
+  if (manifest.index_bytes != 0 &&
+      (manifest.index_bytes < 0 || manifest.index_bytes > kMostManifestBytes ||
+       manifest.index_bytes % kIoBlockBytes != 0 || !Range{1, kMostIndexes}.holds(manifest.ranks)))
+    return fmt::format("it has {} indexes of {} bytes", manifest.ranks, manifest.index_bytes);
+  for (int64_t rank = 0; rank < manifest.indexed_files(); ++rank)
+    manifest.files.push_back({name_of_rank_file(rank)});
   for (const wire::File& record : message.files()) {
     if (record.block_bytes_size() != record.block_checksums_size())
       return fmt::format("{} lacks a checksum for each block", quote(record.name()));
@@ -136,7 +147,8 @@ std::string decode_contents(const wire::Manifest& message, Manifest& manifest) {
                                 .kind = record.kind(),
                                 .dtype = kSavedDTypes[record.dtype() - 1],
                                 .shape = {record.shape().begin(), record.shape().end()},
-                                .exported_transposed = record.exported_transposed()});
+                                .exported_transposed = record.exported_transposed(),
+                                .files = {record.first_rank(), record.rank_count()}});
   }
   for (const wire::Extent& record : message.extents()) {
     if (!Range{0, message.tensors_size()}.holds(record.tensor()) ||
@@ -177,6 +189,10 @@ std::string encode(const Manifest& manifest) {
   message.set_run_id(manifest.run_id);
   message.set_start(manifest.start);
   message.set_ranks(manifest.ranks);
+  message.set_is_milestone(manifest.is_milestone);
+  message.set_index_bytes(manifest.index_bytes);
+  message.set_index_key(manifest.index_key);
+  message.set_rank_bytes(manifest.rank_bytes);
   wire::Progress& progress = *message.mutable_progress();
   progress.set_step(manifest.progress.step);
   progress.set_total_steps(manifest.progress.total_steps);
@@ -190,6 +206,7 @@ std::string encode(const Manifest& manifest) {
   encode_mark(manifest.progress.warm, *progress.mutable_warm());
   progress.set_first_loss(manifest.progress.first_loss);
   progress.set_format_1_pace(manifest.progress.format_1_pace);
+  progress.set_epochs(manifest.progress.epochs);
   encode_order(manifest.order, *message.mutable_order());
   message.mutable_identity()->set_model(manifest.identity.model);
   message.mutable_identity()->set_tokenizer(manifest.identity.tokenizer);
@@ -200,7 +217,7 @@ std::string encode(const Manifest& manifest) {
     record.set_value(value);
     record.set_was_auto(was_auto);
   }
-  for (const StoredFile& file : manifest.files) {
+  for (const StoredFile& file : std::span(manifest.files).subspan(manifest.indexed_files())) {
     wire::File& record = *message.add_files();
     record.set_name(file.name);
     for (const Block& block : file.blocks) {
@@ -216,7 +233,10 @@ std::string encode(const Manifest& manifest) {
                 format_bytes(kMostManifestBytes));
   }
   const bool is_scaled = std::ranges::any_of(manifest.tensors, has_scales, &SavedTensor::dtype);
-  Header header = {.format = static_cast<uint64_t>(is_scaled ? kFormat : kFormatWithoutScales)};
+  const int format = manifest.index_bytes > 0 ? kFormat
+                     : is_scaled              ? kFormatWithoutIndexes
+                                              : kFormatWithoutScales;
+  Header header = {.format = static_cast<uint64_t>(format)};
   std::memcpy(header.magic, kMagic, sizeof kMagic);
   std::string file(reinterpret_cast<const char*>(&header), sizeof header);
   message.AppendToString(&file);
@@ -245,9 +265,13 @@ Manifest decode_unchecked(std::string_view bytes, std::string_view source) {
       .progress = {progress.step(), progress.total_steps(), progress.updates(), progress.sequences(),
                    progress.data_position(), progress.skipped_in_a_row(), progress.smoothed_loss(),
                    progress.tokens(), decode_mark(progress.before()), decode_mark(progress.warm()),
-                   progress.first_loss(), progress.format_1_pace()},
+                   progress.first_loss(), progress.format_1_pace(), progress.epochs()},
       .identity = {message.identity().model(), message.identity().tokenizer(), message.identity().data()},
-      .order = decode_order(message.order())};
+      .order = decode_order(message.order()),
+      .is_milestone = message.is_milestone(),
+      .index_bytes = message.index_bytes(),
+      .index_key = message.index_key(),
+      .rank_bytes = message.rank_bytes()};
   for (const wire::Setting& record : message.settings())
     manifest.settings.push_back({record.key(), record.value(), record.was_auto()});
   if (const std::string fault = decode_contents(message, manifest); !fault.empty())

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "checkpoint/block_source.h"
+#include "checkpoint/index.h"
 #include "core/dynamic8.h"
 #include "core/text.h"
 
@@ -53,19 +54,23 @@ Range blocks_of(const StoredFile& file, Range bytes) {
   return {holding(bytes.first), holding(bytes.end() - 1) + 1 - holding(bytes.first)};
 }
 
-void expect_blocks(BlockSource& source, int file, Range blocks) {
-  for (auto block = static_cast<int32_t>(blocks.first); block < blocks.end(); ++block)
-    source.expect({file, block});
+BlockId id_of(const Manifest& manifest, int file, int64_t block) {
+  return {file, manifest.files[file].blocks[block], manifest.files[file].bytes()};
+}
+
+void expect_blocks(BlockSource& source, const Manifest& manifest, int file, Range blocks) {
+  for (int64_t block = blocks.first; block < blocks.end(); ++block)
+    source.expect(id_of(manifest, file, block));
 }
 
 // Calls `take` with each block's number and bytes.
 template <typename Take>
-void read_blocks(BlockSource& source, int file, Range blocks, const Take& take) {
+void read_blocks(BlockSource& source, const Manifest& manifest, int file, Range blocks, const Take& take) {
   if (blocks.empty()) return;
-  const auto first = static_cast<int32_t>(blocks.first);
-  if (!source.is_expected({file, static_cast<int32_t>(blocks.end() - 1)}))
-    expect_blocks(source, file, blocks);
-  for (int32_t block = first; block < blocks.end(); ++block) take(block, source.get({file, block}));
+  if (!source.is_expected(id_of(manifest, file, blocks.end() - 1)))
+    expect_blocks(source, manifest, file, blocks);
+  for (auto block = static_cast<int32_t>(blocks.first); block < blocks.end(); ++block)
+    take(block, source.get(id_of(manifest, file, block)));
 }
 
 void convert(const std::byte* from, DType stored, int64_t count, std::byte* to, DType wanted) {
@@ -135,7 +140,7 @@ void read_scaled(BlockSource& source, const Manifest& manifest, const SavedTenso
            codes, scale);
     };
     float scale = 0;
-    read_blocks(source, runs.file, blocks_of(file, runs.bytes()),
+    read_blocks(source, manifest, runs.file, blocks_of(file, runs.bytes()),
                 [&](int32_t block, std::span<const std::byte> bytes) {
                   scatter_codes(runs, file.blocks[block].offset, bytes, scale, take_in_box);
                 });
@@ -148,21 +153,53 @@ Reader::Reader(FileSystem& files, const std::filesystem::path& folder)
     : manifest_(std::make_shared<Manifest>(read_manifest(files, folder))),
       source_(std::make_unique<BlockSource>(files, *manifest_, std::vector{folder})) {}
 
-Reader::Reader(std::shared_ptr<const Manifest> manifest, std::unique_ptr<BlockSource> source)
-    : manifest_(std::move(manifest)), source_(std::move(source)) {}
+Reader::Reader(std::shared_ptr<Manifest> manifest, std::unique_ptr<BlockSource> source, int likely_file)
+    : manifest_(std::move(manifest)), source_(std::move(source)), likely_file_(likely_file) {}
 
 Reader::~Reader() = default;
 
+void Reader::read_index(int file) {
+  if (file >= manifest_->indexed_files() || read_indexes_.contains(file)) return;
+  std::string sealed;
+  for (const Block& block : index_blocks(*manifest_, file)) sealed += source_->read_now({file, block});
+  add_index(sealed, file, source_->path_of(file).string(), *manifest_);
+  read_indexes_.insert(file);
+}
+
+// Later ranks tend to have later rows, so the search spreads from where even shares would have the box.
+const SavedTensor& Reader::locate(const SavedTensor& tensor, const Box& box) {
+  if (manifest_->index_bytes == 0 || box.elements() == 0) return tensor;
+  const SavedTensor& own = *tensors_.find(tensor.name, tensor.kind);
+  const Range files = own.files;
+  if (files.holds(likely_file_)) read_index(likely_file_);
+  const int64_t guess =
+      files.first + static_cast<int64_t>(__int128_t{box.rows.first} * files.count / own.shape.front());
+  for (int64_t tried = 0; !is_tiled(own, box);) {
+    int64_t file = -1;
+    while (tried < 2 * files.count &&
+           (!files.holds(file) || read_indexes_.contains(static_cast<int>(file)))) {
+      file = tried % 2 == 0 ? guess + tried / 2 : guess - 1 - tried / 2;
+      ++tried;
+    }
+    if (!files.holds(file) || read_indexes_.contains(static_cast<int>(file))) {
+      throw InputError("{}: {} of {} has extents that overlap or leave a gap.",
+                       source_->path_of(guess).string(), quote(own.kind), quote(own.name));
+    }
+    read_index(static_cast<int>(file));
+  }
+  return own;
+}
+
 void Reader::expect(const SavedTensor& tensor, const Box& box) {
-  for (const Runs& runs : runs_of(tensor, box))
-    expect_blocks(*source_, runs.file, blocks_of(manifest_->files[runs.file], runs.bytes()));
+  for (const Runs& runs : runs_of(locate(tensor, box), box))
+    expect_blocks(*source_, *manifest_, runs.file, blocks_of(manifest_->files[runs.file], runs.bytes()));
 }
 
 void Reader::read(const SavedTensor& tensor, const Box& box, Tensor into) {
   STRATA_CHECK(into.rows == box.rows.count && into.columns == box.columns.count);
   if (has_scales(tensor.dtype)) {
     const std::span levels = levels_of(tensor.dtype);
-    return read_scaled(*source_, *manifest_, tensor, box,
+    return read_scaled(*source_, *manifest_, locate(tensor, box), box,
                        [&](int64_t row, int64_t column, std::span<const uint8_t> codes, float scale) {
                          float values[kDynamic8Elements];
                          std::ranges::transform(codes, values,
@@ -172,12 +209,12 @@ void Reader::read(const SavedTensor& tensor, const Box& box, Tensor into) {
                        });
   }
   int64_t filled = 0;
-  for (const Runs& runs : runs_of(tensor, box)) {
+  for (const Runs& runs : runs_of(locate(tensor, box), box)) {
     const StoredFile& file = manifest_->files[runs.file];
     const Tensor part =
         into.slice_rows(runs.box.rows.first - box.rows.first, runs.box.rows.count)
             .slice_columns(runs.box.columns.first - box.columns.first, runs.box.columns.count);
-    read_blocks(*source_, runs.file, blocks_of(file, runs.bytes()),
+    read_blocks(*source_, *manifest_, runs.file, blocks_of(file, runs.bytes()),
                 [&](int32_t block, std::span<const std::byte> bytes) {
                   scatter(runs, tensor.dtype, file.blocks[block].offset, bytes, part);
                 });
@@ -189,7 +226,7 @@ void Reader::read(const SavedTensor& tensor, const Box& box, Tensor into) {
 void Reader::read_codes(const SavedTensor& tensor, const Box& box, uint8_t* codes, Tensor scales) {
   STRATA_CHECK(has_scales(tensor.dtype) && scales.dtype == DType::f32);
   STRATA_CHECK(scales.rows == box.rows.count && scales.columns == box.columns.count);
-  read_scaled(*source_, *manifest_, tensor, box,
+  read_scaled(*source_, *manifest_, locate(tensor, box), box,
               [&](int64_t row, int64_t column, std::span<const uint8_t> stretch, float scale) {
                 std::ranges::copy(stretch, codes + row * scales.stride + column);
                 std::fill_n(scales.as<float>() + row * scales.stride + column, stretch.size(), scale);
@@ -208,16 +245,23 @@ std::string Reader::read(const StoredFile& file) {
   if (file.bytes() > kMostManifestBytes)
     throw InputError("{} has {} bytes, too many to read at once.", quote(file.name), file.bytes());
   std::string contents;
-  read_blocks(*source_, static_cast<int>(&file - manifest_->files.data()), {0, std::ssize(file.blocks)},
-              [&](int32_t /*block*/, std::span<const std::byte> bytes) {
+  read_blocks(*source_, *manifest_, static_cast<int>(&file - manifest_->files.data()),
+              {0, std::ssize(file.blocks)}, [&](int32_t /*block*/, std::span<const std::byte> bytes) {
                 contents.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
               });
   return contents;
 }
 
+int64_t Reader::bytes_of(const StoredFile& file) {
+  const auto number = static_cast<int>(&file - manifest_->files.data());
+  read_index(number);
+  return std::max(file.bytes(), number < manifest_->indexed_files() ? manifest_->index_bytes : 0);
+}
+
 void Reader::verify(const StoredFile& file) {
-  read_blocks(*source_, static_cast<int>(&file - manifest_->files.data()), {0, std::ssize(file.blocks)},
-              [](int32_t /*block*/, std::span<const std::byte> /*bytes*/) {});
+  read_index(static_cast<int>(&file - manifest_->files.data()));
+  read_blocks(*source_, *manifest_, static_cast<int>(&file - manifest_->files.data()),
+              {0, std::ssize(file.blocks)}, [](int32_t /*block*/, std::span<const std::byte> /*bytes*/) {});
 }
 
 }  // namespace strata::checkpoint

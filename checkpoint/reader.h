@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 
@@ -19,7 +20,9 @@ class Reader {
  public:
   // Reads only the manifest.
   Reader(FileSystem& files, const std::filesystem::path& folder);
-  Reader(std::shared_ptr<const Manifest> manifest, std::unique_ptr<BlockSource> source);
+  // `source` refers to the same manifest, which gains the indexes that are read. Tensors are looked for in
+  // `likely_file` first.
+  Reader(std::shared_ptr<Manifest> manifest, std::unique_ptr<BlockSource> source, int likely_file);
   ~Reader();
 
   const Manifest& manifest() const { return *manifest_; }
@@ -41,12 +44,23 @@ class Reader {
   // A small file, such as config.json.
   std::string read(const StoredFile& file);
 
+  // What the file should have, of which a rank's index may have to tell.
+  int64_t bytes_of(const StoredFile& file);
+
   // Checks the file's size and every block.
   void verify(const StoredFile& file);
 
  private:
-  std::shared_ptr<const Manifest> manifest_;
+  void read_index(int file);
+
+  // The manifest's tensor of that name and kind, with at least its extents in the box.
+  const SavedTensor& locate(const SavedTensor& tensor, const Box& box);
+
+  std::shared_ptr<Manifest> manifest_;
   std::unique_ptr<BlockSource> source_;
+  TensorIndex tensors_{*manifest_};
+  std::set<int> read_indexes_;
+  int likely_file_ = -1;
 };
 
 }  // namespace strata::checkpoint

@@ -14,15 +14,16 @@ void RemoteCopies::fetch(std::span<BlockRequest> requests) {
     std::vector<Ask> asks;
     std::vector<BlockRequest*> open;
     for (BlockRequest& request : requests) {
-      const std::vector<int>& holders = holders_[request.id.file];
-      if (request.is_filled || attempt >= holders.size()) continue;
+      if (request.is_filled) continue;
+      const std::vector<int> holders = holders_(request.id.file);
+      if (attempt >= holders.size()) continue;
       asks.push_back({request.id, holders[(ranks_.rank() + attempt) % holders.size()]});
       open.push_back(&request);
     }
     if (asks.empty()) return;
     run_round(asks, open);
     for (size_t i = 0; i < open.size(); ++i) {
-      if (open[i]->verify(manifest_) || !open[i]->fault.empty()) continue;
+      if (open[i]->verify() || !open[i]->fault.empty()) continue;
       open[i]->fault = fmt::format("{}, on the host of rank {}: the file is damaged or cannot be read.",
                                    manifest_.files[asks[i].id.file].name, asks[i].server);
     }
@@ -48,7 +49,7 @@ bool RemoteCopies::run_round(const std::vector<Ask>& asks, const std::vector<Blo
     std::vector<Receive> receives;
     receives.reserve(asks.size());
     for (size_t i = 0; i < asks.size(); ++i)
-      receives.push_back({as_message(requests[i]->memory), asks[i].server});
+      receives.push_back({as_message(requests[i]->memory), static_cast<int>(asks[i].server)});
     ranks_.transfer({}, receives, kPurpose);
   }
   return any;
@@ -61,7 +62,7 @@ void RemoteCopies::serve(int rank, const std::vector<Ask>& asks) {
   int64_t used = 0;
   for (const auto& [id, server] : asks) {
     if (server != ranks_.rank()) continue;
-    const int64_t bytes = manifest_.files[id.file].blocks[id.block].bytes;
+    const int64_t bytes = id.block.bytes;
     requests.push_back({id, buffer_.bytes().subspan(used, bytes)});
     sends.push_back({as_message(requests.back().memory), rank});
     used += whole_blocks(bytes);

@@ -11,9 +11,10 @@ namespace strata::checkpoint {
 
 class RemoteCopies {
  public:
-  // Keeps references to the first two. `holders` has, for each file, the other hosts' ranks that see it.
-  RemoteCopies(RankGroup& ranks, const Manifest& manifest, LocalCopies own,
-               std::vector<std::vector<int>> holders)
+  using Holders = std::function<std::vector<int>(int64_t file)>;  // the other hosts' ranks that see it
+
+  // Keeps references to the first two.
+  RemoteCopies(RankGroup& ranks, const Manifest& manifest, LocalCopies own, Holders holders)
       : ranks_(ranks), manifest_(manifest), own_(std::move(own)), holders_(std::move(holders)) {}
 
   // Fills what it can of what is still open, which fits in one buffer. Waits until each other rank is in one
@@ -26,7 +27,7 @@ class RemoteCopies {
  private:
   struct Ask {
     BlockId id;
-    int32_t server = 0;
+    int64_t server = 0;
   };
 
   // Gives whether anyone asked for anything. `requests` line up with `asks`.
@@ -36,7 +37,7 @@ class RemoteCopies {
   RankGroup& ranks_;
   const Manifest& manifest_;
   LocalCopies own_;
-  std::vector<std::vector<int>> holders_;
+  Holders holders_;
   IoBuffer buffer_;
 };
 

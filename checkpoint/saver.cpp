@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <chrono>
-#include <numeric>
 
+#include "checkpoint/index.h"
 #include "checkpoint/together.h"
 #include "core/io/checksum.h"
 #include "core/text.h"
@@ -27,15 +27,23 @@ StoredFile describe(const std::string& name, std::string_view contents) {
 Saver::Saver(Storage storage, RankGroup& ranks, Share share, SaverOptions options)
     : storage_(std::move(storage)), ranks_(ranks), share_(std::move(share)), options_(std::move(options)) {
   contents_.attachments = hand_out(std::move(options_.attachments));
-  for (const std::string& bytes : ranks.all_gather(pack(std::vector{share_.file().bytes()})))
-    contents_.file_bytes.push_back(unpack<int64_t>(bytes).front());
-  const std::vector<std::string> shares = ranks.gather(share_.encode());
+  const Manifest own = share_.manifest(ranks.rank());
+  if (ranks.size() == 1) {
+    skeleton_ = own;
+  } else {
+    skeleton_ = {.ranks = ranks.size(),
+                 .tensors = list_tensors(share_, ranks),
+                 .index_bytes = ranks.max(index_bytes_for(std::ssize(encode(own))))};
+    for (int rank = 0; rank < ranks.size(); ++rank) skeleton_.files.push_back({name_of_rank_file(rank)});
+  }
+  contents_.file_bytes = skeleton_.index_bytes + share_.file().bytes();
+  contents_.all_bytes = ranks.sum(contents_.file_bytes);
+  if (ranks.size() > 1) skeleton_.rank_bytes = contents_.all_bytes;
   together(ranks, [&] {
     if (ranks.rank() != 0) return;
-    skeleton_ = merge_shares(shares);
     for (const auto& [name, bytes] : contents_.attachments) skeleton_.files.push_back(describe(name, bytes));
-    check(skeleton_, "The job's checkpoints");  // so each element has exactly one writer
-    encode(skeleton_);                          // which has a limit
+    check(skeleton_, "The job's checkpoints");
+    encode(skeleton_);  // which has a limit
   });
   for (const Level level : kLevels) {
     if (options_.levels[level])
@@ -66,10 +74,6 @@ std::map<std::string, std::string> Saver::hand_out(std::map<std::string, std::st
   }
 }
 
-int64_t Saver::bytes() const {
-  return std::accumulate(contents_.file_bytes.begin(), contents_.file_bytes.end(), int64_t{0});
-}
-
 void Saver::check_free_space() {
   for (const Level level : kLevels) {
     if (!lanes_[level].writer || (level == Level::run && !options_.checks_run_folder)) continue;
@@ -91,19 +95,18 @@ void Saver::check_free_space() {
 }
 
 std::vector<Saved> Saver::poll() {
-  std::string running;
-  for (const Lane& lane : lanes_.values) {
-    const bool runs = lane.save.valid() && lane.save.wait_for(Clock::duration()) != std::future_status::ready;
-    running += runs ? 'y' : 'n';
-  }
   std::vector<Saved> ended;
   const auto is_open = [](const Lane& lane) { return lane.save.valid(); };
   if (std::none_of(lanes_.values.begin(), lanes_.values.end(), is_open)) return ended;
-  const std::vector<std::string> all = ranks_.all_gather(running);
+  const auto bit_of = [](Level level) { return 1U << static_cast<int>(level); };
+  unsigned running = 0;
   for (const Level level : kLevels) {
-    const auto runs = [&](const std::string& theirs) { return theirs[static_cast<int>(level)] == 'y'; };
-    if (is_open(lanes_[level]) && std::none_of(all.begin(), all.end(), runs))
-      ended.push_back(lanes_[level].save.get());
+    if (is_open(lanes_[level]) && lanes_[level].save.wait_for(Clock::duration()) != std::future_status::ready)
+      running |= bit_of(level);
+  }
+  running = ranks_.combine(running, std::bit_or());
+  for (const Level level : kLevels) {
+    if (is_open(lanes_[level]) && (running & bit_of(level)) == 0) ended.push_back(lanes_[level].save.get());
   }
   return ended;
 }
@@ -154,7 +157,7 @@ std::shared_ptr<ShareWriter> Saver::begin_in_run_folder(Manifest header) {
 std::shared_ptr<ShareWriter> Saver::begin_at(Level first, Manifest header, ByLevel<bool> levels) {
   STRATA_CHECK(!must_wait(levels));
   const int64_t step = header.progress.step;
-  latest_ = std::make_shared<ShareWriter>(share_, storage_.engine);
+  latest_ = std::make_shared<ShareWriter>(share_, storage_.engine, skeleton_.index_bytes);
   std::promise<std::string> committed;
   const std::shared_future<std::string> manifest = committed.get_future();
   const auto start = [&](Level level, auto work) {
@@ -197,24 +200,27 @@ std::shared_ptr<ShareWriter> Saver::begin_at(Level first, Manifest header, ByLev
 std::string Saver::write_first(LevelWriter& level, Manifest header, ShareWriter& share) {
   RankGroup& ranks = level.ranks();
   share.open(level.begin(header.progress.step));
-  std::vector<uint64_t> own;
-  together(ranks, [&] { own = share.close(); });
-  const std::vector<std::string> all = ranks.gather(pack(own));
+  std::vector<uint64_t> checksums;
+  together(ranks, [&] { checksums = share.finish(); });
+  const Manifest own = share_.manifest(ranks.rank(), checksums);
+  header.ranks = skeleton_.ranks;
+  header.files = skeleton_.files;
+  header.tensors = skeleton_.tensors;
+  header.index_bytes = skeleton_.index_bytes;
+  header.rank_bytes = skeleton_.rank_bytes;
+  std::string index;
+  if (ranks.size() == 1) {
+    header.files.front() = own.files.front();
+  } else {
+    // The key ties the files to this manifest, and is the same for the same state.
+    index = encode(own);
+    header.index_key = ranks.sum(checksum(std::as_bytes(std::span(index))));
+    index = seal_index(index, header, ranks.rank());
+  }
   std::string manifest;
   together(ranks, [&] {
-    if (ranks.rank() != 0) return;
-    header.ranks = skeleton_.ranks;
-    header.files = skeleton_.files;
-    header.tensors = skeleton_.tensors;
-    auto file = header.files.begin();
-    for (const std::string& theirs : all) {
-      if (theirs.empty()) continue;
-      const std::vector<uint64_t> checksums = unpack<uint64_t>(theirs);
-      for (size_t block = 0; block < checksums.size(); ++block)
-        file->blocks[block].checksum = checksums[block];
-      ++file;
-    }
-    manifest = encode(header);
+    share.close(index);
+    if (ranks.rank() == 0) manifest = encode(header);
   });
   return uses_hosts() ? ranks.from_first(manifest) : manifest;
 }

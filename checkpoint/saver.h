@@ -40,7 +40,7 @@ class Saver {
   Saver& operator=(const Saver&) = delete;
   ~Saver();  // lets saves finish whose shares are written, and gives up the others
 
-  int64_t bytes() const;  // of one checkpoint's tensors
+  int64_t bytes() const { return contents_.all_bytes; }  // of one checkpoint's tensors
 
   // Collects the saves that have ended on all ranks. Throws if one has failed.
   std::vector<Saved> poll();
@@ -88,7 +88,7 @@ class Saver {
   Share share_;
   SaverOptions options_;
   Contents contents_;
-  Manifest skeleton_;  // on the first rank: the files and tensors, without the ranks' checksums
+  Manifest skeleton_;  // without the ranks' checksums; only the first rank's is whole
   std::shared_ptr<ShareWriter> latest_;
   std::optional<std::promise<bool>> verdict_;  // that the run folder's latest save waits for
   std::future<bool> is_sound_;                 // its other end

@@ -124,28 +124,43 @@ std::string Search::open_newest() {
 // Gives the fault, if no rank sees some file.
 std::string Search::find_holders() {
   const std::vector<StoredFile>& files = manifest_->files;
-  std::string seen;
+  std::vector<Range> seen;
   together(ranks_, [&] {
+    if (!storage_.leads(ranks_.rank(), Level::local)) return;
     std::set<std::string> names;
     for (const fs::path& folder : folders()) {
       for (std::string& name : storage_.files->list(folder)) names.insert(std::move(name));
     }
-    for (const StoredFile& file : files) seen += names.contains(file.name) ? 'y' : 'n';
-  });
-  const std::vector<std::string> all = ranks_.all_gather(seen);
-  holders_.assign(files.size(), {});
-  for (size_t file = 0; file < files.size(); ++file) {
-    for (int rank = 0; rank < ranks_.size(); ++rank) {
-      const bool is_elsewhere = storage_.hosts[rank] != storage_.hosts[ranks_.rank()];
-      if (all[rank][file] == 'y' && is_elsewhere) holders_[file].push_back(rank);
+    for (int64_t file = 0; file < std::ssize(files); ++file) {
+      if (!names.contains(files[file].name)) continue;
+      if (seen.empty() || seen.back().end() != file) seen.push_back({file, 0});
+      ++seen.back().count;
     }
-    if (std::any_of(all.begin(), all.end(), [&](const std::string& theirs) { return theirs[file] == 'y'; }))
-      continue;
-    const std::vector<fs::path> own = folders();
-    return ranks_.first_given(own.empty() ? "" : (own.back() / files[file].name).string()) +
-           ": the file is missing.";
+  });
+  const std::string of_host = ranks_.subset(storage_.ranks_on_host_of(ranks_.rank()))->from_first(pack(seen));
+  seen_files_.clear();
+  std::vector<Range> all;
+  for (const std::string& theirs : ranks_.all_gather(of_host)) {
+    const std::vector<Range>& runs = seen_files_.emplace_back(unpack<Range>(theirs));
+    all.insert(all.end(), runs.begin(), runs.end());
   }
-  return "";
+  std::ranges::sort(all, {}, &Range::first);
+  int64_t unseen = 0;
+  for (const Range run : all) unseen = run.holds(unseen) ? run.end() : unseen;
+  if (unseen == std::ssize(files)) return "";
+  const std::vector<fs::path> own = folders();
+  return ranks_.first_given(own.empty() ? "" : (own.back() / files[unseen].name).string()) +
+         ": the file is missing.";
+}
+
+std::vector<int> Search::holders_elsewhere(int64_t file) const {
+  std::vector<int> holders;
+  for (int rank = 0; rank < ranks_.size(); ++rank) {
+    if (storage_.hosts[rank] != storage_.hosts[ranks_.rank()] &&
+        std::ranges::any_of(seen_files_[rank], [&](Range run) { return run.holds(file); }))
+      holders.push_back(rank);
+  }
+  return holders;
 }
 
 void Search::reject(const std::string& fault) {
@@ -158,13 +173,14 @@ void Search::reject(const std::string& fault) {
 
 bool Search::load(const std::function<void(Reader&)>& read) {
   STRATA_CHECK(manifest_ != nullptr);
-  RemoteCopies remote(ranks_, *manifest_, {*storage_.files, *manifest_, folders(), storage_.engine},
-                      holders_);
+  const auto manifest = std::make_shared<Manifest>(*manifest_);
+  RemoteCopies remote(ranks_, *manifest, {*storage_.files, *manifest, folders(), storage_.engine},
+                      [&](int64_t file) { return holders_elsewhere(file); });
   auto source =
-      std::make_unique<BlockSource>(*storage_.files, *manifest_, folders(), storage_.engine,
+      std::make_unique<BlockSource>(*storage_.files, *manifest, folders(), storage_.engine,
                                     [&](std::span<BlockRequest> requests) { remote.fetch(requests); });
   const std::string& mended = source->mended_fault();
-  Reader reader(manifest_, std::move(source));
+  Reader reader(manifest, std::move(source), ranks_.rank());
   std::string fault;
   try {
     read(reader);

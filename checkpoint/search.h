@@ -47,6 +47,7 @@ class Search {
   std::vector<std::filesystem::path> folders() const;
   std::string open_newest();
   std::string find_holders();
+  std::vector<int> holders_elsewhere(int64_t file) const;
   void reject(const std::string& fault);
 
   Storage storage_;
@@ -59,7 +60,7 @@ class Search {
 
   std::shared_ptr<const Manifest> manifest_;
   Level level_ = Level::run;
-  std::vector<std::vector<int>> holders_;
+  std::vector<std::vector<Range>> seen_files_;  // by each rank
 };
 
 // Readies the job's levels for going on after `step`, which is 0 at a fresh start: finishes a commit of that

@@ -3,13 +3,38 @@
 #include <algorithm>
 
 #include "core/io/checksum.h"
+#include "core/random.h"
+#include "core/shared_error.h"
 #include "core/tensor.h"
 
 namespace strata::checkpoint {
 
-std::string name_of_rank_file(int rank) {
-  return fmt::format("rank-{:05}.bin", rank);
+namespace {
+
+// The marks of some boxes add up to that of the box that they tile, and otherwise all but never do.
+uint64_t mark_of(const SavedTensor& tensor, const Box& box) {
+  const uint64_t key = random_key(random_key(0, tensor.kind), tensor.name);
+  const auto at = [&](int64_t row, int64_t column) { return random_bits(random_bits(key, row), column); };
+  return at(box.rows.first, box.columns.first) - at(box.rows.first, box.columns.end()) -
+         at(box.rows.end(), box.columns.first) + at(box.rows.end(), box.columns.end());
 }
+
+std::string join_lists(std::string_view lower, std::string_view higher) {
+  Manifest all = decode_unchecked(lower, "a rank's share");
+  const TensorIndex listed(all);
+  std::vector<SavedTensor> added;
+  for (SavedTensor& tensor : decode_unchecked(higher, "a rank's share").tensors) {
+    if (const SavedTensor* same = listed.find(tensor.name, tensor.kind)) {
+      all.tensors[same - all.tensors.data()].files.count = tensor.files.end() - same->files.first;
+    } else {
+      added.push_back(std::move(tensor));
+    }
+  }
+  all.tensors.insert(all.tensors.end(), added.begin(), added.end());
+  return encode(all);
+}
+
+}  // namespace
 
 int64_t Share::add_part(int64_t bytes) {
   const int64_t offset = file_.bytes(), padded = whole_blocks(bytes);
@@ -24,26 +49,28 @@ void Share::add_extent(const SavedTensor& tensor, const Extent& extent) {
   tensors_[entry->second].extents.emplace_back(extent).file = 0;
 }
 
-std::string Share::encode() const {
-  return checkpoint::encode({.files = {file_}, .tensors = tensors_});
+Manifest Share::manifest(int rank, std::span<const uint64_t> checksums) const {
+  Manifest own = {.files = {{name_of_rank_file(rank), file_.blocks}}, .tensors = tensors_};
+  for (size_t block = 0; block < checksums.size(); ++block)
+    own.files.front().blocks[block].checksum = checksums[block];
+  return own;
 }
 
-Manifest merge_shares(const std::vector<std::string>& shares) {
-  Manifest all = {.ranks = std::ssize(shares)};
-  std::map<std::pair<std::string, std::string>, size_t> numbers;
-  for (int rank = 0; rank < std::ssize(shares); ++rank) {
-    Manifest share = decode_unchecked(shares[rank], "a rank's share");
-    if (share.files.front().blocks.empty()) continue;
-    for (SavedTensor& tensor : share.tensors) {
-      const std::vector<Extent> extents = std::exchange(tensor.extents, {});
-      const auto [entry, is_new] = numbers.insert({{tensor.name, tensor.kind}, all.tensors.size()});
-      if (is_new) all.tensors.push_back(tensor);
-      for (const Extent& extent : extents)
-        all.tensors[entry->second].extents.emplace_back(extent).file = static_cast<int>(all.files.size());
-    }
-    all.files.push_back({name_of_rank_file(rank), std::move(share.files.front().blocks)});
+std::vector<SavedTensor> list_tensors(const Share& share, RankGroup& ranks) {
+  Manifest own = {.tensors = share.manifest(ranks.rank()).tensors};
+  uint64_t marks = 0;
+  for (SavedTensor& tensor : own.tensors) {
+    for (const Extent& extent : std::exchange(tensor.extents, {})) marks += mark_of(tensor, extent.box);
+    tensor.files = {ranks.rank(), 1};
   }
-  return all;
+  const std::string joined = ranks.reduce(encode(own), join_lists);
+  std::vector<SavedTensor> tensors;
+  if (ranks.rank() == 0) tensors = decode_unchecked(joined, "the ranks' shares").tensors;
+  for (const SavedTensor& tensor : tensors)
+    marks -= mark_of(tensor, {{0, tensor.shape.front()}, {0, tensor.row_length()}});
+  if (ranks.sum(marks) != 0)
+    throw Shared<Error>("The ranks' shares of a checkpoint overlap or leave a gap. Please report this.");
+  return tensors;
 }
 
 void ShareWriter::write(int64_t offset, std::span<const std::byte> bytes) {
@@ -83,7 +110,7 @@ void ShareWriter::write_blocks(size_t first, std::span<const std::byte> bytes) {
   for (size_t block = first; !bytes.empty(); bytes = bytes.subspan(blocks_[block++].bytes)) {
     STRATA_CHECK(block < blocks_.size() && blocks_[block].bytes <= std::ssize(bytes));
     writes.push_back({file_.get(),
-                      blocks_[block].offset,
+                      index_bytes_ + blocks_[block].offset,
                       {const_cast<std::byte*>(bytes.data()), static_cast<size_t>(blocks_[block].bytes)}});
   }
   transfers_.run(IoDirection::write, writes,
@@ -103,17 +130,27 @@ void ShareWriter::abandon() {
   changed_.notify_all();
 }
 
-std::vector<uint64_t> ShareWriter::close() {
+std::vector<uint64_t> ShareWriter::finish() {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return failure_ || written_ == blocks_.size(); });
   if (failure_) std::rethrow_exception(failure_);
-  const std::unique_ptr<OpenFile> file = std::move(file_);
-  lock.unlock();
-  if (file) file->sync();
   std::vector<uint64_t> checksums;
   checksums.reserve(blocks_.size());
   for (const Block& block : blocks_) checksums.push_back(block.checksum);
   return checksums;
+}
+
+void ShareWriter::close(std::string_view index) {
+  STRATA_CHECK(std::ssize(index) == index_bytes_);
+  std::unique_lock lock(mutex_);
+  const std::unique_ptr<OpenFile> file = std::move(file_);
+  lock.unlock();
+  for (int64_t done = 0; done < index_bytes_; done += kBufferBytes) {
+    const std::span<std::byte> memory = buffer_.bytes().first(std::min(kBufferBytes, index_bytes_ - done));
+    index.copy(reinterpret_cast<char*>(memory.data()), memory.size(), done);
+    transfers_.run(IoDirection::write, {file.get(), done, memory});
+  }
+  file->sync();
 }
 
 }  // namespace strata::checkpoint

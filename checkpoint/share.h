@@ -11,10 +11,9 @@
 
 #include "checkpoint/manifest.h"
 #include "checkpoint/transfers.h"
+#include "core/rank_group.h"
 
 namespace strata::checkpoint {
-
-std::string name_of_rank_file(int rank);
 
 class Share {
  public:
@@ -26,8 +25,8 @@ class Share {
 
   const StoredFile& file() const { return file_; }  // without a name or checksums
 
-  // For `merge_shares` on another rank.
-  std::string encode() const;
+  // The file, under this rank's name and with these checksums if there are any, and the extents in it.
+  Manifest manifest(int rank, std::span<const uint64_t> checksums = {}) const;
 
  private:
   StoredFile file_;
@@ -35,30 +34,37 @@ class Share {
   std::map<std::pair<std::string, std::string>, size_t> numbers_;  // by name and kind
 };
 
-// The files and tensors of all ranks' shares. A rank that has nothing to write has no file.
-Manifest merge_shares(const std::vector<std::string>& shares);
+// All ranks. Gives the first one the tensors of all shares, with the files that each lies in, and no extents.
+// Throws a Shared error unless each element has exactly one writer.
+std::vector<SavedTensor> list_tensors(const Share& share, RankGroup& ranks);
 
 // A share's file, while one checkpoint is written. One thread fills it, and another opens and closes it.
 class ShareWriter {
  public:
-  ShareWriter(const Share& share, IoEngine engine) : blocks_(share.file().blocks), transfers_(engine) {}
+  // The share's parts follow `index_bytes` in the file.
+  ShareWriter(const Share& share, IoEngine engine, int64_t index_bytes = 0)
+      : blocks_(share.file().blocks), index_bytes_(index_bytes), transfers_(engine) {}
 
   // Writes a part, or a stretch of one that starts at a multiple of kBlockBytes in it and ends at one or with
-  // the part. Returns once the memory is free again. Waits for `open`, and leaves any failure to `close`.
+  // the part. Returns once the memory is free again. Waits for `open`, and leaves any failure to `finish`.
   void write(int64_t offset, std::span<const std::byte> bytes);
 
   void open(std::unique_ptr<OpenFile> file);
 
-  // Makes `write` do nothing and `close` throw, unless all has been written.
+  // Makes `write` do nothing and `finish` throw, unless all has been written.
   void abandon();
 
-  // Waits until all has been written, and syncs the file. Gives each block's checksum.
-  std::vector<uint64_t> close();
+  // Waits until all parts have been written. Gives each block's checksum.
+  std::vector<uint64_t> finish();
+
+  // After that, writes the index and syncs the file.
+  void close(std::string_view index = {});
 
  private:
   void write_blocks(size_t first, std::span<const std::byte> bytes);
 
   std::vector<Block> blocks_;
+  int64_t index_bytes_;
   Transfers transfers_;
   IoBuffer buffer_;  // for what is not aligned
 

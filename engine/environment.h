@@ -42,6 +42,7 @@ struct Environment {
   std::optional<uint64_t> disturbance_seed;
   SystemCalls* system_calls = nullptr;
   FileSystem* file_system = nullptr;
+  std::optional<int64_t> shard_bytes;  // and smaller files in an export
 
   // The cache is STRATA_CACHE, else XDG_CACHE_HOME/strata, else ~/.cache/strata.
   static Environment from_process();

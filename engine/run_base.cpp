@@ -18,9 +18,8 @@ namespace fs = std::filesystem;
 std::string digest_together(const Model& model, const InitialWeights& weights, Ranks& ranks) {
   const std::string own =
       ranks.together([&] { return tensor_digests(model, weights.read, ranks.rank(), ranks.size()); });
-  std::string all;
-  for (const std::string& share : ranks.group().all_gather(own)) all += share;
-  return digest_of_tensors(all);
+  return digest_of_tensors(ranks.group().all_reduce(
+      own, [](std::string lower, std::string_view higher) { return std::move(lower.append(higher)); }));
 }
 
 // Not links: `cp` and `save_pretrained` write into the files that they find.

@@ -283,9 +283,8 @@ class Run {
 
   void write_results(Engine& engine) {
     ranks_.set_activity("the export");
-    collect_weights(engine, ranks_.group(), [&](const models::ReadParameter& read) {
-      export_model(job_, *inputs_, export_dtype_, *base_, read, *folder_, observer_);
-    });
+    export_model(
+        {job_, environment_, *inputs_, export_dtype_, *base_, engine, folder_.get(), ranks_, observer_});
   }
 
   // The simulated step of the plan that ran, beside the measured one. The run is over and saved, so an error

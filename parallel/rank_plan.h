@@ -66,6 +66,7 @@ struct Placement {
   int copy = 0;    // its place in that process group
   Range measured;  // the part of the shard that it counts in the norm
   Range saved;     // and that it writes to checkpoints
+  Range restored;  // and reads from them, which a borrower of a tied matrix does too
 
   bool frozen = false;  // it has only weights, and each stage loads its own
 

@@ -53,10 +53,12 @@ class Pipeline final : public Scheduler {
     const int copies = places_of(placement.copies, stage, rank_plan.place()).count;
     placement.copy = member_of(placement.copies);
     placement.has_copies = copies > 1;
+    if (!placement.frozen)
+      placement.restored = granules_of(placement.shard, kPageElements, copies, placement.copy);
     if (!placement.updates()) return placement;
     placement.measured = granules_of(placement.shard, granule_of(cost.spec, rank_plan.plan().optimizer),
                                      copies, placement.copy);
-    placement.saved = granules_of(placement.shard, kPageElements, copies, placement.copy);
+    placement.saved = placement.restored;
     return placement;
   }
 

@@ -5,6 +5,35 @@
 #include "core/rank_group.h"
 
 namespace strata::planner {
+namespace {
+
+// Numbers that rise evenly. A few of these hold the ranks and shares of any regular plan.
+struct Series {
+  int64_t first = 0, step = 0, count = 1;
+};
+
+std::vector<Series> series_of(const std::vector<int64_t>& numbers) {
+  std::vector<Series> all;
+  for (const int64_t number : numbers) {
+    if (!all.empty() && all.back().count == 1) all.back().step = number - all.back().first;
+    if (!all.empty() && all.back().first + all.back().count * all.back().step == number) {
+      ++all.back().count;
+    } else {
+      all.push_back({number});
+    }
+  }
+  return all;
+}
+
+std::vector<int64_t> numbers_in(const std::vector<Series>& all) {
+  std::vector<int64_t> numbers;
+  for (const auto& [first, step, count] : all) {
+    for (int64_t i = 0; i < count; ++i) numbers.push_back(first + i * step);
+  }
+  return numbers;
+}
+
+}  // namespace
 
 std::vector<int> Choice::workers_by_rank() const {
   std::vector<int> workers;
@@ -28,12 +57,12 @@ std::string Choice::to_bytes() const {
     for (const auto* shares : {&stage.batch_shares, &stage.state_shares})
       numbers.insert(numbers.end(), shares->begin(), shares->end());
   }
-  return pack(std::vector{settings}) + pack(numbers);
+  return pack(std::vector{settings}) + pack(series_of(numbers));
 }
 
 Choice Choice::from_bytes(std::string_view bytes) {
   Choice choice = {.settings = unpack<Settings>(bytes.substr(0, sizeof(Settings))).front()};
-  const std::vector<int64_t> numbers = unpack<int64_t>(bytes.substr(sizeof(Settings)));
+  const std::vector<int64_t> numbers = numbers_in(unpack<Series>(bytes.substr(sizeof(Settings))));
   for (auto next = numbers.begin(); next != numbers.end();) {
     const auto layers = static_cast<int>(next[0]), tensor = static_cast<int>(next[1]);
     const auto workers = next + 5, batch = workers + next[2], state = batch + next[2] / tensor;

@@ -66,10 +66,16 @@ offload::Rates rates_of(const Worker& worker, const Plan& plan) {
 }
 
 void verify_on_all(const CompiledPlan& compiled, Ranks& ranks) {
-  const CommTrace own = ranks.together([&] {
-    verify(compiled.programs, compiled.rank_plan());
-    return comm_trace_of(compiled.programs, compiled.rank_plan());
-  });
+  CommTrace own;
+  const std::string summary = ranks.group().reduce(ranks.together([&] {
+    const RankPlan rank_plan = compiled.rank_plan();
+    verify(compiled.programs, rank_plan);
+    own = comm_trace_of(compiled.programs, rank_plan);
+    return summarize_communication(own, rank_plan);
+  }),
+                                                   join_summaries);
+  if (ranks.of_first(ranks.is_first() && proves_communication(summary))) return;
+  // The replay decides, and can name a fault.
   std::vector<CommTrace> traces;
   for (std::string& bytes : ranks.group().gather(pack(own)))
     traces.push_back(unpack<CommEvent>(std::exchange(bytes, {})));
@@ -146,7 +152,7 @@ Survey PlannedJob::survey_free(Device& device, int64_t held_bytes, int64_t commu
   malloc_trim(0);  // or the search's memory would stay with the process
   const RankLimits own = RankLimits::of_free(machines_.sizes().workers()[ranks.rank()],
                                              free_for_arenas(device, communicator_bytes), held_bytes);
-  return {{ranks.share(own)}, device, ranks};
+  return {{.ranks = {own}, .running = &ranks}, device};
 }
 
 bool PlannedJob::fits_now(Device& device, int64_t held_bytes) const {
@@ -177,13 +183,13 @@ CompiledPlan PlannedJob::compile(const Model& share, Device& device, int64_t hel
   const bool trains = plan.purpose == Purpose::train;
   plan.scratch_bytes = models::most_scratch_bytes(share, compiled.shape, trains, device);
   declare_collectives(plan.models[compiled.rank_plan().stage_number()], share, compiled.shape, trains);
-  plan.budget_bytes = limits.ranks[rank].allowed;
+  plan.budget_bytes = limits.ranks.front().allowed;
   const int64_t other_bytes = problem.other_host_bytes(compiled.rank_plan());
   if (tiers != offload::kResident) {
     if (problem.cluster.has_rates) compiled.rates = rates_of(problem.workers[rank], plan);
     plan.offload.host_update_share = problem.host_update_share(problem.workers[rank]);
     offload::MemoryLimit limit =
-        limits.share_of(rank, survey.footprints(problem, *fitting, Survey::Extent::with_scratch));
+        limits.own_share(survey.footprints(problem, *fitting, Survey::Extent::with_scratch).front());
     limit.host_bytes -= other_bytes;
     plan.offload = offload::fill_tiers(plan, rank, tiers, limit, safe_footprint);
   }
@@ -191,7 +197,7 @@ CompiledPlan PlannedJob::compile(const Model& share, Device& device, int64_t hel
   compiled.programs = planner::compile(compiled.rank_plan());
   TierBytes taken = footprint_of(compiled.programs, rank).total();
   taken[kOnHost] += other_bytes;
-  if (const Usage usage = limits.fullest(ranks.share(taken)); !usage.fits())
+  if (const Usage usage = limits.fullest({&taken, 1}); !usage.fits())
     refuse(problem, *fitting, usage, usage.is_short_of(Tier::nvme) ? "" : "Use a smaller train.micro_batch.");
   mention_idle_keys(problem.job, plan.layout, ranks.reporter());
   mention_idle_ranks(problem.job, plan.layout, compiled.micro_batch, ranks.reporter());

@@ -173,15 +173,16 @@ void refuse(const Problem& problem, const Choice& choice, const Survey& survey) 
   std::vector<TierBytes> least;
   for (auto each = all.rbegin(); each != all.rend(); ++each) {
     std::vector<TierBytes> footprints = survey.footprints(problem, *each, Survey::Extent::with_scratch);
-    if (nearest != nullptr && excess_bytes(limits.usages(footprints)) >= excess_bytes(limits.usages(least)))
+    if (nearest != nullptr &&
+        excess_bytes(limits.all_usages(footprints)) >= excess_bytes(limits.all_usages(least)))
       continue;
     nearest = &*each;
     least = std::move(footprints);
     const auto lacks_host = [](const Usage& usage) { return usage.is_short_of(Tier::host); };
-    if (std::ranges::none_of(limits.usages(least), lacks_host)) break;
+    if (std::ranges::none_of(limits.all_usages(least), lacks_host)) break;
   }
   std::vector<std::string> remedies = {smaller_job(problem, choice, survey),
-                                       larger_budgets(limits.usages(least))};
+                                       larger_budgets(limits.all_usages(least))};
   std::erase(remedies, "");
   refuse(problem, *nearest, survey.usage(problem, *nearest, least, Survey::Extent::with_scratch),
          remedies.empty() ? "" : fmt::format("It fits with {}.", fmt::join(remedies, ", or with ")));

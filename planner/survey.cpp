@@ -27,7 +27,8 @@ std::vector<TierBytes> Survey::footprints(const Problem& problem, const Choice& 
       return usage.is_short_of(Tier::device) ||
              (usage.limits.shares_host_memory && usage.is_short_of(Tier::host));
     };
-    if (std::ranges::none_of(limits(problem, choice).usages(held), lacks_memory)) return held;
+    const MemoryLimits all = limits(problem, choice);
+    if (!all.on_any_rank(std::ranges::any_of(all.usages(held), lacks_memory))) return held;
   }
   return footprints(problem, choice, extent, /*holds_experts=*/false);
 }
@@ -54,7 +55,7 @@ std::vector<TierBytes> Survey::footprints(const Problem& problem, const Choice& 
     bytes[kOnHost] += problem.other_host_bytes(rank_plan);
     return bytes;
   };
-  if (ranks_ != nullptr) return ranks_->share(of_rank(ranks_->rank()));
+  if (free_) return {of_rank(free_->running->rank())};
 
   // The first of a stage's ranks with the same shares and the same card has the most to do.
   std::vector<TierBytes> all(workers.size());
@@ -88,7 +89,8 @@ Usage Survey::usage(const Problem& problem, const Choice& choice, std::span<cons
 
 bool Survey::lacks_device(const Problem& problem, const Choice& choice) const {
   const auto has_limit = [](const RankLimits& rank) { return rank.allowed[kOnDevice] < INT64_MAX; };
-  return std::ranges::any_of(limits(problem, choice).ranks, has_limit) &&
+  const MemoryLimits all = limits(problem, choice);
+  return all.on_any_rank(std::ranges::any_of(all.ranks, has_limit)) &&
          usage(problem, choice, Extent::with_scratch).is_short_of(Tier::device);
 }
 

@@ -12,9 +12,8 @@ namespace strata::planner {
 class Survey {
  public:
   Survey() = default;
-  // Keeps references to the last two.
-  Survey(MemoryLimits free, Device& device, Ranks& ranks)
-      : free_(std::move(free)), device_(&device), ranks_(&ranks) {}
+  // Keeps a reference to `device`.
+  Survey(MemoryLimits free, Device& device) : free_(std::move(free)), device_(&device) {}
 
   // The same, but a choice fits only if a layer's experts can stay on the device for a whole visit.
   Survey without_streaming() const {
@@ -27,7 +26,8 @@ class Survey {
     return free_ ? *free_ : problem.limits(choice);
   }
 
-  // Each rank's, with all that may go to disk there. Experts stream only if they do not fit otherwise.
+  // Each rank's, or a running rank's own, with all that may go to disk there. Experts stream only if they do
+  // not fit otherwise.
   enum class Extent : uint8_t { state, programs, with_scratch };  // each takes longer to find
   std::vector<TierBytes> footprints(const Problem& problem, const Choice& choice, Extent extent) const;
 
@@ -48,7 +48,6 @@ class Survey {
   bool may_stream_ = true;
   std::optional<MemoryLimits> free_;
   Device* device_ = nullptr;
-  Ranks* ranks_ = nullptr;
 };
 
 }  // namespace strata::planner

@@ -148,6 +148,7 @@ void Resume::restore(Engine& engine, const std::function<void()>& on_fallback) {
   for (;; on_fallback()) {
     const auto start = std::chrono::steady_clock::now();
     if (!search_->load(read)) continue;
+    engine.spread_restored(ranks_.group());
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
     ranks_.reporter().fact(
         "resumed", fmt::format("after step {}, from {}: {} in {:.3f} s", manifest()->progress.step,

@@ -29,11 +29,12 @@ void read_chunk(checkpoint::Reader& reader, const SavedTensor& tensor, int64_t f
 ListedCheckpoint describe(const fs::path& path, Level level, int64_t step) {
   ListedCheckpoint listed = {path, level, step};
   try {
-    const Manifest manifest = checkpoint::read_manifest(real_file_system(), path);
+    checkpoint::Reader reader(real_file_system(), path);
+    const Manifest& manifest = reader.manifest();
     listed = {path, level, manifest.progress.step, manifest.bytes(), manifest.unix_seconds};
     // A host has only some ranks' files.
     for (const checkpoint::StoredFile& file : manifest.files) {
-      if (level == Level::run && real_file_system().open(path / file.name)->size() != file.bytes())
+      if (level == Level::run && real_file_system().open(path / file.name)->size() != reader.bytes_of(file))
         throw InputError("{}: the file has the wrong size.", (path / file.name).string());
     }
   } catch (const Error& error) {

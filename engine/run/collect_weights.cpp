@@ -1,6 +1,10 @@
+// The readers' requests are served in rounds. Each answer is put together on its way along a tree whose root
+// is the reader.
+
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <numeric>
 #include <set>
 
 #include "core/error.h"
@@ -9,58 +13,85 @@
 namespace strata::engine {
 namespace {
 
-// A request is a Range and a parameter's name, or empty for the end. An answer is any number of Ranges, each
-// followed by its values.
+// Precedes the parameter's name.
+struct Request {
+  int64_t reader = 0;
+  Range elements;
+  size_t name_bytes = 0;
+};
 
-void append(std::string& message, const void* data, size_t bytes) {
-  message.append(static_cast<const char*>(data), bytes);
-}
+// Some runs of a parameter's elements.
+struct Answer {
+  std::vector<Range> runs;
+  std::string values;
 
-Range take_range(std::string_view& message) {
-  Range range;
-  std::memcpy(&range, message.data(), sizeof range);
-  message.remove_prefix(sizeof range);
-  return range;
-}
-
-void answer_requests(Engine& engine, RankGroup& ranks) {
-  for (std::string text; !(text = ranks.all_gather("").front()).empty();) {
-    std::string_view request = text;
-    const Range wanted = take_range(request);
-    std::string answer;
-    engine.read({std::string(request), wanted}, [&](int64_t first, std::span<const float> values) {
-      const Range run = {first, std::ssize(values)};
-      append(answer, &run, sizeof run);
-      append(answer, values.data(), values.size_bytes());
-    });
-    ranks.gather(answer);
+  void add(Range run) {
+    if (runs.empty() || runs.back().end() != run.first) runs.push_back({run.first, 0});
+    runs.back().count += run.count;
   }
+
+  // The values come first, so that they need not move when more are added.
+  std::string encode() && { return std::move(values.append(pack(runs)).append(to_message(runs.size()))); }
+
+  static Answer decode(std::string message) {
+    const size_t end = message.size() - sizeof(size_t);
+    const size_t start = end - from_message<size_t>(std::string_view(message).substr(end)) * sizeof(Range);
+    Answer answer = {unpack<Range>(std::string_view(message).substr(start, end - start))};
+    message.resize(start);
+    answer.values = std::move(message);
+    return answer;
+  }
+};
+
+std::string join_answers(std::string lower, std::string_view higher) {
+  Answer all = Answer::decode(std::move(lower));
+  const Answer more = Answer::decode(std::string(higher));
+  for (const Range run : more.runs) all.add(run);
+  all.values += more.values;
+  return std::move(all).encode();
+}
+
+// `own` is this rank's request, if it has one, and `values` then takes the answer. Gives whether any rank
+// had.
+bool run_round(Engine& engine, RankGroup& ranks, const std::string& own, std::span<float> values) {
+  const std::string all = ranks.all_reduce(
+      own, [](std::string lower, std::string_view higher) { return std::move(lower.append(higher)); });
+  for (std::string_view left = all; !left.empty();) {
+    const auto request = from_message<Request>(left);
+    const std::string name(left.substr(sizeof request, request.name_bytes));
+    left.remove_prefix(sizeof request + request.name_bytes);
+
+    const bool is_own = request.reader == ranks.rank();
+    int64_t filled = 0;
+    const auto place = [&](Range run, const void* data) {
+      STRATA_CHECK(overlap(run, request.elements) == run);
+      std::memcpy(&values[run.first - request.elements.first], data, run.count * sizeof(float));
+      filled += run.count;
+    };
+    Answer answer;
+    engine.read({name, request.elements}, [&](int64_t first, std::span<const float> held) {
+      if (is_own) return place({first, std::ssize(held)}, held.data());
+      answer.add({first, std::ssize(held)});
+      answer.values.append(reinterpret_cast<const char*>(held.data()), held.size_bytes());
+    });
+
+    std::vector<int> members(ranks.size());
+    std::iota(members.begin(), members.end(), 0);
+    std::rotate(members.begin(), members.begin() + request.reader, members.end());
+    std::string joined = ranks.subset(std::move(members))->reduce(std::move(answer).encode(), join_answers);
+    if (!is_own) continue;
+    answer = Answer::decode(std::move(joined));
+    for (const char* next = answer.values.data(); const Range run : answer.runs)
+      place(run, std::exchange(next, next + run.count * sizeof(float)));
+    STRATA_CHECK(filled == request.elements.count);
+  }
+  return !all.empty();
 }
 
 void request(Engine& engine, RankGroup& ranks, const models::Parameter& parameter, int64_t first,
              std::span<float> values) {
-  const Range wanted = {first, std::ssize(values)};
-  std::string text;
-  append(text, &wanted, sizeof wanted);
-  ranks.all_gather(text + parameter.name);
-
-  int64_t filled = 0;
-  const auto place = [&](Range run, const void* data) {
-    STRATA_CHECK(overlap(run, wanted) == run);
-    std::memcpy(&values[run.first - first], data, run.count * sizeof(float));
-    filled += run.count;
-  };
-  engine.read({parameter.name, wanted}, [&](int64_t start, std::span<const float> own) {
-    place({start, std::ssize(own)}, own.data());
-  });
-  for (std::string_view answer : ranks.gather("")) {
-    while (!answer.empty()) {
-      const Range run = take_range(answer);
-      place(run, answer.data());
-      answer.remove_prefix(run.count * sizeof(float));
-    }
-  }
-  STRATA_CHECK(filled == wanted.count);
+  const Request header = {ranks.rank(), {first, std::ssize(values)}, parameter.name.size()};
+  run_round(engine, ranks, to_message(header) + parameter.name, values);
 }
 
 // Each request is a collective, so it asks for more than the next read needs. It asks for more still of a
@@ -103,9 +134,8 @@ class ReadAhead {
 void collect_weights(Engine& engine, RankGroup& ranks,
                      const std::function<void(const models::ReadParameter&)>& use) {
   engine.finish_updates();
-  if (ranks.rank() != 0) return answer_requests(engine, ranks);
   use(ReadAhead(engine, ranks));
-  ranks.all_gather("");
+  while (run_round(engine, ranks, "", {})) continue;
 }
 
 }  // namespace strata::engine

@@ -60,7 +60,9 @@ class Engine {
   const checkpoint::Share& share() { return executor_.snapshots().share(); }
 
   // Before the first step. The checkpoint has all the model's tensors.
+  // All ranks then call `spread_restored`, once each has succeeded.
   void restore(checkpoint::Reader& reader);
+  void spread_restored(RankGroup& world) { transfer_.spread(executor_.idle_stream(), world); }
 
   int64_t updates() const { return updates_; }  // the pending one included
 
@@ -91,8 +93,8 @@ class Engine {
   std::vector<int32_t> cached_;  // the tokens whose keys and values are in the cache
 };
 
-// Runs `use` on the first rank, with a function that reads any part of the master weights. The other ranks
-// answer its requests meanwhile, so none ever holds more than a piece. All ranks call this.
+// All ranks. `use` gets a function that reads any part of the master weights, and need not call it. Each rank
+// answers the others' requests until all are done, so none ever holds more than a piece.
 void collect_weights(Engine& engine, RankGroup& ranks,
                      const std::function<void(const models::ReadParameter&)>& use);
 

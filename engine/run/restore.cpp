@@ -18,7 +18,8 @@ struct Window {
 };
 
 // Of all that the rank restores, in the order in which a rank writes them.
-std::vector<Window> list_windows(const Model& model, const Program& program, int64_t most_elements) {
+std::vector<Window> list_windows(const Model& model, const Program& program, const RankPlan& rank_plan,
+                                 int64_t most_elements) {
   std::vector<Window> windows;
   const auto add = [&](BufferId id, Range elements, BufferId rounded = kNoBuffer) {
     const Range homes = program.homes_of(id);
@@ -33,18 +34,11 @@ std::vector<Window> list_windows(const Model& model, const Program& program, int
   };
   for (size_t number = 0; number < model.groups.size(); ++number) {
     const State::Group& group = program.state.groups[number];
-    if (model.groups[number].frozen() || group.weights == kNoBuffer) continue;
-    if (program.buffers[group.weights].shared && group.gradient == kNoBuffer) continue;  // another rank's
-    const Range whole = program.buffers[group.weights].elements();
-    if (group.master == group.weights) {
-      add(group.weights, whole);
-    } else {
-      const Range shard = program.buffers[group.master].elements();
-      add(group.weights, {whole.first, shard.first - whole.first});
-      add(group.weights, {shard.end(), whole.end() - shard.end()});
-      add(group.master, shard, group.weights);
-    }
-    for (const BufferId id : group.optimizer) add(id, whole);
+    const Range own = rank_plan.placement(static_cast<int>(number)).restored;
+    if (own.empty()) continue;
+    const bool has_master = group.master != kNoBuffer && group.master != group.weights;
+    has_master ? add(group.master, own, group.weights) : add(group.weights, own);
+    for (const BufferId id : group.optimizer) add(id, own);
   }
   return windows;
 }
@@ -105,7 +99,7 @@ void StateTransfer::restore(Stream& stream, checkpoint::Reader& reader) {
     return memory_.host_reaches(buffer) ? memory_.view(buffer, elements).data : transfer_.data;
   };
 
-  const std::vector<Window> windows = list_windows(model_, program_, transfer_.elements());
+  const std::vector<Window> windows = list_windows(model_, program_, rank_plan_, transfer_.elements());
   for (const Window& window : windows) {
     for (const SlabBox& box : window.boxes) reader.expect(tensor_of(window, box), box.box);
   }
@@ -136,6 +130,57 @@ void StateTransfer::restore(Stream& stream, checkpoint::Reader& reader) {
     encode_floats(reinterpret_cast<const float*>(place), program_.buffers[window.rounded].dtype,
                   elements.count, rounded);
     if (rounded == transfer_.data) access_.write(stream, window.rounded, elements, rounded);
+  }
+  access_.finish();
+}
+
+// A ring: in each round, every member's next piece visits all the others.
+void StateTransfer::pass_around(Stream& stream, BufferId id, Range own, RankGroup& ring) {
+  if (ring.size() == 1) return;
+  constexpr std::string_view kPurpose = "passing on a checkpoint's state";
+  const DType dtype = program_.buffers[id].dtype;
+  const int next = (ring.rank() + 1) % ring.size(), previous = (ring.rank() + ring.size() - 1) % ring.size();
+  const int64_t granule = std::max<int64_t>(block_elements(dtype), 2);  // whole blocks, and whole words
+  const int64_t most = -ring.max(-transfer_.elements()) / granule * granule;
+  const int64_t longest = ring.max(own.count);
+  const auto words = [&](void* data, int64_t bytes) {
+    return Tensor::vector(static_cast<std::byte*>(data), DType::i32, bytes / size_of(DType::i32));
+  };
+  const auto swap = [&](Tensor sent, Tensor received) {
+    const Send send = {sent, next};
+    const Receive receive = {received, previous};
+    ring.transfer({&send, 1}, {&receive, 1}, kPurpose);
+  };
+  std::vector<std::byte> outgoing;
+  for (int64_t done = 0; done < longest; done += most) {
+    Range piece = overlap({own.first + done, most}, own);
+    access_.read(stream, id, piece, transfer_.data);
+    for (int hop = 1; hop < ring.size(); ++hop) {
+      outgoing.assign(transfer_.data, transfer_.data + bytes_for(dtype, piece.count));
+      Range sent = piece;
+      swap(words(&sent, sizeof sent), words(&piece, sizeof piece));
+      swap(words(outgoing.data(), std::ssize(outgoing)),
+           words(transfer_.data, bytes_for(dtype, piece.count)));
+      access_.write(stream, id, piece, transfer_.data);
+    }
+  }
+}
+
+void StateTransfer::spread(Stream& stream, RankGroup& world) {
+  for (int number = 0; number < std::ssize(model_.groups); ++number) {
+    const State::Group& group = program_.state.groups[number];
+    const Placement& placement = rank_plan_.placement(number);
+    if (placement.elements == 0 || placement.frozen || placement.shares_weights) continue;
+    if (placement.has_copies && !placement.shard.empty()) {
+      const std::unique_ptr<RankGroup> copies = world.subset(rank_plan_.members(placement.copies));
+      std::vector<BufferId> ids = {group.weights};
+      if (group.master != kNoBuffer && group.master != group.weights) ids.push_back(group.master);
+      ids.insert(ids.end(), group.optimizer.begin(), group.optimizer.end());
+      for (const BufferId id : ids) pass_around(stream, id, placement.restored, *copies);
+    }
+    if (placement.sharded() && !placement.gathers_weights)
+      pass_around(stream, group.weights, placement.shard,
+                  *world.subset(rank_plan_.members(placement.sharers)));
   }
   access_.finish();
 }

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "checkpoint/reader.h"
+#include "core/rank_group.h"
 #include "engine/run/state_access.h"
 #include "models/files/quantizer.h"
 #include "planner/compiled_plan.h"
@@ -35,8 +36,11 @@ class StateTransfer {
   void initialize(Stream& stream, const models::ReadParameter& source, models::Quantizer quantizer);
 
   // Sets the weights and the optimizer's state, in any tier and dtype, from a checkpoint that has them all.
-  // Their padding is zero already.
+  // Their padding is zero already. It reads only Placement::restored, so that the job reads each byte once.
   void restore(Stream& stream, checkpoint::Reader& reader);
+
+  // All ranks, after that. Each gets the rest of its state from those that have read it.
+  void spread(Stream& stream, RankGroup& world);
 
   // Passes on what this rank holds of the request. Training plans only, and nothing quantized.
   void read(Stream& stream, const WeightRequest& request, const TakeValues& take);
@@ -53,6 +57,9 @@ class StateTransfer {
 
   void upload(Stream& stream, int group, const Member& member, const models::ReadParameter& source);
   void upload_record(Stream& stream, int group, const Member& member, models::Quantizer& quantizer);
+
+  // Each member has some elements of the buffer, and gets the others'.
+  void pass_around(Stream& stream, BufferId id, Range own, RankGroup& ring);
 
   // Copies what the buffer holds of `range`, whose fp32 values lie in the transfer buffer and are spoilt
   // unless the buffer is fp32 too.

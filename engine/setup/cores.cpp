@@ -31,12 +31,10 @@ int fair_threads(const CpuSet& own, const std::vector<CpuSet>& all, std::optiona
 }
 
 int share_cores(Ranks& ranks, bool bound_by_mpirun) {
-  const std::vector<CpuSet> everywhere = ranks.share(cpus_of(0));
   std::vector<CpuSet> here;
   CpuSet used;
-  for (int rank = 0; rank < ranks.size(); ++rank) {
-    if (ranks.host_of(rank) == ranks.host_of(ranks.rank())) used |= here.emplace_back(everywhere[rank]);
-  }
+  for (const std::string& theirs : ranks.host_group().all_gather(to_message(cpus_of(0))))
+    used |= here.emplace_back(from_message<CpuSet>(theirs));
   if (used.none()) return std::max(1, usable_cores() / static_cast<int>(here.size()));
 
   // The parent is mpirun or its daemon, which has all that the scheduler allows.
@@ -45,7 +43,7 @@ int share_cores(Ranks& ranks, bool bound_by_mpirun) {
         "mpirun has tied this host's ranks to {} of {} CPUs. Pass --bind-to none to use them all.",
         used.count(), allowed));
   }
-  return fair_threads(everywhere[ranks.rank()], here, cpu::core_quota("/"));
+  return fair_threads(here[ranks.host_group().rank()], here, cpu::core_quota("/"));
 }
 
 }  // namespace strata::engine

@@ -52,6 +52,11 @@ std::unique_ptr<SharedMemory> share_memory(int64_t bytes, Ranks& ranks) {
   });
 }
 
+template <typename Value>
+Auto<Value> same_or_none(const Auto<Value>& a, const Auto<Value>& b) {
+  return a == b ? a : std::nullopt;
+}
+
 constexpr std::string_view kKeysOfStep[] = {"device", "data.sequence_length", "train.global_batch",
                                             "train.precision"};
 
@@ -212,10 +217,10 @@ Job PreparedJob::with_plan(Job job, const planner::PlannedJob& planned) const {
 // A key stays `auto` where it differs between units or ranks.
 void PreparedJob::record_tiers() {
   job_.offload.recompute = common_recomputation(plan_.plan);
-  const std::vector<offload::TierWishes> tiers = ranks_.share(common_tiers(plan_));
+  const offload::TierWishes tiers = common_tiers(plan_);
   const auto record = [&](Auto<Tier>& key, std::optional<Tier> offload::TierWishes::*kind) {
-    const auto agrees = [&](const offload::TierWishes& each) { return each.*kind == tiers.front().*kind; };
-    if (!key && std::ranges::all_of(tiers, agrees)) key = tiers.front().*kind;
+    const Auto<Tier> common = ranks_.group().combine(tiers.*kind, same_or_none<Tier>);
+    if (!key) key = common;
   };
   record(job_.offload.parameters, &offload::TierWishes::weights);
   record(job_.offload.gradients, &offload::TierWishes::gradients);
@@ -228,10 +233,8 @@ void PreparedJob::record_tiers() {
 
 Job PreparedJob::job_of_all_ranks() const {
   Job job = job_;
-  for (Auto<int64_t>* own : {&job.threads, &job.memory.device, &job.memory.host}) {
-    const std::vector<int64_t> all = ranks_.share(own->value_or(0));
-    if (std::count(all.begin(), all.end(), all.front()) < ranks_.size()) own->reset();
-  }
+  for (Auto<int64_t>* own : {&job.threads, &job.memory.device, &job.memory.host})
+    *own = ranks_.group().combine(*own, same_or_none<int64_t>);
   return job;
 }
 

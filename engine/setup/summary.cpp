@@ -182,10 +182,10 @@ std::string describe_fp8(const Model& model, const models::BatchShape& shape) {
 // The text of the rank that has most of something, or nothing if none has any.
 template <typename Describe>
 std::string of_fullest(int64_t own, Ranks& ranks, const Describe& describe) {
-  const std::vector<int64_t> all = ranks.share(own);
-  const auto fullest = std::max_element(all.begin(), all.end()) - all.begin();
-  if (all[fullest] == 0) return "";
-  const std::string text = ranks.group().all_gather(ranks.rank() == fullest ? describe() : "")[fullest];
+  const int64_t most = ranks.group().max(own);
+  if (most == 0) return "";
+  const int fullest = -ranks.group().max(own == most ? -ranks.rank() : -ranks.size());
+  const std::string text = ranks.group().first_given(ranks.rank() == fullest ? describe() : "");
   return ranks.size() == 1 ? text : fmt::format("on rank {}, which has the most, {}", fullest, text);
 }
 

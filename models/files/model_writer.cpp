@@ -177,20 +177,28 @@ std::vector<Shard> split_into_shards(Shard entries, int64_t limit_bytes) {
   return shards;
 }
 
-void write_weights(const fs::path& folder, const ModelExport& model, DType dtype, const ReadParameter& read) {
-  // An earlier export in the other form would hide this one, or be mistaken for it.
-  std::error_code ignored;
-  fs::remove(folder / kWeightsName, ignored);
-  fs::remove(folder / kIndexName, ignored);
+}  // namespace
 
-  const std::vector<Entry> entries = list_entries(model.parameters, dtype, model.carried);
+void write_weights(const fs::path& folder, const ModelExport& model, const ReadParameter& read,
+                   Writer writer) {
+  const std::vector<Entry> entries = list_entries(model.parameters, model.dtype, model.carried);
   const std::vector<Shard> shards = split_into_shards(entries, model.shard_bytes);
-  if (shards.size() == 1) return write_shard(folder / kWeightsName, shards[0], read);
+  if (shards.size() == 1) {
+    if (writer.number == 0) write_shard(folder / kWeightsName, shards[0], read);
+    return;
+  }
+  // Neighbouring writers may share a host, so they are taken far apart.
+  const int64_t writers = std::min<int64_t>(writer.count, std::ssize(shards));
+  const auto writer_of = [&](size_t shard) {
+    return shards[shard].back().carried != nullptr
+               ? 0
+               : static_cast<int64_t>(shard) % writers * writer.count / writers;
+  };
   Json::Object weight_map;
   int64_t total_bytes = 0;
   for (size_t i = 0; i < shards.size(); ++i) {
     const std::string name = fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
-    write_shard(folder / name, shards[i], read);
+    if (writer_of(i) == writer.number) write_shard(folder / name, shards[i], read);
     for (const Entry& entry : shards[i]) {
       weight_map.emplace_back(entry.stored.name, name);
       total_bytes += entry.stored.bytes;
@@ -198,10 +206,8 @@ void write_weights(const fs::path& folder, const ModelExport& model, DType dtype
   }
   const Json index = Json::Object{{"metadata", Json::Object{{"total_size", total_bytes}}},
                                   {"weight_map", std::move(weight_map)}};
-  write_file_atomically(folder / kIndexName, index.dump(2) + "\n");
+  if (writer.number == 0) write_file_atomically(folder / kIndexName, index.dump(2) + "\n");
 }
-
-}  // namespace
 
 void stream_as_stored(const Parameter& parameter, const ReadParameter& read, const EmitValues& emit) {
   if (parameter.stored_transposed) return stream_transposed(parameter, read, emit);
@@ -217,15 +223,22 @@ void write_carried(const fs::path& path, const Carried& carried) {
   write_shard(path, list_entries({}, DType::f32, carried), {});
 }
 
-DType write_model(const fs::path& folder, const ModelExport& model, const ReadParameter& read) {
-  const bool overflows = model.dtype == DType::f16 && !fits_f16(model.parameters, read);
-  const DType dtype = overflows ? DType::f32 : model.dtype;
-  write_weights(folder, model, dtype, read);
-  const Json config = exported_config(model.config, model.config_use, dtype);
+void write_configs(const fs::path& folder, const ModelExport& model) {
+  const Json config = exported_config(model.config, model.config_use, model.dtype);
   write_file_atomically(folder / "config.json", config.dump(2) + "\n");
   const Json generation = exported_generation_config(config, folder, /*keeps_token_ids=*/true);
   write_file_atomically(folder / "generation_config.json", generation.dump(2) + "\n");
-  return dtype;
+}
+
+DType write_model(const fs::path& folder, ModelExport model, const ReadParameter& read) {
+  if (model.dtype == DType::f16 && !fits_f16(model.parameters, read)) model.dtype = DType::f32;
+  // An earlier export in the other form would hide this one, or be mistaken for it.
+  std::error_code ignored;
+  fs::remove(folder / kWeightsName, ignored);
+  fs::remove(folder / kIndexName, ignored);
+  write_weights(folder, model, read, {});
+  write_configs(folder, model);
+  return model.dtype;
 }
 
 }  // namespace strata::models

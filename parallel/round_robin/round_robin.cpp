@@ -29,6 +29,7 @@ class RoundRobin final : public Scheduler {
             .shares_weights = true,
             .measured = trained,
             .saved = trained,
+            .restored = trained,
             .frozen = frozen};
   }
 

@@ -68,6 +68,13 @@ CommTrace comm_trace_of(const std::vector<Program>& programs, const RankPlan& ra
 // not buffered and each rank's calls must end in the order it issues them.
 void verify_communication(const std::vector<CommTrace>& traces, const Plan& plan);
 
+// The same check, shared out. Each rank summarizes its own trace, and a join of all summaries, in any order,
+// is about as large as those of one replica. It proves nothing faulty, and all but a few uneven plans that
+// are sound.
+std::string summarize_communication(const CommTrace& trace, const RankPlan& rank_plan);
+std::string join_summaries(std::string_view some, std::string_view others);
+bool proves_communication(std::string_view summary);
+
 template <typename... Args>
 Error program_fault(const Program& program, fmt::format_string<Args...> fault, Args&&... args) {
   return Error("The {} program is faulty: {}. Please report this.", to_text(program.kind),

@@ -27,7 +27,7 @@ constexpr double kUnmeasured = 1e9;  // stands for any rate, since 0 means that 
 struct OwnSizes {
   int64_t device_bytes, host_bytes, device_budget, host_budget, disk_bytes;
   int threads, cores;
-  bool has_bf16, has_fp8;
+  int has_bf16, has_fp8;  // not bool: without padding, equal ranks give equal bytes
 };
 struct OwnRates {
   Card::Arithmetic bf16, fp32;
@@ -51,12 +51,13 @@ Machines::Machines(const DeviceInfo& device, int threads, const Job::Memory& bud
                    offload::StoreOptions store, const std::filesystem::path& cache_folder, Ranks& ranks)
     : ranks_(ranks), threads_(threads), store_(std::move(store)), sizes_{.has_rates = false} {
   const bool is_cpu = device.shares_host_memory;
-  const int64_t disk_bytes =
-      ranks.together([&] { return offload::room_in(store_.folders, store_.system_calls); });
+  const int64_t disk_bytes = ranks.together([&] {
+    return ranks.host_group().rank() == 0 ? offload::room_in(store_.folders, store_.system_calls) : 0;
+  });
   const std::vector<OwnSizes> all = ranks.share(OwnSizes{
       is_cpu ? 0 : device.total_bytes, host_memory().total_bytes >> 20 << 20,
       budgets.device.value_or(INT64_MAX), budgets.host.value_or(INT64_MAX), std::max<int64_t>(disk_bytes, 1),
-      is_cpu ? threads : 0, usable_cores(), device.has_bf16, device.has_fp8 && !is_cpu});
+      is_cpu ? threads : 0, usable_cores(), device.has_bf16 ? 1 : 0, device.has_fp8 && !is_cpu ? 1 : 0});
   const std::vector<std::string> names = ranks.group().all_gather(device.description),
                                  hosts = ranks.group().all_gather(host_name());
 
@@ -77,15 +78,15 @@ Machines::Machines(const DeviceInfo& device, int threads, const Job::Memory& bud
     node.host_budget_bytes = std::min(node.host_budget_bytes, own.host_budget);
     node.cards.push_back({.name = names[rank],
                           .memory_bytes = own.device_bytes,
-                          .bf16 = {own.has_bf16 ? kUnmeasured : 0},
-                          .fp8 = own.has_fp8 ? kUnmeasured : 0,
+                          .bf16 = {own.has_bf16 != 0 ? kUnmeasured : 0},
+                          .fp8 = own.has_fp8 != 0 ? kUnmeasured : 0,
                           .threads = own.threads,
                           .budget_bytes = own.device_budget});
     int node_threads = 0;
     for (const Card& card : node.cards) node_threads += card.threads;
     if (is_cpu) node.cores = std::max({node.cores, node_threads, own.cores});
-    hardware += fmt::format("{} {} {} {} {} {} {}\n", place->second, hosts[rank], names[rank],
-                            own.device_bytes, own.threads, own.cores, own.host_bytes >> 30);
+    hardware += fmt::format("{} {} {} {} {} {}\n", place->second, names[rank], own.device_bytes, own.threads,
+                            own.cores, own.host_bytes >> 30);
   }
   for (const std::vector<int>& host : hosts_)
     sizes_.ranks.insert(sizes_.ranks.end(), host.begin(), host.end());
@@ -98,7 +99,10 @@ Machines::Machines(const DeviceInfo& device, int threads, const Job::Memory& bud
   // Each disk has a profile of its own.
   for (const std::filesystem::path& folder : store_.folders)
     hardware += fmt::format("{}\n", offload::file_system_of(folder));
-  if (!cache_folder.empty()) profile_path_ = cache_folder / "profiles" / (digest(hardware) + ".yaml");
+  if (cache_folder.empty()) return;
+  profile_path_ = cache_folder / "profiles" / (digest(hardware) + ".yaml");
+  for (const std::string& host : hosts) hardware += host + '\n';
+  profile_of_sites_path_ = cache_folder / "profiles" / (digest(hardware) + ".yaml");
 }
 
 const Cluster& Machines::profile(Device& device) {
@@ -135,7 +139,9 @@ const Cluster& Machines::profile(Device& device) {
 Cluster Machines::stored_profile(Device& device) {
   std::string text;
   try {
-    if (ranks_.is_first()) text = read_file(profile_path_, job::kMaxYamlBytes);
+    if (ranks_.is_first())
+      text = read_file(path_exists(profile_of_sites_path_) ? profile_of_sites_path_ : profile_path_,
+                       job::kMaxYamlBytes);
     const auto nodes_of = [](const Cluster& cluster) {
       std::multiset<int> nodes;
       for (const Worker& worker : cluster.workers()) nodes.insert(worker.node);
@@ -220,7 +226,8 @@ Cluster Machines::measure(Device& device, Effort effort) {
   if (ranks_.is_first() && is_whole && !profile_path_.empty()) {
     try {
       std::filesystem::create_directories(profile_path_.parent_path());
-      write_file_atomically(profile_path_, text);
+      std::filesystem::remove(profile_of_sites_path_);
+      write_file_atomically(cluster.uplink_rate > 0 ? profile_of_sites_path_ : profile_path_, text);
     } catch (const std::exception& error) {
       ranks_.reporter().notice(fmt::format("The profile is not kept for later jobs. {}", error.what()));
     }

@@ -44,7 +44,8 @@ class Machines {
   std::vector<std::vector<int>> hosts_;  // the ranks of each
   Cluster sizes_;                        // with a group for each host
   std::optional<Cluster> profile_;
-  std::filesystem::path profile_path_;
+  // A profile holds for any hosts with this hardware, unless it has found that they are in several sites.
+  std::filesystem::path profile_path_, profile_of_sites_path_;
 };
 
 }  // namespace strata::planner

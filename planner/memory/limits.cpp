@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "core/cpu/cpu_device.h"
 #include "core/text.h"
@@ -99,9 +100,17 @@ std::vector<Usage> MemoryLimits::usages(std::span<const TierBytes> footprints) c
     // Without a disk, what would go there is what the host is short of.
     sums[limits.machine[kOnDisk] > 0 ? kOnDisk : kOnHost] += disk;
   }
+  if (running != nullptr) {
+    TierBytes& sums = of_node.begin()->second;
+    sums = running->host_group().combine(sums, [](TierBytes some, const TierBytes& others) {
+      for (int tier = 0; tier < kTierCount; ++tier) some[tier] += others[tier];
+      return some;
+    });
+  }
   std::vector<Usage> all;
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
-    Usage& usage = all.emplace_back(Usage{static_cast<int>(rank), of_node[ranks[rank].node], ranks[rank]});
+    Usage& usage = all.emplace_back(Usage{running != nullptr ? running->rank() : static_cast<int>(rank),
+                                          of_node[ranks[rank].node], ranks[rank]});
     usage.needed[kOnDevice] = footprints[rank][kOnDevice];
     if (ranks[rank].node == ranks.front().node && usage.needed[kOnDisk] > 0)
       usage.needed[kOnDisk] += usage.run_folder_bytes = run_folder_bytes;
@@ -109,43 +118,50 @@ std::vector<Usage> MemoryLimits::usages(std::span<const TierBytes> footprints) c
   return all;
 }
 
-Usage MemoryLimits::fullest(std::span<const TierBytes> footprints) const {
-  return std::ranges::max(usages(footprints), {},
-                          [](const Usage& usage) { return std::pair(!usage.fits(), usage.fullness()); });
+std::vector<Usage> MemoryLimits::all_usages(std::span<const TierBytes> footprints) const {
+  return running != nullptr ? running->share(usages(footprints).front()) : usages(footprints);
 }
 
+Usage MemoryLimits::fullest(std::span<const TierBytes> footprints) const {
+  const auto fullness = [](const Usage& usage) { return std::pair(!usage.fits(), usage.fullness()); };
+  const Usage own = std::ranges::max(usages(footprints), {}, fullness);
+  if (running == nullptr) return own;
+  return running->group().combine(own, [&](const Usage& lower, const Usage& higher) {
+    return std::ranges::max(lower, higher, {}, fullness);
+  });
+}
+
+// Only a node's sum counts on disk, so its first rank stands for all in what moves to the host.
 Usage MemoryLimits::fullest_once_filled(std::span<const TierBytes> footprints,
                                         std::span<const TierBytes> pinned) const {
   std::vector<TierBytes> filled(footprints.begin(), footprints.end());
-  std::map<int, int64_t> host_left;
-  for (const Usage& usage : usages(footprints)) {
-    TierBytes& own = filled[usage.rank];
-    const auto left = [&](int tier) {
-      return std::max<int64_t>(usage.limits.allowed[tier] - usage.needed[tier], 0);
-    };
-    int64_t& on_host = host_left.try_emplace(usage.limits.node, left(kOnHost)).first->second;
+  const std::vector<Usage> before = usages(footprints);
+  const auto left = [&](size_t rank, int tier) {
+    return std::max<int64_t>(before[rank].limits.allowed[tier] - before[rank].needed[tier], 0);
+  };
+  std::map<int, int64_t> for_host;  // by node
+  for (size_t rank = 0; rank < ranks.size(); ++rank) {
     const int64_t movable =
-        std::max<int64_t>(own[kOnDisk] - (pinned.empty() ? 0 : pinned[usage.rank][kOnDisk]), 0);
-    const int64_t to_device = usage.limits.shares_host_memory ? 0 : std::min(movable, left(kOnDevice));
-    const int64_t to_host = std::min(movable - to_device, on_host);
-    own[kOnDisk] -= to_device + to_host;
-    on_host -= to_host;
+        std::max<int64_t>(filled[rank][kOnDisk] - (pinned.empty() ? 0 : pinned[rank][kOnDisk]), 0);
+    const int64_t to_device = ranks[rank].shares_host_memory ? 0 : std::min(movable, left(rank, kOnDevice));
+    filled[rank][kOnDisk] -= to_device;
+    for_host[ranks[rank].node] += movable - to_device;
   }
+  if (running != nullptr) {
+    const int64_t all = running->host_group().sum(for_host.begin()->second);
+    for_host.begin()->second = running->host_group().rank() == 0 ? all : 0;
+  }
+  for (size_t rank = 0; rank < ranks.size(); ++rank)
+    filled[rank][kOnDisk] -= std::min(std::exchange(for_host[ranks[rank].node], 0), left(rank, kOnHost));
   return fullest(filled);
 }
 
-offload::MemoryLimit MemoryLimits::share_of(int rank, std::span<const TierBytes> footprints) const {
-  const RankLimits& own = ranks[rank];
-  const auto in_host_memory = [&](size_t each) {
-    return footprints[each][kOnHost] + (own.shares_host_memory ? footprints[each][kOnDevice] : 0);
-  };
-  int64_t left = own.allowed[kOnHost], sharers = 0;
-  for (size_t other = 0; other < ranks.size(); ++other) {
-    if (ranks[other].node != own.node) continue;
-    left -= in_host_memory(other) + ranks[other].reserve_bytes;
-    ++sharers;
-  }
-  return {own.allowed[kOnDevice], in_host_memory(rank) + left / sharers, own.shares_host_memory};
+offload::MemoryLimit MemoryLimits::own_share(const TierBytes& footprint) const {
+  const RankLimits& own = ranks.front();
+  RankGroup& host = running->host_group();
+  const int64_t in_host_memory = footprint[kOnHost] + (own.shares_host_memory ? footprint[kOnDevice] : 0);
+  const int64_t left = own.allowed[kOnHost] - host.sum(in_host_memory + own.reserve_bytes);
+  return {own.allowed[kOnDevice], in_host_memory + left / host.size(), own.shares_host_memory};
 }
 
 }  // namespace strata::planner

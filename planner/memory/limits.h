@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/device.h"
+#include "core/ranks.h"
 #include "job/job.h"
 #include "offload/fill_tiers.h"
 #include "planner/cluster/cluster.h"
@@ -60,20 +61,26 @@ struct Usage {
   std::string table(const Job& job) const;
 };
 
-// In all methods, `footprints` has one for each rank.
+// In all methods, `footprints` has one for each of `ranks`.
 struct MemoryLimits {
   std::vector<RankLimits> ranks;
   int64_t run_folder_bytes = 0;  // on the first rank's disk, beside what is offloaded there
 
-  std::vector<Usage> usages(std::span<const TierBytes> footprints) const;
+  // If set, `ranks` has only this process's, and all of those ranks make the same calls.
+  Ranks* running = nullptr;
+
+  bool on_any_rank(bool own) const { return running != nullptr ? running->group().max(own) : own; }
+
+  std::vector<Usage> usages(std::span<const TierBytes> footprints) const;      // of `ranks`
+  std::vector<Usage> all_usages(std::span<const TierBytes> footprints) const;  // of the job's
   Usage fullest(std::span<const TierBytes> footprints) const;
 
   // The same for footprints in which all that may go to disk is there, though some will fit in memory.
   // `pinned` is empty, or has footprints whose bytes on disk must stay there.
   Usage fullest_once_filled(std::span<const TierBytes> footprints, std::span<const TierBytes> pinned) const;
 
-  // The rank's footprint, and an equal part of what all ranks of its host leave over.
-  offload::MemoryLimit share_of(int rank, std::span<const TierBytes> footprints) const;
+  // A running rank's footprint, and an equal part of what all ranks of its host leave over.
+  offload::MemoryLimit own_share(const TierBytes& footprint) const;
 };
 
 }  // namespace strata::planner

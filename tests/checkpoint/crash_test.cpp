@@ -52,8 +52,9 @@ TEST_P(EveryOperation, ACrashLeavesTheOldCheckpointOrTheNew) {
     Cluster again = after.crash(0, random);
     ASSERT_EQ(again.resume().step, resumed.step) << where;
     for (const std::filesystem::path& path : checkpoints_at(again.disk(), "/run")) {
-      for (const StoredFile& file : read_manifest(again.disk(), path).files)
-        ASSERT_EQ(again.disk().open(path / file.name)->size(), file.bytes()) << where;
+      Reader reader(again.disk(), path);
+      for (const StoredFile& file : reader.manifest().files)
+        ASSERT_EQ(again.disk().open(path / file.name)->size(), reader.bytes_of(file)) << where;
     }
   }
 }

@@ -254,7 +254,23 @@ void verify_all(const AllPrograms& programs, const Plan& plan) {
     verify(programs[rank], rank_plan);
     traces.push_back(comm_trace_of(programs[rank], rank_plan));
   }
-  verify_communication(traces, plan);
+  std::string summary = summarize_communication(traces.front(), {plan, 0});
+  for (int rank = 1; rank < std::ssize(programs); ++rank)
+    summary = join_summaries(summary, summarize_communication(traces[rank], {plan, rank}));
+  const bool is_proved = proves_communication(summary);
+  const auto is_like_first = [&](const Stage& stage) {
+    return stage.tensor == plan.layout.stages.front().tensor &&
+           stage.batch_shares == plan.layout.stages.front().batch_shares &&
+           std::ranges::count(stage.batch_shares, stage.batch_shares.front()) == stage.replicas() &&
+           plan.micro_batches % stage.replicas() == 0;
+  };
+  try {
+    verify_communication(traces, plan);
+  } catch (const Error& error) {
+    EXPECT_FALSE(is_proved) << error.what();
+    throw;
+  }
+  EXPECT_TRUE(is_proved || !std::ranges::all_of(plan.layout.stages, is_like_first));
 }
 
 void derive_waits_again(std::vector<Program>& programs) {

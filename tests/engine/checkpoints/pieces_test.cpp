@@ -47,16 +47,15 @@ void join_parameters(const Model& model) {
 
 void save(Engine& engine, const fs::path& folder) {
   fs::create_directory(folder);
-  checkpoint::Manifest manifest = checkpoint::merge_shares({engine.share().encode()});
-  checkpoint::StoredFile& stored = manifest.files.at(0);
   const auto writer = std::make_shared<checkpoint::ShareWriter>(engine.share(), IoEngine::threads);
-  std::unique_ptr<OpenFile> file = real_file_system().open_to_write(folder / stored.name);
-  file->resize(stored.bytes());
+  std::unique_ptr<OpenFile> file =
+      real_file_system().open_to_write(folder / checkpoint::name_of_rank_file(0));
+  file->resize(engine.share().file().bytes());
   writer->open(std::move(file));
   engine.take_snapshot(writer);
   engine.finish_updates();
-  for (size_t block = 0; const uint64_t checksum : writer->close())
-    stored.blocks[block++].checksum = checksum;
+  const checkpoint::Manifest manifest = engine.share().manifest(0, writer->finish());
+  writer->close();
   write_file_atomically(folder / checkpoint::kManifestName, checkpoint::encode(manifest));
 }
 

@@ -357,6 +357,7 @@ TEST(FrozenWeights, CanBeCollectedFromTheRanks) {
       inputs.train_tokens({4, 60});
       const PreparedJob prepared(job, Purpose::train, inputs, site.environment, ranks);
       collect_weights(*prepared.start({}), ranks.group(), [&](const ReadParameter& read) {
+        if (ranks.rank() % 3 != 0) return;
         for (const Parameter& parameter : inputs.model().base_parameters()) {
           std::vector<float> held(parameter.elements()), expected(held.size());
           read(parameter, 0, held);
