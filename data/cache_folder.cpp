@@ -76,7 +76,8 @@ void trim_cache(const fs::path& newest, int64_t limit_bytes) {
   int64_t total_bytes = 0;
   for (const fs::path& path : own_files(newest.parent_path())) {
     struct stat status {};
-    if (path.extension() != ".tokens" || ::stat(path.c_str(), &status) != 0) continue;
+    if ((path.extension() != ".tokens" && path.extension() != ".index") || ::stat(path.c_str(), &status) != 0)
+      continue;
     const bool is_newest = path.filename() == newest.filename();
     if (!is_newest && path.filename().string().starts_with(key) && remove_unless_in_use(path)) continue;
     total_bytes += status.st_size;

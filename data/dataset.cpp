@@ -8,6 +8,7 @@
 #include "core/file.h"
 #include "core/hash.h"
 #include "core/text.h"
+#include "data/file_notes.h"
 #include "data/prepared.h"
 #include "data/readers/conversations.h"
 #include "data/text.h"
@@ -63,17 +64,21 @@ std::string with_options(std::string fingerprint, const RowOptions& rows) {
 std::string fingerprint_of(const std::vector<DataFile>& files, const DatasetSource& source,
                            Reporter& reporter) {
   constexpr int64_t kQuietBytes = int64_t{256} << 20;
-  int64_t total_bytes = 0, done_bytes = 0;
-  for (const DataFile& file : files) total_bytes += file.bytes;
-  const auto on_progress = [&](int64_t done) {
-    if (total_bytes > kQuietBytes) reporter.progress("reading data", done_bytes + done, total_bytes);
-  };
-  std::string fingerprint = source.tokenizer != nullptr ? source.tokenizer->fingerprint() : "none";
+  int64_t total_bytes = 0;
+  std::vector<Examination> examinations;
   for (const DataFile& file : files) {
-    const std::string contents = digest_file(File::open(file.path), file.bytes, source.threads, on_progress);
-    fingerprint = digest(fmt::format("{} {} {}", fingerprint, file.format.name, contents));
-    done_bytes += file.bytes;
+    examinations.push_back(
+        {{file.path}, fmt::format("its first {} bytes", file.bytes), [&, before = total_bytes] {
+           return digest_file(File::open(file.path), file.bytes, source.threads, [&](int64_t done) {
+             if (total_bytes > kQuietBytes) reporter.progress("reading data", before + done, total_bytes);
+           });
+         }});
+    total_bytes += file.bytes;
   }
+  std::string fingerprint = source.tokenizer != nullptr ? source.tokenizer->fingerprint() : "none";
+  const std::vector<std::string> contents = examine(examinations, source.cache_folder, reporter);
+  for (size_t i = 0; i < files.size(); ++i)
+    fingerprint = digest(fmt::format("{} {} {}", fingerprint, files[i].format.name, contents[i]));
   return with_options(fingerprint, source.rows);
 }
 
@@ -99,21 +104,19 @@ TokenCache open_or_build(const fs::path& path, const fs::path& chat_path, const 
   const auto fits = [&](const TokenCache& cache) {
     return cache.counts().highest_id < source.vocabulary_size;
   };
-  if (auto cache = TokenCache::open(existing(), source.threads, reporter); cache && fits(*cache))
-    return std::move(*cache);
+  if (auto cache = TokenCache::open(existing()); cache && fits(*cache)) return std::move(*cache);
   const CacheLock lock(path, reporter);
-  auto cache = TokenCache::open(existing(), source.threads, reporter);
+  auto cache = TokenCache::open(existing());
   if (cache && fits(*cache)) return std::move(*cache);
   if (!cache && path_exists(existing()))
     reporter.notice(fmt::format("{} is damaged, so the data is tokenized again.", existing().string()));
   std::optional<LazyChatTemplate> chat;
   if (has_chat_template(source)) chat.emplace(*source.tokenizer, *source.chat);
   const Encoding encoding{source.tokenizer, id_limit(source), &source.rows, chat ? &*chat : nullptr};
-  TokenCache built =
-      TokenCache::build(path, chat_path, source.threads, [&](const TokenCache::Append& append) {
-        tokenize_files(files, encoding, source.threads, reporter, append);
-        check_unchanged(files);
-      });
+  TokenCache built = TokenCache::build(path, chat_path, [&](const TokenCache::Append& append) {
+    tokenize_files(files, encoding, source.threads, reporter, append);
+    check_unchanged(files);
+  });
   trim_cache(built.counts().conversations > 0 ? chat_path : path, source.cache_limit_bytes);
   return built;
 }
@@ -148,9 +151,10 @@ std::pair<TokenCache, std::string> open_cached(const std::vector<DataFile>& file
 
 std::shared_ptr<TokenFiles> open_in_place(const std::vector<DataFile>& files, const DatasetSource& source,
                                           Reporter& reporter) {
-  // Copies of the first files outlast even `cp` over them. A corpus may have more shards than a process may
+  // A copy of a small source outlasts even `cp` over it. A corpus may have more shards than a process may
   // keep open.
-  int64_t copy_bytes = int64_t{256} << 20;
+  int64_t bytes = 0;
+  for (const DataFile& file : files) bytes += file.bytes;
   rlimit open_files{};
   ::getrlimit(RLIMIT_NOFILE, &open_files);
   std::vector<TokenFile> opened;
@@ -165,9 +169,8 @@ std::shared_ptr<TokenFiles> open_in_place(const std::vector<DataFile>& files, co
     const auto lowest_free_descriptor = static_cast<rlim_t>(File::open(file.path).descriptor());
     if (lowest_free_descriptor > open_files.rlim_cur / 4) {
       tokens.close();
-    } else if (file.bytes <= copy_bytes) {
+    } else if (bytes < kLargeBytes) {
       tokens.copy_into(source.cache_folder);
-      copy_bytes -= file.bytes;
     }
   }
   return std::make_shared<TokenFiles>(std::move(opened), id_limit(source), source.cache_folder,
@@ -211,13 +214,18 @@ Dataset Dataset::open(const DatasetSource& source, Reporter& reporter) {
   const std::vector<DataFile> files = find_files(source, reporter);
   remove_leftovers(source.cache_folder);
   Dataset dataset;
+  const auto keep = [&](const std::shared_ptr<TokenStore>& store, std::string identity) {
+    store->set_origin({std::move(identity), source.cache_folder, source.cache_limit_bytes, source.threads});
+    dataset.store_ = store;
+  };
   if (std::ranges::any_of(files, [](const DataFile& file) { return file.format.open == nullptr; })) {
     const std::shared_ptr<TokenFiles> store = open_in_place(files, source, reporter);
-    dataset.store_ = store;
+    keep(store, store->fingerprint());
     dataset.fingerprint_ = store->fingerprint();
   } else {
     auto [cache, fingerprint] = open_cached(files, source, reporter);
-    dataset.store_ = std::make_shared<TokenCache>(std::move(cache));
+    const std::string name = cache.path().filename();
+    keep(std::make_shared<TokenCache>(std::move(cache)), name);
     dataset.fingerprint_ = std::move(fingerprint);
     for (const DataFile& file : files) {
       std::string text = file.format.open == open_prepared ? prepared_chat_template(file.path) : "";

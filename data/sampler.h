@@ -2,10 +2,13 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "core/sequence.h"
 #include "data/dataset.h"
+#include "data/index.h"
 #include "data/selection.h"
 
 namespace strata::data {
@@ -33,17 +36,22 @@ struct EpochCounts {
 // token once. Keeps a reference to the dataset.
 class Sampler {
  public:
-  Sampler(const TokenStore& store, const SamplerOptions& options);
-  Sampler(const Dataset& dataset, const SamplerOptions& options) : Sampler(dataset.store(), options) {}
+  // `reporter` is for the making of the index, and may be null.
+  Sampler(const TokenStore& store, const SamplerOptions& options, Reporter* reporter = nullptr);
+  Sampler(const Dataset& dataset, const SamplerOptions& options, Reporter* reporter = nullptr)
+      : Sampler(dataset.store(), options, reporter) {}
+
+  // Differs where the samples do.
+  std::string identity() const;
 
   const TokenStore& store() const { return store_; }
   const SamplerOptions& options() const { return options_; }
 
-  int64_t sequences_per_epoch() const { return ordered_sequences_ + std::ssize(bin_starts_) - 1; }
-  const EpochCounts& counts() const { return counts_; }
+  int64_t sequences_per_epoch() const { return summary_.ordered_sequences + summary_.bins; }
+  const EpochCounts& counts() const { return summary_.counts; }
   const Selection& selection() const { return selection_; }
 
-  // Numbers run on into further epochs. Reuses the capacity of `sequence`, and allocates nothing that grows.
+  // Numbers run on into further epochs. Reuses the capacity of `sequence`. Safe from several threads.
   void read(int64_t sample_number, Sequence& sequence) const;
 
   // What the samples from this number to the end of its epoch hold, each stretch of a document as a document
@@ -56,29 +64,29 @@ class Sampler {
     int64_t document = 0;
     int64_t offset = 0;
   };
+  struct Summary {
+    EpochCounts counts;
+    int64_t ordered_sequences = 0;
+    int64_t bins = 0;
+  };
   class Packer;
+  class Survey;
 
   // Documents are packed once; shuffling orders the sequences. Most are packed in file order, and such a
-  // sequence is found by packing on from the nearest bookmark.
-  static constexpr int64_t kSequencesPerBookmark = 64;
+  // sequence is found by packing on from the nearest bookmark. Conversations are packed by length instead,
+  // into bins, within windows of documents.
+  enum Table : uint8_t { kBookmarks, kMembers, kBinStarts, kSummary, kTables };
 
-  void count(const DocumentExtent& document, const Selection::Choice& choice);
-  void survey();
+  int64_t sequences_per_bookmark() const;
   uint64_t shuffle_key(int64_t sample_number) const;
-  int64_t document_in_bin(int64_t bin, int64_t member) const;
+  std::vector<int64_t> documents_in(int64_t bin) const;
   void append(const DocumentExtent& document, int64_t offset, int64_t length, Sequence& sequence) const;
 
   const TokenStore& store_;
   SamplerOptions options_;
   Selection selection_;
-  EpochCounts counts_;
-  std::vector<Position> bookmarks_;
-  int64_t ordered_sequences_ = 0;
-
-  // Conversations are packed by length instead, within windows of documents.
-  std::vector<uint16_t> members_;          // of all bins, as places in their windows
-  std::vector<int64_t> bin_starts_ = {0};  // in members_
-  std::vector<int64_t> window_starts_;     // in bins
+  std::optional<Index> index_;
+  Summary summary_;
 };
 
 }  // namespace strata::data

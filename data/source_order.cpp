@@ -1,11 +1,7 @@
 #include "data/source_order.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <vector>
 
-#include "core/file.h"
 #include "core/random.h"
 
 namespace strata::data {
@@ -14,31 +10,28 @@ namespace {
 // What a sampler has not yet read of an epoch, as a dataset. The tokens stay in `source`.
 class UnreadTokens final : public TokenStore {
  public:
-  UnreadTokens(const TokenStore& source, const Sampler& sampler, int64_t sample_number,
-               const std::filesystem::path& scratch_folder)
-      : source_(source) {
-    std::error_code reported_below;
-    std::filesystem::create_directories(scratch_folder, reported_below);
-    File out = File::create(scratch_folder / ("unread-" + random_name()));
-    index_ = File::open(out.path());
-    ::unlink(out.path().c_str());
-
-    std::vector<DocumentExtent> block;
-    const auto flush = [&] {
-      out.write(block.data(), std::ssize(block) * kExtentSize);
-      block.clear();
-    };
-    sampler.for_each_unread(sample_number, [&](const DocumentExtent& stretch) {
-      ++counts_.documents;
-      counts_.tokens += stretch.length;
-      block.push_back(stretch);
-      if (block.size() == kBlockExtents) flush();
-    });
-    flush();
+  // Keeps references to the first two.
+  UnreadTokens(const TokenStore& source, const Sampler& sampler, int64_t sample_number, Reporter& reporter)
+      : source_(source),
+        index_(
+            sampler.store(), fmt::format("unread {} {}", sampler.identity(), sample_number), kTables,
+            [&sampler, sample_number](const Index::Append& append) {
+              int64_t tokens = 0;
+              sampler.for_each_unread(sample_number, [&](const DocumentExtent& stretch) {
+                tokens += stretch.length;
+                append(kExtents, bytes_of<DocumentExtent>({&stretch, 1}));
+              });
+              append(kTokens, bytes_of<int64_t>({&tokens, 1}));
+            },
+            reporter) {
+    counts_.documents = index_.count<DocumentExtent>(kExtents);
+    counts_.tokens = index_.at<int64_t>(kTokens, 0);
+    origin_ = source.origin();
+    origin_.identity = index_.identity();
   }
 
   void read_extents(int64_t first_document, std::span<DocumentExtent> into) const override {
-    index_->read_at(first_document * kExtentSize, into.data(), std::ssize(into) * kExtentSize);
+    index_.read(kExtents, first_document, into);
   }
   void read_ids(const DocumentExtent& document, int64_t from, std::span<int32_t> into) const override {
     source_.read_ids(document, from, into);
@@ -50,38 +43,35 @@ class UnreadTokens final : public TokenStore {
   }
 
  private:
-  static constexpr size_t kBlockExtents = 4096;
-  static constexpr int64_t kExtentSize = sizeof(DocumentExtent);
+  enum Table : uint8_t { kExtents, kTokens, kTables };
 
   const TokenStore& source_;
-  std::optional<File> index_;
+  Index index_;
 };
 
 }  // namespace
 
-SourceOrder::SourceOrder(const Sampler& sampler, std::span<const Phase> earlier,
-                         const std::filesystem::path& scratch_folder)
+SourceOrder::SourceOrder(const Sampler& sampler, std::span<const Phase> earlier, Reporter& reporter)
     : whole_(sampler) {
   for (size_t i = 0; i < earlier.size(); ++i) {
     const int64_t read = earlier[i].sequences;
     std::unique_ptr<TokenStore> unread;
     if (read < rest_sequences()) {
-      unread = std::make_unique<UnreadTokens>(sampler.store(), *rest_, read, scratch_folder);
+      unread = std::make_unique<UnreadTokens>(sampler.store(), *rest_, read, reporter);
     } else {
-      const Sampler then(sampler.store(), earlier[i].options);
+      const Sampler& then = samplers_.emplace_back(sampler.store(), earlier[i].options, &reporter);
       const int64_t size = std::max<int64_t>(then.sequences_per_epoch(), 1);
       const int64_t number = first_whole_epoch_ * size + read - rest_sequences();
       if (number % size != 0)
-        unread = std::make_unique<UnreadTokens>(sampler.store(), then, number, scratch_folder);
+        unread = std::make_unique<UnreadTokens>(sampler.store(), then, number, reporter);
       first_whole_epoch_ = (number + size - 1) / size;
     }
-    rest_.reset();
-    unread_ = std::move(unread);
-    if (!unread_) continue;
+    rest_ = nullptr;
+    if (!unread) continue;
     SamplerOptions next = i + 1 < earlier.size() ? earlier[i + 1].options : sampler.options();
     next.split = {};  // the held-out part is gone already
     next.seed = random_bits(random_key(next.seed, "rest of the epoch"), i);
-    rest_.emplace(*unread_, next);
+    rest_ = &samplers_.emplace_back(*unread_.emplace_back(std::move(unread)), next, &reporter);
   }
 }
 

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
+#include <deque>
 #include <memory>
-#include <optional>
 #include <span>
+#include <vector>
 
 #include "data/sampler.h"
 
@@ -21,10 +21,8 @@ class SourceOrder {
     int64_t sequences = 0;  // that were read
   };
 
-  // Keeps a reference to `sampler`, which has today's options. The index of what an epoch had left is an
-  // unnamed file in `scratch_folder`, since it grows with the number of documents.
-  SourceOrder(const Sampler& sampler, std::span<const Phase> earlier,
-              const std::filesystem::path& scratch_folder);
+  // Keeps a reference to `sampler`, which has today's options.
+  SourceOrder(const Sampler& sampler, std::span<const Phase> earlier, Reporter& reporter);
 
   // Numbers count from the last change of options.
   void read(int64_t number, Sequence& sequence) const;
@@ -36,11 +34,13 @@ class SourceOrder {
   int64_t left_in_epoch(int64_t number) const;
 
  private:
-  int64_t rest_sequences() const { return rest_ ? rest_->sequences_per_epoch() : 0; }
+  int64_t rest_sequences() const { return rest_ != nullptr ? rest_->sequences_per_epoch() : 0; }
 
   const Sampler& whole_;
-  std::unique_ptr<TokenStore> unread_;  // of the epoch in which the options changed
-  std::optional<Sampler> rest_;         // of that
+  // Each of these is made of the ones before, so all stay, in case an index must be made again.
+  std::vector<std::unique_ptr<TokenStore>> unread_;
+  std::deque<Sampler> samplers_;
+  const Sampler* rest_ = nullptr;  // of the epoch in which the options last changed
   int64_t first_whole_epoch_ = 0;
 };
 

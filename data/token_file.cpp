@@ -76,28 +76,30 @@ TokenFile::TokenFile(const std::filesystem::path& path, int bare_width, int64_t 
   const std::filesystem::path index = std::filesystem::path(path).replace_extension(".idx");
   if (path_exists(index)) {
     index_file_.emplace(index);
-    read_index(bytes);
+    read_index_header();
     return;
   }
   const std::string head = read_head(tokens_file_);
   const int32_t magic = head.size() >= 12 ? load<int32_t>(head, 0) : 0;
   if (magic == 20240520 || magic == 20240801) {
     header_bytes_ = kLlmcHeaderBytes;
-    width_ = magic == 20240520 ? 2 : 4;
-    tokens_ = load<uint32_t>(head, 8);
-    if (const auto version = load<int32_t>(head, 4); version != (width_ == 2 ? 1 : 7))
+    survey_.width = magic == 20240520 ? 2 : 4;
+    survey_.tokens = load<uint32_t>(head, 8);
+    if (const auto version = load<int32_t>(head, 4); version != (survey_.width == 2 ? 1 : 7))
       throw InputError("{}: version {} of llm.c's format is not supported.", path.string(), version);
   } else {
     if (bare_width == 0) check_bare(head);
-    width_ = bare_width == 0 ? 2 : bare_width;
-    tokens_ = (bytes + width_ - 1) / width_;
+    survey_.width = bare_width == 0 ? 2 : bare_width;
+    survey_.tokens = (bytes + survey_.width - 1) / survey_.width;
   }
-  if (bytes != header_bytes_ + tokens_ * width_) {
+  if (bytes != header_bytes_ + survey_.tokens * survey_.width) {
     throw InputError("{}: the file has {} bytes, but {} ids of {} bytes make {}. It may have been cut off.",
-                     path.string(), bytes, tokens_, width_, header_bytes_ + tokens_ * width_);
+                     path.string(), bytes, survey_.tokens, survey_.width,
+                     header_bytes_ + survey_.tokens * survey_.width);
   }
-  empty_documents_ = tokens_ == 0 ? 1 : 0;
-  documents_without_targets_ = tokens_ <= 1 ? 1 : 0;
+  survey_.empty_documents = survey_.tokens == 0 ? 1 : 0;
+  survey_.documents_without_targets = survey_.tokens <= 1 ? 1 : 0;
+  survey_.longest = survey_.tokens;
 }
 
 void TokenFile::check_bare(std::string_view head) const {
@@ -119,7 +121,7 @@ void TokenFile::check_bare(std::string_view head) const {
                 : "2 bytes cannot hold all of this model's");
 }
 
-void TokenFile::read_index(int64_t bin_bytes) {
+void TokenFile::read_index_header() {
   const HeldFile& index = *index_file_;
   const std::string head = read_head(index);
   if (head.starts_with("TNTIDX"))
@@ -139,27 +141,39 @@ void TokenFile::read_index(int64_t bin_bytes) {
   }
   sequences_ = static_cast<int64_t>(sequences);
   documents_ = static_cast<int64_t>(bounds) - 1;
-  check_sequences(load<uint8_t>(head, 17), bin_bytes);
+  type_ = load<uint8_t>(head, 17);
+}
+
+void TokenFile::take_survey() {
+  if (!index_file_) return;
+  survey_ = {};
+  check_sequences();
   check_documents();
 }
 
-void TokenFile::check_sequences(int type, int64_t bin_bytes) {
+void TokenFile::set_survey(const Survey& survey) {
+  survey_ = survey;
+  if (type_ == 2 || type_ == 3)
+    vocabulary_size_ = std::min(vocabulary_size_, int64_t{1} << (8 * survey.width - 1));  // signed
+}
+
+void TokenFile::check_sequences() {
+  const int64_t bin_bytes = tokens_file_.size();
   const HeldFile& index = *index_file_;
   Entries<int32_t> lengths(index, kIndexHeaderBytes, sequences_);
   for (int64_t i = 0; i < sequences_; ++i) {
     if (lengths[i] < 0) refuse_index(index, "sequence {} has the length {}", i, lengths[i]);
-    tokens_ += lengths[i];
-    if (tokens_ > bin_bytes) break;
+    survey_.tokens += lengths[i];
+    if (survey_.tokens > bin_bytes) break;
   }
-  if (tokens_ == 0 || bin_bytes % tokens_ != 0 || !is_width_of(type, bin_bytes / tokens_)) {
-    refuse_index(index, "its {} or more tokens of type {} do not suit the {} bytes of {}", tokens_, type,
-                 bin_bytes, path().filename().string());
+  if (survey_.tokens == 0 || bin_bytes % survey_.tokens != 0 ||
+      !is_width_of(type_, bin_bytes / survey_.tokens)) {
+    refuse_index(index, "its {} or more tokens of type {} do not suit the {} bytes of {}", survey_.tokens,
+                 type_, bin_bytes, path().filename().string());
   }
-  width_ = static_cast<int>(bin_bytes / tokens_);
-  if (type == 2 || type == 3)
-    vocabulary_size_ = std::min<int64_t>(vocabulary_size_, 1 << (8 * width_ - 1));  // signed
+  set_survey({.width = bin_bytes / survey_.tokens, .tokens = survey_.tokens});
   Entries<int64_t> offsets(index, kIndexHeaderBytes + 4 * sequences_, sequences_);
-  for (int64_t i = 0, expected = 0; i < sequences_; expected += int64_t{lengths[i++]} * width_) {
+  for (int64_t i = 0, expected = 0; i < sequences_; expected += int64_t{lengths[i++]} * survey_.width) {
     if (offsets[i] != expected)
       refuse_index(index, "sequence {} starts at byte {}, and should at {}", i, offsets[i], expected);
   }
@@ -177,8 +191,9 @@ void TokenFile::check_documents() {
       refuse_index(index, "document {} ends at sequence {}", document, end);
     int64_t length = 0;
     while (sequence < end) length += lengths[sequence++];
-    empty_documents_ += length == 0 ? 1 : 0;
-    documents_without_targets_ += length <= 1 ? 1 : 0;
+    survey_.empty_documents += length == 0 ? 1 : 0;
+    survey_.documents_without_targets += length <= 1 ? 1 : 0;
+    survey_.longest = std::max(survey_.longest, length);
   }
 }
 
@@ -194,7 +209,7 @@ void TokenFile::close() {
 
 void TokenFile::read_starts(int64_t first, std::span<int64_t> into) const {
   if (!index_file_) {
-    for (int64_t& start : into) start = first++ == 0 ? 0 : tokens_;
+    for (int64_t& start : into) start = first++ == 0 ? 0 : survey_.tokens;
     return;
   }
   const HeldFile& index = *index_file_;
@@ -202,23 +217,23 @@ void TokenFile::read_starts(int64_t first, std::span<int64_t> into) const {
   Entries<int64_t> bounds(index, kIndexHeaderBytes + 12 * sequences_, documents_ + 1);
   for (int64_t& start : into) {
     const int64_t sequence = bounds[first++];
-    start = sequence >= 0 && sequence < sequences_ ? offsets[sequence] / width_ : tokens_;
+    start = sequence >= 0 && sequence < sequences_ ? offsets[sequence] / survey_.width : survey_.tokens;
   }
 }
 
 void TokenFile::read_ids(int64_t first, std::span<int32_t> into) const {
   std::array<char, 8 * kBlock + 8> bytes{};
-  const uint64_t mask = ~uint64_t{0} >> (64 - 8 * width_);
+  const uint64_t mask = ~uint64_t{0} >> (64 - 8 * survey_.width);
   for (int64_t done = 0; done < std::ssize(into); done += kBlock) {
     const int64_t count = std::min(kBlock, std::ssize(into) - done);
-    tokens_file_.read_at(header_bytes_ + (first + done) * width_, bytes.data(), count * width_);
+    tokens_file_.read_at(header_bytes_ + (first + done) * survey_.width, bytes.data(), count * survey_.width);
     for (int64_t i = 0; i < count; ++i) {
-      const uint64_t id = load<uint64_t>({bytes.data(), bytes.size()}, i * width_) & mask;
+      const uint64_t id = load<uint64_t>({bytes.data(), bytes.size()}, i * survey_.width) & mask;
       if (id >= static_cast<uint64_t>(vocabulary_size_)) {
         throw InputError(
             "{}: token {} has the id {}, outside the model's vocabulary of {}. Its ids were read as {} bytes "
             "each. Use the tokenizer that made the file.",
-            path().string(), first + done + i + 1, id, vocabulary_size_, width_);
+            path().string(), first + done + i + 1, id, vocabulary_size_, survey_.width);
       }
       into[done + i] = static_cast<int32_t>(id);
     }

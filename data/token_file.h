@@ -16,17 +16,29 @@ namespace strata::data {
 // The layout of one .bin file of tokens: Megatron's with its .idx, llm.c's, or nanoGPT's bare one.
 class TokenFile {
  public:
-  // Checks the header or the index against the file. `bare_width` is the bytes of an id in a file with
+  // What a walk over the index tells.
+  struct Survey {
+    int64_t width = 0;  // of an id, in bytes
+    int64_t tokens = 0;
+    int64_t empty_documents = 0;
+    int64_t documents_without_targets = 0;
+    int64_t longest = 0;
+  };
+
+  // Checks only the header of the file or of its index. `bare_width` is the bytes of an id in a file with
   // neither; 0 means 2, where nothing speaks against that.
   TokenFile(const std::filesystem::path& path, int bare_width, int64_t vocabulary_size);
 
   const std::filesystem::path& path() const { return tokens_file_.path(); }
   std::filesystem::path index_path() const { return index_file_ ? index_file_->path() : ""; }
-  int width() const { return width_; }
-  int64_t tokens() const { return tokens_; }
   int64_t documents() const { return documents_; }
-  int64_t empty_documents() const { return empty_documents_; }
-  int64_t documents_without_targets() const { return documents_without_targets_; }
+
+  // One of these two comes before all that follows. The first checks the whole index against the file.
+  void take_survey();
+  void set_survey(const Survey& survey);
+
+  const Survey& survey() const { return survey_; }
+  int64_t tokens() const { return survey_.tokens; }
 
   // As for a HeldFile, with the index.
   void copy_into(const std::filesystem::path& folder);
@@ -39,8 +51,8 @@ class TokenFile {
   void read_ids(int64_t first, std::span<int32_t> into) const;
 
  private:
-  void read_index(int64_t bin_bytes);
-  void check_sequences(int type, int64_t bin_bytes);
+  void read_index_header();
+  void check_sequences();
   void check_documents();
   void check_bare(std::string_view head) const;
 
@@ -48,19 +60,16 @@ class TokenFile {
   std::optional<HeldFile> index_file_;
   int64_t vocabulary_size_;
   int64_t header_bytes_ = 0;
-  int width_ = 0;
-  int64_t tokens_ = 0;
+  int type_ = 0;  // as the index names it
   int64_t sequences_ = 0;
   int64_t documents_ = 1;
-  int64_t empty_documents_ = 0;
-  int64_t documents_without_targets_ = 0;
+  Survey survey_;
 };
 
 // Binary token files, read where they lie.
 class TokenFiles final : public TokenStore {
  public:
-  // Checks every id and hashes the contents. For a large file, a note in `cache_folder` spares later jobs
-  // that.
+  // Checks the indexes and every id, and hashes the contents, unless `cache_folder` has notes of that.
   TokenFiles(std::vector<TokenFile> files, int64_t vocabulary_size, const std::filesystem::path& cache_folder,
              int threads, Reporter& reporter);
 

@@ -4,15 +4,14 @@
 #include "core/error.h"
 #include "core/hash.h"
 #include "core/parallel_for.h"
-#include "data/token_cache.h"
+#include "core/rank_group.h"
+#include "data/file_notes.h"
 #include "data/token_file.h"
 
 namespace strata::data {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr int64_t kLargeBytes = int64_t{64} << 20;
 
 std::string check_and_hash(const TokenFile& file, int threads, Reporter& reporter) {
   constexpr int64_t kBlock = int64_t{1} << 18, kRound = 256 * kBlock;
@@ -33,27 +32,20 @@ std::string check_and_hash(const TokenFile& file, int threads, Reporter& reporte
     for (const std::string& block : digests) result += block;
     result = digest(result);
     if (file.tokens() > kRound)
-      reporter.progress("checking tokens", end * file.width(), file.tokens() * file.width());
+      reporter.progress("checking tokens", end * file.survey().width, file.tokens() * file.survey().width);
   }
   return result;
 }
 
-std::string fingerprint_of(const TokenFile& file, int64_t vocabulary_size, const fs::path& cache_folder,
-                           int threads, Reporter& reporter) {
-  if (file.tokens() * file.width() < kLargeBytes) return check_and_hash(file, threads, reporter);
-  std::string identity = fmt::format("{} {} {}", file.tokens(), file.width(), vocabulary_size);
-  for (const fs::path& path : {file.path(), file.index_path()}) {
-    std::error_code ignored;
-    identity += fmt::format(" {} {}", fs::canonical(path, ignored).string(),
-                            fs::last_write_time(path, ignored).time_since_epoch().count());
-  }
-  const fs::path note = cache_folder / (digest(identity) + ".v1.checked");
-  const CacheLock lock(note, reporter);
-  if (std::error_code ignored; fs::file_size(note, ignored) == kDigestLength)
-    return read_file(note, kDigestLength);
-  std::string result = check_and_hash(file, threads, reporter);
-  write_file_atomically(note, result);
-  return result;
+// Its finding is the file's survey, and then its digest.
+Examination examination_of(TokenFile& file, int64_t vocabulary_size, int threads, Reporter& reporter) {
+  std::vector<fs::path> files = {file.path()};
+  if (!file.index_path().empty()) files.push_back(file.index_path());
+  return {files, fmt::format("ids of {} bytes below {}", file.survey().width, vocabulary_size),
+          [&file, threads, &reporter] {
+            file.take_survey();
+            return to_message(file.survey()) + check_and_hash(file, threads, reporter);
+          }};
 }
 
 size_t file_holding(const std::vector<int64_t>& firsts, int64_t position) {
@@ -65,15 +57,20 @@ size_t file_holding(const std::vector<int64_t>& firsts, int64_t position) {
 TokenFiles::TokenFiles(std::vector<TokenFile> files, int64_t vocabulary_size, const fs::path& cache_folder,
                        int threads, Reporter& reporter)
     : files_(std::move(files)) {
-  for (const TokenFile& file : files_) {
+  std::vector<Examination> examinations;
+  for (TokenFile& file : files_)
+    examinations.push_back(examination_of(file, vocabulary_size, threads, reporter));
+  for (const std::string& finding : examine(examinations, cache_folder, reporter)) {
+    TokenFile& file = files_[first_tokens_.size()];
+    file.set_survey(from_message<TokenFile::Survey>(finding));
     first_documents_.push_back(counts_.documents);
     first_tokens_.push_back(counts_.tokens);
     counts_.documents += file.documents();
     counts_.tokens += file.tokens();
-    counts_.targets += file.tokens() - (file.documents() - file.empty_documents());
-    counts_.documents_without_targets += file.documents_without_targets();
-    fingerprint_ =
-        digest(fingerprint_ + fingerprint_of(file, vocabulary_size, cache_folder, threads, reporter));
+    counts_.targets += file.tokens() - (file.documents() - file.survey().empty_documents);
+    counts_.documents_without_targets += file.survey().documents_without_targets;
+    counts_.longest = std::max(counts_.longest, file.survey().longest);
+    fingerprint_ = digest(fingerprint_ + finding.substr(sizeof(TokenFile::Survey)));
   }
   counts_.texts = counts_.documents;
 }

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <filesystem>
 #include <span>
+#include <string>
 
 #include "data/token_batch.h"
 
@@ -17,6 +19,12 @@ struct TokenCounts {
   int64_t highest_id = -1;  // among tokens and labels
   int64_t texts = 0;        // documents of that kind
   int64_t conversations = 0;
+
+  // Among the documents that have targets.
+  int64_t longest = 0;
+  int64_t longest_labelled = 0;
+  int64_t longest_conversation = 0;
+  int64_t longest_conversation_at = 0;  // the first such
 };
 
 // Where a document lies among all the tokens and stored labels.
@@ -32,7 +40,18 @@ struct DocumentExtent {
 // Tokenized documents. Reads go to files, so they take no memory and are safe from several threads at once.
 class TokenStore {
  public:
+  // For the indexes that are made of it.
+  struct Origin {
+    std::string identity;  // differs where the documents do
+    std::filesystem::path cache_folder;
+    int64_t cache_limit_bytes = INT64_MAX;
+    int threads = 1;
+  };
+
   virtual ~TokenStore() = default;
+
+  const Origin& origin() const { return origin_; }
+  void set_origin(Origin origin) { origin_ = std::move(origin); }
 
   const TokenCounts& counts() const { return counts_; }
   const RowTally& tally() const { return tally_; }
@@ -50,6 +69,7 @@ class TokenStore {
  protected:
   TokenCounts counts_;
   RowTally tally_;
+  Origin origin_;
 };
 
 // Reads extents a block at a time, for a walk in rising order.

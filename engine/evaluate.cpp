@@ -49,13 +49,12 @@ Evaluation evaluate(Job job, const Environment& environment, Reporter& reporter)
 
   SettledJob settled(job, job::JobUse::evaluate, inputs, environment, ranks);
   const PreparedJob prepared(settled.job, Purpose::evaluate, inputs, environment, ranks);
-  const std::unique_ptr<Samples> held_out = settled.open_samples(Samples::Part::eval, ranks);
-  reporter.fact("held out", held_out->describe());
+  const std::vector<HeldOutSet> held_out = settled.open_held_out(settled.job, ranks);
+  describe(held_out, reporter);
   const std::unique_ptr<Engine> engine = prepared.start(prepared.open_weights());
   Evaluation evaluation;
   ranks.set_activity("the evaluation");
-  ranks.or_end_all(
-      [&] { evaluation = evaluate_on(*engine, *held_out, *settled.job.train.global_batch).value(); });
+  ranks.or_end_all([&] { evaluation = evaluate_on(*engine, prepared, held_out, ranks.group()).value(); });
   if (!std::isfinite(evaluation.loss))
     throw Shared<Error>("The held-out loss is {}, so the model has diverged, or its weights are damaged.",
                         evaluation.loss);

@@ -2,9 +2,11 @@
 
 #include <array>
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <vector>
 
+#include "core/json.h"
 #include "core/reporter.h"
 
 namespace strata::engine {
@@ -16,10 +18,11 @@ enum class WaitCause : uint8_t {
   host_update,
   ranks,  // transfers between stages, and collectives on state
   checkpoint,
+  data,  // that any rank had yet to read
 };
-constexpr int kWaitCauseCount = 5;
-constexpr std::string_view kWaitCauseNames[kWaitCauseCount] = {"link", "disk", "host_update", "ranks",
-                                                               "checkpoint"};
+constexpr int kWaitCauseCount = 6;
+constexpr std::string_view kWaitCauseNames[kWaitCauseCount] = {"link",  "disk",       "host_update",
+                                                               "ranks", "checkpoint", "data"};
 
 using WaitSeconds = std::array<double, kWaitCauseCount>;
 
@@ -41,6 +44,7 @@ struct StepMetrics {
   double loss = 0;
   double grad_norm = 0;  // before clipping
   double lr = 0;
+  int64_t sequences = 0;
   int64_t tokens = 0;  // in this step, padding aside
   int64_t target_tokens = 0;
   double epoch = 0;  // epochs done when this step ends
@@ -56,6 +60,15 @@ struct Evaluation {
   double loss = 0;
   double perplexity = 0;
   int64_t tokens = 0;  // the targets that were scored
+  std::string name = {};
+  std::vector<Evaluation> sets = {};  // the named ones, of which it is the total
+
+  Json::Object to_json() const {
+    Json::Object json = {{"loss", loss}, {"perplexity", perplexity}, {"tokens", tokens}}, named;
+    for (const Evaluation& set : sets) named.emplace_back(set.name, set.to_json());
+    if (!sets.empty()) json.emplace_back("sets", std::move(named));
+    return json;
+  }
 };
 
 // Follows a training run.

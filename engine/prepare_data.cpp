@@ -28,7 +28,9 @@ void prepare_data(const Job& job, const std::filesystem::path& out, const Enviro
     throw InputError("--out is {}, but {} is not a folder that can be written.", quote(out.string()),
                      quote(folder.string()));
   ModelInputs inputs(job, environment, reporter);
-  Datasets datasets(job, inputs, environment, reporter);
+  Job without_phases = job;
+  without_phases.data.phases.clear();
+  Datasets datasets(without_phases, inputs, environment, reporter);
   settle_chat_template(job, job::JobUse::show_data, inputs, datasets, reporter);
   check_chat_template(job, datasets);
   const data::Dataset& dataset = datasets.train().front();

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "job/phases.h"
+
 namespace strata::engine {
 namespace {
 
@@ -18,27 +20,18 @@ void check_sequence_count(double sequences) {
 
 }  // namespace
 
-double measure(const checkpoint::Mark& mark, PointUnit unit) {
-  STRATA_CHECK(unit != PointUnit::percent);
-  return unit == PointUnit::epochs ? mark.epochs
-                                   : static_cast<double>(unit == PointUnit::steps ? mark.steps : mark.tokens);
-}
-
 double format_1_tokens_per_sequence(const Job& job, const Samples& samples) {
   return job.data.packing ? static_cast<double>(job.data.sequence_length.value())
                           : samples.tokens_per_sequence();
 }
 
-RunLength::RunLength(const Job& job, const Samples& samples, const checkpoint::Progress& done,
-                     std::vector<RunRecord::SkippedData> skipped_data)
-    : order_(samples.order()),
-      batch_(job.train.global_batch.value()),
-      tokens_per_sequence_(done.format_1_pace ? format_1_tokens_per_sequence(job, samples)
-                                              : samples.tokens_per_sequence()),
+RunLength::RunLength(const Job& job, const SampleOrder& order, Pacing pacing,
+                     const checkpoint::Progress& done, std::vector<RunRecord::SkippedData> skipped_data)
+    : order_(order),
+      pacing_(std::move(pacing)),
+      phase_(pacing_.phases().at(phase_after(done, job))),
       skipped_data_(std::move(skipped_data)),
-      budget_(job.train.steps.value_or(0)) {
-  const auto batch = static_cast<double>(batch_);
-  if (job.train.tokens) budget_ = {static_cast<double>(*job.train.tokens), PointUnit::tokens};
+      budget_(budget_of(job)) {
   double left = 0;  // sequences
   if (job.train.epochs) {
     const auto per_epoch = static_cast<double>(order_.sequences_per_epoch());
@@ -47,9 +40,10 @@ RunLength::RunLength(const Job& job, const Samples& samples, const checkpoint::P
     budget_ = {sequences / per_epoch, PointUnit::epochs};
     left = static_cast<double>(position_after(sequences, done.data_position) - done.data_position);
   } else {
-    left = std::ceil(std::max(0.0, budget_.amount - measure(mark(done), budget_.unit)) /
-                     per_step(budget_.unit)) *
-           batch;
+    left = pacing_.estimate(mark(done), budget_).sequences;
+    check_sequence_count(left);
+    if (const size_t phase = phase_after(done, job); phase < job.data.phases.size())
+      left = std::min(left, pacing_.estimate(mark(done), job.data.phases[phase].from).sequences);
   }
   check_sequence_count(left);
   end_position_ = done.data_position + static_cast<int64_t>(left);
@@ -57,7 +51,7 @@ RunLength::RunLength(const Job& job, const Samples& samples, const checkpoint::P
   // Skipped data shortens a number of epochs, and is made up for in a number of steps or tokens.
   int64_t position = done.data_position;
   for (const RunRecord::SkippedData& skipped : skipped_data_) {
-    const int64_t landing = position + round_up(std::max<int64_t>(skipped.first - position, 0), batch_);
+    const int64_t landing = position + round_up(std::max<int64_t>(skipped.first - position, 0), phase_.batch);
     if (landing >= std::min(skipped.end, end_position_)) continue;
     if (job.train.epochs) {
       left -= static_cast<double>(std::min(skipped.end, end_position_) - landing);
@@ -66,7 +60,7 @@ RunLength::RunLength(const Job& job, const Samples& samples, const checkpoint::P
     }
     position = skipped.end;
   }
-  steps_ = done.step + static_cast<int64_t>(std::ceil(left / batch));
+  steps_ = done.step + static_cast<int64_t>(std::ceil(left / static_cast<double>(phase_.batch)));
 }
 
 // The first position, from `from` on, before which the run has come so far.
@@ -84,9 +78,12 @@ int64_t RunLength::position_after(double sequences, int64_t from) const {
 }
 
 int64_t RunLength::steps(const checkpoint::Progress& done) const {
-  if (budget_.unit != PointUnit::tokens) return steps_;
-  const double left = std::max(0.0, budget_.amount - static_cast<double>(done.tokens));
-  return done.step + static_cast<int64_t>(std::ceil(left / per_step(PointUnit::tokens)));
+  if (budget_.unit != PointUnit::epochs) return pacing_.estimate(mark(done), budget_).mark.steps;
+  if (pacing_.is_even()) return steps_;
+  const int64_t left = end_position_ - next_batch(done).first;
+  if (left <= 0) return done.step;
+  const double end = mark(done).epochs + static_cast<double>(left) * phase_.per_sequence(PointUnit::epochs);
+  return std::max(done.step + 1, pacing_.estimate(mark(done), {end, PointUnit::epochs}).mark.steps);
 }
 
 bool RunLength::is_overshot(const checkpoint::Progress& done) const {
@@ -98,7 +95,8 @@ Range RunLength::next_batch(const checkpoint::Progress& done) const {
   for (const RunRecord::SkippedData& skipped : skipped_data_) {
     if (position >= skipped.first) position = std::max(position, skipped.end);
   }
-  return {position, budget_.unit == PointUnit::epochs ? std::min(batch_, end_position_ - position) : batch_};
+  const int64_t batch = pacing_.batch_after({done.step, done.tokens, done.epochs});
+  return {position, budget_.unit == PointUnit::epochs ? std::min(batch, end_position_ - position) : batch};
 }
 
 void RunLength::advance(checkpoint::Progress& done, Range batch, int64_t tokens) const {
@@ -106,8 +104,10 @@ void RunLength::advance(checkpoint::Progress& done, Range batch, int64_t tokens)
   ++done.step;
   done.sequences += batch.count;
   done.data_position = batch.end();
-  done.tokens = done.format_1_pace ? std::llround(static_cast<double>(done.sequences) * tokens_per_sequence_)
-                                   : done.tokens + tokens;
+  done.tokens = done.format_1_pace
+                    ? std::llround(static_cast<double>(done.sequences) * phase_.tokens_per_sequence)
+                    : done.tokens + tokens;
+  done.epochs = std::max(done.epochs, mark(done).epochs);
   done.total_steps = steps(done);
 }
 
@@ -115,16 +115,11 @@ checkpoint::Mark RunLength::mark(const checkpoint::Progress& done) const {
   return {done.step, done.tokens, order_.epochs(done.data_position)};
 }
 
-job::RunPoint RunLength::absolute(const job::RunPoint& point) const {
-  if (point.unit != PointUnit::percent) return point;
-  const double amount = budget_.amount * point.amount / 100;
-  return {budget_.unit == PointUnit::steps ? std::ceil(amount * (1 - kRoundingSlack)) : amount, budget_.unit};
-}
-
 double RunLength::per_step(PointUnit unit) const {
-  const auto batch = static_cast<double>(batch_);
-  if (unit == PointUnit::epochs) return batch / static_cast<double>(order_.sequences_per_epoch());
-  return unit == PointUnit::tokens ? batch * tokens_per_sequence_ : 1;
+  const Pacing::Phase& last = pacing_.phases().back();
+  const auto batch = static_cast<double>(last.batch);
+  if (unit == PointUnit::epochs) return batch / static_cast<double>(last.sequences_per_epoch);
+  return unit == PointUnit::tokens ? batch * last.tokens_per_sequence : 1;
 }
 
 double RunLength::in_budget_unit(const job::RunPoint& distance) const {

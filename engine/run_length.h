@@ -2,6 +2,7 @@
 
 #include "checkpoint/manifest.h"
 #include "engine/folder/run_record.h"
+#include "engine/pacing.h"
 #include "engine/setup/samples.h"
 
 namespace strata::engine {
@@ -10,16 +11,19 @@ namespace strata::engine {
 // epochs. Only with epochs can the last step be short.
 class RunLength {
  public:
-  // Keeps references to the first two. `job` has its batch and sequence length settled.
-  RunLength(const Job& job, const Samples& samples, const checkpoint::Progress& done,
+  // Keeps references to the first two. `job` has its batch and sequence length settled, and `order` is that
+  // of the phase that follows `done`.
+  RunLength(const Job& job, const SampleOrder& order, Pacing pacing, const checkpoint::Progress& done,
             std::vector<RunRecord::SkippedData> skipped_data);
 
   const job::RunPoint& budget() const { return budget_; }
+  const Pacing& pacing() const { return pacing_; }
   const std::vector<RunRecord::SkippedData>& skipped_data() const { return skipped_data_; }
 
-  // In all. For a budget of tokens it is an estimate, which is exact once the budget is met.
+  // In all. For a budget of tokens, or of epochs in uneven steps, it is an estimate, which is exact once the
+  // budget is met.
   int64_t steps(const checkpoint::Progress& done) const;
-  int64_t end_position() const { return end_position_; }  // in the data; likewise
+  int64_t end_position() const { return end_position_; }  // of this phase in the data; likewise
 
   // Whether the budget was met before the latest step, as when the job has been shortened.
   bool is_overshot(const checkpoint::Progress& done) const;
@@ -33,9 +37,9 @@ class RunLength {
   checkpoint::Mark mark(const checkpoint::Progress& done) const;
 
   // The point in steps, tokens or epochs: a share becomes so much of the budget.
-  job::RunPoint absolute(const job::RunPoint& point) const;
+  job::RunPoint absolute(const job::RunPoint& point) const { return engine::absolute(point, budget_); }
 
-  // About how much of the budget lies between two points that are this far apart, at today's batch.
+  // About how much of the budget lies between two points that are this far apart, in the run's last steps.
   double in_budget_unit(const job::RunPoint& distance) const;
 
   // Whether the latest step is the one that reached the point, or a multiple of the interval. Never for 0.
@@ -52,16 +56,13 @@ class RunLength {
   int64_t position_after(double sequences, int64_t from) const;
 
   const SampleOrder& order_;
-  int64_t batch_;
-  double tokens_per_sequence_;
+  Pacing pacing_;
+  const Pacing::Phase phase_;
   std::vector<RunRecord::SkippedData> skipped_data_;
   job::RunPoint budget_;
   int64_t steps_ = 0;
   int64_t end_position_ = 0;
 };
-
-// The mark's steps, tokens or epochs.
-double measure(const checkpoint::Mark& mark, job::RunPoint::Unit unit);
 
 // A run that began in checkpoint format 1 takes every packed sequence to be full.
 double format_1_tokens_per_sequence(const Job& job, const Samples& samples);

@@ -3,6 +3,7 @@
 #include "engine/checkpoints/job_storage.h"
 #include "engine/checkpoints/resume.h"
 #include "engine/export_model.h"
+#include "engine/phases.h"
 #include "engine/rate_schedule.h"
 #include "engine/recovery/go_back.h"
 #include "engine/run/engine.h"
@@ -57,9 +58,10 @@ class Run {
         [&] { inputs_.emplace(job, environment, ranks.reporter(), RunStart{resume_.manifest()}); });
     settled_.emplace(job, job::JobUse::train, *inputs_, environment, ranks, resume_.manifest());
     settle_train_tokens(job, *inputs_, resume_.manifest(), settled_->datasets, ranks);
-    prepared_.emplace(settled_->job, Purpose::train, *inputs_, environment, ranks, earlier_run());
-    data_ = settled_->open_samples(Samples::Part::train, ranks);
-    if (job.data.has_held_out()) held_out_ = settled_->open_samples(Samples::Part::eval, ranks);
+    phases_.emplace(*settled_, resume_.manifest(), ranks);
+    prepared_.emplace(phases_->job(), Purpose::train, *inputs_, environment, ranks, earlier_run());
+    data_ = &phases_->samples();
+    held_out_ = settled_->open_held_out(phases_->job(), ranks);
     weights_ = prepared_->open_weights();
     base_.emplace(job, *inputs_, weights_, resume_.manifest(), ranks);
     const checkpoint::Manifest* saved = resume_.manifest();
@@ -67,14 +69,16 @@ class Run {
         ranks.together([&] { return identity_of(prepared_->job(), *inputs_, weights_, *data_, saved); });
     own_data_identity_ = identity_.data;
     settle_progress();
+    phases_->check(length_->pacing(), *prepared_, ranks);
     describe_data();
     export_dtype_ = settle_export_dtype(prepared_->job(), weights_, resume_.manifest());
     check_space_for_export();
   }
 
-  // Gives nothing if the run has gone back to an earlier step, and must start again.
+  // Gives nothing if the run must start again: it has gone back to an earlier step, or reached another phase.
   std::optional<Ending> run() {
     std::unique_ptr<Engine> engine = start_engine();
+    if (!engine) return std::nullopt;
     const Job resolved = resolve();
     const checkpoint::Manifest header = {.writer = "strata " STRATA_VERSION,
                                          .run_id = storage_.run_id,
@@ -83,8 +87,9 @@ class Run {
                                          .identity = identity_to_save(identity_, *base_),
                                          .order = data_->order().record(),
                                          .settings = settings_of(job_, resolved)};
-    claim_folder(resolved, resume_.manifest() != nullptr ? resume_.mention_changes(identity_, header.settings)
-                                                         : Json::Array());
+    claim_folder(resolved, resume_.manifest() != nullptr
+                               ? resume_.mention_changes(compared_identity_, header.settings)
+                               : Json::Array());
     on_first([&] { base_->keep(observer_); });
     std::optional<Saves> saves;
     in_claimed_folder([&] {
@@ -105,7 +110,25 @@ class Run {
     const bool is_saved_whole = resumes && inputs_->model().tuning.trains_all();
     std::unique_ptr<Engine> engine = is_saved_whole ? prepared_->start_blank() : prepared_->start(weights_);
     check_space_for_export();  // again, since the NVMe tier may be on the same disk
-    if (resumes) ranks_.or_end_all([&] { resume_.restore(*engine, [&] { settle_progress(); }); });
+    const auto is_in_phase = [&] {
+      return phase_after(resume_.manifest()->progress, job_) == phases_->current();
+    };
+    if (resumes) {
+      ranks_.or_end_all([&] {
+        resume_.restore(*engine, [&] {
+          if (is_in_phase()) settle_progress();
+        });
+      });
+      if (!is_in_phase()) {  // all checkpoints of this phase are damaged
+        const int64_t step = resume_.manifest()->progress.step;
+        if (!continues())
+          throw Shared<InputError>(
+              "The newest checkpoint is damaged. To go on from step {}, name that one in checkpoint.resume.",
+              step);
+        checkpoint::tidy(storage_, step, ranks_.group(), observer_);
+        return nullptr;
+      }
+    }
     if (length_->is_past(job_.train.stop_after, done_.before))
       observer_.notice(fmt::format("The run is past train.stop_after, at step {}, so it will not stop there.",
                                    done_.step));
@@ -151,20 +174,27 @@ class Run {
 
   std::optional<Ending> train_with(Engine& engine, std::optional<Saves>& saves) {
     StopRequests requests(job_, environment_, ranks_);
-    const Halt halt = run_steps({*prepared_, *length_, *data_, held_out_.get(), engine, *saves, requests,
+    const Halt halt = run_steps({*prepared_, *length_, *data_, held_out_, engine, *saves, requests,
                                  folder_.get(), dashboards_.get(), ranks_, observer_},
                                 done_);
-    const bool is_finished = halt.request.empty() && !halt.rollback;
+    const bool is_finished = halt.request.empty() && !halt.rollback && !halt.ends_phase;
     if (is_finished && job_.export_.at_end) write_results(engine);
     ranks_.set_activity("the last checkpoint");
     saves->finish();
     saves.reset();
     if (halt.rollback) {
-      go_back(*halt.rollback, halt.done.data_position, settled_->job, storage_, folder_.get(), ranks_);
+      const int64_t batch = length_->pacing().batch_after({halt.done.before});
+      const Range suspects =
+          overlap({halt.done.data_position - 2 * batch, 2 * batch}, {0, halt.done.data_position});
+      go_back(*halt.rollback, suspects, settled_->job, storage_, folder_.get(), ranks_);
       return std::nullopt;
     }
     if (folder_) folder_->claim().check();
     if (folder_) folder_->write_routing();
+    if (halt.request.empty() && halt.ends_phase) {
+      if (folder_) events_.add("phase", {{"step", halt.done.step}, {"phase", phase_after(halt.done, job_)}});
+      return std::nullopt;
+    }
     if (folder_ && is_finished) folder_->finish(halt.done.step);
     checkpoint::remove_host_levels(storage_, ranks_.group());
     requests.acknowledge();
@@ -212,14 +242,15 @@ class Run {
   }
 
   EarlierRun earlier_run() {
-    return {resume_.manifest(), ranks_.together([&] { return storage_.held_bytes(Level::memory); })};
+    return {phases_->checkpoint_of_same_steps(),
+            ranks_.together([&] { return storage_.held_bytes(Level::memory); })};
   }
 
   // Where the run stands in its data and its budget. Again if the checkpoint turns out to be damaged.
   void settle_progress() {
     const Job& job = prepared_->job();
     const checkpoint::Manifest* saved = resume_.manifest();
-    bool has_same_data = true;
+    bool has_same_data = true, has_data_of_a_phase = true;
     if (saved != nullptr) {
       const checkpoint::DataOrder order = ranks_.together([&] {
         return order_of(*saved, saved->identity.data == own_data_identity_, job, *data_, *inputs_,
@@ -228,7 +259,10 @@ class Run {
       // Weights of 6:3:1 and of 0.6:0.3:0.1 are spelt differently, and give the same order.
       has_same_data = data_->order().is_same_as(order);
       identity_.data = has_same_data ? saved->identity.data : own_data_identity_;
-      resume_.check(identity_, inputs_->model());
+      has_data_of_a_phase = phases_->has_order(order);
+      compared_identity_ = identity_;
+      if (has_data_of_a_phase) compared_identity_.data = saved->identity.data;
+      resume_.check(compared_identity_, inputs_->model());
       ranks_.together([&] {
         data_->order().go_on_from(order, saved->progress.data_position);
         done_ = progress_from(*saved, has_same_data, job, *data_);
@@ -236,9 +270,10 @@ class Run {
     }
     // Places in other data mean nothing.
     const std::string own =
-        folder_ && (has_same_data || has_gone_back_) ? pack(folder_->record().skipped_data) : "";
+        folder_ && (has_data_of_a_phase || has_gone_back_) ? pack(folder_->record().skipped_data) : "";
     const auto skipped_data = unpack<RunRecord::SkippedData>(ranks_.group().from_first(own));
-    ranks_.together([&] { length_.emplace(job, *data_, done_, skipped_data); });
+    ranks_.together(
+        [&] { length_.emplace(settled_->job, data_->order(), phases_->pacing(done_), done_, skipped_data); });
     if (continues()) on_first([&] { folder_->check_more_to_do(job_, length_->steps(done_)); });
     if (!length_->is_overshot(done_)) return;
     throw Shared<InputError>(
@@ -251,9 +286,11 @@ class Run {
   void describe_data() {
     const double epochs = data_->order().epochs(length_->end_position());
     const std::string steps = (job_.train.tokens ? "about " : "") + count_of(length_->steps(done_), "step");
-    observer_.fact("data", fmt::format("{}; {}, or {:.3g} epochs", data_->describe(), steps, epochs));
+    if (job_.data.phases.empty())
+      observer_.fact("data", fmt::format("{}; {}, or {:.3g} epochs", data_->describe(), steps, epochs));
+    phases_->describe(length_->pacing(), observer_);
     data_->report_sources(length_->end_position(), observer_);
-    if (held_out_) observer_.fact("held out", held_out_->describe());
+    describe(held_out_, observer_);
     const job::RunPoint& warmup = job_.optimizer.warmup_steps;
     if (const double share = length_->budget().amount / length_->in_budget_unit(warmup); share < 1 - 1e-9) {
       observer_.notice(
@@ -264,7 +301,7 @@ class Run {
   }
 
   Job resolve() const {
-    Job resolved = prepared_->job_of_all_ranks();
+    Job resolved = phases_->as_asked(prepared_->job_of_all_ranks());
     if (export_dtype_ != DType::f16) resolved.export_.dtype = export_dtype_;  // only `auto` spells fp16
     if (job_.optimizer.schedule == job::RateSchedule::wsd)
       resolved.optimizer.decay_steps = decay_length(job_.optimizer);
@@ -318,11 +355,14 @@ class Run {
   Resume resume_;
   std::optional<ModelInputs> inputs_;
   std::optional<SettledJob> settled_;
+  std::optional<Phases> phases_;
   std::optional<PreparedJob> prepared_;
-  std::unique_ptr<Samples> data_, held_out_;
+  Samples* data_ = nullptr;  // of this phase
+  std::vector<HeldOutSet> held_out_;
   std::optional<InitialWeights> weights_;
   std::optional<RunBase> base_;
   checkpoint::Identity identity_;
+  checkpoint::Identity compared_identity_;  // with the checkpoint's data, if that is of another phase
   std::string own_data_identity_;  // `identity_` has the checkpoint's instead, if that means the same
   DType export_dtype_ = DType::f32;
   checkpoint::Progress done_;  // before this start
@@ -339,7 +379,7 @@ Ending train(const Job& job, const Environment& environment, Observer& observer)
   for (bool has_gone_back = false;; has_gone_back = true) {
     if (const std::optional<Ending> ending = Run(next, environment, ranks, observer, has_gone_back).run())
       return *ending;
-    // The run has gone back, after a loss spike or replicas that differ. It starts again from a checkpoint.
+    // The run starts again from a checkpoint.
     next.checkpoint.resume.never = false;
     ranks.set_activity("start-up");
   }

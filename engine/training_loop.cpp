@@ -4,7 +4,7 @@
 #include <chrono>
 #include <cmath>
 
-#include "data/held_file.h"
+#include "engine/loader.h"
 #include "engine/rate_schedule.h"
 #include "engine/run/tracer.h"
 
@@ -24,6 +24,8 @@ class TrainingLoop : LoopParts {
         job_(prepared.job()),
         flops_per_token_(training_flops_per_token(prepared.plan().plan)),
         done_(done),
+        phase_(phase_after(done, job_)),
+        loader_(data.order(), prepared.plan(), ranks.group()),
         health_(prepared, length, engine, ranks, observer, done.step) {
     done_.total_steps = length.steps(done);
   }
@@ -76,7 +78,7 @@ class TrainingLoop : LoopParts {
     const std::optional<Rollback> blow_up =
         is_over() ? health_.judge_result(loss, held_out_loss_, done_) : health_.judge_stop(loss, done_);
     saves.vouch(!blow_up);
-    return {done_, request_, blow_up};
+    return {done_, request_, blow_up, ends_phase()};
   }
 
   // No step follows the last update, so what it has done is seen by scoring a batch again.
@@ -86,40 +88,36 @@ class TrainingLoop : LoopParts {
     const Range samples = scores_next ? Range{done_.data_position, *job_.train.global_batch} : trained_batch_;
     if (samples.empty()) return 0;
     ranks.set_activity("the check of the last update");
-    const std::span<const Sequence> batch = data.read(samples.first, samples.count);
-    return engine.total_loss(batch) / static_cast<double>(std::max<int64_t>(count_targets(batch), 1));
+    const auto [sequences, totals] = read_or_save(samples);
+    return engine.total_loss(sequences, totals) / static_cast<double>(std::max<int64_t>(totals.targets, 1));
   }
 
   bool is_over() const { return done_.step >= done_.total_steps; }
   bool is_stop_step() const { return length.has_just_reached(job_.train.stop_after, done_); }
-  bool goes_on() const { return !is_over() && request_.empty(); }
+  bool ends_phase() const { return !is_over() && phase_after(done_, job_) != phase_; }
+  bool goes_on() const { return !is_over() && !ends_phase() && request_.empty(); }
   bool keeps_last() const { return !is_over() || job_.checkpoint.every.is_on(); }
 
   // If the data has been overwritten under the run, the steps so far are saved before it ends.
-  std::span<const Sequence> read_or_save(Range samples) {
-    std::span<const Sequence> batch;
-    std::string loss;
+  Loader::Batch read_or_save(Range samples) {
     try {
-      batch = data.read(samples.first, samples.count);
-    } catch (const data::DataLostError& error) {
-      loss = error.what();
+      return loader_.read(samples);
+    } catch (const Shared<data::DataLostError>& loss) {
+      saves.keep(done_);
+      saves.finish();
+      ranks.give_up(loss.what());
     }
-    loss = ranks.group().first_given(loss);
-    if (loss.empty()) return batch;
-    saves.keep(done_);
-    saves.finish();
-    ranks.give_up(loss);
   }
 
   StepMetrics take_step() {
     const Clock::time_point start = Clock::now();
     const Range samples = length.next_batch(done_);
-    const std::span<const Sequence> batch = read_or_save(samples);
-    int64_t tokens = 0;
-    for (const Sequence& sequence : batch) tokens += std::ssize(sequence.tokens);
-    length.advance(done_, samples, tokens);
+    const auto [sequences, totals] = read_or_save(samples);
+    const double reading_seconds = std::chrono::duration<double>(Clock::now() - start).count();
+    length.advance(done_, samples, totals.tokens);
+    if (goes_on()) loader_.prefetch(length.next_batch(done_));
     const double rate = learning_rate(job_.optimizer, length, done_);
-    const StepResult result = engine.step(batch, rate);
+    const StepResult result = engine.step(sequences, rate, totals);
     if (folder != nullptr) folder->claim().check();
     done_.updates = engine.updates();
     if (!result.skipped) trained_batch_ = samples;
@@ -130,14 +128,16 @@ class TrainingLoop : LoopParts {
                            .loss = result.loss,
                            .grad_norm = result.gradient_norm,
                            .lr = rate,
-                           .tokens = tokens,
+                           .sequences = samples.count,
+                           .tokens = totals.tokens,
                            .target_tokens = result.target_tokens,
                            .epoch = length.mark(done_).epochs,
                            .skipped = result.skipped,
                            .waits = result.waits,
                            .routing = result.routing};
     metrics.step_seconds = std::chrono::duration<double>(Clock::now() - start).count();
-    if (result.skipped) health_.mention_skip(result, batch, done_);
+    metrics.waits[static_cast<int>(WaitCause::data)] = reading_seconds;
+    if (result.skipped) health_.mention_skip(result, loader_, samples, done_);
     return metrics;
   }
 
@@ -158,14 +158,12 @@ class TrainingLoop : LoopParts {
   // One that a request cuts short is made after the resume.
   void evaluate_if_due() {
     const int64_t step = done_.step;
-    if (held_out == nullptr || !(step == 0 || is_over() || length.is_due(job_.train.eval_every, done_)))
-      return;
+    if (held_out.empty() || !(step == 0 || is_over() || length.is_due(job_.train.eval_every, done_))) return;
     ranks.set_activity(fmt::format("the evaluation after step {}", step));
-    const std::optional<Evaluation> evaluation =
-        evaluate_on(engine, *held_out, *job_.train.global_batch, [&] {
-          if (goes_on()) request_ = stop_requests.agree(step_seconds_);
-          return !request_.empty();
-        });
+    const std::optional<Evaluation> evaluation = evaluate_on(engine, prepared, held_out, ranks.group(), [&] {
+      if (goes_on()) request_ = stop_requests.agree(step_seconds_);
+      return !request_.empty();
+    });
     if (!evaluation) return;
     held_out_loss_ = evaluation->loss;
     if (folder != nullptr) folder->append(step, *evaluation);
@@ -176,6 +174,8 @@ class TrainingLoop : LoopParts {
   const Job& job_;
   double flops_per_token_;
   checkpoint::Progress done_;
+  int phase_;
+  Loader loader_;
   Health health_;
   std::optional<double> step_seconds_;  // of the latest
   std::string request_;                 // what has asked for a stop, if anything has
@@ -191,18 +191,37 @@ Halt run_steps(const LoopParts& parts, const checkpoint::Progress& done) {
   return TrainingLoop(parts, done).run();
 }
 
-std::optional<Evaluation> evaluate_on(Engine& engine, Samples& samples, int64_t global_batch,
+std::optional<Evaluation> evaluate_on(Engine& engine, const PreparedJob& prepared,
+                                      const std::vector<HeldOutSet>& sets, RankGroup& ranks,
                                       const std::function<bool()>& gives_up) {
-  double total = 0;
-  int64_t targets = 0;
-  for (int64_t first = 0; first < samples.sequences_per_epoch(); first += global_batch) {
-    if (gives_up && gives_up()) return std::nullopt;
-    const auto sequences = samples.read(first, std::min(global_batch, samples.sequences_per_epoch() - first));
-    total += engine.total_loss(sequences);
-    targets += count_targets(sequences);
+  const auto evaluation_of = [](double sum, int64_t targets, const std::string& name) {
+    const double loss = sum / static_cast<double>(targets);
+    return Evaluation{.loss = loss, .perplexity = std::exp(loss), .tokens = targets, .name = name};
+  };
+  std::vector<Evaluation> named;
+  double all_sum = 0;
+  int64_t all_targets = 0;
+  for (const auto& [name, samples] : sets) {
+    Loader loader(samples->order(), prepared.plan(), ranks);
+    const auto batch_from = [&, end = samples->sequences_per_epoch()](int64_t first) {
+      return overlap({first, *prepared.job().train.global_batch}, {0, end});
+    };
+    double sum = 0;
+    int64_t targets = 0;
+    for (Range batch = batch_from(0); !batch.empty(); batch = batch_from(batch.end())) {
+      if (gives_up && gives_up()) return std::nullopt;
+      const auto [sequences, totals] = loader.read(batch);
+      loader.prefetch(batch_from(batch.end()));
+      sum += engine.total_loss(sequences, totals);
+      targets += totals.targets;
+    }
+    if (!name.empty()) named.push_back(evaluation_of(sum, targets, name));
+    all_sum += sum;
+    all_targets += targets;
   }
-  const double loss = total / static_cast<double>(targets);
-  return Evaluation{.loss = loss, .perplexity = std::exp(loss), .tokens = targets};
+  Evaluation all = evaluation_of(all_sum, all_targets, "");
+  all.sets = std::move(named);
+  return all;
 }
 
 }  // namespace strata::engine

@@ -16,7 +16,7 @@ struct LoopParts {
   const PreparedJob& prepared;
   const RunLength& length;
   Samples& data;
-  Samples* held_out;  // may be null
+  const std::vector<HeldOutSet>& held_out;
   Engine& engine;
   Saves& saves;
   StopRequests& stop_requests;
@@ -31,13 +31,15 @@ struct Halt {
   checkpoint::Progress done;
   std::string request;  // what asked for a stop
   std::optional<Rollback> rollback;
+  bool ends_phase = false;
 };
 
-// Takes the steps after those that are `done`. A save may still be under way.
+// Takes the steps of one phase, after those that are `done`. A save may still be under way.
 Halt run_steps(const LoopParts& parts, const checkpoint::Progress& done);
 
 // One pass over held-out data, unless `gives_up` says so before some batch.
-std::optional<Evaluation> evaluate_on(Engine& engine, Samples& samples, int64_t global_batch,
+std::optional<Evaluation> evaluate_on(Engine& engine, const PreparedJob& prepared,
+                                      const std::vector<HeldOutSet>& sets, RankGroup& ranks,
                                       const std::function<bool()>& gives_up = {});
 
 }  // namespace strata::engine

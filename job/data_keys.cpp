@@ -3,11 +3,13 @@
 #include "job/data_keys.h"
 
 #include <algorithm>
+#include <cctype>
 #include <span>
 #include <sstream>
 
 #include "core/text.h"
 #include "core/text_decoder.h"
+#include "job/run_point.h"
 
 namespace strata::job::key_types {
 namespace {
@@ -94,10 +96,11 @@ Format<Renaming> renaming_of(const std::string& key, const std::vector<std::stri
   return {.accepts = std::move(accepts), .parse = parse, .print = print, .has_members = true};
 }
 
-Source read_source(const Setting& list, const Setting& item, const std::string& key, const PathRules& paths) {
-  constexpr std::string_view kMembers[] = {"path", "weight", "columns", "encoding"};
+Source read_source(const Setting& list, const Setting& item, const std::string& key, const PathRules& paths,
+                   std::string_view own_member = "weight") {
+  const std::string_view members[] = {"path", own_member, "columns", "encoding"};
   const bool is_map = item.kind == Setting::Kind::map;
-  if (is_map) check_members(item, key, kMembers);
+  if (is_map) check_members(item, key, members);
   const Setting* path = is_map ? item.find("path") : &item;
   const std::optional<std::string> files = path != nullptr ? data_files().parse(*path, paths) : std::nullopt;
   if (!files)
@@ -113,6 +116,79 @@ Source read_source(const Setting& list, const Setting& item, const std::string& 
   return source;
 }
 
+std::vector<Source> read_sources(const Setting& value, std::string_view key, const PathRules& paths) {
+  std::vector<Source> sources;
+  for (const Setting& item : value.as_list())
+    sources.push_back(read_source(value, item, fmt::format("{}[{}]", key, sources.size()), paths));
+  return sources;
+}
+
+Json to_json(const Source& source) {
+  Json item = Json::Object{{"path", data_files().print(source.path).text}};
+  if (source.weight) item.set("weight", *source.weight);
+  if (!source.columns.empty()) item.set("columns", to_json(source.columns));
+  if (!source.encoding.empty()) item.set("encoding", source.encoding);
+  return item;
+}
+
+Json to_json(const std::vector<Source>& sources) {
+  Json::Array list;
+  for (const Source& source : sources) list.push_back(to_json(source));
+  return list;
+}
+
+// A set without a name is called after its file.
+Job::Data::HeldOut read_held_out(const Setting& list, const Setting& item, const std::string& key,
+                                 const PathRules& paths) {
+  Job::Data::HeldOut set = {.source = read_source(list, item, key, paths, "name")};
+  const Setting* name = item.find("name");
+  const std::filesystem::path path = std::filesystem::path(set.source.path) / "";
+  set.name = name != nullptr ? name->text : path.parent_path().stem().string();
+  constexpr size_t kLongestName = 64;
+  const auto is_plain = [](unsigned char c) {
+    return c >= 0x80 || std::isalnum(c) != 0 || c == '_' || c == '-' || c == '.';
+  };
+  if (set.name.empty() || set.name.size() > kLongestName || !std::ranges::all_of(set.name, is_plain)) {
+    refuse(item.origin.empty() ? list : item,
+           "{} would be named {}. Give it a name of up to {} letters, digits, '_', '-' and '.'.", key,
+           quote(set.name), kLongestName);
+  }
+  return set;
+}
+
+RunPoint read_point(const Setting& map, std::string_view member, const std::string& key) {
+  const Setting* value = map.find(member);
+  const RunPoint point =
+      value != nullptr ? read_value(*value, fmt::format("{}.{}", key, member), run_point()) : RunPoint();
+  if (point.is_zero())
+    refuse(map, "{} needs {}: a point after the start of the run, such as 90% or 1e9 tokens.", key, member);
+  return point;
+}
+
+Job::Data::Phase read_phase(const Setting& map, const std::string& key, const PathRules& paths) {
+  constexpr std::string_view kMembers[] = {"from", "train", "sequence_length", "global_batch", "micro_batch"};
+  check_members(map, key, kMembers);
+  const auto count = [&](std::string_view member, int64_t least) -> std::optional<int64_t> {
+    const Setting* value = map.find(member);
+    if (value == nullptr) return std::nullopt;
+    return read_value(*value, fmt::format("{}.{}", key, member), whole(least, kMostSequences));
+  };
+  Job::Data::Phase phase = {read_point(map, "from", key),
+                            {},
+                            count("sequence_length", 2),
+                            count("global_batch", 1),
+                            count("micro_batch", 1)};
+  if (const Setting* train = map.find("train")) {
+    phase.train = read_sources(*train, key + ".train", paths);
+    if (phase.train.size() > kMostSources ||
+        std::ranges::all_of(phase.train, [](const Source& source) { return source.weight == 0; }))
+      refuse(map, "{}.train needs from 1 to {} sources, and a weight above 0.", key, kMostSources);
+  }
+  if (map.items.size() == 1)
+    refuse(map, "{} changes nothing. Give it {}.", key, list_of(std::span(kMembers).subspan(1)));
+  return phase;
+}
+
 }  // namespace
 
 KeyType training_data() {
@@ -124,8 +200,7 @@ KeyType training_data() {
     reset(job);
     if (value.items.size() > kMostSources) return false;
     std::vector<Source>& sources = job.data.train_sources;
-    for (const Setting& item : value.as_list())
-      sources.push_back(read_source(value, item, fmt::format("data.train[{}]", sources.size()), paths));
+    sources = read_sources(value, "data.train", paths);
     if (sources.size() == 1 && sources[0].columns.empty() && sources[0].encoding.empty() &&
         sources[0].weight != 0)
       job.data.train = std::exchange(sources, {})[0].path;
@@ -133,18 +208,96 @@ KeyType training_data() {
   };
   const auto write = [](const Job& job) {
     if (job.data.train_sources.empty()) return data_files().print(job.data.train);
-    Json::Array list;
-    for (const Source& source : job.data.train_sources) {
-      Json& item = list.emplace_back(Json::Object{{"path", data_files().print(source.path).text}});
-      if (source.weight) item.set("weight", *source.weight);
-      if (!source.columns.empty()) item.set("columns", to_json(source.columns));
-      if (!source.encoding.empty()) item.set("encoding", source.encoding);
-    }
-    return from_json(list);
+    return from_json(to_json(job.data.train_sources));
   };
   return {fmt::format("a file, folder or glob, or a list of up to {} {{path, weight, columns, encoding}}",
                       kMostSources),
           read, write, reset};
+}
+
+KeyType held_out_data() {
+  const auto reset = [](Job& job) {
+    job.data.eval.clear();
+    job.data.eval_sets.clear();
+  };
+  const auto read = [reset](const Setting& value, const PathRules& paths, Job& job) {
+    reset(job);
+    if (value.kind == Setting::Kind::scalar) {
+      const std::optional<std::string> files = data_files().parse(value, paths);
+      job.data.eval = files.value_or("");
+      return files.has_value();
+    }
+    if (value.items.size() > kMostSources) return false;
+    std::vector<Job::Data::HeldOut>& sets = job.data.eval_sets;
+    for (const Setting& item : value.as_list()) {
+      Job::Data::HeldOut set = read_held_out(value, item, fmt::format("data.eval[{}]", sets.size()), paths);
+      if (std::ranges::count(sets, set.name, &Job::Data::HeldOut::name) > 0)
+        refuse(value, "data.eval has two sets named {}. Give each a name of its own.", quote(set.name));
+      sets.push_back(std::move(set));
+    }
+    return true;
+  };
+  const auto write = [](const Job& job) {
+    if (job.data.eval_sets.empty()) return data_files().print(job.data.eval);
+    Json::Array list;
+    for (const auto& [name, source] : job.data.eval_sets)
+      list.emplace_back(to_json(source)).set("name", name);
+    return from_json(list);
+  };
+  return {"a file, folder or glob, or a list of {name, path, columns, encoding}", read, write, reset};
+}
+
+Format<std::vector<Job::Data::Phase>> phase_list() {
+  using Phases = std::vector<Job::Data::Phase>;
+  const auto parse = [](const Setting& value, const PathRules& paths) -> std::optional<Phases> {
+    constexpr size_t kMostPhases = 64;
+    Phases phases;
+    if (means_off(value)) return phases;
+    for (const Setting& item : value.as_list()) {
+      if (item.kind != Setting::Kind::map || phases.size() == kMostPhases) return std::nullopt;
+      phases.push_back(read_phase(item, fmt::format("data.phases[{}]", phases.size()), paths));
+    }
+    return phases;
+  };
+  const auto print = [](const Phases& phases) {
+    Json::Array list;
+    for (const Job::Data::Phase& phase : phases) {
+      Json& item = list.emplace_back(Json::Object{{"from", job::to_json(run_point().print(phase.from))}});
+      if (!phase.train.empty()) item.set("train", to_json(phase.train));
+      if (phase.sequence_length) item.set("sequence_length", *phase.sequence_length);
+      if (phase.global_batch) item.set("global_batch", *phase.global_batch);
+      if (phase.micro_batch) item.set("micro_batch", *phase.micro_batch);
+    }
+    return list.empty() ? Setting{} : from_json(list);
+  };
+  return {"a list of up to 64 {from, train, sequence_length, global_batch, micro_batch}", parse, print};
+}
+
+KeyType batch_ramp() {
+  const auto read = [](const Setting& value, const PathRules& /*paths*/, Job& job) {
+    job.train.batch_ramp.reset();
+    if (means_off(value)) return true;
+    if (value.kind != Setting::Kind::map) return false;
+    constexpr std::string_view kMembers[] = {"from", "until"};
+    check_members(value, "train.batch_ramp", kMembers);
+    const Setting* from = value.find("from");
+    if (from == nullptr) return false;
+    job.train.batch_ramp = {read_value(*from, "train.batch_ramp.from", whole(1, kMostSequences)),
+                            read_point(value, "until", "train.batch_ramp")};
+    return true;
+  };
+  const auto write = [](const Job& job) {
+    const auto& ramp = job.train.batch_ramp;
+    if (!ramp) return Setting{};
+    return from_json(
+        Json::Object{{"from", ramp->from}, {"until", job::to_json(run_point().print(ramp->until))}});
+  };
+  return {.accepts = "sequences and a point, as in {from: 32, until: 1e9 tokens}",
+          .read = read,
+          .write = write,
+          .reset = [](Job& job) { job.train.batch_ramp.reset(); },
+          .has_members = true,
+          .members_turn_it_on = true};
 }
 
 Format<Renaming> column_names() {

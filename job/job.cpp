@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "job/keys.h"
+#include "job/phases.h"
 #include "job/run_point.h"
 
 namespace strata::job {
@@ -62,11 +63,13 @@ void check_offload(const Job& job) {
 void check_data(const Job& job) {
   if (!job.data.train.empty() && !job.data.train_sources.empty())
     throw InputError("data.train is given both as a path and as a list. Keep one.");
+  if (!job.data.eval.empty() && !job.data.eval_sets.empty())
+    throw InputError("data.eval is given both as a path and as a list. Keep one.");
   const std::vector<Job::Data::Source>& sources = job.data.train_sources;
   if (!sources.empty() && std::ranges::all_of(sources, [](const auto& source) { return source.weight == 0; }))
     throw InputError("{} gives every source a weight of 0. Raise one.", job.locate("data.train"));
   if (job.data.eval_fraction == 0) return;
-  if (!job.data.eval.empty())
+  if (job.data.has_eval())
     throw InputError("{} contradicts {}. Keep one.", job.locate("data.eval_fraction"),
                      job.locate("data.eval"));
   if (job.data.assistant_turns == AssistantTurns::separate) {
@@ -79,6 +82,7 @@ void check_data(const Job& job) {
 
 void check_training(const Job& job) {
   check_offload(job);
+  check_phases(job);
   require_one_of(job, {"train.steps", "train.epochs", "train.tokens"}, "say how long to train");
   require_one_of(job, {"output"}, "the folder for this run's results");
   if (job.train.global_batch && job.train.micro_batch > job.train.global_batch) {

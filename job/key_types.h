@@ -16,6 +16,7 @@
 namespace strata::job::key_types {
 
 constexpr int64_t kMostRanks = int64_t{1} << 16;
+constexpr int64_t kMostSequences = int64_t{1} << 24;  // and tokens in one
 
 // Turns text into a T and back.
 template <typename T>
@@ -46,6 +47,9 @@ KeyType model_config();
 
 // In data_keys.cpp.
 KeyType training_data();
+KeyType held_out_data();
+Format<std::vector<Job::Data::Phase>> phase_list();
+KeyType batch_ramp();
 Format<Renaming> column_names();
 Format<Renaming> role_names();
 Format<Json::Object> template_variables();

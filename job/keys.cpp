@@ -21,7 +21,6 @@ namespace {
 
 using namespace key_types;
 
-constexpr int64_t kMostSequences = int64_t{1} << 24;
 constexpr int64_t kMostSteps = 1'000'000'000'000;
 constexpr bool kHowNotWhat = false;  // for JobKey::identifies_job
 
@@ -62,11 +61,13 @@ std::vector<JobKey> computation_keys() {
 
       {"data.train", training_data(),
        "What to train on. Weights are shares of the sequences; without any, each source counts by its size."},
-      {"data.eval", plain(FIELD(data.eval), data_files()), "Held-out data."},
+      {"data.eval", held_out_data(), "Held-out data. Each set in a list gets a loss of its own."},
       {"data.eval_fraction", plain(FIELD(data.eval_fraction), fraction_or_off()),
        "Instead of eval: the part of each source to hold out."},
       {"data.sequence_length", automatic(FIELD(data.sequence_length), whole(2, kMostSequences)),
        "Tokens in a sequence; auto is about 1024, and covers the longest conversation."},
+      {"data.phases", plain(FIELD(data.phases), phase_list()),
+       "Later parts of the run, each from a point in it. What one leaves out stays as it was."},
       {"data.long_rows", automatic(FIELD(data.long_rows), long_rows),
        "For conversations beyond sequence_length; auto truncates if that is given, and else refuses."},
       {"data.shuffle", plain(FIELD(data.shuffle), flag()), "false keeps file order."},
@@ -95,6 +96,8 @@ std::vector<JobKey> computation_keys() {
        "Instead of steps: tokens to train on. The step that reaches them is the last."},
       {"train.global_batch", automatic(FIELD(train.global_batch), whole(1, kMostSequences)),
        "Sequences in a step; auto is 32, or with model.from so few that an epoch has 48 steps."},
+      {"train.batch_ramp", batch_ramp(),
+       "The batch starts at so many sequences, and rises in steps of as many to global_batch."},
       {"train.micro_batch", automatic(FIELD(train.micro_batch), whole(1, kMostSequences)),
        "The most sequences computed at once.", kHowNotWhat},
       {"train.precision",
@@ -228,6 +231,8 @@ std::vector<JobKey> execution_keys() {
        "Between checkpoints in the run folder. The last step is saved too, unless this is 0."},
       {"checkpoint.keep", plain(FIELD(checkpoint.keep), whole(0, 1'000'000)),
        "The newest that stay in the run folder; 0 keeps all."},
+      {"checkpoint.keep_every", plain(FIELD(checkpoint.keep_every), run_point()),
+       "Between milestones: checkpoints in the run folder that keep never removes."},
       {"checkpoint.resume", plain(FIELD(checkpoint.resume), resume_choice()),
        "Where to go on from; auto is the run's own newest checkpoint, if it has one."},
       {"checkpoint.allow_changes", plain(FIELD(checkpoint.allow_changes), allowed_changes()),

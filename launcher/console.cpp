@@ -35,8 +35,8 @@ std::string bar(int64_t done, int64_t total) {
 
 // Empty for less than a fiftieth of the step.
 std::string describe_waits(const engine::StepMetrics& metrics) {
-  constexpr std::string_view kCauses[engine::kWaitCauseCount] = {"copies", "disk", "host update",
-                                                                 "other ranks", "checkpoint"};
+  constexpr std::string_view kCauses[engine::kWaitCauseCount] = {"copies",      "disk",       "host update",
+                                                                 "other ranks", "checkpoint", "data"};
   const double seconds = std::accumulate(metrics.waits.begin(), metrics.waits.end(), 0.0);
   if (seconds * 50 <= metrics.step_seconds) return "";
   const auto longest = std::max_element(metrics.waits.begin(), metrics.waits.end()) - metrics.waits.begin();
@@ -141,6 +141,8 @@ void Console::step_finished(const engine::StepMetrics& metrics) {
 void Console::evaluated(int64_t step, const engine::Evaluation& evaluation) {
   fact("held out", fmt::format("loss {:.4f}, perplexity {:.2f}, {}", evaluation.loss, evaluation.perplexity,
                                step == 0 ? "before training" : fmt::format("after step {}", step)));
+  for (const engine::Evaluation& set : evaluation.sets)
+    fact("held out", fmt::format("{}: loss {:.4f}, perplexity {:.2f}", set.name, set.loss, set.perplexity));
 }
 
 void Console::print_line(std::ostream& stream, std::string_view line) {

@@ -1,5 +1,8 @@
 #include "launcher/on_ranks.h"
 
+#include <sys/resource.h>
+
+#include <algorithm>
 #include <iostream>
 #include <limits>
 
@@ -17,6 +20,15 @@ void print_error(std::string_view message) {
 
 int status_of(const std::exception& error) {
   return dynamic_cast<const InputError*>(&error) != nullptr ? kBadInput : kFailed;
+}
+
+// A corpus may have many more files than the usual soft limit lets a rank keep open.
+void allow_more_open_files() {
+  constexpr rlim_t kEnough = 1 << 20;
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = std::max(limit.rlim_cur, std::min(limit.rlim_max, kEnough));
+  ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 // For every rank but the first.
@@ -73,6 +85,7 @@ int run_on_ranks(engine::Environment environment, const std::function<Job()>& re
   Watchdog watchdog(*options.vitals, observer, timeout, [send] { send(launch::kHeartbeat); });
   const Launch started = Launch::from_process();
   const std::unique_ptr<World> world = open_world(started, options);
+  allow_more_open_files();
   // Open MPI 5 binds by default too, but does not tell its ranks whether it has.
   environment.bound_by_mpirun = environment.bound_by_mpirun || started.by_prrte;
 

@@ -189,7 +189,7 @@ CompiledPlan PlannedJob::compile(const Model& share, Device& device, int64_t hel
     if (problem.cluster.has_rates) compiled.rates = rates_of(problem.workers[rank], plan);
     plan.offload.host_update_share = problem.host_update_share(problem.workers[rank]);
     offload::MemoryLimit limit =
-        limits.own_share(survey.footprints(problem, *fitting, Survey::Extent::with_scratch).front());
+        limits.share_of(0, survey.footprints(problem, *fitting, Survey::Extent::with_scratch));
     limit.host_bytes -= other_bytes;
     plan.offload = offload::fill_tiers(plan, rank, tiers, limit, safe_footprint);
   }

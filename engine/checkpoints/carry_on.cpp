@@ -28,6 +28,7 @@ Job with_paths_of(const Job& job, Job earlier) {
   for (size_t i = 0; i < std::min(now.size(), earlier.data.train_sources.size()); ++i)
     earlier.data.train_sources[i].path = now[i].path;
   earlier.data.eval = job.data.eval;
+  earlier.data.eval_sets = job.data.eval_sets;
   earlier.data.chat_template = job.data.chat_template;
   return earlier;
 }
@@ -75,7 +76,8 @@ checkpoint::Progress progress_from(const checkpoint::Manifest& saved, bool has_s
   const Job earlier = as_it_was(job, saved);
   if (saved.format == 1) complete_format_1(done, earlier, data);
   // Its rates are counted in steps, so they hold only while the steps stay alike.
-  if (!has_same_data || earlier.train.global_batch != job.train.global_batch) done.format_1_pace = false;
+  if (!has_same_data || job.train.batch_ramp || earlier.train.global_batch != job.train.global_batch)
+    done.format_1_pace = false;
   return done;
 }
 

@@ -29,8 +29,9 @@ bool any(const ByLevel<bool>& levels) {
 checkpoint::SaverOptions with_levels(checkpoint::SaverOptions options, const Job& job) {
   for (const Level level : kLevels)
     options.levels[level] = level == Level::run || intervals_of(job)[level].is_on();
-  options.checks_run_folder =
-      job.checkpoint.every.is_on() || !job.train.stop_after.is_zero() || job.train.time_limit > 0;
+  options.checks_run_folder = job.checkpoint.every.is_on() || !job.train.stop_after.is_zero() ||
+                              job.train.time_limit > 0 || !job.checkpoint.keep_every.is_zero() ||
+                              !job.data.phases.empty();
   options.keep = job.checkpoint.keep;
   return options;
 }
@@ -38,6 +39,8 @@ checkpoint::SaverOptions with_levels(checkpoint::SaverOptions options, const Job
 struct Latest {
   int64_t step = 0;
   int64_t unix_seconds = 0;
+  int64_t tokens = 0;
+  double epochs = 0;
 };
 
 // Of each level, as the first rank sees them.
@@ -52,7 +55,8 @@ ByLevel<Latest> latest_saves(const checkpoint::Storage& storage, Ranks& ranks) {
       if (all.empty()) continue;
       try {
         const checkpoint::Manifest manifest = checkpoint::read_manifest(*storage.files, all.front());
-        latest[level] = {manifest.progress.step, manifest.unix_seconds};
+        latest[level] = {manifest.progress.step, manifest.unix_seconds, manifest.progress.tokens,
+                         manifest.progress.epochs};
       } catch (const InputError&) {
         latest[level].step = checkpoint::step_of(all.front().filename().native()).value_or(0);
       }
@@ -71,6 +75,7 @@ Saves::Saves(const Job& job, const RunLength& length, const checkpoint::Storage&
       ranks_(ranks),
       observer_(observer),
       intervals_(intervals_of(job)),
+      between_milestones_(job.checkpoint.keep_every),
       header_(std::move(header)),
       saver_(storage, ranks.group(), engine.share(), with_levels(std::move(options), job)) {
   // A level that is behind keeps its clock, or a job that fails often would never reach a long interval.
@@ -82,6 +87,13 @@ Saves::Saves(const Job& job, const RunLength& length, const checkpoint::Storage&
     started_[level] = Clock::now() - std::chrono::seconds(std::clamp<int64_t>(age, 0, INT32_MAX));
   }
   kept_step_ = latest[Level::run].step;
+
+  // The job may have died while it copied a milestone out of a faster level.
+  checkpoint::Progress since_kept = header_.progress;
+  since_kept.before = {kept_step_, latest[Level::run].tokens, latest[Level::run].epochs};
+  if (kept_step_ >= since_kept.step || !length.is_due(between_milestones_, since_kept)) return;
+  engine.take_snapshot(saver_.begin_in_run_folder(header_of(header_.progress, /*is_milestone=*/true)));
+  kept_step_ = since_kept.step;
 }
 
 // By the first rank's clock.
@@ -114,7 +126,10 @@ void Saves::after_step(const checkpoint::Progress& progress, bool is_sound, bool
     owed_[level] = is_wanted && !may_save;
     due[level] = may_save && (is_wanted || (due[level] && !saver_.must_wait(alone)));
   }
-  due[Level::run] = due[Level::run] || must_keep;
+  const bool wants_milestone = owes_milestone_ || length_.is_due(between_milestones_, progress);
+  owes_milestone_ = wants_milestone && !may_save;
+  const bool is_milestone = wants_milestone && may_save;
+  due[Level::run] = due[Level::run] || must_keep || is_milestone;
   if (due[Level::memory] && !due[Level::local] && !due[Level::run] && saver_.is_held_up_by_copies()) {
     due[Level::memory] = false;
     if (!std::exchange(said_skipping_, true)) {
@@ -124,7 +139,7 @@ void Saves::after_step(const checkpoint::Progress& progress, bool is_sound, bool
           progress.step));
     }
   }
-  if (any(due)) start(progress, due);
+  if (any(due)) start(progress, due, is_milestone);
 
   const double seconds = std::chrono::duration<double>(Clock::now() - before).count();
   double& waited = metrics.waits[static_cast<int>(WaitCause::checkpoint)];
@@ -139,9 +154,9 @@ void Saves::after_step(const checkpoint::Progress& progress, bool is_sound, bool
                   progress.step, waited));
 }
 
-void Saves::start(const checkpoint::Progress& progress, ByLevel<bool> levels) {
+void Saves::start(const checkpoint::Progress& progress, ByLevel<bool> levels, bool is_milestone) {
   if (saver_.must_wait(levels)) report(saver_.wait(levels));
-  engine_.take_snapshot(saver_.begin(header_of(progress), levels));
+  engine_.take_snapshot(saver_.begin(header_of(progress, is_milestone), levels));
   if (levels[Level::run]) kept_step_ = progress.step;
   has_saved_ = true;
   for (const Level level : kLevels) {
@@ -152,12 +167,13 @@ void Saves::start(const checkpoint::Progress& progress, ByLevel<bool> levels) {
 void Saves::keep(const checkpoint::Progress& progress) {
   if (progress.step == kept_step_) return;
   finish();
-  engine_.take_snapshot(saver_.begin_in_run_folder(header_of(progress)));
+  engine_.take_snapshot(saver_.begin_in_run_folder(header_of(progress, /*is_milestone=*/false)));
   kept_step_ = progress.step;
 }
 
-checkpoint::Manifest Saves::header_of(const checkpoint::Progress& progress) const {
+checkpoint::Manifest Saves::header_of(const checkpoint::Progress& progress, bool is_milestone) const {
   checkpoint::Manifest header = header_;
+  header.is_milestone = is_milestone;
   header.progress = progress;
   header.unix_seconds = static_cast<int64_t>(unix_seconds());
   return header;

@@ -38,8 +38,8 @@ class Saves {
   using Clock = std::chrono::steady_clock;
 
   checkpoint::ByLevel<bool> due_by_time();
-  void start(const checkpoint::Progress& progress, checkpoint::ByLevel<bool> levels);
-  checkpoint::Manifest header_of(const checkpoint::Progress& progress) const;
+  void start(const checkpoint::Progress& progress, checkpoint::ByLevel<bool> levels, bool is_milestone);
+  checkpoint::Manifest header_of(const checkpoint::Progress& progress, bool is_milestone) const;
   void report(const std::vector<checkpoint::Saved>& saves);
 
   const RunLength& length_;
@@ -49,6 +49,8 @@ class Saves {
   checkpoint::ByLevel<Job::Interval> intervals_;
   checkpoint::ByLevel<Clock::time_point> started_;  // each level's latest save
   checkpoint::ByLevel<bool> owed_;
+  job::RunPoint between_milestones_;
+  bool owes_milestone_ = false;
   checkpoint::Manifest header_;
   int64_t kept_step_ = 0;  // the newest in the run folder
   checkpoint::Saver saver_;

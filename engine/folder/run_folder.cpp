@@ -265,6 +265,7 @@ void RunFolder::append(const StepMetrics& metrics) {
                            {"loss", metrics.loss},
                            {"grad_norm", metrics.grad_norm},
                            {"lr", metrics.lr},
+                           {"sequences", metrics.sequences},
                            {"tokens", metrics.tokens},
                            {"target_tokens", metrics.target_tokens},
                            {"epoch", metrics.epoch},
@@ -299,10 +300,9 @@ void RunFolder::write_routing() {
 void RunFolder::append(int64_t step, const Evaluation& evaluation) {
   claim().check();
   if (!evaluations_) evaluations_ = File::append_to(path_ / kEvaluations);
-  const Json line = Json::Object{{"step", step},
-                                 {"loss", evaluation.loss},
-                                 {"perplexity", evaluation.perplexity},
-                                 {"tokens", evaluation.tokens}};
+  Json::Object fields = evaluation.to_json();
+  fields.emplace(fields.begin(), "step", step);
+  const Json line = std::move(fields);
   evaluations_->write(line.dump() + '\n');
 }
 

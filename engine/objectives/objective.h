@@ -17,17 +17,26 @@ struct Weighing {
   double loss_scale = 0;  // turns the sum of the tokens' losses into the one that is reported
 };
 
+// Of all ranks' sequences in a step.
+struct BatchTotals {
+  int64_t tokens = 0;
+  int64_t targets = 0;
+  int64_t most_tokens = 0;  // in one micro-batch
+
+  static BatchTotals of(std::span<const Sequence> micro_batch);
+  BatchTotals operator+(const BatchTotals& other) const;
+};
+
 class Objective {
  public:
   virtual ~Objective() = default;
 
-  // Reuses the memory of `weighing`.
-  virtual void weigh(std::span<const Sequence> sequences, Weighing& weighing) const = 0;
+  // `sequences` are this rank's. Reuses the memory of `weighing`.
+  virtual void weigh(std::span<const Sequence> sequences, const BatchTotals& totals,
+                     Weighing& weighing) const = 0;
 };
 
 // The mean of the cross-entropy over all target tokens.
 std::unique_ptr<Objective> make_next_token_objective();
-
-int64_t count_targets(std::span<const Sequence> sequences);
 
 }  // namespace strata::engine

@@ -55,33 +55,33 @@ std::string find_gradient(Engine& engine, const planner::CompiledPlan& plan, int
 }
 
 // Sums over ranks hide whose loss it was, so the batch is scored again, by halves.
-std::string find_sample(Engine& engine, const Plan& plan, std::span<const Sequence> batch,
-                        int64_t first_sample, const Ranks& ranks) {
+std::string find_sample(Engine& engine, const Plan& plan, Loader& loader, Range batch, const Ranks& ranks) {
   const auto is_bad = [&](Range part) {
-    return !std::isfinite(engine.total_loss(batch.subspan(part.first, part.count)));
+    const auto [sequences, totals] = loader.read(part.from(-batch.first));
+    return !std::isfinite(engine.total_loss(sequences, totals));
   };
-  Range suspects = {0, std::ssize(batch)};
+  Range suspects = {0, batch.count};
   while (suspects.count > 1) {
     const Range half = {suspects.first, suspects.count / 2};
     suspects = is_bad(half) ? half : Range{half.end(), suspects.count - half.count};
   }
   if (!is_bad(suspects)) return " Scored again, no sample fails, so the fault may be in the hardware.";
   int micro_batch = 0;
-  const std::vector<int64_t> sizes = cut_batch(plan.layout, std::ssize(batch), plan.micro_batches);
+  const std::vector<int64_t> sizes = cut_batch(plan.layout, batch.count, plan.micro_batches);
   for (int64_t end = sizes.front(); end <= suspects.first; end += sizes[micro_batch]) ++micro_batch;
   const Stage& last = plan.layout.stages.back();
   const int rank = last.rank_at(deal_micro_batches(last, plan.micro_batches)[micro_batch], 0);
   return fmt::format(" The first loss that is not finite is that of sample {}{}.",
-                     first_sample + suspects.first, plan.layout.rotates() ? "" : on_rank(ranks, rank));
+                     batch.first + suspects.first, plan.layout.rotates() ? "" : on_rank(ranks, rank));
 }
 
 }  // namespace
 
 std::string explain_bad_step(Engine& engine, const planner::CompiledPlan& plan, const StepResult& result,
-                             std::span<const Sequence> batch, int64_t first_sample, Ranks& ranks) {
+                             Loader& loader, Range batch, Ranks& ranks) {
   std::string text = find_weight(engine, plan.programs.front(), ranks);
   if (result.spoilt_group >= 0) text += find_gradient(engine, plan, result.spoilt_group, ranks);
-  if (!std::isfinite(result.loss)) text += find_sample(engine, plan.plan, batch, first_sample, ranks);
+  if (!std::isfinite(result.loss)) text += find_sample(engine, plan.plan, loader, batch, ranks);
   return text;
 }
 

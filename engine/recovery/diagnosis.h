@@ -6,7 +6,7 @@
 #include <string>
 
 #include "core/ranks.h"
-#include "engine/run/engine.h"
+#include "engine/loader.h"
 
 namespace strata::engine {
 
@@ -14,7 +14,7 @@ namespace strata::engine {
 // sample. It costs up to a forward pass and a look at all weights. `first_sample` is the number of the
 // batch's first. All ranks call this, and get the same sentences.
 std::string explain_bad_step(Engine& engine, const planner::CompiledPlan& plan, const StepResult& result,
-                             std::span<const Sequence> batch, int64_t first_sample, Ranks& ranks);
+                             Loader& loader, Range batch, Ranks& ranks);
 
 // Whether some ranks hold the same weights, and so can be compared.
 bool has_replicas(const Layout& layout);

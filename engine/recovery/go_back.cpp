@@ -58,7 +58,7 @@ RunRecord::SkippedData add_skipped_data(std::vector<RunRecord::SkippedData>& all
 
 }  // namespace
 
-void go_back(const Rollback& rollback, int64_t next_position, const Job& job,
+void go_back(const Rollback& rollback, Range suspect_samples, const Job& job,
              const checkpoint::Storage& storage, RunFolder* folder, Ranks& ranks) {
   if (rollback.kind == Rollback::Kind::divergence)
     fail_from_divergence(rollback, job, storage, folder, ranks);
@@ -80,9 +80,8 @@ void go_back(const Rollback& rollback, int64_t next_position, const Job& job,
 
   std::vector<RunRecord::SkippedData> skipped_data =
       folder != nullptr ? folder->record().skipped_data : std::vector<RunRecord::SkippedData>();
-  const int64_t first = std::max<int64_t>(next_position - 2 * job.train.global_batch.value(), 0);
   const RunRecord::SkippedData skipped =
-      ranks.of_first(add_skipped_data(skipped_data, {first, next_position}));
+      ranks.of_first(add_skipped_data(skipped_data, {suspect_samples.first, suspect_samples.end()}));
   if (skipped.spikes > kMostSpikes) {
     ranks.give_up(
         fmt::format("{} The run has gone back {} times there, so other data does not help. A lower "

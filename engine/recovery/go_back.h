@@ -7,9 +7,9 @@
 namespace strata::engine {
 
 // Puts away the checkpoints that a rollback casts doubt on. After a spike it returns, and the run will pass
-// over the two batches before `next_position`. After any other it throws a Shared error. All ranks call
+// over `suspect_samples`. After any other it throws a Shared error. All ranks call
 // this, once no save is under way; only the first has the folder.
-void go_back(const Rollback& rollback, int64_t next_position, const Job& job,
+void go_back(const Rollback& rollback, Range suspect_samples, const Job& job,
              const checkpoint::Storage& storage, RunFolder* folder, Ranks& ranks);
 
 }  // namespace strata::engine

@@ -34,14 +34,13 @@ void Health::tell(std::string_view kind, const std::string& text, Json::Object f
 }
 
 // Only the first of several in a row is looked into.
-void Health::mention_skip(const StepResult& result, std::span<const Sequence> batch,
+void Health::mention_skip(const StepResult& result, Loader& loader, Range batch,
                           const checkpoint::Progress& done) {
   if (result.target_tokens == 0)
     return observer_.notice(fmt::format("Step {} has no target tokens, and is skipped.", done.step));
   std::string text = fmt::format("Step {} is skipped: its loss is {} and its gradient norm {}.", done.step,
                                  result.loss, result.gradient_norm);
-  if (done.skipped_in_a_row == 1)
-    text += explain_bad_step(engine_, plan_, result, batch, done.data_position - std::ssize(batch), ranks_);
+  if (done.skipped_in_a_row == 1) text += explain_bad_step(engine_, plan_, result, loader, batch, ranks_);
   tell("skip", text, {{"step", done.step}});
 }
 

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "engine/folder/events.h"
+#include "engine/loader.h"
 #include "engine/observer.h"
 #include "engine/recovery/stragglers.h"
 #include "engine/run_length.h"
@@ -33,8 +34,7 @@ class Health {
          Observer& observer, int64_t first_step);
 
   // Right after a step that was skipped, which `done` includes.
-  void mention_skip(const StepResult& result, std::span<const Sequence> batch,
-                    const checkpoint::Progress& done);
+  void mention_skip(const StepResult& result, Loader& loader, Range batch, const checkpoint::Progress& done);
 
   // After each step, and before it is saved. Updates the smoothed loss.
   std::optional<Rollback> judge(const StepMetrics& metrics, checkpoint::Progress& done);

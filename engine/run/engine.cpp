@@ -41,17 +41,18 @@ Engine::Engine(Device& device, const Model& model, const planner::CompiledPlan& 
                        {initial_weights, options.quantized, model.tuning.nf4, options.host.threads});
 }
 
-StepResult Engine::step(std::span<const Sequence> sequences, double rate) {
-  objective_->weigh(sequences, weighing_);
-  const int64_t targets = weighing_.target_tokens;
-  int64_t tokens = 0;
-  for (const Sequence& sequence : sequences) tokens += std::ssize(sequence.tokens);
+StepResult Engine::step(std::span<const Sequence> sequences, double rate,
+                        const std::optional<BatchTotals>& totals) {
+  const BatchTotals all = totals ? *totals : BatchTotals::of(sequences);
+  objective_->weigh(sequences, all, weighing_);
+  const int64_t targets = weighing_.target_tokens, tokens = all.tokens;
   // The balancing loss is the mean imbalance over the tokens and the routers.
   const auto terms = static_cast<double>(std::max<int64_t>(tokens * std::ssize(model_.routers), 1));
   transfer_.finish();
   const Results results =
       executor_.run(pending_update_ ? ProgramKind::steady_step : ProgramKind::first_step,
                     with_update({.sequences = sequences,
+                                 .most_tokens = totals ? totals->most_tokens : 0,
                                  .token_weights = weighing_.token_weights,
                                  .imbalance_weight = static_cast<float>(router_loss_ / terms)}));
 
@@ -72,9 +73,11 @@ StepResult Engine::step(std::span<const Sequence> sequences, double rate) {
   return result;
 }
 
-double Engine::total_loss(std::span<const Sequence> sequences) {
+double Engine::total_loss(std::span<const Sequence> sequences, const std::optional<BatchTotals>& totals) {
   finish_updates();
-  return executor_.run(ProgramKind::evaluate, {.sequences = sequences}).loss_sum;
+  return executor_
+      .run(ProgramKind::evaluate, {.sequences = sequences, .most_tokens = totals ? totals->most_tokens : 0})
+      .loss_sum;
 }
 
 std::span<const float> Engine::next_logits(const Sequence& sequence) {

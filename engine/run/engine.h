@@ -32,7 +32,7 @@ struct EngineOptions {
 };
 
 // A rank's part of a model's state, and what can be done with it. A step's update is applied during the next
-// step. All ranks make the same calls with the same sequences, and get the same results; only `read` is
+// step. All ranks make the same calls, and get the same results; only `read` is
 // local.
 class Engine {
  public:
@@ -41,10 +41,12 @@ class Engine {
          const ProcessGroups& process_groups, const EngineOptions& options,
          const models::ReadParameter& initial_weights, Reporter& reporter);
 
-  StepResult step(std::span<const Sequence> sequences, double rate);
+  // In these two, `sequences` are those of all ranks. With `totals`, the others' may be empty.
+  StepResult step(std::span<const Sequence> sequences, double rate,
+                  const std::optional<BatchTotals>& totals = {});
 
   // The sum over the target tokens.
-  double total_loss(std::span<const Sequence> sequences);
+  double total_loss(std::span<const Sequence> sequences, const std::optional<BatchTotals>& totals = {});
 
   // Of the token after the sequence. Valid until the next call. If the sequence is the last call's and one
   // more token, only that token is computed.

@@ -75,7 +75,7 @@ Results Executor::run(ProgramKind kind, const Arguments& arguments) {
   STRATA_CHECK(static_cast<int64_t>(arguments.sequences.size()) <=
                plan_.plan.micro_batches * plan_.micro_batch);
 
-  cut(arguments.sequences);
+  cut(arguments.sequences, arguments.most_tokens);
 
   Results results;
   results.waits =
@@ -86,13 +86,12 @@ Results Executor::run(ProgramKind kind, const Arguments& arguments) {
   return results;
 }
 
-void Executor::cut(std::span<const Sequence> sequences) {
+void Executor::cut(std::span<const Sequence> sequences, int64_t most) {
   first_tokens_.assign(1, 0);
   for (const Sequence& sequence : sequences)
     first_tokens_.push_back(first_tokens_.back() + std::ssize(sequence.tokens));
   sequences_of_.clear();
   Range own;
-  int64_t most = 0;
   for (const int64_t count : cut_batch(plan_.plan.layout, std::ssize(sequences), plan_.plan.micro_batches)) {
     own = sequences_of_.emplace_back(Range{own.end(), count});
     most = std::max(most, first_tokens_[own.end()] - first_tokens_[own.first]);

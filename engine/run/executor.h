@@ -21,6 +21,7 @@ namespace strata::engine {
 // What differs from one run of a program to the next.
 struct Arguments {
   std::span<const Sequence> sequences;   // of all ranks: spread over the micro-batches, in order
+  int64_t most_tokens = 0;               // in one of those, if other ranks' sequences are left empty
   int64_t cached_tokens = 0;             // in generation: those that come before the one token of `sequences`
   std::span<const float> token_weights;  // in training: as in Weighing
   float imbalance_weight = 0;            // likewise: as in UnitContext
@@ -72,7 +73,7 @@ class Executor {
     return process_groups_[action.process_group.value()];
   }
 
-  void cut(std::span<const Sequence> sequences);
+  void cut(std::span<const Sequence> sequences, int64_t most);
   void issue(const Operands& operands, const Arguments& arguments, Results& results);
   void update(const Operands& operands, const Arguments& arguments);
   void reach_disk(const Operands& operands);

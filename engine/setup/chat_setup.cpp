@@ -69,13 +69,13 @@ std::optional<int32_t> answer_end(const data::Tokenizer& tokenizer, const data::
 void settle_chat_template(const Job& job, job::JobUse use, ModelInputs& inputs, Datasets& datasets,
                           Reporter& reporter) {
   if (inputs.tokenizer() == nullptr) return;
-  const bool reads_train = use != job::JobUse::evaluate || job.data.eval.empty();
+  const bool reads_train = use != job::JobUse::evaluate || !job.data.has_eval();
   settle_plain_template(job, reads_train, inputs, datasets, reporter);
   if (reads_train) settle_prepared_template(job, inputs, datasets, reporter);
 }
 
 void check_chat_template(const Job& job, Datasets& datasets) {
-  const std::vector<Job::Data::Source> sources = training_sources(job);
+  const std::vector<Job::Data::Source>& sources = datasets.sources();
   for (size_t i = 0; i < sources.size(); ++i) {
     const data::RowTally& tally = datasets.train()[i].store().tally();
     const auto rows_with = [&](std::string_view remark) {

@@ -34,6 +34,14 @@ struct RowSurvey {
   int64_t kept_up_to = INT64_MAX;  // longer conversations will be dropped
 
   void add(const data::Dataset& dataset, const std::string& path) {
+    if (const data::TokenCounts& counts = dataset.store().counts();
+        counts.longest_conversation <= kept_up_to) {
+      any = std::max(any, counts.longest);
+      labelled = std::max(labelled, counts.longest_labelled);
+      if (counts.longest_conversation > conversation.tokens)
+        conversation = {counts.longest_conversation, counts.longest_conversation_at + 1, path};
+      return;
+    }
     data::ExtentCursor cursor(dataset.store());
     for (int64_t index = 0; index < dataset.document_count(); ++index) {
       const data::DocumentExtent& row = cursor.at(index);
@@ -90,12 +98,18 @@ class Defaults {
   RowSurvey survey_rows() {
     RowSurvey survey;
     if (job_.data.long_rows == job::LongRows::drop) survey.kept_up_to = model_.max_positions;
-    if (use_ != job::JobUse::evaluate || job_.data.eval.empty()) {
-      const std::vector<Job::Data::Source> sources = training_sources(job_);
+    if (use_ != job::JobUse::evaluate || !job_.data.has_eval()) {
+      Job with_this_length = job_;
+      std::vector<Job::Data::Phase>& phases = with_this_length.data.phases;
+      phases.erase(
+          std::ranges::find_if(phases, [](const auto& phase) { return phase.sequence_length.has_value(); }),
+          phases.end());
+      const std::vector<Job::Data::Source> sources = sources_of_all_phases(with_this_length);
       for (size_t i = 0; i < sources.size(); ++i) survey.add(datasets_.train()[i], sources[i].path);
     }
-    if (use_ != job::JobUse::show_data && !job_.data.eval.empty())
-      survey.add(datasets_.eval(), job_.data.eval);
+    const std::vector<Job::Data::HeldOut> sets = held_out_sets(job_);
+    for (size_t i = 0; use_ != job::JobUse::show_data && i < sets.size(); ++i)
+      survey.add(datasets_.eval()[i], sets[i].source.path);
     return survey;
   }
 
@@ -270,11 +284,30 @@ SettledJob::SettledJob(const Job& asked, job::JobUse use, ModelInputs& inputs, c
 }
 
 // The cache has a lock, so one rank tokenizes while those that share its cache wait.
-std::unique_ptr<Samples> SettledJob::open_samples(Samples::Part part, Ranks& ranks) {
-  auto samples =
-      ranks.together([&] { return std::make_unique<Samples>(job, part, datasets, ranks.reporter()); });
-  agree_on_data(ranks, part == Samples::Part::train ? "data.train" : "data.eval", *samples);
+std::unique_ptr<Samples> SettledJob::open_samples(const Job& phase, Ranks& ranks) {
+  auto samples = ranks.together(
+      [&] { return std::make_unique<Samples>(phase, Samples::Part::train, datasets, ranks.reporter()); });
+  agree_on_data(ranks, "data.train", *samples);
   return samples;
+}
+
+std::vector<HeldOutSet> SettledJob::open_held_out(const Job& phase, Ranks& ranks) {
+  std::vector<Job::Data::HeldOut> listed = held_out_sets(phase);
+  if (phase.data.eval_fraction > 0) listed.emplace_back();
+  std::vector<HeldOutSet> sets;
+  for (const Job::Data::HeldOut& set : listed) {
+    sets.push_back({set.name, ranks.together([&] {
+                      return std::make_unique<Samples>(phase, Samples::Part::eval, datasets, ranks.reporter(),
+                                                       sets.size());
+                    })});
+    agree_on_data(ranks, "data.eval", *sets.back().samples);
+  }
+  return sets;
+}
+
+void describe(const std::vector<HeldOutSet>& sets, Reporter& reporter) {
+  for (const auto& [name, samples] : sets)
+    reporter.fact("held out", (name.empty() ? "" : name + ": ") + samples->describe());
 }
 
 }  // namespace strata::engine

@@ -19,12 +19,15 @@ struct SettledJob {
   SettledJob(const Job& asked, job::JobUse use, ModelInputs& inputs, const Environment& environment,
              Ranks& ranks, const checkpoint::Manifest* checkpoint = nullptr);
 
-  // All ranks.
-  std::unique_ptr<Samples> open_samples(Samples::Part part, Ranks& ranks);
+  // All ranks. `phase` is the job, or the job in one of its phases.
+  std::unique_ptr<Samples> open_samples(const Job& phase, Ranks& ranks);
+  std::vector<HeldOutSet> open_held_out(const Job& phase, Ranks& ranks);
 
   Job job;
   Datasets datasets;
 };
+
+void describe(const std::vector<HeldOutSet>& sets, Reporter& reporter);
 
 // All ranks. Settles model.lora.train_tokens, and gives the model of `inputs` those rows to train. For `auto`
 // it reads the data and the base's tables, unless the run goes on from `earlier`, whose tokens it keeps.

@@ -238,6 +238,16 @@ Job PreparedJob::job_of_all_ranks() const {
   return job;
 }
 
+void PreparedJob::check_could_plan(const Job& job, const std::string& name) const {
+  ranks_.together([&] { resolve_sequence_length(job, inputs_.model(), ranks_.reporter()); });
+  try {
+    const planner::PlannedJob planned(job, inputs_.model(), make_optimizer(job.optimizer)->state(),
+                                      Purpose::train, device_.machines(), device());
+  } catch (const planner::DoesNotFit& error) {
+    throw Shared<InputError>("{}: {}", name, error.what());
+  }
+}
+
 std::optional<InitialWeights> PreparedJob::open_weights() const {
   auto weights = ranks_.together([&] { return inputs_.open_weights(ranks_.reporter()); });
   if (weights) agree_on_weights(ranks_, inputs_.model(), *weights);

@@ -36,6 +36,9 @@ class PreparedJob {
   // The same, but `auto` again where the ranks differ.
   Job job_of_all_ranks() const;
 
+  // Refuses a job that these machines could not train, with a message that starts with `name`.
+  void check_could_plan(const Job& job, const std::string& name) const;
+
   std::optional<InitialWeights> open_weights() const;
 
   // Allocates the arenas and fills them from `weights`, or at random. The engine must not outlive this.

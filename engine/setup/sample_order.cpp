@@ -52,11 +52,8 @@ std::vector<int64_t> counts_before(const DataOrder& order, int64_t position) {
 
 }  // namespace
 
-SampleOrder::SampleOrder(std::vector<Source> sources, const std::vector<double>& shares,
-                         std::filesystem::path scratch_folder)
-    : sources_(std::move(sources)),
-      is_weighted_(!shares.empty()),
-      scratch_folder_(std::move(scratch_folder)) {
+SampleOrder::SampleOrder(std::vector<Source> sources, const std::vector<double>& shares, Reporter& reporter)
+    : sources_(std::move(sources)), is_weighted_(!shares.empty()), reporter_(reporter) {
   const std::vector<int64_t> weights =
       is_weighted_ ? data::Blend::of_shares(shares).weights() : std::vector<int64_t>();
   for (size_t i = 0; i < sources_.size(); ++i) {
@@ -145,7 +142,7 @@ void SampleOrder::follow_record() {
     }
     earlier.pop_back();
     if (is_in_epoch(record_.sources[i])) sequences_per_epoch_ += sampler.sequences_per_epoch();
-    orders_.emplace_back(sampler, earlier, scratch_folder_);
+    orders_.emplace_back(sampler, earlier, reporter_);
   }
   deal_by_record();
 }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <deque>
-#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
@@ -21,9 +20,9 @@ class SampleOrder {
     const data::Sampler* sampler;  // outlives the order
   };
 
-  // From the start of every source. Without `shares`, each counts by its size.
-  SampleOrder(std::vector<Source> sources, const std::vector<double>& shares,
-              std::filesystem::path scratch_folder);
+  // From the start of every source. Without `shares`, each counts by its size. Keeps a reference to
+  // `reporter`.
+  SampleOrder(std::vector<Source> sources, const std::vector<double>& shares, Reporter& reporter);
 
   // What a checkpoint needs, to go on from any position.
   const checkpoint::DataOrder& record() const { return record_; }
@@ -57,7 +56,7 @@ class SampleOrder {
 
   std::vector<Source> sources_;
   bool is_weighted_;
-  std::filesystem::path scratch_folder_;
+  Reporter& reporter_;
   checkpoint::DataOrder fresh_, record_;
   int64_t sequences_per_epoch_ = 0;
   std::deque<data::SourceOrder> orders_;

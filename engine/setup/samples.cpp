@@ -49,6 +49,10 @@ void report_losses(const Samples::Source& source, const Job& job, bool is_held_o
   report(counts.dropped_without_answer, "dropped for lack of an assistant turn to train on");
 }
 
+bool reads_alike(const Job::Data::Source& a, const Job::Data::Source& b) {
+  return a.path == b.path && a.columns == b.columns && a.encoding == b.encoding;
+}
+
 }  // namespace
 
 Auto<std::chrono::year_month_day> resolve_date(const Job& job, const ModelInputs& inputs,
@@ -66,6 +70,27 @@ std::vector<Job::Data::Source> training_sources(const Job& job) {
                                         : job.data.train_sources;
 }
 
+std::vector<Job::Data::Source> sources_of_all_phases(const Job& job) {
+  std::vector<Job::Data::Source> sources = training_sources(job);
+  for (const Job::Data::Phase& phase : job.data.phases) {
+    for (const Job::Data::Source& source : phase.train) {
+      if (std::ranges::none_of(sources, [&](const auto& other) { return reads_alike(source, other); }))
+        sources.push_back(source);
+    }
+  }
+  return sources;
+}
+
+std::vector<Job::Data::HeldOut> held_out_sets(const Job& job) {
+  return job.data.eval.empty() ? job.data.eval_sets : std::vector<Job::Data::HeldOut>{{"", {job.data.eval}}};
+}
+
+size_t Datasets::number_of(const Job::Data::Source& source, size_t place) const {
+  if (place < sources_.size() && reads_alike(source, sources_[place])) return place;
+  return std::ranges::find_if(sources_, [&](const auto& other) { return reads_alike(source, other); }) -
+         sources_.begin();
+}
+
 data::Dataset Datasets::open(const Job::Data::Source& source, data::DataUse use) const {
   const std::optional<int64_t> cache_limit = environment_.cache_limit.empty()
                                                  ? data::kDefaultCacheBytes
@@ -75,11 +100,11 @@ data::Dataset Datasets::open(const Job::Data::Source& source, data::DataUse use)
                      quote(environment_.cache_limit));
   data::SourceContext context = {.use = use, .own_folders = {job_.output, environment_.cache_folder}};
   if (use == data::DataUse::held_out) {
-    for (const Job::Data::Source& other : training_sources(job_)) {
+    for (const Job::Data::Source& other : sources_) {
       if (!other.path.empty()) context.other_side.push_back(other.path);
     }
-  } else if (!job_.data.eval.empty()) {
-    context.other_side = {job_.data.eval};
+  } else {
+    for (const Job::Data::HeldOut& set : held_out_sets(job_)) context.other_side.push_back(set.source.path);
   }
   std::optional<data::ChatOptions> chat;
   if (job_.data.chat_template != "none")
@@ -100,34 +125,40 @@ data::Dataset Datasets::open(const Job::Data::Source& source, data::DataUse use)
 const std::vector<data::Dataset>& Datasets::train() {
   if (!train_.empty()) return train_;
   std::vector<data::Dataset> opened;
-  for (const Job::Data::Source& source : training_sources(job_))
-    opened.push_back(open(source, data::DataUse::training));
+  for (const Job::Data::Source& source : sources_) opened.push_back(open(source, data::DataUse::training));
   return train_ = std::move(opened);
 }
 
-const data::Dataset& Datasets::eval() {
-  if (!eval_) eval_ = open({job_.data.eval}, data::DataUse::held_out);
-  return *eval_;
+const std::vector<data::Dataset>& Datasets::eval() {
+  if (!eval_.empty()) return eval_;
+  std::vector<data::Dataset> opened;
+  for (const Job::Data::HeldOut& set : held_out_sets(job_))
+    opened.push_back(open(set.source, data::DataUse::held_out));
+  return eval_ = std::move(opened);
 }
 
-Samples::Samples(const Job& job, Part part, Datasets& datasets, Reporter& reporter) {
-  const bool is_held_out = part == Part::eval && job.data.eval.empty();
+// A source keeps its seed, and so its order, in whichever phase and place it is listed.
+Samples::Samples(const Job& job, Part part, Datasets& datasets, Reporter& reporter, size_t set) {
+  const bool is_held_out = part == Part::eval && !job.data.has_eval();
   const bool is_of_train = part == Part::train || is_held_out;
-  const std::vector<Job::Data::Source> listed =
-      is_of_train ? training_sources(job) : std::vector<Job::Data::Source>{{job.data.eval}};
+  const std::vector<Job::Data::Source> listed = part == Part::train ? training_sources(job)
+                                                : is_held_out
+                                                    ? datasets.sources()
+                                                    : std::vector{held_out_sets(job).at(set).source};
   data::SamplerOptions options{.sequence_length = job.data.sequence_length.value(),
                                .shuffle = part == Part::train && job.data.shuffle,
                                .packing = job.data.packing,
-                               .seed = static_cast<uint64_t>(job.seed),
                                .split = {job.data.eval_fraction, is_held_out},
                                .drops_long_rows = job.data.long_rows == job::LongRows::drop};
   std::vector<SampleOrder::Source> ordered;
   std::vector<double> weights;
   for (size_t i = 0; i < listed.size(); ++i) {
-    const Source& source =
-        sources_.emplace_back(listed[i].path, is_of_train ? datasets.train()[i] : datasets.eval(), options);
+    const size_t number = is_of_train ? datasets.number_of(listed[i], i) : set;
+    options.seed = job.seed;
+    for (size_t before = 0; before < number; ++before) options.seed = random_key(options.seed, "next source");
+    const Source& source = sources_.emplace_back(
+        listed[i].path, (is_of_train ? datasets.train() : datasets.eval()).at(number), options, reporter);
     report_losses(source, job, is_held_out, reporter);
-    options.seed = random_key(options.seed, "next source");
     const std::string& own = source.dataset.fingerprint();
     ordered.push_back({digest(fmt::format("{} {}", own, job.data.eval_fraction)), &source.sampler});
     weights.push_back(listed[i].weight.value_or(1));
@@ -137,7 +168,7 @@ Samples::Samples(const Job& job, Part part, Datasets& datasets, Reporter& report
   const bool is_weighted = part == Part::train && std::ranges::any_of(listed, [](const auto& entry) {
                              return entry.weight.has_value();
                            });
-  order_.emplace(std::move(ordered), is_weighted ? weights : std::vector<double>(), datasets.cache_folder());
+  order_.emplace(std::move(ordered), is_weighted ? weights : std::vector<double>(), reporter);
   if (is_weighted || job.data.eval_fraction > 0)
     fingerprint_ = digest(fmt::format("{} {} {} {}", fingerprint_, is_weighted, fmt::join(weights, " "),
                                       job.data.eval_fraction));
@@ -152,12 +183,6 @@ double Samples::tokens_per_sequence() const {
               static_cast<double>(sampler.sequences_per_epoch());
   }
   return tokens;
-}
-
-std::span<const Sequence> Samples::read(int64_t first, int64_t count) {
-  if (std::ssize(sequences_) < count) sequences_.resize(count);
-  for (int64_t i = 0; i < count; ++i) order_->read(first + i, sequences_[i]);
-  return std::span(sequences_).first(count);
 }
 
 std::string Samples::describe() const {

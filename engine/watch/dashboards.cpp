@@ -54,6 +54,8 @@ void Dashboards::add(int64_t step, const Evaluation& evaluation) {
   gauges_.held_out = evaluation;
   attempt([&] {
     events_->add_scalars(step, {{"eval/loss", evaluation.loss}, {"eval/perplexity", evaluation.perplexity}});
+    for (const Evaluation& set : evaluation.sets)
+      events_->add_scalars(step, {{fmt::format("eval/{}_loss", set.name).c_str(), set.loss}});
     write_gauges();
   });
 }

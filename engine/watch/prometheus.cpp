@@ -50,6 +50,12 @@ std::string to_prometheus_text(const Gauges& gauges, std::string_view run) {
     add("skipped_steps_total", gauges.skipped_steps, "Steps skipped since the process started.");
   }
   if (gauges.held_out) add("eval_loss", gauges.held_out->loss, "The newest held-out loss.");
+  if (!gauges.held_out || gauges.held_out->sets.empty()) return text;
+  text += "# HELP strata_eval_set_loss That of each named set.\n# TYPE strata_eval_set_loss gauge\n";
+  for (const Evaluation& set : gauges.held_out->sets) {
+    text += fmt::format("strata_eval_set_loss{{run=\"{}\",set=\"{}\"}} {}\n", label, escape_label(set.name),
+                        print_sample(set.loss));
+  }
   return text;
 }
 

@@ -6,11 +6,13 @@ int run_eval(const Invocation& invocation, const engine::Environment& process) {
   const auto evaluate = [&](const Job& job, const engine::Environment& environment, Reporter& reporter) {
     const engine::Evaluation result = engine::evaluate(job, environment, reporter);
     if (environment.world->ranks().rank() != 0) return;
-    const Json json =
-        Json::Object{{"loss", result.loss}, {"perplexity", result.perplexity}, {"tokens", result.tokens}};
-    print_result(invocation.json ? json.dump() + '\n'
-                                 : fmt::format("loss {:.4f}, perplexity {:.2f}, over {} tokens\n",
-                                               result.loss, result.perplexity, result.tokens));
+    const auto line_of = [](const engine::Evaluation& each) {
+      return fmt::format("loss {:.4f}, perplexity {:.2f}, over {} tokens\n", each.loss, each.perplexity,
+                         each.tokens);
+    };
+    std::string text = line_of(result);
+    for (const engine::Evaluation& set : result.sets) text += fmt::format("{}: {}", set.name, line_of(set));
+    print_result(invocation.json ? Json(result.to_json()).dump() + '\n' : text);
   };
   Console console = console_on_standard_error();
   return run_on_ranks(

@@ -156,12 +156,23 @@ Usage MemoryLimits::fullest_once_filled(std::span<const TierBytes> footprints,
   return fullest(filled);
 }
 
-offload::MemoryLimit MemoryLimits::own_share(const TierBytes& footprint) const {
-  const RankLimits& own = ranks.front();
-  RankGroup& host = running->host_group();
-  const int64_t in_host_memory = footprint[kOnHost] + (own.shares_host_memory ? footprint[kOnDevice] : 0);
-  const int64_t left = own.allowed[kOnHost] - host.sum(in_host_memory + own.reserve_bytes);
-  return {own.allowed[kOnDevice], in_host_memory + left / host.size(), own.shares_host_memory};
+offload::MemoryLimit MemoryLimits::share_of(int rank, std::span<const TierBytes> footprints) const {
+  const RankLimits& own = ranks[rank];
+  const auto in_host_memory = [&](size_t each) {
+    return footprints[each][kOnHost] + (own.shares_host_memory ? footprints[each][kOnDevice] : 0);
+  };
+  int64_t taken = 0, sharers = 0;
+  for (size_t other = 0; other < ranks.size(); ++other) {
+    if (ranks[other].node != own.node) continue;
+    taken += in_host_memory(other) + ranks[other].reserve_bytes;
+    ++sharers;
+  }
+  if (running != nullptr) {
+    taken = running->host_group().sum(taken);
+    sharers = running->host_group().size();
+  }
+  return {own.allowed[kOnDevice], in_host_memory(rank) + (own.allowed[kOnHost] - taken) / sharers,
+          own.shares_host_memory};
 }
 
 }  // namespace strata::planner

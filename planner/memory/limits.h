@@ -79,8 +79,8 @@ struct MemoryLimits {
   // `pinned` is empty, or has footprints whose bytes on disk must stay there.
   Usage fullest_once_filled(std::span<const TierBytes> footprints, std::span<const TierBytes> pinned) const;
 
-  // A running rank's footprint, and an equal part of what all ranks of its host leave over.
-  offload::MemoryLimit own_share(const TierBytes& footprint) const;
+  // The footprint of one of `ranks`, and an equal part of what all ranks of its host leave over.
+  offload::MemoryLimit share_of(int rank, std::span<const TierBytes> footprints) const;
 };
 
 }  // namespace strata::planner

@@ -73,7 +73,7 @@ TEST(SourceOrder, AnyChangesLeaveEachTargetTrainedOnceAnEpoch) {
     std::vector<SourceOrder::Phase> phases;
     for (bool has_ended = false; !has_ended;) {
       const Sampler sampler(dataset, any_options());
-      const SourceOrder order(sampler, phases, folder.cache.path());
+      const SourceOrder order(sampler, phases, folder.reporter);
       const int64_t most = 1 + static_cast<int64_t>(random()) % sampler.sequences_per_epoch();
       int64_t read = 0;
       for (; read < most && !has_ended; ++read) {
@@ -95,7 +95,7 @@ TEST(SourceOrder, LongerSequencesJoinWhatWasCut) {
   const Sampler sampler(dataset, {.sequence_length = 6, .shuffle = false});
   const SourceOrder::Phase before = {{.sequence_length = 2, .shuffle = false}, 1};
   Sequence sequence;
-  SourceOrder(sampler, {&before, 1}, folder.cache.path()).read(0, sequence);
+  SourceOrder(sampler, {&before, 1}, folder.reporter).read(0, sequence);
   EXPECT_EQ(sequence.tokens, (Ids{'c', 'd', 'e', 'f', 'g', 'h'}));
   EXPECT_EQ(sequence.lengths, Ids{6});
 }

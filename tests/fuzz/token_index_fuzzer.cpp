@@ -12,7 +12,8 @@ namespace {
 
 void check(const std::filesystem::path& path) {
   try {
-    const TokenFile file(path, 0, 50'000);
+    TokenFile file(path, 0, 50'000);
+    file.take_survey();
     std::vector<int64_t> starts(file.documents() + 1);
     file.read_starts(0, starts);
     STRATA_CHECK(starts.front() == 0 && starts.back() == file.tokens() &&

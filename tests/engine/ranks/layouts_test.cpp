@@ -380,7 +380,7 @@ TEST(ReplicatedWeights, StayEqualToTheBit) {
       Datasets datasets(job, inputs, site.environment, reporter);
       Samples samples(job, Samples::Part::train, datasets, reporter);
       const auto engine = prepared.start({});
-      for (int step = 0; step < 4; ++step) engine->step(samples.read(12 * step, 12), 1e-2);
+      for (int step = 0; step < 4; ++step) engine->step(read_samples(samples, {12 * step, 12}), 1e-2);
       engine->finish_updates();
 
       std::vector<float> norms;

@@ -138,6 +138,12 @@ Job job_with(const std::string& model, const std::string& keys) {
   return with(job, keys);
 }
 
+std::vector<Sequence> read_samples(const Samples& samples, Range positions) {
+  std::vector<Sequence> sequences(positions.count);
+  for (int64_t i = 0; i < positions.count; ++i) samples.order().read(positions.first + i, sequences[i]);
+  return sequences;
+}
+
 Outcome run_at(Site& site, Job job) {
   RankGroup& ranks = site.environment.world->ranks();
   job.output = site.folder / "run";

@@ -31,6 +31,8 @@ void on_ranks(int ranks, const std::function<void(Site&)>& work, int ranks_of_ho
 // has four of 11 experts. `keys` is YAML that overrides the rest.
 Job job_with(const std::string& model, const std::string& keys = "");
 
+std::vector<Sequence> read_samples(const Samples& samples, Range positions);
+
 // Only the first rank gets the weights.
 Outcome run_at(Site& site, Job job);
 

@@ -47,7 +47,7 @@ FirstStep first_step(Site& site, const Job& job) {
   const auto engine = prepared.start(prepared.open_weights());
   FirstStep result;
   site.bytes_sent = 0;
-  engine->step(samples.read(0, 12), 1e-2);
+  engine->step(read_samples(samples, {0, 12}), 1e-2);
   result.bytes_sent = site.bytes_sent;
   engine->finish_updates();
   const RankPlan own = prepared.plan().rank_plan();
