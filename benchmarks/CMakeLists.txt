@@ -22,6 +22,11 @@ target_sources(cpu_kernels PRIVATE onednn_products.cpp)
 target_link_libraries(cpu_kernels PRIVATE ${DNNL_LIBRARY})
 target_include_directories(cpu_kernels SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 
+find_package(MPI REQUIRED COMPONENTS C)
+add_library(message_meter SHARED message_meter.cpp)
+target_link_libraries(message_meter PRIVATE MPI::MPI_C)
+target_compile_definitions(message_meter PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+
 add_executable(store_rates store_rates.cpp)
 target_link_libraries(store_rates PRIVATE strata_offload)
 

@@ -224,6 +224,14 @@ def checkpoints(bench: Bench) -> Tables:
     yield "checkpoints", bench.script("compare_checkpoints.py", *arguments)
 
 
+def loading(bench: Bench) -> Tables:
+    yield "loading", bench.script("loading.py")
+
+
+def scale(bench: Bench) -> Tables:
+    yield "per-rank", output_of(sys.executable, compare.FOLDER / "count_per_rank.py")
+
+
 def tokenizing(bench: Bench) -> Tables:
     python = bench.python().removeprefix("--python=")
     script = [python, compare.FOLDER / "tokenizing.py", bench.options.text, "--peer=50"]
@@ -245,6 +253,8 @@ PARTS: dict[str, Callable[[Bench], Tables]] = {
         store,
         update,
         checkpoints,
+        loading,
+        scale,
         tokenizing,
     )
 }

@@ -56,7 +56,8 @@ pre { margin: 0; white-space: pre-wrap; overflow-wrap: anywhere }
 )";
 
 std::string section(std::string_view title, std::string_view body, bool is_wide = false) {
-  return fmt::format("<section{}><h2>{}</h2>{}</section>\n", is_wide ? R"( class="wide")" : "", title, body);
+  return fmt::format("<section{}><h2>{}</h2>{}</section>\n", is_wide ? R"( class="wide")" : "", escape(title),
+                     body);
 }
 
 std::string whole_count(double count) {
@@ -120,6 +121,7 @@ std::string list_checkpoints(const std::vector<SavedStep>& checkpoints) {
 }
 
 std::string describe(const engine::RunEvent& event) {
+  if (event.kind == "phase") return fmt::format("data.phases[{:.0f}] begins.", event.number("phase") - 1);
   if (event.kind != "start") return event.text("cause");
   std::string text = fmt::format("Ranks: {:.0f}.", event.number("ranks"));
   if (event.number("recovery_seconds", -1) < 0) return text;
@@ -155,6 +157,7 @@ std::string make_page(const RunRecord& run) {
   page += summarize(run) + "<main>\n";
   page += section("Loss", (run.held_out_loss.empty() ? "" : draw_legend({"training", "held out"})) +
                               draw_curve("Loss", run.loss, run.held_out_loss));
+  for (const auto& [name, curve] : run.losses_of_sets) page += chart("Held-out loss of " + name, curve);
   page += chart("Gradient norm", run.grad_norm) + chart("Learning rate", run.rate) +
           chart("Tokens a second", run.tokens_per_second);
   if (!run.layer_loads.empty()) {

@@ -165,6 +165,10 @@ RunRecord read_run(const fs::path& folder) {
   });
   for_each_step(folder / "eval.jsonl", [&](double step, const Json& row) {
     run.held_out_loss.push_back({step, number_at(row, "loss", NAN)});
+    if (const Json::Object* sets = member_at(row, "sets").object()) {
+      for (const auto& [name, set] : *sets)
+        run.losses_of_sets[name].push_back({step, number_at(set, "loss", NAN)});
+    }
   });
   run.memory = read_memory(folder / "memory.json");
   run.timeline = read_timeline(folder / "trace.json");

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <numeric>
 #include <string>
 #include <vector>
@@ -61,6 +62,7 @@ struct RunRecord {
   std::string job;  // as YAML
   bool is_finished = false;
   Curve loss, grad_norm, rate, tokens_per_second, held_out_loss;
+  std::map<std::string, Curve> losses_of_sets;  // that are held out, by name
   Curve router_loss, worst_load;  // of a model with experts; the second is the most of any layer
   Curve layer_loads;              // in the last step, by the layer's place among those with experts
   double tokens = 0, seconds = 0;

@@ -4,6 +4,7 @@
 #include "checkpoint/search.h"
 #include "tests/checkpoint/cluster.h"
 #include "tests/checkpoint/manifest_bytes.h"
+#include "tests/checkpoint/thread_ranks.h"
 
 namespace strata::checkpoint {
 namespace {
@@ -34,6 +35,49 @@ TEST(Levels, AnyRanksLoadWhatOthersSavedOnARealDisk) {
   EXPECT_FALSE(fs::exists(cluster.storage().home(Level::memory)));
   EXPECT_FALSE(fs::exists(cluster.storage().home(Level::local)));
   EXPECT_EQ(cluster.resume().step, 1);
+}
+
+// Rank r has written rows 4r to 4r + 3.
+TEST(Indexes, AreReadOnlyWhereTheyAreNeededAndBelongToOneManifest) {
+  constexpr int kRanks = 12;
+  Cluster cluster(std::vector<int>(kRanks, 0));
+  cluster.options.keep = 0;
+  const SavedTensor tensor = {.name = "w", .kind = std::string(kWeights), .shape = {int64_t{4} * kRanks, 1}};
+  on_threads(kRanks, [&](RankGroup& ranks) {
+    Share share;
+    share.add_extent(
+        tensor,
+        {.box = {{int64_t{4} * ranks.rank(), 4}, {0, 1}}, .offset = share.add_part(16), .row_stride = 1});
+    Saver saver(cluster.storage(ranks.rank()), ranks, share, cluster.options);
+    for (const int step : {1, 2}) {
+      const std::vector<float> values(4, static_cast<float>(100 * step + ranks.rank()));
+      saver.begin({.progress = {.step = step}}, kRun)->write(0, std::as_bytes(std::span(values)));
+      saver.wait();
+    }
+  });
+  FileSystem& disk = cluster.disk();
+  const fs::path first = on_shelf(cluster, Level::run, 1), second = on_shelf(cluster, Level::run, 2);
+  const auto read_row = [&](int64_t row) {
+    float value = 0;
+    Reader(disk, second).read(tensor, row, {&value, 1});
+    return value;
+  };
+  for (int rank = 0; rank < 9; ++rank) disk.remove(second / name_of_rank_file(rank));
+  EXPECT_EQ(read_row(37), 209);
+  flip_byte(disk, second / name_of_rank_file(10), 30);
+  EXPECT_TRUE(refused([&] { read_row(41); }, {"rank-00010.bin", "damaged"}));
+  disk.write_file(second / name_of_rank_file(11), disk.read_file(first / name_of_rank_file(11), 1 << 20));
+  EXPECT_TRUE(refused([&] { read_row(47); }, {"rank-00011.bin", "damaged"}));
+}
+
+TEST(Indexes, NeedEachElementToHaveOneWriter) {
+  const Cluster cluster({0, 0});
+  on_threads(2, [&](RankGroup& ranks) {
+    Share share;
+    share.add_extent({.name = "w", .kind = std::string(kWeights), .shape = {4, 1}},
+                     {.box = {{ranks.rank(), 2}, {0, 1}}, .offset = share.add_part(8), .row_stride = 1});
+    EXPECT_THROW(Saver(cluster.storage(ranks.rank()), ranks, share, cluster.options), Error);
+  });
 }
 
 TEST(Levels, NeverHoldMoreThanTheyMay) {
@@ -207,7 +251,7 @@ TEST(Damage, ANewerFormatIsRefusedRatherThanPassedOver) {
   std::string bytes = cluster.disk().read_file(path, 1 << 20);
   bytes[kFormatOffset] = kFormat + 1;
   cluster.disk().write_file(path, with_checksum(bytes));
-  EXPECT_TRUE(mentions(cluster.resume().refusal, {path.native(), "format 4", "newer version"}));
+  EXPECT_TRUE(mentions(cluster.resume().refusal, {path.native(), "format 5", "newer version"}));
 }
 
 }  // namespace

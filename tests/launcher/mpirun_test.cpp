@@ -201,6 +201,17 @@ TEST_F(Mpirun, AFrozenRankEndsTheJob) {
   EXPECT_EQ(count_in(outcome.err, "error: "), 1) << outcome.err;
 }
 
+// Among ten ranks, rank 5 is no neighbour of the first.
+TEST_F(Mpirun, AFrozenRankFarFromTheFirstIsNamed) {
+  const Words forever = kTrain + Words{"train.steps=1e9", "train.global_batch=10", "recovery.timeout=5s"};
+  const std::string freeze =
+      "(until [ -s run/metrics.jsonl ]; do sleep 0.1; done; kill -STOP $$) & exec \"$@\"";
+  const Outcome outcome =
+      mpirun(ranks(5, forever) + Words{":", "-np", "1", "/bin/sh", "-c", freeze, "sh", kStrata} + forever +
+             Words{":"} + ranks(4, forever));
+  EXPECT_TRUE(ends_once(outcome, 1, {"): rank 5 on ", "stopped answering.", "rank 5: last in step "}));
+}
+
 class TwoHosts : public Mpirun {
  protected:
   Outcome on_two_hosts(const Words& arguments, const std::string& local = "") const {

@@ -171,6 +171,26 @@ TEST(Resharding, StateIn8Bits) {
       /*rounds_moments=*/true);
 }
 
+TEST(Export, ThatRanksShareOutHasTheBytesOfTheCheckpoints) {
+  const TemporaryFolder own;
+  const fs::path folder = shared_path(own);
+  Job job = job_with("deep_gpt2", "parallel: {tensor: 2, zero: 3}, train.steps: 1, data.eval: auto");
+  job.output = folder / "run";
+  on_ranks(6, [&](Site& site) {
+    site.environment.shard_bytes = 20'000;
+    Outcome outcome;
+    train(job, site.environment, outcome);
+  });
+  if (started_rank() == 0) {
+    Reporter reporter;
+    export_checkpoint({job.output, ExportRequest::Format::hugging_face, folder / "whole"}, {}, reporter);
+    EXPECT_TRUE(
+        mentions(contents_of(job.output / "model/model.safetensors.index.json"), {"model-00007-of-"}));
+    EXPECT_TRUE(read_weights(job.output / "model") == read_weights(folder / "whole"));
+  }
+  on_ranks(1, [](Site& /*site*/) {});
+}
+
 TEST(Resharding, NoneAtAllKeepsEveryBit) {
   const TemporaryFolder own;
   const fs::path folder = shared_path(own);
