@@ -57,7 +57,11 @@ std::string find_and_note(const Examination& examination, const Stamps& stamps,
   std::this_thread::sleep_for(
       std::chrono::duration<double>(std::min(stamps.changed + kTickSeconds - unix_seconds(), kTickSeconds)));
   std::string finding = examination.find();
-  if (stamps_of(examination).text == stamps.text) write_file_atomically(note, finding + digest(finding));
+  try {
+    if (stamps_of(examination).text == stamps.text) write_file_atomically(note, finding + digest(finding));
+  } catch (const Error&) {
+    return finding;  // the disk is full, or another process took the unfinished note for a leftover
+  }
   return finding;
 }
 

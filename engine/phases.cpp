@@ -70,7 +70,8 @@ void Phases::check(const Pacing& pacing, const PreparedJob& prepared, Ranks& ran
           locate_phase(whole_, phase), to_text(whole_.data.phases[phase - 1].from), first,
           phase == last ? "the run ends" : "the next phase overlaps it, and starts", end);
     }
-    const Job job = in_phase(whole_, phase);
+    Job job = in_phase(whole_, phase);
+    job.train.batch_ramp.reset();  // which does nothing in a phase whose batch is no larger
     if (phase <= current_ || has_same_steps(job, in_phase(whole_, phase - 1))) continue;
     ranks.together([&] { validate(job, job::JobUse::train); });
     prepared.check_could_plan(job, locate_phase(whole_, phase));
@@ -96,6 +97,14 @@ void Phases::describe(const Pacing& pacing, Reporter& reporter) const {
 Job Phases::as_asked(Job resolved) const {
   resolved.data = whole_.data;
   resolved.train.global_batch = whole_.train.global_batch;
+  return resolved;
+}
+
+Job Phases::for_job_file(Job resolved) const {
+  if (whole_.data.phases.empty()) return resolved;
+  resolved.train.micro_batch = whole_.train.micro_batch;
+  resolved.parallel = whole_.parallel;
+  resolved.offload = whole_.offload;
   return resolved;
 }
 

@@ -40,6 +40,9 @@ class Phases {
   // A record of this start with the job's own values for the keys that phases change.
   Job as_asked(Job resolved) const;
 
+  // The same without this phase's plan, which would bind the others.
+  Job for_job_file(Job resolved) const;
+
  private:
   int64_t steps_before(const Pacing& pacing, int phase) const;
 

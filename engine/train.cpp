@@ -137,7 +137,7 @@ class Run {
 
   // Later checkpoints go before the lines of their steps.
   void claim_folder(const Job& resolved, const Json::Array& changes) {
-    on_first([&] { folder_->claim(resolved, own_step(), observer_); });
+    on_first([&] { folder_->claim(phases_->for_job_file(resolved), own_step(), observer_); });
     agree_on_folder(ranks_, job_);
     claim_ = {storage_.run_folder, ranks_.group().from_first(folder_ ? folder_->claim().token : "")};
     storage_.files = &claimed_files_.emplace(*storage_.files, claim_);
@@ -266,6 +266,8 @@ class Run {
       ranks_.together([&] {
         data_->order().go_on_from(order, saved->progress.data_position);
         done_ = progress_from(*saved, has_same_data, job, *data_);
+        // Another phase's losses are no measure of a spike in this one.
+        if (phase_after(done_.before, job) != phases_->current()) done_.smoothed_loss = 0;
       });
     }
     // Places in other data mean nothing.

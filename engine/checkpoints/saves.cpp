@@ -91,7 +91,8 @@ Saves::Saves(const Job& job, const RunLength& length, const checkpoint::Storage&
   // The job may have died while it copied a milestone out of a faster level.
   checkpoint::Progress since_kept = header_.progress;
   since_kept.before = {kept_step_, latest[Level::run].tokens, latest[Level::run].epochs};
-  if (kept_step_ >= since_kept.step || !length.is_due(between_milestones_, since_kept)) return;
+  const bool is_from_another_run = kept_step_ == 0 && !job.checkpoint.resume.from.empty();
+  if (is_from_another_run || kept_step_ >= since_kept.step || !length.is_due(between_milestones_, since_kept)) return;
   engine.take_snapshot(saver_.begin_in_run_folder(header_of(header_.progress, /*is_milestone=*/true)));
   kept_step_ = since_kept.step;
 }
@@ -127,8 +128,8 @@ void Saves::after_step(const checkpoint::Progress& progress, bool is_sound, bool
     due[level] = may_save && (is_wanted || (due[level] && !saver_.must_wait(alone)));
   }
   const bool wants_milestone = owes_milestone_ || length_.is_due(between_milestones_, progress);
-  owes_milestone_ = wants_milestone && !may_save;
-  const bool is_milestone = wants_milestone && may_save;
+  const bool is_milestone = wants_milestone && (may_save || must_keep);
+  owes_milestone_ = wants_milestone && !is_milestone;
   due[Level::run] = due[Level::run] || must_keep || is_milestone;
   if (due[Level::memory] && !due[Level::local] && !due[Level::run] && saver_.is_held_up_by_copies()) {
     due[Level::memory] = false;

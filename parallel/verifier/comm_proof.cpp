@@ -70,11 +70,11 @@ class Summarizer {
     const int to = is_collective ? -1 - event.party : is_sent ? event.party : own;
     const int64_t number = counts_[{from, to}]++;
     const uint64_t mark = mark_of({from, to, number, event.program, static_cast<int64_t>(event.digest),
-                                   event.elements.first, event.elements.count});
+                                   event.elements.first, event.elements.count, event.subject});
     const uint64_t others = is_collective ? members_[event.party].size() - 1 : 1;
     marks_ += from == own ? -others * mark : mark;
-    return mark_of({stage_of_.at(from), is_collective ? to : stage_of_.at(to), event.program,
-                    counts_in_program_[{from, to, event.program}]++});
+    return mark_of({stage_of_.at(from), is_collective ? to : stage_of_.at(to), event.program, event.subject,
+                    counts_of_kind_[{from, to, event.program, event.subject}]++});
   }
 
   uint64_t measured(int program, int group, Range elements) const {
@@ -100,7 +100,7 @@ class Summarizer {
   std::vector<int> stage_of_;
   std::array<std::vector<int>, kProcessGroupCount> members_;
   std::map<std::array<int, 2>, int64_t> counts_;
-  std::map<std::array<int, 3>, int64_t> counts_in_program_;
+  std::map<std::array<int64_t, 4>, int64_t> counts_of_kind_;
   uint64_t marks_ = 0;
 };
 

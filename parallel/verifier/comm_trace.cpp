@@ -78,6 +78,7 @@ CommTrace comm_trace_of(const std::vector<Program>& programs, const RankPlan& ra
               binding.role == Role::source ? CommEvent::Kind::send : CommEvent::Kind::receive, binding.peer);
           message.digest = digest_of(program.buffers[binding.buffer]);
           message.elements = program.part_of(binding).from(-start);
+          message.subject = action.group;
         }
       } else if (action.kind == ActionKind::fence) {
         add(CommEvent::Kind::collective, action.process_group.value()).digest =

@@ -56,6 +56,7 @@ struct CommEvent {
   int32_t action = 0;
   uint64_t digest = 0;  // of all that both ends must agree on
   Range elements;
+  int64_t subject = -1;  // of a message: the group whose state it carries, if any
 };
 
 // In the order of issue.

@@ -11,5 +11,6 @@ foreach(test command_test launch_test library_test)
     STRATA_PROGRAMS="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}" STRATA_MPIRUN="${MPIEXEC_EXECUTABLE}")
   add_dependencies(${test} strata)
 endforeach()
+set_tests_properties(command launch PROPERTIES RUN_SERIAL ON)  # their jobs have timeouts of seconds
 add_dependencies(command_test train_example)
 add_dependencies(library_test strata-starcoder2)

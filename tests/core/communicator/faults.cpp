@@ -17,7 +17,7 @@ void plant_fault(std::string_view name, Device& device, RankGroup& ranks, Commun
           ? open_communicator(device, ranks.split(0, 0), /*makes_many_calls=*/name.ends_with("blocking"))
           : nullptr;
   std::unique_ptr<RankGroup> unconnected = name == "frozen_at_start" ? ranks.split(0, 0) : nullptr;
-  if (unconnected && rank == 2) unconnected->all_gather("");  // it takes NCCL's id, and goes no further
+  if (unconnected && rank == 2) unconnected->from_first("");  // it takes NCCL's id, and goes no further
   if (name.starts_with("frozen") && rank == 2) {
     while (true) pause();
   }

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include "engine/checkpoints/tools.h"
+#include "launcher/job_file.h"
 #include "tests/engine/checkpoints/fixture.h"
 
 namespace strata {
@@ -117,6 +118,24 @@ TEST_F(LongRun, RefusesBadPhasesBeforeTheFirstStep) {
     for (const std::string_view part : parts) EXPECT_TRUE(refuses("run", "data.phases: " + phases, {part}));
     EXPECT_FALSE(fs::exists(at("run/metrics.jsonl"))) << phases;
   }
+}
+
+TEST_F(LongRun, WritesAJobFileThatRepeatsAllItsPhases) {
+  set("train.batch_ramp: {from: 2, until: 3}, checkpoint.every: 100, data.phases: [{from: 4, global_batch: 2}, "
+      "{from: 8, global_batch: 16, micro_batch: 8}]");
+  start("first");
+  job = launcher::read_job(at("first/job.yaml"));
+  start("again");
+  expect_same_run("first", "again");
+}
+
+TEST_F(LongRun, TakesNoPhasesHarderDataForASpike) {
+  std::string easy;
+  for (int row = 0; row < 60; ++row) easy += "{\"input_ids\": [1, 1, 1, 1]}\n";
+  set(fmt::format("data: {{train: {}, phases: [{{from: 25, train: {}}}]}}", folder.write("easy.jsonl", easy).string(), math));
+  const Start run = start("run", "train.steps: 27, optimizer: {lr: 1e-2, schedule: constant}, recovery.spike_factor: 2");
+  ASSERT_EQ(run.steps.size(), 27U);
+  EXPECT_GT(run.steps[25].loss, 4 * run.steps[24].loss);
 }
 
 TEST_F(LongRun, RampsItsBatchWithoutSkippingASample) {
