@@ -205,6 +205,10 @@ def transport(bench: Bench) -> Tables:
     yield "transport", bench.script("compare_transport.py", f"--out={bench.options.out / 'transport'}")
 
 
+def replanning(bench: Bench) -> Tables:
+    yield "replanning", bench.script("replanning.py", f"--out={bench.options.out / 'replanning'}")
+
+
 def offload(bench: Bench) -> Tables:
     for name, more in (("curve", bench.sampling()), ("deepspeed", bench.sampling()), ("capacity", [])):
         arguments = [name, bench.python("deepspeed"), f"--out={bench.options.out / name}", *more]
@@ -241,6 +245,7 @@ PARTS: dict[str, Callable[[Bench], Tables]] = {
         qlora,
         ranks,
         transport,
+        replanning,
         offload,
         store,
         update,

@@ -293,7 +293,8 @@ struct CrossEntropy {
   Tensor losses;  // [T] fp32
   bool backward = false;
   ConstTensor weights;  // [T] fp32; empty: ones
-  float cap = 0;  // if positive, the logits are a SoftCap's results, and the gradient is that of its input
+  float cap = 0;     // if positive, the logits are a SoftCap's results, and the gradient is that of its input
+  float z_loss = 0;  // the gradient is also that of z_loss * logsumexp(logits)^2, which `losses` leave out
 };
 
 // The next two are CrossEntropy in two passes, where each rank has the logits of a part of the classes.
@@ -316,6 +317,7 @@ struct CrossEntropyPart {
   bool backward = false;
   ConstTensor weights;  // [T] fp32; empty: ones
   float cap = 0;
+  float z_loss = 0;
 };
 
 // y = cap * tanh(y / cap)

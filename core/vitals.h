@@ -41,6 +41,9 @@ class Vitals {
   // While another job, which has a watchdog of its own, holds this one up.
   std::atomic<bool> is_excused = false;
 
+  // While it runs a program that needs no disk. At other times a shared disk may be what holds it up.
+  std::atomic<bool> only_computes = false;
+
   // Counts some work as done. An action's `kind` is a literal, and its unit may be -1.
   void advance() { progress_.fetch_add(1, std::memory_order_relaxed); }
   void advance(std::string_view kind, int unit);

@@ -30,6 +30,7 @@ struct Environment {
   Device* device = nullptr;            // an open device to run on, in place of the one the job names
   World* world = nullptr;  // the job's ranks, all of which make the same call; null: this process alone
   bool bound_by_mpirun = false;
+  bool is_launched = false;  // by `strata launch`, under which a run may change its plan
   std::filesystem::path shared_memory_folder = "/dev/shm";
   StopSignal* stop_signal = nullptr;
   std::function<bool()> should_stop;  // optional

@@ -50,6 +50,7 @@ struct StepMetrics {
   bool skipped = false;
   WaitSeconds waits = {};  // of the first rank's compute, by cause
   Routing routing;
+  double busy_seconds = 0;  // for which this rank's own hardware worked on the step
 };
 
 struct Evaluation {

@@ -153,7 +153,7 @@ void RunBase::publish_copy(const std::function<void(const fs::path& folder)>& wr
   write_weights(partial);
   rest_.save_processor_files(partial);
   if (inputs_.tokenizer() != nullptr) inputs_.tokenizer()->save(partial);
-  KeptBase::record(partial, job_, inputs_.model().config, configs_.model);
+  KeptBase::record(partial, job_, inputs_.unscaled().config, configs_.model);
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(partial)) {
     if (entry.is_regular_file()) File::open(entry.path()).sync();
   }

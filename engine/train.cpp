@@ -38,9 +38,11 @@ auto telling_folder_faults(const Environment& environment, const Work& work) {
 class Run {
  public:
   // Refuses all that it can before any state is allocated or any file written.
-  Run(const Job& job, const Environment& environment, Ranks& ranks, Observer& observer, bool has_gone_back)
+  Run(const Job& job, const Environment& environment, Ranks& ranks, Observer& observer, bool has_gone_back,
+      std::optional<Replan>& replan)
       : job_(job),
         has_gone_back_(has_gone_back),
+        replan_(replan),
         environment_(environment),
         ranks_(ranks),
         observer_(observer),
@@ -72,7 +74,7 @@ class Run {
     check_space_for_export();
   }
 
-  // Gives nothing if the run has gone back to an earlier step, and must start again.
+  // Gives nothing if the run has gone back to an earlier step or wants another plan, and must start again.
   std::optional<Ending> run() {
     std::unique_ptr<Engine> engine = start_engine();
     const Job resolved = resolve();
@@ -121,8 +123,9 @@ class Run {
     in_claimed_folder([&] { checkpoint::tidy(storage_, done_.step, ranks_.group(), observer_); });
     const std::string memory = gather_memory_record(prepared_->plan().programs, ranks_.group());
     on_first([&] {
-      events_.add_start(done_.step, ranks_.size(), unix_seconds(ranks_.vitals().born),
-                        {{"changes", changes}, {"cut_rows", data_->cut_rows()}});
+      events_.add_start(
+          done_.step, ranks_.size(), replan_ ? began_ : unix_seconds(ranks_.vitals().born),
+          {{"total_steps", length_->steps(done_)}, {"changes", changes}, {"cut_rows", data_->cut_rows()}});
       folder_->rewind(own_step());
       if (!has_gone_back_) mention_uneven_experts();
       if (length_->skipped_data().size() != folder_->record().skipped_data.size())
@@ -151,8 +154,10 @@ class Run {
 
   std::optional<Ending> train_with(Engine& engine, std::optional<Saves>& saves) {
     StopRequests requests(job_, environment_, ranks_);
+    SpeedWatch speeds(settled_->job, *prepared_, replan_, environment_, unix_seconds() - began_, ranks_,
+                      observer_);
     const Halt halt = run_steps({*prepared_, *length_, *data_, held_out_.get(), engine, *saves, requests,
-                                 folder_.get(), dashboards_.get(), ranks_, observer_},
+                                 speeds, folder_.get(), dashboards_.get(), ranks_, observer_},
                                 done_);
     const bool is_finished = halt.request.empty() && !halt.rollback;
     if (is_finished && job_.export_.at_end) write_results(engine);
@@ -165,6 +170,10 @@ class Run {
     }
     if (folder_) folder_->claim().check();
     if (folder_) folder_->write_routing();
+    if (halt.request == Halt::kReplan) {
+      replan_ = speeds.replan(halt.done.step);
+      return std::nullopt;
+    }
     if (folder_ && is_finished) folder_->finish(halt.done.step);
     checkpoint::remove_host_levels(storage_, ranks_.group());
     requests.acknowledge();
@@ -212,7 +221,8 @@ class Run {
   }
 
   EarlierRun earlier_run() {
-    return {resume_.manifest(), ranks_.together([&] { return storage_.held_bytes(Level::memory); })};
+    return {resume_.manifest(), ranks_.together([&] { return storage_.held_bytes(Level::memory); }),
+            replan_ ? &replan_->cluster : nullptr};
   }
 
   // Where the run stands in its data and its budget. Again if the checkpoint turns out to be damaged.
@@ -306,7 +316,9 @@ class Run {
   }
 
   const Job& job_;
-  bool has_gone_back_;  // after a spike, in this process
+  bool has_gone_back_;             // after a spike, in this process
+  std::optional<Replan>& replan_;  // the latest, in this process
+  const double began_ = unix_seconds();
   const Environment& environment_;
   Ranks& ranks_;
   Observer& observer_;
@@ -337,10 +349,12 @@ Ending train(const Job& job, const Environment& environment, Observer& observer)
   ranks.together([&] { job::validate(job, job::JobUse::train); });
   agree_on_job(ranks, job);
   Job next = job;
+  std::optional<Replan> replan;
   for (bool has_gone_back = false;; has_gone_back = true) {
-    if (const std::optional<Ending> ending = Run(next, environment, ranks, observer, has_gone_back).run())
+    if (const std::optional<Ending> ending =
+            Run(next, environment, ranks, observer, has_gone_back, replan).run())
       return *ending;
-    // The run has gone back, after a loss spike or replicas that differ. It starts again from a checkpoint.
+    // After a loss spike, replicas that differ or a change of speeds, the run starts again from a checkpoint.
     next.checkpoint.resume.never = false;
     ranks.set_activity("start-up");
   }

@@ -52,6 +52,9 @@ class TrainingLoop : LoopParts {
   std::optional<Rollback> after_step(StepMetrics& metrics) {
     step_seconds_ = metrics.step_seconds;
     if (!is_over()) request_ = stop_requests.agree(step_seconds_);
+    if (has_full_batch_ && health_.is_sound(metrics, done_) && goes_on() && !is_stop_step() &&
+        speeds.after_step(metrics))
+      request_ = Halt::kReplan;
     const bool is_last = !goes_on() || is_stop_step();
     std::optional<Rollback> rollback = health_.judge(metrics, done_);
     if (!rollback && is_last) rollback = health_.look_for_divergence(done_.step);
@@ -119,7 +122,11 @@ class TrainingLoop : LoopParts {
     for (const Sequence& sequence : batch) tokens += std::ssize(sequence.tokens);
     length.advance(done_, samples, tokens);
     const double rate = learning_rate(job_.optimizer, length, done_);
+    has_full_batch_ = samples.count == job_.train.global_batch;
+    const Clock::time_point ready = Clock::now();
     const StepResult result = engine.step(batch, rate);
+    const double busy =
+        busy_part_of(std::chrono::duration<double>(Clock::now() - ready).count(), result.waits);
     if (folder != nullptr) folder->claim().check();
     done_.updates = engine.updates();
     if (!result.skipped) trained_batch_ = samples;
@@ -135,7 +142,8 @@ class TrainingLoop : LoopParts {
                            .epoch = length.mark(done_).epochs,
                            .skipped = result.skipped,
                            .waits = result.waits,
-                           .routing = result.routing};
+                           .routing = result.routing,
+                           .busy_seconds = busy};
     metrics.step_seconds = std::chrono::duration<double>(Clock::now() - start).count();
     if (result.skipped) health_.mention_skip(result, batch, done_);
     return metrics;
@@ -180,6 +188,7 @@ class TrainingLoop : LoopParts {
   std::optional<double> step_seconds_;  // of the latest
   std::string request_;                 // what has asked for a stop, if anything has
   Range trained_batch_;                 // of the latest step in this start that was not skipped
+  bool has_full_batch_ = false;         // in the latest step; a short one does not show the ranks' speeds
   double held_out_loss_ = 0;
   int64_t last_traced_ = 0;
   std::optional<Tracer> tracer_;

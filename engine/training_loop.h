@@ -4,6 +4,7 @@
 #include "engine/commands.h"
 #include "engine/folder/run_folder.h"
 #include "engine/recovery/health.h"
+#include "engine/recovery/speed_watch.h"
 #include "engine/recovery/stop_requests.h"
 #include "engine/run_length.h"
 #include "engine/setup/prepared_job.h"
@@ -20,6 +21,7 @@ struct LoopParts {
   Engine& engine;
   Saves& saves;
   StopRequests& stop_requests;
+  SpeedWatch& speeds;
   RunFolder* folder;  // only on the first rank, as is the next
   Dashboards* dashboards;
   Ranks& ranks;
@@ -28,6 +30,8 @@ struct LoopParts {
 
 // Why the steps ended, if not with the last.
 struct Halt {
+  static constexpr std::string_view kReplan = "recovery.replan";  // as a request: the run goes on at once
+
   checkpoint::Progress done;
   std::string request;  // what asked for a stop
   std::optional<Rollback> rollback;

@@ -78,6 +78,7 @@ struct Job {
     std::filesystem::path config_path;  // `config` as a path
     Json config;                        // `config` inline
     std::string tokenizer;              // "bytes", a file, a folder or a Hub id; empty: the model's own
+    Json::Object rope_scaling;          // empty: as in the config
     std::vector<std::string> freeze;
     std::optional<Lora> lora;
     Auto<Quantize> quantize;  // auto: as the files have them, or as the adapter of `lora.from` was trained
@@ -141,7 +142,8 @@ struct Job {
     Auto<DType> precision;          // f32, bf16 or kFp8Precision
     Auto<double> router_loss;       // auto: the model's own
     Auto<double> router_bias_rate;  // auto: 0.001 from random weights, else 0
-    RunPoint eval_every;            // 0: only before the first step and after the last
+    double z_loss = 0;
+    RunPoint eval_every;  // 0: only before the first step and after the last
     int64_t trace_steps = 0;
     RunPoint stop_after;    // 0: never
     double time_limit = 0;  // seconds; 0: none
@@ -152,6 +154,7 @@ struct Job {
     std::array<double, 2> betas = {0.9, 0.95};
     double eps = 1e-8;
     double weight_decay = 0.1;
+    std::vector<std::string> no_decay;
     double clip_norm = 1.0;
     Auto<RateSchedule> schedule;
     RunPoint warmup_steps;
@@ -233,6 +236,7 @@ struct Job {
     int64_t max_skipped_steps = 10;
     double spike_factor = 0;  // 0: no loss is a spike
     Interval compare_every = {.seconds = 600};
+    bool replan = true;
   } recovery;
 
   struct Export {
@@ -252,6 +256,9 @@ struct Job {
     std::set<std::string, std::less<>> overridden;
     std::set<std::string, std::less<>> remembered;  // by the run, from an earlier start
   } stated;
+
+  // Whether `strata launch` may change the plan of a run that could go on as it is.
+  bool may_replan() const { return recovery.replan && !deterministic && checkpoint.every.is_on(); }
 
   // The start of a message about a key: "job.yaml:14: data.sequence_length", or the bare key.
   std::string locate(std::string_view key) const;

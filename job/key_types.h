@@ -64,6 +64,9 @@ Format<std::vector<Job::Stage>> stage_list();
 // In expert_order_key.cpp. A list that is no permutation is an InputError that names it.
 Format<std::vector<std::vector<int32_t>>> expert_orders();
 
+// In rope_scaling_key.cpp. An unknown member is an InputError that names it.
+Format<Json::Object> rope_scaling();
+
 // In checkpoint_keys.cpp.
 Format<Job::Interval> interval();
 Format<double> factor_or_off();

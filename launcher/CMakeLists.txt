@@ -4,7 +4,8 @@ pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 
 strata_sources(sources report)
 strata_library(launcher
-  SOURCES ${sources} console.cpp data_view.cpp import_deepspeed.cpp job_file.cpp terminal_text.cpp launch/hosts.cpp
+  SOURCES ${sources} console.cpp data_view.cpp import_deepspeed.cpp job_file.cpp terminal_text.cpp
+          launch/host_pool.cpp launch/hosts.cpp launch/shared_storage.cpp
   PUBLIC strata_run_folder
   PRIVATE strata_checkpoint PkgConfig::utf8proc)
 
@@ -15,7 +16,7 @@ strata_library(plan_command SOURCES ${sources} PUBLIC strata_engine strata_launc
 strata_sources(sources commands)
 add_library(strata_shared SHARED
   ${sources} command_line.cpp library.cpp on_ranks.cpp run_command.cpp stop_signals.cpp watchdog.cpp
-  launch/child.cpp launch/mpirun.cpp launch/supervisor.cpp)
+  launch/child.cpp launch/host_probes.cpp launch/mpirun.cpp launch/supervisor.cpp)
 add_library(Strata::strata ALIAS strata_shared)
 target_compile_features(strata_shared PUBLIC cxx_std_20)
 target_include_directories(strata_shared INTERFACE

@@ -63,7 +63,8 @@ int run_on_ranks(engine::Environment environment, const std::function<Job()>& re
   const double timeout = job.recovery.timeout;
   const WorldOptions options = {.timeout_seconds =
                                     timeout > 0 ? timeout : std::numeric_limits<double>::infinity()};
-  const auto send = [is_wanted = std::getenv(launch::kHeartbeatVariable) != nullptr](char sign) {
+  environment.is_launched = std::getenv(launch::kHeartbeatVariable) != nullptr;
+  const auto send = [is_wanted = environment.is_launched](char sign) {
     if (is_wanted) std::fputc(sign, stderr);
   };
   environment.on_folder_fault = [send](engine::FolderFault fault) {

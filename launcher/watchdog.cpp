@@ -124,7 +124,10 @@ double Watchdog::longest_silence() const {
 }
 
 Beat Watchdog::make_beat(const TreeNode& node) const {
-  Beat own = {.rank = rank_, .waits_for_others = vitals_.waits_for_others(), .progress = vitals_.progress()};
+  Beat own = {.rank = rank_,
+              .waits_for_others = vitals_.waits_for_others(),
+              .only_computes = vitals_.only_computes,
+              .progress = vitals_.progress()};
   vitals_.describe().copy(own.doing, sizeof own.doing - 1);
   for (const int child : node.children) own.progress += peers_[child].beat.progress;
   const double worrying = kWorryingShare * timeout_seconds_;
@@ -176,6 +179,8 @@ Failure Watchdog::describe_job(double least_silence) const {
     if (++shown <= kMostLines || std::ranges::count(ranks, failure.rank) > 0)
       failure.cause += fmt::format("\n  {}: {}", format_ranks(ranks), doing);
   }
+  // One that answers, but is stuck where it may need a disk, may be waiting for one that all hosts share.
+  if (failure.rank >= 0 && silent.empty() && !peers_[failure.rank].beat.only_computes) failure.rank = -1;
   return failure;
 }
 

@@ -31,11 +31,9 @@ Model read_outline(const ConfigReader& config, std::span<const Family> others) {
     model.config_rope =
         read_rope(config, {first->attention.head_size, spec->max_positions, spec->rope_theta});
   const std::vector<std::string> asked = config.asked();
-  model.config_use = {is_built_in,
-                      model.config_rope.has_value(),
-                      config.has_default("pad_token_id"),
-                      spec->max_positions,
-                      {asked.begin(), asked.end()}};
+  model.config_use = {
+      is_built_in,         model.config_rope.has_value(), config.has_default("pad_token_id"),
+      spec->max_positions, {asked.begin(), asked.end()},  config.default_of("rope_parameters")};
   return model;
 }
 
@@ -56,7 +54,8 @@ Model assemble(const Model& origin, const TensorShare& share, const ExpertShare&
                  .width = spec.width,
                  .layers = std::ssize(spec.blocks),
                  .vocabulary_size = spec.vocabulary_size,
-                 .max_positions = spec.max_positions};
+                 .max_positions = spec.max_positions,
+                 .resumed_length = origin.resumed_length};
   model.tuning.spellings = model.naming.spellings;
   const auto table = [&](const std::string& module, int64_t entries) {
     return Table::declare(module, entries, static_cast<float>(spec.deviation), model);

@@ -57,6 +57,13 @@ bool ConfigReader::has_default(std::string_view key) const {
                              [&](const Json& defaults) { return defaults.find(key) != nullptr; });
 }
 
+Json ConfigReader::default_of(std::string_view key) const {
+  for (const Json& defaults : record_->defaults) {
+    if (const Json* value = defaults.find(key)) return *value;
+  }
+  return {};
+}
+
 std::vector<std::string> ConfigReader::asked() const {
   std::vector<std::string> keys;
   for (const auto& [object, key] : record_->asked) {

@@ -27,6 +27,7 @@ class ConfigReader {
   ConfigReader with_defaults(std::string_view defaults) const;
 
   bool has_default(std::string_view key) const;  // in any reader of this config
+  Json default_of(std::string_view key) const;   // or null
 
   const Json* find(std::string_view key) const;
   bool is_null(std::string_view key) const;  // present, and null

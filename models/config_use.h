@@ -4,6 +4,8 @@
 #include <set>
 #include <string>
 
+#include "core/json.h"
+
 namespace strata::models {
 
 // What a model's family made of its config, which decides how an export may spell that.
@@ -13,6 +15,7 @@ struct ConfigUse {
   bool defaults_padding = false;  // an absent pad_token_id stands for some token
   int64_t max_positions = 0;
   std::set<std::string> keys;  // that the family asked for
+  Json default_rope;           // the rope_parameters that stand for absent ones, if the family has any
 };
 
 }  // namespace strata::models

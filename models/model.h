@@ -40,8 +40,9 @@ struct Model {
   int64_t width = 0;
   int64_t layers = 0;
   int64_t vocabulary_size = 0;
-  int64_t max_positions = 0;                          // a hard limit, unless positions come from RoPE alone
-  std::vector<RopeSpec> ropes;                        // each different one
+  int64_t max_positions = 0;
+  int64_t resumed_length = 0;   // of a run that version 0.1 let begin beyond those, and that may go on
+  std::vector<RopeSpec> ropes;  // each different one
   std::vector<ops::AttentionShape> attention_shapes;  // of this rank's heads; each different one
 
   // With LongRoPE, a longer document's positions count from the sequence length, in the second half of RoPE's

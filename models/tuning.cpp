@@ -19,7 +19,7 @@ bool any_matches(const std::vector<std::string>& patterns, const std::string& na
 }  // namespace
 
 bool Tuning::freezes(const std::string& tensor) const {
-  return lora || any_matches(freeze, without_expert_number(tensor), spellings, pattern_matches);
+  return lora || any_pattern_matches(freeze, tensor, spellings);
 }
 
 bool Tuning::adapts(const std::string& module) const {
@@ -36,7 +36,7 @@ bool Tuning::adapts(const std::string& module) const {
 }
 
 bool Tuning::excludes(const std::string& module) const {
-  return any_matches(freeze, without_expert_number(module + ".weight"), spellings, pattern_matches);
+  return any_pattern_matches(freeze, module + ".weight", spellings);
 }
 
 std::optional<Quantization> Tuning::quantization_of(const std::string& module) const {
@@ -49,6 +49,11 @@ std::optional<Quantization> Tuning::quantization_of(const std::string& module) c
 bool pattern_matches(const std::string& pattern, const std::string& tensor) {
   return ::fnmatch(pattern.c_str(), tensor.c_str(), 0) == 0 ||
          ::fnmatch((pattern + ".*").c_str(), tensor.c_str(), 0) == 0;
+}
+
+bool any_pattern_matches(const std::vector<std::string>& patterns, const std::string& tensor,
+                         const std::vector<Spelling>& spellings) {
+  return any_matches(patterns, without_expert_number(tensor), spellings, pattern_matches);
 }
 
 bool target_matches(const std::string& target, const std::string& module) {

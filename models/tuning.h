@@ -52,6 +52,10 @@ struct Tuning {
 // A shell pattern that matches the tensor's name, or that of a module around it.
 bool pattern_matches(const std::string& pattern, const std::string& tensor);
 
+// Whether one of the patterns does, in any spelling and without the number of an expert.
+bool any_pattern_matches(const std::vector<std::string>& patterns, const std::string& tensor,
+                         const std::vector<Spelling>& spellings);
+
 bool target_matches(const std::string& target, const std::string& module);
 
 }  // namespace strata::models

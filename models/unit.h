@@ -110,6 +110,7 @@ struct UnitContext {
   // For the head.
   Tensor loss;  // [1] f64: the sum over the target tokens in this rank's part of the vocabulary
   bool accumulate_loss = false;
+  float z_loss = 0;    // as in ops::CrossEntropy
   Tensor last_logits;  // [vocabulary] fp32, of the last real token
 
   void launch(const Op& op) const { stream->launch(op); }

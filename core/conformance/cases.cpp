@@ -186,6 +186,8 @@ void add_quick(Table& t) {
   t.cross_entropy_parts("padded", {6}, {.classes = 1003, .padding = 10, .backward = true, .parts = 2});
   t.cross_entropy_parts("odd_forward", {4, kMisaligned}, {.classes = 37, .parts = 3});
   t.cross_entropy("padded", {6}, {.classes = 1003, .padding = 21, .backward = true});
+  t.cross_entropy_parts("z_loss", {4}, {.classes = 37, .backward = true, .parts = 2, .z_loss = 0.05F});
+  t.cross_entropy("z_loss", {4}, {.classes = 37, .padding = 3, .backward = true, .z_loss = 0.05F});
   t.cross_entropy("odd_forward", {4, kMisaligned}, {.classes = 37});
   t.sum("squares", {20000}, {.squares = true, .accumulate = true});
   t.sum("nan", {77, kMisaligned}, {.last = std::numeric_limits<double>::quiet_NaN()});
@@ -381,6 +383,12 @@ void add_vocabulary(Table& t) {
   t.cross_entropy_parts("capped", {6},
                         {.classes = 203, .padding = 2, .backward = true, .parts = 2, .cap = 6});
   t.cross_entropy("capped", {6}, {.classes = 203, .padding = 5, .backward = true, .cap = 6});
+  t.cross_entropy_parts(
+      "capped_z_loss", {6},
+      {.classes = 203, .padding = 2, .backward = true, .parts = 2, .cap = 6, .z_loss = 0.01F});
+  t.cross_entropy("capped_z_loss", {6},
+                  {.classes = 203, .padding = 5, .backward = true, .cap = 6, .z_loss = 0.01F});
+  t.cross_entropy("negative_z_loss", {5}, {.classes = 99, .backward = true, .centre = -200, .z_loss = 0.01F});
   t.cross_entropy("one_class", {1}, {.classes = 1, .padding = 7, .backward = true});
   t.cross_entropy("unpadded", {33, kStrided}, {.classes = 64, .backward = true});
   t.cross_entropy("padded_forward", {5}, {.classes = 250, .padding = 6});

@@ -365,12 +365,12 @@ void check_cross_entropy(Trial& trial, const CrossEntropyCase& c) {
   const Operand targets = some_targets(trial, c.classes);
   const Operand weights = trial.token_vector("weights", DType::f32, uniform());
   const Operand losses = trial.token_vector("losses", DType::f32, poison());
-  reference::CrossEntropyResults expected =
-      reference::cross_entropy(logits.values(), targets.values(), c.classes, weights.values(), c.cap);
+  reference::CrossEntropyResults expected = reference::cross_entropy(
+      logits.values(), targets.values(), c.classes, weights.values(), c.cap, c.z_loss);
   trial.expect("losses", losses, std::move(expected.losses));
   if (c.backward) trial.expect("logits", logits, std::move(expected.dlogits));
   trial.run([&] {
-    return Ops{ops::CrossEntropy{logits, targets, c.classes, losses, c.backward, weights, c.cap}};
+    return Ops{ops::CrossEntropy{logits, targets, c.classes, losses, c.backward, weights, c.cap, c.z_loss}};
   });
 }
 
@@ -393,7 +393,8 @@ void check_cross_entropy_parts(Trial& trial, const CrossEntropyCase& c) {
   const Operand normalisers = trial.matrix("normalisers", DType::f32, c.parts * tokens, 2, poison());
   trial.expect("normalisers", normalisers, {});
 
-  const auto expected = reference::cross_entropy(whole, target_ids, c.classes, weights.values(), c.cap);
+  const auto expected =
+      reference::cross_entropy(whole, target_ids, c.classes, weights.values(), c.cap, c.z_loss);
   for (int64_t part = 0; part < c.parts; ++part) {
     const Range classes = part_of(c.classes, c.parts, part);
     Expected own_losses(1, tokens), dlogits(tokens, columns);
@@ -410,8 +411,8 @@ void check_cross_entropy_parts(Trial& trial, const CrossEntropyCase& c) {
       const Range classes = part_of(c.classes, c.parts, part);
       const Tensor all = normalisers;
       passes[part] = ops::SoftmaxPart{logits[part], classes.count, all.slice_rows(part * tokens, tokens)};
-      passes[c.parts + part] = ops::CrossEntropyPart{logits[part], targets,    classes, all,
-                                                     losses[part], c.backward, weights, c.cap};
+      passes[c.parts + part] = ops::CrossEntropyPart{logits[part], targets, classes, all,     losses[part],
+                                                     c.backward,   weights, c.cap,   c.z_loss};
     }
     return passes;
   });

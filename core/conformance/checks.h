@@ -136,6 +136,7 @@ struct CrossEntropyCase {
   double centre = 0;
   int64_t parts = 1;
   float cap = 0;
+  float z_loss = 0;
 };
 void check_cross_entropy(Trial& trial, const CrossEntropyCase& c);
 // Both passes over each part, held to the reference for the whole. The trial has no repeats.

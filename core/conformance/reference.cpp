@@ -230,7 +230,7 @@ Expected embedding_backward(const Matrix& ids, const Matrix& dy, int64_t rows, R
 }
 
 CrossEntropyResults cross_entropy(const Matrix& logits, const Matrix& targets, int64_t classes,
-                                  const Matrix& weights, double cap) {
+                                  const Matrix& weights, double cap, double z_loss) {
   CrossEntropyResults result{{1, logits.rows}, {logits.rows, logits.columns}};
   for (int64_t t = 0; t < logits.rows; ++t) {
     const auto target = static_cast<int64_t>(targets(0, t));
@@ -249,6 +249,10 @@ CrossEntropyResults cross_entropy(const Matrix& logits, const Matrix& targets, i
     for (int64_t i = 0; i < classes; ++i) {
       const double probability = std::exp(row[i] - log_total);
       Bounded gradient{probability, probability * error_at(i)};
+      if (z_loss > 0) {
+        const double term = 2 * z_loss * log_total * probability;
+        gradient += {term, (std::abs(term) + 2 * z_loss * probability) * error_at(i)};
+      }
       if (i == target) gradient += {-1, 4 * kFp32Rounding};
       if (cap > 0) {
         const double size = std::abs(gradient.value);

@@ -52,7 +52,7 @@ struct CrossEntropyResults {
   Expected losses, dlogits;
 };
 CrossEntropyResults cross_entropy(const Matrix& logits, const Matrix& targets, int64_t classes,
-                                  const Matrix& weights, double cap);
+                                  const Matrix& weights, double cap, double z_loss);
 Expected soft_cap(const Matrix& x, double cap);
 
 Expected sum(const Matrix& x, bool squares);

@@ -58,6 +58,16 @@ HWY_INLINE Vector cap_slope(Vector logits, float cap) {
   return hn::NegMulAdd(tanh, tanh, broadcast(1));
 }
 
+// The z-loss adds this multiple of each class's probability to its gradient.
+double z_slope(float z_loss, float largest, double total) {
+  return z_loss > 0 ? 2 * z_loss * (largest + std::log(total)) : 0;
+}
+
+// Before its weight and the cap. Its probability is exp(-loss).
+double target_gradient(double loss, double slope) {
+  return slope == 0 ? std::expm1(-loss) : std::expm1(-loss) + slope * std::exp(-loss);
+}
+
 template <typename T>
 float row_loss(const ops::CrossEntropy& op, T* logits, int64_t t) {
   const int32_t target = op.targets.as<int32_t>()[t];
@@ -75,7 +85,8 @@ float row_loss(const ops::CrossEntropy& op, T* logits, int64_t t) {
 
   if (op.backward) {
     const float weight = op.weights.empty() ? 1 : op.weights.as<float>()[t];
-    const Vector factor = broadcast(static_cast<float>(weight / total));
+    const double slope = z_slope(op.z_loss, largest, total);
+    const Vector factor = broadcast(static_cast<float>(weight * (1 + slope) / total));
     const Vector target_slope = cap_slope(load(logits + target, 1), op.cap);
     for_each_vector(classes, [&](int64_t i, int64_t n) STRATA_INLINE {
       const Vector held = load(logits + i, n);
@@ -83,7 +94,8 @@ float row_loss(const ops::CrossEntropy& op, T* logits, int64_t t) {
           factor * (can_hold_exponentials ? held : exponential(held - broadcast(largest)));
       store(op.cap > 0 ? gradient * cap_slope(held, op.cap) : gradient, logits + i, n);
     });
-    store(target_slope * broadcast(static_cast<float>(weight * std::expm1(-loss))), logits + target, 1);
+    store(target_slope * broadcast(static_cast<float>(weight * target_gradient(loss, slope))),
+          logits + target, 1);
     std::fill(logits + classes, logits + op.logits.columns, T{});
   }
   return static_cast<float>(loss);
@@ -131,7 +143,8 @@ float part_loss(const ops::CrossEntropyPart& op, T* logits, int64_t t) {
 
   if (op.backward) {
     const float weight = op.weights.empty() ? 1 : op.weights.as<float>()[t];
-    const Vector factor = broadcast(static_cast<float>(weight / total));
+    const double slope = z_slope(op.z_loss, largest, total);
+    const Vector factor = broadcast(static_cast<float>(weight * (1 + slope) / total));
     const Vector target_slope = hit != nullptr ? cap_slope(load(hit, 1), op.cap) : zeros();
     for_each_vector(live, [&](int64_t i, int64_t n) STRATA_INLINE {
       prefetch_far(logits + op.logits.stride + i);
@@ -139,7 +152,7 @@ float part_loss(const ops::CrossEntropyPart& op, T* logits, int64_t t) {
       store(op.cap > 0 ? gradient * cap_slope(held, op.cap) : gradient, logits + i, n);
     });
     if (hit != nullptr)
-      store(target_slope * broadcast(static_cast<float>(weight * std::expm1(-loss))), hit, 1);
+      store(target_slope * broadcast(static_cast<float>(weight * target_gradient(loss, slope))), hit, 1);
     std::fill(logits + live, logits + op.logits.columns, T{});
   }
   return static_cast<float>(loss);

@@ -35,9 +35,10 @@ struct WorldOptions {
 struct Beat {
   int32_t rank = 0;
   bool waits_for_others = false;
-  bool calls_roll = false;    // the job is in trouble, so every rank is to report to the first
-  uint64_t progress = 0;      // of its subtree
-  double silent_seconds = 0;  // in a beat that another rank passes on
+  bool only_computes = false;  // as in Vitals
+  bool calls_roll = false;     // the job is in trouble, so every rank is to report to the first
+  uint64_t progress = 0;       // of its subtree
+  double silent_seconds = 0;   // in a beat that another rank passes on
   char doing[200] = {};
 };
 

@@ -44,9 +44,9 @@ checkpoint::Identity identity_of(const Job& resolved, const ModelInputs& inputs,
   const std::string layers =
       inputs.model().config_use.is_built_in
           ? ""
-          : ", layers " + short_digest(models::arithmetic_of(*inputs.model().architecture));
+          : ", layers " + short_digest(models::arithmetic_of(*inputs.unscaled().architecture));
   const std::string start =
-      fmt::format("config {}, weights {}{}{}", short_digest(sorted(inputs.model().config).dump()),
+      fmt::format("config {}, weights {}{}{}", short_digest(sorted(inputs.unscaled().config).dump()),
                   weights ? sample_digest(inputs.model(), *weights) : "random", frozen, layers);
   const ModelIdentity before = ModelIdentity::parse(earlier != nullptr ? earlier->identity.model : "");
   const ModelIdentity now = {start, inputs.trained_tokens(), inputs.has_adapter_tokenizer(),

@@ -140,7 +140,7 @@ void EventLog::add_start(int64_t step, int ranks, double began, const Json::Obje
   double started = 0, failed = 0;
   for (const RunEvent& event : read()) {
     if (event.kind == "start") started = event.time;
-    if (event.kind == "start" || is_orderly_end(event)) {
+    if (event.kind == "start" || event.kind == "replan" || is_orderly_end(event)) {
       is_open = event.kind == "start";
       failed = 0;
     }

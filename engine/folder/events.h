@@ -14,6 +14,7 @@
 namespace strata::engine {
 
 constexpr const char* kMetricsFile = "metrics.jsonl";
+constexpr const char* kStopFile = "STOP";
 
 struct RunEvent {
   std::string kind;

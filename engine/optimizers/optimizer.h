@@ -7,6 +7,7 @@
 #include "core/ops.h"
 #include "core/optimizer_state.h"
 #include "job/job.h"
+#include "models/model.h"
 
 namespace strata::engine {
 
@@ -25,11 +26,11 @@ struct Update {
 struct UpdateOperands {
   ConstTensor gradient;  // fp32 or bf16
   Tensor master;
-  std::span<const Tensor> state;  // as OptimizerState::tensors lists them
-  Tensor working;                 // empty if those are the master weights
-  int64_t decayed_elements = 0;   // the first so many
-  int64_t first_element = 0;      // in the group's slab
-  uint64_t rounding_key = 0;      // a new one for each slab and step
+  std::span<const Tensor> state;   // as OptimizerState::tensors lists them
+  Tensor working;                  // empty if those are the master weights
+  std::span<const Range> decayed;  // of the whole slab, as Optimizer::decayed_runs gave them
+  int64_t first_element = 0;       // in the group's slab
+  uint64_t rounding_key = 0;       // a new one for each slab and step
 };
 
 // It declares its state, and the engine shards, offloads, saves and restores that.
@@ -38,6 +39,9 @@ class Optimizer {
   virtual ~Optimizer() = default;
 
   virtual OptimizerState state() const = 0;
+
+  // For each of the model's groups.
+  virtual std::vector<std::vector<Range>> decayed_runs(const Model& model) const = 0;
 
   // Queues the kernels. An element's result must not depend on how its slab is cut into runs, which divide no
   // block of the state.

@@ -23,7 +23,6 @@ Health::Health(const PreparedJob& prepared, const RunLength& length, Engine& eng
       engine_(engine),
       ranks_(ranks),
       observer_(observer),
-      stragglers_(plan_.plan.layout, plan_.plan.micro_batches),
       compared_step_(first_step),
       last_sound_step_(first_step) {}
 
@@ -50,29 +49,11 @@ std::optional<Rollback> Health::judge(const StepMetrics& metrics, checkpoint::Pr
   if (std::optional<Rollback> spike = look_for_spike(metrics, done)) return spike;
   if (ranks_.size() == 1) return std::nullopt;
 
-  struct News {
-    double busy_seconds, uncompared_seconds;
-  };
-  const std::vector<News> news =
-      ranks_.share(News{metrics.step_seconds - metrics.waits[static_cast<int>(WaitCause::ranks)] -
-                            metrics.waits[static_cast<int>(WaitCause::checkpoint)],
-                        std::chrono::duration<double>(Clock::now() - compared_at_).count()});
-  if (ranks_.is_first()) {
-    std::vector<double> busy_seconds(news.size());
-    std::ranges::transform(news, busy_seconds.begin(), &News::busy_seconds);
-    for (const auto& [rank, busy, planned, lost] : stragglers_.add_step(busy_seconds)) {
-      tell("straggler",
-           fmt::format("A straggler: {} works {:.3g} s a step where {:.3g} s is its due, which costs the job "
-                       "{:.3g} s a step, or {:.0f}%.",
-                       ranks_.describe(rank), busy, planned, lost,
-                       100 * lost / std::max(metrics.step_seconds, busy)),
-           {{"step", done.step}, {"rank", rank}, {"lost_seconds", lost}});
-    }
-  }
-
   const Job::Interval every = job_.recovery.compare_every;
-  const bool is_due = every.seconds > 0 ? news.front().uncompared_seconds >= every.seconds
-                                        : length_.is_due(every.progress, done);
+  const bool is_due =
+      every.seconds > 0
+          ? ranks_.of_first(Clock::now() - compared_at_ >= std::chrono::duration<double>(every.seconds))
+          : length_.is_due(every.progress, done);
   return is_due ? look_for_divergence(done.step) : std::nullopt;
 }
 

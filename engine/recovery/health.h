@@ -5,7 +5,6 @@
 
 #include "engine/folder/events.h"
 #include "engine/observer.h"
-#include "engine/recovery/stragglers.h"
 #include "engine/run_length.h"
 #include "engine/setup/prepared_job.h"
 
@@ -74,7 +73,6 @@ class Health {
   Engine& engine_;
   Ranks& ranks_;
   Observer& observer_;
-  Stragglers stragglers_;
   int64_t compared_step_;
   int64_t last_sound_step_;  // whose update a later step has found sound
   int64_t ruined_in_a_row_ = 0;

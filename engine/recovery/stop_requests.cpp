@@ -9,8 +9,6 @@
 namespace strata::engine {
 namespace {
 
-constexpr const char* kStopFile = "STOP";
-
 std::string_view name_of_signal(int number) {
   if (number == SIGHUP) return "SIGHUP";
   return number == SIGUSR1 ? "SIGUSR1" : number == SIGTERM ? "SIGTERM" : "SIGINT";

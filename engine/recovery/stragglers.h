@@ -1,8 +1,9 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
-#include "parallel/plan.h"
+#include "engine/recovery/paces.h"
 
 namespace strata::engine {
 
@@ -17,27 +18,17 @@ struct Straggler {
 // to their speed, so each is held to their median. A rank without replicas is held to its own best.
 class Stragglers {
  public:
-  static constexpr size_t kSteps = 10;  // that are judged together
+  // `speeds` are those that the plan allows for, if it was made from measured ones. A rank that does better
+  // than that makes no straggler of the others.
+  Stragglers(const Layout& layout, int micro_batches, std::span<const double> speeds = {});
 
-  Stragglers(const Layout& layout, int micro_batches);
-
-  // Takes the time that each rank did not wait for others in a step. Gives those that have just become
-  // stragglers.
-  std::vector<Straggler> add_step(const std::vector<double>& busy_seconds);
+  // Gives those that have just become stragglers.
+  std::vector<Straggler> judge(std::span<const Pace> paces);
 
  private:
-  struct Rank {
-    int stage = 0;
-    int replica = 0;
-    double load = 1;            // its micro-batches, over its planned speed
-    std::vector<double> paces;  // its times since it was last judged, over its load
-    double best_pace = 0;       // of its medians so far
-    bool is_named = false;
-  };
-
-  double planned_pace(const Rank& rank, const std::vector<double>& medians) const;
-
-  std::vector<Rank> ranks_;
+  std::vector<Stage> stages_;
+  std::vector<double> loads_;
+  std::vector<bool> is_named_;
 };
 
 }  // namespace strata::engine

@@ -32,6 +32,7 @@ Engine::Engine(Device& device, const Model& model, const planner::CompiledPlan& 
       clip_norm_(options.optimizer.clip_norm),
       router_loss_(options.router_loss),
       router_bias_rate_(options.router_bias_rate),
+      z_loss_(options.z_loss),
       optimizer_(make_optimizer(options.optimizer)),
       objective_(make_next_token_objective()),
       memory_(device, plan.programs, options.store, options.shared, reporter),
@@ -53,7 +54,8 @@ StepResult Engine::step(std::span<const Sequence> sequences, double rate) {
       executor_.run(pending_update_ ? ProgramKind::steady_step : ProgramKind::first_step,
                     with_update({.sequences = sequences,
                                  .token_weights = weighing_.token_weights,
-                                 .imbalance_weight = static_cast<float>(router_loss_ / terms)}));
+                                 .imbalance_weight = static_cast<float>(router_loss_ / terms),
+                                 .z_loss = static_cast<float>(z_loss_)}));
 
   StepResult result = {.loss = results.loss_sum * weighing_.loss_scale,
                        .target_tokens = targets,

@@ -25,6 +25,7 @@ struct EngineOptions {
   Job::Optimizer optimizer;
   double router_loss = 0;  // its weight
   double router_bias_rate = 0;
+  double z_loss = 0;
   HostOptions host;
   offload::StoreOptions store;           // without its size
   std::shared_ptr<SharedMemory> shared;  // of the programs' shared_bytes, if they have any
@@ -78,7 +79,7 @@ class Engine {
 
   const Model& model_;
   uint64_t seed_;
-  double clip_norm_, router_loss_, router_bias_rate_;
+  double clip_norm_, router_loss_, router_bias_rate_, z_loss_;
   std::unique_ptr<Optimizer> optimizer_;
   std::unique_ptr<Objective> objective_;
   Weighing weighing_;

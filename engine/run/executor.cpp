@@ -77,12 +77,16 @@ Results Executor::run(ProgramKind kind, const Arguments& arguments) {
 
   cut(arguments.sequences);
 
+  const bool uses_disk =
+      arguments.snapshot || std::ranges::any_of(channels_, [](const auto& each) { return each != nullptr; });
+  if (vitals_ != nullptr) vitals_->only_computes = !uses_disk;
   Results results;
   results.waits =
       dispatcher_.run(static_cast<int>(found - plan_.programs.begin()), [&](const Action& action) {
         if (vitals_ != nullptr) vitals_->advance(name_of(action.kind), action.unit);
         issue({memory_, *found, action}, arguments, results);
       });
+  if (vitals_ != nullptr) vitals_->only_computes = false;
   return results;
 }
 
@@ -187,14 +191,13 @@ void Executor::update(const Operands& operands, const Arguments& arguments) {
   for (const Binding& binding : action.bindings) {
     if (binding.role == Role::optimizer) bound_state_.push_back(operands.get(binding));
   }
-  const UpdateOperands bound = {
-      .gradient = operands.get(Role::gradient),
-      .master = operands.get(Role::master),
-      .state = bound_state_,
-      .working = operands.get(Role::weights),
-      .decayed_elements = overlap(part, {0, model_.groups[action.group].decayed_elements()}).count,
-      .first_element = part.first,
-      .rounding_key = random_bits(arguments.rounding_key, action.group)};
+  const UpdateOperands bound = {.gradient = operands.get(Role::gradient),
+                                .master = operands.get(Role::master),
+                                .state = bound_state_,
+                                .working = operands.get(Role::weights),
+                                .decayed = decayed_[action.group],
+                                .first_element = part.first,
+                                .rounding_key = random_bits(arguments.rounding_key, action.group)};
   const auto queue = [&](const std::function<void(const Op&)>& launch) {
     const models::ParameterGroup& group = model_.groups[action.group];
     group.spec().counts_tokens ? update_balance(group, arguments.update, bound, launch)
@@ -300,6 +303,7 @@ models::UnitContext Executor::bind_unit(const Operands& operands, const Argument
 
   context.loss = operands.get(Role::loss);
   context.accumulate_loss = operands.accumulates(Role::loss);
+  context.z_loss = arguments.z_loss;
   context.last_logits = operands.get(Role::logits);
   return context;
 }

@@ -24,6 +24,7 @@ struct Arguments {
   int64_t cached_tokens = 0;             // in generation: those that come before the one token of `sequences`
   std::span<const float> token_weights;  // in training: as in Weighing
   float imbalance_weight = 0;            // likewise: as in UnitContext
+  float z_loss = 0;                      // likewise
   Update update;
   uint64_t rounding_key = 0;                          // of that update, and of compressed gradients
   std::shared_ptr<checkpoint::ShareWriter> snapshot;  // of the state after that update; may be null
@@ -94,8 +95,9 @@ class Executor {
   std::vector<Range> sequences_of_;                  // each micro-batch of the run
   int64_t most_tokens_ = 0;                          // as in Batch
   std::vector<models::BoundGroup> bound_groups_;     // of the unit that is being called
-  std::vector<Tensor> bound_state_;                  // of the update
-  std::optional<cpu::Kernels> host_kernels_;         // if the host updates
+  std::vector<std::vector<Range>> decayed_ = optimizer_.decayed_runs(model_);
+  std::vector<Tensor> bound_state_;           // of the update
+  std::optional<cpu::Kernels> host_kernels_;  // if the host updates
   // For the streams that read or write.
   std::array<std::unique_ptr<offload::Store::Channel>, kStreamCount> channels_;
   std::optional<EventSideStream> side_;  // if the rank overlaps

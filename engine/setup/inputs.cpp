@@ -11,8 +11,10 @@
 #include "data/tokenizer/unicode.h"
 #include "engine/checkpoints/saved_model.h"
 #include "engine/setup/model_source.h"
+#include "engine/setup/rope_scaling.h"
 #include "engine/setup/tuning.h"
 #include "job/paths.h"
+#include "job/scalars.h"
 #include "models/build_model.h"
 #include "models/files/folder_tensors.h"
 #include "models/quantization.h"
@@ -73,6 +75,14 @@ void complete_from(const data::Tokenizer& tokenizer, Json& config) {
   if (config.find("eos_token_id") == nullptr) config.set("eos_token_id", *end);
 }
 
+// 0 for a run that had a scaling, since its length is no longer right without that.
+int64_t unscaled_length_of(const checkpoint::Manifest& earlier) {
+  constexpr std::string_view kKey = "model.rope_scaling";
+  const std::string none = Job().text_of(kKey);
+  if (earlier.value_of(kKey).value_or(none) != none) return 0;
+  return job::parse_whole(earlier.value_of("data.sequence_length").value_or("")).value_or(0);
+}
+
 // A trained row starts as the adapter has it, or else as the base does.
 void read_token_rows(const Model& model, const StartingAdapter* adapter, const models::ReadParameter& base,
                      const models::Parameter& rows, int64_t first, std::span<float> values) {
@@ -114,6 +124,10 @@ ModelInputs::ModelInputs(const Job& job, const Environment& environment, Reporte
                                       : file.empty() ? models::ConfigOrigin::job
                                                      : models::ConfigOrigin::file;
   model_ = models::build_model(config, config_name, origin, reporter, environment.families);
+  unscaled_ = {model_.config, model_.architecture};
+  if (!job.model.rope_scaling.empty())
+    model_ = apply_rope_scaling(job, model_, purpose, environment.families);
+  if (earlier != nullptr) model_.resumed_length = unscaled_length_of(*earlier);
   if (tokenizer_) tokenizer_->set_model_type(std::string(text_at(config, "model_type")));
 
   if (adapter_) adapter_->respell(model_.naming);
@@ -124,6 +138,7 @@ ModelInputs::ModelInputs(const Job& job, const Environment& environment, Reporte
                       : stored_quantization(models::ConfigReader(config, config_name), model_.naming),
       adapter_ && adapter_->was_trained_on_nf4(), purpose == Purpose::train, std::move(model_));
   if (adapter_) adapter_->match(model_);
+  if (purpose == Purpose::train) check_no_decay(job, model_);
 }
 
 void ModelInputs::find_folder(const Job& job, std::optional<RunStart> start, Reporter& reporter) {
@@ -189,8 +204,8 @@ std::unique_ptr<data::Tokenizer> ModelInputs::original_tokenizer() const {
 ServingConfigs ModelInputs::serving_configs(const Job& job) const {
   const std::unique_ptr<data::Tokenizer> original = original_tokenizer();
   const std::optional<KeptBase> kept = source_.empty() ? std::nullopt : KeptBase::in(folder_);
-  return engine::serving_configs(kept ? kept->served_config : model_.config, folder_,
-                                 {tokenizer_.get(), replaces_tokenizer_, original.get()},
+  return engine::serving_configs(kept ? with_rope_scaling(job, model_, kept->served_config) : model_.config,
+                                 folder_, {tokenizer_.get(), replaces_tokenizer_, original.get()},
                                  job.data.template_variables, stop_tokens_);
 }
 
@@ -282,8 +297,12 @@ int64_t resolve_sequence_length(const Job& job, const Model& model, Reporter& re
     throw InputError("{} is {}, but the model has only {} positions. Use {} or less.", key, length,
                      model.max_positions, model.max_positions);
   }
-  reporter.notice(fmt::format("{} is {}, beyond the {} positions in the model's config.", key, length,
-                              model.max_positions));
+  const std::string excess =
+      fmt::format("{} is {}, beyond the model's {} positions", key, length, model.max_positions);
+  if (length > model.resumed_length)
+    throw InputError("{}. {} Or use {} or less.", excess, advise_on_positions(job, model, length),
+                     model.max_positions);
+  reporter.notice(excess + ". The run began so, and goes on.");
   return length;
 }
 

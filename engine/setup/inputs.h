@@ -27,10 +27,17 @@ struct RunStart {
 // cannot run is refused before a long download.
 class ModelInputs {
  public:
+  // The model before model.rope_scaling, which a run may change and still be the same run.
+  struct Unscaled {
+    Json config;
+    std::shared_ptr<const Architecture> architecture;
+  };
+
   ModelInputs(const Job& job, const Environment& environment, Reporter& reporter,
               std::optional<RunStart> start = {}, Purpose purpose = Purpose::train);
 
   const Model& model() const { return model_; }
+  const Unscaled& unscaled() const { return unscaled_; }
   const data::Tokenizer* tokenizer() const { return tokenizer_.get(); }  // null if there is none
   const std::filesystem::path& folder() const { return folder_; }        // empty for random weights
   std::string lasting_source() const;  // model.from, as it can be found from any folder
@@ -81,12 +88,13 @@ class ModelInputs {
   bool replaces_template_ = false;
   std::unique_ptr<data::Tokenizer> tokenizer_;
   Model model_;
+  Unscaled unscaled_;
   std::optional<StartingAdapter> adapter_;
   std::vector<int32_t> trained_tokens_, stop_tokens_;
   mutable std::optional<InitialWeights> weights_;  // once they are open
 };
 
-// The job's data.sequence_length, checked against the model's limit.
+// The job's data.sequence_length, which is refused beyond the model's positions.
 int64_t resolve_sequence_length(const Job& job, const Model& model, Reporter& reporter);
 
 // The job's `threads`, or all usable cores.

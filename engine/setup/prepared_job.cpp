@@ -112,15 +112,18 @@ PreparedJob::PreparedJob(const Job& job, Purpose purpose, const ModelInputs& inp
     if (purpose == Purpose::train) check_balancing(job, inputs.model());
   });
 
+  if (earlier.measured != nullptr) machines().replace_profile(*earlier.measured);
   planned_ = std::make_unique<planner::PlannedJob>(
       job, inputs.model(), make_optimizer(job.optimizer)->state(), purpose, device_.machines(), device());
+  was_searched_ = planned_->problem().cluster.has_rates && planned_->problem().leaves_layout();
   if (const planner::Findings& findings = planned_->findings();
       earlier.checkpoint == nullptr && findings.simulated > 0) {
     ranks.reporter().fact("planner",
                           fmt::format("chose among {} simulated plans, and predicts {:.3g} s a step",
                                       findings.simulated, findings.plans.front().prediction.step_seconds));
   }
-  if (earlier.checkpoint != nullptr && earlier.checkpoint->ranks == ranks.size())
+  if (earlier.checkpoint != nullptr && earlier.checkpoint->ranks == ranks.size() &&
+      (earlier.measured == nullptr || !planned_->fits_now(device(), earlier.shared_memory_bytes)))
     keep_earlier_plan(job, earlier);
   job_ = with_plan(job, *planned_);
 
@@ -252,6 +255,7 @@ std::unique_ptr<Engine> PreparedJob::start_with(const models::ReadParameter& ini
       .optimizer = job_.optimizer,
       .router_loss = job_.train.router_loss.value_or(0),
       .router_bias_rate = job_.train.router_bias_rate.value_or(0),
+      .z_loss = job_.train.z_loss,
       .host = {thread_count(job_), environment_.disturbance_seed, &ranks_.vitals()},
       .store = device_.machines().store(),
       .shared = share_memory(shared_bytes(plan_.programs.front()), ranks_),

@@ -16,6 +16,7 @@ namespace strata::engine {
 struct EarlierRun {
   const checkpoint::Manifest* checkpoint = nullptr;  // that this one goes on from
   int64_t shared_memory_bytes = 0;                   // of its checkpoints on this host
+  const planner::Cluster* measured = nullptr;        // if it has ended to be planned again, for these speeds
 };
 
 // The start-up that all commands share: Job -> device -> Plan -> verified programs. It reads no weights, and
@@ -32,6 +33,11 @@ class PreparedJob {
   const Job& job() const { return job_; }  // a record of the run: the job with what each `auto` came to
   const planner::CompiledPlan& plan() const { return plan_; }
   Device& device() const { return device_.device(); }
+  planner::Machines& machines() const { return device_.machines(); }
+  const planner::PlannedJob& planned() const { return *planned_; }
+  bool was_searched() const {
+    return was_searched_;
+  }  // whether the machines' speeds have a say in the job's plan
 
   // The same, but `auto` again where the ranks differ.
   Job job_of_all_ranks() const;
@@ -60,6 +66,7 @@ class PreparedJob {
   Ranks& ranks_;
   mutable RankDevice device_;
   std::unique_ptr<planner::PlannedJob> planned_;
+  bool was_searched_ = false;
   Job job_;
   Model model_;  // this rank's share
   planner::CompiledPlan plan_;

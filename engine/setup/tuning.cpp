@@ -69,19 +69,21 @@ models::Lora choose_lora(const Job& job, const Job::Lora& asked, const models::L
   return *stored;
 }
 
-void check_patterns(const Job& job, const Model& model) {
+// `verb` tells what to do with the embedding.
+void check_patterns(const Job& job, std::string_view key, const std::vector<std::string>& patterns,
+                    std::string_view verb, const Model& model) {
   const std::vector<models::Parameter> parameters = model.parameters();
-  for (const std::string& pattern : job.model.freeze) {
-    const models::Tuning alone = {.freeze = {pattern}, .spellings = model.naming.spellings};
-    if (std::ranges::any_of(parameters,
-                            [&](const models::Parameter& each) { return alone.freezes(each.name); }))
-      continue;
+  for (const std::string& pattern : patterns) {
+    const auto matches = [&](const std::string& name) {
+      return models::any_pattern_matches({pattern}, name, model.naming.spellings);
+    };
+    if (std::ranges::any_of(parameters, matches, &models::Parameter::name)) continue;
     const models::Spelling spelling = model.naming.in_memory();
-    const bool is_tied = !model.naming.tied_copy.empty() && alone.freezes(model.naming.tied_copy);
+    const bool is_tied = !model.naming.tied_copy.empty() && matches(model.naming.tied_copy);
     throw InputError(
-        "{} has {}, which matches no tensor{}. {}", job.locate("model.freeze"), quote(pattern),
+        "{} has {}, which matches no tensor{}. {}", job.locate(key), quote(pattern),
         model.naming.is_wrapped() ? " of the text model, and nothing else is ever trained" : "",
-        is_tied ? fmt::format("This model's head is its embedding: freeze {}.",
+        is_tied ? fmt::format("This model's head is its embedding: {} {}.", verb,
                               spelling.spell(model.naming.tied_source))
                 : fmt::format("Names look like {} and {}, and * stands for any text.",
                               spelling.spell(parameters.front().name),
@@ -186,10 +188,15 @@ void check_biases(const Job& job, const Model& model) {
 
 }  // namespace
 
+void check_no_decay(const Job& job, const Model& model) {
+  if (!job.optimizer.no_decay.empty())
+    check_patterns(job, "optimizer.no_decay", job.optimizer.no_decay, "name", model);
+}
+
 Model apply_tuning(const Job& job, const models::Lora* stored, Model model) {
   if (job.model.freeze.empty() && !job.model.lora) return model;
   models::Tuning tuning = {.freeze = job.model.freeze};
-  check_patterns(job, model);
+  check_patterns(job, "model.freeze", job.model.freeze, "freeze", model);
   if (job.model.lora) {
     tuning.lora = choose_lora(job, *job.model.lora, stored, model);
     check_targets(job, *tuning.lora, model);

@@ -10,6 +10,9 @@ namespace strata::engine {
 // nothing to train.
 Model apply_tuning(const Job& job, const models::Lora* stored, Model model);
 
+// A pattern of optimizer.no_decay that matches no tensor of the tuned model is an InputError.
+void check_no_decay(const Job& job, const Model& model);
+
 // A tuned model with the job's model.quantize applied. `stored` is what its files hold. A model that is
 // only run needs no frozen tensors for that.
 Model apply_quantization(const Job& job, std::optional<models::QuantizedModules> stored, bool adapter_had_nf4,

@@ -91,6 +91,15 @@ Orphans::Orphans() : strangers_(own_children()) {
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
 }
 
+// A Child leads its session, and is waited for by its owner.
+void Orphans::reap() const {
+  if (siginfo_t ended = {}; ::waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) != 0 || ended.si_pid == 0)
+    return;
+  for (const pid_t id : own_children()) {
+    if (::getsid(id) != id && std::ranges::count(strangers_, id) == 0) ::waitpid(id, nullptr, WNOHANG);
+  }
+}
+
 Orphans::~Orphans() {
   for (int look = 0; look < kMostLooks; ++look) {
     std::vector<pid_t> orphans = own_children();

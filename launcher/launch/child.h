@@ -43,6 +43,9 @@ class Orphans {
   Orphans& operator=(const Orphans&) = delete;
   ~Orphans();
 
+  // Clears away those that have ended by themselves.
+  void reap() const;
+
  private:
   std::vector<pid_t> strangers_;
 };

@@ -133,7 +133,8 @@ void Head::score(const UnitContext& context, Tensor d_normed) const {
                           .losses = losses.slice_columns(first, count),
                           .backward = backward,
                           .weights = context.batch.weights.slice_columns(first, count),
-                          .cap = cap_});
+                          .cap = cap_,
+                          .z_loss = context.z_loss});
     if (backward) take_gradients(context, x, chunk, d_rows.slice_rows(first, count), first == 0);
   }
   if (backward && compacted) context.launch(pick_rows(d_rows, context.batch.row_of_token, d_normed));
@@ -154,7 +155,8 @@ void Head::take_losses(const UnitContext& context, const ops::CrossEntropy& chun
                                        .losses = chunk.losses,
                                        .backward = chunk.backward,
                                        .weights = chunk.weights,
-                                       .cap = chunk.cap});
+                                       .cap = chunk.cap,
+                                       .z_loss = chunk.z_loss});
 }
 
 void Head::predict(const UnitContext& context) const {

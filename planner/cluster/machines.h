@@ -31,6 +31,9 @@ class Machines {
   // The same, with the rates of the stored profile, or else of a brief new one.
   const Cluster& profile(Device& device);
 
+  // Has `profile` give this one, which was made from an earlier answer of it.
+  void replace_profile(Cluster cluster) { profile_ = std::move(cluster); }
+
   // A cluster file. It is stored in the first rank's cache, so that later jobs here get the same plans.
   Cluster measure(Device& device, Effort effort);
 

@@ -6,7 +6,7 @@ add_subdirectory(ranks)
 
 strata_test(parity SOURCES parity_test.cpp tuning_test.cpp LIBRARIES strata_test_runs)
 strata_test(offloading SOURCES offloading_test.cpp LIBRARIES strata_test_runs)
-strata_test(training SOURCES fp8_test.cpp training_test.cpp LIBRARIES strata_test_runs strata_launcher)
+strata_test(training SOURCES decay_test.cpp fp8_test.cpp training_test.cpp LIBRARIES strata_test_runs strata_launcher)
 
 if(TARGET strata_cuda)
   add_dependencies(parity_test strata_cuda)

@@ -1,4 +1,5 @@
-// LoRA against PEFT, and frozen tensors against PyTorch's requires_grad: see make_tuning_references.py.
+// LoRA against PEFT, and frozen tensors, the z-loss and optimizer.no_decay against PyTorch: see
+// make_tuning_references.py.
 
 #include "core/cpu/cpu_device.h"
 #include "core/cuda/plugin_loader.h"
@@ -61,6 +62,9 @@ TEST_P(TunedParity, MatchesItsPeer) {
   Outcome expected = steps_in(stored);
   expected.weights = untrained(job);
 
+  if (const Json* keys = stored.find("keys")) {
+    for (const auto& [key, value] : *keys->object()) job = with(job, key + ": " + value.dump(1));
+  }
   const Json* patterns = stored.find("freeze");
   for (const Json& pattern : patterns == nullptr ? Json::Array() : *patterns->array())
     job.model.freeze.push_back(*pattern.string());
@@ -91,7 +95,7 @@ INSTANTIATE_TEST_SUITE_P(
                                      "lora_qwen3_next", "lora_mixtral", "lora_olmoe", "lora_gpt_oss",
                                      "lora_deepseek_v3", "lora_glm4_moe", "lora_glm4_moe_lite",
                                      "lora_gemma4_moe", "lora_nf4_llama", "lora_mxfp4_gpt_oss",
-                                     "lora_fp8_deepseek_v3")),
+                                     "lora_fp8_deepseek_v3", "z_loss_gemma2", "z_loss_granite")),
     [](const auto& info) { return std::get<0>(info.param) + "_" + std::get<1>(info.param); });
 
 TEST_F(Tuned, NewAdaptersStartAsTheModelAndLearn) {

@@ -1,4 +1,5 @@
-strata_test(launcher SOURCES console_test.cpp deepspeed_test.cpp job_file_test.cpp project_test.cpp LIBRARIES strata_launcher strata_data)
+strata_test(launcher SOURCES console_test.cpp deepspeed_test.cpp host_pool_test.cpp job_file_test.cpp project_test.cpp
+  LIBRARIES strata_launcher strata_data)
 
 # The built programs, run as a user runs them.
 strata_test(command

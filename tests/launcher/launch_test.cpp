@@ -182,7 +182,7 @@ TEST_F(LaunchedOnTwoHosts, DropsASpareThatIsCutOffAndKeepsItsRanks) {
   EXPECT_TRUE(mentions(events("drop")[0].text("cause"), {"10.0.0.2", "reached", "was a spare"}));
 }
 
-// The parameter says whether the host's processes die too, or only its link.
+// The parameter says whether the host's processes die too, or only its link. The dead host returns.
 class LaunchedOnAHostThatIsLost : public LaunchedOnTwoHosts, public testing::WithParamInterface<bool> {};
 
 TEST_P(LaunchedOnAHostThatIsLost, GoesOnWithTheSurvivors) {
@@ -199,6 +199,13 @@ TEST_P(LaunchedOnAHostThatIsLost, GoesOnWithTheSurvivors) {
   }
   folder.write("cut", "");
   ASSERT_TRUE(trains(2)) << launch->wait().err;
+  if (GetParam()) {
+    folder.write("mend", "");
+    ASSERT_TRUE(trains(3)) << launch->wait().err;
+    EXPECT_EQ(events("return").at(0).text("host"), "10.0.0.2");
+    EXPECT_EQ(events("start").at(2).number("ranks"), 4);
+    EXPECT_EQ(events("failure").size(), 1U);
+  }
 
   const Json difference = stop_and_compare("4");
   for (const Json& tensor : *difference.find("tensors")->array()) {
@@ -206,7 +213,7 @@ TEST_P(LaunchedOnAHostThatIsLost, GoesOnWithTheSurvivors) {
     EXPECT_LT(std::stod(tensor.find("max_difference")->dump()), 1e-5) << tensor.dump();
   }
   EXPECT_TRUE(difference.find("progress")->array()->empty());
-  EXPECT_EQ(events("start").back().number("ranks"), 2);
+  EXPECT_EQ(events("start").at(1).number("ranks"), 2);
   EXPECT_EQ(events("drop").at(0).text("host"), "10.0.0.2");
 }
 

@@ -1,6 +1,6 @@
 strata_test(planner
-  SOURCES cluster_file_test.cpp expert_order_test.cpp experts_test.cpp layout_test.cpp overlap_test.cpp search_test.cpp
-          simulator_test.cpp
+  SOURCES cluster_file_test.cpp expert_order_test.cpp experts_test.cpp layout_test.cpp overlap_test.cpp replan_test.cpp
+          search_test.cpp simulator_test.cpp
   LIBRARIES strata_plan_command)
 strata_test(plan_bounds SOURCES bounds_test.cpp LIBRARIES strata_plan_command)
 

@@ -12,6 +12,7 @@ CASE/expected.json  loss, grad_norm (before clipping) and lr of each step; and o
 """
 
 import copy
+import fnmatch
 import functools
 import itertools
 import json
@@ -129,11 +130,16 @@ def load(folder, config=None):
     return model
 
 
-def mean_loss(model, rows):
-    """The sum over all targets, divided by their count. Each row runs alone, so there is no padding."""
+def logits_and_targets(model, rows):
+    """Each row runs alone, so there is no padding."""
     logits = [model(torch.tensor([row["input_ids"]]), use_cache=False).logits[0, :-1] for row in rows]
     targets = [label for row in rows for label in row.get("labels", row["input_ids"])[1:]]
-    return torch.nn.functional.cross_entropy(torch.cat(logits).float(), torch.tensor(targets))
+    return torch.cat(logits).float(), torch.tensor(targets)
+
+
+def mean_loss(model, rows):
+    """The sum over all targets, divided by their count."""
+    return torch.nn.functional.cross_entropy(*logits_and_targets(model, rows))
 
 
 @torch.no_grad()
@@ -162,9 +168,19 @@ def greedy(model, prompt):
 
 
 def train(
-    model, rows, bf16=False, must_clip=True, batch=BATCH, clip=CLIP, router_loss=None, router_bias_rate=0.0
+    model,
+    rows,
+    bf16=False,
+    must_clip=True,
+    batch=BATCH,
+    clip=CLIP,
+    router_loss=None,
+    router_bias_rate=0.0,
+    z_loss=0.0,
+    no_decay=(),
 ):
     matrices = {name for name, p in model.named_parameters() if p.dim() >= 2 and not name.endswith("bias")}
+    matrices -= {name for pattern in no_decay for name in fnmatch.filter(matrices, pattern)}
     groups = [
         {"params": [p for name, p in model.named_parameters() if name in matrices], "weight_decay": DECAY},
         {"params": [p for name, p in model.named_parameters() if name not in matrices], "weight_decay": 0.0},
@@ -177,8 +193,12 @@ def train(
         lr = LR * min(1, (step + 1) / WARMUP_STEPS)
         for group in optimizer.param_groups:
             group["lr"] = lr
+        own_rows = [rows[i % len(rows)] for i in range(step * batch, (step + 1) * batch)]
+        if z_loss:
+            logits, targets = logits_and_targets(model, own_rows)
+            (z_loss * logits[targets >= 0].logsumexp(-1).square().mean()).backward()
         with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-            loss = mean_loss(model, [rows[i % len(rows)] for i in range(step * batch, (step + 1) * batch)])
+            loss = mean_loss(model, own_rows)
         if routers.calls:
             imbalance = routers.end_step(router_bias_rate)
             (loss + (router_loss or model.config.router_aux_loss_coef) * imbalance).backward()

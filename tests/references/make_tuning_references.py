@@ -1,7 +1,7 @@
 """Remakes tuning/, or only the cases named as arguments, with PEFT, `transformers` and `torch.optim.AdamW`,
 from the models of make_references.py.
 
-CASE/expected.json  the model, the patterns it freezes, and loss, grad_norm and lr of each step
+CASE/expected.json  the model, the patterns it freezes, further keys, and loss, grad_norm and lr of each step
 CASE/adapter/       for LoRA: the adapter to start from, as PEFT saves it
 CASE/final/         the trained tensors after ten steps; for LoRA, as PEFT saves them
 CASE/merged/        for LoRA: the adapted matrices and tables after PEFT's merge
@@ -64,6 +64,11 @@ FROZEN = {
     "freeze_gpt2": ("gpt2", ["*.wte.weight", "*.ln_1.weight", "*.ln_2.bias", "*.c_fc.bias", "*.1.attn.*"]),
     "freeze_qwen2": ("qwen2", ["*.embed_tokens.*", "*.0.*", "*.k_proj.*", "*.q_proj.bias", "*.gate_proj.*"]),
 }
+# The first caps its logits, and the second scales them.
+PENALISED = {
+    "z_loss_gemma2": ("gemma2", {"z_loss": 0.05, "no_decay": ["*.embed_tokens.*", "*.q_proj.*"]}),
+    "z_loss_granite": ("granite", {"z_loss": 0.05, "no_decay": ["*.k_proj.*", "*.1.mlp.*"]}),
+}
 
 
 def save_adapter(model: Any, folder: Path) -> None:
@@ -110,10 +115,12 @@ def train_lora(folder: Path, source: str, keys: dict[str, Any], rows: list[Any],
     return history
 
 
-def train_frozen(folder: Path, model: Any, patterns: list[str], rows: list[Any]) -> dict[str, Any]:
+def train_frozen(
+    folder: Path, model: Any, patterns: list[str], rows: list[Any], **keys: Any
+) -> dict[str, Any]:
     for name, parameter in model.named_parameters():
         parameter.requires_grad = not any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
-    history: dict[str, Any] = base.train(model, rows)
+    history: dict[str, Any] = base.train(model, rows, **keys)
     trained = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
     base.save_weights(folder / "final", trained)
     return history | {"freeze": patterns}
@@ -123,7 +130,7 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    cases: dict[str, tuple[str, Any]] = {**LORA, **FROZEN}
+    cases: dict[str, tuple[str, Any]] = {**LORA, **FROZEN, **PENALISED}
     for name, (source, details) in cases.items():
         if sys.argv[1:] and name not in sys.argv:
             continue
@@ -132,6 +139,9 @@ def main() -> None:
         rows = base.make_rows(base.CASES[source].longest_row)
         if name in LORA:
             history = base.without_near_ties(functools.partial(train_lora, folder, source, details, rows), 0)
+        elif name in PENALISED:
+            history = train_frozen(folder, base.load(base.FOLDER / source / "model"), [], rows, **details)
+            history["keys"] = {"train.z_loss": details["z_loss"], "optimizer.no_decay": details["no_decay"]}
         else:
             history = train_frozen(folder, base.load(base.FOLDER / source / "model"), details, rows)
         versions = (

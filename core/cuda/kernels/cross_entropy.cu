@@ -46,6 +46,11 @@ __device__ __forceinline__ float cap_slope(float logit, float inverse_cap) {
   return 1 - tanh * tanh;
 }
 
+// The z-loss multiplies each class's probability by this, in the gradient.
+__device__ __forceinline__ float z_gain(float z_loss, float max, float sum) {
+  return z_loss > 0 ? 1 + 2 * z_loss * (max + logf(sum)) : 1;
+}
+
 // One thread's packs of a tile. A warp's packs are neighbours, so each lies at a constant offset from the
 // first.
 template <typename T, int N>
@@ -82,7 +87,7 @@ class Tile {
 template <typename T, int N>
 __global__ void __launch_bounds__(kRowThreads, 1)
     cross_entropy_kernel(View<T> logits, View<const int32_t> targets, View<float> losses, int classes,
-                         bool backward, View<const float> weights, float inverse_cap) {
+                         bool backward, View<const float> weights, float inverse_cap, float z_loss) {
   const float weight = weights.data == nullptr ? 1 : weights.data[blockIdx.x];
   T* row = logits.row(blockIdx.x);
   const int32_t target = targets.data[blockIdx.x];
@@ -110,7 +115,7 @@ __global__ void __launch_bounds__(kRowThreads, 1)
   if (!backward) return;
 
   __syncthreads();  // thread 0 has read the target's logit
-  const float factor = weight / sum;
+  const float gain = z_gain(z_loss, max, sum), factor = weight * gain / sum;
   const auto gradient_of = [&](float logit) {
     return __expf(logit - max) * factor * cap_slope(logit, inverse_cap);
   };
@@ -128,7 +133,7 @@ __global__ void __launch_bounds__(kRowThreads, 1)
   }
   __syncthreads();  // the target's column has been written as any other
   if (threadIdx.x == 0)
-    row[target] = static_cast<T>((__expf(target_logit - max) / sum - 1) * weight *
+    row[target] = static_cast<T>((__expf(target_logit - max) * gain / sum - 1) * weight *
                                  cap_slope(target_logit, inverse_cap));
 }
 
@@ -151,7 +156,8 @@ __global__ void softmax_part_kernel(View<const T> logits, View<float> normaliser
 template <typename T, int N>
 __global__ void cross_entropy_part_kernel(View<T> logits, View<const int32_t> targets,
                                           View<const float> normalisers, View<float> losses, Range classes,
-                                          bool backward, View<const float> weights, float inverse_cap) {
+                                          bool backward, View<const float> weights, float inverse_cap,
+                                          float z_loss) {
   const float weight = weights.data == nullptr ? 1 : weights.data[blockIdx.x];
   T* row = logits.row(blockIdx.x);
   const bool scored = targets.data[blockIdx.x] != kNoTarget;
@@ -167,7 +173,7 @@ __global__ void cross_entropy_part_kernel(View<T> logits, View<const int32_t> ta
 
   __syncthreads();  // thread 0 has read the target's logit
   const int live = scored ? static_cast<int>(classes.count) : 0;
-  const float inverse = 1 / whole.sum;
+  const float inverse = z_gain(z_loss, whole.max, whole.sum) / whole.sum;
 #pragma unroll 2
   for (int at = threadIdx.x * N; at < logits.columns; at += blockDim.x * N) {
     Floats<N> values = load<N>(row + at);
@@ -194,7 +200,8 @@ void run(const ops::CrossEntropy& op, const LaunchContext& context) {
     const Geometry geometry{grid_of(op.logits.rows),
                             block_of(divide_up(op.classes, N * kTilePacks), kRowThreads)};
     launch("cross_entropy", cross_entropy_kernel<T, N>, geometry, context.stream, op.logits, op.targets,
-           op.losses, static_cast<int>(op.classes), op.backward, op.weights, op.cap > 0 ? 1 / op.cap : 0);
+           op.losses, static_cast<int>(op.classes), op.backward, op.weights, op.cap > 0 ? 1 / op.cap : 0,
+           op.z_loss);
   });
 }
 
@@ -210,7 +217,7 @@ void run(const ops::CrossEntropyPart& op, const LaunchContext& context) {
   with_access(op.logits.dtype, packed, [&]<typename T, int N>(Access<T, N>) {
     launch("cross_entropy_part", cross_entropy_part_kernel<T, N>, block_per_row(op.logits, N), context.stream,
            op.logits, op.targets, op.normalisers, op.losses, op.classes, op.backward, op.weights,
-           op.cap > 0 ? 1 / op.cap : 0);
+           op.cap > 0 ? 1 / op.cap : 0, op.z_loss);
   });
 }
 

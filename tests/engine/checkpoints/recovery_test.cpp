@@ -1,4 +1,4 @@
-// Stopping on request, bad steps and stragglers, in one process.
+// Stopping on request and bad steps, in one process.
 
 #include <fmt/format.h>
 
@@ -6,7 +6,6 @@
 #include <thread>
 
 #include "engine/folder/events.h"
-#include "engine/recovery/stragglers.h"
 #include "tests/engine/checkpoints/fixture.h"
 
 namespace strata {
@@ -166,29 +165,6 @@ TEST_F(Recovering, SpikesThatOtherDataDoesNotCureEndTheJob) {
   EXPECT_THROW(start("run", "checkpoint.every: 10, recovery.spike_factor: 3"), Error);
   EXPECT_TRUE(mentions(events("run").back().text("cause"), {"gone back 3 times"}));
   EXPECT_EQ(events("run").back().number("would_repeat"), 1);
-}
-
-std::vector<Straggler> judge(Stragglers& stragglers, const std::vector<double>& seconds) {
-  for (size_t step = 1; step < Stragglers::kSteps; ++step) EXPECT_TRUE(stragglers.add_step(seconds).empty());
-  return stragglers.add_step(seconds);
-}
-
-TEST(Stragglers, AreNamedOnceWithTheirCost) {
-  Stragglers stragglers({.stages = {{.ranks = {0, 1, 2}, .batch_shares = {1, 1, 1}}}}, 4);
-  EXPECT_TRUE(judge(stragglers, {2, 1, 1}).empty()) << "the first has two micro-batches";
-  const std::vector<Straggler> found = judge(stragglers, {2, 1, 3});
-  ASSERT_EQ(found.size(), 1U);
-  EXPECT_EQ(found[0].rank, 2);
-  EXPECT_DOUBLE_EQ(found[0].lost_seconds, 1) << "the step takes 3 s where it took 2";
-  EXPECT_TRUE(judge(stragglers, {2, 1, 3}).empty());
-}
-
-TEST(Stragglers, AreNotStagesOfOtherSizesNorSingleSlowSteps) {
-  Stragglers stragglers({.stages = {{.ranks = {0}}, {.ranks = {1}}}}, 4);
-  EXPECT_TRUE(judge(stragglers, {1, 2}).empty());
-  for (size_t step = 0; step < Stragglers::kSteps; ++step)
-    EXPECT_TRUE(stragglers.add_step({1, step == 3 ? 9.0 : 2.0}).empty());
-  EXPECT_EQ(judge(stragglers, {1, 3}).at(0).rank, 1);
 }
 
 }  // namespace

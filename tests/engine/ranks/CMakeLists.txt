@@ -1,5 +1,5 @@
-add_executable(ranks_test experts_test.cpp layouts_test.cpp rank_runs.cpp resharding_test.cpp resources_test.cpp
-                          transport_test.cpp)
+add_executable(ranks_test experts_test.cpp layouts_test.cpp paces_test.cpp rank_runs.cpp resharding_test.cpp
+                          resources_test.cpp transport_test.cpp)
 target_compile_options(ranks_test PRIVATE -O0)
 target_link_libraries(ranks_test PRIVATE strata_test_runs strata_launcher strata_mpi)
 

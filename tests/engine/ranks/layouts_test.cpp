@@ -109,6 +109,8 @@ const Case kCases[] = {
     {"FrozenFirstStages", 4, "deep_gpt2", "pipeline: 4, schedule: zero-bubble", "", kFrozenStart},
     {"FrozenInterleaved", 4, "deep_gpt2", "pipeline: 2, zero: 3, schedule: interleaved", "", kFrozenStart},
     {"FrozenPartsOfProducts", 4, "deep_llama", "tensor: 2, zero: 2", "", kFrozenParts},
+    {"ZLossAndNoDecayTensorZero3", 4, "qwen3", "tensor: 2, zero: 3", "",
+     "train.z_loss: 0.05, optimizer.no_decay: ['*.embed_tokens', '*.k_proj', '*.up_proj']"},
     // Quantized weights. No rank's columns are whole blocks.
     {"CoreNf4TensorZero3", 4, "qwen3", "tensor: 2, zero: 3", "", kNf4},
     {"StoredFp8TensorZero3", 4, "quantized/fp8_deepseek_v3", "tensor: 2, zero: 3", "", kLora},
