@@ -2,20 +2,22 @@
 """Slows one of two CPU ranks to half in mid-run, and compares the speed that `strata launch` regains by
 itself with that of the best uneven plan. It exits 1 below 90%.
 
-Each rank is tied to a core, and a busy loop then shares the second rank's. Once the job has planned again,
-the loop ends, and the rank should get its share back. Plans that are given by hand then run under the same
+Each rank is tied to a core, and the second is then suspended for 10 ms of every 20. Once the job has planned
+again, that ends, and the rank should get its share back. Plans that are given by hand then run under the same
 slowing: two replicas, with and without ZeRO, at the split of the batch that suits the speeds and at its
-neighbours. A step's time is the median of --steps, after two of warm-up.
+neighbours, and two stages in either order. A step's time is the median of --steps, after two of warm-up.
 """
 
 import argparse
 import contextlib
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -25,6 +27,7 @@ import compare
 from compare import WARMUP_STEPS
 
 TARGET = 0.9
+PAUSE_SECONDS = 0.01
 MOST_STEPS = 200  # that the job may take to follow a change
 
 
@@ -33,10 +36,14 @@ class Launch:
 
     def __init__(self, run: Path, process: "subprocess.Popen[bytes]") -> None:
         self.run, self.process = run, process
+        self.ranks: dict[int, int] = {}  # their processes
 
     def lines(self, name: str) -> list[dict[str, Any]]:
         text = (self.run / name).read_text() if (self.run / name).exists() else ""
         return [json.loads(line) for line in text.split("\n")[:-1]]
+
+    def log(self) -> str:
+        return self.run.with_suffix(".log").read_text()
 
     def step(self) -> int:
         return len(self.lines("metrics.jsonl"))
@@ -47,7 +54,7 @@ class Launch:
     def wait_until(self, is_over: Callable[[], bool]) -> None:
         while not is_over():
             if self.process.poll() is not None:
-                sys.exit(f"strata launch ended early:\n{self.run.with_suffix('.log').read_text()}")
+                sys.exit(f"strata launch ended early:\n{self.log()}")
             time.sleep(0.5)
 
     def tie_ranks(self) -> None:
@@ -57,6 +64,7 @@ class Launch:
                 variables = (process / "environ").read_bytes().decode(errors="replace").split("\0")
                 for rank, core in enumerate(cores()):
                     if {f"STRATA_BENCHMARK={self.run}", f"OMPI_COMM_WORLD_RANK={rank}"} <= set(variables):
+                        self.ranks[rank] = int(process.name)
                         for thread in (process / "task").iterdir():
                             os.sched_setaffinity(int(thread.name), {core})
 
@@ -70,7 +78,7 @@ class Launch:
         first, before = self.step(), len(self.replans())
         self.wait_until(lambda: len(self.replans()) > before or self.step() > first + MOST_STEPS)
         if len(self.replans()) == before:
-            sys.exit(f"The job has not planned again in {MOST_STEPS} steps.")
+            sys.exit(f"The job has not planned again in {MOST_STEPS} steps:\n{self.log()}")
         return int(self.replans()[-1]["step"]) - first
 
 
@@ -97,17 +105,26 @@ def launched(job: Path, name: str, keys: list[str], options: argparse.Namespace)
 
 
 @contextlib.contextmanager
-def second_rank_slowed() -> Iterator[None]:
-    loop = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+def second_rank_slowed(launch: Launch) -> Iterator[None]:
+    """A busy loop would take another share of the core with each scheduler, and with each plan."""
+    is_over = threading.Event()
+
+    def suspend_half_the_time() -> None:
+        while not is_over.is_set():
+            for number in (signal.SIGSTOP, signal.SIGCONT):
+                time.sleep(PAUSE_SECONDS - time.monotonic() % PAUSE_SECONDS)
+                os.kill(launch.ranks[1], number)
+
+    thread = threading.Thread(target=suspend_half_the_time)
+    thread.start()
     try:
-        os.sched_setaffinity(loop.pid, {cores()[1]})
         yield
     finally:
-        loop.kill()
-        loop.wait()
+        is_over.set()
+        thread.join()
 
 
-def plans_by_hand(batch: int) -> dict[str, list[str]]:
+def plans_by_hand(batch: int, layers: int) -> dict[str, list[str]]:
     plans = {}
     for slow in range(round(batch / 3) - 1, round(batch / 3) + 2):
         for zero in (0, 1):
@@ -115,6 +132,11 @@ def plans_by_hand(batch: int) -> dict[str, list[str]]:
             stages = f"[{{ranks: [0, 1], batch_shares: [{batch - slow}, {slow}]{state}}}]"
             keys = [f"parallel.stages={stages}", f"parallel.zero={zero}", "recovery.replan=false"]
             plans[f"{batch - slow} : {slow} sequences, ZeRO-{zero}"] = keys
+    fast = round(2 * layers / 3)
+    stages_of = [f"{{ranks: [0], layers: {fast}}}", f"{{ranks: [1], layers: {layers - fast}}}"]
+    for place, order in (("first", stages_of), ("last", stages_of[::-1])):
+        keys = [f"parallel.stages=[{', '.join(order)}]", "recovery.replan=false"]
+        plans[f"{fast} : {layers - fast} layers, the fast rank {place}"] = keys
     return plans
 
 
@@ -122,7 +144,7 @@ def measure(job: Path, options: argparse.Namespace) -> dict[str, Any]:
     results: dict[str, Any] = {}
     with launched(job, "adapting", [], options) as launch:
         results["healthy_seconds"] = launch.step_seconds(options.steps)
-        with second_rank_slowed():
+        with second_rank_slowed(launch):
             results["steps_to_adapt"] = launch.steps_until_replan()
             slowed = launch.lines("metrics.jsonl")[-options.steps :]
             results["slowed_seconds"] = statistics.median(step["step_seconds"] for step in slowed)
@@ -132,8 +154,10 @@ def measure(job: Path, options: argparse.Namespace) -> dict[str, Any]:
         results["replans"] = launch.replans()
     print(json.dumps(results), file=sys.stderr)
     results["by_hand"] = {}
-    for number, (name, keys) in enumerate(plans_by_hand(options.batch).items()):
-        with launched(job, f"by-hand-{number}", keys, options) as launch, second_rank_slowed():
+    config = json.loads(compare.config_path(options.model).read_text())
+    layers = config.get("num_hidden_layers") or config["n_layer"]
+    for number, (name, keys) in enumerate(plans_by_hand(options.batch, layers).items()):
+        with launched(job, f"by-hand-{number}", keys, options) as launch, second_rank_slowed(launch):
             results["by_hand"][name] = launch.step_seconds(options.steps)
         print(f"{name}: {results['by_hand'][name]:.2f} s a step", file=sys.stderr)
     results["share_of_best"] = min(results["by_hand"].values()) / results["adapted_seconds"]
@@ -164,10 +188,8 @@ def markdown(results: dict[str, Any], options: argparse.Namespace) -> str:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     compare.add_shared_arguments(parser, batch=12, out="runs/benchmark-replanning")
-    parser.set_defaults(steps=8, length=64)
-    parser.add_argument(
-        "--model", default="smollm2-135m", help="a name in benchmarks/models, or a config file"
-    )
+    parser.set_defaults(steps=8, length=256)
+    parser.add_argument("--model", default="llama-19m", help="a name in benchmarks/models, or a config file")
     options = parser.parse_args()
     compare.check_shared_arguments(parser, options, [options.model], runs_strata=True)
     if len(cores()) < 2 or options.batch < 6:

@@ -1,6 +1,7 @@
 #include "planner/measured_speeds.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/cpu/cpu_device.h"
 #include "job/keys.h"
@@ -29,22 +30,27 @@ double unit_seconds(const UnitWork& work, Recompute recompute, const Card& card,
 }
 
 // What a rank's kernels should take in a step, or 0 if it gets no micro-batch. `sizes` are those of its own.
-double due_seconds(const Problem& problem, const Plan& plan, int number, int replica, const Card& card,
+double due_seconds(const Problem& problem, const Plan& plan, int number, int place, const Card& card,
                    const std::map<int64_t, int>& sizes) {
   const Layout& layout = plan.layout;
   const Stage& stage = layout.stages[number];
   const ModelCost& model = plan.models[number];
+  const std::vector<int64_t>& shares = stage.state_shares;
+  const double mean_share =
+      std::reduce(shares.begin(), shares.end(), 0.0) / static_cast<double>(shares.size());
+  const double updated_part =
+      static_cast<double>(shares[place % shares.size()]) / mean_share / stage.shard_group;
   double seconds = 0;
   for (int segment = number; segment < layout.segment_count() && !sizes.empty();
        segment += layout.stage_count()) {
     for (int unit = layout.segments[segment].first_unit; unit < layout.segments[segment].end_unit; ++unit) {
       for (const auto& [size, count] : sizes) {
-        const UnitWork& work = problem.work(Split::of(stage, layout, replica), size).of(unit);
+        const UnitWork& work = problem.work(Split::of(stage, layout, place / stage.tensor), size).of(unit);
         seconds += count * unit_seconds(work, plan.recompute[unit], card, problem);
       }
       for (const int group : model.units[unit].groups) {
         if (model.groups[group].spec.frozen) continue;
-        seconds += kUpdatedBytes * static_cast<double>(model.groups[group].elements) / stage.shard_group /
+        seconds += kUpdatedBytes * static_cast<double>(model.groups[group].elements) * updated_part /
                    card.memory_rate;
       }
     }
@@ -68,9 +74,8 @@ std::vector<double> due_seconds(const Problem& problem, const Choice& choice) {
       const int rank = stage.ranks[place], replica = place / stage.tensor;
       const Card& card = *workers[rank].card;
       // In round-robin order, all ranks have about the same work.
-      seconds[rank] = plan.layout.rotates()
-                          ? 1 / arithmetic_of(card, problem.dtype).products
-                          : due_seconds(problem, plan, number, replica, card, sizes[replica]);
+      seconds[rank] = plan.layout.rotates() ? 1 / arithmetic_of(card, problem.dtype).products
+                                            : due_seconds(problem, plan, number, place, card, sizes[replica]);
     }
   }
   return seconds;

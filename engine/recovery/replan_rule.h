@@ -26,8 +26,9 @@ class ReplanRule {
     double remaining_seconds = 0;  // of the run, at their pace
   };
 
-  // `speeds` are those that the plan was made for. A change must last as long as a restart takes, and twice
-  // as long again for each of the `recent_replans`, so a rank that keeps changing is followed ever less.
+  // `speeds` are those that the plan was made for. New ones must hold for as long as a restart takes, and
+  // twice as long again for each of the `recent_replans`, so a rank that keeps changing is followed ever
+  // less.
   ReplanRule(std::vector<double> speeds, double restart_seconds, int recent_replans);
 
   // Gives the gain of a restart that is due, or else 0. `gain_at` plans for the sample's speeds, which takes
@@ -40,7 +41,8 @@ class ReplanRule {
  private:
   std::vector<double> speeds_;  // for which the plan was made, or has been found good enough
   double restart_seconds_, patience_seconds_;
-  double changed_seconds_ = 0;
+  std::vector<double> changed_speeds_;
+  double changed_seconds_ = 0;  // for which those have held
 };
 
 }  // namespace strata::engine

@@ -144,6 +144,9 @@ TEST_F(Rule, ForgetsAChangeThatPassesAndFollowsARecovery) {
   ReplanRule rule({1, 0.5}, 10, 0);
   for (int sample = 0; sample < 30; ++sample)
     EXPECT_EQ(rule.judge({{1, sample % 3 == 2 ? 0.5 : 1}, 4, 1000}, [] { return 0.3; }), 0);
+  for (int sample = 0; sample < 30; ++sample)
+    EXPECT_EQ(rule.judge({{1, sample % 2 == 0 ? 1 : 0.25}, 4, 1000}, [] { return 0.3; }), 0)
+        << "it never settles";
   EXPECT_EQ(samples_until_restart(rule, {1, 1}, 1000, 0.25), 3);
 }
 
