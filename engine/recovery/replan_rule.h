@@ -31,18 +31,24 @@ class ReplanRule {
   // less.
   ReplanRule(std::vector<double> speeds, double restart_seconds, int recent_replans);
 
-  // Gives the gain of a restart that is due, or else 0. `gain_at` plans for the sample's speeds, which takes
-  // a while, so it is asked at most once for each change.
-  double judge(const Sample& sample, const std::function<double()>& gain_at);
+  // Plans for some speeds, and gives the share of the time that this saves.
+  using GainAt = std::function<double(const std::vector<double>& speeds)>;
+
+  // Gives the gain of a restart for `speeds()` if that is due, or else 0. Planning takes a while, so
+  // `gain_at` is asked at most once for each change.
+  double judge(const Sample& sample, const GainAt& gain_at);
+
+  // For which the plan was made, or has last been judged.
+  const std::vector<double>& speeds() const { return speeds_; }
 
   // Whether it has seen a change, and wants each next sample to see if that lasts.
   bool is_waiting() const { return changed_seconds_ > 0; }
 
  private:
-  std::vector<double> speeds_;  // for which the plan was made, or has been found good enough
+  std::vector<double> speeds_;
   double restart_seconds_, patience_seconds_;
-  std::vector<double> changed_speeds_;
-  double changed_seconds_ = 0;  // for which those have held
+  std::vector<double> changed_speeds_;  // their mean since the change
+  double changed_seconds_ = 0;          // for which those have held
 };
 
 }  // namespace strata::engine

@@ -25,8 +25,7 @@ SpeedWatch::SpeedWatch(const Job& asked, const PreparedJob& prepared, const std:
       meter_(prepared.plan().plan.layout, prepared.plan().plan.micro_batches, ranks.group()),
       may_replan_(ranks.of_first(environment.is_launched) && asked.may_replan() && prepared.was_searched()),
       stragglers_(prepared.plan().plan.layout, prepared.plan().plan.micro_batches,
-                  earlier ? earlier->speeds : std::vector<double>()),
-      speeds_(earlier ? earlier->speeds : std::vector(ranks.size(), 1.0)) {
+                  earlier ? earlier->speeds : std::vector<double>()) {
   if (!may_replan_ || !ranks.is_first()) return;
   const double restart_seconds = restart_seconds_for(start_up_seconds);
   int recent = 0;
@@ -36,7 +35,7 @@ SpeedWatch::SpeedWatch(const Job& asked, const PreparedJob& prepared, const std:
     wants_paces_ = true;
     if (unix_seconds() - event.time < kRecentRestarts * restart_seconds) ++recent;
   }
-  rule_.emplace(speeds_, restart_seconds, recent);
+  rule_.emplace(earlier ? earlier->speeds : std::vector(ranks.size(), 1.0), restart_seconds, recent);
 }
 
 bool SpeedWatch::after_step(const StepMetrics& metrics) {
@@ -75,11 +74,11 @@ double SpeedWatch::judge(std::span<const Pace> paces, const StepMetrics& metrics
   const planner::Request request = {asked_, running.model, running.optimizer, Purpose::train, true};
   std::vector<double> busy_seconds(paces.size());
   std::ranges::transform(paces, busy_seconds.begin(), &Pace::median);
-  speeds_ = planner::measured_speeds({request, profile()}, choice, busy_seconds, speeds_);
-
-  const auto remaining_steps = static_cast<double>(metrics.total_steps - metrics.step);
-  const double gain = rule_->judge({speeds_, seconds, remaining_steps * seconds / Pace::kSteps}, [&] {
-    const planner::Cluster cluster = planner::with_speeds(profile(), speeds_);
+  const ReplanRule::Sample sample = {
+      planner::measured_speeds({request, profile()}, choice, busy_seconds, rule_->speeds()), seconds,
+      static_cast<double>(metrics.total_steps - metrics.step) * seconds / Pace::kSteps};
+  const double gain = rule_->judge(sample, [&](const std::vector<double>& speeds) {
+    const planner::Cluster cluster = planner::with_speeds(profile(), speeds);
     return planner::gain_of_best_plan({request, cluster}, choice);
   });
   wants_paces_ = rule_->is_waiting();
@@ -87,17 +86,19 @@ double SpeedWatch::judge(std::span<const Pace> paces, const StepMetrics& metrics
 }
 
 Replan SpeedWatch::replan(int64_t step) {
-  const std::vector<double> speeds = unpack<double>(ranks_.group().from_first(pack(speeds_)));
+  const std::vector<double> speeds =
+      unpack<double>(ranks_.group().from_first(rule_ ? pack(rule_->speeds()) : ""));
   if (ranks_.is_first()) {
     const auto [slowest, fastest] = std::ranges::minmax_element(speeds);
     const std::string text = fmt::format(
         "{} The job goes on after step {} with a plan that should take {:.0f}% less time. That changes the "
         "order of "
         "sums; recovery.replan=false keeps a run's plan.",
-        *slowest == *fastest ? "All ranks run at their usual speed again."
-                             : fmt::format("The slowest is {}, at {:.0f}% of the speed of the fastest.",
-                                           ranks_.describe(static_cast<int>(slowest - speeds.begin())),
-                                           100 * *slowest / *fastest),
+        *fastest < planner::kSpeedNoise * *slowest
+            ? "All ranks run at their usual speed again."
+            : fmt::format("The slowest is {}, at {:.0f}% of the speed of the fastest.",
+                          ranks_.describe(static_cast<int>(slowest - speeds.begin())),
+                          100 * *slowest / *fastest),
         step, 100 * gain_);
     observer_.notice(text);
     EventLog(asked_.output)

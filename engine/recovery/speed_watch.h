@@ -46,7 +46,6 @@ class SpeedWatch {
 
   // Only the first rank keeps these up to date.
   Stragglers stragglers_;
-  std::vector<double> speeds_;
   std::optional<ReplanRule> rule_;
   bool wants_paces_ = false;
   double gain_ = 0;

@@ -74,6 +74,8 @@ void Dispatcher::add_track(Device& device, const Program& program) {
     track.uses_threads =
         track.uses_threads || (is_host_thread(action.stream) && action.kind != ActionKind::snapshot);
     if (cause_of(action.stream) == WaitCause::disk) track.last_cause = WaitCause::disk;
+    if (communicates(action.stream) && track.last_cause != WaitCause::disk)
+      track.last_cause = WaitCause::ranks;
     if (action.stream == StreamKind::host) track.barriers.push_back(index);
     if (!is_device_queue(action.stream)) continue;
 
@@ -86,8 +88,9 @@ void Dispatcher::add_track(Device& device, const Program& program) {
     *next_waits = may_idle_before(action, programs_);
     next_waits = &track.latest[index].next_waits;
   }
-  // At the end, compute waits for the last stores to be given slots.
-  if (trains(program.kind)) *next_waits = track.uses_threads;
+  // At the end, compute waits for the last stores to be given slots, and for the other ranks' results.
+  track.waits_at_end = track.uses_threads || track.last_cause == WaitCause::ranks;
+  if (trains(program.kind)) *next_waits = track.waits_at_end;
   track.barriers.push_back(INT32_MAX);
 }
 
@@ -116,8 +119,8 @@ WaitSeconds Dispatcher::run(int program, const std::function<void(const Action&)
     if (left == before) threads_.wait_for_more_than(finished);
   }
   if (!trains(programs_[program].kind)) return {};
-  if (track.uses_threads) meter_.close(stream(StreamKind::compute), track.last_cause);
-  if (track.uses_threads || !track.sees_last_wait) meter_.synchronize();
+  if (track.waits_at_end) meter_.close(stream(StreamKind::compute), track.last_cause);
+  if (track.waits_at_end || !track.sees_last_wait) meter_.synchronize();
   return meter_.take();
 }
 

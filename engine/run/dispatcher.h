@@ -74,7 +74,8 @@ class Dispatcher {
     std::vector<int> barriers;  // the issuing thread's own actions, and then none
     bool first_waits = false;   // as Latest::next_waits
     bool uses_threads = false;
-    bool sees_last_wait = true;              // once the results are in, the meter's events can be read
+    bool sees_last_wait = true;  // once the results are in, the meter's events can be read
+    bool waits_at_end = false;
     WaitCause last_cause = WaitCause::link;  // of the wait after the last compute
   };
 

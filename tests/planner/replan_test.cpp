@@ -104,7 +104,7 @@ class Rule : public testing::Test {
   // How many samples it takes to restart, or 0 if it does not in a hundred.
   int samples_until_restart(ReplanRule& rule, const Speeds& speeds, double remaining_seconds, double gain) {
     for (int count = 1; count <= 100; ++count) {
-      const auto plan = [&] {
+      const auto plan = [&](const Speeds& /*speeds*/) {
         ++searches;
         return gain;
       };
@@ -140,12 +140,20 @@ TEST_F(Rule, RestartsOnlyForALastingChangeThatRepaysIt) {
   }
 }
 
+TEST_F(Rule, PlansForTheMeanOfSpeedsThatWaver) {
+  ReplanRule rule({1, 1}, 10, 0);
+  const auto slowest = [](const Speeds& speeds) { return speeds.back(); };
+  EXPECT_EQ(rule.judge({{1, 0.55}, 4, 1000}, slowest), 0);
+  EXPECT_EQ(rule.judge({{1, 0.43}, 4, 1000}, slowest), 0);
+  EXPECT_DOUBLE_EQ(rule.judge({{1, 0.52}, 4, 1000}, slowest), 0.5);
+}
+
 TEST_F(Rule, ForgetsAChangeThatPassesAndFollowsARecovery) {
   ReplanRule rule({1, 0.5}, 10, 0);
   for (int sample = 0; sample < 30; ++sample)
-    EXPECT_EQ(rule.judge({{1, sample % 3 == 2 ? 0.5 : 1}, 4, 1000}, [] { return 0.3; }), 0);
+    EXPECT_EQ(rule.judge({{1, sample % 3 == 2 ? 0.5 : 1}, 4, 1000}, [](const Speeds&) { return 0.3; }), 0);
   for (int sample = 0; sample < 30; ++sample)
-    EXPECT_EQ(rule.judge({{1, sample % 2 == 0 ? 1 : 0.25}, 4, 1000}, [] { return 0.3; }), 0)
+    EXPECT_EQ(rule.judge({{1, sample % 2 == 0 ? 1 : 0.25}, 4, 1000}, [](const Speeds&) { return 0.3; }), 0)
         << "it never settles";
   EXPECT_EQ(samples_until_restart(rule, {1, 1}, 1000, 0.25), 3);
 }
