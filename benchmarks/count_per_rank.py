@@ -26,6 +26,7 @@ exec strace -ff --seccomp-bpf -y -s 0 -o "$log" -e trace=open,openat,read,pread6
 """
 STEPS = 20
 STOPPED = 75
+EACH_SECOND = ("run/.lock", "run/metrics.prom")  # which the first rank renews by the clock
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Counts:
 
     def add_calls(self, log: Path, folder: Path) -> None:
         for line in log.read_text(errors="replace").splitlines():
-            if str(folder) not in line:
+            if str(folder) not in line or any(name in line for name in EACH_SECOND):
                 continue
             if line.startswith("open"):
                 self.opens += 1
@@ -55,7 +56,7 @@ def count(options: argparse.Namespace, job: Path, ranks: int, zero: int) -> list
     for expected in (STOPPED, 0):
         with tempfile.TemporaryDirectory() as name:
             logs = Path(name)
-            meter = options.strata.parent.parent / "lib/libmessage_meter.so"
+            meter = options.strata.parent.parent / "lib/strata/libmessage_meter.so"
             command = [*MPIRUN, "-np", str(ranks), "sh", "-c", TRACE, "sh", str(logs / "calls"), str(meter)]
             variables = {"STRATA_CACHE": str(folder / "cache"), "MESSAGE_METER": str(logs / "messages")}
             began = time.monotonic()
@@ -91,8 +92,8 @@ def main() -> None:
     print("| ZeRO | Ranks | Opens | Read, KiB | Control, KiB | Heartbeats, KiB/s |\n|--:|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        corpus = corpora.write_corpus(folder / "corpus", documents=10**6, mean_length=32)
-        job = corpora.write_job(folder, corpus, width=32, layers=2, length=64)
+        corpus = corpora.write_corpus(folder / "corpus", documents=10**6, mean_length=64)
+        job = corpora.write_job(folder, corpus, width=32, layers=2, length=128)
         once = [f"output={folder / 'first'}", "train.steps=1"]  # which indexes the corpus
         compare.run_process([str(options.strata), "train", str(job), *once], {"STRATA_CACHE": f"{name}/cache"})
         columns = {"opens": 1, "read_bytes": 1024, "control_bytes": 1024, "heartbeat_bytes_a_second": 1024}

@@ -68,8 +68,13 @@ int64_t LevelWriter::bytes_to_come() const {
   if (!leads_) return 0;
   int64_t each = shelf_file_bytes_;
   for (const auto& [name, bytes] : contents_.attachments) each += std::ssize(bytes);
-  const int64_t held = bytes_on_shelf(files_, shelf_);
-  if (level_ != Level::run) return std::max(each * kGenerations - held, int64_t{0});
+  if (level_ != Level::run) return std::max(each * kGenerations - bytes_on_shelf(files_, shelf_), int64_t{0});
+  // By their manifests, since here lie the files of all ranks.
+  int64_t held = 0;
+  for (const int64_t step : list_steps(files_, shelf_)) {
+    const std::optional<Manifest> manifest = manifest_of(step);
+    if (manifest && !manifest->is_milestone) held += manifest->bytes();
+  }
   return std::max(each * (keep_ + 1) - held, each);  // none is pruned before a new one is complete
 }
 
