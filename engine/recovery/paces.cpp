@@ -48,18 +48,20 @@ bool PaceMeter::add_step(double busy_seconds) {
 
 // At the mean pace of the stage's other replicas, or else at its own first. The ranks of one replica wait for
 // each other unmeasured, and so take the same time.
-double PaceMeter::due_seconds() {
+double PaceMeter::due_seconds(double Pace::*figure) {
   if (!stage_) return first_median_;
-  const double own = pace_.median / load_;
+  const double own = pace_.*figure / load_;
   return load_ * (stage_->sum(own) - tensor_ * own) / (stage_->size() - tensor_);
 }
 
 std::vector<Pace> PaceMeter::exchange(bool are_wanted) {
-  const double due = due_seconds(), known = known_ratio_ * due;
+  // Others that were slow in only some steps do not make this rank fast.
+  const double due = due_seconds(&Pace::median), least_due = due_seconds(&Pace::least);
   const auto exceeds = [](double longer, double shorter) {
     return longer > std::max(Pace::kLeastRatio * shorter, shorter + Pace::kLeastSeconds);
   };
-  const bool has_changed = exceeds(pace_.least, known) || exceeds(known, pace_.most);
+  const bool has_changed =
+      exceeds(pace_.least, known_ratio_ * due) || exceeds(known_ratio_ * least_due, pace_.most);
   if (!ranks_.max(has_changed || are_wanted)) return {};
 
   if (has_changed && due > 0) known_ratio_ = pace_.median / due;

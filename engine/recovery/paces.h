@@ -43,7 +43,7 @@ class PaceMeter {
   std::vector<Pace> exchange(bool are_wanted);
 
  private:
-  double due_seconds();
+  double due_seconds(double Pace::*figure);
 
   RankGroup& ranks_;
   std::unique_ptr<RankGroup> stage_;  // null without other replicas

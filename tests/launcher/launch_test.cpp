@@ -182,7 +182,25 @@ TEST_F(LaunchedOnTwoHosts, DropsASpareThatIsCutOffAndKeepsItsRanks) {
   EXPECT_TRUE(mentions(events("drop")[0].text("cause"), {"10.0.0.2", "reached", "was a spare"}));
 }
 
-// The parameter says whether the host's processes die too, or only its link. The dead host returns.
+TEST_F(LaunchedOnTwoHosts, TakesBackAHostThatAnswersAgain) {
+  add_keys({"recovery.timeout=3s", "parallel.data=2", "parallel.zero=1"});
+  folder.write("cut", "");
+  start_on("10.0.0.1 slots=1\n10.0.0.2 slots=1\n", "2");
+  if (IsSkipped() || HasFatalFailure()) return;
+  folder.write("mend", "");
+  ASSERT_TRUE(trains(2)) << launch->wait().err;
+  folder.write("run/STOP", "");
+  EXPECT_EQ(launch->wait().status, 75);
+  EXPECT_EQ(events("return").at(0).text("host"), "10.0.0.2");
+  const std::vector<RunEvent> starts = events("start");
+  EXPECT_EQ(starts.at(0).number("ranks"), 1);
+  EXPECT_EQ(starts.at(1).number("ranks"), 2);
+  EXPECT_EQ(starts.at(1).number("step"), events("stop").at(0).number("step"));
+  EXPECT_TRUE(mentions(starts.at(1).line.dump(), {R"("key":"parallel.zero","from":"0","to":"1")"}));
+  EXPECT_TRUE(events("failure").empty());
+}
+
+// The parameter says whether the host's processes die too, or only its link.
 class LaunchedOnAHostThatIsLost : public LaunchedOnTwoHosts, public testing::WithParamInterface<bool> {};
 
 TEST_P(LaunchedOnAHostThatIsLost, GoesOnWithTheSurvivors) {
@@ -199,13 +217,6 @@ TEST_P(LaunchedOnAHostThatIsLost, GoesOnWithTheSurvivors) {
   }
   folder.write("cut", "");
   ASSERT_TRUE(trains(2)) << launch->wait().err;
-  if (GetParam()) {
-    folder.write("mend", "");
-    ASSERT_TRUE(trains(3)) << launch->wait().err;
-    EXPECT_EQ(events("return").at(0).text("host"), "10.0.0.2");
-    EXPECT_EQ(events("start").at(2).number("ranks"), 4);
-    EXPECT_EQ(events("failure").size(), 1U);
-  }
 
   const Json difference = stop_and_compare("4");
   for (const Json& tensor : *difference.find("tensors")->array()) {
@@ -213,7 +224,7 @@ TEST_P(LaunchedOnAHostThatIsLost, GoesOnWithTheSurvivors) {
     EXPECT_LT(std::stod(tensor.find("max_difference")->dump()), 1e-5) << tensor.dump();
   }
   EXPECT_TRUE(difference.find("progress")->array()->empty());
-  EXPECT_EQ(events("start").at(1).number("ranks"), 2);
+  EXPECT_EQ(events("start").back().number("ranks"), 2);
   EXPECT_EQ(events("drop").at(0).text("host"), "10.0.0.2");
 }
 

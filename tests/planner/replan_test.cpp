@@ -87,7 +87,9 @@ TEST_F(MeasuredSpeeds, TakeWorkFromASlowRankAndGiveItBack) {
   const std::vector<int64_t>& shares = uneven.stages.at(0).batch_shares;
   EXPECT_NEAR(static_cast<double>(shares.at(0)) / static_cast<double>(shares.at(1)), 2, 0.01);
   EXPECT_EQ(uneven.settings.micro_batch, 4);
-  EXPECT_NEAR(measure(uneven, {1, 1}).at(1), 0.5, 0.03);
+  // It has half the sequences, but the same update.
+  const double ratio = measure(uneven, {1, 1}).at(1);
+  EXPECT_TRUE(ratio > 0.5 && ratio < 0.55) << ratio;
   EXPECT_EQ(gain(uneven, slow), 0);
   EXPECT_EQ(measure(uneven, {2, 1}), (Speeds{1, 1}));
   EXPECT_NEAR(gain(uneven, {1, 1}), 0.25, 0.06) << "16 sequences become 12";
