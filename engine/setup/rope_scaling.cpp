@@ -22,7 +22,7 @@ bool is_section(const Json& value) {
   return value.object() != nullptr && !value.object()->empty();
 }
 
-const Json& text_part(const Json& config) {
+Json text_part(const Json& config) {
   return config.find("text_config") != nullptr ? *config.find("text_config") : config;
 }
 
@@ -121,7 +121,7 @@ std::string as_flow(const Json& value) {
 
 // PEFT builds the base model from the base's own config.
 std::string advise_on_adapter(const Json& scaled_config) {
-  const Json& text = text_part(scaled_config);
+  const Json text = text_part(scaled_config);
   const char* section = is_section(member_at(text, "rope_scaling")) || text.find("rope_parameters") == nullptr
                             ? "rope_scaling"
                             : "rope_parameters";
@@ -130,7 +130,7 @@ std::string advise_on_adapter(const Json& scaled_config) {
       "of the "
       "model's folder whose config.json has \"{}\": {} and \"{}\": {}{}.",
       section, member_at(text, section).dump(), kPositions, member_at(text, kPositions).dump(),
-      &text != &scaled_config ? " in its text_config" : "");
+      scaled_config.find("text_config") != nullptr ? " in its text_config" : "");
 }
 
 void check_scaling(const Job& job, const Model& model) {
