@@ -277,8 +277,8 @@ class Run {
       ranks_.together([&] {
         data_->order().go_on_from(order, saved->progress.data_position);
         done_ = progress_from(*saved, has_same_data, job, *data_);
-        // Another phase's losses are no measure of a spike in this one.
-        if (phase_after(done_.before, job) != phases_->current()) done_.smoothed_loss = 0;
+        // Another phase's losses are no measure of this one's.
+        if (phase_after(done_.before, job) != phases_->current()) done_.smoothed_loss = done_.first_loss = 0;
       });
     }
     // Places in other data mean nothing.

@@ -74,6 +74,8 @@ class TrainingLoop : LoopParts {
 
   // A request may also come during an evaluation, when the step before it was not known to be the last.
   Halt end() {
+    // After a signal of its own, `strata launch` would go on.
+    if (!request_.empty() && is_stop_step() && !trained_batch_.empty()) request_ = "train.stop_after";
     if (std::optional<Rollback> rollback = health_.look_for_divergence(done_.step))
       return {done_, "", std::move(rollback)};
     if (keeps_last()) saves.keep(done_);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/json_fields.h"
 #include "engine/folder/events.h"
 #include "planner/measured_speeds.h"
 
@@ -29,13 +30,20 @@ SpeedWatch::SpeedWatch(const Job& asked, const PreparedJob& prepared, const std:
   if (!may_replan_ || !ranks.is_first()) return;
   const double restart_seconds = restart_seconds_for(start_up_seconds);
   int recent = 0;
+  const std::vector usual(ranks.size(), 1.0);
+  std::vector<double> planned_for = usual;  // by an earlier command, whose plan this one has kept
   for (const RunEvent& event : EventLog(asked.output).read()) {
+    if (event.kind == "phase" || (event.kind == "start" && event.number("ranks") != ranks.size()))
+      planned_for = usual;
     if (event.kind != "replan") continue;
+    if (const std::span speeds = items_at(event.line, "speeds"); speeds.size() == usual.size())
+      std::ranges::transform(speeds, planned_for.begin(),
+                             [](const Json& speed) { return number_of(speed, 1); });
     // The plan may be for speeds that had changed again before this start measured any.
     wants_paces_ = true;
     if (unix_seconds() - event.time < kRecentRestarts * restart_seconds) ++recent;
   }
-  rule_.emplace(earlier ? earlier->speeds : std::vector(ranks.size(), 1.0), restart_seconds, recent);
+  rule_.emplace(earlier ? earlier->speeds : planned_for, restart_seconds, recent);
 }
 
 bool SpeedWatch::after_step(const StepMetrics& metrics) {

@@ -204,8 +204,8 @@ std::unique_ptr<data::Tokenizer> ModelInputs::original_tokenizer() const {
 ServingConfigs ModelInputs::serving_configs(const Job& job) const {
   const std::unique_ptr<data::Tokenizer> original = original_tokenizer();
   const std::optional<KeptBase> kept = source_.empty() ? std::nullopt : KeptBase::in(folder_);
-  return engine::serving_configs(kept ? with_rope_scaling(job, model_, kept->served_config) : model_.config,
-                                 folder_, {tokenizer_.get(), replaces_tokenizer_, original.get()},
+  return engine::serving_configs(kept ? with_rope_of(model_, kept->served_config) : model_.config, folder_,
+                                 {tokenizer_.get(), replaces_tokenizer_, original.get()},
                                  job.data.template_variables, stop_tokens_);
 }
 

@@ -60,7 +60,8 @@ struct StatedScaling {
     first_positions = number_at(text, kFirstPositions, number_at(members, kFirstPositions, implied));
   }
 
-  void write(Json section, Json& text) const {
+  // A family with a scaling by default would take null for that one.
+  void write(Json section, bool has_default, Json& text) const {
     if (is_nested) {
       Json by_layer = member_at(text, "rope_parameters");
       by_layer.set("full_attention", std::move(section));
@@ -69,7 +70,7 @@ struct StatedScaling {
     if (is_newer) return text.set("rope_parameters", std::move(section));
     // `transformers` 4 looks for the base only at the top.
     if (const Json* base = section.find("rope_theta")) text.set("rope_theta", *base);
-    const bool says_nothing = rope_type_in(section) == "default" &&
+    const bool says_nothing = !has_default && rope_type_in(section) == "default" &&
                               !is_section(without(section, {"rope_type", "type", "rope_theta"}));
     text.set("rope_scaling", says_nothing ? Json() : without(section, {"rope_theta"}));
   }
@@ -81,13 +82,14 @@ struct StatedScaling {
   double first_positions = 0;  // before any scaling
 };
 
-Json scale_text_config(const Json& asked, int64_t positions, Json text) {
+Json scale_text_config(const Json& asked, int64_t positions, bool has_default, Json text) {
   const StatedScaling stated(text, positions);
   const std::string type = rope_type_in(asked, stated.type);
   Json section = type == stated.type ? stated.members : without(stated.members, kMembersOfScaling);
   const Json given = without(asked, {"type", kPositions, kFirstPositions});
   for (const auto& [key, value] : *given.object()) section.set(key, value);
-  section.set("rope_type", type);
+  // Phi-3's config in `transformers` 4 refuses any further member.
+  if (section.find("type") == nullptr || section.find("rope_type") != nullptr) section.set("rope_type", type);
   if (section.find("type") != nullptr) section.set("type", type);
 
   const double first = number_at(asked, kFirstPositions, stated.first_positions);
@@ -101,7 +103,7 @@ Json scale_text_config(const Json& asked, int64_t positions, Json text) {
     positions = type == "llama3" ? std::max(positions, stretched) : stretched;
   }
   text.set(kPositions, asked.find(kPositions) != nullptr ? *asked.find(kPositions) : Json(positions));
-  stated.write(std::move(section), text);
+  stated.write(std::move(section), has_default, text);
   return text;
 }
 
@@ -153,7 +155,24 @@ Json with_rope_scaling(const Job& job, const Model& model, Json config) {
   if (job.model.rope_scaling.empty()) return config;
   const auto positions = static_cast<int64_t>(
       number_at(text_part(config), kPositions, static_cast<double>(model.max_positions)));
-  Json text = scale_text_config(job.model.rope_scaling, positions, with_default_rope(model, config));
+  Json text = scale_text_config(job.model.rope_scaling, positions, !model.config_use.default_rope.is_null(),
+                                with_default_rope(model, config));
+  if (config.find("text_config") == nullptr) return text;
+  config.set("text_config", std::move(text));
+  return config;
+}
+
+Json with_rope_of(const Model& model, Json config) {
+  const Json trained = text_part(model.config);
+  Json text = text_part(config);
+  for (const std::string_view key :
+       {kPositions, kFirstPositions, {"rope_scaling"}, {"rope_parameters"}, {"rope_theta"}}) {
+    if (const Json* value = trained.find(key)) {
+      text.set(key, *value);
+    } else {
+      text = without(text, {key});
+    }
+  }
   if (config.find("text_config") == nullptr) return text;
   config.set("text_config", std::move(text));
   return config;

@@ -23,4 +23,7 @@ Model apply_rope_scaling(const Job& job, const Model& model, Purpose purpose,
 // Sentences that tell what to set so that a model with RoPE has `length` positions.
 std::string advise_on_positions(const Job& job, const Model& model, int64_t length);
 
+// Another config of the model, with the RoPE and the positions that it is trained with.
+Json with_rope_of(const Model& model, Json config);
+
 }  // namespace strata::engine

@@ -11,6 +11,7 @@
 #include "core/file.h"
 #include "core/text.h"
 #include "engine/folder/events.h"
+#include "engine/folder/remembered.h"
 #include "engine/recovery/replan_rule.h"
 #include "job/keys.h"
 #include "job/paths.h"
@@ -69,7 +70,7 @@ class Supervisor {
         reporter_(reporter),
         job_path_(job::absolute_path(job_path)),
         overrides_(std::move(overrides)),
-        job_(read_job(job_path, overrides_)),
+        job_(engine::with_remembered_settings(read_job(job_path, overrides_))),
         events_(job_.output),
         hosts_(request.hostfile.empty() ? std::vector<Host>{{"", request.ranks}}
                                         : parse_hosts(read_file(request.hostfile, kMostHostfileBytes),

@@ -205,7 +205,7 @@ TEST_F(Mpirun, AFrozenRankEndsTheJob) {
 TEST_F(Mpirun, AFrozenRankFarFromTheFirstIsNamed) {
   const Words forever = kTrain + Words{"train.steps=1e9", "train.global_batch=10", "recovery.timeout=5s"};
   const std::string freeze =
-      "(until [ -s run/metrics.jsonl ]; do sleep 0.1; done; kill -STOP $$) & exec \"$@\"";
+      "(until [ -s run/metrics.jsonl ]; do sleep 0.1; done; sleep 1; kill -STOP $$) & exec \"$@\"";
   const Outcome outcome =
       mpirun(ranks(5, forever) + Words{":", "-np", "1", "/bin/sh", "-c", freeze, "sh", kStrata} + forever +
              Words{":"} + ranks(4, forever));

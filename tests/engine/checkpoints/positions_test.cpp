@@ -74,6 +74,31 @@ TEST_F(Positions, GrowWhenARunGoesOn) {
   EXPECT_TRUE(refused([&] { start("run", "train.steps: 4, data.sequence_length: 300"); }, {"128 positions"}));
 }
 
+TEST_F(Positions, AreExportedAsTrainedAfterAChangeOfScalingOnAKeptBase) {
+  start("first");
+  set("model: {from: " + at("first/model").string() + ", freeze: '*.embed_tokens'}");
+  start("run", "model.rope_scaling: {max_position_embeddings: 256}");
+  start("run", "train.steps: 3, model.rope_scaling: {rope_type: yarn, factor: 4}");
+  EXPECT_EQ(number_at(member_at(config_of("run"), "rope_scaling"), "original_max_position_embeddings", 0),
+            128);
+  start("run", "train.steps: 4");
+  EXPECT_EQ(number_at(config_of("run"), "max_position_embeddings", 0), 128);
+  EXPECT_TRUE(member_at(config_of("run"), "rope_scaling").is_null());
+}
+
+TEST_F(Positions, LoseEvenAScalingThatTheFamilyImplies) {
+  job = reference_job("gpt_oss");
+  Json config = Json::read("tests/references/gpt_oss/model/config.json");
+  const Json stated =
+      member_at(config, config.find("rope_scaling") != nullptr ? "rope_scaling" : "rope_parameters");
+  config = without(config, {"rope_parameters"});
+  config.set("rope_scaling", stated);
+  job.model = {.config = config};
+  const Model plain = model_of(with(job, "model.rope_scaling: {rope_type: default}"));
+  EXPECT_EQ(text_at(member_at(plain.config, "rope_scaling"), "rope_type"), "default");
+  EXPECT_NE(plain.ropes, model_of(job).ropes);
+}
+
 // Such a checkpoint has a length beyond its config's positions, and no scaling.
 TEST_F(Positions, DoNotStopARunThatBeganBeyondThem) {
   const checkpoint::Manifest earlier = {.settings = {{"data.sequence_length", "200"}}};

@@ -5,7 +5,7 @@ target_link_libraries(ranks_test PRIVATE strata_test_runs strata_launcher strata
 
 strata_mpi_test(ranks 8 ranks_test --gtest_filter=-*Expert*)
 strata_mpi_test(ranks_experts 8 ranks_test --gtest_filter=*Expert*)
-set_tests_properties(ranks ranks_experts PROPERTIES TIMEOUT 900)
+set_tests_properties(ranks ranks_experts PROPERTIES TIMEOUT 900 COST 1)  # the longest start first
 
 if(STRATA_SANITIZERS)
   strata_mpi_test(ranks_core 4 ranks_test --gtest_filter=*Core*)
