@@ -27,6 +27,9 @@ add_library(message_meter SHARED message_meter.cpp)
 target_link_libraries(message_meter PRIVATE MPI::MPI_C)
 target_compile_definitions(message_meter PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
 
+add_library(slow_files SHARED slow_files.cpp)
+target_link_libraries(slow_files PRIVATE ${CMAKE_DL_LIBS})
+
 add_executable(store_rates store_rates.cpp)
 target_link_libraries(store_rates PRIVATE strata_offload)
 

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Measures what reading the data costs: on slow storage, and at the start of a job on a large corpus.
 
-strace makes the storage slow. It holds up every system call on a path or a descriptor, whatever the file.
-The start is timed from the command to the end of its one step. Runs of each kind take turns.
+slow_files makes the storage slow, in every second pair of steps of one run, and each slowed pair is compared
+with the mean of the two around it. A start is timed from the command to the end of its one step.
 """
 
 import argparse
@@ -16,41 +16,38 @@ from pathlib import Path
 import compare
 import corpora
 
-STEPS, BATCH, LENGTH, DOCUMENT_LENGTH = 12, 32, 512, 64
-SLOWLY = "strace -f --seccomp-bpf -o /dev/null -e trace=%file,%desc -e inject=%file,%desc:delay_enter=1ms"
+BATCH, LENGTH, DOCUMENT_LENGTH = 32, 512, 64
 
 
-def train(options: argparse.Namespace, job: Path, keys: list[str], launcher: str = "") -> tuple[float, int]:
+def train(options: argparse.Namespace, job: Path, keys: list[str], preload: str = "") -> tuple[float, int]:
     """Gives the seconds and the peak bytes."""
     shutil.rmtree(job.parent / "run", ignore_errors=True)
-    command = [*launcher.split(), str(options.strata), "train", str(job), f"output={job.parent / 'run'}"]
+    command = [str(options.strata), "train", str(job), f"output={job.parent / 'run'}"]
     began = time.monotonic()
     _, peak = compare.run_process(
         [*command, "checkpoint.every=0", "export.at_end=false", *keys],
-        {"STRATA_CACHE": str(job.parent / "cache")},
+        {"STRATA_CACHE": str(job.parent / "cache"), "LD_PRELOAD": preload},
     )
     return time.monotonic() - began, peak
 
 
 def on_slow_storage(options: argparse.Namespace, folder: Path, corpus: Path) -> str:
     job = corpora.write_job(folder, corpus, width=384, layers=4, length=LENGTH)
-    seconds: dict[str, list[float]] = {"": [], SLOWLY: []}
-    waits: dict[str, list[float]] = {"": [], SLOWLY: []}
-    for _ in range(options.rounds):
-        for launcher in seconds:
-            train(options, job, [f"train.steps={STEPS}", f"train.global_batch={BATCH}"], launcher)
-            steady = corpora.steps_of(folder / "run")[compare.WARMUP_STEPS :]
-            # The loop's own files are written between two steps' timings, so this is from end to end.
-            seconds[launcher] += gaps_between_steps(folder / "run")[compare.WARMUP_STEPS :]
-            waits[launcher] += [step["wait_data_seconds"] for step in steady]
-    plain, slow = (statistics.median(each) for each in seconds.values())
-    lines = ["| Storage | From step to step, s | Waiting for data, ms | Slower by |", "|---|--:|--:|--:|"]
-    lines.append(f"| as it is | {plain:.3f} | {1000 * statistics.median(waits['']):.2f} | |")
-    lines.append(
-        f"| 1 ms slower in each call | {slow:.3f} | {1000 * statistics.median(waits[SLOWLY]):.2f} "
-        f"| {slow / plain - 1:.1%} |"
+    library = options.strata.resolve().parent.parent / "lib/strata/libslow_files.so"
+    train(options, job, [f"train.steps={4 * options.pairs + 6}", f"train.global_batch={BATCH}"], str(library))
+    # The loop writes its own files between two steps' timings, so this is from end to end. Gap n follows the
+    # line of step n + 1, and the first pair of each kind is warm-up.
+    gaps = gaps_between_steps(folder / "run")[3:]
+    pairs = [gaps[first] + gaps[first + 1] for first in range(0, len(gaps) - 1, 2)]
+    ratios = [2 * pairs[slow] / (pairs[slow - 1] + pairs[slow + 1]) for slow in range(1, len(pairs) - 1, 2)]
+    error = statistics.stdev(ratios) / len(ratios) ** 0.5
+    waits = [step["wait_data_seconds"] for step in corpora.steps_of(folder / "run")[4:]]
+    return (
+        "| A plain step, s | Slower by, on average | Its standard error | Longest wait for data, ms |\n"
+        "|--:|--:|--:|--:|\n"
+        f"| {statistics.mean(pairs[::2]) / 2:.2f} | {statistics.mean(ratios) - 1:.1%} | {error:.1%} "
+        f"| {1000 * max(waits):.1f} |\n"
     )
-    return "\n".join(lines) + "\n"
 
 
 def gaps_between_steps(run: Path) -> list[float]:
@@ -88,10 +85,8 @@ def at_the_start(options: argparse.Namespace, folder: Path, sizes: dict[int, Pat
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--strata", type=Path, default=compare.FOLDER.parent / "build/release/bin/strata")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--pairs", type=int, default=50, help="of slowed steps")
     options = parser.parse_args()
-    if not shutil.which("strace"):
-        parser.error("strace is missing. Install it")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         # In a process of their own, since a child's peak memory starts from its parent's.

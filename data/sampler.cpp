@@ -205,20 +205,33 @@ int64_t Sampler::sequences_per_bookmark() const {
   return std::clamp<int64_t>(kTokensPerBookmark / options_.sequence_length, 1, kMost);
 }
 
-void Sampler::append(const DocumentExtent& document, int64_t offset, int64_t length,
-                     Sequence& sequence) const {
-  const size_t first = sequence.tokens.size();
-  sequence.tokens.resize(first + length);
-  sequence.targets.resize(first + length, kIgnoredLabel);
-  sequence.lengths.push_back(static_cast<int32_t>(length));
-  store_.read_ids(document, offset, std::span(sequence.tokens).subspan(first));
-  const int64_t targets = std::min(length, document.length - offset - (goes_on(document) ? 0 : 1));
-  // A document that is its own labels need not be read twice.
-  const int64_t known = document.first_label < 0 ? length - 1 : 0;
-  std::copy_n(sequence.tokens.end() - known, known, &sequence.targets[first]);
-  if (known < targets)
-    store_.read_labels(document, offset + 1 + known,
-                       std::span(sequence.targets).subspan(first + known, targets - known));
+// Pieces that follow each other in the store are read at once, and a document that is its own labels only
+// once.
+void Sampler::read_pieces(std::span<const Piece> pieces, Sequence& sequence) const {
+  sequence.lengths.clear();
+  int64_t tokens = 0;
+  for (const Piece& piece : pieces)
+    tokens += sequence.lengths.emplace_back(static_cast<int32_t>(piece.length));
+  sequence.tokens.resize(tokens);
+  sequence.targets.assign(tokens, kIgnoredLabel);
+
+  for (int64_t next = 0, done = 0; next < std::ssize(pieces);) {
+    DocumentExtent run = {.first_token = pieces[next].first_token()};
+    for (; next < std::ssize(pieces) && pieces[next].first_token() == run.first_token + run.length; ++next)
+      run.length += pieces[next].length;
+    store_.read_ids(run, 0, std::span(sequence.tokens).subspan(done, run.length));
+    done += run.length;
+  }
+  for (int64_t first = 0; const auto& [document, offset, length] : pieces) {
+    const int64_t targets = std::min(length, document.length - offset - (goes_on(document) ? 0 : 1));
+    const int64_t known = document.first_label < 0 ? length - 1 : 0;
+    std::copy_n(sequence.tokens.begin() + first + 1, known, sequence.targets.begin() + first);
+    if (known < targets) {
+      store_.read_labels(document, offset + 1 + known,
+                         std::span(sequence.targets).subspan(first + known, targets - known));
+    }
+    first += length;
+  }
 }
 
 uint64_t Sampler::shuffle_key(int64_t sample_number) const {
@@ -238,21 +251,21 @@ void Sampler::read(int64_t sample_number, Sequence& sequence) const {
   STRATA_CHECK(sample_number >= 0 && sequences > 0);
   int64_t index = sample_number % sequences;
   if (options_.shuffle) index = permute(index, sequences, shuffle_key(sample_number));
-  sequence.tokens.clear();
-  sequence.targets.clear();
-  sequence.lengths.clear();
 
+  std::vector<Piece> pieces;
   if (index < summary_.ordered_sequences) {
     Packer packer(*this, index_->at<Position>(kBookmarks, index / sequences_per_bookmark()));
     for (int64_t i = 0; i < index % sequences_per_bookmark(); ++i) packer.skip();
-    return packer.pack([&](const DocumentExtent& document, int64_t offset, int64_t length) {
-      append(document, offset, length, sequence);
+    packer.pack([&](const DocumentExtent& document, int64_t offset, int64_t length) {
+      pieces.push_back({document, offset, length});
     });
+  } else {
+    for (const int64_t number : documents_in(index - summary_.ordered_sequences)) {
+      const DocumentExtent document = selection_.choose(number, store_.extent(number)).extent;
+      pieces.push_back({document, 0, document.length});
+    }
   }
-  for (const int64_t number : documents_in(index - summary_.ordered_sequences)) {
-    const DocumentExtent document = selection_.choose(number, store_.extent(number)).extent;
-    append(document, 0, document.length, sequence);
-  }
+  read_pieces(pieces, sequence);
 }
 
 void Sampler::for_each_unread(int64_t sample_number,

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -64,6 +65,13 @@ class Sampler {
     int64_t document = 0;
     int64_t offset = 0;
   };
+  struct Piece {
+    DocumentExtent document;
+    int64_t offset = 0;
+    int64_t length = 0;
+
+    int64_t first_token() const { return document.first_token + offset; }
+  };
   struct Summary {
     EpochCounts counts;
     int64_t ordered_sequences = 0;
@@ -80,7 +88,7 @@ class Sampler {
   int64_t sequences_per_bookmark() const;
   uint64_t shuffle_key(int64_t sample_number) const;
   std::vector<int64_t> documents_in(int64_t bin) const;
-  void append(const DocumentExtent& document, int64_t offset, int64_t length, Sequence& sequence) const;
+  void read_pieces(std::span<const Piece> pieces, Sequence& sequence) const;
 
   const TokenStore& store_;
   SamplerOptions options_;

@@ -97,8 +97,14 @@ void TokenFiles::read_extents(int64_t first_document, std::span<DocumentExtent> 
 
 void TokenFiles::read_ids(const DocumentExtent& document, int64_t from, std::span<int32_t> into) const {
   STRATA_CHECK(from >= 0 && from + std::ssize(into) <= document.length);
-  const size_t file = file_holding(first_tokens_, document.first_token);
-  files_[file].read_ids(document.first_token - first_tokens_[file] + from, into);
+  for (int64_t next = document.first_token + from; !into.empty();) {
+    const size_t file = file_holding(first_tokens_, next);
+    const int64_t first = next - first_tokens_[file];
+    const int64_t count = std::min(std::ssize(into), files_[file].tokens() - first);
+    files_[file].read_ids(first, into.first(count));
+    into = into.subspan(count);
+    next += count;
+  }
 }
 
 void TokenFiles::read_labels(const DocumentExtent& document, int64_t from, std::span<int32_t> into) const {

@@ -57,6 +57,7 @@ class TokenStore {
   const RowTally& tally() const { return tally_; }
 
   virtual void read_extents(int64_t first_document, std::span<DocumentExtent> into) const = 0;
+  // `document` may also be a run of several.
   virtual void read_ids(const DocumentExtent& document, int64_t from, std::span<int32_t> into) const = 0;
   virtual void read_labels(const DocumentExtent& document, int64_t from, std::span<int32_t> into) const = 0;
 

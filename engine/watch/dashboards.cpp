@@ -24,7 +24,10 @@ Dashboards::Dashboards(const fs::path& run_folder, int64_t steps_done, Reporter&
 }
 
 Dashboards::~Dashboards() {
-  attempt([&] { write_gauges(); });
+  attempt([&] {
+    start_writing_gauges();
+    finish_writing_gauges();
+  });
 }
 
 // The tags are those of `transformers`' Trainer where it has one, so that runs of both share a chart.
@@ -46,7 +49,7 @@ void Dashboards::add(const StepMetrics& metrics) {
                            {{"train/router_loss", metrics.routing.loss},
                             {"train/expert_load", std::ranges::max(layers, {}, &Routing::Layer::load).load}});
     }
-    if (std::abs(gauges_.unix_seconds - gauges_written_at_) >= kGaugeSeconds) write_gauges();
+    if (std::abs(gauges_.unix_seconds - gauges_written_at_) >= kGaugeSeconds) start_writing_gauges();
   });
 }
 
@@ -56,7 +59,7 @@ void Dashboards::add(int64_t step, const Evaluation& evaluation) {
     events_->add_scalars(step, {{"eval/loss", evaluation.loss}, {"eval/perplexity", evaluation.perplexity}});
     for (const Evaluation& set : evaluation.sets)
       events_->add_scalars(step, {{fmt::format("eval/{}_loss", set.name).c_str(), set.loss}});
-    write_gauges();
+    start_writing_gauges();
   });
 }
 
@@ -70,16 +73,24 @@ void Dashboards::attempt(const std::function<void()>& write) {
   }
 }
 
-// A collector never sees half a file. It is not synced, since a step would wait for that.
-void Dashboards::write_gauges() {
+// A collector never sees half a file. It is written while the next step runs, and is not synced.
+void Dashboards::start_writing_gauges() {
+  finish_writing_gauges();
   // An earlier start's file stays until there is a step, so that a run that keeps failing looks stalled.
-  if (!gauges_.step || !owns_folder_()) return;
-  const fs::path path = folder_ / "metrics.prom", partial = folder_ / "metrics.prom.partial";
-  File::create(partial).write(to_prometheus_text(gauges_, folder_.string()));
-  std::error_code error;
-  fs::rename(partial, path, error);
-  if (error) throw Error("{}: cannot write: {}.", path.string(), error.message());
+  if (!gauges_.step) return;
+  writing_ = std::async(std::launch::async, [this, text = to_prometheus_text(gauges_, folder_.string())] {
+    if (!owns_folder_()) return;
+    const fs::path path = folder_ / "metrics.prom", partial = folder_ / "metrics.prom.partial";
+    File::create(partial).write(text);
+    std::error_code error;
+    fs::rename(partial, path, error);
+    if (error) throw Error("{}: cannot write: {}.", path.string(), error.message());
+  });
   gauges_written_at_ = gauges_.unix_seconds;
+}
+
+void Dashboards::finish_writing_gauges() {
+  if (writing_.valid()) writing_.get();
 }
 
 }  // namespace strata::engine

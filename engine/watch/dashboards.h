@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <future>
 #include <initializer_list>
 #include <optional>
 #include <string>
@@ -57,7 +58,8 @@ class Dashboards {
 
  private:
   void attempt(const std::function<void()>& write);
-  void write_gauges();
+  void start_writing_gauges();
+  void finish_writing_gauges();
 
   std::filesystem::path folder_;
   Reporter& reporter_;
@@ -66,6 +68,7 @@ class Dashboards {
   std::optional<EventFile> events_;
   Gauges gauges_;
   double gauges_written_at_ = 0;  // as Gauges::unix_seconds
+  std::future<void> writing_;     // last, as its destructor waits
 };
 
 }  // namespace strata::engine

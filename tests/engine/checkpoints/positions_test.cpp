@@ -89,10 +89,9 @@ TEST_F(Positions, AreExportedAsTrainedAfterAChangeOfScalingOnAKeptBase) {
 TEST_F(Positions, LoseEvenAScalingThatTheFamilyImplies) {
   job = reference_job("gpt_oss");
   Json config = Json::read("tests/references/gpt_oss/model/config.json");
-  const Json stated =
-      member_at(config, config.find("rope_scaling") != nullptr ? "rope_scaling" : "rope_parameters");
-  config = without(config, {"rope_parameters"});
-  config.set("rope_scaling", stated);
+  config = without(config, {"moe_intermediate_size"});
+  config.set("rope_scaling",
+             Json::Object{{"rope_type", "yarn"}, {"factor", 8}, {"original_max_position_embeddings", 16}});
   job.model = {.config = config};
   const Model plain = model_of(with(job, "model.rope_scaling: {rope_type: default}"));
   EXPECT_EQ(text_at(member_at(plain.config, "rope_scaling"), "rope_type"), "default");
