@@ -20,7 +20,8 @@ from pathlib import Path
 import compare
 import corpora
 
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "btl", "self,vader"]
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+MPIRUN += ["--mca", "btl", "self,vader"]
 TRACE = """log=$1.$OMPI_COMM_WORLD_RANK; meter=$2; shift 2
 exec strace -ff --seccomp-bpf -y -s 0 -o "$log" -e trace=open,openat,read,pread64 -E LD_PRELOAD="$meter" "$@"
 """
@@ -89,13 +90,16 @@ def main() -> None:
     options.strata = options.strata.resolve()
     if not shutil.which("strace"):
         parser.error("strace is missing. Install it")
-    print("| ZeRO | Ranks | Opens | Read, KiB | Control, KiB | Heartbeats, KiB/s |\n|--:|--:|--:|--:|--:|--:|")
+    print("| ZeRO | Ranks | Opens | Read, KiB | Control, KiB | Heartbeats, KiB/s |")
+    print("|--:|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         corpus = corpora.write_corpus(folder / "corpus", documents=10**6, mean_length=64)
         job = corpora.write_job(folder, corpus, width=32, layers=2, length=128)
         once = [f"output={folder / 'first'}", "train.steps=1"]  # which indexes the corpus
-        compare.run_process([str(options.strata), "train", str(job), *once], {"STRATA_CACHE": f"{name}/cache"})
+        compare.run_process(
+            [str(options.strata), "train", str(job), *once], {"STRATA_CACHE": f"{name}/cache"}
+        )
         columns = {"opens": 1, "read_bytes": 1024, "control_bytes": 1024, "heartbeat_bytes_a_second": 1024}
         for zero in options.zero:
             for ranks in options.ranks:

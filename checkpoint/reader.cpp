@@ -168,8 +168,8 @@ void Reader::read_index(int file) {
 
 // Later ranks tend to have later rows, so the search spreads from where even shares would have the box.
 const SavedTensor& Reader::locate(const SavedTensor& tensor, const Box& box) {
-  if (manifest_->index_bytes == 0 || box.elements() == 0) return tensor;
   const SavedTensor& own = *tensors_.find(tensor.name, tensor.kind);
+  if (manifest_->index_bytes == 0 || box.elements() == 0) return own;
   const Range files = own.files;
   if (files.holds(likely_file_)) read_index(likely_file_);
   const int64_t guess =

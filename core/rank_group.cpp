@@ -137,6 +137,7 @@ std::vector<std::string> RankGroup::receive_texts(std::span<const int> peers, do
   std::vector<Envelope> envelopes(peers.size());
   std::vector<std::string> texts(peers.size());
   std::vector<Receive> receives;
+  receives.reserve(peers.size());
   for (size_t i = 0; i < peers.size(); ++i)
     receives.push_back({words_of(&envelopes[i], sizeof(Envelope)), peers[i]});
   if (!receives.empty()) transfer_control({}, receives, timeout_seconds);
@@ -191,6 +192,7 @@ std::vector<std::string> RankGroup::gather(std::string_view text) {
 
 std::unique_ptr<RankGroup> RankGroup::subset(std::vector<int> members) {
   std::vector<int> in_job;
+  in_job.reserve(members.size());
   for (const int member : members) in_job.push_back(job_ranks_.at(member));
   const auto own = static_cast<int>(std::ranges::find(members, rank_) - members.begin());
   STRATA_CHECK(own < std::ssize(members));

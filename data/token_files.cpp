@@ -58,6 +58,7 @@ TokenFiles::TokenFiles(std::vector<TokenFile> files, int64_t vocabulary_size, co
                        int threads, Reporter& reporter)
     : files_(std::move(files)) {
   std::vector<Examination> examinations;
+  examinations.reserve(files_.size());
   for (TokenFile& file : files_)
     examinations.push_back(examination_of(file, vocabulary_size, threads, reporter));
   for (const std::string& finding : examine(examinations, cache_folder, reporter)) {

@@ -44,6 +44,7 @@ class Export : ExportParts {
                         ranks.group().from_first(carried.spelling.head)};
     carried.experts = ranks.of_first(carried.experts);
     std::vector<int64_t> sizes;
+    sizes.reserve(carried.tensors.size());
     for (const models::CarriedTensor& tensor : carried.tensors) sizes.push_back(tensor.stored.bytes);
     sizes = unpack<int64_t>(ranks.group().from_first(pack(sizes)));
     if (ranks.is_first()) return;

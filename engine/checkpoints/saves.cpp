@@ -92,7 +92,8 @@ Saves::Saves(const Job& job, const RunLength& length, const checkpoint::Storage&
   checkpoint::Progress since_kept = header_.progress;
   since_kept.before = {kept_step_, latest[Level::run].tokens, latest[Level::run].epochs};
   const bool is_from_another_run = kept_step_ == 0 && !job.checkpoint.resume.from.empty();
-  if (is_from_another_run || kept_step_ >= since_kept.step || !length.is_due(between_milestones_, since_kept)) return;
+  if (is_from_another_run || kept_step_ >= since_kept.step || !length.is_due(between_milestones_, since_kept))
+    return;
   engine.take_snapshot(saver_.begin_in_run_folder(header_of(header_.progress, /*is_milestone=*/true)));
   kept_step_ = since_kept.step;
 }

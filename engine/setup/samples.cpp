@@ -125,6 +125,7 @@ data::Dataset Datasets::open(const Job::Data::Source& source, data::DataUse use)
 const std::vector<data::Dataset>& Datasets::train() {
   if (!train_.empty()) return train_;
   std::vector<data::Dataset> opened;
+  opened.reserve(sources_.size());
   for (const Job::Data::Source& source : sources_) opened.push_back(open(source, data::DataUse::training));
   return train_ = std::move(opened);
 }

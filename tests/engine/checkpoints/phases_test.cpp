@@ -30,6 +30,7 @@ class LongRun : public Resuming {
 
   static std::vector<int64_t> each(const Start& run, int64_t StepMetrics::*what) {
     std::vector<int64_t> values;
+    values.reserve(run.steps.size());
     for (const StepMetrics& step : run.steps) values.push_back(step.*what);
     return values;
   }
@@ -121,7 +122,8 @@ TEST_F(LongRun, RefusesBadPhasesBeforeTheFirstStep) {
 }
 
 TEST_F(LongRun, WritesAJobFileThatRepeatsAllItsPhases) {
-  set("train.batch_ramp: {from: 2, until: 3}, checkpoint.every: 100, data.phases: [{from: 4, global_batch: 2}, "
+  set("train.batch_ramp: {from: 2, until: 3}, checkpoint.every: 100, data.phases: [{from: 4, global_batch: "
+      "2}, "
       "{from: 8, global_batch: 16, micro_batch: 8}]");
   start("first");
   job = launcher::read_job(at("first/job.yaml"));
@@ -132,8 +134,10 @@ TEST_F(LongRun, WritesAJobFileThatRepeatsAllItsPhases) {
 TEST_F(LongRun, TakesNoPhasesHarderDataForASpike) {
   std::string easy;
   for (int row = 0; row < 60; ++row) easy += "{\"input_ids\": [1, 1, 1, 1]}\n";
-  set(fmt::format("data: {{train: {}, phases: [{{from: 25, train: {}}}]}}", folder.write("easy.jsonl", easy).string(), math));
-  const Start run = start("run", "train.steps: 27, optimizer: {lr: 1e-2, schedule: constant}, recovery.spike_factor: 2");
+  set(fmt::format("data: {{train: {}, phases: [{{from: 25, train: {}}}]}}",
+                  folder.write("easy.jsonl", easy).string(), math));
+  const Start run =
+      start("run", "train.steps: 27, optimizer: {lr: 1e-2, schedule: constant}, recovery.spike_factor: 2");
   ASSERT_EQ(run.steps.size(), 27U);
   EXPECT_GT(run.steps[25].loss, 4 * run.steps[24].loss);
 }
